@@ -1,0 +1,149 @@
+"""What crosses into and out of the engine's loop: commands in, events out.
+
+Everything here is a msgspec struct, so it passes between threads as it is and between processes as MessagePack.
+The loop trusts a `Request`: every field was checked when it was built.
+"""
+
+from __future__ import annotations
+
+from array import array
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True):
+    """How to choose each token."""
+
+    temperature: float = 1.0  # 0 is greedy; otherwise at least 1e-6
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias), ids distinct
+
+
+class Stopping(Struct, frozen=True):
+    """When to end. The prompt plus `max_new_tokens` is at most `Ready.max_length`."""
+
+    max_new_tokens: int = 128
+    min_new_tokens: int = 0  # stop tokens are masked until then
+    token_ids: frozenset[int] = frozenset()  # the model's own included; empty under `ignore_eos`
+    strings: tuple[str, ...] = ()
+    keep_match: bool = False  # leave the stop string or token in the text
+
+
+class LogprobQuery(Struct, frozen=True):
+    """Which log-probabilities to report."""
+
+    prompt_start: int | None = None  # score the prompt tokens after this index; None scores none
+    num_top: int = 0
+    token_ids: tuple[int, ...] = ()
+
+
+class Request(Struct, frozen=True, tag=True):
+    """One prompt to continue once. `rid` is unique among the requests in the loop."""
+
+    rid: str
+    prompt: array  # type: ignore[type-arg]  # of typecode "i", not empty
+    sampling: Sampling = Sampling()
+    stopping: Stopping = Stopping()
+    logprobs: LogprobQuery | None = None
+    stream_interval: int = 0  # tokens per `Output`; 0 sends a single one at the end
+    skip_special_tokens: bool = True
+    priority: int = 0  # larger goes first
+    cache_salt: str = ""  # requests share cached prefixes only under equal salts
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """End one request, or all of them if `rid` is None. An unknown id does nothing."""
+
+    rid: str | None
+
+
+class Flush(Struct, frozen=True, tag=True):
+    """Empty the prefix cache, unless a request is active. Answered by `Flushed`."""
+
+    ticket: int
+
+
+class Probe(Struct, frozen=True, tag=True):
+    """Answered by `Status` between two steps, which makes it the health check too."""
+
+    ticket: int
+
+
+class Shutdown(Struct, frozen=True, tag=True):
+    """Abort every request and leave the loop."""
+
+
+Command = Request | Abort | Flush | Probe | Shutdown
+
+
+class Logprob(Struct, frozen=True, array_like=True, gc=False):
+    """The distribution at one position, as far as a `LogprobQuery` asked for it."""
+
+    token_id: int
+    value: float
+    top: list[tuple[float, int]]  # (logprob, token id), best first
+    chosen: list[float]  # of `LogprobQuery.token_ids`, in that order
+
+
+class Finish(Struct, frozen=True, gc=False):
+    """Why a request ended."""
+
+    reason: Literal["length", "stop", "abort"]
+    matched: int | str | None = None  # the stop token or string
+    message: str = ""  # of an abort
+    status_code: int | None = None  # of an abort that is a failure: 500, or 503 for a full queue
+
+
+class Output(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
+    """What a request produced since its previous `Output`. Exactly one, its last, has `finish`.
+
+    With `max_new_tokens=0` there are no tokens, and `logprobs` has one entry that describes the next position.
+    """
+
+    rid: str
+    token_ids: list[int]
+    text: str
+    num_cached_tokens: int = 0
+    num_retractions: int = 0
+    logprobs: list[Logprob] | None = None  # one per token id
+    prompt_logprobs: list[Logprob] | None = None  # whole, in the first output: tokens `prompt_start` + 1 onwards
+    finish: Finish | None = None
+
+
+class Flushed(Struct, frozen=True, tag=True):
+    ticket: int
+    success: bool
+
+
+class Status(Struct, frozen=True, tag=True):
+    ticket: int
+    num_running: int
+    num_waiting: int
+    num_used_tokens: int  # of the pool, held by running requests
+    num_cached_tokens: int  # of the pool, held by the prefix cache alone
+    tokens_per_second: float  # generated, over the last logging interval
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """What start-up found out and chose."""
+
+    model_type: str
+    architectures: list[str]
+    vocab_size: int
+    eos_token_ids: list[int]  # from the model's config and generation config
+    sampling_defaults: dict[str, float]  # those of temperature, top_k, top_p, min_p, repetition_penalty that it sets
+    context_length: int
+    max_length: int  # of one request, prompt and output: the context length, or less if the pool is smaller
+    num_pool_tokens: int
+    memory_bytes: dict[str, int]  # "weight", "kvcache", "graph"
+    chosen: dict[str, int | str]  # the values of the settings that were left to the engine, by field name
+
+
+Event = Output | Flushed | Status
