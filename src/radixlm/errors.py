@@ -3,3 +3,23 @@
 
 class StartupError(ValueError):
     """The settings or the checkpoint cannot work."""
+
+
+class RequestError(ValueError):
+    """A request cannot be served as written."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field = field
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"
+
+
+class EngineError(RuntimeError):
+    """A valid request failed: the queue is full (503), or the engine met a fault or has stopped."""
+
+    def __init__(self, message: str, status_code: int = 500) -> None:
+        super().__init__(message)
+        self.status_code = status_code
