@@ -1,0 +1,81 @@
+"""Turns what sequences have generated into `Output` events: text, stop strings and the streaming interval."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, field
+
+from radixlm.scheduler import Scheduler, Sequence
+from radixlm.text.stream import Detokenizer, TextStream
+from radixlm.types import Finish, Output
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Reply:
+    text: TextStream | None
+    num_read: int  # of the sequence's tokens, prompt included
+    num_sent: int
+    unsent_text: list[str] = field(default_factory=list)
+
+
+class Emitter:
+    def __init__(self, scheduler: Scheduler, detokenizer: Detokenizer | None) -> None:
+        self._scheduler = scheduler
+        self._detokenizer = detokenizer
+        self._replies: dict[Sequence, _Reply] = {}
+
+    def report(self, seq: Sequence) -> Output | None:
+        """Catch up with a sequence that got tokens or ended. It is ended here if a stop string appears."""
+        reply = self._replies.get(seq)
+        if reply is None:
+            reply = self._replies[seq] = _Reply(None, seq.num_prompt_tokens, seq.num_prompt_tokens)
+        try:
+            finish = self._read(seq, reply)
+        except Exception:
+            logger.exception("Could not decode the output of request %r", seq.request.rid)
+            finish = Finish("abort", message="the output could not be decoded; see the server's log", status_code=500)
+
+        is_first = reply.num_sent == seq.num_prompt_tokens
+        if finish is not None:
+            del self._replies[seq]
+            if seq.finish is None:
+                self._scheduler.finish(seq, finish)
+        elif not (interval := seq.request.stream_interval) or (
+            reply.num_read - reply.num_sent < interval and not is_first
+        ):
+            return None
+
+        query = seq.request.logprobs
+        output = Output(
+            seq.request.rid,
+            seq.tokens[reply.num_sent : reply.num_read].tolist(),
+            "".join(reply.unsent_text),
+            seq.num_cached_tokens,
+            seq.num_retractions,
+            None if query is None else seq.logprobs[reply.num_sent - seq.num_prompt_tokens :],
+            seq.prompt_logprobs if is_first and query is not None and query.prompt_start is not None else None,
+            finish,
+        )
+        reply.num_sent = reply.num_read
+        reply.unsent_text.clear()
+        return output
+
+    def _read(self, seq: Sequence, reply: _Reply) -> Finish | None:
+        """Detokenise the new tokens. Returns the reason to end, if there is one."""
+        finish, new_tokens = seq.finish, seq.tokens[reply.num_read :]
+        reply.num_read += len(new_tokens)
+        if self._detokenizer is None:
+            return finish
+        if reply.text is None:
+            reply.text = self._detokenizer.open(seq.request)
+        stopping = seq.request.stopping
+        for token_id in new_tokens:
+            if stopping.keep_match or token_id not in stopping.token_ids:
+                reply.unsent_text.append(reply.text.push(token_id))
+        if finish is None and reply.text.matched is not None:
+            finish = Finish("stop", reply.text.matched)
+        if finish is not None:
+            reply.unsent_text.append(reply.text.close())
+        return finish

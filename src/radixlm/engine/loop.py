@@ -1,0 +1,179 @@
+"""The engine's one loop: commands in, steps through the scheduler and the runner, events out.
+
+    host     plan N | launch forward N | wait, commit N-1 | launch sample N | detokenise N-1 | plan N+1 ...
+    device   ... forward N-1, sample N-1 ................ | forward N ................ sample N | forward N+1
+
+The device always has the next forward pass queued, and sampling still comes after the previous step's commit.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+
+import torch
+
+from radixlm.cache import Cache, PagePool
+from radixlm.checkpoint import Checkpoint, open_checkpoint
+from radixlm.config import ServerArgs
+from radixlm.engine.emitter import Emitter
+from radixlm.engine.meter import Meter
+from radixlm.plan import Plan
+from radixlm.runner import Pending, Setup, start
+from radixlm.scheduler import Limits, Scheduler, Sequence
+from radixlm.text.stream import Detokenizer
+from radixlm.types import Abort, Command, Event, Finish, Flush, Flushed, Output, Probe, Ready, Request, Shutdown
+
+logger = logging.getLogger(__name__)
+
+
+class Loop:
+    """Construct it on the thread that will call `run`. Only `send`, `ready` and `busy_since` are for other threads."""
+
+    @torch.inference_mode()
+    def __init__(self, args: ServerArgs, detokenizer: Detokenizer | None, emit: Callable[[list[Event]], None]) -> None:
+        checkpoint = open_checkpoint(args)
+        self._args = args
+        self._runner, self._setup = start(args, checkpoint)
+        self._scheduler = _create_scheduler(args, self._setup)
+        self._emitter = Emitter(self._scheduler, detokenizer)
+        self._meter = Meter(self._scheduler, args.decode_log_interval)
+        self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
+        self._emit = emit
+        self._events: list[Event] = []
+        self._in_flight: tuple[Plan, Pending] | None = None
+        self._is_open = True
+        self.ready = _describe(checkpoint, self._setup)
+        self.busy_since: float | None = None  # when the current step began
+
+    def send(self, commands: list[Command]) -> None:
+        self._inbox.put(commands)
+
+    @torch.inference_mode()
+    def run(self) -> None:
+        """Serve until `Shutdown`. Raises if the device is lost."""
+        while self._is_open:
+            self._receive()
+            self.busy_since = time.monotonic()
+            try:
+                self._step()
+            except Exception as error:
+                self._recover(error)
+            if self._events:
+                events, self._events = self._events, []
+                self._emit(events)
+        self.busy_since = None
+
+    def _step(self) -> None:
+        plan = self._scheduler.plan()
+        launched = plan and self._runner.forward(plan)
+        advanced = self._commit()
+        try:
+            if plan and launched:
+                self._in_flight = plan, self._runner.sample(launched)
+        finally:
+            self._report(advanced)
+        if self._args.disable_overlap_schedule:
+            self._report(self._commit())
+
+    def _commit(self) -> list[Sequence]:
+        if self._in_flight is None:
+            return []
+        (plan, pending), self._in_flight = self._in_flight, None
+        advanced = self._scheduler.commit(plan, pending.wait())
+        self._meter.count_step(len(advanced))
+        return advanced
+
+    def _report(self, sequences: Iterable[Sequence]) -> None:
+        self._events += filter(None, map(self._emitter.report, sequences))
+
+    def _receive(self) -> None:
+        if not self._scheduler.sequences and self._in_flight is None:
+            self.busy_since = None
+            self._obey(self._inbox.get())  # idle
+            self._meter.restart()
+        for _ in range(self._inbox.qsize()):
+            self._obey(self._inbox.get())
+
+    def _obey(self, commands: list[Command]) -> None:
+        sequences = self._scheduler.sequences
+        for command in commands:
+            match command:
+                case Request():
+                    self._add(command)
+                case Abort(rid):
+                    targets = list(sequences.values()) if rid is None else [sequences[rid]] if rid in sequences else []
+                    self._abort(targets, "the request was aborted")
+                case Flush(ticket):
+                    if not sequences:
+                        self._scheduler.cache.flush()
+                    self._events.append(Flushed(ticket, success=not sequences))
+                case Probe(ticket):
+                    self._events.append(self._meter.status(ticket))
+                case Shutdown():
+                    self._is_open = False
+        if not self._is_open:
+            self._abort(list(sequences.values()), "the engine is shutting down", 503)
+
+    def _add(self, request: Request) -> None:
+        limit = self._args.max_queued_requests
+        if limit is not None and len(self._scheduler.waiting) >= limit:
+            full = Finish("abort", message="the request queue is full; try again later", status_code=503)
+            self._events.append(Output(request.rid, [], "", finish=full))
+        else:  # keys rotated with other frequencies are other keys
+            self._scheduler.add(request, (request.cache_salt, self._setup.rope.row(len(request.prompt))))
+
+    def _abort(self, sequences: list[Sequence], message: str, status_code: int | None = None) -> None:
+        for seq in sequences:
+            self._scheduler.finish(seq, Finish("abort", message=message, status_code=status_code))
+        self._report(sequences)
+
+    def _recover(self, error: Exception) -> None:
+        """End the requests of a failed step. The waiting ones and the cache were not part of it."""
+        logger.error("A step failed", exc_info=error)
+        self._runner.check_device()
+        self._in_flight = None
+        running = self._scheduler.abandon()
+        if not running:
+            raise error
+        self._abort(running, f"the step failed with {type(error).__name__}; see the server's log", 500)
+
+
+def _create_scheduler(args: ServerArgs, setup: Setup) -> Scheduler:
+    pools = [PagePool(num_pages, window) for num_pages, window in setup.pools]
+    limits = Limits(
+        setup.sizes.num_slots,
+        setup.sizes.chunk_tokens,
+        args.schedule_conservativeness,
+        max_held_steps=0 if args.enable_mixed_chunk else Limits.max_held_steps,
+        share_prefixes=not args.disable_shared_prefix_attention,
+    )
+    policy = "priority" if args.enable_priority_scheduling else args.schedule_policy
+    return Scheduler(Cache(pools, setup.sizes.page_size, reuse=not args.disable_radix_cache), limits, policy)
+
+
+def _describe(checkpoint: Checkpoint, setup: Setup) -> Ready:
+    config, sizes = checkpoint.config, setup.sizes
+    num_pool_tokens = max(num_pages for num_pages, _ in setup.pools) * sizes.page_size
+    return Ready(
+        model_type=config.model_type,
+        architectures=list(config.architectures or []),
+        vocab_size=config.vocab_size,
+        eos_token_ids=checkpoint.eos_token_ids,
+        sampling_defaults=checkpoint.sampling_defaults,
+        context_length=sizes.context_length,
+        max_length=min(sizes.context_length, num_pool_tokens),
+        num_pool_tokens=num_pool_tokens,
+        memory_bytes=setup.memory_bytes,
+        chosen={
+            "device": setup.device.type,
+            "dtype": str(setup.dtype).removeprefix("torch."),
+            "context_length": sizes.context_length,
+            "page_size": sizes.page_size,
+            "max_running_requests": sizes.num_slots,
+            "chunked_prefill_size": sizes.chunk_tokens,
+            "cuda_graph_max_bs": max(sizes.graph_sizes, default=0),
+        },
+    )

@@ -1,0 +1,48 @@
+"""The loop's load and throughput, for its log and for `Status`."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from radixlm.scheduler import Scheduler
+from radixlm.types import Status
+
+logger = logging.getLogger(__name__)
+MIN_SECONDS_BETWEEN_LINES = 1.0
+
+
+class Meter:
+    def __init__(self, scheduler: Scheduler, num_steps_per_reading: int) -> None:
+        self._scheduler = scheduler
+        self._num_steps_per_reading = num_steps_per_reading
+        self._tokens_per_second = 0.0
+        self._logged_at = 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin a reading, so that idle time does not count."""
+        self._began, self._num_steps, self._num_tokens = time.monotonic(), 0, 0
+
+    def count_step(self, num_tokens: int) -> None:
+        self._num_steps += 1
+        self._num_tokens += num_tokens
+        if self._num_steps < self._num_steps_per_reading:
+            return
+        now = time.monotonic()
+        self._tokens_per_second = self._num_tokens / max(now - self._began, 1e-9)
+        self.restart()
+        if now - self._logged_at >= MIN_SECONDS_BETWEEN_LINES:
+            self._logged_at, status = now, self.status(0)
+            logger.info(
+                "%.1f tokens/s, %d running, %d waiting, %d pool tokens in use",
+                *(status.tokens_per_second, status.num_running, status.num_waiting, status.num_used_tokens),
+            )
+
+    def status(self, ticket: int) -> Status:
+        scheduler, page_size = self._scheduler, self._scheduler.cache.page_size
+        pool = max(scheduler.cache.pools, key=lambda pool: pool.num_pages)
+        num_used, num_cached = (pool.num_pages - pool.num_available) * page_size, pool.num_evictable * page_size
+        return Status(
+            ticket, len(scheduler.running), len(scheduler.waiting), num_used, num_cached, self._tokens_per_second
+        )

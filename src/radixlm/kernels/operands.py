@@ -1,0 +1,105 @@
+"""What the kernels work on: weights, per-slot tables, and one step as the host and the device see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from radixlm.plan import SharedPrefix
+
+Ints = NDArray[np.int32]
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear map. With `gate`, its outputs are two halves a and b, and it yields gate(a) * b."""
+
+    weight: Tensor  # [outputs, inputs], or as the kernels that packed it prefer
+    bias: Tensor | None
+    gate: Activation | None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """x / sqrt(mean(x^2) + eps) * weight, over the last dimension."""
+
+    weight: Tensor  # float32
+    eps: float
+
+
+@dataclass(frozen=True)
+class Frequencies:
+    """RoPE's angular frequencies, which some scalings change as a sequence grows.
+
+    A token uses row clamp(horizon - switch, 0, last). Its horizon is the sequence's length when transformers'
+    `generate` would compute it: the prompt's length for a prompt token, else its position + 1.
+    """
+
+    table: Tensor  # float32 [row, head_dim / 2]
+    switch: int = 0
+    scale: float = 1.0  # multiplies cosines and sines
+
+    def row(self, horizon: int) -> int:
+        return min(max(horizon - self.switch, 0), len(self.table) - 1)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The geometry and scoring of one attention layer."""
+
+    num_query: int
+    num_kv: int
+    dim: int
+    scale: float
+    window: int | None = None  # positions seen, the current one included
+    logit_cap: float | None = None
+
+
+@dataclass(frozen=True)
+class Tables:
+    """The device's record of each running sequence, a row per slot. It is the truth; the host may lag a step."""
+
+    tokens: Tensor  # int32 [slot, position]
+    num_tokens: Tensor  # int32 [slot]
+    num_prompt_tokens: Tensor  # int32 [slot]
+    seeds: Tensor  # int32 [slot]
+    sampling: Tensor  # float32 [slot, 4]: temperature (0: greedy), top-k (0: all), top-p, min-p
+    pages: Tensor  # int32 [group, slot, page]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A step's spans as the host knows them. Their tokens are the rows of the activations, one span after another."""
+
+    slots: Ints
+    starts: Ints  # upper bounds
+    lengths: Ints
+    first_rows: Ints
+    shared_prefixes: list[SharedPrefix]
+    output_rows: Ints | None  # whose final hidden states are wanted; None for all
+    # Spans of length 1 may be padded to this many rows. The shapes of the work lists then depend on nothing else.
+    num_padded_rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where each row of the activations belongs; all int32 [row]. A padding row has slot -1."""
+
+    slots: Tensor
+    token_ids: Tensor
+    positions: Tensor
+    horizons: Tensor  # see `Frequencies`
+
+
+@dataclass(frozen=True)
+class KVView:
+    """One layer's cache, and how this step finds its way in it."""
+
+    pool: Tensor  # [key or value, page, kv head, position in page, dim]
+    pages: Tensor  # int32 [slot, page]
+    work: dict[str, Tensor]  # from `Kernels.schedule`

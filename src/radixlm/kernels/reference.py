@@ -1,0 +1,159 @@
+"""Every operation in plain PyTorch: the specification of the tuned kernels, and what other devices run.
+
+Activations are [row, feature]. Arithmetic is float32 wherever that is free, and rounds once, at an operation's end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from radixlm.kernels import noise
+from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+MAX_SCORES = 1 << 24  # attention scores held at once
+
+
+class Kernels:
+    can_capture = False  # whether a step makes no host decision from device data, and so fits a CUDA graph
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype  # of activations and the cache
+        self.bytes_per_weight: float = dtype.itemsize
+
+    def prepare(self, rehearse: Callable[[], None]) -> None:
+        """Compile whatever `rehearse` uses. It may be called with the kernels doing nothing."""
+
+    def pack(self, parts: list[Tensor], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+        """Stack checkpoint matrices, each [outputs, inputs] and of any float type, into one."""
+        sizes = [len(part) for part in parts]
+        weight = torch.empty(sum(sizes), parts[0].shape[1], dtype=self.dtype, device=self.device)
+        for target, part in zip(weight.split(sizes), parts, strict=True):
+            target.copy_(part)
+        return Matrix(weight, None if bias is None else bias.to(self.device, self.dtype), gate)
+
+    def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
+        """A `KVView.pool` for each layer. It starts as garbage, so no kernel may let unwritten positions count."""
+        shape = (num_layers, 2, num_pages, heads.num_kv, page_size, heads.dim)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
+        """Divide a step's attention into work lists, which reach `attend` on the device."""
+        return {"slots": layout.slots, "first_rows": layout.first_rows, "lengths": layout.lengths}
+
+    def locate(self, tables: Tables, slots: Tensor, starts: Tensor, offsets: Tensor) -> Rows:
+        """Each row's true position and token, from its span's slot and start and its offset in that span."""
+        positions = torch.minimum(starts, tables.num_tokens[slots] - 1) + offsets
+        horizons = torch.maximum(positions + 1, tables.num_prompt_tokens[slots])
+        return Rows(slots, tables.tokens[slots, positions], positions, horizons)
+
+    def embed(self, token_ids: Tensor, matrix: Matrix, scale: float) -> Tensor:
+        return matrix.weight[token_ids] * scale
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
+        """RoPE's cosines, then its sines: float32 [row, head_dim]."""
+        table = frequencies.table
+        angles = rows.positions[:, None] * table[(rows.horizons - frequencies.switch).clamp(0, len(table) - 1)]
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * frequencies.scale
+
+    def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+        """norm(x), added in place to `add_to` if that is given."""
+        y = _normalize(x.float(), norm)
+        return y.to(x.dtype) if add_to is None else add_to.add_(y)
+
+    def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+        """matrix(norm(x)), added in place to `add_to` if that is given."""
+        y = functional.linear(self.normalize(x, norm) if norm else x, matrix.weight, matrix.bias)
+        if matrix.gate:
+            a, b = y.float().chunk(2, dim=1)
+            y = (ACTIVATIONS[matrix.gate](a) * b).to(x.dtype)
+        return y if add_to is None else add_to.add_(y)
+
+    def logits(self, x: Tensor, matrix: Matrix, norm: Norm, cap: float | None) -> Tensor:
+        """matrix(norm(x)) in float32, squeezed into (-cap, cap)."""
+        return soft_cap(self.linear(x, matrix, norm).float(), cap)
+
+    def rotate_and_store(
+        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, rotations: Tensor, rows: Rows, kv: KVView
+    ) -> None:
+        """Normalise and rotate queries and keys. Queries stay in `qkv`; keys and values go to the cache."""
+        q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.num_query, heads.num_kv, heads.num_kv], dim=1)
+        cos, sin = rotations[:, None].chunk(2, dim=2)
+        for index, x in enumerate((q, k)):
+            a, b = (_normalize(x.float(), norms[index]) if norms else x.float()).chunk(2, dim=2)
+            x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
+        page_size = kv.pool.shape[3]
+        pages, within = kv.pages[rows.slots, rows.positions // page_size], rows.positions % page_size
+        kv.pool[0][pages, :, within] = k
+        kv.pool[1][pages, :, within] = v
+
+    def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView) -> Tensor:
+        """Causal attention of the queries in `qkv` over the cache: [row, query head * dim]."""
+        queries = qkv[:, : heads.num_query * heads.dim]
+        out = torch.empty_like(queries)
+        positions = rows.positions.tolist()  # waits for the device
+        for slot, first, length in zip(*(kv.work[n].tolist() for n in ("slots", "first_rows", "lengths")), strict=True):
+            step = max(MAX_SCORES // (heads.num_query * (positions[first] + length)), 1)
+            for row in range(first, first + length, step):
+                block = slice(row, min(row + step, first + length))
+                out[block] = _attend(queries[block], positions[row], heads, kv.pool, kv.pages[slot])
+        return out
+
+    def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
+        """Choose a token for each row and append it to that slot's tokens. Returns int32 [row].
+
+        The choice is the argmax of logit / temperature + noise over the tokens that pass all three filters. A token
+        passes top-k and top-p by the count and probability of the strictly better ones, so ties pass together.
+        """
+        positions = tables.num_tokens[slots]
+        chosen = logits.argmax(dim=1).int()
+        for row, (temperature, top_k, top_p, min_p) in enumerate(tables.sampling[slots].tolist()):
+            if temperature:
+                scaled = (logits[row] - logits[row].max()) / temperature
+                scores = scaled + noise.gumbel(int(tables.seeds[slots[row]]), int(positions[row]), scaled)
+                chosen[row] = scores.where(_passes(scaled, int(top_k), top_p, min_p), -torch.inf).argmax()
+        tables.tokens[slots, positions] = chosen
+        tables.num_tokens[slots] = positions + 1
+        return chosen
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x.div_(cap).tanh_().mul_(cap) if cap else x
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+
+
+def _attend(queries: Tensor, start: int, heads: Heads, pool: Tensor, pages: Tensor) -> Tensor:
+    """Consecutive queries of one sequence, the first at position `start`."""
+    window, page_size = heads.window or start + len(queries), pool.shape[3]
+    seen = torch.arange(max(start - window + 1, 0), start + len(queries), device=pool.device)
+    k, v = (half[pages[seen // page_size], :, seen % page_size].float() for half in pool)
+    q = queries.float().unflatten(1, (heads.num_kv, -1, heads.dim))
+    scores = soft_cap(torch.einsum("qhgd,khd->hgqk", q * heads.scale, k), heads.logit_cap)
+    distance = seen[-len(queries) :, None] - seen
+    scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=3), v).flatten(1)
+
+
+def _passes(scaled: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+    keep = scaled.exp() >= min_p
+    if top_k or top_p < 1:
+        ranked = scaled.topk(min(top_k or len(scaled), len(scaled))).values
+        mass = (ranked - scaled.logsumexp(dim=0)).exp().cumsum(dim=0)
+        num_within = int((mass[:-1] < top_p).sum()) if top_p < 1 else len(ranked) - 1
+        keep &= scaled >= ranked[num_within]
+    return keep

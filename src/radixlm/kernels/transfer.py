@@ -1,0 +1,52 @@
+"""Copies between host and device that never make the host wait."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from radixlm.kernels.operands import Ints
+
+_PADDING = np.zeros(3, np.int32)
+
+
+def stage(values: NDArray[Any], device: torch.device) -> Tensor:
+    """`values` in host memory that `device` can read on its own. PyTorch keeps it alive until it has."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    return stage(values, device).to(device, non_blocking=device.type == "cuda")
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A host copy, to be read only after a later `Fence` has been waited for."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+
+
+def join(arrays: Sequence[Ints]) -> Ints:
+    """Many arrays as one, so that they travel in one copy. Each begins on a 16-byte boundary."""
+    return np.concatenate([part for a in arrays for part in (a.ravel(), _PADDING[: -a.size % 4])], dtype=np.int32)
+
+
+def split(joined: Tensor, arrays: Sequence[Ints]) -> list[Tensor]:
+    """Undo `join` on the device."""
+    parts = joined.split([a.size + -a.size % 4 for a in arrays])
+    return [part[: a.size].view(a.shape) for part, a in zip(parts, arrays, strict=True)]
+
+
+class Fence:
+    """Marks the work that has been given to the device so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()

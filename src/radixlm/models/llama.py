@@ -1,0 +1,35 @@
+"""Llama, and Mistral, which is Llama behind a sliding window."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from radixlm.layers import Attention, Block, Decoder
+from radixlm.models.family import decoder, heads, mlp, rms
+
+NAMES: dict[str, tuple[str, ...]] = {
+    "embedding": ("model.embed_tokens",),
+    "blocks.{}.mixer_norm": ("model.layers.{}.input_layernorm",),
+    "blocks.{}.mixer.qkv": tuple(f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"),
+    "blocks.{}.mixer.out": ("model.layers.{}.self_attn.o_proj",),
+    "blocks.{}.ffn_norm": ("model.layers.{}.post_attention_layernorm",),
+    "blocks.{}.ffn.gate_up": ("model.layers.{}.mlp.gate_proj", "model.layers.{}.mlp.up_proj"),
+    "blocks.{}.ffn.down": ("model.layers.{}.mlp.down_proj",),
+    "norm": ("model.norm",),
+    "head": ("lm_head",),
+}
+
+
+def llama(c: Any) -> Decoder:
+    def block(layer: int) -> Block:
+        mixer = Attention.of(c.hidden_size, heads(c), bias=c.attention_bias, out_bias=c.attention_bias)
+        return Block(mixer, mlp(c, c.hidden_act, bias=c.mlp_bias), rms(c), rms(c))
+
+    return decoder(c, block, rms(c))
+
+
+def mistral(c: Any) -> Decoder:
+    def block(layer: int) -> Block:
+        return Block(Attention.of(c.hidden_size, heads(c, c.sliding_window)), mlp(c, c.hidden_act), rms(c), rms(c))
+
+    return decoder(c, block, rms(c))

@@ -1,0 +1,64 @@
+"""What the scheduler tells the runner, and what comes back. Integers only."""
+
+from __future__ import annotations
+
+from array import array
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from radixlm.types import Logprob, Request
+
+
+class Span(NamedTuple):
+    """Compute `length` positions of the sequence in `slot`, and logits for the last `num_logits` of them.
+
+    `start` is an upper bound. The device knows how many tokens the sequence really has, and begins no later than at
+    the last of them. Logits at the last known token choose the next one; earlier logits score the prompt.
+    """
+
+    slot: int
+    start: int
+    length: int
+    num_logits: int
+
+
+class Admission(NamedTuple):
+    """`slot` now belongs to `request`, with these tokens: its prompt, and its output so far if it was retracted."""
+
+    slot: int
+    request: Request
+    tokens: array[int]
+
+
+class PageWrite(NamedTuple):
+    """Entries `index` onwards of a slot's page table in one cache group."""
+
+    group: int
+    slot: int
+    index: int
+    pages: list[int]
+
+
+class SharedPrefix(NamedTuple):
+    """Spans of length 1 whose first `num_tokens` positions lie in the same pages of every unwindowed group."""
+
+    num_tokens: int
+    spans: list[int]  # indices into `Plan.spans`
+
+
+class Plan(NamedTuple):
+    """One step. The runner applies the admissions and page writes, then computes the spans."""
+
+    admissions: list[Admission]
+    page_writes: list[PageWrite]
+    spans: list[Span]
+    shared_prefixes: list[SharedPrefix]
+
+
+class Result(Struct, frozen=True):
+    """What a plan produced, by slot."""
+
+    token_ids: dict[int, int]
+    logprobs: dict[int, Logprob] = {}
+    prompt_logprobs: dict[int, list[Logprob]] = {}

@@ -1,0 +1,70 @@
+"""One pass through the model, in two halves: the host's arrays, then device work that depends only on their copies."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from radixlm.kernels import Kernels
+from radixlm.kernels.operands import Frequencies, Ints, KVView, Layout, Tables
+from radixlm.kernels.transfer import join, split, upload
+from radixlm.layers import Batch, Decoder
+from radixlm.runner.groups import Group
+
+Inputs = dict[tuple[int, str], Ints]  # by (cache group, name)
+ROWS = -1  # the "group" of the arrays that describe the rows
+
+
+class Forward:
+    def __init__(
+        self, model: Decoder, kernels: Kernels, tables: Tables, groups: list[Group], rope: Frequencies
+    ) -> None:
+        self.model = model
+        self.kernels = kernels
+        self.tables = tables
+        self.groups = groups
+        self.rope = rope
+        self.pools: list[list[Tensor]] = []  # [group][layer of the group]
+
+    def allocate_pools(self, num_pages: list[int], page_size: int) -> None:
+        self.pools = [
+            list(self.kernels.allocate_pool(len(group.layers), count, page_size, group.heads))
+            for group, count in zip(self.groups, num_pages, strict=True)
+        ]
+
+    def __call__(self, layout: Layout) -> Tensor:
+        """The final hidden states of the layout's output rows."""
+        inputs = self.prepare(layout)
+        return self.compute(inputs, upload(join(list(inputs.values())), self.kernels.device))
+
+    def prepare(self, layout: Layout) -> Inputs:
+        if layout.num_padded_rows:
+            slots, starts, offsets = np.zeros((3, layout.num_padded_rows), np.int32)
+            count = len(layout.slots)
+            slots[:count], slots[count:], starts[:count] = layout.slots, -1, layout.starts
+        else:
+            slots, starts = layout.slots.repeat(layout.lengths), layout.starts.repeat(layout.lengths)
+            offsets = np.arange(len(slots), dtype=np.int32) - layout.first_rows.repeat(layout.lengths)
+        inputs = {(ROWS, "slots"): slots, (ROWS, "starts"): starts, (ROWS, "offsets"): offsets}
+        if layout.output_rows is not None:
+            inputs[ROWS, "outputs"] = layout.output_rows
+        for index, group in enumerate(self.groups):
+            inputs |= {(index, name): work for name, work in self.kernels.schedule(layout, group.heads).items()}
+        return inputs
+
+    def compute(self, inputs: Inputs, joined: Tensor) -> Tensor:
+        """`joined` is the device's copy of `inputs`, of which only names and shapes are read here."""
+        tensors: dict[int, dict[str, Tensor]] = {}
+        for (index, name), tensor in zip(inputs, split(joined, list(inputs.values())), strict=True):
+            tensors.setdefault(index, {})[name] = tensor
+        given = tensors[ROWS]
+        rows = self.kernels.locate(self.tables, given["slots"], given["starts"], given["offsets"])
+        caches = {
+            layer: KVView(pool, pages, tensors[index])
+            for index, (group, pages) in enumerate(zip(self.groups, self.tables.pages, strict=True))
+            for layer, pool in zip(group.layers, self.pools[index], strict=True)
+        }
+        rotations = self.kernels.rotations(rows, self.rope)
+        return self.model(
+            Batch(self.kernels, rows, rotations, [caches[i] for i in sorted(caches)], given.get("outputs"))
+        )

@@ -1,0 +1,80 @@
+"""Which device and precision to use, and how much memory there is."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from radixlm.config import ServerArgs
+from radixlm.errors import StartupError
+
+GIB = 1 << 30
+DTYPES = {
+    "half": torch.float16,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float": torch.float32,
+    "float32": torch.float32,
+}
+# A control group's files in versions 2 and 1: limit, usage, and the line of memory.stat that counts reclaimable cache.
+CGROUP_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def choose_device(args: ServerArgs) -> torch.device:
+    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        if device.type == "cuda":
+            device = torch.device("cuda", args.base_gpu_id if device.index is None else device.index)
+            torch.cuda.set_device(device)
+        torch.zeros(1, device=device).cpu()
+    except Exception as error:  # each backend has its own way of being absent
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise StartupError(f"the device {name!r} cannot be used ({cause}); leave out --device, or use cpu") from error
+    return device
+
+
+def choose_dtype(args: ServerArgs, config: Any, device: torch.device) -> torch.dtype:
+    has_bfloat16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+    if args.dtype == "bfloat16" and not has_bfloat16:
+        raise StartupError("this GPU has no bfloat16; use --dtype float16")
+    if args.dtype != "auto":
+        return DTYPES[args.dtype]
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if has_bfloat16 and config.dtype != torch.float16 else torch.float16
+
+
+def measure_memory(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)
+    return measure_host_memory()
+
+
+def measure_host_memory(root: Path = Path("/")) -> tuple[int, int]:
+    """Free and total bytes, within the limits of this process's control group and of those above it."""
+    machine = psutil.virtual_memory()
+    free, total = machine.available, machine.total
+    membership = root / "proc/self/cgroup"
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    own = {
+        name: Path(path.lstrip("/")) for _, names, path in (x.split(":", 2) for x in lines) for name in names.split(",")
+    }
+    for controller, limit_file, usage_file, cache_line in CGROUP_FILES:
+        group = own.get(controller, Path())
+        for folder in (root / "sys/fs/cgroup" / controller / path for path in (group, *group.parents)):
+            try:
+                limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            except (OSError, ValueError):  # no such group, or its limit is "max"
+                continue
+            free, total = min(free, limit - usage + int(statistics.get(cache_line, 0))), min(total, limit)
+    return free, total

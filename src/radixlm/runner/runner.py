@@ -1,0 +1,114 @@
+"""A step in two launches, `forward` and `sample`. Neither waits for the device; `Pending.wait` alone does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from torch import Tensor
+
+from radixlm.kernels.operands import Ints, Layout
+from radixlm.kernels.transfer import Fence, download
+from radixlm.plan import Plan, Result
+from radixlm.runner.forward import Forward
+from radixlm.runner.tables import write_admissions, write_pages
+from radixlm.sampling import Readout, Sampler, count_slice_rows
+from radixlm.types import Logprob, LogprobQuery
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A forward pass that the device has been given."""
+
+    slots: list[int]  # that get a new token
+    logits: Tensor | None  # a row for each of them
+    prompt_readouts: list[tuple[int, Readout]]
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A whole step that the device has been given."""
+
+    slots: list[int]
+    token_ids: Tensor | None
+    readouts: list[tuple[list[int], Readout]]
+    prompt_readouts: list[tuple[int, Readout]]
+    fence: Fence
+
+    def wait(self) -> Result:
+        self.fence.wait()  # the host waits for the device
+        token_ids = [] if self.token_ids is None else self.token_ids.tolist()
+        logprobs: dict[int, Logprob] = {}
+        for slots, readout in self.readouts:
+            logprobs.update(zip(slots, readout.collect(), strict=True))
+        prompt_logprobs: dict[int, list[Logprob]] = {}
+        for slot, readout in self.prompt_readouts:
+            prompt_logprobs.setdefault(slot, []).extend(readout.collect())
+        return Result(dict(zip(self.slots, token_ids, strict=True)), logprobs, prompt_logprobs)
+
+
+class Runner:
+    def __init__(self, forward: Forward, execute: Callable[[Layout], Tensor]) -> None:
+        """`execute` is `forward` itself, or a faster way to the same result."""
+        self._model, self._kernels, self._tables = forward.model, forward.kernels, forward.tables
+        self._execute = execute
+        self._sampler = Sampler(self._kernels, self._tables)
+        self._num_given = np.zeros(len(self._tables.tokens), np.int32)  # by slot: the tokens it was admitted with
+        self._queries: dict[int, LogprobQuery] = {}
+
+    def forward(self, plan: Plan) -> Launched:
+        self._apply(plan)
+        columns = np.fromiter(chain.from_iterable(plan.spans), np.int32, 4 * len(plan.spans)).reshape(-1, 4)
+        slots, starts, lengths, num_logits = columns.T.copy()
+        end_rows = lengths.cumsum(dtype=np.int32)
+        samples = starts + lengths >= self._num_given[slots]
+        num_scored = num_logits - samples
+        scoring = num_scored.nonzero()[0]
+
+        # The hidden states come back in this order: first those to sample from, then those that score prompts.
+        output_rows: Ints | None = None
+        if len(scoring) or end_rows[-1] > samples.sum():
+            scored_rows = [end_rows[i] - num_logits[i] + np.arange(num_scored[i], dtype=np.int32) for i in scoring]
+            output_rows = np.concatenate([end_rows[samples] - 1, *scored_rows])
+        hidden = self._execute(Layout(slots, starts, lengths, end_rows - lengths, plan.shared_prefixes, output_rows))
+
+        sampled_slots = slots[samples].tolist()
+        row, readouts = len(sampled_slots), []
+        for index in scoring:
+            span, count = plan.spans[index], int(num_scored[index])
+            first_position = span.start + span.length - span.num_logits
+            readouts += [(span.slot, r) for r in self._score(span.slot, first_position, hidden[row : row + count])]
+            row += count
+        logits = self._model.logits(self._kernels, hidden[: len(sampled_slots)]) if sampled_slots else None
+        return Launched(sampled_slots, logits, readouts)
+
+    def sample(self, launched: Launched) -> Pending:
+        token_ids, readouts = None, []
+        if launched.logits is not None:
+            token_ids, readouts = self._sampler.sample(launched.logits, launched.slots)
+            token_ids = download(token_ids)
+        return Pending(launched.slots, token_ids, readouts, launched.prompt_readouts, Fence(self._kernels.device))
+
+    def check_device(self) -> None:
+        """Wait for the device, and raise if it can no longer be used."""
+        Fence(self._kernels.device).wait()
+
+    def _apply(self, plan: Plan) -> None:
+        if plan.admissions:
+            write_admissions(self._tables, plan.admissions)
+        for slot, request, tokens in plan.admissions:
+            self._num_given[slot] = len(tokens)
+            self._sampler.admit(slot, request)
+            if request.logprobs is not None:
+                self._queries[slot] = request.logprobs
+        if plan.page_writes:
+            write_pages(self._tables, plan.page_writes)
+
+    def _score(self, slot: int, first_position: int, hidden: Tensor) -> Iterator[Readout]:
+        """How likely each position found the prompt's next token, a slice at a time."""
+        targets = self._tables.tokens[slot, first_position + 1 : first_position + 1 + len(hidden)].clone()
+        step = count_slice_rows(self._model.embedding.num_outputs[0], hidden.device)
+        for states, token_ids in zip(hidden.split(step), targets.split(step), strict=True):
+            yield Readout(self._model.logits(self._kernels, states), token_ids, [self._queries[slot]] * len(states))

@@ -1,0 +1,129 @@
+"""From settings to a warm `Runner`: load, compile, measure scratch memory, size the pools, capture graphs."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from radixlm.checkpoint import Checkpoint
+from radixlm.config import ServerArgs
+from radixlm.errors import StartupError
+from radixlm.kernels import choose_kernels
+from radixlm.kernels.operands import Frequencies, Layout
+from radixlm.layers import Decoder, Linear
+from radixlm.layers.parameters import parameters
+from radixlm.models import find_family
+from radixlm.models.loader import load_weights
+from radixlm.runner.forward import Forward
+from radixlm.runner.graphs import Graphs
+from radixlm.runner.groups import form_groups
+from radixlm.runner.hardware import GIB, choose_device, choose_dtype, measure_memory
+from radixlm.runner.rehearsal import decode_layouts, rehearse
+from radixlm.runner.runner import Runner
+from radixlm.runner.sizing import Sizes, choose_sizes, divide_memory
+from radixlm.runner.tables import create_tables
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What start-up settled."""
+
+    device: torch.device
+    dtype: torch.dtype
+    sizes: Sizes
+    pools: list[tuple[int, int | None]]  # by cache group: its number of pages, and its window
+    rope: Frequencies
+    memory_bytes: dict[str, int]
+
+
+def start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
+    try:
+        return _start(args, checkpoint)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            "the GPU ran out of memory during start-up; free some, lower --mem-fraction-static or "
+            "--chunked-prefill-size, or use a smaller model"
+        ) from error
+
+
+def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
+    family = find_family(checkpoint.config)
+    model = family.build(checkpoint.config)
+    device = choose_device(args)
+    dtype = choose_dtype(args, checkpoint.config, device)
+    kernels = choose_kernels(device, dtype, args)
+    free_at_start, total_bytes = measure_memory(device)
+    sizes = choose_sizes(args, checkpoint.context_length, device, total_bytes)
+    weight_bytes = math.ceil(_count_weights(model) * kernels.bytes_per_weight)
+    if weight_bytes > free_at_start:
+        raise StartupError(
+            f"the weights need {weight_bytes / GIB:.1f} GiB and {device} has {free_at_start / GIB:.1f} GiB free; "
+            "free some, or use a smaller model"
+        )
+
+    began = time.monotonic()
+    load_weights(model, family.names, kernels, args)
+    logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", weight_bytes / GIB, device, time.monotonic() - began)
+
+    began = time.monotonic()
+    groups = form_groups(model)
+    tables = create_tables(sizes.num_slots, sizes.context_length, len(groups), sizes.page_size, device)
+    forward = Forward(model, kernels, tables, groups, model.rope.frequencies(sizes.context_length, device))
+    forward.allocate_pools([1] * len(groups), sizes.page_size)
+    run_rehearsal = partial(
+        rehearse, Runner(forward, forward), sizes.num_slots, sizes.chunk_tokens, sizes.context_length
+    )
+    kernels.prepare(run_rehearsal)
+
+    pool_bytes = _find_spare_memory(device, run_rehearsal)
+    max_tokens = args.max_total_tokens
+    if args.mem_fraction_static is not None:
+        allowed = int(total_bytes * args.mem_fraction_static) - weight_bytes
+        pool_bytes = min(allowed, pool_bytes if device.type == "cuda" else measure_memory(device)[0])
+    elif max_tokens is None:
+        max_tokens = sizes.num_slots * sizes.context_length + sizes.page_size  # every slot at full length
+    num_pages = divide_memory(pool_bytes, max_tokens, groups, dtype, sizes)
+    forward.allocate_pools(num_pages, sizes.page_size)
+
+    free_before_graphs, _ = measure_memory(device)
+    execute: Callable[[Layout], torch.Tensor] = forward
+    graph_bytes = 0
+    if sizes.graph_sizes and kernels.can_capture:
+        execute = Graphs(forward, decode_layouts(sizes.graph_sizes, sizes.context_length))
+        graph_bytes = max(free_before_graphs - measure_memory(device)[0], 0)
+    runner = Runner(forward, execute)
+    if device.type == "cuda":  # once more, so that the allocator holds a step's memory before the first request
+        rehearse(runner, sizes.num_slots, sizes.chunk_tokens, sizes.context_length)
+
+    pool_bytes = sum(layer.nbytes for pool in forward.pools for layer in pool)
+    logger.info(
+        "Warmed up in %.1f s; the KV pool holds %d tokens in %.2f GiB",
+        *(time.monotonic() - began, max(num_pages) * sizes.page_size, pool_bytes / GIB),
+    )
+    pools = [(count, group.heads.window) for count, group in zip(num_pages, groups, strict=True)]
+    memory_bytes = {"weight": weight_bytes, "kvcache": pool_bytes, "graph": graph_bytes}
+    return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes)
+
+
+def _count_weights(model: Decoder) -> int:
+    return sum(part.num_inputs * sum(part.num_outputs) for _, part in parameters(model) if isinstance(part, Linear))
+
+
+def _find_spare_memory(device: torch.device, run_rehearsal: Callable[[], None]) -> int:
+    """The bytes that the pools may take."""
+    if device.type != "cuda":
+        return measure_memory(device)[0] // 2  # the rest is for scratch memory and other programs
+    torch.cuda.reset_peak_memory_stats(device)
+    run_rehearsal()
+    scratch = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    free, total = measure_memory(device)
+    # As much again for fragmentation, and a margin for the graphs and for code that the driver loads on first use.
+    return free - 2 * scratch - GIB // 2 - total // 50

@@ -1,0 +1,6 @@
+"""From logits to tokens and log-probabilities, with no wait for the device."""
+
+from radixlm.sampling.logprobs import Readout, count_slice_rows
+from radixlm.sampling.sampler import Sampler
+
+__all__ = ["Readout", "Sampler", "count_slice_rows"]

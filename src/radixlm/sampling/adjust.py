@@ -1,0 +1,67 @@
+"""Penalties, logit bias and `min_new_tokens`, applied to logits in place.
+
+What a sequence has generated is read from the device's token table, so all three are exact while steps overlap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radixlm.kernels.operands import Tables
+from radixlm.kernels.transfer import upload
+from radixlm.types import Request
+
+LIMIT = 1e30  # logits stay finite, even after division by the smallest temperature
+
+
+class Adjustment:
+    """One request's changes to its logits."""
+
+    def __init__(self, request: Request) -> None:
+        sampling, stopping = request.sampling, request.stopping
+        self.penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+        self.penalizes = self.penalties != (1, 0, 0)
+        self.biased_ids = np.array([token_id for token_id, _ in sampling.logit_bias], np.int64)
+        self.biases = np.array([bias for _, bias in sampling.logit_bias], np.float32)
+        self.stop_ids = np.fromiter(stopping.token_ids if stopping.min_new_tokens else (), np.int64)
+        self.min_length = len(request.prompt) + stopping.min_new_tokens
+        self.output_positions = range(len(request.prompt), len(request.prompt) + stopping.max_new_tokens)
+
+    @staticmethod
+    def is_needed(request: Request) -> bool:
+        s = request.sampling
+        penalizes = s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
+        return bool(penalizes or s.logit_bias or request.stopping.min_new_tokens)
+
+
+def adjust(logits: Tensor, slots: Tensor, adjustments: Sequence[Adjustment], tables: Tables) -> None:
+    device, lengths = logits.device, tables.num_tokens[slots]
+    if any(a.penalizes for a in adjustments):
+        first = min(a.output_positions.start for a in adjustments)
+        end = max(a.output_positions.stop for a in adjustments)
+        positions = torch.arange(first, end, device=device)
+        is_output = (positions >= tables.num_prompt_tokens[slots, None]) & (positions < lengths[:, None])
+        counts = torch.zeros_like(logits).scatter_add_(1, tables.tokens[slots, first:end].long(), is_output.float())
+        penalties = upload(np.array([a.penalties for a in adjustments], np.float32), device)
+        repetition, frequency, presence = penalties.clamp(-LIMIT, LIMIT).split(1, dim=1)
+        repetition = repetition.clamp(min=1 / LIMIT)
+        penalized = torch.where(logits > 0, logits / repetition, logits * repetition) - counts * frequency - presence
+        torch.where(counts > 0, penalized, logits, out=logits)
+
+    def index(ids: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+        rows = np.repeat(np.arange(len(ids)), [len(row) for row in ids])
+        return upload(rows, device), upload(np.concatenate(ids), device)
+
+    if any(len(a.biased_ids) for a in adjustments):
+        logits[index([a.biased_ids for a in adjustments])] += upload(
+            np.concatenate([a.biases for a in adjustments]), device
+        )
+    logits.clamp_(-LIMIT, LIMIT)
+    if any(len(a.stop_ids) for a in adjustments):
+        rows, ids = index([a.stop_ids for a in adjustments])
+        too_short = lengths < upload(np.array([a.min_length for a in adjustments]), device)
+        logits[rows, ids] = logits[rows, ids].masked_fill(too_short[rows], -2 * LIMIT)

@@ -1,0 +1,39 @@
+"""Log-probabilities: computed on the device now, read on the host later."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radixlm.kernels.transfer import download, upload
+from radixlm.types import Logprob, LogprobQuery
+
+
+def count_slice_rows(vocab_size: int, device: torch.device) -> int:
+    """How many vocabulary-wide rows of scratch to hold at once."""
+    return max((1 << 22 if device.type == "cpu" else 1 << 25) // vocab_size, 1)
+
+
+class Readout:
+    """Answers a query for each row of `logits`, in which `token_ids` were chosen or given."""
+
+    def __init__(self, logits: Tensor, token_ids: Tensor, queries: Sequence[LogprobQuery]) -> None:
+        self._queries = queries
+        wanted = np.zeros((len(queries), max(len(query.token_ids) for query in queries)), np.int64)
+        for row, query in zip(wanted, queries, strict=True):
+            row[: len(query.token_ids)] = query.token_ids
+        logprobs = logits.log_softmax(dim=1)
+        top = logprobs.topk(min(max(query.num_top for query in queries), logits.shape[1]))
+        values = logprobs.gather(1, token_ids.long()[:, None])[:, 0]
+        chosen = logprobs.gather(1, upload(wanted, logits.device)) if wanted.size else logprobs[:, :0].clone()
+        self._columns = [download(column) for column in (token_ids, values, top.values, top.indices, chosen)]
+
+    def collect(self) -> list[Logprob]:
+        rows = zip(self._queries, *(column.tolist() for column in self._columns), strict=True)
+        return [
+            Logprob(token_id, value, list(zip(best, ids, strict=True))[: query.num_top], chosen[: len(query.token_ids)])
+            for query, token_id, value, best, ids, chosen in rows
+        ]

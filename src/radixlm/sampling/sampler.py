@@ -1,0 +1,59 @@
+"""Chooses the next token of each sequence. Rows that ask for nothing special cost the host nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+
+import numpy as np
+from torch import Tensor
+
+from radixlm.kernels import Kernels
+from radixlm.kernels.operands import Tables
+from radixlm.kernels.transfer import upload
+from radixlm.sampling.adjust import Adjustment, adjust
+from radixlm.sampling.logprobs import Readout, count_slice_rows
+from radixlm.types import LogprobQuery, Request
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, tables: Tables) -> None:
+        self._kernels = kernels
+        self._tables = tables
+        self._adjustments: dict[int, Adjustment] = {}  # by slot, like the next
+        self._queries: dict[int, LogprobQuery] = {}
+        self._slots: list[int] = []  # of the last call, which the next usually repeats
+        self._device_slots = tables.num_tokens[:0]
+
+    def admit(self, slot: int, request: Request) -> None:
+        self._adjustments.pop(slot, None)
+        self._queries.pop(slot, None)
+        if Adjustment.is_needed(request):
+            self._adjustments[slot] = Adjustment(request)
+        if request.logprobs is not None:
+            self._queries[slot] = request.logprobs
+
+    def sample(self, logits: Tensor, slots: list[int]) -> tuple[Tensor, list[tuple[list[int], Readout]]]:
+        """A token for each row, and readouts with the slots that they describe. Overwrites `logits`."""
+        if slots != self._slots:
+            self._slots, self._device_slots = slots, upload(np.array(slots, np.int32), logits.device)
+        for rows, some in self._slices(logits, self._adjustments):
+            adjusted = logits[rows]
+            adjust(adjusted, self._device_slots[rows], [self._adjustments[slot] for slot in some], self._tables)
+            logits[rows] = adjusted
+
+        token_ids = self._kernels.sample(logits, self._device_slots, self._tables)
+
+        readouts = []
+        for rows, some in self._slices(logits, self._queries):
+            temperatures = self._tables.sampling[self._device_slots[rows], :1]
+            scaled = logits[rows].div_(temperatures.where(temperatures > 0, 1.0))
+            readouts.append((some, Readout(scaled, token_ids[rows], [self._queries[slot] for slot in some])))
+        return token_ids, readouts
+
+    def _slices(self, logits: Tensor, wanted: Container[int]) -> Iterator[tuple[Tensor, list[int]]]:
+        """The rows whose slots are wanted, and those slots, a bounded number at a time."""
+        rows = [row for row, slot in enumerate(self._slots) if slot in wanted] if wanted else []
+        step = count_slice_rows(logits.shape[1], logits.device)
+        for first in range(0, len(rows), step):
+            some = rows[first : first + step]
+            yield upload(np.array(some), logits.device), [self._slots[row] for row in some]

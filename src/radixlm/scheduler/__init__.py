@@ -1,0 +1,6 @@
+"""Decides what each step computes. Integers in, an immutable plan out."""
+
+from radixlm.scheduler.scheduler import Limits, Scheduler
+from radixlm.scheduler.sequence import Sequence
+
+__all__ = ["Limits", "Scheduler", "Sequence"]

@@ -1,0 +1,209 @@
+"""Continuous batching: `plan()` hands out spans, `commit()` takes their results in the same order.
+
+There are no prefill and decode modes, only sequences whose computed positions catch up with their known tokens.
+The next plan may be made before the previous one is committed.
+
+A lease is released the moment its sequence ends or is retracted, even with a span in flight. That is safe because
+the device runs steps in order, so the next owner of a page or slot comes after that span; and because only
+committed pages enter the tree, so nobody reads what the span writes. Its result is dropped at commit.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from radixlm.cache import Cache, Hit, Lease
+from radixlm.plan import Admission, Plan, Result, Span
+from radixlm.scheduler.queue import WaitingQueue
+from radixlm.scheduler.sequence import Sequence
+from radixlm.types import Finish, Request
+
+HEADROOM_TOKENS = 256  # admission leaves each running sequence room for this much more output
+MIN_AWAITED_TOKENS = 16  # a shorter common prefix is cheaper to compute twice than to wait for
+
+
+@dataclass(frozen=True)
+class Limits:
+    num_slots: int
+    chunk_tokens: int  # a step has at most this many prompt tokens, and one token for each other sequence
+    conservativeness: float = 1.0  # scales the headroom
+    # While prompts keep coming, a sequence that has only its first token sits out this many steps. A burst of
+    # requests then starts to stream together, with one pause each instead of a stutter at every chunk.
+    max_held_steps: int = 16
+    share_prefixes: bool = True  # tell the runner which sequences read the same pages
+
+
+class Scheduler:
+    def __init__(self, cache: Cache, limits: Limits, policy: str = "fcfs") -> None:
+        self.cache = cache
+        self.limits = limits
+        self.sequences: dict[str, Sequence] = {}  # every unfinished one, by request id
+        self.waiting = WaitingQueue(policy, cache)
+        self.running: dict[Sequence, Lease] = {}  # in order of admission
+        self._free_slots = list(reversed(range(limits.num_slots)))
+        self._in_flight: deque[list[tuple[Sequence, Lease]]] = deque()
+
+    def add(self, request: Request, namespace: Hashable) -> Sequence:
+        seq = self.sequences[request.rid] = Sequence(request, namespace)
+        self.waiting.add(seq)
+        return seq
+
+    def finish(self, seq: Sequence, finish: Finish) -> None:
+        """The one way out, from any state."""
+        seq.finish = finish
+        del self.sequences[seq.request.rid]
+        if seq in self.running:
+            self._release(seq)
+        else:
+            self.waiting.remove(seq)
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if nothing can be computed before a commit or a new request."""
+        decoding, chunks, budget = self._continue_running()
+        admissions = self._admit(chunks, budget) if budget and self.waiting else []
+        if chunks:
+            decoding = [seq for seq in decoding if not self._holds(seq)]
+        elif not decoding:
+            return None
+
+        owners = [(seq, self.running[seq]) for seq in (*decoding, *chunks)]
+        spans = []
+        for seq, lease in owners:
+            start, length = seq.num_planned, chunks.get(seq, 1)
+            seq.num_planned = end = start + length
+            num_logits = min(max(end - seq.first_logit, 0), length) if seq in chunks else 1
+            spans.append(Span(lease.slot, start, length, num_logits))
+        self._in_flight.append(owners)
+        sharing = owners[: len(decoding)] if self.limits.share_prefixes else []
+        shared = self.cache.find_shared(enumerate(lease for _, lease in sharing))
+        return Plan(admissions, self.cache.take_writes(), spans, shared)
+
+    def commit(self, plan: Plan, result: Result) -> list[Sequence]:
+        """Apply the oldest uncommitted plan. Returns the sequences that got a token or ended."""
+        advanced = []
+        for (slot, start, length, _), (seq, lease) in zip(plan.spans, self._in_flight.popleft(), strict=True):
+            if seq.lease is not lease:
+                continue
+            seq.num_computed = start + length
+            if length > 1 or start < seq.num_prompt_tokens:
+                self.cache.publish(lease, seq.tokens, seq.num_computed)
+                seq.prompt_logprobs += result.prompt_logprobs.get(slot, ())
+            if self.cache.has_window:
+                self.cache.slide(lease, seq.num_computed)
+            if slot in result.token_ids:
+                advanced.append(seq)
+                if slot in result.logprobs:
+                    seq.logprobs.append(result.logprobs[slot])
+                if finish := seq.append(result.token_ids[slot]):
+                    self.finish(seq, finish)
+        return advanced
+
+    def abandon(self) -> list[Sequence]:
+        """Forget the uncommitted plans. Returns the running sequences, which the caller must finish."""
+        self._in_flight.clear()
+        self.cache.take_writes()
+        return list(self.running)
+
+    def _continue_running(self) -> tuple[list[Sequence], dict[Sequence, int], int]:
+        """Find pages for the running sequences' next spans, retracting the newest until they suffice.
+
+        Returns those that need one position, the lengths of those that need more, and the budget left over.
+        """
+        cache = self.cache
+        while True:
+            decoding, behind = [], []
+            for seq in self.running:
+                if seq.num_planned < seq.num_prompt_tokens or seq.num_planned < len(seq.tokens) - 1:
+                    behind.append(seq)
+                elif seq.num_planned < seq.end:
+                    decoding.append(seq)
+            budget = max(self.limits.chunk_tokens - len(decoding), (self.limits.chunk_tokens + 1) // 2)
+            chunks = {}
+            for seq in behind:
+                if budget:
+                    chunks[seq] = min(len(seq.tokens) - seq.num_planned, budget)
+                    budget -= chunks[seq]
+
+            ends = [(self.running[seq], seq.num_planned + chunks.get(seq, 1)) for seq in (*decoding, *chunks)]
+            growing = [(lease, end) for lease, end in ends if end > lease.num_pages * cache.page_size]
+            num_needed = sum(cache.count_pages(end) - lease.num_pages for lease, end in growing)
+            if all(num_needed <= pool.num_available for pool in cache.pools):
+                for lease, end in growing:
+                    cache.grow(lease, end)
+                return decoding, chunks, budget
+            self._retract(next(reversed(self.running)))
+
+    def _admit(self, chunks: dict[Sequence, int], budget: int) -> list[Admission]:
+        """Start waiting sequences while slots, pages and the budget last, adding their first chunks to `chunks`."""
+        if not self._free_slots:
+            return []
+        cache, admissions = self.cache, []
+        num_reserved = sum(self._count_headroom(seq) for seq in self.running)
+        upcoming = {
+            self._next_block(seq, lease.node.end * cache.page_size)
+            for seq, lease in self.running.items()
+            if seq.num_computed < seq.num_prompt_tokens
+        }
+        for seq in self.waiting.offers():
+            hit = cache.match(seq.namespace, seq.tokens, seq.first_logit)
+            block = self._next_block(seq, hit.num_tokens)
+            if block is not None and block in upcoming:
+                continue  # a running sequence is about to put its next tokens in the tree
+            num_reserved += self._count_headroom(seq)
+            if self.running and not self._fits(seq, hit, num_reserved):
+                break
+
+            self.waiting.remove(seq)
+            seq.lease = self.running[seq] = cache.acquire(self._free_slots.pop(), seq.namespace, hit, seq.end)
+            seq.num_computed = seq.num_planned = hit.num_tokens
+            if not seq.num_retractions:
+                seq.num_cached_tokens = hit.num_tokens
+            chunks[seq] = min(len(seq.tokens) - hit.num_tokens, budget)
+            cache.grow(seq.lease, hit.num_tokens + chunks[seq])
+            admissions.append(Admission(seq.lease.slot, seq.request, seq.tokens[:]))
+            upcoming.add(block)
+            budget -= chunks[seq]
+            if not budget or not self._free_slots:
+                break
+        return admissions
+
+    def _next_block(self, seq: Sequence, num_cached: int) -> Hashable:
+        """Equal for two sequences that would compute the same cacheable tokens next; None if there are none."""
+        end = min(num_cached + max(MIN_AWAITED_TOKENS, self.cache.page_size), seq.first_logit)
+        end -= end % self.cache.page_size
+        if end <= num_cached or not self.cache.reuse:
+            return None
+        return seq.namespace, num_cached, hash(seq.tokens[:end].tobytes())
+
+    def _count_headroom(self, seq: Sequence) -> int:
+        num_tokens = min(seq.end + 1 - len(seq.tokens), HEADROOM_TOKENS)
+        return self.cache.count_pages(int(num_tokens * self.limits.conservativeness))
+
+    def _fits(self, seq: Sequence, hit: Hit, num_reserved: int) -> bool:
+        for pool, num_revived in zip(self.cache.pools, self.cache.count_revived(hit), strict=True):
+            num_tokens = len(seq.tokens) - hit.num_tokens
+            if pool.window:
+                num_tokens = min(num_tokens, pool.window + 2 * self.limits.chunk_tokens)
+            if num_revived + self.cache.count_pages(num_tokens) + num_reserved > pool.num_available:
+                return False
+        return True
+
+    def _holds(self, seq: Sequence) -> bool:
+        if seq.num_planned > seq.num_prompt_tokens or seq.num_held_steps >= self.limits.max_held_steps:
+            return False
+        seq.num_held_steps += 1
+        return True
+
+    def _retract(self, seq: Sequence) -> None:
+        self._release(seq)
+        seq.num_retractions += 1
+        self.waiting.add(seq)
+
+    def _release(self, seq: Sequence) -> None:
+        lease = self.running.pop(seq)
+        self.cache.publish(lease, seq.tokens, seq.num_computed)
+        self.cache.release(lease)
+        self._free_slots.append(lease.slot)
+        seq.lease = None

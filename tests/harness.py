@@ -1,0 +1,90 @@
+"""Drives a `Loop` directly, below validation and text."""
+
+import random
+import threading
+from array import array
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from radixlm.config import ServerArgs
+from radixlm.engine.loop import Loop
+from radixlm.types import Finish, LogprobQuery, Output, Probe, Request, Sampling, Shutdown, Stopping
+
+GREEDY = Sampling(temperature=0)
+ALL_LOGPROBS = LogprobQuery(prompt_start=0, num_top=3, token_ids=(5, 9))
+
+
+def random_tokens(seed, count, vocab_size=256):
+    rng = random.Random(seed)
+    return [rng.randrange(vocab_size) for _ in range(count)]
+
+
+def request(rid, prompt, max_new_tokens=8, sampling=GREEDY, **fields):
+    fields.setdefault("stopping", Stopping(max_new_tokens))
+    return Request(str(rid), array("i", prompt), sampling, **fields)
+
+
+@dataclass
+class Reply:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    num_cached_tokens: int = 0
+    num_retractions: int = 0
+    finish: Finish | None = None
+
+
+class Harness:
+    def __init__(self, folder, **settings):
+        self.events = SimpleQueue()
+        self.on_output = lambda output: None  # runs on the loop's thread, between two steps
+        self.loop = Loop(ServerArgs(model_path=str(folder), **settings), None, self._emit)
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.loop.send([Shutdown()])
+        self._thread.join()
+        del self.loop
+
+    def run(self, *requests):
+        replies = {r.rid: Reply() for r in requests}
+        self.loop.send(list(requests))
+        while any(reply.finish is None for reply in replies.values()):
+            output = self._next()
+            reply = replies[output.rid]
+            assert reply.finish is None
+            reply.token_ids += output.token_ids
+            reply.logprobs += output.logprobs or []
+            reply.prompt_logprobs += output.prompt_logprobs or []
+            reply.num_cached_tokens, reply.num_retractions = output.num_cached_tokens, output.num_retractions
+            reply.finish = output.finish
+        return list(replies.values())
+
+    def ask(self, command):
+        self.loop.send([command])
+        return self._next()
+
+    def status(self):
+        return self.ask(Probe(0))
+
+    def _next(self):
+        event = self.events.get(timeout=300)
+        if isinstance(event, Exception):
+            raise event
+        return event
+
+    def _emit(self, events):
+        for event in events:
+            if isinstance(event, Output):
+                self.on_output(event)
+            self.events.put(event)
+
+    def _run(self):
+        try:
+            self.loop.run()
+        except Exception as error:
+            self.events.put(error)
