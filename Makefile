@@ -1,0 +1,35 @@
+# Each target sets up what it needs in .venv. For example: make serve MODEL=Qwen/Qwen3-0.6B FLAGS="--port 8000"
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+.PHONY: serve test test-slow test-all lint
+
+serve: .venv/.runtime
+	$(BIN)/radixlm serve $(MODEL) $(FLAGS)
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow
+
+test-all: .venv/.dev
+	$(BIN)/pytest -m ""
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Without an NVIDIA driver, take the PyTorch release that the CPU path is tested with.
+.venv/.runtime: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	command -v nvidia-smi >/dev/null || $(BIN)/pip install torch==2.13.0
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	$(BIN)/pip install -e ".[dev]"
+	touch $@

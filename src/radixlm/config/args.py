@@ -1,0 +1,167 @@
+"""Every setting, with its help text and its range, in one frozen object. None means "choose for me"."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import MISSING, Field, dataclass, field, fields
+from os import PathLike, fspath
+from typing import Any, get_type_hints
+
+import msgspec
+
+from radixlm.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Option:
+    """What a setting means and which values it takes. Ranges include both ends."""
+
+    help: str
+    aliases: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()
+    low: float | None = None
+    high: float = 2**31 - 1
+    is_json: bool = False  # holds the text of a JSON object; a mapping is accepted for it
+
+
+def option(default: Any, help: str, **rules: Any) -> Any:
+    return field(default=default, metadata={"option": Option(help, **rules)})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerArgs:
+    """Values may be given as they are typed on a command line; they are converted and checked here, once."""
+
+    # Model
+    model_path: str = option(MISSING, "A checkpoint folder or a Hugging Face id.", aliases=("model",))
+    tokenizer_path: str | None = option(None, "Where the tokenizer is, if not with the model.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
+    trust_remote_code: bool = option(False, "Run the Python code that a checkpoint ships for its tokenizer or config.")
+    revision: str | None = option(None, "The branch, tag or commit to download.")
+    download_dir: str | None = option(None, "Where downloads are kept, if not in the Hugging Face cache.")
+    context_length: int | None = option(None, "The most tokens in a request, prompt and output together.", low=2)
+    json_model_override_args: str = option("{}", "A JSON object merged over the model's config.", is_json=True)
+    load_format: str = option("auto", "dummy makes up random weights.", choices=("auto", "safetensors", "dummy"))
+    dtype: str = option(
+        "auto", "The type of the weights.", choices=("auto", "half", "float16", "bfloat16", "float", "float32")
+    )
+    quantization: str | None = option(None, "Quantize the weights as they load.", choices=("int8", "int4"))
+
+    # Device
+    device: str | None = option(None, "A PyTorch device type, such as cuda or cpu.")
+    base_gpu_id: int = option(0, "The index of the GPU to use.", low=0)
+    tp_size: int = option(1, "Tensor-parallel ranks; only 1 so far.", aliases=("tp", "tensor_parallel_size"), low=1)
+    dp_size: int = option(1, "Data-parallel ranks; only 1 so far.", aliases=("dp", "data_parallel_size"), low=1)
+    attention_backend: str | None = option(None, "torch_native selects the plain PyTorch kernels.")
+    disable_cuda_graph: bool = option(False, "Launch every kernel from Python.")
+    cuda_graph_max_bs: int | None = option(
+        None, "The largest batch to capture in a CUDA graph.", aliases=("cuda_graph_max_bs_decode",), low=1
+    )
+    cuda_graph_bs: tuple[int, ...] | None = option(
+        None, "The batch sizes to capture in CUDA graphs.", aliases=("cuda_graph_bs_decode",), low=1
+    )
+    disable_shared_prefix_attention: bool = option(False, "Read a shared prefix once per sequence, not per group.")
+    enable_deterministic_inference: bool = option(False, "Require results that do not depend on batching.")
+
+    # Memory
+    mem_fraction_static: float | None = option(
+        None, "The share of the device's memory for weights and the KV pool.", low=0.001, high=1
+    )
+    max_total_tokens: int | None = option(None, "The most tokens that the KV pool holds.", low=2)
+    page_size: int | None = option(None, "Tokens per page of the KV pool.", low=1)
+    disable_radix_cache: bool = option(False, "Reuse no prefixes between requests.")
+
+    # Scheduling
+    max_running_requests: int | None = option(None, "The most requests in a batch.", low=1)
+    max_queued_requests: int | None = option(None, "Answer 503 once this many requests are waiting.", low=1)
+    chunked_prefill_size: int | None = option(
+        None, "The most prompt tokens in a step; -1 leaves that to --max-prefill-tokens.", low=-1
+    )
+    max_prefill_tokens: int = option(16384, "An upper bound on the prompt tokens in a step.", low=1)
+    schedule_policy: str = option(
+        "fcfs", "Who starts first: by arrival, longest cached prefix or priority.", choices=("fcfs", "lpm", "priority")
+    )
+    enable_priority_scheduling: bool = option(False, "Start requests with a larger priority first.")
+    schedule_low_priority_values_first: bool = option(False, "Start requests with a smaller priority first instead.")
+    schedule_conservativeness: float = option(1.0, "Higher values admit fewer requests and retract less.", low=0)
+    enable_mixed_chunk: bool = option(False, "Let prompt chunks share a step with decoding requests.")
+    disable_overlap_schedule: bool = option(False, "Finish each step before planning the next.")
+
+    # Requests
+    chat_template: str | None = option(None, "chatml, or a Jinja or JSON file, in place of the model's chat template.")
+    default_chat_template_kwargs: str = option("{}", "A JSON object of chat template variables.", is_json=True)
+    preferred_sampling_params: str | None = option(None, "A JSON object of default sampling parameters.", is_json=True)
+    sampling_defaults: str = option(
+        "model", "Whether chat requests default to the model's generation config.", choices=("model", "openai")
+    )
+    allow_auto_truncate: bool = option(False, "Cut the end off a request that is too long, instead of refusing it.")
+    random_seed: int | None = option(None, "Seeds the requests that bring no seed.", low=0, high=2**64 - 1)
+    stream_interval: int = option(1, "Tokens per streamed event.", low=1)
+    incremental_streaming_output: bool = option(False, "Stream /generate as deltas, not as the whole text so far.")
+    enable_cache_report: bool = option(False, "Report cached prompt tokens in OpenAI usage.")
+
+    # Server
+    host: str = option("127.0.0.1", "The address to listen on.")
+    port: int = option(30000, "The port to listen on; 0 picks a free one.", low=0, high=65535)
+    api_key: str | None = option(None, "Require this key on every route but the health checks.")
+    served_model_name: str | None = option(None, "The model's name in the API, if not its path.")
+    watchdog_timeout: float = option(300.0, "Stop the engine if a step takes longer, in seconds.", low=0.1)
+    health_check_timeout: float = option(20.0, "Answer /health with 503 after waiting this long, in seconds.", low=0.1)
+
+    # Logs
+    log_level: str = option("info", "What to log.", choices=("debug", "info", "warning", "error", "critical"))
+    log_requests: bool = option(False, "Log each request as it arrives and as it ends.")
+    decode_log_interval: int = option(40, "Steps between throughput lines in the log.", low=1)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
+        for name, kind in (("tp_size", "tensor"), ("dp_size", "data")):
+            if getattr(self, name) > 1:
+                raise StartupError(f"{flag(name)} must be 1: {kind} parallelism is not supported yet")
+        if self.chunked_prefill_size == 0:
+            raise StartupError("--chunked-prefill-size must be positive, or -1")
+        if self.chat_template and self.skip_tokenizer_init:
+            raise StartupError("--chat-template needs a tokenizer; remove it or --skip-tokenizer-init")
+
+
+TYPES: dict[str, Any] = get_type_hints(ServerArgs)
+
+
+def _checked(setting: Field[Any], value: Any) -> Any:
+    rules: Option = setting.metadata["option"]
+
+    def refusal(expected: str) -> StartupError:
+        return StartupError(f"{flag(setting.name)} must be {expected}, not {value!r}")
+
+    if isinstance(value, PathLike):
+        value = fspath(value)
+    elif rules.is_json and isinstance(value, dict):
+        value = json.dumps(value, default=str)
+    elif rules.choices and isinstance(value, str):
+        value = value.lower()
+    try:
+        value = msgspec.convert(value, TYPES[setting.name], strict=False)
+    except msgspec.ValidationError:
+        kinds = {"str": "text", "bool": "true or false", "int": "a whole number", "float": "a number"}
+        raise refusal(kinds.get(str(setting.type).removesuffix(" | None"), "a list of whole numbers")) from None
+    if value is None:
+        return None
+    if value in ("", ()):
+        raise StartupError(f"{flag(setting.name)} must not be empty")
+    if rules.choices and value not in rules.choices:
+        raise refusal("one of " + ", ".join(rules.choices))
+    if rules.low is not None:
+        for number in value if isinstance(value, tuple) else (value,):
+            if not rules.low <= number <= rules.high:
+                raise refusal(f"at most {rules.high}" if number > rules.high else f"at least {rules.low}")
+    if rules.is_json:
+        try:
+            msgspec.json.decode(value, type=dict)
+        except msgspec.DecodeError:
+            raise refusal("a JSON object") from None
+    return value

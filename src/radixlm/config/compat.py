@@ -1,0 +1,95 @@
+"""SGLang's other flags, so that a launch script written for it either works or is told why not."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from radixlm.config.args import ServerArgs, flag
+from radixlm.errors import StartupError
+
+# They choose among SGLang's internals, or tune a feature that is refused anyway. No result depends on them.
+IGNORED = (
+    "constrained_json_disable_any_whitespace",
+    "constrained_json_whitespace_pattern",
+    "disable_custom_all_reduce",
+    "disable_flashinfer",
+    "disable_flashinfer_sampling",
+    "disable_jump_forward",
+    "disable_mla",
+    "enable_overlap_schedule",
+    "enable_p2p_check",
+    "enable_torch_compile",
+    "file_storage_path",
+    "grammar_backend",
+    "load_balance_method",
+    "sampling_backend",
+    "skip_server_warmup",
+)
+
+_FEATURES = {
+    "LoRA": "enable_lora lora_paths max_loras_per_batch max_lora_rank lora_target_modules",
+    "speculative decoding": "speculative_algorithm speculative_draft_model_path speculative_num_steps "
+    "speculative_eagle_topk speculative_num_draft_tokens",
+    "running on several devices": "pp_size pipeline_parallel_size ep_size expert_parallel_size enable_dp_attention "
+    "dist_init_addr nccl_init_addr nnodes node_rank",
+    "prefill/decode disaggregation": "disaggregation_mode disaggregation_bootstrap_port",
+    "offloading to host memory": "cpu_offload_gb enable_memory_saver enable_hierarchical_cache hicache_ratio "
+    "hicache_size hicache_storage_backend",
+    "parsing tool calls and reasoning": "tool_call_parser reasoning_parser",
+    "serving embeddings or hidden states": "is_embedding enable_return_hidden_states",
+    "a custom logit processor": "enable_custom_logit_processor",
+    "exporting metrics or traces": "enable_metrics enable_trace",
+    "a quantized KV cache": "kv_cache_dtype",
+    "torchao": "torchao_config",
+    "another model or tokenizer implementation": "model_impl tokenizer_mode",
+    "TLS": "ssl_keyfile ssl_certfile",
+    "an admin key": "admin_api_key",
+    "sparse attention": "enable_double_sparsity",
+}
+UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in names.split()}
+
+# The values of unsupported flags that ask for nothing, other than None and false.
+_NEUTRAL = {
+    **dict.fromkeys(("pp_size", "pipeline_parallel_size", "ep_size", "expert_parallel_size", "nnodes"), "1"),
+    **dict.fromkeys(("node_rank", "cpu_offload_gb", "hicache_size"), "0"),
+    **dict.fromkeys(("kv_cache_dtype", "model_impl", "tokenizer_mode"), "auto"),
+    "disaggregation_mode": "null",
+    "torchao_config": "",
+}
+
+_FIELDS = {
+    name: setting.name for setting in fields(ServerArgs) for name in (setting.name, *setting.metadata["option"].aliases)
+}
+
+
+def canonical(name: str) -> str:
+    """The one name of a setting, however it is spelled: `--tp`, `tp-size`, `tensor_parallel_size`."""
+    name = name.strip().lstrip("-").replace("-", "_").lower()
+    return _FIELDS.get(name, name)
+
+
+def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
+    """The settings that `options` ask for, and a notice for each option that has no effect here."""
+    settings: dict[str, Any] = {}
+    notices = []
+    for spelling, value in options.items():
+        name = canonical(spelling)
+        if name in _FIELDS:
+            if value is not None:
+                settings[name] = value
+        elif name in IGNORED:
+            notices.append(f"{flag(name)} has no effect in radixlm")
+        elif name not in UNSUPPORTED:
+            similar = difflib.get_close_matches(name, _FIELDS, n=1)
+            hint = f"did you mean {flag(similar[0])}?" if similar else "`radixlm serve --help` lists them"
+            raise StartupError(f"{spelling!r} is not a setting; {hint}")
+        elif value is not None and value is not False and str(value) != _NEUTRAL.get(name):
+            raise StartupError(f"remove {flag(name)}: {UNSUPPORTED[name]} is not supported yet")
+    if settings.get("attention_backend") not in (None, "triton", "torch_native"):
+        notices.append(f"--attention-backend {settings.pop('attention_backend')} has no effect in radixlm")
+    if "model_path" not in settings:
+        raise StartupError("name a model: a checkpoint folder or a Hugging Face id (--model-path)")
+    return ServerArgs(**settings), notices

@@ -1,0 +1,128 @@
+"""`Engine`: the model in your own process, with the methods of SGLang's class of that name."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from radixlm.config import ServerArgs, resolve
+from radixlm.engine.call import UNSUPPORTED, Call, parse
+from radixlm.engine.frontend import Frontend
+from radixlm.engine.intake import Limits
+from radixlm.engine.results import Result, Results
+from radixlm.engine.router import Job
+from radixlm.engine.thread import LoopThread
+from radixlm.errors import RequestError
+from radixlm.logs import configure_logging
+from radixlm.types import Flush, Probe
+
+logger = logging.getLogger(__name__)
+
+LIMITS = Limits(num_requests=2**22, num_values=2**32)
+
+Params = dict[str, Any] | list[dict[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class FlushResult:
+    success: bool  # false while any request is active
+
+
+class Engine:
+    """Loads a model and serves it from a background thread. Any thread or event loop may call it.
+
+    `options` are the server's flags in snake_case, and override those in `server_args`.
+    """
+
+    def __init__(self, *, server_args: ServerArgs | None = None, **options: Any) -> None:
+        args, notices = resolve((asdict(server_args) if server_args else {"log_level": "error"}) | options)
+        configure_logging(args.log_level)
+        for notice in notices:
+            logger.warning(notice)
+        self.server_args = args
+        self._frontend = Frontend(args, LoopThread(args), LIMITS)
+        self._close = weakref.finalize(self, self._frontend.close)  # also runs at exit
+
+    def generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: Params = None,
+        input_ids: Any = None,
+        **fields: Any,
+    ) -> Any:
+        """Continue a prompt or a batch. `fields` are the others of `/generate`, such as `return_logprob`.
+
+        Returns `{text, output_ids, meta_info}`, or a list of them for a batch or `n` above 1. With `stream=True` it
+        returns an iterator of them; the requests start when it is first read, and closing it aborts them.
+        """
+        call = _call(prompt, sampling_params, input_ids, fields)
+        results = self._frontend.results(call)
+        if call.stream:
+            return self._stream(results)
+        with self._submit(results) as job:
+            return results.whole(job.take())
+
+    async def async_generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: Params = None,
+        input_ids: Any = None,
+        **fields: Any,
+    ) -> Any:
+        """`generate` for an event loop. With `stream=True`, awaiting it gives an async iterator."""
+        call = _call(prompt, sampling_params, input_ids, fields)
+        results = await asyncio.to_thread(self._frontend.results, call)
+        if call.stream:
+            return self._stream_async(results)
+        with self._submit(results) as job:
+            return results.whole(await job.take_async())
+
+    def abort_request(self, rid: str | None = None, *, abort_all: bool = False) -> None:
+        """End the request with this id, or every request. Each returns what it had produced."""
+        if abort_all or rid is not None:
+            self._frontend.router.abort(None if abort_all else rid)
+
+    def flush_cache(self) -> FlushResult:
+        """Empty the prefix cache, unless a request is active."""
+        return FlushResult(self._frontend.router.ask(Flush).result().success)
+
+    def get_server_info(self) -> dict[str, Any]:
+        """The settings in force, the pool's size and the current load."""
+        return self._frontend.server_info(self._frontend.router.ask(Probe).result())
+
+    def shutdown(self) -> None:
+        """Fail the requests in flight and free the model's memory. Calling it again does nothing."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _submit(self, results: Results) -> closing[Job]:
+        return closing(self._frontend.router.submit(results.order.id, results.order.requests))
+
+    def _stream(self, results: Results) -> Iterator[Result]:
+        with self._submit(results) as job:
+            while updates := job.take():
+                for update in updates:
+                    yield results.event(*update)
+
+    async def _stream_async(self, results: Results) -> AsyncIterator[Result]:
+        with self._submit(results) as job:
+            while updates := await job.take_async():
+                for update in updates:
+                    yield results.event(*update)
+
+
+def _call(prompt: str | list[str] | None, sampling_params: Params, input_ids: Any, fields: dict[str, Any]) -> Call:
+    # HTTP ignores unknown fields, because proxies add their own. In Python, one is a slip of the pen.
+    if unknown := fields.keys() - Call.__struct_fields__ - UNSUPPORTED.keys():
+        raise RequestError(min(unknown), "generate() has no such argument")
+    return parse({"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}, Call)

@@ -1,0 +1,110 @@
+"""What a caller may ask for: the fields of SGLang's `/generate`, with their types and ranges.
+
+Every protocol translates into a `Call`. What depends on the model is checked next, in `intake`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from radixlm.errors import RequestError
+
+T = TypeVar("T")
+
+UNSUPPORTED = {
+    **dict.fromkeys(("json_schema", "regex", "ebnf", "structural_tag"), "structured output"),
+    **dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds"), "input other than text and token ids"),
+    **dict.fromkeys(("custom_logit_processor", "custom_params"), "a custom logit processor"),
+    **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), "prefill/decode disaggregation"),
+    "beam_width": "beam search",
+    "lora_path": "LoRA",
+    "return_hidden_states": "returning hidden states",
+    "session_params": "a session",
+    "stop_regex": "stopping at a regular expression",
+}
+
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Label = Annotated[str, Meta(max_length=256)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stop = Annotated[str, Meta(max_length=256)]
+Start = Annotated[int, Meta(ge=-1)]
+NumTop = Annotated[int, Meta(ge=0, le=128)]
+# The largest bias, divided by the smallest temperature and repetition penalty, is still finite in float32.
+Bias = Annotated[float, Meta(ge=-1e20, le=1e20)]
+
+
+class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
+    max_new_tokens: Count | None = 128  # None fills the context
+    min_new_tokens: Count = 0
+    n: Annotated[int, Meta(ge=1, le=1024)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = -1
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=2)] = 1.0
+    logit_bias: Annotated[dict[int | str, Bias], Meta(max_length=4096)] = {}
+    sampling_seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = ""
+    stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=1024)] = ()
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # as in transformers, it means nothing to a fast tokenizer
+    stream_interval: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.top_k == 0:
+            raise RequestError("top_k", "must be at least 1, or -1 to keep every token")
+
+
+class Call(Struct, frozen=True):
+    """One prompt or a batch. In a batch, a list where one value would do gives one value to each prompt."""
+
+    text: str | list[str] | None = None
+    input_ids: Any = None  # checked in bulk, not id by id
+    sampling_params: dict[str, Any] | list[dict[str, Any] | None] | None = None
+    rid: Label | list[Label] | None = None
+    stream: bool = False
+    return_logprob: bool | list[bool | None] = False
+    logprob_start_len: Start | list[Start | None] = -1
+    top_logprobs_num: NumTop | list[NumTop | None] = 0
+    token_ids_logprob: list[int | list[int] | None] | None = None
+    return_text_in_logprobs: bool = False
+    priority: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
+    extra_key: Label | list[Label | None] | None = None
+    cache_salt: Label | list[Label | None] | None = None
+    data_parallel_rank: Annotated[int, Meta(ge=0, le=0)] = 0
+
+
+def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
+    """`fields` as the struct `kind`. A null stands for the field's default."""
+    for name in UNSUPPORTED.keys() & fields.keys():
+        values = fields[name] if isinstance(fields[name], list) else [fields[name]]
+        if any(value is not None and value is not False for value in values):
+            raise RequestError(name, f"{UNSUPPORTED[name]} is not supported yet")
+    given = {
+        name: value.item() if isinstance(value, np.generic) else value
+        for name, value in fields.items()
+        if value is not None and name not in UNSUPPORTED
+    }
+    try:
+        return msgspec.convert(given, kind)
+    except msgspec.ValidationError as error:
+        if isinstance(error.__cause__, RequestError):
+            raise error.__cause__ from None
+        raise _explained(str(error)) from None
+
+
+def _explained(message: str) -> RequestError:
+    """msgspec's complaint, with the field that it is about put first."""
+    problem, _, path = message.partition(" - at ")
+    quoted = re.search(r"\$\.(.*)`" if path else r"`(.*)`", path or problem)
+    return RequestError(quoted[1][:100] if quoted else "request", problem[0].lower() + problem[1:200])

@@ -1,0 +1,61 @@
+"""Typed messages over a socket: each frame is a length, then that many bytes of MessagePack."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from array import array
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from radixlm.config import ServerArgs
+from radixlm.types import Command, Event, Ready
+
+LENGTH = struct.Struct("<Q")
+
+
+class Setup(Struct, frozen=True, tag=True):
+    """The first message to the loop's process."""
+
+    args: ServerArgs
+    tokenizer: str | None  # as the `tokenizers` library serialises it
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The last message from a loop that could not start, or could not go on."""
+
+    message: str
+
+
+ToLoop = Setup | list[Command]
+FromLoop = Ready | Failed | list[Event]
+
+
+class Channel:
+    """One end of a socket pair. One thread may send while another receives."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        """`incoming` is the type of what the other end sends."""
+        self._connection = connection
+        self._reader = connection.makefile("rb", buffering=1 << 18)
+        self._encoder = msgpack.Encoder(enc_hook=array.tobytes)  # prompts are the only values of a foreign type
+        self._decoder = msgpack.Decoder(incoming, dec_hook=lambda _, data: array("i", data))
+
+    def send(self, message: ToLoop | FromLoop) -> None:
+        """Does nothing if the other end has gone; `receive` reports that."""
+        frame = bytearray(LENGTH.size)
+        self._encoder.encode_into(message, frame, LENGTH.size)
+        LENGTH.pack_into(frame, 0, len(frame) - LENGTH.size)
+        with suppress(OSError):
+            self._connection.sendall(frame)
+
+    def receive(self) -> Any:
+        """The next message, or None once the other end has gone."""
+        try:
+            (length,) = LENGTH.unpack(self._reader.read(LENGTH.size))
+            payload = self._reader.read(length)
+        except (OSError, struct.error):
+            return None
+        return self._decoder.decode(payload) if len(payload) == length else None

@@ -1,0 +1,101 @@
+"""All that stands between a caller and the loop, wherever the loop runs. `Engine` and the server each own one."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Protocol
+
+from radixlm.config import ServerArgs
+from radixlm.engine.call import Call
+from radixlm.engine.intake import Intake, Limits, preferred_params
+from radixlm.engine.results import Results
+from radixlm.engine.router import Router
+from radixlm.errors import EngineError
+from radixlm.logs import download_progress
+from radixlm.text.tokenizer import Tokenizer
+from radixlm.types import Command, Probe, Ready, Status
+from radixlm.version import __version__
+
+if TYPE_CHECKING:
+    import tokenizers
+
+WATCHDOG_PERIOD = 2.0  # seconds
+
+
+class Transport(Protocol):
+    """A loop that runs somewhere else."""
+
+    def start(self, tokenizer: tokenizers.Tokenizer | None, router: Router) -> Ready:
+        """Block until the model has loaded. From then on, events go to `router`, which is stopped if the loop ends."""
+
+    def send(self, commands: list[Command]) -> None:
+        """Hand commands over, from any thread and without blocking."""
+
+    def close(self) -> None:
+        """End the loop and free its memory."""
+
+
+class Frontend:
+    def __init__(self, args: ServerArgs, transport: Transport, limits: Limits) -> None:
+        """Start the engine. The cheap checks come before the weights."""
+        self.args = args
+        self.model_name = args.served_model_name or args.model_path
+        self.router = Router(transport.send, log_requests=args.log_requests)
+        self._transport = transport
+        preferred_params(args)
+        with download_progress():
+            self.tokenizer = None if args.skip_tokenizer_init else Tokenizer(args)
+            self.ready = transport.start(self.tokenizer.backend if self.tokenizer else None, self.router)
+        self.intake = Intake(args, self.ready, self.tokenizer, limits)
+        threading.Thread(target=self._watch, name="radixlm-watchdog", daemon=True).start()
+
+    def results(self, call: Call) -> Results:
+        """Check a call; return its order, with what will shape the outputs."""
+        tokenizer = self.tokenizer
+        return Results(
+            self.intake.order(call),
+            tokenizer.pieces if tokenizer and call.return_text_in_logprobs else None,
+            has_text=tokenizer is not None,
+            incremental=self.args.incremental_streaming_output,
+        )
+
+    def server_info(self, status: Status) -> dict[str, Any]:
+        ready = self.ready
+        gigabytes = {part: round(size / 2**30, 2) for part, size in ready.memory_bytes.items()}
+        state = {
+            "last_gen_throughput": status.tokens_per_second,
+            "memory_usage": {**gigabytes, "token_capacity": ready.num_pool_tokens},
+            "num_running_reqs": status.num_running,
+            "num_waiting_reqs": status.num_waiting,
+            "num_used_tokens": status.num_used_tokens,
+            "num_cached_tokens": status.num_cached_tokens,
+        }
+        return {
+            **asdict(self.args),
+            **ready.chosen,
+            "api_key": None,
+            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
+            "served_model_name": self.model_name,
+            "context_length": ready.context_length,
+            "max_total_num_tokens": ready.num_pool_tokens,
+            "max_req_input_len": ready.max_length - 1,
+            "internal_states": [state],
+            "version": __version__,
+        }
+
+    def close(self) -> None:
+        self.router.stop("the engine has been shut down")
+        self._transport.close()
+
+    def _watch(self) -> None:
+        """Fail every request if the loop stops answering. An idle loop is left asleep."""
+        timeout = self.args.watchdog_timeout
+        while not self.router.stopped.wait(min(timeout, WATCHDOG_PERIOD)):
+            try:
+                if not self.router.is_idle:
+                    self.router.ask(Probe).result(timeout)
+            except TimeoutError:
+                self.router.stop(f"the engine is stuck: a step took over {timeout:g} s (--watchdog-timeout)")
+            except EngineError:
+                return

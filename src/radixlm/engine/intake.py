@@ -1,0 +1,304 @@
+"""Turns a `Call` into the `Request`s that the loop trusts: one for each prompt and sample.
+
+This is the only place that builds a request. After it, every id is inside the vocabulary and every length fits.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import random
+import uuid
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from radixlm.config import ServerArgs
+from radixlm.engine.call import Call, SamplingParams, parse
+from radixlm.errors import RequestError, StartupError
+from radixlm.types import LogprobQuery, Ready, Request, Sampling, Stopping
+
+if TYPE_CHECKING:
+    from radixlm.text.tokenizer import Tokenizer
+
+GREEDY_BELOW = 1e-6
+MIN_TOP_P = 1e-9  # keeps only the best token, as any smaller value would, and is not zero in float32
+SEED_BITS = 63
+MAX_CHARS_PER_TOKEN = 32  # a longer text is not tokenised just to be found too long
+MAX_CHOSEN_TOKENS = 1024  # in `token_ids_logprob`
+MAX_LOGPROBS = 2**22  # of one request: positions times the values at each
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Bounds on one call."""
+
+    num_requests: int
+    num_values: int  # prompt tokens and logprobs, over all its requests
+
+
+@dataclass(frozen=True)
+class Order:
+    """A call's requests: prompt by prompt, each prompt's samples together."""
+
+    id: str
+    requests: list[Request]
+    num_samples: int
+    is_batch: bool  # the caller expects a list
+
+
+def preferred_params(args: ServerArgs) -> dict[str, Any]:
+    preferred: dict[str, Any] = json.loads(args.preferred_sampling_params or "{}")
+    try:
+        parse(preferred, SamplingParams)
+    except RequestError as error:
+        raise StartupError(f"--preferred-sampling-params has a bad {error}") from None
+    return preferred
+
+
+class Intake:
+    def __init__(self, args: ServerArgs, ready: Ready, tokenizer: Tokenizer | None, limits: Limits) -> None:
+        self._args = args
+        self._ready = ready
+        self._tokenizer = tokenizer
+        self._limits = limits
+        self._preferred = preferred_params(args)
+        self._seeds = random.Random(args.random_seed)
+        eos = (*ready.eos_token_ids, tokenizer.eos_token_id if tokenizer else None)
+        self._eos = frozenset(token for token in eos if token is not None and 0 <= token < ready.vocab_size)
+
+    def order(self, call: Call, defaults: Mapping[str, Any] | None = None, *, add_special_tokens: bool = True) -> Order:
+        """Check a call and fan it out. `defaults` are a protocol's own, beneath the operator's preferred ones."""
+        field = "input_ids" if call.text is None else "text"
+        inputs, is_batch = self._split(field, call.input_ids if call.text is None else call.text)
+
+        def each(name: str) -> list[Any]:
+            return _spread(name, getattr(call, name), len(inputs))
+
+        given = [params or {} for params in each("sampling_params")]
+        params = [self._params(own, defaults or {}) for own in given]
+        num_samples = params[0].n
+        if any(own.n != num_samples for own in params):
+            raise RequestError("n", "must be the same for every prompt")
+        self._check_count("n", len(inputs) * num_samples)
+
+        call_id = call.rid if call.rid and isinstance(call.rid, str) else uuid.uuid4().hex
+        names = each("rid") if isinstance(call.rid, list) else _numbered(call_id, len(inputs), is_batch)
+        wanted, starts, tops = each("return_logprob"), each("logprob_start_len"), each("top_logprobs_num")
+        chosen = _chosen_tokens(call.token_ids_logprob, len(inputs))
+        salts = [repr(pair) if any(pair) else "" for pair in zip(each("extra_key"), each("cache_salt"), strict=True)]
+        requests: list[Request] = []
+        num_values = 0
+        for i, ids in enumerate(inputs if call.text is None else self._encode(inputs, add_special_tokens)):
+            prompt = self._prompt(field, ids)
+            stopping = self._stopping(params[i], len(prompt), explicit=given[i].get("max_new_tokens") is not None)
+            query = self._query(len(prompt), stopping, starts[i], tops[i], chosen[i]) if wanted[i] else None
+            request = Request(
+                rid=names[i],
+                prompt=prompt,
+                sampling=self._sampling(params[i]),
+                stopping=stopping,
+                logprobs=query,
+                stream_interval=(params[i].stream_interval or self._args.stream_interval) if call.stream else 0,
+                skip_special_tokens=params[i].skip_special_tokens,
+                priority=-call.priority if self._args.schedule_low_priority_values_first else call.priority,
+                cache_salt=salts[i],
+            )
+            num_values += num_samples * (len(prompt) + _count_logprobs(request))
+            if num_values > self._limits.num_values:
+                problem = f"a call may hold {self._limits.num_values} prompt tokens and logprobs in all; split it"
+                raise RequestError(field, problem)
+            requests += _samples(request, num_samples)
+        return Order(call_id, requests, num_samples, is_batch or num_samples > 1)
+
+    def _split(self, field: str, value: Any) -> tuple[list[Any], bool]:
+        """The prompts in `text` or `input_ids`, and whether they came as a batch."""
+        if value is None:
+            raise RequestError("text", "give either text or input_ids")
+        if isinstance(value, str) and field == "text":
+            return [value], False
+        value = _as_list(field, value)
+        if not value:
+            raise RequestError(field, "must not be empty")
+        if field == "input_ids" and np.isscalar(value[0]):
+            return [value], False
+        self._check_count(field, len(value))
+        return list(value), True
+
+    def _check_count(self, field: str, num_requests: int) -> None:
+        if num_requests > self._limits.num_requests:
+            raise RequestError(field, f"a call may ask for {self._limits.num_requests} completions, not {num_requests}")
+
+    def _params(self, given: dict[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
+        merged = {**defaults, **self._preferred}
+        merged |= {name: value for name, value in given.items() if value is not None or name == "max_new_tokens"}
+        params = parse(merged, SamplingParams)
+        return replace(params, max_new_tokens=None) if merged.get("max_new_tokens", 0) is None else params
+
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> Iterable[list[int]]:
+        if self._tokenizer is None:
+            raise RequestError("text", "there is no tokenizer (--skip-tokenizer-init); send input_ids")
+        limit = self._ready.max_length * MAX_CHARS_PER_TOKEN
+        if (longest := max(map(len, texts))) > limit and not self._args.allow_auto_truncate:
+            raise self._too_long("text", f"{longest} characters")
+        texts = [_unicode("text", text[:limit]) for text in texts]
+        return self._tokenizer.encode(texts, add_special_tokens=add_special_tokens)
+
+    def _prompt(self, field: str, ids: Any) -> array[int]:
+        prompt = self._token_ids(field, ids)
+        if not prompt:
+            raise RequestError(field, "must not be empty")
+        if len(prompt) >= self._ready.max_length and not self._args.allow_auto_truncate:
+            raise self._too_long(field, f"{len(prompt)} tokens")
+        del prompt[self._ready.max_length - 1 :]
+        return prompt
+
+    def _too_long(self, field: str, size: str) -> RequestError:
+        # Clients recognise an overflow by these words.
+        problem = f"the prompt is too long ({size}): it must be under {self._ready.max_length} tokens"
+        return RequestError(field, f"{problem} (context_length_exceeded)")
+
+    def _token_ids(self, field: str, ids: Any) -> array[int]:
+        """`ids`, if all are inside the vocabulary. No Python runs per id."""
+        problem = f"token ids must be whole numbers from 0 to {self._ready.vocab_size - 1}, the model's vocabulary"
+        ids = _as_list(field, ids)
+        try:
+            checked = array("i", ids)
+        except (TypeError, OverflowError):
+            raise RequestError(field, problem) from None
+        if checked:
+            view = np.frombuffer(checked, np.intc)
+            lowest = view.min()
+            if lowest < 0 or view.max() >= self._ready.vocab_size or (lowest <= 1 and bool in map(type, ids)):
+                raise RequestError(field, problem)
+        return checked
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        try:
+            bias = {int(token): value for token, value in params.logit_bias.items()}
+        except ValueError:
+            raise RequestError("logit_bias", "keys must be token ids") from None
+        self._token_ids("logit_bias", list(bias))
+        seed = params.sampling_seed
+        return Sampling(
+            temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0.0,
+            top_k=params.top_k if 0 < params.top_k < self._ready.vocab_size else 0,
+            top_p=max(params.top_p, MIN_TOP_P),
+            min_p=params.min_p,
+            seed=self._seeds.getrandbits(SEED_BITS) if seed is None else seed % 2**SEED_BITS,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=tuple(bias.items()),
+        )
+
+    def _stopping(self, params: SamplingParams, num_prompt_tokens: int, *, explicit: bool) -> Stopping:
+        """A token limit that the caller chose must fit the context. Any other is cut to the room that is left."""
+        limit, context = params.max_new_tokens, self._ready.context_length
+        if limit is not None and params.min_new_tokens > limit:
+            raise RequestError("min_new_tokens", f"must not exceed the limit of {limit} new tokens")
+        if (
+            limit is not None
+            and explicit
+            and num_prompt_tokens + limit > context
+            and not self._args.allow_auto_truncate
+        ):
+            problem = f"{num_prompt_tokens} prompt tokens and {limit} new ones do not fit the context of {context}"
+            raise RequestError("max_new_tokens", f"{problem} (context_length_exceeded)")
+        room = self._ready.max_length - num_prompt_tokens
+        limit = room if limit is None else min(limit, room)
+
+        token_ids = self._eos.union(self._token_ids("stop_token_ids", params.stop_token_ids))
+        if params.min_new_tokens and len(token_ids) == self._ready.vocab_size:
+            raise RequestError("stop_token_ids", "no token is left to generate before min_new_tokens")
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop
+        strings = tuple(_unicode("stop", stop) for stop in stops if stop)
+        if strings and self._tokenizer is None:
+            raise RequestError("stop", "there is no tokenizer (--skip-tokenizer-init); use stop_token_ids")
+        return Stopping(
+            max_new_tokens=limit,
+            min_new_tokens=min(params.min_new_tokens, limit),
+            token_ids=frozenset() if params.ignore_eos else token_ids,
+            strings=strings,
+            keep_match=params.no_stop_trim,
+        )
+
+    def _query(
+        self, num_prompt_tokens: int, stopping: Stopping, start: int | None, num_top: int | None, chosen: Any
+    ) -> LogprobQuery:
+        if start is None or start == -1 or (start == num_prompt_tokens and stopping.max_new_tokens == 0):
+            start = None
+        elif start >= num_prompt_tokens:
+            raise RequestError("logprob_start_len", f"must be below the prompt's {num_prompt_tokens} tokens")
+        if (num_top or 0) > self._ready.vocab_size:
+            raise RequestError("top_logprobs_num", f"the vocabulary has only {self._ready.vocab_size} tokens")
+        token_ids = self._token_ids("token_ids_logprob", [] if chosen is None else chosen)
+        if len(token_ids) > MAX_CHOSEN_TOKENS:
+            raise RequestError("token_ids_logprob", f"may name at most {MAX_CHOSEN_TOKENS} tokens")
+        return LogprobQuery(start, num_top or 0, tuple(token_ids))
+
+
+def _as_list(field: str, value: Any) -> list[Any] | tuple[Any, ...]:
+    """A list as it is, and an array or a tensor as one."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple):
+        raise RequestError(field, f"expected a list of token ids, got `{type(value).__name__}`")
+    return value
+
+
+def _unicode(field: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(field, "holds a lone surrogate, which is not text") from None
+    return text
+
+
+def _spread(field: str, value: Any, num_prompts: int) -> list[Any]:
+    """One value for each prompt."""
+    if not isinstance(value, list):
+        return [value] * num_prompts
+    if len(value) != num_prompts:
+        raise RequestError(field, f"expected one value, or one for each of {num_prompts} prompts; got {len(value)}")
+    return value
+
+
+def _chosen_tokens(value: list[Any] | None, num_prompts: int) -> list[Any]:
+    """`_spread` for `token_ids_logprob`, whose one value is itself a list."""
+    if value and not isinstance(value[0], int):
+        return _spread("token_ids_logprob", value, num_prompts)
+    return [value] * num_prompts
+
+
+def _numbered(name: str, count: int, several: bool) -> list[str]:
+    return [f"{name}_{i}" for i in range(count)] if several else [name]
+
+
+def _count_logprobs(request: Request) -> int:
+    """The most values that a request can report, which must be few enough to hold and send."""
+    if (query := request.logprobs) is None:
+        return 0
+    num_scored = 0 if query.prompt_start is None else len(request.prompt) - query.prompt_start
+    count = (num_scored + request.stopping.max_new_tokens) * (1 + query.num_top + len(query.token_ids))
+    if count > MAX_LOGPROBS:
+        problem = (
+            f"up to {count} logprobs are asked for, and the limit is {MAX_LOGPROBS}; ask for fewer, or fewer tokens"
+        )
+        raise RequestError("top_logprobs_num" if query.num_top else "token_ids_logprob", problem)
+    return count
+
+
+def _samples(request: Request, count: int) -> list[Request]:
+    """`count` requests for one prompt. The first keeps the seed, and the others derive theirs from it."""
+    if count == 1:
+        return [request]
+    samples = []
+    for i, rid in enumerate(_numbered(request.rid, count, several=True)):
+        digest = hashlib.blake2b(f"{request.sampling.seed}/{i}".encode(), digest_size=8).digest()
+        seed = int.from_bytes(digest) % 2**SEED_BITS if i else request.sampling.seed
+        samples.append(replace(request, rid=rid, sampling=replace(request.sampling, seed=seed)))
+    return samples

@@ -1,0 +1,73 @@
+"""Runs the loop in a child process, so that HTTP and tokenising never compete with it for the interpreter."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from radixlm.config import ServerArgs
+from radixlm.engine.channel import Channel, Failed, FromLoop, Setup
+from radixlm.errors import StartupError
+from radixlm.types import Command, Ready
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+    from radixlm.engine.router import Router
+
+
+class LoopProcess:
+    def __init__(self, args: ServerArgs) -> None:
+        """Start the child at once: it imports PyTorch while this process loads the tokenizer."""
+        self._args = args
+        self._outbox: SimpleQueue[list[Command] | None] = SimpleQueue()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "radixlm.engine.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},  # it imports what this process would
+                start_new_session=True,  # Ctrl-C is for the server, which first lets its requests finish
+            )
+        self._channel = Channel(ours, FromLoop)
+
+    def start(self, tokenizer: Tokenizer | None, router: Router) -> Ready:
+        self._channel.send(Setup(self._args, None if tokenizer is None else tokenizer.to_str()))
+        message = self._channel.receive()
+        if not isinstance(message, Ready):
+            raise StartupError(self._last_words(message))
+        threading.Thread(target=self._write, name="radixlm-writer", daemon=True).start()
+        threading.Thread(target=self._read, args=(router,), name="radixlm-reader", daemon=True).start()
+        return message
+
+    def send(self, commands: list[Command]) -> None:
+        self._outbox.put(commands)
+
+    def close(self) -> None:
+        """The child holds nothing worth saving, and may be stuck, so it is simply killed."""
+        self._outbox.put(None)
+        self._child.kill()
+        self._child.wait()
+
+    def _write(self) -> None:
+        while (commands := self._outbox.get()) is not None:
+            self._channel.send(commands)
+
+    def _read(self, router: Router) -> None:
+        while isinstance(message := self._channel.receive(), list):
+            router.dispatch(message)
+        router.stop(self._last_words(message))
+
+    def _last_words(self, message: Failed | None) -> str:
+        if message is not None:
+            return message.message
+        code = self._child.wait()
+        if code == -9:
+            return "the engine's process was killed; if memory ran out, lower --mem-fraction-static"
+        return f"the engine's process ended unexpectedly with code {code}"

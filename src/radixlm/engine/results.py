@@ -1,0 +1,112 @@
+"""Shapes outputs as SGLang's `{text, output_ids, meta_info}`, for `Engine.generate` and `/generate` alike."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from radixlm.engine.intake import Order
+from radixlm.engine.router import Update
+from radixlm.types import Finish, Logprob, LogprobQuery, Output, Request
+
+WEIGHT_VERSION = "default"
+
+Result = dict[str, Any]
+Triple = tuple[float | None, int, str | None]  # logprob, token id, text
+
+
+class Results:
+    """The results of one order, as its outputs arrive."""
+
+    def __init__(self, order: Order, pieces: Mapping[int, str] | None, *, has_text: bool, incremental: bool) -> None:
+        """`pieces` gives the text in logprobs, if wanted. `incremental` results hold only what is new."""
+        self.order = order
+        self._pieces = pieces
+        self._has_text = has_text
+        self._incremental = incremental
+        self._start_time = time.monotonic()
+        self._progress: dict[int, _Progress] = {}
+
+    def whole(self, updates: list[Update]) -> Result | list[Result]:
+        """The reply to a call that is not streamed."""
+        results = [self._result(*update) for update in sorted(updates, key=lambda update: update[0])]
+        return results if self.order.is_batch else results[0]
+
+    def event(self, index: int, output: Output) -> Result:
+        """The next event of a streamed call."""
+        result = self._result(index, output)
+        if self.order.is_batch:
+            result["index"] = index
+        return result
+
+    def _result(self, index: int, output: Output) -> Result:
+        request = self.order.requests[index]
+        is_first = index not in self._progress
+        progress = self._progress[index] = _Progress() if is_first else self._progress[index]
+        if self._incremental:
+            progress.text, progress.token_ids, progress.logprobs = "", [], {}
+        progress.text += output.text
+        progress.token_ids = progress.token_ids + output.token_ids  # a new list: earlier results stay as they were
+        progress.num_tokens += len(output.token_ids)
+        if request.logprobs is not None:
+            for key, entries in self._logprobs(request, request.logprobs, output, is_first).items():
+                progress.logprobs[key] = progress.logprobs.get(key, []) + entries
+
+        meta_info: dict[str, Any] = {
+            "id": request.rid,
+            "finish_reason": output.finish and _finish_reason(output.finish, request),
+            "prompt_tokens": len(request.prompt),
+            "completion_tokens": progress.num_tokens,
+            "cached_tokens": output.num_cached_tokens,
+            "num_retractions": output.num_retractions,
+            "weight_version": WEIGHT_VERSION,
+            **progress.logprobs,
+        }
+        if output.finish:
+            meta_info["e2e_latency"] = time.monotonic() - self._start_time
+        result = {"output_ids": progress.token_ids, "meta_info": meta_info}
+        return {"text": progress.text, **result} if self._has_text else result
+
+    def _logprobs(self, request: Request, query: LogprobQuery, output: Output, is_first: bool) -> dict[str, list[Any]]:
+        """The entries that an output adds to each logprob list."""
+        inputs = self._columns("input", query, output.prompt_logprobs or [])
+        if is_first and query.prompt_start is not None:
+            # Nothing predicts the first token that is reported.
+            first = self._triple(None, request.prompt[query.prompt_start])
+            for key, entries in inputs.items():
+                entries.insert(0, first if key == "input_token_logprobs" else None)
+        outputs = self._columns("output", query, output.logprobs or [])
+        if not output.token_ids:
+            outputs["output_token_logprobs"] = []  # the next position may be described, but no token took it
+        return inputs | outputs
+
+    def _columns(self, side: str, query: LogprobQuery, positions: list[Logprob]) -> dict[str, list[Any]]:
+        triple = self._triple
+        columns: dict[str, list[Any]] = {f"{side}_token_logprobs": [triple(at.value, at.token_id) for at in positions]}
+        if query.num_top:
+            columns[f"{side}_top_logprobs"] = [[triple(*pair) for pair in at.top] for at in positions]
+        if query.token_ids:
+            columns[f"{side}_token_ids_logprobs"] = [list(map(triple, at.chosen, query.token_ids)) for at in positions]
+        return columns
+
+    def _triple(self, logprob: float | None, token_id: int) -> Triple:
+        return logprob, token_id, None if self._pieces is None else self._pieces[token_id]
+
+
+class _Progress:
+    """What one request has produced so far."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.token_ids: list[int] = []
+        self.num_tokens = 0
+        self.logprobs: dict[str, list[Any]] = {}
+
+
+def _finish_reason(finish: Finish, request: Request) -> dict[str, Any]:
+    if finish.reason == "length":
+        return {"type": "length", "length": request.stopping.max_new_tokens}
+    if finish.reason == "stop":
+        return {"type": "stop", "matched": finish.matched}
+    return {"type": "abort", "message": finish.message or "Aborted", "status_code": None, "err_type": None}

@@ -1,0 +1,77 @@
+"""Runs the loop on a background thread of the caller's process."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import sys
+import threading
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from radixlm.config import ServerArgs
+from radixlm.engine.router import Router
+from radixlm.text.stream import Detokenizer
+from radixlm.types import Command, Ready, Shutdown
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+    from radixlm.engine.loop import Loop
+
+logger = logging.getLogger(__name__)
+
+EXIT_TIMEOUT = 60.0  # seconds to wait for the step in flight; a thread cannot be killed
+
+
+class LoopThread:
+    def __init__(self, args: ServerArgs) -> None:
+        self._args = args
+        self._loop: Loop | None = None
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    def start(self, tokenizer: Tokenizer | None, router: Router) -> Ready:
+        ready: Future[Ready] = Future()
+        detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
+        self._thread = threading.Thread(
+            target=self._main, args=(detokenizer, router, ready), name="radixlm-loop", daemon=True
+        )
+        self._thread.start()
+        try:
+            return ready.result()
+        except KeyboardInterrupt:
+            self._stop()  # loading cannot be interrupted, but nothing need outlast it
+            raise
+
+    def send(self, commands: list[Command]) -> None:
+        if (loop := self._loop) is not None:
+            loop.send(commands)
+
+    def close(self) -> None:
+        self._stop()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(EXIT_TIMEOUT)
+
+    def _stop(self) -> None:
+        self._closed = True
+        self.send([Shutdown()])
+
+    def _main(self, detokenizer: Detokenizer | None, router: Router, ready: Future[Ready]) -> None:
+        try:
+            from radixlm.engine.loop import Loop
+
+            self._loop = Loop(self._args, detokenizer, router.dispatch)
+            ready.set_result(self._loop.ready)
+            if not self._closed:
+                self._loop.run()
+        except BaseException as error:
+            if ready.done():
+                logger.exception("The engine failed")
+                router.stop(f"the engine failed: {error}")
+            else:
+                ready.set_exception(error)
+        self._loop = None
+        gc.collect()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()  # does nothing where CUDA was never used

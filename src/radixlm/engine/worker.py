@@ -1,0 +1,79 @@
+"""The child process of `LoopProcess`. It lives only as long as the socket whose descriptor is its argument."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, NoReturn
+
+from radixlm.engine.channel import Channel, Failed, Setup, ToLoop
+from radixlm.errors import StartupError
+from radixlm.logs import configure_logging, download_progress, logger
+from radixlm.text.stream import Detokenizer
+
+if TYPE_CHECKING:
+    from radixlm.engine.loop import Loop
+
+
+def main(descriptor: int) -> NoReturn:
+    # A supervisor may signal every process of the service. The server then drains its requests and ends this one.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.set_inheritable(descriptor, False)
+    channel = Channel(socket.socket(fileno=descriptor), ToLoop)
+    setup: Future[Setup] = Future()
+    started: Future[Loop] = Future()
+    threading.Thread(target=_listen, args=(channel, setup, started), name="radixlm-reader", daemon=True).start()
+    try:
+        loop = _load(channel, setup)
+        started.set_result(loop)
+        channel.send(loop.ready)
+        loop.run()
+    except StartupError as error:
+        channel.send(Failed(str(error)))
+    except Exception as error:
+        logger.exception("The engine failed")
+        channel.send(Failed(f"the engine failed: {error}"))
+    logging.shutdown()
+    os._exit(1)  # the reader is still blocked, and the device may be in no state to be torn down
+
+
+def _load(channel: Channel, pending: Future[Setup]) -> Loop:
+    gc.disable()  # what start-up allocates stays, so searching it for garbage is wasted, now and later
+    from tokenizers import Tokenizer
+
+    from radixlm.engine.loop import Loop
+
+    setup = pending.result()
+    configure_logging(setup.args.log_level)
+    detokenizer = None if setup.tokenizer is None else Detokenizer(Tokenizer.from_str(setup.tokenizer))
+    gc.freeze()
+    gc.enable()
+    with download_progress():
+        loop = Loop(setup.args, detokenizer, channel.send)
+    gc.collect()
+    gc.freeze()
+    return loop
+
+
+def _listen(channel: Channel, setup: Future[Setup], started: Future[Loop]) -> NoReturn:
+    """Pass commands on, and end the process when the server has gone, whatever the main thread is doing."""
+    try:
+        while (message := channel.receive()) is not None:
+            if isinstance(message, Setup):
+                setup.set_result(message)
+            else:
+                started.result().send(message)
+    except Exception:
+        logger.exception("The engine could not read a command")
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,119 @@
+"""The path that every generation request takes: read, check, submit, and answer whole or as server-sent events.
+
+A protocol supplies only its two ends: a function that reads its body, and the `Reply` that this returns. Work that
+grows with the input runs on a worker thread. A streamed token costs one wake-up, one encoding and one write.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, Protocol, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from radixlm.engine.frontend import Frontend
+from radixlm.engine.intake import Order
+from radixlm.engine.router import Job, Router, Update
+from radixlm.errors import EngineError
+from radixlm.server.wire import Json, decode_object, describe, encode, read_body
+from radixlm.types import Output
+
+T = TypeVar("T")
+
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold events back
+]
+
+# Few enough threads that a burst of requests cannot crowd the event loop out of the interpreter.
+_workers = ThreadPoolExecutor(max(2, min(4, os.cpu_count() or 1)), thread_name_prefix="radixlm-intake")
+
+
+class Reply(Protocol):
+    """A checked call, and how its protocol words the answer."""
+
+    @property
+    def order(self) -> Order: ...
+
+    def whole(self, updates: list[Update]) -> Any:
+        """The body of a reply that is not streamed, from the one output of each request."""
+
+    def events(self, index: int, output: Output) -> Iterable[Any]:
+        """The events that one output adds to a stream."""
+
+    def last_events(self) -> Iterable[Any]:
+        """The events that end a stream."""
+
+
+async def respond(request: Request, read: Callable[[Frontend, dict[str, Any]], Reply]) -> Response:
+    frontend = frontend_of(request)
+    body = await read_body(request)
+    return _Exchange(frontend.router, await _off_loop(lambda: read(frontend, decode_object(body))))
+
+
+def frontend_of(request: Request) -> Frontend:
+    frontend: Frontend | None = request.app.state.frontend
+    if frontend is None:
+        raise EngineError("the model is still loading", 503)
+    return frontend
+
+
+class _Exchange(Response):
+    """Runs a reply's requests for as long as the client stays connected."""
+
+    def __init__(self, router: Router, reply: Reply) -> None:
+        super().__init__()
+        self._router = router
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        order = self._reply.order
+        with closing(self._router.submit(order.id, order.requests)) as job:
+            watcher = asyncio.create_task(_abort_on_disconnect(receive, job))
+            try:
+                # Nothing is sent before the first output, so a full queue is a 503 even for a stream.
+                updates = await job.take_async()
+                if order.requests[0].stream_interval:
+                    await self._stream(job, updates, send)
+                else:
+                    response = await _off_loop(lambda: Json(self._reply.whole(updates)))
+                    await response(scope, receive, send)
+            finally:
+                watcher.cancel()
+
+    async def _stream(self, job: Job, updates: list[Update], send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        try:
+            while updates:
+                is_large = any(output.prompt_logprobs for _, output in updates)
+                if body := await _off_loop(self._render, updates) if is_large else self._render(updates):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                updates = await job.take_async()
+            ending = self._reply.last_events()
+        except EngineError as error:
+            ending = [{"error": describe(error)}]
+        await send({"type": "http.response.body", "body": b"".join(map(_frame, ending)) + b"data: [DONE]\n\n"})
+
+    def _render(self, updates: list[Update]) -> bytes:
+        return b"".join([_frame(event) for update in updates for event in self._reply.events(*update)])
+
+
+def _frame(event: Any) -> bytes:
+    return b"data: %b\n\n" % encode(event)
+
+
+async def _abort_on_disconnect(receive: Receive, job: Job) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    job.close()
+
+
+async def _off_loop(work: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_workers, work, *arguments)

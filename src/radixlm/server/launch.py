@@ -1,0 +1,55 @@
+"""`radixlm serve`: claims the port, starts the loop's process, and only then loads the HTTP stack."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import closing, suppress
+
+from radixlm.config import ServerArgs
+from radixlm.engine.process import LoopProcess
+from radixlm.errors import StartupError
+
+BACKLOG = 4096
+MAX_OPEN_FILES = 65536
+
+
+def serve(args: ServerArgs) -> None:
+    """Serve until a signal arrives. Raises if the engine cannot start, or stops."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with _listen(args.host, args.port) as listener, closing(LoopProcess(args)) as transport:
+        _allow_many_connections()
+        if not args.trust_remote_code:
+            _hide_torch()
+        from radixlm.server.service import Service
+
+        Service(args, transport).run_on(listener)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise StartupError(f"cannot listen on {host} port {port} ({cause}); choose another --port or --host") from error
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(MAX_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _hide_torch() -> None:
+    """Make transformers work as it does without PyTorch: this process needs only its tokenizers.
+
+    That saves seconds and hundreds of megabytes. None in `sys.modules` is Python's way to mark a module as absent.
+    """
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

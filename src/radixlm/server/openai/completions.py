@@ -1,0 +1,82 @@
+"""POST /v1/completions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from radixlm.engine.call import NumTop, parse
+from radixlm.engine.intake import Order
+from radixlm.errors import RequestError
+from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, OpenAIReply, choice
+from radixlm.types import Logprob, Output
+
+
+class CompletionBody(Struct):
+    prompt: Any  # a text or token ids, or a list of either
+    echo: bool = False
+    logprobs: NumTop | None = None
+    suffix: str = ""
+    best_of: int | None = None
+
+
+class CompletionReply(OpenAIReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def _read(self, body: dict[str, Any]) -> Order:
+        own = parse(body, CompletionBody)
+        if own.suffix:
+            raise RequestError("suffix", "filling in the middle is not supported; write the model's own markers")
+        prompts = own.prompt if isinstance(own.prompt, list) and own.prompt else [own.prompt]
+        is_text = isinstance(prompts[0], str)
+        fields = {
+            "text" if is_text else "input_ids": own.prompt,
+            "return_logprob": own.logprobs is not None,
+            "logprob_start_len": 0 if own.echo else -1,
+            "top_logprobs_num": own.logprobs,
+        }
+        spellings = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs"}
+        order = self._order(body, fields, spellings=spellings, defaults={"max_new_tokens": 16}, add_special_tokens=True)
+        if own.best_of not in (None, 1, order.num_samples):
+            raise RequestError("best_of", "choosing among samples is not supported; use n")
+
+        self._echoes: list[str] | None = None
+        if own.echo and is_text:
+            self._echoes = prompts
+        elif own.echo:
+            self._echoes = [
+                self._tokenizer.decode(request.prompt, skip_special_tokens=request.skip_special_tokens)
+                for request in order.requests[:: order.num_samples]
+            ]
+        return order
+
+    def _choice(self, index: int, output: Output, is_first: bool = True) -> Choice:
+        request = self.order.requests[index]
+        text, first_token = output.text, None
+        if is_first and self._echoes:
+            text, first_token = self._echoes[index // self.order.num_samples] + text, request.prompt[0]
+        if request.logprobs is None:
+            return choice(index, output.finish, text=text)
+        positions = (output.prompt_logprobs or []) + (output.logprobs or [])[: len(output.token_ids)]
+        return choice(index, output.finish, text=text, logprobs=self._logprobs(first_token, positions))
+
+    def _deltas(self, index: int, output: Output, is_first: bool) -> Iterable[Choice]:
+        delta = self._choice(index, output, is_first)
+        return (delta,) if delta["text"] or delta["logprobs"] or output.finish else ()
+
+    def _logprobs(self, first_token: int | None, positions: list[Logprob]) -> dict[str, list[Any]]:
+        """OpenAI's legacy columns. An echoed prompt begins with `first_token`, which nothing predicts."""
+        pieces = self._tokenizer.pieces
+        rows: list[tuple[str, float | None, dict[str, float] | None]] = []
+        if first_token is not None:
+            rows.append((pieces[first_token], None, None))
+        for at in positions:
+            top: dict[str, float] = {}
+            for value, token in at.top:
+                top.setdefault(pieces[token], max(value, LOWEST_LOGPROB))  # of tokens that read alike, the best
+            rows.append((pieces[at.token_id], max(at.value, LOWEST_LOGPROB), top))
+        columns = {key: [row[i] for row in rows] for i, key in enumerate(("tokens", "token_logprobs", "top_logprobs"))}
+        return {**columns, "text_offset": [-1] * len(rows)}

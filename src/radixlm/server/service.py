@@ -1,0 +1,79 @@
+"""The server's life: it answers 503 while the model loads, serves, and goes when told to or when the engine does."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import json
+import logging
+import socket
+import threading
+
+import uvicorn
+
+from radixlm.config import ServerArgs
+from radixlm.engine.frontend import Frontend, Transport
+from radixlm.engine.intake import Limits
+from radixlm.errors import EngineError
+from radixlm.server.app import create_app
+
+logger = logging.getLogger(__name__)
+
+LIMITS = Limits(num_requests=8192, num_values=2**25)
+DRAIN_SECONDS = 10  # for the requests in flight to finish after a signal
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection idle, so that it is they who close it
+
+
+class Service(uvicorn.Server):
+    def __init__(self, args: ServerArgs, transport: Transport) -> None:
+        self._args = args
+        self._transport = transport
+        self._app = create_app(args.api_key)
+        self._failure: Exception | None = None
+        config = uvicorn.Config(
+            self._app,
+            lifespan="off",
+            ws="none",
+            log_level="error",
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS + 2,
+        )
+        config.load()  # its imports must not race with those of the thread that starts the engine
+        super().__init__(config)
+
+    def run_on(self, listener: socket.socket) -> None:
+        address = listener.getsockname()[:2]
+        threading.Thread(target=self._supervise, args=address, name="radixlm-supervisor", daemon=True).start()
+        self.run([listener])
+        if self._failure is not None:
+            raise self._failure
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the drain get an error, not a stream that just ends."""
+        if frontend := self._app.state.frontend:
+            asyncio.get_running_loop().call_later(DRAIN_SECONDS, frontend.router.stop, "the server is shutting down")
+        await super().shutdown(sockets)
+
+    def _supervise(self, host: str, port: int) -> None:
+        try:
+            frontend = Frontend(self._args, self._transport, LIMITS)
+            gc.freeze()  # a full collection would otherwise walk every module, and stall every stream
+            self._app.state.frontend = frontend
+            self._announce(frontend, host, port)
+            frontend.router.stopped.wait()
+            raise EngineError(frontend.router.stop_reason)
+        except Exception as error:
+            if not self.should_exit:
+                self._failure = error
+            self.should_exit = True
+
+    def _announce(self, frontend: Frontend, host: str, port: int) -> None:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        prompt = {"text": "The capital of France is"} if frontend.tokenizer else {"input_ids": [1, 2, 3]}
+        body = json.dumps({**prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 16}})
+        key = ' -H "Authorization: Bearer $API_KEY"' if self._args.api_key else ""
+        # Launch scripts written for SGLang wait for the first sentence.
+        logger.info("The server is fired up and ready to roll! Serving %s at %s", frontend.model_name, url)
+        logger.info("Try: curl %s/generate%s -d '%s'", url, key, body)
