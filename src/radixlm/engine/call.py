@@ -106,5 +106,8 @@ def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
 def _explained(message: str) -> RequestError:
     """msgspec's complaint, with the field that it is about put first."""
     problem, _, path = message.partition(" - at ")
-    quoted = re.search(r"\$\.(.*)`" if path else r"`(.*)`", path or problem)
-    return RequestError(quoted[1][:100] if quoted else "request", problem[0].lower() + problem[1:200])
+    problem = problem[0].lower() + problem[1:200]
+    if place := re.search(r"\$\.(\w+)(.*)`", path):
+        return RequestError(place[1], f"{problem} at `{place[2]}`" if place[2] else problem)
+    missing_or_unknown = re.search(r"field `(.*)`", problem)
+    return RequestError(missing_or_unknown[1] if missing_or_unknown else "request", problem)

@@ -167,15 +167,14 @@ class Intake:
         problem = f"token ids must be whole numbers from 0 to {self._ready.vocab_size - 1}, the model's vocabulary"
         ids = _as_list(field, ids)
         try:
-            checked = array("i", ids)
+            unsigned = array("I", ids)  # refuses negative ids, and fills far faster than a signed array
         except (TypeError, OverflowError):
             raise RequestError(field, problem) from None
-        if checked:
-            view = np.frombuffer(checked, np.intc)
-            lowest = view.min()
-            if lowest < 0 or view.max() >= self._ready.vocab_size or (lowest <= 1 and bool in map(type, ids)):
+        if unsigned:
+            view = np.frombuffer(unsigned, np.uintc)
+            if view.max() >= self._ready.vocab_size or (view.min() <= 1 and bool in map(type, ids)):
                 raise RequestError(field, problem)
-        return checked
+        return array("i", unsigned.tobytes())
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         try:

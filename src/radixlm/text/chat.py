@@ -95,9 +95,7 @@ class ChatTemplate:
         variables = variables or {}
         if reserved := self._reserved.intersection(variables):
             raise RequestError("chat_template_kwargs", f"{min(reserved)!r} is not a template variable")
-        turns: list[Turn] = []
-        for message in messages:
-            self._append(turns, self._convert(message))
+        turns = self._place_system_turns([self._convert(message) for message in messages])
         continuing = continue_final_message and turns[-1]["role"] == "assistant"
         return self._apply(turns, tools=tools, continue_final_message=continuing, **variables)
 
@@ -133,18 +131,24 @@ class ChatTemplate:
             ]
         return turn
 
-    def _append(self, turns: list[Turn], turn: Turn) -> None:
-        """Add a turn. A system message that the template cannot show joins its neighbour, or becomes the user's."""
-        if turn["role"] != "system" or not turns:
-            turns.append(turn)
-            return
-        leading = turns[-1]["role"] == "system" and len(turns) == 1
-        if self._shows_second_system if leading else self._shows_late_system:
-            turns.append(turn)
-        elif turns[-1]["role"] in ("system", "user"):
-            turns[-1]["content"] += "\n\n" + turn["content"]
-        else:
-            turns.append(_turn("user", turn["content"]))
+    def _place_system_turns(self, turns: list[Turn]) -> list[Turn]:
+        """A system turn that the template cannot show joins the first one, or else becomes part of a user's turn."""
+        placed = turns[:1]
+        follows_moved = False
+        for turn in turns[1:]:
+            last = placed[-1]
+            is_leading = len(placed) == 1 and last["role"] == "system"
+            is_moved = turn["role"] == "system" and not (
+                self._shows_second_system if is_leading else self._shows_late_system
+            )
+            if is_moved and not is_leading:
+                turn["role"] = "user"
+            if (is_moved or follows_moved) and turn["role"] == last["role"]:
+                last["content"] += "\n\n" + turn["content"]  # or the roles would not alternate
+            else:
+                placed.append(turn)
+            follows_moved = is_moved
+        return placed
 
     def _arguments(self, arguments: str | dict[str, Any] | None) -> str | dict[str, Any]:
         arguments = arguments or {}

@@ -1,0 +1,33 @@
+import pytest
+from serving import serve
+from tiny import load_oracle, make_checkpoint
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Its tokenizer adds a first token that its chat template also writes, and its context outlasts any test."""
+    folder = make_checkpoint(tmp_path_factory.mktemp("served"), max_position_embeddings=65536)
+    path = str(folder / "tokenizer.json")
+    backend = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+    backend.post_processor = TemplateProcessing(single="<|im_start|> $A", special_tokens=[("<|im_start|>", 256)])
+    backend.save(path)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokenizer(checkpoint):
+    return AutoTokenizer.from_pretrained(checkpoint)
+
+
+@pytest.fixture(scope="session")
+def oracle(checkpoint):
+    return load_oracle(checkpoint)
+
+
+@pytest.fixture(scope="session")
+def server(checkpoint):
+    flags = "--served-model-name Org/Tiny --enable-cache-report --chunked-prefill-size 16 --max-total-tokens 131072"
+    with serve(checkpoint, "--dtype", "float32", *flags.split()) as server:
+        yield server

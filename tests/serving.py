@@ -1,0 +1,86 @@
+"""A real `radixlm serve`, on a port of its own."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import openai
+import psutil
+
+KEY = "secret"
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def events(response):
+    """The JSON events of a stream, which must end properly."""
+    for line in filter(None, response.iter_lines()):
+        if line == "data: [DONE]":
+            return
+        yield json.loads(line.removeprefix("data: "))
+    raise AssertionError("the stream just ended")
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process = process
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+        self.worker = wait_for(psutil.Process(process.pid).children)[0]
+        self._log = log
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def health(self):
+        assert self.process.poll() is None, self.log()
+        return self.http.get("/health").status_code
+
+    def generate(self, **body):
+        response = self.http.post("/generate", json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    @contextmanager
+    def stream(self, path="/generate", **body):
+        with self.http.stream("POST", path, json={**body, "stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            yield events(response)
+
+    def num_requests(self):
+        return self.http.get("/get_load").json()[0]["num_reqs"]
+
+
+@contextmanager
+def serve(model, *flags, wait=True):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "radixlm.launch_server", "--model-path", model, "--port", port, "--api-key", KEY]
+    with tempfile.TemporaryFile("a+") as log, subprocess.Popen(map(str, [*command, *flags]), stderr=log) as process:
+        server = None
+        try:
+            server = Server(process, port, log)
+            if wait:
+                wait_for(lambda: server.health() == 200)
+            yield server
+        finally:
+            process.kill()
+            if server:
+                server.http.close()
+                server.openai.close()
+                with suppress(psutil.NoSuchProcess):
+                    server.worker.kill()

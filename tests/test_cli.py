@@ -1,0 +1,113 @@
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from radixlm import ServerArgs, StartupError, __version__
+from radixlm.cli import main, parse
+from radixlm.config import resolve
+from radixlm.config.args import flag
+from radixlm.config.compat import IGNORED
+
+
+def settings(line, *more):
+    return resolve(parse(["serve", *line.split(), *more])[1])
+
+
+def test_sglangs_spellings_and_prefixes_are_understood():
+    args, notices = settings(
+        "--model m --tp 1 --dp 1 --mem-frac 0.7 --context-len 4096 --quant int8 --trust-remote --cuda-graph-bs 1 8 "
+        "--chunked-prefill-size -1 --kv-cache-dtype auto --nnodes 1 --log-level WARNING"
+    )
+    assert notices == []
+    assert args == ServerArgs(
+        model_path="m",
+        mem_fraction_static=0.7,
+        context_length=4096,
+        quantization="int8",
+        trust_remote_code=True,
+        cuda_graph_bs=(1, 8),
+        chunked_prefill_size=-1,
+        log_level="warning",
+    )
+
+
+def test_flags_for_another_engines_internals_get_a_notice():
+    args, notices = settings("--constrained-json-disable-any-whitespace m --attention-backend fa3")
+    assert args == ServerArgs(model_path="m")
+    assert [notice.split()[0] for notice in notices] == [
+        "--constrained-json-disable-any-whitespace",
+        "--attention-backend",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "name a model"),
+        ("a --model b", "two models"),
+        ("m --tp 2", "--tp-size must be 1"),
+        ("m --lora-paths a b", "LoRA is not supported yet"),
+        ("m --speculative-algo EAGLE", "speculative decoding"),
+        ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype"),
+        ("m --quantization awq", "one of int8, int4"),
+        ("m --port 70000", "--port must be at most 65535"),
+        ("m --port http", "--port must be a whole number"),
+        ("m --mem-fraction-static nan", "--mem-fraction-static"),
+        ("m --chunked-prefill-size 0", "positive, or -1"),
+        ("m --json-model-override-args [1]", "a JSON object"),
+        ("m --api-key=", "--api-key must not be empty"),
+        ("m --frobnicate", "--frobnicate"),
+        ("m --config missing.yaml", "missing.yaml could not be read"),
+    ],
+)
+def test_what_cannot_work_is_refused_in_one_line(line, message):
+    with pytest.raises(SystemExit) as exit:
+        main(["serve", *line.split()])
+    assert message in exit.value.code
+    assert "\n" not in exit.value.code
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_line_overrides_a_config_file(tmp_path, encoding):
+    path = tmp_path / "server.yaml"
+    lines = "model: m", "port: 1", "revision: 1.10", "log_requests: yes", "json-model-override-args: {a: 1}", "device:"
+    path.write_text("\r\n".join(lines), encoding=encoding)
+    assert settings("--port 2 --config", str(path))[0] == ServerArgs(
+        model_path="m", port=2, revision="1.10", log_requests=True, json_model_override_args='{"a": 1}'
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("prot: 1", "did you mean --port"), ("tp: 1\ntp-size: 1", "second time on line 2"), ("- a", "flag: value")],
+)
+def test_a_bad_config_file_is_explained(tmp_path, content, message):
+    (tmp_path / "server.yaml").write_text(content)
+    with pytest.raises(StartupError, match=message):
+        settings("m --config", str(tmp_path / "server.yaml"))
+
+
+def test_version(capsys):
+    main(["version"])
+    assert capsys.readouterr().out == f"radixlm {__version__}\n"
+
+
+def test_help_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "radixlm", "serve", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--mem-fraction-static" in result.stdout
+    assert not re.search(r"\| +(torch|transformers|numpy|fastapi)$", result.stderr, re.MULTILINE)
+
+
+def test_warmup_loads_the_model_and_exits(tiny_llama, caplog):
+    main(["warmup", str(tiny_llama), "--max-total-tokens", "512"])
+    assert "kernels are cached" in caplog.text
+
+
+def test_every_flag_is_documented():
+    documented = set(re.findall(r"--[a-z0-9-]+", (Path(__file__).parents[1] / "docs/flags.md").read_text()))
+    assert {flag(name) for name in (*(setting.name for setting in fields(ServerArgs)), *IGNORED)} <= documented
