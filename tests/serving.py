@@ -1,6 +1,7 @@
 """A real `radixlm serve`, on a port of its own."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -70,7 +71,11 @@ def serve(model, *flags, wait=True):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "radixlm.launch_server", "--model-path", model, "--port", port, "--api-key", KEY]
-    with tempfile.TemporaryFile("a+") as log, subprocess.Popen(map(str, [*command, *flags]), stderr=log) as process:
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}  # threads that spin on each other crawl when the cores are shared
+    with (
+        tempfile.TemporaryFile("a+") as log,
+        subprocess.Popen(map(str, [*command, *flags]), stderr=log, env=env) as process,
+    ):
         server = None
         try:
             server = Server(process, port, log)

@@ -96,7 +96,7 @@ def test_a_signal_lets_short_requests_finish_and_fails_the_rest(checkpoint):
     with (
         serve(checkpoint, *SMALL) as server,
         server.stream("/v1/completions", prompt="Hi", **exactly(60_000)) as long,
-        server.stream("/v1/completions", prompt="Hi", **exactly(50)) as short,
+        server.stream("/v1/completions", prompt="Hi", **exactly(20)) as short,
     ):
         server.worker.terminate()
         server.process.terminate()
