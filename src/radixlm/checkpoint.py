@@ -13,6 +13,10 @@ from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 
 ALLOW_LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+SIZE_KEYS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -31,7 +35,7 @@ def open_checkpoint(args: ServerArgs) -> Checkpoint:
     config = _parse_config(read_json(folder / "config.json"), json.loads(args.json_model_override_args))
     generation = read_json(path) if (path := folder / "generation_config.json").is_file() else {}
 
-    stops: set[int] = set()
+    stops: set[object] = set()
     for ids in (getattr(config, "eos_token_id", None), generation.get("eos_token_id")):
         stops.update(ids if isinstance(ids, list) else [ids])
     return Checkpoint(
@@ -71,6 +75,9 @@ def _parse_config(stored: dict[str, Any], overrides: dict[str, Any]) -> Any:
         raise StartupError(f"config.json has the unknown model_type {model_type!r}; see docs/models.md for the list")
     if fields.get("quantization_config"):
         raise StartupError("quantized checkpoints are not supported; use the model's 16-bit or 32-bit checkpoint")
+    for name in SIZE_KEYS:
+        if isinstance(fields.get(name), int) and fields[name] < 1:
+            raise StartupError(f"the model's {name} must be positive; fix config.json or its overrides")
     try:
         return CONFIG_MAPPING[model_type](**fields)
     except Exception as error:  # transformers' validators raise many kinds

@@ -32,11 +32,11 @@ class Admission(NamedTuple):
 
 
 class PageWrite(NamedTuple):
-    """Entries `index` onwards of a slot's page table in one cache group."""
+    """Entries `first` onwards of a slot's page table in one cache group."""
 
     group: int
     slot: int
-    index: int
+    first: int
     pages: list[int]
 
 

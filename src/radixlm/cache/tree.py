@@ -29,7 +29,7 @@ class Node:
 
     @property
     def start(self) -> int:
-        return self.end - self.pages.shape[1]
+        return self.end - int(self.pages.shape[1])
 
     def path(self) -> Iterator[Node]:
         """This node and its ancestors, deepest first, without the root."""

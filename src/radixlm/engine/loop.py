@@ -9,7 +9,6 @@ The device always has the next forward pass queued, and sampling still comes aft
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
@@ -30,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class Loop:
-    """Construct it on the thread that will call `run`. Only `send`, `ready` and `busy_since` are for other threads."""
+    """Construct it on the thread that will call `run`. Only `send` and `ready` are for other threads."""
 
     @torch.inference_mode()
     def __init__(self, args: ServerArgs, detokenizer: Detokenizer | None, emit: Callable[[list[Event]], None]) -> None:
@@ -46,7 +45,6 @@ class Loop:
         self._in_flight: tuple[Plan, Pending] | None = None
         self._is_open = True
         self.ready = _describe(checkpoint, self._setup)
-        self.busy_since: float | None = None  # when the current step began
 
     def send(self, commands: list[Command]) -> None:
         self._inbox.put(commands)
@@ -56,7 +54,6 @@ class Loop:
         """Serve until `Shutdown`. Raises if the device is lost."""
         while self._is_open:
             self._receive()
-            self.busy_since = time.monotonic()
             try:
                 self._step()
             except Exception as error:
@@ -64,7 +61,6 @@ class Loop:
             if self._events:
                 events, self._events = self._events, []
                 self._emit(events)
-        self.busy_since = None
 
     def _step(self) -> None:
         plan = self._scheduler.plan()
@@ -91,7 +87,6 @@ class Loop:
 
     def _receive(self) -> None:
         if not self._scheduler.sequences and self._in_flight is None:
-            self.busy_since = None
             self._obey(self._inbox.get())  # idle
             self._meter.restart()
         for _ in range(self._inbox.qsize()):

@@ -14,7 +14,7 @@ __all__ = ["Kernels", "choose_kernels"]
 def choose_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs) -> Kernels:
     if args.quantization:
         raise StartupError(f"--quantization {args.quantization} is not supported on {device.type}; leave it out")
-    if getattr(args, "enable_deterministic_inference", False):
+    if args.enable_deterministic_inference:
         raise StartupError(f"--enable-deterministic-inference is not supported on {device.type}; leave it out")
     if device.type == "cuda" and args.attention_backend != "torch_native":
         from radixlm.kernels.cuda import CudaKernels

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 
-def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def _mix(x: NDArray[Any]) -> NDArray[Any]:
     """MurmurHash3's finaliser, a bijection on 32 bits."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    x ^= x >> 16
+    return x
 
 
 def gumbel(seed: int, position: int, like: Tensor) -> Tensor:

@@ -85,7 +85,8 @@ class Runner:
         return Launched(sampled_slots, logits, readouts)
 
     def sample(self, launched: Launched) -> Pending:
-        token_ids, readouts = None, []
+        token_ids = None
+        readouts: list[tuple[list[int], Readout]] = []
         if launched.logits is not None:
             token_ids, readouts = self._sampler.sample(launched.logits, launched.slots)
             token_ids = download(token_ids)

@@ -47,6 +47,11 @@ def choose_sizes(args: ServerArgs, context_length: int, device: torch.device, to
     )
 
 
+def count_window_tokens(window: int, chunk_tokens: int, page_size: int) -> int:
+    """The least that a windowed pool must hold for one sequence: its window, two chunks in flight, and part pages."""
+    return window + 2 * chunk_tokens + 3 * page_size
+
+
 def divide_memory(
     num_bytes: int, max_tokens: int | None, groups: list[Group], dtype: torch.dtype, sizes: Sizes
 ) -> list[int]:
@@ -54,8 +59,7 @@ def divide_memory(
     windows = [min(group.heads.window or sizes.context_length, sizes.context_length) for group in groups]
     shares = [1.0 if window == max(windows) else WINDOW_SHARE for window in windows]
     costs = [group.bytes_per_token(dtype) for group in groups]
-    # Whatever its share, a pool has room for one sequence: a window, two chunks in flight, and partly filled pages.
-    floors = [window + 2 * (sizes.chunk_tokens + sizes.page_size) for window in windows]
+    floors = [count_window_tokens(window, sizes.chunk_tokens, sizes.page_size) for window in windows]
 
     def spread(num_tokens: int) -> list[int]:
         counts = (min(max(int(num_tokens * s), floor), num_tokens) for s, floor in zip(shares, floors, strict=True))

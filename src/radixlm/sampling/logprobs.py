@@ -27,7 +27,8 @@ class Readout:
             row[: len(query.token_ids)] = query.token_ids
         logprobs = logits.log_softmax(dim=1)
         top = logprobs.topk(min(max(query.num_top for query in queries), logits.shape[1]))
-        values = logprobs.gather(1, token_ids.long()[:, None])[:, 0]
+        # The ids are garbage while start-up rehearses with idle kernels, and a bad index would poison the device.
+        values = logprobs.gather(1, token_ids.long().clamp_(0, logits.shape[1] - 1)[:, None])[:, 0]
         chosen = logprobs.gather(1, upload(wanted, logits.device)) if wanted.size else logprobs[:, :0].clone()
         self._columns = [download(column) for column in (token_ids, values, top.values, top.indices, chosen)]
 

@@ -1,0 +1,113 @@
+"""Compare radixlm with SGLang on one GPU: the offline workloads, start-up, pool size and streaming over HTTP.
+
+    python benchmarks/compare.py [--shapes Qwen3-0.6B] [--parts offline,online] [--chart docs/gpu.svg]
+
+SGLang must be installed, or lie in the folder that SGLANG names. Figures are appended to a results file, and the
+report shows the latest of each; with `--parts ""` it only reports. radixlm's first start uses an empty kernel cache.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+STREAMS = {"Llama-3.1-8B": 64, "Qwen3-0.6B": 128}
+WORKLOADS = ["single", "batch32", "prefill", "mixed", "sampled", "prefix"]
+ONLINE = ["Successful requests", "Output token throughput (tok/s)", "Median TTFT (ms)", "P99 ITL (ms)"]
+
+
+def run_offline(engine, checkpoint, workloads, **variables):
+    if engine == "sglang" and "SGLANG" in os.environ:
+        variables["PYTHONPATH"] = os.environ["SGLANG"]
+    with tempfile.NamedTemporaryFile("r") as out:
+        command = [sys.executable, HERE / "workloads.py", engine, checkpoint, "--only", workloads, "--out", out.name]
+        subprocess.run(command, env=os.environ | variables, check=True)
+        return json.load(out)["figures"]
+
+
+def run_online(engine, checkpoint, streams):
+    command = ["bash", HERE / "online.sh", engine, checkpoint, str(streams)]
+    report = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    print(report, flush=True)
+    return {name: float(re.search(re.escape(name) + r":\s+([\d.]+)", report)[1]) for name in ONLINE}
+
+
+def measure(shape, parts, engines, folder):
+    checkpoint = folder / shape
+    if not (checkpoint / "tokenizer.json").exists():
+        subprocess.run([sys.executable, HERE / "make_checkpoint.py", shape, checkpoint], check=True)
+    if "offline" in parts and "radixlm" in engines:
+        os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
+        yield (
+            "radixlm",
+            {"start-up seconds, nothing cached": run_offline("radixlm", checkpoint, "")["start-up seconds"]},
+        )
+    for engine in engines if "offline" in parts else ():
+        yield engine, run_offline(engine, checkpoint, ",".join(WORKLOADS))
+    for engine in engines if "online" in parts else ():
+        yield engine, run_online(engine, checkpoint, STREAMS[shape])
+
+
+def read_results(path):
+    """{shape: {figure: {engine: value}}}"""
+    results = {}
+    for line in path.read_text().splitlines():
+        row = json.loads(line)
+        for name, value in row["figures"].items():
+            results.setdefault(row["shape"], {}).setdefault(name, {})[row["engine"]] = value
+    return results
+
+
+def print_tables(results):
+    for shape, figures in results.items():
+        print(f"\n| {shape} | radixlm | SGLang | ratio |\n|---|--:|--:|--:|")
+        for name, values in figures.items():
+            pair = [values.get("radixlm"), values.get("sglang")]
+            cells = ["" if value is None else f"{value:,.{0 if value >= 100 else 1}f}" for value in pair]
+            print(f"| {name} | {' | '.join(cells)} | {f'{pair[0] / pair[1]:.2f}' if all(pair) else ''} |")
+
+
+def draw_chart(results, path):
+    from matplotlib import pyplot, rcParams
+
+    rcParams["svg.fonttype"] = "none"
+    figure, panels = pyplot.subplots(1, len(results), figsize=(9, 2.8), sharey=True, squeeze=False)
+    for panel, (shape, figures) in zip(panels[0], results.items(), strict=True):
+        ratios = [figures[name]["radixlm"] / figures[name]["sglang"] for name in reversed(WORKLOADS)]
+        panel.bar_label(panel.barh(WORKLOADS[::-1], ratios, color="#3465a4"), fmt=" %.2f")
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=shape, xlabel="tokens/s, as a multiple of SGLang's", xlim=(0, 1.15 * max(ratios)))
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.tight_layout()
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shapes", default=",".join(STREAMS))
+    parser.add_argument("--parts", default="offline,online")
+    parser.add_argument("--engines", default="radixlm,sglang")
+    parser.add_argument("--folder", type=Path, default=Path("build/compare"), help="for checkpoints; needs 18 GB")
+    parser.add_argument("--results", type=Path, default=Path("build/compare.jsonl"))
+    parser.add_argument("--chart", help="draw the ratios into this file; needs matplotlib")
+    args = parser.parse_args()
+
+    for folder in (args.folder, args.results.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    for shape in args.shapes.split(",") if args.parts else ():
+        for engine, figures in measure(shape, args.parts.split(","), args.engines.split(","), args.folder.resolve()):
+            with args.results.open("a") as file:
+                print(json.dumps({"shape": shape, "engine": engine, "figures": figures}), file=file)
+    results = read_results(args.results)
+    print_tables(results)
+    if args.chart:
+        draw_chart(results, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,244 @@
+"""Paged attention, in three kernels around one inner loop.
+
+`extend` serves spans longer than 1. `decode` serves the others, cutting a long context into parts whose results the
+last program to finish merges. `shared` runs before it, once for all rows that have a prefix in common, and leaves
+further parts for that merge.
+
+A program works for one key head. Its tile's rows are (token, query head) pairs, so a page is read once for all the
+query heads that use it. Scores are in base 2. `schedule.py` makes the work lists.
+"""
+
+import triton
+import triton.language as tl
+
+from radixlm.kernels.cuda.common import prefetch, release_next, tanh, wait_for_inputs
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-1e30)  # the best score before any key; finite, so that a fully masked block gives no NaN
+
+
+@triton.jit
+def _load(pointers, wanted, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+    """[row, BLOCK_D] from each row's pointer; zero outside the head and in rows that are not wanted."""
+    d = tl.arange(0, BLOCK_D)[None, :]
+    if wanted is None:
+        if DIM == BLOCK_D:
+            return tl.load(pointers[:, None] + d)
+        else:
+            return tl.load(pointers[:, None] + d, d < DIM, other=0.0)
+    else:
+        return tl.load(pointers[:, None] + d, wanted[:, None] & (d < DIM), other=0.0)
+
+
+@triton.jit
+def _store(pointers, x, wanted, DIM: tl.constexpr):
+    d = tl.arange(0, x.shape[1])[None, :]
+    tl.store(pointers[:, None] + d, x, wanted[:, None] & (d < DIM))
+
+
+@triton.jit
+def _start(q):
+    """The running softmax: weighted sum of values, best score, and sum of weights."""
+    return (
+        tl.zeros(q.shape, tl.float32),
+        tl.full((q.shape[0],), LOWEST, tl.float32),
+        tl.zeros((q.shape[0],), tl.float32),
+    )
+
+
+@triton.jit
+def _accumulate(
+    acc, best, total, q, positions, keys, values, table, begin, end, MASKED: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    WINDOW: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """Add the keys in [begin, end). Unless MASKED, they are whole blocks. With `positions`, causality applies."""
+    FACTOR: tl.constexpr = (SCALE if CAP is None else CAP) * LOG2_E
+    # Page numbers are read a block ahead, which leaves all of the compiler's pipeline stages to the keys and values.
+    within = tl.arange(0, BLOCK_N)
+    page = tl.load(table + (begin + within).to(tl.uint32) // PAGE, begin + within < end, other=0)
+    for first in range(begin, end, BLOCK_N):
+        n = first + within
+        inside = n < end if MASKED else None
+        at = (page.to(tl.int64) * (KV_HEADS * PAGE) + n.to(tl.uint32) % PAGE) * DIM
+        page = tl.load(table + (n + BLOCK_N).to(tl.uint32) // PAGE, n + BLOCK_N < end, other=0)
+        scores = tl.dot(q, tl.trans(_load(keys + at, inside, DIM, q.shape[1])), input_precision="ieee")
+        if CAP is not None:
+            scores = tanh(scores * (SCALE / CAP))
+        if MASKED:
+            visible = (n < end)[None, :]
+            if positions is not None:
+                visible = visible & (n[None, :] <= positions[:, None])
+                if WINDOW is not None:
+                    visible = visible & (n[None, :] > positions[:, None] - WINDOW)
+            scores = tl.where(visible, scores, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1) * FACTOR)
+        weights = tl.exp2(scores * FACTOR - new_best[:, None])
+        decay = tl.exp2(best - new_best)
+        total, best = total * decay + tl.sum(weights, 1), new_best
+        v = _load(values + at, inside, DIM, q.shape[1])
+        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+    return acc, best, total
+
+
+@triton.jit
+def _store_part(parts, masses, index, acc, best, total, wanted, DIM: tl.constexpr):
+    """A part is attention over some of the keys, and the log of the weight that those keys had."""
+    total = tl.maximum(total, 1e-30)
+    _store(parts + index.to(tl.int64) * DIM, acc / total[:, None], wanted, DIM)
+    tl.store(masses + index, best + tl.log2(total), wanted)
+
+
+@triton.jit
+def extend(
+    qkv, keys, values, pages, slots, positions, tiles, out, pages_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
+    CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    release_next(OVERLAP)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, tile = tl.program_id(0) % KV_HEADS, tiles + 3 * (tl.program_id(0) // KV_HEADS)
+    first_row, length, first_pair = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    pair = first_pair + tl.arange(0, BLOCK_M)
+    token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
+    row, start = (first_row + token).to(tl.int64), tl.load(positions + first_row)
+    table = pages + tl.load(slots + first_row).to(tl.int64) * pages_stride
+    keys, values = keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM
+    earliest, end = start + first_pair // GROUP, start + tl.minimum((first_pair + BLOCK_M - 1) // GROUP + 1, length)
+    wait_for_inputs(OVERLAP)
+
+    q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, token < length, DIM, BLOCK_D)
+    acc, best, total = _start(q)
+    # Every row sees the keys in [open_begin, open_end). Those before and after need a mask.
+    open_begin = 0
+    if WINDOW is not None:
+        open_begin = tl.minimum(tl.maximum(end - WINDOW, 0), earliest)
+        acc, best, total = _accumulate(
+            acc, best, total, q, start + token, keys, values, table, tl.maximum(earliest - WINDOW + 1, 0), open_begin,
+            True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+        )  # fmt: skip
+    open_end = open_begin + (earliest - open_begin) // BLOCK_N * BLOCK_N
+    acc, best, total = _accumulate(
+        acc, best, total, q, None, keys, values, table, open_begin, open_end,
+        False, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+    )  # fmt: skip
+    acc, best, total = _accumulate(
+        acc, best, total, q, start + token, keys, values, table, open_end, end,
+        True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+    )  # fmt: skip
+    _store(out + (row * HEADS + head) * DIM, acc * (1 / tl.maximum(total, 1e-30))[:, None], token < length, DIM)
+
+
+@triton.jit
+def shared(
+    qkv, keys, values, pages, slots, items, members, parts, masses, pages_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
+    CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    release_next(OVERLAP)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, item = tl.program_id(0) % KV_HEADS, items + 6 * (tl.program_id(0) // KV_HEADS)
+    count = tl.load(item)
+    if count == 0:
+        return
+    members += 2 * tl.load(item + 1)
+    pair, part, begin, end = (
+        tl.load(item + 2) + tl.arange(0, BLOCK_M),
+        tl.load(item + 3),
+        tl.load(item + 4),
+        tl.load(item + 5),
+    )
+    member, head = pair // GROUP, kv_head * GROUP + pair % GROUP
+    row = tl.load(members + 2 * member, member < count, other=0).to(tl.int64)
+    index = (tl.load(members + 2 * member + 1, member < count, other=0) + part) * HEADS + head
+    table = pages + tl.load(slots + tl.load(members)).to(tl.int64) * pages_stride
+    wait_for_inputs(OVERLAP)
+
+    q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, member < count, DIM, BLOCK_D)
+    acc, best, total = _start(q)
+    acc, best, total = _accumulate(
+        acc, best, total, q, None, keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM, table, begin, end,
+        False, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+    )  # fmt: skip
+    _store_part(parts, masses, index, acc, best, total, member < count, DIM)
+
+
+@triton.jit
+def _merge(
+    parts, masses, out, first, count, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr
+):  # fmt: skip
+    """Combine `count` parts of GROUP heads; `first` indexes the first head of the first part."""
+    BLOCK_G: tl.constexpr = triton.next_power_of_2(GROUP)
+    BLOCK_P: tl.constexpr = max(4096 // (BLOCK_G * BLOCK_D), 1)
+    g, d = tl.arange(0, BLOCK_G)[None, :, None], tl.arange(0, BLOCK_D)[None, None, :]
+    acc = tl.zeros((1, BLOCK_G, BLOCK_D), tl.float32)
+    best, total = tl.full((1, BLOCK_G, 1), LOWEST, tl.float32), tl.zeros((1, BLOCK_G, 1), tl.float32)
+    for done in range(0, count, BLOCK_P):
+        p = done + tl.arange(0, BLOCK_P)[:, None, None]
+        index, inside = (first + p * HEADS + g).to(tl.int64), (p < count) & (g < GROUP)
+        # Other programs wrote these, so they must not come from this multiprocessor's own cache.
+        mass = tl.load(masses + index, inside, other=float("-inf"), cache_modifier=".cg")
+        part = tl.load(parts + index * DIM + d, inside & (d < DIM), other=0.0, cache_modifier=".cg")
+        new_best = tl.maximum(best, tl.max(mass, 0, keep_dims=True))
+        weights, decay = tl.exp2(mass - new_best), tl.exp2(best - new_best)
+        acc = acc * decay + tl.sum(part * weights, 0, keep_dims=True)
+        total, best = total * decay + tl.sum(weights, 0, keep_dims=True), new_best
+    tl.store(out + g * DIM + d, acc / tl.maximum(total, 1e-30), (g < GROUP) & (d < DIM))
+
+
+@triton.jit
+def decode(
+    qkv, keys, values, pages, slots, positions, items, parts, masses, counters, out, pages_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
+    CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    release_next(OVERLAP)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, item = tl.program_id(0) % KV_HEADS, items + 7 * (tl.program_id(0) // KV_HEADS)
+    num_parts = tl.load(item)
+    if num_parts == 0:
+        return
+    part, row, lowest = tl.load(item + 1), tl.load(item + 2).to(tl.int64), tl.load(item + 3)
+    first_part, num_shared_parts, counter = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
+    length = tl.load(positions + row) + 1
+    if WINDOW is not None:
+        lowest = tl.maximum(length - WINDOW, 0)
+    share = tl.cdiv(tl.cdiv(length - lowest, num_parts), BLOCK_N) * BLOCK_N
+    begin = lowest + part * share
+    end = tl.minimum(begin + share, length)
+    table = pages + tl.load(slots + row).to(tl.int64) * pages_stride
+    keys, values = keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM
+    if DIM % 8 == 0:  # have the first pages on their way while the queries are still being made
+        lane = tl.arange(0, 256)
+        wanted = (lane < tl.minimum(tl.cdiv(128, PAGE), 16)) & (begin + lane * PAGE < end)
+        at = tl.load(table + begin // PAGE + lane, wanted, other=0).to(tl.int64) * (KV_HEADS * PAGE * DIM)
+        prefetch(keys + at, wanted, 2 * PAGE * DIM, OVERLAP)
+        prefetch(values + at, wanted, 2 * PAGE * DIM, OVERLAP)
+    wait_for_inputs(OVERLAP)
+
+    g, first_head = tl.arange(0, BLOCK_M), kv_head * GROUP
+    q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + first_head + g) * DIM, g < GROUP, DIM, BLOCK_D)
+    acc, best, total = _start(q)
+    acc, best, total = _accumulate(
+        acc, best, total, q, None, keys, values, table, begin, end,
+        True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+    )  # fmt: skip
+    out += (row * HEADS + first_head) * DIM
+    if num_shared_parts + num_parts == 1:
+        _store(out + g * DIM, acc / total[:, None], g < GROUP, DIM)
+        return
+
+    index = (first_part + num_shared_parts + part) * HEADS + first_head + g
+    _store_part(parts, masses, index, acc, best, total, g < GROUP, DIM)
+    tl.debug_barrier()  # all threads have stored before one of them announces it
+    if num_parts > 1:
+        arrivals = counters + counter * KV_HEADS + kv_head
+        if tl.atomic_add(arrivals, 1, sem="acq_rel") < num_parts - 1:
+            return
+        tl.store(arrivals, 0)
+    _merge(
+        parts, masses, out, first_part * HEADS + first_head, num_shared_parts + num_parts, HEADS, GROUP, DIM, BLOCK_D
+    )

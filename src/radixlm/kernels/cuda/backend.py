@@ -1,0 +1,199 @@
+"""`Kernels` for CUDA: allocates each operation's result and launches the Triton kernel or cuBLAS call that fills it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from radixlm.kernels.cuda import attention, matmul, rowwise, sampling
+from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
+from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
+from radixlm.kernels.cuda.schedule import MAX_SHARED_PARTS, schedule
+from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, tile_attention, tile_matmul
+from radixlm.kernels.operands import Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
+from radixlm.kernels.reference import Kernels, soft_cap
+
+SCAN_BLOCK = 2048
+
+
+class CudaKernels(Kernels):
+    can_capture = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher | None = None) -> None:
+        super().__init__(device, dtype)
+        self._launch = launcher or Launcher(Gpu.of(device), device)
+        self._gpu = self._launch.gpu
+        # One for each key head of each row that `decode` cuts into parts. It leaves them at zero.
+        self._counters = torch.zeros(1 << 14, dtype=torch.int32, device=device)
+
+    def prepare(self, rehearse: Callable[[], None]) -> None:
+        self._launch.prepare(rehearse)
+
+    def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
+        return schedule(layout, heads, self.tile_attention(heads))
+
+    def tile_attention(self, heads: Heads) -> AttentionTiling:
+        return tile_attention(self._gpu, heads, self.dtype.itemsize)
+
+    def tile_matmul(self, num_rows: int, matrix: Matrix) -> MatmulTile | None:
+        if self.dtype.itemsize != 2:
+            return None
+        return tile_matmul(self._gpu, next_power_of_2(num_rows), *matrix.weight.shape, matrix.gate is not None)
+
+    def locate(self, tables: Tables, slots: Tensor, starts: Tensor, offsets: Tensor) -> Rows:
+        token_ids, positions, horizons = (torch.empty_like(slots) for _ in range(3))
+        self._launch(
+            rowwise.locate, (ceil_div(len(slots), 128), 1),
+            tables.tokens, tables.num_tokens, tables.num_prompt_tokens, slots, starts, offsets,
+            token_ids, positions, horizons, len(slots), tables.tokens.stride(0), BLOCK=128, overlap=False,
+        )  # fmt: skip
+        return Rows(slots, token_ids, positions, horizons)
+
+    def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
+        num_choices, half = frequencies.table.shape
+        out = frequencies.table.new_empty(len(rows.slots), 2 * half)
+        self._launch(
+            rowwise.rotations, (len(out), 1), rows.positions, rows.horizons, frequencies.table, out,
+            frequencies.switch, num_choices - 1, frequencies.scale,
+            HALF=half, BLOCK=next_power_of_2(half), num_warps=2, overlap=False,
+        )  # fmt: skip
+        return out
+
+    def embed(self, token_ids: Tensor, matrix: Matrix, scale: float) -> Tensor:
+        width = matrix.weight.shape[1]
+        out = matrix.weight.new_empty(len(token_ids), width)
+        # It does not overlap, and so marks the point before which later kernels may read without waiting.
+        self._launch(
+            rowwise.embed, (len(out), ceil_div(width, 1024)), token_ids, matrix.weight, out, float(scale),
+            WIDTH=width, BLOCK=1024, overlap=False,
+        )  # fmt: skip
+        return out
+
+    def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+        num_rows, width = x.shape
+        x, out, block = _aligned(x), torch.empty_like(x) if add_to is None else add_to, next_power_of_2(width)
+        self._launch(
+            rowwise.normalize, (num_rows, 1), x, norm.weight, out, float(norm.eps),
+            WIDTH=width, ADD=add_to is not None, BLOCK=block, num_warps=min(max(block // 512, 2), 16),
+        )  # fmt: skip
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+        if tile := self.tile_matmul(x.shape[0], matrix):
+            return self._fused_linear(x, matrix, norm, add_to, tile, self.dtype)
+        if norm:
+            x = self.normalize(x, norm)
+        if add_to is not None and matrix.bias is None and not matrix.gate:
+            return add_to.addmm_(x, matrix.weight.T)
+        y = torch.nn.functional.linear(x, matrix.weight, matrix.bias)
+        if matrix.gate:
+            num_rows, width = y.shape[0], y.shape[1] // 2
+            halves, y = y, y.new_empty(num_rows, width)
+            grid = (num_rows * ceil_div(width, 1024), 1)
+            self._launch(rowwise.gate, grid, halves, y, WIDTH=width, GATE=matrix.gate, BLOCK=1024)
+        return y if add_to is None else add_to.add_(y)
+
+    def logits(self, x: Tensor, matrix: Matrix, norm: Norm, cap: float | None) -> Tensor:
+        if tile := self.tile_matmul(x.shape[0], matrix):
+            return soft_cap(self._fused_linear(_aligned(x), matrix, norm, None, tile, torch.float32), cap)
+        if x.is_cuda and x.dtype != torch.float32:
+            return soft_cap(torch.mm(self.normalize(x, norm), matrix.weight.T, out_dtype=torch.float32), cap)
+        return super().logits(x, matrix, norm, cap)
+
+    def rotate_and_store(
+        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, rotations: Tensor, rows: Rows, kv: KVView
+    ) -> None:
+        gains, eps = ((norms[0].weight, norms[1].weight), float(norms[0].eps)) if norms else ((None, None), 0.0)
+        grid = (qkv.shape[0] * ceil_div(heads.num_query + 2 * heads.num_kv, 16), 1)
+        self._launch(
+            rowwise.rotate_and_store, grid, qkv, *gains, rotations, rows.slots, rows.positions, kv.pages,
+            *kv.pool.unbind(), eps, kv.pages.stride(0),
+            HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=kv.pool.shape[3],
+            BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(heads.dim // 2),
+        )  # fmt: skip
+
+    def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView) -> Tensor:
+        tiling, work, (keys, values) = self.tile_attention(heads), kv.work, kv.pool.unbind()
+        out = qkv.new_empty(qkv.shape[0], heads.num_query * heads.dim)
+
+        def launch(kernel: Any, tile: Tile, num_items: int, *args: Tensor) -> None:
+            self._launch(
+                kernel, (num_items * heads.num_kv, 1), qkv, keys, values, kv.pages, rows.slots, *args,
+                kv.pages.stride(0),
+                HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
+                CAP=heads.logit_cap, WINDOW=heads.window, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
+                BLOCK_D=max(next_power_of_2(heads.dim), 16), num_warps=tile.num_warps, num_stages=tile.num_stages,
+            )  # fmt: skip
+
+        tiles = work.get("tiles")
+        if tiles is not None and tiling.is_pipelined and 128 % keys.shape[2] == 0:
+            from radixlm.kernels.cuda.hopper import pipelined_extend
+
+            num_items = tiles.shape[0] * heads.num_kv
+            self._launch(
+                pipelined_extend, (min(num_items, self._gpu.num_multiprocessors), 1),
+                qkv, keys, values, kv.pages, rows.slots, rows.positions, tiles, out, num_items, kv.pages.stride(0),
+                HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
+                BLOCK_N=128, maxnreg=168,
+            )  # fmt: skip
+        elif tiles is not None:
+            launch(attention.extend, tiling.extend, tiles.shape[0], rows.positions, tiles, out)
+        if (items := work.get("decode")) is not None:
+            members = work.get("members")
+            num_parts = items.shape[0] + (0 if members is None else members.shape[0] * MAX_SHARED_PARTS)
+            parts = qkv.new_empty(num_parts, heads.num_query, heads.dim, dtype=torch.float32)
+            masses = parts.new_empty(num_parts, heads.num_query)
+            if members is not None:
+                launch(attention.shared, tiling.shared, work["shared"].shape[0], work["shared"], members, parts, masses)
+            launch(
+                attention.decode,
+                tiling.decode,
+                items.shape[0],
+                rows.positions,
+                items,
+                parts,
+                masses,
+                self._counters,
+                out,
+            )
+        return out
+
+    def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
+        num_rows, vocab_size = logits.shape
+        num_blocks = ceil_div(vocab_size, SCAN_BLOCK)
+        summaries, winners = logits.new_empty(num_rows, num_blocks, 3), slots.new_empty(num_rows, num_blocks)
+        args = (logits, slots, tables.sampling, tables.seeds, tables.num_tokens, summaries, winners)
+        out = torch.empty_like(slots)
+        self._launch(sampling.scan, (num_blocks, num_rows), *args, VOCAB=vocab_size, BLOCK=SCAN_BLOCK)
+        self._launch(
+            sampling.choose, (num_rows, 1), *args, tables.tokens, out, tables.tokens.stride(0),
+            VOCAB=vocab_size, NUM_BLOCKS=num_blocks, STRIDE=8192, num_warps=16,
+        )  # fmt: skip
+        return out
+
+    def _fused_linear(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None, tile: MatmulTile, dtype: torch.dtype
+    ) -> Tensor:
+        # `matmul` rounds x * gain before the division by the rms, which could overflow in float16.
+        if norm and not (tile.fuses_norm and (tile.block_m == 1 or self.dtype == torch.bfloat16)):
+            x, norm = self.normalize(x, norm), None
+        num_rows, (height, num_inputs) = x.shape[0], matrix.weight.shape
+        num_outputs = height // 2 if matrix.gate else height
+        out = x.new_empty(num_rows, num_outputs, dtype=dtype) if add_to is None else add_to
+        self._launch(
+            matmul.matvec if tile.block_m == 1 else matmul.matmul,
+            (ceil_div(num_rows, tile.block_m) * ceil_div(height, tile.block_n), 1),
+            x, matrix.weight, matrix.bias, norm.weight if norm else None, out, float(norm.eps) if norm else 0.0,
+            num_rows, Aligned(num_outputs), Aligned(num_inputs),
+            GATE=matrix.gate, ADD=add_to is not None, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
+            PREFETCH=tile.prefetch, num_warps=tile.num_warps, num_stages=tile.num_stages,
+        )  # fmt: skip
+        return out
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """A slice of rows may begin anywhere; the kernels take every address to be a multiple of 16."""
+    return x.clone() if x.data_ptr() % 16 else x

@@ -1,0 +1,57 @@
+"""Pieces that several kernels share.
+
+On Hopper and later (OVERLAP), a kernel starts while its predecessors still run, and fetches its weights meanwhile.
+Before `wait_for_inputs` it must write nothing, and may read only what was complete before the step's embedding:
+weights, the tables, `Rows`, the rotations and the work lists. At least one program of every kernel must wait.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+@triton.jit
+def release_next(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_inputs(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers, wanted, num_bytes, OVERLAP: tl.constexpr):
+    """Ask for `num_bytes`, a multiple of 16, at each pointer to be brought into the L2 cache."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+            "=r,l,r",
+            [pointers.to(tl.int64), tl.where(wanted, num_bytes, 0)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def tanh(x):
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
+def gated(a, b, GATE: tl.constexpr):
+    if GATE == "silu":
+        return a * tl.sigmoid(a) * b
+    else:
+        return a * tl.sigmoid(1.5957691216057308 * (a + 0.044715 * a * a * a)) * b

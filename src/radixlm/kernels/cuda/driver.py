@@ -1,0 +1,61 @@
+"""Loads and launches compiled kernels through the CUDA driver.
+
+Triton's own launcher builds a C extension for every kernel, so it needs a C compiler and Python's headers on the
+serving machine. Calling the driver directly needs neither, and costs the host less for each launch.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int, c_void_p
+from functools import cache
+
+MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+SHARED_MEMORY_CARVEOUT = 9  # CUfunction_attribute, in percent
+PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
+LAUNCH_CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
+LAUNCH_ATTRIBUTE = struct.Struct("I4xi60x")  # CUlaunchAttribute: id, value
+NUM_HIDDEN_PARAMETERS = 4  # Triton appends pointers to scratch memory, which our kernels do not use
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        message = c_char_p()
+        _driver().cuGetErrorString(status, byref(message))
+        raise RuntimeError(f"CUDA error {status}: {(message.value or b'unknown').decode()}")
+
+
+class Function:
+    """One kernel in the calling thread's CUDA context. Launch it from one thread at a time."""
+
+    def __init__(self, cubin: bytes, name: str, num_threads: int, shared_bytes: int, formats: Sequence[str]) -> None:
+        """`formats` has a `struct` format of 8 bytes for each parameter."""
+        driver, module, self._handle = _driver(), c_void_p(), c_void_p()
+        _check(driver.cuModuleLoadData(byref(module), cubin))
+        _check(driver.cuModuleGetFunction(byref(self._handle), module, name.encode()))
+        _check(driver.cuFuncSetAttribute(self._handle, MAX_DYNAMIC_SHARED_BYTES, c_int(shared_bytes)))
+        # Kernels can share a multiprocessor only if they divide its memory between cache and shared memory alike.
+        _check(driver.cuFuncSetAttribute(self._handle, SHARED_MEMORY_CARVEOUT, c_int(100)))
+        self._launch = driver.cuLaunchKernelEx
+        self._block = (num_threads, 1, 1, shared_bytes)
+        self._config = ctypes.create_string_buffer(LAUNCH_CONFIG.size)
+        self._attribute = ctypes.create_string_buffer(LAUNCH_ATTRIBUTE.pack(PROGRAMMATIC_STREAM_SERIALIZATION, 1))
+
+        count = len(formats) + NUM_HIDDEN_PARAMETERS
+        self._format = struct.Struct("".join(formats))
+        self._values = (ctypes.c_uint64 * count)()
+        self._pointers = (c_void_p * count)(*(ctypes.addressof(self._values) + 8 * i for i in range(count)))
+
+    def launch(self, grid: tuple[int, int], stream: int, values: Sequence[float], overlap: bool) -> None:
+        """With `overlap`, the kernel may start before the previous one in the stream has ended."""
+        self._format.pack_into(self._values, 0, *values)
+        attributes = ctypes.addressof(self._attribute)
+        LAUNCH_CONFIG.pack_into(self._config, 0, *grid, 1, *self._block, stream, attributes, overlap)
+        _check(self._launch(self._config, self._handle, self._pointers, None))

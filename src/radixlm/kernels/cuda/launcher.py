@@ -1,0 +1,129 @@
+"""Compiles Triton kernels ahead of time, in parallel, and launches them.
+
+A kernel is specialised by its constants and the types of its arguments, never by their values. So a rehearsal meets
+every specialisation that requests will, and none of them waits for the compiler. Triton caches the results on disk.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from radixlm.kernels.cuda.driver import Function
+
+logger = logging.getLogger(__name__)
+
+
+class Aligned(int):
+    """An integer argument that the compiler may take to be a multiple of 16, as it does every tensor's address."""
+
+
+# By a tensor's dtype or a scalar's type: Triton's name for it, and how the driver gets it.
+PARAMETER_TYPES: dict[object, tuple[str, str]] = {
+    torch.float32: ("*fp32", "Q"),
+    torch.float16: ("*fp16", "Q"),
+    torch.bfloat16: ("*bf16", "Q"),
+    torch.int32: ("*i32", "Q"),
+    int: ("i32", "i4x"),
+    Aligned: ("i32", "i4x"),
+    float: ("fp32", "f4x"),
+    type(None): ("constexpr", ""),
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    capability: int  # 90 for sm_90
+    num_multiprocessors: int
+    shared_bytes: int  # the most that one block may use
+    has_gluon: bool = False  # whether `hopper.py` applies
+
+    @classmethod
+    def of(cls, device: torch.device) -> Gpu:
+        p: Any = torch.cuda.get_device_properties(device)
+        # Gluon's interface changes between releases, and a mistake in it hangs the GPU: use it only where it has run.
+        has_gluon = p.major == 9 and triton.__version__.startswith("3.6.")
+        return cls(10 * p.major + p.minor, p.multi_processor_count, p.shared_memory_per_block_optin, has_gluon)
+
+
+class Specialization(NamedTuple):
+    name: str
+    types: tuple[object, ...]
+    constants: tuple[tuple[str, Hashable], ...]  # with the compiler's options
+
+
+class Launcher:
+    """Every kernel takes its arguments first, then its constants, among them OVERLAP: see `common.py`."""
+
+    def __init__(self, gpu: Gpu, device: torch.device) -> None:
+        self.gpu = gpu
+        self._device = device
+        self._can_overlap = gpu.capability >= 90
+        self._functions: dict[Specialization, Function] = {}
+        self._wanted: dict[Specialization, Any] | None = None
+        self._is_prepared = False
+
+    def __call__(self, kernel: Any, grid: tuple[int, int], *args: Any, overlap: bool = True, **constants: Any) -> None:
+        types = tuple([arg.dtype if isinstance(arg, Tensor) else type(arg) for arg in args])
+        key = Specialization(kernel.__name__, types, tuple(constants.items()))
+        if self._wanted is not None:
+            self._wanted[key] = kernel
+            return
+        function = self._functions.get(key)
+        if function is None:
+            if self._is_prepared:
+                logger.warning("Compiling %s, which start-up should have done", key)
+            function = self._load(key, self.compile(key, kernel))
+        values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args if arg is not None]
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        function.launch(grid, stream, values, overlap and self._can_overlap)
+
+    def prepare(self, rehearse: Callable[[], None]) -> None:
+        wanted = {key: kernel for key, kernel in self.collect(rehearse).items() if key not in self._functions}
+        with ThreadPoolExecutor(os.cpu_count()) as threads:  # the compiler works without the interpreter's lock
+            for key, compiled in zip(wanted, threads.map(self.compile, wanted, wanted.values()), strict=True):
+                self._load(key, compiled)
+        self._is_prepared = True
+
+    def collect(self, rehearse: Callable[[], None]) -> dict[Specialization, Any]:
+        """The kernels that `rehearse` asks for. None of them runs."""
+        wanted: dict[Specialization, Any] = {}
+        self._wanted = wanted
+        try:
+            rehearse()
+        finally:
+            self._wanted = None
+        return wanted
+
+    def compile(self, key: Specialization, kernel: Any) -> Any:
+        """Needs no GPU."""
+        constants: dict[str, Any] = dict(key.constants, OVERLAP=self._can_overlap)
+        options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
+        signature = dict.fromkeys(kernel.arg_names, "constexpr")
+        hints = {}
+        for index, (name, kind) in enumerate(zip(kernel.arg_names, key.types, strict=False)):
+            signature[name] = PARAMETER_TYPES[kind][0]
+            if kind is type(None):
+                constants[name] = None
+            elif kind not in (int, float):
+                hints[(index,)] = [["tt.divisibility", 16]]
+        target = GPUTarget("cuda", self.gpu.capability, 32)
+        source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
+        return triton.compile(source, target, options)
+
+    def _load(self, key: Specialization, compiled: Any) -> Function:
+        formats = [PARAMETER_TYPES[kind][1] for kind in key.types if kind is not type(None)]
+        facts = compiled.metadata
+        self._functions[key] = Function(compiled.kernel, facts.name, 32 * facts.num_warps, facts.shared, formats)
+        return self._functions[key]

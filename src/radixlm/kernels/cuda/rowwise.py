@@ -1,0 +1,113 @@
+"""Kernels that treat each row on its own: positions, embeddings, norms, gates, RoPE and the write to the cache."""
+
+import triton
+import triton.language as tl
+
+from radixlm.kernels.cuda.common import gated, release_next, wait_for_inputs
+
+
+@triton.jit
+def locate(
+    tokens, num_tokens, num_prompt_tokens, slots, starts, offsets, token_ids, positions, horizons,
+    num_rows, tokens_stride, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = row < num_rows
+    slot = tl.load(slots + row, inside, other=-1)
+    real = slot >= 0
+    last = tl.load(num_tokens + slot, real, other=1) - 1
+    position = tl.minimum(tl.load(starts + row, real, other=0), last) + tl.load(offsets + row, real, other=0)
+    tl.store(token_ids + row, tl.load(tokens + slot.to(tl.int64) * tokens_stride + position, real, other=0), inside)
+    tl.store(positions + row, position, inside)
+    tl.store(horizons + row, tl.maximum(position + 1, tl.load(num_prompt_tokens + slot, real, other=0)), inside)
+
+
+@triton.jit
+def rotations(
+    positions, horizons, table, out, switch, last, scale,
+    HALF: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, d = tl.program_id(0), tl.arange(0, BLOCK)
+    choice = tl.minimum(tl.maximum(tl.load(horizons + row) - switch, 0), last)
+    angle = tl.load(positions + row).to(tl.float32) * tl.load(table + choice * HALF + d, d < HALF, other=0.0)
+    tl.store(out + row * 2 * HALF + d, tl.cos(angle) * scale, d < HALF)
+    tl.store(out + row * 2 * HALF + HALF + d, tl.sin(angle) * scale, d < HALF)
+
+
+@triton.jit
+def embed(token_ids, weight, out, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    release_next(OVERLAP)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(weight + tl.load(token_ids + row).to(tl.int64) * WIDTH + column, column < WIDTH)
+    tl.store(out + row * WIDTH + column, x.to(tl.float32) * scale, column < WIDTH)
+
+
+@triton.jit
+def normalize(x, weight, out, eps, WIDTH: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    release_next(OVERLAP)
+    column = tl.arange(0, BLOCK)
+    inside, at = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
+    gain = tl.load(weight + column, inside)
+    wait_for_inputs(OVERLAP)
+    y = tl.load(x + at, inside, other=0.0).to(tl.float32)
+    y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain
+    if ADD:
+        y += tl.load(out + at, inside).to(tl.float32)
+    tl.store(out + at, y, inside)
+
+
+@triton.jit
+def gate(x, out, WIDTH: tl.constexpr, GATE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    release_next(OVERLAP)
+    num_blocks = tl.cdiv(WIDTH, BLOCK)
+    row, column = (
+        (tl.program_id(0) // num_blocks).to(tl.int64),
+        tl.program_id(0) % num_blocks * BLOCK + tl.arange(0, BLOCK),
+    )
+    wait_for_inputs(OVERLAP)
+    a = tl.load(x + row * 2 * WIDTH + column, column < WIDTH).to(tl.float32)
+    b = tl.load(x + row * 2 * WIDTH + WIDTH + column, column < WIDTH).to(tl.float32)
+    tl.store(out + row * WIDTH + column, gated(a, b, GATE), column < WIDTH)
+
+
+@triton.jit
+def rotate_and_store(
+    qkv, query_gain, key_gain, rotations, slots, positions, pages, keys, values, eps, pages_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program takes a few of one row's heads, be they queries, keys or values."""
+    release_next(OVERLAP)
+    HALF: tl.constexpr = DIM // 2
+    ALL: tl.constexpr = HEADS + 2 * KV_HEADS
+    row = tl.program_id(0) // tl.cdiv(ALL, BLOCK_HEADS)
+    head = (tl.program_id(0) % tl.cdiv(ALL, BLOCK_HEADS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    d = tl.arange(0, BLOCK_HALF)[None, :]
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+
+    slot, position = tl.load(slots + row), tl.load(positions + row)
+    page = tl.load(pages + slot.to(tl.int64) * pages_stride + position // PAGE, slot >= 0, other=0)
+    cos = tl.load(rotations + row * DIM + d, d < HALF, other=0.0)
+    sin = tl.load(rotations + row * DIM + HALF + d, d < HALF, other=0.0)
+    if query_gain is not None:
+        gain_a = tl.where(is_query, tl.load(query_gain + d, d < HALF), tl.load(key_gain + d, d < HALF))
+        gain_b = tl.where(is_query, tl.load(query_gain + HALF + d, d < HALF), tl.load(key_gain + HALF + d, d < HALF))
+    wait_for_inputs(OVERLAP)
+
+    inside = (head < ALL) & (d < HALF) & (slot >= 0)
+    source = qkv + (row.to(tl.int64) * ALL + head) * DIM + d
+    raw_a, raw_b = tl.load(source, inside, other=0.0), tl.load(source + HALF, inside, other=0.0)
+    a, b = raw_a.to(tl.float32), raw_b.to(tl.float32)
+    if query_gain is not None:
+        inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / DIM + eps)
+        a, b = a * inverse * gain_a, b * inverse * gain_b
+    a, b = a * cos - b * sin, b * cos + a * sin
+
+    at = ((page.to(tl.int64) * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + position % PAGE) * DIM + d
+    is_key = ~is_query & ~is_value
+    tl.store(source, a, inside & is_query)
+    tl.store(source + HALF, b, inside & is_query)
+    tl.store(keys + at, a, inside & is_key)
+    tl.store(keys + at + HALF, b, inside & is_key)
+    tl.store(values + at, raw_a, inside & is_value)
+    tl.store(values + at + HALF, raw_b, inside & is_value)

@@ -1,0 +1,71 @@
+"""Every kernel compiles for every supported GPU and fits its shared memory. No GPU is needed."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
+
+
+def exercise(kernels):
+    """Ask for each kernel at a large model's sizes. The tensors have no memory."""
+    from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm
+    from radixlm.plan import SharedPrefix
+    from radixlm.runner.tables import create_tables
+
+    def empty(*shape, dtype=kernels.dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    tables = create_tables(4, 8192, 1, 16, kernels.device)
+    lengths = np.array([1, 1, 200], np.int32)
+    slots = np.arange(3, dtype=np.int32)
+    layout = Layout(slots, slots + 8000, lengths, slots, [SharedPrefix(7936, [0, 1])], None)
+    rows = kernels.locate(tables, *[empty(202, dtype=torch.int32)] * 3)
+    rotations = kernels.rotations(rows, Frequencies(empty(1, 64, dtype=torch.float32)))
+    for heads in (Heads(14, 2, 64, 0.1), Heads(32, 8, 128, 0.1), Heads(16, 8, 256, 0.1, logit_cap=50.0)):
+        work = {name: empty(*a.shape, dtype=torch.int32) for name, a in kernels.schedule(layout, heads).items()}
+        view = KVView(kernels.allocate_pool(1, 4, 16, heads)[0], tables.pages[0], work)
+        qkv, norm = (
+            empty(202, (heads.num_query + 2 * heads.num_kv) * heads.dim),
+            Norm(empty(1, dtype=torch.float32), 0.1),
+        )
+        kernels.rotate_and_store(qkv, heads, (norm, norm), rotations, rows, view)
+        kernels.attend(qkv, heads, rows, view)
+    for width in (1024, 4096):
+        up, down = kernels.pack([empty(3 * width, width)] * 2, gate="silu"), kernels.pack([empty(width, 3 * width)])
+        for num_rows in (1, 16, 32, 64, 128, 256, 512, 8192):
+            x = kernels.embed(empty(num_rows, dtype=torch.int32), up, 1.0)
+            kernels.linear(kernels.linear(x, up, norm), down, add_to=x)
+    kernels.sample(empty(3, 151_936, dtype=torch.float32), empty(3, dtype=torch.int32), tables)
+
+
+def compile_all(capability, dtype):
+    from radixlm.kernels.cuda import CudaKernels
+    from radixlm.kernels.cuda.launcher import Gpu, Launcher
+
+    device = torch.device("meta")
+    launcher = Launcher(Gpu(capability, 100, SHARED_KIB[capability] << 10), device)
+    wanted = launcher.collect(lambda: exercise(CudaKernels(device, dtype, launcher)))
+    assert {"extend", "shared", "decode", "choose"} <= {key.name for key in wanted}
+    for key, kernel in wanted.items():
+        facts = launcher.compile(key, kernel).metadata
+        assert facts.shared <= launcher.gpu.shared_bytes, (key, facts.shared)
+        assert not facts.global_scratch_size, key
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(75, "float16"), (80, "bfloat16"), (89, "float16"), (89, "float32"), (90, "bfloat16")]
+)
+def test_compiles(capability, dtype):
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, __file__, str(capability), dtype], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    compile_all(int(sys.argv[1]), getattr(torch, sys.argv[2]))

@@ -1,0 +1,216 @@
+"""Each Triton kernel against its PyTorch twin, which computes in float32."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from radixlm.kernels import Kernels
+from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm, Rows
+from radixlm.plan import SharedPrefix
+from radixlm.runner.tables import create_tables
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+TWIN = Kernels(DEVICE, torch.float32)
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+@pytest.fixture(params=["float32", "float16", "bfloat16"])
+def kernels(request, make_triton):
+    torch.manual_seed(0)
+    return make_triton(getattr(torch, request.param))
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def ints(values):
+    return torch.tensor(np.asarray(values), dtype=torch.int32, device=DEVICE)
+
+
+def random_norm(size):
+    return Norm(1 + 0.3 * normal(size), 1e-5)
+
+
+def assert_close(actual, expected, dtype):
+    """Row by row, so that one wrong row cannot hide among many right ones."""
+    assert actual.shape == expected.shape
+    errors = (actual.float() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+    assert errors.max() < TOLERANCE[dtype]
+
+
+def test_positions_come_from_the_device(kernels):
+    tables = create_tables(4, 300, 1, 16, DEVICE)
+    tables.tokens.random_(50)
+    tables.num_tokens[:], tables.num_prompt_tokens[:] = ints([200, 9, 31, 1]), ints([200, 5, 31, 1])
+    slots, starts, offsets = ints([1, *[0] * 150, 3, -1]), ints([12, *[20] * 150, 0, 0]), ints([0, *range(150), 0, 0])
+    rows, expected = kernels.locate(tables, slots, starts, offsets), TWIN.locate(tables, slots, starts, offsets)
+    assert rows.positions[0] == 8 and rows.token_ids[-1] == 0
+    for name in ("token_ids", "positions", "horizons"):
+        assert torch.equal(getattr(rows, name)[:-1], getattr(expected, name)[:-1])
+
+    frequencies = Frequencies(normal(3, 10).abs(), switch=8, scale=1.2)
+    assert_close(kernels.rotations(rows, frequencies), TWIN.rotations(rows, frequencies), torch.float32)
+    weight = normal(50, 1100, dtype=kernels.dtype)
+    embedded = kernels.embed(rows.token_ids[:5], kernels.pack([weight]), 1.5)
+    assert_close(embedded, TWIN.embed(rows.token_ids[:5], TWIN.pack([weight]), 1.5), kernels.dtype)
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_normalize(kernels, adds):
+    x, base, norm = normal(3, 600, dtype=kernels.dtype), normal(3, 600, dtype=kernels.dtype), random_norm(600)
+    expected = TWIN.normalize(x.float(), norm, base.float().clone() if adds else None)
+    assert_close(kernels.normalize(x, norm, base if adds else None), expected, kernels.dtype)
+
+
+SHAPES = [(96, 1280), (70, 60)] + ([(4096, 1024), (1024, 3072), (14336, 4096), (4096, 14336)] if HAS_GPU else [])
+ROW_COUNTS = [1, 2, 13, 32, 50, 128, 200, 512, 3000] if HAS_GPU else [1, 5, 40, 130]
+
+
+@pytest.mark.parametrize("form", ["normed", "added", "silu", "gelu_tanh", "logits"])
+def test_linear(kernels, form):
+    dtype, gate = kernels.dtype, form if form in ("silu", "gelu_tanh") else None
+    for num_outputs, num_inputs in SHAPES:
+        parts = [normal(num_outputs, num_inputs, dtype=dtype) / num_inputs**0.5 for _ in range(2 if gate else 1)]
+        bias = normal(num_outputs * len(parts), dtype=dtype) if form in ("normed", "gelu_tanh") else None
+        ours, theirs, norm = kernels.pack(parts, bias, gate), TWIN.pack(parts, bias, gate), random_norm(num_inputs)
+        for num_rows in ROW_COUNTS:
+            x, base = 3 * normal(num_rows, num_inputs, dtype=dtype), normal(num_rows, num_outputs, dtype=dtype)
+            if form == "logits":
+                expected, actual = TWIN.logits(x.float(), theirs, norm, 2.0), kernels.logits(x, ours, norm, 2.0)
+                assert actual.dtype == torch.float32
+            elif form == "added":
+                expected, actual = TWIN.linear(x.float(), theirs, add_to=base.float().clone()), base
+                kernels.linear(x, ours, add_to=base)
+            else:
+                expected, actual = TWIN.linear(x.float(), theirs, norm), kernels.linear(x, ours, norm)
+            assert_close(actual, expected, dtype)
+
+
+def check_attention(kernels, heads, page_size, spans, shared=(), padding=0, num_spare_pages=0):
+    """`spans` are (start, length). Whatever the kernels should not read is NaN."""
+    dtype, (starts, lengths) = kernels.dtype, np.array(spans, np.int32).T
+    width = -(-int((starts + lengths).max()) // page_size)
+    pages = (num_spare_pages + torch.randperm(len(spans) * width, device=DEVICE).int()).view(-1, width)
+    for num_tokens, members in shared:
+        pages[members, : num_tokens // page_size] = pages[members[0], : num_tokens // page_size].clone()
+    pool = kernels.allocate_pool(1, num_spare_pages + pages.numel(), page_size, heads)[0].fill_(torch.nan)
+    for slot, start in enumerate(starts.tolist()):
+        past = torch.arange(max(start - (heads.window or start + 1) + 1, 0), start, device=DEVICE)
+        for half in pool:
+            half[pages[slot, past // page_size], :, past % page_size] = normal(
+                len(past), heads.num_kv, heads.dim, dtype=dtype
+            )
+
+    slots, first_rows = np.arange(len(spans), dtype=np.int32), lengths.cumsum(dtype=np.int32) - lengths
+    positions = np.concatenate([np.arange(start, start + length) for start, length in spans])
+    rows = Rows(ints(slots.repeat(lengths)), None, ints(positions), None)
+    upper_bounds = starts + 3 * (lengths == 1)
+    layout = Layout(slots, upper_bounds.astype(np.int32), lengths, first_rows, list(shared), None)
+    qkv = normal(len(positions) + padding, (heads.num_query + 2 * heads.num_kv) * heads.dim, dtype=dtype)
+    angles = normal(len(qkv), heads.dim // 2)
+    rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+    norms = (random_norm(heads.dim), random_norm(heads.dim)) if heads.num_kv % 2 == 0 else None
+
+    def run(backend, qkv, rows, pool, pages, layout):
+        work = {name: ints(items) for name, items in backend.schedule(layout, heads).items()}
+        view = KVView(pool, pages, work)
+        backend.rotate_and_store(qkv, heads, norms, rotations[: len(qkv)], rows, view)
+        backend.attend(qkv, heads, rows, view)  # the second call shows that the first left nothing behind
+        return backend.attend(qkv, heads, rows, view)[: len(positions)], work
+
+    twin_pool = pool[:, num_spare_pages:].float().clone()
+    expected, _ = run(TWIN, qkv[: len(positions)].float().clone(), rows, twin_pool, pages - num_spare_pages, layout)
+    if padding:
+        layout = replace(layout, num_padded_rows=len(qkv))
+        rows = Rows(ints([*slots, *[-1] * padding]), None, ints([*positions, *[0] * padding]), None)
+    actual, work = run(kernels, qkv, rows, pool, pages, layout)
+    assert_close(actual, expected, dtype)
+    assert torch.equal(pool[:, num_spare_pages:].isnan(), twin_pool.isnan())
+    return work
+
+
+def geometry(num_query, num_kv, dim, **rest):
+    return Heads(num_query, num_kv, dim, dim**-0.5, **rest)
+
+
+GEOMETRIES = {
+    "gqa-3": (geometry(3, 1, 64), 16),
+    "mha-page-1": (geometry(2, 2, 20), 1),
+    "window-cap": (geometry(4, 2, 32, window=150, logit_cap=2.0), 2),
+    "short-window": (geometry(1, 1, 16, window=5), 16),
+}
+if HAS_GPU:
+    GEOMETRIES |= {
+        "llama": (geometry(32, 8, 128), 16),
+        "qwen3": (geometry(16, 8, 128), 16),
+        "gqa-7-page-64": (geometry(28, 4, 128), 64),
+        "mqa-20-dim-96": (geometry(20, 1, 96), 16),
+        "gemma2": (geometry(16, 8, 256, window=200, logit_cap=50.0), 16),
+        "dim-256": (geometry(8, 2, 256), 16),
+    }
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_attention(kernels, name):
+    heads, page_size = GEOMETRIES[name]
+    work = check_attention(kernels, heads, page_size, [(700, 1), (0, 1), (0, 140), (37, 1), (301, 70), (63, 2)])
+    assert name == "short-window" or work["decode"][:, 0].max() > 1, "no context was cut into parts"
+
+
+@pytest.mark.parametrize("name", [name for name, (heads, _) in GEOMETRIES.items() if not heads.window])
+def test_shared_prefix_attention(kernels, name):
+    heads, page_size = GEOMETRIES[name]
+    spans = [(1088 + own, 1) for own in (0, 5, 900, 70, 1)] + [(40, 1)] + [(192 + own, 1) for own in range(3)]
+    shared = [SharedPrefix(1088, [0, 1, 2, 3, 4]), SharedPrefix(192, [8, 6, 7])]
+    assert "shared" in check_attention(kernels, heads, page_size, spans, shared, padding=3)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_attention_in_a_pool_past_2_to_the_31_elements(make_triton):
+    spans = [(4096 + own, 1) for own in range(150)] + [(5000, 700)]
+    shared = [SharedPrefix(4096, list(range(150)))]
+    check_attention(make_triton(torch.bfloat16), geometry(32, 8, 128), 16, spans, shared, num_spare_pages=140_000)
+
+
+def sample_with(backend, logits, settings):
+    tables = create_tables(len(logits) + 1, 100, 1, 16, DEVICE)
+    slots = ints(range(len(logits), 0, -1))
+    tables.sampling[slots] = torch.tensor(settings, dtype=torch.float32, device=DEVICE)
+    tables.seeds[slots], tables.num_tokens[slots] = ints(np.arange(len(logits)) * 77_777 - 99), slots % 90
+    chosen = backend.sample(logits, slots, tables)
+    assert torch.equal(tables.tokens[slots, slots % 90], chosen)
+    assert torch.equal(tables.num_tokens[slots], slots % 90 + 1)
+    return chosen
+
+
+SETTINGS = [
+    (0, 0, 1, 0),
+    (1, 0, 1, 0),
+    (0.7, 0, 0.5, 0),
+    (2, 5, 1, 0),
+    (1.5, 0, 1, 0.3),
+    (1, 40, 0.1, 0.01),
+    (1e-6, 0, 1, 0),
+]
+
+
+@pytest.mark.parametrize("vocab_size", [151_936, 258] if HAS_GPU else [4500])
+def test_sampling_picks_the_token_that_a_sort_would(make_triton, vocab_size):
+    torch.manual_seed(0)
+    settings = SETTINGS * (30 if HAS_GPU else 4)
+    logits = 2 * normal(len(settings), vocab_size)
+    logits[0] = logits[0].round()  # ties go to the first
+    assert torch.equal(sample_with(make_triton(torch.float32), logits, settings), sample_with(TWIN, logits, settings))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_sampling_stays_inside_the_vocabulary(make_triton, poison):
+    logits = normal(2 * len(SETTINGS), 2100)
+    logits[: len(SETTINGS)], logits[:, 7] = poison, poison
+    chosen = sample_with(make_triton(torch.float32), logits, SETTINGS * 2)
+    assert chosen.min() >= 0 and chosen.max() < 2100

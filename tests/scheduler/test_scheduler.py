@@ -1,0 +1,251 @@
+"""The scheduler and cache against a fake device, whose "KV" is a hash of everything a position depends on.
+
+Two-token vocabularies and tiny pools make shared prefixes, evictions and retractions the common case.
+"""
+
+import itertools
+import random
+from array import array
+from collections import Counter
+
+import pytest
+
+from radixlm.cache import Cache, PagePool
+from radixlm.cache.pool import HOLE
+from radixlm.plan import Result
+from radixlm.runner.sizing import count_window_tokens
+from radixlm.scheduler import Limits, Scheduler
+from radixlm.scheduler.queue import PATIENCE
+from radixlm.types import Finish, Logprob, LogprobQuery, Request, Stopping
+
+
+def fingerprint(salt, tokens):
+    return hash((len(salt), *tokens))
+
+
+def next_token(salt, tokens):
+    return fingerprint(salt, tokens) // 7 % 2
+
+
+class FakeDevice:
+    """Fails if a position reads a page that holds anything but its own sequence's past."""
+
+    def __init__(self, cache):
+        self.cache = cache
+        self.memory, self.tables, self.slots = {}, {}, {}
+        self.num_computed = self.num_shared = 0
+
+    def cell(self, group, slot, position):
+        index, within = divmod(position, self.cache.page_size)
+        return group, self.tables[group, slot, index], within
+
+    def run(self, plan):
+        for slot, request, tokens in plan.admissions:
+            self.slots[slot] = request.cache_salt, list(tokens)
+        for group, slot, first, pages in plan.page_writes:
+            self.tables.update({(group, slot, first + i): page for i, page in enumerate(pages)})
+        for num_tokens, members in plan.shared_prefixes:
+            self.num_shared += 1
+            for group in (g for g, pool in enumerate(self.cache.pools) if not pool.window):
+                cells = {tuple(self.cell(group, plan.spans[i].slot, p) for p in range(num_tokens)) for i in members}
+                assert len(cells) == 1
+            assert all(plan.spans[i].length == 1 and plan.spans[i].start >= num_tokens for i in members)
+
+        result = Result({}, {}, {})
+        for slot, start, length, num_logits in plan.spans:
+            salt, tokens = self.slots[slot]
+            end = start + length
+            assert length > 0 and end <= len(tokens)
+            self.num_computed += length
+            for group, pool in enumerate(self.cache.pools):
+                for position in range(start, end):
+                    self.memory[self.cell(group, slot, position)] = fingerprint(salt, tokens[: position + 1])
+                for position in range(max(start - pool.window + 1, 0) if pool.window else 0, end):
+                    assert self.memory[self.cell(group, slot, position)] == fingerprint(salt, tokens[: position + 1])
+            scored = [p for p in range(end - num_logits, end) if p + 1 < len(tokens)]
+            result.prompt_logprobs[slot] = [Logprob(tokens[p + 1], p, [], []) for p in scored]
+            if end == len(tokens):
+                assert num_logits
+                tokens.append(next_token(salt, tokens))
+                result.token_ids[slot] = tokens[-1]
+        return result
+
+
+def audit(scheduler):
+    """Every page is free, read by leases or kept by the tree, and every count says so."""
+    cache, leases = scheduler.cache, list(scheduler.running.values())
+    nodes, stack = [], list(cache.tree.root.children.values())
+    while stack:
+        nodes.append(stack.pop())
+        stack += nodes[-1].children.values()
+    locks = Counter(node for lease in leases for node in lease.node.path())
+    assert all(node.num_locks == locks[node] for node in nodes)
+    assert set(cache.tree.idle) == set(nodes) - set(locks) and set(cache.tree.locked) == set(locks)
+    for group, pool in enumerate(cache.pools):
+        read = Counter(int(page) for lease in leases for page in lease.pages[group] if page != HOLE)
+        kept = [int(page) for node in nodes for page in node.pages[group] if page != HOLE]
+        free = pool._free[: pool.num_free].tolist()
+        assert len(kept) == len(set(kept))
+        assert sorted([*free, *(read.keys() | set(kept))]) == list(range(pool.num_pages))
+        assert pool.num_evictable == len(set(kept) - read.keys())
+        assert pool.num_readers.tolist() == [read[page] for page in range(pool.num_pages)]
+    assert sorted([*scheduler._free_slots, *(lease.slot for lease in leases)]) == list(
+        range(scheduler.limits.num_slots)
+    )
+
+
+class Rig:
+    def __init__(self, pools, page_size=1, limits=Limits(8, 64), policy="fcfs", overlap=True, reuse=True):  # noqa: B008
+        self.scheduler = Scheduler(Cache(pools, page_size, reuse=reuse), limits, policy)
+        self.device, self.ids = FakeDevice(self.scheduler.cache), itertools.count()
+        self.overlap, self.in_flight, self.admitted, self.plans = overlap, None, [], []
+
+    def add(self, prompt, max_new_tokens=1, **fields):
+        request = Request(str(next(self.ids)), array("i", prompt), stopping=Stopping(max_new_tokens), **fields)
+        return self.scheduler.add(request, request.cache_salt)
+
+    def step(self):
+        plan = self.scheduler.plan()
+        launched = plan and (plan, self.device.run(plan))
+        if plan:
+            self.plans.append(plan)
+            self.admitted += [self.scheduler.sequences[admission.request.rid] for admission in plan.admissions]
+            limits = self.scheduler.limits
+            assert sum(span.length for span in plan.spans) <= limits.chunk_tokens + limits.num_slots
+        if self.overlap:
+            launched, self.in_flight = self.in_flight, launched
+        if launched:
+            self.scheduler.commit(*launched)
+        audit(self.scheduler)
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.scheduler.sequences and not self.in_flight:
+                return
+            self.step()
+        raise AssertionError("the scheduler does not finish")
+
+
+def run_random_workload(seed):
+    rng = random.Random(seed)
+    page_size, chunk = rng.choice([1, 2, 16]), rng.choice([1, 3, 8, 64])
+    num_pages = rng.choice([48, 64, 160]) // page_size
+    window = rng.choice([1, 3, 7])
+    small = min(count_window_tokens(window, chunk, page_size) // page_size, num_pages)
+    shapes = rng.choice([[(num_pages, None)], [(small, window), (num_pages, None)], [(num_pages, window)]])
+    rig = Rig(
+        [PagePool(*shape) for shape in shapes],
+        page_size,
+        Limits(rng.choice([1, 3, 8]), chunk, rng.choice([0, 0, 1]), rng.choice([0, 16])),
+        rng.choice(["fcfs", "lpm", "priority"]),
+        overlap=rng.random() < 0.7,
+        reuse=rng.random() < 0.85,
+    )
+    sequences, stems = [], [[rng.randrange(2) for _ in range(32)] for _ in range(2)]
+    for _ in range(70):
+        for _ in range(rng.choice([0, 0, 0, 1, 3]) if len(sequences) < 24 else 0):
+            source = rng.choice([*stems, *(list(seq.tokens[:32]) for seq in sequences[-2:])])
+            prompt = source[: rng.randint(0, 32)] + [rng.randrange(2) for _ in range(rng.randint(1, 4))]
+            query = LogprobQuery(rng.randrange(len(prompt))) if rng.random() < 0.25 else None
+            fields = {"priority": rng.randrange(3), "cache_salt": rng.choice(["", "", "x"]), "logprobs": query}
+            sequences.append(rig.add(prompt, rng.randint(0, 48 - len(prompt)), **fields))
+        if rig.scheduler.sequences and rng.random() < 0.08:
+            rig.scheduler.finish(rng.choice(list(rig.scheduler.sequences.values())), Finish("abort"))
+        rig.step()
+    rig.drain()
+
+    for seq in sequences:
+        request, expected = seq.request, list(seq.request.prompt)
+        for _ in range(request.stopping.max_new_tokens):
+            expected.append(next_token(request.cache_salt, expected))
+        is_whole = seq.finish.reason == "length"
+        assert list(seq.tokens) == (expected if is_whole else expected[: len(seq.tokens)])
+        if request.logprobs and is_whole:
+            positions = range(request.logprobs.prompt_start, len(request.prompt) - 1)
+            assert [entry.value for entry in seq.prompt_logprobs] == list(positions)
+    rig.scheduler.cache.flush()
+    assert all(pool.num_free == pool.num_pages for pool in rig.scheduler.cache.pools)
+    assert not rig.scheduler.cache.tree.root.children and not rig.scheduler.waiting
+    return Counter(
+        retractions=sum(seq.num_retractions for seq in sequences),
+        hits=sum(seq.num_cached_tokens > 0 for seq in sequences),
+        aborts=sum(seq.finish.reason == "abort" for seq in sequences),
+        shared=rig.device.num_shared,
+    )
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(150), pytest.param(range(150, 1200), marks=pytest.mark.slow)], ids=["quick", "long"]
+)
+def test_output_is_right_and_pages_add_up_after_every_step(seeds):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += run_random_workload(seed)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert all(seen[kind] > 100 for kind in ("retractions", "hits", "aborts", "shared")), seen
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize("chunk", [32, 4096])
+def test_requests_that_arrive_together_compute_their_prefix_once(page_size, chunk):
+    rig = Rig([PagePool(2048 // page_size)], page_size, Limits(8, chunk))
+    sequences = [rig.add([7] * 96 + [own, own]) for own in range(6)]
+    rig.drain()
+    assert rig.device.num_computed == 96 + 6 * 2
+    assert [seq.num_cached_tokens for seq in sequences] == [0] + [96] * 5
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    rig = Rig([PagePool(30)])
+    hits = []
+    for token in (1, 2, 3, 1, 4, 1, 3, 2):
+        seq = rig.add([token] * 10)
+        rig.drain()
+        hits.append(seq.num_cached_tokens)
+    assert hits == [0, 0, 0, 9, 0, 9, 9, 0]
+
+
+def test_a_window_frees_the_pages_behind_it():
+    rig = Rig([PagePool(12, window=4), PagePool(200)], limits=Limits(1, 4))
+    seq = rig.add(range(100), 60)
+    rig.drain()
+    follow_up = rig.add([*seq.tokens, 0])
+    rig.drain()
+    assert not seq.num_retractions and follow_up.num_cached_tokens == 159
+
+
+def test_decodes_share_a_step_with_chunks():
+    rig = Rig([PagePool(200)], limits=Limits(4, 16))
+    rig.add([1], 30)
+    for _ in range(3):
+        rig.step()
+    rig.add([2] * 40)
+    rig.drain()
+    assert [[span.length for span in plan.spans] for plan in rig.plans[3:6]] == [[1, 15], [1, 15], [1, 10]]
+
+
+def test_policies_order_the_queue():
+    orders = {}
+    for policy in ("fcfs", "lpm", "priority"):
+        rig = Rig([PagePool(200)], limits=Limits(1, 64), policy=policy)
+        rig.add([5] * 20)
+        rig.drain()
+        sequences = [rig.add([1] * 9), rig.add([5] * 9), rig.add([2] * 9, priority=1)]
+        rig.drain()
+        orders[policy] = [sequences.index(seq) for seq in rig.admitted[1:]]
+    assert orders == {"fcfs": [0, 1, 2], "lpm": [1, 0, 2], "priority": [2, 0, 1]}
+
+
+@pytest.mark.parametrize("policy", ["lpm", "priority"])
+def test_a_steady_flow_of_favoured_requests_starves_nobody(policy):
+    rig = Rig([PagePool(200)], limits=Limits(1, 64), policy=policy)
+    rig.add([5] * 20)
+    rig.drain()
+    unlucky = rig.add([1] * 9)
+    for _ in range(60):
+        rig.add([5] * 20, priority=1)
+        rig.step()
+    assert rig.admitted.index(unlucky) == 1 + PATIENCE
