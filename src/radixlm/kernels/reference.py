@@ -33,6 +33,10 @@ class Kernels:
     def prepare(self, rehearse: Callable[[], None]) -> None:
         """Compile whatever `rehearse` uses. It may be called with the kernels doing nothing."""
 
+    def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A function that does what `compute` does, to whatever its tensors then hold, and may skip its Python."""
+        return compute
+
     def pack(self, parts: list[Tensor], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         """Stack checkpoint matrices, each [outputs, inputs] and of any float type, into one."""
         sizes = [len(part) for part in parts]
@@ -40,6 +44,10 @@ class Kernels:
         for target, part in zip(weight.split(sizes), parts, strict=True):
             target.copy_(part)
         return Matrix(weight, None if bias is None else bias.to(self.device, self.dtype), gate)
+
+    def pack_vocabulary(self, weight: Tensor) -> Matrix:
+        """`pack` for the embedding and the output head."""
+        return self.pack([weight])
 
     def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
         """A `KVView.pool` for each layer. It starts as garbage, so no kernel may let unwritten positions count."""

@@ -2,7 +2,7 @@
 
 from radixlm.layers.batch import Batch
 from radixlm.layers.blocks import Attention, Block, Decoder, GatedMLP
-from radixlm.layers.parameters import Linear, RMSNorm
+from radixlm.layers.parameters import Linear, RMSNorm, Vocabulary
 from radixlm.layers.rope import Rope
 
-__all__ = ["Attention", "Batch", "Block", "Decoder", "GatedMLP", "Linear", "RMSNorm", "Rope"]
+__all__ = ["Attention", "Batch", "Block", "Decoder", "GatedMLP", "Linear", "RMSNorm", "Rope", "Vocabulary"]

@@ -35,6 +35,15 @@ class Linear:
 
 
 @dataclass(eq=False)
+class Vocabulary(Linear):
+    """A row for each token: the embedding, or the output head."""
+
+    def load(self, kernels: Kernels, source: WeightSource, names: Sequence[str]) -> None:
+        (name,) = names
+        self.matrix = kernels.pack_vocabulary(source.read(f"{name}.weight", (*self.num_outputs, self.num_inputs)))
+
+
+@dataclass(eq=False)
 class RMSNorm:
     size: int
     eps: float

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from radixlm.errors import StartupError
 from radixlm.kernels.operands import Activation, Heads
-from radixlm.layers import Block, Decoder, GatedMLP, Linear, RMSNorm, Rope
+from radixlm.layers import Block, Decoder, GatedMLP, RMSNorm, Rope, Vocabulary
 
 # From a layer's path in the `Decoder` to its checkpoint modules; {} stands for the block's index.
 Names = Mapping[str, tuple[str, ...]]
@@ -45,9 +45,9 @@ def mlp(c: Any, activation: str, *, bias: bool = False) -> GatedMLP:
 
 def decoder(c: Any, block: Callable[[int], Block], norm: RMSNorm) -> Decoder:
     return Decoder(
-        embedding=Linear(c.hidden_size, (c.vocab_size,)),
+        embedding=Vocabulary(c.hidden_size, (c.vocab_size,)),
         rope=Rope(c, head_dim(c)),
         blocks=[block(layer) for layer in range(c.num_hidden_layers)],
         norm=norm,
-        head=None if c.tie_word_embeddings else Linear(c.hidden_size, (c.vocab_size,)),
+        head=None if c.tie_word_embeddings else Vocabulary(c.hidden_size, (c.vocab_size,)),
     )

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from radixlm import cgroups
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 
@@ -63,14 +64,8 @@ def measure_host_memory(root: Path = Path("/")) -> tuple[int, int]:
     """Free and total bytes, within the limits of this process's control group and of those above it."""
     machine = psutil.virtual_memory()
     free, total = machine.available, machine.total
-    membership = root / "proc/self/cgroup"
-    lines = membership.read_text().splitlines() if membership.exists() else []
-    own = {
-        name: Path(path.lstrip("/")) for _, names, path in (x.split(":", 2) for x in lines) for name in names.split(",")
-    }
     for controller, limit_file, usage_file, cache_line in CGROUP_FILES:
-        group = own.get(controller, Path())
-        for folder in (root / "sys/fs/cgroup" / controller / path for path in (group, *group.parents)):
+        for folder in cgroups.find_folders(controller, root):
             try:
                 limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
                 statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())

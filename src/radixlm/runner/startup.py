@@ -25,6 +25,7 @@ from radixlm.runner.graphs import Graphs
 from radixlm.runner.groups import form_groups
 from radixlm.runner.hardware import GIB, choose_device, choose_dtype, measure_memory
 from radixlm.runner.rehearsal import decode_layouts, rehearse
+from radixlm.runner.replay import Replays
 from radixlm.runner.runner import Runner
 from radixlm.runner.sizing import Sizes, choose_sizes, divide_memory
 from radixlm.runner.tables import create_tables
@@ -71,6 +72,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
 
     began = time.monotonic()
     load_weights(model, family.names, kernels, args)
+    weight_bytes = sum(part.matrix.weight.nbytes for _, part in parameters(model) if isinstance(part, Linear))
     logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", weight_bytes / GIB, device, time.monotonic() - began)
 
     began = time.monotonic()
@@ -99,6 +101,8 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     if sizes.graph_sizes and kernels.can_capture:
         execute = Graphs(forward, decode_layouts(sizes.graph_sizes, sizes.context_length))
         graph_bytes = max(free_before_graphs - measure_memory(device)[0], 0)
+    elif device.type == "cpu":
+        execute = Replays(forward)
     runner = Runner(forward, execute)
     if device.type == "cuda":  # once more, so that the allocator holds a step's memory before the first request
         rehearse(runner, sizes.num_slots, sizes.chunk_tokens, sizes.context_length)

@@ -1,0 +1,182 @@
+"""What the host and the compiled kernels agree on: the shapes of packed data, and each kernel's arguments.
+
+A kernel is named after its tuple. The host fills a pointer field with a contiguous tensor, or None for a null
+pointer, and the kernel sees a `Pointer` to the element that the field is annotated with.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+LANES = 16  # floats in a vector
+PANEL = 32  # outputs of a matrix that are stored and computed together
+GROUP = 32  # inputs that are staged together, and that share a scale when quantized
+BLOCK = 64  # positions that attention takes at once, counted from position 0
+TILES_PER_TASK = 6  # tiles of rows that meet a panel while it is in the cache
+STEP_WORDS = 32  # a program's step: the kernel's address, its number of tasks, then its arguments
+
+Element = Literal["float32", "bfloat16", "float16", "int8", "int4", "int32", "int64"]
+BITS: dict[Element, int] = {
+    "float32": 32,
+    "bfloat16": 16,
+    "float16": 16,
+    "int8": 8,
+    "int4": 4,
+    "int32": 32,
+    "int64": 64,
+}
+QUANTIZED = ("int8", "int4")
+INT4_OFFSET = 8  # added to a 4-bit weight, so that it is stored without a sign
+GATES = {None: 0, "silu": 1, "gelu_tanh": 2}
+
+Floats = Annotated[Any, "float32"]
+Ints = Annotated[Any, "int32"]
+Words = Annotated[Any, "int64"]
+Stored = Annotated[Any, "stored"]  # weights or cache: a kernel is compiled for each element that they come in
+
+
+def count_group_bytes(element: Element) -> int:
+    """The size of one group of one panel; see `packing`."""
+    return PANEL * GROUP * BITS[element] // 8 + (2 * PANEL if element in QUANTIZED else 0)
+
+
+def count_staged_words(element: Element) -> int:
+    """The 32-bit words of one group of one row of activations, staged for such weights; see `jit.tiles`."""
+    return GROUP // 2 + 2 if element in QUANTIZED else GROUP
+
+
+class Locate(NamedTuple):
+    token_ids: Ints
+    positions: Ints
+    horizons: Ints
+    slots: Ints
+    starts: Ints
+    offsets: Ints
+    tokens: Ints
+    num_tokens: Ints
+    num_prompt_tokens: Ints
+    tokens_stride: int
+    num_rows: int
+
+
+class Select(NamedTuple):
+    out: Floats
+    x: Floats
+    rows: Ints
+    width: int
+
+
+class Rotations(NamedTuple):
+    out: Floats
+    positions: Ints
+    horizons: Ints
+    frequencies: Floats
+    last_row: int
+    half: int
+    switch: int
+    scale: float
+
+
+class Normalize(NamedTuple):
+    out: Floats
+    x: Floats
+    weight: Floats
+    eps: float
+    width: int
+    adds: int
+
+
+class Embed(NamedTuple):
+    out: Floats
+    token_ids: Ints
+    panels: Stored
+    width: int
+    scale: float
+
+
+class Stage(NamedTuple):
+    staged: Stored  # a pointer to words, which carries the element of the weights that they are for
+    x: Floats
+    norm: Floats
+    eps: float
+    width: int
+    tile_rows: int
+
+
+class Multiply(NamedTuple):
+    out: Floats
+    staged: Floats
+    panels: Stored
+    bias: Floats
+    num_rows: int
+    tile_rows: int
+    num_groups: int
+    num_panels: int
+    width: int  # of `out`
+    gate: int
+    cap: float
+    adds: int
+
+
+class Cache(NamedTuple):
+    """A part of the next two: one layer's pool, and where each row belongs in it."""
+
+    slots: Ints
+    positions: Ints
+    pool: Stored  # [kv head, place, key or value, dim]; a place is page * page_size + position in page
+    pages: Ints
+    pages_stride: int
+    page_size: int
+    num_places: int
+
+
+class Rotate(NamedTuple):
+    qkv: Floats
+    rotations: Floats
+    query_norm: Floats
+    query_eps: float
+    key_norm: Floats
+    key_eps: float
+    cache: Cache
+    num_query: int
+    num_kv: int
+    dim: int
+
+
+class Attend(NamedTuple):
+    out: Floats
+    qkv: Floats
+    bundles: Ints  # [bundle, (first member, number of members, leading positions whose pages they share)]
+    members: Ints  # rows
+    num_bundles: int
+    scale: float
+    window: int
+    cap: float
+    cache: Cache
+    num_query: int
+    num_kv: int
+    dim: int
+
+
+class Sample(NamedTuple):
+    chosen: Ints
+    logits: Floats
+    slots: Ints
+    tokens: Ints
+    num_tokens: Ints
+    seeds: Ints
+    sampling: Floats
+    tokens_stride: int
+    vocab_size: int
+
+
+class Work(NamedTuple):
+    """The threads' loop. Its task is the thread's index. It is the one kernel that a program does not list."""
+
+    control: Words  # the words below, each on a cache line of its own
+    num_threads: int
+
+
+# GENERATION is odd while a program runs, and INSIDE counts the helpers that may be reading it.
+GENERATION, INSIDE, PROGRAM, NUM_STEPS, COUNTERS, SCRATCH, SCRATCH_FLOATS = 0, 16, 32, 33, 34, 35, 36
+CONTROL_WORDS = 48

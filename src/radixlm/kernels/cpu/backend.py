@@ -1,0 +1,191 @@
+"""`Kernels` for a CPU. Each operation becomes steps of a `Program`, which runs at once or is recorded for replay.
+
+Activations and arithmetic are float32. `dtype` is what the cache is stored in, and the weights too if it has 16 bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from radixlm.kernels.cpu import arguments, bundles, packing
+from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, TILES_PER_TASK, Element
+from radixlm.kernels.cpu.library import find_kernel
+from radixlm.kernels.cpu.program import Arena, Program
+from radixlm.kernels.cpu.target import TARGET
+from radixlm.kernels.cpu.team import Team, count_threads
+from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
+from radixlm.kernels.reference import Kernels
+
+ELEMENTS = {dtype: element for element, dtype in packing.FLOAT_TYPES.items()}
+
+
+class Step(NamedTuple):
+    arguments: tuple[Any, ...]
+    num_tasks: int
+    stored: Element = "float32"
+    scratch_floats: int = 0
+
+
+class CpuKernels(Kernels):
+    def __init__(self, dtype: torch.dtype, quantization: Element | None = None, num_threads: int | None = None) -> None:
+        """Loads or compiles every kernel that does not depend on the checkpoint, and raises if that fails."""
+        super().__init__(torch.device("cpu"), dtype)
+        self.bytes_per_weight = arguments.count_group_bytes(quantization or "bfloat16") / (PANEL * GROUP)
+        self._quantization = quantization
+        self._team = Team(num_threads or count_threads())
+        self._slabs = packing.Slabs()
+        self._arena = Arena()
+        self._recording: Program | None = None
+        for kernel in (arguments.Locate, arguments.Select, arguments.Rotations, arguments.Normalize, arguments.Sample):
+            find_kernel(kernel)
+        for cache_kernel in (arguments.Rotate, arguments.Attend):
+            find_kernel(cache_kernel, ELEMENTS[dtype])
+
+    def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        self._recording = program = Program()
+        try:
+            result = compute()
+        finally:
+            self._recording = None
+
+        def replay() -> Tensor:
+            self._team.run(program)
+            return result
+
+        return replay
+
+    def pack(self, parts: list[Tensor], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+        return self._pack(parts, bias, gate, self._quantization)
+
+    def pack_vocabulary(self, weight: Tensor) -> Matrix:
+        """Never in 4 bits, which cost these matrices much more accuracy than they do the others."""
+        matrix = self._pack([weight], None, None, self._quantization and "int8")
+        find_kernel(arguments.Embed, matrix.element)
+        return matrix
+
+    def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
+        """In memory a head's positions follow each other, each with its key and its value side by side."""
+        shape = (num_layers, heads.num_kv, num_pages, page_size, 2, heads.dim)
+        return torch.empty(shape, dtype=self.dtype).permute(0, 4, 2, 1, 3, 5)
+
+    def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
+        return bundles.form_bundles(layout, heads, self._team.num_threads)
+
+    def locate(self, tables: Tables, slots: Tensor, starts: Tensor, offsets: Tensor) -> Rows:
+        found = self._empty(3, len(slots), dtype=torch.int32).unbind()
+        given = (slots, starts, offsets, tables.tokens, tables.num_tokens, tables.num_prompt_tokens)
+        self._launch(Step(arguments.Locate._make((*found, *given, tables.tokens.stride(0), len(slots))), 1))
+        return Rows(slots, *found)
+
+    def embed(self, token_ids: Tensor, matrix: Matrix, scale: float) -> Tensor:
+        assert isinstance(matrix, packing.Panels)
+        out = self._empty(len(token_ids), matrix.num_inputs)
+        embed = arguments.Embed(out, token_ids, matrix.weight, matrix.num_inputs, scale)
+        self._launch(Step(embed, len(out), matrix.element, LANES))
+        return out
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self._empty(len(rows), x.shape[1])
+        self._launch(Step(arguments.Select(out, x, rows, x.shape[1]), len(out)))
+        return out
+
+    def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
+        num_rows, half = frequencies.table.shape
+        out = self._empty(len(rows.slots), 2 * half)
+        given = (frequencies.table, num_rows - 1, half, frequencies.switch, frequencies.scale)
+        self._launch(Step(arguments.Rotations(out, rows.positions, rows.horizons, *given), len(out)))
+        return out
+
+    def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+        out = self._empty(*x.shape) if add_to is None else add_to
+        self._launch(Step(arguments.Normalize(out, x, norm.weight, norm.eps, x.shape[1], out is add_to), len(x)))
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+        return self._multiply(x, matrix, norm, add_to, None)
+
+    def logits(self, x: Tensor, matrix: Matrix, norm: Norm, cap: float | None) -> Tensor:
+        return self._multiply(x, matrix, norm, None, cap)
+
+    def rotate_and_store(
+        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, rotations: Tensor, rows: Rows, kv: KVView
+    ) -> None:
+        query, key = (_spell_norm(norm) for norm in norms or (None, None))
+        rotate = arguments.Rotate(
+            qkv, rotations, *query, *key, _spell_cache(rows, kv), heads.num_query, heads.num_kv, heads.dim
+        )
+        self._launch(Step(rotate, len(qkv), ELEMENTS[self.dtype]))
+
+    def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView) -> Tensor:
+        out = self._empty(len(qkv), heads.num_query * heads.dim)
+        work = (kv.work["bundles"], kv.work["members"], num_bundles := len(kv.work["bundles"]))
+        scoring = (heads.scale, heads.window or bundles.EVERY_POSITION, heads.logit_cap or 0)
+        attend = arguments.Attend(
+            out, qkv, *work, *scoring, _spell_cache(rows, kv), heads.num_query, heads.num_kv, heads.dim
+        )
+        self._launch(
+            Step(attend, num_bundles * heads.num_kv, ELEMENTS[self.dtype], bundles.count_scratch_floats(heads))
+        )
+        return out
+
+    def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
+        num_rows, vocab_size = logits.shape
+        chosen = self._empty(num_rows, dtype=torch.int32)
+        given = (tables.tokens, tables.num_tokens, tables.seeds, tables.sampling, tables.tokens.stride(0))
+        sample = arguments.Sample(chosen, logits, slots, *given, vocab_size)
+        self._launch(Step(sample, num_rows, scratch_floats=2 * vocab_size))
+        return chosen
+
+    def _pack(
+        self, parts: list[Tensor], bias: Tensor | None, gate: Activation | None, quantization: Element | None
+    ) -> packing.Panels:
+        exact = reduce(torch.promote_types, (part.dtype for part in parts))
+        element = quantization or ELEMENTS[exact if self.dtype == torch.float32 else self.dtype]
+        for kernel in (arguments.Stage, arguments.Multiply):  # so that no request waits for the compiler
+            find_kernel(kernel, element)
+        return packing.pack(parts, bias, gate, element, self._slabs)
+
+    def _multiply(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None, cap: float | None
+    ) -> Tensor:
+        assert isinstance(matrix, packing.Panels)
+        num_rows, (num_panels, num_groups, _) = len(x), matrix.weight.shape
+        num_tiles = max(-(-num_rows // TARGET.tile_rows), 1)
+        tile_rows = -(-num_rows // num_tiles)
+        staged = self._empty(num_tiles * tile_rows * num_groups * arguments.count_staged_words(matrix.element))
+        out = self._empty(num_rows, matrix.num_outputs) if add_to is None else add_to
+        stage = arguments.Stage(staged, x, *_spell_norm(norm), matrix.num_inputs, tile_rows)
+        shape = (num_rows, tile_rows, num_groups, num_panels, matrix.num_outputs)
+        multiply = arguments.Multiply(
+            out, staged, matrix.weight, matrix.bias, *shape, GATES[matrix.gate], cap or 0, out is add_to
+        )
+        num_tasks = num_panels * -(-num_tiles // TILES_PER_TASK) if num_rows else 0
+        self._launch(
+            Step(stage, num_rows, matrix.element), Step(multiply, num_tasks, matrix.element, tile_rows * PANEL)
+        )
+        return out
+
+    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype) if self._recording is None else self._arena.take(shape, dtype)
+
+    def _launch(self, *steps: Step) -> None:
+        program = self._recording or Program()
+        for step in steps:
+            program.add(*step)
+        if program is not self._recording:
+            self._team.run(program)
+
+
+def _spell_norm(norm: Norm | None) -> tuple[Tensor | None, float]:
+    return (norm.weight, norm.eps) if norm else (None, 0)
+
+
+def _spell_cache(rows: Rows, kv: KVView) -> arguments.Cache:
+    _, num_pages, _, page_size, _ = kv.pool.shape
+    sizes = (kv.pages.stride(0), page_size, num_pages * page_size)
+    return arguments.Cache(rows.slots, rows.positions, kv.pool, kv.pages, *sizes)

@@ -1,0 +1,174 @@
+"""Paged attention, by an online softmax over blocks of positions.
+
+A task is one KV head for a bundle of rows: consecutive tokens of a prompt, or sequences with a common prefix. The
+bundle reads the blocks that it shares once, and each row then goes on alone. A query meets the same blocks in the
+same order whatever its bundle, and one that it cannot see changes nothing, so its result is always the same.
+
+A block's keys, and then its values, are laid out as a panel in the first-level cache for the matrices' own tiles.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from radixlm.kernels.cpu.arguments import BLOCK, GROUP, LANES, PANEL, Attend
+from radixlm.kernels.cpu.jit.language import (
+    Pointer,
+    as_words,
+    exp,
+    fill,
+    fma,
+    jit,
+    keep,
+    load,
+    maximum,
+    peak,
+    prefetch,
+    soft_cap,
+    splat,
+    store,
+    total,
+    transpose,
+)
+from radixlm.kernels.cpu.jit.rows import find_place
+from radixlm.kernels.cpu.jit.tiles import accumulate
+from radixlm.kernels.cpu.target import TARGET
+
+TILE_ROWS = TARGET.tile_rows
+LOWEST = -3e38  # stands for minus infinity, but leaves no NaN when it is subtracted from itself
+
+
+class State(NamedTuple):
+    """A task's scratch memory. A query is one head of one row; a part is 32 of a head's dimensions or positions."""
+
+    head: int
+    members: Pointer
+    num_queries: int
+    num_parts: int  # of a head
+    offsets: Pointer  # [position of the block]: where its key is in the pool
+    panel: Pointer
+    queries: Pointer  # [part][query][32]
+    scores: Pointer  # [part][query][32]
+    outputs: Pointer  # [part][query][32], not yet divided by the masses
+    masses: Pointer  # [query][lane]: the sum of exp(score - peak)
+    peaks: Pointer  # [query]
+
+
+def attend(a: Attend, task: int, scratch: Pointer) -> None:
+    bundle, per_row = a.bundles + 3 * (task % a.num_bundles), a.num_query // a.num_kv
+    num_rows, num_shared = bundle[1], bundle[2]
+    num_queries, num_parts = num_rows * per_row, (a.dim + GROUP - 1) // GROUP
+    panel = scratch + 2 * BLOCK
+    queries = panel + PANEL * max(num_parts * GROUP, BLOCK)
+    scores = queries + num_queries * num_parts * GROUP
+    outputs = scores + num_queries * BLOCK
+    masses = outputs + num_queries * num_parts * GROUP
+    peaks = masses + num_queries * LANES
+    head, members = task // a.num_bundles, a.members + bundle[0]
+    s = State(head, members, num_queries, num_parts, as_words(scratch), panel, queries, scores, outputs, masses, peaks)
+
+    fill(outputs, 0.0, num_queries * (num_parts * GROUP + LANES))  # and the masses
+    for query in range(num_queries):
+        peaks[query] = LOWEST
+        x = (
+            a.qkv
+            + (members[query // per_row] * (a.num_query + 2 * a.num_kv) + head * per_row + query % per_row) * a.dim
+        )
+        for i in range(0, num_parts * GROUP, LANES):
+            store(queries + _index(s, query, i), load(x + i, a.dim - i) * a.scale, LANES)
+
+    # Turn 0 is the whole bundle's; each later turn is one row's.
+    for turn in range(num_rows + 1):
+        first_row, end_row = (turn - 1, turn) if turn else (0, num_rows)
+        first = max(a.cache.positions[members[first_row]] + 1 - a.window, num_shared if turn else 0)
+        end = a.cache.positions[members[end_row - 1]] + 1
+        end = end if turn else min(end, num_shared)
+        for start in range(first // BLOCK * BLOCK, end if first < end else 0, BLOCK):
+            _find_block(a, s, a.cache.slots[members[first_row]], start, first, end)
+            _score(a, s, first_row * per_row, end_row * per_row, end - start)
+            _soften(a, s, first_row, end_row, start)
+            _gather(a, s, first_row * per_row, end_row * per_row, end - start)
+
+    for query in range(num_queries):
+        out = a.out + (members[query // per_row] * a.num_query + head * per_row + query % per_row) * a.dim
+        mass = total(load(masses + query * LANES, LANES))
+        for i in range(0, a.dim, LANES):
+            store(out + i, load(outputs + _index(s, query, i), LANES) / mass, a.dim - i)
+
+
+@jit
+def _index(s: State, query: int, i: int) -> int:
+    """Where a query's `i`th dimension or position is, in an array of [part][query][32]."""
+    return (i // GROUP * s.num_queries + query) * GROUP + i % GROUP
+
+
+@jit
+def _find_block(a: Attend, s: State, slot: int, start: int, first: int, end: int) -> None:
+    """Positions outside [first, end) may hold garbage, so their nearest neighbour stands in, with a weight of 0."""
+    for i in range(BLOCK):
+        position = min(max(start + i, first), end - 1)
+        place = find_place(a.cache, slot, position)
+        s.offsets[i] = offset = (s.head * a.cache.num_places + place) * 2 * a.dim
+        if position == start + i:
+            for j in range(0, 2 * a.dim, LANES):
+                prefetch(a.cache.pool + (offset + j))
+
+
+@jit
+def _score(a: Attend, s: State, first: int, end: int, num_positions: int) -> None:
+    """scores = queries . keys"""
+    for position in range(0, min(num_positions, BLOCK), PANEL):
+        for j in range(0, PANEL, LANES):
+            for i in range(0, s.num_parts * GROUP, LANES):
+                transpose(s.panel + (i * PANEL + j), PANEL, a.cache.pool + i, s.offsets + (position + j), a.dim - i)
+        for query in range(first, end, TILE_ROWS):
+            sums, count = s.scores + _index(s, query, position), min(end - query, TILE_ROWS)
+            fill(sums, 0.0, count * PANEL)
+            accumulate(sums, s.queries + query * GROUP, count, s.num_queries, s.panel, s.num_parts, s.panel, 0)
+
+
+@jit
+def _soften(a: Attend, s: State, first_row: int, end_row: int, start: int) -> None:
+    """Turn scores into weights relative to each query's highest so far, and rescale what it has summed."""
+    per_row = a.num_query // a.num_kv
+    for row in range(first_row, end_row):
+        end = a.cache.positions[s.members[row]] + 1 - start
+        first = max(end - a.window, 0)
+        for query in range(row * per_row, (row + 1) * per_row):
+            highest = splat(s.peaks[query])
+            for i in range(0, BLOCK, LANES):
+                scores = load(s.scores + _index(s, query, i), LANES)
+                if a.cap:
+                    scores = soft_cap(scores, a.cap)
+                if first > 0 or end < BLOCK:
+                    scores = keep(scores, first - i, end - i, -math.inf)
+                store(s.scores + _index(s, query, i), scores, LANES)
+                highest = maximum(scores, highest)
+
+            new_peak, mass = peak(highest), splat(0)
+            for i in range(0, BLOCK, LANES):
+                weights = exp(load(s.scores + _index(s, query, i), LANES) - new_peak)
+                store(s.scores + _index(s, query, i), weights, LANES)
+                mass += weights
+
+            decay = exp(splat(s.peaks[query]) - new_peak)
+            store(s.masses + query * LANES, fma(load(s.masses + query * LANES, LANES), decay, mass), LANES)
+            if new_peak > s.peaks[query]:
+                s.peaks[query] = new_peak
+                for i in range(0, s.num_parts * GROUP, LANES):
+                    store(s.outputs + _index(s, query, i), load(s.outputs + _index(s, query, i), LANES) * decay, LANES)
+
+
+@jit
+def _gather(a: Attend, s: State, first: int, end: int, num_positions: int) -> None:
+    """outputs += weights . values"""
+    num_groups = (min(num_positions, BLOCK) + GROUP - 1) // GROUP
+    for i in range(0, a.dim, PANEL):
+        for position in range(num_groups * GROUP):
+            values = a.cache.pool + (s.offsets[position] + a.dim + i)
+            for j in range(0, PANEL, LANES):
+                store(s.panel + (position * PANEL + j), load(values + j, a.dim - i - j), LANES)
+        for query in range(first, end, TILE_ROWS):
+            sums, count = s.outputs + _index(s, query, i), min(end - query, TILE_ROWS)
+            accumulate(sums, s.scores + query * GROUP, count, s.num_queries, s.panel, num_groups, s.panel, 0)

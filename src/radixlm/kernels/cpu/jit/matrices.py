@@ -1,0 +1,75 @@
+"""Kernels that read packed matrices. A linear layer is `stage`, which folds in its norm, and then `multiply`."""
+
+from __future__ import annotations
+
+from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, TILES_PER_TASK, Embed, Multiply, Stage
+from radixlm.kernels.cpu.jit.language import (
+    Pointer,
+    fill,
+    inverse_rms,
+    is_given,
+    load,
+    sigmoid,
+    soft_cap,
+    store,
+)
+from radixlm.kernels.cpu.jit.tiles import LINE, accumulate, load_weights, skip_groups, stage_group, staged_words
+
+GELU_TANH = GATES["gelu_tanh"]
+GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # 2 sqrt(2 / pi), and that times 0.044715
+PREFETCH_GROUPS = 2
+
+
+def embed(a: Embed, row: int, scratch: Pointer) -> None:
+    token = a.token_ids[row]
+    num_groups = (a.width + GROUP - 1) // GROUP
+    panel = skip_groups(a.panels, token // PANEL * num_groups)
+    for i in range(a.width):
+        store(scratch, load_weights(skip_groups(panel, i // GROUP), i % GROUP, token % PANEL // LANES), LANES)
+        a.out[row * a.width + i] = scratch[token % LANES] * a.scale
+
+
+def stage(a: Stage, row: int, scratch: Pointer) -> None:
+    """Normalise a row, and lay it out as [tile][group][row of the tile][word], with zeros past its end."""
+    x, num_groups = a.x + row * a.width, (a.width + GROUP - 1) // GROUP
+    factor = inverse_rms(x, a.width, a.eps) if is_given(a.norm) else 1.0
+    first = row // a.tile_rows * num_groups * a.tile_rows + row % a.tile_rows
+    for group in range(num_groups):
+        i, j = group * GROUP, group * GROUP + LANES
+        low, high = load(x + i, a.width - i), load(x + j, a.width - j)
+        if is_given(a.norm):
+            low, high = low * factor * load(a.norm + i, a.width - i), high * factor * load(a.norm + j, a.width - j)
+        stage_group(a.staged, (first + group * a.tile_rows) * staged_words(a.staged), low, high)
+
+
+def multiply(a: Multiply, task: int, sums: Pointer) -> None:
+    """One panel times a few tiles of rows. A thread's next task is usually the next panel, so that is prefetched."""
+    index = task % a.num_panels
+    panel = skip_groups(a.panels, index * a.num_groups)
+    first_row = task // a.num_panels * TILES_PER_TASK * a.tile_rows
+    num_tiles = min((a.num_rows - first_row + a.tile_rows - 1) // a.tile_rows, TILES_PER_TASK)
+    for tile in range(num_tiles):
+        row = first_row + tile * a.tile_rows
+        num_rows = min(a.num_rows - row, a.tile_rows)
+        x = a.staged + row * a.num_groups * staged_words(panel)
+        # A lone tile waits for memory and streams it. Several share the next panel, so that the bus is never idle.
+        distance = PREFETCH_GROUPS if num_tiles == 1 else a.num_groups + tile * a.num_groups // num_tiles
+        pace = (LINE + num_tiles - 1) // num_tiles
+        fill(sums, 0.0, num_rows * PANEL)
+        accumulate(sums, x, num_rows, a.tile_rows, panel, a.num_groups, skip_groups(panel, distance), pace)
+
+        for i in range(num_rows):
+            low, high = load(sums + i * PANEL, LANES), load(sums + i * PANEL + LANES, LANES)
+            if is_given(a.bias):
+                low += load(a.bias + index * PANEL, LANES)
+                high += load(a.bias + index * PANEL + LANES, LANES)
+            if a.gate:
+                slope = low * (GELU_LINEAR + GELU_CUBIC * low * low) if a.gate == GELU_TANH else low
+                low = low * sigmoid(slope) * high
+            num_vectors = 1 if a.gate else 2
+            for half in range(num_vectors):
+                y, column = high if half else low, (index * num_vectors + half) * LANES
+                out, count = a.out + ((row + i) * a.width + column), a.width - column
+                if a.cap:
+                    y = soft_cap(y, a.cap)
+                store(out, load(out, count) + y if a.adds else y, count)

@@ -1,0 +1,72 @@
+"""A list of kernel launches that can be run again, and the memory for the activations that pass between them."""
+
+from __future__ import annotations
+
+import math
+import struct
+import weakref
+from collections import defaultdict
+from functools import cache
+from typing import Any, get_type_hints
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radixlm.kernels.cpu.arguments import STEP_WORDS, Element
+from radixlm.kernels.cpu.library import find_kernel
+
+
+class Program:
+    """It holds addresses. Whoever runs it keeps the tensors behind them alive."""
+
+    def __init__(self) -> None:
+        self.steps = bytearray()
+        self.num_steps = 0
+        self.scratch_floats = 0  # that each thread needs
+
+    def add(self, arguments: tuple[Any, ...], num_tasks: int, stored: Element, scratch_floats: int) -> None:
+        kind = type(arguments)
+        step = struct.pack("qq" + _format(kind), find_kernel(kind, stored), num_tasks, *_flatten(arguments))
+        self.steps += step.ljust(8 * STEP_WORDS, b"\0")
+        self.num_steps += 1
+        self.scratch_floats = max(self.scratch_floats, scratch_floats)
+
+
+class Arena:
+    """Memory for recorded programs, which all share it, since they run one at a time.
+
+    A tensor that dies during recording gives its block to a later step, and steps run in the order of recording. So
+    a program needs as much memory as the same code would if it ran at once, and its addresses stay valid.
+    """
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)  # by size, a power of two
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A tensor of float32 or int32."""
+        count = math.prod(shape)
+        size = 1 << (count - 1).bit_length()
+        free = self._free[size]
+        block = free.pop() if free else torch.empty(size, dtype=torch.float32)
+        # The array lives exactly as long as the tensor or any view of it does.
+        array = block.numpy()[:count].view(np.float32 if dtype == torch.float32 else np.int32).reshape(shape)
+        weakref.finalize(array, free.append, block).atexit = False
+        return torch.from_numpy(array)
+
+
+def _flatten(arguments: tuple[Any, ...]) -> list[float]:
+    words = []
+    for value in arguments:
+        if isinstance(value, tuple):
+            words += _flatten(value)
+        else:
+            words.append(value.data_ptr() if isinstance(value, Tensor) else value or 0)
+    return words
+
+
+@cache
+def _format(arguments: type) -> str:
+    """The `struct` codes of a flattened tuple."""
+    hints = get_type_hints(arguments).values()
+    return "".join(_format(hint) if hasattr(hint, "_fields") else "d" if hint is float else "q" for hint in hints)

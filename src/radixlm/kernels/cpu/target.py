@@ -1,0 +1,55 @@
+"""The processor that kernels are compiled for.
+
+Kernels compute on vectors of 16 floats, which LLVM spreads over one, two or four registers. The instruction set
+decides how many rows a tile keeps in registers, and never the order of a sum.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+from dataclasses import dataclass
+
+from llvmlite import binding as llvm
+
+OVERRIDE = "RADIXLM_CPU_TARGET"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    num_accumulators: int  # vectors that fit the registers, with room left for their operands
+
+    @property
+    def tile_rows(self) -> int:
+        return min(self.num_accumulators, 12)
+
+
+def detect() -> Target:
+    """This processor, or the baseline of the instruction set that the environment names."""
+    triple, machine = llvm.get_process_triple(), platform.machine().lower()
+    is_arm = machine in ("aarch64", "arm64")
+    baselines = {
+        "avx512": Target("avx512", triple, "x86-64-v4", "", 24),
+        "avx2": Target("avx2", triple, "x86-64-v3", "", 6),
+        "neon": Target("neon", triple if is_arm else "aarch64-unknown-linux-gnu", "generic", "+neon", 5),
+    }
+    if is_arm:
+        usable, features = ["neon"], "+neon"
+    else:
+        found = llvm.get_host_cpu_features()
+        needs = {"avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "avx2": ("avx2", "fma", "f16c", "bmi2")}
+        usable, features = [name for name, flags in needs.items() if all(map(found.get, flags))], found.flatten()
+    if not usable:
+        raise RuntimeError("this processor has neither AVX2 nor NEON")
+    if name := os.environ.get(OVERRIDE):
+        if name not in (*usable, "neon"):  # any host can compile for NEON
+            raise RuntimeError(f"{OVERRIDE} must be {' or '.join(usable)} on this processor, not {name!r}")
+        return baselines[name]
+    return Target(usable[0], triple, llvm.get_host_cpu_name(), features, baselines[usable[0]].num_accumulators)
+
+
+TARGET = detect()

@@ -1,0 +1,189 @@
+"""Each CPU kernel against its PyTorch twin, on shapes that fill no vector, panel, group or tile."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from radixlm.kernels import Kernels
+from radixlm.kernels.cpu import CpuKernels
+from radixlm.kernels.cpu.arguments import GROUP
+from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm, Rows
+from radixlm.plan import SharedPrefix
+from radixlm.runner.tables import create_tables
+
+CPU = torch.device("cpu")
+TWIN = Kernels(CPU, torch.float32)
+slow = pytest.mark.slow
+FORMATS = [torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=slow), "int8", "int4"]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def pack_with_twin(form, parts, bias=None, gate=None):
+    """The kernels, their matrix, and the twin's matrix of the weights that theirs really holds."""
+    is_quantized = isinstance(form, str)
+    kernels = CpuKernels(torch.float32, form if is_quantized else None, num_threads=3)
+    parts = [part.to(torch.float32 if is_quantized else form) for part in parts]
+    held = [kernels.embed(ints(range(len(part))), kernels.pack([part]), 1.0) for part in parts]
+    if not is_quantized:
+        assert all(torch.equal(a, b.float()) for a, b in zip(held, parts, strict=True))
+    return kernels, kernels.pack(parts, bias, gate), TWIN.pack(held, bias, gate)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("gate", [None, "silu", "gelu_tanh"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 75), (64, 128)])
+def test_linear(form, gate, outputs, inputs):
+    parts = list(torch.randn(2, outputs, inputs) / inputs**0.5)
+    kernels, matrix, twin = pack_with_twin(form, parts, torch.randn(2 * outputs), gate)
+    norm, x = Norm(torch.randn(inputs), 1e-5), torch.randn(80, inputs)
+    tolerance = 1e-3 if isinstance(form, str) else 2e-5  # quantized weights meet activations of 16 bits
+
+    whole = kernels.linear(x, matrix, norm)
+    torch.testing.assert_close(whole, TWIN.linear(x, twin, norm), atol=tolerance, rtol=tolerance)
+    for count in range(14):  # every height of tile
+        assert torch.equal(kernels.linear(x[3 : 3 + count], matrix, norm), whole[3 : 3 + count])
+
+    stream = torch.randn_like(whole)
+    expected = TWIN.linear(x, twin, add_to=stream.clone())
+    assert kernels.linear(x, matrix, add_to=stream) is stream
+    torch.testing.assert_close(stream, expected, atol=tolerance, rtol=tolerance)
+    capped = kernels.logits(x, matrix, norm, 1.5)
+    torch.testing.assert_close(capped, TWIN.logits(x, twin, norm, 1.5), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(("form", "bits", "error"), [("int8", 8.5, 0.006), ("int4", 4.5, 0.086)])
+def test_quantized_weights_are_small_and_close(form, bits, error):
+    weight = torch.randn(96, 8 * GROUP) * torch.logspace(-6, 3, 96)[:, None]
+    weight[5, :GROUP] = 0
+    _, matrix, twin = pack_with_twin(form, [weight])
+    assert 8 * matrix.weight.nbytes == bits * weight.numel()
+    assert ((twin.weight - weight).norm(dim=1) / weight.norm(dim=1)).mean() < error
+    assert not twin.weight[5, :GROUP].any()
+
+
+def test_a_matrix_larger_than_a_slice_of_packing():
+    parts = [torch.randn(size, 2100) / 50 for size in (170, 33, 90)]
+    kernels, matrix, twin = pack_with_twin(torch.bfloat16, parts)
+    x = torch.randn(3, 2100)
+    torch.testing.assert_close(kernels.linear(x, matrix), TWIN.linear(x, twin), atol=2e-5, rtol=0)
+
+
+def test_row_operations():
+    kernels, x, norm = CpuKernels(torch.float32), torch.randn(5, 41), Norm(torch.randn(41), 1e-3)
+    assert torch.equal(kernels.select(x, ints([4, 0, 4])), x[[4, 0, 4]])
+    torch.testing.assert_close(kernels.normalize(x, norm), TWIN.normalize(x, norm))
+    torch.testing.assert_close(kernels.normalize(x, norm, x * 2), TWIN.normalize(x, norm, x * 2))
+
+    tables = create_tables(3, 90_000, 1, 1, CPU)
+    tables.tokens.random_(1000)
+    tables.num_tokens[:], tables.num_prompt_tokens[:] = ints([7, 80_000, 30]), ints([4, 10, 30])
+    spans = (ints([0, 1, 2, 2]), ints([9, 79_999, 20, 20]), ints([0, 0, 0, 1]))
+    rows, expected = kernels.locate(tables, *spans), TWIN.locate(tables, *spans)
+    torch.testing.assert_close(vars(rows), vars(expected))
+    frequencies = Frequencies(torch.rand(4, 10), switch=28, scale=1.2)
+    torch.testing.assert_close(kernels.rotations(rows, frequencies), TWIN.rotations(rows, frequencies))
+
+
+class Cache:
+    """Three slots over a pool that starts as NaN. Slots 1 and 2 share the pages of 144 positions."""
+
+    def __init__(self, kernels, heads, page_size, norms=None):
+        self.kernels, self.heads, self.norms = kernels, heads, norms
+        width = 240 // page_size
+        self.pool = kernels.allocate_pool(1, 3 * width, page_size, heads)[0].fill_(torch.nan)
+        self.pages = torch.randperm(3 * width, generator=torch.Generator().manual_seed(1)).int().view(3, width)
+        self.pages[2, : 144 // page_size] = self.pages[1, : 144 // page_size]
+
+    def step(self, qkv, spans, shared=()):
+        """`qkv` is [slot, position, feature], and a span is (slot, start, length)."""
+        slots, starts, lengths = np.array(spans, np.int32).T
+        layout = Layout(slots, starts, lengths, lengths.cumsum(dtype=np.int32) - lengths, list(shared), None)
+        work = {name: torch.from_numpy(x) for name, x in self.kernels.schedule(layout, self.heads).items()}
+        positions = ints([start + i for _, start, length in spans for i in range(length)])
+        rows = Rows(ints(slots.repeat(lengths)), positions, positions, positions)
+        rotations = self.kernels.rotations(rows, Frequencies(torch.linspace(0.01, 1, self.heads.dim // 2)[None]))
+        qkv, kv = qkv[rows.slots, positions], KVView(self.pool, self.pages, work)
+        self.kernels.rotate_and_store(qkv, self.heads, self.norms, rotations, rows, kv)
+        return self.kernels.attend(qkv, self.heads, rows, kv)
+
+
+def random_qkv(heads):
+    qkv = torch.randn(3, 240, (heads.num_query + 2 * heads.num_kv) * heads.dim)
+    qkv[2, :144] = qkv[1, :144]
+    return qkv
+
+
+HEADS = [
+    Heads(9, 3, 64, 0.125),
+    Heads(2, 2, 6, 0.5, window=1),
+    Heads(14, 1, 40, 0.3, window=70, logit_cap=2.0),
+    Heads(100, 1, 136, 0.1),
+]
+
+
+@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize("page_size", [1, 3, 16])
+def test_attention(heads, page_size):
+    norms = (Norm(torch.randn(heads.dim), 1e-6), Norm(torch.randn(heads.dim), 1e-2)) if page_size == 3 else None
+    qkv, prompts = random_qkv(heads), [(0, 0, 5), (1, 0, 201)]
+    whole = Cache(CpuKernels(torch.float32, num_threads=1), heads, page_size, norms).step(qkv, prompts)
+    torch.testing.assert_close(whole, Cache(TWIN, heads, page_size, norms).step(qkv, prompts), atol=3e-5, rtol=0)
+
+    cache = Cache(CpuKernels(torch.float32, num_threads=3), heads, page_size, norms)
+    chunks = [cache.step(qkv, [(1, start, length)]) for start, length in ((0, 63), (63, 1), (64, 1), (65, 136))]
+    assert torch.equal(torch.cat(chunks), whole[5:])
+
+
+@pytest.mark.parametrize("heads", HEADS)
+def test_sharing_a_prefix_changes_no_bit(heads):
+    qkv, cache = random_qkv(heads), Cache(CpuKernels(torch.float32, num_threads=1), heads, 2)
+    cache.step(qkv, [(0, 0, 9), (1, 0, 210), (2, 144, 5)])
+    spans = [(1, 210, 1), (0, 9, 1), (2, 149, 1)] * 8
+    shared = [SharedPrefix(144, [index for index, span in enumerate(spans) if span[0]])]
+    assert torch.equal(cache.step(qkv, spans, shared), cache.step(qkv, spans))
+
+
+@slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_cache_holds_the_nearest_values(dtype):
+    heads, spans = HEADS[2], [(1, 0, 100)]
+    qkv, narrow, wide = (
+        random_qkv(heads),
+        Cache(CpuKernels(dtype), heads, 1),
+        Cache(CpuKernels(torch.float32), heads, 1),
+    )
+    torch.testing.assert_close(narrow.step(qkv, spans), wide.step(qkv, spans), atol=3 * torch.finfo(dtype).eps, rtol=0)
+    torch.testing.assert_close(narrow.pool, wide.pool.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("vocab_size", [5, 1003])
+@pytest.mark.parametrize(
+    "settings",
+    [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 0, 0.9, 0), (2, 3, 1, 0), (3, 1, 1, 0), (1, 0, 1, 0.3), (1.5, 40, 0.5, 0.01)],
+)
+def test_sampling_chooses_the_twins_tokens(vocab_size, settings):
+    logits, slots = (3 * torch.randn(64, vocab_size)).round(decimals=1) - 20, torch.randperm(64).int()  # with ties
+    tables = create_tables(64, 50, 1, 1, CPU)
+    tables.num_tokens.random_(50)
+    tables.seeds.random_(-(2**31), 2**31)
+    tables.sampling[:] = torch.tensor(settings)
+    twins = replace(tables, tokens=tables.tokens.clone(), num_tokens=tables.num_tokens.clone())
+    assert torch.equal(CpuKernels(torch.float32).sample(logits, slots, tables), TWIN.sample(logits, slots, twins))
+    torch.testing.assert_close(vars(tables), vars(twins))
+
+
+def test_sampling_survives_logits_that_are_not_finite():
+    logits, tables = torch.full((3, 40), torch.nan), create_tables(3, 4, 1, 1, CPU)
+    logits[1], logits[2] = -torch.inf, torch.inf
+    tables.sampling[:] = torch.tensor([1, 2, 0.5, 0])
+    assert all(0 <= token < 40 for token in CpuKernels(torch.float32).sample(logits, ints(range(3)), tables))
