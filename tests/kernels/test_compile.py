@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -47,8 +48,8 @@ def compile_all(capability, dtype):
     from radixlm.kernels.cuda import CudaKernels
     from radixlm.kernels.cuda.launcher import Gpu, Launcher
 
-    device = torch.device("meta")
-    launcher = Launcher(Gpu(capability, 100, SHARED_KIB[capability] << 10), device)
+    device, has_gluon = torch.device("meta"), capability == 90 and version("triton").startswith("3.6.")
+    launcher = Launcher(Gpu(capability, 100, SHARED_KIB[capability] << 10, has_gluon), device)
     wanted = launcher.collect(lambda: exercise(CudaKernels(device, dtype, launcher)))
     assert {"extend", "shared", "decode", "choose"} <= {key.name for key in wanted}
     for key, kernel in wanted.items():

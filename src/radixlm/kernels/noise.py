@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 
-def _mix(x: NDArray[Any]) -> NDArray[Any]:
-    """MurmurHash3's finaliser, a bijection on 32 bits."""
+def _mix(x: Any) -> Any:
+    """MurmurHash3's finaliser, a bijection on uint32."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    x ^= x >> 16
-    return x
+    return x ^ (x >> 16)
 
 
 def gumbel(seed: int, position: int, like: Tensor) -> Tensor:

@@ -28,12 +28,7 @@ NUM_COPY_THREADS = 8  # one thread cannot fill the bus to a GPU
 
 class SafetensorsFiles:
     def __init__(self, folder: Path) -> None:
-        if (folder / INDEX).is_file():
-            paths = sorted(
-                {folder / Path(name).name for name in read_json(folder / INDEX).get("weight_map", {}).values()}
-            )
-        else:
-            paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+        paths = _list_shards(folder)
         if not paths:
             raise StartupError(f"{folder} has no .safetensors weights; convert them, or use --load-format dummy")
         self._paths: dict[str, Path] = {}
@@ -74,10 +69,20 @@ def load_weights(model: Decoder, names: Names, kernels: Kernels, args: ServerArg
     if args.load_format == "dummy":
         _fill(model, names, kernels, RandomWeights(kernels.device))
         return
-    files = SafetensorsFiles(hub.fetch(args.model_path, ["model*.safetensors", INDEX], args))
+    folder = hub.fetch(args.model_path, ["model*.safetensors", INDEX], args)
+    if absent := [path.name for path in _list_shards(folder) if not path.exists()]:  # the index has other names
+        hub.fetch(args.model_path, absent, args)
+    files = SafetensorsFiles(folder)
     _fill(model, names, kernels, files)
     if unused := sorted(name for name in files.unread if not name.endswith(("inv_freq", "lm_head.weight"))):
         logger.warning("the config has no place for %d of the checkpoint's tensors, such as %r", len(unused), unused[0])
+
+
+def _list_shards(folder: Path) -> list[Path]:
+    if (folder / INDEX).is_file():
+        names = read_json(folder / INDEX).get("weight_map", {}).values()
+        return sorted({folder / Path(name).name for name in names})
+    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
 
 
 def _fill(model: Decoder, names: Names, kernels: Kernels, source: WeightSource) -> None:

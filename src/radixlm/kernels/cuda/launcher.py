@@ -120,7 +120,7 @@ class Launcher:
                 hints[(index,)] = [["tt.divisibility", 16]]
         target = GPUTarget("cuda", self.gpu.capability, 32)
         source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
-        return triton.compile(source, target, options)
+        return triton.compile(source, target, options | {"enable_fp_fusion": True})
 
     def _load(self, key: Specialization, compiled: Any) -> Function:
         formats = [PARAMETER_TYPES[kind][1] for kind in key.types if kind is not type(None)]
