@@ -1,13 +1,14 @@
 """Time candidate tiles for the CUDA kernels, beside cuBLAS and cuDNN. The rules in `tiling.py` come from this.
 
-    python benchmarks/tune.py [matmul] [attention]
+    python benchmarks/tune.py [--parts matmul,attention]
 
 A figure is microseconds per call, in a CUDA graph that chains many calls over more data than the L2 cache holds.
 """
 
+import argparse
+import contextlib
 import itertools
 import multiprocessing
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -21,110 +22,142 @@ from radixlm.kernels.operands import Heads, KVView, Layout, Matrix, Norm, Rows
 from radixlm.plan import SharedPrefix
 
 DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
-# Outputs, inputs and what is fused, for the matrices of Qwen3-0.6B and Llama-3.1-8B.
-MATRICES = [
-    *[(4096, 1024, "norm"), (1024, 2048, "add"), (6144, 1024, "gate"), (1024, 3072, "add"), (151936, 1024, "norm")],
-    *[(6144, 4096, "norm"), (4096, 4096, "add"), (28672, 4096, "gate"), (4096, 14336, "add"), (128256, 4096, "norm")],
+MODELS = [  # heads, hidden size, inner size, vocabulary
+    (Heads(16, 8, 128, 128**-0.5), 1024, 3072, 151936),  # Qwen3-0.6B
+    (Heads(32, 8, 128, 128**-0.5), 4096, 14336, 128256),  # Llama-3.1-8B
 ]
-GEOMETRIES = [Heads(16, 8, 128, 128**-0.5), Heads(32, 8, 128, 128**-0.5)]
-PENDING = []  # what the forked compilers work on
+ROW_COUNTS = (1, 16, 32, 64, 128, 192, 256, 384, 8192)
+WANTED, FITS = {}, {}  # by specialisation: its kernel, and whether that compiled and fits the GPU
+GRAPHS = []  # the latest, whose memory the next one reuses
 
 
 class Trial(CudaKernels):
     """Uses whichever tile it is handed."""
 
-    choice = None
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.choices = {}  # by a matrix's shape, or by the heads
 
     def tile_matmul(self, num_rows, matrix):
-        return self.choice
+        choice = self.choices.get(matrix.weight.shape, "current")
+        return super().tile_matmul(num_rows, matrix) if choice == "current" else choice
 
     def tile_attention(self, heads):
-        return self.choice
+        return self.choices.get(heads) or super().tile_attention(heads)
 
 
-def compile_pending(index):
+def compile_wanted(index):
+    key, kernel = list(WANTED.items())[index]
     try:
-        return LAUNCHER.compile(*PENDING[index]).metadata.shared
+        return LAUNCHER.compile(key, kernel).metadata.shared <= LAUNCHER.gpu.shared_bytes
     except Exception as error:
-        print("cannot compile", PENDING[index][0].constants, str(error)[-200:])
-        return float("inf")
+        print("cannot compile", key.constants, str(error)[-200:])
+        return False
 
 
 def time_graph(call, count):
     graph = torch.cuda.CUDAGraph()
     call(0)
-    graph.capture_begin()
+    graph.capture_begin(pool=GRAPHS[0].pool() if GRAPHS else None)
     for index in range(count):
         call(index)
     graph.capture_end()
-    times = []
-    for _ in range(4):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    GRAPHS[:] = [graph]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
+    for event in events:
         graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1000 / count)
-    return float(np.median(times))
+        event.record()
+    events[-1].synchronize()
+    return float(np.median([a.elapsed_time(b) for a, b in itertools.pairwise(events)])) * 1000 / count
 
 
-def measure(choices, bind, count, seen={}):  # noqa: B006
+def measure(subject, choices, bind, count):
     """(time, choice) for the choices that fit the GPU, best first. `bind()` makes the call for the current choice."""
-    calls, needs = {}, {}
-    for KERNELS.choice in choices:
-        calls[KERNELS.choice] = bind()
-        needs[KERNELS.choice] = LAUNCHER.collect(partial(calls[KERNELS.choice], 0))
-    PENDING[:] = {key: kernel for wanted in needs.values() for key, kernel in wanted.items() if key not in seen}.items()
-    if PENDING:
-        with multiprocessing.get_context("fork").Pool(min(len(PENDING), 15)) as pool:
-            seen.update(zip(dict(PENDING), pool.map(compile_pending, range(len(PENDING)), 1), strict=True))
     results = []
-    for KERNELS.choice, call in calls.items():
-        if all(seen[key] <= LAUNCHER.gpu.shared_bytes for key in needs[KERNELS.choice]):
-            results.append((time_graph(call, count), KERNELS.choice))
+    for choice in choices:
+        KERNELS.choices[subject] = choice
+        call = bind()
+        needs = LAUNCHER.collect(partial(call, 0))
+        if not FITS:  # the first pass only finds out what to compile
+            WANTED.update(needs)
+            results.append((0.0, choice))
+        elif all(FITS.get(key, True) for key in needs):
+            results.append((time_graph(call, count), choice))
     return sorted(results, key=lambda result: result[0])
 
 
-def matmul_tiles(num_rows, form):
+def matmul_tiles(num_rows, height, width):
     if num_rows == 1:
         shapes = itertools.product((2, 4, 8, 16), (256, 512, 1024, 2048), (2, 4, 8))
-        tiles = [MatmulTile(1, n, k, warps, 1, 0, True) for n, k, warps in shapes if 512 <= n * k / warps <= 2048]
-        return [*tiles, *matmul_tiles(16, form)]
+        tiles = [MatmulTile(1, n, k, warps, 1, 0) for n, k, warps in shapes if 512 <= n * k / warps <= 2048]
+        return tiles
     tiles = []
-    for m in {min(max(num_rows // parts, 16), 128) for parts in (1, 2, 4)}:
-        for n, k, stages in itertools.product((16, 32, 64, 128, 256), (64, 128, 256), (3, 4, 6)):
-            fits = 32 << 10 <= (m + n) * k * 2 * stages <= 200 << 10
-            if fits and m / 2 <= n <= 8 * m and (num_rows <= 512 or n >= 128):
-                warps = 8 if m * n >= 128 * 128 else 2 if n == 16 else 4
-                fusing = (True, False) if form != "add" and m == num_rows <= 32 else (False,)
-                tiles += [MatmulTile(m, n, k, warps, stages, 0, fuses) for fuses in fusing]
+    for m, n, k, stages, splits in itertools.product(*[(16, 32, 64, 128, 256)] * 2, (64, 128, 256), (3, 5), (1, 4)):
+        num_programs = -(-num_rows // m) * height // n * splits
+        if num_rows > 512:
+            wanted = m == 128 and n >= 128 and k == 64 and splits == 1
+        else:
+            wanted = num_rows / 8 <= m <= min(num_rows, 128) and m / 2 <= n <= 8 * m and num_programs >= 64
+            wanted &= splits == 1 or (num_programs <= 512 and n >= 32 and m * n <= 8192 and m >= num_rows / 2)
+        stages -= (m + n) * k * 2 * stages > 200 << 10
+        if wanted and 30 << 10 <= (m + n) * k * 2 * stages <= 200 << 10 and width % (k * splits) == 0:
+            warps = 8 if m * n >= 128 * 128 else 2 if m * n <= 256 else 4
+            tiles.append(MatmulTile(m, n, k, warps, stages, 0, splits))
     return tiles
 
 
-def tune_matmul():
-    for height, width, form in MATRICES:
-        weights = torch.randn(-(-150_000_000 // (2 * height * width)), height, width, dtype=DTYPE, device=DEVICE) * 0.02
-        matrices = [Matrix(weight, None, "silu" if form == "gate" else None) for weight in weights]
-        norm = None if form == "add" else Norm(torch.ones(width, device=DEVICE), 1e-6)
-        for num_rows in (1, 16, 32, 64, 128, 256, 512, 8192)[: 6 if height > 100_000 else None]:
-            x = torch.randn(num_rows, width, dtype=DTYPE, device=DEVICE)
-            add_to = x.new_zeros(num_rows, height) if form == "add" else None
-
-            def call(index, x=x, matrices=matrices, norm=norm, add_to=add_to):
-                KERNELS.linear(x, matrices[index % len(matrices)], norm, add_to)
-
-            count = max(len(matrices), 2 if height * num_rows > 4_000_000 or height > 100_000 else 8)
-            run = partial(measure, bind=lambda call=call: call, count=count)
-            results = run(matmul_tiles(num_rows, form))
-            if num_rows <= 256:
-                results += run([tile._replace(prefetch=size) for _, tile in results[:3] for size in (1024, 4096)])
-            results.sort()
-            best = "  ".join(f"{time:.1f} {','.join(str(int(v)) for v in tile)}" for time, tile in results[:6])
-            print(f"{height}x{width} {form} rows {num_rows}: cuBLAS {run([None])[0][0]:.1f} | {best}", flush=True)
+def random_matrix(height, width, gate=None):
+    return Matrix(torch.randn(height, width, dtype=DTYPE, device=DEVICE) * 0.02, None, gate)
 
 
-def bind_attention(heads, spans, shared):
+def tune_matrix(shape, num_rows, call, count):
+    """Try tiles for one of the matrices that `call` uses, and keep the best."""
+
+    def run(tiles):
+        return measure(shape, tiles, lambda: call, count)
+
+    (current,), (cublas,) = run([KERNELS.choices.get(shape, "current")]), run([None])
+    results = run(matmul_tiles(num_rows, *shape))
+    if num_rows <= 256:
+        results += run([tile._replace(prefetch=size) for _, tile in results[:5] for size in (256, 1024, 4096)])
+    results.sort(key=lambda result: result[0])
+    KERNELS.choices[shape] = min([current, cublas, *results], key=lambda result: result[0])[1]
+    best = "  ".join(f"{time:.1f} {','.join(str(int(v)) for v in tile)}" for time, tile in results[:10])
+    print(f"rows {num_rows} {shape}: current {current[0]:.1f} cuBLAS {cublas[0]:.1f} | {best}", flush=True)
+
+
+def tune_matmul(heads, hidden, inner, vocabulary):
+    """Kernels overlap with their neighbours, so each matrix is tuned inside a whole layer, which is what is timed."""
+    shapes = [((heads.num_query + 2 * heads.num_kv) * heads.dim, hidden), (hidden, heads.num_query * heads.dim)]
+    shapes += [(2 * inner, hidden), (hidden, inner)]
+    num_layers = -(-200_000_000 // (6 * inner * hidden))
+    layers = [
+        list(map(random_matrix, *zip(*shapes, strict=True), (None, None, "silu", None))) for _ in range(num_layers)
+    ]
+    head, norm = random_matrix(vocabulary, hidden), Norm(torch.ones(hidden, device=DEVICE), 1e-6)
+    for num_rows in ROW_COUNTS:
+        KERNELS.choices.clear()
+        spans = [(min(16384 // num_rows, 400), 1)] * num_rows if num_rows <= 512 else [(0, 512)] * (num_rows // 512)
+        bind_views, rows = make_cache(heads, spans, [])
+        views, x = bind_views(), torch.randn(num_rows, hidden, dtype=DTYPE, device=DEVICE)
+        rotations = torch.rand(num_rows, heads.dim, device=DEVICE)
+
+        def layer(index, rows=rows, views=views, x=x, rotations=rotations):
+            (to_qkv, out, gate_up, down), view = layers[index % num_layers], views[index % len(views)]
+            qkv = KERNELS.linear(x, to_qkv, norm)
+            KERNELS.rotate_and_store(qkv, heads, None, rotations, rows, view)
+            KERNELS.linear(KERNELS.attend(qkv, heads, rows, view), out, add_to=x)
+            KERNELS.linear(KERNELS.linear(x, gate_up, norm), down, add_to=x)
+
+        count = max(num_layers, 3) if num_rows <= 512 else 1
+        for index in (2, 3, 0, 1):
+            tune_matrix(shapes[index], num_rows, layer, count)
+        if num_rows <= 256:
+            tune_matrix((vocabulary, hidden), num_rows, lambda _, x=x: KERNELS.logits(x, head, norm, None), 1)
+
+
+def make_cache(heads, spans, shared):
+    """A function that gives some layers' views for the current tiling, and the rows of `spans`."""
     starts, lengths = np.array(spans, np.int32).T
     width = int((starts + lengths).max()) // 16 + 1
     pages = torch.arange(len(spans) * width, dtype=torch.int32, device=DEVICE).view(-1, width)
@@ -136,61 +169,89 @@ def bind_attention(heads, spans, shared):
     layout = Layout(slots, starts, lengths, lengths.cumsum(dtype=np.int32) - lengths, shared, None, padded)
     positions = np.concatenate([np.arange(start, start + length, dtype=np.int32) for start, length in spans])
     rows = Rows(torch.tensor(slots.repeat(lengths), device=DEVICE), None, torch.tensor(positions, device=DEVICE), None)
-    qkv = torch.randn(len(positions), (heads.num_query + 2 * heads.num_kv) * heads.dim, dtype=DTYPE, device=DEVICE)
+
+    def bind_views():
+        work = {name: torch.tensor(items, device=DEVICE) for name, items in KERNELS.schedule(layout, heads).items()}
+        return [KVView(pool, pages, work) for pool in pools]
+
+    return bind_views, rows
+
+
+def bind_attention(heads, spans, shared):
+    bind_views, rows = make_cache(heads, spans, shared)
+    qkv = torch.randn(len(rows.slots), (heads.num_query + 2 * heads.num_kv) * heads.dim, dtype=DTYPE, device=DEVICE)
 
     def bind():
-        work = {name: torch.tensor(items, device=DEVICE) for name, items in KERNELS.schedule(layout, heads).items()}
-        return lambda index: KERNELS.attend(qkv, heads, rows, KVView(pools[index % len(pools)], pages, work))
+        views = bind_views()
+        return lambda index: KERNELS.attend(qkv, heads, rows, views[index % len(views)])
 
-    return bind, max(len(pools), 6)
+    return bind, max(len(bind_views()), 6)
 
 
-def tune_attention():
+def tune_attention(heads):
     rng = np.random.default_rng(0)
-    for heads in GEOMETRIES:
-        base = CudaKernels.tile_attention(KERNELS, heads)
-        wide = [Tile(*t) for t in [(128, 64, 8, 3), (128, 128, 8, 2), (128, 128, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3)]]
-        narrow = [Tile(16, *t) for t in itertools.product((32, 64, 128), (2, 4), (2, 3, 4))]
-        extends = [base, *(replace(base, extend=tile, is_pipelined=False) for tile in wide)]
-        decodes = [replace(base, decode=tile, num_decode_items=n) for tile in narrow for n in (16, 33, 66, 132)]
-        shares = [replace(base, shared=tile, num_shared_items=n) for tile in wide for n in (16, 33)]
-        groups = [SharedPrefix(4096, list(range(first, 256, 4))) for first in range(4)]
-        for name, spans, shared, choices in [
-            ("2 prompts of 4096", [(0, 4096)] * 2, [], extends),
-            ("8 prompts of 1024", [(0, 1024)] * 8, [], extends),
-            ("64 x 64 after 4096", [(4096, 64)] * 64, [], extends),
-            ("1 at 400", [(400, 1)], [], decodes),
-            ("1 at 30000", [(30000, 1)], [], decodes),
-            ("8 at 1500", [(1500, 1)] * 8, [], decodes),
-            ("32 at 1152", [(1152, 1)] * 32, [], decodes),
-            ("64 mixed", [(n, 1) for n in rng.integers(800, 1800, 64)], [], decodes),
-            ("200 mixed", [(n, 1) for n in rng.integers(300, 1300, 200)], [], decodes),
-            ("256 sharing 4096", [(4224, 1)] * 256, groups, shares),
-            ("256 sharing 4096", [(4224, 1)] * 256, groups, decodes),
-        ]:
-            results = measure(choices, *bind_attention(heads, spans, shared))
-            print(f"{heads.num_query} heads, {name}: current {next(t for t, c in results if c == base):.1f}", end=" |")
-            for time, choice in results[:8]:
-                changes = {k: v for k, v in vars(choice).items() if v != getattr(base, k)}
-                print(
-                    f" {time:.1f}",
-                    *(tuple(vars(v).values()) if isinstance(v, Tile) else v for v in changes.values()),
-                    end=";",
-                )
-            print(flush=True)
+    base = CudaKernels.tile_attention(KERNELS, heads)
+    wide = [Tile(*t) for t in [(128, 64, 8, 3), (128, 128, 8, 2), (128, 128, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3)]]
+    narrow = [Tile(16, *t) for t in itertools.product((32, 64, 128), (2, 4), (2, 3, 4))]
+    extends = [base, *(replace(base, extend=tile, is_pipelined=False) for tile in wide)]
+    decodes = [
+        replace(base, decode=tile, light_decode=tile, num_decode_items=n) for tile in narrow for n in (16, 33, 66, 132)
+    ]
+    shares = [replace(base, shared=tile, num_shared_items=n) for tile in wide for n in (16, 33)]
+    groups = [SharedPrefix(4096, list(range(first, 256, 4))) for first in range(4)]
+    for name, spans, shared, choices in [
+        ("2 prompts of 4096", [(0, 4096)] * 2, [], extends),
+        ("8 prompts of 1024", [(0, 1024)] * 8, [], extends),
+        ("64 x 64 after 4096", [(4096, 64)] * 64, [], extends),
+        ("1 at 400", [(400, 1)], [], decodes),
+        ("1 at 30000", [(30000, 1)], [], decodes),
+        ("8 at 1500", [(1500, 1)] * 8, [], decodes),
+        ("32 at 1152", [(1152, 1)] * 32, [], decodes),
+        ("64 mixed", [(n, 1) for n in rng.integers(800, 1800, 64)], [], decodes),
+        ("200 mixed", [(n, 1) for n in rng.integers(300, 1300, 200)], [], decodes),
+        ("256 sharing 4096", [(4224, 1)] * 256, groups, shares),
+        ("256 sharing 4096", [(4224, 1)] * 256, groups, decodes),
+    ]:
+        results = measure(heads, choices, *bind_attention(heads, spans, shared))
+        print(f"{heads.num_query} heads, {name}: current {next(t for t, c in results if c == base):.1f}", end=" |")
+        for time, choice in results[:8]:
+            changes = {k: v for k, v in vars(choice).items() if v != getattr(base, k)}
+            print(
+                f" {time:.1f}",
+                *(tuple(vars(v).values()) if isinstance(v, Tile) else v for v in changes.values()),
+                end=";",
+            )
+        print(flush=True)
 
-        q, k, v = (
-            torch.randn(2, 4096, count, 128, dtype=DTYPE, device=DEVICE).transpose(1, 2)
-            for count in (heads.num_query, heads.num_kv, heads.num_kv)
-        )
-        attend = partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
-            print(f"{heads.num_query} heads, 2 prompts of 4096: cuDNN {time_graph(lambda _, f=attend: f(), 6):.1f}")
+    q, k, v = (
+        torch.randn(2, 4096, count, 128, dtype=DTYPE, device=DEVICE).transpose(1, 2)
+        for count in (heads.num_query, heads.num_kv, heads.num_kv)
+    )
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        ((time, _),) = measure(heads, [None], lambda: lambda _: attend(), 6)
+    print(f"{heads.num_query} heads, 2 prompts of 4096: cuDNN {time:.1f}")
+
+
+def tune(parts):
+    for heads, *sizes in MODELS:
+        if "matmul" in parts:
+            tune_matmul(heads, *sizes)
+        if "attention" in parts:
+            tune_attention(heads)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--parts", default="matmul,attention")
+    parser.add_argument("--compile-only", action="store_true")
+    args = parser.parse_args()
     LAUNCHER = Launcher(Gpu.of(DEVICE), DEVICE)
     KERNELS = Trial(DEVICE, DTYPE, LAUNCHER)
     with torch.cuda.stream(torch.cuda.Stream()):
-        for part in sys.argv[1:] or ["matmul", "attention"]:
-            {"matmul": tune_matmul, "attention": tune_attention}[part]()
+        with contextlib.redirect_stdout(None):
+            tune(args.parts)
+        with multiprocessing.get_context("fork").Pool() as pool:
+            FITS.update(zip(WANTED, pool.map(compile_wanted, range(len(WANTED)), 1), strict=True))
+        if not args.compile_only:
+            tune(args.parts)

@@ -17,7 +17,7 @@ def make_triton():
     from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
 
     class Interpreter(Launcher):
-        def __call__(self, kernel, grid, *args, overlap=True, **constants):
+        def __call__(self, kernel, grid, *args, overlap=True, carveout=100, **constants):
             assert all(arg.data_ptr() % 16 == 0 for arg in args if isinstance(arg, torch.Tensor))
             assert all(arg % 16 == 0 for arg in args if isinstance(arg, Aligned))
             kernel[grid](*(int(arg) if isinstance(arg, Aligned) else arg for arg in args), **constants, OVERLAP=False)

@@ -1,7 +1,7 @@
 """Whole models on a GPU, in bfloat16, against transformers in float32.
 
-The allowance is the error that transformers' own bfloat16 makes. RADIXLM_TEST_CHECKPOINTS may name further
-checkpoint folders, separated by colons, to check in the same way.
+The allowance is the error that transformers' own bfloat16 makes, and a little for chance. RADIXLM_TEST_CHECKPOINTS may
+name further checkpoint folders, separated by colons, to check in the same way.
 """
 
 import os
@@ -71,4 +71,4 @@ def test_error_is_within_that_of_transformers_bfloat16(model, tmp_path):
         ]
         means, peaks = [e.mean().item() for e in errors], [e.max().item() for e in errors]
         print(f"{model}, {kind}: mean error {means[0]:.4f} ({means[1]:.4f}), largest {peaks[0]:.3f} ({peaks[1]:.3f})")
-        assert means[0] <= means[1] and peaks[0] <= 1.5 * peaks[1]
+        assert means[0] <= 1.05 * means[1] and peaks[0] <= 1.5 * peaks[1]

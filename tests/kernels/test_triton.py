@@ -67,7 +67,7 @@ def test_normalize(kernels, adds):
 
 
 SHAPES = [(96, 1280), (70, 60)] + ([(4096, 1024), (1024, 3072), (14336, 4096), (4096, 14336)] if HAS_GPU else [])
-ROW_COUNTS = [1, 2, 13, 32, 50, 128, 200, 512, 3000] if HAS_GPU else [1, 5, 40, 130]
+ROW_COUNTS = [1, 2, 13, 32, 50, 128, 150, 200, 350, 512, 3000] if HAS_GPU else [1, 5, 40, 130]
 
 
 @pytest.mark.parametrize("form", ["normed", "added", "silu", "gelu_tanh", "logits"])
@@ -88,6 +88,12 @@ def test_linear(kernels, form):
             else:
                 expected, actual = TWIN.linear(x.float(), theirs, norm), kernels.linear(x, ours, norm)
             assert_close(actual, expected, dtype)
+
+
+def test_no_rows(kernels):
+    """A chunk in the middle of a prompt leaves none for the last layer's feed-forward network."""
+    matrix = kernels.pack([normal(64, 128)] * 2, gate="silu")
+    assert kernels.linear(normal(0, 128, dtype=kernels.dtype), matrix, random_norm(128)).shape == (0, 64)
 
 
 def check_attention(kernels, heads, page_size, spans, shared=(), padding=0, num_spare_pages=0):

@@ -15,6 +15,11 @@ Ints = NDArray[np.int32]
 Activation = Literal["silu", "gelu_tanh"]
 
 
+def size_class(num_rows: int) -> int:
+    """Rounds up. Kernels may be specialised by the class of a number of rows, and by nothing finer."""
+    return -(-num_rows // 64) * 64 if 128 < num_rows < 512 else 1 << (num_rows - 1).bit_length()
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A linear map. With `gate`, its outputs are two halves a and b, and it yields gate(a) * b."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from radixlm.kernels.operands import Layout
+from radixlm.kernels.operands import Layout, size_class
 from radixlm.plan import Admission, Plan, SharedPrefix, Span
 from radixlm.runner.runner import Runner
 from radixlm.types import LogprobQuery, Request, Sampling, Stopping
@@ -54,5 +54,4 @@ def _sharings(count: int, context: int) -> list[list[SharedPrefix]]:
 
 
 def _size_classes(largest: int) -> list[int]:
-    """Kernels may be specialised by a row count's next power of two, and by nothing finer."""
-    return [min(1 << bits, largest) for bits in range((largest - 1).bit_length() + 1)]
+    return sorted({min(size_class(count), largest) for count in range(1, largest + 1)})

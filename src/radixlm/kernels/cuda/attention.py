@@ -11,7 +11,7 @@ query heads that use it. Scores are in base 2. `schedule.py` makes the work list
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.common import prefetch, release_next, tanh, wait_for_inputs
+from radixlm.kernels.cuda.common import is_last, prefetch, release_next, tanh, wait_for_inputs
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # the best score before any key; finite, so that a fully masked block gives no NaN
@@ -178,7 +178,6 @@ def _merge(
     for done in range(0, count, BLOCK_P):
         p = done + tl.arange(0, BLOCK_P)[:, None, None]
         index, inside = (first + p * HEADS + g).to(tl.int64), (p < count) & (g < GROUP)
-        # Other programs wrote these, so they must not come from this multiprocessor's own cache.
         mass = tl.load(masses + index, inside, other=float("-inf"), cache_modifier=".cg")
         part = tl.load(parts + index * DIM + d, inside & (d < DIM), other=0.0, cache_modifier=".cg")
         new_best = tl.maximum(best, tl.max(mass, 0, keep_dims=True))
@@ -233,12 +232,10 @@ def decode(
 
     index = (first_part + num_shared_parts + part) * HEADS + first_head + g
     _store_part(parts, masses, index, acc, best, total, g < GROUP, DIM)
-    tl.debug_barrier()  # all threads have stored before one of them announces it
-    if num_parts > 1:
-        arrivals = counters + counter * KV_HEADS + kv_head
-        if tl.atomic_add(arrivals, 1, sem="acq_rel") < num_parts - 1:
-            return
-        tl.store(arrivals, 0)
+    if num_parts == 1:
+        tl.debug_barrier()  # threads read what others have stored
+    elif not is_last(counters + counter * KV_HEADS + kv_head, num_parts):
+        return
     _merge(
         parts, masses, out, first_part * HEADS + first_head, num_shared_parts + num_parts, HEADS, GROUP, DIM, BLOCK_D
     )

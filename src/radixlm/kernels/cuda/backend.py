@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from radixlm.kernels.cuda import attention, matmul, rowwise, sampling
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
 from radixlm.kernels.cuda.schedule import MAX_SHARED_PARTS, schedule
-from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, tile_attention, tile_matmul
-from radixlm.kernels.operands import Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
+from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, choose_carveout, tile_attention, tile_matmul
+from radixlm.kernels.operands import Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables, size_class
 from radixlm.kernels.reference import Kernels, soft_cap
 
 SCAN_BLOCK = 2048
@@ -26,7 +27,7 @@ class CudaKernels(Kernels):
         super().__init__(device, dtype)
         self._launch = launcher or Launcher(Gpu.of(device), device)
         self._gpu = self._launch.gpu
-        # One for each key head of each row that `decode` cuts into parts. It leaves them at zero.
+        # For `is_last`: one for each result that several programs share. They are zero between kernels.
         self._counters = torch.zeros(1 << 14, dtype=torch.int32, device=device)
 
     def prepare(self, rehearse: Callable[[], None]) -> None:
@@ -41,7 +42,7 @@ class CudaKernels(Kernels):
     def tile_matmul(self, num_rows: int, matrix: Matrix) -> MatmulTile | None:
         if self.dtype.itemsize != 2:
             return None
-        return tile_matmul(self._gpu, next_power_of_2(num_rows), *matrix.weight.shape, matrix.gate is not None)
+        return tile_matmul(self._gpu, size_class(num_rows), *matrix.weight.shape, matrix.gate is not None)
 
     def locate(self, tables: Tables, slots: Tensor, starts: Tensor, offsets: Tensor) -> Rows:
         token_ids, positions, horizons = (torch.empty_like(slots) for _ in range(3))
@@ -78,6 +79,7 @@ class CudaKernels(Kernels):
         self._launch(
             rowwise.normalize, (num_rows, 1), x, norm.weight, out, float(norm.eps),
             WIDTH=width, ADD=add_to is not None, BLOCK=block, num_warps=min(max(block // 512, 2), 16),
+            carveout=choose_carveout(num_rows),
         )  # fmt: skip
         return out
 
@@ -112,7 +114,7 @@ class CudaKernels(Kernels):
             rowwise.rotate_and_store, grid, qkv, *gains, rotations, rows.slots, rows.positions, kv.pages,
             *kv.pool.unbind(), eps, kv.pages.stride(0),
             HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=kv.pool.shape[3],
-            BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(heads.dim // 2),
+            BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(heads.dim // 2), carveout=choose_carveout(qkv.shape[0]),
         )  # fmt: skip
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView) -> Tensor:
@@ -126,10 +128,11 @@ class CudaKernels(Kernels):
                 HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
                 CAP=heads.logit_cap, WINDOW=heads.window, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
                 BLOCK_D=max(next_power_of_2(heads.dim), 16), num_warps=tile.num_warps, num_stages=tile.num_stages,
+                carveout=choose_carveout(qkv.shape[0]),
             )  # fmt: skip
 
         tiles = work.get("tiles")
-        if tiles is not None and tiling.is_pipelined and 128 % keys.shape[2] == 0:
+        if tiles is not None and tiling.is_pipelined and keys.shape[2] % 16 == 0:
             from radixlm.kernels.cuda.hopper import pipelined_extend
 
             num_items = tiles.shape[0] * heads.num_kv
@@ -137,7 +140,7 @@ class CudaKernels(Kernels):
                 pipelined_extend, (min(num_items, self._gpu.num_multiprocessors), 1),
                 qkv, keys, values, kv.pages, rows.slots, rows.positions, tiles, out, num_items, kv.pages.stride(0),
                 HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
-                BLOCK_N=128, maxnreg=168,
+                MODE=int(tiling.is_pipelined) - 1, maxnreg=168,
             )  # fmt: skip
         elif tiles is not None:
             launch(attention.extend, tiling.extend, tiles.shape[0], rows.positions, tiles, out)
@@ -148,17 +151,8 @@ class CudaKernels(Kernels):
             masses = parts.new_empty(num_parts, heads.num_query)
             if members is not None:
                 launch(attention.shared, tiling.shared, work["shared"].shape[0], work["shared"], members, parts, masses)
-            launch(
-                attention.decode,
-                tiling.decode,
-                items.shape[0],
-                rows.positions,
-                items,
-                parts,
-                masses,
-                self._counters,
-                out,
-            )
+            tile = tiling.decode if members is None and qkv.shape[0] > 1 else tiling.light_decode
+            launch(attention.decode, tile, items.shape[0], rows.positions, items, parts, masses, self._counters, out)
         return out
 
     def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
@@ -177,20 +171,25 @@ class CudaKernels(Kernels):
     def _fused_linear(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None, tile: MatmulTile, dtype: torch.dtype
     ) -> Tensor:
-        # `matmul` rounds x * gain before the division by the rms, which could overflow in float16.
-        if norm and not (tile.fuses_norm and (tile.block_m == 1 or self.dtype == torch.bfloat16)):
+        if norm and tile.block_m > 1:  # inside `matmul`, a norm would break the pipeline of loads
             x, norm = self.normalize(x, norm), None
         num_rows, (height, num_inputs) = x.shape[0], matrix.weight.shape
         num_outputs = height // 2 if matrix.gate else height
         out = x.new_empty(num_rows, num_outputs, dtype=dtype) if add_to is None else add_to
-        self._launch(
-            matmul.matvec if tile.block_m == 1 else matmul.matmul,
-            (ceil_div(num_rows, tile.block_m) * ceil_div(height, tile.block_n), 1),
-            x, matrix.weight, matrix.bias, norm.weight if norm else None, out, float(norm.eps) if norm else 0.0,
-            num_rows, Aligned(num_outputs), Aligned(num_inputs),
+        num_programs = ceil_div(num_rows, tile.block_m) * ceil_div(height, tile.block_n) * tile.num_splits
+        launch = partial(
+            self._launch, matmul.matvec if tile.block_m == 1 else matmul.matmul, (num_programs, 1),
+            x, matrix.weight, matrix.bias, out, num_rows, Aligned(num_outputs), Aligned(num_inputs), tile.prefetch,
             GATE=matrix.gate, ADD=add_to is not None, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
-            PREFETCH=tile.prefetch, num_warps=tile.num_warps, num_stages=tile.num_stages,
+            num_warps=tile.num_warps, num_stages=tile.num_stages, carveout=choose_carveout(num_rows),
         )  # fmt: skip
+        if tile.block_m == 1:
+            launch(*((norm.weight, float(norm.eps)) if norm else (None, 0.0)))
+        elif tile.num_splits == 1:
+            launch(None, None, SPLITS=1)
+        else:
+            partials = x.new_empty(num_programs, tile.block_m, tile.block_n, dtype=torch.float32)
+            launch(partials, self._counters, SPLITS=tile.num_splits)
         return out
 
 

@@ -45,6 +45,18 @@ def prefetch(pointers, wanted, num_bytes, OVERLAP: tl.constexpr):
 
 
 @triton.jit
+def is_last(counter, count):
+    """Whether the other `count` - 1 programs have been here. The last one resets the counter for the next kernel.
+
+    It may then read what the others stored, past its own multiprocessor's cache: `cache_modifier=".cg"`.
+    """
+    tl.debug_barrier()  # all threads have stored before one of them announces it
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
 def tanh(x):
     return 2 * tl.sigmoid(2 * x) - 1
 

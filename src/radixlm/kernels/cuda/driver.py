@@ -35,14 +35,15 @@ def _check(status: int) -> None:
 class Function:
     """One kernel in the calling thread's CUDA context. Launch it from one thread at a time."""
 
-    def __init__(self, cubin: bytes, name: str, num_threads: int, shared_bytes: int, formats: Sequence[str]) -> None:
+    def __init__(
+        self, cubin: bytes, name: str, num_threads: int, shared_bytes: int, carveout: int, formats: Sequence[str]
+    ) -> None:
         """`formats` has a `struct` format of 8 bytes for each parameter."""
         driver, module, self._handle = _driver(), c_void_p(), c_void_p()
         _check(driver.cuModuleLoadData(byref(module), cubin))
         _check(driver.cuModuleGetFunction(byref(self._handle), module, name.encode()))
         _check(driver.cuFuncSetAttribute(self._handle, MAX_DYNAMIC_SHARED_BYTES, c_int(shared_bytes)))
-        # Kernels can share a multiprocessor only if they divide its memory between cache and shared memory alike.
-        _check(driver.cuFuncSetAttribute(self._handle, SHARED_MEMORY_CARVEOUT, c_int(100)))
+        _check(driver.cuFuncSetAttribute(self._handle, SHARED_MEMORY_CARVEOUT, c_int(carveout)))
         self._launch = driver.cuLaunchKernelEx
         self._block = (num_threads, 1, 1, shared_bytes)
         self._config = ctypes.create_string_buffer(LAUNCH_CONFIG.size)

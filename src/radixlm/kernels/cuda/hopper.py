@@ -15,6 +15,7 @@ from radixlm.kernels.cuda.attention import LOG2_E, LOWEST
 from radixlm.kernels.cuda.common import release_next, wait_for_inputs
 
 ROWS = gl.constexpr(64)  # of one reader
+BLOCK_N = gl.constexpr(128)
 STAGES = gl.constexpr(2)
 
 
@@ -24,8 +25,14 @@ def _product_layout(width):
 
 
 @gluon.constexpr_function
-def _copy_layout(dim):
+def _row_layout(dim):
     return gl.BlockedLayout([1, 8], [256 // dim, dim // 8], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def _run_layout(dim):
+    """Of a block as [run, row of the run, dim]. A run's rows lie together in one page."""
+    return gl.BlockedLayout([1, dim // 8, 8], [256 // dim, 1, dim // 8], [4, 1, 1], [2, 1, 0])
 
 
 @gluon.jit
@@ -42,55 +49,80 @@ def _item(turn):
 
 
 @gluon.jit
-def _describe(tiles, positions, turn, KV_HEADS: gl.constexpr, GROUP: gl.constexpr):
-    item = _item(turn)
+def _describe(tiles, positions, turn, num_items, KV_HEADS: gl.constexpr):
+    """Called a turn ahead, so that nobody waits for these loads. Past the last item it repeats that one."""
+    item = gl.minimum(_item(turn), num_items - 1)
     tile = tiles + 3 * (item // KV_HEADS)
-    first_row, length, first_pair = gl.load(tile), gl.load(tile + 1), gl.load(tile + 2)
-    start = gl.load(positions + first_row)
-    end = start + gl.minimum((first_pair + 2 * ROWS - 1) // GROUP + 1, length)
-    return item % KV_HEADS, first_row, length, first_pair, start, end
+    first_row = gl.load(tile)
+    return item % KV_HEADS, first_row, gl.load(tile + 1), gl.load(tile + 2), gl.load(positions + first_row)
 
 
 @gluon.jit
-def _fill(buffers, ready, free, count, source, at, inside):
-    """Copy the `count`th block of keys or values."""
+def _find_end(start, length, first_pair, GROUP: gl.constexpr):
+    return start + gl.minimum((first_pair + 2 * ROWS - 1) // GROUP + 1, length)
+
+
+@gluon.jit
+def _locate(table, first, end, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr):
+    """Where in the pool each run of the block at `first` begins, in rows. A thread copies from one run only."""
+    n = first + gl.arange(0, BLOCK_N * 8 // DIM, gl.SliceLayout(1, gl.SliceLayout(2, _run_layout(DIM)))) * (DIM // 8)
+    n = n.to(gl.uint32)
+    return gl.load(table + n // PAGE, n < end, other=0) * (KV_HEADS * PAGE) + n % PAGE
+
+
+@gluon.jit
+def _fill(buffers, ready, free, count, source, runs, num_rows):
+    """Copy the `count`th block of keys or values. With `num_rows`, the rest of it is zero."""
+    DIM: gl.constexpr = buffers.shape[2]
+    RUNS: gl.constexpr = _run_layout(DIM)
+    BLOCK: gl.constexpr = gl.BlockedLayout([DIM // 8, 8], [256 // DIM, DIM // 8], [4, 1], [1, 0])
+    row = gl.arange(0, DIM // 8, gl.SliceLayout(0, gl.SliceLayout(2, RUNS)))[None, :, None]
+    d = gl.arange(0, DIM, gl.SliceLayout(0, gl.SliceLayout(1, RUNS)))[None, :][:, None, :]
+    at = gl.reshape(source + runs.to(gl.int64)[:, None][:, :, None] * DIM + (row * DIM + d), (BLOCK_N, DIM))
+    at = gl.max_contiguous(gl.multiple_of(gl.convert_layout(at, BLOCK, assert_trivial=True), (16, 16)), (1, 8))
+    inside = None if num_rows is None else gl.arange(0, BLOCK_N, gl.SliceLayout(1, BLOCK))[:, None] < num_rows
     stage = count % STAGES
     mbarrier.wait(free.index(stage), (count // STAGES + 1) % 2)
-    async_copy.async_copy_global_to_shared(buffers.index(stage), source + at, inside)
+    async_copy.async_copy_global_to_shared(buffers.index(stage), at, inside)
     async_copy.mbarrier_arrive(ready.index(stage), increment_count=False)
 
 
 @gluon.jit
 def _copy(
     memory, qkv, keys, values, pages, slots, positions, tiles, num_items, pages_stride,
-    HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, BLOCK_N: gl.constexpr,
+    HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr,
 ):  # fmt: skip
-    q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free = memory
+    """In the order of use: a block's keys come before the previous block's values."""
+    q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free, _ = memory
     GROUP: gl.constexpr = HEADS // KV_HEADS
-    LAYOUT: gl.constexpr = _copy_layout(DIM)
-    d = gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))[None, :]
-    within = gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT))
-    count = 0
+    LAYOUT: gl.constexpr = _row_layout(DIM)
+    count, following = 0, _describe(tiles, positions, 0, num_items, KV_HEADS)
     for turn in range(_count_turns(num_items)):
-        kv_head, first_row, length, first_pair, _, end = _describe(tiles, positions, turn, KV_HEADS, GROUP)
+        kv_head, first_row, length, first_pair, start = following
+        following = _describe(tiles, positions, turn + 1, num_items, KV_HEADS)
         table = pages + gl.load(slots + first_row).to(gl.int64) * pages_stride
-        num_blocks = gl.cdiv(end, BLOCK_N)
-        for done in range(num_blocks):
-            first = (num_blocks - 1 - done) * BLOCK_N
-            inside = within < end - first
-            page = gl.load(table + first // PAGE + within // PAGE, inside, other=0)
-            at = (page.to(gl.int64) * (KV_HEADS * PAGE * DIM) + within % PAGE * DIM)[:, None] + d
-            _fill(k_buffers, k_ready, k_free, count, keys + kv_head * PAGE * DIM, at, inside[:, None])
-            if done == 0:  # after the first keys, whose buffer is free sooner
-                for reader in gl.static_range(2):
-                    pair = (first_pair + reader * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
-                    head = (first_row + pair // GROUP) * (HEADS + 2 * KV_HEADS) + kv_head * GROUP + pair % GROUP
-                    mbarrier.wait(q_free.index(reader), (turn + 1) % 2)
-                    source = qkv + head.to(gl.int64) * DIM + d
-                    async_copy.async_copy_global_to_shared(q_buffers.index(reader), source, pair < length * GROUP)
-                    async_copy.mbarrier_arrive(q_ready.index(reader), increment_count=False)
-            _fill(v_buffers, v_ready, v_free, count, values + kv_head * PAGE * DIM, at, inside[:, None])
-            count += 1
+        head_keys, head_values = keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM
+        end = _find_end(start, length, first_pair, GROUP)
+        last = (end - 1) // BLOCK_N * BLOCK_N
+        runs = _locate(table, last, end, KV_HEADS, DIM, PAGE)
+        next_runs = _locate(table, last - BLOCK_N, end, KV_HEADS, DIM, PAGE)
+        _fill(k_buffers, k_ready, k_free, count, head_keys, runs, end - last)
+        for reader in gl.static_range(2):
+            pair = (first_pair + reader * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
+            head = (first_row + pair // GROUP) * (HEADS + 2 * KV_HEADS) + kv_head * GROUP + pair % GROUP
+            source = qkv + head.to(gl.int64) * DIM + gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))[None, :]
+            mbarrier.wait(q_free.index(reader), (turn + 1) % 2)
+            async_copy.async_copy_global_to_shared(q_buffers.index(reader), source, pair < length * GROUP)
+            async_copy.mbarrier_arrive(q_ready.index(reader), increment_count=False)
+        for first in range(last, -1, -BLOCK_N):
+            later_runs = _locate(table, first - 2 * BLOCK_N, end, KV_HEADS, DIM, PAGE)
+            if first > 0:
+                _fill(k_buffers, k_ready, k_free, count + 1, head_keys, next_runs, None)
+            if first == last:
+                _fill(v_buffers, v_ready, v_free, count, head_values, runs, end - last)
+            else:
+                _fill(v_buffers, v_ready, v_free, count, head_values, runs, None)
+            count, runs, next_runs = count + 1, next_runs, later_runs
 
 
 @gluon.jit
@@ -112,67 +144,94 @@ def _softmax(scores, best, total, visible, FACTOR: gl.constexpr):
 
 
 @gluon.jit
-def _as_operand(weights, acc, dtype: gl.constexpr):
-    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, acc.type.layout, 2))
+def _pack(weights, dtype: gl.constexpr):
+    """Two to a register. The compiler would take 16-bit values apart and together again at each turn of a loop."""
+    low, high = gl.split(gl.reshape(weights, (ROWS, BLOCK_N // 2, 2)))
+    CODE: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(CODE, "=r,r,r", [low, high], gl.uint32, is_pure=True, pack=1)
 
 
 @gluon.jit
-def _advance(memory, q, acc, weights, best, total, count, visible, FACTOR: gl.constexpr):
+def _as_operand(packed, acc, dtype: gl.constexpr):
+    weights = gl.reshape(gl.join(packed.to(gl.uint16), (packed >> 16).to(gl.uint16)), (ROWS, BLOCK_N))
+    layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
+    return gl.convert_layout(weights.to(dtype, bitcast=True), layout, assert_trivial=True)
+
+
+@gluon.jit
+def _scale(acc, factors):
+    return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout))[:, None]
+
+
+@gluon.jit
+def _advance(memory, q, state, count, turn, visible, FACTOR: gl.constexpr, READER: gl.constexpr, MODE: gl.constexpr):
     """Score block `count`, and add the values of the block before it."""
-    _, _, _, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free = memory
-    blank = gl.zeros(weights.shape, gl.float32, _product_layout(weights.shape[1]))
-    scores = warpgroup_mma(q, _take(k_buffers, k_ready, count).permute((1, 0)), blank, use_acc=False, is_async=True)
-    acc = warpgroup_mma(weights, _take(v_buffers, v_ready, count - 1), acc, is_async=True)
+    _, _, _, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free, batons = memory
+    acc, weights, decay, best, total = state
+    operand = _as_operand(weights, acc, q.dtype)
+    if not MODE & 2:
+        acc = _scale(acc, decay)
+    blank = gl.zeros((ROWS, BLOCK_N), gl.float32, _product_layout(BLOCK_N))
+    k = _take(k_buffers, k_ready, count)
+    if MODE & 1:
+        mbarrier.wait(batons.index(READER), (count - turn + READER) % 2)
+    scores = warpgroup_mma(q, k.permute((1, 0)), blank, use_acc=False, is_async=True)
+    if MODE & 2:
+        acc = _scale(acc, decay)
+    acc = warpgroup_mma(operand, _take(v_buffers, v_ready, count - 1), acc, is_async=True)
+    if MODE & 1:
+        mbarrier.arrive(batons.index(1 - READER))
     scores = warpgroup_mma_wait(1, deps=(scores,))
     mbarrier.arrive(k_free.index(count % STAGES))
-    new_weights, decay, best, total = _softmax(scores, best, total, visible, FACTOR)
+    weights, decay, best, total = _softmax(scores, best, total, visible, FACTOR)
     # This wait has already been satisfied. Its branch stops the assembler from moving the next one before the softmax.
     _take(v_buffers, v_ready, count - 1)
-    acc, _ = warpgroup_mma_wait(0, deps=(acc, weights))
+    acc, _ = warpgroup_mma_wait(0, deps=(acc, operand))
     mbarrier.arrive(v_free.index((count - 1) % STAGES))
-    acc *= gl.convert_layout(decay, gl.SliceLayout(1, acc.type.layout))[:, None]
-    return acc, _as_operand(new_weights, acc, q.dtype), best, total
+    return acc, _pack(weights, q.dtype), decay, best, total
 
 
 @gluon.jit
 def _read(
     memory, positions, tiles, out, num_items, READER: gl.constexpr,
-    HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, SCALE: gl.constexpr, BLOCK_N: gl.constexpr,
+    HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, SCALE: gl.constexpr, MODE: gl.constexpr,
 ):  # fmt: skip
-    q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free = memory
+    q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free, _ = memory
     GROUP: gl.constexpr = HEADS // KV_HEADS
     FACTOR: gl.constexpr = SCALE * LOG2_E
     SCORES: gl.constexpr = _product_layout(BLOCK_N)
-    RESULT: gl.constexpr = _product_layout(DIM)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
-    STORE: gl.constexpr = _copy_layout(DIM)
-    q, count = q_buffers.index(READER), 0
+    STORE: gl.constexpr = _row_layout(DIM)
+    q, count, following = q_buffers.index(READER), 0, _describe(tiles, positions, 0, num_items, KV_HEADS)
     for turn in range(_count_turns(num_items)):
-        kv_head, first_row, length, first_pair, start, end = _describe(tiles, positions, turn, KV_HEADS, GROUP)
+        kv_head, first_row, length, first_pair, start = following
+        num_blocks = gl.cdiv(_find_end(start, length, first_pair, GROUP), BLOCK_N)
         first_pair += READER * ROWS
         position = start + (first_pair + gl.arange(0, ROWS, BY_ROW)) // GROUP
-        num_blocks = gl.cdiv(end, BLOCK_N)
         num_open = gl.minimum((start + first_pair // GROUP + 1) // BLOCK_N, num_blocks - 1)
 
         mbarrier.wait(q_ready.index(READER), turn % 2)
         blank = gl.zeros((ROWS, BLOCK_N), gl.float32, SCORES)
         scores = warpgroup_mma(q, _take(k_buffers, k_ready, count).permute((1, 0)), blank, use_acc=False)
         mbarrier.arrive(k_free.index(count % STAGES))
+        following = _describe(tiles, positions, turn + 1, num_items, KV_HEADS)
         best, total = gl.full((ROWS,), LOWEST, gl.float32, BY_ROW), gl.zeros((ROWS,), gl.float32, BY_ROW)
-        weights, _, best, total = _softmax(scores, best, total, position - (num_blocks - 1) * BLOCK_N, FACTOR)
-        acc = gl.zeros((ROWS, DIM), gl.float32, RESULT)
-        weights = _as_operand(weights, acc, q.dtype)
+        weights, decay, best, total = _softmax(scores, best, total, position - (num_blocks - 1) * BLOCK_N, FACTOR)
+        state = (gl.zeros((ROWS, DIM), gl.float32, _product_layout(DIM)), _pack(weights, q.dtype), decay, best, total)
         for done in range(1, num_blocks - num_open):
             visible = position - (num_blocks - 1 - done) * BLOCK_N
-            acc, weights, best, total = _advance(memory, q, acc, weights, best, total, count + done, visible, FACTOR)
+            state = _advance(memory, q, state, count + done, turn, visible, FACTOR, READER, MODE)
         for done in range(num_blocks - num_open, num_blocks):
-            acc, weights, best, total = _advance(memory, q, acc, weights, best, total, count + done, None, FACTOR)
+            state = _advance(memory, q, state, count + done, turn, None, FACTOR, READER, MODE)
         count += num_blocks
         mbarrier.arrive(q_free.index(READER))
-        acc = warpgroup_mma(weights, _take(v_buffers, v_ready, count - 1), acc)
+        acc, weights, decay, _best, total = state
+        acc = warpgroup_mma(
+            _as_operand(weights, acc, q.dtype), _take(v_buffers, v_ready, count - 1), _scale(acc, decay)
+        )
         mbarrier.arrive(v_free.index((count - 1) % STAGES))
 
-        acc *= gl.convert_layout(1 / total, gl.SliceLayout(1, RESULT))[:, None]
+        acc = _scale(acc, 1 / total)
         pair = (first_pair + gl.arange(0, ROWS, gl.SliceLayout(1, STORE)))[:, None]
         head = (first_row + pair // GROUP) * HEADS + kv_head * GROUP + pair % GROUP
         target = out + head.to(gl.int64) * DIM + gl.arange(0, DIM, gl.SliceLayout(0, STORE))[None, :]
@@ -194,22 +253,25 @@ def _allocate(dtype: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, DI
 def pipelined_extend(
     qkv, keys, values, pages, slots, positions, tiles, out, num_items, pages_stride,
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, SCALE: gl.constexpr,
-    BLOCK_N: gl.constexpr, OVERLAP: gl.constexpr,
+    MODE: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
-    """DIM is 64 or 128, and PAGE divides BLOCK_N."""
+    """DIM is 64 or 128, and 16 divides PAGE."""
     release_next(OVERLAP)
     dtype: gl.constexpr = qkv.dtype.element_ty
     q_buffers, q_ready, q_free = _allocate(dtype, 2, ROWS, DIM, 1)
     k_buffers, k_ready, k_free = _allocate(dtype, STAGES, BLOCK_N, DIM, 2)
     v_buffers, v_ready, v_free = _allocate(dtype, STAGES, BLOCK_N, DIM, 2)
-    memory = (q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free)
+    batons = gl.allocate_shared_memory(gl.int64, (2, 1), mbarrier.MBarrierLayout())
+    mbarrier.init(batons.index(0), count=1)
+    mbarrier.init(batons.index(1), count=1)
+    memory = (q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free, batons)
     wait_for_inputs(OVERLAP)
     gl.warp_specialize(
         [
-            (_read, (memory, positions, tiles, out, num_items, 0, HEADS, KV_HEADS, DIM, SCALE, BLOCK_N)),
-            (_read, (memory, positions, tiles, out, num_items, 1, HEADS, KV_HEADS, DIM, SCALE, BLOCK_N)),
+            (_read, (memory, positions, tiles, out, num_items, 0, HEADS, KV_HEADS, DIM, SCALE, MODE)),
+            (_read, (memory, positions, tiles, out, num_items, 1, HEADS, KV_HEADS, DIM, SCALE, MODE)),
             (_copy, (memory, qkv, keys, values, pages, slots, positions, tiles, num_items, pages_stride,
-                     HEADS, KV_HEADS, DIM, PAGE, BLOCK_N)),
+                     HEADS, KV_HEADS, DIM, PAGE)),
         ],
         [4, 4],
         [216, 72],

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -60,7 +60,7 @@ class Gpu:
 class Specialization(NamedTuple):
     name: str
     types: tuple[object, ...]
-    constants: tuple[tuple[str, Hashable], ...]  # with the compiler's options
+    constants: tuple[tuple[str, Any], ...]  # with the compiler's options, and the driver's `carveout`
 
 
 class Launcher:
@@ -79,6 +79,8 @@ class Launcher:
         key = Specialization(kernel.__name__, types, tuple(constants.items()))
         if self._wanted is not None:
             self._wanted[key] = kernel
+            return
+        if 0 in grid:  # no rows: the driver would refuse it
             return
         function = self._functions.get(key)
         if function is None:
@@ -109,6 +111,7 @@ class Launcher:
     def compile(self, key: Specialization, kernel: Any) -> Any:
         """Needs no GPU."""
         constants: dict[str, Any] = dict(key.constants, OVERLAP=self._can_overlap)
+        constants.pop("carveout", None)
         options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
         signature = dict.fromkeys(kernel.arg_names, "constexpr")
         hints = {}
@@ -124,6 +127,7 @@ class Launcher:
 
     def _load(self, key: Specialization, compiled: Any) -> Function:
         formats = [PARAMETER_TYPES[kind][1] for kind in key.types if kind is not type(None)]
-        facts = compiled.metadata
-        self._functions[key] = Function(compiled.kernel, facts.name, 32 * facts.num_warps, facts.shared, formats)
-        return self._functions[key]
+        facts, carveout = compiled.metadata, dict(key.constants).get("carveout", 100)
+        function = Function(compiled.kernel, facts.name, 32 * facts.num_warps, facts.shared, carveout, formats)
+        self._functions[key] = function
+        return function

@@ -1,13 +1,12 @@
-"""x @ weight.T with the norm before it and the bias, gate and residual after it, in one kernel.
+"""x @ weight.T with the bias, gate and residual after it, in one kernel.
 
 A gated matrix is read with its two halves interleaved, so that each pair of outputs meets in one thread.
-The norm's gain scales x, and its 1 / rms, which is known only after the last block, scales the result.
 """
 
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.common import gated, prefetch, release_next, wait_for_inputs
+from radixlm.kernels.cuda.common import gated, is_last, prefetch, release_next, wait_for_inputs
 
 
 @triton.jit
@@ -25,9 +24,8 @@ def _finish(
     y, bias, out, block, m, num_rows, num_outputs, GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_N: tl.constexpr
 ):  # fmt: skip
     if bias is not None:
-        y += tl.load(bias + _weight_rows(block, tl.arange(0, BLOCK_N), num_outputs, GATE, BLOCK_N)).to(tl.float32)[
-            None, :
-        ]
+        rows = _weight_rows(block, tl.arange(0, BLOCK_N), num_outputs, GATE, BLOCK_N)
+        y += tl.load(bias + rows).to(tl.float32)[None, :]
     if GATE is not None:
         a, b = tl.split(tl.reshape(y, (y.shape[0], BLOCK_N // 2, 2)))
         y = gated(a, b, GATE)
@@ -41,21 +39,24 @@ def _finish(
 
 @triton.jit
 def matvec(
-    x, weight, bias, gain, out, eps, num_rows, num_outputs, num_inputs,
+    x, weight, bias, out, num_rows, num_outputs, num_inputs, num_prefetched, gain, eps,
     GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """One row. Each block of weights is in registers before it is needed, the first even before x exists."""
+    """One row. Each block of weights is in registers before it is needed, the first even before x exists.
+
+    A norm's gain scales x, and its 1 / rms, which is known only after the last block, scales the result.
+    """
     release_next(OVERLAP)
     block, k = tl.program_id(0), tl.arange(0, BLOCK_K)[None, :]
     w_at = weight + _weight_rows(block, tl.arange(0, BLOCK_N), num_outputs, GATE, BLOCK_N)[:, None] * num_inputs + k
     w = tl.load(w_at, k < num_inputs, other=0.0, eviction_policy="evict_first")
     if gain is not None:
         g = tl.load(gain + k, k < num_inputs, other=0.0)
-    if PREFETCH:
+    if num_prefetched:
         lane = tl.arange(0, 256)
         rest = weight + _weight_rows(block, lane, num_outputs, GATE, BLOCK_N) * num_inputs + BLOCK_K
-        prefetch(rest, lane < BLOCK_N, 2 * tl.maximum(tl.minimum(num_inputs - BLOCK_K, PREFETCH), 0), OVERLAP)
+        prefetch(rest, lane < BLOCK_N, 2 * tl.maximum(tl.minimum(num_inputs - BLOCK_K, num_prefetched), 0), OVERLAP)
     wait_for_inputs(OVERLAP)
 
     products = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
@@ -78,40 +79,43 @@ def matvec(
 
 @triton.jit
 def matmul(
-    x, weight, bias, gain, out, eps, num_rows, num_outputs, num_inputs,
+    x, weight, bias, out, num_rows, num_outputs, num_inputs, num_prefetched, partials, counters,
     GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Any number of rows. BLOCK_K divides `num_inputs`."""
+    """Any number of rows. BLOCK_K * SPLITS divides `num_inputs`.
+
+    With SPLITS above 1, that many programs share a tile's inputs, and the last to finish adds up their `partials`.
+    """
     release_next(OVERLAP)
     # Programs that run together cover a band of rows, so that both operands stay in the L2 cache.
     BAND: tl.constexpr = 16
+    tile, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
     num_blocks = tl.cdiv(num_outputs * (1 if GATE is None else 2), BLOCK_N)
-    band, within = tl.program_id(0) // (BAND * num_blocks), tl.program_id(0) % (BAND * num_blocks)
+    band, within = tile // (BAND * num_blocks), tile % (BAND * num_blocks)
     height = tl.minimum(tl.cdiv(num_rows, BLOCK_M) - band * BAND, BAND)
     block, m = within // height, (band * BAND + within % height) * BLOCK_M + tl.arange(0, BLOCK_M)
-    if PREFETCH:
+    share = num_inputs // (SPLITS * BLOCK_K) * BLOCK_K
+    if num_prefetched:
         lane = tl.arange(0, 256)
-        rows = weight + _weight_rows(block, lane, num_outputs, GATE, BLOCK_N) * num_inputs
-        prefetch(rows, (lane < BLOCK_N) & (within % height == 0), 2 * tl.minimum(num_inputs, PREFETCH), OVERLAP)
-    k = tl.arange(0, BLOCK_K)
-    w_at = (
-        weight
-        + _weight_rows(block, tl.arange(0, BLOCK_N), num_outputs, GATE, BLOCK_N)[None, :] * num_inputs
-        + k[:, None]
-    )
+        rows = weight + _weight_rows(block, lane, num_outputs, GATE, BLOCK_N) * num_inputs + split * share
+        prefetch(rows, (lane < BLOCK_N) & (within % height == 0), 2 * tl.minimum(share, num_prefetched), OVERLAP)
+    k = split * share + tl.arange(0, BLOCK_K)
+    w_rows = _weight_rows(block, tl.arange(0, BLOCK_N), num_outputs, GATE, BLOCK_N)
+    w_at = weight + w_rows[None, :] * num_inputs + k[:, None]
     x_at = x + m.to(tl.int64)[:, None] * num_inputs + k[None, :]
     wait_for_inputs(OVERLAP)
 
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-    for first in range(0, num_inputs, BLOCK_K):
-        v = tl.load(x_at + first, (m < num_rows)[:, None], other=0.0)
-        if gain is not None:
-            wide = v.to(tl.float32)
-            squares += wide * wide
-            v = (wide * tl.load(gain + first + k)[None, :]).to(v.dtype)
-        y = tl.dot(v, tl.load(w_at + first), y)
-    if gain is not None:
-        y *= tl.rsqrt(tl.sum(squares, 1) / num_inputs + eps)[:, None]
+    for first in range(0, share, BLOCK_K):
+        y = tl.dot(tl.load(x_at + first, (m < num_rows)[:, None], other=0.0), tl.load(w_at + first), y)
+    if SPLITS > 1:
+        SIZE: tl.constexpr = BLOCK_M * BLOCK_N
+        partials += tile * SPLITS * SIZE + tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        tl.store(partials + split * SIZE, y)
+        if not is_last(counters + tile, SPLITS):
+            return
+        y = tl.load(partials, cache_modifier=".cg")
+        for other in tl.static_range(1, SPLITS):
+            y += tl.load(partials + other * SIZE, cache_modifier=".cg")
     _finish(y, bias, out, block, m, num_rows, num_outputs, GATE, ADD, BLOCK_N)

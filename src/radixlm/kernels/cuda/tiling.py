@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from radixlm.kernels.cuda.common import next_power_of_2
+from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
 from radixlm.kernels.operands import Heads
 
@@ -24,6 +24,7 @@ class AttentionTiling:
     extend: Tile
     shared: Tile
     decode: Tile
+    light_decode: Tile  # takes less memory: for a lone row, and for the short contexts after a shared prefix
     num_decode_items: int  # how many items fill the GPU; each runs once for every key head
     num_shared_items: int
     min_part_tokens: int
@@ -37,7 +38,7 @@ class MatmulTile(NamedTuple):
     num_warps: int
     num_stages: int
     prefetch: int  # weights of each row to ask for before the input is ready
-    fuses_norm: bool
+    num_splits: int = 1  # programs that share a tile's inputs
 
 
 @cache
@@ -62,8 +63,9 @@ def tile_attention(gpu: Gpu, heads: Heads, itemsize: int) -> AttentionTiling:
     return AttentionTiling(
         extend=fit(wide, 16),
         shared=fit(wide, 16),
-        decode=fit(Tile(group, 64 if has_tensor_cores else 32, 4, 3), group),
-        num_decode_items=max(4 * gpu.num_multiprocessors // heads.num_kv, 1),
+        decode=fit(Tile(group, 64 if has_tensor_cores else 32, 4, 4), group),
+        light_decode=fit(Tile(group, 32, 2 if group * row_bytes <= 4096 else 4, 4), group),
+        num_decode_items=max(2 * gpu.num_multiprocessors // heads.num_kv, 1),
         num_shared_items=max(gpu.num_multiprocessors // heads.num_kv, 1),
         min_part_tokens=64,
         is_pipelined=gpu.has_gluon
@@ -73,14 +75,46 @@ def tile_attention(gpu: Gpu, heads: Heads, itemsize: int) -> AttentionTiling:
     )
 
 
+def choose_carveout(num_rows: int) -> int:
+    """The percentage of a multiprocessor's memory to use as shared memory.
+
+    The kernels of a step agree on it so that they can overlap. `matvec` needs the rest, the cache, for loads in flight.
+    """
+    return 50 if num_rows == 1 else 100
+
+
 @cache
-def tile_matmul(gpu: Gpu, num_rows: int, num_outputs: int, num_inputs: int, is_gated: bool) -> MatmulTile | None:
-    """For a 16-bit matrix, and a number of rows that is a power of two. None leaves it to cuBLAS."""
-    if num_outputs % (32 if is_gated else 16) or num_inputs % 64:
+def tile_matmul(gpu: Gpu, num_rows: int, height: int, width: int, is_gated: bool) -> MatmulTile | None:
+    """For a 16-bit matrix, and a `size_class` of rows. None leaves it to cuBLAS."""
+    if height % (32 if is_gated else 16) or width % 64:
         return None
     if num_rows == 1:
-        return MatmulTile(1, 4, 1024, 4, 1, 0, True)
-    block_k = min(num_inputs & -num_inputs, 256)
-    if num_rows <= 16 and gpu.capability >= 90:
-        return MatmulTile(16, 32, block_k, 4, 4, 1024, True)
-    return None
+        return _tile_matvec(height, width, is_gated)
+    if gpu.capability != 90:  # without overlapped launches and this much shared memory, there is nothing to gain
+        return None
+
+    block_m, block_n, num_programs = _fill_one_wave(gpu, num_rows, height)
+    # Where arithmetic is the limit cuBLAS is the faster, by less than a separate gate would cost.
+    is_heavy = num_rows > 512 or (num_rows > 128 and (width >= 4096 or num_programs > gpu.num_multiprocessors))
+    if is_heavy and not (is_gated and (num_rows % 128 == 0)):
+        return None
+    block_k = min(64 if block_m * block_n >= 128 * 128 else 128 if block_m + block_n > 64 else 256, width & -width)
+    stage_bytes = 2 * (block_m + block_n) * block_k
+    splits = 4 if 4 * num_programs <= gpu.num_multiprocessors and width % (4 * block_k) == 0 else 1
+    prefetch = 0 if num_rows > 256 else 1024 if height <= width else 256
+    num_warps = 8 if block_m * block_n >= 128 * 128 else 4
+    return MatmulTile(block_m, block_n, block_k, num_warps, min((200 << 10) // stage_bytes, 5), prefetch, splits)
+
+
+def _tile_matvec(height: int, width: int, is_gated: bool) -> MatmulTile:
+    if height > width:
+        return MatmulTile(1, 2, 512, 2, 1, 1024 if is_gated else 256)
+    return MatmulTile(1, 8, 512, 8, 1, 256) if width >= 4096 else MatmulTile(1, 4, 2048, 8, 1, 256)
+
+
+def _fill_one_wave(gpu: Gpu, num_rows: int, height: int) -> tuple[int, int, int]:
+    """The smallest tile of which the GPU runs all at once, or else the largest; and how many it takes."""
+    shapes = [(max(num_rows, 16), n) for n in (32, 64, 128)] if num_rows <= 64 else [(64, 32), (64, 64), (64, 128)]
+    shapes += [(128, n) for n in (128, 256) if n <= num_rows]
+    tilings = [(m, n, ceil_div(num_rows, m) * ceil_div(height, n)) for m, n in shapes]
+    return next((tiling for tiling in tilings if tiling[2] <= gpu.num_multiprocessors), tilings[-1])
