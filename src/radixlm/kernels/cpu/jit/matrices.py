@@ -13,11 +13,10 @@ from radixlm.kernels.cpu.jit.language import (
     soft_cap,
     store,
 )
-from radixlm.kernels.cpu.jit.tiles import LINE, accumulate, load_weights, skip_groups, stage_group, staged_words
+from radixlm.kernels.cpu.jit.tiles import accumulate, load_weights, skip_groups, stage_group, staged_words
 
 GELU_TANH = GATES["gelu_tanh"]
 GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # 2 sqrt(2 / pi), and that times 0.044715
-PREFETCH_GROUPS = 2
 
 
 def embed(a: Embed, row: int, scratch: Pointer) -> None:
@@ -43,7 +42,7 @@ def stage(a: Stage, row: int, scratch: Pointer) -> None:
 
 
 def multiply(a: Multiply, task: int, sums: Pointer) -> None:
-    """One panel times a few tiles of rows. A thread's next task is usually the next panel, so that is prefetched."""
+    """One panel times a few tiles of rows. The bias, the gate, the cap and the residual are applied on the way out."""
     index = task % a.num_panels
     panel = skip_groups(a.panels, index * a.num_groups)
     first_row = task // a.num_panels * TILES_PER_TASK * a.tile_rows
@@ -52,11 +51,8 @@ def multiply(a: Multiply, task: int, sums: Pointer) -> None:
         row = first_row + tile * a.tile_rows
         num_rows = min(a.num_rows - row, a.tile_rows)
         x = a.staged + row * a.num_groups * staged_words(panel)
-        # A lone tile waits for memory and streams it. Several share the next panel, so that the bus is never idle.
-        distance = PREFETCH_GROUPS if num_tiles == 1 else a.num_groups + tile * a.num_groups // num_tiles
-        pace = (LINE + num_tiles - 1) // num_tiles
         fill(sums, 0.0, num_rows * PANEL)
-        accumulate(sums, x, num_rows, a.tile_rows, panel, a.num_groups, skip_groups(panel, distance), pace)
+        accumulate(sums, x, num_rows, a.tile_rows, panel, a.num_groups)
 
         for i in range(num_rows):
             low, high = load(sums + i * PANEL, LANES), load(sums + i * PANEL + LANES, LANES)

@@ -27,6 +27,8 @@ from radixlm.kernels.cpu.jit.language import INT, NOTHING, VECTOR, Operand, Poin
 from radixlm.kernels.cpu.target import TARGET
 
 LINE = 64  # bytes in a cache line
+# How far ahead to prefetch. A tile that does little but read is best left to the processor's own prefetcher.
+NEAR_BYTES, FAR_BYTES = 512, 12288
 PAIRS, BYTE_PAIRS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 2 * LANES)  # two inputs for each of 16 outputs
 SCALE_WORD, OFFSET_WORD = GROUP // 2, GROUP // 2 + 1
 LARGEST_SHORT = 32767
@@ -78,7 +80,7 @@ def load_weights(e: Emitter, group: Operand, index: ir.Value, half: ir.Value) ->
     return b.fmul(b.sitofp(integers, FLOATS), _load_scales(e, group.address, half))
 
 
-@primitive(NOTHING, PointerType, PointerType, INT, INT, PointerType, INT, PointerType, INT)
+@primitive(NOTHING, PointerType, PointerType, INT, INT, PointerType, INT)
 def accumulate(
     e: Emitter,
     sums: Operand,
@@ -87,15 +89,12 @@ def accumulate(
     group_rows: ir.Value,
     panel: Operand,
     num_groups: ir.Value,
-    ahead: Operand,
-    pace: ir.Value,
 ) -> None:
     """sums[row, output] += x[row] . panel[output], for at most `TARGET.tile_rows` rows.
 
-    Each group of `x` has room for `group_rows` rows. For every line of the panel that it reads, the tile prefetches
-    at `ahead` and moves that on by `pace` bytes.
+    Each group of `x` has room for `group_rows` rows.
     """
-    operands = (sums.address, x.address, group_rows, panel.address, num_groups, ahead.address, pace)
+    operands = (sums.address, x.address, group_rows, panel.address, num_groups)
     done = e.b.append_basic_block()
     switch = e.b.switch(num_rows, done)
     for count in range(1, TARGET.tile_rows + 1):
@@ -125,8 +124,7 @@ class Tile:
 
     def __init__(self, e: Emitter, element: Element, num_rows: int, halves: Sequence[int], *operands: ir.Value) -> None:
         self.e, self.element, self.rows, self.halves = e, element, range(num_rows), halves
-        sums, self.x, self.group_rows, self.panel, self.num_groups, ahead, self.pace = operands
-        self.ahead = e.variable(ahead)
+        sums, self.x, self.group_rows, self.panel, self.num_groups = operands
         self.row_bytes = 4 * count_staged_words(element)
         self.places = {(row, half): e.at(sums, row * PANEL + half * LANES, 4) for row in self.rows for half in halves}
 
@@ -145,7 +143,7 @@ class Tile:
     def _float_group(self, sums: dict[tuple[int, int], ir.Value], x: ir.Value, group: ir.Value) -> None:
         e = self.e
         with e.loop(GROUP) as index:
-            self._prefetch(PANEL * BITS[self.element] // 8)
+            self._prefetch(group, index, PANEL * BITS[self.element] // 8)
             weights = {half: _load_floats(e, group, self.element, index, I64(half)) for half in self.halves}
             for row in self.rows:
                 value = e.splat(e.load(e.at(e.at(x, index, 4), row, self.row_bytes), F32))
@@ -158,11 +156,11 @@ class Tile:
         def word(row: int, index: ir.Value, kind: ir.Type) -> ir.Value:
             return e.splat(e.load(e.at(e.at(x, index, 4), row, self.row_bytes), kind))
 
-        self._prefetch(LINE)  # the scales
+        self._prefetch(group, I64(0), LINE)  # the scales
         exact = {key: e.variable(word(key[0], I64(OFFSET_WORD), I32) if is_int4 else constant(INTS, 0)) for key in sums}
         run = 4 if is_int4 else 1  # pairs that share their bytes
         with e.loop(GROUP // 2 // run) as index:
-            self._prefetch(2 * run * PANEL * BITS[self.element] // 8)
+            self._prefetch(e.at(group, LINE), index, 2 * run * PANEL * BITS[self.element] // 8)
             for pair in (b.add(b.mul(index, I64(run)), I64(i)) for i in range(run)):
                 weights = {half: _load_pairs(e, group, self.element, pair, I64(half)) for half in self.halves}
                 for row in self.rows:
@@ -175,11 +173,12 @@ class Tile:
             scale = b.fmul(word(row, I64(SCALE_WORD), F32), scales[half])
             e.store(place, e.fma(b.sitofp(b.load(exact[row, half]), FLOATS), scale, e.load(place, FLOATS)))
 
-    def _prefetch(self, num_bytes: int) -> None:
-        for _ in range(num_bytes // LINE if 0 in self.halves else 0):
-            ahead = self.e.b.load(self.ahead)
-            self.e.prefetch(ahead)
-            self.e.b.store(self.e.at(ahead, self.pace), self.ahead)
+    def _prefetch(self, start: ir.Value, index: ir.Value, num_bytes: int) -> None:
+        """Ask for what lies well past the `index`th run of `num_bytes`; a thread's next panel follows in memory."""
+        is_streaming = len(self.rows) == 1 and self.element != "int4"
+        distance = NEAR_BYTES if is_streaming else FAR_BYTES
+        for line in range(0, num_bytes if 0 in self.halves else 0, LINE):
+            self.e.prefetch(self.e.at(self.e.at(start, index, num_bytes), distance + line))
 
 
 # How a group of a panel is read; `packing` writes it.
