@@ -1,0 +1,69 @@
+"""Measure what each weight format costs on a CPU: perplexity on a text, and logprobs against float32 transformers.
+
+    python benchmarks/accuracy.py TEXT_FILE [--model MODEL] [--formats 16-bit int8 int4] [--windows 16]
+
+Windows of 512 tokens are taken at even spaces through the text. Each is scored alone, from its second token on.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from radixlm import Engine
+
+FORMATS = {"16-bit": None, "int8": "int8", "int4": "int4"}
+WINDOW = 512
+
+
+def cut_windows(model, path, count):
+    tokens = AutoTokenizer.from_pretrained(model).encode(path.read_text(encoding="utf-8"), verbose=False)
+    if len(tokens) < count * WINDOW:
+        sys.exit(f"{path} has {len(tokens)} tokens, and {count} windows need {count * WINDOW}")
+    stride = len(tokens) // count
+    return [tokens[index * stride :][:WINDOW] for index in range(count)]
+
+
+@torch.inference_mode()
+def score_with_transformers(model, windows):
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    rows = []
+    for tokens in torch.tensor(windows):
+        logprobs = oracle(tokens[None]).logits[0, :-1].log_softmax(dim=1)
+        rows.append(logprobs.gather(1, tokens[1:, None])[:, 0])
+    return torch.stack(rows)
+
+
+def score_with_radixlm(model, windows, quantization):
+    with Engine(model_path=model, device="cpu", quantization=quantization) as engine:
+        results = engine.generate(None, {"max_new_tokens": 1}, windows, return_logprob=True, logprob_start_len=0)
+    return torch.tensor([[entry[0] for entry in r["meta_info"]["input_token_logprobs"][1:]] for r in results])
+
+
+def perplexity(logprobs):
+    return logprobs.double().mean().neg().exp().item()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("text", type=Path, help="a UTF-8 file")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--formats", nargs="+", default=list(FORMATS), choices=FORMATS)
+    parser.add_argument("--windows", type=int, default=16)
+    args = parser.parse_args()
+
+    windows = cut_windows(args.model, args.text, args.windows)
+    expected = score_with_transformers(args.model, windows)
+    print("| Weights | Perplexity | Change | Mean logprob error | Largest |\n|---|--:|--:|--:|--:|")
+    print(f"| float32 transformers | {perplexity(expected):.3f} | | | |", flush=True)
+    for form in args.formats:
+        found = score_with_radixlm(args.model, windows, FORMATS[form])
+        change, errors = perplexity(found) / perplexity(expected) - 1, (found - expected).abs()
+        cells = f"{perplexity(found):.3f} | {change:+.2%} | {errors.mean():.2g} | {errors.max():.2g}"
+        print(f"| {form} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
