@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Annotated, Any, Literal, NamedTuple
 
 LANES = 16  # floats in a vector
+LINE = 64  # bytes in a cache line
 PANEL = 32  # outputs of a matrix that are stored and computed together
 GROUP = 32  # inputs that are staged together, and that share a scale when quantized
 BLOCK = 64  # positions that attention takes at once, counted from position 0

@@ -100,6 +100,10 @@ class Emitter:
         lanes = list(indices)
         return self.b.shuffle_vector(x, y, ir.VectorType(I32, len(lanes))(lanes))
 
+    def split(self, x: ir.Value) -> list[ir.Value]:
+        """A wide vector as vectors of 16 lanes."""
+        return [self.shuffle(x, x, range(first, first + LANES)) for first in range(0, x.type.count, LANES)]
+
     def splat(self, scalar: ir.Value) -> ir.Value:
         vector = self.b.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
         return self.shuffle(vector, vector, [0] * LANES)

@@ -13,7 +13,16 @@ from radixlm.kernels.cpu.jit.language import (
     soft_cap,
     store,
 )
-from radixlm.kernels.cpu.jit.tiles import accumulate, load_weights, skip_groups, stage_group, staged_words
+from radixlm.kernels.cpu.jit.tiles import (
+    accumulate,
+    group_bytes,
+    group_lines,
+    load_weights,
+    skip_groups,
+    stage_group,
+    staged_words,
+    streaming_lead,
+)
 
 GELU_TANH = GATES["gelu_tanh"]
 GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # 2 sqrt(2 / pi), and that times 0.044715
@@ -47,12 +56,16 @@ def multiply(a: Multiply, task: int, sums: Pointer) -> None:
     panel = skip_groups(a.panels, index * a.num_groups)
     first_row = task // a.num_panels * TILES_PER_TASK * a.tile_rows
     num_tiles = min((a.num_rows - first_row + a.tile_rows - 1) // a.tile_rows, TILES_PER_TASK)
+    # The thread's next panel follows in memory. Each tile fetches a share of it, which keeps the bus evenly busy.
+    share = a.num_groups * group_bytes(panel) // num_tiles
+    lead = streaming_lead(panel) if a.num_rows == 1 else num_tiles * share
+    pace = -(-group_bytes(panel) // (num_tiles * group_lines(panel)))
     for tile in range(num_tiles):
         row = first_row + tile * a.tile_rows
         num_rows = min(a.num_rows - row, a.tile_rows)
         x = a.staged + row * a.num_groups * staged_words(panel)
         fill(sums, 0.0, num_rows * PANEL)
-        accumulate(sums, x, num_rows, a.tile_rows, panel, a.num_groups)
+        accumulate(sums, x, num_rows, a.tile_rows, panel, a.num_groups, lead + tile * share, pace)
 
         for i in range(num_rows):
             low, high = load(sums + i * PANEL, LANES), load(sums + i * PANEL + LANES, LANES)

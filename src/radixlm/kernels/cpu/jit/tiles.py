@@ -7,7 +7,8 @@ scale, and their sum times int4's offset; a group is summed exactly, in integers
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from llvmlite import ir
 
@@ -16,6 +17,7 @@ from radixlm.kernels.cpu.arguments import (
     GROUP,
     INT4_OFFSET,
     LANES,
+    LINE,
     PANEL,
     QUANTIZED,
     Element,
@@ -26,9 +28,7 @@ from radixlm.kernels.cpu.jit.emitter import F32, FLOATS, I8, I16, I32, I64, INTS
 from radixlm.kernels.cpu.jit.language import INT, NOTHING, VECTOR, Operand, PointerType, primitive
 from radixlm.kernels.cpu.target import TARGET
 
-LINE = 64  # bytes in a cache line
-# How far ahead to prefetch. A tile that does little but read is best left to the processor's own prefetcher.
-NEAR_BYTES, FAR_BYTES = 512, 12288
+RUN = 2  # inputs in one turn of the innermost loop, for float weights
 PAIRS, BYTE_PAIRS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 2 * LANES)  # two inputs for each of 16 outputs
 SCALE_WORD, OFFSET_WORD = GROUP // 2, GROUP // 2 + 1
 LARGEST_SHORT = 32767
@@ -37,6 +37,18 @@ LARGEST_SHORT = 32767
 @primitive(INT, PointerType)
 def group_bytes(e: Emitter, panels: Operand) -> ir.Value:
     return I64(count_group_bytes(panels.element))
+
+
+@primitive(INT, PointerType)
+def group_lines(e: Emitter, panels: Operand) -> ir.Value:
+    """The lines of weights in a group, without the scales."""
+    return I64(PANEL * GROUP * BITS[panels.element] // (8 * LINE))
+
+
+@primitive(INT, PointerType)
+def streaming_lead(e: Emitter, panels: Operand) -> ir.Value:
+    """How far to prefetch ahead of a single row. Floats need so little work that they are best read just in time."""
+    return I64(12288 if panels.element in QUANTIZED else 1024)
 
 
 @primitive(INT, PointerType)
@@ -80,7 +92,7 @@ def load_weights(e: Emitter, group: Operand, index: ir.Value, half: ir.Value) ->
     return b.fmul(b.sitofp(integers, FLOATS), _load_scales(e, group.address, half))
 
 
-@primitive(NOTHING, PointerType, PointerType, INT, INT, PointerType, INT)
+@primitive(NOTHING, PointerType, PointerType, INT, INT, PointerType, INT, INT, INT)
 def accumulate(
     e: Emitter,
     sums: Operand,
@@ -89,12 +101,15 @@ def accumulate(
     group_rows: ir.Value,
     panel: Operand,
     num_groups: ir.Value,
+    lead: ir.Value,
+    pace: ir.Value,
 ) -> None:
     """sums[row, output] += x[row] . panel[output], for at most `TARGET.tile_rows` rows.
 
-    Each group of `x` has room for `group_rows` rows.
+    Each group of `x` has room for `group_rows` rows. Meanwhile memory is prefetched, starting `lead` bytes past the
+    panel's start and moving on by `pace` bytes for each line of weights that is read.
     """
-    operands = (sums.address, x.address, group_rows, panel.address, num_groups)
+    operands = (sums.address, x.address, group_rows, panel.address, num_groups, lead, pace)
     done = e.b.append_basic_block()
     switch = e.b.switch(num_rows, done)
     for count in range(1, TARGET.tile_rows + 1):
@@ -113,72 +128,119 @@ def _define_tile(module: ir.Module, element: Element, num_rows: int, operands: S
         function.linkage = "internal"
         function.attributes.add("noinline")
         e = Emitter(ir.IRBuilder(function.append_basic_block()))
-        for halves in [(0, 1)] if 2 * num_rows <= TARGET.num_accumulators else [(0,), (1,)]:
-            Tile(e, element, num_rows, halves, *function.args).emit()
+        (IntegerTile if element in QUANTIZED else FloatTile)(e, element, num_rows, *function.args).emit()
         e.b.ret_void()
     return module.globals[name]
 
 
 class Tile:
-    """Emits one pass over a panel, for one or both halves of its outputs."""
+    """Emits passes over a panel: one if the registers hold the sums of all its outputs, or else one for each half."""
 
-    def __init__(self, e: Emitter, element: Element, num_rows: int, halves: Sequence[int], *operands: ir.Value) -> None:
-        self.e, self.element, self.rows, self.halves = e, element, range(num_rows), halves
-        sums, self.x, self.group_rows, self.panel, self.num_groups = operands
+    def __init__(self, e: Emitter, element: Element, num_rows: int, *operands: ir.Value) -> None:
+        self.e, self.element, self.rows = e, element, range(num_rows)
+        self.sums, self.x, self.group_rows, self.panel, self.num_groups, lead, self.pace = operands
         self.row_bytes = 4 * count_staged_words(element)
-        self.places = {(row, half): e.at(sums, row * PANEL + half * LANES, 4) for row in self.rows for half in halves}
+        self.ahead = e.variable(e.at(self.panel, lead))
+        self.num_vectors = 2 if 2 * num_rows <= TARGET.num_accumulators else 1  # of each row, in a pass
 
     def emit(self) -> None:
-        e, is_quantized = self.e, self.element in QUANTIZED
-        # Integer sums fill the registers, so a quantized tile adds each group's result to memory.
-        sums = self.places if is_quantized else {key: e.variable(e.load(at, FLOATS)) for key, at in self.places.items()}
+        with self.e.loop(2 // self.num_vectors) as first_half:
+            self.emit_pass(first_half)
+
+    def emit_pass(self, first_half: ir.Value) -> None:
+        raise NotImplementedError
+
+    def find_sums(self, row: int, half: ir.Value) -> ir.Value:
+        return self.e.at(self.e.at(self.sums, row * PANEL, 4), half, 4 * LANES)
+
+    @contextmanager
+    def each_group(self) -> Iterator[tuple[ir.Value, ir.Value]]:
+        """Loop over the groups of the rows and of the panel."""
+        e = self.e
         with e.loop(self.num_groups) as index:
             x = e.at(self.x, e.b.mul(index, self.group_rows), self.row_bytes)
-            group = e.at(self.panel, index, count_group_bytes(self.element))
-            (self._integer_group if is_quantized else self._float_group)(sums, x, group)
-        if not is_quantized:
-            for key, place in self.places.items():
-                e.store(place, e.load(sums[key], FLOATS))
+            yield x, e.at(self.panel, index, count_group_bytes(self.element))
 
-    def _float_group(self, sums: dict[tuple[int, int], ir.Value], x: ir.Value, group: ir.Value) -> None:
-        e = self.e
-        with e.loop(GROUP) as index:
-            self._prefetch(group, index, PANEL * BITS[self.element] // 8)
-            weights = {half: _load_floats(e, group, self.element, index, I64(half)) for half in self.halves}
-            for row in self.rows:
-                value = e.splat(e.load(e.at(e.at(x, index, 4), row, self.row_bytes), F32))
-                for half, weight in weights.items():
-                    e.b.store(e.fma(value, weight, e.b.load(sums[row, half])), sums[row, half])
+    def broadcast(self, x: ir.Value, row: int, word: ir.Value, kind: ir.Type) -> ir.Value:
+        return self.e.splat(self.e.load(self.e.at(self.e.at(x, word, 4), row, self.row_bytes), kind))
 
-    def _integer_group(self, sums: dict[tuple[int, int], ir.Value], x: ir.Value, group: ir.Value) -> None:
-        e, b, is_int4 = self.e, self.e.b, self.element == "int4"
+    def prefetch(self, num_inputs: int) -> None:
+        """Keep pace with a pass that reads so many inputs' weights."""
+        for _ in range(num_inputs * self.num_vectors * LANES * BITS[self.element] // (8 * LINE)):
+            self.e.prefetch(ahead := self.e.b.load(self.ahead))
+            self.e.b.store(self.e.at(ahead, self.pace), self.ahead)
 
-        def word(row: int, index: ir.Value, kind: ir.Type) -> ir.Value:
-            return e.splat(e.load(e.at(e.at(x, index, 4), row, self.row_bytes), kind))
 
-        self._prefetch(group, I64(0), LINE)  # the scales
-        exact = {key: e.variable(word(key[0], I64(OFFSET_WORD), I32) if is_int4 else constant(INTS, 0)) for key in sums}
-        run = 4 if is_int4 else 1  # pairs that share their bytes
-        with e.loop(GROUP // 2 // run) as index:
-            self._prefetch(e.at(group, LINE), index, 2 * run * PANEL * BITS[self.element] // 8)
-            for pair in (b.add(b.mul(index, I64(run)), I64(i)) for i in range(run)):
-                weights = {half: _load_pairs(e, group, self.element, pair, I64(half)) for half in self.halves}
+class FloatTile(Tile):
+    """The sums stay in registers for a whole pass.
+
+    A 32-bit word of bfloat16 weights is two outputs, which a shift and a mask widen. That is cheaper than widening
+    them in order, so such a pass holds its even outputs first and its odd ones last.
+    """
+
+    def emit_pass(self, first_half: ir.Value) -> None:
+        e, b, width = self.e, self.e.b, self.num_vectors * LANES
+        order = [*range(0, width, 2), *range(1, width, 2)] if self.element == "bfloat16" else list(range(width))
+        places = [self.find_sums(row, first_half) for row in self.rows]
+        stored = [e.load(place, ir.VectorType(F32, width)) for place in places]
+        sums = [[e.variable(part) for part in e.split(e.shuffle(x, x, order))] for x in stored]
+
+        with self.each_group() as (x, group), e.loop(GROUP // RUN) as run:
+            self.prefetch(RUN)
+            for i in (b.add(b.mul(run, I64(RUN)), I64(i)) for i in range(RUN)):
+                weights = self._load_weights(group, i, first_half)
                 for row in self.rows:
-                    values = b.bitcast(word(row, pair, I32), PAIRS)
-                    for half, weight in weights.items():
-                        b.store(b.add(b.load(exact[row, half]), _dot_pairs(e, values, weight)), exact[row, half])
+                    value = self.broadcast(x, row, i, F32)
+                    for total, weight in zip(sums[row], weights, strict=True):
+                        b.store(e.fma(value, weight, b.load(total)), total)
 
-        scales = {half: _load_scales(e, group, I64(half)) for half in self.halves}
-        for (row, half), place in sums.items():
-            scale = b.fmul(word(row, I64(SCALE_WORD), F32), scales[half])
-            e.store(place, e.fma(b.sitofp(b.load(exact[row, half]), FLOATS), scale, e.load(place, FLOATS)))
+        for place, parts in zip(places, sums, strict=True):
+            e.store(place, e.shuffle(b.load(parts[0]), b.load(parts[-1]), map(order.index, range(width))))
 
-    def _prefetch(self, start: ir.Value, index: ir.Value, num_bytes: int) -> None:
-        """Ask for what lies well past the `index`th run of `num_bytes`; a thread's next panel follows in memory."""
-        is_streaming = len(self.rows) == 1 and self.element != "int4"
-        distance = NEAR_BYTES if is_streaming else FAR_BYTES
-        for line in range(0, num_bytes if 0 in self.halves else 0, LINE):
-            self.e.prefetch(self.e.at(self.e.at(start, index, num_bytes), distance + line))
+    def _load_weights(self, group: ir.Value, index: ir.Value, first_half: ir.Value) -> list[ir.Value]:
+        e, b = self.e, self.e.b
+        if self.element != "bfloat16":
+            halves = (b.add(first_half, I64(i)) for i in range(self.num_vectors))
+            return [_load_floats(e, group, self.element, index, half) for half in halves]
+        kind = ir.VectorType(I32, self.num_vectors * LANES // 2)
+        words = e.load(e.at(e.at(group, index, 2 * PANEL), first_half, 2 * LANES), kind)
+        both = e.shuffle(
+            b.shl(words, constant(kind, 16)), b.and_(words, constant(kind, -1 << 16)), range(2 * kind.count)
+        )
+        return [b.bitcast(part, FLOATS) for part in e.split(both)]
+
+
+class IntegerTile(Tile):
+    """A group's integer sums fill the registers, so each group's result is added to memory."""
+
+    def emit_pass(self, first_half: ir.Value) -> None:
+        e, b = self.e, self.e.b
+        halves = [b.add(first_half, I64(i)) for i in range(self.num_vectors)]
+        with self.each_group() as (x, group):
+            exact = self._sum_group(x, group, halves)
+            for half, column in zip(halves, zip(*exact, strict=True), strict=True):
+                scales = _load_scales(e, group, half)
+                for row, total in enumerate(column):
+                    place, scale = (
+                        self.find_sums(row, half),
+                        b.fmul(self.broadcast(x, row, I64(SCALE_WORD), F32), scales),
+                    )
+                    e.store(place, e.fma(b.sitofp(b.load(total), FLOATS), scale, e.load(place, FLOATS)))
+
+    def _sum_group(self, x: ir.Value, group: ir.Value, halves: list[ir.Value]) -> list[list[ir.Value]]:
+        e, b, is_int4 = self.e, self.e.b, self.element == "int4"
+        starts = [self.broadcast(x, row, I64(OFFSET_WORD), I32) if is_int4 else constant(INTS, 0) for row in self.rows]
+        exact = [[e.variable(start) for _ in halves] for start in starts]
+        num_pairs = 4 if is_int4 else 2  # in a turn; int4's share their bytes
+        with e.loop(GROUP // 2 // num_pairs) as run:
+            self.prefetch(2 * num_pairs)
+            for pair in (b.add(b.mul(run, I64(num_pairs)), I64(i)) for i in range(num_pairs)):
+                weights = [_load_pairs(e, group, self.element, pair, half) for half in halves]
+                for row in self.rows:
+                    values = b.bitcast(self.broadcast(x, row, pair, I32), PAIRS)
+                    for total, weight in zip(exact[row], weights, strict=True):
+                        b.store(b.add(b.load(total), _dot_pairs(e, values, weight)), total)
+        return exact
 
 
 # How a group of a panel is read; `packing` writes it.
