@@ -35,7 +35,7 @@ def form_bundles(layout: Layout, heads: Heads, num_threads: int) -> dict[str, In
 def count_scratch_floats(heads: Heads) -> int:
     """The size of the largest bundle's `jit.attention.State`."""
     dim, num_queries = -(-heads.dim // GROUP) * GROUP, _count_rows(heads) * heads.num_query // heads.num_kv
-    return 2 * BLOCK + PANEL * max(dim, BLOCK) + num_queries * (2 * dim + BLOCK + LANES + 1)
+    return 4 * BLOCK + LANES * dim + PANEL * max(dim, BLOCK) + num_queries * (2 * dim + BLOCK + LANES + 1)
 
 
 def _count_rows(heads: Heads) -> int:

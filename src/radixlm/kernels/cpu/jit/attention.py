@@ -5,6 +5,7 @@ bundle reads the blocks that it shares once, and each row then goes on alone. A 
 same order whatever its bundle, and one that it cannot see changes nothing, so its result is always the same.
 
 A block's keys, and then its values, are laid out as a panel in the first-level cache for the matrices' own tiles.
+Laying out the keys prefetches the values, and laying out the values prefetches the next block's keys.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import math
 from typing import NamedTuple
 
 from radixlm.kernels.cpu.arguments import BLOCK, GROUP, LANES, PANEL, Attend
+from radixlm.kernels.cpu.jit.emitter import QUAD
 from radixlm.kernels.cpu.jit.language import (
     Pointer,
     as_words,
@@ -46,7 +48,8 @@ class State(NamedTuple):
     members: Pointer
     num_queries: int
     num_parts: int  # of a head
-    offsets: Pointer  # [position of the block]: where its key is in the pool
+    offsets: Pointer  # [position of this block and the next]: where its key is in the pool
+    keys: Pointer  # [vector of a head][16 positions][lane], on their way to the panel
     panel: Pointer
     queries: Pointer  # [part][query][32]
     scores: Pointer  # [part][query][32]
@@ -59,14 +62,15 @@ def attend(a: Attend, task: int, scratch: Pointer) -> None:
     bundle, per_row = a.bundles + 3 * (task % a.num_bundles), a.num_query // a.num_kv
     num_rows, num_shared = bundle[1], bundle[2]
     num_queries, num_parts = num_rows * per_row, (a.dim + GROUP - 1) // GROUP
-    panel = scratch + 2 * BLOCK
+    offsets, keys = as_words(scratch), scratch + 4 * BLOCK
+    panel = keys + num_parts * GROUP * LANES
     queries = panel + PANEL * max(num_parts * GROUP, BLOCK)
     scores = queries + num_queries * num_parts * GROUP
     outputs = scores + num_queries * BLOCK
     masses = outputs + num_queries * num_parts * GROUP
     peaks = masses + num_queries * LANES
     head, members = task // a.num_bundles, a.members + bundle[0]
-    s = State(head, members, num_queries, num_parts, as_words(scratch), panel, queries, scores, outputs, masses, peaks)
+    s = State(head, members, num_queries, num_parts, offsets, keys, panel, queries, scores, outputs, masses, peaks)
 
     fill(outputs, 0.0, num_queries * (num_parts * GROUP + LANES))  # and the masses
     for query in range(num_queries):
@@ -85,7 +89,7 @@ def attend(a: Attend, task: int, scratch: Pointer) -> None:
         end = a.cache.positions[members[end_row - 1]] + 1
         end = end if turn else min(end, num_shared)
         for start in range(first // BLOCK * BLOCK, end if first < end else 0, BLOCK):
-            _find_block(a, s, a.cache.slots[members[first_row]], start, first, end)
+            _find_blocks(a, s, a.cache.slots[members[first_row]], start, first, end)
             _score(a, s, first_row * per_row, end_row * per_row, end - start)
             _soften(a, s, first_row, end_row, start)
             _gather(a, s, first_row * per_row, end_row * per_row, end - start)
@@ -104,24 +108,40 @@ def _index(s: State, query: int, i: int) -> int:
 
 
 @jit
-def _find_block(a: Attend, s: State, slot: int, start: int, first: int, end: int) -> None:
+def _key(a: Attend, s: State, position: int) -> Pointer:
+    """The position counts from the block's start. The key's value follows it."""
+    return a.cache.pool + s.offsets[position]
+
+
+@jit
+def _find_blocks(a: Attend, s: State, slot: int, start: int, first: int, end: int) -> None:
     """Positions outside [first, end) may hold garbage, so their nearest neighbour stands in, with a weight of 0."""
-    for i in range(BLOCK):
-        position = min(max(start + i, first), end - 1)
-        place = find_place(a.cache, slot, position)
-        s.offsets[i] = offset = (s.head * a.cache.num_places + place) * 2 * a.dim
-        if position == start + i:
-            for j in range(0, 2 * a.dim, LANES):
-                prefetch(a.cache.pool + (offset + j))
+    for i in range(2 * BLOCK):
+        place = find_place(a.cache, slot, min(max(start + i, first), end - 1))
+        s.offsets[i] = (s.head * a.cache.num_places + place) * 2 * a.dim
+    for position in range(first, min(end, start + BLOCK) if first >= start else 0):  # no block came before this one
+        for i in range(0, a.dim, LANES):
+            prefetch(_key(a, s, position - start) + i)
 
 
 @jit
 def _score(a: Attend, s: State, first: int, end: int, num_positions: int) -> None:
-    """scores = queries . keys"""
+    """scores = queries . keys
+
+    Keys are copied whole before they are transposed. Those of a batch's sequence lie a power of two apart, so that
+    the cache cannot hold 16 of them at once.
+    """
+    width = s.num_parts * GROUP
     for position in range(0, min(num_positions, BLOCK), PANEL):
         for j in range(0, PANEL, LANES):
-            for i in range(0, s.num_parts * GROUP, LANES):
-                transpose(s.panel + (i * PANEL + j), PANEL, a.cache.pool + i, s.offsets + (position + j), a.dim - i)
+            for k in range(LANES):
+                key = _key(a, s, position + j + k)
+                for i in range(0, width, LANES):
+                    prefetch(key + (a.dim + i))
+                    store(s.keys + (i + k) * LANES, load(key + i, a.dim - i), LANES)
+            for i in range(0, width, LANES):
+                for k in range(0, LANES, QUAD):
+                    transpose(s.panel + ((i + k) * PANEL + j), PANEL, s.keys + (i * LANES + k), LANES)
         for query in range(first, end, TILE_ROWS):
             sums, count = s.scores + _index(s, query, position), min(end - query, TILE_ROWS)
             fill(sums, 0.0, count * PANEL)
@@ -166,8 +186,9 @@ def _gather(a: Attend, s: State, first: int, end: int, num_positions: int) -> No
     num_groups = (min(num_positions, BLOCK) + GROUP - 1) // GROUP
     for i in range(0, a.dim, PANEL):
         for position in range(num_groups * GROUP):
-            values = a.cache.pool + (s.offsets[position] + a.dim + i)
+            values, next_key = _key(a, s, position) + (a.dim + i), _key(a, s, BLOCK + position) + i
             for j in range(0, PANEL, LANES):
+                prefetch(next_key + j)
                 store(s.panel + (position * PANEL + j), load(values + j, a.dim - i - j), LANES)
         for query in range(first, end, TILE_ROWS):
             sums, count = s.outputs + _index(s, query, i), min(end - query, TILE_ROWS)

@@ -10,6 +10,7 @@ from numba.core import cgutils
 
 from radixlm.kernels.cpu.arguments import LANES, Element
 
+QUAD = 4  # floats in 128 bits
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, VOID, POINTER = ir.FloatType(), ir.VoidType(), I8.as_pointer()
 FLOATS, INTS, SHORTS, HALVES = (ir.VectorType(lane, LANES) for lane in (F32, I32, I16, ir.HalfType()))
@@ -117,16 +118,21 @@ class Emitter:
             x = combine(self.shuffle(x, x, range(half)), self.shuffle(x, x, range(half, 2 * half)))
         return self.b.extract_element(x, I32(0))
 
-    def transpose(self, rows: list[ir.Value]) -> list[ir.Value]:
-        """Swap the off-diagonal blocks of size 8, then those of size 4, 2 and 1."""
-        rows = list(rows)
-        for size in (8, 4, 2, 1):
-            upper = [lane + LANES - size if lane & size else lane for lane in range(LANES)]
-            lower = [lane + size for lane in upper]
-            for index in (i for i in range(LANES) if not i & size):
-                x, y = rows[index], rows[index + size]
-                rows[index], rows[index + size] = self.shuffle(x, y, upper), self.shuffle(x, y, lower)
-        return rows
+    def join(self, parts: list[ir.Value]) -> ir.Value:
+        """Two, four or eight vectors, end to end."""
+        while len(parts) > 1:
+            parts = [self.shuffle(x, y, range(2 * x.type.count)) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    def transpose_quads(self, rows: list[ir.Value]) -> list[ir.Value]:
+        """Transpose each 4 x 4 block of four vectors. No lane leaves its 128 bits, so this is cheap everywhere."""
+
+        def mix(x: ir.Value, y: ir.Value, lanes: tuple[int, ...]) -> ir.Value:
+            return self.shuffle(x, y, (first + lane for first in range(0, LANES, QUAD) for lane in lanes))
+
+        n = LANES
+        pairs = [[mix(x, y, (i, n + i, i + 1, n + i + 1)) for x, y in (rows[:2], rows[2:])] for i in (0, 2)]
+        return [mix(x, y, (i, i + 1, n + i, n + i + 1)) for x, y in pairs for i in (0, 2)]
 
     # Arithmetic
 

@@ -17,7 +17,7 @@ from numba import njit, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from radixlm.kernels.cpu.arguments import BITS, LANES, Element
-from radixlm.kernels.cpu.jit.emitter import F32, FLOATS, I32, I64, POINTER, Emitter, constant
+from radixlm.kernels.cpu.jit.emitter import F32, FLOATS, I32, I64, POINTER, QUAD, Emitter, constant
 
 Pointer: TypeAlias = Any  # this and the next are for annotations; Numba infers the types below
 Vector: TypeAlias = Any
@@ -146,12 +146,13 @@ def store(e: Emitter, pointer: Operand, value: ir.Value, count: ir.Value) -> Non
     e.store_floats(pointer.address, pointer.element, value, count)
 
 
-@primitive(NOTHING, PointerType, INT, PointerType, PointerType, INT)
-def transpose(e: Emitter, out: Operand, stride: ir.Value, x: Operand, offsets: Operand, count: ir.Value) -> None:
-    """out[i * stride + j] = x[offsets[j] + i] for 16 i and 16 j, or 0 where i >= count."""
-    rows = [e.load_floats(_advance(e, x, _read(e, offsets, I64(j))), x.element, count) for j in range(LANES)]
-    for i, column in enumerate(e.transpose(rows)):
-        e.store(e.at(out.address, stride, 4 * i), column)
+@primitive(NOTHING, PointerType, INT, PointerType, INT)
+def transpose(e: Emitter, out: Operand, out_stride: ir.Value, x: Operand, stride: ir.Value) -> None:
+    """out[i * out_stride + j] = x[j * stride + i] for 4 i and 16 j, in float32."""
+    quads = [e.load(e.at(x.address, stride, 4 * j), ir.VectorType(F32, QUAD)) for j in range(LANES)]
+    rows = [e.join(quads[j::QUAD]) for j in range(QUAD)]
+    for i, column in enumerate(e.transpose_quads(rows)):
+        e.store(e.at(out.address, out_stride, 4 * i), column)
 
 
 # Vectors
