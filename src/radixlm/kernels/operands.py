@@ -17,7 +17,7 @@ Activation = Literal["silu", "gelu_tanh"]
 
 def size_class(num_rows: int) -> int:
     """Rounds up. Kernels may be specialised by the class of a number of rows, and by nothing finer."""
-    return -(-num_rows // 64) * 64 if 128 < num_rows < 512 else 1 << (num_rows - 1).bit_length()
+    return 192 if 128 < num_rows <= 192 else 1 << (num_rows - 1).bit_length()
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Limits:
     conservativeness: float = 1.0  # scales the headroom
     # While prompts keep coming, a sequence that has only its first token sits out this many steps. A burst of
     # requests then starts to stream together, with one pause each instead of a stutter at every chunk.
-    max_held_steps: int = 16
+    max_held_steps: int = 32
     share_prefixes: bool = True  # tell the runner which sequences read the same pages
 
 

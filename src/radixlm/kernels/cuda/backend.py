@@ -140,7 +140,7 @@ class CudaKernels(Kernels):
                 pipelined_extend, (min(num_items, self._gpu.num_multiprocessors), 1),
                 qkv, keys, values, kv.pages, rows.slots, rows.positions, tiles, out, num_items, kv.pages.stride(0),
                 HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
-                MODE=int(tiling.is_pipelined) - 1, maxnreg=168,
+                maxnreg=168,
             )  # fmt: skip
         elif tiles is not None:
             launch(attention.extend, tiling.extend, tiles.shape[0], rows.positions, tiles, out)

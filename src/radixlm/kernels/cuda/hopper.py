@@ -93,7 +93,7 @@ def _copy(
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr,
 ):  # fmt: skip
     """In the order of use: a block's keys come before the previous block's values."""
-    q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free, _ = memory
+    q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free = memory
     GROUP: gl.constexpr = HEADS // KV_HEADS
     LAYOUT: gl.constexpr = _row_layout(DIM)
     count, following = 0, _describe(tiles, positions, 0, num_items, KV_HEADS)
@@ -164,23 +164,15 @@ def _scale(acc, factors):
 
 
 @gluon.jit
-def _advance(memory, q, state, count, turn, visible, FACTOR: gl.constexpr, READER: gl.constexpr, MODE: gl.constexpr):
+def _advance(memory, q, state, count, visible, FACTOR: gl.constexpr):
     """Score block `count`, and add the values of the block before it."""
-    _, _, _, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free, batons = memory
+    _, _, _, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free = memory
     acc, weights, decay, best, total = state
     operand = _as_operand(weights, acc, q.dtype)
-    if not MODE & 2:
-        acc = _scale(acc, decay)
+    acc = _scale(acc, decay)
     blank = gl.zeros((ROWS, BLOCK_N), gl.float32, _product_layout(BLOCK_N))
-    k = _take(k_buffers, k_ready, count)
-    if MODE & 1:
-        mbarrier.wait(batons.index(READER), (count - turn + READER) % 2)
-    scores = warpgroup_mma(q, k.permute((1, 0)), blank, use_acc=False, is_async=True)
-    if MODE & 2:
-        acc = _scale(acc, decay)
+    scores = warpgroup_mma(q, _take(k_buffers, k_ready, count).permute((1, 0)), blank, use_acc=False, is_async=True)
     acc = warpgroup_mma(operand, _take(v_buffers, v_ready, count - 1), acc, is_async=True)
-    if MODE & 1:
-        mbarrier.arrive(batons.index(1 - READER))
     scores = warpgroup_mma_wait(1, deps=(scores,))
     mbarrier.arrive(k_free.index(count % STAGES))
     weights, decay, best, total = _softmax(scores, best, total, visible, FACTOR)
@@ -194,9 +186,9 @@ def _advance(memory, q, state, count, turn, visible, FACTOR: gl.constexpr, READE
 @gluon.jit
 def _read(
     memory, positions, tiles, out, num_items, READER: gl.constexpr,
-    HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, SCALE: gl.constexpr, MODE: gl.constexpr,
+    HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, SCALE: gl.constexpr,
 ):  # fmt: skip
-    q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free, _ = memory
+    q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free = memory
     GROUP: gl.constexpr = HEADS // KV_HEADS
     FACTOR: gl.constexpr = SCALE * LOG2_E
     SCORES: gl.constexpr = _product_layout(BLOCK_N)
@@ -220,9 +212,9 @@ def _read(
         state = (gl.zeros((ROWS, DIM), gl.float32, _product_layout(DIM)), _pack(weights, q.dtype), decay, best, total)
         for done in range(1, num_blocks - num_open):
             visible = position - (num_blocks - 1 - done) * BLOCK_N
-            state = _advance(memory, q, state, count + done, turn, visible, FACTOR, READER, MODE)
+            state = _advance(memory, q, state, count + done, visible, FACTOR)
         for done in range(num_blocks - num_open, num_blocks):
-            state = _advance(memory, q, state, count + done, turn, None, FACTOR, READER, MODE)
+            state = _advance(memory, q, state, count + done, None, FACTOR)
         count += num_blocks
         mbarrier.arrive(q_free.index(READER))
         acc, weights, decay, _best, total = state
@@ -253,7 +245,7 @@ def _allocate(dtype: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, DI
 def pipelined_extend(
     qkv, keys, values, pages, slots, positions, tiles, out, num_items, pages_stride,
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, SCALE: gl.constexpr,
-    MODE: gl.constexpr, OVERLAP: gl.constexpr,
+    OVERLAP: gl.constexpr,
 ):  # fmt: skip
     """DIM is 64 or 128, and 16 divides PAGE."""
     release_next(OVERLAP)
@@ -261,15 +253,12 @@ def pipelined_extend(
     q_buffers, q_ready, q_free = _allocate(dtype, 2, ROWS, DIM, 1)
     k_buffers, k_ready, k_free = _allocate(dtype, STAGES, BLOCK_N, DIM, 2)
     v_buffers, v_ready, v_free = _allocate(dtype, STAGES, BLOCK_N, DIM, 2)
-    batons = gl.allocate_shared_memory(gl.int64, (2, 1), mbarrier.MBarrierLayout())
-    mbarrier.init(batons.index(0), count=1)
-    mbarrier.init(batons.index(1), count=1)
-    memory = (q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free, batons)
+    memory = (q_buffers, q_ready, q_free, k_buffers, k_ready, k_free, v_buffers, v_ready, v_free)
     wait_for_inputs(OVERLAP)
     gl.warp_specialize(
         [
-            (_read, (memory, positions, tiles, out, num_items, 0, HEADS, KV_HEADS, DIM, SCALE, MODE)),
-            (_read, (memory, positions, tiles, out, num_items, 1, HEADS, KV_HEADS, DIM, SCALE, MODE)),
+            (_read, (memory, positions, tiles, out, num_items, 0, HEADS, KV_HEADS, DIM, SCALE)),
+            (_read, (memory, positions, tiles, out, num_items, 1, HEADS, KV_HEADS, DIM, SCALE)),
             (_copy, (memory, qkv, keys, values, pages, slots, positions, tiles, num_items, pages_stride,
                      HEADS, KV_HEADS, DIM, PAGE)),
         ],

@@ -10,6 +10,8 @@ from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
 from radixlm.kernels.operands import Heads
 
+WIDE = 4096  # inputs of a matrix, from which its stream of weights outweighs the cost of a launch
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -94,9 +96,11 @@ def tile_matmul(gpu: Gpu, num_rows: int, height: int, width: int, is_gated: bool
         return None
 
     block_m, block_n, num_programs = _fill_one_wave(gpu, num_rows, height)
-    # Where arithmetic is the limit cuBLAS is the faster, by less than a separate gate would cost.
-    is_heavy = num_rows > 512 or (num_rows > 128 and (width >= 4096 or num_programs > gpu.num_multiprocessors))
-    if is_heavy and not (is_gated and (num_rows % 128 == 0)):
+    # Where arithmetic is the limit, cuBLAS is the faster. Ours pays there only by saving a pass for the gate.
+    if num_rows > 256 and not (is_gated and width < WIDE and num_rows >= 2048):
+        return None
+    is_heavy = width >= WIDE or num_programs > gpu.num_multiprocessors
+    if num_rows > 128 and is_heavy and not (is_gated and num_rows % block_m == 0):
         return None
     block_k = min(64 if block_m * block_n >= 128 * 128 else 128 if block_m + block_n > 64 else 256, width & -width)
     stage_bytes = 2 * (block_m + block_n) * block_k
@@ -107,9 +111,11 @@ def tile_matmul(gpu: Gpu, num_rows: int, height: int, width: int, is_gated: bool
 
 
 def _tile_matvec(height: int, width: int, is_gated: bool) -> MatmulTile:
-    if height > width:
-        return MatmulTile(1, 2, 512, 2, 1, 1024 if is_gated else 256)
-    return MatmulTile(1, 8, 512, 8, 1, 256) if width >= 4096 else MatmulTile(1, 4, 2048, 8, 1, 256)
+    if width >= WIDE:
+        shape = (4, 512, 4) if height > width else (8, 512, 8)
+    else:
+        shape = (8 if is_gated else 2, 512, 2) if height > width else (4, 2048, 8)
+    return MatmulTile(1, *shape, 1, 1024 if is_gated and width >= WIDE else 256)
 
 
 def _fill_one_wave(gpu: Gpu, num_rows: int, height: int) -> tuple[int, int, int]:
