@@ -95,6 +95,8 @@ def tile_matmul(gpu: Gpu, num_rows: int, height: int, width: int, is_gated: bool
     if gpu.capability != 90:  # without overlapped launches and this much shared memory, there is nothing to gain
         return None
 
+    if num_rows == 32 and width < min(height, WIDE) and height <= 8192 and width % 128 == 0:
+        return MatmulTile(16, 64, 128, 4, 5, 256)  # so short that more programs beat fewer reads
     block_m, block_n, num_programs = _fill_one_wave(gpu, num_rows, height)
     # Where arithmetic is the limit, cuBLAS is the faster. Ours pays there only by saving a pass for the gate.
     if num_rows > 256 and not (is_gated and width < WIDE and num_rows >= 2048):
