@@ -3,7 +3,7 @@
     python benchmarks/compare.py [--shapes Qwen3-0.6B] [--parts offline,online] [--chart docs/gpu.svg]
 
 SGLang must be installed, or lie in the folder that SGLANG names. Figures are appended to a results file, and the
-report shows the latest of each; with `--parts ""` it only reports. radixlm's first start uses an empty kernel cache.
+report shows the latest of each; with `--parts ""` it only reports. The servers start with an empty kernel cache.
 """
 
 import argparse
@@ -21,11 +21,11 @@ WORKLOADS = ["single", "batch32", "prefill", "mixed", "sampled", "prefix"]
 ONLINE = ["Successful requests", "Output token throughput (tok/s)", "Median TTFT (ms)", "P99 ITL (ms)"]
 
 
-def run_offline(engine, checkpoint, workloads, **variables):
-    if engine == "sglang" and "SGLANG" in os.environ:
-        variables["PYTHONPATH"] = os.environ["SGLANG"]
+def run_offline(engine, checkpoint):
+    variables = {"PYTHONPATH": os.environ["SGLANG"]} if engine == "sglang" and "SGLANG" in os.environ else {}
     with tempfile.NamedTemporaryFile("r") as out:
-        command = [sys.executable, HERE / "workloads.py", engine, checkpoint, "--only", workloads, "--out", out.name]
+        options = ["--only", ",".join(WORKLOADS), "--out", out.name]
+        command = [sys.executable, HERE / "workloads.py", engine, checkpoint, *options]
         subprocess.run(command, env=os.environ | variables, check=True)
         return json.load(out)["figures"]
 
@@ -34,23 +34,21 @@ def run_online(engine, checkpoint, streams):
     command = ["bash", HERE / "online.sh", engine, checkpoint, str(streams)]
     report = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     print(report, flush=True)
-    return {name: float(re.search(re.escape(name) + r":\s+([\d.]+)", report)[1]) for name in ONLINE}
+    figures = {name: float(re.search(re.escape(name) + r":\s+([\d.]+)", report)[1]) for name in ONLINE}
+    if engine == "radixlm":
+        figures["start-up seconds, nothing cached"] = float(re.search(r"healthy after (\d+)", report)[1])
+    return figures
 
 
 def measure(shape, parts, engines, folder):
     checkpoint = folder / shape
     if not (checkpoint / "tokenizer.json").exists():
         subprocess.run([sys.executable, HERE / "make_checkpoint.py", shape, checkpoint], check=True)
-    if "offline" in parts and "radixlm" in engines:
-        os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
-        yield (
-            "radixlm",
-            {"start-up seconds, nothing cached": run_offline("radixlm", checkpoint, "")["start-up seconds"]},
-        )
-    for engine in engines if "offline" in parts else ():
-        yield engine, run_offline(engine, checkpoint, ",".join(WORKLOADS))
-    for engine in engines if "online" in parts else ():
-        yield engine, run_online(engine, checkpoint, STREAMS[shape])
+    if "online" in parts:
+        os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)  # the servers fill it for the offline runs
+        yield from ((engine, run_online(engine, checkpoint, STREAMS[shape])) for engine in engines)
+    if "offline" in parts:
+        yield from ((engine, run_offline(engine, checkpoint)) for engine in engines)
 
 
 def read_results(path):
