@@ -129,6 +129,7 @@ class Status(Struct, frozen=True, tag=True):
     num_used_tokens: int  # of the pool, held by running requests
     num_cached_tokens: int  # of the pool, held by the prefix cache alone
     tokens_per_second: float  # generated, over the last logging interval
+    num_waiting_tokens: int  # of the waiting requests, which need them computed
 
 
 class Ready(Struct, frozen=True, tag=True):

@@ -44,5 +44,11 @@ class Meter:
         pool = max(scheduler.cache.pools, key=lambda pool: pool.num_pages)
         num_used, num_cached = (pool.num_pages - pool.num_available) * page_size, pool.num_evictable * page_size
         return Status(
-            ticket, len(scheduler.running), len(scheduler.waiting), num_used, num_cached, self._tokens_per_second
+            ticket=ticket,
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            num_used_tokens=num_used,
+            num_cached_tokens=num_cached,
+            tokens_per_second=self._tokens_per_second,
+            num_waiting_tokens=scheduler.waiting.num_tokens,
         )

@@ -42,17 +42,20 @@ class WaitingQueue:
         self._arrived: dict[Sequence, None] = {}  # oldest first
         self._retracted: list[Sequence] = []  # most recently admitted first
         self._num_overtakes = 0
+        self.num_tokens = 0
 
     def __len__(self) -> int:
         return len(self._arrived) + len(self._retracted)
 
     def add(self, seq: Sequence) -> None:
+        self.num_tokens += len(seq.tokens)
         if seq.num_retractions:
             self._retracted.append(seq)
         else:
             self._arrived[seq] = None
 
     def remove(self, seq: Sequence) -> None:
+        self.num_tokens -= len(seq.tokens)
         if seq.num_retractions:
             self._retracted.remove(seq)
         else:
