@@ -93,7 +93,7 @@ class Intake:
         salts = [repr(pair) if any(pair) else "" for pair in zip(each("extra_key"), each("cache_salt"), strict=True)]
         requests: list[Request] = []
         num_values = 0
-        for i, ids in enumerate(inputs if call.text is None else self._encode(inputs, add_special_tokens)):
+        for i, ids in enumerate(inputs if call.text is None else self.encode(inputs, add_special_tokens)):
             prompt = self._prompt(field, ids)
             stopping = self._stopping(params[i], len(prompt), explicit=given[i].get("max_new_tokens") is not None)
             query = self._query(len(prompt), stopping, starts[i], tops[i], chosen[i]) if wanted[i] else None
@@ -139,7 +139,7 @@ class Intake:
         params = parse(merged, SamplingParams)
         return replace(params, max_new_tokens=None) if merged.get("max_new_tokens", 0) is None else params
 
-    def _encode(self, texts: list[str], add_special_tokens: bool) -> Iterable[list[int]]:
+    def encode(self, texts: list[str], add_special_tokens: bool) -> Iterable[list[int]]:
         if self._tokenizer is None:
             raise RequestError("text", "there is no tokenizer (--skip-tokenizer-init); send input_ids")
         limit = self._ready.max_length * MAX_CHARS_PER_TOKEN

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
@@ -45,6 +46,12 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_token_id: int | None = loaded.eos_token_id
+        self.info: dict[str, Any] = {
+            **{name: getattr(loaded, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},
+            "chat_template": template or loaded.chat_template,
+            "tokenizer_class": type(loaded).__name__,
+            "vocab_size": self.backend.get_vocab_size(),
+        }
         self.pieces = Pieces(self.backend, skip_special_tokens=False)
         self.chat = ChatTemplate(loaded, template)
 
