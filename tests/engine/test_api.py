@@ -182,3 +182,22 @@ def test_a_script_needs_no_main_guard_and_no_shutdown(tiny_llama):
     script = f"import radixlm\ne = radixlm.Engine(model_path='{tiny_llama}')\nprint(len(e.generate('Hi', {GREEDY})))"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "3\n", "")
+
+
+def test_scores_are_the_models_own_whatever_sampling_is_preferred(engine, tiny_llama):
+    result = engine.generate("ab", {"max_new_tokens": 0}, return_logprob=True, token_ids_logprob=[3, 4])
+    expected = np.exp([[logprob for logprob, *_ in result["meta_info"]["output_token_ids_logprobs"][0]]])
+    with start(tiny_llama, preferred_sampling_params={"temperature": 0.3, "n": 2, "logit_bias": {"3": 5}}) as biased:
+        assert biased.score("a", ["b"], [3, 4]) == pytest.approx(expected, rel=1e-3)
+    assert asyncio.run(engine.async_score("b", "a", [3, 4], item_first=True)) == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_session_continues_as_the_whole_prompt_would(engine):
+    session = engine.open_session(1000)
+    first = engine.generate(input_ids=[5, 6], sampling_params=GREEDY, session_params={"id": session})
+    params = {"id": session, "rid": first["meta_info"]["id"]}
+    second = engine.generate(input_ids=np.array([7]), sampling_params=GREEDY, session_params=params)
+    assert second["output_ids"] == engine.generate(None, GREEDY, [5, 6, *first["output_ids"], 7])["output_ids"]
+    engine.close_session(session)
+    with pytest.raises(RequestError, match="has closed"):
+        engine.generate("Hi", session_params=params)

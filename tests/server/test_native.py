@@ -6,7 +6,7 @@ import pytest
 from serving import KEY, wait_for
 from tiny import oracle_logprobs
 
-from radixlm.server import native, openai
+from radixlm.server.app import ROUTERS
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
 ENDLESS = {"max_new_tokens": None, "ignore_eos": True}
@@ -153,8 +153,35 @@ def test_a_bad_body_is_a_400(server, content):
         assert server.http.post(path, content=content).status_code == 400
 
 
+@pytest.mark.parametrize(("depth", "status"), [(128, 200), (129, 400), (100_000, 400)])
+def test_nesting_has_a_stated_limit(server, depth, status):
+    body = (
+        '{"text": "[[[", "sampling_params": {"max_new_tokens": 0}, "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+    )
+    response = server.http.post("/generate", content=body)
+    assert (response.status_code, "at most 128 deep" in response.text) == (status, status == 400)
+
+
+@pytest.mark.parametrize(("num_prompts", "n"), [(8193, 1), (9, 1024)])
+def test_a_call_has_a_stated_limit_on_completions(server, num_prompts, n):
+    response = server.http.post("/generate", json={"text": ["Hi"] * num_prompts, "sampling_params": {"n": n}})
+    assert (response.status_code, "8192 completions" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize(("method", "path", "status"), [("POST", "/v1/completions", 400), ("GET", "/v1/score", 405)])
+def test_an_error_is_both_nested_and_flat(server, method, path, status):
+    response = server.http.request(method, path, json={"prompt": "Hi", "top_p": 2})
+    flat = response.json()
+    assert flat.pop("error") == flat
+    assert (response.status_code, flat["code"], flat["object"]) == (status, status, "error")
+
+
 def test_a_huge_body_is_a_413(server):
-    assert server.http.post("/generate", json={"text": "x" * 34_000_000}).status_code == 413
+    assert server.http.post("/generate", content=iter([b" " * 34_000_000])).status_code == 413  # of no stated length
+    head = f"POST /generate HTTP/1.1\r\nHost: here\r\nx-api-key: {KEY}\r\nContent-Length: 34000000\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(head.encode())
+        assert connection.recv(12) == b"HTTP/1.1 413"
     assert server.health() == 200
 
 
@@ -166,6 +193,9 @@ def test_a_disconnect_aborts_and_frees_the_pool(server, stream):
         connection.sendall((head + body).encode())
         wait_for(lambda: server.num_requests() == 2)
         assert server.http.post("/flush_cache").status_code == 400
+        (load,) = server.http.get("/v1/loads").json()["loads"]
+        assert load["num_running_reqs"] + load["num_waiting_reqs"] == 2
+        assert load["token_usage"] == load["num_used_tokens"] / 131072 > 0
     wait_for(lambda: server.num_requests() == 0, seconds=20)
     assert server.http.get("/get_load").json()[0]["num_tokens"] == 0
     assert server.http.get("/flush_cache").status_code == 200
@@ -190,11 +220,17 @@ def test_information_routes(server, checkpoint, prefix):
     assert (info["dp_size"], info["chunked_prefill_size"], info["max_req_input_len"]) == (1, 16, 65535)
     assert info["internal_states"][0]["memory_usage"]["token_capacity"] == info["max_total_num_tokens"]
     assert KEY not in response.text
+    assert server.http.get("/get_weight_version").json() == {"weight_version": model["weight_version"]}
 
 
 def test_only_health_and_preflight_need_no_key(server):
-    paths = {route.path for route in native.routes.routes + openai.routes.routes} | {"/docs", "/health/x"}
+    paths = {route.path for router in ROUTERS for route in router.routes} | {"/docs", "/health/x"}
     with httpx.Client(base_url=server.url, headers={"Authorization": "Bearer wrong"}) as stranger:
-        assert {path for path in paths if stranger.get(path).status_code != 401} == {"/health", "/health_generate"}
+        assert {path for path in paths if stranger.get(path).status_code != 401} == {
+            "/health",
+            "/health_generate",
+            "/ping",
+            "/ready",
+        }
         headers = {"Origin": "http://localhost", "Access-Control-Request-Method": "POST"}
         assert stranger.options("/generate", headers=headers).headers["access-control-allow-origin"] == "*"

@@ -13,9 +13,11 @@ from typing import Any, Self
 from radixlm.config import ServerArgs, resolve
 from radixlm.engine.call import UNSUPPORTED, Call, parse
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.intake import Limits
+from radixlm.engine.intake import Limits, Order
 from radixlm.engine.results import Result, Results
 from radixlm.engine.router import Job
+from radixlm.engine.scoring import ScoreCall, Scoring
+from radixlm.engine.sessions import Opening, TurnResults
 from radixlm.engine.thread import LoopThread
 from radixlm.errors import RequestError
 from radixlm.logs import configure_logging
@@ -64,7 +66,7 @@ class Engine:
         results = self._frontend.results(call)
         if call.stream:
             return self._stream(results)
-        with self._submit(results) as job:
+        with self._submit(results.order) as job:
             return results.whole(job.take())
 
     async def async_generate(
@@ -79,8 +81,43 @@ class Engine:
         results = await asyncio.to_thread(self._frontend.results, call)
         if call.stream:
             return self._stream_async(results)
-        with self._submit(results) as job:
+        with self._submit(results.order) as job:
             return results.whole(await job.take_async())
+
+    def score(
+        self,
+        query: str | list[int] | None = None,
+        items: str | list[str] | list[list[int]] | None = None,
+        label_token_ids: list[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> list[list[float]]:
+        """[item][label]: the probability of each label as the token after the query and the item."""
+        scoring = self._scoring(query, items, label_token_ids, apply_softmax, item_first)
+        with self._submit(scoring.order) as job:
+            return scoring.scores(job.take())
+
+    async def async_score(
+        self,
+        query: str | list[int] | None = None,
+        items: str | list[str] | list[list[int]] | None = None,
+        label_token_ids: list[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> list[list[float]]:
+        """`score` for an event loop."""
+        scoring = await asyncio.to_thread(self._scoring, query, items, label_token_ids, apply_softmax, item_first)
+        with self._submit(scoring.order) as job:
+            return scoring.scores(await job.take_async())
+
+    def open_session(self, capacity_of_str_len: int = 0, session_id: str | None = None) -> str:
+        """Start a session, and return the id to pass in `session_params`."""
+        opening = parse({"capacity_of_str_len": capacity_of_str_len, "session_id": session_id}, Opening)
+        return self._frontend.sessions.open(opening)
+
+    def close_session(self, session_id: str) -> None:
+        """Forget a session's turns."""
+        self._frontend.sessions.close(session_id)
 
     def abort_request(self, rid: str | None = None, *, abort_all: bool = False) -> None:
         """End the request with this id, or every request. Each returns what it had produced."""
@@ -105,17 +142,22 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _submit(self, results: Results) -> closing[Job]:
-        return closing(self._frontend.router.submit(results.order.id, results.order.requests))
+    def _scoring(self, query: Any, items: Any, labels: Any, apply_softmax: bool, item_first: bool) -> Scoring:
+        fields = {"query": query, "items": items, "label_token_ids": labels}
+        call = parse(fields | {"apply_softmax": apply_softmax, "item_first": item_first}, ScoreCall)
+        return Scoring(self._frontend.intake, call)
 
-    def _stream(self, results: Results) -> Iterator[Result]:
-        with self._submit(results) as job:
+    def _submit(self, order: Order) -> closing[Job]:
+        return closing(self._frontend.router.submit(order.id, order.requests))
+
+    def _stream(self, results: Results | TurnResults) -> Iterator[Result]:
+        with self._submit(results.order) as job:
             while updates := job.take():
                 for update in updates:
                     yield results.event(*update)
 
-    async def _stream_async(self, results: Results) -> AsyncIterator[Result]:
-        with self._submit(results) as job:
+    async def _stream_async(self, results: Results | TurnResults) -> AsyncIterator[Result]:
+        with self._submit(results.order) as job:
             while updates := await job.take_async():
                 for update in updates:
                     yield results.event(*update)

@@ -25,7 +25,6 @@ UNSUPPORTED = {
     "beam_width": "beam search",
     "lora_path": "LoRA",
     "return_hidden_states": "returning hidden states",
-    "session_params": "a session",
     "stop_regex": "stopping at a regular expression",
 }
 
@@ -65,6 +64,14 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
             raise RequestError("top_k", "must be at least 1, or -1 to keep every token")
 
 
+class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
+    id: Label
+    rid: Label | None = None  # the finished turn to continue; None starts from nothing
+    offset: int | None = None  # where to cut that turn's tokens, as in a slice; 0 keeps them all
+    replace: bool | None = None  # discard the turns that descend from it
+    drop_previous_output: bool | None = None
+
+
 class Call(Struct, frozen=True):
     """One prompt or a batch. In a batch, a list where one value would do gives one value to each prompt."""
 
@@ -81,6 +88,7 @@ class Call(Struct, frozen=True):
     priority: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
     extra_key: Label | list[Label | None] | None = None
     cache_salt: Label | list[Label | None] | None = None
+    session_params: SessionParams | None = None
     data_parallel_rank: Annotated[int, Meta(ge=0, le=0)] = 0
 
 
@@ -90,6 +98,8 @@ def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
         values = fields[name] if isinstance(fields[name], list) else [fields[name]]
         if any(value is not None and value is not False for value in values):
             raise RequestError(name, f"{UNSUPPORTED[name]} is not supported yet")
+    if fields.get("session_params") is not None and kind is not Call:
+        raise RequestError("session_params", "sessions work with /generate only")
     given = {
         name: value.item() if isinstance(value, np.generic) else value
         for name, value in fields.items()

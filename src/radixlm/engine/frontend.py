@@ -6,12 +6,16 @@ import threading
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+from msgspec.structs import replace
+
 from radixlm.config import ServerArgs
 from radixlm.engine.call import Call
 from radixlm.engine.intake import Intake, Limits, preferred_params
 from radixlm.engine.results import Results
 from radixlm.engine.router import Router
-from radixlm.errors import EngineError
+from radixlm.engine.sessions import Sessions, TurnResults
+from radixlm.errors import EngineError, RequestError
 from radixlm.logs import download_progress
 from radixlm.text.tokenizer import Tokenizer
 from radixlm.types import Command, Probe, Ready, Status
@@ -42,6 +46,7 @@ class Frontend:
         self.args = args
         self.model_name = args.served_model_name or args.model_path
         self.router = Router(transport.send, log_requests=args.log_requests)
+        self.sessions = Sessions()
         self._transport = transport
         preferred_params(args)
         with download_progress():
@@ -50,8 +55,13 @@ class Frontend:
         self.intake = Intake(args, self.ready, self.tokenizer, limits)
         threading.Thread(target=self._watch, name="radixlm-watchdog", daemon=True).start()
 
-    def results(self, call: Call) -> Results:
+    def results(self, call: Call) -> Results | TurnResults:
         """Check a call; return its order, with what will shape the outputs."""
+        if call.session_params is None:
+            return self._results(call)
+        return self.sessions.resume(call.session_params, lambda history: self._results(self._after(history, call)))
+
+    def _results(self, call: Call) -> Results:
         tokenizer = self.tokenizer
         return Results(
             self.intake.order(call),
@@ -59,6 +69,22 @@ class Frontend:
             has_text=tokenizer is not None,
             incremental=self.args.incremental_streaming_output,
         )
+
+    def _after(self, history: list[int], call: Call) -> Call:
+        """A session's call, with the tokens of earlier turns put before its prompt, which then needs no BOS."""
+        if isinstance(call.text, str):
+            (new,) = self.intake.encode([call.text], add_special_tokens=not history)
+        elif (
+            call.text is None
+            and isinstance(call.input_ids, list | tuple | np.ndarray)
+            and all(map(np.isscalar, call.input_ids))
+        ):
+            new = list(call.input_ids)
+            if history and self.tokenizer and new[:1] == next(self.tokenizer.encode([""]))[:1]:
+                del new[:1]
+        else:
+            raise RequestError("session_params", "a turn takes one text or one list of input_ids, not a batch")
+        return replace(call, text=None, input_ids=history + new)
 
     def server_info(self, status: Status) -> dict[str, Any]:
         ready = self.ready

@@ -11,18 +11,26 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixlm.errors import EngineError, RequestError
-from radixlm.server import native, openai
+from radixlm.server import control, native, openai, status, tokens
 from radixlm.server.wire import Json, error_response
 
-PUBLIC_PATHS = frozenset({"/health", "/health_generate"})
+# A request is tried against them in this order, so the busiest come first.
+ROUTERS = (
+    openai.routes,
+    native.routes,
+    status.routes,
+    tokens.routes,
+    control.routes,
+)
+PUBLIC_PATHS = frozenset({"/health", "/health_generate", "/ping", "/ready"})
 
 
 def create_app(api_key: str | None) -> FastAPI:
     """An application that answers 503 until `state.frontend` is set."""
     app = FastAPI(openapi_url=None)
     app.state.frontend = None
-    app.include_router(openai.routes)
-    app.include_router(native.routes)
+    for routes in ROUTERS:
+        app.include_router(routes)
     for kind in (RequestError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
     if api_key is not None:

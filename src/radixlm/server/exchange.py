@@ -17,12 +17,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from radixlm.engine.call import parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
 from radixlm.engine.router import Job, Router, Update
 from radixlm.errors import EngineError
 from radixlm.server.wire import Json, decode_object, describe, encode, read_body
-from radixlm.types import Output
+from radixlm.types import Output, Probe, Status
 
 T = TypeVar("T")
 
@@ -56,6 +57,29 @@ async def respond(request: Request, read: Callable[[Frontend, dict[str, Any]], R
     frontend = frontend_of(request)
     body = await read_body(request)
     return _Exchange(frontend.router, await _off_loop(lambda: read(frontend, decode_object(body))))
+
+
+async def answer(request: Request, work: Callable[[Frontend, dict[str, Any]], Any]) -> Response:
+    """`respond` for a route that does not run the model: `work` returns the reply's body."""
+    frontend = frontend_of(request)
+    body = await read_body(request)
+    return await _off_loop(lambda: Json(work(frontend, decode_object(body))))
+
+
+async def read_fields(request: Request, kind: type[T]) -> T:
+    """A body as the struct `kind`. No body stands for the defaults."""
+    body = await read_body(request)
+    return await _off_loop(lambda: parse(decode_object(body or b"{}"), kind))
+
+
+async def status_of(frontend: Frontend) -> Status:
+    """The loop answers between two steps, so an answer proves that it is making progress."""
+    timeout = frontend.args.health_check_timeout
+    try:
+        status: Status = await asyncio.wait_for(asyncio.wrap_future(frontend.router.ask(Probe)), timeout)
+    except TimeoutError:
+        raise EngineError(f"the engine has not answered for {timeout:g} s", 503) from None
+    return status
 
 
 def frontend_of(request: Request) -> Frontend:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncGenerator
 from http import HTTPStatus
 from typing import Any
 
@@ -13,6 +14,7 @@ from starlette.responses import Response
 from radixlm.errors import EngineError, RequestError
 
 MAX_BODY_BYTES = 32 << 20
+MAX_DEPTH = 128  # of arrays and objects, so that code which recurses into a body has stack to spare
 
 encode = msgspec.json.Encoder().encode
 
@@ -24,25 +26,44 @@ class Json(Response):
         return encode(content)
 
 
-async def read_body(request: Request) -> bytes:
-    """The body, of which no more than the limit is ever held."""
-    chunks, size = [], 0
+async def stream_body(request: Request, limit: int) -> AsyncGenerator[bytes]:
+    """The body in chunks. One that declares more than `limit` bytes is refused unread."""
+    too_large = HTTPException(413, f"the request body is over {limit >> 20} MiB; split it")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    size = 0
     try:
         async for chunk in request.stream():
             size += len(chunk)
-            if size > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the request body is over {MAX_BODY_BYTES >> 20} MiB")
-            chunks.append(chunk)
+            if size > limit:
+                raise too_large
+            yield chunk
     except ClientDisconnect:
         raise HTTPException(400, "the request body is incomplete") from None
-    return b"".join(chunks)
+
+
+async def read_body(request: Request) -> bytes:
+    return b"".join([chunk async for chunk in stream_body(request, MAX_BODY_BYTES)])
 
 
 def decode_object(body: bytes) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        if body.count(b"[") + body.count(b"{") <= MAX_DEPTH or _is_shallow(fields):
+            return fields
+    except (ValueError, msgspec.DecodeError) as error:
         raise RequestError("body", f"expected a JSON object in UTF-8 ({error})") from None
+    except RecursionError:
+        pass
+    raise RequestError("body", f"arrays and objects may be nested at most {MAX_DEPTH} deep")
+
+
+def _is_shallow(fields: dict[str, Any]) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH):
+        groups = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for group in groups for value in group if type(value) is dict or type(value) is list]
+    return not level
 
 
 def describe(error: Exception) -> dict[str, Any]:
@@ -60,7 +81,12 @@ def describe(error: Exception) -> dict[str, Any]:
     return {"object": "error", "message": message, "type": kind, "param": param, "code": status}
 
 
-async def error_response(request: Request, error: Exception) -> Response:
-    """Clients of the native routes look for the message both at the top and under `error`."""
+def error_body(error: Exception) -> dict[str, Any]:
+    """OpenAI's clients look under `error`, and SGLang's at the top."""
     flat = describe(error)
-    return Json(flat if request.url.path.startswith("/v1/") else {**flat, "error": flat}, flat["code"])
+    return {**flat, "error": flat}
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    body = error_body(error)
+    return Json(body, body["code"], error.headers if isinstance(error, HTTPException) else None)

@@ -1,0 +1,79 @@
+"""The routes that report on the server: its health, model, settings and load."""
+
+from __future__ import annotations
+
+from fastapi import APIRouter, Request, Response
+
+from radixlm.engine.intake import preferred_params
+from radixlm.engine.results import WEIGHT_VERSION
+from radixlm.server.exchange import frontend_of, status_of
+from radixlm.server.wire import Json
+
+routes = APIRouter()
+
+
+@routes.get("/health")
+@routes.get("/health_generate")
+@routes.get("/ping")
+@routes.get("/ready")
+async def health(request: Request) -> Response:
+    await status_of(frontend_of(request))
+    return Response()
+
+
+@routes.get("/model_info")
+@routes.get("/get_model_info")
+async def model_info(request: Request) -> Response:
+    frontend = frontend_of(request)
+    args = frontend.args
+    return Json(
+        {
+            "model_path": args.model_path,
+            "tokenizer_path": args.tokenizer_path or args.model_path,
+            "served_model_name": frontend.model_name,
+            "model_type": frontend.ready.model_type,
+            "architectures": frontend.ready.architectures,
+            "is_generation": True,
+            "has_image_understanding": False,
+            "has_audio_understanding": False,
+            "preferred_sampling_params": preferred_params(args) or None,
+            "weight_version": WEIGHT_VERSION,
+        }
+    )
+
+
+@routes.get("/server_info")
+@routes.get("/get_server_info")
+async def server_info(request: Request) -> Response:
+    frontend = frontend_of(request)
+    return Json(frontend.server_info(await status_of(frontend)))
+
+
+@routes.get("/get_weight_version")
+async def weight_version() -> Response:
+    return Json({"weight_version": WEIGHT_VERSION})
+
+
+@routes.get("/get_load")
+async def load(request: Request) -> Response:
+    status = await status_of(frontend_of(request))
+    counts = {"num_reqs": status.num_running + status.num_waiting, "num_waiting_reqs": status.num_waiting}
+    return Json([{"dp_rank": 0, **counts, "num_tokens": status.num_used_tokens + status.num_waiting_tokens}])
+
+
+@routes.get("/v1/loads")
+async def loads(request: Request) -> Response:
+    frontend = frontend_of(request)
+    status, num_pool_tokens = await status_of(frontend), frontend.ready.num_pool_tokens
+    load = {
+        "dp_rank": 0,
+        "num_running_reqs": status.num_running,
+        "num_waiting_reqs": status.num_waiting,
+        "num_used_tokens": status.num_used_tokens,
+        "num_total_tokens": status.num_used_tokens + status.num_waiting_tokens,
+        "max_total_num_tokens": num_pool_tokens,
+        "token_usage": status.num_used_tokens / num_pool_tokens,
+        "gen_throughput": status.tokens_per_second if status.num_running else 0.0,
+        "max_running_requests": frontend.ready.chosen["max_running_requests"],
+    }
+    return Json({"loads": [load]})
