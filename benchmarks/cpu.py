@@ -6,23 +6,31 @@
 A round runs llama.cpp with flash attention, then radixlm, then llama.cpp without it, each in a new process. Figures
 are appended to a results file; delete it to start afresh. The report shows the median of each engine's figures there,
 and the better of llama.cpp's two. With `--rounds 0` it only reports.
+
+Threads that wait for each other lose far more than the time that another program takes from one of them. So a run is
+repeated if other programs used over 5% of a core meanwhile.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
+
+import psutil
 
 HERE = Path(__file__).parent
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 FORMATS = {"16-bit": "f16", "int8": "q8_0", "int4": "q4_0"}  # radixlm's, and llama.cpp's counterpart
 WORKLOADS = ["cpu-single", "cpu-batch", "cpu-prefill"]
 OURS, FLASH, PLAIN = "radixlm", "llama.cpp with flash attention", "llama.cpp without flash attention"
+MAX_OTHER_LOAD, NUM_ATTEMPTS = 0.05, 5
 
 
 def run_quietly(*command):
@@ -32,11 +40,28 @@ def run_quietly(*command):
         sys.exit(result.stderr)
 
 
-def run_workloads(engine, checkpoint, *settings):
+def count_other_seconds():
+    """Processor time of all programs but this one and its finished children. Only differences mean anything."""
+    machine = psutil.cpu_times()
+    return machine.user + machine.nice + machine.system - sum(os.times()[:4])
+
+
+def run_once(engine, checkpoint, settings):
+    start, others = time.perf_counter(), count_other_seconds()
     with tempfile.NamedTemporaryFile("r") as out:
         options = ["--only", ",".join(WORKLOADS), "--out", out.name, *(f"--set={setting}" for setting in settings)]
         run_quietly(HERE / "workloads.py", engine, checkpoint, *options)
-        return json.load(out)["figures"]
+        load = (count_other_seconds() - others) / (time.perf_counter() - start)
+        return json.load(out)["figures"] | {"other load": load}
+
+
+def run_workloads(engine, checkpoint, *settings):
+    for _ in range(NUM_ATTEMPTS):
+        figures = run_once(engine, checkpoint, settings)
+        if figures["other load"] <= MAX_OTHER_LOAD:
+            return figures
+        print(f"  discarded: other programs used {figures['other load']:.0%} of a core", flush=True)
+    sys.exit("this machine is too busy to measure; stop the other programs")
 
 
 def run_round(model, form, folder):

@@ -18,6 +18,7 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
+from radixlm.errors import StartupError
 from radixlm.kernels.cpu.arguments import Element
 from radixlm.kernels.cpu.target import TARGET
 
@@ -42,8 +43,10 @@ def fetch_object(arguments: type, stored: Element, symbol: str) -> bytes:
     path = cache_folder() / f"{symbol}.bin"
     if (code := _read(path)) is None:
         _announce(path.parent)
-        from radixlm.kernels.cpu.jit.compiler import compile_kernel
-
+        try:
+            from radixlm.kernels.cpu.jit.compiler import compile_kernel
+        except (ImportError, OSError) as error:
+            raise StartupError(f"Numba cannot be imported: {error}; reinstall it") from error
         code = compile_kernel(arguments, stored, symbol)
         _write(path, code)
     return code
@@ -55,7 +58,7 @@ def cache_folder() -> Path:
 
 
 def _link(arguments: type, stored: Element) -> tuple[int, Any]:
-    if TARGET.triple != llvm.get_process_triple():
+    if not TARGET.runs_here:
         raise RuntimeError(f"this processor cannot run {TARGET.name} code")
     symbol = f"radixlm_{arguments.__name__.lower()}_{stored}"
     builder = llvm.JITLibraryBuilder().add_object_img(fetch_object(arguments, stored, symbol))

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llvmlite import binding as llvm
 
 OVERRIDE = "RADIXLM_CPU_TARGET"
+X86_FLAGS = {"avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "avx2": ("avx2", "fma", "f16c", "bmi2")}
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Target:
     cpu: str
     features: str
     num_accumulators: int  # vectors that fit the registers, with room left for their operands
+    runs_here: bool = False  # any host can compile for any target
 
     @property
     def tile_rows(self) -> int:
@@ -32,24 +34,25 @@ def detect() -> Target:
     """This processor, or the baseline of the instruction set that the environment names."""
     triple, machine = llvm.get_process_triple(), platform.machine().lower()
     is_arm = machine in ("aarch64", "arm64")
+    x86, arm = ("x86_64-unknown-linux-gnu", triple) if is_arm else (triple, "aarch64-unknown-linux-gnu")
     baselines = {
-        "avx512": Target("avx512", triple, "x86-64-v4", "", 24),
-        "avx2": Target("avx2", triple, "x86-64-v3", "", 6),
-        "neon": Target("neon", triple if is_arm else "aarch64-unknown-linux-gnu", "generic", "+neon", 5),
+        "avx512": Target("avx512", x86, "x86-64-v4", "", 24),
+        "avx2": Target("avx2", x86, "x86-64-v3", "", 6),
+        "neon": Target("neon", arm, "generic", "+neon", 5),
     }
     if is_arm:
         usable, features = ["neon"], "+neon"
     else:
         found = llvm.get_host_cpu_features()
-        needs = {"avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "avx2": ("avx2", "fma", "f16c", "bmi2")}
-        usable, features = [name for name, flags in needs.items() if all(map(found.get, flags))], found.flatten()
+        usable, features = [name for name, flags in X86_FLAGS.items() if all(map(found.get, flags))], found.flatten()
+
+    if name := os.environ.get(OVERRIDE):
+        if name not in baselines:
+            raise RuntimeError(f"{OVERRIDE} must be one of {', '.join(baselines)}, not {name!r}")
+        return replace(baselines[name], runs_here=name in usable)
     if not usable:
         raise RuntimeError("this processor has neither AVX2 nor NEON")
-    if name := os.environ.get(OVERRIDE):
-        if name not in (*usable, "neon"):  # any host can compile for NEON
-            raise RuntimeError(f"{OVERRIDE} must be {' or '.join(usable)} on this processor, not {name!r}")
-        return baselines[name]
-    return Target(usable[0], triple, llvm.get_host_cpu_name(), features, baselines[usable[0]].num_accumulators)
+    return replace(baselines[usable[0]], cpu=llvm.get_host_cpu_name(), features=features, runs_here=True)
 
 
 TARGET = detect()
