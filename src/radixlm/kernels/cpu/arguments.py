@@ -36,6 +36,17 @@ Words = Annotated[Any, "int64"]
 Stored = Annotated[Any, "stored"]  # weights or cache: a kernel is compiled for each element that they come in
 
 
+class Variant(NamedTuple):
+    """What is compiled: the kernel that takes `arguments`, for weights or a cache of `stored` elements."""
+
+    arguments: type
+    stored: Element = "float32"
+
+    @property
+    def symbol(self) -> str:
+        return f"radixlm_{self.arguments.__name__.lower()}_{self.stored}"
+
+
 def count_group_bytes(element: Element) -> int:
     """The size of one group of one panel; see `packing`."""
     return PANEL * GROUP * BITS[element] // 8 + (2 * PANEL if element in QUANTIZED else 0)

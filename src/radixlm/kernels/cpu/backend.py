@@ -13,15 +13,26 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels.cpu import arguments, bundles, packing
-from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, TILES_PER_TASK, Element
-from radixlm.kernels.cpu.library import find_kernel
+from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, TILES_PER_TASK, Element, Variant
+from radixlm.kernels.cpu.cores import count_cores
+from radixlm.kernels.cpu.library import load_kernels
 from radixlm.kernels.cpu.program import Arena, Program
 from radixlm.kernels.cpu.target import TARGET
-from radixlm.kernels.cpu.team import Team, count_threads
+from radixlm.kernels.cpu.team import Team
 from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
 from radixlm.kernels.reference import Kernels
 
 ELEMENTS = {dtype: element for element, dtype in packing.FLOAT_TYPES.items()}
+MATRIX_KERNELS = (arguments.Multiply, arguments.Stage, arguments.Embed)
+CACHE_KERNELS = (arguments.Attend, arguments.Rotate)
+PLAIN_KERNELS = (
+    arguments.Select,
+    arguments.Sample,
+    arguments.Locate,
+    arguments.Work,
+    arguments.Rotations,
+    arguments.Normalize,
+)
 
 
 class Step(NamedTuple):
@@ -33,18 +44,15 @@ class Step(NamedTuple):
 
 class CpuKernels(Kernels):
     def __init__(self, dtype: torch.dtype, quantization: Element | None = None, num_threads: int | None = None) -> None:
-        """Loads or compiles every kernel that does not depend on the checkpoint, and raises if that fails."""
+        """Loads or compiles the kernels, and raises if that fails."""
         super().__init__(torch.device("cpu"), dtype)
         self.bytes_per_weight = arguments.count_group_bytes(quantization or "bfloat16") / (PANEL * GROUP)
         self._quantization = quantization
-        self._team = Team(num_threads or count_threads())
+        load_kernels(_list_variants(ELEMENTS[dtype], quantization))
+        self._team = Team(num_threads or count_cores())
         self._slabs = packing.Slabs()
         self._arena = Arena()
         self._recording: Program | None = None
-        for kernel in (arguments.Locate, arguments.Select, arguments.Rotations, arguments.Normalize, arguments.Sample):
-            find_kernel(kernel)
-        for cache_kernel in (arguments.Rotate, arguments.Attend):
-            find_kernel(cache_kernel, ELEMENTS[dtype])
 
     def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._recording = program = Program()
@@ -64,9 +72,7 @@ class CpuKernels(Kernels):
 
     def pack_vocabulary(self, weight: Tensor) -> Matrix:
         """Never in 4 bits, which cost these matrices much more accuracy than they do the others."""
-        matrix = self._pack([weight], None, None, self._quantization and "int8")
-        find_kernel(arguments.Embed, matrix.element)
-        return matrix
+        return self._pack([weight], None, None, self._quantization and "int8")
 
     def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
         """In memory a head's positions follow each other, each with its key and its value side by side."""
@@ -146,8 +152,7 @@ class CpuKernels(Kernels):
     ) -> packing.Panels:
         exact = reduce(torch.promote_types, (part.dtype for part in parts))
         element = quantization or ELEMENTS[exact if self.dtype == torch.float32 else self.dtype]
-        for kernel in (arguments.Stage, arguments.Multiply):  # so that no request waits for the compiler
-            find_kernel(kernel, element)
+        load_kernels(Variant(kernel, element) for kernel in MATRIX_KERNELS)  # so that no request waits for them
         return packing.pack(parts, bias, gate, element, self._slabs)
 
     def _multiply(
@@ -179,6 +184,16 @@ class CpuKernels(Kernels):
             program.add(*step)
         if program is not self._recording:
             self._team.run(program)
+
+
+def _list_variants(cache: Element, quantization: Element | None) -> list[Variant]:
+    """Unquantized weights are most often bfloat16. If they are not, their kernels follow when they are packed."""
+    weights: list[Element] = [quantization, "int8"] if quantization else ["bfloat16" if cache == "float32" else cache]
+    return [
+        *(Variant(kernel, cache) for kernel in CACHE_KERNELS),
+        *(Variant(kernel) for kernel in PLAIN_KERNELS),
+        *(Variant(kernel, element) for element in weights for kernel in MATRIX_KERNELS),
+    ]
 
 
 def _spell_norm(norm: Norm | None) -> tuple[Tensor | None, float]:

@@ -11,6 +11,7 @@ import logging
 import os
 import tempfile
 import threading
+from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -18,38 +19,43 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
-from radixlm.errors import StartupError
-from radixlm.kernels.cpu.arguments import Element
+from radixlm.kernels.cpu.arguments import Variant
+from radixlm.kernels.cpu.build import build
+from radixlm.kernels.cpu.cores import count_cores
 from radixlm.kernels.cpu.target import TARGET
 
 logger = logging.getLogger(__name__)
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _lock = threading.Lock()
-_linked: dict[tuple[type, Element], tuple[int, Any]] = {}  # an address, and the library that keeps it valid
+_linked: dict[Variant, tuple[int, Any]] = {}  # an address, and the library that keeps it valid
 
 
-def find_kernel(arguments: type, stored: Element = "float32") -> int:
-    """The address of the kernel that takes `arguments`, for weights or a cache of `stored` elements."""
-    key = arguments, stored
-    if key not in _linked:
-        with _lock:
-            if key not in _linked:
-                _linked[key] = _link(*key)
-    return _linked[key][0]
+def find_kernel(variant: Variant) -> int:
+    """Its address."""
+    if variant not in _linked:
+        load_kernels([variant])
+    return _linked[variant][0]
 
 
-def fetch_object(arguments: type, stored: Element, symbol: str) -> bytes:
-    path = cache_folder() / f"{symbol}.bin"
-    if (code := _read(path)) is None:
-        _announce(path.parent)
-        try:
-            from radixlm.kernels.cpu.jit.compiler import compile_kernel
-        except (ImportError, OSError) as error:
-            raise StartupError(f"Numba cannot be imported: {error}; reinstall it") from error
-        code = compile_kernel(arguments, stored, symbol)
-        _write(path, code)
-    return code
+def load_kernels(variants: Iterable[Variant]) -> None:
+    """Make them ready for `find_kernel`. Those that must be compiled are compiled together."""
+    if not TARGET.runs_here:
+        raise RuntimeError(f"this processor cannot run {TARGET.name} code")
+    with _lock:
+        for variant, code in fetch_objects([v for v in variants if v not in _linked]).items():
+            _linked[variant] = _link(variant.symbol, code)
+
+
+def fetch_objects(variants: Iterable[Variant]) -> dict[Variant, bytes]:
+    paths = {variant: cache_folder() / f"{variant.symbol}.bin" for variant in variants}
+    objects = {variant: code for variant, path in paths.items() if (code := _read(path))}
+    if missing := [variant for variant in paths if variant not in objects]:
+        _announce(cache_folder())
+        for variant, code in build(missing, count_cores()).items():
+            objects[variant] = code
+            _write(paths[variant], code)
+    return objects
 
 
 def cache_folder() -> Path:
@@ -57,11 +63,8 @@ def cache_folder() -> Path:
     return Path(root, "radixlm", "cpu", f"{TARGET.name}-{_digest()}")
 
 
-def _link(arguments: type, stored: Element) -> tuple[int, Any]:
-    if not TARGET.runs_here:
-        raise RuntimeError(f"this processor cannot run {TARGET.name} code")
-    symbol = f"radixlm_{arguments.__name__.lower()}_{stored}"
-    builder = llvm.JITLibraryBuilder().add_object_img(fetch_object(arguments, stored, symbol))
+def _link(symbol: str, code: bytes) -> tuple[int, Any]:
+    builder = llvm.JITLibraryBuilder().add_object_img(code)
     library = builder.add_current_process().export_symbol(symbol).link(_linker(), symbol)
     return library[symbol], library
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm.kernels.cpu.arguments import STEP_WORDS, Element
+from radixlm.kernels.cpu.arguments import STEP_WORDS, Element, Variant
 from radixlm.kernels.cpu.library import find_kernel
 
 
@@ -27,7 +27,7 @@ class Program:
 
     def add(self, arguments: tuple[Any, ...], num_tasks: int, stored: Element, scratch_floats: int) -> None:
         kind = type(arguments)
-        step = struct.pack("qq" + _format(kind), find_kernel(kind, stored), num_tasks, *_flatten(arguments))
+        step = struct.pack("qq" + _format(kind), find_kernel(Variant(kind, stored)), num_tasks, *_flatten(arguments))
         self.steps += step.ljust(8 * STEP_WORDS, b"\0")
         self.num_steps += 1
         self.scratch_floats = max(self.scratch_floats, scratch_floats)

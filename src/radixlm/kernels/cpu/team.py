@@ -3,32 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-import math
-import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from queue import SimpleQueue
 
 import numpy as np
 import torch
 
-from radixlm import cgroups
-from radixlm.kernels.cpu.arguments import CONTROL_WORDS, LANES, PROGRAM, SCRATCH_FLOATS, Work
+from radixlm.kernels.cpu.arguments import CONTROL_WORDS, LANES, PROGRAM, SCRATCH_FLOATS, Variant, Work
 from radixlm.kernels.cpu.library import find_kernel
 from radixlm.kernels.cpu.program import Program
 
 Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # a call lets go of the GIL
-
-
-def count_threads(root: Path = Path("/")) -> int:
-    """One for each physical core, or OMP_NUM_THREADS, within this process's affinity and its container's quota."""
-    limits = [torch.get_num_threads(), math.floor(min(cgroups.cpu_quota(root), 1 << 20))]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    return max(min(limits), 1)
 
 
 class Team:
@@ -38,7 +26,10 @@ class Team:
         self.num_threads = num_threads
         self._control = control = np.zeros(CONTROL_WORDS, np.int64)
         self._scratch = torch.empty(num_threads, 0, dtype=torch.float32)
-        kernel, arguments = Kernel(find_kernel(Work)), (ctypes.c_int64 * 2)(*Work(control.ctypes.data, num_threads))
+        kernel, arguments = (
+            Kernel(find_kernel(Variant(Work))),
+            (ctypes.c_int64 * 2)(*Work(control.ctypes.data, num_threads)),
+        )
 
         def work(thread: int, keep_alive: object = control) -> None:
             kernel(arguments, thread, None)

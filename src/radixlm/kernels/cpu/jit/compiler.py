@@ -9,7 +9,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
 
-from radixlm.kernels.cpu.arguments import Element
+from radixlm.kernels.cpu.arguments import Element, Variant
 from radixlm.kernels.cpu.jit import attention, matrices, rows, sampling, threads
 from radixlm.kernels.cpu.jit.emitter import I64, POINTER, Emitter
 from radixlm.kernels.cpu.jit.language import INT, Operand, PointerType, jit, primitive
@@ -24,11 +24,10 @@ KERNELS = {
 }
 
 
-def compile_kernel(arguments: type, stored: Element, symbol: str) -> bytes:
-    """The kernel that takes `arguments`, for weights or a cache of `stored` elements."""
+def compile_kernel(variant: Variant) -> bytes:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
-    unpack, kernel = _define_unpack(arguments, stored), jit(KERNELS[arguments])
+    unpack, kernel = _define_unpack(*variant), jit(KERNELS[variant.arguments])
     signature = types.void(PointerType("int64"), INT, PointerType("float32"))
     entry = numba.cfunc(signature, error_model="numpy")(
         lambda words, task, scratch: kernel(unpack(words), task, scratch)
@@ -37,7 +36,7 @@ def compile_kernel(arguments: type, stored: Element, symbol: str) -> bytes:
     module = llvm.parse_assembly(entry.inspect_llvm())
     for value in (*module.functions, *module.global_variables):
         if value.name == entry.native_name:
-            value.name = symbol
+            value.name = variant.symbol
         elif not value.is_declaration:
             value.linkage = "internal"
 

@@ -1,0 +1,26 @@
+"""The child process of `build`. It takes names like `Multiply:int8`; it prints their object files in MessagePack."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import cast
+
+import msgspec
+
+from radixlm.kernels.cpu import arguments
+from radixlm.kernels.cpu.arguments import Element, Variant
+
+
+def main(names: list[str]) -> None:
+    with open(os.dup(sys.stdout.fileno()), "wb") as out:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Numba's debugging switches make it print
+        from radixlm.kernels.cpu.jit.compiler import compile_kernel
+
+        pairs = (name.split(":") for name in names)
+        variants = [Variant(getattr(arguments, kernel), cast(Element, stored)) for kernel, stored in pairs]
+        out.write(msgspec.msgpack.encode([compile_kernel(variant) for variant in variants]))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
