@@ -12,6 +12,7 @@ import msgspec
 
 from radixlm.errors import StartupError
 from radixlm.kernels.cpu.arguments import Variant
+from radixlm.kernels.cpu.target import TARGET
 
 MAX_CHILDREN = 3  # with more, all would still wait for the one that compiles attention
 
@@ -26,12 +27,12 @@ def build(variants: Sequence[Variant], num_cores: int) -> dict[Variant, bytes]:
 
 def _run_child(variants: Sequence[Variant]) -> dict[Variant, bytes]:
     names = [f"{variant.arguments.__name__}:{variant.stored}" for variant in variants]
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", "radixlm.kernels.cpu.jit", *names],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},  # it imports what this process would
-    )
+    command = [sys.executable, "-P", "-m", "radixlm.kernels.cpu.jit", *names]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}  # it imports what this process would
+    if not TARGET.runs_here and TARGET.name != "neon":
+        # Numba also emits code of its own, which is never run, and aborts at x86 instructions that its processor lacks.
+        env |= {"NUMBA_CPU_NAME": TARGET.cpu, "NUMBA_CPU_FEATURES": TARGET.features}
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=env)
     if child.returncode:
         cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit code {child.returncode}"
         raise StartupError(f"Numba could not compile the CPU kernels: {cause}; reinstall it")

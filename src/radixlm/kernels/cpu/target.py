@@ -23,7 +23,7 @@ class Target:
     cpu: str
     features: str
     num_accumulators: int  # vectors that fit the registers, with room left for their operands
-    runs_here: bool = False  # any host can compile for any target
+    runs_here: bool = False  # an x86-64 host can compile for any target
 
     @property
     def tile_rows(self) -> int:
@@ -34,11 +34,10 @@ def detect() -> Target:
     """This processor, or the baseline of the instruction set that the environment names."""
     triple, machine = llvm.get_process_triple(), platform.machine().lower()
     is_arm = machine in ("aarch64", "arm64")
-    x86, arm = ("x86_64-unknown-linux-gnu", triple) if is_arm else (triple, "aarch64-unknown-linux-gnu")
     baselines = {
-        "avx512": Target("avx512", x86, "x86-64-v4", "", 24),
-        "avx2": Target("avx2", x86, "x86-64-v3", "", 6),
-        "neon": Target("neon", arm, "generic", "+neon", 5),
+        "avx512": Target("avx512", triple, "x86-64-v4", "", 24),
+        "avx2": Target("avx2", triple, "x86-64-v3", "", 6),
+        "neon": Target("neon", triple if is_arm else "aarch64-unknown-linux-gnu", "generic", "+neon", 5),
     }
     if is_arm:
         usable, features = ["neon"], "+neon"
