@@ -34,11 +34,12 @@ def events(response):
 
 
 class Server:
-    def __init__(self, process, port, log):
+    def __init__(self, process, port, log, authority):
         self.process = process
         self.port = port
-        self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
+        self.url = f"{'https' if authority else 'http'}://127.0.0.1:{port}"
+        headers = {"Authorization": f"Bearer {KEY}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, verify=authority or True)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
         self.worker = wait_for(psutil.Process(process.pid).children)[0]
         self._log = log
@@ -67,7 +68,8 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, wait=True):
+def serve(model, *flags, wait=True, authority=None):
+    """`authority` is the SSL context that trusts the server, if its flags turn TLS on."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "radixlm.launch_server", "--model-path", model, "--port", port, "--api-key", KEY]
@@ -78,7 +80,7 @@ def serve(model, *flags, wait=True):
     ):
         server = None
         try:
-            server = Server(process, port, log)
+            server = Server(process, port, log, authority)
             if wait:
                 wait_for(lambda: server.health() == 200)
             yield server

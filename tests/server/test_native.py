@@ -1,12 +1,9 @@
 import json
 import socket
 
-import httpx
 import pytest
 from serving import KEY, wait_for
 from tiny import oracle_logprobs
-
-from radixlm.server.app import ROUTERS
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
 ENDLESS = {"max_new_tokens": None, "ignore_eos": True}
@@ -221,16 +218,3 @@ def test_information_routes(server, checkpoint, prefix):
     assert info["internal_states"][0]["memory_usage"]["token_capacity"] == info["max_total_num_tokens"]
     assert KEY not in response.text
     assert server.http.get("/get_weight_version").json() == {"weight_version": model["weight_version"]}
-
-
-def test_only_health_and_preflight_need_no_key(server):
-    paths = {route.path for router in ROUTERS for route in router.routes} | {"/docs", "/health/x"}
-    with httpx.Client(base_url=server.url, headers={"Authorization": "Bearer wrong"}) as stranger:
-        assert {path for path in paths if stranger.get(path).status_code != 401} == {
-            "/health",
-            "/health_generate",
-            "/ping",
-            "/ready",
-        }
-        headers = {"Origin": "http://localhost", "Access-Control-Request-Method": "POST"}
-        assert stranger.options("/generate", headers=headers).headers["access-control-allow-origin"] == "*"

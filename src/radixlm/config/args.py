@@ -107,7 +107,11 @@ class ServerArgs:
     # Server
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(30000, "The port to listen on; 0 picks a free one.", low=0, high=65535)
-    api_key: str | None = option(None, "Require this key on every route but the health checks.")
+    api_key: str | None = option(None, "Require this key on every route but the health checks and metrics.")
+    admin_api_key: str | None = option(None, "Require this key instead on the routes that control the server.")
+    ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate chain.")
+    ssl_keyfile: str | None = option(None, "The certificate's private key, if it is in a file of its own.")
+    ssl_keyfile_password: str | None = option(None, "The password of an encrypted private key.")
     served_model_name: str | None = option(None, "The model's name in the API, if not its path.")
     watchdog_timeout: float = option(300.0, "Stop the engine if a step takes longer, in seconds.", low=0.1)
     health_check_timeout: float = option(20.0, "Answer /health with 503 after waiting this long, in seconds.", low=0.1)

@@ -45,8 +45,6 @@ _FEATURES = {
     "a quantized KV cache": "kv_cache_dtype",
     "torchao": "torchao_config",
     "another model or tokenizer implementation": "model_impl tokenizer_mode",
-    "TLS": "ssl_keyfile ssl_certfile",
-    "an admin key": "admin_api_key",
     "sparse attention": "enable_double_sparsity",
 }
 UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in names.split()}

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import tokenizers
 
 WATCHDOG_PERIOD = 2.0  # seconds
+SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
 
 
 class Transport(Protocol):
@@ -100,7 +101,7 @@ class Frontend:
         return {
             **asdict(self.args),
             **ready.chosen,
-            "api_key": None,
+            **dict.fromkeys(SECRETS),
             "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
             "served_model_name": self.model_name,
             "context_length": ready.context_length,

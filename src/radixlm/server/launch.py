@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 from radixlm.config import ServerArgs
 from radixlm.engine.process import LoopProcess
 from radixlm.errors import StartupError
+from radixlm.server.tls import check_tls
 
 BACKLOG = 4096
 MAX_OPEN_FILES = 65536
@@ -19,6 +20,7 @@ MAX_OPEN_FILES = 65536
 
 def serve(args: ServerArgs) -> None:
     """Serve until a signal arrives. Raises if the engine cannot start, or stops."""
+    tls = check_tls(args)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _listen(args.host, args.port) as listener, closing(LoopProcess(args)) as transport:
         _allow_many_connections()
@@ -26,7 +28,7 @@ def serve(args: ServerArgs) -> None:
             _hide_torch()
         from radixlm.server.service import Service
 
-        Service(args, transport).run_on(listener)
+        Service(args, transport, tls).run_on(listener)
 
 
 def _listen(host: str, port: int) -> socket.socket:

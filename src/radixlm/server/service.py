@@ -8,6 +8,7 @@ import json
 import logging
 import socket
 import threading
+from typing import Any
 
 import uvicorn
 
@@ -25,10 +26,10 @@ KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection idle, so that i
 
 
 class Service(uvicorn.Server):
-    def __init__(self, args: ServerArgs, transport: Transport) -> None:
+    def __init__(self, args: ServerArgs, transport: Transport, tls: dict[str, Any]) -> None:
         self._args = args
         self._transport = transport
-        self._app = create_app(args.api_key)
+        self._app = create_app(args)
         self._failure: Exception | None = None
         config = uvicorn.Config(
             self._app,
@@ -38,6 +39,7 @@ class Service(uvicorn.Server):
             access_log=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS + 2,
+            **tls,
         )
         config.load()  # its imports must not race with those of the thread that starts the engine
         super().__init__(config)
@@ -70,7 +72,8 @@ class Service(uvicorn.Server):
 
     def _announce(self, frontend: Frontend, host: str, port: int) -> None:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        scheme = "https" if self.config.is_ssl else "http"
+        url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         prompt = {"text": "The capital of France is"} if frontend.tokenizer else {"input_ids": [1, 2, 3]}
         body = json.dumps({**prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 16}})
         key = ' -H "Authorization: Bearer $API_KEY"' if self._args.api_key else ""
