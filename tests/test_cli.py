@@ -36,10 +36,10 @@ def test_sglangs_spellings_and_prefixes_are_understood():
 
 
 def test_flags_for_another_engines_internals_get_a_notice():
-    args, notices = settings("--constrained-json-disable-any-whitespace m --attention-backend fa3")
+    args, notices = settings("--disable-flashinfer m --attention-backend fa3")
     assert args == ServerArgs(model_path="m")
     assert [notice.split()[0] for notice in notices] == [
-        "--constrained-json-disable-any-whitespace",
+        "--disable-flashinfer",
         "--attention-backend",
     ]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -31,6 +32,14 @@ class Admission(NamedTuple):
     tokens: array[int]
 
 
+class Jump(NamedTuple):
+    """The sequence in `slot` goes on from position `first` with `tokens`, whatever the device has sampled there."""
+
+    slot: int
+    first: int
+    tokens: array[int]
+
+
 class PageWrite(NamedTuple):
     """Entries `first` onwards of a slot's page table in one cache group."""
 
@@ -48,12 +57,13 @@ class SharedPrefix(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """One step. The runner applies the admissions and page writes, then computes the spans."""
+    """One step. The runner applies the admissions, page writes and jumps, then computes the spans."""
 
     admissions: list[Admission]
     page_writes: list[PageWrite]
     spans: list[Span]
     shared_prefixes: list[SharedPrefix]
+    jumps: Sequence[Jump] = ()
 
 
 class Result(Struct, frozen=True):

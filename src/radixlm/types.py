@@ -44,6 +44,14 @@ class LogprobQuery(Struct, frozen=True):
     token_ids: tuple[int, ...] = ()
 
 
+class Grammar(Struct, frozen=True):
+    """What the output must match. It is the one thing in a request that the loop may still refuse."""
+
+    text: str  # llguidance's Lark, or GBNF
+    field: str  # of the call, for errors
+    eos_token_ids: tuple[int, ...]  # allowed once the output matches; the same for every request
+
+
 class Request(Struct, frozen=True, tag=True):
     """One prompt to continue once. `rid` is unique among the requests in the loop."""
 
@@ -56,6 +64,7 @@ class Request(Struct, frozen=True, tag=True):
     skip_special_tokens: bool = True
     priority: int = 0  # larger goes first
     cache_salt: str = ""  # requests share cached prefixes only under equal salts
+    grammar: Grammar | None = None
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -76,11 +85,24 @@ class Probe(Struct, frozen=True, tag=True):
     ticket: int
 
 
+class Pause(Struct, frozen=True, tag=True):
+    """Compute nothing until `Resume`. New requests wait; running ones keep their pages, or go back to the queue."""
+
+    mode: Literal["in_place", "retract"]
+
+
+class Resume(Struct, frozen=True, tag=True):
+    pass
+
+
 class Shutdown(Struct, frozen=True, tag=True):
     """Abort every request and leave the loop."""
 
 
-Command = Request | Abort | Flush | Probe | Shutdown
+Command = Request | Abort | Flush | Probe | Pause | Resume | Shutdown
+
+
+RULED_OUT = -(2.0**100)  # the logprob of a token that a grammar forbids: finite for JSON, and exact in float32
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):
@@ -88,7 +110,7 @@ class Logprob(Struct, frozen=True, array_like=True, gc=False):
 
     token_id: int
     value: float
-    top: list[tuple[float, int]]  # (logprob, token id), best first
+    top: list[tuple[float, int]]  # (logprob, token id), best first; without those that are ruled out
     chosen: list[float]  # of `LogprobQuery.token_ids`, in that order
 
 
@@ -98,7 +120,8 @@ class Finish(Struct, frozen=True, gc=False):
     reason: Literal["length", "stop", "abort"]
     matched: int | str | None = None  # the stop token or string
     message: str = ""  # of an abort
-    status_code: int | None = None  # of an abort that is a failure: 500, or 503 for a full queue
+    status_code: int | None = None  # of an abort that is a failure: 500, 503 for a full queue, or 400
+    field: str | None = None  # that a 400 is about
 
 
 class Output(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):

@@ -41,6 +41,7 @@ def exercise(kernels):
         for num_rows in (1, 16, 32, 64, 128, 256, 512, 8192):
             x = kernels.embed(empty(num_rows, dtype=torch.int32), up, 1.0)
             kernels.linear(kernels.linear(x, up, norm), down, add_to=x)
+    kernels.mask(empty(3, 151_936, dtype=torch.float32), empty(3, dtype=torch.int32), empty(3, 1, dtype=torch.int32))
     kernels.sample(empty(3, 151_936, dtype=torch.float32), empty(3, dtype=torch.int32), tables)
 
 

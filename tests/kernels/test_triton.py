@@ -182,6 +182,17 @@ def test_attention_in_a_pool_past_2_to_the_31_elements(make_triton):
     check_attention(make_triton(torch.bfloat16), geometry(32, 8, 128), 16, spans, shared, num_spare_pages=140_000)
 
 
+def test_mask(make_triton):
+    torch.manual_seed(0)
+    logits, rows = normal(4, 4500), ints([3, 0])
+    bits = torch.randint(-(2**31), 2**31, (2, 141), dtype=torch.int32, device=DEVICE)
+    expected, tokens = logits.clone(), torch.arange(4500, device=DEVICE)
+    expected[rows] = expected[rows].where(bits[:, tokens // 32] >> tokens % 32 & 1 == 1, -torch.inf)
+    for backend in (make_triton(torch.float32), TWIN):
+        backend.mask(masked := logits.clone(), rows, bits)
+        assert torch.equal(masked, expected)
+
+
 def sample_with(backend, logits, settings):
     tables = create_tables(len(logits) + 1, 100, 1, 16, DEVICE)
     slots = ints(range(len(logits), 0, -1))
@@ -209,6 +220,7 @@ def test_sampling_picks_the_token_that_a_sort_would(make_triton, vocab_size):
     torch.manual_seed(0)
     settings = SETTINGS * (30 if HAS_GPU else 4)
     logits = 2 * normal(len(settings), vocab_size)
+    logits[-len(SETTINGS) :, : vocab_size - 5] = -torch.inf  # as a grammar leaves them
     logits[0] = logits[0].round()  # ties go to the first
     assert torch.equal(sample_with(make_triton(torch.float32), logits, settings), sample_with(TWIN, logits, settings))
 

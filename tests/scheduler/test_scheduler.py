@@ -27,6 +27,19 @@ def next_token(salt, tokens):
     return fingerprint(salt, tokens) // 7 % 2
 
 
+class FakeGuide:
+    """Forces a few tokens now and then, as a function of the tokens so far."""
+
+    def __init__(self, prompt):
+        self.tokens = list(prompt)
+
+    def advance(self, token_id):
+        self.tokens.append(token_id)
+        forced = [1] * max(hash(tuple(self.tokens)) % 9 - 4, 0)
+        self.tokens += forced
+        return forced, None
+
+
 class FakeDevice:
     """Fails if a position reads a page that holds anything but its own sequence's past."""
 
@@ -44,6 +57,8 @@ class FakeDevice:
             self.slots[slot] = request.cache_salt, list(tokens)
         for group, slot, first, pages in plan.page_writes:
             self.tables.update({(group, slot, first + i): page for i, page in enumerate(pages)})
+        for slot, first, tokens in plan.jumps:
+            self.slots[slot][1][first:] = tokens
         for num_tokens, members in plan.shared_prefixes:
             self.num_shared += 1
             for group in (g for g, pool in enumerate(self.cache.pools) if not pool.window):
@@ -100,9 +115,9 @@ class Rig:
         self.device, self.ids = FakeDevice(self.scheduler.cache), itertools.count()
         self.overlap, self.in_flight, self.admitted, self.plans = overlap, None, [], []
 
-    def add(self, prompt, max_new_tokens=1, **fields):
+    def add(self, prompt, max_new_tokens=1, guided=False, **fields):
         request = Request(str(next(self.ids)), array("i", prompt), stopping=Stopping(max_new_tokens), **fields)
-        return self.scheduler.add(request, request.cache_salt)
+        return self.scheduler.add(request, request.cache_salt, FakeGuide(prompt) if guided else None)
 
     def step(self):
         plan = self.scheduler.plan()
@@ -148,16 +163,21 @@ def run_random_workload(seed):
             prompt = source[: rng.randint(0, 32)] + [rng.randrange(2) for _ in range(rng.randint(1, 4))]
             query = LogprobQuery(rng.randrange(len(prompt))) if rng.random() < 0.25 else None
             fields = {"priority": rng.randrange(3), "cache_salt": rng.choice(["", "", "x"]), "logprobs": query}
-            sequences.append(rig.add(prompt, rng.randint(0, 48 - len(prompt)), **fields))
+            sequences.append(rig.add(prompt, rng.randint(0, 48 - len(prompt)), rng.random() < 0.3, **fields))
         if rig.scheduler.sequences and rng.random() < 0.08:
             rig.scheduler.finish(rng.choice(list(rig.scheduler.sequences.values())), Finish("abort"))
+        if rng.random() < 0.01:
+            rig.scheduler.retract_all()
         rig.step()
     rig.drain()
 
     for seq in sequences:
         request, expected = seq.request, list(seq.request.prompt)
-        for _ in range(request.stopping.max_new_tokens):
+        guide, length = FakeGuide(expected), len(expected) + request.stopping.max_new_tokens
+        while len(expected) < length:
             expected.append(next_token(request.cache_salt, expected))
+            expected += guide.advance(expected[-1])[0] if seq.guide else []
+        del expected[length:]
         is_whole = seq.finish.reason == "length"
         assert list(seq.tokens) == (expected if is_whole else expected[: len(seq.tokens)])
         if request.logprobs and is_whole:
@@ -171,6 +191,7 @@ def run_random_workload(seed):
         hits=sum(seq.num_cached_tokens > 0 for seq in sequences),
         aborts=sum(seq.finish.reason == "abort" for seq in sequences),
         shared=rig.device.num_shared,
+        jumps=sum(len(plan.jumps) for plan in rig.plans),
     )
 
 
@@ -185,7 +206,7 @@ def test_output_is_right_and_pages_add_up_after_every_step(seeds):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert all(seen[kind] > 100 for kind in ("retractions", "hits", "aborts", "shared")), seen
+    assert all(seen[kind] > 100 for kind in ("retractions", "hits", "aborts", "shared", "jumps")), seen
 
 
 @pytest.mark.parametrize("page_size", [1, 16])

@@ -124,7 +124,8 @@ BAD_PARAMS = {
     "logit_bias": [{"258": 1}, {"-1": 1}, {"a": 1}, {"1": 1e39}, [1]],
     "stop": [[1], ["x"] * 65, "x" * 1000],
     "stop_token_ids": [[-1], [258]],
-    "json_schema": ["{}"],
+    "json_schema": ["{", 5, {"uniqueItems": True}],
+    "regex": ["("],
     "temprature": [1],
 }
 

@@ -104,6 +104,12 @@ class ServerArgs:
     incremental_streaming_output: bool = option(False, "Stream /generate as deltas, not as the whole text so far.")
     enable_cache_report: bool = option(False, "Report cached prompt tokens in OpenAI usage.")
 
+    # Structured output
+    constrained_json_whitespace_pattern: str | None = option(None, "A regex for the whitespace between JSON's tokens.")
+    constrained_json_disable_any_whitespace: bool = option(False, "Write JSON on one line, as Python's json does.")
+    constrained_json_lenient: bool = option(False, "Log the schema keywords that cannot be enforced, and go on.")
+    disable_jump_forward: bool = option(False, "Sample even the tokens that a grammar forces.")
+
     # Server
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(30000, "The port to listen on; 0 picks a free one.", low=0, high=65535)
@@ -129,6 +135,8 @@ class ServerArgs:
                 raise StartupError(f"{flag(name)} must be 1: {kind} parallelism is not supported yet")
         if self.chunked_prefill_size == 0:
             raise StartupError("--chunked-prefill-size must be positive, or -1")
+        if self.constrained_json_whitespace_pattern and self.constrained_json_disable_any_whitespace:
+            raise StartupError("give --constrained-json-whitespace-pattern or -disable-any-whitespace, not both")
         if self.chat_template and self.skip_tokenizer_init:
             raise StartupError("--chat-template needs a tokenizer; remove it or --skip-tokenizer-init")
 

@@ -12,12 +12,9 @@ from radixlm.errors import StartupError
 
 # They choose among SGLang's internals, or tune a feature that is refused anyway. No result depends on them.
 IGNORED = (
-    "constrained_json_disable_any_whitespace",
-    "constrained_json_whitespace_pattern",
     "disable_custom_all_reduce",
     "disable_flashinfer",
     "disable_flashinfer_sampling",
-    "disable_jump_forward",
     "disable_mla",
     "enable_overlap_schedule",
     "enable_p2p_check",

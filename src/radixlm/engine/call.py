@@ -18,7 +18,6 @@ from radixlm.errors import RequestError
 T = TypeVar("T")
 
 UNSUPPORTED = {
-    **dict.fromkeys(("json_schema", "regex", "ebnf", "structural_tag"), "structured output"),
     **dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds"), "input other than text and token ids"),
     **dict.fromkeys(("custom_logit_processor", "custom_params"), "a custom logit processor"),
     **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), "prefill/decode disaggregation"),
@@ -58,6 +57,10 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # as in transformers, it means nothing to a fast tokenizer
     stream_interval: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.top_k == 0:

@@ -47,14 +47,14 @@ class Emitter:
         ):
             return None
 
-        query = seq.request.logprobs
+        query, token_ids = seq.request.logprobs, seq.tokens[reply.num_sent : reply.num_read].tolist()
         output = Output(
             seq.request.rid,
-            seq.tokens[reply.num_sent : reply.num_read].tolist(),
+            token_ids,
             "".join(reply.unsent_text),
             seq.num_cached_tokens,
             seq.num_retractions,
-            None if query is None else seq.logprobs[reply.num_sent - seq.num_prompt_tokens :],
+            None if query is None else seq.logprobs[reply.num_sent - seq.num_prompt_tokens :][: len(token_ids) or 1],
             seq.prompt_logprobs if is_first and query is not None and query.prompt_start is not None else None,
             finish,
         )
@@ -71,10 +71,13 @@ class Emitter:
         if reply.text is None:
             reply.text = self._detokenizer.open(seq.request)
         stopping = seq.request.stopping
-        for token_id in new_tokens:
+        for index, token_id in enumerate(new_tokens):
+            if reply.text.matched is not None:  # the rest came with a jump
+                reply.num_read, finish = reply.num_read - len(new_tokens) + index, None
+                break
             if stopping.keep_match or token_id not in stopping.token_ids:
                 reply.unsent_text.append(reply.text.push(token_id))
-        if finish is None and reply.text.matched is not None:
+        if reply.text.matched is not None and (finish is None or finish == Finish("stop")):
             finish = Finish("stop", reply.text.matched)
         if finish is not None:
             reply.unsent_text.append(reply.text.close())

@@ -20,7 +20,8 @@ from msgspec.structs import replace
 from radixlm.config import ServerArgs
 from radixlm.engine.call import Call, SamplingParams, parse
 from radixlm.errors import RequestError, StartupError
-from radixlm.types import LogprobQuery, Ready, Request, Sampling, Stopping
+from radixlm.grammar.sources import KINDS, Grammars
+from radixlm.types import Grammar, LogprobQuery, Ready, Request, Sampling, Stopping
 
 if TYPE_CHECKING:
     from radixlm.text.tokenizer import Tokenizer
@@ -70,6 +71,8 @@ class Intake:
         self._seeds = random.Random(args.random_seed)
         eos = (*ready.eos_token_ids, tokenizer.eos_token_id if tokenizer else None)
         self._eos = frozenset(token for token in eos if token is not None and 0 <= token < ready.vocab_size)
+        added = tokenizer.backend.get_added_tokens_decoder() if tokenizer else {}
+        self.grammars = Grammars(args, {token.content: index for index, token in added.items()}, self._eos)
 
     def order(self, call: Call, defaults: Mapping[str, Any] | None = None, *, add_special_tokens: bool = True) -> Order:
         """Check a call and fan it out. `defaults` are a protocol's own, beneath the operator's preferred ones."""
@@ -107,6 +110,7 @@ class Intake:
                 skip_special_tokens=params[i].skip_special_tokens,
                 priority=-call.priority if self._args.schedule_low_priority_values_first else call.priority,
                 cache_salt=salts[i],
+                grammar=self._grammar(params[i]),
             )
             num_values += num_samples * (len(prompt) + _count_logprobs(request))
             if num_values > self._limits.num_values:
@@ -225,6 +229,12 @@ class Intake:
             strings=strings,
             keep_match=params.no_stop_trim,
         )
+
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
+        grammar = self.grammars.read({kind: getattr(params, kind) for kind in KINDS})
+        if grammar and self._tokenizer is None:
+            raise RequestError(grammar.field, "structured output needs the tokenizer (--skip-tokenizer-init)")
+        return grammar
 
     def _query(
         self, num_prompt_tokens: int, stopping: Stopping, start: int | None, num_top: int | None, chosen: Any

@@ -1,7 +1,7 @@
 """The engine's one loop: commands in, steps through the scheduler and the runner, events out.
 
-    host     plan N | launch forward N | wait, commit N-1 | launch sample N | detokenise N-1 | plan N+1 ...
-    device   ... forward N-1, sample N-1 ................ | forward N ................ sample N | forward N+1
+    host     plan N | launch forward N | wait, commit N-1 | masks, launch sample N | detokenise N-1 | plan N+1 ...
+    device   ... forward N-1, sample N-1 ................ | forward N ....................... sample N | forward N+1
 
 The device always has the next forward pass queued, and sampling still comes after the previous step's commit.
 """
@@ -11,6 +11,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
+from typing import cast
 
 import torch
 
@@ -19,11 +20,28 @@ from radixlm.checkpoint import Checkpoint, open_checkpoint
 from radixlm.config import ServerArgs
 from radixlm.engine.emitter import Emitter
 from radixlm.engine.meter import Meter
+from radixlm.grammar.compiler import Compiler
+from radixlm.grammar.guide import Guide, compute_masks
 from radixlm.plan import Plan
 from radixlm.runner import Pending, Setup, start
+from radixlm.sampling import Masks
 from radixlm.scheduler import Limits, Scheduler, Sequence
 from radixlm.text.stream import Detokenizer
-from radixlm.types import Abort, Command, Event, Finish, Flush, Flushed, Output, Probe, Ready, Request, Shutdown
+from radixlm.types import (
+    Abort,
+    Command,
+    Event,
+    Finish,
+    Flush,
+    Flushed,
+    Output,
+    Pause,
+    Probe,
+    Ready,
+    Request,
+    Resume,
+    Shutdown,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +58,17 @@ class Loop:
         self._emitter = Emitter(self._scheduler, detokenizer)
         self._meter = Meter(self._scheduler, args.decode_log_interval)
         self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
+        self._grammars = Compiler(
+            detokenizer.tokenizer if detokenizer else None,
+            checkpoint.config.vocab_size,
+            lambda: self.send([]),
+            jumps=not args.disable_jump_forward,
+        )
         self._emit = emit
         self._events: list[Event] = []
         self._in_flight: tuple[Plan, Pending] | None = None
         self._is_open = True
+        self._is_paused = False
         self.ready = _describe(checkpoint, self._setup)
 
     def send(self, commands: list[Command]) -> None:
@@ -61,18 +86,23 @@ class Loop:
             if self._events:
                 events, self._events = self._events, []
                 self._emit(events)
+        self._grammars.close()
 
     def _step(self) -> None:
-        plan = self._scheduler.plan()
+        plan = None if self._is_paused else self._scheduler.plan()
         launched = plan and self._runner.forward(plan)
         advanced = self._commit()
         try:
             if plan and launched:
-                self._in_flight = plan, self._runner.sample(launched)
+                self._in_flight = plan, self._runner.sample(launched, self._compute_masks())
         finally:
             self._report(advanced)
         if self._args.disable_overlap_schedule:
             self._report(self._commit())
+
+    def _compute_masks(self) -> Masks | None:
+        guides = cast(dict[int, Guide], self._scheduler.find_guides())
+        return Masks(list(guides), compute_masks(list(guides.values()), self.ready.vocab_size)) if guides else None
 
     def _commit(self) -> list[Sequence]:
         if self._in_flight is None:
@@ -86,39 +116,67 @@ class Loop:
         self._events += filter(None, map(self._emitter.report, sequences))
 
     def _receive(self) -> None:
-        if not self._scheduler.sequences and self._in_flight is None:
+        if (self._is_paused or not self._scheduler.sequences) and self._in_flight is None:
             self._obey(self._inbox.get())  # idle
             self._meter.restart()
         for _ in range(self._inbox.qsize()):
             self._obey(self._inbox.get())
+        for request, outcome in self._grammars.take_ready():
+            if isinstance(outcome, Finish):
+                self._refuse(request.rid, outcome)
+            else:
+                self._schedule(request, outcome)
 
     def _obey(self, commands: list[Command]) -> None:
-        sequences = self._scheduler.sequences
         for command in commands:
             match command:
                 case Request():
                     self._add(command)
                 case Abort(rid):
-                    targets = list(sequences.values()) if rid is None else [sequences[rid]] if rid in sequences else []
-                    self._abort(targets, "the request was aborted")
+                    self._cancel(rid, "the request was aborted")
                 case Flush(ticket):
-                    if not sequences:
+                    is_active = bool(self._scheduler.running if self._is_paused else self._scheduler.sequences)
+                    if not is_active:
                         self._scheduler.cache.flush()
-                    self._events.append(Flushed(ticket, success=not sequences))
+                    self._events.append(Flushed(ticket, success=not is_active))
+                case Pause(mode):
+                    self._is_paused = True
+                    if mode == "retract":
+                        self._scheduler.retract_all()
+                case Resume():
+                    self._is_paused = False
                 case Probe(ticket):
                     self._events.append(self._meter.status(ticket))
                 case Shutdown():
                     self._is_open = False
         if not self._is_open:
-            self._abort(list(sequences.values()), "the engine is shutting down", 503)
+            self._cancel(None, "the engine is shutting down", 503)
 
     def _add(self, request: Request) -> None:
         limit = self._args.max_queued_requests
-        if limit is not None and len(self._scheduler.waiting) >= limit:
+        if limit is not None and len(self._scheduler.waiting) + len(self._grammars.waiting) >= limit:
             full = Finish("abort", message="the request queue is full; try again later", status_code=503)
-            self._events.append(Output(request.rid, [], "", finish=full))
-        else:  # keys rotated with other frequencies are other keys
-            self._scheduler.add(request, (request.cache_salt, self._setup.rope.row(len(request.prompt))))
+            self._refuse(request.rid, full)
+        elif request.grammar:
+            self._grammars.add(request, request.grammar)
+        else:
+            self._schedule(request, None)
+
+    def _schedule(self, request: Request, guide: Guide | None) -> None:
+        # Keys rotated with other frequencies are other keys.
+        self._scheduler.add(request, (request.cache_salt, self._setup.rope.row(len(request.prompt))), guide)
+
+    def _refuse(self, rid: str, finish: Finish) -> None:
+        """End a request that the scheduler has never seen."""
+        self._events.append(Output(rid, [], "", finish=finish))
+
+    def _cancel(self, rid: str | None, message: str, status_code: int | None = None) -> None:
+        """End one request, or all if `rid` is None, wherever it is."""
+        for compiling in self._grammars.cancel(rid):
+            self._refuse(compiling, Finish("abort", message=message, status_code=status_code))
+        sequences = self._scheduler.sequences
+        targets = list(sequences.values()) if rid is None else [sequences[rid]] if rid in sequences else []
+        self._abort(targets, message, status_code)
 
     def _abort(self, sequences: list[Sequence], message: str, status_code: int | None = None) -> None:
         for seq in sequences:

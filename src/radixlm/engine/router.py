@@ -19,7 +19,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from radixlm.errors import EngineError, RequestError
-from radixlm.types import Abort, Command, Event, Flush, Output, Probe, Request
+from radixlm.types import Abort, Command, Event, Finish, Flush, Output, Probe, Request
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Job:
         # The router's lock guards the rest.
         self._num_unfinished = len(requests)
         self._updates: list[Update] = []
-        self._error: EngineError | None = None
+        self._error: EngineError | RequestError | None = None
         self._waiter: threading.Event | asyncio.Future[None] | None = None
 
     def take(self) -> list[Update]:
@@ -181,9 +181,13 @@ class Router:
             if self._log_requests:
                 logger.info("Request %r ended: %r", output.rid, finish)
             if finish.status_code is not None:
-                job._error = job._error or EngineError(finish.message, finish.status_code)
+                job._error = job._error or _as_error(finish, finish.status_code)
                 return
         job._updates.append((index, output))
+
+
+def _as_error(finish: Finish, status_code: int) -> EngineError | RequestError:
+    return RequestError(finish.field, finish.message) if finish.field else EngineError(finish.message, status_code)
 
 
 def _wake(jobs: list[Job]) -> None:

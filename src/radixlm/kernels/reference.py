@@ -119,6 +119,13 @@ class Kernels:
                 out[block] = _attend(queries[block], positions[row], heads, kv.pool, kv.pages[slot])
         return out
 
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        """Rule out tokens in `rows`. Each has int32 `bits`, of which bit t % 32 of word t // 32 keeps token t."""
+        is_set = torch.arange(256, device=logits.device)[:, None] >> torch.arange(8, device=logits.device) & 1
+        offsets = torch.where(is_set == 1, 0.0, -torch.inf)  # for each value of a byte
+        for row, octets in zip(rows.tolist(), bits.view(torch.uint8).int(), strict=True):
+            logits[row] += offsets.index_select(0, octets).view(-1)[: logits.shape[1]]
+
     def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
         """Choose a token for each row and append it to that slot's tokens. Returns int32 [row].
 

@@ -13,6 +13,7 @@ import numpy as np
 from radixlm.kernels.operands import Layout, size_class
 from radixlm.plan import Admission, Plan, SharedPrefix, Span
 from radixlm.runner.runner import Runner
+from radixlm.sampling import Masks
 from radixlm.types import LogprobQuery, Request, Sampling, Stopping
 
 MAX_CONTEXT = 8192  # long enough that sharing a prefix pays
@@ -37,7 +38,9 @@ def rehearse(runner: Runner, num_slots: int, chunk_tokens: int, context_length: 
         admissions = [Admission(slot, request, request.prompt) for slot in slots]
         lengths = [min(length, count - slot * length) for slot in slots]
         spans = [Span(slot, 0, size, size) for slot, size in enumerate(lengths)]
-        runner.sample(runner.forward(Plan(admissions, [], spans, []))).fence.wait()
+        launched = runner.forward(Plan(admissions, [], spans, []))
+        num_words = 0 if launched.logits is None else -(-launched.logits.shape[1] // 32)
+        runner.sample(launched, Masks(launched.slots[:1], np.full((1, num_words), -1, np.int32))).fence.wait()
 
 
 def decode_layouts(sizes: list[int], context_length: int) -> Iterator[Layout]:

@@ -13,8 +13,8 @@ from radixlm.kernels.operands import Ints, Layout
 from radixlm.kernels.transfer import Fence, download
 from radixlm.plan import Plan, Result
 from radixlm.runner.forward import Forward
-from radixlm.runner.tables import write_admissions, write_pages
-from radixlm.sampling import Readout, Sampler, count_slice_rows
+from radixlm.runner.tables import write_admissions, write_jumps, write_pages
+from radixlm.sampling import Masks, Readout, Sampler, count_slice_rows
 from radixlm.types import Logprob, LogprobQuery
 
 
@@ -55,7 +55,7 @@ class Runner:
         self._model, self._kernels, self._tables = forward.model, forward.kernels, forward.tables
         self._execute = execute
         self._sampler = Sampler(self._kernels, self._tables)
-        self._num_given = np.zeros(len(self._tables.tokens), np.int32)  # by slot: the tokens it was admitted with
+        self._num_given = np.zeros(len(self._tables.tokens), np.int32)  # by slot: the tokens that came from the host
         self._queries: dict[int, LogprobQuery] = {}
 
     def forward(self, plan: Plan) -> Launched:
@@ -84,11 +84,11 @@ class Runner:
         logits = self._model.logits(self._kernels, hidden[: len(sampled_slots)]) if sampled_slots else None
         return Launched(sampled_slots, logits, readouts)
 
-    def sample(self, launched: Launched) -> Pending:
+    def sample(self, launched: Launched, masks: Masks | None = None) -> Pending:
         token_ids = None
         readouts: list[tuple[list[int], Readout]] = []
         if launched.logits is not None:
-            token_ids, readouts = self._sampler.sample(launched.logits, launched.slots)
+            token_ids, readouts = self._sampler.sample(launched.logits, launched.slots, masks)
             token_ids = download(token_ids)
         return Pending(launched.slots, token_ids, readouts, launched.prompt_readouts, Fence(self._kernels.device))
 
@@ -106,6 +106,10 @@ class Runner:
                 self._queries[slot] = request.logprobs
         if plan.page_writes:
             write_pages(self._tables, plan.page_writes)
+        if plan.jumps:
+            write_jumps(self._tables, plan.jumps)
+        for slot, first, tokens in plan.jumps:
+            self._num_given[slot] = first + len(tokens)
 
     def _score(self, slot: int, first_position: int, hidden: Tensor) -> Iterator[Readout]:
         """How likely each position found the prompt's next token, a slice at a time."""

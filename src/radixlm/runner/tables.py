@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from radixlm.kernels.operands import Tables
 from radixlm.kernels.transfer import upload
-from radixlm.plan import Admission, PageWrite
+from radixlm.plan import Admission, Jump, PageWrite
 
 
 def create_tables(num_slots: int, context_length: int, num_groups: int, page_size: int, device: torch.device) -> Tables:
@@ -41,6 +43,15 @@ def write_admissions(tables: Tables, admissions: list[Admission]) -> None:
     choices = [a.request.sampling for a in admissions]
     floats = [(s.temperature, min(s.top_k, 1 << 24), s.top_p, s.min_p) for s in choices]
     tables.sampling[slots] = upload(np.array(floats, np.float32), device)
+
+
+def write_jumps(tables: Tables, jumps: Sequence[Jump]) -> None:
+    width, device = tables.tokens.shape[1], tables.tokens.device
+    entries = [(slot * width + first + i, token) for slot, first, tokens in jumps for i, token in enumerate(tokens)]
+    places, token_ids = upload(np.array(entries), device).T
+    slots, lengths = upload(np.array([(slot, first + len(tokens)) for slot, first, tokens in jumps]), device).T
+    tables.tokens.view(-1).index_copy_(0, places, token_ids.int())
+    tables.num_tokens.index_copy_(0, slots, lengths.int())
 
 
 def write_pages(tables: Tables, writes: list[PageWrite]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels.transfer import download, upload
-from radixlm.types import Logprob, LogprobQuery
+from radixlm.types import RULED_OUT, Logprob, LogprobQuery
 
 
 def count_slice_rows(vocab_size: int, device: torch.device) -> int:
@@ -25,7 +25,7 @@ class Readout:
         wanted = np.zeros((len(queries), max(len(query.token_ids) for query in queries)), np.int64)
         for row, query in zip(wanted, queries, strict=True):
             row[: len(query.token_ids)] = query.token_ids
-        logprobs = logits.log_softmax(dim=1)
+        logprobs = logits.log_softmax(dim=1).clamp_(min=RULED_OUT)
         top = logprobs.topk(min(max(query.num_top for query in queries), logits.shape[1]))
         # The ids are garbage while start-up rehearses with idle kernels, and a bad index would poison the device.
         values = logprobs.gather(1, token_ids.long().clamp_(0, logits.shape[1] - 1)[:, None])[:, 0]
@@ -35,6 +35,10 @@ class Readout:
     def collect(self) -> list[Logprob]:
         rows = zip(self._queries, *(column.tolist() for column in self._columns), strict=True)
         return [
-            Logprob(token_id, value, list(zip(best, ids, strict=True))[: query.num_top], chosen[: len(query.token_ids)])
+            Logprob(token_id, value, _list_best(best, ids, query.num_top), chosen[: len(query.token_ids)])
             for query, token_id, value, best, ids, chosen in rows
         ]
+
+
+def _list_best(values: list[float], token_ids: list[int], count: int) -> list[tuple[float, int]]:
+    return [pair for pair in zip(values[:count], token_ids, strict=False) if pair[0] > RULED_OUT]

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.operands import Tables
+from radixlm.kernels.operands import Ints, Tables
 from radixlm.kernels.transfer import upload
 from radixlm.sampling.adjust import Adjustment, adjust
 from radixlm.sampling.logprobs import Readout, count_slice_rows
 from radixlm.types import LogprobQuery, Request
+
+
+class Masks(NamedTuple):
+    """The tokens that some slots may choose from."""
+
+    slots: list[int]
+    bits: Ints  # [slot, word], as `Kernels.mask` takes them
 
 
 class Sampler:
@@ -32,7 +40,9 @@ class Sampler:
         if request.logprobs is not None:
             self._queries[slot] = request.logprobs
 
-    def sample(self, logits: Tensor, slots: list[int]) -> tuple[Tensor, list[tuple[list[int], Readout]]]:
+    def sample(
+        self, logits: Tensor, slots: list[int], masks: Masks | None
+    ) -> tuple[Tensor, list[tuple[list[int], Readout]]]:
         """A token for each row, and readouts with the slots that they describe. Overwrites `logits`."""
         if slots != self._slots:
             self._slots, self._device_slots = slots, upload(np.array(slots, np.int32), logits.device)
@@ -40,6 +50,10 @@ class Sampler:
             adjusted = logits[rows]
             adjust(adjusted, self._device_slots[rows], [self._adjustments[slot] for slot in some], self._tables)
             logits[rows] = adjusted
+        if masks is not None:
+            row_of = {slot: row for row, slot in enumerate(slots)}
+            rows = upload(np.array([row_of[slot] for slot in masks.slots], np.int32), logits.device)
+            self._kernels.mask(logits, rows, upload(masks.bits, logits.device))
 
         token_ids = self._kernels.sample(logits, self._device_slots, self._tables)
 

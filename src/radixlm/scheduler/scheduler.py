@@ -6,6 +6,9 @@ The next plan may be made before the previous one is committed.
 A lease is released the moment its sequence ends or is retracted, even with a span in flight. That is safe because
 the device runs steps in order, so the next owner of a page or slot comes after that span; and because only
 committed pages enter the tree, so nobody reads what the span writes. Its result is dropped at commit.
+
+Tokens that a guide forces are appended at commit. The span in flight then no longer ends at the last known token, so
+what it samples is dropped too, and the next plan overwrites that on the device.
 """
 
 from __future__ import annotations
@@ -15,9 +18,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from radixlm.cache import Cache, Hit, Lease
-from radixlm.plan import Admission, Plan, Result, Span
+from radixlm.plan import Admission, Jump, Plan, Result, Span
 from radixlm.scheduler.queue import WaitingQueue
-from radixlm.scheduler.sequence import Sequence
+from radixlm.scheduler.sequence import Guide, Sequence
 from radixlm.types import Finish, Request
 
 HEADROOM_TOKENS = 256  # admission leaves each running sequence room for this much more output
@@ -44,9 +47,10 @@ class Scheduler:
         self.running: dict[Sequence, Lease] = {}  # in order of admission
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._in_flight: deque[list[tuple[Sequence, Lease]]] = deque()
+        self._jumps: dict[Sequence, Jump] = {}  # that the device has not been told of
 
-    def add(self, request: Request, namespace: Hashable) -> Sequence:
-        seq = self.sequences[request.rid] = Sequence(request, namespace)
+    def add(self, request: Request, namespace: Hashable, guide: Guide | None = None) -> Sequence:
+        seq = self.sequences[request.rid] = Sequence(request, namespace, guide)
         self.waiting.add(seq)
         return seq
 
@@ -78,7 +82,8 @@ class Scheduler:
         self._in_flight.append(owners)
         sharing = owners[: len(decoding)] if self.limits.share_prefixes else []
         shared = self.cache.find_shared(enumerate(lease for _, lease in sharing))
-        return Plan(admissions, self.cache.take_writes(), spans, shared)
+        jumps, self._jumps = self._jumps, {}
+        return Plan(admissions, self.cache.take_writes(), spans, shared, list(jumps.values()))
 
     def commit(self, plan: Plan, result: Result) -> list[Sequence]:
         """Apply the oldest uncommitted plan. Returns the sequences that got a token or ended."""
@@ -86,19 +91,33 @@ class Scheduler:
         for (slot, start, length, _), (seq, lease) in zip(plan.spans, self._in_flight.popleft(), strict=True):
             if seq.lease is not lease:
                 continue
-            seq.num_computed = start + length
+            seq.num_computed = end = start + length
             if length > 1 or start < seq.num_prompt_tokens:
                 self.cache.publish(lease, seq.tokens, seq.num_computed)
                 seq.prompt_logprobs += result.prompt_logprobs.get(slot, ())
             if self.cache.has_window:
                 self.cache.slide(lease, seq.num_computed)
-            if slot in result.token_ids:
+            if slot in result.token_ids and end == len(seq.tokens):
                 advanced.append(seq)
                 if slot in result.logprobs:
                     seq.logprobs.append(result.logprobs[slot])
                 if finish := seq.append(result.token_ids[slot]):
                     self.finish(seq, finish)
+                elif len(seq.tokens) > end + 1:
+                    self._jumps[seq] = Jump(slot, end + 1, seq.tokens[end + 1 :])
         return advanced
+
+    def find_guides(self) -> dict[int, Guide]:
+        """By slot, those of the sequences that the latest plan samples for. Every earlier plan must be committed."""
+        return {
+            lease.slot: seq.guide
+            for seq, lease in self._in_flight[-1]
+            if seq.guide is not None and seq.lease is lease and seq.num_planned == len(seq.tokens)
+        }
+
+    def retract_all(self) -> None:
+        for seq in list(reversed(self.running)):
+            self._retract(seq)
 
     def abandon(self) -> list[Sequence]:
         """Forget the uncommitted plans. Returns the running sequences, which the caller must finish."""
@@ -203,6 +222,7 @@ class Scheduler:
 
     def _release(self, seq: Sequence) -> None:
         lease = self.running.pop(seq)
+        self._jumps.pop(seq, None)
         self.cache.publish(lease, seq.tokens, seq.num_computed)
         self.cache.release(lease)
         self._free_slots.append(lease.slot)

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Protocol
 
 from radixlm.cache import Lease
-from radixlm.types import Finish, Logprob, Request
+from radixlm.types import RULED_OUT, Finish, Logprob, Request
+
+
+class Guide(Protocol):
+    def advance(self, token_id: int) -> tuple[list[int], Finish | None]:
+        """Take a sampled token. Returns the tokens that must follow it, and the reason to end after them, if any."""
 
 
 class Sequence:
     """While it runs: num_computed < len(tokens), and num_computed <= num_planned <= end."""
 
-    def __init__(self, request: Request, namespace: Hashable) -> None:
+    def __init__(self, request: Request, namespace: Hashable, guide: Guide | None = None) -> None:
         self.request = request
+        self.guide = guide
         self.namespace = namespace  # all that shapes its KV besides the tokens
         self.tokens = request.prompt[:]  # append-only
         self.num_prompt_tokens = len(request.prompt)
@@ -41,7 +48,21 @@ class Sequence:
         return len(self.tokens) - 1
 
     def append(self, token_id: int) -> Finish | None:
-        """Take a sampled token, and say whether it is the last."""
+        """Take a sampled token, and any that the guide forces after it. Says whether they are the last."""
+        if self.guide is None:
+            return self._take(token_id)
+        forced, ending = self.guide.advance(token_id)
+        finish = self._take(token_id)
+        for token_id in forced:
+            if finish:
+                break
+            if query := self.request.logprobs:  # what the mask would have left
+                chosen = [0.0 if other == token_id else RULED_OUT for other in query.token_ids]
+                self.logprobs.append(Logprob(token_id, 0.0, [(0.0, token_id)][: query.num_top], chosen))
+            finish = self._take(token_id)
+        return ending if ending and ending.reason == "abort" else finish or ending
+
+    def _take(self, token_id: int) -> Finish | None:
         stopping = self.request.stopping
         if stopping.max_new_tokens:
             self.tokens.append(token_id)

@@ -21,7 +21,7 @@ from radixlm.engine.call import parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
 from radixlm.engine.router import Job, Router, Update
-from radixlm.errors import EngineError
+from radixlm.errors import EngineError, RequestError
 from radixlm.server.wire import Json, decode_object, describe, encode, read_body
 from radixlm.types import Output, Probe, Status
 
@@ -121,7 +121,7 @@ class _Exchange(Response):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 updates = await job.take_async()
             ending = self._reply.last_events()
-        except EngineError as error:
+        except (EngineError, RequestError) as error:
             ending = [{"error": describe(error)}]
         await send({"type": "http.response.body", "body": b"".join(map(_frame, ending)) + b"data: [DONE]\n\n"})
 

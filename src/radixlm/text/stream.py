@@ -97,6 +97,7 @@ class Detokenizer:
     """Opens a `TextStream` for each request. The streams share their decoded pieces."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
         self._pieces = {skip: Pieces(tokenizer, skip_special_tokens=skip) for skip in (False, True)}
 
     def open(self, request: Request) -> TextStream:

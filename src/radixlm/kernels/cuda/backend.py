@@ -155,6 +155,10 @@ class CudaKernels(Kernels):
             launch(attention.decode, tile, items.shape[0], rows.positions, items, parts, masses, self._counters, out)
         return out
 
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        grid = (ceil_div(logits.shape[1], SCAN_BLOCK), len(rows))
+        self._launch(sampling.mask, grid, logits, rows, bits, VOCAB=logits.shape[1], BLOCK=SCAN_BLOCK, overlap=False)
+
     def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
         num_rows, vocab_size = logits.shape
         num_blocks = ceil_div(vocab_size, SCAN_BLOCK)

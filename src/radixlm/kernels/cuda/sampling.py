@@ -28,6 +28,14 @@ def _gumbel(seed, position, token):
 
 
 @triton.jit
+def mask(logits, rows, bits, VOCAB: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    token, index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
+    word = tl.load(bits + index * tl.cdiv(VOCAB, 32) + token // 32, token < VOCAB, other=-1)
+    target = logits + tl.load(rows + index).to(tl.int64) * VOCAB + token
+    tl.store(target, float("-inf"), (token < VOCAB) & (word & (1 << token % 32) == 0))
+
+
+@triton.jit
 def scan(
     logits, slots, sampling, seeds, num_tokens, summaries, winners,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
