@@ -56,20 +56,20 @@ class Reply(Protocol):
 async def respond(request: Request, read: Callable[[Frontend, dict[str, Any]], Reply]) -> Response:
     frontend = frontend_of(request)
     body = await read_body(request)
-    return _Exchange(frontend.router, await _off_loop(lambda: read(frontend, decode_object(body))))
+    return _Exchange(frontend.router, await off_loop(lambda: read(frontend, decode_object(body))))
 
 
 async def answer(request: Request, work: Callable[[Frontend, dict[str, Any]], Any]) -> Response:
     """`respond` for a route that does not run the model: `work` returns the reply's body."""
     frontend = frontend_of(request)
     body = await read_body(request)
-    return await _off_loop(lambda: Json(work(frontend, decode_object(body))))
+    return await off_loop(lambda: Json(work(frontend, decode_object(body))))
 
 
 async def read_fields(request: Request, kind: type[T]) -> T:
     """A body as the struct `kind`. No body stands for the defaults."""
     body = await read_body(request)
-    return await _off_loop(lambda: parse(decode_object(body or b"{}"), kind))
+    return await off_loop(lambda: parse(decode_object(body or b"{}"), kind))
 
 
 async def status_of(frontend: Frontend) -> Status:
@@ -107,7 +107,7 @@ class _Exchange(Response):
                 if order.requests[0].stream_interval:
                     await self._stream(job, updates, send)
                 else:
-                    response = await _off_loop(lambda: Json(self._reply.whole(updates)))
+                    response = await off_loop(lambda: Json(self._reply.whole(updates)))
                     await response(scope, receive, send)
             finally:
                 watcher.cancel()
@@ -117,7 +117,7 @@ class _Exchange(Response):
         try:
             while updates:
                 is_large = any(output.prompt_logprobs for _, output in updates)
-                if body := await _off_loop(self._render, updates) if is_large else self._render(updates):
+                if body := await off_loop(self._render, updates) if is_large else self._render(updates):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 updates = await job.take_async()
             ending = self._reply.last_events()
@@ -139,5 +139,5 @@ async def _abort_on_disconnect(receive: Receive, job: Job) -> None:
     job.close()
 
 
-async def _off_loop(work: Callable[..., T], *arguments: Any) -> T:
+async def off_loop(work: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.get_running_loop().run_in_executor(_workers, work, *arguments)
