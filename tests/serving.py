@@ -76,7 +76,8 @@ def serve(model, *flags, wait=True, authority=None):
     env = {**os.environ, "OMP_NUM_THREADS": "1"}  # threads that spin on each other crawl when the cores are shared
     with (
         tempfile.TemporaryFile("a+") as log,
-        subprocess.Popen(map(str, [*command, *flags]), stderr=log, env=env) as process,
+        tempfile.TemporaryDirectory() as home,  # for the default storage folder
+        subprocess.Popen(map(str, [*command, *flags]), stderr=log, env=env, cwd=home) as process,
     ):
         server = None
         try:

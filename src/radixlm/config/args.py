@@ -119,6 +119,7 @@ class ServerArgs:
     ssl_keyfile: str | None = option(None, "The certificate's private key, if it is in a file of its own.")
     ssl_keyfile_password: str | None = option(None, "The password of an encrypted private key.")
     served_model_name: str | None = option(None, "The model's name in the API, if not its path.")
+    file_storage_path: str | None = option(None, "The folder for files and batches, if not ./radixlm_storage.")
     watchdog_timeout: float = option(300.0, "Stop the engine if a step takes longer, in seconds.", low=0.1)
     health_check_timeout: float = option(20.0, "Answer /health with 503 after waiting this long, in seconds.", low=0.1)
 

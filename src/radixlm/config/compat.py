@@ -19,7 +19,6 @@ IGNORED = (
     "enable_overlap_schedule",
     "enable_p2p_check",
     "enable_torch_compile",
-    "file_storage_path",
     "grammar_backend",
     "load_balance_method",
     "sampling_backend",

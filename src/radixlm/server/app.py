@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from radixlm.config import ServerArgs
 from radixlm.errors import EngineError, RequestError
-from radixlm.server import control, native, openai, status, tokens
+from radixlm.server import batches, control, native, openai, status, tokens
 from radixlm.server.keys import RequireKey
 from radixlm.server.wire import error_response
 
@@ -18,12 +18,13 @@ ROUTERS = (
     native.routes,
     status.routes,
     tokens.routes,
+    batches.routes,
     control.routes,
 )
 
 
 def create_app(args: ServerArgs) -> FastAPI:
-    """An application that answers 503 until `state.frontend` is set."""
+    """An application that answers 503 until `state.frontend` is set. Its owner also sets `state.storage`."""
     app = FastAPI(openapi_url=None)
     app.state.frontend = None
     for routes in ROUTERS:

@@ -8,6 +8,7 @@ import json
 import logging
 import socket
 import threading
+from concurrent.futures import Future
 from typing import Any
 
 import uvicorn
@@ -17,6 +18,7 @@ from radixlm.engine.frontend import Frontend, Transport
 from radixlm.engine.intake import Limits
 from radixlm.errors import EngineError
 from radixlm.server.app import create_app
+from radixlm.server.batches import Runner, Storage
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,8 @@ class Service(uvicorn.Server):
         self._args = args
         self._transport = transport
         self._app = create_app(args)
+        self._app.state.storage = Storage(args.file_storage_path)
+        self._loaded: Future[Frontend] = Future()
         self._failure: Exception | None = None
         config = uvicorn.Config(
             self._app,
@@ -51,17 +55,28 @@ class Service(uvicorn.Server):
         if self._failure is not None:
             raise self._failure
 
+    async def main_loop(self) -> None:
+        """Batches run for as long as the server listens. Those that a signal interrupts go on after a restart."""
+        batches = asyncio.create_task(self._run_batches())
+        await super().main_loop()
+        batches.cancel()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain get an error, not a stream that just ends."""
         if frontend := self._app.state.frontend:
             asyncio.get_running_loop().call_later(DRAIN_SECONDS, frontend.router.stop, "the server is shutting down")
         await super().shutdown(sockets)
 
+    async def _run_batches(self) -> None:
+        frontend = await asyncio.shield(asyncio.wrap_future(self._loaded))
+        await Runner(self._app.state.storage, frontend).run()
+
     def _supervise(self, host: str, port: int) -> None:
         try:
             frontend = Frontend(self._args, self._transport, LIMITS)
             gc.freeze()  # a full collection would otherwise walk every module, and stall every stream
             self._app.state.frontend = frontend
+            self._loaded.set_result(frontend)
             self._announce(frontend, host, port)
             frontend.router.stopped.wait()
             raise EngineError(frontend.router.stop_reason)

@@ -1,0 +1,161 @@
+"""OpenAI's routes for files and batches."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Any, BinaryIO, Literal, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct
+from python_multipart.exceptions import FormParserError
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.responses import StreamingResponse
+
+from radixlm.engine.call import Label, parse
+from radixlm.errors import RequestError
+from radixlm.server.batches.objects import Batch, File
+from radixlm.server.batches.runner import ENDPOINTS
+from radixlm.server.batches.storage import Storage
+from radixlm.server.exchange import frontend_of, read_fields
+from radixlm.server.wire import Json, stream_body
+
+T = TypeVar("T", File, Batch)
+Q = TypeVar("Q")
+
+MAX_UPLOAD_BYTES = 200 << 20
+NO_EXPIRY = "files do not expire here; leave it out, and delete them when you are done"
+
+Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
+
+routes = APIRouter(prefix="/v1")
+
+
+class Listing(Struct):
+    after: str | None = None
+    limit: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+    order: Literal["asc", "desc"] = "desc"
+
+
+class FileListing(Listing):
+    purpose: str | None = None
+
+
+class BatchBody(Struct):
+    input_file_id: Label
+    endpoint: Annotated[str, Meta(examples=list(ENDPOINTS))]
+    completion_window: str = "24h"
+    metadata: Annotated[Metadata, Meta(max_length=16)] | None = None
+    output_expires_after: Any = None
+
+    def __post_init__(self) -> None:
+        if self.endpoint not in ENDPOINTS:
+            raise RequestError("endpoint", f"must be {' or '.join(ENDPOINTS)}")
+        if self.completion_window != "24h":
+            raise RequestError("completion_window", 'must be "24h"')
+        if self.output_expires_after is not None:
+            raise RequestError("output_expires_after", NO_EXPIRY)
+
+
+@routes.post("/files")
+async def upload_file(request: Request) -> Response:
+    form = await _read_form(request)
+    try:
+        if not isinstance(upload := form.get("file"), UploadFile):
+            raise RequestError("file", "send the content as a part named file, with a filename")
+        if form.get("purpose") != "batch":
+            raise RequestError("purpose", 'must be "batch": nothing else here reads files')
+        if any(name.startswith("expires_after") for name in form):
+            raise RequestError("expires_after", NO_EXPIRY)
+        filename = (upload.filename or "").encode(errors="replace").decode()
+        return Json(await _storage(request).use(lambda store: store.add_file(filename, upload.file)))
+    finally:
+        await form.close()
+
+
+@routes.get("/files")
+async def list_files(request: Request) -> Response:
+    query = _read_query(request, FileListing)
+    return await _page(request, File, query.purpose, query, query.limit or 10_000)
+
+
+@routes.get("/files/{name}")
+async def get_file(request: Request, name: str) -> Response:
+    return Json(await _storage(request).use(lambda store: store.get(File, name)))
+
+
+@routes.get("/files/{name}/content")
+async def get_file_content(request: Request, name: str) -> Response:
+    file, source = await _storage(request).use(lambda store: (store.get(File, name), store.open_file(name)))
+    return StreamingResponse(_chunks(source), 200, {"content-length": str(file.bytes)}, "application/octet-stream")
+
+
+@routes.delete("/files/{name}")
+async def delete_file(request: Request, name: str) -> Response:
+    await _storage(request).use(lambda store: store.delete_file(name))
+    return Json({"id": name, "object": "file", "deleted": True})
+
+
+@routes.post("/batches")
+async def create_batch(request: Request) -> Response:
+    body, model, storage = await read_fields(request, BatchBody), frontend_of(request).model_name, _storage(request)
+    batch = await storage.use(lambda store: store.add_batch(body.input_file_id, body.endpoint, model, body.metadata))
+    storage.news.set()
+    return Json(batch)
+
+
+@routes.get("/batches")
+async def list_batches(request: Request) -> Response:
+    query = _read_query(request, Listing)
+    return await _page(request, Batch, None, query, query.limit or 20)
+
+
+@routes.get("/batches/{name}")
+async def get_batch(request: Request, name: str) -> Response:
+    return Json(await _storage(request).use(lambda store: store.get(Batch, name)))
+
+
+@routes.post("/batches/{name}/cancel")
+async def cancel_batch(request: Request, name: str) -> Response:
+    batch = await _storage(request).use(lambda store: store.cancel_batch(name))
+    _storage(request).news.set()
+    return Json(batch)
+
+
+def _storage(request: Request) -> Storage:
+    frontend_of(request)  # a 503 while the model loads, as on every route
+    storage: Storage = request.app.state.storage
+    return storage
+
+
+def _read_query(request: Request, kind: type[Q]) -> Q:
+    fields: dict[str, Any] = dict(request.query_params)
+    with suppress(KeyError, ValueError):
+        fields["limit"] = int(fields["limit"])
+    return parse(fields, kind)
+
+
+async def _read_form(request: Request) -> FormData:
+    advice = "expected multipart/form-data with the parts file and purpose"
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise RequestError("body", advice)
+    parser = MultiPartParser(request.headers, stream_body(request, MAX_UPLOAD_BYTES), max_files=1, max_fields=16)
+    try:
+        return await parser.parse()
+    except (MultiPartException, FormParserError, UnicodeError) as error:
+        raise RequestError("body", f"{advice} ({error})") from None
+
+
+async def _page(request: Request, kind: type[T], label: str | None, query: Listing, limit: int) -> Response:
+    found = await _storage(request).use(lambda store: store.find(kind, label, query.after, query.order, limit + 1))
+    data = found[:limit]
+    ends = {"first_id": data[0].id if data else None, "last_id": data[-1].id if data else None}
+    return Json({"object": "list", "data": data, **ends, "has_more": len(found) > limit})
+
+
+async def _chunks(source: BinaryIO) -> AsyncIterator[bytes]:
+    with source:
+        while chunk := await run_in_threadpool(source.read, 1 << 20):
+            yield chunk

@@ -1,0 +1,102 @@
+"""The lines of a batch's files: requests in, results out. A line that cannot be read gets a result at once."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta, Struct
+
+from radixlm.engine.call import parse
+from radixlm.errors import RequestError
+from radixlm.server.batches.objects import new_id
+from radixlm.server.wire import MAX_BODY_BYTES, decode_object, encode, error_body
+
+MAX_LINES = 50_000
+
+
+class Result(NamedTuple):
+    failed: bool
+    text: bytes  # a line of the output file, or of the error file
+
+
+class Line(NamedTuple):
+    number: int  # in the input file, from 1
+    custom_id: str | None
+    body: bytes
+
+    def success(self, reply: Any) -> Result:
+        return Result(False, self._text(200, reply, None))
+
+    def failure(self, error: Exception) -> Result:
+        body = error_body(error)
+        summary = {"code": body["type"], "message": body["message"], "param": body["param"], "line": self.number}
+        return Result(True, self._text(body["code"], body, summary))
+
+    def expiry(self) -> Result:
+        summary = {"code": "batch_expired", "message": "the batch expired before this line ran", "line": self.number}
+        return Result(True, self._text(None, None, summary))
+
+    def _text(self, status_code: int | None, body: Any, error: Any) -> bytes:
+        name = new_id("batch_req_")
+        response = status_code and {"status_code": status_code, "request_id": name, "body": body}
+        return encode({"id": name, "custom_id": self.custom_id, "response": response, "error": error}) + b"\n"
+
+
+class _Envelope(Struct):
+    custom_id: Annotated[str, Meta(min_length=1, max_length=512)]
+    body: dict[str, Any]
+    method: str = "POST"
+    url: str | None = None
+
+
+def read_lines(path: Path, endpoint: str) -> Iterator[tuple[Line, Result | None]]:
+    """Each request, with its failure if it cannot run."""
+    first_uses: dict[str, int] = {}
+    count = 0
+    for count, (number, text) in enumerate(_split(path), 1):
+        if count > MAX_LINES:
+            raise RequestError("input_file_id", f"a batch may hold {MAX_LINES} requests; split the file")
+        fields: dict[str, Any] = {}
+        try:
+            if len(text) > MAX_BODY_BYTES:
+                raise RequestError("body", f"the line is over {MAX_BODY_BYTES >> 20} MiB")
+            fields = decode_object(text)
+            own = parse({name: fields.get(name) for name in _Envelope.__struct_fields__}, _Envelope)
+            if (first := first_uses.setdefault(own.custom_id, number)) != number:
+                raise RequestError("custom_id", f"line {first} has the same one; each must be unique")
+            _check(own, endpoint)
+            yield Line(number, own.custom_id, encode(own.body)), None
+        except RequestError as error:
+            name = fields.get("custom_id")
+            line = Line(number, name if isinstance(name, str) else None, b"")
+            yield line, line.failure(error)
+    if not count:
+        raise RequestError("input_file_id", "the file is empty; write one JSON request on each line")
+
+
+def _check(own: _Envelope, endpoint: str) -> None:
+    if own.method.upper() != "POST":
+        raise RequestError("method", "must be POST")
+    if own.url not in (None, endpoint):
+        raise RequestError("url", f"must be the batch's endpoint, {endpoint}")
+    if own.body.get("stream"):
+        raise RequestError("stream", "a batch cannot stream; remove it")
+
+
+def _split(path: Path) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, numbered, whatever ends them. UTF-16 and UTF-32 become UTF-8."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    try:
+        # Bytes that are not UTF-8 pass through, to fail their own line only.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+        with path.open(encoding=encoding, errors=errors) as lines:
+            for number, line in enumerate(lines, 1):
+                if text := line.encode(errors=errors).removeprefix(codecs.BOM_UTF8).strip():
+                    yield number, text
+    except UnicodeError:
+        raise RequestError("input_file_id", f"the file begins as {encoding} but is not; save it as UTF-8") from None

@@ -1,0 +1,69 @@
+"""OpenAI's file and batch objects. They are stored as they are sent, so a new field needs a default."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from typing import Literal
+
+from msgspec import Struct, field
+
+WINDOW_SECONDS = 24 * 3600
+
+Ending = Literal["completed", "cancelled", "expired"]
+
+
+def now() -> int:
+    return int(time.time())
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+class File(Struct, kw_only=True):
+    id: str
+    object: str = "file"
+    bytes: int
+    created_at: int = field(default_factory=now)
+    filename: str
+    purpose: str
+    status: str = "processed"
+
+
+class Counts(Struct):
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+
+
+class Batch(Struct, kw_only=True):
+    id: str
+    object: str = "batch"
+    endpoint: str
+    model: str  # only a server of this name runs it
+    input_file_id: str
+    completion_window: str = "24h"
+    status: Literal["in_progress", "cancelling"] | Ending = "in_progress"
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    errors: None = None  # a file that cannot run at all is refused when the batch is created
+    created_at: int
+    in_progress_at: int
+    expires_at: int
+    completed_at: int | None = None
+    expired_at: int | None = None
+    cancelling_at: int | None = None
+    cancelled_at: int | None = None
+    request_counts: Counts = field(default_factory=Counts)
+    metadata: dict[str, str] | None = None
+
+    @property
+    def ending(self) -> Ending | None:
+        """How an unfinished batch must end now, if it must."""
+        counts = self.request_counts
+        if self.status == "cancelling":
+            return "cancelled"
+        if counts.completed + counts.failed == counts.total:
+            return "completed"
+        return "expired" if now() >= self.expires_at else None

@@ -1,0 +1,116 @@
+"""Runs the lines of every batch, oldest first, through the same checks and replies as the routes that they name.
+
+Nothing here outlives the process: a line that was running when it ended has no result, and so runs again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any
+
+from radixlm.engine.frontend import Frontend
+from radixlm.errors import EngineError, RequestError
+from radixlm.server.batches.lines import Result
+from radixlm.server.batches.objects import Batch
+from radixlm.server.batches.storage import Storage
+from radixlm.server.batches.store import Store, Work
+from radixlm.server.exchange import Reply, off_loop
+from radixlm.server.openai.chat import ChatReply
+from radixlm.server.openai.completions import CompletionReply
+from radixlm.server.wire import decode_object
+
+logger = logging.getLogger(__name__)
+
+ENDPOINTS: dict[str, Callable[[Frontend, dict[str, Any]], Reply]] = {
+    "/v1/chat/completions": ChatReply,
+    "/v1/completions": CompletionReply,
+}
+RETRY_SECONDS = 0.5
+CHECK_SECONDS = 30  # between looks for an expired batch, or at storage that has failed
+
+
+class Runner:
+    def __init__(self, storage: Storage, frontend: Frontend) -> None:
+        self._storage = storage
+        self._frontend = frontend
+        # Enough lines to fill a step, and no more: other clients should not find a long queue.
+        self._max_running = int(frontend.ready.chosen["max_running_requests"])
+        self._running: dict[asyncio.Task[Result], Work] = {}
+        self._position = 0  # of the latest line that was started
+        self._foreign: set[str] = set()  # batches that another model began
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        await self._storage.news.wait()
+        while True:
+            try:
+                await self._run()
+            except Exception:
+                logger.exception("Batches are on hold")
+            finally:
+                self._stop(lambda work: True)
+            await asyncio.sleep(CHECK_SECONDS)
+
+    async def _run(self) -> None:
+        self._position = 0
+        while True:
+            self._storage.news.clear()
+            await self._advance()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CHECK_SECONDS):
+                    await self._storage.news.wait()
+
+    async def _advance(self) -> None:
+        results = [(self._running.pop(task), task.result()) for task in list(self._running) if task.done()]
+        await self._storage.use(lambda store: store.record(results))
+        batches = list(filter(self._is_ours, await self._storage.use(Store.settle)))
+        names = {batch.id for batch in batches}
+        self._stop(lambda work: work.batch.id not in names)
+        room = self._max_running - len(self._running)
+        for work in await self._storage.use(lambda store: store.pending(batches, self._position, room)):
+            task = asyncio.create_task(self._answer(work))
+            task.add_done_callback(lambda _: self._storage.news.set())
+            self._running[task], self._position = work, work.position
+
+    def _is_ours(self, batch: Batch) -> bool:
+        if batch.model != self._frontend.model_name and batch.id not in self._foreign:
+            self._foreign.add(batch.id)
+            logger.warning("%s waits for a server of the model %r", batch.id, batch.model)
+        return batch.id not in self._foreign
+
+    def _stop(self, is_unwanted: Callable[[Work], bool]) -> None:
+        for task, work in list(self._running.items()):
+            if is_unwanted(work):
+                task.cancel()
+                del self._running[task]
+
+    async def _answer(self, work: Work) -> Result:
+        try:
+            while (result := await self._attempt(work)) is None:
+                await asyncio.sleep(RETRY_SECONDS)
+        except Exception as error:
+            if not isinstance(error, RequestError | EngineError):
+                logger.exception("Line %d of %s failed", work.line.number, work.batch.id)
+            return work.line.failure(error)
+        return result
+
+    async def _attempt(self, work: Work) -> Result | None:
+        """None if the line was turned away or cut short through no fault of its own."""
+        frontend, line = self._frontend, work.line
+        reply = await off_loop(lambda: ENDPOINTS[work.batch.endpoint](frontend, decode_object(line.body)))
+        limit = frontend.args.max_queued_requests
+        if limit is not None and len(reply.order.requests) > limit:
+            raise RequestError("n", f"the queue holds {limit} completions (--max-queued-requests); ask for fewer")
+        try:
+            with closing(frontend.router.submit(reply.order.id, reply.order.requests)) as job:
+                updates = await job.take_async()
+        except EngineError as error:
+            if error.status_code == 503:
+                return None
+            raise
+        if any(output.finish and output.finish.reason == "abort" for _, output in updates):
+            return None
+        return await off_loop(lambda: line.success(reply.whole(updates)))

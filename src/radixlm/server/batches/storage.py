@@ -1,0 +1,55 @@
+"""The `Store` as the event loop sees it: opened when first needed, and used on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from os.path import exists, expanduser
+from pathlib import Path
+from typing import TypeVar
+
+from radixlm.errors import EngineError, StartupError
+from radixlm.server.batches.store import INDEX, Store
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_FOLDER = "radixlm_storage"
+
+
+class Storage:
+    def __init__(self, path: str | None) -> None:
+        """A folder that the operator names must work. The default one is not made until it is used."""
+        self.news = asyncio.Event()  # set when the runner may have something to do
+        self._folder = Path(expanduser(path or DEFAULT_FOLDER))
+        self._store: Store | None = None
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="radixlm-storage")
+        if path or exists(self._folder / INDEX):
+            try:
+                self._use(lambda store: self.news.set())
+            except EngineError as error:
+                if path:
+                    raise StartupError(str(error)) from error
+                logger.warning("Files and batches are unavailable: %s", error)
+
+    async def use(self, work: Callable[[Store], T]) -> T:
+        was_closed = self._store is None
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._use, work)
+        finally:
+            if was_closed and self._store:
+                self.news.set()
+
+    def _use(self, work: Callable[[Store], T]) -> T:
+        try:
+            self._store = self._store or Store(self._folder)
+            return work(self._store)
+        except (OSError, sqlite3.DatabaseError) as error:
+            is_taken = getattr(error, "sqlite_errorname", None) == "SQLITE_BUSY"
+            cause = "another server is using it" if is_taken else error
+            problem = f"the folder {str(self._folder)!r} cannot be used ({cause})"
+            raise EngineError(f"{problem}; mend that, or choose another --file-storage-path", 503) from error

@@ -1,0 +1,240 @@
+"""Files and batches on disk: `index.sqlite3`, and each file's bytes in `files/` under its id.
+
+Every change is one transaction, so the process may be killed at any moment. A batch's lines are copied into the index,
+where each gets its result exactly once; when the batch ends they move to its output files. Bytes are written before the
+row that names them and removed after it, so a crash can only leave a file that nothing names, which opening removes.
+
+A new format raises `VERSION`, and must upgrade every older one in `_prepare`.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+
+from radixlm.errors import RequestError
+from radixlm.server.batches.lines import Line, Result, read_lines
+from radixlm.server.batches.objects import WINDOW_SECONDS, Batch, Ending, File, new_id, now
+from radixlm.server.wire import encode
+
+T = TypeVar("T", File, Batch)
+
+VERSION = 1
+INDEX = "index.sqlite3"
+SCHEMA = """
+CREATE TABLE objects (
+    position INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    kind TEXT NOT NULL,  -- "file" or "batch"
+    label TEXT,  -- a file's purpose or a batch's status; null for a deleted file, which may still be a list's cursor
+    document BLOB
+);
+CREATE INDEX objects_by_label ON objects (kind, label);
+CREATE TABLE lines (
+    position INTEGER PRIMARY KEY AUTOINCREMENT,
+    batch TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    custom_id TEXT,
+    failed INTEGER,  -- null until the line has a result
+    content BLOB NOT NULL  -- the request's body, and then its result
+);
+CREATE INDEX lines_by_state ON lines (batch, failed);
+"""
+KINDS = {File: "file", Batch: "batch"}
+
+
+class Work(NamedTuple):
+    """A line that has no result yet."""
+
+    position: int
+    batch: Batch
+    line: Line
+
+
+class Store:
+    """For one thread at a time. While it is open, no other process can open its folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files = folder / "files"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._db = sqlite3.connect(folder / INDEX, timeout=0, check_same_thread=False)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._prepare()
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def get(self, kind: type[T], name: str) -> T:
+        query = "SELECT document FROM objects WHERE kind = ? AND id = ? AND label NOT NULL"
+        for (document,) in self._db.execute(query, (KINDS[kind], name)).fetchall():
+            return msgspec.json.decode(document, type=kind)
+        raise HTTPException(404, f"there is no {KINDS[kind]} {name[:100]!r}")
+
+    def find(
+        self, kind: type[T], label: str | None = None, after: str | None = None, order: str = "asc", limit: int = -1
+    ) -> list[T]:
+        """In order of creation, or the reverse."""
+        cursor = self._db.execute("SELECT position FROM objects WHERE id = ?", (after,)).fetchone()
+        if after and not cursor:
+            raise RequestError("after", "must be an id from an earlier page")
+        sign = 1 if order == "asc" else -1
+        rows = self._db.execute(
+            f"SELECT document FROM objects WHERE kind = :kind AND label {'= :label' if label else 'NOT NULL'} "
+            "AND (:cursor IS NULL OR :sign * position > :sign * :cursor) ORDER BY :sign * position LIMIT :limit",
+            {"kind": KINDS[kind], "label": label, "cursor": cursor and cursor[0], "sign": sign, "limit": limit},
+        )
+        return [msgspec.json.decode(document, type=kind) for (document,) in rows]
+
+    def add_file(self, filename: str, source: BinaryIO) -> File:
+        with self._db:
+            return self._write(filename, "batch", iter(partial(source.read, 1 << 20), b""))
+
+    def open_file(self, name: str) -> BinaryIO:
+        return (self._files / self.get(File, name).id).open("rb")
+
+    def delete_file(self, name: str) -> None:
+        path = self._files / self.get(File, name).id
+        with self._db:
+            self._db.execute("UPDATE objects SET label = NULL, document = NULL WHERE id = ?", (name,))
+        path.unlink(missing_ok=True)
+
+    def add_batch(self, input_file_id: str, endpoint: str, model: str, metadata: dict[str, str] | None) -> Batch:
+        if (file := self.get(File, input_file_id)).purpose != "batch":
+            raise RequestError("input_file_id", 'must name a file that was uploaded with the purpose "batch"')
+        created_at = now()
+        batch = Batch(
+            id=new_id("batch_"),
+            endpoint=endpoint,
+            model=model,
+            input_file_id=file.id,
+            created_at=created_at,
+            in_progress_at=created_at,
+            expires_at=created_at + WINDOW_SECONDS,
+            metadata=metadata,
+        )
+        with self._db:
+            for line, failure in read_lines(self._files / file.id, endpoint):
+                row = batch.id, line.number, line.custom_id, *(failure or (None, line.body))
+                self._db.execute("INSERT INTO lines VALUES (NULL, ?, ?, ?, ?, ?)", row)
+                batch.request_counts.total += 1
+                batch.request_counts.failed += failure is not None
+            self._put(batch)
+        return batch
+
+    def cancel_batch(self, name: str) -> Batch:
+        batch = self.get(Batch, name)
+        if batch.status in ("completed", "expired"):
+            raise RequestError("batch_id", f"the batch has already {batch.status}, so it cannot be cancelled")
+        if batch.status == "in_progress":
+            batch.status, batch.cancelling_at = "cancelling", now()
+            with self._db:
+                self._put(batch)
+        return batch
+
+    def pending(self, batches: Iterable[Batch], after: int, limit: int) -> list[Work]:
+        """The first lines of these batches that have no result and come after this position."""
+        query = (
+            "SELECT position, number, custom_id, content FROM lines "
+            "WHERE batch = ? AND failed IS NULL AND position > ? ORDER BY position LIMIT ?"
+        )
+        found: list[Work] = []
+        for batch in batches:
+            rows = self._db.execute(query, (batch.id, after, limit - len(found)))
+            found += [Work(position, batch, Line(*line)) for position, *line in rows]
+        return found
+
+    def record(self, results: Iterable[tuple[Work, Result]]) -> None:
+        """A result is dropped if its line has one already, or its batch has ended."""
+        with self._db:
+            for work, result in results:
+                batch = self.get(Batch, work.batch.id)
+                self._answer(batch, work.position, result)
+                self._put(batch)
+
+    def settle(self) -> list[Batch]:
+        """End the batches that are answered, cancelled or out of time. Returns the others, oldest first."""
+        going_on = []
+        for batch in self.find(Batch, "cancelling") + self.find(Batch, "in_progress"):
+            if ending := batch.ending:
+                with self._db:
+                    self._end(batch, ending)
+            else:
+                going_on.append(batch)
+        return going_on
+
+    def _prepare(self) -> None:
+        self._db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")  # held until `close`
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > VERSION:
+            raise sqlite3.DatabaseError(f"its format is version {version}, which needs a later release of radixlm")
+        if version == 0:
+            self._db.executescript(
+                f"PRAGMA auto_vacuum = FULL; VACUUM; BEGIN; {SCHEMA} PRAGMA user_version = 1; COMMIT"
+            )
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 0")
+        self._files.mkdir(exist_ok=True)
+        named = {file.id for file in self.find(File)}
+        for path in self._files.glob("file-" + "[0-9a-f]" * 32):
+            if path.name not in named:
+                path.unlink()
+
+    def _put(self, item: File | Batch) -> None:
+        row = item.id, item.object, item.purpose if isinstance(item, File) else item.status, encode(item)
+        self._db.execute(
+            "INSERT INTO objects VALUES (NULL, ?, ?, ?, ?) "
+            "ON CONFLICT (id) DO UPDATE SET label = excluded.label, document = excluded.document",
+            row,
+        )
+
+    def _write(self, filename: str, purpose: str, chunks: Iterable[bytes]) -> File:
+        path = self._files / new_id("file-")
+        with ExitStack() as on_failure, path.open("xb") as target:
+            on_failure.callback(path.unlink)
+            target.writelines(chunks)
+            target.flush()
+            os.fsync(target.fileno())
+            _sync_folder(self._files)
+            file = File(id=path.name, bytes=target.tell(), filename=filename, purpose=purpose)
+            self._put(file)
+            on_failure.pop_all()
+        return file
+
+    def _answer(self, batch: Batch, position: int, result: Result) -> None:
+        query = "UPDATE lines SET failed = ?, content = ? WHERE position = ? AND failed IS NULL"
+        if self._db.execute(query, (*result, position)).rowcount:
+            batch.request_counts.failed += result.failed
+            batch.request_counts.completed += not result.failed
+
+    def _end(self, batch: Batch, ending: Ending) -> None:
+        def export(suffix: str, failed: bool) -> str:
+            query = "SELECT content FROM lines WHERE batch = ? AND failed = ? ORDER BY position"
+            results = (content for (content,) in self._db.execute(query, (batch.id, failed)))
+            return self._write(f"{batch.id}_{suffix}.jsonl", "batch_output", results).id
+
+        if ending == "expired":
+            for work in self.pending([batch], 0, batch.request_counts.total):
+                self._answer(batch, work.position, work.line.expiry())
+        batch.output_file_id = export("output", False) if batch.request_counts.completed else None
+        batch.error_file_id = export("error", True) if batch.request_counts.failed else None
+        batch.status = ending
+        setattr(batch, f"{ending}_at", now())
+        self._put(batch)
+        self._db.execute("DELETE FROM lines WHERE batch = ?", (batch.id,))
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
