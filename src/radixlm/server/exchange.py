@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -53,17 +53,28 @@ class Reply(Protocol):
         """The events that end a stream."""
 
 
+@runtime_checkable
+class NamedEvents(Protocol):
+    """A `Reply` whose events are sent under the name in their `type`, and whose stream needs no `[DONE]`."""
+
+    def failure_events(self, error: Exception) -> Iterable[Any]:
+        """The events that end a stream which has failed."""
+
+
 async def respond(request: Request, read: Callable[[Frontend, dict[str, Any]], Reply]) -> Response:
+    return Exchange(frontend_of(request).router, await prepare(request, read))
+
+
+async def prepare(request: Request, read: Callable[[Frontend, dict[str, Any]], T]) -> T:
+    """What `read` makes of the body, on a worker thread."""
     frontend = frontend_of(request)
     body = await read_body(request)
-    return _Exchange(frontend.router, await off_loop(lambda: read(frontend, decode_object(body))))
+    return await off_loop(lambda: read(frontend, decode_object(body)))
 
 
 async def answer(request: Request, work: Callable[[Frontend, dict[str, Any]], Any]) -> Response:
     """`respond` for a route that does not run the model: `work` returns the reply's body."""
-    frontend = frontend_of(request)
-    body = await read_body(request)
-    return await off_loop(lambda: Json(work(frontend, decode_object(body))))
+    return await prepare(request, lambda frontend, body: Json(work(frontend, body)))
 
 
 async def read_fields(request: Request, kind: type[T]) -> T:
@@ -89,13 +100,15 @@ def frontend_of(request: Request) -> Frontend:
     return frontend
 
 
-class _Exchange(Response):
+class Exchange(Response):
     """Runs a reply's requests for as long as the client stays connected."""
 
     def __init__(self, router: Router, reply: Reply) -> None:
         super().__init__()
         self._router = router
         self._reply = reply
+        self._named = reply if isinstance(reply, NamedEvents) else None
+        self._frame = _named_frame if self._named else _frame
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         order = self._reply.order
@@ -122,15 +135,20 @@ class _Exchange(Response):
                 updates = await job.take_async()
             ending = self._reply.last_events()
         except (EngineError, RequestError) as error:
-            ending = [{"error": describe(error)}]
-        await send({"type": "http.response.body", "body": b"".join(map(_frame, ending)) + b"data: [DONE]\n\n"})
+            ending = self._named.failure_events(error) if self._named else [{"error": describe(error)}]
+        done = b"" if self._named else b"data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": b"".join(map(self._frame, ending)) + done})
 
     def _render(self, updates: list[Update]) -> bytes:
-        return b"".join([_frame(event) for update in updates for event in self._reply.events(*update)])
+        return b"".join([self._frame(event) for update in updates for event in self._reply.events(*update)])
 
 
 def _frame(event: Any) -> bytes:
     return b"data: %b\n\n" % encode(event)
+
+
+def _named_frame(event: Any) -> bytes:
+    return b"event: %b\n%b" % (event["type"].encode(), _frame(event))
 
 
 async def _abort_on_disconnect(receive: Receive, job: Job) -> None:
