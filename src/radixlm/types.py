@@ -138,6 +138,8 @@ class Output(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
     logprobs: list[Logprob] | None = None  # one per token id
     prompt_logprobs: list[Logprob] | None = None  # whole, in the first output: tokens `prompt_start` + 1 onwards
     finish: Finish | None = None
+    # In the first output, if the request ran: `time.monotonic()` at its admission and at its first token.
+    times: tuple[float, float] | None = None
 
 
 class Flushed(Struct, frozen=True, tag=True):
@@ -153,6 +155,7 @@ class Status(Struct, frozen=True, tag=True):
     num_cached_tokens: int  # of the pool, held by the prefix cache alone
     tokens_per_second: float  # generated, over the last logging interval
     num_waiting_tokens: int  # of the waiting requests, which need them computed
+    num_compiling: int  # requests that wait for their grammar, and are not yet among the waiting
 
 
 class Ready(Struct, frozen=True, tag=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from dataclasses import dataclass, field
 
 from radixlm.scheduler import Scheduler, Sequence
@@ -18,6 +19,7 @@ class _Reply:
     num_read: int  # of the sequence's tokens, prompt included
     num_sent: int
     unsent_text: list[str] = field(default_factory=list)
+    began_at: float = field(default_factory=time.monotonic)
 
 
 class Emitter:
@@ -57,6 +59,7 @@ class Emitter:
             None if query is None else seq.logprobs[reply.num_sent - seq.num_prompt_tokens :][: len(token_ids) or 1],
             seq.prompt_logprobs if is_first and query is not None and query.prompt_start is not None else None,
             finish,
+            (seq.admitted_at, reply.began_at) if is_first and seq.admitted_at else None,
         )
         reply.num_sent = reply.num_read
         reply.unsent_text.clear()

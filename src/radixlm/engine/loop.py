@@ -146,7 +146,7 @@ class Loop:
                 case Resume():
                     self._is_paused = False
                 case Probe(ticket):
-                    self._events.append(self._meter.status(ticket))
+                    self._events.append(self._meter.status(ticket, len(self._grammars.waiting)))
                 case Shutdown():
                     self._is_open = False
         if not self._is_open:

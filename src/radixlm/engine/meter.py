@@ -39,7 +39,7 @@ class Meter:
                 *(status.tokens_per_second, status.num_running, status.num_waiting, status.num_used_tokens),
             )
 
-    def status(self, ticket: int) -> Status:
+    def status(self, ticket: int, num_compiling: int = 0) -> Status:
         scheduler, page_size = self._scheduler, self._scheduler.cache.page_size
         pool = max(scheduler.cache.pools, key=lambda pool: pool.num_pages)
         num_used, num_cached = (pool.num_pages - pool.num_available) * page_size, pool.num_evictable * page_size
@@ -51,4 +51,5 @@ class Meter:
             num_cached_tokens=num_cached,
             tokens_per_second=self._tokens_per_second,
             num_waiting_tokens=scheduler.waiting.num_tokens,
+            num_compiling=num_compiling,
         )

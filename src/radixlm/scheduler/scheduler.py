@@ -13,6 +13,7 @@ what it samples is dropped too, and the next plan overwrites that on the device.
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -178,7 +179,7 @@ class Scheduler:
             seq.lease = self.running[seq] = cache.acquire(self._free_slots.pop(), seq.namespace, hit, seq.end)
             seq.num_computed = seq.num_planned = hit.num_tokens
             if not seq.num_retractions:
-                seq.num_cached_tokens = hit.num_tokens
+                seq.num_cached_tokens, seq.admitted_at = hit.num_tokens, time.monotonic()
             chunks[seq] = min(len(seq.tokens) - hit.num_tokens, budget)
             cache.grow(seq.lease, hit.num_tokens + chunks[seq])
             admissions.append(Admission(seq.lease.slot, seq.request, seq.tokens[:]))

@@ -32,6 +32,7 @@ class Sequence:
         self.num_held_steps = 0
         self.num_cached_tokens = 0
         self.num_retractions = 0
+        self.admitted_at: float | None = None  # the first time, for metrics only
 
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
