@@ -10,7 +10,7 @@ from radixlm import ServerArgs
 from radixlm.server import control
 from radixlm.server.app import ROUTERS, create_app
 
-PUBLIC = {"/health", "/health_generate", "/ping", "/ready"}
+PUBLIC = {"/health", "/health_generate", "/ping", "/ready", "/metrics"}
 UNKNOWN = [("GET", "/docs"), ("GET", "/health/x"), ("OPTIONS", "/new_route")]
 
 

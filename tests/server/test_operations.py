@@ -1,4 +1,4 @@
-"""A server as it would be deployed: set up from a file, with two keys and TLS."""
+"""A server as it would be deployed: set up from a file, with two keys, TLS and metrics."""
 
 import ssl
 
@@ -7,7 +7,8 @@ import pytest
 import trustme
 import yaml
 from cryptography.hazmat.primitives import serialization
-from serving import KEY, serve
+from prometheus_client.parser import text_string_to_metric_families
+from serving import KEY, serve, wait_for
 
 from radixlm.cli import main
 
@@ -36,6 +37,8 @@ def deployed(checkpoint, pem):
         "ssl-certfile": str(pem / "certificate"),
         "ssl-keyfile": str(pem / "key"),
         "ssl-keyfile-password": PASSWORD,
+        "enable-metrics": True,
+        "served-model-name": "tiny",
         "max-total-tokens": 131072,
     }
     (pem / "server.yaml").write_text(yaml.safe_dump(settings))
@@ -57,6 +60,58 @@ def test_the_keys_are_required_and_never_shown(deployed):
     assert deployed.http.post("/flush_cache", headers=ADMIN).status_code == 200
     shown = deployed.http.get("/server_info").raise_for_status().text + deployed.log()
     assert not any(secret in shown for secret in (KEY, "chief", PASSWORD))
+
+
+def scrape(server):
+    families = text_string_to_metric_families(server.http.get("/metrics", headers={"Authorization": ""}).text)
+    samples = [sample for family in families for sample in family.samples if sample.labels.get("le", "+Inf") == "+Inf"]
+    assert {sample.labels["model_name"] for sample in samples} == {"tiny"}
+    return {sample.name.removeprefix("sglang:"): sample.value for sample in samples}
+
+
+def test_metrics_add_up_to_the_replies(deployed):
+    before = scrape(deployed)
+    body = {"text": "A prompt long enough to be cached", "sampling_params": {"max_new_tokens": 9, "ignore_eos": True}}
+    with deployed.stream(**body) as events:
+        replies = [list(events)[-1], deployed.generate(**body)]
+    replies.append(deployed.generate(text="Hi", sampling_params={"regex": "[ab]{3}"}))
+    after = scrape(deployed)
+    added = {name: after[name] - before[name] for name in after}
+    num_prompt, num_cached, num_new = (
+        sum(reply["meta_info"][f"{kind}_tokens"] for reply in replies) for kind in ("prompt", "cached", "completion")
+    )
+    expected = {
+        "prompt_tokens_total": num_prompt,
+        "cached_tokens_total": num_cached,
+        "generation_tokens_total": num_new,
+        "num_requests_total": 3,
+        "num_so_requests_total": 1,
+        "num_aborted_requests_total": 0,
+        "inter_token_latency_seconds_bucket": num_new - 3,
+    }
+    assert {name: added[name] for name in expected} == expected
+    stages = "queue_time", "time_to_first_token", "e2e_request_latency"
+    assert [added[f"{stage}_seconds_count"] for stage in stages] == [3] * 3
+    queued, first, whole = (added[f"{stage}_seconds_sum"] for stage in stages)
+    assert 0 < queued < first < whole
+    assert 0 < after["cache_hit_rate"] < 1
+
+
+def test_gauges_follow_a_request_until_its_client_goes(deployed):
+    before = scrape(deployed)
+    with deployed.stream(text="Hi", sampling_params={"max_new_tokens": None, "ignore_eos": True}):
+        during = scrape(deployed)
+    assert (during["num_running_reqs"], during["num_queue_reqs"]) == (1, 0)
+    assert during["token_usage"] == during["num_used_tokens"] / 131072 > 0
+    wait_for(lambda: deployed.num_requests() == 0, seconds=20)
+    after = scrape(deployed)
+    assert after["num_aborted_requests_total"] == before["num_aborted_requests_total"] + 1
+    assert after["num_running_reqs"] == after["num_used_tokens"] == after["gen_throughput"] == 0
+
+
+def test_metrics_that_are_off_name_their_flag(server):
+    response = server.http.get("/metrics")
+    assert (response.status_code, "--enable-metrics" in response.json()["message"]) == (404, True)
 
 
 @pytest.mark.parametrize(

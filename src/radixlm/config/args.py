@@ -126,6 +126,7 @@ class ServerArgs:
     # Logs
     log_level: str = option("info", "What to log.", choices=("debug", "info", "warning", "error", "critical"))
     log_requests: bool = option(False, "Log each request as it arrives and as it ends.")
+    enable_metrics: bool = option(False, "Serve Prometheus metrics at /metrics.")
     decode_log_interval: int = option(40, "Steps between throughput lines in the log.", low=1)
 
     def __post_init__(self) -> None:

@@ -37,7 +37,7 @@ _FEATURES = {
     "parsing tool calls and reasoning": "tool_call_parser reasoning_parser",
     "serving embeddings or hidden states": "is_embedding enable_return_hidden_states",
     "a custom logit processor": "enable_custom_logit_processor",
-    "exporting metrics or traces": "enable_metrics enable_trace",
+    "exporting traces": "enable_trace",
     "a quantized KV cache": "kv_cache_dtype",
     "torchao": "torchao_config",
     "another model or tokenizer implementation": "model_impl tokenizer_mode",

@@ -14,16 +14,24 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, Protocol
 
 from msgspec.structs import replace
 
 from radixlm.errors import EngineError, RequestError
-from radixlm.types import Abort, Command, Event, Finish, Flush, Output, Probe, Request
+from radixlm.types import Abort, Command, Event, Finish, Flush, Output, Pause, Probe, Request, Resume
 
 logger = logging.getLogger(__name__)
 
 Update = tuple[int, Output]  # the index of a request within its job, and what it produced
+
+
+class Observer(Protocol):
+    """Sees all that passes, under the router's lock."""
+
+    def submitted(self, requests: Sequence[Request]) -> None: ...
+
+    def received(self, events: list[Event]) -> None: ...
 
 
 class Job:
@@ -98,6 +106,8 @@ class Router:
     def __init__(self, send: Callable[[list[Command]], None], *, log_requests: bool = False) -> None:
         self.stopped = threading.Event()
         self.stop_reason = ""
+        self.is_paused = False
+        self.observer: Observer | None = None
         self._send = send
         self._log_requests = log_requests
         self._lock = threading.RLock()  # re-entrant, as the garbage collector may close a job at any point
@@ -117,6 +127,8 @@ class Router:
             if len(routes) < len(requests) or not self._routes.keys().isdisjoint(routes):
                 raise RequestError("rid", "another request that has not finished has the same id")
             self._routes |= routes
+            if self.observer:
+                self.observer.submitted(requests)
             self._send(list(requests))
         if self._log_requests:
             for request in requests:
@@ -129,6 +141,17 @@ class Router:
         with self._lock:
             rids = [rid for rid, (job, _) in list(self._routes.items()) if name in (rid, job.name)]
             self._send([Abort(None)] if name is None else [Abort(rid) for rid in rids])
+
+    def pause(self, mode: Literal["abort", "retract", "in_place"]) -> None:
+        """Hold every request until `resume`. The mode says what becomes of those that are already there."""
+        with self._lock:
+            self.is_paused = True
+            self._send([Abort(None), Pause("in_place")] if mode == "abort" else [Pause(mode)])
+
+    def resume(self) -> None:
+        with self._lock:
+            self.is_paused = False
+            self._send([Resume()])
 
     def ask(self, question: type[Flush | Probe]) -> Future[Any]:
         """The loop's answer: `Flushed` or `Status`."""
@@ -144,6 +167,8 @@ class Router:
     def dispatch(self, events: list[Event]) -> None:
         """Deliver one step's events."""
         with self._lock:
+            if self.observer:
+                self.observer.received(events)
             jobs = []
             for event in events:
                 if not isinstance(event, Output):

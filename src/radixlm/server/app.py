@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from radixlm.config import ServerArgs
 from radixlm.errors import EngineError, RequestError
-from radixlm.server import batches, control, native, openai, status, tokens
+from radixlm.server import batches, control, metrics, native, openai, status, tokens
 from radixlm.server.keys import RequireKey
 from radixlm.server.wire import error_response
 
@@ -17,6 +17,7 @@ ROUTERS = (
     openai.routes,
     native.routes,
     status.routes,
+    metrics.routes,
     tokens.routes,
     batches.routes,
     control.routes,

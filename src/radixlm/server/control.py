@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Struct
 
-from radixlm.server.exchange import frontend_of, read_fields
+from radixlm.server.exchange import frontend_of, read_fields, status_of
+from radixlm.server.wire import Json
 from radixlm.types import Flush
 
 routes = APIRouter()
@@ -17,6 +19,10 @@ routes = APIRouter()
 class AbortBody(Struct):
     rid: str = ""
     abort_all: bool = False
+
+
+class PauseBody(Struct):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
 @routes.api_route("/flush_cache", methods=["GET", "POST"])
@@ -32,3 +38,19 @@ async def abort_request(request: Request) -> Response:
     body = await read_fields(request, AbortBody)
     frontend_of(request).router.abort(None if body.abort_all else body.rid)
     return Response()
+
+
+@routes.post("/pause_generation")
+async def pause_generation(request: Request) -> Response:
+    frontend = frontend_of(request)
+    frontend.router.pause((await read_fields(request, PauseBody)).mode)
+    await status_of(frontend)  # the loop obeys in order, so it has paused when it answers
+    return Json({"message": "Generation is paused.", "status": "ok"})
+
+
+@routes.post("/continue_generation")
+async def continue_generation(request: Request) -> Response:
+    frontend = frontend_of(request)
+    frontend.router.resume()
+    await status_of(frontend)
+    return Json({"message": "Generation goes on.", "status": "ok"})

@@ -19,6 +19,7 @@ from radixlm.engine.intake import Limits
 from radixlm.errors import EngineError
 from radixlm.server.app import create_app
 from radixlm.server.batches import Runner, Storage
+from radixlm.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +75,8 @@ class Service(uvicorn.Server):
     def _supervise(self, host: str, port: int) -> None:
         try:
             frontend = Frontend(self._args, self._transport, LIMITS)
+            if self._args.enable_metrics:
+                frontend.router.observer = Metrics(frontend.model_name, frontend.ready.num_pool_tokens)
             gc.freeze()  # a full collection would otherwise walk every module, and stall every stream
             self._app.state.frontend = frontend
             self._loaded.set_result(frontend)

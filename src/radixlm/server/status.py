@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from radixlm.engine.intake import preferred_params
 from radixlm.engine.results import WEIGHT_VERSION
+from radixlm.errors import EngineError
 from radixlm.server.exchange import frontend_of, status_of
 from radixlm.server.wire import Json
 
@@ -15,10 +16,16 @@ routes = APIRouter()
 @routes.get("/health")
 @routes.get("/health_generate")
 @routes.get("/ping")
-@routes.get("/ready")
 async def health(request: Request) -> Response:
     await status_of(frontend_of(request))
     return Response()
+
+
+@routes.get("/ready")
+async def ready(request: Request) -> Response:
+    if frontend_of(request).router.is_paused:
+        raise EngineError("generation is paused; POST /continue_generation resumes it", 503)
+    return await health(request)
 
 
 @routes.get("/model_info")
@@ -57,7 +64,8 @@ async def weight_version() -> Response:
 @routes.get("/get_load")
 async def load(request: Request) -> Response:
     status = await status_of(frontend_of(request))
-    counts = {"num_reqs": status.num_running + status.num_waiting, "num_waiting_reqs": status.num_waiting}
+    num_waiting = status.num_waiting + status.num_compiling
+    counts = {"num_reqs": status.num_running + num_waiting, "num_waiting_reqs": num_waiting}
     return Json([{"dp_rank": 0, **counts, "num_tokens": status.num_used_tokens + status.num_waiting_tokens}])
 
 
@@ -68,7 +76,7 @@ async def loads(request: Request) -> Response:
     load = {
         "dp_rank": 0,
         "num_running_reqs": status.num_running,
-        "num_waiting_reqs": status.num_waiting,
+        "num_waiting_reqs": status.num_waiting + status.num_compiling,
         "num_used_tokens": status.num_used_tokens,
         "num_total_tokens": status.num_used_tokens + status.num_waiting_tokens,
         "max_total_num_tokens": num_pool_tokens,
