@@ -72,3 +72,4 @@ class Result(Struct, frozen=True):
     token_ids: dict[int, int]
     logprobs: dict[int, Logprob] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}
+    hidden_states: dict[int, list[bytes]] = {}  # a vector for each position that had logits

@@ -65,6 +65,8 @@ class Request(Struct, frozen=True, tag=True):
     priority: int = 0  # larger goes first
     cache_salt: str = ""  # requests share cached prefixes only under equal salts
     grammar: Grammar | None = None
+    embeddings: bytes | None = None  # float32 [position, hidden], in place of those of the prompt's tokens
+    hidden_states: Literal["all", "last"] | None = None  # of the positions computed, those to report
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -140,6 +142,7 @@ class Output(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
     finish: Finish | None = None
     # In the first output, if the request ran: `time.monotonic()` at its admission and at its first token.
     times: tuple[float, float] | None = None
+    hidden_states: bytes | None = None  # whole, in the last output: float32 [position, hidden]
 
 
 class Flushed(Struct, frozen=True, tag=True):
@@ -164,6 +167,7 @@ class Ready(Struct, frozen=True, tag=True):
     model_type: str
     architectures: list[str]
     vocab_size: int
+    hidden_size: int
     eos_token_ids: list[int]  # from the model's config and generation config
     sampling_defaults: dict[str, float]  # those of temperature, top_k, top_p, min_p, repetition_penalty that it sets
     context_length: int

@@ -9,6 +9,7 @@ READY = Ready(
     model_type="llama",
     architectures=[],
     vocab_size=50,
+    hidden_size=8,
     eos_token_ids=[49, 50],
     sampling_defaults={},
     context_length=10_000,

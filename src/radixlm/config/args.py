@@ -102,6 +102,7 @@ class ServerArgs:
     random_seed: int | None = option(None, "Seeds the requests that bring no seed.", low=0, high=2**64 - 1)
     stream_interval: int = option(1, "Tokens per streamed event.", low=1)
     incremental_streaming_output: bool = option(False, "Stream /generate as deltas, not as the whole text so far.")
+    enable_return_hidden_states: bool = option(False, "Let requests ask for hidden states.")
     enable_cache_report: bool = option(False, "Report cached prompt tokens in OpenAI usage.")
 
     # Structured output

@@ -35,7 +35,7 @@ _FEATURES = {
     "offloading to host memory": "cpu_offload_gb enable_memory_saver enable_hierarchical_cache hicache_ratio "
     "hicache_size hicache_storage_backend",
     "parsing tool calls and reasoning": "tool_call_parser reasoning_parser",
-    "serving embeddings or hidden states": "is_embedding enable_return_hidden_states",
+    "serving embeddings": "is_embedding",
     "a custom logit processor": "enable_custom_logit_processor",
     "exporting traces": "enable_trace",
     "a quantized KV cache": "kv_cache_dtype",

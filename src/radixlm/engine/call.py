@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,12 +18,11 @@ from radixlm.errors import RequestError
 T = TypeVar("T")
 
 UNSUPPORTED = {
-    **dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds"), "input other than text and token ids"),
+    **dict.fromkeys(("image_data", "video_data", "audio_data"), "input other than text"),
     **dict.fromkeys(("custom_logit_processor", "custom_params"), "a custom logit processor"),
     **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), "prefill/decode disaggregation"),
     "beam_width": "beam search",
     "lora_path": "LoRA",
-    "return_hidden_states": "returning hidden states",
     "stop_regex": "stopping at a regular expression",
 }
 
@@ -80,6 +79,7 @@ class Call(Struct, frozen=True):
 
     text: str | list[str] | None = None
     input_ids: Any = None  # checked in bulk, not id by id
+    input_embeds: Any = None
     sampling_params: dict[str, Any] | list[dict[str, Any] | None] | None = None
     rid: Label | list[Label] | None = None
     stream: bool = False
@@ -88,6 +88,7 @@ class Call(Struct, frozen=True):
     top_logprobs_num: NumTop | list[NumTop | None] = 0
     token_ids_logprob: list[int | list[int] | None] | None = None
     return_text_in_logprobs: bool = False
+    return_hidden_states: bool | Literal["last"] | list[bool | Literal["last"] | None] = False
     priority: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
     extra_key: Label | list[Label | None] | None = None
     cache_salt: Label | list[Label | None] | None = None

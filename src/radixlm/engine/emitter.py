@@ -60,6 +60,7 @@ class Emitter:
             seq.prompt_logprobs if is_first and query is not None and query.prompt_start is not None else None,
             finish,
             (seq.admitted_at, reply.began_at) if is_first and seq.admitted_at else None,
+            b"".join(seq.hidden_states) if finish and seq.request.hidden_states else None,
         )
         reply.num_sent = reply.num_read
         reply.unsent_text.clear()

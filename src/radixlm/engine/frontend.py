@@ -67,6 +67,7 @@ class Frontend:
         return Results(
             self.intake.order(call),
             tokenizer.pieces if tokenizer and call.return_text_in_logprobs else None,
+            hidden_size=self.ready.hidden_size,
             has_text=tokenizer is not None,
             incremental=self.args.incremental_streaming_output,
         )

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
 from radixlm.engine.call import Call, SamplingParams, parse
+from radixlm.engine.embeddings import Embedded, check_embeddings, split_embeddings
 from radixlm.errors import RequestError, StartupError
 from radixlm.grammar.sources import KINDS, Grammars
 from radixlm.types import Grammar, LogprobQuery, Ready, Request, Sampling, Stopping
@@ -26,12 +27,14 @@ from radixlm.types import Grammar, LogprobQuery, Ready, Request, Sampling, Stopp
 if TYPE_CHECKING:
     from radixlm.text.tokenizer import Tokenizer
 
+INPUTS = ("text", "input_ids", "input_embeds")  # the first that is given counts
 GREEDY_BELOW = 1e-6
 MIN_TOP_P = 1e-9  # keeps only the best token, as any smaller value would, and is not zero in float32
 SEED_BITS = 63
 MAX_CHARS_PER_TOKEN = 32  # a longer text is not tokenised just to be found too long
 MAX_CHOSEN_TOKENS = 1024  # in `token_ids_logprob`
 MAX_LOGPROBS = 2**22  # of one request: positions times the values at each
+MAX_HIDDEN_VALUES = 2**23  # likewise
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,8 @@ class Intake:
 
     def order(self, call: Call, defaults: Mapping[str, Any] | None = None, *, add_special_tokens: bool = True) -> Order:
         """Check a call and fan it out. `defaults` are a protocol's own, beneath the operator's preferred ones."""
-        field = "input_ids" if call.text is None else "text"
-        inputs, is_batch = self._split(field, call.input_ids if call.text is None else call.text)
+        field = next((name for name in INPUTS if getattr(call, name) is not None), "text")
+        inputs, is_batch = self._split(field, getattr(call, field))
 
         def each(name: str) -> list[Any]:
             return _spread(name, getattr(call, name), len(inputs))
@@ -96,8 +99,10 @@ class Intake:
         salts = [repr(pair) if any(pair) else "" for pair in zip(each("extra_key"), each("cache_salt"), strict=True)]
         requests: list[Request] = []
         num_values = 0
-        for i, ids in enumerate(inputs if call.text is None else self.encode(inputs, add_special_tokens)):
-            prompt = self._prompt(field, ids)
+        states = each("return_hidden_states")
+        for i, value in enumerate(inputs if call.text is None else self.encode(inputs, add_special_tokens)):
+            embedded = check_embeddings(value, self._ready.hidden_size) if field == "input_embeds" else None
+            prompt = self._prompt(field, [0] * embedded.num_tokens if embedded else value)
             stopping = self._stopping(params[i], len(prompt), explicit=given[i].get("max_new_tokens") is not None)
             query = self._query(len(prompt), stopping, starts[i], tops[i], chosen[i]) if wanted[i] else None
             request = Request(
@@ -111,10 +116,12 @@ class Intake:
                 priority=-call.priority if self._args.schedule_low_priority_values_first else call.priority,
                 cache_salt=salts[i],
                 grammar=self._grammar(params[i]),
+                hidden_states="all" if states[i] is True else states[i] or None,
             )
-            num_values += num_samples * (len(prompt) + _count_logprobs(request))
+            request = _embed(request, embedded) if embedded else request
+            num_values += num_samples * (len(prompt) + _count_logprobs(request) + self._count_vectors(request))
             if num_values > self._limits.num_values:
-                problem = f"a call may hold {self._limits.num_values} prompt tokens and logprobs in all; split it"
+                problem = f"a call may hold {self._limits.num_values} prompt tokens, logprobs and numbers; split it"
                 raise RequestError(field, problem)
             requests += _samples(request, num_samples)
         return Order(call_id, requests, num_samples, is_batch or num_samples > 1)
@@ -123,6 +130,10 @@ class Intake:
         """The prompts in `text` or `input_ids`, and whether they came as a batch."""
         if value is None:
             raise RequestError("text", "give either text or input_ids")
+        if field == "input_embeds":
+            prompts, is_batch = split_embeddings(value)
+            self._check_count(field, len(prompts))
+            return prompts, is_batch
         if isinstance(value, str) and field == "text":
             return [value], False
         value = _as_list(field, value)
@@ -236,6 +247,17 @@ class Intake:
             raise RequestError(grammar.field, "structured output needs the tokenizer (--skip-tokenizer-init)")
         return grammar
 
+    def _count_vectors(self, request: Request) -> int:
+        """The numbers in a request's embeddings, and the most in its hidden states."""
+        if request.hidden_states and not self._args.enable_return_hidden_states:
+            raise RequestError("return_hidden_states", "start the server with --enable-return-hidden-states")
+        num_positions = {"all": len(request.prompt) + request.stopping.max_new_tokens, "last": 1, None: 0}
+        count = num_positions[request.hidden_states] * self._ready.hidden_size
+        if count > MAX_HIDDEN_VALUES:
+            problem = f'up to {count} numbers are asked for, and the limit is {MAX_HIDDEN_VALUES}; ask for "last"'
+            raise RequestError("return_hidden_states", f"{problem}, or for fewer tokens")
+        return count + len(request.embeddings or b"") // 4
+
     def _query(
         self, num_prompt_tokens: int, stopping: Stopping, start: int | None, num_top: int | None, chosen: Any
     ) -> LogprobQuery:
@@ -281,6 +303,14 @@ def _chosen_tokens(value: list[Any] | None, num_prompts: int) -> list[Any]:
     if value and not isinstance(value[0], int):
         return _spread("token_ids_logprob", value, num_prompts)
     return [value] * num_prompts
+
+
+def _embed(request: Request, embedded: Embedded) -> Request:
+    """`request`, whose prompt holds placeholders, with the vectors that stand in for them."""
+    if request.logprobs and request.logprobs.prompt_start is not None:
+        raise RequestError("logprob_start_len", "input_embeds has no tokens to score; leave it out")
+    values = embedded.values[: len(embedded.values) // embedded.num_tokens * len(request.prompt)]
+    return replace(request, embeddings=values, cache_salt=request.cache_salt + embedded.digest)
 
 
 def _numbered(name: str, count: int, several: bool) -> list[str]:

@@ -214,6 +214,7 @@ def _describe(checkpoint: Checkpoint, setup: Setup) -> Ready:
         model_type=config.model_type,
         architectures=list(config.architectures or []),
         vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
         eos_token_ids=checkpoint.eos_token_ids,
         sampling_defaults=checkpoint.sampling_defaults,
         context_length=sizes.context_length,

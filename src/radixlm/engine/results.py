@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from radixlm.engine.intake import Order
 from radixlm.engine.router import Update
 from radixlm.types import Finish, Logprob, LogprobQuery, Output, Request
@@ -19,10 +21,13 @@ Triple = tuple[float | None, int, str | None]  # logprob, token id, text
 class Results:
     """The results of one order, as its outputs arrive."""
 
-    def __init__(self, order: Order, pieces: Mapping[int, str] | None, *, has_text: bool, incremental: bool) -> None:
+    def __init__(
+        self, order: Order, pieces: Mapping[int, str] | None, *, hidden_size: int, has_text: bool, incremental: bool
+    ) -> None:
         """`pieces` gives the text in logprobs, if wanted. `incremental` results hold only what is new."""
         self.order = order
         self._pieces = pieces
+        self._hidden_size = hidden_size
         self._has_text = has_text
         self._incremental = incremental
         self._start_time = time.monotonic()
@@ -65,8 +70,18 @@ class Results:
         }
         if output.finish:
             meta_info["e2e_latency"] = time.monotonic() - self._start_time
+        if output.hidden_states is not None:
+            meta_info["hidden_states"] = self._hidden_states(request, output.hidden_states)
         result = {"output_ids": progress.token_ids, "meta_info": meta_info}
         return {"text": progress.text, **result} if self._has_text else result
+
+    def _hidden_states(self, request: Request, values: bytes) -> list[Any]:
+        """The last vector; or the prompt's as one entry, then one for each later position."""
+        vectors = np.frombuffer(values, np.float32)
+        if request.hidden_states == "last":
+            return list(vectors.tolist())
+        rows = vectors.reshape(-1, self._hidden_size).tolist()
+        return [rows[: len(request.prompt)], *rows[len(request.prompt) :]]
 
     def _logprobs(self, request: Request, query: LogprobQuery, output: Output, is_first: bool) -> dict[str, list[Any]]:
         """The entries that an output adds to each logprob list."""

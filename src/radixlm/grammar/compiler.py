@@ -57,7 +57,8 @@ class Compiler:
             request, future = self.waiting.pop(rid)
             assert request.grammar
             if (error := future.exception()) is None:
-                yield request, Guide(future.result().deep_copy(), request.grammar.field, jumps=self._jumps)
+                jumps = self._jumps and not request.hidden_states  # a last jump would leave its positions uncomputed
+                yield request, Guide(future.result().deep_copy(), request.grammar.field, jumps=jumps)
                 continue
             self._cache.pop(request.grammar, None)  # it may only have met a busy machine
             if isinstance(error, GrammarError):

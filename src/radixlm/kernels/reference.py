@@ -78,7 +78,7 @@ class Kernels:
 
     def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
         """norm(x), added in place to `add_to` if that is given."""
-        y = _normalize(x.float(), norm)
+        y = rms_normalize(x.float(), norm)
         return y.to(x.dtype) if add_to is None else add_to.add_(y)
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
@@ -100,7 +100,7 @@ class Kernels:
         q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.num_query, heads.num_kv, heads.num_kv], dim=1)
         cos, sin = rotations[:, None].chunk(2, dim=2)
         for index, x in enumerate((q, k)):
-            a, b = (_normalize(x.float(), norms[index]) if norms else x.float()).chunk(2, dim=2)
+            a, b = (rms_normalize(x.float(), norms[index]) if norms else x.float()).chunk(2, dim=2)
             x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
         page_size = kv.pool.shape[3]
         pages, within = kv.pages[rows.slots, rows.positions // page_size], rows.positions % page_size
@@ -148,7 +148,7 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x.div_(cap).tanh_().mul_(cap) if cap else x
 
 
-def _normalize(x: Tensor, norm: Norm) -> Tensor:
+def rms_normalize(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
 
 

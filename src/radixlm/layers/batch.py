@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import KVView, Rows
+
+
+class Embeddings(NamedTuple):
+    """Rows whose input is given, and not looked up."""
+
+    rows: Tensor  # int64
+    values: Tensor  # [row, hidden]
 
 
 @dataclass(frozen=True)
@@ -17,3 +25,4 @@ class Batch:
     rotations: Tensor
     caches: list[KVView]  # by layer
     output_rows: Tensor | None  # whose final hidden states are wanted; None for all
+    embeddings: Embeddings | None

@@ -89,6 +89,8 @@ class Decoder:
     def __call__(self, batch: Batch) -> Tensor:
         """The hidden states of the batch's output rows, before the final norm."""
         x = batch.kernels.embed(batch.rows.token_ids, self.embedding.matrix, self.embedding_scale)
+        if batch.embeddings is not None:
+            x.index_copy_(0, batch.embeddings.rows, batch.embeddings.values.to(x.dtype))
         for layer, block in enumerate(self.blocks):
             x = block.mix(x, batch, layer)
             if block is self.blocks[-1] and batch.output_rows is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Frequencies, Ints, KVView, Layout, Tables
 from radixlm.kernels.transfer import join, split, upload
-from radixlm.layers import Batch, Decoder
+from radixlm.layers import Batch, Decoder, Embeddings
 from radixlm.runner.groups import Group
 
 Inputs = dict[tuple[int, str], Ints]  # by (cache group, name)
@@ -32,10 +32,10 @@ class Forward:
             for group, count in zip(self.groups, num_pages, strict=True)
         ]
 
-    def __call__(self, layout: Layout) -> Tensor:
+    def __call__(self, layout: Layout, embeddings: Embeddings | None = None) -> Tensor:
         """The final hidden states of the layout's output rows."""
         inputs = self.prepare(layout)
-        return self.compute(inputs, upload(join(list(inputs.values())), self.kernels.device))
+        return self.compute(inputs, upload(join(list(inputs.values())), self.kernels.device), embeddings)
 
     def prepare(self, layout: Layout) -> Inputs:
         if layout.num_padded_rows:
@@ -52,7 +52,7 @@ class Forward:
             inputs |= {(index, name): work for name, work in self.kernels.schedule(layout, group.heads).items()}
         return inputs
 
-    def compute(self, inputs: Inputs, joined: Tensor) -> Tensor:
+    def compute(self, inputs: Inputs, joined: Tensor, embeddings: Embeddings | None = None) -> Tensor:
         """`joined` is the device's copy of `inputs`, of which only names and shapes are read here."""
         tensors: dict[int, dict[str, Tensor]] = {}
         for (index, name), tensor in zip(inputs, split(joined, list(inputs.values())), strict=True):
@@ -65,6 +65,5 @@ class Forward:
             for layer, pool in zip(group.layers, self.pools[index], strict=True)
         }
         rotations = self.kernels.rotations(rows, self.rope)
-        return self.model(
-            Batch(self.kernels, rows, rotations, [caches[i] for i in sorted(caches)], given.get("outputs"))
-        )
+        views = [caches[layer] for layer in sorted(caches)]
+        return self.model(Batch(self.kernels, rows, rotations, views, given.get("outputs"), embeddings))

@@ -1,4 +1,4 @@
-"""CUDA graphs for steps in which every span has length 1. Other steps launch their kernels one by one."""
+"""CUDA graphs for steps in which every span is short. Other steps launch their kernels one by one."""
 
 from __future__ import annotations
 
@@ -7,17 +7,29 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import join, stage, upload
+from radixlm.plan import SharedPrefix
 from radixlm.runner.forward import Forward
+
+MAX_SPAN = 32  # each row reads its context by itself, which for longer spans costs more than the launches saved
 
 
 def default_sizes(largest: int) -> list[int]:
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 32)]
     return [size for size in sizes if size < largest] + [largest]
+
+
+def as_single_rows(layout: Layout) -> Layout:
+    """The same step, with a span for each row. That works because a layer stores every key before it reads any."""
+    rows = np.arange(layout.lengths.sum(), dtype=np.int32)
+    starts = rows + (layout.starts - layout.first_rows).repeat(layout.lengths)
+    shared = [SharedPrefix(count, layout.first_rows[spans].tolist()) for count, spans in layout.shared_prefixes]
+    return Layout(layout.slots.repeat(layout.lengths), starts, np.ones_like(rows), rows, shared, None)
 
 
 class Graph(NamedTuple):
@@ -53,14 +65,17 @@ class Graphs:
         self._sizes = sorted({size for size, _ in self._graphs})
 
     def __call__(self, layout: Layout) -> Tensor:
-        count = len(layout.slots)
-        if count > self._sizes[-1] or layout.output_rows is not None or layout.lengths.max() > 1:
+        count = int(layout.lengths.sum())
+        if count > self._sizes[-1] or layout.lengths.max() > MAX_SPAN:
             return self._forward(layout)
         size = self._sizes[bisect_left(self._sizes, count)]
-        inputs = self._forward.prepare(replace(layout, num_padded_rows=size))
+        singles = layout if count == len(layout.slots) else as_single_rows(layout)
+        inputs = self._forward.prepare(replace(singles, output_rows=None, num_padded_rows=size))
         captured = self._graphs.get((size, tuple(inputs)))
         if captured is None:
             return self._forward(layout)
         captured.inputs.copy_(stage(join(list(inputs.values())), self._device), non_blocking=True)
         captured.graph.replay()
-        return captured.hidden[:count]
+        if layout.output_rows is None:
+            return captured.hidden[:count]
+        return captured.hidden.index_select(0, upload(layout.output_rows, self._device))

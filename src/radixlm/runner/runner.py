@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -14,6 +14,7 @@ from radixlm.kernels.transfer import Fence, download
 from radixlm.plan import Plan, Result
 from radixlm.runner.forward import Forward
 from radixlm.runner.tables import write_admissions, write_jumps, write_pages
+from radixlm.runner.vectors import Vectors
 from radixlm.sampling import Masks, Readout, Sampler, count_slice_rows
 from radixlm.types import Logprob, LogprobQuery
 
@@ -25,16 +26,16 @@ class Launched:
     slots: list[int]  # that get a new token
     logits: Tensor | None  # a row for each of them
     prompt_readouts: list[tuple[int, Readout]]
+    hidden_states: list[tuple[int, Tensor]]  # by slot, in order of position
 
 
 @dataclass(frozen=True)
 class Pending:
     """A whole step that the device has been given."""
 
-    slots: list[int]
+    launched: Launched  # without its logits
     token_ids: Tensor | None
     readouts: list[tuple[list[int], Readout]]
-    prompt_readouts: list[tuple[int, Readout]]
     fence: Fence
 
     def wait(self) -> Result:
@@ -44,19 +45,23 @@ class Pending:
         for slots, readout in self.readouts:
             logprobs.update(zip(slots, readout.collect(), strict=True))
         prompt_logprobs: dict[int, list[Logprob]] = {}
-        for slot, readout in self.prompt_readouts:
+        for slot, readout in self.launched.prompt_readouts:
             prompt_logprobs.setdefault(slot, []).extend(readout.collect())
-        return Result(dict(zip(self.slots, token_ids, strict=True)), logprobs, prompt_logprobs)
+        states: dict[int, list[bytes]] = {}
+        for slot, vectors in self.launched.hidden_states:
+            states.setdefault(slot, []).extend(vector.tobytes() for vector in vectors.numpy())
+        return Result(dict(zip(self.launched.slots, token_ids, strict=True)), logprobs, prompt_logprobs, states)
 
 
 class Runner:
     def __init__(self, forward: Forward, execute: Callable[[Layout], Tensor]) -> None:
         """`execute` is `forward` itself, or a faster way to the same result."""
         self._model, self._kernels, self._tables = forward.model, forward.kernels, forward.tables
-        self._execute = execute
+        self._forward, self._execute = forward, execute
+        self._vectors = Vectors(self._model.norm.norm)
         self._sampler = Sampler(self._kernels, self._tables)
         self._num_given = np.zeros(len(self._tables.tokens), np.int32)  # by slot: the tokens that came from the host
-        self._queries: dict[int, LogprobQuery] = {}
+        self._queries: dict[int, LogprobQuery | None] = {}
 
     def forward(self, plan: Plan) -> Launched:
         self._apply(plan)
@@ -72,17 +77,23 @@ class Runner:
         if len(scoring) or end_rows[-1] > samples.sum():
             scored_rows = [end_rows[i] - num_logits[i] + np.arange(num_scored[i], dtype=np.int32) for i in scoring]
             output_rows = np.concatenate([end_rows[samples] - 1, *scored_rows])
-        hidden = self._execute(Layout(slots, starts, lengths, end_rows - lengths, plan.shared_prefixes, output_rows))
+        layout = Layout(slots, starts, lengths, end_rows - lengths, plan.shared_prefixes, output_rows)
+        embeddings = self._vectors.find_embeddings(layout, self._kernels.device)
+        hidden = self._execute(layout) if embeddings is None else self._forward(layout, embeddings)
 
         sampled_slots = slots[samples].tolist()
-        row, readouts = len(sampled_slots), []
+        row, readouts, states = len(sampled_slots), [], []
         for index in scoring:
             span, count = plan.spans[index], int(num_scored[index])
             first_position = span.start + span.length - span.num_logits
             readouts += [(span.slot, r) for r in self._score(span.slot, first_position, hidden[row : row + count])]
+            if span.slot in self._vectors.readers:
+                states.append((span.slot, self._vectors.read(hidden[row : row + count])))
             row += count
+        for slot in self._vectors.readers and self._vectors.readers.intersection(sampled_slots):
+            states.append((slot, self._vectors.read(hidden[sampled_slots.index(slot)][None])))
         logits = self._model.logits(self._kernels, hidden[: len(sampled_slots)]) if sampled_slots else None
-        return Launched(sampled_slots, logits, readouts)
+        return Launched(sampled_slots, logits, readouts, states)
 
     def sample(self, launched: Launched, masks: Masks | None = None) -> Pending:
         token_ids = None
@@ -90,7 +101,7 @@ class Runner:
         if launched.logits is not None:
             token_ids, readouts = self._sampler.sample(launched.logits, launched.slots, masks)
             token_ids = download(token_ids)
-        return Pending(launched.slots, token_ids, readouts, launched.prompt_readouts, Fence(self._kernels.device))
+        return Pending(replace(launched, logits=None), token_ids, readouts, Fence(self._kernels.device))
 
     def check_device(self) -> None:
         """Wait for the device, and raise if it can no longer be used."""
@@ -102,8 +113,8 @@ class Runner:
         for slot, request, tokens in plan.admissions:
             self._num_given[slot] = len(tokens)
             self._sampler.admit(slot, request)
-            if request.logprobs is not None:
-                self._queries[slot] = request.logprobs
+            self._vectors.admit(slot, request)
+            self._queries[slot] = request.logprobs
         if plan.page_writes:
             write_pages(self._tables, plan.page_writes)
         if plan.jumps:
@@ -113,7 +124,11 @@ class Runner:
 
     def _score(self, slot: int, first_position: int, hidden: Tensor) -> Iterator[Readout]:
         """How likely each position found the prompt's next token, a slice at a time."""
-        targets = self._tables.tokens[slot, first_position + 1 : first_position + 1 + len(hidden)].clone()
+        query, end = self._queries[slot], first_position + len(hidden)
+        if query is None or query.prompt_start is None or query.prompt_start >= end:
+            return  # these are wanted only as hidden states
+        first = max(first_position, query.prompt_start)
+        hidden, targets = hidden[first - first_position :], self._tables.tokens[slot, first + 1 : end + 1].clone()
         step = count_slice_rows(self._model.embedding.num_outputs[0], hidden.device)
         for states, token_ids in zip(hidden.split(step), targets.split(step), strict=True):
-            yield Readout(self._model.logits(self._kernels, states), token_ids, [self._queries[slot]] * len(states))
+            yield Readout(self._model.logits(self._kernels, states), token_ids, [query] * len(states))

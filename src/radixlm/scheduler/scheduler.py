@@ -96,6 +96,8 @@ class Scheduler:
             if length > 1 or start < seq.num_prompt_tokens:
                 self.cache.publish(lease, seq.tokens, seq.num_computed)
                 seq.prompt_logprobs += result.prompt_logprobs.get(slot, ())
+            if slot in result.hidden_states:
+                seq.add_hidden_states(result.hidden_states[slot])
             if self.cache.has_window:
                 self.cache.slide(lease, seq.num_computed)
             if slot in result.token_ids and end == len(seq.tokens):

@@ -36,17 +36,25 @@ class Sequence:
 
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
+        self.hidden_states: list[bytes] = []
         self.finish: Finish | None = None
 
     @property
     def first_logit(self) -> int:
         """The first position whose logits are still wanted. Only what lies before it may come from the cache."""
+        if self.request.hidden_states == "all":
+            return min(len(self.hidden_states), len(self.tokens) - 1)
         query = self.request.logprobs
         if query is not None and query.prompt_start is not None:
             position = query.prompt_start + len(self.prompt_logprobs)
             if position < self.num_prompt_tokens - 1:
                 return position
         return len(self.tokens) - 1
+
+    def add_hidden_states(self, vectors: list[bytes]) -> None:
+        self.hidden_states += vectors
+        if self.request.hidden_states == "last":
+            del self.hidden_states[:-1]
 
     def append(self, token_id: int) -> Finish | None:
         """Take a sampled token, and any that the guide forces after it. Says whether they are the last."""

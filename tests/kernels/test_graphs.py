@@ -1,0 +1,69 @@
+"""What the runner does around a CUDA graph. Without a GPU, a stand-in replays by running the kernels again."""
+
+import contextlib
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from radixlm.checkpoint import open_checkpoint
+from radixlm.config import ServerArgs
+from radixlm.kernels.operands import Layout
+from radixlm.models import find_family
+from radixlm.models.loader import load_weights
+from radixlm.runner.forward import Forward
+from radixlm.runner.graphs import Graphs
+from radixlm.runner.groups import form_groups
+from radixlm.runner.rehearsal import decode_layouts
+from radixlm.runner.tables import create_tables
+
+
+def make_forward(folder, kernels):
+    args = ServerArgs(model_path=str(folder))
+    config = open_checkpoint(args).config
+    family = find_family(config)
+    model, tables = family.build(config), create_tables(4, 64, 1, 16, kernels.device)
+    load_weights(model, family.names, kernels, args)
+    forward = Forward(model, kernels, tables, form_groups(model), model.rope.frequencies(64, kernels.device))
+    forward.allocate_pools([16], 16)
+    return forward
+
+
+def stand_in_for_graphs(monkeypatch, forward):
+    compute, latest = forward.compute, SimpleNamespace()
+
+    def record(*args):
+        latest.args, latest.hidden = args, compute(*args)
+        return latest.hidden
+
+    class Graph:
+        def capture_begin(self, **options):
+            pass
+
+        def capture_end(self):
+            self.args, self.hidden = latest.args, latest.hidden
+
+        def replay(self):
+            self.hidden.copy_(compute(*self.args))
+
+    monkeypatch.setattr(forward, "compute", record)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    for name in ("graph_pool_handle", "Stream", "synchronize", "stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
+
+
+def test_short_spans_replay_a_graph(tiny_llama, make_triton, monkeypatch):
+    forward = make_forward(tiny_llama, make_triton(torch.float32))
+    if not torch.cuda.is_available():
+        stand_in_for_graphs(monkeypatch, forward)
+    tables = forward.tables
+    tables.tokens.random_(256)
+    tables.num_tokens[:], tables.pages[0] = 20, torch.arange(16).view(4, 4)
+    graphs = Graphs(forward, decode_layouts([4], 1))
+    forward(Layout(*np.array([[2], [0], [15], [0]], np.int32), [], None))
+    step = Layout(*np.array([[0, 2], [0, 15], [1, 2], [0, 1]], np.int32), [], np.array([2, 0], np.int32))
+
+    with monkeypatch.context() as patch:
+        patch.delattr(Forward, "__call__")
+        replayed = graphs(step)
+    torch.testing.assert_close(replayed, forward(step), atol=1e-4, rtol=0)
