@@ -104,17 +104,19 @@ def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
             raise RequestError(name, f"{UNSUPPORTED[name]} is not supported yet")
     if fields.get("session_params") is not None and kind is not Call:
         raise RequestError("session_params", "sessions work with /generate only")
-    given = {
-        name: value.item() if isinstance(value, np.generic) else value
-        for name, value in fields.items()
-        if value is not None and name not in UNSUPPORTED
-    }
+    given = {name: _plain(value) for name, value in fields.items() if value is not None and name not in UNSUPPORTED}
     try:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         if isinstance(error.__cause__, RequestError):
             raise error.__cause__ from None
         raise _explained(str(error)) from None
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy scalar as Python's, and 3.0, as data frames write whole numbers, as 3."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _explained(message: str) -> RequestError:
