@@ -64,7 +64,7 @@ def test_a_batch_answers_as_its_route_would(server):
 
 def test_a_bad_line_fails_alone(server):
     bad = [
-        ("{not json", None, "body"),
+        ("{not json", None, "line"),
         ('{"body": {}}', None, "custom_id"),
         (line("first"), "first", "custom_id"),
         (line("hot", temperature=-1), "hot", "temperature"),
@@ -72,7 +72,7 @@ def test_a_bad_line_fails_alone(server):
         ('{"custom_id": "url", "url": "/v1/embeddings", "body": {}}', "url", "url"),
         ('{"custom_id": "get", "method": "GET", "body": {}}', "get", "method"),
     ]
-    batch = ended(server, start(server, [line("first"), "", *(text for text, *_ in bad), line("last")]))
+    batch = ended(server, start(server, [line("first"), "", *(text for text, *_ in bad), line("last", max_tokens=2.0)]))
     assert batch.request_counts.to_dict() == {"total": 9, "completed": 2, "failed": 7}
     assert [row["custom_id"] for row in rows(server, batch.output_file_id)] == ["first", "last"]
     assert [

@@ -62,9 +62,7 @@ def read_lines(path: Path, endpoint: str) -> Iterator[tuple[Line, Result | None]
             raise RequestError("input_file_id", f"a batch may hold {MAX_LINES} requests; split the file")
         fields: dict[str, Any] = {}
         try:
-            if len(text) > MAX_BODY_BYTES:
-                raise RequestError("body", f"the line is over {MAX_BODY_BYTES >> 20} MiB")
-            fields = decode_object(text)
+            fields = _decode(text)
             own = parse({name: fields.get(name) for name in _Envelope.__struct_fields__}, _Envelope)
             if (first := first_uses.setdefault(own.custom_id, number)) != number:
                 raise RequestError("custom_id", f"line {first} has the same one; each must be unique")
@@ -76,6 +74,15 @@ def read_lines(path: Path, endpoint: str) -> Iterator[tuple[Line, Result | None]
             yield line, line.failure(error)
     if not count:
         raise RequestError("input_file_id", "the file is empty; write one JSON request on each line")
+
+
+def _decode(text: bytes) -> dict[str, Any]:
+    if len(text) > MAX_BODY_BYTES:
+        raise RequestError("line", f"may be at most {MAX_BODY_BYTES >> 20} MiB")
+    try:
+        return decode_object(text)
+    except RequestError as error:
+        raise RequestError("line", f"{error.problem}; write one whole request on each line") from None
 
 
 def _check(own: _Envelope, endpoint: str) -> None:
