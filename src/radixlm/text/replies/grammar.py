@@ -1,0 +1,107 @@
+"""Writes an outline as a grammar in llguidance's Lark, so that the model can only give a reply that keeps to it.
+
+A call stands in the model's own markers, but its arguments are always JSON, for which a whole schema can be enforced.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any, Protocol
+
+from radixlm.text.replies.formats import FINAL_CHANNEL, NEXT_MESSAGE
+from radixlm.text.replies.outline import Outline, Start, Tool
+
+ANY_TEXT = "/(?s:.*)/"
+GAP = r"/[ \n]{1,2}/"  # bounded, or a model could pad for ever
+NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+
+class Expressions(Protocol):
+    """The Lark that depends on the server's settings and its tokenizer."""
+
+    def json(self, schema: dict[str, Any], field: str) -> str: ...
+
+    def literal(self, text: str) -> str: ...
+
+
+def reply_grammar(outline: Outline, expressions: Expressions, schema_field: str) -> str:
+    """An error in the answer's schema is blamed on `schema_field`."""
+    return _Writer(outline, expressions).grammar(schema_field)
+
+
+class _Writer:
+    def __init__(self, outline: Outline, expressions: Expressions) -> None:
+        self._outline = outline
+        self._expressions = expressions
+        self._rules: list[str] = []
+
+    def grammar(self, schema_field: str) -> str:
+        outline, calls = self._outline, self._outline.dialect.calls
+        in_header = outline.dialect.has_channels and outline.start is not Start.ANSWER
+        final = self._text(FINAL_CHANNEL) if in_header else ""
+        trigger = self._text(calls.trigger)
+        if outline.allows_bare_calls:
+            trigger = f"({trigger})?"
+        elif outline.dialect.has_channels and not in_header:
+            trigger = self._text(f"<|end|>{NEXT_MESSAGE}{calls.trigger}")
+
+        if outline.must_call:
+            answers = [f"{trigger} {self._calls()}"]
+        elif outline.schema is not None:
+            answers = [f"{final} {self._rule(self._expressions.json(outline.schema, schema_field))}"]
+            answers += [f"{trigger} {self._calls()}"] if outline.tools else []
+        elif outline.dialect.has_channels:
+            answers = [f"{final} {ANY_TEXT}", f"{trigger} {self._calls()}"]
+        else:
+            # Text must not begin as a bare call does, or that call would escape the grammar.
+            initial = re.escape(calls.first or "{")
+            prose = rf"/(\s*[^\s{initial}](?s:.*))?/" if calls.is_bare else ANY_TEXT
+            answers = [prose, f"({trigger} | {self._through(calls.trigger, prose)}) {self._calls()}"]
+        start = f"start: {self._reasoning()} ({' | '.join(answers)})"
+        return "\n".join(["%llguidance {}", start, *self._rules, ""])
+
+    def _reasoning(self) -> str:
+        dialect, start = self._outline.dialect, self._outline.start
+        if dialect.reasoning is None or start is Start.ANSWER:
+            return ""
+        if start is Start.AFTER_REASONING:
+            return f"{GAP}?"
+        opener = self._text(dialect.reasoning.opener)
+        after = self._text(NEXT_MESSAGE) if dialect.has_channels else f"{GAP}?"
+        thought = f"{self._through(dialect.reasoning.closer, ANY_TEXT)} {after}"
+        if start is Start.REASONING:
+            return f"({opener})? {thought}" if dialect.reasoning.is_implied else thought
+        if dialect.has_channels:
+            return f"({opener} {thought})?"
+        spelled = self._rule(f"{GAP}? {json.dumps(dialect.reasoning.opener)}", "[lazy]")  # or it would pass as text
+        return f"{GAP}? (({opener} | {spelled}) {thought})?"
+
+    def _calls(self) -> str:
+        """All of a run of calls but its trigger."""
+        format = self._outline.dialect.calls
+        call = self._rule(" | ".join(self._call(tool) for tool in self._outline.tools.values()))
+        more = "" if self._outline.one_call or not format.again else f"({self._text(format.again)} {call})*"
+        return f"{self._text(format.first)} {call} {more} {self._text(format.closing)}"
+
+    def _call(self, tool: Tool) -> str:
+        format = self._outline.dialect.calls
+        schema = (tool.parameters or NO_PARAMETERS) if tool.strict or self._outline.must_call else {}
+        arguments = self._rule(self._expressions.json({**schema, "type": "object"}, "tools"))
+        before, after = format.around(tool.name, 0)
+        head = self._text(before)
+        if format.is_numbered:
+            head = f"{self._text(tool.name + ':')} /[0-9]{{1,4}}/ {self._text(format.middle)}"
+        return f"{head} {arguments} {self._text(after + format.tail)}"
+
+    def _through(self, marker: str, text: str) -> str:
+        """`text` and then a marker, whether that is a special token or spelled out: the parser cannot tell."""
+        return f"({text} {self._text(marker)} | {self._rule(f'{text} {json.dumps(marker)}', '[lazy]')})"
+
+    def _text(self, text: str) -> str:
+        return self._expressions.literal(text) if text else ""
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name

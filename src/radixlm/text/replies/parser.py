@@ -1,0 +1,202 @@
+"""Splits a reply into reasoning, content and tool calls while it is being written.
+
+No text is lost: whatever only looks like a call, or calls a tool that was not offered, stays content. The whitespace
+that sets reasoning and calls apart from the content is dropped.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import partial
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from radixlm.text.replies.formats import ReasoningFormat
+from radixlm.text.replies.outline import Outline, Start
+from radixlm.text.replies.scanner import Mismatch, Reading, Scanner, Sink
+
+Kind = Literal["reasoning", "content", "call", "arguments"]
+
+_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+
+
+class Piece(NamedTuple):
+    """A part of a reply. The text of a "call" is the tool's name, and the "arguments" after it add up to JSON."""
+
+    kind: Kind
+    text: str
+
+
+def joined(pieces: Iterable[Piece]) -> list[Piece]:
+    """Neighbours of one kind as one piece. A call always has arguments, so no two calls are neighbours."""
+    runs = groupby(pieces, key=lambda piece: piece.kind)
+    return [Piece(kind, "".join(piece.text for piece in run)) for kind, run in runs]
+
+
+def texts_of(pieces: Iterable[Piece], kind: str) -> list[str]:
+    return [piece.text for piece in pieces if piece.kind == kind]
+
+
+class ReplyParser:
+    def __init__(self, outline: Outline, hidden: tuple[str, ...] = (), *, separate_reasoning: bool = True) -> None:
+        """`hidden` are special tokens to leave out. Reasoning that is not separated is content, markers and all."""
+        self.num_calls = 0
+        self._outline = outline
+        self._format = outline.dialect.calls
+        self._hidden = hidden
+        self._separates = separate_reasoning
+        self._scanner = Scanner()
+        self._pieces: list[Piece] = []
+        self._space = ""  # whitespace that is sent only if more text follows
+        self._at_edge = outline.start in (Start.REASONING, Start.AFTER_REASONING)  # where whitespace is dropped
+        self._content = partial(self._write, "content")
+        self._reading = self._read_messages() if outline.dialect.has_channels else self._read_reply()
+
+    def feed(self, text: str, *, is_last: bool = False) -> list[Piece]:
+        """The pieces that more text settles. Once joined, they do not depend on how the reply was cut up."""
+        self._scanner.add(text, is_last=is_last)
+        next(self._reading, None)
+        if is_last and self._space and not self._at_edge:
+            self._pieces.append(Piece("content", self._space))
+        pieces, self._pieces = self._pieces, []
+        return joined(pieces) if len(pieces) > 1 else pieces
+
+    def _read_reply(self) -> Reading[None]:
+        outline, scanner, reasoning = self._outline, self._scanner, self._outline.dialect.reasoning
+        if reasoning and outline.start in (Start.UNDECIDED, Start.REASONING):
+            opener = reasoning.opener if (yield from scanner.accept(reasoning.opener)) else ""
+            if opener or outline.start is Start.REASONING:
+                yield from self._read_reasoning(reasoning, opener)
+        trigger = self._format.trigger
+        if outline.tools and ((yield from scanner.sees(trigger)) or outline.allows_bare_calls):
+            scanner.record()
+            yield from scanner.accept(trigger)
+            yield from self._read_calls()
+        triggers = (trigger,) if outline.tools and outline.schema is None else ()  # JSON may quote one
+        while (yield from self._pass_text(self._content, *triggers)):
+            scanner.record(trigger)
+            yield from self._read_calls()
+
+    def _read_reasoning(self, reasoning: ReasoningFormat, opener: str) -> Reading[None]:
+        if not self._separates:
+            self._content(opener)
+            self._content((yield from self._pass_text(self._content, reasoning.closer)))
+            return
+        self._at_edge = True
+        yield from self._pass_text(partial(self._write, "reasoning"), reasoning.closer)
+        self._space, self._at_edge = "", True
+        self._hidden += reasoning.wrappers
+
+    def _read_calls(self) -> Reading[None]:
+        """Read a run of calls. Until one has begun for certain, the scanner records what may yet be content."""
+        scanner, format = self._scanner, self._format
+        try:
+            yield from scanner.expect(format.first)
+            while True:
+                yield from self._read_object() if format.key else self._read_named()
+                yield from scanner.accept(format.tail)
+                scanner.record()
+                if not (yield from scanner.accept(format.again)):
+                    break
+            yield from scanner.accept(format.closing)
+            yield from scanner.accept(format.sign_off)
+            scanner.stop_recording()
+        except Mismatch:
+            self._content(scanner.stop_recording())
+
+    def _read_named(self) -> Reading[None]:
+        scanner, format = self._scanner, self._format
+        for name in sorted(self._outline.tools, key=len, reverse=True):
+            if (yield from scanner.accept(name + (":" if format.is_numbered else format.middle))):
+                if format.is_numbered:
+                    yield from scanner.read_until(format.middle)
+                return (yield from format.read(scanner, self._outline.tools[name].parameters or {}, self._call(name)))
+        raise Mismatch
+
+    def _read_object(self) -> Reading[None]:
+        """A call as a JSON object. Its arguments stream if its name comes first."""
+        scanner, num_calls = self._scanner, self.num_calls
+        name, arguments = None, "{}"
+        yield from scanner.expect("{")
+        while True:
+            key = _string((yield from scanner.read_value()))
+            if key not in ("name", "arguments", "parameters", "type", "id"):
+                raise Mismatch
+            yield from scanner.expect(":")
+            if key == "name":
+                if (name := _string((yield from scanner.read_value()))) not in self._outline.tools:
+                    raise Mismatch
+            elif key in ("type", "id") or self.num_calls > num_calls:
+                yield from scanner.read_value()
+            elif name and (yield from scanner.sees("{")):
+                yield from scanner.pass_value(self._call(name))
+            else:
+                value = yield from scanner.read_value()
+                arguments = value if value.startswith("{") else _string(value) or "{}"  # some write JSON in a string
+            if not (yield from scanner.accept(",")):
+                break
+        yield from scanner.expect("}") if self.num_calls == num_calls else scanner.accept("}")
+        if name is None:
+            raise Mismatch
+        if self.num_calls == num_calls:
+            self._call(name)(arguments)
+
+    def _read_messages(self) -> Reading[None]:
+        """gpt-oss: each message's header says whether it is reasoning, content or a call."""
+        header, marker = "", "<|message|>"
+        if self._outline.start is Start.REASONING:
+            header = "analysis"
+        elif self._outline.start is not Start.ANSWER:
+            header, marker = yield from self._scanner.read_until(marker)
+        while marker:
+            recipient = _RECIPIENT.search(header)
+            if recipient and recipient[1] in self._outline.tools:
+                yield from self._pass_text(self._call(recipient[1]), *_MESSAGE_ENDS)
+            elif "analysis" in header and (reasoning := self._outline.dialect.reasoning):
+                yield from self._read_reasoning(reasoning, reasoning.opener)
+            else:
+                yield from self._pass_text(self._content, *_MESSAGE_ENDS)
+            header, marker = yield from self._scanner.read_until(marker)
+        if "<|" not in header:  # the model left the format, rather than being cut short inside a header
+            self._content(header)
+
+    def _pass_text(self, sink: Sink, *ends: str) -> Reading[str]:
+        while (marker := (yield from self._scanner.pass_until(sink, *ends, *self._hidden))) and marker not in ends:
+            pass
+        return marker
+
+    def _call(self, name: str) -> Sink:
+        """Where a call's arguments go. The call begins with the first of them."""
+        number = self.num_calls
+
+        def write(arguments: str) -> None:
+            if not arguments:
+                return
+            if self.num_calls == number:
+                self.num_calls += 1
+                self._at_edge = True
+                self._scanner.stop_recording()
+                self._pieces.append(Piece("call", name))
+            self._pieces.append(Piece("arguments", arguments))
+
+        return write
+
+    def _write(self, kind: Kind, text: str) -> None:
+        if self._at_edge:
+            text = text.lstrip()
+        body = text.rstrip() if kind == "reasoning" or self._outline.tools else text
+        if body:
+            self._pieces.append(Piece(kind, self._space + body))
+            self._space, self._at_edge = "", False
+        self._space += text[len(body) :]
+
+
+def _string(value: str) -> str | None:
+    try:
+        return msgspec.json.decode(value, type=str)
+    except msgspec.DecodeError:
+        return None

@@ -1,0 +1,153 @@
+"""Reads text that is still arriving, so that a streaming parser can be written as straight-line code.
+
+Each way of reading is a generator, which pauses whenever its answer depends on text that has not come yet. No result
+therefore depends on how the text was cut up. Nothing is read twice, beyond a look ahead at one marker.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Generator
+from functools import lru_cache
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], None]
+
+_PUNCTUATION = re.compile(r"""[][(){},<`"'\\]""")
+
+
+class Mismatch(Exception):
+    """The text is not what it began to look like."""
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self._has_ended = False
+        self._record: list[str] | None = None
+
+    def add(self, text: str, *, is_last: bool) -> None:
+        self._text, self._at, self._has_ended = self._text[self._at :] + text, 0, is_last
+
+    def record(self, already_read: str = "") -> None:
+        """Keep a copy of what is read from here on."""
+        self._record = [already_read]
+
+    def stop_recording(self) -> str:
+        record, self._record = self._record, None
+        return "".join(record or ())
+
+    def sees(self, literal: str) -> Reading[bool]:
+        """Is `literal` next? Whitespace counts on neither side."""
+        return (yield from self._measure(literal)) is not None
+
+    def accept(self, literal: str) -> Reading[bool]:
+        """Read past `literal`, if the scanner `sees` it."""
+        length = yield from self._measure(literal)
+        self._take(length or 0)
+        return length is not None
+
+    def expect(self, literal: str) -> Reading[None]:
+        if not (yield from self.accept(literal)):
+            raise Mismatch
+
+    def skip(self, char: str) -> Reading[None]:
+        """Read past one character, if it is exactly this one."""
+        if (yield from self._peek(0)) == char:
+            self._take(len(char))
+
+    def pass_until(self, sink: Sink, *markers: str) -> Reading[str]:
+        """Hand over the text before the first marker, as it comes. Returns the marker, or "" if the text ends."""
+        finder = _finder(markers)
+        while True:
+            unsure = len(self._text) if self._has_ended else finder.unfinished(self._text, self._at)
+            match = finder.pattern.search(self._text, self._at)
+            if match and match.start() < unsure:
+                sink(self._take(match.start() - self._at))
+                return self._take(len(match[0]))
+            sink(self._take(unsure - self._at))
+            if self._has_ended:
+                return ""
+            yield
+
+    def read_until(self, *markers: str) -> Reading[tuple[str, str]]:
+        """The text before the first marker, and that marker."""
+        parts: list[str] = []
+        marker = yield from self.pass_until(parts.append, *markers)
+        return "".join(parts), marker
+
+    def pass_value(self, sink: Sink) -> Reading[None]:
+        """Hand over one JSON or Python value, as it comes. It is not checked; markup ends one that is left open."""
+        while (yield from self._peek(0)).isspace():
+            self._take(1)
+        depth, quote = 0, ""
+        while (yield from self._peek(0)):
+            match = _PUNCTUATION.search(self._text, self._at)
+            sink(self._take((match.start() if match else len(self._text)) - self._at))
+            if match is None:
+                continue
+            char = match[0]
+            if quote and char == "\\":
+                sink(self._take(1 + len((yield from self._peek(1)))))
+                continue
+            if quote:
+                quote = "" if char == quote else quote
+            elif char in "<`" or (char in ",)]}" and not depth):
+                return
+            elif char in "\"'":
+                quote = char
+            else:
+                depth += (char in "([{") - (char in ")]}")
+            sink(self._take(1))
+            if not depth and not quote:
+                return
+
+    def read_value(self) -> Reading[str]:
+        parts: list[str] = []
+        yield from self.pass_value(parts.append)
+        return "".join(parts)
+
+    def _measure(self, literal: str) -> Reading[int | None]:
+        length = 0
+        for expected in "".join(literal.split()):
+            while (char := (yield from self._peek(length))).isspace():
+                length += 1
+            if char != expected:
+                return None
+            length += 1
+        return length
+
+    def _peek(self, offset: int) -> Reading[str]:
+        """A character ahead, or "" beyond the end."""
+        while self._at + offset >= len(self._text) and not self._has_ended:
+            yield
+        return self._text[self._at + offset : self._at + offset + 1]
+
+    def _take(self, length: int) -> str:
+        text = self._text[self._at : self._at + length]
+        self._at += length
+        if self._record is not None:
+            self._record.append(text)
+        return text
+
+
+class _Finder:
+    """Finds any of a set of markers, which may be all of a tokenizer's special tokens."""
+
+    def __init__(self, markers: tuple[str, ...]) -> None:
+        self.pattern = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+        self._beginnings = {marker[:length] for marker in markers for length in range(1, len(marker))}
+        self._longest = max(map(len, self._beginnings), default=0)
+
+    def unfinished(self, text: str, start: int) -> int:
+        """Where the longest ending of `text` that could grow into a marker starts."""
+        for at in range(max(start, len(text) - self._longest), len(text)):
+            if text[at:] in self._beginnings:
+                return at
+        return len(text)
+
+
+_finder = lru_cache(maxsize=128)(_Finder)

@@ -1,0 +1,130 @@
+"""Whatever a grammar lets a model write, the parser reads as what was asked for."""
+
+import json
+import random
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from replies import summary
+from tokenizers import Tokenizer
+
+from radixlm import ServerArgs
+from radixlm.grammar.sources import Grammars
+from radixlm.text.replies import Dialect, Outline, ReplyParser, Start, Tool, choose_dialect, reply_grammar
+from radixlm.text.replies.formats import CALL_FORMATS, FINAL_CHANNEL, NEXT_MESSAGE
+
+EOS = 257
+SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "x"]}}, "required": ["a"], "additionalProperties": False}
+TOOLS = {"get": Tool("get", strict=True), "get_a": Tool("get_a", parameters=SCHEMA, strict=True)}
+VALID = [("get", {}), ("get_a", {"a": 1}), ("get_a", {"a": "x"})]
+THINK = choose_dialect("", None, "qwen3").reasoning
+DIALECTS = {
+    each.sign: choose_dialect("", name, None) if name == "gpt-oss" else Dialect(THINK, each)
+    for name, formats in CALL_FORMATS.items()
+    for each in formats
+}
+
+
+class Model:
+    """A tokenizer of bytes, in which a dialect's markers are special tokens or are spelled out."""
+
+    def __init__(self, folder, dialect, has_tokens):
+        self.dialect = dialect
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        if has_tokens:
+            shown = f"{dialect.calls.write([('f', '')] * 2)}{dialect.reasoning.opener}{dialect.reasoning.closer}"
+            markers = re.findall(r"<[^<>= ]+>|\[[A-Z_]+\]", shown + NEXT_MESSAGE)
+            self.tokenizer.add_special_tokens(markers)
+        added = {token.content: index for index, token in self.tokenizer.get_added_tokens_decoder().items()}
+        self.grammars = Grammars(ServerArgs(model_path="m"), added, frozenset([EOS]))
+        self.trie = LLTokenizer(self.tokenizer.to_str(), eos_token=EOS)
+
+    def matcher(self, outline):
+        grammar = LLMatcher.grammar_from_lark(reply_grammar(outline, self.grammars, "schema"))
+        matcher = LLMatcher(self.trie, grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher
+
+    def allows(self, outline, text, spelled=""):
+        """Can the model write `text`, its beginning `spelled` letter by letter?"""
+        matcher = self.matcher(outline)
+        for part in *spelled, text.removeprefix(spelled):
+            for token in self.tokenizer.encode(part).ids:
+                if not (matcher.compute_logit_bias()[token] and matcher.consume_token(token)):
+                    return False
+        return matcher.is_accepting()
+
+    def ramble(self, outline, begun, seed):
+        """The reply of a model that goes on from `begun` at random."""
+        matcher, tokens, chance = self.matcher(outline), self.tokenizer.encode(begun).ids, random.Random(seed)
+        assert matcher.consume_tokens(tokens), matcher.get_error()
+        while not matcher.is_stopped():
+            tokens.append(int(chance.choice(np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0])))
+            assert matcher.consume_token(tokens[-1]), matcher.get_error()
+        text = self.tokenizer.decode([token for token in tokens if token != EOS], skip_special_tokens=False)
+        return summary(ReplyParser(outline).feed(text, is_last=True))
+
+    @property
+    def thought(self):
+        reasoning = self.dialect.reasoning
+        return f"{reasoning.opener}hm{reasoning.closer}" + (NEXT_MESSAGE if self.dialect.has_channels else "\n\n")
+
+    def answer(self, text):
+        return FINAL_CHANNEL + text if self.dialect.has_channels else text
+
+    def call(self, arguments='{"a": 1}'):
+        return self.dialect.calls.write([("get_a", arguments)])
+
+
+@pytest.fixture(scope="module", params=[(sign, kind) for sign in DIALECTS for kind in ("tokens", "text")], ids=str)
+def model(request, tiny_llama):
+    return Model(tiny_llama, DIALECTS[request.param[0]], request.param[1] == "tokens")
+
+
+@pytest.mark.parametrize("one_call", [False, True])
+def test_a_required_call(model, one_call):
+    outline = Outline(model.dialect, Start.UNDECIDED, TOOLS, must_call=True, one_call=one_call)
+    replies = [model.ramble(outline, model.thought, seed) for seed in range(8)]
+    for reasoning, content, calls in replies:
+        assert (reasoning, content) == ("hm", "")
+        assert calls and all(call in VALID for call in calls)
+    assert (max(len(calls) for *_, calls in replies) == 1) == (one_call or not model.dialect.calls.again)
+    assert model.allows(outline, model.call())
+    if not model.dialect.has_channels:
+        assert model.allows(outline, model.thought + model.call(), spelled="<think>hm</think>")
+    assert not model.allows(outline, model.thought)
+
+
+def test_a_schema_or_a_call(model):
+    outline = Outline(model.dialect, Start.UNDECIDED, TOOLS, schema=SCHEMA)
+    for seed in range(8):
+        _, content, calls = model.ramble(outline, model.thought, seed)
+        assert json.loads(content)["a"] in (1, "x") if content else calls and all(call in VALID for call in calls)
+        assert not (content and calls)
+    for reply in model.call(), model.answer('{"a": 1}'):
+        assert model.allows(outline, reply) and model.allows(outline, model.thought + reply)
+    assert not model.allows(outline, model.answer("Yes"))
+
+
+def test_a_strict_tool_leaves_the_text_free(model):
+    outline = Outline(model.dialect, Start.UNDECIDED, TOOLS)
+    lead = "" if model.dialect.has_channels else "Wait. "
+    for reply in model.answer("Yes < no"), model.call(), model.thought + lead + model.call():
+        assert model.allows(outline, reply), reply
+    for reply in model.call('{"a": 2}'), model.thought + lead + model.call("{}"):
+        assert not model.allows(outline, reply), reply
+    if model.dialect.calls.is_bare:
+        for begun in "", model.thought:
+            assert model.allows(outline, begun + model.call().removeprefix(model.dialect.calls.trigger))
+            assert not model.allows(outline, begun + model.call("{}").removeprefix(model.dialect.calls.trigger))
+
+
+def test_reasoning_goes_as_the_prompt_began_it(model):
+    opened = Outline(model.dialect, Start.REASONING, schema=SCHEMA)
+    rest, answer = model.thought.removeprefix(model.dialect.reasoning.opener), model.answer('{"a": 1}')
+    assert model.allows(opened, rest + answer) and not model.allows(opened, answer)
+    closed = replace(opened, start=Start.ANSWER)
+    assert model.allows(closed, '{"a": 1}') and not model.allows(closed, model.thought + answer)
