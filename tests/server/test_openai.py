@@ -4,6 +4,7 @@ import pytest
 HI = [{"role": "user", "content": "Hi"}]
 FIXED = {"model": "Org/Tiny", "seed": 5, "max_tokens": 24, "extra_body": {"ignore_eos": True}}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {}}}
+UNENFORCEABLE = {"function": {"name": "f", "parameters": {"properties": {"a": {"$ref": "#/nowhere"}}}}}
 
 
 def test_models(server):
@@ -98,9 +99,18 @@ def test_the_second_turn_of_a_tool_loop(server):
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
         ("chat/completions", {"top_logprobs": 1_000_000, "logprobs": True}),
         ("chat/completions", {"max_completion_tokens": 70_000}),
-        ("chat/completions", {"tool_choice": "required", "tools": [TOOL]}),
-        ("chat/completions", {"response_format": {"type": "json_object"}}),
-        ("chat/completions", {"regex": "a+"}),
+        ("chat/completions", {"tool_choice": "required"}),
+        ("chat/completions", {"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": [TOOL]}),
+        ("chat/completions", {"tools": [TOOL, TOOL]}),
+        ("chat/completions", {"tools": [{"type": "web_search"}]}),
+        ("chat/completions", {"tools": [UNENFORCEABLE], "tool_choice": "required", "stream": True}),
+        ("chat/completions", {"response_format": {"type": "json_schema"}}),
+        ("chat/completions", {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}),
+        ("chat/completions", {"response_format": {"type": "json_object"}, "regex": "a"}),
+        ("chat/completions", {"regex": "a", "tools": [TOOL], "tool_choice": "required"}),
+        ("chat/completions", {"json_schema": "{"}),
+        ("completions", {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}),
+        ("completions", {"regex": "("}),
         ("chat/completions", {"seed": "x"}),
         ("completions", {"prompt": [100_000]}),
         ("completions", {"prompt": None}),

@@ -5,7 +5,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from radixlm import RequestError, ServerArgs, StartupError
-from radixlm.text.chat import ChatTemplate, Conversation
+from radixlm.text.chat import ChatTemplate
+from radixlm.text.messages import Conversation
+from radixlm.text.templates import Template
 from radixlm.text.tokenizer import Tokenizer
 
 JOINING = "{% for m in messages %}{{ '[' + m.role + ']' + m.content }}{% endfor %}"
@@ -22,7 +24,9 @@ def render(tiny_llama):
     tokenizer = AutoTokenizer.from_pretrained(tiny_llama)
 
     def render(template, messages, **options):
-        return ChatTemplate(tokenizer, template).render(msgspec.convert(messages, Conversation), **options)
+        return ChatTemplate(tokenizer, template and Template(template)).render(
+            msgspec.convert(messages, Conversation), **options
+        )
 
     return render
 
@@ -55,9 +59,10 @@ def test_arguments_appear_as_json_exactly_once(render, shown):
 def test_call_ids_shrink_for_a_template_that_insists(render):
     template = (
         "{% for m in messages[1:] %}{% set id = m.tool_call_id or m.tool_calls[0].id %}"
-        "{{ id if id | length == 9 else raise_exception('nine') }} {% endfor %}"
+        "{{ id if id | length == 9 else raise_exception('nine') }} "
+        "{{ m.content or m.tool_calls[0].function.arguments | tojson }};{% endfor %}"
     )
-    asked, answered = render(template, TOOL_LOOP).split()
+    asked, answered = (shown.split()[0] for shown in render(template, TOOL_LOOP).split(";")[:2])
     assert asked == answered
 
 
@@ -102,12 +107,33 @@ def test_a_template_file_replaces_the_models(tiny_llama, tmp_path, name, content
     assert tokenizer.chat.render(msgspec.convert(conversation("user"), Conversation)) == "[user]0"
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (
+            "chatml",
+            "<|im_start|>system\n0<|im_end|>\n<|im_start|>user\n1<|im_end|>\n<|im_start|>assistant\n2<|im_end|>\n",
+        ),
+        ("llama-2", "[INST] <<SYS>>\n0\n<</SYS>>\n\n1 [/INST] 2 <|im_end|>[INST] 3 [/INST]"),
+        ("vicuna_v1.1", "0 USER: 1 ASSISTANT: 2<|im_end|>USER: 3 ASSISTANT:"),
+        ("llava_llama_3", "<|start_header_id|>system<|end_header_id|>\n\n0<|eot_id|><|start_header_id|>user"),
+    ],
+)
+def test_a_template_by_name(tiny_llama, name, expected):
+    chat = Tokenizer(ServerArgs(model_path=tiny_llama, chat_template=name)).chat
+    messages = msgspec.convert(conversation("system", "user", "assistant", "user"), Conversation)
+    assert chat.render(messages).startswith(expected)
+    assert ("helpful" in chat.render(messages[1:])) == (name != "llama-2")
+
+
 def test_bad_files_fail_at_start_up(tiny_llama, tmp_path):
     (tmp_path / "t.jinja").write_text("{% for %}")
     (tmp_path / "config.json").write_bytes((tiny_llama / "config.json").read_bytes())
     with pytest.raises(StartupError, match="not valid Jinja"):
         Tokenizer(ServerArgs(model_path=tiny_llama, chat_template=tmp_path / "t.jinja"))
     with pytest.raises(StartupError, match="--chat-template takes"):
-        Tokenizer(ServerArgs(model_path=tiny_llama, chat_template="vicuna_v1.1"))
+        Tokenizer(ServerArgs(model_path=tiny_llama, chat_template="vicuna_v9"))
+    with pytest.raises(StartupError, match=r"--tool-call-parser: expected one of .*qwen25"):
+        Tokenizer(ServerArgs(model_path=tiny_llama, tool_call_parser="other"))
     with pytest.raises(StartupError, match="--tokenizer-path"):
         Tokenizer(ServerArgs(model_path=tmp_path))

@@ -92,7 +92,9 @@ class ServerArgs:
     disable_overlap_schedule: bool = option(False, "Finish each step before planning the next.")
 
     # Requests
-    chat_template: str | None = option(None, "chatml, or a Jinja or JSON file, in place of the model's chat template.")
+    chat_template: str | None = option(None, "A name, or a Jinja or JSON file, in place of the model's chat template.")
+    tool_call_parser: str | None = option(None, "The format of tool calls, if not the one that the template implies.")
+    reasoning_parser: str | None = option(None, "The format of reasoning, if not the one that the template implies.")
     default_chat_template_kwargs: str = option("{}", "A JSON object of chat template variables.", is_json=True)
     preferred_sampling_params: str | None = option(None, "A JSON object of default sampling parameters.", is_json=True)
     sampling_defaults: str = option(
@@ -140,8 +142,9 @@ class ServerArgs:
             raise StartupError("--chunked-prefill-size must be positive, or -1")
         if self.constrained_json_whitespace_pattern and self.constrained_json_disable_any_whitespace:
             raise StartupError("give --constrained-json-whitespace-pattern or -disable-any-whitespace, not both")
-        if self.chat_template and self.skip_tokenizer_init:
-            raise StartupError("--chat-template needs a tokenizer; remove it or --skip-tokenizer-init")
+        for name in "chat_template", "tool_call_parser", "reasoning_parser":
+            if getattr(self, name) and self.skip_tokenizer_init:
+                raise StartupError(f"{flag(name)} needs a tokenizer; remove it or --skip-tokenizer-init")
 
 
 TYPES: dict[str, Any] = get_type_hints(ServerArgs)

@@ -8,8 +8,9 @@ from typing import Any
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.hub import fetch
-from radixlm.text.chat import ChatTemplate, read_template
+from radixlm.text.chat import ChatTemplate
 from radixlm.text.stream import Pieces
+from radixlm.text.templates import read_template
 
 FILES = (
     "config.json",
@@ -48,12 +49,14 @@ class Tokenizer:
         self.eos_token_id: int | None = loaded.eos_token_id
         self.info: dict[str, Any] = {
             **{name: getattr(loaded, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},
-            "chat_template": template or loaded.chat_template,
+            "chat_template": template.source if template else loaded.chat_template,
             "tokenizer_class": type(loaded).__name__,
             "vocab_size": self.backend.get_vocab_size(),
         }
         self.pieces = Pieces(self.backend, skip_special_tokens=False)
-        self.chat = ChatTemplate(loaded, template)
+        added = self.backend.get_added_tokens_decoder().values()
+        self.special_tokens: tuple[str, ...] = tuple(token.content for token in added if token.special)
+        self.chat = ChatTemplate(loaded, template, args.tool_call_parser, args.reasoning_parser)
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> Iterator[list[int]]:
         """The ids of each text. Other threads run meanwhile."""

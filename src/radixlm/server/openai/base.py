@@ -1,42 +1,23 @@
-"""What the two completion routes share: most request fields, and the envelope around their choices."""
+"""What the two completion routes share: the envelope around their choices, and the usage."""
 
 from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from radixlm.engine.call import Call, Label, parse
+from radixlm.engine.call import Label, parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
 from radixlm.engine.results import WEIGHT_VERSION
 from radixlm.engine.router import Update
-from radixlm.errors import RequestError
+from radixlm.server.openai.order import tokenizer_of
 from radixlm.types import Finish, Output
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-
-# Fields that a `Call` or its sampling parameters have under the same name.
-CALL_FIELDS = ("stream", "rid", "priority", "extra_key", "cache_salt", "data_parallel_rank")
-SAMPLING_FIELDS = (
-    "n",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-    "logit_bias",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "no_stop_trim",
-    "skip_special_tokens",
-)
 
 Choice = dict[str, Any]
 
@@ -46,14 +27,9 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class ResponseFormat(Struct):
-    type: str
-
-
 class CommonBody(Struct):
     model: Label = "default"
     stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
 
 
 class OpenAIReply(ABC):
@@ -64,13 +40,9 @@ class OpenAIReply(ABC):
     order: Order
 
     def __init__(self, frontend: Frontend, body: dict[str, Any]) -> None:
-        if frontend.tokenizer is None:
-            raise RequestError("model", "there is no tokenizer (--skip-tokenizer-init); use /generate with input_ids")
         common = parse(body, CommonBody)
-        if common.response_format is not None and common.response_format.type != "text":
-            raise RequestError("response_format", "structured output is not supported yet")
         self._frontend = frontend
-        self._tokenizer = frontend.tokenizer
+        self._tokenizer = tokenizer_of(frontend)
         self._options = common.stream_options or StreamOptions()
         self.order = self._read(body)
         self._head = {
@@ -86,7 +58,7 @@ class OpenAIReply(ABC):
 
     @abstractmethod
     def _read(self, body: dict[str, Any]) -> Order:
-        """Check the route's own fields, and pass the prompt to `_order`."""
+        """Check the route's own fields, and make the order."""
 
     @abstractmethod
     def _choice(self, index: int, output: Output) -> Choice:
@@ -116,26 +88,6 @@ class OpenAIReply(ABC):
 
     def last_events(self) -> Iterable[Any]:
         return [{**self._head, "choices": [], "usage": self._usage()}] if self._options.include_usage else []
-
-    def _order(
-        self,
-        body: dict[str, Any],
-        fields: dict[str, Any],
-        *,
-        spellings: Mapping[str, str],
-        defaults: Mapping[str, Any],
-        add_special_tokens: bool,
-    ) -> Order:
-        """Run the shared checks on the body and a route's own `Call` fields. Errors use the caller's `spellings`."""
-        limit = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
-        renamed = {"max_new_tokens": limit, "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
-        sources = {name: name for name in SAMPLING_FIELDS} | renamed
-        sampling = {name: body[source] for name, source in sources.items() if body.get(source) is not None}
-        try:
-            call = parse({name: body.get(name) for name in CALL_FIELDS} | fields | {"sampling_params": sampling}, Call)
-            return self._frontend.intake.order(call, defaults, add_special_tokens=add_special_tokens)
-        except RequestError as error:
-            raise RequestError({**renamed, **spellings}.get(error.field, error.field), error.problem) from None
 
     def _count(self, index: int, output: Output) -> bool:
         """Add an output to the usage, where a prompt counts once for all its samples. Is it its request's first?"""

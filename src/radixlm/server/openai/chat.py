@@ -2,32 +2,19 @@
 
 from __future__ import annotations
 
-import json
+import secrets
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from msgspec import Struct
-
-from radixlm.engine.call import NumTop, parse
 from radixlm.engine.intake import Order
-from radixlm.errors import RequestError
 from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, OpenAIReply, choice
-from radixlm.text.chat import Conversation
+from radixlm.server.openai.turn import ChatTurn
+from radixlm.text.replies import Piece, texts_of
 from radixlm.text.stream import REPLACEMENT
 from radixlm.types import Output
 
-
-class ChatBody(Struct):
-    messages: Conversation
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: str | dict[str, Any] = "auto"
-    functions: list[Any] | None = None
-    modalities: list[str] | None = None
-    logprobs: bool = False
-    top_logprobs: NumTop = 0
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
-    continue_final_message: bool = False
+TEXT_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
 
 class ChatReply(OpenAIReply):
@@ -36,52 +23,42 @@ class ChatReply(OpenAIReply):
     chunk_object = "chat.completion.chunk"
 
     def _read(self, body: dict[str, Any]) -> Order:
-        own = parse(body, ChatBody)
-        if own.tool_choice not in ("auto", "none"):
-            raise RequestError("tool_choice", 'forcing a tool call is not supported yet; use "auto" or "none"')
-        if own.functions:
-            raise RequestError("functions", "use tools instead")
-        if set(own.modalities or ()) - {"text"}:
-            raise RequestError("modalities", "only text can be generated")
-        if own.top_logprobs and not own.logprobs:
-            raise RequestError("top_logprobs", "needs logprobs to be true")
-
-        variables = json.loads(self._frontend.args.default_chat_template_kwargs)
-        if own.reasoning_effort is not None:
-            variables["reasoning_effort"] = own.reasoning_effort
-        prompt = self._tokenizer.chat.render(
-            own.messages,
-            own.tools if own.tools and own.tool_choice == "auto" else None,
-            variables | (own.chat_template_kwargs or {}),
-            continue_final_message=own.continue_final_message,
-        )
-        return self._order(
-            body,
-            {"text": prompt, "return_logprob": own.logprobs, "top_logprobs_num": own.top_logprobs},
-            spellings={"text": "messages", "top_logprobs_num": "top_logprobs"},
-            defaults={"max_new_tokens": None, **self._model_defaults()},
-            add_special_tokens=False,
-        )
-
-    def _model_defaults(self) -> dict[str, float]:
-        if self._frontend.args.sampling_defaults != "model":
-            return {}
-        defaults = dict(self._frontend.ready.sampling_defaults)
-        if "top_k" in defaults:
-            defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers writes 0 for "no limit"
-        return defaults
+        self._turn = ChatTurn(self._frontend, body)
+        self._num_calls = Counter[int]()
+        return self._turn.order()
 
     def _choice(self, index: int, output: Output) -> Choice:
-        message = {"role": "assistant", "content": output.text or None, "reasoning_content": None, "tool_calls": None}
-        return choice(index, output.finish, message=message, logprobs=self._logprobs(index, output))
+        pieces = self._turn.read(index, output)
+        message = {
+            "role": "assistant",
+            **{field: "".join(texts_of(pieces, kind)) or None for kind, field in TEXT_FIELDS.items()},
+            "tool_calls": list(map(_call, texts_of(pieces, "call"), texts_of(pieces, "arguments"))) or None,
+        }
+        return self._last(index, output, message=message, logprobs=self._logprobs(index, output))
 
     def _deltas(self, index: int, output: Output, is_first: bool) -> Iterator[Choice]:
         if is_first:
             yield choice(index, None, delta={"role": "assistant", "content": ""})
-        if output.text or output.logprobs:
-            yield choice(index, None, delta={"content": output.text}, logprobs=self._logprobs(index, output))
+        deltas = [self._delta(index, piece) for piece in self._turn.read(index, output)]
+        if output.logprobs and not deltas:
+            deltas = [{"content": ""}]
+        for number, delta in enumerate(deltas):
+            yield choice(index, None, delta=delta, logprobs=None if number else self._logprobs(index, output))
         if output.finish:
-            yield choice(index, output.finish, delta={})
+            yield self._last(index, output, delta={})
+
+    def _delta(self, index: int, piece: Piece) -> dict[str, Any]:
+        if piece.kind in TEXT_FIELDS:
+            return {TEXT_FIELDS[piece.kind]: piece.text}
+        self._num_calls[index] += piece.kind == "call"
+        call = _call(piece.text, "") if piece.kind == "call" else {"function": {"arguments": piece.text}}
+        return {"tool_calls": [{"index": self._num_calls[index] - 1, **call}]}
+
+    def _last(self, index: int, output: Output, **fields: Any) -> Choice:
+        last = choice(index, output.finish, **fields)
+        if last["finish_reason"] == "stop" and self._turn.has_called(index):
+            last |= {"finish_reason": "tool_calls", "matched_stop": None}
+        return last
 
     def _logprobs(self, index: int, output: Output) -> dict[str, Any] | None:
         if self.order.requests[index].logprobs is None:
@@ -96,3 +73,11 @@ class ChatReply(OpenAIReply):
         text = self._tokenizer.pieces[token_id]
         encoded = None if REPLACEMENT in text else list(text.encode())  # unknown for a part of a character
         return {"token": text, "logprob": max(logprob, LOWEST_LOGPROB), "bytes": encoded}
+
+
+def _call(name: str, arguments: str) -> dict[str, Any]:
+    return {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }

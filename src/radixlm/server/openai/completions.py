@@ -11,6 +11,7 @@ from radixlm.engine.call import NumTop, parse
 from radixlm.engine.intake import Order
 from radixlm.errors import RequestError
 from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, OpenAIReply, choice
+from radixlm.server.openai.order import make_order, read_constraint, respelled
 from radixlm.types import Logprob, Output
 
 
@@ -38,8 +39,9 @@ class CompletionReply(OpenAIReply):
             "logprob_start_len": 0 if own.echo else -1,
             "top_logprobs_num": own.logprobs,
         }
-        spellings = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs"}
-        order = self._order(body, fields, spellings=spellings, defaults={"max_new_tokens": 16}, add_special_tokens=True)
+        constraint, defaults = read_constraint(body), {"max_new_tokens": 16}
+        with respelled({"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs"}):
+            order = make_order(self._frontend, body, fields, constraint, defaults=defaults, add_special_tokens=True)
         if own.best_of not in (None, 1, order.num_samples):
             raise RequestError("best_of", "choosing among samples is not supported; use n")
 

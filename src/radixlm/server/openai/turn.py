@@ -1,0 +1,177 @@
+"""One turn of a chat: the request path and the output pipeline under every chat protocol.
+
+It takes a chat completion's body, into which the other protocols translate theirs, and gives the reply as pieces.
+A reply that is not streamed is one output, which takes the same way.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from radixlm.engine.call import NumTop, parse
+from radixlm.engine.frontend import Frontend
+from radixlm.engine.intake import Order
+from radixlm.errors import RequestError
+from radixlm.server.openai.order import Constraint, make_order, read_constraint, respelled, tokenizer_of
+from radixlm.text.messages import Conversation
+from radixlm.text.replies import Outline, Piece, ReplyParser, Start, Tool, joined, reply_grammar
+from radixlm.types import Output
+
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
+
+
+class FunctionTool(Struct):
+    function: Tool
+    type: Literal["function"] = "function"
+
+
+Tools = Annotated[list[FunctionTool], Meta(max_length=1024)]
+
+
+class ChatBody(Struct):
+    messages: Conversation
+    tools: Tools = []
+    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
+    parallel_tool_calls: bool = True
+    functions: list[Any] | None = None
+    modalities: list[str] | None = None
+    web_search_options: dict[str, Any] | None = None
+    logprobs: bool = False
+    top_logprobs: NumTop = 0
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    separate_reasoning: bool = True
+    stream_reasoning: bool = True
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if self.functions:
+            raise RequestError("functions", "use tools instead")
+        if set(self.modalities or ()) - {"text"}:
+            raise RequestError("modalities", "only text can be generated")
+        if self.web_search_options is not None:
+            raise RequestError("web_search_options", "the server runs no tools; offer a function and run it yourself")
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+
+
+class ChatTurn:
+    def __init__(self, frontend: Frontend, body: dict[str, Any], spellings: Mapping[str, str] | None = None) -> None:
+        """Check the conversation and render it. `spellings` are another protocol's names for the body's fields."""
+        self._frontend = frontend
+        self._tokenizer = tokenizer_of(frontend)
+        self._body = body
+        self._spellings = spellings or {}
+        with respelled(self._spellings):
+            self._own = parse(body, ChatBody)
+            self._constraint = read_constraint(body)
+            self.prompt, self._outline = self._render()
+        hidden = self._tokenizer.special_tokens if self._outline.has_markers and self._own.skip_special_tokens else ()
+        self._parsers: dict[int, ReplyParser] = defaultdict(
+            lambda: ReplyParser(self._outline, hidden, separate_reasoning=self._own.separate_reasoning)
+        )
+        self._unsent: dict[int, list[Piece]] = {}
+
+    def order(self) -> Order:
+        own, constraint = self._own, self._constraint
+        with respelled(self._spellings), respelled({"text": "messages", "top_logprobs_num": "top_logprobs"}):
+            if self._outline.needs_grammar:
+                field = constraint.field if constraint and not self._outline.must_call else "tools"
+                grammar = reply_grammar(self._outline, self._frontend.intake.grammars, field)
+                if field != "tools" and self._outline.tools:
+                    field = f"{self._spellings.get(field, field)} or tools"
+                constraint = Constraint(self._spellings.get(field, field), "ebnf", grammar)
+            return make_order(
+                self._frontend,
+                self._body | self._decoding(),
+                {"text": self.prompt, "return_logprob": own.logprobs, "top_logprobs_num": own.top_logprobs},
+                constraint,
+                defaults={"max_new_tokens": None, **self._model_defaults()},
+                add_special_tokens=False,
+            )
+
+    def read(self, index: int, output: Output) -> list[Piece]:
+        """What an output adds to its request's reply."""
+        pieces = self._parsers[index].feed(output.text, is_last=output.finish is not None)
+        if self._own.stream_reasoning:
+            return pieces
+        unsent = self._unsent.setdefault(index, [])
+        unsent += pieces
+        if output.finish or any(piece.kind != "reasoning" for piece in pieces):
+            return joined(self._unsent.pop(index))
+        return []
+
+    def has_called(self, index: int) -> bool:
+        return self._parsers[index].num_calls > 0
+
+    def _render(self) -> tuple[str, Outline]:
+        own, template, constraint = self._own, self._tokenizer.chat, self._constraint
+        tools, last = self._callable_tools(), own.messages[-1]
+        shown = self._body["tools"] if tools else None
+        prompt = template.render(
+            own.messages, shown, self._variables(), continue_final_message=own.continue_final_message
+        )
+        begun = last.text if own.continue_final_message and last.role == "assistant" else None
+        is_named = isinstance(own.tool_choice, FunctionTool)
+        outline = Outline(
+            template.dialect,
+            Start.after(prompt, template.dialect, begun),
+            tools,
+            must_call=is_named or own.tool_choice == "required",
+            one_call=is_named or not own.parallel_tool_calls,
+        )
+        if constraint is None:
+            return prompt, outline
+        if constraint.kind == "json_schema":
+            return prompt, replace(outline, schema=constraint.schema())
+        if outline.needs_grammar:
+            problem = "cannot be combined with forced, strict or single tool calls; use a JSON schema"
+            raise RequestError(constraint.field, problem)
+        # The caller's grammar describes the whole reply, which leaves no room for reasoning.
+        return prompt + outline.way_to_answer, replace(outline, start=Start.ANSWER)
+
+    def _callable_tools(self) -> dict[str, Tool]:
+        choice, tools = self._own.tool_choice, {each.function.name: each.function for each in self._own.tools}
+        if len(tools) < len(self._own.tools):
+            raise RequestError("tools", "two tools have the same name")
+        if isinstance(choice, FunctionTool):
+            if (name := choice.function.name) not in tools:
+                raise RequestError("tool_choice", f"{name!r} is not among the tools")
+            return {name: tools[name]}
+        if choice == "required" and not tools:
+            raise RequestError("tool_choice", "a call is required, but there are no tools")
+        return {} if choice == "none" else tools
+
+    def _variables(self) -> dict[str, Any]:
+        given, effort = self._own.chat_template_kwargs, self._own.reasoning_effort
+        variables: dict[str, Any] = json.loads(self._frontend.args.default_chat_template_kwargs)
+        if effort is not None and given.keys().isdisjoint(THINKING_SWITCHES):
+            variables |= dict.fromkeys(THINKING_SWITCHES, effort != "none")
+        if effort not in (None, "none"):
+            variables["reasoning_effort"] = effort
+        return variables | given
+
+    def _decoding(self) -> dict[str, Any]:
+        """The parser must see the special tokens, and a named template brings its own ends of a turn."""
+        changes: dict[str, Any] = {"skip_special_tokens": False} if self._outline.has_markers else {}
+        for stop in self._tokenizer.chat.stops:
+            token = self._tokenizer.backend.token_to_id(stop)
+            field, value = ("stop", stop) if token is None else ("stop_token_ids", token)
+            given = changes.get(field) or self._body.get(field) or []
+            changes[field] = [*given, value] if isinstance(given, list) else [given, value]
+        return changes
+
+    def _model_defaults(self) -> dict[str, float]:
+        if self._frontend.args.sampling_defaults != "model":
+            return {}
+        defaults = dict(self._frontend.ready.sampling_defaults)
+        if "top_k" in defaults:
+            defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers writes 0 for "no limit"
+        return defaults

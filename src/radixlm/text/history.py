@@ -1,0 +1,155 @@
+"""Reshapes a conversation for a chat template.
+
+What the template can show reaches it as it is. Only what it would reject, drop or garble is changed, and what it knows
+nothing of, such as tools, is written into the text of the turns.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any
+
+import msgspec
+
+from radixlm.text.habits import SHORT_ID, Habits, Turn, call, turn
+from radixlm.text.messages import Message, ToolCall
+from radixlm.text.replies.formats import CallFormat
+
+TOOLS_PROMPT = """You can use these tools, each given with a JSON Schema of its arguments:
+
+{tools}
+
+Use a tool by writing:
+
+{example}
+
+Its result comes back to you in the next turn. If no tool is needed, just answer."""
+RESULT = "<tool_response>\n{}\n</tool_response>"
+
+Tools = list[dict[str, Any]]
+
+
+class History:
+    def __init__(self, habits: Habits, format: CallFormat) -> None:
+        self._habits = habits
+        self._format = format
+
+    def reshape(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[Turn], Tools | None]:
+        """The turns and the tools to hand to the template."""
+        habits, call_ids = self._habits, dict[str, str]()
+        turns = [self._convert(message, call_ids) for message in messages]
+        if any("tool_calls" in each for each in turns) and not habits.shows_parallel_calls:
+            turns = list(_one_call_a_turn(turns))
+        if tools and not habits.shows_tools:
+            turns, tools = self._teach(turns, tools), None
+        elif tools and habits.needs_descriptions:
+            tools = [_described(tool) for tool in tools]
+        return self._place(turns), tools
+
+    def _convert(self, message: Message, call_ids: dict[str, str]) -> Turn:
+        """`call_ids` maps the ids so far to those that the template is shown."""
+        habits = self._habits
+        role = "system" if message.role == "developer" and not habits.knows_developer else message.role
+        converted = turn(role, message.text)
+        if message.name is not None:
+            converted["name"] = message.name
+        if message.tool_call_id is not None:
+            converted["tool_call_id"] = call_ids.get(message.tool_call_id) or self._call_id(message.tool_call_id)
+        if message.tool_calls and habits.shows_calls:
+            converted["tool_calls"] = [self._call(each, call_ids) for each in message.tool_calls]
+        elif message.tool_calls:
+            calls = [(each.function.name, _as_text(each.function.arguments)) for each in message.tool_calls]
+            converted["content"] = f"{message.text}\n{self._format.write(calls)}".lstrip()
+        reasoning = message.reasoning if message.reasoning_content is None else message.reasoning_content
+        if reasoning is not None and role == "assistant":
+            self._add_reasoning(converted, reasoning)
+        if "tool_calls" in converted and role == "assistant" and not converted["content"] and habits.wants_null_content:
+            converted["content"] = None
+        return converted
+
+    def _add_reasoning(self, converted: Turn, reasoning: str) -> None:
+        key, text = self._habits.reasoning_key, converted["content"]
+        if key is None:
+            thoughts = [{"type": "thinking", "thinking": reasoning}] if reasoning else []
+            converted["content"] = [*thoughts, {"type": "text", "text": text}]
+        elif text and "tool_calls" in converted and not self._habits.shows_content_with_reasoning:
+            converted |= {"content": "", key: f"{reasoning}\n{text}"}
+        else:
+            converted[key] = reasoning
+
+    def _call(self, given: ToolCall, call_ids: dict[str, str]) -> dict[str, Any]:
+        name, arguments, given_id = given.function.name, given.function.arguments or {}, given.id or ""
+        if self._habits.wants_string_arguments:
+            arguments = _as_text(arguments)
+        elif isinstance(arguments, str):
+            with suppress(msgspec.DecodeError, RecursionError):  # the model once wrote it; let the template decide
+                arguments = msgspec.json.decode(arguments, type=dict[str, Any])
+        # Kimi's template shows the id in place of the name.
+        numbered = f"functions.{name}:{len(call_ids)}"
+        call_ids[given_id] = numbered if self._format.is_numbered else self._call_id(given_id)
+        return call(call_ids[given_id], name, arguments)
+
+    def _call_id(self, call_id: str) -> str:
+        if self._habits.wants_short_call_ids and not (len(call_id) == len(SHORT_ID) and call_id.isalnum()):
+            return hashlib.sha256(call_id.encode()).hexdigest()[: len(SHORT_ID)]
+        return call_id
+
+    def _teach(self, turns: list[Turn], tools: Tools) -> list[Turn]:
+        listed = [{key: value for key, value in tool["function"].items() if key != "strict"} for tool in tools]
+        example = self._format.write([("TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
+        lesson = TOOLS_PROMPT.format(tools="\n".join(map(_as_text, listed)), example=example)
+        if turns[0]["role"] == "system":
+            return [turn("system", f"{turns[0]['content']}\n\n{lesson}"), *turns[1:]]
+        return [turn("system", lesson), *turns]
+
+    def _place(self, turns: Iterable[Turn]) -> list[Turn]:
+        """A turn whose role the template cannot show there joins the first system turn, or else a user's turn."""
+        habits, placed, follows_moved = self._habits, list[Turn](), False
+        for each in turns:
+            is_moved = True
+            if each["role"] == "tool" and not habits.shows_results:
+                each = turn("user", RESULT.format(each["content"]))
+            elif each["role"] != "system":
+                is_moved = False
+            elif len(placed) == 1 and placed[0]["role"] == "system":
+                is_moved = not habits.shows_second_system
+            elif habits.shows_late_system if placed else habits.shows_system:
+                is_moved = False
+            else:
+                each = each | {"role": "user"}
+            if placed and (is_moved or follows_moved) and each["role"] == placed[-1]["role"]:
+                placed[-1]["content"] += "\n\n" + each["content"]  # or the roles would not alternate
+            else:
+                placed.append(each)
+            follows_moved = is_moved
+        return placed
+
+
+def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
+    """Calls that were made together as a series, each followed by its result."""
+    at = 0
+    while at < len(turns):
+        asking, at = turns[at], at + 1
+        if len(calls := asking.get("tool_calls", ())) < 2:
+            yield asking
+            continue
+        results = list(takewhile(lambda each: each["role"] == "tool", turns[at:]))
+        at += len(results)
+        order = {each["id"]: number for number, each in enumerate(calls)}
+        results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(order)))
+        for number, each in enumerate(calls):
+            yield (turn("assistant", "") if number else asking) | {"tool_calls": [each]}
+            yield from results[number : number + 1]
+        yield from results[len(calls) :]
+
+
+def _described(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
+
+
+def _as_text(value: str | dict[str, Any] | None) -> str:
+    return value if value and isinstance(value, str) else json.dumps(value or {}, ensure_ascii=False)

@@ -1,0 +1,131 @@
+"""A template shows a whole agent turn, and what it shows of the assistant parses back.
+
+RADIXLM_CHAT_TEMPLATES may name a folder of further `.jinja` files to put through the same.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+from replies import parse, summary
+from transformers import AutoTokenizer
+
+from radixlm.text.chat import ChatTemplate
+from radixlm.text.messages import Conversation
+from radixlm.text.replies import Outline, Start, Tool
+from radixlm.text.templates import NAMED, Template
+
+
+def each_message(body, before="{{ tools | tojson }}", generation="(assistant)"):
+    shown = "{% for m in messages %}({{ m.role }})" + body + "</s>{% endfor %}"
+    return before + shown + "{% if add_generation_prompt %}" + generation + "{% endif %}"
+
+
+TEMPLATES = {
+    **{name: NAMED[name].source for name in ("chatml", "llama-2", "vicuna_v1.1")},
+    "alternating": each_message(
+        "{{ m.content if m.role == ['user', 'assistant'][loop.index0 % 2] else raise_exception('alternate') }}", ""
+    ),
+    "tagged": each_message(
+        "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}{% for k, v in c.function.arguments.items() %}"
+        "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>{% endfor %}",
+        generation="(assistant){{ '<think>' if enable_thinking }}",
+    ),
+    "parts": each_message(
+        "{% for p in ([{'text': m.content}] if m.content is string else m.content) %}"
+        "{{ '[THINK]' + p.thinking + '[/THINK]' if p.thinking else p.text }}{% endfor %}"
+        "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name + '[ARGS]' + c.function.arguments }}{% endfor %}"
+    ),
+    "one-call": each_message(
+        "{% if m.tool_calls %}{{ raise_exception('not both') if m.content and m.thinking }}"
+        "{{ '<|channel|>analysis<|message|>' + m.thinking + '<|end|>' if m.thinking }}"
+        "{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}<|message|>{{ f.arguments | tojson }}"
+        "{% else %}{{ m.content }}{% endif %}",
+        "{% for t in tools or [] %}{{ t.function.name + t.function.description }}{% endfor %}",
+    ),
+    "numbered": each_message(
+        "{{ m.content }}{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}"
+        "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>"
+        "{% endfor %}<|tool_calls_section_end|>{% endif %}"
+    ),
+}
+if folder := os.environ.get("RADIXLM_CHAT_TEMPLATES"):
+    TEMPLATES |= {path.name: path.read_text() for path in sorted(Path(folder).glob("*.jinja"))}
+
+TYPES = {"city": "string", "zip": "string", "days": "integer", "exact": "boolean", "hours": "array"}
+PARAMETERS = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
+TOOLS = [
+    {"type": "function", "function": {"name": "get_sky", "description": "The sky.", "parameters": PARAMETERS}},
+    {"type": "function", "function": {"name": "get_time", "parameters": {"type": "object", "properties": {}}}},
+]
+CALLS = [
+    ("get_sky", {"city": 'Zü "B"\n<i>', "zip": "8001", "days": 7, "exact": True, "hours": [1, 2]}),
+    ("get_time", {}),
+]
+QUESTION = {"role": "user", "content": "QUESTION"}
+ASKING = {
+    "role": "assistant",
+    "content": None,
+    "reasoning_content": "THOUGHT",
+    "tool_calls": [
+        {"id": f"call_{i:024}", "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}}
+        for i, (name, arguments) in enumerate(CALLS)
+    ],
+}
+RESULTS = [{"role": "tool", "tool_call_id": f"call_{i:024}", "content": f"RESULT{i}"} for i in range(2)]
+TURN_END = r"</s>|<\|(im_end|call|observation|end_of_text)\|>|<\|tool_response>|<.end▁of▁sentence.>"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_llama):
+    return AutoTokenizer.from_pretrained(tiny_llama, bos_token="<s>", eos_token="</s>")
+
+
+@pytest.fixture(scope="module", params=TEMPLATES)
+def template(request, tokenizer):
+    return ChatTemplate(tokenizer, Template(TEMPLATES[request.param]))
+
+
+def render(template, *messages):
+    return template.render(msgspec.convert(messages, Conversation), TOOLS, {"enable_thinking": True, "thinking": True})
+
+
+def outline(template, prompt):
+    tools = {tool["function"]["name"]: msgspec.convert(tool["function"], Tool) for tool in TOOLS}
+    return Outline(template.dialect, Start.after(prompt, template.dialect), tools)
+
+
+def test_nothing_of_an_agents_conversation_is_lost(template):
+    systems = [{"role": "system", "content": "FIRST"}, {"role": "developer", "content": "SECOND"}]
+    later = [{"role": "assistant", "content": "ANSWER"}, {"role": "system", "content": "LATE"}, QUESTION]
+    assert "get_time" in render(template, QUESTION)
+    prompt = render(template, *systems, QUESTION, ASKING | {"content": "Wait."}, *RESULTS, *later)
+    for mark in "FIRST", "SECOND", "8001", "RESULT0", "RESULT1", "ANSWER", "LATE":
+        assert prompt.count(mark) == 1, mark
+    prompt = render(template, QUESTION, ASKING, *RESULTS)
+    assert "None" not in prompt and '\\"zip' not in prompt and "'zip'" not in prompt
+
+
+def test_calls_and_reasoning_parse_back(template):
+    """The assistant's turn begins where the longer prompt parts from the shorter, short of half a marker."""
+    prompt, longer = render(template, QUESTION), render(template, QUESTION, ASKING, *RESULTS)
+    shared = re.sub(r"<[^>]*$", "", os.path.commonprefix([prompt, longer]))  # noqa: RUF071
+    reply = re.split(TURN_END, longer.removeprefix(shared))[0]
+    reasoning, content, calls = summary(parse(outline(template, shared), reply))
+    assert (reasoning, content.strip()) == ("THOUGHT" if "THOUGHT" in longer else "", "")
+    assert calls == (CALLS[:1] if template.dialect.has_channels else CALLS)
+    if re.search("reasoning_content|\\.thinking|'thinking'", template.source):
+        assert reasoning == "THOUGHT"
+
+
+def test_reasoning_parses_from_where_the_prompt_leaves_off(template):
+    expected, format = outline(template, render(template, QUESTION)), template.dialect.reasoning
+    assert (format is not None) == bool(re.search("think", template.source, re.IGNORECASE))
+    if format is not None:
+        opener = "" if expected.start is Start.REASONING else format.opener
+        final = "<|start|>assistant<|channel|>final<|message|>" if template.dialect.has_channels else ""
+        assert summary(parse(expected, f"{opener}\nhm\n{format.closer}{final}Yes")) == ("hm", "Yes", [])
