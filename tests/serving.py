@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -41,6 +42,7 @@ class Server:
         headers = {"Authorization": f"Bearer {KEY}"}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, verify=authority or True)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0)
         self.worker = wait_for(psutil.Process(process.pid).children)[0]
         self._log = log
 
@@ -90,5 +92,6 @@ def serve(model, *flags, wait=True, authority=None):
             if server:
                 server.http.close()
                 server.openai.close()
+                server.anthropic.close()
                 with suppress(psutil.NoSuchProcess):
                     server.worker.kill()

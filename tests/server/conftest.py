@@ -1,5 +1,6 @@
 import pytest
 from serving import serve
+from thinking import make_thinker
 from tiny import load_oracle, make_checkpoint
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
@@ -30,4 +31,12 @@ def oracle(checkpoint):
 def server(checkpoint):
     flags = "--served-model-name Org/Tiny --enable-cache-report --chunked-prefill-size 16 --max-total-tokens 131072"
     with serve(checkpoint, "--dtype", "float32", *flags.split()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    with serve(
+        make_thinker(tmp_path_factory.mktemp("thinker")), "--dtype", "float32", "--max-total-tokens", "65536"
+    ) as server:
         yield server

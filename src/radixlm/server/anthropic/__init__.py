@@ -1,0 +1,44 @@
+"""Anthropic's Messages API."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from radixlm.engine.call import parse
+from radixlm.engine.frontend import Frontend
+from radixlm.errors import RequestError
+from radixlm.server.anthropic.body import SPELLINGS, CountBody
+from radixlm.server.anthropic.reply import MessageReply, error_body
+from radixlm.server.exchange import answer, respond
+from radixlm.server.openai.order import tokenizer_of
+from radixlm.server.openai.turn import ChatTurn
+from radixlm.server.wire import Json, describe
+
+MAX_COUNTED = 2**23  # characters
+
+routes = APIRouter(prefix="/v1/messages")
+
+
+@routes.post("")
+async def create_message(request: Request) -> Response:
+    return await respond(request, MessageReply)
+
+
+@routes.post("/count_tokens")
+async def count_tokens(request: Request) -> Response:
+    return await answer(request, _count)
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    return Json(error_body(error), describe(error)["code"], getattr(error, "headers", None))
+
+
+def _count(frontend: Frontend, body: dict[str, Any]) -> dict[str, int]:
+    """A prompt that is too long for the model is counted too: that is how a client finds out."""
+    prompt = ChatTurn(frontend, body | parse(body, CountBody).chat_fields(), SPELLINGS).prompt
+    if len(prompt) > MAX_COUNTED:
+        raise RequestError("messages", f"the prompt is too long to count: it must be under {MAX_COUNTED} characters")
+    (token_ids,) = tokenizer_of(frontend).encode([prompt], add_special_tokens=False)
+    return {"input_tokens": len(token_ids)}

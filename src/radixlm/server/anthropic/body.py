@@ -1,0 +1,154 @@
+"""Translates the body of a request for a message into that of a chat completion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from radixlm.engine.call import Label
+from radixlm.errors import RequestError
+from radixlm.server.openai.turn import THINKING_SWITCHES
+
+SPELLINGS = {"stop": "stop_sequences", "response_format": "output_config.format"}
+BLOCKS_OF_ROLE = {
+    "system": ("text",),
+    "user": ("text", "tool_result"),
+    "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
+}
+
+
+class Block(Struct):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = {}
+    tool_use_id: str = ""
+    content: str | list[Block] | None = None
+    is_error: bool | None = None
+
+
+class Turn(Struct):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[Block]
+
+
+class Tool(Struct):
+    name: str
+    type: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct):
+    format: OutputFormat | None = None
+    effort: str | None = None
+
+
+class CountBody(Struct, kw_only=True):
+    messages: Annotated[list[Turn], Meta(min_length=1)]
+    model: Label = "default"
+    system: str | list[Block] = ""
+    tools: list[Tool] = []
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None  # the older place of `output_config.format`
+    stop_sequences: list[str] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    n: Literal[1] = 1
+    thread: Any = None
+    previous_message_id: Any = None
+    container: Any = None
+    mcp_servers: Any = None
+
+    def __post_init__(self) -> None:
+        if self.thread is not None or self.previous_message_id is not None:
+            raise RequestError("thread", "the server keeps no conversations; send the whole history")
+        if any(tool.type not in (None, "custom") or tool.input_schema is None for tool in self.tools):
+            raise RequestError("tools", "the server runs no tools of its own; give each a name and an input_schema")
+        if self.container or self.mcp_servers:
+            field = "container" if self.container else "mcp_servers"
+            raise RequestError(field, "the server runs no tools of its own; list them in tools and run them yourself")
+
+    def chat_fields(self) -> dict[str, Any]:
+        """The fields that a chat completion spells differently."""
+        messages = [{"role": "system", "content": _text(_blocks(self.system, "system"))}] if self.system else []
+        for role, turns in groupby(self.messages, key=lambda turn: turn.role):  # the API joins these too
+            messages += _messages(role, [block for turn in turns for block in _blocks(turn.content, role)])
+        choice, config = self.tool_choice or ToolChoice("auto"), self.output_config or OutputConfig()
+        choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
+        format = config.format or self.output_format
+        thinks = self.thinking is not None and self.thinking.type != "disabled"
+        return {
+            "messages": messages,
+            "continue_final_message": "tool_calls" not in messages[-1],
+            "tools": [{"type": "function", "function": _function(tool)} for tool in self.tools],
+            "tool_choice": choices.get(choice.type, choice.type),
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "response_format": format and {"type": "json_schema", "json_schema": {"schema": format.schema}},
+            "reasoning_effort": config.effort,
+            "chat_template_kwargs": dict.fromkeys(THINKING_SWITCHES, thinks) | self.chat_template_kwargs,
+            "stop": self.stop_sequences,
+        }
+
+
+class MessageBody(CountBody, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=0)]
+
+
+def _messages(role: str, blocks: list[Block]) -> Iterator[dict[str, Any]]:
+    results = [block for block in blocks if block.type == "tool_result"]
+    for result in results:
+        content = ("Error: " if result.is_error else "") + _text(_blocks(result.content or "", "system"))
+        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+    message: dict[str, Any] = {"role": role, "content": _text(blocks)}
+    if thoughts := [block.thinking for block in blocks if block.type == "thinking"]:
+        message["reasoning_content"] = "\n\n".join(thoughts)
+    if uses := [block for block in blocks if block.type == "tool_use"]:
+        message["tool_calls"] = [{"id": use.id, "function": {"name": use.name, "arguments": use.input}} for use in uses]
+    if message["content"] or not results:
+        yield message
+
+
+def _blocks(content: str | list[Block], role: str) -> list[Block]:
+    if isinstance(content, str):
+        return [Block("text", text=content)]
+    if other := next((block for block in content if block.type not in BLOCKS_OF_ROLE[role]), None):
+        allowed = " or ".join(BLOCKS_OF_ROLE[role])
+        raise RequestError("messages", f"a block of type {other.type[:40]!r} is not supported here; send {allowed}")
+    return content
+
+
+def _text(blocks: list[Block]) -> str:
+    return "\n\n".join(block.text for block in blocks if block.type == "text")
+
+
+def _function(tool: Tool) -> dict[str, Any]:
+    fields = {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.input_schema,
+        "strict": tool.strict,
+    }
+    return {key: value for key, value in fields.items() if value is not None}

@@ -1,0 +1,126 @@
+"""Words a chat turn as a message: a list of content blocks, or the events that build it up."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from radixlm.engine.call import parse
+from radixlm.engine.frontend import Frontend
+from radixlm.engine.router import Update
+from radixlm.errors import EngineError
+from radixlm.server.anthropic.body import SPELLINGS, MessageBody
+from radixlm.server.openai.turn import ChatTurn
+from radixlm.server.wire import describe
+from radixlm.text.replies import Piece
+from radixlm.types import Finish, Output
+
+Object = dict[str, Any]
+
+DELTAS = {
+    "content": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "arguments": ("input_json_delta", "partial_json"),
+}
+ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+
+
+class MessageReply:
+    def __init__(self, frontend: Frontend, body: Object) -> None:
+        own = parse(body, MessageBody)
+        self._turn = ChatTurn(frontend, body | own.chat_fields(), SPELLINGS)
+        self.order = self._turn.order()
+        self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": own.model}
+        self._reports_cache = frontend.args.enable_cache_report
+        self._has_begun = False
+        self._num_new_tokens = 0
+        self._index = -1  # of the open block
+        self._kind = ""  # of the pieces that go into it
+
+    def whole(self, updates: list[Update]) -> Object:
+        ((_, output),) = updates
+        assert output.finish
+        self._num_new_tokens = len(output.token_ids)
+        blocks: list[Object] = []
+        for piece in self._turn.read(0, output):
+            if piece.kind == "arguments":
+                blocks[-1]["input"] = _input(piece.text)
+            else:
+                blocks.append(_block(piece))
+        return {**self._head, "content": blocks, **self._ending(output.finish), "usage": self._usage(output)}
+
+    def events(self, index: int, output: Output) -> Iterator[Object]:
+        if not self._has_begun:
+            self._has_begun = True
+            empty: Object = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(output)}
+            yield {"type": "message_start", "message": self._head | empty}
+        self._num_new_tokens += len(output.token_ids)
+        for piece in self._turn.read(0, output):
+            if piece.kind != self._kind:
+                yield from self._close()
+                self._index += 1
+                self._kind = "arguments" if piece.kind == "call" else piece.kind
+                block = _block(piece if piece.kind == "call" else piece._replace(text=""))
+                yield {"type": "content_block_start", "index": self._index, "content_block": block}
+            if piece.kind != "call":
+                name, field = DELTAS[piece.kind]
+                yield {"type": "content_block_delta", "index": self._index, "delta": {"type": name, field: piece.text}}
+        if output.finish:
+            yield from self._close()
+            yield {"type": "message_delta", "delta": self._ending(output.finish), "usage": self._usage(output)}
+
+    def last_events(self) -> Iterable[Object]:
+        return [{"type": "message_stop"}]
+
+    def failure_events(self, error: Exception) -> Iterable[Object]:
+        return [error_body(error)]
+
+    def _close(self) -> Iterator[Object]:
+        if self._kind:
+            yield {"type": "content_block_stop", "index": self._index}
+
+    def _ending(self, finish: Finish) -> Object:
+        if finish.reason == "abort":  # the protocol has no such reason to stop
+            raise EngineError("the request was aborted", 503)
+        if finish.reason == "length":
+            return {"stop_reason": "max_tokens", "stop_sequence": None}
+        if self._turn.has_called(0):
+            return {"stop_reason": "tool_use", "stop_sequence": None}
+        sequence = finish.matched if isinstance(finish.matched, str) else None
+        return {"stop_reason": "stop_sequence" if sequence else "end_turn", "stop_sequence": sequence}
+
+    def _usage(self, output: Output) -> Object:
+        num_cached = output.num_cached_tokens if self._reports_cache else 0
+        return {
+            "input_tokens": len(self.order.requests[0].prompt) - num_cached,
+            "cache_read_input_tokens": num_cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self._num_new_tokens,
+        }
+
+
+def error_body(error: Exception) -> Object:
+    flat = describe(error)
+    details = {"type": ERROR_TYPES.get(flat["code"], "invalid_request_error"), "message": flat["message"]}
+    if flat["param"] == "thread":  # on this code, Anthropic's client sends the whole history instead
+        details["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": details}
+
+
+def _block(piece: Piece) -> Object:
+    if piece.kind == "call":
+        return {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": piece.text, "input": {}}
+    if piece.kind == "reasoning":
+        return {"type": "thinking", "thinking": piece.text, "signature": ""}
+    return {"type": "text", "text": piece.text}
+
+
+def _input(arguments: str) -> Object:
+    """The protocol has room only for an object, so text that is none is wrapped in one."""
+    try:
+        return msgspec.json.decode(arguments, type=Object)
+    except (msgspec.DecodeError, RecursionError):
+        return {"INVALID_JSON": arguments}

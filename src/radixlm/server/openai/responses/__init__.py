@@ -1,0 +1,103 @@
+"""OpenAI's Responses API: the routes, and the responses that run with no client waiting."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+from fastapi import APIRouter, Request, Response
+from starlette.exceptions import HTTPException
+
+from radixlm.engine.router import Job, Router
+from radixlm.errors import EngineError, RequestError
+from radixlm.server.exchange import Exchange, frontend_of, off_loop, prepare
+from radixlm.server.openai.responses.reply import ResponseReply
+from radixlm.server.openai.responses.store import ResponseStore
+from radixlm.server.wire import Json
+
+MAX_BACKGROUND = 1024
+
+routes = APIRouter(prefix="/v1/responses")
+
+
+class _Run(NamedTuple):
+    reply: ResponseReply
+    job: Job
+    task: asyncio.Task[None]
+
+
+class Responses:
+    """One application's responses. A background one moves from `running` to `store` when it ends."""
+
+    def __init__(self) -> None:
+        self.store = ResponseStore()
+        self.running: dict[str, _Run] = {}
+
+    def start(self, router: Router, reply: ResponseReply) -> None:
+        if len(self.running) >= MAX_BACKGROUND:
+            raise EngineError(f"{MAX_BACKGROUND} background responses are running; try again later", 503)
+        job = router.submit(reply.order.id, reply.order.requests)
+        self.running[reply.id] = _Run(reply, job, asyncio.create_task(self._finish(reply, job)))
+
+    def show(self, response_id: str) -> Response:
+        if run := self.running.get(response_id):
+            return Json(run.reply.snapshot("in_progress"))
+        if (response := self.store.response(response_id)) is None:
+            raise _unknown(response_id)
+        return Json(response)
+
+    async def cancel(self, response_id: str) -> None:
+        if run := self.running.get(response_id):
+            run.job.close()
+            await asyncio.shield(run.task)
+
+    async def _finish(self, reply: ResponseReply, job: Job) -> None:
+        try:
+            with closing(job):
+                await off_loop(reply.whole, await job.take_async())
+        except (EngineError, RequestError) as error:
+            reply.failure_events(error)
+        finally:
+            del self.running[reply.id]
+
+
+@routes.post("")
+async def create_response(request: Request) -> Response:
+    responses, router = _responses_of(request), frontend_of(request).router
+    reply = await prepare(request, partial(ResponseReply, responses.store))
+    if not reply.own.background:
+        return Exchange(router, reply)
+    responses.start(router, reply)
+    return Json(reply.snapshot("queued"))
+
+
+@routes.get("/{response_id}")
+async def get_response(request: Request, response_id: str) -> Response:
+    if request.query_params.get("stream", "false").lower() != "false":
+        raise RequestError("stream", "a stored response cannot be streamed again; get it whole")
+    return _responses_of(request).show(response_id)
+
+
+@routes.post("/{response_id}/cancel")
+async def cancel_response(request: Request, response_id: str) -> Response:
+    await _responses_of(request).cancel(response_id)
+    return _responses_of(request).show(response_id)
+
+
+@routes.delete("/{response_id}")
+async def delete_response(request: Request, response_id: str) -> Response:
+    await _responses_of(request).cancel(response_id)
+    if not _responses_of(request).store.delete(response_id):
+        raise _unknown(response_id)
+    return Json({"id": response_id, "object": "response", "deleted": True})
+
+
+def _responses_of(request: Request) -> Responses:
+    responses: Responses = request.app.state.responses
+    return responses
+
+
+def _unknown(response_id: str) -> HTTPException:
+    return HTTPException(404, f"there is no response {response_id[:80]!r}: it was not stored, or has been dropped")

@@ -1,0 +1,184 @@
+"""Words a chat turn as a response: a list of output items, and the events that build it up."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from radixlm.engine.call import parse
+from radixlm.engine.frontend import Frontend
+from radixlm.engine.router import Update
+from radixlm.errors import RequestError
+from radixlm.server.openai.order import tokenizer_of
+from radixlm.server.openai.responses.body import SPELLINGS, Item, ResponseBody, to_messages
+from radixlm.server.openai.responses.store import ResponseStore
+from radixlm.server.openai.turn import ChatTurn
+from radixlm.server.wire import describe
+from radixlm.text.replies import Piece
+from radixlm.types import Output
+
+Object = dict[str, Any]
+
+STATUSES = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
+ECHOED = "model instructions tools tool_choice parallel_tool_calls max_output_tokens temperature top_p truncation"
+ECHOED += " previous_response_id store background metadata reasoning"
+
+
+class ResponseReply:
+    def __init__(self, store: ResponseStore, frontend: Frontend, body: Object) -> None:
+        self.own = own = parse(body, ResponseBody)
+        self.id = _new_id("resp")
+        self._store = store
+        self._frontend = frontend
+        earlier = [] if own.previous_response_id is None else store.history(own.previous_response_id)
+        if earlier is None:
+            problem = "there is no such response: it is still running, was not stored, or has been dropped"
+            raise RequestError("previous_response_id", f"{problem}; send the whole conversation as input")
+        self._history = earlier + to_messages(own.items)
+        self._turn = ChatTurn(frontend, body | own.chat_fields(self._history), SPELLINGS)
+        self.order = self._turn.order()
+        self._head = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            **{name: getattr(own, name) for name in ECHOED.split()},
+            "text": {"format": (own.text and own.text.format) or {"type": "text"}},
+        }
+        self._items: list[Object] = []
+        self._open: _OpenItem | None = None
+        self._num_new_tokens = 0
+        self._has_begun = False
+        self._numbers = itertools.count()
+
+    def snapshot(self, status: str, **fields: Any) -> Object:
+        unknown = dict.fromkeys(("error", "incomplete_details", "usage"))
+        return {**self._head, "status": status, "output": list(self._items), **unknown, **fields}
+
+    def whole(self, updates: list[Update]) -> Object:
+        *_, last = self.events(*updates[0])
+        return dict(last["response"])
+
+    def events(self, index: int, output: Output) -> Iterable[Object]:
+        return self._numbered(self._advance(output))
+
+    def last_events(self) -> Iterable[Object]:
+        return ()
+
+    def failure_events(self, error: Exception) -> Iterable[Object]:
+        details = describe(error)
+        flat = {"code": "invalid_prompt" if details["code"] == 400 else "server_error", "message": details["message"]}
+        failed = self._keep(self.snapshot("failed", error=flat))
+        # OpenAI's client raises only for an event that has a nested error.
+        notice = {"type": "error", **flat, "param": details["param"], "error": details}
+        return self._numbered([notice, {"type": "response.failed", "response": failed}])
+
+    def _advance(self, output: Output) -> Iterator[Object]:
+        if not self._has_begun:
+            self._has_begun = True
+            for name in "created", "in_progress":
+                yield {"type": f"response.{name}", "response": self.snapshot("in_progress")}
+        self._num_new_tokens += len(output.token_ids)
+        for piece in self._turn.read(0, output):
+            if piece.kind == "call" or self._open is None or piece.kind != self._open.kind:
+                yield from self._close("completed")
+                self._open = _OpenItem(len(self._items), piece)
+                yield from self._open.begin()
+            if piece.kind != "call":
+                yield self._open.extend(piece.text)
+        if output.finish:
+            status = STATUSES[output.finish.reason]
+            yield from self._close("completed" if status == "completed" else "incomplete")
+            details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+            response = self._keep(self.snapshot(status, incomplete_details=details, usage=self._usage(output)))
+            yield {
+                "type": "response.completed" if status == "completed" else "response.incomplete",
+                "response": response,
+            }
+
+    def _close(self, status: str) -> Iterator[Object]:
+        if self._open is not None:
+            *events, done = self._open.end(status)
+            self._items.append(done["item"])
+            yield from (*events, done)
+
+    def _keep(self, response: Object) -> Object:
+        if self.own.store:
+            self._store.put(response, self._history + to_messages(msgspec.convert(self._items, list[Item])))
+        return response
+
+    def _usage(self, last: Output) -> Object:
+        thoughts = [item["content"][0]["text"] for item in self._items if item["type"] == "reasoning"]
+        num_reasoning = sum(map(len, tokenizer_of(self._frontend).encode(thoughts, add_special_tokens=False)))
+        num_cached = last.num_cached_tokens if self._frontend.args.enable_cache_report else 0
+        num_prompt = len(self.order.requests[0].prompt)
+        return {
+            "input_tokens": num_prompt,
+            "input_tokens_details": {"cached_tokens": num_cached, "cache_write_tokens": 0},
+            "output_tokens": self._num_new_tokens,
+            "output_tokens_details": {"reasoning_tokens": min(num_reasoning, self._num_new_tokens)},
+            "total_tokens": num_prompt + self._num_new_tokens,
+        }
+
+    def _numbered(self, events: Iterable[Object]) -> list[Object]:
+        return [{**event, "sequence_number": next(self._numbers)} for event in events]
+
+
+class _OpenItem:
+    """The output item that is being written. Reasoning and messages hold their text in one content part."""
+
+    def __init__(self, index: int, first: Piece) -> None:
+        self.kind = "arguments" if first.kind == "call" else first.kind
+        self._index = index
+        self._texts: list[str] = []
+        self._item: Object
+        self._part: Object | None = None
+        if first.kind == "call":
+            self._item = {"id": _new_id("fc"), "type": "function_call", "call_id": _new_id("call"), "name": first.text}
+        elif first.kind == "reasoning":
+            self._item = {"id": _new_id("rs"), "type": "reasoning", "summary": []}
+            self._part = {"type": "reasoning_text"}
+        else:
+            self._item = {"id": _new_id("msg"), "type": "message", "role": "assistant"}
+            self._part = {"type": "output_text", "annotations": [], "logprobs": []}
+        self._subject = self._part["type"] if self._part else "function_call_arguments"
+
+    def begin(self) -> Iterator[Object]:
+        empty: Object = {"content": []} if self._part else {"arguments": ""}
+        yield self._item_event("added", "in_progress", **empty)
+        if self._part:
+            yield self._event("content_part.added", part={**self._part, "text": ""})
+
+    def extend(self, text: str) -> Object:
+        self._texts.append(text)
+        return self._event(f"{self._subject}.delta", delta=text)
+
+    def end(self, status: str) -> Iterator[Object]:
+        text = "".join(self._texts)
+        if self._part:
+            part = {**self._part, "text": text}
+            yield self._event(f"{self._subject}.done", text=text)
+            yield self._event("content_part.done", part=part)
+            yield self._item_event("done", status, content=[part])
+        else:
+            yield self._event(f"{self._subject}.done", name=self._item["name"], arguments=text)
+            yield self._item_event("done", status, arguments=text)
+
+    def _event(self, name: str, /, **fields: Any) -> Object:
+        if self._part:
+            fields["content_index"] = 0
+        if name.startswith("output_text"):
+            fields["logprobs"] = []
+        return {"type": f"response.{name}", "item_id": self._item["id"], "output_index": self._index, **fields}
+
+    def _item_event(self, name: str, status: str, **fields: Any) -> Object:
+        item = {**self._item, "status": status, **fields}
+        return {"type": f"response.output_item.{name}", "output_index": self._index, "item": item}
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
