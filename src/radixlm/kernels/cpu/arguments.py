@@ -52,6 +52,11 @@ def count_group_bytes(element: Element) -> int:
     return PANEL * GROUP * BITS[element] // 8 + (2 * PANEL if element in QUANTIZED else 0)
 
 
+def count_planes(element: Element) -> int:
+    """Over how many runs of memory a matrix is dealt out; see `packing`."""
+    return 4 if BITS[element] == 16 else 1
+
+
 def count_staged_words(element: Element) -> int:
     """The 32-bit words of one group of one row of activations, staged for such weights; see `jit.tiles`."""
     return GROUP // 2 + 2 if element in QUANTIZED else GROUP
@@ -102,6 +107,7 @@ class Embed(NamedTuple):
     out: Floats
     token_ids: Ints
     panels: Stored
+    plane_bytes: int
     width: int
     scale: float
 
@@ -119,6 +125,7 @@ class Multiply(NamedTuple):
     out: Floats
     staged: Floats
     panels: Stored
+    plane_bytes: int
     bias: Floats
     num_rows: int
     tile_rows: int

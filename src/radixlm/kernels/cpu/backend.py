@@ -91,7 +91,7 @@ class CpuKernels(Kernels):
     def embed(self, token_ids: Tensor, matrix: Matrix, scale: float) -> Tensor:
         assert isinstance(matrix, packing.Panels)
         out = self._empty(len(token_ids), matrix.num_inputs)
-        embed = arguments.Embed(out, token_ids, matrix.weight, matrix.num_inputs, scale)
+        embed = arguments.Embed(out, token_ids, *_spell_panels(matrix), matrix.num_inputs, scale)
         self._launch(Step(embed, len(out), matrix.element, LANES))
         return out
 
@@ -159,7 +159,7 @@ class CpuKernels(Kernels):
         self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None, cap: float | None
     ) -> Tensor:
         assert isinstance(matrix, packing.Panels)
-        num_rows, (num_panels, num_groups, _) = len(x), matrix.weight.shape
+        num_rows, (_, num_panels, num_groups, _) = len(x), matrix.weight.shape
         num_tiles = max(-(-num_rows // TARGET.tile_rows), 1)
         tile_rows = -(-num_rows // num_tiles)
         staged = self._empty(num_tiles * tile_rows * num_groups * arguments.count_staged_words(matrix.element))
@@ -167,7 +167,7 @@ class CpuKernels(Kernels):
         stage = arguments.Stage(staged, x, *_spell_norm(norm), matrix.num_inputs, tile_rows)
         shape = (num_rows, tile_rows, num_groups, num_panels, matrix.num_outputs)
         multiply = arguments.Multiply(
-            out, staged, matrix.weight, matrix.bias, *shape, GATES[matrix.gate], cap or 0, out is add_to
+            out, staged, *_spell_panels(matrix), matrix.bias, *shape, GATES[matrix.gate], cap or 0, out is add_to
         )
         num_tasks = num_panels * -(-num_tiles // TILES_PER_TASK) if num_rows else 0
         self._launch(
@@ -194,6 +194,10 @@ def _list_variants(cache: Element, quantization: Element | None) -> list[Variant
         *(Variant(kernel) for kernel in PLAIN_KERNELS),
         *(Variant(kernel, element) for element in weights for kernel in MATRIX_KERNELS),
     ]
+
+
+def _spell_panels(matrix: packing.Panels) -> tuple[Tensor, int]:
+    return matrix.weight, matrix.weight.stride(0)
 
 
 def _spell_norm(norm: Norm | None) -> tuple[Tensor | None, float]:

@@ -6,6 +6,9 @@ outputs of each of its halves in a panel, so that the gate is applied as soon as
     floats   [input][output]
     int8     [output] bfloat16 scales, then [pair of inputs][output][2] bytes
     int4     [output] bfloat16 scales, then [4 pairs of inputs][output][2] 16-bit words, a nibble for each pair
+
+A core reads several runs of memory at once faster than it reads one. So 16-bit floats are dealt out over four planes,
+each a whole [panel][group]: plane p has the inputs p, p + 4, p + 8 and so on. The other elements have one plane.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radixlm.kernels.cpu.arguments import GROUP, INT4_OFFSET, LANES, PANEL, Element, count_group_bytes
+from radixlm.kernels.cpu.arguments import GROUP, INT4_OFFSET, LANES, PANEL, Element, count_group_bytes, count_planes
 from radixlm.kernels.operands import Activation, Matrix
 
 FLOAT_TYPES: dict[Element, torch.dtype] = {
@@ -35,7 +38,7 @@ INT4_EXTREMES = (-7.0, -7.5, -8.0, -8.5, -9.0)
 
 @dataclass(frozen=True)
 class Panels(Matrix):
-    """`weight` is bytes: [panel, group, byte]. `bias` is float32, in the order of the panels."""
+    """`weight` is bytes: [plane, panel, group, byte]. `bias` is float32, in the order of the panels."""
 
     element: Element
     num_inputs: int
@@ -64,7 +67,8 @@ def pack(
     num_rows, num_inputs = sum(map(len, parts)), parts[0].shape[1]
     num_outputs, per_panel = (num_rows // 2, LANES) if gate else (num_rows, PANEL)
     num_panels, num_groups = -(-num_outputs // per_panel), -(-num_inputs // GROUP)
-    weight = slabs.take(num_panels * num_groups * count_group_bytes(element)).view(num_panels, num_groups, -1)
+    weight = slabs.take(num_panels * num_groups * count_group_bytes(element))
+    weight = weight.view(count_planes(element), num_panels, num_groups, -1)
 
     def arrange(matrices: Sequence[Tensor], panels: range) -> Tensor:
         """[panel, output, input]"""
@@ -77,7 +81,7 @@ def pack(
     for first in range(0, num_panels, step):
         rows = arrange(parts, range(first, min(first + step, num_panels)))
         groups = functional.pad(rows, (0, -num_inputs % GROUP)).unflatten(2, (-1, GROUP)).permute(0, 2, 3, 1)
-        _encode(groups, element, weight[first : first + step])
+        _encode(groups, element, weight[:, first : first + step])
     if bias is not None:
         bias = arrange([bias.float()[:, None]], range(num_panels)).flatten()
     return Panels(weight, bias, gate, element, num_inputs, num_outputs)
@@ -106,11 +110,13 @@ def quantize(groups: Tensor, element: Element) -> tuple[Tensor, Tensor]:
     return divide(scales, INT4_OFFSET), scales
 
 
-def _encode(groups: Tensor, element: Element, out: Tensor) -> None:
-    """Write [panel, group, input, output] to `out`, which is bytes."""
+def _encode(groups: Tensor, element: Element, planes: Tensor) -> None:
+    """Write [panel, group, input, output] to `planes`, which is bytes."""
     if element in FLOAT_TYPES:
-        out.view(FLOAT_TYPES[element]).view(groups.shape).copy_(groups)
+        dealt = groups.unflatten(2, (-1, len(planes))).movedim(3, 0)
+        planes.view(FLOAT_TYPES[element]).view(dealt.shape).copy_(dealt)
         return
+    (out,) = planes
     integers, scales = quantize(groups.to(torch.float32, memory_format=torch.contiguous_format), element)
     out[..., : 2 * PANEL].view(torch.bfloat16).copy_(scales.squeeze(2))
     if element == "int8":

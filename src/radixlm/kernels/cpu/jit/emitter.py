@@ -57,9 +57,9 @@ class Emitter:
     def store(self, pointer: ir.Value, value: ir.Value) -> None:
         self.b.store(value, self.b.bitcast(pointer, value.type.as_pointer()), align=1)
 
-    def prefetch(self, pointer: ir.Value) -> None:
-        """Start a line on its way to the second-level cache. Any address will do."""
-        self.call("llvm.prefetch.p0", VOID, pointer, I32(0), I32(2), I32(1))
+    def prefetch(self, pointer: ir.Value, level: int = 2) -> None:
+        """Start a line on its way to the cache of that level. Any address will do."""
+        self.call("llvm.prefetch.p0", VOID, pointer, I32(0), I32(4 - level), I32(1))
 
     def load_floats(self, pointer: ir.Value, element: Element, count: ir.Value | None = None) -> ir.Value:
         """A vector of stored floats, widened. Lanes from `count` on are not read, and are zero."""
@@ -119,7 +119,7 @@ class Emitter:
         return self.b.extract_element(x, I32(0))
 
     def join(self, parts: list[ir.Value]) -> ir.Value:
-        """Two, four or eight vectors, end to end."""
+        """Two or four vectors, end to end."""
         while len(parts) > 1:
             parts = [self.shuffle(x, y, range(2 * x.type.count)) for x, y in zip(parts[::2], parts[1::2], strict=True)]
         return parts[0]

@@ -33,7 +33,8 @@ def embed(a: Embed, row: int, scratch: Pointer) -> None:
     num_groups = (a.width + GROUP - 1) // GROUP
     panel = skip_groups(a.panels, token // PANEL * num_groups)
     for i in range(a.width):
-        store(scratch, load_weights(skip_groups(panel, i // GROUP), i % GROUP, token % PANEL // LANES), LANES)
+        group = skip_groups(panel, i // GROUP)
+        store(scratch, load_weights(group, a.plane_bytes, i % GROUP, token % PANEL // LANES), LANES)
         a.out[row * a.width + i] = scratch[token % LANES] * a.scale
 
 
@@ -65,7 +66,7 @@ def multiply(a: Multiply, task: int, sums: Pointer) -> None:
         num_rows = min(a.num_rows - row, a.tile_rows)
         x = a.staged + row * a.num_groups * staged_words(panel)
         fill(sums, 0.0, num_rows * PANEL)
-        accumulate(sums, x, num_rows, a.tile_rows, panel, a.num_groups, lead + tile * share, pace)
+        accumulate(sums, x, num_rows, a.tile_rows, panel, a.plane_bytes, a.num_groups, lead + tile * share, pace)
 
         for i in range(num_rows):
             low, high = load(sums + i * PANEL, LANES), load(sums + i * PANEL + LANES, LANES)

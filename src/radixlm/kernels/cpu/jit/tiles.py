@@ -7,6 +7,7 @@ scale, and their sum times int4's offset; a group is summed exactly, in integers
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -22,13 +23,14 @@ from radixlm.kernels.cpu.arguments import (
     QUANTIZED,
     Element,
     count_group_bytes,
+    count_planes,
     count_staged_words,
 )
 from radixlm.kernels.cpu.jit.emitter import F32, FLOATS, I8, I16, I32, I64, INTS, SHORTS, VOID, Emitter, constant
 from radixlm.kernels.cpu.jit.language import INT, NOTHING, VECTOR, Operand, PointerType, primitive
 from radixlm.kernels.cpu.target import TARGET
 
-RUN = 2  # inputs in one turn of the innermost loop, for float weights
+RUN = 4  # inputs in one turn of the innermost loop, for float weights; a whole number for each plane
 PAIRS, BYTE_PAIRS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 2 * LANES)  # two inputs for each of 16 outputs
 SCALE_WORD, OFFSET_WORD = GROUP // 2, GROUP // 2 + 1
 LARGEST_SHORT = 32767
@@ -36,19 +38,20 @@ LARGEST_SHORT = 32767
 
 @primitive(INT, PointerType)
 def group_bytes(e: Emitter, panels: Operand) -> ir.Value:
-    return I64(count_group_bytes(panels.element))
+    """In each plane, like the next."""
+    return I64(_count_slice_bytes(panels.element))
 
 
 @primitive(INT, PointerType)
 def group_lines(e: Emitter, panels: Operand) -> ir.Value:
     """The lines of weights in a group, without the scales."""
-    return I64(PANEL * GROUP * BITS[panels.element] // (8 * LINE))
+    return I64(PANEL * GROUP * BITS[panels.element] // (8 * LINE * count_planes(panels.element)))
 
 
 @primitive(INT, PointerType)
 def streaming_lead(e: Emitter, panels: Operand) -> ir.Value:
     """How far to prefetch ahead of a single row. Floats need so little work that they are best read just in time."""
-    return I64(12288 if panels.element in QUANTIZED else 1024)
+    return I64(12288 if panels.element in QUANTIZED else 512)
 
 
 @primitive(INT, PointerType)
@@ -58,7 +61,7 @@ def staged_words(e: Emitter, panels: Operand) -> ir.Value:
 
 @primitive(lambda panels: panels, PointerType, INT)
 def skip_groups(e: Emitter, panels: Operand, count: ir.Value) -> ir.Value:
-    return e.at(panels.address, count, count_group_bytes(panels.element))
+    return e.at(panels.address, count, _count_slice_bytes(panels.element))
 
 
 @primitive(NOTHING, PointerType, INT, VECTOR, VECTOR)
@@ -79,12 +82,12 @@ def stage_group(e: Emitter, staged: Operand, word: ir.Value, low: ir.Value, high
         e.store(e.at(out, OFFSET_WORD, 4), b.mul(e.reduce(b.add(*integers), b.add), I32(-INT4_OFFSET)))
 
 
-@primitive(VECTOR, PointerType, INT, INT)
-def load_weights(e: Emitter, group: Operand, index: ir.Value, half: ir.Value) -> ir.Value:
+@primitive(VECTOR, PointerType, INT, INT, INT)
+def load_weights(e: Emitter, group: Operand, plane_bytes: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
     """The weights of one of a group's inputs, for one half of the panel's outputs."""
     b, element = e.b, group.element
     if element not in QUANTIZED:
-        return _load_floats(e, group.address, element, index, half)
+        return e.load_floats(_find_floats(e, group.address, plane_bytes, element, index, half), element)
     pairs = _load_pairs(e, group.address, element, b.lshr(index, I64(1)), half)
     even, odd = (e.shuffle(pairs, pairs, range(first, 2 * LANES, 2)) for first in (0, 1))
     integers = b.sext(b.select(b.trunc(index, ir.IntType(1)), odd, even), INTS)
@@ -92,7 +95,7 @@ def load_weights(e: Emitter, group: Operand, index: ir.Value, half: ir.Value) ->
     return b.fmul(b.sitofp(integers, FLOATS), _load_scales(e, group.address, half))
 
 
-@primitive(NOTHING, PointerType, PointerType, INT, INT, PointerType, INT, INT, INT)
+@primitive(NOTHING, PointerType, PointerType, INT, INT, PointerType, INT, INT, INT, INT)
 def accumulate(
     e: Emitter,
     sums: Operand,
@@ -100,16 +103,17 @@ def accumulate(
     num_rows: ir.Value,
     group_rows: ir.Value,
     panel: Operand,
+    plane_bytes: ir.Value,
     num_groups: ir.Value,
     lead: ir.Value,
     pace: ir.Value,
 ) -> None:
     """sums[row, output] += x[row] . panel[output], for at most `TARGET.tile_rows` rows.
 
-    Each group of `x` has room for `group_rows` rows. Meanwhile memory is prefetched, starting `lead` bytes past the
-    panel's start and moving on by `pace` bytes for each line of weights that is read.
+    Each group of `x` has room for `group_rows` rows. Meanwhile each plane is prefetched, starting `lead` bytes past
+    the panel's start and moving on by `pace` bytes for each of its lines of weights that is read.
     """
-    operands = (sums.address, x.address, group_rows, panel.address, num_groups, lead, pace)
+    operands = (sums.address, x.address, group_rows, panel.address, plane_bytes, num_groups, lead, pace)
     done = e.b.append_basic_block()
     switch = e.b.switch(num_rows, done)
     for count in range(1, TARGET.tile_rows + 1):
@@ -133,12 +137,12 @@ def _define_tile(module: ir.Module, element: Element, num_rows: int, operands: S
     return module.globals[name]
 
 
-class Tile:
+class Tile(ABC):
     """Emits passes over a panel: one if the registers hold the sums of all its outputs, or else one for each half."""
 
     def __init__(self, e: Emitter, element: Element, num_rows: int, *operands: ir.Value) -> None:
         self.e, self.element, self.rows = e, element, range(num_rows)
-        self.sums, self.x, self.group_rows, self.panel, self.num_groups, lead, self.pace = operands
+        self.sums, self.x, self.group_rows, self.panel, self.plane_bytes, self.num_groups, lead, self.pace = operands
         self.row_bytes = 4 * count_staged_words(element)
         self.ahead = e.variable(e.at(self.panel, lead))
         self.num_vectors = 2 if 2 * num_rows <= TARGET.num_accumulators else 1  # of each row, in a pass
@@ -147,8 +151,9 @@ class Tile:
         with self.e.loop(2 // self.num_vectors) as first_half:
             self.emit_pass(first_half)
 
+    @abstractmethod
     def emit_pass(self, first_half: ir.Value) -> None:
-        raise NotImplementedError
+        """For `num_vectors` halves of the outputs, from this one on."""
 
     def find_sums(self, row: int, half: ir.Value) -> ir.Value:
         return self.e.at(self.e.at(self.sums, row * PANEL, 4), half, 4 * LANES)
@@ -159,16 +164,21 @@ class Tile:
         e = self.e
         with e.loop(self.num_groups) as index:
             x = e.at(self.x, e.b.mul(index, self.group_rows), self.row_bytes)
-            yield x, e.at(self.panel, index, count_group_bytes(self.element))
+            yield x, e.at(self.panel, index, _count_slice_bytes(self.element))
 
     def broadcast(self, x: ir.Value, row: int, word: ir.Value, kind: ir.Type) -> ir.Value:
         return self.e.splat(self.e.load(self.e.at(self.e.at(x, word, 4), row, self.row_bytes), kind))
 
     def prefetch(self, num_inputs: int) -> None:
         """Keep pace with a pass that reads so many inputs' weights."""
-        for _ in range(num_inputs * self.num_vectors * LANES * BITS[self.element] // (8 * LINE)):
-            self.e.prefetch(ahead := self.e.b.load(self.ahead))
-            self.e.b.store(self.e.at(ahead, self.pace), self.ahead)
+        e, b, num_planes = self.e, self.e.b, count_planes(self.element)
+        num_bytes = num_inputs * self.num_vectors * LANES * BITS[self.element] // (8 * num_planes)  # of each plane
+        stride = self.pace if num_bytes >= LINE else b.lshr(b.add(self.pace, I64(1)), I64(1))  # for half a line
+        level = 1 if len(self.rows) == 1 and self.element not in QUANTIZED else 2  # see `streaming_lead`
+        for _ in range(0, num_bytes, LINE):
+            for plane in range(num_planes):
+                e.prefetch(e.at(b.load(self.ahead), self.plane_bytes, plane), level)
+            b.store(e.at(b.load(self.ahead), stride), self.ahead)
 
 
 class FloatTile(Tile):
@@ -199,15 +209,13 @@ class FloatTile(Tile):
 
     def _load_weights(self, group: ir.Value, index: ir.Value, first_half: ir.Value) -> list[ir.Value]:
         e, b = self.e, self.e.b
+        start = _find_floats(e, group, self.plane_bytes, self.element, index, first_half)
         if self.element != "bfloat16":
-            halves = (b.add(first_half, I64(i)) for i in range(self.num_vectors))
-            return [_load_floats(e, group, self.element, index, half) for half in halves]
-        kind = ir.VectorType(I32, self.num_vectors * LANES // 2)
-        words = e.load(e.at(e.at(group, index, 2 * PANEL), first_half, 2 * LANES), kind)
-        both = e.shuffle(
-            b.shl(words, constant(kind, 16)), b.and_(words, constant(kind, -1 << 16)), range(2 * kind.count)
-        )
-        return [b.bitcast(part, FLOATS) for part in e.split(both)]
+            size = LANES * BITS[self.element] // 8
+            return [e.load_floats(e.at(start, half, size), self.element) for half in range(self.num_vectors)]
+        words = e.load(start, kind := ir.VectorType(I32, self.num_vectors * LANES // 2))
+        even, odd = b.shl(words, constant(kind, 16)), b.and_(words, constant(kind, -1 << 16))
+        return [b.bitcast(part, FLOATS) for part in e.split(e.join([even, odd]))]
 
 
 class IntegerTile(Tile):
@@ -221,10 +229,8 @@ class IntegerTile(Tile):
             for half, column in zip(halves, zip(*exact, strict=True), strict=True):
                 scales = _load_scales(e, group, half)
                 for row, total in enumerate(column):
-                    place, scale = (
-                        self.find_sums(row, half),
-                        b.fmul(self.broadcast(x, row, I64(SCALE_WORD), F32), scales),
-                    )
+                    place = self.find_sums(row, half)
+                    scale = b.fmul(self.broadcast(x, row, I64(SCALE_WORD), F32), scales)
                     e.store(place, e.fma(b.sitofp(b.load(total), FLOATS), scale, e.load(place, FLOATS)))
 
     def _sum_group(self, x: ir.Value, group: ir.Value, halves: list[ir.Value]) -> list[list[ir.Value]]:
@@ -246,9 +252,17 @@ class IntegerTile(Tile):
 # How a group of a panel is read; `packing` writes it.
 
 
-def _load_floats(e: Emitter, group: ir.Value, element: Element, index: ir.Value, half: ir.Value) -> ir.Value:
-    size = BITS[element] // 8
-    return e.load_floats(e.at(e.at(group, index, PANEL * size), half, LANES * size), element)
+def _count_slice_bytes(element: Element) -> int:
+    """What one plane holds of a group."""
+    return count_group_bytes(element) // count_planes(element)
+
+
+def _find_floats(
+    e: Emitter, group: ir.Value, plane_bytes: ir.Value, element: Element, index: ir.Value, half: ir.Value
+) -> ir.Value:
+    size, num_planes = BITS[element] // 8, I64(count_planes(element))
+    plane = e.at(group, e.b.urem(index, num_planes), plane_bytes)
+    return e.at(e.at(plane, e.b.udiv(index, num_planes), PANEL * size), half, LANES * size)
 
 
 def _load_scales(e: Emitter, group: ir.Value, half: ir.Value) -> ir.Value:
