@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from radixlm.config import ServerArgs
 from radixlm.errors import EngineError, RequestError
-from radixlm.server import anthropic, batches, control, metrics, native, openai, parsing, status, tokens
+from radixlm.server import anthropic, batches, control, metrics, native, openai, parsing, schema, status, tokens
 from radixlm.server.keys import RequireKey
 from radixlm.server.openai import responses
 from radixlm.server.wire import error_response
@@ -25,6 +25,7 @@ ROUTERS = (
     parsing.routes,
     batches.routes,
     control.routes,
+    schema.routes,
 )
 
 
@@ -33,6 +34,7 @@ def create_app(args: ServerArgs) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.frontend = None
     app.state.responses = responses.Responses()
+    app.state.routers = ROUTERS
     for routes in ROUTERS:
         app.include_router(routes)
     for kind in (RequestError, EngineError, HTTPException, Exception):

@@ -11,9 +11,9 @@ from radixlm.engine.call import Count, parse
 from radixlm.engine.frontend import Frontend
 from radixlm.errors import RequestError
 from radixlm.server.exchange import answer, frontend_of
-from radixlm.server.openai.chat import ChatReply
+from radixlm.server.openai.order import tokenizer_of
+from radixlm.server.openai.turn import ChatTurn
 from radixlm.server.wire import Json
-from radixlm.text.tokenizer import Tokenizer
 
 MAX_LENGTH = 2**23  # characters or token ids in one call
 MAX_ROWS = 2**16
@@ -47,25 +47,25 @@ async def detokenize(request: Request) -> Response:
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Response:
     frontend = frontend_of(request)
-    return Json({**_tokenizer_of(frontend).info, "model_max_length": frontend.ready.context_length})
+    return Json({**tokenizer_of(frontend).info, "model_max_length": frontend.ready.context_length})
 
 
 def _tokenize(frontend: Frontend, body: dict[str, Any]) -> dict[str, Any]:
-    own, tokenizer = parse(body, TokenizeBody), _tokenizer_of(frontend)
+    own, tokenizer = parse(body, TokenizeBody), tokenizer_of(frontend)
     if (own.prompt is None) == (own.messages is None):
         raise RequestError("prompt", "give either prompt or messages")
     if own.prompt is None:
-        rows = [ChatReply(frontend, body).order.requests[0].prompt.tolist()]
+        field, texts = "messages", [ChatTurn(frontend, body).prompt]  # with its special tokens already
     else:
-        texts = [own.prompt] if isinstance(own.prompt, str) else own.prompt
-        _check_length("prompt", texts, "characters")
-        rows = list(tokenizer.encode(texts, add_special_tokens=own.add_special_tokens))
+        field, texts = "prompt", [own.prompt] if isinstance(own.prompt, str) else own.prompt
+    _check_length(field, texts, "characters")
+    rows = list(tokenizer.encode(texts, add_special_tokens=own.add_special_tokens and field == "prompt"))
     tokens, count = (rows, list(map(len, rows))) if isinstance(own.prompt, list) else (rows[0], len(rows[0]))
     return {"tokens": tokens, "count": count, "max_model_len": frontend.ready.context_length}
 
 
 def _detokenize(frontend: Frontend, body: dict[str, Any]) -> dict[str, Any]:
-    own, tokenizer = parse(body, DetokenizeBody), _tokenizer_of(frontend)
+    own, tokenizer = parse(body, DetokenizeBody), tokenizer_of(frontend)
     kinds = set(map(type, own.tokens))
     if len(kinds) > 1:
         raise RequestError("tokens", "expected a list of token ids, or a list of such lists")
@@ -84,9 +84,3 @@ def _detokenize(frontend: Frontend, body: dict[str, Any]) -> dict[str, Any]:
 def _check_length(field: str, rows: list[Any], unit: str) -> None:
     if len(rows) > MAX_ROWS or sum(map(len, rows)) > MAX_LENGTH:
         raise RequestError(field, f"a call may hold {MAX_ROWS} documents and {MAX_LENGTH} {unit} in all; split it")
-
-
-def _tokenizer_of(frontend: Frontend) -> Tokenizer:
-    if frontend.tokenizer is None:
-        raise RequestError("model", "there is no tokenizer; start the server without --skip-tokenizer-init")
-    return frontend.tokenizer

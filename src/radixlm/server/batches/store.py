@@ -168,6 +168,7 @@ class Store:
             if ending := batch.ending:
                 with self._db:
                     self._end(batch, ending)
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # gives its lines' space back
             else:
                 going_on.append(batch)
         return going_on
@@ -181,7 +182,7 @@ class Store:
             self._db.executescript(
                 f"PRAGMA auto_vacuum = FULL; VACUUM; BEGIN; {SCHEMA} PRAGMA user_version = 1; COMMIT"
             )
-        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 0")
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
         self._files.mkdir(exist_ok=True)
         named = {file.id for file in self.find(File)}
         for path in self._files.glob("file-" + "[0-9a-f]" * 32):

@@ -1,0 +1,146 @@
+"""The OpenAPI description of the routes, with request bodies derived from the structs that check them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+from msgspec import Struct, structs
+
+from radixlm.engine.call import Call, Count, SamplingParams
+from radixlm.engine.scoring import ScoreCall
+from radixlm.engine.sessions import Opening
+from radixlm.server import anthropic, control, native, openai, parsing, tokens
+from radixlm.server.anthropic.body import CountBody, MessageBody
+from radixlm.server.batches import api as batches
+from radixlm.server.openai import responses
+from radixlm.server.openai.base import CommonBody
+from radixlm.server.openai.completions import CompletionBody
+from radixlm.server.openai.order import CALL_FIELDS, SAMPLING_FIELDS, ConstraintBody
+from radixlm.server.openai.responses.body import ResponseBody
+from radixlm.server.openai.turn import ChatBody
+from radixlm.server.wire import Json
+from radixlm.version import __version__
+
+routes = APIRouter()
+
+
+class Error(Struct):
+    """Anthropic's routes have the details under `error` only, and the others at the top too."""
+
+    error: dict[str, Any] | str
+    message: str = ""
+    param: str | None = None
+
+
+def _joined(name: str, *kinds: type[Struct], only: Iterable[str] | None = None, **types: Any) -> type[Struct]:
+    """A struct with the fields of several. `types` describe those that are declared loosely and checked later."""
+    found = {field.name: field for kind in kinds for field in structs.fields(kind)}
+    fields = [
+        (field.name, types.get(field.name, field.type), _default(field))
+        for field in map(found.__getitem__, only or found)
+    ]
+    return msgspec.defstruct(name, fields, kw_only=True)
+
+
+def _default(field: structs.FieldInfo) -> Any:
+    is_made = field.default_factory is not msgspec.NODEFAULT
+    return msgspec.field(default_factory=field.default_factory) if is_made else field.default
+
+
+class _Renamed(Struct):
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count = 0
+    seed: int | None = None
+
+
+Ids = list[Count | list[Count]]
+_Borrowed = _joined("Borrowed", Call, SamplingParams, only=(*CALL_FIELDS, *SAMPLING_FIELDS))
+_OPENAI = CommonBody, ConstraintBody, _Borrowed, _Renamed
+
+Endpoint = Callable[..., Any]
+
+BODIES: dict[Endpoint, type[Struct]] = {
+    native.generate: _joined(
+        "GenerateBody",
+        Call,
+        input_ids=Ids | None,
+        input_embeds=list[list[float | list[float]]] | None,
+        sampling_params=SamplingParams | list[SamplingParams | None] | None,
+    ),
+    native.score: ScoreCall,
+    native.open_session: Opening,
+    native.close_session: native.Closing,
+    openai.completions: _joined(
+        "CompletionBody", CompletionBody, *_OPENAI, prompt=str | list[str | Count | list[Count]]
+    ),
+    openai.chat_completions: _joined("ChatBody", ChatBody, *_OPENAI),
+    responses.create_response: ResponseBody,
+    anthropic.create_message: MessageBody,
+    anthropic.count_tokens: CountBody,
+    tokens.tokenize: tokens.TokenizeBody,
+    tokens.detokenize: tokens.DetokenizeBody,
+    parsing.parse_function_call: parsing.CallsBody,
+    parsing.separate_reasoning: parsing.ReasoningBody,
+    batches.create_batch: batches.BatchBody,
+    control.abort_request: control.AbortBody,
+    control.pause_generation: control.PauseBody,
+}
+QUERIES: dict[Endpoint, type[Struct]] = {batches.list_files: batches.FileListing, batches.list_batches: batches.Listing}
+UPLOAD = {
+    "type": "object",
+    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}},
+    "required": ["file", "purpose"],
+}
+
+
+@routes.get("/openapi.json")
+async def openapi(request: Request) -> Response:
+    return Json(describe_routes(request.app.state.routers))
+
+
+def describe_routes(routers: Iterable[APIRouter]) -> dict[str, Any]:
+    kinds = [Error, *BODIES.values(), *QUERIES.values()]
+    found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    references = dict(zip(kinds, found, strict=True))
+    failure = {"description": "An error", "content": {"application/json": {"schema": references[Error]}}}
+
+    def operation(route: APIRoute) -> dict[str, Any]:
+        parameters = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in route.param_convertors
+        ]
+        if query := QUERIES.get(route.endpoint):
+            properties = components[query.__name__]["properties"]
+            parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in properties.items()]
+        described = {
+            "summary": route.name.replace("_", " ").capitalize(),
+            "parameters": parameters,
+            "responses": {"200": {"description": "Success"}, "default": failure},
+        }
+        if route.endpoint is batches.upload_file:
+            described["requestBody"] = {"required": True, "content": {"multipart/form-data": {"schema": UPLOAD}}}
+        elif body := BODIES.get(route.endpoint):
+            described["requestBody"] = {"required": True, "content": {"application/json": {"schema": references[body]}}}
+        return described
+
+    paths: dict[str, dict[str, Any]] = {}
+    for route in (route for router in routers for route in router.routes if isinstance(route, APIRoute)):
+        for method in sorted(route.methods or ()):
+            if method != "GET" or route.endpoint not in BODIES:  # OpenAPI has no GET with a body
+                paths.setdefault(route.path_format, {})[method.lower()] = operation(route)
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "radixlm",
+            "version": __version__,
+            "description": "In any optional top-level field, null stands for the default.",
+        },
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [{"key": []}, {}],
+    }
