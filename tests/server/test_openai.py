@@ -1,5 +1,6 @@
 import openai
 import pytest
+import torch
 
 HI = [{"role": "user", "content": "Hi"}]
 FIXED = {"model": "Org/Tiny", "seed": 5, "max_tokens": 24, "extra_body": {"ignore_eos": True}}
@@ -125,3 +126,11 @@ def test_a_refusal_is_a_flat_400_in_the_callers_words(server, route, body):
     error = server.http.post(f"/v1/{route}", json={"messages": HI, "prompt": "Hi", **body}).json()
     assert (error["object"], error["code"]) == ("error", 400)
     assert error["param"] == next(iter(body))
+
+
+def test_the_last_hidden_state_comes_with_the_choice(server, oracle):
+    options = {"model": "m", "prompt": [1, 2, 3], "max_tokens": 1, "extra_body": {"return_hidden_states": True}}
+    expected = oracle.model(torch.tensor([[1, 2, 3]])).last_hidden_state[0, -1].tolist()
+    *_, last = server.openai.completions.create(**options, stream=True)
+    for reply in (last, server.openai.completions.create(**options)):
+        assert reply.choices[0].hidden_states == pytest.approx(expected, abs=1e-4)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -72,7 +73,7 @@ class OpenAIReply(ABC):
         choices = []
         for index, output in sorted(updates, key=lambda update: update[0]):
             self._count(index, output)
-            choices.append(self._choice(index, output))
+            choices.append(_add_hidden_states(self._choice(index, output), output))
         return {
             **self._head,
             "object": self.whole_object,
@@ -84,7 +85,10 @@ class OpenAIReply(ABC):
     def events(self, index: int, output: Output) -> Iterable[Any]:
         is_first = self._count(index, output)
         usage = self._usage() if self._options.continuous_usage_stats else None
-        return [{**self._head, "choices": [delta], "usage": usage} for delta in self._deltas(index, output, is_first)]
+        deltas = list(self._deltas(index, output, is_first))
+        if output.finish:
+            _add_hidden_states(deltas[-1], output)
+        return [{**self._head, "choices": [delta], "usage": usage} for delta in deltas]
 
     def last_events(self) -> Iterable[Any]:
         return [{**self._head, "choices": [], "usage": self._usage()}] if self._options.include_usage else []
@@ -107,6 +111,12 @@ class OpenAIReply(ABC):
             "total_tokens": self._num_prompt_tokens + self._num_new_tokens,
             "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens} if report else None,
         }
+
+
+def _add_hidden_states(last: Choice, output: Output) -> Choice:
+    if output.hidden_states is not None:
+        last["hidden_states"] = array("f", output.hidden_states).tolist()
+    return last
 
 
 def choice(index: int, finish: Finish | None, **fields: Any) -> Choice:

@@ -53,6 +53,10 @@ class ConstraintBody(Struct):
     structural_tag: str | dict[str, Any] | None = None
 
 
+class StatesBody(Struct):
+    return_hidden_states: bool = False
+
+
 class Constraint(Struct):
     """What the reply must look like."""
 
@@ -100,6 +104,8 @@ def make_order(
     sampling = {name: body[source] for name, source in sources.items() if body.get(source) is not None}
     if constraint:
         sampling[constraint.kind], renamed[constraint.kind] = constraint.value, constraint.field
+    if parse(body, StatesBody).return_hidden_states:
+        fields = fields | {"return_hidden_states": "last"}
     with respelled(renamed):
         call = parse({name: body.get(name) for name in CALL_FIELDS} | fields | {"sampling_params": sampling}, Call)
         order = frontend.intake.order(call, defaults, add_special_tokens=add_special_tokens)
