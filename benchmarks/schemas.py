@@ -12,10 +12,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 import radixlm
 from radixlm.grammar.sources import Grammars
+from radixlm.grammar.vocabulary import Vocabulary
 from radixlm.text.tokenizer import Tokenizer
 
 
@@ -59,7 +60,7 @@ def main():
 
     tokenizer = Tokenizer(settings)
     grammars = Grammars(settings, {}, frozenset([tokenizer.eos_token_id]))
-    trie = LLTokenizer(tokenizer.backend.to_str(), eos_token=tokenizer.eos_token_id)
+    trie = Vocabulary(tokenizer.backend, tokenizer.backend.get_vocab_size(), [tokenizer.eos_token_id]).trie
     counts = sum((check_examples(case, grammars, trie) for case in cases), Counter())
     if args.max_new_tokens:
         # A small model rambles, and only a reply that ends can be judged: favour the tokens that close things.

@@ -3,10 +3,12 @@
 import json
 import logging
 import re
+import shutil
 import threading
 
 import jsonschema
 import pytest
+from tokenizers import Tokenizer, normalizers
 
 from radixlm import Engine, RequestError
 from radixlm.grammar import checker
@@ -58,7 +60,8 @@ def test_whitespace_is_bounded(engine):
             {"ebnf": 'root ::= item ("+" item){1,2}\nitem ::= [x-z] | "(" [0-9] ")"'},
             r"([x-z]|\(\d\))(\+([x-z]|\(\d\))){1,2}",
         ),
-        ({"ebnf": '%llguidance {}\nstart: "a" <[256]> /[bc]/', "skip_special_tokens": False}, r"a<\|im_start\|>[bc]"),
+        ({"ebnf": "%llguidance {}\nstart: <[256]> <|im_start|> /[bc]/"}, r"(<\|im_start\|>){2}[bc]"),
+        ({"regex": r"<\|im_start\|>[0-9]{1,30}", "ignore_eos": True}, r"<\|im_start\|>[0-9]+"),
     ],
 )
 def test_regexes_and_grammars(engine, params, pattern):
@@ -70,7 +73,7 @@ def test_a_trigger_goes_on_as_one_of_its_structures(engine, trigger, token):
     structures = [{"begin": f"{trigger}{name}=", "schema": {"const": name}, "end": ";"} for name in ("f", "g")]
     tag = {"structures": structures, "triggers": [trigger]}
     bias = {str(token): 4, "257": 3}
-    text = "".join(sample(engine, structural_tag=tag, logit_bias=bias, skip_special_tokens=False))
+    text = "".join(sample(engine, structural_tag=tag, logit_bias=bias))
     calls = re.findall(re.escape(trigger) + r'([fg])="\1";', text)
     assert len(calls) == text.count(trigger) > 3
 
@@ -92,6 +95,7 @@ def test_a_trigger_goes_on_as_one_of_its_structures(engine, trigger, token):
         ({"ebnf": "start: <[999]>"}, "ebnf.*999"),
         ({"ebnf": "start: r0\n" + "".join(f"r{i}: r{i + 1} 'a'\n" for i in range(20_000)).replace("'", '"')}, "ebnf"),
         ({"structural_tag": {"structures": [{"begin": "a", "end": ""}], "triggers": ["b"]}}, "structural_tag.*trigger"),
+        ({"structural_tag": {"structures": [{"begin": "a", "end": ""}], "triggers": ["a", "b"]}}, "no structure"),
         ({"regex": "a", "ebnf": 'root ::= "a"'}, "ebnf.*together"),
     ],
     ids=lambda value: "" if isinstance(value, dict) else value,
@@ -100,6 +104,28 @@ def test_a_bad_grammar_is_refused_and_harms_nothing(engine, params, words):
     with pytest.raises(RequestError, match=words):
         engine.generate("x", params)
     assert engine.generate("x", {"regex": "ok"})["text"] == "ok"
+
+
+def test_a_request_that_exhausts_its_grammar_fails_alone(engine):
+    def ask(first):
+        return engine.generate("x", {"regex": "b(a{1000}){1000}|c[xy]", "logit_bias": {ord(first) - 33: 100}})
+
+    with pytest.raises(RequestError, match="part of the way"):
+        ask("b")
+    assert ask("c")["text"] in ("cx", "cy")
+
+
+def test_more_requests_than_matchers(engine):
+    assert sample(engine, 300, regex="ok") == ["ok"] * 300
+
+
+def test_forced_text_is_not_normalised_and_spare_tokens_are_no_obstacle(tiny_llama, tmp_path):
+    tokenizer = Tokenizer.from_file(str(shutil.copytree(tiny_llama, tmp_path / "model") / "tokenizer.json"))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC()])
+    tokenizer.add_tokens(["<beyond the model's vocabulary>"])
+    tokenizer.save(str(tmp_path / "model" / "tokenizer.json"))
+    with Engine(model_path=tmp_path / "model") as engine:
+        assert engine.generate("x", {"regex": "cafe\u0301!"})["text"] == "cafe\u0301!"
 
 
 def test_a_grammar_that_takes_too_long_is_refused(engine, monkeypatch):

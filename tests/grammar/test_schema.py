@@ -72,3 +72,9 @@ def test_rewriting_keeps_the_meaning():
 )
 def test_what_cannot_be_rewritten_is_left(schema):
     assert rewrite(schema) == schema
+
+
+@pytest.mark.parametrize("target", [{"required": ["x" * 100_000]}, {"enum": [f"{i}" * 10 for i in range(300)]}])
+def test_a_schema_does_not_multiply_out(target):
+    schema = {"$defs": {"a": target}, "allOf": [{"not": {"$ref": "#/$defs/a"}}] * 1000}
+    assert len(json.dumps(rewrite(schema))) < 4_000_000

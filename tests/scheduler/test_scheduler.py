@@ -248,6 +248,17 @@ def test_decodes_share_a_step_with_chunks():
     assert [[span.length for span in plan.spans] for plan in rig.plans[3:6]] == [[1, 15], [1, 15], [1, 10]]
 
 
+def test_jumps_of_others_hold_nobody_back():
+    rig = Rig([PagePool(4000)], limits=Limits(32, 512))
+    for token in range(20):
+        rig.add([token], 150, guided=True)
+    rig.step()
+    plain = rig.add([99], 10)
+    for _ in range(11):
+        rig.step()
+    assert plain.finish and sum(len(plan.jumps) for plan in rig.plans) > 20
+
+
 def test_policies_order_the_queue():
     orders = {}
     for policy in ("fcfs", "lpm", "priority"):

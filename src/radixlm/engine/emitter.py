@@ -74,11 +74,13 @@ class Emitter:
             return finish
         if reply.text is None:
             reply.text = self._detokenizer.open(seq.request)
-        stopping = seq.request.stopping
+        stopping, grammar = seq.request.stopping, seq.request.grammar
         for index, token_id in enumerate(new_tokens):
             if reply.text.matched is not None:  # the rest came with a jump
                 reply.num_read, finish = reply.num_read - len(new_tokens) + index, None
                 break
+            if grammar and token_id in grammar.eos_token_ids:  # no part of the match, even under `ignore_eos`
+                continue
             if stopping.keep_match or token_id not in stopping.token_ids:
                 reply.unsent_text.append(reply.text.push(token_id))
         if reply.text.matched is not None and (finish is None or finish == Finish("stop")):

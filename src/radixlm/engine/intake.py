@@ -105,6 +105,7 @@ class Intake:
             prompt = self._prompt(field, [0] * embedded.num_tokens if embedded else value)
             stopping = self._stopping(params[i], len(prompt), explicit=given[i].get("max_new_tokens") is not None)
             query = self._query(len(prompt), stopping, starts[i], tops[i], chosen[i]) if wanted[i] else None
+            grammar = self._grammar(params[i])
             request = Request(
                 rid=names[i],
                 prompt=prompt,
@@ -112,10 +113,10 @@ class Intake:
                 stopping=stopping,
                 logprobs=query,
                 stream_interval=(params[i].stream_interval or self._args.stream_interval) if call.stream else 0,
-                skip_special_tokens=params[i].skip_special_tokens,
+                skip_special_tokens=params[i].skip_special_tokens and not grammar,  # it allows only those it names
                 priority=-call.priority if self._args.schedule_low_priority_values_first else call.priority,
                 cache_salt=salts[i],
-                grammar=self._grammar(params[i]),
+                grammar=grammar,
                 hidden_states="all" if states[i] is True else states[i] or None,
             )
             request = _embed(request, embedded) if embedded else request

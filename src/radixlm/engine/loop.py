@@ -101,7 +101,7 @@ class Loop:
             self._report(self._commit())
 
     def _compute_masks(self) -> Masks | None:
-        guides = cast(dict[int, Guide], self._scheduler.find_guides())
+        guides = cast(dict[int, Guide], self._scheduler.find_guides()) if self._scheduler.num_guided else {}
         return Masks(list(guides), compute_masks(list(guides.values()), self.ready.vocab_size)) if guides else None
 
     def _commit(self) -> list[Sequence]:
@@ -116,16 +116,21 @@ class Loop:
         self._events += filter(None, map(self._emitter.report, sequences))
 
     def _receive(self) -> None:
-        if (self._is_paused or not self._scheduler.sequences) and self._in_flight is None:
+        if self._grammars:
+            self._collect_guides()
+        if (self._is_paused or not self._scheduler.sequences) and self._in_flight is None and not self._events:
             self._obey(self._inbox.get())  # idle
             self._meter.restart()
         for _ in range(self._inbox.qsize()):
             self._obey(self._inbox.get())
+
+    def _collect_guides(self) -> None:
         for request, outcome in self._grammars.take_ready():
             if isinstance(outcome, Finish):
                 self._refuse(request.rid, outcome)
             else:
                 self._schedule(request, outcome)
+        self._grammars.start(2 * self._scheduler.limits.num_slots - self._scheduler.num_guided)
 
     def _obey(self, commands: list[Command]) -> None:
         for command in commands:
@@ -146,7 +151,7 @@ class Loop:
                 case Resume():
                     self._is_paused = False
                 case Probe(ticket):
-                    self._events.append(self._meter.status(ticket, len(self._grammars.waiting)))
+                    self._events.append(self._meter.status(ticket, len(self._grammars)))
                 case Shutdown():
                     self._is_open = False
         if not self._is_open:
@@ -154,7 +159,7 @@ class Loop:
 
     def _add(self, request: Request) -> None:
         limit = self._args.max_queued_requests
-        if limit is not None and len(self._scheduler.waiting) + len(self._grammars.waiting) >= limit:
+        if limit is not None and len(self._scheduler.waiting) + len(self._grammars) >= limit:
             full = Finish("abort", message="the request queue is full; try again later", status_code=503)
             self._refuse(request.rid, full)
         elif request.grammar:

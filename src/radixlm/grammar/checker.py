@@ -12,6 +12,7 @@ import os
 import re
 import resource
 import select
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -98,4 +99,6 @@ if __name__ == "__main__":
         with suppress(ValueError, OSError):  # not every system has each
             resource.setrlimit(limit, (size, size))
     for line in sys.stdin.buffer:
+        signal.alarm(2 * int(TIMEOUT))  # in case nobody is left to stop it
         print(json.dumps(_examine(json.loads(line))), flush=True)
+        signal.alarm(0)

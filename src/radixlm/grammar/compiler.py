@@ -1,4 +1,8 @@
-"""Compiles grammars on threads of its own, and holds the requests that wait for them. The loop alone calls it."""
+"""Compiles grammars on threads of its own, and holds the requests that wait for them. The loop alone calls it.
+
+A grammar is checked once and cached as Lark. Each request then gets a matcher of its own, since copies of one would
+share a lexer, its limits and its failure. Matchers are large, so they are built only a little ahead of need.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,16 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
 from queue import LifoQueue
 from typing import TYPE_CHECKING
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits
 
 from radixlm.grammar.checker import Checker, GrammarError, summarize
 from radixlm.grammar.guide import Guide
+from radixlm.grammar.vocabulary import Vocabulary
 from radixlm.types import Finish, Grammar, Request
 
 if TYPE_CHECKING:
@@ -20,7 +27,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-NUM_THREADS = 4
+NUM_THREADS = 4  # that check, and as many that build
 MAX_CACHED = 128
 LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -28,78 +35,113 @@ LIMITS = LLParserLimits(verbose_errors=False)
 class Compiler:
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, wake: Callable[[], None], *, jumps: bool) -> None:
         """`wake` is called, on any thread, when `take_ready` may have something new."""
-        self.waiting: dict[str, tuple[Request, Future[LLMatcher]]] = {}  # by request id
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._wake = wake
         self._jumps = jumps
-        self._cache: dict[Grammar, Future[LLMatcher]] = {}  # least recently used first
-        self._threads = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="radixlm-grammar")
+        self._queued: dict[str, tuple[Request, Grammar]] = {}  # by request id, like the next
+        self._started: dict[str, tuple[Request, Grammar, Future[LLMatcher]]] = {}
+        self._cache: dict[Grammar, Future[str]] = {}  # least recently used first
+        self._checking = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="radixlm-grammar-check")
+        self._building = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="radixlm-grammar-build")
         self._checkers = [Checker() for _ in range(NUM_THREADS)]
         self._idle_checkers: LifoQueue[Checker] = LifoQueue()
         for checker in self._checkers:
             self._idle_checkers.put(checker)
-        self._trie: LLTokenizer | None = None
-        self._trie_lock = threading.Lock()
+        self._vocabulary: Vocabulary | None = None
+        self._vocabulary_lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._queued) + len(self._started)
 
     def add(self, request: Request, grammar: Grammar) -> None:
-        if (future := self._cache.pop(grammar, None)) is None:
-            future = self._threads.submit(self._compile, grammar)
-            future.add_done_callback(lambda _: self._wake())
-        self._cache[grammar] = future
-        if len(self._cache) > MAX_CACHED:
-            del self._cache[next(iter(self._cache))]
-        self.waiting[request.rid] = request, future
+        self._queued[request.rid] = request, grammar
+
+    def start(self, max_matchers: int) -> None:
+        """Begin on the oldest requests, as long as no more than `max_matchers` are under way or untaken."""
+        for rid in list(islice(self._queued, max(max_matchers - len(self._started), 0))):
+            request, grammar = self._queued.pop(rid)
+            self._started[rid] = request, grammar, self._compile(grammar)
 
     def take_ready(self) -> Iterator[tuple[Request, Guide | Finish]]:
         """Each request whose grammar is done, with its guide or its failure."""
-        for rid in [rid for rid, (_, future) in self.waiting.items() if future.done()]:
-            request, future = self.waiting.pop(rid)
-            assert request.grammar
+        for rid in [rid for rid, (*_, future) in self._started.items() if future.done()]:
+            request, grammar, future = self._started.pop(rid)
             if (error := future.exception()) is None:
                 jumps = self._jumps and not request.hidden_states  # a last jump would leave its positions uncomputed
-                yield request, Guide(future.result().deep_copy(), request.grammar.field, jumps=jumps)
+                yield request, Guide(future.result(), grammar.field, jumps=jumps)
                 continue
-            self._cache.pop(request.grammar, None)  # it may only have met a busy machine
+            self._cache.pop(grammar, None)  # it may only have met a busy machine
             if isinstance(error, GrammarError):
-                yield request, Finish("abort", message=str(error), status_code=400, field=request.grammar.field)
+                yield request, Finish("abort", message=str(error), status_code=400, field=grammar.field)
             else:
                 logger.error("A grammar could not be compiled", exc_info=error)
                 yield request, Finish("abort", message="compiling failed; see the server's log", status_code=500)
 
     def cancel(self, rid: str | None) -> list[str]:
-        """Forget a request, or all if `rid` is None. Returns the ids of those that were waiting."""
-        rids = list(self.waiting) if rid is None else [rid] if rid in self.waiting else []
-        for request, future in map(self.waiting.pop, rids):
-            if all(future is not other for _, other in self.waiting.values()) and future.cancel():
-                assert request.grammar
-                self._cache.pop(request.grammar, None)
-        return rids
+        """Forget a request, or all if `rid` is None. Returns the ids of those that were here."""
+        rids = [*self._queued, *self._started] if rid is None else [rid]
+        return [rid for rid in rids if self._queued.pop(rid, None) or self._stop(rid)]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._checking, self._building):
+            threads.shutdown(wait=False, cancel_futures=True)
         for checker in self._checkers:
             checker.close()
 
-    def _compile(self, grammar: Grammar) -> LLMatcher:
+    def _stop(self, rid: str) -> bool:
+        if rid not in self._started:
+            return False
+        _, grammar, matcher = self._started.pop(rid)
+        matcher.cancel()
+        is_needed = any(grammar == other for _, other, _ in self._started.values())
+        if not is_needed and grammar in self._cache and self._cache[grammar].cancel():
+            del self._cache[grammar]
+        return True
+
+    def _compile(self, grammar: Grammar) -> Future[LLMatcher]:
+        lark = self._cache.pop(grammar) if grammar in self._cache else self._checking.submit(self._check, grammar)
+        self._cache[grammar] = lark
+        if len(self._cache) > MAX_CACHED:
+            del self._cache[next(iter(self._cache))]
+        matcher: Future[LLMatcher] = Future()
+
+        def build() -> None:
+            if matcher.set_running_or_notify_cancel():
+                try:
+                    matcher.set_result(self._build(lark.result(), grammar))
+                except BaseException as error:  # a panic in llguidance is no Exception
+                    matcher.set_exception(error)
+                self._wake()
+
+        def after_check(_: object) -> None:
+            with suppress(RuntimeError):  # the engine has shut down
+                self._building.submit(build)
+
+        lark.add_done_callback(after_check)
+        return matcher
+
+    def _check(self, grammar: Grammar) -> str:
         checker = self._idle_checkers.get()
         try:
             lark = checker.check(grammar.text)
         finally:
             self._idle_checkers.put(checker)
-        matcher = LLMatcher(self._build_trie(grammar), LLMatcher.grammar_from_lark(lark), log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # shows a grammar that allows nothing, and spares each copy the first step's work
+        return LLMatcher.grammar_from_lark(self._index_vocabulary(grammar).number_tokens(lark))
+
+    def _build(self, lark: str, grammar: Grammar) -> LLMatcher:
+        matcher = LLMatcher(self._index_vocabulary(grammar).trie, lark, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()  # shows a grammar that allows nothing, and spares the loop the first step's work
         if matcher.is_error():
             raise GrammarError(summarize(matcher.get_error()))
         return matcher
 
-    def _build_trie(self, grammar: Grammar) -> LLTokenizer:
-        """On first use: it takes a large vocabulary most of a second."""
-        with self._trie_lock:
-            if self._trie is None:
+    def _index_vocabulary(self, grammar: Grammar) -> Vocabulary:
+        with self._vocabulary_lock:
+            if self._vocabulary is None:
                 assert self._tokenizer
                 try:
-                    self._trie = LLTokenizer(self._tokenizer.to_str(), self._vocab_size, list(grammar.eos_token_ids))
+                    self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, grammar.eos_token_ids)
                 except ValueError as error:
                     raise GrammarError(f"the model's tokenizer cannot be used with grammars ({error})") from error
-            return self._trie
+            return self._vocabulary

@@ -9,8 +9,9 @@ from urllib.parse import unquote
 
 Schema = bool | dict[str, Any]
 
-MAX_STEPS = 50_000  # for one schema, however it multiplies out
-LISTS = ("enum", "required", "type")  # cost a step for each item
+MAX_STEPS = 100_000  # for one schema, however it multiplies out
+CHARS_PER_STEP = 32
+LEAVES = ("$ref", "const", "enum", "required", "type")
 MAX_DEPTH = 8  # of a search for a proof
 TYPES = ("null", "boolean", "number", "string", "array", "object")
 TYPE_NAMES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
@@ -79,6 +80,7 @@ class Logic:
                 if "integer" not in names or "number" in names:
                     return [{"type": name} for name in TYPES if name not in names]
             case "const" | "enum":
+                self._spend(len(repr(value)))  # each character becomes a piece of a regex
                 return _list_others([value] if key == "const" else value)
             case "required":
                 return [{"type": "object", "properties": {name: False}} for name in value]
@@ -96,11 +98,19 @@ class Logic:
                 return [] if step and value + step < 0 else [{"type": kind, opposite: value + step}]
         raise Unknown
 
+    def _spend(self, num_steps: int) -> None:
+        self._num_steps += num_steps
+        if self._num_steps > MAX_STEPS:
+            raise Unknown
+
     def _resolve(self, schema: Any) -> Schema:
         while True:
-            self._num_steps += 1 + sum(len(schema.get(key, ())) for key in LISTS if isinstance(schema, dict))
-            if self._num_steps > MAX_STEPS or not isinstance(schema, bool | dict):
+            self._spend(1)
+            if not isinstance(schema, bool | dict):
                 raise Unknown
+            if isinstance(schema, dict):  # what an answer may copy or search
+                leaves = [schema.get(key) for key in LEAVES], list(schema.get("properties", ()))
+                self._spend(len(schema) + len(repr(leaves)) // CHARS_PER_STEP)
             if isinstance(schema, bool) or "$ref" not in schema:
                 return schema
             # Drafts disagree on whether a reference's siblings count.

@@ -96,6 +96,9 @@ class Grammars:
 
     def _write_tags(self, tag: StructuralTag) -> str:
         """A lazy rule ends free text at the first trigger. A token needs none, as text cannot hold one."""
+        for unused in tag.triggers:
+            if not any(structure.begin.startswith(unused) for structure in tag.structures):
+                raise RequestError("structural_tag", f"no structure begins with the trigger {unused!r}")
         rules, options = [r"TEXT: /(?s:.*)/"], []
         for index, structure in enumerate(tag.structures):
             trigger = min(filter(structure.begin.startswith, tag.triggers), key=len, default=None)

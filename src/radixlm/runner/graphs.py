@@ -16,12 +16,19 @@ from radixlm.kernels.transfer import join, stage, upload
 from radixlm.plan import SharedPrefix
 from radixlm.runner.forward import Forward
 
-MAX_SPAN = 32  # each row reads its context by itself, which for longer spans costs more than the launches saved
+# Each row of a span reads the context by itself. Past these, that costs more than the launches saved.
+MAX_SPAN = 32
+MAX_REREAD_TOKENS = 1 << 16
 
 
 def default_sizes(largest: int) -> list[int]:
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 32)]
     return [size for size in sizes if size < largest] + [largest]
+
+
+def _are_short(layout: Layout) -> bool:
+    num_reread = (layout.lengths - 1) @ layout.starts.astype(np.int64)
+    return bool(layout.lengths.max() <= MAX_SPAN and num_reread <= MAX_REREAD_TOKENS)
 
 
 def as_single_rows(layout: Layout) -> Layout:
@@ -66,7 +73,7 @@ class Graphs:
 
     def __call__(self, layout: Layout) -> Tensor:
         count = int(layout.lengths.sum())
-        if count > self._sizes[-1] or layout.lengths.max() > MAX_SPAN:
+        if count > self._sizes[-1] or (count > len(layout.slots) and not _are_short(layout)):
             return self._forward(layout)
         size = self._sizes[bisect_left(self._sizes, count)]
         singles = layout if count == len(layout.slots) else as_single_rows(layout)

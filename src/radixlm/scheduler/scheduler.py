@@ -46,12 +46,14 @@ class Scheduler:
         self.sequences: dict[str, Sequence] = {}  # every unfinished one, by request id
         self.waiting = WaitingQueue(policy, cache)
         self.running: dict[Sequence, Lease] = {}  # in order of admission
+        self.num_guided = 0  # of the sequences
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._in_flight: deque[list[tuple[Sequence, Lease]]] = deque()
         self._jumps: dict[Sequence, Jump] = {}  # that the device has not been told of
 
     def add(self, request: Request, namespace: Hashable, guide: Guide | None = None) -> Sequence:
         seq = self.sequences[request.rid] = Sequence(request, namespace, guide)
+        self.num_guided += guide is not None
         self.waiting.add(seq)
         return seq
 
@@ -59,6 +61,7 @@ class Scheduler:
         """The one way out, from any state."""
         seq.finish = finish
         del self.sequences[seq.request.rid]
+        self.num_guided -= seq.guide is not None
         if seq in self.running:
             self._release(seq)
         else:
@@ -68,9 +71,9 @@ class Scheduler:
         """The next step, or None if nothing can be computed before a commit or a new request."""
         decoding, chunks, budget = self._continue_running()
         admissions = self._admit(chunks, budget) if budget and self.waiting else []
-        if chunks:
+        if any(seq.num_planned < seq.num_prompt_tokens for seq in chunks):
             decoding = [seq for seq in decoding if not self._holds(seq)]
-        elif not decoding:
+        elif not decoding and not chunks:
             return None
 
         owners = [(seq, self.running[seq]) for seq in (*decoding, *chunks)]

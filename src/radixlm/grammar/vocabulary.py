@@ -1,0 +1,59 @@
+"""The model's tokens as llguidance needs them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from llguidance import LLTokenizer
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+UNICODE_FORMS = ("NFC", "NFD", "NFKC", "NFKD")
+# In Lark: a string, a comment or a regex, any of which may hold what looks like the fourth, a token's name.
+LARK_PARTS = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
+
+
+class Vocabulary:
+    """llguidance splits forced text with the tokenizer, and fails unless the tokens spell that very text.
+
+    So its copy does not normalise, and no text can spell a special token: each gets a name that cannot be typed.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: Sequence[int]) -> None:
+        """Takes a large vocabulary most of a second."""
+        description = json.loads(tokenizer.to_str())
+        description["normalizer"] = _without_unicode_forms(description["normalizer"])
+        description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] < size]
+        self._references: dict[str, str] = {}
+        names = {}
+        for token in description["added_tokens"]:
+            if token["special"] or token["content"][0] + token["content"][-1] == "<>":  # llguidance's own rule
+                self._references[token["content"]] = f"<[{token['id']}]>"
+                names[token["content"]] = token["content"] = f"<\0{token['id']}>"
+        _rename(description["model"], names)
+        self.trie = LLTokenizer(json.dumps(description), size, list(eos_token_ids))
+
+    def number_tokens(self, lark: str) -> str:
+        """`lark`, with ids in place of the special tokens' names."""
+        return LARK_PARTS.sub(lambda part: self._references.get(part[0], part[0]), lark)
+
+
+def _rename(model: dict[str, Any], names: dict[str, str]) -> None:
+    """An added token may be in the model's own vocabulary too, and keeps its id only if it has the same name there."""
+    if isinstance(model["vocab"], list):  # Unigram's, with scores
+        model["vocab"] = [[names.get(name, name), score] for name, score in model["vocab"]]
+    elif renamed := names.keys() & model["vocab"].keys():
+        model["vocab"] |= {names[name]: model["vocab"].pop(name) for name in renamed}
+        model["merges"] = [pair for pair in model.get("merges", ()) if renamed.isdisjoint((*pair, "".join(pair)))]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+
+
+def _without_unicode_forms(normalizer: dict[str, Any] | None) -> dict[str, Any] | None:
+    if normalizer and normalizer["type"] == "Sequence":
+        return normalizer | {"normalizers": list(filter(None, map(_without_unicode_forms, normalizer["normalizers"])))}
+    return None if normalizer and normalizer["type"] in UNICODE_FORMS else normalizer
