@@ -49,7 +49,7 @@ class ServerArgs:
     dtype: str = option(
         "auto", "The type of the weights.", choices=("auto", "half", "float16", "bfloat16", "float", "float32")
     )
-    quantization: str | None = option(None, "Quantize the weights as they load.", choices=("int8", "int4"))
+    quantization: str | None = option(None, "Quantize the weights as they load; CPU only.", choices=("int8", "int4"))
 
     # Device
     device: str | None = option(None, "A PyTorch device type, such as cuda or cpu.")
