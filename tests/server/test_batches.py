@@ -1,5 +1,6 @@
 import json
 
+import httpx
 import openai
 import pytest
 from serving import serve, wait_for
@@ -68,12 +69,13 @@ def test_a_bad_line_fails_alone(server):
         ('{"body": {}}', None, "custom_id"),
         (line("first"), "first", "custom_id"),
         (line("hot", temperature=-1), "hot", "temperature"),
+        (line("regex", regex="("), "regex", "regex"),
         (line("stream", stream=True), "stream", "stream"),
         ('{"custom_id": "url", "url": "/v1/embeddings", "body": {}}', "url", "url"),
         ('{"custom_id": "get", "method": "GET", "body": {}}', "get", "method"),
     ]
     batch = ended(server, start(server, [line("first"), "", *(text for text, *_ in bad), line("last", max_tokens=2.0)]))
-    assert batch.request_counts.to_dict() == {"total": 9, "completed": 2, "failed": 7}
+    assert batch.request_counts.to_dict() == {"total": 10, "completed": 2, "failed": 8}
     assert [row["custom_id"] for row in rows(server, batch.output_file_id)] == ["first", "last"]
     assert [
         (row["error"]["line"], row["custom_id"], row["error"]["param"], row["response"]["status_code"])
@@ -104,6 +106,9 @@ def test_what_cannot_work_is_a_400_that_names_it(server):
     blank = {"file": ("in.jsonl", b"\r\n \n")}
     assert refused("/v1/files", json={}) == "body"
     assert refused("/v1/files", content=b"junk", headers={"content-type": "multipart/form-data; boundary=x"}) == "body"
+    whole = httpx.Request("POST", server.url, files=blank, data={"purpose": "batch"})
+    cut = {"content": whole.read()[:-38], "headers": {"content-type": whole.headers["content-type"]}}
+    assert refused("/v1/files", **cut) == "file"
     assert refused("/v1/files", files={"other": b""}, data={"purpose": "batch"}) == "file"
     assert refused("/v1/files", files=blank, data={"purpose": "vision"}) == "purpose"
     assert refused("/v1/files", files=blank, data={"purpose": "batch", "expires_after[seconds]": 1}) == "expires_after"
