@@ -29,15 +29,15 @@ DIALECTS = {
 
 
 class Model:
-    """A tokenizer of bytes, in which a dialect's markers are special tokens or are spelled out."""
+    """A tokenizer of bytes, in which a dialect's markers are special tokens, other added tokens, or spelled out."""
 
-    def __init__(self, folder, dialect, has_tokens):
+    def __init__(self, folder, dialect, kind):
         self.dialect = dialect
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        if has_tokens:
+        if kind != "text":
             shown = f"{dialect.calls.write([('f', '')] * 2)}{dialect.reasoning.opener}{dialect.reasoning.closer}"
             markers = re.findall(r"<[^<>= ]+>|\[[A-Z_]+\]", shown + NEXT_MESSAGE)
-            self.tokenizer.add_special_tokens(markers)
+            (self.tokenizer.add_special_tokens if kind == "special" else self.tokenizer.add_tokens)(markers)
         added = {token.content: index for index, token in self.tokenizer.get_added_tokens_decoder().items()}
         self.grammars = Grammars(ServerArgs(model_path="m"), added, frozenset([EOS]))
         self.trie = LLTokenizer(self.tokenizer.to_str(), eos_token=EOS)
@@ -79,9 +79,9 @@ class Model:
         return self.dialect.calls.write([("get_a", arguments)])
 
 
-@pytest.fixture(scope="module", params=[(sign, kind) for sign in DIALECTS for kind in ("tokens", "text")], ids=str)
+@pytest.fixture(scope="module", params=[(sign, kind) for sign in DIALECTS for kind in ("special", "added", "text")], ids=str)
 def model(request, tiny_llama):
-    return Model(tiny_llama, DIALECTS[request.param[0]], request.param[1] == "tokens")
+    return Model(tiny_llama, DIALECTS[request.param[0]], request.param[1])
 
 
 @pytest.mark.parametrize("one_call", [False, True])

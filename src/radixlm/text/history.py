@@ -19,16 +19,15 @@ from radixlm.text.habits import SHORT_ID, Habits, Turn, call, turn
 from radixlm.text.messages import Message, ToolCall
 from radixlm.text.replies.formats import CallFormat
 
+# The example comes last, so that the model sees a turn end after a call.
 TOOLS_PROMPT = """You can use these tools, each given with a JSON Schema of its arguments:
 
 {tools}
 
-Use a tool by writing:
+If no tool is needed, just answer. A tool's result comes back to you in the next turn. Use a tool by writing:
 
-{example}
-
-Its result comes back to you in the next turn. If no tool is needed, just answer."""
-RESULT = "<tool_response>\n{}\n</tool_response>"
+{example}"""
+RESULT = "The tool returned: {}\nUse this to answer the question."
 
 Tools = list[dict[str, Any]]
 

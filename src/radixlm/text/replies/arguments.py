@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import json
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -116,20 +115,15 @@ def _dump(value: Any) -> str:
 
 def _typed(text: str, types: set[str]) -> str:
     """As JSON, the value that `text` spells in JSON or Python. It stays a string if it may, and fits no other type."""
-    for load in json.loads, _python_literal:
+    for load in json.loads, ast.literal_eval:
         try:
             value = load(text.strip())
             dumped = _dump(value).encode().decode()  # refuses a lone surrogate
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        except (ValueError, TypeError, OverflowError, SyntaxError, RecursionError, MemoryError):
             continue
         if "string" not in types or _TYPE_NAMES.get(type(value), set()) & (types - {"string"}):
             return dumped
     return _dump(text)
-
-
-def _python_literal(text: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # about unknown escapes
-        return ast.literal_eval(text)
 
 
 def _types(schema: Schema, key: str) -> set[str]:
