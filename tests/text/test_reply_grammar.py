@@ -79,7 +79,14 @@ class Model:
         return self.dialect.calls.write([("get_a", arguments)])
 
 
-@pytest.fixture(scope="module", params=[(sign, kind) for sign in DIALECTS for kind in ("special", "added", "text")], ids=str)
+MODELS = [
+    pytest.param((sign, kind), marks=[pytest.mark.slow] if kind != "special" and sign != "<tool_call>" else [])
+    for sign in DIALECTS
+    for kind in ("special", "added", "text")
+]
+
+
+@pytest.fixture(scope="module", params=MODELS, ids=str)
 def model(request, tiny_llama):
     return Model(tiny_llama, DIALECTS[request.param[0]], request.param[1])
 
