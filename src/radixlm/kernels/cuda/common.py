@@ -52,7 +52,8 @@ def is_last(counter, count):
     """
     tl.debug_barrier()  # all threads have stored before one of them announces it
     last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
-    tl.store(counter, 0, last)
+    if last:
+        tl.store(counter, 0)
     return last
 
 
