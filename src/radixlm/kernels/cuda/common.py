@@ -52,8 +52,7 @@ def is_last(counter, count):
     """
     tl.debug_barrier()  # all threads have stored before one of them announces it
     last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
-    if last:
-        tl.store(counter, 0)
+    tl.store(counter, 0, last)
     return last
 
 
