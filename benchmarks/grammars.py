@@ -1,9 +1,9 @@
-"""What jump-forward gains and what grammars cost, on a trained model.
+"""What jump-forward gains and what grammars cost, for a trained model on the CPU.
 
     python benchmarks/grammars.py [--model MODEL]
 
 The gain is in requests per second, for short prompts and the schema of the `json` workload. The cost is the share of
-a run without jumps that the loop spends on the grammar. On a GPU, part of that overlaps with the forward pass.
+a run without jumps that the loop spends on the grammar.
 """
 
 import argparse
@@ -16,9 +16,9 @@ import workloads
 import radixlm
 from radixlm.engine.loop import Loop
 from radixlm.grammar.guide import Guide
-from radixlm.kernels import Kernels
+from radixlm.kernels.cpu import CpuKernels
 
-GRAMMAR_WORK = [(Guide, "advance"), (Loop, "_compute_masks"), (Kernels, "mask")]
+GRAMMAR_WORK = [(Guide, "advance"), (Loop, "_compute_masks"), (CpuKernels, "mask")]
 
 
 def timed(function, seconds):
@@ -47,9 +47,9 @@ def main():
     seconds = []
     for owner, name in GRAMMAR_WORK:
         mock.patch.object(owner, name, timed(getattr(owner, name), seconds)).start()
-    settings["max_total_tokens"] = 65536  # two engines share the memory
+    settings |= {"device": "cpu", "max_total_tokens": 65536}  # two engines share the memory
     with radixlm.Engine(**settings) as jumping, radixlm.Engine(**settings, disable_jump_forward=True) as plain:
-        for count in (1, 1, 1, 8, 64):
+        for count in (1, 1, 1, 64):
             (on, _), (off, share) = measure(jumping, count, seconds), measure(plain, count, seconds)
             print(f"{count} at once: {on:.2f} requests/s with jumps, {off:.2f} without, of which grammar {share:.1%}")
 

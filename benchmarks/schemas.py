@@ -34,7 +34,7 @@ def check_examples(case, grammars, trie):
 def check_replies(case, engine, params):
     schema, prompt = case["schema"], "Here is a short example of the JSON:\n"
     try:
-        results = engine.generate(prompt, {**params, "json_schema": schema})
+        results = engine.generate([prompt], {**params, "json_schema": schema})
     except radixlm.RequestError as error:
         print(f"{case.get('id')}: refused: {str(error)[:150]}", flush=True)
         return Counter(["requests refused"])
@@ -54,7 +54,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("schemas", type=argparse.FileType())
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--max-new-tokens", type=int, default=120, help="0 leaves out the replies")
+    parser.add_argument("--max-new-tokens", type=int, default=100, help="0 leaves out the replies")
     args = parser.parse_args()
     cases, settings = [json.loads(line) for line in args.schemas], radixlm.ServerArgs(model_path=args.model)
 
@@ -65,8 +65,8 @@ def main():
     if args.max_new_tokens:
         # A small model rambles, and only a reply that ends can be judged: favour the tokens that close things.
         closers = {token: 3 for text, token in tokenizer.backend.get_vocab().items() if set(text) & set('"]}')}
-        params = {"n": 2, "max_new_tokens": args.max_new_tokens, "sampling_seed": 0, "logit_bias": closers}
-        with radixlm.Engine(model_path=args.model) as engine, ThreadPoolExecutor(16) as threads:
+        params = {"max_new_tokens": args.max_new_tokens, "sampling_seed": 0, "logit_bias": closers}
+        with radixlm.Engine(model_path=args.model) as engine, ThreadPoolExecutor(32) as threads:
             counts = sum(threads.map(lambda case: check_replies(case, engine, params), cases), counts)
     print(*(f"{name}: {count}" for name, count in sorted(counts.items())), sep="\n")
 

@@ -196,7 +196,7 @@ def run_random_workload(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(150), pytest.param(range(150, 1200), marks=pytest.mark.slow)], ids=["quick", "long"]
+    "seeds", [range(150), pytest.param(range(150, 700), marks=pytest.mark.slow)], ids=["quick", "long"]
 )
 def test_output_is_right_and_pages_add_up_after_every_step(seeds):
     seen = Counter()

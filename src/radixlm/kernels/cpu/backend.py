@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,8 @@ PLAIN_KERNELS = (
     arguments.Rotations,
     arguments.Normalize,
 )
+# For each byte of a mask, what to add to its eight logits.
+MASK_OFFSETS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 class Step(NamedTuple):
@@ -138,6 +141,12 @@ class CpuKernels(Kernels):
             Step(attend, num_bundles * heads.num_kv, ELEMENTS[self.dtype], bundles.count_scratch_floats(heads))
         )
         return out
+
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        """In NumPy, since PyTorch would wake its own threads for every row."""
+        scores = logits.numpy()
+        for row, octets in zip(rows.tolist(), bits.numpy().view(np.uint8), strict=True):
+            scores[row] += MASK_OFFSETS.take(octets, axis=0).ravel()[: scores.shape[1]]
 
     def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
         num_rows, vocab_size = logits.shape
