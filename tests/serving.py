@@ -27,10 +27,13 @@ def wait_for(condition, seconds=180):
 
 def events(response):
     """The JSON events of a stream, which must end properly."""
-    for line in filter(None, response.iter_lines()):
-        if line == "data: [DONE]":
-            return
-        yield json.loads(line.removeprefix("data: "))
+    rest = b""
+    for chunk in response.iter_bytes():  # `iter_lines` would also split at a U+0085 or U+2028 in the text
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in filter(None, lines):
+            if line == b"data: [DONE]":
+                return
+            yield json.loads(line.removeprefix(b"data: "))
     raise AssertionError("the stream just ended")
 
 
