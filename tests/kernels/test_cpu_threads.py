@@ -69,7 +69,7 @@ def test_helpers_sleep_when_idle_and_end_with_their_kernels():
     helpers = set(threading.enumerate()) - before
     assert len(helpers) == 3
     kernels.linear(torch.ones(50, 64), kernels.pack([torch.ones(640, 64).bfloat16()]))
-    asleep = kernels._team._asleep
+    asleep = kernels.team._asleep
     wait_for(lambda: len(asleep) == 3)
     wait_for(lambda: all(psutil.Process(helper.native_id).status() == psutil.STATUS_SLEEPING for helper in helpers))
     del kernels

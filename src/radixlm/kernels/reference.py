@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -22,13 +24,39 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 MAX_SCORES = 1 << 24  # attention scores held at once
 
 
+class Kit:
+    """The operations of a block that only some families have, in plain PyTorch.
+
+    If `kernels/experts.py` has the kit `Experts`, then `kernels/cuda/experts.py` has its subclass `CudaExperts`, and
+    `kernels/cpu/experts.py` has `CpuExperts`. Only models that use a kit import or compile it.
+    """
+
+    def __init__(self, kernels: Any) -> None:
+        self.kernels = kernels
+
+
+K = TypeVar("K", bound=Kit)
+
+
 class Kernels:
+    backend: str | None = None  # the package of a tuned subclass
     can_capture = False  # whether a step makes no host decision from device data, and so fits a CUDA graph
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype  # of activations and the cache
         self.bytes_per_weight: float = dtype.itemsize
+        self._kits: dict[type[Kit], Kit] = {}
+
+    def kit(self, kind: type[K]) -> K:
+        """This backend's version of `kind`."""
+        if kind not in self._kits:
+            tuned = kind
+            if self.backend:
+                module = import_module(f"radixlm.kernels.{self.backend}.{kind.__module__.rpartition('.')[2]}")
+                tuned = getattr(module, self.backend.title() + kind.__name__)
+            self._kits[kind] = tuned(self)
+        return cast(K, self._kits[kind])
 
     def prepare(self, rehearse: Callable[[], None]) -> None:
         """Compile whatever `rehearse` uses. It may be called with the kernels doing nothing."""

@@ -4,6 +4,7 @@ from radixlm.layers.batch import Batch, Embeddings
 from radixlm.layers.blocks import Attention, Block, Decoder, GatedMLP
 from radixlm.layers.parameters import Linear, RMSNorm, Vocabulary
 from radixlm.layers.rope import Rope
+from radixlm.layers.weights import View
 
 __all__ = [
     "Attention",
@@ -15,5 +16,6 @@ __all__ = [
     "Linear",
     "RMSNorm",
     "Rope",
+    "View",
     "Vocabulary",
 ]

@@ -6,14 +6,31 @@ A branch is handed its norm and the stream to add to, so that kernels can fold b
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Activation, Heads, Norm
 from radixlm.layers.batch import Batch
+from radixlm.layers.caches import KeysAndValues, Paged
 from radixlm.layers.parameters import Linear, RMSNorm
 from radixlm.layers.rope import Rope
+
+
+class Mixer(Protocol):
+    """A branch across positions."""
+
+    @property
+    def cache(self) -> Paged: ...
+
+    def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm, add_to: Tensor | None) -> Tensor: ...
+
+
+class FeedForward(Protocol):
+    """A branch within each position."""
+
+    def __call__(self, x: Tensor, batch: Batch, norm: Norm, add_to: Tensor | None) -> Tensor: ...
 
 
 @dataclass(eq=False)
@@ -31,6 +48,10 @@ class Attention:
         q, kv = heads.num_query * heads.dim, heads.num_kv * heads.dim
         norms = [RMSNorm(heads.dim, qk_norm_eps) for _ in "qk"] if qk_norm_eps is not None else []
         return cls(heads, Linear(hidden, (q, kv, kv), bias), Linear(q, (hidden,), out_bias), *norms)
+
+    @property
+    def cache(self) -> Paged:
+        return KeysAndValues(self.heads)
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm, add_to: Tensor | None) -> Tensor:
         kernels, kv = batch.kernels, batch.caches[layer]
@@ -56,10 +77,10 @@ class GatedMLP:
 
 @dataclass(eq=False)
 class Block:
-    """Two residual branches: the mixer, across positions, and the feed-forward network, within each."""
+    """Two residual branches."""
 
-    mixer: Attention
-    ffn: GatedMLP
+    mixer: Mixer
+    ffn: FeedForward
     mixer_norm: RMSNorm
     ffn_norm: RMSNorm
     mixer_post_norm: RMSNorm | None = None

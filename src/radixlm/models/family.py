@@ -8,15 +8,20 @@ from typing import Any, NamedTuple
 from radixlm.errors import StartupError
 from radixlm.kernels.operands import Activation, Heads
 from radixlm.layers import Block, Decoder, GatedMLP, RMSNorm, Rope, Vocabulary
+from radixlm.layers.weights import Part
 
 # From a layer's path in the `Decoder` to its checkpoint modules; {} stands for the block's index.
-Names = Mapping[str, tuple[str, ...]]
+Names = Mapping[str, tuple[Part, ...]]
 GATES: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 class Family(NamedTuple):
+    model_type: str
     build: Callable[[Any], Decoder]
-    names: Names
+    names: Names | Callable[[Any], Names]  # a function of the config, if it has `View`s that depend on sizes
+
+    def find_names(self, config: Any) -> Names:
+        return self.names(config) if callable(self.names) else self.names
 
 
 def head_dim(c: Any) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder
 from radixlm.models import llama
-from radixlm.models.family import decoder, heads, layer_window, mlp, rms
+from radixlm.models.family import Family, decoder, heads, layer_window, mlp, rms
 
 NAMES = llama.NAMES | {
     "blocks.{}.mixer_post_norm": ("model.layers.{}.post_attention_layernorm",),
@@ -26,3 +26,6 @@ def gemma2(c: Any) -> Decoder:
 
     model = decoder(c, block, rms(c, offset=1.0))
     return replace(model, embedding_scale=c.hidden_size**0.5, logit_cap=c.final_logit_softcapping)
+
+
+FAMILIES = {"Gemma2ForCausalLM": Family("gemma2", gemma2, NAMES)}

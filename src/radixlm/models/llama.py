@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder
-from radixlm.models.family import decoder, heads, mlp, rms
+from radixlm.layers.weights import Part
+from radixlm.models.family import Family, decoder, heads, mlp, rms
 
-NAMES: dict[str, tuple[str, ...]] = {
+NAMES: dict[str, tuple[Part, ...]] = {
     "embedding": ("model.embed_tokens",),
     "blocks.{}.mixer_norm": ("model.layers.{}.input_layernorm",),
     "blocks.{}.mixer.qkv": tuple(f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"),
@@ -33,3 +34,6 @@ def mistral(c: Any) -> Decoder:
         return Block(Attention.of(c.hidden_size, heads(c, c.sliding_window)), mlp(c, c.hidden_act), rms(c), rms(c))
 
     return decoder(c, block, rms(c))
+
+
+FAMILIES = {"LlamaForCausalLM": Family("llama", llama, NAMES), "MistralForCausalLM": Family("mistral", mistral, NAMES)}

@@ -17,8 +17,7 @@ from radixlm.checkpoint import read_json
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
-from radixlm.layers import Decoder, Linear, RMSNorm
-from radixlm.layers.parameters import WeightSource, parameters
+from radixlm.layers.weights import Weighted, WeightSource, find_weighted
 from radixlm.models.family import Names
 
 logger = logging.getLogger(__name__)
@@ -40,6 +39,9 @@ class SafetensorsFiles:
                 raise StartupError(f"{path} cannot be read ({error}); download it again") from error
         self.unread = set(self._paths)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._paths
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._paths:
             raise StartupError(f"the checkpoint lacks the tensor {name}; check that config.json belongs to it")
@@ -59,13 +61,16 @@ class RandomWeights:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
+    def __contains__(self, name: str) -> bool:
+        return True
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0
         return torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(mean, 0.02, generator=generator)
 
 
-def load_weights(model: Decoder, names: Names, kernels: Kernels, args: ServerArgs) -> None:
+def load_weights(model: object, names: Names, kernels: Kernels, args: ServerArgs) -> None:
     if args.load_format == "dummy":
         _fill(model, names, kernels, RandomWeights(kernels.device))
         return
@@ -85,14 +90,14 @@ def _list_shards(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
 
 
-def _fill(model: Decoder, names: Names, kernels: Kernels, source: WeightSource) -> None:
-    def load(entry: tuple[tuple[str | int, ...], Linear | RMSNorm]) -> None:
+def _fill(model: object, names: Names, kernels: Kernels, source: WeightSource) -> None:
+    def load(entry: tuple[tuple[str | int, ...], Weighted]) -> None:
         path, layer = entry
         pattern = ".".join("{}" if isinstance(part, int) else part for part in path)
         indices = [part for part in path if isinstance(part, int)]
         layer.load(kernels, source, [name.format(*indices) for name in names[pattern]])
 
-    layers = list(parameters(model))
+    layers = list(find_weighted(model))
     with ThreadPoolExecutor(1 if kernels.device.type == "cpu" else NUM_COPY_THREADS) as threads:
         quiet = not logger.isEnabledFor(logging.INFO)
         for _ in tqdm(threads.map(load, layers), "Loading weights", len(layers), leave=False, disable=quiet):

@@ -6,7 +6,7 @@ from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder
 from radixlm.models import llama
-from radixlm.models.family import decoder, heads, layer_window, mlp, rms
+from radixlm.models.family import Family, decoder, heads, layer_window, mlp, rms
 
 NAMES = llama.NAMES | {
     "blocks.{}.mixer.query_norm": ("model.layers.{}.self_attn.q_norm",),
@@ -28,3 +28,6 @@ def qwen2(c: Any) -> Decoder:
 
 def qwen3(c: Any) -> Decoder:
     return _qwen(c, bias=c.attention_bias, out_bias=c.attention_bias, qk_norm_eps=c.rms_norm_eps)
+
+
+FAMILIES = {"Qwen2ForCausalLM": Family("qwen2", qwen2, NAMES), "Qwen3ForCausalLM": Family("qwen3", qwen3, NAMES)}

@@ -28,7 +28,7 @@ class Forward:
 
     def allocate_pools(self, num_pages: list[int], page_size: int) -> None:
         self.pools = [
-            list(self.kernels.allocate_pool(len(group.layers), count, page_size, group.heads))
+            list(group.cache.allocate(self.kernels, len(group.layers), count, page_size))
             for group, count in zip(self.groups, num_pages, strict=True)
         ]
 
@@ -49,7 +49,7 @@ class Forward:
         if layout.output_rows is not None:
             inputs[ROWS, "outputs"] = layout.output_rows
         for index, group in enumerate(self.groups):
-            inputs |= {(index, name): work for name, work in self.kernels.schedule(layout, group.heads).items()}
+            inputs |= {(index, name): work for name, work in group.cache.schedule(self.kernels, layout).items()}
         return inputs
 
     def compute(self, inputs: Inputs, joined: Tensor, embeddings: Embeddings | None = None) -> Tensor:

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 
 import torch
 
-from radixlm.kernels.operands import Heads
 from radixlm.layers import Decoder
+from radixlm.layers.caches import Paged
 
 
 @dataclass(frozen=True)
 class Group:
-    heads: Heads
+    cache: Paged
     layers: list[int]
 
     def bytes_per_token(self, dtype: torch.dtype) -> int:
-        return len(self.layers) * 2 * self.heads.num_kv * self.heads.dim * dtype.itemsize
+        return len(self.layers) * self.cache.count_values() * dtype.itemsize
 
 
 def form_groups(model: Decoder) -> list[Group]:
-    layers: dict[Heads, list[int]] = {}
+    layers: dict[Paged, list[int]] = {}
     for layer, block in enumerate(model.blocks):
-        layers.setdefault(block.mixer.heads, []).append(layer)
-    return [Group(heads, members) for heads, members in layers.items()]
+        layers.setdefault(block.mixer.cache, []).append(layer)
+    return [Group(cache, members) for cache, members in layers.items()]

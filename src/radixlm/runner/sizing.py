@@ -56,7 +56,7 @@ def divide_memory(
     num_bytes: int, max_tokens: int | None, groups: list[Group], dtype: torch.dtype, sizes: Sizes
 ) -> list[int]:
     """The number of pages for each group."""
-    windows = [min(group.heads.window or sizes.context_length, sizes.context_length) for group in groups]
+    windows = [min(group.cache.window or sizes.context_length, sizes.context_length) for group in groups]
     shares = [1.0 if window == max(windows) else WINDOW_SHARE for window in windows]
     costs = [group.bytes_per_token(dtype) for group in groups]
     floors = [count_window_tokens(window, sizes.chunk_tokens, sizes.page_size) for window in windows]

@@ -16,8 +16,7 @@ from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import choose_kernels
 from radixlm.kernels.operands import Frequencies, Layout
-from radixlm.layers import Decoder, Linear
-from radixlm.layers.parameters import parameters
+from radixlm.layers.weights import find_weighted
 from radixlm.models import find_family
 from radixlm.models.loader import load_weights
 from radixlm.runner.forward import Forward
@@ -63,7 +62,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     kernels = choose_kernels(device, dtype, args)
     free_at_start, total_bytes = measure_memory(device)
     sizes = choose_sizes(args, checkpoint.context_length, device, total_bytes)
-    weight_bytes = math.ceil(_count_weights(model) * kernels.bytes_per_weight)
+    weight_bytes = math.ceil(sum(part.count_weights() for _, part in find_weighted(model)) * kernels.bytes_per_weight)
     if weight_bytes > free_at_start:
         raise StartupError(
             f"the weights need {weight_bytes / GIB:.1f} GiB and {device} has {free_at_start / GIB:.1f} GiB free; "
@@ -71,8 +70,8 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
         )
 
     began = time.monotonic()
-    load_weights(model, family.names, kernels, args)
-    weight_bytes = sum(part.matrix.weight.nbytes for _, part in parameters(model) if isinstance(part, Linear))
+    load_weights(model, family.find_names(checkpoint.config), kernels, args)
+    weight_bytes = sum(part.count_bytes() for _, part in find_weighted(model))
     logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", weight_bytes / GIB, device, time.monotonic() - began)
 
     began = time.monotonic()
@@ -112,13 +111,9 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
         "Warmed up in %.1f s; the KV pool holds %d tokens in %.2f GiB",
         *(time.monotonic() - began, max(num_pages) * sizes.page_size, pool_bytes / GIB),
     )
-    pools = [(count, group.heads.window) for count, group in zip(num_pages, groups, strict=True)]
+    pools = [(count, group.cache.window) for count, group in zip(num_pages, groups, strict=True)]
     memory_bytes = {"weight": weight_bytes, "kvcache": pool_bytes, "graph": graph_bytes}
     return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes)
-
-
-def _count_weights(model: Decoder) -> int:
-    return sum(part.num_inputs * sum(part.num_outputs) for _, part in parameters(model) if isinstance(part, Linear))
 
 
 def _find_spare_memory(device: torch.device, run_rehearsal: Callable[[], None]) -> int:

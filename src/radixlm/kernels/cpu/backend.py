@@ -46,13 +46,15 @@ class Step(NamedTuple):
 
 
 class CpuKernels(Kernels):
+    backend = "cpu"
+
     def __init__(self, dtype: torch.dtype, quantization: Element | None = None, num_threads: int | None = None) -> None:
         """Loads or compiles the kernels, and raises if that fails."""
         super().__init__(torch.device("cpu"), dtype)
         self.bytes_per_weight = arguments.count_group_bytes(quantization or "bfloat16") / (PANEL * GROUP)
         self._quantization = quantization
         load_kernels(_list_variants(ELEMENTS[dtype], quantization))
-        self._team = Team(num_threads or count_cores())
+        self.team = Team(num_threads or count_cores())
         self._slabs = packing.Slabs()
         self._arena = Arena()
         self._recording: Program | None = None
@@ -65,7 +67,7 @@ class CpuKernels(Kernels):
             self._recording = None
 
         def replay() -> Tensor:
-            self._team.run(program)
+            self.team.run(program)
             return result
 
         return replay
@@ -83,36 +85,36 @@ class CpuKernels(Kernels):
         return torch.empty(shape, dtype=self.dtype).permute(0, 4, 2, 1, 3, 5)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
-        return bundles.form_bundles(layout, heads, self._team.num_threads)
+        return bundles.form_bundles(layout, heads, self.team.num_threads)
 
     def locate(self, tables: Tables, slots: Tensor, starts: Tensor, offsets: Tensor) -> Rows:
-        found = self._empty(3, len(slots), dtype=torch.int32).unbind()
+        found = self.empty(3, len(slots), dtype=torch.int32).unbind()
         given = (slots, starts, offsets, tables.tokens, tables.num_tokens, tables.num_prompt_tokens)
-        self._launch(Step(arguments.Locate._make((*found, *given, tables.tokens.stride(0), len(slots))), 1))
+        self.launch(Step(arguments.Locate._make((*found, *given, tables.tokens.stride(0), len(slots))), 1))
         return Rows(slots, *found)
 
     def embed(self, token_ids: Tensor, matrix: Matrix, scale: float) -> Tensor:
         assert isinstance(matrix, packing.Panels)
-        out = self._empty(len(token_ids), matrix.num_inputs)
+        out = self.empty(len(token_ids), matrix.num_inputs)
         embed = arguments.Embed(out, token_ids, *_spell_panels(matrix), matrix.num_inputs, scale)
-        self._launch(Step(embed, len(out), matrix.element, LANES))
+        self.launch(Step(embed, len(out), matrix.element, LANES))
         return out
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
-        out = self._empty(len(rows), x.shape[1])
-        self._launch(Step(arguments.Select(out, x, rows, x.shape[1]), len(out)))
+        out = self.empty(len(rows), x.shape[1])
+        self.launch(Step(arguments.Select(out, x, rows, x.shape[1]), len(out)))
         return out
 
     def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
         num_rows, half = frequencies.table.shape
-        out = self._empty(len(rows.slots), 2 * half)
+        out = self.empty(len(rows.slots), 2 * half)
         given = (frequencies.table, num_rows - 1, half, frequencies.switch, frequencies.scale)
-        self._launch(Step(arguments.Rotations(out, rows.positions, rows.horizons, *given), len(out)))
+        self.launch(Step(arguments.Rotations(out, rows.positions, rows.horizons, *given), len(out)))
         return out
 
     def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
-        out = self._empty(*x.shape) if add_to is None else add_to
-        self._launch(Step(arguments.Normalize(out, x, norm.weight, norm.eps, x.shape[1], out is add_to), len(x)))
+        out = self.empty(*x.shape) if add_to is None else add_to
+        self.launch(Step(arguments.Normalize(out, x, norm.weight, norm.eps, x.shape[1], out is add_to), len(x)))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
@@ -128,18 +130,16 @@ class CpuKernels(Kernels):
         rotate = arguments.Rotate(
             qkv, rotations, *query, *key, _spell_cache(rows, kv), heads.num_query, heads.num_kv, heads.dim
         )
-        self._launch(Step(rotate, len(qkv), ELEMENTS[self.dtype]))
+        self.launch(Step(rotate, len(qkv), ELEMENTS[self.dtype]))
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView) -> Tensor:
-        out = self._empty(len(qkv), heads.num_query * heads.dim)
+        out = self.empty(len(qkv), heads.num_query * heads.dim)
         work = (kv.work["bundles"], kv.work["members"], num_bundles := len(kv.work["bundles"]))
         scoring = (heads.scale, heads.window or bundles.EVERY_POSITION, heads.logit_cap or 0)
         attend = arguments.Attend(
             out, qkv, *work, *scoring, _spell_cache(rows, kv), heads.num_query, heads.num_kv, heads.dim
         )
-        self._launch(
-            Step(attend, num_bundles * heads.num_kv, ELEMENTS[self.dtype], bundles.count_scratch_floats(heads))
-        )
+        self.launch(Step(attend, num_bundles * heads.num_kv, ELEMENTS[self.dtype], bundles.count_scratch_floats(heads)))
         return out
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
@@ -150,10 +150,10 @@ class CpuKernels(Kernels):
 
     def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
         num_rows, vocab_size = logits.shape
-        chosen = self._empty(num_rows, dtype=torch.int32)
+        chosen = self.empty(num_rows, dtype=torch.int32)
         given = (tables.tokens, tables.num_tokens, tables.seeds, tables.sampling, tables.tokens.stride(0))
         sample = arguments.Sample(chosen, logits, slots, *given, vocab_size)
-        self._launch(Step(sample, num_rows, scratch_floats=2 * vocab_size))
+        self.launch(Step(sample, num_rows, scratch_floats=2 * vocab_size))
         return chosen
 
     def _pack(
@@ -171,28 +171,26 @@ class CpuKernels(Kernels):
         num_rows, (_, num_panels, num_groups, _) = len(x), matrix.weight.shape
         num_tiles = max(-(-num_rows // TARGET.tile_rows), 1)
         tile_rows = -(-num_rows // num_tiles)
-        staged = self._empty(num_tiles * tile_rows * num_groups * arguments.count_staged_words(matrix.element))
-        out = self._empty(num_rows, matrix.num_outputs) if add_to is None else add_to
+        staged = self.empty(num_tiles * tile_rows * num_groups * arguments.count_staged_words(matrix.element))
+        out = self.empty(num_rows, matrix.num_outputs) if add_to is None else add_to
         stage = arguments.Stage(staged, x, *_spell_norm(norm), matrix.num_inputs, tile_rows)
         shape = (num_rows, tile_rows, num_groups, num_panels, matrix.num_outputs)
         multiply = arguments.Multiply(
             out, staged, *_spell_panels(matrix), matrix.bias, *shape, GATES[matrix.gate], cap or 0, out is add_to
         )
         num_tasks = num_panels * -(-num_tiles // TILES_PER_TASK) if num_rows else 0
-        self._launch(
-            Step(stage, num_rows, matrix.element), Step(multiply, num_tasks, matrix.element, tile_rows * PANEL)
-        )
+        self.launch(Step(stage, num_rows, matrix.element), Step(multiply, num_tasks, matrix.element, tile_rows * PANEL))
         return out
 
-    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype) if self._recording is None else self._arena.take(shape, dtype)
 
-    def _launch(self, *steps: Step) -> None:
+    def launch(self, *steps: Step) -> None:
         program = self._recording or Program()
         for step in steps:
             program.add(*step)
         if program is not self._recording:
-            self._team.run(program)
+            self.team.run(program)
 
 
 def _list_variants(cache: Element, quantization: Element | None) -> list[Variant]:

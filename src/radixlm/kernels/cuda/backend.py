@@ -21,32 +21,33 @@ SCAN_BLOCK = 2048
 
 
 class CudaKernels(Kernels):
+    backend = "cuda"
     can_capture = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher | None = None) -> None:
         super().__init__(device, dtype)
-        self._launch = launcher or Launcher(Gpu.of(device), device)
-        self._gpu = self._launch.gpu
+        self.launch = launcher or Launcher(Gpu.of(device), device)
+        self.gpu = self.launch.gpu
         # For `is_last`: one for each result that several programs share. They are zero between kernels.
-        self._counters = torch.zeros(1 << 14, dtype=torch.int32, device=device)
+        self.counters = torch.zeros(1 << 14, dtype=torch.int32, device=device)
 
     def prepare(self, rehearse: Callable[[], None]) -> None:
-        self._launch.prepare(rehearse)
+        self.launch.prepare(rehearse)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
         return schedule(layout, heads, self.tile_attention(heads))
 
     def tile_attention(self, heads: Heads) -> AttentionTiling:
-        return tile_attention(self._gpu, heads, self.dtype.itemsize)
+        return tile_attention(self.gpu, heads, self.dtype.itemsize)
 
     def tile_matmul(self, num_rows: int, matrix: Matrix) -> MatmulTile | None:
         if self.dtype.itemsize != 2:
             return None
-        return tile_matmul(self._gpu, size_class(num_rows), *matrix.weight.shape, matrix.gate is not None)
+        return tile_matmul(self.gpu, size_class(num_rows), *matrix.weight.shape, matrix.gate is not None)
 
     def locate(self, tables: Tables, slots: Tensor, starts: Tensor, offsets: Tensor) -> Rows:
         token_ids, positions, horizons = (torch.empty_like(slots) for _ in range(3))
-        self._launch(
+        self.launch(
             rowwise.locate, (ceil_div(len(slots), 128), 1),
             tables.tokens, tables.num_tokens, tables.num_prompt_tokens, slots, starts, offsets,
             token_ids, positions, horizons, len(slots), tables.tokens.stride(0), BLOCK=128, overlap=False,
@@ -56,7 +57,7 @@ class CudaKernels(Kernels):
     def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
         num_choices, half = frequencies.table.shape
         out = frequencies.table.new_empty(len(rows.slots), 2 * half)
-        self._launch(
+        self.launch(
             rowwise.rotations, (len(out), 1), rows.positions, rows.horizons, frequencies.table, out,
             frequencies.switch, num_choices - 1, frequencies.scale,
             HALF=half, BLOCK=next_power_of_2(half), num_warps=2, overlap=False,
@@ -67,7 +68,7 @@ class CudaKernels(Kernels):
         width = matrix.weight.shape[1]
         out = matrix.weight.new_empty(len(token_ids), width)
         # It does not overlap, and so marks the point before which later kernels may read without waiting.
-        self._launch(
+        self.launch(
             rowwise.embed, (len(out), ceil_div(width, 1024)), token_ids, matrix.weight, out, float(scale),
             WIDTH=width, BLOCK=1024, overlap=False,
         )  # fmt: skip
@@ -76,7 +77,7 @@ class CudaKernels(Kernels):
     def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
         num_rows, width = x.shape
         x, out, block = _aligned(x), torch.empty_like(x) if add_to is None else add_to, next_power_of_2(width)
-        self._launch(
+        self.launch(
             rowwise.normalize, (num_rows, 1), x, norm.weight, out, float(norm.eps),
             WIDTH=width, ADD=add_to is not None, BLOCK=block, num_warps=min(max(block // 512, 2), 16),
             carveout=choose_carveout(num_rows),
@@ -95,7 +96,7 @@ class CudaKernels(Kernels):
             num_rows, width = y.shape[0], y.shape[1] // 2
             halves, y = y, y.new_empty(num_rows, width)
             grid = (num_rows * ceil_div(width, 1024), 1)
-            self._launch(rowwise.gate, grid, halves, y, WIDTH=width, GATE=matrix.gate, BLOCK=1024)
+            self.launch(rowwise.gate, grid, halves, y, WIDTH=width, GATE=matrix.gate, BLOCK=1024)
         return y if add_to is None else add_to.add_(y)
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm, cap: float | None) -> Tensor:
@@ -110,7 +111,7 @@ class CudaKernels(Kernels):
     ) -> None:
         gains, eps = ((norms[0].weight, norms[1].weight), float(norms[0].eps)) if norms else ((None, None), 0.0)
         grid = (qkv.shape[0] * ceil_div(heads.num_query + 2 * heads.num_kv, 16), 1)
-        self._launch(
+        self.launch(
             rowwise.rotate_and_store, grid, qkv, *gains, rotations, rows.slots, rows.positions, kv.pages,
             *kv.pool.unbind(), eps, kv.pages.stride(0),
             HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=kv.pool.shape[3],
@@ -122,7 +123,7 @@ class CudaKernels(Kernels):
         out = qkv.new_empty(qkv.shape[0], heads.num_query * heads.dim)
 
         def launch(kernel: Any, tile: Tile, num_items: int, *args: Tensor) -> None:
-            self._launch(
+            self.launch(
                 kernel, (num_items * heads.num_kv, 1), qkv, keys, values, kv.pages, rows.slots, *args,
                 kv.pages.stride(0),
                 HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
@@ -136,8 +137,8 @@ class CudaKernels(Kernels):
             from radixlm.kernels.cuda.hopper import pipelined_extend
 
             num_items = tiles.shape[0] * heads.num_kv
-            self._launch(
-                pipelined_extend, (min(num_items, self._gpu.num_multiprocessors), 1),
+            self.launch(
+                pipelined_extend, (min(num_items, self.gpu.num_multiprocessors), 1),
                 qkv, keys, values, kv.pages, rows.slots, rows.positions, tiles, out, num_items, kv.pages.stride(0),
                 HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
                 maxnreg=168,
@@ -152,12 +153,12 @@ class CudaKernels(Kernels):
             if members is not None:
                 launch(attention.shared, tiling.shared, work["shared"].shape[0], work["shared"], members, parts, masses)
             tile = tiling.decode if members is None and qkv.shape[0] > 1 else tiling.light_decode
-            launch(attention.decode, tile, items.shape[0], rows.positions, items, parts, masses, self._counters, out)
+            launch(attention.decode, tile, items.shape[0], rows.positions, items, parts, masses, self.counters, out)
         return out
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         grid = (ceil_div(logits.shape[1], SCAN_BLOCK), len(rows))
-        self._launch(sampling.mask, grid, logits, rows, bits, VOCAB=logits.shape[1], BLOCK=SCAN_BLOCK, overlap=False)
+        self.launch(sampling.mask, grid, logits, rows, bits, VOCAB=logits.shape[1], BLOCK=SCAN_BLOCK, overlap=False)
 
     def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
         num_rows, vocab_size = logits.shape
@@ -165,8 +166,8 @@ class CudaKernels(Kernels):
         summaries, winners = logits.new_empty(num_rows, num_blocks, 3), slots.new_empty(num_rows, num_blocks)
         args = (logits, slots, tables.sampling, tables.seeds, tables.num_tokens, summaries, winners)
         out = torch.empty_like(slots)
-        self._launch(sampling.scan, (num_blocks, num_rows), *args, VOCAB=vocab_size, BLOCK=SCAN_BLOCK)
-        self._launch(
+        self.launch(sampling.scan, (num_blocks, num_rows), *args, VOCAB=vocab_size, BLOCK=SCAN_BLOCK)
+        self.launch(
             sampling.choose, (num_rows, 1), *args, tables.tokens, out, tables.tokens.stride(0),
             VOCAB=vocab_size, NUM_BLOCKS=num_blocks, STRIDE=8192, num_warps=16,
         )  # fmt: skip
@@ -182,7 +183,7 @@ class CudaKernels(Kernels):
         out = x.new_empty(num_rows, num_outputs, dtype=dtype) if add_to is None else add_to
         num_programs = ceil_div(num_rows, tile.block_m) * ceil_div(height, tile.block_n) * tile.num_splits
         launch = partial(
-            self._launch, matmul.matvec if tile.block_m == 1 else matmul.matmul, (num_programs, 1),
+            self.launch, matmul.matvec if tile.block_m == 1 else matmul.matmul, (num_programs, 1),
             x, matrix.weight, matrix.bias, out, num_rows, Aligned(num_outputs), Aligned(num_inputs), tile.prefetch,
             GATE=matrix.gate, ADD=add_to is not None, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
             num_warps=tile.num_warps, num_stages=tile.num_stages, carveout=choose_carveout(num_rows),
@@ -193,7 +194,7 @@ class CudaKernels(Kernels):
             launch(None, None, SPLITS=1)
         else:
             partials = x.new_empty(num_programs, tile.block_m, tile.block_n, dtype=torch.float32)
-            launch(partials, self._counters, SPLITS=tile.num_splits)
+            launch(partials, self.counters, SPLITS=tile.num_splits)
         return out
 
 

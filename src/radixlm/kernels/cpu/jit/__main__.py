@@ -8,17 +8,17 @@ from typing import cast
 
 import msgspec
 
-from radixlm.kernels.cpu import arguments
 from radixlm.kernels.cpu.arguments import Element, Variant
 
 
 def main(names: list[str]) -> None:
     with open(os.dup(sys.stdout.fileno()), "wb") as out:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Numba's debugging switches make it print
-        from radixlm.kernels.cpu.jit.compiler import compile_kernel
+        from radixlm.kernels.cpu.jit.compiler import KERNELS, compile_kernel
 
+        tuples = {arguments.__name__: arguments for arguments in KERNELS}
         pairs = (name.split(":") for name in names)
-        variants = [Variant(getattr(arguments, kernel), cast(Element, stored)) for kernel, stored in pairs]
+        variants = [Variant(tuples[kernel], cast(Element, stored)) for kernel, stored in pairs]
         out.write(msgspec.msgpack.encode([compile_kernel(variant) for variant in variants]))
 
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import pkgutil
+from importlib import import_module
+from inspect import isfunction
+from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 import numba
@@ -10,18 +14,24 @@ from llvmlite import ir
 from numba import types
 
 from radixlm.kernels.cpu.arguments import Element, Variant
-from radixlm.kernels.cpu.jit import attention, matrices, rows, sampling, threads
 from radixlm.kernels.cpu.jit.emitter import I64, POINTER, Emitter
 from radixlm.kernels.cpu.jit.language import INT, Operand, PointerType, jit, primitive
 from radixlm.kernels.cpu.target import TARGET
 
-KERNELS = {
-    get_type_hints(kernel)["a"]: kernel
-    for kernel in (
-        *(attention.attend, matrices.embed, matrices.multiply, matrices.stage, sampling.sample, threads.work),
-        *(rows.locate, rows.normalize, rows.rotate, rows.rotations, rows.select),
-    )
-}
+
+def _find_kernels() -> dict[type, Any]:
+    """By the tuple that each takes. A kernel is a function in this package that is named after the type of its `a`."""
+    names = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
+    modules = [import_module(f"{__package__}.{name}") for name in names if name not in ("__main__", "compiler")]
+    functions = (value for module in modules for value in vars(module).values() if isfunction(value))
+    return {get_type_hints(f)["a"]: f for f in functions if _is_kernel(f)}
+
+
+def _is_kernel(function: Any) -> bool:
+    return bool(function.__name__.replace("_", "") == function.__annotations__.get("a", "").lower())
+
+
+KERNELS = _find_kernels()
 
 
 def compile_kernel(variant: Variant) -> bytes:

@@ -1,0 +1,46 @@
+"""What a mixer remembers of earlier positions. Layers whose declarations are equal share a pool and a page table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from radixlm.kernels import Kernels
+from radixlm.kernels.operands import Heads, Ints, Layout
+
+
+class Paged(Protocol):
+    """Some numbers for each position."""
+
+    @property
+    def window(self) -> int | None:
+        """The positions that a token sees, its own included; None for all."""
+
+    def count_values(self) -> int:
+        """For one position of one layer."""
+
+    def allocate(self, kernels: Kernels, num_layers: int, num_pages: int, page_size: int) -> Tensor:
+        """A `KVView.pool` for each layer."""
+
+    def schedule(self, kernels: Kernels, layout: Layout) -> dict[str, Ints]:
+        """A step's `KVView.work`."""
+
+
+@dataclass(frozen=True)
+class KeysAndValues:
+    heads: Heads
+
+    @property
+    def window(self) -> int | None:
+        return self.heads.window
+
+    def count_values(self) -> int:
+        return 2 * self.heads.num_kv * self.heads.dim
+
+    def allocate(self, kernels: Kernels, num_layers: int, num_pages: int, page_size: int) -> Tensor:
+        return kernels.allocate_pool(num_layers, num_pages, page_size, self.heads)
+
+    def schedule(self, kernels: Kernels, layout: Layout) -> dict[str, Ints]:
+        return kernels.schedule(layout, self.heads)
