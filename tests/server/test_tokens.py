@@ -25,6 +25,7 @@ def test_messages_are_tokenized_as_the_chat_route_would(server, tokenizer):
 
 def test_tokenizer_info(server, tokenizer):
     info = server.http.get("/tokenizer_info").json()
+    assert (info["prompt_prefix"], info["stop"], info["chat_template_kwargs"]) == ("<|im_start|>", [], {})
     assert (info["eos_token"], info["bos_token"]) == ("<|im_end|>", None)
     assert info["chat_template"] == tokenizer.chat_template
 

@@ -132,6 +132,10 @@ class Engine:
         """The settings in force, the pool's size and the current load."""
         return self._frontend.server_info(self._frontend.router.ask(Probe).result())
 
+    def get_tokenizer_info(self) -> dict[str, Any]:
+        """The special tokens and the chat template, with its stops and variables."""
+        return self._frontend.tokenizer_info()
+
     def shutdown(self) -> None:
         """Fail the requests in flight and free the model's memory. Calling it again does nothing."""
         self._close()

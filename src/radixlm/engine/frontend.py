@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Protocol
@@ -87,6 +88,18 @@ class Frontend:
         else:
             raise RequestError("session_params", "a turn takes one text or one list of input_ids, not a batch")
         return replace(call, text=None, input_ids=history + new)
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        """With what a client needs in order to render chat as the server would."""
+        if (tokenizer := self.tokenizer) is None:
+            raise RequestError("model", "there is no tokenizer (--skip-tokenizer-init); use /generate with input_ids")
+        return {
+            **tokenizer.info,
+            "model_max_length": self.ready.context_length,
+            "prompt_prefix": tokenizer.decode(next(tokenizer.encode([""])), skip_special_tokens=False),
+            "stop": list(tokenizer.chat.stops),
+            "chat_template_kwargs": json.loads(self.args.default_chat_template_kwargs),
+        }
 
     def server_info(self, status: Status) -> dict[str, Any]:
         ready = self.ready

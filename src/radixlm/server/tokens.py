@@ -46,8 +46,7 @@ async def detokenize(request: Request) -> Response:
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Response:
-    frontend = frontend_of(request)
-    return Json({**tokenizer_of(frontend).info, "model_max_length": frontend.ready.context_length})
+    return Json(frontend_of(request).tokenizer_info())
 
 
 def _tokenize(frontend: Frontend, body: dict[str, Any]) -> dict[str, Any]:
