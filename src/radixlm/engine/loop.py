@@ -16,12 +16,13 @@ from typing import cast
 import torch
 
 from radixlm.cache import Cache, PagePool
-from radixlm.checkpoint import Checkpoint, open_checkpoint
+from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.engine.emitter import Emitter
 from radixlm.engine.meter import Meter
 from radixlm.grammar.compiler import Compiler
 from radixlm.grammar.guide import Guide, compute_masks
+from radixlm.models import open_model
 from radixlm.plan import Plan
 from radixlm.runner import Pending, Setup, start
 from radixlm.sampling import Masks
@@ -51,7 +52,7 @@ class Loop:
 
     @torch.inference_mode()
     def __init__(self, args: ServerArgs, detokenizer: Detokenizer | None, emit: Callable[[list[Event]], None]) -> None:
-        checkpoint = open_checkpoint(args)
+        checkpoint = open_model(args)
         self._args = args
         self._runner, self._setup = start(args, checkpoint)
         self._scheduler = _create_scheduler(args, self._setup)
@@ -60,7 +61,7 @@ class Loop:
         self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
         self._grammars = Compiler(
             detokenizer.tokenizer if detokenizer else None,
-            checkpoint.config.vocab_size,
+            checkpoint.text_config.vocab_size,
             lambda: self.send([]),
             jumps=not args.disable_jump_forward,
         )
@@ -218,8 +219,8 @@ def _describe(checkpoint: Checkpoint, setup: Setup) -> Ready:
     return Ready(
         model_type=config.model_type,
         architectures=list(config.architectures or []),
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
+        vocab_size=checkpoint.text_config.vocab_size,
+        hidden_size=checkpoint.text_config.hidden_size,
         eos_token_ids=checkpoint.eos_token_ids,
         sampling_defaults=checkpoint.sampling_defaults,
         context_length=sizes.context_length,

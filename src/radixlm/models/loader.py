@@ -19,6 +19,7 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers.weights import Weighted, WeightSource, find_weighted
 from radixlm.models.family import Names
+from radixlm.models.naming import Naming, Prefixed
 
 logger = logging.getLogger(__name__)
 INDEX = "model.safetensors.index.json"
@@ -78,8 +79,9 @@ def load_weights(model: object, names: Names, kernels: Kernels, args: ServerArgs
     if absent := [path.name for path in _list_shards(folder) if not path.exists()]:  # the index has other names
         hub.fetch(args.model_path, absent, args)
     files = SafetensorsFiles(folder)
-    _fill(model, names, kernels, files)
-    if unused := sorted(name for name in files.unread if not name.endswith(("inv_freq", "lm_head.weight"))):
+    naming = names if isinstance(names, Naming) else Naming(names)
+    _fill(model, names, kernels, Prefixed(files, naming.prefixes))
+    if unused := naming.find_unexpected(files.unread):
         logger.warning("the config has no place for %d of the checkpoint's tensors, such as %r", len(unused), unused[0])
 
 

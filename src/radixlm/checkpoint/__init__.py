@@ -1,0 +1,185 @@
+"""What a checkpoint says about itself: its config in transformers' current spelling, its context and its stops."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from radixlm import hub
+from radixlm.checkpoint.dialect import Dialect, Fields
+from radixlm.config import ServerArgs
+from radixlm.errors import StartupError
+
+ALLOW_LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+SIZE_KEYS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
+SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Any  # a transformers config
+    text_config: Any  # the language model's part of a composite config; else the same
+    context_length: int
+    eos_token_ids: list[int]
+    sampling_defaults: dict[str, float]
+
+
+def open_checkpoint(args: ServerArgs, dialects: Mapping[str, Dialect] | None = None) -> Checkpoint:
+    """`dialects` go by model type and, for configs that name none, by architecture."""
+    folder = hub.fetch(args.model_path, ["config.json", "generation_config.json"], args)
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{args.model_path!r} has no config.json; give a checkpoint in the Hugging Face format")
+    config = _parse_config(read_json(folder / "config.json"), json.loads(args.json_model_override_args), dialects or {})
+    generation = read_json(path) if (path := folder / "generation_config.json").is_file() else {}
+    text = config.get_text_config()
+    config.origin = text.origin = {name: getattr(args, name) for name in ("model_path", "revision", "download_dir")}
+    config.dtype = config.dtype or text.dtype
+
+    stops: set[object] = set()
+    for ids in (*(getattr(part, "eos_token_id", None) for part in (config, text)), generation.get("eos_token_id")):
+        stops.update(ids if isinstance(ids, list) else [ids])
+    return Checkpoint(
+        config,
+        text,
+        _choose_context_length(text, args.context_length),
+        sorted(i for i in stops if isinstance(i, int) and 0 <= i < getattr(text, "vocab_size", 0)),
+        {key: generation[key] for key in SAMPLING_KEYS if isinstance(generation.get(key), int | float)},
+    )
+
+
+def fetch_files(config: Any, *patterns: str) -> Path:
+    """The folder of the checkpoint that `config` came from, with those of its files that match `patterns`."""
+    args = ServerArgs(**config.origin)
+    return hub.fetch(args.model_path, patterns, args)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} cannot be read as JSON ({error}); repair it or download it again") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object; repair it or download it again")
+    return content
+
+
+def _parse_config(stored: Fields, overrides: Fields, dialects: Mapping[str, Dialect]) -> Any:
+    fields, overrides = _respell(stored), _respell(overrides)
+    text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
+    if text is not fields:  # an override is for the text part, unless only the whole has such a field
+        inner = {key: value for key, value in overrides.items() if key in text or key not in fields}
+        inner = {key: value for key, value in inner.items() if key not in ("architectures", "model_type")}
+        inner |= overrides.pop("text_config", None) or {}
+        overrides = {key: value for key, value in overrides.items() if key in fields and key not in ROPE_KEYS}
+        for key, value in overrides.items():
+            fields[key] = fields[key] | value if isinstance(fields[key], dict) and isinstance(value, dict) else value
+        overrides = inner
+    text |= {key: value for key, value in overrides.items() if key not in ROPE_KEYS}
+    if isinstance(text.get("layer_types"), list) and "layer_types" not in overrides:
+        text["layer_types"] = text["layer_types"][: text.get("num_hidden_layers")]
+
+    config = _create_config(fields, dialects)
+    if overrides.keys() & ROPE_KEYS:  # they apply to what the model makes of its own spelling
+        rope = _override_rope(getattr(config.get_text_config(), "rope_parameters", None) or {}, overrides)
+        config = _create_config(fields, dialects, rope)
+    return config
+
+
+def _create_config(fields: Fields, dialects: Mapping[str, Dialect], rope: Fields | None = None) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    fields = deepcopy(fields)
+    model_type = fields.pop("model_type", None)
+    architectures = fields.get("architectures") or [None]
+    if not isinstance(architectures, list):
+        raise StartupError("architectures must be a list of names; fix config.json or its overrides")
+    dialect = dialects.get(str(model_type or architectures[0]))
+    if dialect is None and (not isinstance(model_type, str) or model_type not in CONFIG_MAPPING):
+        raise StartupError(
+            f"neither radixlm nor transformers knows the model_type {model_type!r} of the architecture "
+            f"{architectures[0]!r}; docs/models.md lists those that are supported"
+        )
+    try:
+        fields = dialect.translate(fields) if dialect else fields
+        text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
+        if fields.get("quantization_config") or text.get("quantization_config"):
+            raise StartupError("quantized checkpoints are not supported; use the model's 16-bit or 32-bit checkpoint")
+        for name in SIZE_KEYS:
+            if isinstance(text.get(name), int) and text[name] < 1:
+                raise StartupError(f"the model's {name} must be positive; fix config.json or its overrides")
+        if rope is not None:
+            for key in ROPE_KEYS:
+                text.pop(key, None)
+            text["rope_parameters"] = rope
+        return dialect.create_config(fields) if dialect else CONFIG_MAPPING[model_type](**fields)
+    except StartupError:
+        raise
+    except Exception as error:  # transformers' validators raise many kinds
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise StartupError(f"the model's config is invalid ({cause}); fix config.json or its overrides") from error
+
+
+def _respell(fields: Fields) -> Fields:
+    """A copy in which the data type and the kind of RoPE scaling have the names that transformers 5 gives them."""
+    fields = {
+        key: _respell(part) if key == "text_config" and isinstance(part, dict) else part for key, part in fields.items()
+    }
+    if "torch_dtype" in fields:
+        fields.setdefault("dtype", fields.pop("torch_dtype"))
+    for key in ("rope_parameters", "rope_scaling"):
+        if rope := fields.get(key):
+            if not isinstance(rope, dict):
+                raise StartupError(f"{key} must be a JSON object; fix config.json or its overrides")
+            kind = {"rope_type": rope["type"]} if "type" in rope else {}
+            fields[key] = kind | {name: value for name, value in rope.items() if name != "type"}
+    return fields
+
+
+def _is_by_layer_type(rope: Fields) -> bool:
+    return any(isinstance(value, dict) for value in rope.values())
+
+
+def _override_rope(rope: Fields, overrides: Fields) -> Fields:
+    """`rope` after overrides in either spelling. If it goes by layer type and they do not, they mean full attention."""
+    changes = {"rope_theta": overrides["rope_theta"]} if "rope_theta" in overrides else {}
+    for key in ("rope_parameters", "rope_scaling"):
+        if key in overrides:
+            changes |= overrides[key] or {"rope_type": "default"}
+    if _is_by_layer_type(rope):
+        changes = changes if _is_by_layer_type(changes) else {"full_attention": changes}
+        if unknown := changes.keys() - rope.keys():
+            raise StartupError(f"the model has no RoPE for {min(unknown)}; override it for {' or '.join(rope)}")
+        return rope | {
+            kind: _override_rope(rope[kind] or {}, _respell({"rope_parameters": change}))
+            for kind, change in changes.items()
+        }
+    if "rope_type" in changes:  # another scaling keeps nothing of the last
+        kept = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+        rope = {key: rope[key] for key in kept if key in rope}
+    return rope | changes
+
+
+def _choose_context_length(config: Any, wanted: int | None) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    longest = getattr(config, "max_position_embeddings", None) or 2048
+    if _is_by_layer_type(rope):  # Gemma 3's maximum already includes its scaling
+        rope = rope.get("full_attention") or {}
+        rope = rope if "original_max_position_embeddings" in rope else {}
+    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+        trained = rope.get("original_max_position_embeddings", longest)
+        longest = max(longest, int(trained * (rope.get("factor") or 1)))
+    longest = getattr(config, "longest_context", None) or longest  # a dialect knows better
+    if wanted and wanted > longest and os.environ.get(ALLOW_LONGER_CONTEXT, "").lower() not in ("1", "true"):
+        raise StartupError(
+            f"--context-length {wanted} is more than the model's {longest}; lower it, or set {ALLOW_LONGER_CONTEXT}=1"
+        )
+    return wanted or longest

@@ -1,0 +1,51 @@
+"""Tables of weight names for families whose checkpoints differ in their prefixes, or hold more than the model needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from torch import Tensor
+
+from radixlm.layers.weights import Part, WeightSource
+
+ALWAYS_UNREAD = ("*inv_freq", "*lm_head.weight")  # a buffer that is computed, and the copy of a tied embedding
+
+
+class Naming(dict[str, tuple[Part, ...]]):
+    """A family's table of names, and what else it knows about the tensors of its checkpoints."""
+
+    def __init__(
+        self,
+        names: Mapping[str, tuple[Part, ...]],
+        *,
+        prefixes: Mapping[str, Sequence[str]] | None = None,  # from a prefix in `names` to others that it may have
+        unread: Sequence[str] = (),  # shell patterns for the tensors that are left out on purpose
+    ) -> None:
+        super().__init__(names)
+        self.prefixes = prefixes or {}
+        self.unread = unread
+
+    def find_unexpected(self, tensors: Iterable[str]) -> list[str]:
+        patterns = (*ALWAYS_UNREAD, *self.unread)
+        return sorted(name for name in tensors if not any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+class Prefixed:
+    """A source whose tensors are also found under their other prefixes."""
+
+    def __init__(self, source: WeightSource, prefixes: Mapping[str, Sequence[str]]) -> None:
+        self._source, self._prefixes = source, prefixes
+
+    def __contains__(self, name: str) -> bool:
+        return self._resolve(name) in self._source
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self._source.read(self._resolve(name), shape)
+
+    def _resolve(self, name: str) -> str:
+        spellings = [name]
+        for prefix, others in self._prefixes.items():
+            if name.startswith(prefix):
+                spellings += [other + name.removeprefix(prefix) for other in others]
+        return next((spelling for spelling in spellings if spelling in self._source), name)
