@@ -161,6 +161,23 @@ class Status(Struct, frozen=True, tag=True):
     num_compiling: int  # requests that wait for their grammar, and are not yet among the waiting
 
 
+class Pooling(Struct, frozen=True):
+    """A model that turns each prompt into one vector, and generates nothing.
+
+    Its requests have `max_new_tokens=0` and `hidden_states="last"`, and the vector comes back as that state.
+    """
+
+    size: int  # of the vector
+    is_normalized: bool = False
+    labels: tuple[str, ...] = ()  # of a classifier, whose vector holds their logits
+    is_multi_label: bool = False
+    squashes_scores: bool = False  # a pair's score is the sigmoid of its logit
+    prefix: str = ""  # goes before every text
+    lowercases: bool = False
+    has_segments: bool = False  # a token in a pair's second segment is written as its id plus the vocabulary's size
+    pad_token_id: int | None = None  # a decoder's head reads the last token that is not this one
+
+
 class Ready(Struct, frozen=True, tag=True):
     """What start-up found out and chose."""
 
@@ -175,6 +192,7 @@ class Ready(Struct, frozen=True, tag=True):
     num_pool_tokens: int
     memory_bytes: dict[str, int]  # "weight", "kvcache", "graph"
     chosen: dict[str, int | str]  # the values of the settings that were left to the engine, by field name
+    pooling: Pooling | None = None  # None: the model generates
 
 
 Event = Output | Flushed | Status

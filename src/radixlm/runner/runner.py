@@ -64,9 +64,7 @@ class Runner:
         self._queries: dict[int, LogprobQuery | None] = {}
 
     def forward(self, plan: Plan) -> Launched:
-        self._apply(plan)
-        columns = np.fromiter(chain.from_iterable(plan.spans), np.int32, 4 * len(plan.spans)).reshape(-1, 4)
-        slots, starts, lengths, num_logits = columns.T.copy()
+        slots, starts, lengths, num_logits = columns = self._begin(plan)
         end_rows = lengths.cumsum(dtype=np.int32)
         samples = starts + lengths >= self._num_given[slots]
         num_scored = num_logits - samples
@@ -77,9 +75,7 @@ class Runner:
         if len(scoring) or end_rows[-1] > samples.sum():
             scored_rows = [end_rows[i] - num_logits[i] + np.arange(num_scored[i], dtype=np.int32) for i in scoring]
             output_rows = np.concatenate([end_rows[samples] - 1, *scored_rows])
-        layout = Layout(slots, starts, lengths, end_rows - lengths, plan.shared_prefixes, output_rows)
-        embeddings = self._vectors.find_embeddings(layout, self._kernels.device)
-        hidden = self._execute(layout) if embeddings is None else self._forward(layout, embeddings)
+        hidden = self._run(plan, columns, output_rows)
 
         sampled_slots = slots[samples].tolist()
         row, readouts, states = len(sampled_slots), [], []
@@ -106,6 +102,19 @@ class Runner:
     def check_device(self) -> None:
         """Wait for the device, and raise if it can no longer be used."""
         Fence(self._kernels.device).wait()
+
+    def _begin(self, plan: Plan) -> Ints:
+        """Apply a plan's changes to the tables. Returns its spans as [field, span]."""
+        self._apply(plan)
+        return np.fromiter(chain.from_iterable(plan.spans), np.int32, 4 * len(plan.spans)).reshape(-1, 4).T.copy()
+
+    def _run(self, plan: Plan, columns: Ints, output_rows: Ints | None) -> Tensor:
+        """Compute the spans. Returns the hidden states of `output_rows`."""
+        slots, starts, lengths, _ = columns
+        first_rows = lengths.cumsum(dtype=np.int32) - lengths
+        layout = Layout(slots, starts, lengths, first_rows, plan.shared_prefixes, output_rows)
+        embeddings = self._vectors.find_embeddings(layout, self._kernels.device)
+        return self._execute(layout) if embeddings is None else self._forward(layout, embeddings)
 
     def _apply(self, plan: Plan) -> None:
         if plan.admissions:
