@@ -56,6 +56,16 @@ class SharedPrefix(NamedTuple):
     spans: list[int]  # indices into `Plan.spans`
 
 
+class StateMoves(NamedTuple):
+    """Where a step's recurrent layers depart from reading and writing each slot's live state.
+
+    States are numbered: first the slots' live ones, then the snapshots. No snapshot is both read and written.
+    """
+
+    restores: dict[int, int]  # by slot: the snapshot from which its span starts. At position 0 there is no state
+    saves: dict[int, list[tuple[int, int]]]  # by slot, ascending: (tokens computed by then, snapshot to write)
+
+
 class Plan(NamedTuple):
     """One step. The runner applies the admissions, page writes and jumps, then computes the spans."""
 
@@ -64,6 +74,7 @@ class Plan(NamedTuple):
     spans: list[Span]
     shared_prefixes: list[SharedPrefix]
     jumps: Sequence[Jump] = ()
+    state_moves: StateMoves | None = None
 
 
 class Result(Struct, frozen=True):

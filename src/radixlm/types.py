@@ -67,6 +67,7 @@ class Request(Struct, frozen=True, tag=True):
     grammar: Grammar | None = None
     embeddings: bytes | None = None  # float32 [position, hidden], in place of those of the prompt's tokens
     hidden_states: Literal["all", "last"] | None = None  # of the positions computed, those to report
+    unbroken: tuple[tuple[int, int], ...] = ()  # (start, end) of runs of the prompt inside which no chunk may end
 
 
 class Abort(Struct, frozen=True, tag=True):

@@ -126,7 +126,8 @@ class Rig:
             self.plans.append(plan)
             self.admitted += [self.scheduler.sequences[admission.request.rid] for admission in plan.admissions]
             limits = self.scheduler.limits
-            assert sum(span.length for span in plan.spans) <= limits.chunk_tokens + limits.num_slots
+            num_rows = sum(span.length for span in plan.spans)
+            assert limits.whole_prompts or num_rows <= limits.chunk_tokens + limits.num_slots
         if self.overlap:
             launched, self.in_flight = self.in_flight, launched
         if launched:
@@ -246,6 +247,22 @@ def test_decodes_share_a_step_with_chunks():
     rig.add([2] * 40)
     rig.drain()
     assert [[span.length for span in plan.spans] for plan in rig.plans[3:6]] == [[1, 15], [1, 15], [1, 10]]
+
+
+def test_no_chunk_ends_inside_an_unbroken_run():
+    rig = Rig([PagePool(200)], limits=Limits(4, 16))
+    rig.add([1] * 40, unbroken=((10, 26), (30, 36)))
+    rig.add([2] * 12, unbroken=((0, 9),))
+    rig.drain()
+    assert [[span.length for span in plan.spans] for plan in rig.plans] == [[10], [16], [14], [12]]
+
+
+def test_whole_prompts_are_never_split():
+    rig = Rig([PagePool(200)], limits=Limits(4, 16, whole_prompts=True), reuse=False)
+    for length in (6, 7, 5, 30, 3):
+        rig.add([1] * length, 0)
+    rig.drain()
+    assert [[span.length for span in plan.spans] for plan in rig.plans] == [[6, 7], [5], [30], [3]]
 
 
 def test_jumps_of_others_hold_nobody_back():

@@ -1,4 +1,4 @@
-"""What a mixer remembers of earlier positions. Layers whose declarations are equal share a pool and a page table."""
+"""What a mixer remembers of earlier positions. Layers that are `Paged` alike share a pool and a page table."""
 
 from __future__ import annotations
 
@@ -44,3 +44,10 @@ class KeysAndValues:
 
     def schedule(self, kernels: Kernels, layout: Layout) -> dict[str, Ints]:
         return kernels.schedule(layout, self.heads)
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """One state that sums up all positions. The layer's `KVView.pool` is float32 [state, `num_floats`]."""
+
+    num_floats: int

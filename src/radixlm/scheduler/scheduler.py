@@ -37,6 +37,7 @@ class Limits:
     # requests then starts to stream together, with one pause each instead of a stutter at every chunk.
     max_held_steps: int = 32
     share_prefixes: bool = True  # tell the runner which sequences read the same pages
+    whole_prompts: bool = False  # never split a prompt; one that exceeds the budget is its step's only chunk
 
 
 class Scheduler:
@@ -145,11 +146,10 @@ class Scheduler:
                 elif seq.num_planned < seq.end:
                     decoding.append(seq)
             budget = max(self.limits.chunk_tokens - len(decoding), (self.limits.chunk_tokens + 1) // 2)
-            chunks = {}
+            chunks: dict[Sequence, int] = {}
             for seq in behind:
-                if budget:
-                    chunks[seq] = min(len(seq.tokens) - seq.num_planned, budget)
-                    budget -= chunks[seq]
+                if budget and (length := self._cut_chunk(seq, seq.num_planned, budget, is_first=not chunks)):
+                    chunks[seq], budget = length, max(budget - length, 0)
 
             ends = [(self.running[seq], seq.num_planned + chunks.get(seq, 1)) for seq in (*decoding, *chunks)]
             growing = [(lease, end) for lease, end in ends if end > lease.num_pages * cache.page_size]
@@ -167,32 +167,52 @@ class Scheduler:
         cache, admissions = self.cache, []
         num_reserved = sum(self._count_headroom(seq) for seq in self.running)
         upcoming = {
-            self._next_block(seq, lease.node.end * cache.page_size)
+            self._next_block(seq, self._count_offered(lease)): seq
             for seq, lease in self.running.items()
             if seq.num_computed < seq.num_prompt_tokens
         }
         for seq in self.waiting.offers():
             hit = cache.match(seq.namespace, seq.tokens, seq.first_logit)
             block = self._next_block(seq, hit.num_tokens)
-            if block is not None and block in upcoming:
-                continue  # a running sequence is about to put its next tokens in the tree
+            if block is not None and block in upcoming and self._awaits(seq, upcoming[block]):
+                continue
             num_reserved += self._count_headroom(seq)
-            if self.running and not self._fits(seq, hit, num_reserved):
+            length = self._cut_chunk(seq, hit.num_tokens, budget, is_first=not chunks)
+            if not length or (self.running and not self._fits(seq, hit, num_reserved)):
                 break
 
-            self.waiting.remove(seq)
-            seq.lease = self.running[seq] = cache.acquire(self._free_slots.pop(), seq.namespace, hit, seq.end)
-            seq.num_computed = seq.num_planned = hit.num_tokens
-            if not seq.num_retractions:
-                seq.num_cached_tokens, seq.admitted_at = hit.num_tokens, time.monotonic()
-            chunks[seq] = min(len(seq.tokens) - hit.num_tokens, budget)
-            cache.grow(seq.lease, hit.num_tokens + chunks[seq])
-            admissions.append(Admission(seq.lease.slot, seq.request, seq.tokens[:]))
-            upcoming.add(block)
-            budget -= chunks[seq]
-            if not budget or not self._free_slots:
+            lease = self._start(seq, hit)
+            cache.grow(lease, hit.num_tokens + length)
+            admissions.append(Admission(lease.slot, seq.request, seq.tokens[:]))
+            chunks[seq], upcoming[block] = length, seq
+            budget -= length
+            if budget <= 0 or not self._free_slots:
                 break
         return admissions
+
+    def _start(self, seq: Sequence, hit: Hit) -> Lease:
+        self.waiting.remove(seq)
+        seq.lease = self.running[seq] = self.cache.acquire(self._free_slots.pop(), seq.namespace, hit, seq.end)
+        seq.num_computed = seq.num_planned = hit.num_tokens
+        if not seq.num_retractions:
+            seq.num_cached_tokens, seq.admitted_at = hit.num_tokens, time.monotonic()
+        return seq.lease
+
+    def _cut_chunk(self, seq: Sequence, start: int, budget: int, *, is_first: bool) -> int:
+        """The length of its next chunk, or 0. A step's first chunk exceeds the budget rather than be empty."""
+        end = min(len(seq.tokens), start + budget)
+        for first, last in [(0, len(seq.tokens))] if self.limits.whole_prompts else seq.request.unbroken:
+            if first < end < last:
+                return first - start if first > start else last - start if is_first else 0
+        return end - start
+
+    def _count_offered(self, lease: Lease) -> int:
+        """How many of a running sequence's tokens another could take from the cache now."""
+        return lease.node.end * self.cache.page_size
+
+    def _awaits(self, seq: Sequence, leader: Sequence) -> bool:
+        """Whether `seq` gains by waiting for a running sequence that is about to compute its next tokens."""
+        return True
 
     def _next_block(self, seq: Sequence, num_cached: int) -> Hashable:
         """Equal for two sequences that would compute the same cacheable tokens next; None if there are none."""
