@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from turns import TURNS, rotate_and_store
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.cpu import CpuKernels
@@ -40,7 +41,7 @@ def pack_with_twin(form, parts, bias=None, gate=None):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("gate", [None, "silu", "gelu_tanh"])
+@pytest.mark.parametrize("gate", [None, "silu", "gelu_tanh", "gelu"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 75), (64, 128)])
 def test_linear(form, gate, outputs, inputs):
     parts = list(torch.randn(2, outputs, inputs) / inputs**0.5)
@@ -76,6 +77,20 @@ def test_a_matrix_larger_than_a_slice_of_packing():
     kernels, matrix, twin = pack_with_twin(torch.bfloat16, parts)
     x = torch.randn(3, 2100)
     torch.testing.assert_close(kernels.linear(x, matrix), TWIN.linear(x, twin), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_an_activation_after_a_layer_norm(activation):
+    kernels, *matrices = pack_with_twin(torch.float32, [torch.randn(37, 75) / 3], torch.randn(37))
+    matrix, twin = (replace(matrix, activation=activation) for matrix in matrices)
+    x, norm = 3 + torch.randn(9, 75), Norm(torch.randn(75), 1e-5, torch.randn(75), centered=True)
+    torch.testing.assert_close(kernels.linear(x, matrix, norm), TWIN.linear(x, twin, norm), atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(kernels.embed(ints(range(9)), matrix, 2.0, x.clone()), x + 2 * twin.weight[:9])
+
+
+@pytest.mark.parametrize("name", TURNS)
+def test_ways_to_normalise_and_rotate(name):
+    torch.testing.assert_close(rotate_and_store(CpuKernels(torch.float32), name), rotate_and_store(TWIN, name))
 
 
 def test_row_operations():

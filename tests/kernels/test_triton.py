@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from turns import TURNS, rotate_and_store
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm, Rows
@@ -31,8 +32,8 @@ def ints(values):
     return torch.tensor(np.asarray(values), dtype=torch.int32, device=DEVICE)
 
 
-def random_norm(size):
-    return Norm(1 + 0.3 * normal(size), 1e-5)
+def random_norm(*shape, centered=False):
+    return Norm(1 + 0.3 * normal(*shape), 1e-5, normal(*shape) if centered else None, centered)
 
 
 def assert_close(actual, expected, dtype):
@@ -57,11 +58,15 @@ def test_positions_come_from_the_device(kernels):
     weight = normal(50, 1100, dtype=kernels.dtype)
     embedded = kernels.embed(rows.token_ids[:5], kernels.pack([weight]), 1.5)
     assert_close(embedded, TWIN.embed(rows.token_ids[:5], TWIN.pack([weight]), 1.5), kernels.dtype)
+    expected = TWIN.embed(ints(range(5)), TWIN.pack([weight]), 1.0, embedded.float().clone())
+    assert_close(kernels.embed(ints(range(5)), kernels.pack([weight]), 1.0, embedded), expected, kernels.dtype)
 
 
 @pytest.mark.parametrize("adds", [False, True])
-def test_normalize(kernels, adds):
-    x, base, norm = normal(3, 600, dtype=kernels.dtype), normal(3, 600, dtype=kernels.dtype), random_norm(600)
+@pytest.mark.parametrize("centered", [False, True])
+def test_normalize(kernels, adds, centered):
+    x, base = 1 + normal(3, 600, dtype=kernels.dtype), normal(3, 600, dtype=kernels.dtype)
+    norm = random_norm(600, centered=centered)
     expected = TWIN.normalize(x.float(), norm, base.float().clone() if adds else None)
     assert_close(kernels.normalize(x, norm, base if adds else None), expected, kernels.dtype)
 
@@ -88,6 +93,27 @@ def test_linear(kernels, form):
             else:
                 expected, actual = TWIN.linear(x.float(), theirs, norm), kernels.linear(x, ours, norm)
             assert_close(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("gate", [None, "gelu"])
+def test_exact_gelu_after_a_layer_norm(kernels, gate):
+    dtype = kernels.dtype
+    for num_outputs, num_inputs in [(32, 128), (70, 60)]:
+        parts = [normal(2 * num_outputs, num_inputs, dtype=dtype) / num_inputs**0.5]
+        bias, norm = normal(2 * num_outputs, dtype=dtype), random_norm(num_inputs, centered=True)
+        ours, theirs = (
+            replace(k.pack(parts, bias, gate), activation=None if gate else "gelu") for k in (kernels, TWIN)
+        )
+        for num_rows in (1, 5):
+            x = 1 + normal(num_rows, num_inputs, dtype=dtype)
+            assert_close(kernels.linear(x, ours, norm), TWIN.linear(x.float(), theirs, norm), dtype)
+
+
+@pytest.mark.parametrize("name", TURNS)
+def test_ways_to_normalise_and_rotate(kernels, name):
+    expected = rotate_and_store(TWIN, name, kernels.dtype)
+    for ours, theirs in zip(rotate_and_store(kernels, name, kernels.dtype), expected, strict=True):
+        assert_close(ours, theirs, kernels.dtype)
 
 
 def test_no_rows(kernels):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from radixlm.plan import SharedPrefix
 
 Ints = NDArray[np.int32]
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "gelu"]
 
 
 def size_class(num_rows: int) -> int:
@@ -27,14 +27,17 @@ class Matrix:
     weight: Tensor  # [outputs, inputs], or as the kernels that packed it prefer
     bias: Tensor | None
     gate: Activation | None
+    activation: Activation | None = field(default=None, kw_only=True)  # of each output, if there is no gate
 
 
 @dataclass(frozen=True)
 class Norm:
-    """x / sqrt(mean(x^2) + eps) * weight, over the last dimension."""
+    """x / sqrt(mean(x^2) + eps) * weight + bias, over the last dimension."""
 
-    weight: Tensor  # float32
+    weight: Tensor  # float32, like the bias
     eps: float
+    bias: Tensor | None = None  # only if centered
+    centered: bool = False  # whether x first loses its mean, which makes it a LayerNorm
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Frequencies:
     `generate` would compute it: the prompt's length for a prompt token, else its position + 1.
     """
 
-    table: Tensor  # float32 [row, head_dim / 2]
+    table: Tensor  # float32 [row, pair of dimensions that turns]
     switch: int = 0
     scale: float = 1.0  # multiplies cosines and sines
 
@@ -63,6 +66,8 @@ class Heads:
     scale: float
     window: int | None = None  # positions seen, the current one included
     logit_cap: float | None = None
+    interleaved: bool = False  # whether RoPE pairs neighbours, and not the two halves of what it turns
+    clip: float | None = None  # the bound on queries, keys and values, after their norms
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVVie
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
 }
 MAX_SCORES = 1 << 24  # attention scores held at once
 
@@ -92,14 +93,15 @@ class Kernels:
         horizons = torch.maximum(positions + 1, tables.num_prompt_tokens[slots])
         return Rows(slots, tables.tokens[slots, positions], positions, horizons)
 
-    def embed(self, token_ids: Tensor, matrix: Matrix, scale: float) -> Tensor:
-        return matrix.weight[token_ids] * scale
+    def embed(self, token_ids: Tensor, matrix: Matrix, scale: float, add_to: Tensor | None = None) -> Tensor:
+        y = matrix.weight[token_ids] * scale
+        return y if add_to is None else add_to.add_(y)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
     def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
-        """RoPE's cosines, then its sines: float32 [row, head_dim]."""
+        """RoPE's cosines, then its sines: float32 [row, dimension that turns]."""
         table = frequencies.table
         angles = rows.positions[:, None] * table[(rows.horizons - frequencies.switch).clamp(0, len(table) - 1)]
         return torch.cat([angles.cos(), angles.sin()], dim=1) * frequencies.scale
@@ -115,6 +117,8 @@ class Kernels:
         if matrix.gate:
             a, b = y.float().chunk(2, dim=1)
             y = (ACTIVATIONS[matrix.gate](a) * b).to(x.dtype)
+        elif matrix.activation:
+            y = ACTIVATIONS[matrix.activation](y)
         return y if add_to is None else add_to.add_(y)
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm, cap: float | None) -> Tensor:
@@ -122,14 +126,31 @@ class Kernels:
         return soft_cap(self.linear(x, matrix, norm).float(), cap)
 
     def rotate_and_store(
-        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, rotations: Tensor, rows: Rows, kv: KVView
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        norms: tuple[Norm, Norm] | None,
+        rotations: Tensor | None,
+        rows: Rows,
+        kv: KVView,
     ) -> None:
-        """Normalise and rotate queries and keys. Queries stay in `qkv`; keys and values go to the cache."""
+        """Normalise, clip and rotate queries and keys. Queries stay in `qkv`; keys and values go to the cache.
+
+        A norm's weight is [dim], for an RMS norm that the heads share, or [group, size], for any norm that cuts the
+        whole projection into groups. `rotations` turn as many of a head's first dimensions as they are wide.
+        """
         q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.num_query, heads.num_kv, heads.num_kv], dim=1)
-        cos, sin = rotations[:, None].chunk(2, dim=2)
         for index, x in enumerate((q, k)):
-            a, b = (rms_normalize(x.float(), norms[index]) if norms else x.float()).chunk(2, dim=2)
-            x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
+            y = x.float()
+            if norms:
+                y = rms_normalize(y.reshape(len(y), -1, norms[index].weight.shape[-1]), norms[index]).view(x.shape)
+            if heads.clip:
+                y = y.clamp(-heads.clip, heads.clip)
+            if rotations is not None:
+                _rotate(y, rotations, heads.interleaved)
+            x.copy_(y)
+        if heads.clip:
+            v = v.clamp(-heads.clip, heads.clip)
         page_size = kv.pool.shape[3]
         pages, within = kv.pages[rows.slots, rows.positions // page_size], rows.positions % page_size
         kv.pool[0][pages, :, within] = k
@@ -177,7 +198,17 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
 
 
 def rms_normalize(x: Tensor, norm: Norm) -> Tensor:
-    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+    size = norm.weight.shape[-1:]
+    y = functional.rms_norm(x - x.mean(dim=-1, keepdim=True) if norm.centered else x, size, eps=norm.eps) * norm.weight
+    return y if norm.bias is None else y + norm.bias
+
+
+def _rotate(x: Tensor, rotations: Tensor, interleaved: bool) -> None:
+    """[row, head, dim], in place."""
+    cos, sin = rotations[:, None].chunk(2, dim=2)
+    turning = x[..., : rotations.shape[1]]
+    a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, dim=2)
+    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
 
 def _attend(queries: Tensor, start: int, heads: Heads, pool: Tensor, pages: Tensor) -> Tensor:

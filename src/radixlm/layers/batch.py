@@ -22,7 +22,8 @@ class Embeddings(NamedTuple):
 class Batch:
     kernels: Kernels
     rows: Rows
-    rotations: Tensor
+    rotations: Tensor  # of no width if the model has no RoPE
     caches: list[KVView]  # by layer
     output_rows: Tensor | None  # whose final hidden states are wanted; None for all
     embeddings: Embeddings | None
+    local_rotations: Tensor | None = None  # see `Decoder.local_rope`

@@ -5,8 +5,10 @@ A branch is handed its norm and the stream to add to, so that kernels can fold b
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -14,8 +16,8 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Activation, Heads, Norm
 from radixlm.layers.batch import Batch
 from radixlm.layers.caches import KeysAndValues, Paged
-from radixlm.layers.parameters import Linear, RMSNorm
-from radixlm.layers.rope import Rope
+from radixlm.layers.parameters import Linear, Normalization, RMSNorm
+from radixlm.layers.rope import NoRope, Rope
 
 
 class Mixer(Protocol):
@@ -33,13 +35,26 @@ class FeedForward(Protocol):
     def __call__(self, x: Tensor, batch: Batch, norm: Norm, add_to: Tensor | None) -> Tensor: ...
 
 
+class Layer(Protocol):
+    """What a decoder is a stack of."""
+
+    @property
+    def mixer(self) -> Mixer: ...
+
+    def mix(self, x: Tensor, batch: Batch, layer: int) -> Tensor: ...
+
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
+        """What is left to do within each position. `x` may have only some of the batch's rows."""
+
+
 @dataclass(eq=False)
 class Attention:
     heads: Heads
     qkv: Linear
     out: Linear
-    query_norm: RMSNorm | None = None
-    key_norm: RMSNorm | None = None
+    query_norm: Normalization | None = None  # an `RMSNorm` that the heads share, or a `GroupNorm`
+    key_norm: Normalization | None = None
+    rope: Literal["main", "local"] | None = "main"  # which of the decoder's
 
     @classmethod
     def of(
@@ -53,11 +68,12 @@ class Attention:
     def cache(self) -> Paged:
         return KeysAndValues(self.heads)
 
-    def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm, add_to: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels, kv = batch.kernels, batch.caches[layer]
         norms = (self.query_norm.norm, self.key_norm.norm) if self.query_norm and self.key_norm else None
         qkv = kernels.linear(x, self.qkv.matrix, norm)
-        kernels.rotate_and_store(qkv, self.heads, norms, batch.rotations, batch.rows, kv)
+        rotations = batch.rotations if self.rope == "main" else batch.local_rotations if self.rope else None
+        kernels.rotate_and_store(qkv, self.heads, norms, rotations, batch.rows, kv)
         return kernels.linear(kernels.attend(qkv, self.heads, batch.rows, kv), self.out.matrix, add_to=add_to)
 
 
@@ -70,9 +86,23 @@ class GatedMLP:
     def of(cls, hidden: int, inner: int, gate: Activation, *, bias: bool = False) -> GatedMLP:
         return cls(Linear(hidden, (inner, inner), bias, gate), Linear(inner, (hidden,), bias))
 
-    def __call__(self, x: Tensor, batch: Batch, norm: Norm, add_to: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels = batch.kernels
         return kernels.linear(kernels.linear(x, self.gate_up.matrix, norm), self.down.matrix, add_to=add_to)
+
+
+@dataclass(eq=False)
+class MLP:
+    up: Linear
+    down: Linear
+
+    @classmethod
+    def of(cls, hidden: int, inner: int, activation: Activation, *, bias: bool = False) -> MLP:
+        return cls(Linear(hidden, (inner,), bias, activation=activation), Linear(inner, (hidden,), bias))
+
+    def __call__(self, x: Tensor, batch: Batch, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+        kernels = batch.kernels
+        return kernels.linear(kernels.linear(x, self.up.matrix, norm), self.down.matrix, add_to=add_to)
 
 
 @dataclass(eq=False)
@@ -81,10 +111,10 @@ class Block:
 
     mixer: Mixer
     ffn: FeedForward
-    mixer_norm: RMSNorm
-    ffn_norm: RMSNorm
-    mixer_post_norm: RMSNorm | None = None
-    ffn_post_norm: RMSNorm | None = None
+    mixer_norm: Normalization
+    ffn_norm: Normalization
+    mixer_post_norm: Normalization | None = None
+    ffn_post_norm: Normalization | None = None
 
     def mix(self, x: Tensor, batch: Batch, layer: int) -> Tensor:
         post = self.mixer_post_norm
@@ -98,20 +128,54 @@ class Block:
 
 
 @dataclass(eq=False)
+class PostNormBlock:
+    """Two residual branches with a norm after each, and none before."""
+
+    mixer: Attention
+    ffn: GatedMLP
+    mixer_post_norm: Normalization
+    ffn_post_norm: Normalization
+
+    def mix(self, x: Tensor, batch: Batch, layer: int) -> Tensor:
+        return batch.kernels.normalize(self.mixer(x, batch, layer, None, None), self.mixer_post_norm.norm, add_to=x)
+
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return batch.kernels.normalize(self.ffn(x, batch, None, None), self.ffn_post_norm.norm, add_to=x)
+
+
+@dataclass(eq=False)
+class ParallelBlock:
+    """Two residual branches that read the same normalised input."""
+
+    mixer: Attention
+    ffn: GatedMLP
+    mixer_norm: Normalization
+
+    def mix(self, x: Tensor, batch: Batch, layer: int) -> Tensor:
+        y = batch.kernels.normalize(x, self.mixer_norm.norm)
+        return self.ffn(y, batch, None, self.mixer(y, batch, layer, None, x))
+
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return x
+
+
+@dataclass(eq=False)
 class Decoder:
     embedding: Linear
-    rope: Rope
-    blocks: list[Block]
-    norm: RMSNorm
+    rope: Rope | NoRope
+    blocks: Sequence[Layer]  # a list
+    norm: Normalization
     head: Linear | None  # None: tied to the embedding
     embedding_scale: float = 1.0
     logit_cap: float | None = None
+    logit_scale: float = 1.0  # before the cap
+    input_scale: float = 1.0  # of the embeddings that come with a prompt
+    positions: Linear | None = None  # learned, and added to the embeddings
+    local_rope: Rope | None = None  # for the layers that ask for it; its frequencies never change
 
     def __call__(self, batch: Batch) -> Tensor:
         """The hidden states of the batch's output rows, before the final norm."""
-        x = batch.kernels.embed(batch.rows.token_ids, self.embedding.matrix, self.embedding_scale)
-        if batch.embeddings is not None:
-            x.index_copy_(0, batch.embeddings.rows, batch.embeddings.values.to(x.dtype))
+        x = self.embed(batch)
         for layer, block in enumerate(self.blocks):
             x = block.mix(x, batch, layer)
             if block is self.blocks[-1] and batch.output_rows is not None:
@@ -119,5 +183,19 @@ class Decoder:
             x = block.feed_forward(x, batch)
         return x
 
+    def embed(self, batch: Batch) -> Tensor:
+        x = batch.kernels.embed(batch.rows.token_ids, self.embedding.matrix, self.embedding_scale)
+        if batch.embeddings is not None:
+            x.index_copy_(0, batch.embeddings.rows, (batch.embeddings.values * self.input_scale).to(x.dtype))
+        if self.positions:
+            batch.kernels.embed(batch.rows.positions, self.positions.matrix, 1.0, add_to=x)
+        return x
+
     def logits(self, kernels: Kernels, hidden: Tensor) -> Tensor:
-        return kernels.logits(hidden, (self.head or self.embedding).matrix, self.norm.norm, self.logit_cap)
+        norm = self.norm.norm if self.logit_scale == 1 else self._scaled_norm
+        return kernels.logits(hidden, (self.head or self.embedding).matrix, norm, self.logit_cap)
+
+    @cached_property
+    def _scaled_norm(self) -> Norm:
+        norm, scale = self.norm.norm, self.logit_scale
+        return replace(norm, weight=norm.weight * scale, bias=None if norm.bias is None else norm.bias * scale)

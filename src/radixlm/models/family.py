@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from radixlm.errors import StartupError
 from radixlm.kernels.operands import Activation, Heads
-from radixlm.layers import Block, Decoder, GatedMLP, RMSNorm, Rope, Vocabulary
+from radixlm.layers import Attention, Block, Decoder, GatedMLP, GroupNorm, NoRope, RMSNorm, Rope, Vocabulary
+from radixlm.layers.blocks import Layer
+from radixlm.layers.parameters import Normalization
 from radixlm.layers.weights import Part
 
 # From a layer's path in the `Decoder` to its checkpoint modules; {} stands for the block's index.
 Names = Mapping[str, tuple[Part, ...]]
-GATES: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+GATES: dict[str, Activation] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
+    "gelu": "gelu",
+}
 
 
 class Family(NamedTuple):
@@ -28,10 +35,10 @@ def head_dim(c: Any) -> int:
     return int(getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads)
 
 
-def heads(c: Any, window: int | None = None) -> Heads:
+def heads(c: Any, window: int | None = None, **rest: Any) -> Heads:
     if c.num_attention_heads % c.num_key_value_heads:
         raise StartupError("num_attention_heads must be a multiple of num_key_value_heads; fix config.json")
-    return Heads(c.num_attention_heads, c.num_key_value_heads, head_dim(c), head_dim(c) ** -0.5, window)
+    return Heads(c.num_attention_heads, c.num_key_value_heads, head_dim(c), head_dim(c) ** -0.5, window, **rest)
 
 
 def layer_window(c: Any, layer: int) -> int | None:
@@ -42,17 +49,49 @@ def rms(c: Any, offset: float = 0.0) -> RMSNorm:
     return RMSNorm(c.hidden_size, c.rms_norm_eps, offset)
 
 
+def find_activation(name: str) -> Activation:
+    if name not in GATES:
+        raise StartupError(f"the activation {name!r} is not supported; use a model with one of {', '.join(GATES)}")
+    return GATES[name]
+
+
 def mlp(c: Any, activation: str, *, bias: bool = False) -> GatedMLP:
-    if activation not in GATES:
-        raise StartupError(f"the activation {activation!r} is not supported; use a model with {' or '.join(GATES)}")
-    return GatedMLP.of(c.hidden_size, c.intermediate_size, GATES[activation], bias=bias)
+    return GatedMLP.of(c.hidden_size, c.intermediate_size, find_activation(activation), bias=bias)
 
 
-def decoder(c: Any, block: Callable[[int], Block], norm: RMSNorm) -> Decoder:
+def with_projection_norms(mixer: Attention, eps: float) -> Attention:
+    """With one RMS norm over all of a row's queries, and one over all its keys."""
+    q, k, _ = mixer.qkv.num_outputs
+    return replace(mixer, query_norm=GroupNorm(q, eps), key_norm=GroupNorm(k, eps))
+
+
+def require(c: Any, **supported: object) -> None:
+    """Refuse a config that sets any of these options to something else."""
+    for name, value in supported.items():
+        if (given := getattr(c, name, None)) is not None and given != value:
+            raise StartupError(f"{name} = {given!r} is not supported; use a model whose config.json has {value!r}")
+
+
+def decoder(c: Any, block: Callable[[int], Layer], norm: Normalization, rope: Rope | NoRope | None = None) -> Decoder:
     return Decoder(
         embedding=Vocabulary(c.hidden_size, (c.vocab_size,)),
-        rope=Rope(c, head_dim(c)),
+        rope=rope or Rope(c, head_dim(c)),
         blocks=[block(layer) for layer in range(c.num_hidden_layers)],
         norm=norm,
         head=None if c.tie_word_embeddings else Vocabulary(c.hidden_size, (c.vocab_size,)),
     )
+
+
+def scale_branches(model: Decoder, scale: float) -> Decoder:
+    """Make each block add `scale` times its branches to the stream. Call it once the embeddings have their scales.
+
+    The stream is kept divided by `scale` instead. Only norms read it, and with eps to match they give the same.
+    """
+    if scale <= 0:
+        raise StartupError("the multiplier of the residual branches must be positive; fix config.json")
+    model.norm.eps /= scale**2
+    for block in model.blocks:
+        assert isinstance(block, Block)
+        block.mixer_norm.eps /= scale**2
+        block.ffn_norm.eps /= scale**2
+    return replace(model, embedding_scale=model.embedding_scale / scale, input_scale=model.input_scale / scale)

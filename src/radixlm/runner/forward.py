@@ -24,6 +24,7 @@ class Forward:
         self.tables = tables
         self.groups = groups
         self.rope = rope
+        self.local_rope = model.local_rope.frequencies(0, kernels.device) if model.local_rope else None
         self.pools: list[list[Tensor]] = []  # [group][layer of the group]
 
     def allocate_pools(self, num_pages: list[int], page_size: int) -> None:
@@ -65,5 +66,6 @@ class Forward:
             for layer, pool in zip(group.layers, self.pools[index], strict=True)
         }
         rotations = self.kernels.rotations(rows, self.rope)
+        local = self.kernels.rotations(rows, self.local_rope) if self.local_rope else None
         views = [caches[layer] for layer in sorted(caches)]
-        return self.model(Batch(self.kernels, rows, rotations, views, given.get("outputs"), embeddings))
+        return self.model(Batch(self.kernels, rows, rotations, views, given.get("outputs"), embeddings, local))

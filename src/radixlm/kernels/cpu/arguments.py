@@ -28,7 +28,7 @@ BITS: dict[Element, int] = {
 }
 QUANTIZED = ("int8", "int4")
 INT4_OFFSET = 8  # added to a 4-bit weight, so that it is stored without a sign
-GATES = {None: 0, "silu": 1, "gelu_tanh": 2}
+GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3}
 
 Floats = Annotated[Any, "float32"]
 Ints = Annotated[Any, "int32"]
@@ -98,8 +98,12 @@ class Normalize(NamedTuple):
     out: Floats
     x: Floats
     weight: Floats
+    bias: Floats
     eps: float
-    width: int
+    width: int  # of a group
+    num_groups: int
+    stride: int  # from row to row
+    centers: int
     adds: int
 
 
@@ -110,6 +114,7 @@ class Embed(NamedTuple):
     plane_bytes: int
     width: int
     scale: float
+    adds: int
 
 
 class Stage(NamedTuple):
@@ -135,6 +140,7 @@ class Multiply(NamedTuple):
     gate: int
     cap: float
     adds: int
+    activation: int = 0
 
 
 class Cache(NamedTuple):
@@ -152,6 +158,9 @@ class Cache(NamedTuple):
 class Rotate(NamedTuple):
     qkv: Floats
     rotations: Floats
+    num_pairs: int  # that turn
+    interleaved: int
+    clip: float
     query_norm: Floats
     query_eps: float
     key_norm: Floats

@@ -93,10 +93,10 @@ class CpuKernels(Kernels):
         self.launch(Step(arguments.Locate._make((*found, *given, tables.tokens.stride(0), len(slots))), 1))
         return Rows(slots, *found)
 
-    def embed(self, token_ids: Tensor, matrix: Matrix, scale: float) -> Tensor:
+    def embed(self, token_ids: Tensor, matrix: Matrix, scale: float, add_to: Tensor | None = None) -> Tensor:
         assert isinstance(matrix, packing.Panels)
-        out = self.empty(len(token_ids), matrix.num_inputs)
-        embed = arguments.Embed(out, token_ids, *_spell_panels(matrix), matrix.num_inputs, scale)
+        out = self.empty(len(token_ids), matrix.num_inputs) if add_to is None else add_to
+        embed = arguments.Embed(out, token_ids, *_spell_panels(matrix), matrix.num_inputs, scale, out is add_to)
         self.launch(Step(embed, len(out), matrix.element, LANES))
         return out
 
@@ -114,7 +114,7 @@ class CpuKernels(Kernels):
 
     def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
         out = self.empty(*x.shape) if add_to is None else add_to
-        self.launch(Step(arguments.Normalize(out, x, norm.weight, norm.eps, x.shape[1], out is add_to), len(x)))
+        self.launch(_normalize(x, norm, out, out is add_to))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
@@ -124,11 +124,22 @@ class CpuKernels(Kernels):
         return self._multiply(x, matrix, norm, None, cap)
 
     def rotate_and_store(
-        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, rotations: Tensor, rows: Rows, kv: KVView
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        norms: tuple[Norm, Norm] | None,
+        rotations: Tensor | None,
+        rows: Rows,
+        kv: KVView,
     ) -> None:
+        if norms and norms[0].weight.ndim == 2:
+            keys = qkv[:, heads.num_query * heads.dim :]
+            self.launch(_normalize(qkv, norms[0], qkv, False), _normalize(keys, norms[1], keys, False))
+            norms = None
         query, key = (_spell_norm(norm) for norm in norms or (None, None))
+        turns = (rotations, 0 if rotations is None else rotations.shape[1] // 2, heads.interleaved, heads.clip or 0)
         rotate = arguments.Rotate(
-            qkv, rotations, *query, *key, _spell_cache(rows, kv), heads.num_query, heads.num_kv, heads.dim
+            qkv, *turns, *query, *key, _spell_cache(rows, kv), heads.num_query, heads.num_kv, heads.dim
         )
         self.launch(Step(rotate, len(qkv), ELEMENTS[self.dtype]))
 
@@ -168,6 +179,8 @@ class CpuKernels(Kernels):
         self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None, cap: float | None
     ) -> Tensor:
         assert isinstance(matrix, packing.Panels)
+        if norm and norm.centered:
+            x, norm = self.normalize(x, norm), None
         num_rows, (_, num_panels, num_groups, _) = len(x), matrix.weight.shape
         num_tiles = max(-(-num_rows // TARGET.tile_rows), 1)
         tile_rows = -(-num_rows // num_tiles)
@@ -175,9 +188,8 @@ class CpuKernels(Kernels):
         out = self.empty(num_rows, matrix.num_outputs) if add_to is None else add_to
         stage = arguments.Stage(staged, x, *_spell_norm(norm), matrix.num_inputs, tile_rows)
         shape = (num_rows, tile_rows, num_groups, num_panels, matrix.num_outputs)
-        multiply = arguments.Multiply(
-            out, staged, *_spell_panels(matrix), matrix.bias, *shape, GATES[matrix.gate], cap or 0, out is add_to
-        )
+        finish = (GATES[matrix.gate], cap or 0, out is add_to, GATES[matrix.activation])
+        multiply = arguments.Multiply(out, staged, *_spell_panels(matrix), matrix.bias, *shape, *finish)
         num_tasks = num_panels * -(-num_tiles // TILES_PER_TASK) if num_rows else 0
         self.launch(Step(stage, num_rows, matrix.element), Step(multiply, num_tasks, matrix.element, tile_rows * PANEL))
         return out
@@ -201,6 +213,15 @@ def _list_variants(cache: Element, quantization: Element | None) -> list[Variant
         *(Variant(kernel) for kernel in PLAIN_KERNELS),
         *(Variant(kernel, element) for element in weights for kernel in MATRIX_KERNELS),
     ]
+
+
+def _normalize(x: Tensor, norm: Norm, out: Tensor, adds: bool) -> Step:
+    """For as many of the first columns as the norm has weights."""
+    width = norm.weight.shape[-1]
+    num_groups = norm.weight.numel() // width
+    shape = (width, num_groups, x.stride(0))
+    normalize = arguments.Normalize(out, x, norm.weight, norm.bias, norm.eps, *shape, norm.centered, adds)
+    return Step(normalize, len(x) * num_groups, scratch_floats=width if norm.centered else 0)
 
 
 def _spell_panels(matrix: packing.Panels) -> tuple[Tensor, int]:

@@ -15,7 +15,7 @@ from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
 from radixlm.kernels.cuda.schedule import MAX_SHARED_PARTS, schedule
 from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, choose_carveout, tile_attention, tile_matmul
 from radixlm.kernels.operands import Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables, size_class
-from radixlm.kernels.reference import Kernels, soft_cap
+from radixlm.kernels.reference import ACTIVATIONS, Kernels, soft_cap
 
 SCAN_BLOCK = 2048
 
@@ -57,6 +57,8 @@ class CudaKernels(Kernels):
     def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
         num_choices, half = frequencies.table.shape
         out = frequencies.table.new_empty(len(rows.slots), 2 * half)
+        if not half:
+            return out
         self.launch(
             rowwise.rotations, (len(out), 1), rows.positions, rows.horizons, frequencies.table, out,
             frequencies.switch, num_choices - 1, frequencies.scale,
@@ -64,24 +66,19 @@ class CudaKernels(Kernels):
         )  # fmt: skip
         return out
 
-    def embed(self, token_ids: Tensor, matrix: Matrix, scale: float) -> Tensor:
+    def embed(self, token_ids: Tensor, matrix: Matrix, scale: float, add_to: Tensor | None = None) -> Tensor:
         width = matrix.weight.shape[1]
-        out = matrix.weight.new_empty(len(token_ids), width)
+        out = matrix.weight.new_empty(len(token_ids), width) if add_to is None else add_to
         # It does not overlap, and so marks the point before which later kernels may read without waiting.
         self.launch(
             rowwise.embed, (len(out), ceil_div(width, 1024)), token_ids, matrix.weight, out, float(scale),
-            WIDTH=width, BLOCK=1024, overlap=False,
+            WIDTH=width, ADD=add_to is not None, BLOCK=1024, overlap=False,
         )  # fmt: skip
         return out
 
     def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
-        num_rows, width = x.shape
-        x, out, block = _aligned(x), torch.empty_like(x) if add_to is None else add_to, next_power_of_2(width)
-        self.launch(
-            rowwise.normalize, (num_rows, 1), x, norm.weight, out, float(norm.eps),
-            WIDTH=width, ADD=add_to is not None, BLOCK=block, num_warps=min(max(block // 512, 2), 16),
-            carveout=choose_carveout(num_rows),
-        )  # fmt: skip
+        out = torch.empty_like(x) if add_to is None else add_to
+        self._normalize(_aligned(x), 0, norm, out, add_to is not None)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
@@ -89,7 +86,7 @@ class CudaKernels(Kernels):
             return self._fused_linear(x, matrix, norm, add_to, tile, self.dtype)
         if norm:
             x = self.normalize(x, norm)
-        if add_to is not None and matrix.bias is None and not matrix.gate:
+        if add_to is not None and matrix.bias is None and not (matrix.gate or matrix.activation):
             return add_to.addmm_(x, matrix.weight.T)
         y = torch.nn.functional.linear(x, matrix.weight, matrix.bias)
         if matrix.gate:
@@ -97,6 +94,8 @@ class CudaKernels(Kernels):
             halves, y = y, y.new_empty(num_rows, width)
             grid = (num_rows * ceil_div(width, 1024), 1)
             self.launch(rowwise.gate, grid, halves, y, WIDTH=width, GATE=matrix.gate, BLOCK=1024)
+        elif matrix.activation:
+            y = ACTIVATIONS[matrix.activation](y)
         return y if add_to is None else add_to.add_(y)
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm, cap: float | None) -> Tensor:
@@ -107,14 +106,26 @@ class CudaKernels(Kernels):
         return super().logits(x, matrix, norm, cap)
 
     def rotate_and_store(
-        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, rotations: Tensor, rows: Rows, kv: KVView
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        norms: tuple[Norm, Norm] | None,
+        rotations: Tensor | None,
+        rows: Rows,
+        kv: KVView,
     ) -> None:
+        if norms and norms[0].weight.ndim == 2:
+            for first_column, norm in zip((0, heads.num_query * heads.dim), norms, strict=True):
+                self._normalize(qkv, first_column, norm, qkv, False)
+            norms = None
+        num_pairs = 0 if rotations is None else rotations.shape[1] // 2
         gains, eps = ((norms[0].weight, norms[1].weight), float(norms[0].eps)) if norms else ((None, None), 0.0)
         grid = (qkv.shape[0] * ceil_div(heads.num_query + 2 * heads.num_kv, 16), 1)
         self.launch(
-            rowwise.rotate_and_store, grid, qkv, *gains, rotations, rows.slots, rows.positions, kv.pages,
-            *kv.pool.unbind(), eps, kv.pages.stride(0),
+            rowwise.rotate_and_store, grid, qkv, *gains, rotations if num_pairs else None,
+            rows.slots, rows.positions, kv.pages, *kv.pool.unbind(), eps, kv.pages.stride(0),
             HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=kv.pool.shape[3],
+            PAIRS=num_pairs, INTERLEAVED=heads.interleaved, CLIP=heads.clip,
             BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(heads.dim // 2), carveout=choose_carveout(qkv.shape[0]),
         )  # fmt: skip
 
@@ -173,10 +184,19 @@ class CudaKernels(Kernels):
         )  # fmt: skip
         return out
 
+    def _normalize(self, x: Tensor, first_column: int, norm: Norm, out: Tensor, adds: bool) -> None:
+        width = norm.weight.shape[-1]
+        num_groups, block = norm.weight.numel() // width, next_power_of_2(width)
+        self.launch(
+            rowwise.normalize, (x.shape[0], num_groups), x, norm.weight, norm.bias, out, float(norm.eps),
+            WIDTH=width, GROUPS=num_groups, FIRST=first_column, STRIDE=x.shape[1], CENTER=norm.centered, ADD=adds,
+            BLOCK=block, num_warps=min(max(block // 512, 2), 16), carveout=choose_carveout(x.shape[0]),
+        )  # fmt: skip
+
     def _fused_linear(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None, tile: MatmulTile, dtype: torch.dtype
     ) -> Tensor:
-        if norm and tile.block_m > 1:  # inside `matmul`, a norm would break the pipeline of loads
+        if norm and (tile.block_m > 1 or norm.centered):  # inside `matmul`, a norm would break the pipeline of loads
             x, norm = self.normalize(x, norm), None
         num_rows, (height, num_inputs) = x.shape[0], matrix.weight.shape
         num_outputs = height // 2 if matrix.gate else height
@@ -186,7 +206,8 @@ class CudaKernels(Kernels):
             self.launch, matmul.matvec if tile.block_m == 1 else matmul.matmul, (num_programs, 1),
             x, matrix.weight, matrix.bias, out, num_rows, Aligned(num_outputs), Aligned(num_inputs), tile.prefetch,
             GATE=matrix.gate, ADD=add_to is not None, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
-            num_warps=tile.num_warps, num_stages=tile.num_stages, carveout=choose_carveout(num_rows),
+            ACTIVATION=matrix.activation, num_warps=tile.num_warps, num_stages=tile.num_stages,
+            carveout=choose_carveout(num_rows),
         )  # fmt: skip
         if tile.block_m == 1:
             launch(*((norm.weight, float(norm.eps)) if norm else (None, 0.0)))

@@ -62,8 +62,15 @@ def tanh(x):
 
 
 @triton.jit
-def gated(a, b, GATE: tl.constexpr):
-    if GATE == "silu":
-        return a * tl.sigmoid(a) * b
+def activate(x, KIND: tl.constexpr):
+    if KIND == "silu":
+        return x * tl.sigmoid(x)
+    elif KIND == "gelu_tanh":
+        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
-        return a * tl.sigmoid(1.5957691216057308 * (a + 0.044715 * a * a * a)) * b
+        return 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
+
+
+@triton.jit
+def gated(a, b, GATE: tl.constexpr):
+    return activate(a, GATE) * b

@@ -1,4 +1,4 @@
-"""x @ weight.T with the bias, gate and residual after it, in one kernel.
+"""x @ weight.T with the bias, gate or activation, and residual after it, in one kernel.
 
 A gated matrix is read with its two halves interleaved, so that each pair of outputs meets in one thread.
 """
@@ -6,7 +6,7 @@ A gated matrix is read with its two halves interleaved, so that each pair of out
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.common import gated, is_last, prefetch, release_next, wait_for_inputs
+from radixlm.kernels.cuda.common import activate, gated, is_last, prefetch, release_next, wait_for_inputs
 
 
 @triton.jit
@@ -21,7 +21,8 @@ def _weight_rows(block, index, num_outputs, GATE: tl.constexpr, BLOCK_N: tl.cons
 
 @triton.jit
 def _finish(
-    y, bias, out, block, m, num_rows, num_outputs, GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_N: tl.constexpr
+    y, bias, out, block, m, num_rows, num_outputs, GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_N: tl.constexpr,
+    ACTIVATION: tl.constexpr = None,
 ):  # fmt: skip
     if bias is not None:
         rows = _weight_rows(block, tl.arange(0, BLOCK_N), num_outputs, GATE, BLOCK_N)
@@ -29,6 +30,8 @@ def _finish(
     if GATE is not None:
         a, b = tl.split(tl.reshape(y, (y.shape[0], BLOCK_N // 2, 2)))
         y = gated(a, b, GATE)
+    if ACTIVATION is not None:
+        y = activate(y, ACTIVATION)
     n = block * y.shape[1] + tl.arange(0, y.shape[1])
     target = out + m.to(tl.int64)[:, None] * num_outputs + n[None, :]
     inside = (m < num_rows)[:, None] & (n < num_outputs)[None, :]
@@ -41,7 +44,7 @@ def _finish(
 def matvec(
     x, weight, bias, out, num_rows, num_outputs, num_inputs, num_prefetched, gain, eps,
     GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One row. Each block of weights is in registers before it is needed, the first even before x exists.
 
@@ -74,14 +77,14 @@ def matvec(
     y = tl.sum(products, 1)[None, :]
     if gain is not None:
         y *= tl.rsqrt(tl.sum(squares) / num_inputs + eps)
-    _finish(y, bias, out, block, tl.arange(0, BLOCK_M), num_rows, num_outputs, GATE, ADD, BLOCK_N)
+    _finish(y, bias, out, block, tl.arange(0, BLOCK_M), num_rows, num_outputs, GATE, ADD, BLOCK_N, ACTIVATION)
 
 
 @triton.jit
 def matmul(
     x, weight, bias, out, num_rows, num_outputs, num_inputs, num_prefetched, partials, counters,
     GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Any number of rows. BLOCK_K * SPLITS divides `num_inputs`.
 
@@ -118,4 +121,4 @@ def matmul(
         y = tl.load(partials, cache_modifier=".cg")
         for other in tl.static_range(1, SPLITS):
             y += tl.load(partials + other * SIZE, cache_modifier=".cg")
-    _finish(y, bias, out, block, m, num_rows, num_outputs, GATE, ADD, BLOCK_N)
+    _finish(y, bias, out, block, m, num_rows, num_outputs, GATE, ADD, BLOCK_N, ACTIVATION)

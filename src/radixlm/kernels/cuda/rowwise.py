@@ -35,22 +35,38 @@ def rotations(
 
 
 @triton.jit
-def embed(token_ids, weight, out, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def embed(
+    token_ids, weight, out, scale, WIDTH: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):  # fmt: skip
     release_next(OVERLAP)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(weight + tl.load(token_ids + row).to(tl.int64) * WIDTH + column, column < WIDTH)
-    tl.store(out + row * WIDTH + column, x.to(tl.float32) * scale, column < WIDTH)
+    target, y = out + row * WIDTH + column, x.to(tl.float32) * scale
+    if ADD:
+        y += tl.load(target, column < WIDTH).to(tl.float32)
+    tl.store(target, y, column < WIDTH)
 
 
 @triton.jit
-def normalize(x, weight, out, eps, WIDTH: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def normalize(
+    x, weight, bias, out, eps, WIDTH: tl.constexpr, GROUPS: tl.constexpr, FIRST: tl.constexpr, STRIDE: tl.constexpr,
+    CENTER: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Rows are STRIDE apart. From column FIRST each has GROUPS groups of WIDTH, and a program takes one."""
     release_next(OVERLAP)
     column = tl.arange(0, BLOCK)
-    inside, at = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
+    inside = column < WIDTH
+    if GROUPS > 1:
+        column += tl.program_id(1) * WIDTH
+    at = tl.program_id(0).to(tl.int64) * STRIDE + FIRST + column
     gain = tl.load(weight + column, inside)
     wait_for_inputs(OVERLAP)
     y = tl.load(x + at, inside, other=0.0).to(tl.float32)
+    if CENTER:
+        y = tl.where(inside, y - tl.sum(y) / WIDTH, 0.0)
     y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain
+    if bias is not None:
+        y += tl.load(bias + column, inside)
     if ADD:
         y += tl.load(out + at, inside).to(tl.float32)
     tl.store(out + at, y, inside)
@@ -74,9 +90,13 @@ def gate(x, out, WIDTH: tl.constexpr, GATE: tl.constexpr, BLOCK: tl.constexpr, O
 def rotate_and_store(
     qkv, query_gain, key_gain, rotations, slots, positions, pages, keys, values, eps, pages_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, CLIP: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program takes a few of one row's heads, be they queries, keys or values."""
+    """A program takes a few of one row's heads, be they queries, keys or values.
+
+    Pair d of a head is its dimensions i and i + gap. The first PAIRS of them turn.
+    """
     release_next(OVERLAP)
     HALF: tl.constexpr = DIM // 2
     ALL: tl.constexpr = HEADS + 2 * KV_HEADS
@@ -84,30 +104,45 @@ def rotate_and_store(
     head = (tl.program_id(0) % tl.cdiv(ALL, BLOCK_HEADS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     d = tl.arange(0, BLOCK_HALF)[None, :]
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    if INTERLEAVED:
+        i, gap = 2 * d, 1
+    elif PAIRS % HALF == 0:
+        i, gap = d, HALF
+    else:
+        i, gap = tl.where(d < PAIRS, d, d + PAIRS), tl.where(d < PAIRS, PAIRS, HALF - PAIRS)
 
     slot, position = tl.load(slots + row), tl.load(positions + row)
     page = tl.load(pages + slot.to(tl.int64) * pages_stride + position // PAGE, slot >= 0, other=0)
-    cos = tl.load(rotations + row * DIM + d, d < HALF, other=0.0)
-    sin = tl.load(rotations + row * DIM + HALF + d, d < HALF, other=0.0)
+    if rotations is not None:
+        cos = tl.load(rotations + row * (2 * PAIRS) + d, d < PAIRS, other=0.0 if PAIRS == HALF else 1.0)
+        sin = tl.load(rotations + row * (2 * PAIRS) + PAIRS + d, d < PAIRS, other=0.0)
     if query_gain is not None:
-        gain_a = tl.where(is_query, tl.load(query_gain + d, d < HALF), tl.load(key_gain + d, d < HALF))
-        gain_b = tl.where(is_query, tl.load(query_gain + HALF + d, d < HALF), tl.load(key_gain + HALF + d, d < HALF))
+        gain_a = tl.where(is_query, tl.load(query_gain + i, d < HALF), tl.load(key_gain + i, d < HALF))
+        gain_b = tl.where(is_query, tl.load(query_gain + gap + i, d < HALF), tl.load(key_gain + gap + i, d < HALF))
     wait_for_inputs(OVERLAP)
 
     inside = (head < ALL) & (d < HALF) & (slot >= 0)
-    source = qkv + (row.to(tl.int64) * ALL + head) * DIM + d
-    raw_a, raw_b = tl.load(source, inside, other=0.0), tl.load(source + HALF, inside, other=0.0)
+    source = qkv + (row.to(tl.int64) * ALL + head) * DIM + i
+    raw_a, raw_b = tl.load(source, inside, other=0.0), tl.load(source + gap, inside, other=0.0)
     a, b = raw_a.to(tl.float32), raw_b.to(tl.float32)
     if query_gain is not None:
         inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / DIM + eps)
         a, b = a * inverse * gain_a, b * inverse * gain_b
-    a, b = a * cos - b * sin, b * cos + a * sin
+    if CLIP is not None:
+        a, b, raw_a, raw_b = _clip(a, CLIP), _clip(b, CLIP), _clip(raw_a, CLIP), _clip(raw_b, CLIP)
+    if rotations is not None:
+        a, b = a * cos - b * sin, b * cos + a * sin
 
-    at = ((page.to(tl.int64) * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + position % PAGE) * DIM + d
+    at = ((page.to(tl.int64) * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + position % PAGE) * DIM + i
     is_key = ~is_query & ~is_value
     tl.store(source, a, inside & is_query)
-    tl.store(source + HALF, b, inside & is_query)
+    tl.store(source + gap, b, inside & is_query)
     tl.store(keys + at, a, inside & is_key)
-    tl.store(keys + at + HALF, b, inside & is_key)
+    tl.store(keys + at + gap, b, inside & is_key)
     tl.store(values + at, raw_a, inside & is_value)
-    tl.store(values + at + HALF, raw_b, inside & is_value)
+    tl.store(values + at + gap, raw_b, inside & is_value)
+
+
+@triton.jit
+def _clip(x, BOUND: tl.constexpr):
+    return tl.minimum(tl.maximum(x.to(tl.float32), -BOUND), BOUND)

@@ -5,10 +5,15 @@ from __future__ import annotations
 from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, TILES_PER_TASK, Embed, Multiply, Stage
 from radixlm.kernels.cpu.jit.language import (
     Pointer,
+    Vector,
+    exp,
     fill,
+    fma,
     inverse_rms,
     is_given,
+    jit,
     load,
+    maximum,
     sigmoid,
     soft_cap,
     store,
@@ -24,8 +29,19 @@ from radixlm.kernels.cpu.jit.tiles import (
     streaming_lead,
 )
 
-GELU_TANH = GATES["gelu_tanh"]
+GELU_TANH, GELU = GATES["gelu_tanh"], GATES["gelu"]
 GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # 2 sqrt(2 / pi), and that times 0.044715
+
+
+@jit
+def activate(x: Vector, kind: int) -> Vector:
+    """`kind` is one of `GATES`."""
+    if kind == GELU:  # with erfc to within 1.5e-7, by formula 7.1.26 of Abramowitz and Stegun
+        size = maximum(x, 0 - x)
+        t = 1 / fma(size, 0.3275911 * 0.5**0.5, 1)
+        series = t * fma(t, fma(t, fma(t, fma(t, 1.061405429, -1.453152027), 1.421413741), -0.284496736), 0.254829592)
+        return maximum(x, 0) - 0.5 * size * series * exp(-0.5 * x * x)
+    return x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x) if kind == GELU_TANH else x)
 
 
 def embed(a: Embed, row: int, scratch: Pointer) -> None:
@@ -35,7 +51,7 @@ def embed(a: Embed, row: int, scratch: Pointer) -> None:
     for i in range(a.width):
         group = skip_groups(panel, i // GROUP)
         store(scratch, load_weights(group, a.plane_bytes, i % GROUP, token % PANEL // LANES), LANES)
-        a.out[row * a.width + i] = scratch[token % LANES] * a.scale
+        a.out[row * a.width + i] = scratch[token % LANES] * a.scale + (a.out[row * a.width + i] if a.adds else 0)
 
 
 def stage(a: Stage, row: int, scratch: Pointer) -> None:
@@ -74,12 +90,13 @@ def multiply(a: Multiply, task: int, sums: Pointer) -> None:
                 low += load(a.bias + index * PANEL, LANES)
                 high += load(a.bias + index * PANEL + LANES, LANES)
             if a.gate:
-                slope = low * (GELU_LINEAR + GELU_CUBIC * low * low) if a.gate == GELU_TANH else low
-                low = low * sigmoid(slope) * high
+                low = activate(low, a.gate) * high
             num_vectors = 1 if a.gate else 2
             for half in range(num_vectors):
                 y, column = high if half else low, (index * num_vectors + half) * LANES
                 out, count = a.out + ((row + i) * a.width + column), a.width - column
+                if a.activation:
+                    y = activate(y, a.activation)
                 if a.cap:
                     y = soft_cap(y, a.cap)
                 store(out, load(out, count) + y if a.adds else y, count)
