@@ -45,7 +45,9 @@ class ServerArgs:
     download_dir: str | None = option(None, "Where downloads are kept, if not in the Hugging Face cache.")
     context_length: int | None = option(None, "The most tokens in a request, prompt and output together.", low=2)
     json_model_override_args: str = option("{}", "A JSON object merged over the model's config.", is_json=True)
-    load_format: str = option("auto", "dummy makes up random weights.", choices=("auto", "safetensors", "dummy"))
+    load_format: str = option(
+        "auto", "pt reads .bin files; dummy makes up random weights.", choices=("auto", "safetensors", "pt", "dummy")
+    )
     dtype: str = option(
         "auto", "The type of the weights.", choices=("auto", "half", "float16", "bfloat16", "float", "float32")
     )

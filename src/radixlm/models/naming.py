@@ -22,9 +22,12 @@ class Naming(dict[str, tuple[Part, ...]]):
         prefixes: Mapping[str, Sequence[str]] | None = None,  # from a prefix in `names` to others that it may have
         unread: Sequence[str] = (),  # shell patterns for the tensors that are left out on purpose
     ) -> None:
+        """If `names` is itself a `Naming`, these add to its own."""
         super().__init__(names)
-        self.prefixes = prefixes or {}
-        self.unread = unread
+        self.prefixes: dict[str, Sequence[str]] = dict(getattr(names, "prefixes", {}))
+        for prefix, others in (prefixes or {}).items():
+            self.prefixes[prefix] = (*self.prefixes.get(prefix, ()), *others)
+        self.unread: Sequence[str] = (*getattr(names, "unread", ()), *unread)
 
     def find_unexpected(self, tensors: Iterable[str]) -> list[str]:
         patterns = (*ALWAYS_UNREAD, *self.unread)
