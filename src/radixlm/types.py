@@ -195,5 +195,10 @@ class Ready(Struct, frozen=True, tag=True):
     chosen: dict[str, int | str]  # the values of the settings that were left to the engine, by field name
     pooling: Pooling | None = None  # None: the model generates
 
+    @property
+    def max_prompt_length(self) -> int:
+        """A model that generates needs room for one token."""
+        return self.max_length - (self.pooling is None)
+
 
 Event = Output | Flushed | Status

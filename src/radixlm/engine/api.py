@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -14,6 +14,7 @@ from radixlm.config import ServerArgs, resolve
 from radixlm.engine.call import UNSUPPORTED, Call, parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Limits, Order
+from radixlm.engine.pooling import MEDIA, EncodeCall, PairsCall, Pooled, refuse_media
 from radixlm.engine.results import Result, Results
 from radixlm.engine.router import Job
 from radixlm.engine.scoring import ScoreCall, Scoring
@@ -110,6 +111,30 @@ class Engine:
         with self._submit(scoring.order) as job:
             return scoring.scores(await job.take_async())
 
+    def encode(self, prompt: str | list[str] | None = None, **fields: Any) -> Any:
+        """Pool a prompt or a batch. `fields` are the others of `/encode`, such as `input_ids` and `dimensions`.
+
+        Returns `{embedding, meta_info}`, or a list of them for a batch. A classifier's embedding holds its logits.
+        """
+        pooled = self._pool(prompt, fields)
+        with self._submit(pooled.order) as job:
+            return pooled.whole(job.take())
+
+    async def async_encode(self, prompt: str | list[str] | None = None, **fields: Any) -> Any:
+        """`encode` for an event loop."""
+        pooled = await asyncio.to_thread(self._pool, prompt, fields)
+        with self._submit(pooled.order) as job:
+            return pooled.whole(await job.take_async())
+
+    def rerank(self, prompt: Sequence[Sequence[str]]) -> list[Result]:
+        """Score `[query, document]` pairs with a cross-encoder. Each result, in order, has its score in `embedding`."""
+        try:
+            pooled = self._frontend.pooler.score_pairs(parse({"pairs": prompt}, PairsCall))
+        except RequestError as error:
+            raise RequestError("model" if error.field == "model" else "prompt", error.problem) from None
+        with self._submit(pooled.order) as job:
+            return pooled.scores(job.take())
+
     def open_session(self, capacity_of_str_len: int = 0, session_id: str | None = None) -> str:
         """Start a session, and return the id to pass in `session_params`."""
         opening = parse({"capacity_of_str_len": capacity_of_str_len, "session_id": session_id}, Opening)
@@ -151,6 +176,11 @@ class Engine:
         call = parse(fields | {"apply_softmax": apply_softmax, "item_first": item_first}, ScoreCall)
         return Scoring(self._frontend.intake, call)
 
+    def _pool(self, prompt: str | list[str] | None, fields: dict[str, Any]) -> Pooled:
+        refuse_media(fields)
+        _refuse_unknown("encode", fields.keys() - EncodeCall.__struct_fields__ - set(MEDIA))
+        return self._frontend.pooler.encode(parse({"text": prompt, **fields}, EncodeCall))
+
     def _submit(self, order: Order) -> closing[Job]:
         return closing(self._frontend.router.submit(order.id, order.requests))
 
@@ -168,7 +198,11 @@ class Engine:
 
 
 def _call(prompt: str | list[str] | None, sampling_params: Params, input_ids: Any, fields: dict[str, Any]) -> Call:
-    # HTTP ignores unknown fields, because proxies add their own. In Python, one is a slip of the pen.
-    if unknown := fields.keys() - Call.__struct_fields__ - UNSUPPORTED.keys():
-        raise RequestError(min(unknown), "generate() has no such argument")
+    _refuse_unknown("generate", fields.keys() - Call.__struct_fields__)
     return parse({"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}, Call)
+
+
+def _refuse_unknown(method: str, names: set[str]) -> None:
+    # HTTP ignores unknown fields, because proxies add their own. In Python, one is a slip of the pen.
+    if unknown := names - UNSUPPORTED.keys():
+        raise RequestError(min(unknown), f"{method}() has no such argument")

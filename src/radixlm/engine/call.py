@@ -29,6 +29,7 @@ UNSUPPORTED = {
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Label = Annotated[str, Meta(max_length=256)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Priority = Annotated[int, Meta(ge=-(2**62), le=2**62)]
 Stop = Annotated[str, Meta(max_length=256)]
 Start = Annotated[int, Meta(ge=-1)]
 NumTop = Annotated[int, Meta(ge=0, le=128)]
@@ -89,7 +90,7 @@ class Call(Struct, frozen=True):
     token_ids_logprob: list[int | list[int] | None] | None = None
     return_text_in_logprobs: bool = False
     return_hidden_states: bool | Literal["last"] | list[bool | Literal["last"] | None] = False
-    priority: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
+    priority: Priority = 0
     extra_key: Label | list[Label | None] | None = None
     cache_salt: Label | list[Label | None] | None = None
     session_params: SessionParams | None = None

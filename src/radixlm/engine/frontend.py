@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from radixlm.config import ServerArgs
 from radixlm.engine.call import Call
 from radixlm.engine.intake import Intake, Limits, preferred_params
+from radixlm.engine.pooling import Pooler
 from radixlm.engine.results import Results
 from radixlm.engine.router import Router
 from radixlm.engine.sessions import Sessions, TurnResults
@@ -55,6 +56,7 @@ class Frontend:
             self.tokenizer = None if args.skip_tokenizer_init else Tokenizer(args)
             self.ready = transport.start(self.tokenizer.backend if self.tokenizer else None, self.router)
         self.intake = Intake(args, self.ready, self.tokenizer, limits)
+        self.pooler = Pooler(args, self.ready, self.tokenizer, self.intake)
         threading.Thread(target=self._watch, name="radixlm-watchdog", daemon=True).start()
 
     def results(self, call: Call) -> Results | TurnResults:
@@ -120,7 +122,7 @@ class Frontend:
             "served_model_name": self.model_name,
             "context_length": ready.context_length,
             "max_total_num_tokens": ready.num_pool_tokens,
-            "max_req_input_len": ready.max_length - 1,
+            "max_req_input_len": ready.max_prompt_length,
             "internal_states": [state],
             "version": __version__,
         }

@@ -79,8 +79,9 @@ class Intake:
 
     def order(self, call: Call, defaults: Mapping[str, Any] | None = None, *, add_special_tokens: bool = True) -> Order:
         """Check a call and fan it out. `defaults` are a protocol's own, beneath the operator's preferred ones."""
+        self.require_generation()
         field = next((name for name in INPUTS if getattr(call, name) is not None), "text")
-        inputs, is_batch = self._split(field, getattr(call, field))
+        inputs, is_batch = self.split(field, getattr(call, field))
 
         def each(name: str) -> list[Any]:
             return _spread(name, getattr(call, name), len(inputs))
@@ -92,17 +93,15 @@ class Intake:
             raise RequestError("n", "must be the same for every prompt")
         self._check_count("n", len(inputs) * num_samples)
 
-        call_id = call.rid if call.rid and isinstance(call.rid, str) else uuid.uuid4().hex
-        names = each("rid") if isinstance(call.rid, list) else _numbered(call_id, len(inputs), is_batch)
+        call_id, names, salts = _identify(call, len(inputs), is_batch)
         wanted, starts, tops = each("return_logprob"), each("logprob_start_len"), each("top_logprobs_num")
         chosen = _chosen_tokens(call.token_ids_logprob, len(inputs))
-        salts = [repr(pair) if any(pair) else "" for pair in zip(each("extra_key"), each("cache_salt"), strict=True)]
         requests: list[Request] = []
         num_values = 0
         states = each("return_hidden_states")
         for i, value in enumerate(inputs if call.text is None else self.encode(inputs, add_special_tokens)):
             embedded = check_embeddings(value, self._ready.hidden_size) if field == "input_embeds" else None
-            prompt = self._prompt(field, [0] * embedded.num_tokens if embedded else value)
+            prompt = self.check_prompt(field, [0] * embedded.num_tokens if embedded else value)
             stopping = self._stopping(params[i], len(prompt), explicit=given[i].get("max_new_tokens") is not None)
             query = self._query(len(prompt), stopping, starts[i], tops[i], chosen[i]) if wanted[i] else None
             grammar = self._grammar(params[i])
@@ -114,20 +113,38 @@ class Intake:
                 logprobs=query,
                 stream_interval=(params[i].stream_interval or self._args.stream_interval) if call.stream else 0,
                 skip_special_tokens=params[i].skip_special_tokens and not grammar,  # it allows only those it names
-                priority=-call.priority if self._args.schedule_low_priority_values_first else call.priority,
+                priority=self._priority(call),
                 cache_salt=salts[i],
                 grammar=grammar,
                 hidden_states="all" if states[i] is True else states[i] or None,
             )
             request = _embed(request, embedded) if embedded else request
             num_values += num_samples * (len(prompt) + _count_logprobs(request) + self._count_vectors(request))
-            if num_values > self._limits.num_values:
-                problem = f"a call may hold {self._limits.num_values} prompt tokens, logprobs and numbers; split it"
-                raise RequestError(field, problem)
+            self._check_values(field, num_values)
             requests += _samples(request, num_samples)
         return Order(call_id, requests, num_samples, is_batch or num_samples > 1)
 
-    def _split(self, field: str, value: Any) -> tuple[list[Any], bool]:
+    def order_pooled(
+        self, call: Call, field: str, prompts: Iterable[array[int]], count: int, *, is_batch: bool
+    ) -> Order:
+        """`order` for a model that pools. The `count` prompts come from `check_prompt`."""
+        assert self._ready.pooling is not None
+        self._check_count(field, count)
+        call_id, names, salts = _identify(call, count, is_batch)
+        fields: dict[str, Any] = {"stopping": Stopping(0), "hidden_states": "last", "priority": self._priority(call)}
+        requests, num_values = [], 0
+        for name, salt, prompt in zip(names, salts, prompts, strict=True):
+            num_values += len(prompt) + self._ready.pooling.size
+            self._check_values(field, num_values)
+            requests.append(Request(name, prompt, cache_salt=salt, **fields))
+        return Order(call_id, requests, 1, is_batch)
+
+    def require_generation(self) -> None:
+        if pooling := self._ready.pooling:
+            routes = "/classify, /v1/classify or /v1/rerank" if pooling.labels else "/encode or /v1/embeddings"
+            raise RequestError("model", f"this model pools a prompt into a vector and cannot generate; use {routes}")
+
+    def split(self, field: str, value: Any) -> tuple[list[Any], bool]:
         """The prompts in `text` or `input_ids`, and whether they came as a batch."""
         if value is None:
             raise RequestError("text", "give either text or input_ids")
@@ -147,7 +164,15 @@ class Intake:
 
     def _check_count(self, field: str, num_requests: int) -> None:
         if num_requests > self._limits.num_requests:
-            raise RequestError(field, f"a call may ask for {self._limits.num_requests} completions, not {num_requests}")
+            unit = "vectors" if self._ready.pooling else "completions"
+            raise RequestError(field, f"a call may ask for {self._limits.num_requests} {unit}, not {num_requests}")
+
+    def _check_values(self, field: str, num_values: int) -> None:
+        if num_values > (limit := self._limits.num_values):
+            raise RequestError(field, f"a call may hold {limit} prompt tokens, logprobs and numbers; split it")
+
+    def _priority(self, call: Call) -> int:
+        return -call.priority if self._args.schedule_low_priority_values_first else call.priority
 
     def _params(self, given: dict[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
         merged = {**defaults, **self._preferred}
@@ -156,26 +181,31 @@ class Intake:
         return replace(params, max_new_tokens=None) if merged.get("max_new_tokens", 0) is None else params
 
     def encode(self, texts: list[str], add_special_tokens: bool) -> Iterable[list[int]]:
+        texts = self.check_texts(texts)
+        assert self._tokenizer is not None
+        return self._tokenizer.encode(texts, add_special_tokens=add_special_tokens)
+
+    def check_texts(self, texts: list[str]) -> list[str]:
+        """`texts`, fit to be tokenised."""
         if self._tokenizer is None:
             raise RequestError("text", "there is no tokenizer (--skip-tokenizer-init); send input_ids")
         limit = self._ready.max_length * MAX_CHARS_PER_TOKEN
         if (longest := max(map(len, texts))) > limit and not self._args.allow_auto_truncate:
             raise self._too_long("text", f"{longest} characters")
-        texts = [_unicode("text", text[:limit]) for text in texts]
-        return self._tokenizer.encode(texts, add_special_tokens=add_special_tokens)
+        return [_unicode("text", text[:limit]) for text in texts]
 
-    def _prompt(self, field: str, ids: Any) -> array[int]:
+    def check_prompt(self, field: str, ids: Any) -> array[int]:
         prompt = self._token_ids(field, ids)
         if not prompt:
             raise RequestError(field, "must not be empty")
-        if len(prompt) >= self._ready.max_length and not self._args.allow_auto_truncate:
+        if len(prompt) > self._ready.max_prompt_length and not self._args.allow_auto_truncate:
             raise self._too_long(field, f"{len(prompt)} tokens")
-        del prompt[self._ready.max_length - 1 :]
+        del prompt[self._ready.max_prompt_length :]
         return prompt
 
     def _too_long(self, field: str, size: str) -> RequestError:
         # Clients recognise an overflow by these words.
-        problem = f"the prompt is too long ({size}): it must be under {self._ready.max_length} tokens"
+        problem = f"the prompt is too long ({size}): it must be under {self._ready.max_prompt_length + 1} tokens"
         return RequestError(field, f"{problem} (context_length_exceeded)")
 
     def _token_ids(self, field: str, ids: Any) -> array[int]:
@@ -297,6 +327,15 @@ def _spread(field: str, value: Any, num_prompts: int) -> list[Any]:
     if len(value) != num_prompts:
         raise RequestError(field, f"expected one value, or one for each of {num_prompts} prompts; got {len(value)}")
     return value
+
+
+def _identify(call: Call, num_prompts: int, is_batch: bool) -> tuple[str, list[str], list[str]]:
+    """The call's id, and each prompt's id and cache salt."""
+    call_id = call.rid if call.rid and isinstance(call.rid, str) else uuid.uuid4().hex
+    names = call.rid if isinstance(call.rid, list) else _numbered(call_id, num_prompts, is_batch)
+    keys = (_spread(name, getattr(call, name), num_prompts) for name in ("extra_key", "cache_salt"))
+    salts = [repr(pair) if any(pair) else "" for pair in zip(*keys, strict=True)]
+    return call_id, _spread("rid", names, num_prompts), salts
 
 
 def _chosen_tokens(value: list[Any] | None, num_prompts: int) -> list[Any]:

@@ -8,7 +8,19 @@ from starlette.middleware.cors import CORSMiddleware
 
 from radixlm.config import ServerArgs
 from radixlm.errors import EngineError, RequestError
-from radixlm.server import anthropic, batches, control, metrics, native, openai, parsing, schema, status, tokens
+from radixlm.server import (
+    anthropic,
+    batches,
+    control,
+    metrics,
+    native,
+    openai,
+    parsing,
+    pooling,
+    schema,
+    status,
+    tokens,
+)
 from radixlm.server.keys import RequireKey
 from radixlm.server.openai import responses
 from radixlm.server.wire import error_response
@@ -17,6 +29,7 @@ from radixlm.server.wire import error_response
 ROUTERS = (
     openai.routes,
     native.routes,
+    pooling.routes,
     responses.routes,
     anthropic.routes,
     status.routes,

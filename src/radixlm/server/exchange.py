@@ -1,4 +1,4 @@
-"""The path that every generation request takes: read, check, submit, and answer whole or as server-sent events.
+"""The path that every request to the model takes: read, check, submit, and answer whole or as server-sent events.
 
 A protocol supplies only its two ends: a function that reads its body, and the `Reply` that this returns. Work that
 grows with the input runs on a worker thread. A streamed token costs one wake-up, one encoding and one write.
@@ -53,6 +53,16 @@ class Reply(Protocol):
         """The events that end a stream."""
 
 
+class Unstreamed:
+    """The rest of a `Reply` that only ever comes whole."""
+
+    def events(self, index: int, output: Output) -> Iterable[Any]:
+        return ()
+
+    def last_events(self) -> Iterable[Any]:
+        return ()
+
+
 @runtime_checkable
 class NamedEvents(Protocol):
     """A `Reply` whose events are sent under the name in their `type`, and whose stream needs no `[DONE]`."""
@@ -61,7 +71,11 @@ class NamedEvents(Protocol):
         """The events that end a stream which has failed."""
 
 
-async def respond(request: Request, read: Callable[[Frontend, dict[str, Any]], Reply]) -> Response:
+async def respond(
+    request: Request, read: Callable[[Frontend, dict[str, Any]], Reply], *, generates: bool = True
+) -> Response:
+    if generates:  # before the body's own faults, such as a chat for a model that has no template
+        frontend_of(request).intake.require_generation()
     return Exchange(frontend_of(request).router, await prepare(request, read))
 
 

@@ -16,7 +16,7 @@ USER_PREFIX = "/v1/"
 USER_PATHS = frozenset(
     {
         *("/generate", "/open_session", "/close_session", "/parse_function_call", "/separate_reasoning"),
-        *("/tokenize", "/detokenize", "/tokenizer_info", "/openapi.json"),
+        *("/encode", "/classify", "/tokenize", "/detokenize", "/tokenizer_info", "/openapi.json"),
         *("/model_info", "/get_model_info", "/server_info", "/get_server_info", "/get_load", "/get_weight_version"),
     }
 )

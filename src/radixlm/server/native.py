@@ -13,7 +13,7 @@ from radixlm.engine.frontend import Frontend
 from radixlm.engine.router import Update
 from radixlm.engine.scoring import ScoreCall, Scoring
 from radixlm.engine.sessions import Opening
-from radixlm.server.exchange import frontend_of, read_fields, respond
+from radixlm.server.exchange import Unstreamed, frontend_of, read_fields, respond
 from radixlm.server.wire import Json
 from radixlm.types import Output
 
@@ -37,9 +37,7 @@ class GenerateReply:
         return ()
 
 
-class ScoreReply:
-    """Never streamed."""
-
+class ScoreReply(Unstreamed):
     def __init__(self, frontend: Frontend, body: dict[str, Any]) -> None:
         self._call = parse(body, ScoreCall)
         self._scoring = Scoring(frontend.intake, self._call)
@@ -49,12 +47,6 @@ class ScoreReply:
         count = sum(len(request.prompt) for request in self.order.requests)
         usage = {"prompt_tokens": count, "completion_tokens": 0, "total_tokens": count}
         return {"object": "scoring", "model": self._call.model, "scores": self._scoring.scores(updates), "usage": usage}
-
-    def events(self, index: int, output: Output) -> Iterable[Any]:
-        return ()
-
-    def last_events(self) -> Iterable[Any]:
-        return ()
 
 
 @routes.api_route("/generate", methods=["POST", "PUT"])

@@ -11,9 +11,10 @@ from fastapi.routing import APIRoute
 from msgspec import Struct, structs
 
 from radixlm.engine.call import Call, Count, SamplingParams
+from radixlm.engine.pooling import EncodeCall
 from radixlm.engine.scoring import ScoreCall
 from radixlm.engine.sessions import Opening
-from radixlm.server import anthropic, control, native, openai, parsing, tokens
+from radixlm.server import anthropic, control, native, openai, parsing, pooling, tokens
 from radixlm.server.anthropic.body import CountBody, MessageBody
 from radixlm.server.batches import api as batches
 from radixlm.server.openai import responses
@@ -59,6 +60,7 @@ class _Renamed(Struct):
 
 
 Ids = list[Count | list[Count]]
+Input = str | list[str | Count | list[Count] | pooling.Passage]
 _Borrowed = _joined("Borrowed", Call, SamplingParams, only=(*CALL_FIELDS, *SAMPLING_FIELDS))
 _OPENAI = CommonBody, ConstraintBody, _Borrowed, _Renamed
 
@@ -73,6 +75,10 @@ BODIES: dict[Endpoint, type[Struct]] = {
         sampling_params=SamplingParams | list[SamplingParams | None] | None,
     ),
     native.score: ScoreCall,
+    pooling.encode: _joined("EncodeBody", EncodeCall, input_ids=Ids | None),
+    pooling.embeddings: _joined("EmbeddingBody", pooling.EmbeddingBody, input=Input),
+    pooling.classify: _joined("ClassifyBody", pooling.InputBody, input=Input),
+    pooling.rerank: pooling.RerankBody,
     native.open_session: Opening,
     native.close_session: native.Closing,
     openai.completions: _joined(

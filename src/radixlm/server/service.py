@@ -94,7 +94,8 @@ class Service(uvicorn.Server):
         url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         prompt = {"text": "The capital of France is"} if frontend.tokenizer else {"input_ids": [1, 2, 3]}
         body = json.dumps({**prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 16}})
+        route, body = ("encode", json.dumps(prompt)) if frontend.ready.pooling else ("generate", body)
         key = ' -H "Authorization: Bearer $API_KEY"' if self._args.api_key else ""
         # Launch scripts written for SGLang wait for the first sentence.
         logger.info("The server is fired up and ready to roll! Serving %s at %s", frontend.model_name, url)
-        logger.info("Try: curl %s/generate%s -d '%s'", url, key, body)
+        logger.info("Try: curl %s/%s%s -d '%s'", url, route, key, body)

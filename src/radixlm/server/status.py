@@ -40,7 +40,7 @@ async def model_info(request: Request) -> Response:
             "served_model_name": frontend.model_name,
             "model_type": frontend.ready.model_type,
             "architectures": frontend.ready.architectures,
-            "is_generation": True,
+            "is_generation": frontend.ready.pooling is None,
             "has_image_understanding": False,
             "has_audio_understanding": False,
             "preferred_sampling_params": preferred_params(args) or None,

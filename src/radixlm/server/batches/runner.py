@@ -20,6 +20,7 @@ from radixlm.server.batches.store import Store, Work
 from radixlm.server.exchange import Reply, off_loop
 from radixlm.server.openai.chat import ChatReply
 from radixlm.server.openai.completions import CompletionReply
+from radixlm.server.pooling import EmbeddingReply
 from radixlm.server.wire import decode_object
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 ENDPOINTS: dict[str, Callable[[Frontend, dict[str, Any]], Reply]] = {
     "/v1/chat/completions": ChatReply,
     "/v1/completions": CompletionReply,
+    "/v1/embeddings": EmbeddingReply,
 }
 RETRY_SECONDS = 0.5
 CHECK_SECONDS = 30  # between looks for an expired batch, or at storage that has failed
@@ -103,7 +105,8 @@ class Runner:
         reply = await off_loop(lambda: ENDPOINTS[work.batch.endpoint](frontend, decode_object(line.body)))
         limit = frontend.args.max_queued_requests
         if limit is not None and len(reply.order.requests) > limit:
-            raise RequestError("n", f"the queue holds {limit} completions (--max-queued-requests); ask for fewer")
+            field, unit = ("input", "inputs") if frontend.ready.pooling else ("n", "completions")
+            raise RequestError(field, f"the queue holds {limit} {unit} (--max-queued-requests); ask for fewer")
         try:
             with closing(frontend.router.submit(reply.order.id, reply.order.requests)) as job:
                 updates = await job.take_async()

@@ -66,6 +66,7 @@ class Responses:
 @routes.post("")
 async def create_response(request: Request) -> Response:
     responses, router = _responses_of(request), frontend_of(request).router
+    frontend_of(request).intake.require_generation()
     reply = await prepare(request, partial(ResponseReply, responses.store))
     if not reply.own.background:
         return Exchange(router, reply)
