@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.metadata import version
 
 import numpy as np
@@ -27,20 +28,28 @@ def exercise(kernels):
     layout = Layout(slots, slots + 8000, lengths, slots, [SharedPrefix(7936, [0, 1])], None)
     rows = kernels.locate(tables, *[empty(202, dtype=torch.int32)] * 3)
     rotations = kernels.rotations(rows, Frequencies(empty(1, 64, dtype=torch.float32)))
-    for heads in (Heads(14, 2, 64, 0.1), Heads(32, 8, 128, 0.1), Heads(16, 8, 256, 0.1, logit_cap=50.0)):
+    unusual = Heads(8, 1, 64, 0.1, window=128, interleaved=True, clip=8.0, alibi=True, two_way=True)
+    for heads in (Heads(14, 2, 64, 0.1), Heads(32, 8, 128, 0.1), Heads(16, 8, 256, 0.1, logit_cap=50.0), unusual):
         work = {name: empty(*a.shape, dtype=torch.int32) for name, a in kernels.schedule(layout, heads).items()}
         view = KVView(kernels.allocate_pool(1, 4, 16, heads)[0], tables.pages[0], work)
         qkv, norm = (
             empty(202, (heads.num_query + 2 * heads.num_kv) * heads.dim),
             Norm(empty(1, dtype=torch.float32), 0.1),
         )
-        kernels.rotate_and_store(qkv, heads, (norm, norm), rotations, rows, view)
-        kernels.attend(qkv, heads, rows, view)
+        for width in (0, 32, heads.dim) if heads.dim == 64 else [heads.dim]:
+            kernels.rotate_and_store(qkv, heads, (norm, norm), rotations.new_empty(202, width), rows, view)
+        kernels.attend(qkv, heads, rows, view, norm.weight if heads is unusual else None)
+    kernels.rotate_and_store(qkv, heads, (Norm(norm.weight.expand(8, 64), 0.1),) * 2, None, rows, view)
+    plain = replace(kernels.pack([empty(3072, 768)], empty(3072)), activation="gelu")
+    layer_norm = Norm(empty(768, dtype=torch.float32), 0.1, empty(768, dtype=torch.float32), centered=True)
+    for num_rows in (1, 16):
+        x = kernels.embed(empty(num_rows, dtype=torch.int32), plain, 1.0, add_to=empty(num_rows, 768))
+        kernels.linear(x, plain, layer_norm)
     for width in (1024, 4096):
         up, down = kernels.pack([empty(3 * width, width)] * 2, gate="silu"), kernels.pack([empty(width, 3 * width)])
         for num_rows in (1, 16, 32, 64, 128, 256, 512, 8192):
             x = kernels.embed(empty(num_rows, dtype=torch.int32), up, 1.0)
-            kernels.linear(kernels.linear(x, up, norm), down, add_to=x)
+            kernels.linear(kernels.linear(x, up, Norm(empty(width, dtype=torch.float32), 0.1)), down, add_to=x)
     kernels.mask(empty(3, 151_936, dtype=torch.float32), empty(3, dtype=torch.int32), empty(3, 1, dtype=torch.int32))
     kernels.sample(empty(3, 151_936, dtype=torch.float32), empty(3, dtype=torch.int32), tables)
 

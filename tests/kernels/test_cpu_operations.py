@@ -119,17 +119,18 @@ class Cache:
         self.pages = torch.randperm(3 * width, generator=torch.Generator().manual_seed(1)).int().view(3, width)
         self.pages[2, : 144 // page_size] = self.pages[1, : 144 // page_size]
 
-    def step(self, qkv, spans, shared=()):
+    def step(self, qkv, spans, shared=(), sinks=None, lookahead=None):
         """`qkv` is [slot, position, feature], and a span is (slot, start, length)."""
         slots, starts, lengths = np.array(spans, np.int32).T
         layout = Layout(slots, starts, lengths, lengths.cumsum(dtype=np.int32) - lengths, list(shared), None)
+        layout = replace(layout, lookahead=lookahead)
         work = {name: torch.from_numpy(x) for name, x in self.kernels.schedule(layout, self.heads).items()}
         positions = ints([start + i for _, start, length in spans for i in range(length)])
         rows = Rows(ints(slots.repeat(lengths)), positions, positions, positions)
         rotations = self.kernels.rotations(rows, Frequencies(torch.linspace(0.01, 1, self.heads.dim // 2)[None]))
         qkv, kv = qkv[rows.slots, positions], KVView(self.pool, self.pages, work)
         self.kernels.rotate_and_store(qkv, self.heads, self.norms, rotations, rows, kv)
-        return self.kernels.attend(qkv, self.heads, rows, kv)
+        return self.kernels.attend(qkv, self.heads, rows, kv, sinks)
 
 
 def random_qkv(heads):
@@ -143,6 +144,7 @@ HEADS = [
     Heads(2, 2, 6, 0.5, window=1),
     Heads(14, 1, 40, 0.3, window=70, logit_cap=2.0),
     Heads(100, 1, 136, 0.1),
+    Heads(6, 2, 8, 0.4, alibi=True),
 ]
 
 
@@ -157,6 +159,30 @@ def test_attention(heads, page_size):
     cache = Cache(CpuKernels(torch.float32, num_threads=3), heads, page_size, norms)
     chunks = [cache.step(qkv, [(1, start, length)]) for start, length in ((0, 63), (63, 1), (64, 1), (65, 136))]
     assert torch.equal(torch.cat(chunks), whole[5:])
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 40}, {"alibi": True}, {"two_way": True}])
+def test_attention_with_sinks_and_lookahead(options):
+    heads, sinks = Heads(6, 2, 24, 0.2, **options), 2 + torch.randn(6)
+    qkv, lookahead = random_qkv(heads), np.zeros(5 + 150, np.int32)
+    lookahead[1:4], lookahead[5:15], lookahead[40:140] = range(2, -1, -1), range(9, -1, -1), range(99, -1, -1)
+    results = []
+    for kernels in (CpuKernels(torch.float32, num_threads=3), TWIN):
+        cache = Cache(kernels, heads, 3)
+        cache.step(qkv, [(1, 0, 60)])
+        results.append(cache.step(qkv, [(0, 0, 5), (1, 60, 150)], sinks=sinks, lookahead=lookahead))
+    torch.testing.assert_close(*results, atol=3e-5, rtol=0)
+
+
+def test_the_twins_extras_are_those_of_the_papers():
+    heads, sinks = Heads(6, 6, 8, 0.3, alibi=True, two_way=True), torch.randn(6)
+    cache, qkv = Cache(TWIN, heads, 1), random_qkv(heads)
+    qkv[..., :96] = 0  # queries and keys, which leaves only the distances
+    slopes, positions = 2.0 ** -torch.tensor([2, 4, 6, 8, 1, 3]), torch.arange(7)
+    weights = (-slopes[:, None, None] * (positions[:, None] - positions).abs()).exp()
+    weights /= weights.sum(dim=2, keepdim=True) + sinks.exp()[:, None, None]
+    expected = torch.einsum("hqk,khd->qhd", weights, qkv[0, :7, 96:].view(7, 6, 8)).flatten(1)
+    torch.testing.assert_close(cache.step(qkv, [(0, 0, 7)], sinks=sinks), expected)
 
 
 @pytest.mark.parametrize("heads", HEADS)

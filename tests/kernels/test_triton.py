@@ -122,8 +122,8 @@ def test_no_rows(kernels):
     assert kernels.linear(normal(0, 128, dtype=kernels.dtype), matrix, random_norm(128)).shape == (0, 64)
 
 
-def check_attention(kernels, heads, page_size, spans, shared=(), padding=0, num_spare_pages=0):
-    """`spans` are (start, length). Whatever the kernels should not read is NaN."""
+def check_attention(kernels, heads, page_size, spans, shared=(), padding=0, num_spare_pages=0, sinks=None, runs=()):
+    """`spans` are (start, length), and `runs` are rows that see each other. What must not be read is NaN."""
     dtype, (starts, lengths) = kernels.dtype, np.array(spans, np.int32).T
     width = -(-int((starts + lengths).max()) // page_size)
     pages = (num_spare_pages + torch.randperm(len(spans) * width, device=DEVICE).int()).view(-1, width)
@@ -142,6 +142,10 @@ def check_attention(kernels, heads, page_size, spans, shared=(), padding=0, num_
     rows = Rows(ints(slots.repeat(lengths)), None, ints(positions), None)
     upper_bounds = starts + 3 * (lengths == 1)
     layout = Layout(slots, upper_bounds.astype(np.int32), lengths, first_rows, list(shared), None)
+    if runs:
+        layout = replace(layout, lookahead=np.zeros(len(positions), np.int32))
+        for rows_of_run in runs:
+            layout.lookahead[rows_of_run] = range(len(rows_of_run))[::-1]
     qkv = normal(len(positions) + padding, (heads.num_query + 2 * heads.num_kv) * heads.dim, dtype=dtype)
     angles = normal(len(qkv), heads.dim // 2)
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
@@ -151,8 +155,8 @@ def check_attention(kernels, heads, page_size, spans, shared=(), padding=0, num_
         work = {name: ints(items) for name, items in backend.schedule(layout, heads).items()}
         view = KVView(pool, pages, work)
         backend.rotate_and_store(qkv, heads, norms, rotations[: len(qkv)], rows, view)
-        backend.attend(qkv, heads, rows, view)  # the second call shows that the first left nothing behind
-        return backend.attend(qkv, heads, rows, view)[: len(positions)], work
+        backend.attend(qkv, heads, rows, view, sinks)  # the second call shows that the first left nothing behind
+        return backend.attend(qkv, heads, rows, view, sinks)[: len(positions)], work
 
     twin_pool = pool[:, num_spare_pages:].float().clone()
     expected, _ = run(TWIN, qkv[: len(positions)].float().clone(), rows, twin_pool, pages - num_spare_pages, layout)
@@ -199,6 +203,30 @@ def test_shared_prefix_attention(kernels, name):
     spans = [(1088 + own, 1) for own in (0, 5, 900, 70, 1)] + [(40, 1)] + [(192 + own, 1) for own in range(3)]
     shared = [SharedPrefix(1088, [0, 1, 2, 3, 4]), SharedPrefix(192, [8, 6, 7])]
     assert "shared" in check_attention(kernels, heads, page_size, spans, shared, padding=3)
+
+
+DIM = 64  # which the pipelined kernel would take
+EXTRAS = {
+    "sinks": (geometry(6, 2, DIM), True, ()),
+    "sinks-window": (geometry(3, 1, DIM, window=128), True, ()),
+    "alibi": (geometry(3, 1, DIM, alibi=True), False, ()),
+    "two-way": (geometry(2, 1, DIM, two_way=True), False, ()),
+    "runs": (geometry(2, 1, DIM), False, (range(2, 9), range(30, 135), range(141, 150))),
+    "runs-window": (geometry(2, 1, DIM, window=70), False, (range(2, 9), range(30, 135), range(141, 150))),
+}
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_attention_extras(kernels, name):
+    if kernels.dtype != torch.float16 and not HAS_GPU:
+        pytest.skip("the interpreter is slow")
+    heads, has_sinks, runs = EXTRAS[name]
+    sinks = torch.linspace(7, 1, heads.num_query, device=DEVICE) if has_sinks else None
+    work = check_attention(kernels, heads, 16, [(300, 1), (0, 140), (201, 20), (0, 1)], sinks=sinks, runs=runs)
+    assert not has_sinks or work["decode"][:, 0].max() > 1, "no context was cut into parts"
+    if name in ("sinks", "alibi"):
+        spans, shared = [(2112 + own, 1) for own in (0, 5, 300)], [SharedPrefix(2112, [0, 1, 2])]
+        assert ("shared" in check_attention(kernels, heads, 16, spans, shared, padding=1, sinks=sinks)) == has_sinks
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from radixlm.plan import SharedPrefix
+from radixlm.plan import SharedPrefix, StateMoves
 
 Ints = NDArray[np.int32]
 Activation = Literal["silu", "gelu_tanh", "gelu"]
@@ -68,6 +68,8 @@ class Heads:
     logit_cap: float | None = None
     interleaved: bool = False  # whether RoPE pairs neighbours, and not the two halves of what it turns
     clip: float | None = None  # the bound on queries, keys and values, after their norms
+    alibi: bool = False  # whether a score falls in proportion to the distance
+    two_way: bool = False  # whether each token of a span also sees the rest of that span
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,9 @@ class Layout:
     output_rows: Ints | None  # whose final hidden states are wanted; None for all
     # Spans of length 1 may be padded to this many rows. The shapes of the work lists then depend on nothing else.
     num_padded_rows: int | None = None
+    # For each row, how many of the next rows it sees too. They are in its span, and see at least as far as it does.
+    lookahead: Ints | None = None
+    state_moves: StateMoves | None = None  # for recurrent layers
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ Activations are [row, feature]. Arithmetic is float32 wherever that is free, and
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -85,7 +86,8 @@ class Kernels:
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
         """Divide a step's attention into work lists, which reach `attend` on the device."""
-        return {"slots": layout.slots, "first_rows": layout.first_rows, "lengths": layout.lengths}
+        work = {"slots": layout.slots, "first_rows": layout.first_rows, "lengths": layout.lengths}
+        return work | list_lookahead(layout, heads)
 
     def locate(self, tables: Tables, slots: Tensor, starts: Tensor, offsets: Tensor) -> Rows:
         """Each row's true position and token, from its span's slot and start and its offset in that span."""
@@ -121,7 +123,7 @@ class Kernels:
             y = ACTIVATIONS[matrix.activation](y)
         return y if add_to is None else add_to.add_(y)
 
-    def logits(self, x: Tensor, matrix: Matrix, norm: Norm, cap: float | None) -> Tensor:
+    def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
         """matrix(norm(x)) in float32, squeezed into (-cap, cap)."""
         return soft_cap(self.linear(x, matrix, norm).float(), cap)
 
@@ -156,16 +158,22 @@ class Kernels:
         kv.pool[0][pages, :, within] = k
         kv.pool[1][pages, :, within] = v
 
-    def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView) -> Tensor:
-        """Causal attention of the queries in `qkv` over the cache: [row, query head * dim]."""
+    def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
+        """Attention of the queries in `qkv` over the cache: [row, query head * dim].
+
+        A sink, float32 [query head], is the score of one more key, which every query sees and whose value is zero.
+        """
         queries = qkv[:, : heads.num_query * heads.dim]
         out = torch.empty_like(queries)
         positions = rows.positions.tolist()  # waits for the device
+        last_seen = rows.positions + kv.work.get("lookahead", 0)
         for slot, first, length in zip(*(kv.work[n].tolist() for n in ("slots", "first_rows", "lengths")), strict=True):
             step = max(MAX_SCORES // (heads.num_query * (positions[first] + length)), 1)
             for row in range(first, first + length, step):
                 block = slice(row, min(row + step, first + length))
-                out[block] = _attend(queries[block], positions[row], heads, kv.pool, kv.pages[slot])
+                out[block] = _attend(
+                    queries[block], positions[row], last_seen[block], heads, kv.pool, kv.pages[slot], sinks
+                )
         return out
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
@@ -193,6 +201,23 @@ class Kernels:
         return chosen
 
 
+def list_lookahead(layout: Layout, heads: Heads) -> dict[str, Ints]:
+    """The work list of the steps in which attention is not causal; see `Layout.lookahead`."""
+    if not heads.two_way:
+        return {} if layout.lookahead is None else {"lookahead": layout.lookahead}
+    assert layout.num_padded_rows is None, "a graph takes spans apart"
+    last_rows = (layout.first_rows + layout.lengths - 1).repeat(layout.lengths)
+    return {"lookahead": (last_rows - np.arange(len(last_rows))).astype(np.int32)}
+
+
+@cache
+def alibi_slopes(num_heads: int, device: torch.device) -> Tensor:
+    """A geometric series for the largest power of two of the heads. The others fall between its terms."""
+    count = 1 << num_heads.bit_length() - 1
+    steps = [*range(2, 2 * count + 1, 2), *range(1, 2 * (num_heads - count), 2)]
+    return torch.tensor([2 ** (-4 * step / count) for step in steps], dtype=torch.float32, device=device)
+
+
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x.div_(cap).tanh_().mul_(cap) if cap else x
 
@@ -211,16 +236,22 @@ def _rotate(x: Tensor, rotations: Tensor, interleaved: bool) -> None:
     a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
 
-def _attend(queries: Tensor, start: int, heads: Heads, pool: Tensor, pages: Tensor) -> Tensor:
+def _attend(
+    queries: Tensor, start: int, last_seen: Tensor, heads: Heads, pool: Tensor, pages: Tensor, sinks: Tensor | None
+) -> Tensor:
     """Consecutive queries of one sequence, the first at position `start`."""
     window, page_size = heads.window or start + len(queries), pool.shape[3]
-    seen = torch.arange(max(start - window + 1, 0), start + len(queries), device=pool.device)
+    seen = torch.arange(max(start - window + 1, 0), int(last_seen[-1]) + 1, device=pool.device)
     k, v = (half[pages[seen // page_size], :, seen % page_size].float() for half in pool)
     q = queries.float().unflatten(1, (heads.num_kv, -1, heads.dim))
     scores = soft_cap(torch.einsum("qhgd,khd->hgqk", q * heads.scale, k), heads.logit_cap)
-    distance = seen[-len(queries) :, None] - seen
-    scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
-    return torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=3), v).flatten(1)
+    distance = torch.arange(start, start + len(queries), device=pool.device)[:, None] - seen
+    if heads.alibi:
+        scores -= alibi_slopes(heads.num_query, pool.device).view(heads.num_kv, -1, 1, 1) * distance.abs()
+    scores.masked_fill_((seen > last_seen[:, None]) | (distance >= window), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(heads.num_kv, -1, 1, 1).expand(-1, -1, len(queries), 1)], dim=3)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=3)[..., : len(seen)], v).flatten(1)
 
 
 def _passes(scaled: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:

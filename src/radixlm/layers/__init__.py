@@ -2,7 +2,7 @@
 
 from radixlm.layers.batch import Batch, Embeddings
 from radixlm.layers.blocks import MLP, Attention, Block, Decoder, GatedMLP, ParallelBlock, PostNormBlock
-from radixlm.layers.parameters import GroupNorm, LayerNorm, Linear, RMSNorm, Vocabulary
+from radixlm.layers.parameters import GroupNorm, LayerNorm, Linear, RMSNorm, Sinks, Vocabulary
 from radixlm.layers.rope import NoRope, Rope
 from radixlm.layers.weights import View
 
@@ -22,6 +22,7 @@ __all__ = [
     "PostNormBlock",
     "RMSNorm",
     "Rope",
+    "Sinks",
     "View",
     "Vocabulary",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ class Embeddings(NamedTuple):
 
     rows: Tensor  # int64
     values: Tensor  # [row, hidden]
+    between: Callable[[int, Tensor], None] | None = None  # gets each block's index and input, and may change that
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from torch import Tensor
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Activation, Heads, Norm
 from radixlm.layers.batch import Batch
-from radixlm.layers.caches import KeysAndValues, Paged
-from radixlm.layers.parameters import Linear, Normalization, RMSNorm
+from radixlm.layers.caches import KeysAndValues, Paged, Recurrent
+from radixlm.layers.parameters import Linear, Normalization, RMSNorm, Sinks
 from radixlm.layers.rope import NoRope, Rope
 
 
@@ -24,7 +24,7 @@ class Mixer(Protocol):
     """A branch across positions."""
 
     @property
-    def cache(self) -> Paged: ...
+    def cache(self) -> Paged | Recurrent: ...
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm, add_to: Tensor | None) -> Tensor: ...
 
@@ -55,6 +55,7 @@ class Attention:
     query_norm: Normalization | None = None  # an `RMSNorm` that the heads share, or a `GroupNorm`
     key_norm: Normalization | None = None
     rope: Literal["main", "local"] | None = "main"  # which of the decoder's
+    sinks: Sinks | None = None
 
     @classmethod
     def of(
@@ -69,12 +70,16 @@ class Attention:
         return KeysAndValues(self.heads)
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+        return batch.kernels.linear(self.attend(x, batch, layer, norm), self.out.matrix, add_to=add_to)
+
+    def attend(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None) -> Tensor:
+        """All but the last matrix."""
         kernels, kv = batch.kernels, batch.caches[layer]
         norms = (self.query_norm.norm, self.key_norm.norm) if self.query_norm and self.key_norm else None
         qkv = kernels.linear(x, self.qkv.matrix, norm)
         rotations = batch.rotations if self.rope == "main" else batch.local_rotations if self.rope else None
         kernels.rotate_and_store(qkv, self.heads, norms, rotations, batch.rows, kv)
-        return kernels.linear(kernels.attend(qkv, self.heads, batch.rows, kv), self.out.matrix, add_to=add_to)
+        return kernels.attend(qkv, self.heads, batch.rows, kv, self.sinks.scores if self.sinks else None)
 
 
 @dataclass(eq=False)
@@ -175,8 +180,10 @@ class Decoder:
 
     def __call__(self, batch: Batch) -> Tensor:
         """The hidden states of the batch's output rows, before the final norm."""
-        x = self.embed(batch)
+        x, between = self.embed(batch), batch.embeddings.between if batch.embeddings else None
         for layer, block in enumerate(self.blocks):
+            if between:
+                between(layer, x)
             x = block.mix(x, batch, layer)
             if block is self.blocks[-1] and batch.output_rows is not None:
                 x = batch.kernels.select(x, batch.output_rows)  # nothing reads the other rows from here on

@@ -46,6 +46,19 @@ class Vocabulary(Linear):
 
 
 @dataclass(eq=False)
+class Sinks(Weighted):
+    """A score for each query head, which takes a share of its attention. Its name is a tensor's, not a module's."""
+
+    num_heads: int
+    scores: torch.Tensor = field(init=False, repr=False)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        (name,) = parts
+        assert isinstance(name, str)
+        self.scores = source.read(name, (self.num_heads,)).to(kernels.device, torch.float32, copy=True)
+
+
+@dataclass(eq=False)
 class Normalization(Weighted):
     size: int
     eps: float

@@ -180,10 +180,15 @@ class Attend(NamedTuple):
     scale: float
     window: int
     cap: float
+    lookahead: Ints  # this and the next two may be null
+    sinks: Floats
+    slopes: Floats
     cache: Cache
     num_query: int
     num_kv: int
     dim: int
+    value_offset: int  # from a key to its value; 0 if the value is the start of the key
+    value_dim: int
 
 
 class Sample(NamedTuple):

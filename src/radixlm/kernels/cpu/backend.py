@@ -21,7 +21,7 @@ from radixlm.kernels.cpu.program import Arena, Program
 from radixlm.kernels.cpu.target import TARGET
 from radixlm.kernels.cpu.team import Team
 from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
-from radixlm.kernels.reference import Kernels
+from radixlm.kernels.reference import Kernels, alibi_slopes, list_lookahead
 
 ELEMENTS = {dtype: element for element, dtype in packing.FLOAT_TYPES.items()}
 MATRIX_KERNELS = (arguments.Multiply, arguments.Stage, arguments.Embed)
@@ -85,7 +85,7 @@ class CpuKernels(Kernels):
         return torch.empty(shape, dtype=self.dtype).permute(0, 4, 2, 1, 3, 5)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
-        return bundles.form_bundles(layout, heads, self.team.num_threads)
+        return bundles.form_bundles(layout, heads, self.team.num_threads) | list_lookahead(layout, heads)
 
     def locate(self, tables: Tables, slots: Tensor, starts: Tensor, offsets: Tensor) -> Rows:
         found = self.empty(3, len(slots), dtype=torch.int32).unbind()
@@ -120,7 +120,7 @@ class CpuKernels(Kernels):
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         return self._multiply(x, matrix, norm, add_to, None)
 
-    def logits(self, x: Tensor, matrix: Matrix, norm: Norm, cap: float | None) -> Tensor:
+    def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
         return self._multiply(x, matrix, norm, None, cap)
 
     def rotate_and_store(
@@ -143,15 +143,21 @@ class CpuKernels(Kernels):
         )
         self.launch(Step(rotate, len(qkv), ELEMENTS[self.dtype]))
 
-    def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView) -> Tensor:
+    def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
         out = self.empty(len(qkv), heads.num_query * heads.dim)
-        work = (kv.work["bundles"], kv.work["members"], num_bundles := len(kv.work["bundles"]))
-        scoring = (heads.scale, heads.window or bundles.EVERY_POSITION, heads.logit_cap or 0)
-        attend = arguments.Attend(
-            out, qkv, *work, *scoring, _spell_cache(rows, kv), heads.num_query, heads.num_kv, heads.dim
-        )
-        self.launch(Step(attend, num_bundles * heads.num_kv, ELEMENTS[self.dtype], bundles.count_scratch_floats(heads)))
+        self.launch(self.attend_step(out, qkv, heads, _spell_cache(rows, kv), kv.work, heads.dim, heads.dim, sinks))
         return out
+
+    def attend_step(
+        self, out: Tensor, qkv: Tensor, heads: Heads, cache: arguments.Cache, work: dict[str, Tensor],
+        value_offset: int, value_dim: int, sinks: Tensor | None = None,
+    ) -> Step:  # fmt: skip
+        lists = (work["bundles"], work["members"], num_bundles := len(work["bundles"]))
+        scoring = (heads.scale, heads.window or bundles.EVERY_POSITION, heads.logit_cap or 0)
+        extras = (work.get("lookahead"), sinks, alibi_slopes(heads.num_query, self.device) if heads.alibi else None)
+        shape = (heads.num_query, heads.num_kv, heads.dim, value_offset, value_dim)
+        attend = arguments.Attend(out, qkv, *lists, *scoring, *extras, cache, *shape)
+        return Step(attend, num_bundles * heads.num_kv, ELEMENTS[self.dtype], bundles.count_scratch_floats(heads))
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         """In NumPy, since PyTorch would wake its own threads for every row."""

@@ -6,6 +6,8 @@ further parts for that merge.
 
 A program works for one key head. Its tile's rows are (token, query head) pairs, so a page is read once for all the
 query heads that use it. Scores are in base 2. `schedule.py` makes the work lists.
+
+`sinks`, ALiBi's `slopes` and `lookahead` are None for most models, and then leave no trace in the code.
 """
 
 import triton
@@ -47,12 +49,18 @@ def _start(q):
 
 
 @triton.jit
+def _start_at_sinks(sinks, wanted):
+    """The best score and the sum of weights, once the wanted rows have met their sinks."""
+    return tl.where(wanted, tl.load(sinks, wanted, other=0.0) * LOG2_E, LOWEST), tl.where(wanted, 1.0, 0.0)
+
+
+@triton.jit
 def _accumulate(
-    acc, best, total, q, positions, keys, values, table, begin, end, MASKED: tl.constexpr,
+    acc, best, total, q, positions, last_seen, slope, keys, values, table, begin, end, MASKED: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
     WINDOW: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """Add the keys in [begin, end). Unless MASKED, they are whole blocks. With `positions`, causality applies."""
+    """Add the keys in [begin, end). Unless MASKED, they are whole blocks. With `last_seen`, each row has limits."""
     FACTOR: tl.constexpr = (SCALE if CAP is None else CAP) * LOG2_E
     # Page numbers are read a block ahead, which leaves all of the compiler's pipeline stages to the keys and values.
     within = tl.arange(0, BLOCK_N)
@@ -65,10 +73,12 @@ def _accumulate(
         scores = tl.dot(q, tl.trans(_load(keys + at, inside, DIM, q.shape[1])), input_precision="ieee")
         if CAP is not None:
             scores = tanh(scores * (SCALE / CAP))
+        if slope is not None:
+            scores -= (slope * (LOG2_E / FACTOR))[:, None] * tl.abs(n[None, :] - positions[:, None]).to(tl.float32)
         if MASKED:
             visible = (n < end)[None, :]
-            if positions is not None:
-                visible = visible & (n[None, :] <= positions[:, None])
+            if last_seen is not None:
+                visible = visible & (n[None, :] <= last_seen[:, None])
                 if WINDOW is not None:
                     visible = visible & (n[None, :] > positions[:, None] - WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
@@ -91,7 +101,7 @@ def _store_part(parts, masses, index, acc, best, total, wanted, DIM: tl.constexp
 
 @triton.jit
 def extend(
-    qkv, keys, values, pages, slots, positions, tiles, out, pages_stride,
+    qkv, keys, values, pages, slots, positions, tiles, lookahead, sinks, slopes, out, pages_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -106,25 +116,35 @@ def extend(
     table = pages + tl.load(slots + first_row).to(tl.int64) * pages_stride
     keys, values = keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM
     earliest, end = start + first_pair // GROUP, start + tl.minimum((first_pair + BLOCK_M - 1) // GROUP + 1, length)
+    position = start + token
+    last_seen, open_limit = position, earliest
+    if lookahead is not None:
+        last_seen = position + tl.load(lookahead + row, token < length, other=0)
+        end += tl.load(lookahead + first_row + (end - start - 1))
+        if WINDOW is None:
+            open_limit += tl.load(lookahead + first_row + first_pair // GROUP)
+    slope = None if slopes is None else tl.load(slopes + head)
     wait_for_inputs(OVERLAP)
 
     q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, token < length, DIM, BLOCK_D)
     acc, best, total = _start(q)
+    if sinks is not None:
+        best, total = _start_at_sinks(sinks + head, token < length)
     # Every row sees the keys in [open_begin, open_end). Those before and after need a mask.
     open_begin = 0
     if WINDOW is not None:
         open_begin = tl.minimum(tl.maximum(end - WINDOW, 0), earliest)
         acc, best, total = _accumulate(
-            acc, best, total, q, start + token, keys, values, table, tl.maximum(earliest - WINDOW + 1, 0), open_begin,
-            True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+            acc, best, total, q, position, last_seen, slope, keys, values, table,
+            tl.maximum(earliest - WINDOW + 1, 0), open_begin, True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
         )  # fmt: skip
-    open_end = open_begin + (earliest - open_begin) // BLOCK_N * BLOCK_N
+    open_end = open_begin + (open_limit - open_begin) // BLOCK_N * BLOCK_N
     acc, best, total = _accumulate(
-        acc, best, total, q, None, keys, values, table, open_begin, open_end,
+        acc, best, total, q, position, None, slope, keys, values, table, open_begin, open_end,
         False, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
     )  # fmt: skip
     acc, best, total = _accumulate(
-        acc, best, total, q, start + token, keys, values, table, open_end, end,
+        acc, best, total, q, position, last_seen, slope, keys, values, table, open_end, end,
         True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
     )  # fmt: skip
     _store(out + (row * HEADS + head) * DIM, acc * (1 / tl.maximum(total, 1e-30))[:, None], token < length, DIM)
@@ -159,8 +179,8 @@ def shared(
     q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, member < count, DIM, BLOCK_D)
     acc, best, total = _start(q)
     acc, best, total = _accumulate(
-        acc, best, total, q, None, keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM, table, begin, end,
-        False, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+        acc, best, total, q, None, None, None, keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM,
+        table, begin, end, False, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
     )  # fmt: skip
     _store_part(parts, masses, index, acc, best, total, member < count, DIM)
 
@@ -189,7 +209,7 @@ def _merge(
 
 @triton.jit
 def decode(
-    qkv, keys, values, pages, slots, positions, items, parts, masses, counters, out, pages_stride,
+    qkv, keys, values, pages, slots, positions, items, parts, masses, counters, sinks, slopes, out, pages_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -221,8 +241,11 @@ def decode(
     g, first_head = tl.arange(0, BLOCK_M), kv_head * GROUP
     q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + first_head + g) * DIM, g < GROUP, DIM, BLOCK_D)
     acc, best, total = _start(q)
+    if sinks is not None:  # they belong to the first of the row's own parts
+        best, total = _start_at_sinks(sinks + first_head + g, (g < GROUP) & (part == 0))
+    slope = None if slopes is None else tl.load(slopes + first_head + g, g < GROUP, other=0.0)
     acc, best, total = _accumulate(
-        acc, best, total, q, None, keys, values, table, begin, end,
+        acc, best, total, q, tl.full((BLOCK_M,), -1, tl.int32) + length, None, slope, keys, values, table, begin, end,
         True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
     )  # fmt: skip
     out += (row * HEADS + first_head) * DIM

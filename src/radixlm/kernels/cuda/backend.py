@@ -15,7 +15,7 @@ from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
 from radixlm.kernels.cuda.schedule import MAX_SHARED_PARTS, schedule
 from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, choose_carveout, tile_attention, tile_matmul
 from radixlm.kernels.operands import Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables, size_class
-from radixlm.kernels.reference import ACTIVATIONS, Kernels, soft_cap
+from radixlm.kernels.reference import ACTIVATIONS, Kernels, alibi_slopes, list_lookahead, soft_cap
 
 SCAN_BLOCK = 2048
 
@@ -35,7 +35,7 @@ class CudaKernels(Kernels):
         self.launch.prepare(rehearse)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
-        return schedule(layout, heads, self.tile_attention(heads))
+        return schedule(layout, heads, self.tile_attention(heads)) | list_lookahead(layout, heads)
 
     def tile_attention(self, heads: Heads) -> AttentionTiling:
         return tile_attention(self.gpu, heads, self.dtype.itemsize)
@@ -98,11 +98,12 @@ class CudaKernels(Kernels):
             y = ACTIVATIONS[matrix.activation](y)
         return y if add_to is None else add_to.add_(y)
 
-    def logits(self, x: Tensor, matrix: Matrix, norm: Norm, cap: float | None) -> Tensor:
+    def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
         if tile := self.tile_matmul(x.shape[0], matrix):
             return soft_cap(self._fused_linear(_aligned(x), matrix, norm, None, tile, torch.float32), cap)
         if x.is_cuda and x.dtype != torch.float32:
-            return soft_cap(torch.mm(self.normalize(x, norm), matrix.weight.T, out_dtype=torch.float32), cap)
+            x = self.normalize(x, norm) if norm else x
+            return soft_cap(torch.mm(x, matrix.weight.T, out_dtype=torch.float32), cap)
         return super().logits(x, matrix, norm, cap)
 
     def rotate_and_store(
@@ -129,11 +130,11 @@ class CudaKernels(Kernels):
             BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(heads.dim // 2), carveout=choose_carveout(qkv.shape[0]),
         )  # fmt: skip
 
-    def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView) -> Tensor:
+    def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
         tiling, work, (keys, values) = self.tile_attention(heads), kv.work, kv.pool.unbind()
         out = qkv.new_empty(qkv.shape[0], heads.num_query * heads.dim)
 
-        def launch(kernel: Any, tile: Tile, num_items: int, *args: Tensor) -> None:
+        def launch(kernel: Any, tile: Tile, num_items: int, *args: Tensor | None) -> None:
             self.launch(
                 kernel, (num_items * heads.num_kv, 1), qkv, keys, values, kv.pages, rows.slots, *args,
                 kv.pages.stride(0),
@@ -143,8 +144,10 @@ class CudaKernels(Kernels):
                 carveout=choose_carveout(qkv.shape[0]),
             )  # fmt: skip
 
-        tiles = work.get("tiles")
-        if tiles is not None and tiling.is_pipelined and keys.shape[2] % 16 == 0:
+        tiles, lookahead = work.get("tiles"), work.get("lookahead")
+        extras = (sinks, alibi_slopes(heads.num_query, self.device) if heads.alibi else None)
+        is_plain = sinks is None and lookahead is None
+        if tiles is not None and tiling.is_pipelined and is_plain and keys.shape[2] % 16 == 0:
             from radixlm.kernels.cuda.hopper import pipelined_extend
 
             num_items = tiles.shape[0] * heads.num_kv
@@ -155,7 +158,7 @@ class CudaKernels(Kernels):
                 maxnreg=168,
             )  # fmt: skip
         elif tiles is not None:
-            launch(attention.extend, tiling.extend, tiles.shape[0], rows.positions, tiles, out)
+            launch(attention.extend, tiling.extend, tiles.shape[0], rows.positions, tiles, lookahead, *extras, out)
         if (items := work.get("decode")) is not None:
             members = work.get("members")
             num_parts = items.shape[0] + (0 if members is None else members.shape[0] * MAX_SHARED_PARTS)
@@ -164,7 +167,18 @@ class CudaKernels(Kernels):
             if members is not None:
                 launch(attention.shared, tiling.shared, work["shared"].shape[0], work["shared"], members, parts, masses)
             tile = tiling.decode if members is None and qkv.shape[0] > 1 else tiling.light_decode
-            launch(attention.decode, tile, items.shape[0], rows.positions, items, parts, masses, self.counters, out)
+            launch(
+                attention.decode,
+                tile,
+                items.shape[0],
+                rows.positions,
+                items,
+                parts,
+                masses,
+                self.counters,
+                *extras,
+                out,
+            )
         return out
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:

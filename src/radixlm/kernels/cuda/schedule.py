@@ -56,7 +56,7 @@ def _cut_spans(layout: Layout, wanted: np.ndarray, heads: Heads, tiling: Attenti
 def _cut_contexts(layout: Layout, wanted: np.ndarray, heads: Heads, tiling: AttentionTiling) -> dict[str, Ints]:
     padded = layout.num_padded_rows
     first_keys, num_shared_parts = np.zeros((2, len(wanted)), np.int32)
-    prefixes = [] if heads.window else _choose_prefixes(layout, tiling)
+    prefixes = [] if heads.window or heads.alibi else _choose_prefixes(layout, tiling)
     items = _cut_prefixes(prefixes, heads, tiling, first_keys, num_shared_parts) if prefixes else []
 
     lengths = (np.minimum(layout.starts + 1, heads.window) if heads.window else layout.starts + 1 - first_keys) * wanted

@@ -73,7 +73,7 @@ def tile_attention(gpu: Gpu, heads: Heads, itemsize: int) -> AttentionTiling:
         is_pipelined=gpu.has_gluon
         and itemsize == 2
         and heads.dim in (64, 128)
-        and not (heads.window or heads.logit_cap),
+        and not (heads.window or heads.logit_cap or heads.alibi),
     )
 
 

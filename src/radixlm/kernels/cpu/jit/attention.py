@@ -18,9 +18,11 @@ from radixlm.kernels.cpu.jit.emitter import QUAD
 from radixlm.kernels.cpu.jit.language import (
     Pointer,
     as_words,
+    count_from,
     exp,
     fill,
     fma,
+    is_given,
     jit,
     keep,
     load,
@@ -75,6 +77,8 @@ def attend(a: Attend, task: int, scratch: Pointer) -> None:
     fill(outputs, 0.0, num_queries * (num_parts * GROUP + LANES))  # and the masses
     for query in range(num_queries):
         peaks[query] = LOWEST
+        if is_given(a.sinks):
+            peaks[query], masses[query * LANES] = a.sinks[head * per_row + query % per_row], 1
         x = (
             a.qkv
             + (members[query // per_row] * (a.num_query + 2 * a.num_kv) + head * per_row + query % per_row) * a.dim
@@ -86,7 +90,7 @@ def attend(a: Attend, task: int, scratch: Pointer) -> None:
     for turn in range(num_rows + 1):
         first_row, end_row = (turn - 1, turn) if turn else (0, num_rows)
         first = max(a.cache.positions[members[first_row]] + 1 - a.window, num_shared if turn else 0)
-        end = a.cache.positions[members[end_row - 1]] + 1
+        end = _find_end(a, members[end_row - 1])
         end = end if turn else min(end, num_shared)
         for start in range(first // BLOCK * BLOCK, end if first < end else 0, BLOCK):
             _find_blocks(a, s, a.cache.slots[members[first_row]], start, first, end)
@@ -108,6 +112,12 @@ def _index(s: State, query: int, i: int) -> int:
 
 
 @jit
+def _find_end(a: Attend, row: int) -> int:
+    """The position after the last one that a row sees."""
+    return a.cache.positions[row] + 1 + (a.lookahead[row] if is_given(a.lookahead) else 0)
+
+
+@jit
 def _key(a: Attend, s: State, position: int) -> Pointer:
     """The position counts from the block's start. The key's value follows it."""
     return a.cache.pool + s.offsets[position]
@@ -118,7 +128,7 @@ def _find_blocks(a: Attend, s: State, slot: int, start: int, first: int, end: in
     """Positions outside [first, end) may hold garbage, so their nearest neighbour stands in, with a weight of 0."""
     for i in range(2 * BLOCK):
         place = find_place(a.cache, slot, min(max(start + i, first), end - 1))
-        s.offsets[i] = (s.head * a.cache.num_places + place) * 2 * a.dim
+        s.offsets[i] = (s.head * a.cache.num_places + place) * (a.value_offset + a.dim)
     for position in range(first, min(end, start + BLOCK) if first >= start else 0):  # no block came before this one
         for i in range(0, a.dim, LANES):
             prefetch(_key(a, s, position - start) + i)
@@ -137,7 +147,7 @@ def _score(a: Attend, s: State, first: int, end: int, num_positions: int) -> Non
             for k in range(LANES):
                 key = _key(a, s, position + j + k)
                 for i in range(0, width, LANES):
-                    prefetch(key + (a.dim + i))
+                    prefetch(key + (a.value_offset + i))
                     store(s.keys + (i + k) * LANES, load(key + i, a.dim - i), LANES)
             for i in range(0, width, LANES):
                 for k in range(0, LANES, QUAD):
@@ -153,14 +163,17 @@ def _soften(a: Attend, s: State, first_row: int, end_row: int, start: int) -> No
     """Turn scores into weights relative to each query's highest so far, and rescale what it has summed."""
     per_row = a.num_query // a.num_kv
     for row in range(first_row, end_row):
-        end = a.cache.positions[s.members[row]] + 1 - start
-        first = max(end - a.window, 0)
+        position, end = a.cache.positions[s.members[row]] - start, _find_end(a, s.members[row]) - start
+        first = max(position + 1 - a.window, 0)
         for query in range(row * per_row, (row + 1) * per_row):
             highest = splat(s.peaks[query])
             for i in range(0, BLOCK, LANES):
                 scores = load(s.scores + _index(s, query, i), LANES)
                 if a.cap:
                     scores = soft_cap(scores, a.cap)
+                if is_given(a.slopes):
+                    offsets = count_from(i - position)
+                    scores = scores - maximum(offsets, 0 - offsets) * a.slopes[s.head * per_row + query % per_row]
                 if first > 0 or end < BLOCK:
                     scores = keep(scores, first - i, end - i, -math.inf)
                 store(s.scores + _index(s, query, i), scores, LANES)
@@ -184,9 +197,9 @@ def _soften(a: Attend, s: State, first_row: int, end_row: int, start: int) -> No
 def _gather(a: Attend, s: State, first: int, end: int, num_positions: int) -> None:
     """outputs += weights . values"""
     num_groups = (min(num_positions, BLOCK) + GROUP - 1) // GROUP
-    for i in range(0, a.dim, PANEL):
+    for i in range(0, a.value_dim, PANEL):
         for position in range(num_groups * GROUP):
-            values, next_key = _key(a, s, position) + (a.dim + i), _key(a, s, BLOCK + position) + i
+            values, next_key = _key(a, s, position) + (a.value_offset + i), _key(a, s, BLOCK + position) + i
             for j in range(0, PANEL, LANES):
                 prefetch(next_key + j)
                 store(s.panel + (position * PANEL + j), load(values + j, a.dim - i - j), LANES)

@@ -174,6 +174,12 @@ def splat(e: Emitter, x: ir.Value) -> ir.Value:
     return x
 
 
+@primitive(VECTOR, VECTOR)
+def count_from(e: Emitter, x: ir.Value) -> ir.Value:
+    """x, x + 1, x + 2 and so on."""
+    return e.b.fadd(x, ir.Constant(FLOATS, [float(lane) for lane in range(LANES)]))
+
+
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def fma(e: Emitter, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
     return e.fma(x, y, z)
