@@ -44,6 +44,7 @@ class ServerArgs:
     revision: str | None = option(None, "The branch, tag or commit to download.")
     download_dir: str | None = option(None, "Where downloads are kept, if not in the Hugging Face cache.")
     context_length: int | None = option(None, "The most tokens in a request, prompt and output together.", low=2)
+    is_embedding: bool = option(False, "Serve a model that could generate as an embedding model.")
     json_model_override_args: str = option("{}", "A JSON object merged over the model's config.", is_json=True)
     load_format: str = option(
         "auto", "pt reads .bin files; dummy makes up random weights.", choices=("auto", "safetensors", "pt", "dummy")

@@ -34,7 +34,6 @@ _FEATURES = {
     "prefill/decode disaggregation": "disaggregation_mode disaggregation_bootstrap_port",
     "offloading to host memory": "cpu_offload_gb enable_memory_saver enable_hierarchical_cache hicache_ratio "
     "hicache_size hicache_storage_backend",
-    "serving embeddings": "is_embedding",
     "a custom logit processor": "enable_custom_logit_processor",
     "exporting traces": "enable_trace",
     "a quantized KV cache": "kv_cache_dtype",

@@ -208,9 +208,11 @@ def _create_scheduler(args: ServerArgs, setup: Setup) -> Scheduler:
         args.schedule_conservativeness,
         max_held_steps=0 if args.enable_mixed_chunk else Limits.max_held_steps,
         share_prefixes=not args.disable_shared_prefix_attention,
+        whole_prompts=bool(setup.pooling and setup.pooling.is_two_way),
     )
     policy = "priority" if args.enable_priority_scheduling else args.schedule_policy
-    return Scheduler(Cache(pools, setup.sizes.page_size, reuse=not args.disable_radix_cache), limits, policy)
+    reuse = not args.disable_radix_cache and (setup.pooling is None or setup.pooling.reuses_prefixes)
+    return Scheduler(Cache(pools, setup.sizes.page_size, reuse=reuse), limits, policy)
 
 
 def _describe(checkpoint: Checkpoint, setup: Setup) -> Ready:
@@ -227,6 +229,7 @@ def _describe(checkpoint: Checkpoint, setup: Setup) -> Ready:
         max_length=min(sizes.context_length, num_pool_tokens),
         num_pool_tokens=num_pool_tokens,
         memory_bytes=setup.memory_bytes,
+        pooling=setup.pooling.description if setup.pooling else None,
         chosen={
             "device": setup.device.type,
             "dtype": str(setup.dtype).removeprefix("torch."),

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -19,10 +19,12 @@ from radixlm.kernels.operands import Frequencies, Layout
 from radixlm.layers.weights import find_weighted
 from radixlm.models import find_family
 from radixlm.models.loader import load_weights
+from radixlm.models.pooling import PoolingModel, build_pooling
 from radixlm.runner.forward import Forward
 from radixlm.runner.graphs import Graphs
 from radixlm.runner.groups import form_groups
 from radixlm.runner.hardware import GIB, choose_device, choose_dtype, measure_memory
+from radixlm.runner.pooling import PoolingRunner
 from radixlm.runner.rehearsal import decode_layouts, rehearse
 from radixlm.runner.replay import Replays
 from radixlm.runner.runner import Runner
@@ -42,6 +44,7 @@ class Setup:
     pools: list[tuple[int, int | None]]  # by cache group: its number of pages, and its window
     rope: Frequencies
     memory_bytes: dict[str, int]
+    pooling: PoolingModel | None
 
 
 def start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
@@ -55,13 +58,20 @@ def start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
 
 
 def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
-    family = find_family(checkpoint.config)
-    model = family.build(checkpoint.config)
+    if pooling := build_pooling(args, checkpoint):
+        model, names, context_length = pooling.body, pooling.names, pooling.context_length
+    else:
+        family, context_length = find_family(checkpoint.config), checkpoint.context_length
+        model, names = family.build(checkpoint.config), family.find_names(checkpoint.config)
+    create_runner = partial(PoolingRunner, pooling=pooling) if pooling else Runner
     device = choose_device(args)
     dtype = choose_dtype(args, checkpoint.config, device)
     kernels = choose_kernels(device, dtype, args)
     free_at_start, total_bytes = measure_memory(device)
-    sizes = choose_sizes(args, checkpoint.context_length, device, total_bytes)
+    sizes = choose_sizes(args, context_length, device, total_bytes)
+    is_two_way, step_tokens = bool(pooling and pooling.is_two_way), sizes.chunk_tokens
+    if is_two_way:  # a prompt is never split, neither into chunks nor into a graph's single rows
+        sizes, step_tokens = replace(sizes, graph_sizes=[]), max(step_tokens, context_length)
     weight_bytes = math.ceil(sum(part.count_weights() for _, part in find_weighted(model)) * kernels.bytes_per_weight)
     if weight_bytes > free_at_start:
         raise StartupError(
@@ -70,7 +80,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
         )
 
     began = time.monotonic()
-    load_weights(model, family.find_names(checkpoint.config), kernels, args)
+    load_weights(pooling or model, names, kernels, args)
     weight_bytes = sum(part.count_bytes() for _, part in find_weighted(model))
     logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", weight_bytes / GIB, device, time.monotonic() - began)
 
@@ -80,12 +90,14 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     forward = Forward(model, kernels, tables, groups, model.rope.frequencies(sizes.context_length, device))
     forward.allocate_pools([1] * len(groups), sizes.page_size)
     run_rehearsal = partial(
-        rehearse, Runner(forward, forward), sizes.num_slots, sizes.chunk_tokens, sizes.context_length
+        rehearse, create_runner(forward, forward), sizes.num_slots, step_tokens, sizes.context_length
     )
     kernels.prepare(run_rehearsal)
 
     pool_bytes = _find_spare_memory(device, run_rehearsal)
     max_tokens = args.max_total_tokens
+    if is_two_way and max_tokens is None:  # no page outlives its step, and two steps are in flight
+        max_tokens = 2 * (step_tokens + sizes.num_slots * sizes.page_size)
     if args.mem_fraction_static is not None:
         allowed = int(total_bytes * args.mem_fraction_static) - weight_bytes
         pool_bytes = min(allowed, pool_bytes if device.type == "cuda" else measure_memory(device)[0])
@@ -100,11 +112,11 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     if sizes.graph_sizes and kernels.can_capture:
         execute = Graphs(forward, decode_layouts(sizes.graph_sizes, sizes.context_length))
         graph_bytes = max(free_before_graphs - measure_memory(device)[0], 0)
-    elif device.type == "cpu":
+    elif device.type == "cpu" and not is_two_way:
         execute = Replays(forward)
-    runner = Runner(forward, execute)
+    runner = create_runner(forward, execute)
     if device.type == "cuda":  # once more, so that the allocator holds a step's memory before the first request
-        rehearse(runner, sizes.num_slots, sizes.chunk_tokens, sizes.context_length)
+        rehearse(runner, sizes.num_slots, step_tokens, sizes.context_length)
 
     pool_bytes = sum(layer.nbytes for pool in forward.pools for layer in pool)
     logger.info(
@@ -113,7 +125,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     )
     pools = [(count, group.cache.window) for count, group in zip(num_pages, groups, strict=True)]
     memory_bytes = {"weight": weight_bytes, "kvcache": pool_bytes, "graph": graph_bytes}
-    return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes)
+    return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes, pooling)
 
 
 def _find_spare_memory(device: torch.device, run_rehearsal: Callable[[], None]) -> int:

@@ -1,0 +1,47 @@
+"""BERT's transformer, which sees a whole prompt at once and normalises the stream itself after each branch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from radixlm.layers.batch import Batch
+from radixlm.layers.blocks import MLP, Attention, Decoder
+from radixlm.layers.parameters import Linear, Normalization
+
+
+@dataclass(eq=False)
+class EncoderBlock:
+    mixer: Attention
+    ffn: MLP
+    mixer_norm: Normalization
+    ffn_norm: Normalization
+
+    def mix(self, x: Tensor, batch: Batch, layer: int) -> Tensor:
+        return batch.kernels.normalize(self.mixer(x, batch, layer, None, x), self.mixer_norm.norm)
+
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return batch.kernels.normalize(self.ffn(x, batch, None, x), self.ffn_norm.norm)
+
+
+@dataclass(eq=False, kw_only=True)
+class Encoder(Decoder):
+    """Its `norm` comes before the first block, and none follows the last. Every span is a whole prompt."""
+
+    segments: Linear
+    pad_token_id: int | None = None  # RoBERTa's: positions count on from it, and leave such tokens out
+
+    def embed(self, batch: Batch) -> Tensor:
+        assert self.positions is not None
+        kernels, vocab_size = batch.kernels, self.embedding.num_outputs[0]
+        token_ids, positions = batch.rows.token_ids, batch.rows.positions
+        if self.pad_token_id is not None:
+            counted = (token_ids != self.pad_token_id).int()
+            counts = counted.cumsum(dim=0)
+            before_prompt = ((counts - counted) * (positions == 0)).cummax(dim=0).values
+            positions = ((counts - before_prompt) * counted + self.pad_token_id).int()
+        x = kernels.embed(token_ids % vocab_size, self.embedding.matrix, 1.0)
+        kernels.embed(token_ids // vocab_size, self.segments.matrix, 1.0, add_to=x)  # see `Pooling.has_segments`
+        kernels.embed(positions, self.positions.matrix, 1.0, add_to=x)
+        return kernels.normalize(x, self.norm.norm)

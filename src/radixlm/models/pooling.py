@@ -1,0 +1,139 @@
+"""Models that pool: a family's body without its output head, a way to pool its states, and the layers after that."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from radixlm.checkpoint import Checkpoint
+from radixlm.config import ServerArgs
+from radixlm.errors import StartupError
+from radixlm.layers import Attention, Decoder, NoRope
+from radixlm.layers.encoder import Encoder
+from radixlm.layers.heads import Dense
+from radixlm.models import bert, find_family, list_families
+from radixlm.models.family import Family, Names
+from radixlm.models.naming import Naming
+from radixlm.models.sentence import Mode, Recipe, follow_files, name_activation
+from radixlm.types import Pooling
+
+# Any decoder may come bare or with transformers' classification head. Reward heads are each publisher's own.
+VARIANT = re.compile(r"(\w+?)(Model|ForSequenceClassification|(?:(?<=^Qwen2)|(?<=^InternLM2))ForRewardModel)")
+ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
+BARE_PREFIXES = ("model.", "transformer.")  # that a checkpoint without an output head may lack
+
+
+@dataclass(eq=False)
+class PoolingModel:
+    body: Decoder
+    head: list[Dense]
+    names: Names
+    modes: tuple[Mode, ...]
+    is_two_way: bool  # so that a prompt must be computed whole
+    context_length: int
+    description: Pooling
+
+    @property
+    def reuses_prefixes(self) -> bool:
+        """The cache holds no hidden states, so it serves only a causal model that reads the last."""
+        return self.modes == ("lasttoken",) and not self.is_two_way
+
+
+def build_pooling(args: ServerArgs, checkpoint: Checkpoint) -> PoolingModel | None:
+    """None for a model that generates."""
+    config, c = checkpoint.config, checkpoint.text_config
+    architecture = str((config.architectures or [""])[0])
+    if (family := _find_body(architecture, config, args)) is None:
+        return None
+    body = replace(family.build(config), head=None)
+    is_encoder = isinstance(body, Encoder)
+    is_two_way = is_encoder or _asks_for_two_way(c)
+    if is_encoder and config.dtype != torch.bfloat16:
+        config.dtype = torch.float16  # for a GPU: their states are small, and bfloat16 would only round them more
+
+    head = _build_head(architecture, config, c.hidden_size)
+    recipe = Recipe(("cls",) if is_encoder else ("lasttoken",), head, not head, activation=_find_activation(config))
+    labels = tuple(str(config.id2label.get(i, f"LABEL_{i}")) for i in range(head[-1].num_outputs)) if head else ()
+    follow_files(config, args, recipe, is_classifier=bool(labels))
+    activation = name_activation(recipe.activation) if labels and recipe.activation else "Identity"
+    if activation not in ("Identity", "Sigmoid"):
+        raise StartupError(f"scores that pass through {activation} are not supported; use Identity or Sigmoid")
+
+    limits = [checkpoint.context_length, recipe.max_length, args.max_prefill_tokens if is_two_way else None]
+    limits.append(body.rope.num_positions if isinstance(body.rope, NoRope) else None)
+    context_length = args.context_length or min(filter(None, limits))
+    if is_two_way and not is_encoder:
+        _look_both_ways(body, context_length)
+    skips_padding = architecture.endswith("ForSequenceClassification") and not is_two_way
+    description = Pooling(
+        size=recipe.head[-1].num_outputs if recipe.head else len(recipe.modes) * c.hidden_size,
+        is_normalized=recipe.is_normalized,
+        labels=labels,
+        is_multi_label=getattr(config, "problem_type", None) == "multi_label_classification",
+        squashes_scores=activation == "Sigmoid",
+        prefix=recipe.prefix,
+        lowercases=recipe.lowercases,
+        has_segments=is_encoder and c.type_vocab_size > 1,
+        pad_token_id=getattr(c, "pad_token_id", None) if skips_padding else None,
+    )
+    names = _rename(family.find_names(config))
+    return PoolingModel(body, recipe.head, names, recipe.modes, is_two_way, context_length, description)
+
+
+def _find_body(architecture: str, config: Any, args: ServerArgs) -> Family | None:
+    families = list_families()
+    if architecture not in families and (variant := VARIANT.fullmatch(architecture)):
+        for suffix in ("ForCausalLM", "LMHeadModel"):
+            if (family := families.get(variant[1] + suffix)) and family.model_type == config.model_type:
+                return family
+    return find_family(config) if args.is_embedding or architecture in bert.FAMILIES else None
+
+
+def _build_head(architecture: str, config: Any, hidden: int) -> list[Dense]:
+    if architecture == "Qwen2ForRewardModel":
+        return [Dense("score.0", hidden, hidden, activation="ReLU"), Dense("score.2", hidden, 1)]
+    if architecture == "InternLM2ForRewardModel":
+        return [Dense("v_head", hidden, 1, bias=False)]
+    if not architecture.endswith("ForSequenceClassification"):
+        return []
+    if architecture not in bert.FAMILIES:
+        return [Dense("score", hidden, config.num_labels, bias=False)]
+    first, second = ("pooler.dense", "classifier") if config.model_type == "bert" else ROBERTA_HEAD
+    return [Dense(first, hidden, hidden, activation="Tanh"), Dense(second, hidden, config.num_labels)]
+
+
+def _find_activation(config: Any) -> str | None:
+    """Where earlier releases of sentence-transformers kept it."""
+    own = getattr(config, "sentence_transformers", None)
+    named = own.get("activation_fn") if isinstance(own, dict) else None
+    path = named or getattr(config, "sbert_ce_default_activation_function", None)
+    return str(path) if path else None
+
+
+def _asks_for_two_way(c: Any) -> bool:
+    return getattr(c, "is_causal", True) is False or getattr(c, "use_bidirectional_attention", None) is True
+
+
+def _look_both_ways(body: Decoder, context_length: int) -> None:
+    for block in body.blocks:
+        if type(mixer := block.mixer) is not Attention or mixer.heads.alibi:
+            raise StartupError("two-way attention is not supported for this architecture; use a causal model")
+        if (window := mixer.heads.window) and window < context_length:
+            raise StartupError(
+                f"two-way attention in a sliding window is not supported; set --context-length to {window} or less"
+            )
+        mixer.heads = replace(mixer.heads, window=None, two_way=True)
+
+
+def _rename(names: Names) -> Naming:
+    """A family's names, for its place in a `PoolingModel`."""
+    own = Naming(names)
+    output_head = [f"{part}.*" for part in own.get("head", ()) if isinstance(part, str)]
+    return Naming(
+        {f"body.{path}": parts for path, parts in own.items()} | {"head.{}": ()},
+        prefixes={**own.prefixes, **{prefix: (*own.prefixes.get(prefix, ()), "") for prefix in BARE_PREFIXES}},
+        unread=(*own.unread, *output_head),
+    )
