@@ -59,7 +59,13 @@ def open_checkpoint(args: ServerArgs, dialects: Mapping[str, Dialect] | None = N
 def fetch_files(config: Any, *patterns: str) -> Path:
     """The folder of the checkpoint that `config` came from, with those of its files that match `patterns`."""
     args = ServerArgs(**config.origin)
-    return hub.fetch(args.model_path, patterns, args)
+    return hub.fetch(args.model_path, ["config.json", *patterns], args)  # the hub warns if nothing matches
+
+
+def read_code(config: Any, name: str) -> str:
+    """The text of one of the checkpoint's Python files, if it has it: some variants differ only there."""
+    path = fetch_files(config, name) / name
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -36,6 +36,16 @@ class View:
 Part = str | View
 
 
+def unfuse(module: str, *sizes: int, num_groups: int = 1) -> tuple[View, ...]:
+    """The parts of a fused module. Its outputs are `num_groups` runs, each with an equal share of every part."""
+    total, views = sum(sizes), []
+    for index, size in enumerate(sizes):
+        first, share = sum(sizes[:index]) // num_groups, size // num_groups
+        runs = [range(start, start + share) for start in range(first, total, total // num_groups)]
+        views.append(View(module, runs[0] if num_groups == 1 else [row for run in runs for row in run], total))
+    return tuple(views)
+
+
 def read_part(source: WeightSource, part: Part, member: str, shape: tuple[int, ...]) -> Tensor:
     """The `member`, "weight" or "bias", of a module. It has `shape`, whose first dimension is the outputs."""
     if isinstance(part, str):
