@@ -13,12 +13,21 @@ from radixlm.models.family import Family, Names, decoder, heads, mlp, require, r
 
 LAYER = "transformer.encoder.layers.{}."
 DEFAULTS = {
-    "kv_channels": 128, "layernorm_epsilon": 1e-5, "seq_length": 2048, "rope_ratio": 1,
-    "add_bias_linear": False, "add_qkv_bias": False, "multi_query_attention": False, "multi_query_group_num": 1,
+    "kv_channels": 128,
+    "layernorm_epsilon": 1e-5,
+    "seq_length": 2048,
+    "rope_ratio": 1,
+    "add_bias_linear": False,
+    "add_qkv_bias": False,
+    "multi_query_attention": False,
+    "multi_query_group_num": 1,
 }
 RENAMES = {
-    "num_layers": "num_hidden_layers", "ffn_hidden_size": "intermediate_size", "kv_channels": "head_dim",
-    "layernorm_epsilon": "rms_norm_eps", "seq_length": "max_position_embeddings",
+    "num_layers": "num_hidden_layers",
+    "ffn_hidden_size": "intermediate_size",
+    "kv_channels": "head_dim",
+    "layernorm_epsilon": "rms_norm_eps",
+    "seq_length": "max_position_embeddings",
 }
 # ChatGLM3 also ends a turn with <|user|> or <|observation|>, which only its code says. ChatGLM2 has no such tokens.
 CHATGLM3_VOCAB_SIZE, CHATGLM3_STOPS = 65024, [2, 64795, 64797]

@@ -11,8 +11,13 @@ from radixlm.models.family import Family, Names, decoder, head_dim, heads, requi
 
 LAYER = "transformer.h.{}."
 DEFAULTS = {
-    "layer_norm_epsilon": 1e-6, "rotary_emb_base": 10000, "rotary_pct": 1.0, "no_bias": True,
-    "max_position_embeddings": 8192, "use_dynamic_ntk": True, "use_logn_attn": True,
+    "layer_norm_epsilon": 1e-6,
+    "rotary_emb_base": 10000,
+    "rotary_pct": 1.0,
+    "no_bias": True,
+    "max_position_embeddings": 8192,
+    "use_dynamic_ntk": True,
+    "use_logn_attn": True,
 }
 RENAMES = {"layer_norm_epsilon": "rms_norm_eps", "rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"}
 

@@ -39,17 +39,28 @@ def internlm2(folder):
     config |= {"max_position_embeddings": 32, "rope_scaling": {"type": "dynamic", "factor": 4.0}}
     config |= {"attn_implementation": "flash_attention_2"}
     renames = {
-        "embed_tokens": "tok_embeddings", "lm_head": "output", "self_attn.o_proj": "attention.wo",
-        "input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm", "mlp": "feed_forward",
-        "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3",
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "self_attn.o_proj": "attention.wo",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "mlp": "feed_forward",
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
     }
     publish(folder, twin, "InternLM2ForCausalLM", config, renames, "attention.wqkv", num_groups=2)
     return generating(twin)
 
 
 GPT_NAMES = {
-    "^model": "transformer", "embed_tokens": "wte", "layers": "h", r"\.norm": ".ln_f",
-    "input_layernorm": "ln_1", "post_attention_layernorm": "ln_2", "down_proj": "c_proj",
+    "^model": "transformer",
+    "embed_tokens": "wte",
+    "layers": "h",
+    r"\.norm": ".ln_f",
+    "input_layernorm": "ln_1",
+    "post_attention_layernorm": "ln_2",
+    "down_proj": "c_proj",
 }
 
 
@@ -98,13 +109,13 @@ def chatglm(rope, code="", *, multi_query=True):
         config |= {"kv_channels": 16, "layernorm_epsilon": 0.01, "seq_length": 512, "add_qkv_bias": True}
         config |= {"multi_query_attention": multi_query, "multi_query_group_num": 2, "rope_ratio": 16}
         renames = {
-            "model.embed_tokens": "transformer.embedding.word_embeddings", "^model": "transformer.encoder",
-            r"\.norm": ".final_layernorm", "lm_head": "transformer.output_layer",
-
-                "self_attn.o_proj": "self_attention.dense",
-                "gate_up_proj": "dense_h_to_4h",
-                "down_proj": "dense_4h_to_h"
-            ,
+            "model.embed_tokens": "transformer.embedding.word_embeddings",
+            "^model": "transformer.encoder",
+            r"\.norm": ".final_layernorm",
+            "lm_head": "transformer.output_layer",
+            "self_attn.o_proj": "self_attention.dense",
+            "gate_up_proj": "dense_h_to_4h",
+            "down_proj": "dense_4h_to_h",
         }
         qkv = "self_attention.query_key_value"
         publish(folder, twin, "ChatGLMModel", config, renames, qkv, 1 if multi_query else 4, code)
@@ -150,6 +161,6 @@ CASES = {
     "chatglm2-32k": chatglm(
         {"rope_type": "linear", "rope_theta": 10000.0, "factor": 16.0}, "positions / self.rope_ratio", multi_query=False
     ),
-    "baichuan2-7b": baichuan(alibi=False, unit_head=True, code="class NormHead: ..."),
+    "baichuan2-7b": baichuan(alibi=False, unit_head=True, code="RotaryEmbedding, NormHead"),
     "baichuan-13b": baichuan(alibi=True, unit_head=False, code=None),
 }
