@@ -1,0 +1,38 @@
+"""Command-R: parallel branches, interleaved RoPE and scaled logits. Command-R+ adds a norm for each head."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from radixlm.layers import (
+    Attention,
+    Decoder,
+    LayerNorm,
+    ParallelBlock,
+)
+from radixlm.models import qwen
+from radixlm.models.family import (
+    Family,
+    decoder,
+    heads,
+    mlp,
+    with_head_norms,
+)
+
+
+def cohere(c: Any) -> Decoder:
+    def norm() -> LayerNorm:
+        return LayerNorm(c.hidden_size, c.layer_norm_eps, bias=False)
+
+    def block(layer: int) -> ParallelBlock:
+        geometry = heads(c, interleaved=True)
+        mixer = Attention.of(c.hidden_size, geometry, bias=c.attention_bias, out_bias=c.attention_bias)
+        if c.use_qk_norm:
+            mixer = with_head_norms(mixer, c.layer_norm_eps)
+        return ParallelBlock(mixer, mlp(c, c.hidden_act), norm())
+
+    return replace(decoder(c, block, norm()), logit_scale=c.logit_scale)
+
+
+FAMILIES = {"CohereForCausalLM": Family("cohere", cohere, qwen.NAMES)}

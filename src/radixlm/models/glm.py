@@ -1,0 +1,42 @@
+"""GLM-4: interleaved RoPE over half of each head. The later `glm4` also has a norm after each branch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from radixlm.layers import (
+    Attention,
+    Block,
+    Decoder,
+    Rope,
+)
+from radixlm.models import llama
+from radixlm.models.family import (
+    Family,
+    Names,
+    decoder,
+    head_dim,
+    heads,
+    mlp,
+    rms,
+    split,
+)
+
+
+def glm(c: Any) -> Decoder:
+    def block(layer: int) -> Block:
+        mixer = Attention.of(c.hidden_size, heads(c, interleaved=True), bias=c.attention_bias)
+        return Block(mixer, mlp(c, c.hidden_act), *(rms(c) for _ in range(4 if c.model_type == "glm4" else 2)))
+
+    return decoder(c, block, rms(c), Rope(c, head_dim(c), partial=True))
+
+
+def names(c: Any) -> Names:
+    return llama.NAMES | {
+        "blocks.{}.ffn.gate_up": split("model.layers.{}.mlp.gate_up_proj", c.intermediate_size, c.intermediate_size),
+        "blocks.{}.mixer_post_norm": ("model.layers.{}.post_self_attn_layernorm",),
+        "blocks.{}.ffn_post_norm": ("model.layers.{}.post_mlp_layernorm",),
+    }
+
+
+FAMILIES = {"GlmForCausalLM": Family("glm", glm, names), "Glm4ForCausalLM": Family("glm4", glm, names)}
