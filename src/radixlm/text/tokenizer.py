@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from radixlm.config import ServerArgs
@@ -10,12 +12,14 @@ from radixlm.errors import StartupError
 from radixlm.hub import fetch
 from radixlm.text.chat import ChatTemplate
 from radixlm.text.stream import Pieces
-from radixlm.text.templates import read_template
+from radixlm.text.templates import NAMED, Template, read_template
+from radixlm.text.vocabularies import RECIPES, rebuild
 
 FILES = (
     "config.json",
     "tokenizer*",
     "vocab.*",
+    "*.tiktoken",
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
@@ -29,18 +33,21 @@ class Tokenizer:
     """Safe to share between threads: nothing changes its settings after loading."""
 
     def __init__(self, args: ServerArgs) -> None:
-        from transformers import AutoTokenizer
-
         template = read_template(args.chat_template) if args.chat_template else None
         name = args.tokenizer_path or args.model_path
         folder = fetch(name, (*FILES, "*.py") if args.trust_remote_code else FILES, args)
         advice = "name another with --tokenizer-path, or send token ids with --skip-tokenizer-init"
         try:
-            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=args.trust_remote_code)
-            self.backend = loaded.backend_tokenizer
+            loaded, fallback = _load(folder, trust_remote_code=args.trust_remote_code)
+        except StartupError:
+            raise
         except Exception as error:  # each file format fails in its own way
             cause = " ".join(str(error).split())[:300]
             raise StartupError(f"the tokenizer of {name!r} could not be loaded; {advice} ({cause})") from error
+        if not hasattr(loaded, "backend_tokenizer"):
+            raise StartupError(f"the tokenizer of {name!r} has no form that the tokenizers library can run; {advice}")
+        self.backend = loaded.backend_tokenizer
+        template = template or (None if loaded.chat_template else fallback)
         if self.backend.get_vocab_size() <= len(self.backend.get_added_tokens_decoder()):
             # Given a config and no vocabulary, transformers makes up an empty tokenizer.
             raise StartupError(f"{name!r} has no tokenizer files; {advice}")
@@ -69,3 +76,29 @@ class Tokenizer:
         """A whole document's text. Other threads run meanwhile."""
         text: str = self.backend.decode_batch([list(token_ids)], skip_special_tokens)[0]
         return text
+
+
+def _load(folder: Path, *, trust_remote_code: bool) -> tuple[Any, Template | None]:
+    """transformers' tokenizer, and the chat template to use if it has none."""
+    import transformers
+
+    settings = _read_settings(folder / "tokenizer_config.json")
+    kind = str(settings.get("tokenizer_class") or _read_settings(folder / "config.json").get("tokenizer_class"))
+    recipe = RECIPES.get(kind.removesuffix("Fast"))
+    if recipe and (folder / recipe.file).is_file():
+        return rebuild(folder, recipe, settings), NAMED[recipe.template] if recipe.template else None
+
+    code = settings.get("auto_map") or {}
+    if trust_remote_code or not (isinstance(code, list) or "AutoTokenizer" in code) or hasattr(transformers, kind):
+        loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    elif (folder / "tokenizer.json").is_file():
+        loaded = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    else:
+        raise StartupError(f"the tokenizer {kind} is code from the checkpoint; add --trust-remote-code to let it run")
+    # A vision-language model's processor may have a template of its own.
+    loaded.chat_template = _read_settings(folder / "chat_template.json").get("chat_template") or loaded.chat_template
+    return loaded, None
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
