@@ -38,6 +38,7 @@ class ScoreCall(Struct, frozen=True):
 
 class Scoring:
     def __init__(self, intake: Intake, call: ScoreCall) -> None:
+        intake.require_generation()
         items: list[Any] = [call.items] if isinstance(call.items, str) else call.items
         query: Any = call.query or items[0][:0]
         if any(type(item) is not type(query) for item in items):
