@@ -10,11 +10,11 @@ from collections import Counter
 
 import pytest
 
-from radixlm.cache import Cache, PagePool
+from radixlm.cache import Cache, PagePool, SnapshotCache
 from radixlm.cache.pool import HOLE
 from radixlm.plan import Result
 from radixlm.runner.sizing import count_window_tokens
-from radixlm.scheduler import Limits, Scheduler
+from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler
 from radixlm.scheduler.queue import PATIENCE
 from radixlm.types import Finish, Logprob, LogprobQuery, Request, Stopping
 
@@ -41,16 +41,28 @@ class FakeGuide:
 
 
 class FakeDevice:
-    """Fails if a position reads a page that holds anything but its own sequence's past."""
+    """Fails if a position reads a page, or a recurrent state, that holds anything but its own sequence's past."""
 
     def __init__(self, cache):
         self.cache = cache
-        self.memory, self.tables, self.slots = {}, {}, {}
+        self.memory, self.tables, self.slots, self.states = {}, {}, {}, {}
         self.num_computed = self.num_shared = 0
 
     def cell(self, group, slot, position):
         index, within = divmod(position, self.cache.page_size)
         return group, self.tables[group, slot, index], within
+
+    def recur(self, plan):
+        restores, saves = plan.state_moves or ({}, {})
+        written = [state for some in saves.values() for _, state in some]
+        assert len({*written} - {*restores.values()}) == len(written) and {*written} <= {*self.cache.states}
+        assert {*restores, *saves} <= {span.slot for span in plan.spans}
+        for slot, start, length, _ in plan.spans:
+            salt, tokens = self.slots[slot]
+            assert not start or self.states[restores.get(slot, slot)] == fingerprint(salt, tokens[:start])
+            for end, state in [*saves.get(slot, ()), (start + length, slot)]:
+                assert start < end <= start + length
+                self.states[state] = fingerprint(salt, tokens[:end])
 
     def run(self, plan):
         for slot, request, tokens in plan.admissions:
@@ -66,6 +78,8 @@ class FakeDevice:
                 assert len(cells) == 1
             assert all(plan.spans[i].length == 1 and plan.spans[i].start >= num_tokens for i in members)
 
+        if isinstance(self.cache, SnapshotCache):
+            self.recur(plan)
         result = Result({}, {}, {})
         for slot, start, length, num_logits in plan.spans:
             salt, tokens = self.slots[slot]
@@ -107,11 +121,24 @@ def audit(scheduler):
     assert sorted([*scheduler._free_slots, *(lease.slot for lease in leases)]) == list(
         range(scheduler.limits.num_slots)
     )
+    if isinstance(cache, SnapshotCache):
+        assert {*cache.kept} <= {*nodes} and {*cache.latest} <= {*leases} == {*scheduler._tracks}
+        latest = [snapshot.state for snapshot in cache.latest.values() if snapshot]
+        in_flight = [save.snapshot.state for saves in scheduler._saves for save in saves]
+        assert sorted([*cache.free, *cache.kept.values(), *latest, *in_flight]) == [*cache.states]
 
 
 class Rig:
-    def __init__(self, pools, page_size=1, limits=Limits(8, 64), policy="fcfs", overlap=True, reuse=True):  # noqa: B008
-        self.scheduler = Scheduler(Cache(pools, page_size, reuse=reuse), limits, policy)
+    def __init__(
+        self, pools, page_size=1, limits=Limits(8, 64), policy="fcfs", overlap=True, reuse=True,  # noqa: B008
+        num_snapshots=None, interval=32,
+    ):  # fmt: skip
+        """With `num_snapshots`, the model has recurrent layers."""
+        if num_snapshots is None:
+            self.scheduler = Scheduler(Cache(pools, page_size, reuse=reuse), limits, policy)
+        else:
+            cache = SnapshotCache(pools, page_size, range(limits.num_slots, limits.num_slots + num_snapshots * reuse))
+            self.scheduler = RecurrentScheduler(cache, limits, policy, interval)
         self.device, self.ids = FakeDevice(self.scheduler.cache), itertools.count()
         self.overlap, self.in_flight, self.admitted, self.plans = overlap, None, [], []
 
@@ -134,6 +161,15 @@ class Rig:
             self.scheduler.commit(*launched)
         audit(self.scheduler)
 
+    def fail(self):
+        """A step raises, having written garbage to the snapshots of every uncommitted plan."""
+        for plan in (self.scheduler.plan(), self.in_flight and self.in_flight[0]):
+            for saves in plan.state_moves.saves.values() if plan and plan.state_moves else ():
+                self.device.states.update((state, None) for _, state in saves)
+        self.in_flight = None
+        for seq in self.scheduler.abandon():
+            self.scheduler.finish(seq, Finish("abort"))
+
     def drain(self):
         for _ in range(5000):
             if not self.scheduler.sequences and not self.in_flight:
@@ -142,9 +178,9 @@ class Rig:
         raise AssertionError("the scheduler does not finish")
 
 
-def run_random_workload(seed):
+def run_random_workload(seed, recurrent):
     rng = random.Random(seed)
-    page_size, chunk = rng.choice([1, 2, 16]), rng.choice([1, 3, 8, 64])
+    page_size, chunk = rng.choice([1, 2, 4, 16]), rng.choice([1, 3, 8, 64])
     num_pages = rng.choice([48, 64, 160]) // page_size
     window = rng.choice([1, 3, 7])
     small = min(count_window_tokens(window, chunk, page_size) // page_size, num_pages)
@@ -156,6 +192,8 @@ def run_random_workload(seed):
         rng.choice(["fcfs", "lpm", "priority"]),
         overlap=rng.random() < 0.7,
         reuse=rng.random() < 0.85,
+        num_snapshots=rng.choice([1, 2, 4, 30]) if recurrent else None,
+        interval=rng.choice([1, 3, 8]),
     )
     sequences, stems = [], [[rng.randrange(2) for _ in range(32)] for _ in range(2)]
     for _ in range(70):
@@ -169,6 +207,10 @@ def run_random_workload(seed):
             rig.scheduler.finish(rng.choice(list(rig.scheduler.sequences.values())), Finish("abort"))
         if rng.random() < 0.01:
             rig.scheduler.retract_all()
+        if rng.random() < 0.01:
+            rig.fail()
+        if not rig.scheduler.running and rng.random() < 0.05:
+            rig.scheduler.cache.flush()
         rig.step()
     rig.drain()
 
@@ -187,6 +229,7 @@ def run_random_workload(seed):
     rig.scheduler.cache.flush()
     assert all(pool.num_free == pool.num_pages for pool in rig.scheduler.cache.pools)
     assert not rig.scheduler.cache.tree.root.children and not rig.scheduler.waiting
+    audit(rig.scheduler)
     return Counter(
         retractions=sum(seq.num_retractions for seq in sequences),
         hits=sum(seq.num_cached_tokens > 0 for seq in sequences),
@@ -197,13 +240,21 @@ def run_random_workload(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(150), pytest.param(range(150, 700), marks=pytest.mark.slow)], ids=["quick", "long"]
+    ("seeds", "recurrent"),
+    [
+        pytest.param(range(150), False, id="quick"),
+        pytest.param(range(100), True, id="quick-recurrent"),
+        pytest.param(range(150, 700), False, id="long", marks=pytest.mark.slow),
+        pytest.param(range(100, 220), True, id="long-recurrent", marks=pytest.mark.slow),
+    ],
 )
-def test_output_is_right_and_pages_add_up_after_every_step(seeds):
+def test_output_is_right_and_pages_add_up_after_every_step(seeds, recurrent, monkeypatch):
+    for name, value in {"MIN_GAIN_TOKENS": 3, "TAIL_TOKENS": 2, "QUESTION_TOKENS": 12, "MAX_MARKS": 3}.items():
+        monkeypatch.setattr(f"radixlm.scheduler.recurrent.{name}", value)  # in proportion to the short prompts
     seen = Counter()
     for seed in seeds:
         try:
-            seen += run_random_workload(seed)
+            seen += run_random_workload(seed, recurrent)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
@@ -220,14 +271,63 @@ def test_requests_that_arrive_together_compute_their_prefix_once(page_size, chun
     assert [seq.num_cached_tokens for seq in sequences] == [0] + [96] * 5
 
 
-def test_the_least_recently_used_prefix_is_evicted_first():
-    rig = Rig([PagePool(30)])
+@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize("chunk", [32, 4096])
+@pytest.mark.parametrize("num_early", [1, 6])
+def test_a_recurrent_model_computes_a_common_prefix_once(page_size, chunk, num_early):
+    rig = Rig([PagePool(2048 // page_size)], page_size, Limits(8, chunk), num_snapshots=16)
+    sequences = [rig.add([7] * 96 + [own] * 40) for own in range(num_early)]
+    if chunk < 96:
+        rig.step()
+    sequences += [rig.add([7] * 96 + [own] * 40) for own in range(num_early, 6)]
+    rig.drain()
+    assert rig.device.num_computed == 96 + 6 * 40
+    assert [seq.num_cached_tokens for seq in sequences] == [0] + [96] * 5
+
+
+def count_hits(rig, prompts):
     hits = []
-    for token in (1, 2, 3, 1, 4, 1, 3, 2):
-        seq = rig.add([token] * 10)
+    for prompt in prompts:
+        seq = rig.add(prompt)
         rig.drain()
         hits.append(seq.num_cached_tokens)
-    assert hits == [0, 0, 0, 9, 0, 9, 9, 0]
+    return hits
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_snapshots_are_where_later_requests_resume(page_size):
+    rig = Rig([PagePool(4096 // page_size)], page_size, Limits(2, 512), num_snapshots=16)
+    samples = [rig.add([1] * 104, 100) for _ in range(3)]  # n = 3
+    rig.drain()
+    assert [seq.num_cached_tokens for seq in samples] == [0, 96, 96]
+    next_turn, without_reasoning = [*samples[0].tokens, *[2] * 30], [1] * 100 + [3] * 30
+    assert count_hits(rig, [next_turn, without_reasoning]) == [192, 96]
+    assert count_hits(rig, ([4] * 64 + [question] * 50 for question in (5, 6, 7))) == [0, 0, 64]
+    assert count_hits(rig, ([8] * 1500 + [question] * 36 for question in (5, 6, 7))) == [
+        0,
+        1024,
+        1500 - 1500 % page_size,
+    ]
+
+
+def test_a_retracted_sequence_resumes_from_its_latest_snapshot():
+    rig = Rig([PagePool(400)], num_snapshots=4)
+    rig.add([1] * 30, 100)
+    for _ in range(80):
+        rig.step()
+    rig.scheduler.retract_all()
+    rig.step()
+    assert rig.plans[-1].spans[0].start == 96
+
+
+def test_the_least_recently_used_snapshot_is_evicted_first():
+    rig = Rig([PagePool(400)], num_snapshots=3)
+    assert count_hits(rig, ([token] * 30 for token in (1, 2, 3, 1, 4, 1, 3, 2))) == [0, 0, 0, 22, 0, 22, 22, 0]
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    rig = Rig([PagePool(30)])
+    assert count_hits(rig, ([token] * 10 for token in (1, 2, 3, 1, 4, 1, 3, 2))) == [0, 0, 0, 9, 0, 9, 9, 0]
 
 
 def test_a_window_frees_the_pages_behind_it():

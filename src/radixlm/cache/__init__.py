@@ -2,5 +2,6 @@
 
 from radixlm.cache.cache import Cache, Hit, Lease
 from radixlm.cache.pool import PagePool
+from radixlm.cache.snapshots import SnapshotCache
 
-__all__ = ["Cache", "Hit", "Lease", "PagePool"]
+__all__ = ["Cache", "Hit", "Lease", "PagePool", "SnapshotCache"]

@@ -1,6 +1,7 @@
 """Decides what each step computes. Integers in, an immutable plan out."""
 
+from radixlm.scheduler.recurrent import RecurrentScheduler
 from radixlm.scheduler.scheduler import Limits, Scheduler
 from radixlm.scheduler.sequence import Sequence
 
-__all__ = ["Limits", "Scheduler", "Sequence"]
+__all__ = ["Limits", "RecurrentScheduler", "Scheduler", "Sequence"]

@@ -62,6 +62,10 @@ class WaitingQueue:
             self._num_overtakes = 0 if seq is next(iter(self._arrived)) else self._num_overtakes + 1
             del self._arrived[seq]
 
+    def oldest(self, count: int) -> Iterator[Sequence]:
+        """Of those that have never run."""
+        return islice(self._arrived, count)
+
     def offers(self) -> Iterator[Sequence]:
         """Candidates, best first. The caller may remove each one as it gets it."""
         yield from self._retracted[::-1]

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from radixlm.cache import Cache, Hit, Lease
 from radixlm.plan import Admission, Jump, Plan, Result, Span
 from radixlm.scheduler.queue import WaitingQueue
-from radixlm.scheduler.sequence import Guide, Sequence
+from radixlm.scheduler.sequence import Guide, Restart, Sequence
 from radixlm.types import Finish, Request
 
 HEADROOM_TOKENS = 256  # admission leaves each running sequence room for this much more output
@@ -52,8 +52,10 @@ class Scheduler:
         self._in_flight: deque[list[tuple[Sequence, Lease]]] = deque()
         self._jumps: dict[Sequence, Jump] = {}  # that the device has not been told of
 
-    def add(self, request: Request, namespace: Hashable, guide: Guide | None = None) -> Sequence:
-        seq = self.sequences[request.rid] = Sequence(request, namespace, guide)
+    def add(
+        self, request: Request, namespace: Hashable, guide: Guide | None = None, restart: Restart | None = None
+    ) -> Sequence:
+        seq = self.sequences[request.rid] = Sequence(request, namespace, guide, restart)
         self.num_guided += guide is not None
         self.waiting.add(seq)
         return seq
@@ -110,6 +112,9 @@ class Scheduler:
                     seq.logprobs.append(result.logprobs[slot])
                 if finish := seq.append(result.token_ids[slot]):
                     self.finish(seq, finish)
+                elif seq.restart and len(seq.tokens) > seq.restart[0]:
+                    self._retract(seq)  # which leaves what it has computed in the old namespace
+                    seq.namespace, seq.restart = seq.restart[1], None
                 elif len(seq.tokens) > end + 1:
                     self._jumps[seq] = Jump(slot, end + 1, seq.tokens[end + 1 :])
         return advanced

@@ -14,13 +14,19 @@ class Guide(Protocol):
         """Take a sampled token. Returns the tokens that must follow it, and the reason to end after them, if any."""
 
 
+Restart = tuple[int, Hashable]  # once a sequence has more tokens than this, it is computed afresh in that namespace
+
+
 class Sequence:
     """While it runs: num_computed < len(tokens), and num_computed <= num_planned <= end."""
 
-    def __init__(self, request: Request, namespace: Hashable, guide: Guide | None = None) -> None:
+    def __init__(
+        self, request: Request, namespace: Hashable, guide: Guide | None = None, restart: Restart | None = None
+    ) -> None:
         self.request = request
         self.guide = guide
         self.namespace = namespace  # all that shapes its KV besides the tokens
+        self.restart = restart
         self.tokens = request.prompt[:]  # append-only
         self.num_prompt_tokens = len(request.prompt)
         # The last token is chosen but never computed.
