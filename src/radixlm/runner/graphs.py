@@ -32,11 +32,15 @@ def _are_short(layout: Layout) -> bool:
 
 
 def as_single_rows(layout: Layout) -> Layout:
-    """The same step, with a span for each row. That works because a layer stores every key before it reads any."""
+    """The same step, with a span for each row.
+
+    That works because attention stores every key before it reads any, and `schedule_states` joins the rows again.
+    """
     rows = np.arange(layout.lengths.sum(), dtype=np.int32)
     starts = rows + (layout.starts - layout.first_rows).repeat(layout.lengths)
     shared = [SharedPrefix(count, layout.first_rows[spans].tolist()) for count, spans in layout.shared_prefixes]
-    return Layout(layout.slots.repeat(layout.lengths), starts, np.ones_like(rows), rows, shared, None)
+    slots = layout.slots.repeat(layout.lengths)
+    return Layout(slots, starts, np.ones_like(rows), rows, shared, None, state_moves=layout.state_moves)
 
 
 class Graph(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from radixlm.layers import Decoder
-from radixlm.layers.caches import Paged
+from radixlm.layers.caches import Paged, Recurrent
 
 
 @dataclass(frozen=True)
@@ -22,5 +22,6 @@ class Group:
 def form_groups(model: Decoder) -> list[Group]:
     layers: dict[Paged, list[int]] = {}
     for layer, block in enumerate(model.blocks):
-        layers.setdefault(block.mixer.cache, []).append(layer)
+        if not isinstance(cache := block.mixer.cache, Recurrent):
+            layers.setdefault(cache, []).append(layer)
     return [Group(cache, members) for cache, members in layers.items()]

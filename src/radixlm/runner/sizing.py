@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,9 +14,13 @@ from radixlm.runner.graphs import default_sizes
 from radixlm.runner.groups import Group
 from radixlm.runner.hardware import GIB
 
+logger = logging.getLogger(__name__)
+
 # For a GPU with less than so many GiB: tokens in a chunk, and the largest graph.
 GPU_TIERS = ((20, 2048, 64), (35, 2048, 128), (60, 4096, 256), (160, 8192, 512), (float("inf"), 16384, 512))
 WINDOW_SHARE = 0.8  # a windowed group's pool holds this share of the tokens that an unwindowed one does
+STATES_PER_SLOT = 3  # a running sequence has a live state, a snapshot in its prompt and one in its output
+SPARE_SNAPSHOTS = 64  # beyond those, if there is memory, for the prefixes of requests that have ended
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Sizes:
     num_slots: int
     chunk_tokens: int
     graph_sizes: list[int]
+    num_states: int = 0  # of recurrent layers: a live one for each slot, then the snapshots
 
 
 def choose_sizes(args: ServerArgs, context_length: int, device: torch.device, total_bytes: int) -> Sizes:
@@ -45,6 +51,32 @@ def choose_sizes(args: ServerArgs, context_length: int, device: torch.device, to
     return Sizes(
         context_length, args.page_size or page_size, num_slots, min(chunk_tokens, args.max_prefill_tokens), graph_sizes
     )
+
+
+def fit_states(args: ServerArgs, sizes: Sizes, state_bytes: int, pool_bytes: int) -> Sizes:
+    """For a model with recurrent layers. Its states take a share of `pool_bytes`, and that may limit the slots."""
+    reuses, asked = not args.disable_radix_cache, args.max_running_requests
+    most = pool_bytes // state_bytes - 1  # the pages need something too
+    num_states = args.max_mamba_cache_size
+    if num_states is None:
+        ratio = args.mamba_full_memory_ratio
+        share = min(int(most * ratio / (1 + ratio)), STATES_PER_SLOT * sizes.num_slots + SPARE_SNAPSHOTS)
+        num_states = max(share, min(asked * 4 // 3 if asked and reuses else asked or 1, most * 4 // 5), 1)
+    if num_states > most:
+        advice = f"lower --max-mamba-cache-size to {most}" if most > 0 else "free some, or use a smaller model"
+        raise StartupError(f"there is too little memory for states of {state_bytes / 2**20:.1f} MiB each; {advice}")
+
+    room = num_states if not reuses else num_states - num_states // 4 if asked else num_states // STATES_PER_SLOT
+    num_slots = min(sizes.num_slots, max(room, 1))
+    if asked and num_slots < asked:
+        logger.warning("%d states let only %d requests run at once; raise --max-mamba-cache-size", num_states, room)
+    num_states = num_states if reuses else num_slots
+    logger.info(
+        "Recurrent layers hold %d running requests and %d snapshots in %.2f GiB",
+        *(num_slots, num_states - num_slots, num_states * state_bytes / GIB),
+    )
+    graph_sizes = sorted({min(size, num_slots) for size in sizes.graph_sizes})
+    return replace(sizes, num_slots=num_slots, num_states=num_states, graph_sizes=graph_sizes)
 
 
 def count_window_tokens(window: int, chunk_tokens: int, page_size: int) -> int:
