@@ -1,0 +1,105 @@
+"""`Experts` for CUDA. The shapes of all launches follow from the number of rows, so they fit in a graph."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from radixlm.kernels.cuda import grouped
+from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
+from radixlm.kernels.cuda.launcher import Gpu
+from radixlm.kernels.cuda.tiling import choose_carveout
+from radixlm.kernels.experts import Bank, Experts, Scorer
+from radixlm.kernels.operands import Matrix, Norm, size_class
+
+if TYPE_CHECKING:
+    from radixlm.kernels.cuda.backend import CudaKernels
+
+
+class GroupTile(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+
+
+class CudaExperts(Experts):
+    kernels: CudaKernels
+
+    def tile(self, num_rows: int, scorer: Scorer, matrix: Matrix) -> GroupTile:
+        load = size_class(num_rows) * scorer.routing.top_k / scorer.routing.num_routed
+        return tile_groups(self.kernels.gpu, load, matrix.weight.shape[1], bool(matrix.gate), matrix.weight.itemsize)
+
+    def apply(
+        self, x: Tensor, norm: Norm, scorer: Scorer, bank: Bank, slots: Tensor | None, add_to: Tensor | None
+    ) -> Tensor:
+        (num_rows, hidden), r = x.shape, scorer.routing
+        out = torch.empty_like(x) if add_to is None else add_to
+        if not num_rows:
+            return out
+        launch = partial(self.kernels.launch, carveout=choose_carveout(num_rows))
+        x = self.kernels.normalize(x, norm)
+        picks, weights = self.route(self.kernels.logits(x, scorer.matrix, None, None), scorer, slots)
+        members, counts = picks.new_empty(r.num_experts, num_rows), picks.new_empty(r.num_experts)
+        block = 256 if num_rows <= 256 else 2048
+        launch(
+            grouped.enlist, (r.num_experts, 1), picks, members, counts, num_rows,
+            PICKS=r.num_picks, BLOCK_P=picks.shape[1], BLOCK=block, num_warps=4 if block == 256 else 16,
+        )  # fmt: skip
+
+        num_pairs = num_rows * r.num_picks
+        for matrix, width, height in (bank.up, bank.inner, bank.inner), (bank.down, hidden, bank.height):
+            tile, y = self.tile(num_rows, scorer, matrix), x.new_empty(num_pairs, width)
+            most_used = min(r.num_experts, num_pairs)
+            num_tiles = most_used + (num_pairs - most_used) // tile.block_m
+            num_blocks = ceil_div(width * (2 if matrix.gate else 1), tile.block_n)
+            limit, slope = bank.clamped or (None, None)
+            launch(
+                grouped.multiply_groups, (num_tiles * num_blocks, 1),
+                x, matrix.weight, matrix.bias, y, members, counts, num_rows,
+                EXPERTS=r.num_experts, INPUTS=x.shape[1], OUTPUTS=width, HEIGHT=height,
+                PAIRS_PER_ROW=r.num_picks if matrix.gate else 1, GATE=matrix.gate, LIMIT=limit, SLOPE=slope,
+                BLOCK_E=next_power_of_2(r.num_experts), BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
+                BLOCK_K=tile.block_k, num_warps=tile.num_warps, num_stages=tile.num_stages,
+            )  # fmt: skip
+            x = y
+        launch(
+            grouped.combine, (num_rows * ceil_div(hidden, 512), 1), x, weights, out,
+            WIDTH=hidden, PICKS=r.num_picks, ADD=add_to is not None, BLOCK=512, num_warps=2,
+        )  # fmt: skip
+        return out
+
+    def route(self, logits: Tensor, scorer: Scorer, slots: Tensor | None) -> tuple[Tensor, Tensor]:
+        r, num_rows = scorer.routing, len(logits)
+        picks = logits.new_empty(num_rows, next_power_of_2(r.num_picks), dtype=torch.int32)
+        weights = logits.new_empty(num_rows, r.num_picks)
+        self.kernels.launch(
+            grouped.route, (num_rows, 1), logits, scorer.logit_bias, scorer.choice_bias,
+            picks if slots is None else slots, picks, weights, int(slots is not None), float(r.scale),
+            STRIDE=logits.shape[1], ROUTED=r.num_routed, TOP_K=r.top_k, PICKS=r.num_picks, GROUPS=r.num_groups,
+            TOP_GROUPS=r.top_groups, SIGMOID=r.scoring == "sigmoid", NORMALIZED=r.normalized,
+            GATES_SHARED=r.gates_shared, BLOCK_G=next_power_of_2(r.num_groups),
+            BLOCK_E=next_power_of_2(r.num_routed // r.num_groups), BLOCK_P=picks.shape[1], num_warps=1,
+            carveout=choose_carveout(num_rows),
+        )  # fmt: skip
+        return picks, weights
+
+
+@cache
+def tile_groups(gpu: Gpu, load: float, num_inputs: int, is_gated: bool, itemsize: int) -> GroupTile:
+    """For experts that get `load` rows each on average. Measured on an H100, and shrunk to fit smaller GPUs."""
+    if itemsize != 2 or gpu.capability < 80:
+        return GroupTile(16 if load <= 8 else 32, 64, 32, 4, 2)
+    if load <= 8:
+        tile = GroupTile(16, 64, 128, 4, 4)
+    elif load <= 64:
+        tile = GroupTile(64, 128, 64, 4, 4)
+    else:
+        tile = GroupTile(128, 256 if gpu.capability == 90 else 128, 64, 8, 4)
+    block_k = min(tile.block_k, max(num_inputs & -num_inputs, 32))
+    num_stages = int(0.9 * gpu.shared_bytes) // (2 * block_k * (tile.block_m + tile.block_n))
+    return tile._replace(block_k=block_k, num_stages=min(tile.num_stages, num_stages))

@@ -1,0 +1,44 @@
+"""gpt-oss: attention sinks, a short window on alternate layers, and experts with biases and a clamped gate."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from radixlm.layers import Attention, Block, Decoder
+from radixlm.layers.experts import Expert, ExpertBank
+from radixlm.layers.parameters import Sinks
+from radixlm.layers.weights import WeightSource
+from radixlm.models import llama
+from radixlm.models.family import Family, decoder, heads, layer_window, rms
+from radixlm.models.mixtures import mixture
+
+NAMES = llama.NAMES | {
+    "blocks.{}.mixer.sinks": ("model.layers.{}.self_attn.sinks",),
+    "blocks.{}.ffn.router": ("model.layers.{}.mlp.router",),
+    "blocks.{}.ffn.experts": ("model.layers.{}.mlp.experts",),
+}
+
+
+def read_experts(source: WeightSource, module: str, count: int, hidden: int, inner: int) -> list[Expert]:
+    """The matrices are [expert, input, output], and the outputs of the gate's halves alternate."""
+    both = source.read(f"{module}.gate_up_proj", (count, hidden, 2 * inner)).mT
+    downs = source.read(f"{module}.down_proj", (count, inner, hidden)).mT
+    biases = source.read(f"{module}.gate_up_proj_bias", (count, 2 * inner))
+    three = zip(biases[:, ::2], biases[:, 1::2], source.read(f"{module}.down_proj_bias", (count, hidden)), strict=True)
+    return list(map(Expert, both[:, ::2], both[:, 1::2], downs, three))
+
+
+def gpt_oss(c: Any) -> Decoder:
+    def block(layer: int) -> Block:
+        geometry = heads(c, layer_window(c, layer))
+        mixer = Attention.of(c.hidden_size, geometry, bias=c.attention_bias, out_bias=c.attention_bias)
+        clamped = (float(getattr(c, "swiglu_limit", 7)), float(getattr(c, "swiglu_alpha", 1.702)))
+        bank = ExpertBank(c.hidden_size, c.intermediate_size, c.num_local_experts, "silu", 0, read_experts, clamped)
+        ffn = mixture(bank, c.num_experts_per_tok, normalized=True, bias=True)
+        return Block(replace(mixer, sinks=Sinks(c.num_attention_heads)), ffn, rms(c), rms(c))
+
+    return decoder(c, block, rms(c))
+
+
+FAMILIES = {"GptOssForCausalLM": Family("gpt_oss", gpt_oss, NAMES)}

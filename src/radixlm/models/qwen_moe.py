@@ -1,0 +1,35 @@
+"""Qwen2 and Qwen3 with mixtures of experts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from radixlm.layers import Attention, Block, Decoder
+from radixlm.models import qwen
+from radixlm.models.family import Family, decoder, heads, layer_window, rms
+from radixlm.models.mixtures import QWEN_NAMES, qwen_ffn
+
+NAMES = qwen.NAMES | QWEN_NAMES
+
+
+def qwen2_moe(c: Any) -> Decoder:
+    def block(layer: int) -> Block:
+        mixer = Attention.of(c.hidden_size, heads(c, layer_window(c, layer)), bias=c.qkv_bias)
+        return Block(mixer, qwen_ffn(c, layer), rms(c), rms(c))
+
+    return decoder(c, block, rms(c))
+
+
+def qwen3_moe(c: Any) -> Decoder:
+    def block(layer: int) -> Block:
+        biases = {"bias": c.attention_bias, "out_bias": c.attention_bias}
+        mixer = Attention.of(c.hidden_size, heads(c, c.sliding_window), qk_norm_eps=c.rms_norm_eps, **biases)
+        return Block(mixer, qwen_ffn(c, layer), rms(c), rms(c))
+
+    return decoder(c, block, rms(c))
+
+
+FAMILIES = {
+    "Qwen2MoeForCausalLM": Family("qwen2_moe", qwen2_moe, NAMES),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen3_moe, NAMES),
+}
