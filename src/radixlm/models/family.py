@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from radixlm.errors import StartupError
@@ -12,7 +11,7 @@ from radixlm.kernels.operands import Activation, Heads
 from radixlm.layers import Attention, Block, Decoder, GatedMLP, GroupNorm, NoRope, RMSNorm, Rope, Vocabulary
 from radixlm.layers.blocks import Layer
 from radixlm.layers.parameters import Normalization
-from radixlm.layers.weights import Part, View
+from radixlm.layers.weights import Part
 
 # From a layer's path in the `Decoder` to its checkpoint modules; {} stands for the block's index.
 Names = Mapping[str, tuple[Part, ...]]
@@ -71,11 +70,6 @@ def with_head_norms(mixer: Attention, eps: float) -> Attention:
     h = mixer.heads
     query, key = (GroupNorm(h.dim, eps, count, centered=True) for count in (h.num_query, h.num_kv))
     return replace(mixer, query_norm=query, key_norm=key)
-
-
-def split(module: str, *sizes: int, transposed: bool = False) -> tuple[View, ...]:
-    """The matrices that a checkpoint keeps stacked in one module."""
-    return tuple(View(module, range(*ends), sum(sizes), transposed) for ends in pairwise([0, *accumulate(sizes)]))
 
 
 def require(c: Any, **supported: object) -> None:

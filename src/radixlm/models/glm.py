@@ -10,6 +10,7 @@ from radixlm.layers import (
     Decoder,
     Rope,
 )
+from radixlm.layers.weights import unfuse
 from radixlm.models import llama
 from radixlm.models.family import (
     Family,
@@ -19,7 +20,6 @@ from radixlm.models.family import (
     heads,
     mlp,
     rms,
-    split,
 )
 
 
@@ -33,7 +33,7 @@ def glm(c: Any) -> Decoder:
 
 def names(c: Any) -> Names:
     return llama.NAMES | {
-        "blocks.{}.ffn.gate_up": split("model.layers.{}.mlp.gate_up_proj", c.intermediate_size, c.intermediate_size),
+        "blocks.{}.ffn.gate_up": unfuse("model.layers.{}.mlp.gate_up_proj", c.intermediate_size, c.intermediate_size),
         "blocks.{}.mixer_post_norm": ("model.layers.{}.post_self_attn_layernorm",),
         "blocks.{}.ffn_post_norm": ("model.layers.{}.post_mlp_layernorm",),
     }

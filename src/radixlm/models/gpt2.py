@@ -17,14 +17,13 @@ from radixlm.layers import (
     View,
     Vocabulary,
 )
-from radixlm.layers.weights import Part
+from radixlm.layers.weights import Part, unfuse
 from radixlm.models.family import (
     Family,
     Names,
     decoder,
     find_activation,
     require,
-    split,
 )
 from radixlm.models.naming import Naming
 
@@ -52,16 +51,14 @@ def gpt2(c: Any) -> Decoder:
 
 
 def names(c: Any) -> Names:
-    h, transposed, fused = _geometry(c), c.model_type == "gpt2", "h.{}.attn.c_attn"
-    qkv = split(fused, c.n_embd, h.num_kv * h.dim, h.num_kv * h.dim, transposed=transposed)
-    if c.model_type == "gpt_bigcode" and not c.multi_query:  # each head's query, key and value lie together
-        rows = range(3 * c.n_embd)
-        qkv = tuple(View(fused, [row for row in rows if row // h.dim % 3 == part], len(rows)) for part in range(3))
+    h, transposed = _geometry(c), c.model_type == "gpt2"
+    num_groups = 1 if transposed else h.num_kv  # GPT-BigCode keeps each key and value behind their queries
+    qkv = unfuse("h.{}.attn.c_attn", c.n_embd, h.num_kv * h.dim, h.num_kv * h.dim, num_groups=num_groups)
     table: dict[str, tuple[Part, ...]] = {
         "embedding": ("wte",),
         "positions": ("wpe",),
         "blocks.{}.mixer_norm": ("h.{}.ln_1",),
-        "blocks.{}.mixer.qkv": qkv,
+        "blocks.{}.mixer.qkv": tuple(replace(view, transposed=transposed) for view in qkv),
         "blocks.{}.mixer.out": (View("h.{}.attn.c_proj", transposed=transposed),),
         "blocks.{}.ffn_norm": ("h.{}.ln_2",),
         "blocks.{}.ffn.up": (View("h.{}.mlp.c_fc", transposed=transposed),),

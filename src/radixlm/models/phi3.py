@@ -10,6 +10,7 @@ from radixlm.layers import (
     Decoder,
     Rope,
 )
+from radixlm.layers.weights import unfuse
 from radixlm.models import llama
 from radixlm.models.family import (
     Family,
@@ -19,7 +20,6 @@ from radixlm.models.family import (
     heads,
     mlp,
     rms,
-    split,
 )
 
 
@@ -36,8 +36,8 @@ def phi3(c: Any) -> Decoder:
 def names(c: Any) -> Names:
     q, kv = c.num_attention_heads * head_dim(c), c.num_key_value_heads * head_dim(c)
     return llama.NAMES | {
-        "blocks.{}.mixer.qkv": split("model.layers.{}.self_attn.qkv_proj", q, kv, kv),
-        "blocks.{}.ffn.gate_up": split("model.layers.{}.mlp.gate_up_proj", c.intermediate_size, c.intermediate_size),
+        "blocks.{}.mixer.qkv": unfuse("model.layers.{}.self_attn.qkv_proj", q, kv, kv),
+        "blocks.{}.ffn.gate_up": unfuse("model.layers.{}.mlp.gate_up_proj", c.intermediate_size, c.intermediate_size),
     }
 
 
