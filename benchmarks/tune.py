@@ -1,6 +1,6 @@
 """Time candidate tiles for the CUDA kernels, beside cuBLAS and cuDNN. The rules in `tiling.py` come from this.
 
-    python benchmarks/tune.py [--parts matmul,attention]
+    python benchmarks/tune.py [--parts matmul,attention,experts]
 
 A figure is microseconds per call, in a CUDA graph that chains many calls over more data than the L2 cache holds.
 """
@@ -16,8 +16,10 @@ import numpy as np
 import torch
 
 from radixlm.kernels.cuda import CudaKernels
+from radixlm.kernels.cuda.experts import CudaExperts, GroupTile
 from radixlm.kernels.cuda.launcher import Gpu, Launcher
 from radixlm.kernels.cuda.tiling import MatmulTile, Tile
+from radixlm.kernels.experts import Bank, Routing, Scorer
 from radixlm.kernels.operands import Heads, KVView, Layout, Matrix, Norm, Rows
 from radixlm.plan import SharedPrefix
 
@@ -44,6 +46,11 @@ class Trial(CudaKernels):
 
     def tile_attention(self, heads):
         return self.choices.get(heads) or super().tile_attention(heads)
+
+
+class TrialExperts(CudaExperts):
+    def tile(self, num_rows, scorer, matrix):
+        return self.kernels.choices.get(matrix.weight.shape) or super().tile(num_rows, scorer, matrix)
 
 
 def compile_wanted(index):
@@ -233,7 +240,36 @@ def tune_attention(heads):
     print(f"{heads.num_query} heads, 2 prompts of 4096: cuDNN {time:.1f}")
 
 
+def tune_experts(routing, hidden, inner):
+    """The time is the whole mixture's, with the other matrix at its best tile so far."""
+    count, kit, norm = routing.num_experts, TrialExperts(KERNELS), Norm(torch.ones(hidden, device=DEVICE), 1e-6)
+    scorer = Scorer(routing, random_matrix(count, hidden), None, None)
+    bank = Bank(random_matrix(2 * count * inner, hidden, "silu"), random_matrix(count * hidden, inner), inner, hidden)
+
+    def mix(inputs, index):
+        kit.apply(inputs[index], norm, scorer, bank, None, None)
+
+    for num_rows in (1, 4, 32, 128, 256, 512, 1024, 2048, 8192):
+        load = num_rows * routing.top_k / routing.num_routed
+        bind = partial(partial, mix, [torch.randn(num_rows, hidden, dtype=DTYPE, device=DEVICE) for _ in range(4)])
+        tiles = [
+            GroupTile(m, n, k, 8 if m * n >= 128 * 128 and m > 64 else 4, stages)
+            for m, n, k, stages in itertools.product((16, 32, 64, 128), (32, 64, 128, 256), (64, 128, 256), (3, 4))
+            if min(load, 128) <= m <= max(8 * load, 16)
+            and m <= n <= 8 * m
+            and 30 << 10 <= (m + n) * k * 2 * stages <= 200 << 10
+        ]
+        for name, matrix in ("up", bank.up), ("down", bank.down):
+            results = measure(matrix.weight.shape, [None, *tiles], bind, 4)
+            KERNELS.choices[matrix.weight.shape] = results[0][1]
+            best = "; ".join(f"{time:.1f} {tuple(tile)}" for time, tile in results if tile)[:150]
+            print(f"experts {name}, {num_rows} rows: current {next(t for t, c in results if not c):.1f} | {best}")
+        KERNELS.choices.clear()
+
+
 def tune(parts):
+    if "experts" in parts:
+        tune_experts(Routing(128, 8, True), 2048, 768)  # Qwen3-30B-A3B
     for heads, *sizes in MODELS:
         if "matmul" in parts:
             tune_matmul(heads, *sizes)
@@ -243,7 +279,7 @@ def tune(parts):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--parts", default="matmul,attention")
+    parser.add_argument("--parts", default="matmul,attention,experts")
     parser.add_argument("--compile-only", action="store_true")
     args = parser.parse_args()
     LAUNCHER = Launcher(Gpu.of(DEVICE), DEVICE)
