@@ -48,6 +48,13 @@ def deepseek_moe(folder):
     return like_qwen(folder, {}, config, mlp_only_layers=[0], shared_expert_intermediate_size=80)
 
 
+def xverse_moe(folder):
+    config = {"model_type": "xverse", "architectures": ["XverseForCausalLM"], "intermediate_size": 40}
+    config |= {"num_experts": 6, "moe_top_k": 2, "num_shared_experts": 1}
+    renames = {"mlp.gate.": "mlp.router."}
+    return like_qwen(folder, renames, config, shared_expert_intermediate_size=40, norm_topk_prob=True)
+
+
 def dbrx(folder):
     """The published config has RoPE's base in `attn_config` only, where transformers does not look."""
     attention = {"kv_n_heads": 2, "clip_qkv": 1.5, "rope_theta": 500.0}
@@ -104,6 +111,7 @@ CASES = {
     "olmoe": like_transformers("olmoe", num_experts=5, num_experts_per_tok=3, clip_qkv=1.5),
     "dbrx": dbrx,
     "deepseek-moe": deepseek_moe,
+    "xverse-moe": xverse_moe,
     "grok-1": grok,
     "gpt-oss": gpt_oss,
 }
