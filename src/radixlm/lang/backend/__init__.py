@@ -1,0 +1,1 @@
+"""What a program can run on. A provider's SDK is imported only when its backend is made."""

@@ -1,0 +1,70 @@
+"""What the interpreter asks of a backend. Any number of threads call one at once."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from radixlm.global_config import global_config
+from radixlm.lang.chat_template import ChatTemplate, get_chat_template
+from radixlm.lang.choices import ChoicesDecision, ChoicesSamplingMethod
+from radixlm.lang.ir import Sampling
+from radixlm.lang.transcript import Transcript
+
+
+class Reply(NamedTuple):
+    texts: list[str]  # one for each sample
+    meta_info: dict[str, Any]
+
+
+class BaseBackend(ABC):
+    chat_template: ChatTemplate = get_chat_template("default")
+    is_chat_model = False  # it takes messages, and cannot continue a text
+    has_cache = False
+
+    @abstractmethod
+    def generate(self, transcript: Transcript, sampling: Sampling) -> Reply: ...
+
+    @abstractmethod
+    def stream(self, transcript: Transcript, sampling: Sampling) -> Iterator[Reply]:
+        """The new text of one sample, piece by piece."""
+
+    def select(
+        self, transcript: Transcript, choices: list[str], temperature: float, method: ChoicesSamplingMethod
+    ) -> ChoicesDecision:
+        raise NotImplementedError(f"this {type(self).__name__} model gives no logprobs to select with; use gen")
+
+    def warm_up(self, transcript: Transcript) -> None:  # noqa: B027
+        """Cache a state's text, before its forks continue it."""
+
+    def cache_prefix(self, prefix_str: str) -> None:  # noqa: B027
+        """Cache a text that many prompts begin with."""
+
+    def flush_cache(self) -> bool:
+        return False
+
+    def get_server_info(self) -> dict[str, Any] | None:
+        return None
+
+    def get_chat_template(self) -> ChatTemplate:
+        return self.chat_template
+
+    def shutdown(self) -> None:  # noqa: B027
+        """Free what the backend holds."""
+
+
+def find_backend(given: Any) -> BaseBackend:
+    """The backend for what a user named, or else for the default."""
+    given = global_config.default_backend if given is None else given
+    if given is None:
+        raise ValueError("there is no backend: pass backend=, or call set_default_backend() first")
+    if isinstance(backend := getattr(given, "endpoint", given), BaseBackend):
+        return backend
+    engines = sys.modules.get("radixlm.engine.api")  # it is loaded if this is an engine
+    if engines and isinstance(given, engines.Engine):
+        from radixlm.lang.backend.engine import EngineBackend
+
+        return EngineBackend.of(given)
+    raise TypeError(f"a backend is an Engine, a RuntimeEndpoint, a Runtime or a provider's, not {given!r:.80}")

@@ -1,0 +1,183 @@
+"""gen and select in terms of `/generate`, whether that is reached over HTTP or is an engine in this process."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from radixlm.global_config import global_config
+from radixlm.lang.backend.base_backend import BaseBackend, Reply
+from radixlm.lang.chat_template import ChatTemplate, get_chat_template
+from radixlm.lang.choices import ChoicesDecision, ChoicesSamplingMethod, mean
+from radixlm.lang.ir import Sampling
+from radixlm.lang.transcript import Transcript
+
+Body = dict[str, Any]
+
+DTYPES = {  # a regex, and more stops
+    "int": (r"[-+]?[0-9]+[ \n]*", (" ", "\n")),
+    "float": (r"[-+]?[0-9]*\.?[0-9]+[ \n]*", (" ", "\n")),
+    "str": (r"\"[\w\d\s]*\"", ()),
+    "bool": (r"(True|False)", ()),
+}
+LOGPROB_FIELDS = ("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs")
+SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+MAX_GREEDY_TEMPERATURE = 1e-5
+
+
+class NativeBackend(BaseBackend):
+    has_cache = True
+
+    def __init__(self) -> None:
+        self._stop_ids: dict[str, list[int]] = {}
+
+    @abstractmethod
+    def request(self, body: Body) -> Any:
+        """The reply of `/generate`."""
+
+    @abstractmethod
+    def events(self, body: Body) -> Iterator[Body]:
+        """Its events, when streamed."""
+
+    @abstractmethod
+    def get_server_info(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _tokenizer_info(self) -> dict[str, Any] | None:
+        """None if the server shows no tokenizer."""
+
+    @abstractmethod
+    def _encode(self, text: str) -> list[int]:
+        """Without a BOS token."""
+
+    def generate(self, transcript: Transcript, sampling: Sampling) -> Reply:
+        reply = self.request(self._body(transcript, sampling))
+        results = [_checked(result) for result in (reply if isinstance(reply, list) else [reply])]
+        return Reply([result["text"] for result in results], results[0]["meta_info"])
+
+    def stream(self, transcript: Transcript, sampling: Sampling) -> Iterator[Reply]:
+        return self.deltas(self._body(transcript, sampling))
+
+    def deltas(self, body: Body) -> Iterator[Reply]:
+        """A streamed call's new text, with the meta info so far, in whichever way the server streams."""
+        is_incremental, num_sent = self._settings.get("incremental_streaming_output"), 0
+        logprobs: dict[str, list[Any]] = {}
+        for event in map(_checked, self.events(body | {"stream": True})):
+            text, meta_info = event["text"][num_sent:], event["meta_info"]
+            if is_incremental:
+                new = {key: value for key, value in meta_info.items() if key.endswith("_logprobs")}
+                logprobs |= {key: logprobs.get(key, []) + value for key, value in new.items()}
+            else:
+                num_sent += len(text)
+            yield Reply([text], meta_info | logprobs)
+
+    def select(
+        self, transcript: Transcript, choices: list[str], temperature: float, method: ChoicesSamplingMethod
+    ) -> ChoicesDecision:
+        if temperature > MAX_GREEDY_TEMPERATURE:
+            raise ValueError("select takes the best choice, so its temperature must be 0")
+        prompt, media = transcript.prompt(), _media(transcript)
+        num_prompt_tokens = self._prefill({"text": prompt, **media})["meta_info"]["prompt_tokens"] if prompt else 0
+        # The prompt's last token may merge with a choice, so it is scored too. The first token asked for never is.
+        results = self._score(
+            {"text": [prompt + choice for choice in choices], **{k: [v] * len(choices) for k, v in media.items()}},
+            start=max(num_prompt_tokens - 2, 0),
+        )
+        rows = [result["input_token_logprobs"][1:] for result in results]
+        if not all(rows):
+            raise ValueError("select needs some text before it, to score its choices against")
+        if num_prompt_tokens > 1:
+            rows = _without_boundary(rows, prompt)
+        alone = None
+        if method.requires_unconditional_logprobs:
+            scored = self._score({"input_ids": [[token for _, token, _ in row] for row in rows]}, start=0)
+            alone = [result["input_token_logprobs"] for result in scored]
+        return method(
+            choices=choices,
+            normalized_prompt_logprobs=[mean([logprob for logprob, _, _ in row]) for row in rows],
+            input_token_logprobs=rows,
+            output_token_logprobs=[result["output_token_logprobs"] for result in results],
+            unconditional_token_logprobs=alone,
+        )
+
+    def warm_up(self, transcript: Transcript) -> None:
+        if transcript.text and not self._settings.get("disable_radix_cache"):
+            self._prefill({"text": transcript.prompt(is_free=True), **_media(transcript)})
+
+    def cache_prefix(self, prefix_str: str) -> None:
+        if not self._settings.get("disable_radix_cache"):
+            self._prefill({"text": prefix_str})
+
+    def _own_template(self) -> ChatTemplate:
+        """The template that the server's chat routes use; for a model that has none, the default one."""
+        info = self._tokenizer or {}
+        source = info.get("chat_template")
+        if not (source := source.get("default") if isinstance(source, dict) else source):
+            return get_chat_template("default")
+        from radixlm.lang.model_template import ModelTemplate
+
+        variables = {name: info[name] for name in SPECIAL_TOKENS if info.get(name) is not None}
+        variables |= info.get("chat_template_kwargs") or {}
+        return ModelTemplate(source, variables, info.get("stop") or (), info.get("prompt_prefix") or "")
+
+    @cached_property
+    def _tokenizer(self) -> dict[str, Any] | None:
+        return self._tokenizer_info()
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        return self.get_server_info()
+
+    def _body(self, transcript: Transcript, sampling: Sampling) -> Body:
+        params, ends = asdict(sampling), transcript.template.stop_str
+        regex, stops = DTYPES.get(params.pop("dtype"), (sampling.regex, ()))
+        logprobs = {name: value for name in LOGPROB_FIELDS if (value := params.pop(name)) is not None}
+        params |= {
+            "regex": regex,
+            "stop": list(dict.fromkeys((*sampling.stop, *stops, *ends))),
+            "stop_token_ids": [*sampling.stop_token_ids, *(token for end in ends for token in self._as_token(end))],
+            "skip_special_tokens": global_config.skip_special_tokens_in_output,
+            "spaces_between_special_tokens": global_config.spaces_between_special_tokens_in_out,
+        }
+        prompt = transcript.prompt(is_free=not sampling.is_constrained)
+        return {"text": prompt, "sampling_params": params, **logprobs, **_media(transcript)}
+
+    def _as_token(self, stop: str) -> list[int]:
+        """A stop's id, if it is one token: a special token is not in the text, where a stop string would find it."""
+        if stop not in self._stop_ids:
+            token_ids = self._encode(stop) if self._tokenizer else []
+            self._stop_ids[stop] = token_ids if len(token_ids) == 1 else []
+        return self._stop_ids[stop]
+
+    def _prefill(self, prompt: Body) -> Body:
+        return _checked(self.request(prompt | {"sampling_params": {"max_new_tokens": 0}}))
+
+    def _score(self, prompts: Body, *, start: int) -> list[Body]:
+        asked = {"return_logprob": True, "return_text_in_logprobs": True, "logprob_start_len": start}
+        results = self.request(prompts | asked | {"sampling_params": {"max_new_tokens": 0, "temperature": 0}})
+        return [_checked(result)["meta_info"] for result in results]
+
+
+def _media(transcript: Transcript) -> Body:
+    media = {"image_data": transcript.media("image"), "video_data": transcript.media("video")}
+    return {field: urls for field, urls in media.items() if urls}
+
+
+def _checked(result: Body) -> Body:
+    finish = result["meta_info"].get("finish_reason") or {}
+    if finish.get("type") == "abort":
+        raise RuntimeError(f"the request was aborted: {finish.get('message')}")
+    return result
+
+
+def _without_boundary(rows: list[list[Any]], prompt: str) -> list[list[Any]]:
+    """Each row begins where the prompt's last token was. Where that token is unchanged, it says nothing of a choice."""
+    is_shared = len({row[0][1] for row in rows}) == 1
+
+    def is_unchanged(piece: str) -> bool:
+        return prompt.endswith(piece) or (is_shared and "\ufffd" in piece)  # the last bytes of a character
+
+    return [row[1:] if len(row) > 1 and is_unchanged(row[0][2]) else row for row in rows]

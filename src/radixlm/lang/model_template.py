@@ -1,0 +1,154 @@
+"""A model's own Jinja chat template, rendered on the client as transformers renders it.
+
+A reply is prompted with the template's rendering of the whole conversation. A state's text must only ever grow, so it
+takes its prefixes and suffixes from what the template writes between marked samples.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property, lru_cache
+from typing import Any, NoReturn
+
+import jinja2.ext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from radixlm.lang.chat_template import ChatTemplate, Message
+from radixlm.lang.ir import MediaKind
+
+# Private-use characters, which no template holds or changes.
+BEFORE, HERE, AFTER = "\ue000radixlm\ue000", "\ue001radixlm\ue001", "\ue002radixlm\ue002"
+
+
+class ModelTemplate(ChatTemplate):
+    def __init__(self, source: str, variables: Mapping[str, Any], stops: Sequence[str], implicit: str) -> None:
+        """`implicit` is what the tokenizer puts before every prompt, and the template must not write again."""
+        super().__init__("model", None, {}, stops)
+        self.source = source
+        self._variables = {"tools": None, "documents": None, **variables}
+        self._implicit = implicit
+        self._affixes = lru_cache(maxsize=1024)(self._find_affixes)
+
+    def get_prefix_and_suffix(self, role: str, hist_messages: Sequence[Message]) -> tuple[str, str]:
+        roles = tuple(each["role"] for each in hist_messages)
+        before, suffix = self._affixes((*roles, role))
+        return before.removeprefix(self._affixes(roles)[1] if roles else ""), suffix
+
+    def placeholder(self, kind: MediaKind) -> str:
+        """What the template adds to a message when it is given such a part."""
+        with suppress(ValueError):
+            text = {"type": "text", "text": HERE}
+            bare, shown = (self._apply([_turn("user", parts)]) for parts in ([text], [{"type": kind}, text]))
+            if HERE in bare and HERE in shown:  # and not escaped, as in a list that was printed whole
+                bare, shown = bare.partition(HERE)[0], shown.partition(HERE)[0]
+                if added := shown[len(_shared_start(bare, shown)) :]:
+                    return added
+        raise ValueError(f"the model's chat template has no place for {kind}s; serve a model that takes them")
+
+    def reply_prompt(self, messages: Sequence[Message], begun: str, *, may_reason: bool) -> str | None:
+        if not may_reason:  # as transformers continues a final message, which passes over any reasoning
+            head, found, _ = self._render([*messages, _turn("assistant", begun + HERE)]).partition(HERE)
+            if found:
+                return head
+        return self._render(messages, add_generation_prompt=True) + begun
+
+    def _find_affixes(self, roles: tuple[str, ...]) -> tuple[str, str]:
+        """All that lies between the last message and the one before it, and the last one's suffix."""
+        marks = [*"." * len(roles), BEFORE, HERE][-len(roles) :]
+        sample = [_turn(role, mark) for role, mark in zip(roles, marks, strict=True)]
+        # Some templates write the last message in its own way, or show a system prompt only beside the last question.
+        follower = _turn("assistant" if roles[-1] == "user" else "user", AFTER)
+        head, _, rest = self._render([*sample, follower]).partition(HERE)
+        if roles == ("system", "user") and BEFORE not in head:
+            head = self._render(sample).partition(HERE)[0]
+        elif len(roles) > 1 and BEFORE not in head:
+            raise ValueError(f"the model's chat template cannot show a {roles[-1]} message after a {roles[-2]} message")
+        try:
+            ending = self._render(sample).partition(HERE)[2]
+        except ValueError:  # a conversation may not end here
+            ending = ""
+        return head.rpartition(BEFORE)[2], _shared_start(ending, rest.partition(AFTER)[0])
+
+    def _render(self, messages: Sequence[Message], *, add_generation_prompt: bool = False) -> str:
+        if not self._shows_system:
+            messages = _without_system(messages)
+        if self._needs_parts:
+            messages = [_turn(each["role"], _as_parts(each["content"])) for each in messages]
+        return self._apply(messages, add_generation_prompt).removeprefix(self._implicit)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates for images cannot show a plain string."""
+        return not self._shows([_turn("user", HERE)]) and self._shows([_turn("user", _as_parts(HERE))])
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        shape = _as_parts if self._needs_parts else str
+        return self._shows([_turn("system", shape(HERE)), _turn("user", shape("?"))])
+
+    def _shows(self, messages: Sequence[Message]) -> bool:
+        with suppress(ValueError):
+            return HERE in self._apply(messages)
+        return False
+
+    def _apply(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+        try:
+            template = _compile(self.source)
+            return template.render(self._variables, messages=messages, add_generation_prompt=add_generation_prompt)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ValueError(f"the model's chat template failed: {str(error)[:500]}") from error
+
+
+def _turn(role: str, content: Any) -> Message:
+    return {"role": role, "content": content}
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _without_system(messages: Sequence[Message]) -> list[Message]:
+    """The system prompt as the start of the first user's message, where the server also puts it."""
+    if not messages or messages[0]["role"] != "system":
+        return list(messages)
+    system, *rest = messages
+    if not rest or rest[0]["role"] != "user":
+        return [_turn("user", system["content"]), *rest]
+    contents = [system["content"], "\n\n", rest[0]["content"]]
+    if all(isinstance(each, str) for each in contents):
+        return [_turn("user", "".join(contents)), *rest[1:]]
+    return [_turn("user", [part for each in contents for part in _as_parts(each)]), *rest[1:]]
+
+
+def _shared_start(one: str, other: str) -> str:
+    """The text that both begin with, without half of a special token."""
+    length = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    return re.sub(r"[<\[][^<>\[\]]*\Z", "", one[:length])
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks a reply for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    """The template comes from a server or a checkpoint, so it runs in the sandbox."""
+    extensions = [_Generation, jinja2.ext.loopcontrols]
+    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    sandbox.globals.update(raise_exception=_raise, strftime_now=lambda format: datetime.now().strftime(format))
+    return sandbox.from_string(source)
