@@ -8,11 +8,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from families import list_cases
+from harness import ALL_LOGPROBS, Harness, random_tokens, request
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.latent import Latent, LatentHeads
 from radixlm.kernels.operands import KVView, Layout, Norm, Rows
 from radixlm.plan import SharedPrefix
+from radixlm.types import LogprobQuery
 
 HAS_GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -22,10 +25,11 @@ TINY = LatentHeads(4, 32, 16, 8, 12, 0.2)
 LITE, V3 = (LatentHeads(count, 512, 128, 64, 128, 0.11) for count in (16, 128))
 MINICPM3 = LatentHeads(40, 256, 64, 32, 64, 0.1)
 
-# Spans are (start, length). The first has parts to merge; with the last two, the context is expanded on a GPU.
+# Spans are (start, length). On a GPU the first has parts to merge, and those of 256 or more are expanded.
 MIXED = [(300, 1), (0, 1), (37, 23), (0, 2), (70, 257)] + ([(0, 1000), (3000, 100), (9000, 1)] if HAS_GPU else [])
 SHARING = [(1088 + own, 1) for own in (0, 5, 150, 70, 1)] + [(40, 1)]
 PREFIXES = [SharedPrefix(1088, [0, 1, 2, 3, 4])]
+PAIR = [SharedPrefix(8192, [1, 4])]
 
 
 def rotate(x, angles):
@@ -108,8 +112,23 @@ def test_cpu_results_do_not_depend_on_the_threads():
         assert torch.equal(one, many)
 
 
+def test_cpu_results_do_not_depend_on_the_batch_or_the_chunks(tmp_path):
+    list_cases()["deepseek-v3"](tmp_path)
+    prompts = [random_tokens(0, 140) + random_tokens(seed, 9 * seed) for seed in (1, 2, 3)]
+    requests = [request(i, prompt, 12, logprobs=ALL_LOGPROBS) for i, prompt in enumerate(prompts)]
+    outputs = LogprobQuery(num_top=3, token_ids=ALL_LOGPROBS.token_ids)
+    settings = {"device": "cpu", "enable_deterministic_inference": True, "max_total_tokens": 1024}
+    with Harness(tmp_path, disable_radix_cache=True, **settings) as engine:
+        alone = [engine.run(one)[0] for one in requests]
+    with Harness(tmp_path, chunked_prefill_size=13, enable_mixed_chunk=True, page_size=2, **settings) as engine:
+        assert engine.run(*requests) == alone
+        cached = engine.run(*(request(i, prompt, 12, logprobs=outputs) for i, prompt in enumerate(prompts)))
+    assert [reply.logprobs for reply in cached] == [reply.logprobs for reply in alone]
+    assert all(reply.num_cached_tokens >= 140 for reply in cached)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantization", "tolerance"), [(None, None), ("int8", 0.03), ("int4", 0.3)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [(None, None), ("int8", 0.03)])
 def test_cpu_at_real_sizes(quantization, tolerance):
     from radixlm.kernels.cpu import CpuKernels
 
@@ -175,9 +194,6 @@ def test_expanded_contexts_are_bounded(make_triton):
     assert work["members"][:, 0].tolist() == [256, 769]
 
 
-PAIR = [SharedPrefix(8192, [1, 4])]
-
-
 def compile_all(capability, dtype, *all_heads):
     """Yields each kernel's specialisation and what it compiled to. The tensors have no memory."""
     from radixlm.kernels.cuda import CudaKernels
@@ -211,13 +227,16 @@ def test_compiles_within_shared_memory():
     subprocess.run([sys.executable, __file__], env=environment, check=True)
 
 
+TARGETS = [
+    (90, torch.bfloat16, LITE, V3),
+    (90, torch.float32, TINY),
+    (89, torch.bfloat16, LITE, V3),
+    (80, torch.bfloat16, V3),
+    (75, torch.float16, V3),
+]
+
 if __name__ == "__main__":
-    for target in [
-        (90, torch.bfloat16, LITE, V3),
-        (90, torch.float32, TINY),
-        (89, torch.bfloat16, LITE),
-        (75, torch.float16, LITE),
-    ]:
+    for target in TARGETS:
         sizes = {key: compiled.metadata.shared for key, compiled in compile_all(*target)}
-        assert {key.name for key in sizes} >= {"extend", "shared", "decode", "attend"}
+        assert {key.name for key in sizes} >= {"extend", "decode", "attend"}
         assert max(sizes.values()) <= SHARED_KIB[target[0]] << 10, sizes

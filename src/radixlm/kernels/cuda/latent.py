@@ -47,7 +47,8 @@ class LatentTiling:
 def tile_latent(gpu: Gpu, heads: LatentHeads, itemsize: int) -> LatentTiling:
     """A query's sums take a float for each of the latent's dimensions, so the registers hold at most 64 queries."""
     small = Tile(16, 16, 4, 1)
-    wide = narrow = flat = small
+    wide = narrow = Tile(8 if heads.rank > 256 else 16, 16, 4, 1)  # without tensor cores, operands are float32
+    flat = small
     prepare = finish = (small, small)
     if itemsize == 2 and gpu.capability >= 80:
         wide, narrow, flat = Tile(32, 16, 8, 2), Tile(16, 32, 4, 2), Tile(64, 32, 4, 2)
@@ -133,7 +134,7 @@ class CudaLatent(Latent):
                 kernel, (num_programs, 1), mixed, queries, kv.pool, kv.pages, rows.slots, *args, kv.pages.stride(0),
                 HEADS=heads.count, RANK=heads.rank, PLAIN=heads.plain_dim, ROTARY=heads.rotary_dim,
                 QUERIES_ROW=queries.shape[1], PAGE=kv.pool.shape[1], SCALE=heads.scale,
-                TURNED=tile.block_m < tile.block_n, carveout=carveout, **_spell(tile), **constants,
+                TURNED=16 <= tile.block_m < tile.block_n, carveout=carveout, **_spell(tile), **constants,
             )  # fmt: skip
 
         if (tiles := work.get("tiles")) is not None:
