@@ -161,7 +161,12 @@ def test_triton_with_a_shared_prefix_and_padding(make_triton, name):
 
 
 def test_triton_with_many_heads(make_triton):
-    check(make_triton(torch.float16), replace(TINY, count=70), 16, [(130, 1)])
+    check(make_triton(torch.float16), replace(TINY, count=70), 16, [(70, 1)])
+
+
+def test_triton_with_many_rows_and_parts(make_triton):
+    _, work = check(make_triton(torch.float16), replace(TINY, count=1), 16, [(900, 1), *[(3, 1)] * 8, (0, 60)])
+    assert work["merges"][0, 0] > 8
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

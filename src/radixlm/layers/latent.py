@@ -92,6 +92,6 @@ class LatentAttention:
         if self.query_down and self.query_norm:
             x, norm = kernels.linear(x, self.query_down.matrix, norm), self.query_norm.norm
         queries = kernels.linear(x, self.query.matrix, norm) if self.query else latents
-        weights, step = (self.latent_norm.norm, self.up.matrices), (batch.rotations, batch.rows, batch.caches[layer])
-        y = kernels.kit(Latent).attend(queries, latents, self.heads, *weights, *step)
+        kit, up, kv = kernels.kit(Latent), self.up.matrices, batch.caches[layer]
+        y = kit.attend(queries, latents, self.heads, self.latent_norm.norm, up, batch.rotations, batch.rows, kv)
         return kernels.linear(y, self.out.matrix, add_to=add_to)

@@ -12,7 +12,8 @@ from radixlm.layers import Block, Decoder, Rope, View
 from radixlm.layers.latent import LatentAttention
 from radixlm.layers.weights import Part
 from radixlm.models import llama
-from radixlm.models.family import Family, Names, decoder, mlp, rms, scale_branches
+from radixlm.models.family import Family, Names, decoder, mlp, require, rms, scale_branches
+from radixlm.models.mixtures import DEEPSEEK_NAMES, deepseek_ffn
 
 ATTENTION = "model.layers.{}.self_attn."
 LATENT_EPS = 1e-6  # the published code does not give rms_norm_eps to the norms of the latents
@@ -54,6 +55,7 @@ def _magnitude(rope: dict[str, Any], name: str, default: float) -> float:
 
 
 def deepseek(c: Any) -> Decoder:
+    require(c, mlp_bias=False)
     # As in the published code, mscale_all_dim scales all of a query and a key, and mscale takes its place for their
     # rotary parts. transformers agrees where both are given, but leaves them out of RoPE if one is missing.
     rope = dict(c.rope_parameters)
@@ -62,19 +64,14 @@ def deepseek(c: Any) -> Decoder:
         rope["attention_factor"] = _magnitude(rope, "mscale", 1) / everywhere
 
     def block(layer: int) -> Block:
-        return Block(_attention(c, everywhere**2), _feed_forward(c, layer), rms(c), rms(c))
+        return Block(_attention(c, everywhere**2), deepseek_ffn(c, layer), rms(c), rms(c))
 
     return decoder(c, block, rms(c), Rope(c, c.qk_rope_head_dim, parameters=rope))
 
 
-def _feed_forward(c: Any, layer: int) -> Any:
-    if layer >= c.first_k_dense_replace:
-        raise StartupError("DeepSeek's layers of experts are not supported; use a model with dense layers")
-    return mlp(c, c.hidden_act, bias=getattr(c, "mlp_bias", False))
-
-
 def deepseek_names(c: Any) -> Names:
-    return _names(c, interleaved=getattr(c, "rope_interleave", True))
+    """V3's multi-token head is stored as a layer after the last, and such layers stay unread."""
+    return _names(c, interleaved=getattr(c, "rope_interleave", True)) | DEEPSEEK_NAMES
 
 
 def minicpm3(c: Any) -> Decoder:

@@ -3,7 +3,9 @@
 import json
 import math
 
+import torch
 from families import generating, like_transformers
+from safetensors.torch import load_file, save_file
 from tiny import make_checkpoint
 
 LATENT = {
@@ -17,6 +19,15 @@ LATENT = {
     "rms_norm_eps": 1e-3,  # which the latents' norms must not use
 }
 DENSE = LATENT | {"first_k_dense_replace": 2}
+MIXTURE = LATENT | {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
 LONGROPE = {
     "rope_type": "longrope",
@@ -38,21 +49,24 @@ def with_one_mscale(folder):
     return generating(folder / "told")
 
 
+def deepseek_v3(folder):
+    """As published: with biases that steer the router, and a multi-token head."""
+    make_checkpoint(folder, "deepseek_v3", **MIXTURE, rope_parameters=YARN | {"mscale": 1.0, "mscale_all_dim": 0.6})
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.1.mlp.gate.e_score_correction_bias"].normal_(std=0.2)
+    for module in ("eh_proj", "enorm", "embed_tokens", "shared_head.head", "self_attn.kv_b_proj"):
+        tensors[f"model.layers.2.{module}.weight"] = torch.ones(4, 4)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return generating(folder)
+
+
+LITE = MIXTURE | {"q_lora_rank": None, "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
+MINICPM3 = LATENT | {"v_head_dim": None, "rope_parameters": LONGROPE, "dim_model_base": 24, "scale_emb": 3}
 CASES = {
-    "deepseek-v2-lite": like_transformers(
-        "deepseek_v2", **DENSE | {"q_lora_rank": None}, rope_parameters=YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}
-    ),
-    "deepseek-v2-biased": like_transformers("deepseek_v2", **DENSE | {"q_lora_rank": None}, attention_bias=True),
-    "deepseek-v3": like_transformers(
-        "deepseek_v3", **DENSE, rope_parameters=YARN | {"mscale": 1.0, "mscale_all_dim": 0.6}
-    ),
+    "deepseek-v2": like_transformers("deepseek_v2", **MIXTURE, topk_method="group_limited_greedy", attention_bias=True),
+    "deepseek-v2-lite": like_transformers("deepseek_v2", **LITE),
+    "deepseek-v2-lite-biased": like_transformers("deepseek_v2", **DENSE | {"q_lora_rank": None}, attention_bias=True),
+    "deepseek-v3": deepseek_v3,
     "deepseek-v3-one-mscale": with_one_mscale,
-    "minicpm3": like_transformers(
-        "minicpm3",
-        **LATENT | {"v_head_dim": None},
-        rope_parameters=LONGROPE,
-        dim_model_base=24,
-        scale_emb=3,
-        attention_bias=True,
-    ),
+    "minicpm3": like_transformers("minicpm3", **MINICPM3),
 }

@@ -2,7 +2,7 @@
 
 Between them, `extend`, `shared` and `decode` do what their namesakes in `attention.py` do, from the same work lists.
 They replace each query in `mixed`, which is [row, head, rank], by its average of the latents. A part of a context is
-too large for one program to combine many, so `merge` is a kernel of its own, with a program for each head.
+too large for one program to combine many, so `merge` is a kernel of its own, with programs for each head.
 
 With TURNED, tiles are transposed, so that 16 heads are the short side of Hopper's matrix instructions and their
 queries stay in shared memory.
@@ -254,10 +254,12 @@ def decode(
 
 @triton.jit
 def merge(
-    mixed, parts, masses, items, HEADS: tl.constexpr, RANK: tl.constexpr, BLOCK_P: tl.constexpr, OVERLAP: tl.constexpr
+    mixed, parts, masses, items, HEADS: tl.constexpr, RANK: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
-    item, head, d = items + 3 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS, tl.arange(0, padded(RANK))
+    item, head = items + 3 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
+    d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     count, row, first_part = tl.load(item), tl.load(item + 1).to(tl.int64), tl.load(item + 2)
     wait_for_inputs(OVERLAP)  # even if no row has anything to merge
 
@@ -266,7 +268,9 @@ def merge(
         p = done + tl.arange(0, BLOCK_P)
         index = ((first_part + p) * HEADS + head).to(tl.int64)
         mass = tl.load(masses + index, p < count, other=float("-inf"))
-        part = _load(parts + index * RANK, p < count, RANK, padded(RANK))
+        part = tl.load(
+            parts + index[:, None] * RANK + d[None, :], (p < count)[:, None] & (d < RANK)[None, :], other=0.0
+        )
         new_best = tl.maximum(best, tl.max(mass))
         weights, decay = tl.exp2(mass - new_best), tl.exp2(best - new_best)
         acc, best = acc * decay + tl.sum(part * weights[:, None], 0), new_best

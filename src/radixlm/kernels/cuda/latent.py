@@ -129,7 +129,7 @@ class CudaLatent(Latent):
     def _average(self, mixed: Tensor, queries: Tensor, heads: LatentHeads, rows: Rows, kv: KVView) -> None:
         work, tiling, carveout = kv.work, self.tile(heads), choose_carveout(queries.shape[0])
 
-        def launch(kernel: Any, tile: Tile, num_programs: int, *args: Tensor, **constants: int) -> None:
+        def launch(kernel: Any, tile: Tile, num_programs: int, *args: Tensor, **constants: Any) -> None:
             self.kernels.launch(
                 kernel, (num_programs, 1), mixed, queries, kv.pool, kv.pages, rows.slots, *args, kv.pages.stride(0),
                 HEADS=heads.count, RANK=heads.rank, PLAIN=heads.plain_dim, ROTARY=heads.rotary_dim,
@@ -149,10 +149,10 @@ class CudaLatent(Latent):
             launch(absorbed.shared, tiling.attention.shared, shared.shape[0], shared, members, parts, masses)
         num_programs = items.shape[0] * ceil_div(heads.count, tile.block_m)
         launch(absorbed.decode, tile, num_programs, rows.positions, items, parts, masses, AHEAD=tiling.num_ahead)
-        is_few = merges.shape[0] <= 8  # and so each has many parts
+        block_p, block_d = (128, 64) if merges.shape[0] <= 8 else (8, 512)  # few rows have many parts each
         self.kernels.launch(
-            absorbed.merge, (merges.shape[0] * heads.count, 1), mixed, parts, masses, merges,
-            HEADS=heads.count, RANK=heads.rank, BLOCK_P=32 if is_few else 4, num_warps=8 if is_few else 2, num_stages=1,
+            absorbed.merge, (merges.shape[0] * heads.count, ceil_div(heads.rank, block_d)), mixed, parts, masses,
+            merges, HEADS=heads.count, RANK=heads.rank, BLOCK_P=block_p, BLOCK_D=block_d, num_stages=1,
             carveout=carveout,
         )  # fmt: skip
 
