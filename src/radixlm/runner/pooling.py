@@ -53,7 +53,7 @@ class PoolingRunner(Runner):
         row_slots, first_rows = slots.repeat(lengths), lengths.cumsum() - lengths
         positions = np.arange(len(row_slots)) + (starts - first_rows).repeat(lengths)
         weights = np.array([WEIGHTS[mode](positions, self._num_given[row_slots]) for mode in modes], np.float32)
-        is_read = weights.any(axis=0)
+        is_read = weights.sum(axis=0) > 0
         is_read[first_rows] |= ~np.logical_or.reduceat(is_read, first_rows)  # so that no step is without rows
         rows = is_read.nonzero()[0].astype(np.int32)
         states = self._run(plan, columns, None if is_read.all() else rows)
