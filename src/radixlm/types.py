@@ -52,6 +52,47 @@ class Grammar(Struct, frozen=True):
     eos_token_ids: tuple[int, ...]  # allowed once the output matches; the same for every request
 
 
+MediaKind = Literal["image", "video"]
+Pieces = list[str | int]  # how a file appears in a prompt: as text, and runs of so many features
+
+
+class Media(Struct, frozen=True):
+    """A file, and how it is to be preprocessed."""
+
+    digest: bytes  # the SHA-256 of all the rest
+    kind: MediaKind
+    data: bytes
+    is_coarse: bool = False  # OpenAI's `detail: "low"`
+    is_alone: bool = False  # its prompt has no other picture, and the model minds
+    num_frames: int | None = None
+
+
+class Placed(Struct, frozen=True):
+    """Where a file's features go in a prompt."""
+
+    media: Media
+    runs: tuple[tuple[int, int], ...]  # (start, end)
+    filler_id: int  # the token at those positions
+
+
+class Marker(Struct, frozen=True):
+    """How a model's prompts hold one kind of file."""
+
+    text: str  # the placeholder
+    token_id: int
+    before: str  # what chat puts around it, if the template does not
+    after: str
+    feature: str  # the token that transformers' processor writes for each feature
+    feature_id: int
+    filler_id: int  # the same, if that is inside the vocabulary
+    replaces_frame: bool = False  # a file's pieces stand for `before` and `after` too
+    minds_company: bool = False  # see `Media.is_alone`
+
+    @property
+    def written(self) -> str:
+        return self.before + self.text + self.after
+
+
 class Request(Struct, frozen=True, tag=True):
     """One prompt to continue once. `rid` is unique among the requests in the loop."""
 
@@ -68,6 +109,7 @@ class Request(Struct, frozen=True, tag=True):
     embeddings: bytes | None = None  # float32 [position, hidden], in place of those of the prompt's tokens
     hidden_states: Literal["all", "last"] | None = None  # of the positions computed, those to report
     unbroken: tuple[tuple[int, int], ...] = ()  # (start, end) of runs of the prompt inside which no chunk may end
+    media: tuple[Placed, ...] = ()  # in the order of the prompt
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -88,6 +130,13 @@ class Probe(Struct, frozen=True, tag=True):
     ticket: int
 
 
+class Examine(Struct, frozen=True, tag=True):
+    """Preprocess a file for the requests to come. Answered by `Examined`."""
+
+    ticket: int
+    media: Media
+
+
 class Pause(Struct, frozen=True, tag=True):
     """Compute nothing until `Resume`. New requests wait; running ones keep their pages, or go back to the queue."""
 
@@ -102,7 +151,7 @@ class Shutdown(Struct, frozen=True, tag=True):
     """Abort every request and leave the loop."""
 
 
-Command = Request | Abort | Flush | Probe | Pause | Resume | Shutdown
+Command = Request | Abort | Flush | Probe | Examine | Pause | Resume | Shutdown
 
 
 RULED_OUT = -(2.0**100)  # the logprob of a token that a grammar forbids: finite for JSON, and exact in float32
@@ -151,6 +200,12 @@ class Flushed(Struct, frozen=True, tag=True):
     success: bool
 
 
+class Examined(Struct, frozen=True, tag=True):
+    ticket: int
+    pieces: Pieces
+    failure: Finish | None = None
+
+
 class Status(Struct, frozen=True, tag=True):
     ticket: int
     num_running: int
@@ -159,7 +214,7 @@ class Status(Struct, frozen=True, tag=True):
     num_cached_tokens: int  # of the pool, held by the prefix cache alone
     tokens_per_second: float  # generated, over the last logging interval
     num_waiting_tokens: int  # of the waiting requests, which need them computed
-    num_compiling: int  # requests that wait for their grammar, and are not yet among the waiting
+    num_compiling: int  # requests that wait for their grammar or their files, and are not yet among the waiting
 
 
 class Pooling(Struct, frozen=True):
@@ -194,6 +249,7 @@ class Ready(Struct, frozen=True, tag=True):
     memory_bytes: dict[str, int]  # "weight", "kvcache", "graph"
     chosen: dict[str, int | str]  # the values of the settings that were left to the engine, by field name
     pooling: Pooling | None = None  # None: the model generates
+    markers: dict[MediaKind, Marker] = {}  # for each kind of file that it takes
 
     @property
     def max_prompt_length(self) -> int:
@@ -201,4 +257,4 @@ class Ready(Struct, frozen=True, tag=True):
         return self.max_length - (self.pooling is None)
 
 
-Event = Output | Flushed | Status
+Event = Output | Flushed | Examined | Status

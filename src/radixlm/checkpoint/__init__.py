@@ -21,6 +21,7 @@ SIZE_KEYS = (
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+ORIGIN_KEYS = ("model_path", "revision", "download_dir", "mm_process_config")  # the settings that families may need
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 
 
@@ -41,7 +42,7 @@ def open_checkpoint(args: ServerArgs, dialects: Mapping[str, Dialect] | None = N
     config = _parse_config(read_json(folder / "config.json"), json.loads(args.json_model_override_args), dialects or {})
     generation = read_json(path) if (path := folder / "generation_config.json").is_file() else {}
     text = config.get_text_config()
-    config.origin = text.origin = {name: getattr(args, name) for name in ("model_path", "revision", "download_dir")}
+    config.origin = text.origin = {name: getattr(args, name) for name in ORIGIN_KEYS}
     config.dtype = config.dtype or text.dtype
 
     stops: set[object] = set()

@@ -110,6 +110,18 @@ class ServerArgs:
     enable_return_hidden_states: bool = option(False, "Let requests ask for hidden states.")
     enable_cache_report: bool = option(False, "Report cached prompt tokens in OpenAI usage.")
 
+    # Pictures and video
+    mm_process_config: str = option("{}", "A JSON object of options for the image and video processors.", is_json=True)
+    limit_mm_data_per_request: str = option(
+        "{}", "A JSON object with the most files of each kind in a prompt.", is_json=True
+    )
+    media_cache_mb: int | None = option(None, "The most MiB of encoded pictures and video to keep.", low=1)
+    media_timeout: float | None = option(None, "Give up a download that stalls this long, in seconds.", low=0.1)
+    allowed_private_media_hosts: tuple[str, ...] | None = option(
+        None, "Hosts, with or without a port, whose URLs are fetched even if their addresses are not public."
+    )
+    allowed_local_media_path: str | None = option(None, "A folder whose files clients may name.")
+
     # Structured output
     constrained_json_whitespace_pattern: str | None = option(None, "A regex for the whitespace between JSON's tokens.")
     constrained_json_disable_any_whitespace: bool = option(False, "Write JSON on one line, as Python's json does.")
@@ -169,6 +181,7 @@ def _checked(setting: Field[Any], value: Any) -> Any:
         value = msgspec.convert(value, TYPES[setting.name], strict=False)
     except msgspec.ValidationError:
         kinds = {"str": "text", "bool": "true or false", "int": "a whole number", "float": "a number"}
+        kinds["tuple[str, ...]"] = "a list of names"
         raise refusal(kinds.get(str(setting.type).removesuffix(" | None"), "a list of whole numbers")) from None
     if value is None:
         return None

@@ -26,7 +26,7 @@ from radixlm.types import Flush, Probe
 
 logger = logging.getLogger(__name__)
 
-LIMITS = Limits(num_requests=2**22, num_values=2**32)
+LIMITS = Limits(num_requests=2**22, num_values=2**32, is_local=True)
 
 Params = dict[str, Any] | list[dict[str, Any]] | None
 

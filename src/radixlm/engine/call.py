@@ -18,7 +18,7 @@ from radixlm.errors import RequestError
 T = TypeVar("T")
 
 UNSUPPORTED = {
-    **dict.fromkeys(("image_data", "video_data", "audio_data"), "input other than text"),
+    "audio_data": "audio",
     **dict.fromkeys(("custom_logit_processor", "custom_params"), "a custom logit processor"),
     **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), "prefill/decode disaggregation"),
     "beam_width": "beam search",
@@ -81,6 +81,8 @@ class Call(Struct, frozen=True):
     text: str | list[str] | None = None
     input_ids: Any = None  # checked in bulk, not id by id
     input_embeds: Any = None
+    image_data: Any = None
+    video_data: Any = None
     sampling_params: dict[str, Any] | list[dict[str, Any] | None] | None = None
     rid: Label | list[Label] | None = None
     stream: bool = False
@@ -96,6 +98,12 @@ class Call(Struct, frozen=True):
     session_params: SessionParams | None = None
     data_parallel_rank: Annotated[int, Meta(ge=0, le=0)] = 0
 
+    @property
+    def has_files(self) -> bool:
+        return not all(
+            data is None or (isinstance(data, list) and not data) for data in (self.image_data, self.video_data)
+        )
+
 
 def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
     """`fields` as the struct `kind`. A null stands for the field's default."""
@@ -105,6 +113,10 @@ def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
             raise RequestError(name, f"{UNSUPPORTED[name]} is not supported yet")
     if fields.get("session_params") is not None and kind is not Call:
         raise RequestError("session_params", "sessions work with /generate only")
+    if kind is not Call:
+        for name in ("image_data", "video_data"):
+            if fields.get(name) is not None:
+                raise RequestError(name, "is a field of /generate; in chat, put files into the messages")
     given = {name: _plain(value) for name, value in fields.items() if value is not None and name not in UNSUPPORTED}
     try:
         return msgspec.convert(given, kind)

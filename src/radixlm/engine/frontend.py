@@ -11,6 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
+from radixlm.engine.attachments import Attachments, Policy
 from radixlm.engine.call import Call
 from radixlm.engine.intake import Intake, Limits, preferred_params
 from radixlm.engine.pooling import Pooler
@@ -52,10 +53,12 @@ class Frontend:
         self.sessions = Sessions()
         self._transport = transport
         preferred_params(args)
+        policy = Policy.of(args, is_local=limits.is_local)
         with download_progress():
             self.tokenizer = None if args.skip_tokenizer_init else Tokenizer(args)
             self.ready = transport.start(self.tokenizer.backend if self.tokenizer else None, self.router)
-        self.intake = Intake(args, self.ready, self.tokenizer, limits)
+        attachments = Attachments(policy, self.ready.markers, self.tokenizer, self.router)
+        self.intake = Intake(args, self.ready, self.tokenizer, limits, attachments)
         self.pooler = Pooler(args, self.ready, self.tokenizer, self.intake)
         threading.Thread(target=self._watch, name="radixlm-watchdog", daemon=True).start()
 
@@ -63,6 +66,8 @@ class Frontend:
         """Check a call; return its order, with what will shape the outputs."""
         if call.session_params is None:
             return self._results(call)
+        if call.has_files:
+            raise RequestError("session_params", "a session holds only text; send the whole prompt with its files")
         return self.sessions.resume(call.session_params, lambda history: self._results(self._after(history, call)))
 
     def _results(self, call: Call) -> Results:

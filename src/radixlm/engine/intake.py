@@ -10,7 +10,7 @@ import json
 import random
 import uuid
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +18,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
+from radixlm.engine.attachments import Attachments, send_files_once
 from radixlm.engine.call import Call, SamplingParams, parse
 from radixlm.engine.embeddings import Embedded, check_embeddings, split_embeddings
 from radixlm.errors import RequestError, StartupError
 from radixlm.grammar.sources import KINDS, Grammars
-from radixlm.types import Grammar, LogprobQuery, Ready, Request, Sampling, Stopping
+from radixlm.types import Grammar, LogprobQuery, Placed, Ready, Request, Sampling, Stopping
 
 if TYPE_CHECKING:
     from radixlm.text.tokenizer import Tokenizer
@@ -43,6 +44,7 @@ class Limits:
 
     num_requests: int
     num_values: int  # prompt tokens and logprobs, over all its requests
+    is_local: bool = False  # the caller is in this process, and may name any file or URL
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,19 @@ def preferred_params(args: ServerArgs) -> dict[str, Any]:
 
 
 class Intake:
-    def __init__(self, args: ServerArgs, ready: Ready, tokenizer: Tokenizer | None, limits: Limits) -> None:
+    def __init__(
+        self,
+        args: ServerArgs,
+        ready: Ready,
+        tokenizer: Tokenizer | None,
+        limits: Limits,
+        attachments: Attachments | None = None,
+    ) -> None:
         self._args = args
         self._ready = ready
         self._tokenizer = tokenizer
         self._limits = limits
+        self._attachments = attachments
         self._preferred = preferred_params(args)
         self._seeds = random.Random(args.random_seed)
         eos = (*ready.eos_token_ids, tokenizer.eos_token_id if tokenizer else None)
@@ -99,9 +109,11 @@ class Intake:
         requests: list[Request] = []
         num_values = 0
         states = each("return_hidden_states")
-        for i, value in enumerate(inputs if call.text is None else self.encode(inputs, add_special_tokens)):
+        for i, (value, placed) in enumerate(self.expand(call, field, inputs, is_batch, add_special_tokens)):
             embedded = check_embeddings(value, self._ready.hidden_size) if field == "input_embeds" else None
             prompt = self.check_prompt(field, [0] * embedded.num_tokens if embedded else value)
+            if placed and placed[-1].runs[-1][1] > len(prompt):  # truncation may cut only text
+                raise self._too_long(field, f"{len(value)} tokens")
             stopping = self._stopping(params[i], len(prompt), explicit=given[i].get("max_new_tokens") is not None)
             query = self._query(len(prompt), stopping, starts[i], tops[i], chosen[i]) if wanted[i] else None
             grammar = self._grammar(params[i])
@@ -117,12 +129,34 @@ class Intake:
                 cache_salt=salts[i],
                 grammar=grammar,
                 hidden_states="all" if states[i] is True else states[i] or None,
+                media=placed,
             )
             request = _embed(request, embedded) if embedded else request
             num_values += num_samples * (len(prompt) + _count_logprobs(request) + self._count_vectors(request))
             self._check_values(field, num_values)
             requests += _samples(request, num_samples)
+        requests = send_files_once(requests) if call.has_files else requests
         return Order(call_id, requests, num_samples, is_batch or num_samples > 1)
+
+    def expand(
+        self, call: Call, field: str, inputs: list[Any], is_batch: bool, add_special_tokens: bool
+    ) -> Iterator[tuple[Any, tuple[Placed, ...]]]:
+        """Each prompt with its text tokenised, and with its files in it."""
+        if not call.has_files:
+            yield from ((each, ()) for each in (self.encode(inputs, add_special_tokens) if field == "text" else inputs))
+            return
+        if field == "input_embeds":
+            raise RequestError(field, "cannot be given with pictures or video; send text or input_ids")
+        assert self._attachments is not None
+        inputs = self.check_texts(inputs) if field == "text" else [_as_ids(field, each) for each in inputs]
+        for value, items in zip(inputs, self._attachments.gather(call, len(inputs), is_batch), strict=True):
+            if not items:
+                yield next(iter(self.encode([value], add_special_tokens))) if field == "text" else value, ()
+                continue
+            count = sum(sum(item.lengths) for group in items.values() for item in group)
+            if count >= self._ready.max_length:
+                raise self._too_long(field, f"its files alone take {count} tokens; ask for less detail")
+            yield self._attachments.place(value, items, add_special_tokens)
 
     def order_pooled(
         self, call: Call, field: str, prompts: Iterable[array[int]], count: int, *, is_batch: bool
@@ -310,6 +344,14 @@ def _as_list(field: str, value: Any) -> list[Any] | tuple[Any, ...]:
     if not isinstance(value, list | tuple):
         raise RequestError(field, f"expected a list of token ids, got `{type(value).__name__}`")
     return value
+
+
+def _as_ids(field: str, value: Any) -> list[int]:
+    """Their range is checked later: a placeholder may lie outside the vocabulary."""
+    ids = list(_as_list(field, value))
+    if not all(isinstance(token, int | np.integer) for token in ids):
+        raise RequestError(field, "token ids must be whole numbers")
+    return ids
 
 
 def _unicode(field: str, text: str) -> str:

@@ -19,12 +19,14 @@ from radixlm.cache import Cache, PagePool
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.engine.emitter import Emitter
+from radixlm.engine.gallery import Gallery, restore_files
 from radixlm.engine.meter import Meter
 from radixlm.grammar.compiler import Compiler
 from radixlm.grammar.guide import Guide, compute_masks
 from radixlm.models import open_model
 from radixlm.plan import Plan
 from radixlm.runner import Pending, Setup, start
+from radixlm.runner.features import VisionRunner
 from radixlm.sampling import Masks
 from radixlm.scheduler import Limits, Scheduler, Sequence
 from radixlm.text.stream import Detokenizer
@@ -32,6 +34,7 @@ from radixlm.types import (
     Abort,
     Command,
     Event,
+    Examine,
     Finish,
     Flush,
     Flushed,
@@ -65,6 +68,9 @@ class Loop:
             lambda: self.send([]),
             jumps=not args.disable_jump_forward,
         )
+        self._gallery: Gallery | None = None
+        if self._setup.encoder:
+            self._gallery = Gallery(self._setup.encoder, cast(VisionRunner, self._runner), lambda: self.send([]))
         self._emit = emit
         self._events: list[Event] = []
         self._in_flight: tuple[Plan, Pending] | None = None
@@ -86,8 +92,12 @@ class Loop:
                 self._recover(error)
             if self._events:
                 events, self._events = self._events, []
+                if self._gallery:
+                    self._gallery.release(events)
                 self._emit(events)
         self._grammars.close()
+        if self._gallery:
+            self._gallery.close()
 
     def _step(self) -> None:
         plan = None if self._is_paused else self._scheduler.plan()
@@ -117,6 +127,8 @@ class Loop:
         self._events += filter(None, map(self._emitter.report, sequences))
 
     def _receive(self) -> None:
+        if self._gallery:
+            self._collect_files(self._gallery)
         if self._grammars:
             self._collect_guides()
         if (self._is_paused or not self._scheduler.sequences) and self._in_flight is None and not self._events:
@@ -124,6 +136,14 @@ class Loop:
             self._meter.restart()
         for _ in range(self._inbox.qsize()):
             self._obey(self._inbox.get())
+
+    def _collect_files(self, gallery: Gallery) -> None:
+        self._events += gallery.take_answers()
+        for request, failure in gallery.take_ready():
+            if failure:
+                self._refuse(request.rid, failure)
+            else:
+                self._compile(request)
 
     def _collect_guides(self) -> None:
         for request, outcome in self._grammars.take_ready():
@@ -134,7 +154,7 @@ class Loop:
         self._grammars.start(2 * self._scheduler.limits.num_slots - self._scheduler.num_guided)
 
     def _obey(self, commands: list[Command]) -> None:
-        for command in commands:
+        for command in restore_files(commands) if self._gallery else commands:
             match command:
                 case Request():
                     self._add(command)
@@ -144,6 +164,8 @@ class Loop:
                     is_active = bool(self._scheduler.running if self._is_paused else self._scheduler.sequences)
                     if not is_active:
                         self._scheduler.cache.flush()
+                        if self._gallery:
+                            self._gallery.flush()
                     self._events.append(Flushed(ticket, success=not is_active))
                 case Pause(mode):
                     self._is_paused = True
@@ -152,7 +174,9 @@ class Loop:
                 case Resume():
                     self._is_paused = False
                 case Probe(ticket):
-                    self._events.append(self._meter.status(ticket, len(self._grammars)))
+                    self._events.append(self._meter.status(ticket, self._count_held()))
+                case Examine() if self._gallery:
+                    self._gallery.examine(command)
                 case Shutdown():
                     self._is_open = False
         if not self._is_open:
@@ -160,10 +184,20 @@ class Loop:
 
     def _add(self, request: Request) -> None:
         limit = self._args.max_queued_requests
-        if limit is not None and len(self._scheduler.waiting) + len(self._grammars) >= limit:
+        if limit is not None and len(self._scheduler.waiting) + self._count_held() >= limit:
             full = Finish("abort", message="the request queue is full; try again later", status_code=503)
             self._refuse(request.rid, full)
-        elif request.grammar:
+        elif request.media and self._gallery:
+            self._gallery.add(request)
+        else:
+            self._compile(request)
+
+    def _count_held(self) -> int:
+        """The requests that wait for their grammar or their files."""
+        return len(self._grammars) + (self._gallery.num_waiting if self._gallery else 0)
+
+    def _compile(self, request: Request) -> None:
+        if request.grammar:
             self._grammars.add(request, request.grammar)
         else:
             self._schedule(request, None)
@@ -178,8 +212,8 @@ class Loop:
 
     def _cancel(self, rid: str | None, message: str, status_code: int | None = None) -> None:
         """End one request, or all if `rid` is None, wherever it is."""
-        for compiling in self._grammars.cancel(rid):
-            self._refuse(compiling, Finish("abort", message=message, status_code=status_code))
+        for held in self._grammars.cancel(rid) + (self._gallery.cancel(rid) if self._gallery else []):
+            self._refuse(held, Finish("abort", message=message, status_code=status_code))
         sequences = self._scheduler.sequences
         targets = list(sequences.values()) if rid is None else [sequences[rid]] if rid in sequences else []
         self._abort(targets, message, status_code)
@@ -230,6 +264,7 @@ def _describe(checkpoint: Checkpoint, setup: Setup) -> Ready:
         num_pool_tokens=num_pool_tokens,
         memory_bytes=setup.memory_bytes,
         pooling=setup.pooling.description if setup.pooling else None,
+        markers=setup.encoder.tower.markers if setup.encoder else {},
         chosen={
             "device": setup.device.type,
             "dtype": str(setup.dtype).removeprefix("torch."),

@@ -19,7 +19,7 @@ from typing import Any, Literal, Protocol
 from msgspec.structs import replace
 
 from radixlm.errors import EngineError, RequestError
-from radixlm.types import Abort, Command, Event, Finish, Flush, Output, Pause, Probe, Request, Resume
+from radixlm.types import Abort, Command, Event, Finish, Output, Pause, Request, Resume
 
 logger = logging.getLogger(__name__)
 
@@ -153,8 +153,8 @@ class Router:
             self.is_paused = False
             self._send([Resume()])
 
-    def ask(self, question: type[Flush | Probe]) -> Future[Any]:
-        """The loop's answer: `Flushed` or `Status`."""
+    def ask(self, question: Callable[[int], Command]) -> Future[Any]:
+        """The loop's answer: `Flushed`, `Status` or `Examined`. `question` is given a ticket."""
         answer: Future[Any] = Future()
         answer.set_running_or_notify_cancel()  # so that an asker who gives up cannot cancel it
         with self._lock:

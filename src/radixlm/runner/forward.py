@@ -9,6 +9,7 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Frequencies, Ints, KVView, Layout, Tables
 from radixlm.kernels.transfer import join, split, upload
 from radixlm.layers import Batch, Decoder, Embeddings
+from radixlm.runner.coordinates import MultimodalRope, Turns
 from radixlm.runner.groups import Group
 
 Inputs = dict[tuple[int, str], Ints]  # by (cache group, name)
@@ -25,6 +26,7 @@ class Forward:
         self.groups = groups
         self.rope = rope
         self.local_rope = model.local_rope.frequencies(0, kernels.device) if model.local_rope else None
+        self.multimodal_rope: MultimodalRope | None = None
         self.pools: list[list[Tensor]] = []  # [group][layer of the group]
 
     def allocate_pools(self, num_pages: list[int], page_size: int) -> None:
@@ -33,10 +35,10 @@ class Forward:
             for group, count in zip(self.groups, num_pages, strict=True)
         ]
 
-    def __call__(self, layout: Layout, embeddings: Embeddings | None = None) -> Tensor:
+    def __call__(self, layout: Layout, embeddings: Embeddings | None = None, turns: Turns | None = None) -> Tensor:
         """The final hidden states of the layout's output rows."""
         inputs = self.prepare(layout)
-        return self.compute(inputs, upload(join(list(inputs.values())), self.kernels.device), embeddings)
+        return self.compute(inputs, upload(join(list(inputs.values())), self.kernels.device), embeddings, turns)
 
     def prepare(self, layout: Layout) -> Inputs:
         if layout.num_padded_rows:
@@ -47,13 +49,17 @@ class Forward:
             slots, starts = layout.slots.repeat(layout.lengths), layout.starts.repeat(layout.lengths)
             offsets = np.arange(len(slots), dtype=np.int32) - layout.first_rows.repeat(layout.lengths)
         inputs = {(ROWS, "slots"): slots, (ROWS, "starts"): starts, (ROWS, "offsets"): offsets}
+        if self.multimodal_rope:
+            inputs[ROWS, "shifted"] = offsets + self.multimodal_rope.shifts[slots]
         if layout.output_rows is not None:
             inputs[ROWS, "outputs"] = layout.output_rows
         for index, group in enumerate(self.groups):
             inputs |= {(index, name): work for name, work in group.cache.schedule(self.kernels, layout).items()}
         return inputs
 
-    def compute(self, inputs: Inputs, joined: Tensor, embeddings: Embeddings | None = None) -> Tensor:
+    def compute(
+        self, inputs: Inputs, joined: Tensor, embeddings: Embeddings | None = None, turns: Turns | None = None
+    ) -> Tensor:
         """`joined` is the device's copy of `inputs`, of which only names and shapes are read here."""
         tensors: dict[int, dict[str, Tensor]] = {}
         for (index, name), tensor in zip(inputs, split(joined, list(inputs.values())), strict=True):
@@ -65,7 +71,12 @@ class Forward:
             for index, (group, pages) in enumerate(zip(self.groups, self.tables.pages, strict=True))
             for layer, pool in zip(group.layers, self.pools[index], strict=True)
         }
-        rotations = self.kernels.rotations(rows, self.rope)
+        shifted = rows
+        if self.multimodal_rope:
+            shifted = self.multimodal_rope.shift(self.kernels, given["slots"], given["starts"], given["shifted"])
+        rotations = self.kernels.rotations(shifted, self.rope)
+        if turns:
+            rotations.index_copy_(0, *turns)
         local = self.kernels.rotations(rows, self.local_rope) if self.local_rope else None
         views = [caches[layer] for layer in sorted(caches)]
         return self.model(Batch(self.kernels, rows, rotations, views, given.get("outputs"), embeddings, local))

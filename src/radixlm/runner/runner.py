@@ -11,6 +11,7 @@ from torch import Tensor
 
 from radixlm.kernels.operands import Ints, Layout
 from radixlm.kernels.transfer import Fence, download
+from radixlm.layers import Embeddings
 from radixlm.plan import Plan, Result
 from radixlm.runner.forward import Forward
 from radixlm.runner.tables import write_admissions, write_jumps, write_pages
@@ -113,7 +114,9 @@ class Runner:
         slots, starts, lengths, _ = columns
         first_rows = lengths.cumsum(dtype=np.int32) - lengths
         layout = Layout(slots, starts, lengths, first_rows, plan.shared_prefixes, output_rows)
-        embeddings = self._vectors.find_embeddings(layout, self._kernels.device)
+        return self._compute(layout, self._vectors.find_embeddings(layout, self._kernels.device))
+
+    def _compute(self, layout: Layout, embeddings: Embeddings | None) -> Tensor:
         return self._execute(layout) if embeddings is None else self._forward(layout, embeddings)
 
     def _apply(self, plan: Plan) -> None:

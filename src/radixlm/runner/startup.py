@@ -20,6 +20,10 @@ from radixlm.layers.weights import find_weighted
 from radixlm.models import find_family
 from radixlm.models.loader import load_weights
 from radixlm.models.pooling import PoolingModel, build_pooling
+from radixlm.models.vision.tower import VisionDecoder
+from radixlm.runner.coordinates import MultimodalRope
+from radixlm.runner.encoder import Encoder
+from radixlm.runner.features import VisionRunner, rehearse_two_way
 from radixlm.runner.forward import Forward
 from radixlm.runner.graphs import Graphs
 from radixlm.runner.groups import form_groups
@@ -45,6 +49,7 @@ class Setup:
     rope: Frequencies
     memory_bytes: dict[str, int]
     pooling: PoolingModel | None
+    encoder: Encoder | None
 
 
 def start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
@@ -63,12 +68,16 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     else:
         family, context_length = find_family(checkpoint.config), checkpoint.context_length
         model, names = family.build(checkpoint.config), family.find_names(checkpoint.config)
-    create_runner = partial(PoolingRunner, pooling=pooling) if pooling else Runner
+    tower = model.tower if isinstance(model, VisionDecoder) and not pooling else None
+    create_runner: Callable[..., Runner] = partial(PoolingRunner, pooling=pooling) if pooling else Runner
+    create_runner = partial(VisionRunner, tower=tower) if tower else create_runner
     device = choose_device(args)
     dtype = choose_dtype(args, checkpoint.config, device)
     kernels = choose_kernels(device, dtype, args)
     free_at_start, total_bytes = measure_memory(device)
     sizes = choose_sizes(args, context_length, device, total_bytes)
+    run_tokens = min(tower.two_way_tokens, context_length) if tower else 0  # that no chunk may cut
+    sizes = replace(sizes, chunk_tokens=max(sizes.chunk_tokens, run_tokens))
     is_two_way, step_tokens = bool(pooling and pooling.is_two_way), sizes.chunk_tokens
     if is_two_way:  # a prompt is never split, neither into chunks nor into a graph's single rows
         sizes, step_tokens = replace(sizes, graph_sizes=[]), max(step_tokens, context_length)
@@ -92,9 +101,14 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     run_rehearsal = partial(
         rehearse, create_runner(forward, forward), sizes.num_slots, step_tokens, sizes.context_length
     )
+    if tower and tower.axes:
+        forward.multimodal_rope = MultimodalRope(tower.axes, forward.rope, tables)
     kernels.prepare(run_rehearsal)
+    if run_tokens:
+        kernels.prepare(partial(rehearse_two_way, forward, run_tokens))
 
-    pool_bytes = _find_spare_memory(device, run_rehearsal)
+    encoder = Encoder(tower, args) if tower else None
+    pool_bytes = _find_spare_memory(device, run_rehearsal) - (encoder.reserved_bytes if encoder else 0)
     max_tokens = args.max_total_tokens
     if is_two_way and max_tokens is None:  # no page outlives its step, and two steps are in flight
         max_tokens = 2 * (step_tokens + sizes.num_slots * sizes.page_size)
@@ -125,7 +139,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     )
     pools = [(count, group.cache.window) for count, group in zip(num_pages, groups, strict=True)]
     memory_bytes = {"weight": weight_bytes, "kvcache": pool_bytes, "graph": graph_bytes}
-    return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes, pooling)
+    return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes, pooling, encoder)
 
 
 def _find_spare_memory(device: torch.device, run_rehearsal: Callable[[], None]) -> int:

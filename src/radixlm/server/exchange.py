@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -27,6 +28,7 @@ from radixlm.types import Output, Probe, Status
 
 T = TypeVar("T")
 
+FILE_FIELDS = re.compile(rb'"(?:(?:image|video)_(?:url|data)|source|previous_response_id)":')
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -35,6 +37,8 @@ STREAM_HEADERS = [
 
 # Few enough threads that a burst of requests cannot crowd the event loop out of the interpreter.
 _workers = ThreadPoolExecutor(max(2, min(4, os.cpu_count() or 1)), thread_name_prefix="radixlm-intake")
+# A request with files mostly waits, for downloads and for the processors, and must not keep others waiting.
+_file_workers = ThreadPoolExecutor(32, thread_name_prefix="radixlm-intake-files")
 
 
 class Reply(Protocol):
@@ -82,8 +86,19 @@ async def respond(
 async def prepare(request: Request, read: Callable[[Frontend, dict[str, Any]], T]) -> T:
     """What `read` makes of the body, on a worker thread."""
     frontend = frontend_of(request)
-    body = await read_body(request)
-    return await off_loop(lambda: read(frontend, decode_object(body)))
+    return await read_off_loop(frontend, await read_body(request), read)
+
+
+async def read_off_loop(frontend: Frontend, body: bytes, read: Callable[[Frontend, dict[str, Any]], T]) -> T:
+    if not frontend.ready.markers:
+        return await off_loop(lambda: read(frontend, decode_object(body)))
+    fields = await off_loop(decode_object, body)
+    workers = _file_workers if await off_loop(_may_have_files, fields) else _workers
+    return await asyncio.get_running_loop().run_in_executor(workers, read, frontend, fields)
+
+
+def _may_have_files(fields: dict[str, Any]) -> bool:
+    return FILE_FIELDS.search(encode(fields)) is not None
 
 
 async def answer(request: Request, work: Callable[[Frontend, dict[str, Any]], Any]) -> Response:

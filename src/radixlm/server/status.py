@@ -41,7 +41,7 @@ async def model_info(request: Request) -> Response:
             "model_type": frontend.ready.model_type,
             "architectures": frontend.ready.architectures,
             "is_generation": frontend.ready.pooling is None,
-            "has_image_understanding": False,
+            "has_image_understanding": "image" in frontend.ready.markers,
             "has_audio_understanding": False,
             "preferred_sampling_params": preferred_params(args) or None,
             "weight_version": WEIGHT_VERSION,

@@ -54,11 +54,13 @@ def _tokenize(frontend: Frontend, body: dict[str, Any]) -> dict[str, Any]:
     if (own.prompt is None) == (own.messages is None):
         raise RequestError("prompt", "give either prompt or messages")
     if own.prompt is None:
-        field, texts = "messages", [ChatTurn(frontend, body).prompt]  # with its special tokens already
+        turn = ChatTurn(frontend, body)
+        _check_length("messages", [turn.prompt], "characters")
+        rows = [turn.tokenize()]
     else:
-        field, texts = "prompt", [own.prompt] if isinstance(own.prompt, str) else own.prompt
-    _check_length(field, texts, "characters")
-    rows = list(tokenizer.encode(texts, add_special_tokens=own.add_special_tokens and field == "prompt"))
+        texts = [own.prompt] if isinstance(own.prompt, str) else own.prompt
+        _check_length("prompt", texts, "characters")
+        rows = list(tokenizer.encode(texts, add_special_tokens=own.add_special_tokens))
     tokens, count = (rows, list(map(len, rows))) if isinstance(own.prompt, list) else (rows[0], len(rows[0]))
     return {"tokens": tokens, "count": count, "max_model_len": frontend.ready.context_length}
 

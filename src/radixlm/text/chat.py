@@ -7,13 +7,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
+from msgspec.structs import replace
 
 from radixlm.errors import RequestError, StartupError
 from radixlm.text.habits import Habits, Turn, turn
 from radixlm.text.history import History, Tools
 from radixlm.text.messages import Message
+from radixlm.text.parts import as_parts, with_marks
 from radixlm.text.replies import choose_dialect
 from radixlm.text.templates import Template
+from radixlm.types import Marker, MediaKind
 
 
 class ChatTemplate:
@@ -35,6 +38,7 @@ class ChatTemplate:
             self.dialect = choose_dialect(self.source, tool_call_parser, reasoning_parser)
         except RequestError as error:
             raise StartupError(f"--{error.field.replace('_', '-')}: {error.problem}") from None
+        self._plain_habits = Habits(self.source, self._fill)
         self._history = History(Habits(self.source, self._apply), self.dialect.calls)
         try:
             self._apply([turn("user", "?")])  # compiles it before the first request
@@ -49,16 +53,27 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         *,
         continue_final_message: bool = False,
+        markers: Mapping[MediaKind, Marker] | None = None,
     ) -> str:
-        """The prompt, special tokens included: encode it without adding any."""
+        """The prompt, special tokens included: encode it without adding any. `markers` are the model's, for files."""
         variables = variables or {}
         if reserved := self._reserved.intersection(variables):
             raise RequestError("chat_template_kwargs", f"{min(reserved)!r} is not a template variable")
+        if markers:
+            messages = [replace(message, content=with_marks(message)) for message in messages]
         turns, tools = self._history.reshape(messages, tools)
+        if markers:
+            habits = self._plain_habits
+            turns = [as_parts(each, habits.shown_files, markers, always=habits.needs_parts) for each in turns]
         continuing = continue_final_message and turns[-1]["role"] == "assistant"
         return self._apply(turns, tools=tools, continue_final_message=continuing, **variables)
 
-    def _apply(self, turns: list[Turn], /, *, continue_final_message: bool = False, **variables: Any) -> str:
+    def _apply(self, turns: list[Turn], /, **variables: Any) -> str:
+        if self._plain_habits.needs_parts:
+            turns = [as_parts(each, set(), {}, always=True) for each in turns]
+        return self._fill(turns, **variables)
+
+    def _fill(self, turns: list[Turn], /, *, continue_final_message: bool = False, **variables: Any) -> str:
         if not self.source:
             raise RequestError("messages", "the model has no chat template; start the server with --chat-template")
         try:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from radixlm.errors import RequestError
+from radixlm.types import MediaKind
 
 Turn = dict[str, Any]  # a message as a template sees it
 
@@ -95,6 +96,22 @@ class Habits:
                 return key
         shown = self._sample_call(content=[{"type": "thinking", "thinking": MARK}])
         return None if MARK in shown and repr(MARK) not in shown else "reasoning_content"
+
+    @cached_property
+    def needs_parts(self) -> bool:
+        """Some templates for pictures drop content that is a string."""
+        parts = [{"type": "text", "text": MARK}]
+        return MARK not in self._sample(turn("user", MARK)) and MARK in self._sample(turn("user", parts))
+
+    @cached_property
+    def shown_files(self) -> set[MediaKind]:
+        """The kinds of part for which it writes a placeholder."""
+        text = {"type": "text", "text": MARK}
+        plain = self._sample(turn("user", [text]))
+        if MARK not in plain or repr(MARK) in plain:
+            return set()
+        kinds: tuple[MediaKind, ...] = ("image", "video")
+        return {kind for kind in kinds if self._sample(turn("user", [text, {"type": kind}])) not in ("", plain)}
 
     def _shows_late(self, role: str) -> bool:
         exchange = turn(role, MARK), turn("user", "?"), turn("assistant", "!")

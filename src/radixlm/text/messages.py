@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from radixlm.errors import RequestError
+from radixlm.types import MediaKind
+
+FILE_PARTS: dict[str, MediaKind] = {"image_url": "image", "video_url": "video"}
 
 
 class Function(Struct):
@@ -19,10 +22,36 @@ class ToolCall(Struct):
     id: str | None = None
 
 
+class File(Struct):
+    url: str
+    detail: str | None = None
+    num_frames: int | None = None
+
+
 class Part(Struct):
     type: str
     text: str = ""
     refusal: str = ""
+    image_url: str | File | None = None
+    video_url: str | File | None = None
+
+    @property
+    def kind(self) -> MediaKind | None:
+        """Of its file, if it is one."""
+        return FILE_PARTS.get(self.type)
+
+    @property
+    def words(self) -> str:
+        if self.type not in ("text", "refusal"):
+            raise RequestError("messages", f"content of type {self.type[:40]!r} is not supported here; send text")
+        return self.text or self.refusal
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """Its file, as an item of `image_data` or `video_data`."""
+        if (file := getattr(self, self.type)) is None:
+            raise RequestError("messages", f"a part of type {self.type} needs {self.type}: {{url}}")
+        return structs.asdict(File(file) if isinstance(file, str) else file)
 
 
 class Message(Struct):
@@ -38,10 +67,10 @@ class Message(Struct):
     def text(self) -> str:
         if not isinstance(self.content, list):
             return self.content or ""
-        for part in self.content:
-            if part.type not in ("text", "refusal"):
-                raise RequestError("messages", f"content of type {part.type[:40]!r} is not supported yet; send text")
-        return "".join(part.text or part.refusal for part in self.content)
+        return "".join(part.words for part in self.content)
+
+    def list_files(self, kind: MediaKind) -> list[dict[str, Any]]:
+        return [part.source for part in self.content if part.kind == kind] if isinstance(self.content, list) else []
 
 
 Conversation = Annotated[list[Message], Meta(min_length=1, max_length=16384)]

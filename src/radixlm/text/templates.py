@@ -59,11 +59,25 @@ _LLAMA_3_VISION = Template(
     "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}",
     ("<|eot_id|>", "<|end_of_text|>"),
 )
+_YI_VL = Template(
+    _with_system(
+        "This is a chat between an inquisitive human and an AI assistant. Assume the role of the AI assistant. Read "
+        "all the images carefully, and respond to the human's questions with informative, helpful, detailed and "
+        "polite answers. 这是一个好奇的人类和一个人工智能助手之间的对话。假设你扮演这个AI助手的角色。"
+        "仔细阅读所有的图像，并对人类的问题做出信息丰富、有帮助、详细的和礼貌的回答。"  # noqa: RUF001
+    )
+    + "{% for m in messages %}"
+    "{% if m.role == 'assistant' %}### Assistant: {{ m.content }}\n"
+    "{% elif m.role == 'user' %}### Human: {{ m.content }}\n{% elif loop.first %}{{ m.content }}\n\n{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}### Assistant:{% endif %}",
+    ("###",),
+)
 NAMED = {
     **dict.fromkeys(("chatml", "chatml-llava", "qwen2-vl"), _CHATML),
     **dict.fromkeys(("llama_3_vision", "llava_llama_3"), _LLAMA_3_VISION),
     "llama-2": _LLAMA_2,
     "vicuna_v1.1": _VICUNA,
+    "yi-vl": _YI_VL,
 }
 
 

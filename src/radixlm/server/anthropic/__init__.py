@@ -12,7 +12,6 @@ from radixlm.errors import RequestError
 from radixlm.server.anthropic.body import SPELLINGS, CountBody
 from radixlm.server.anthropic.reply import MessageReply, error_body
 from radixlm.server.exchange import answer, respond
-from radixlm.server.openai.order import tokenizer_of
 from radixlm.server.openai.turn import ChatTurn
 from radixlm.server.wire import Json, describe
 
@@ -37,8 +36,7 @@ async def error_response(request: Request, error: Exception) -> Response:
 
 def _count(frontend: Frontend, body: dict[str, Any]) -> dict[str, int]:
     """A prompt that is too long for the model is counted too: that is how a client finds out."""
-    prompt = ChatTurn(frontend, body | parse(body, CountBody).chat_fields(), SPELLINGS).prompt
-    if len(prompt) > MAX_COUNTED:
+    turn = ChatTurn(frontend, body | parse(body, CountBody).chat_fields(), SPELLINGS)
+    if len(turn.prompt) > MAX_COUNTED:
         raise RequestError("messages", f"the prompt is too long to count: it must be under {MAX_COUNTED} characters")
-    (token_ids,) = tokenizer_of(frontend).encode([prompt], add_special_tokens=False)
-    return {"input_tokens": len(token_ids)}
+    return {"input_tokens": len(turn.tokenize())}

@@ -15,9 +15,16 @@ from radixlm.server.openai.turn import THINKING_SWITCHES
 SPELLINGS = {"stop": "stop_sequences", "response_format": "output_config.format"}
 BLOCKS_OF_ROLE = {
     "system": ("text",),
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
+    "tool": ("text", "image"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
+
+
+class Source(Struct):
+    type: str
+    data: str = ""
+    url: str = ""
 
 
 class Block(Struct):
@@ -30,6 +37,7 @@ class Block(Struct):
     tool_use_id: str = ""
     content: str | list[Block] | None = None
     is_error: bool | None = None
+    source: Source | None = None
 
 
 class Turn(Struct):
@@ -120,9 +128,9 @@ class MessageBody(CountBody, kw_only=True):
 def _messages(role: str, blocks: list[Block]) -> Iterator[dict[str, Any]]:
     results = [block for block in blocks if block.type == "tool_result"]
     for result in results:
-        content = ("Error: " if result.is_error else "") + _text(_blocks(result.content or "", "system"))
+        content = _content(_blocks(result.content or "", "tool"), "Error: " if result.is_error else "")
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
-    message: dict[str, Any] = {"role": role, "content": _text(blocks)}
+    message: dict[str, Any] = {"role": role, "content": _content(blocks)}
     if thoughts := [block.thinking for block in blocks if block.type == "thinking"]:
         message["reasoning_content"] = "\n\n".join(thoughts)
     if uses := [block for block in blocks if block.type == "tool_use"]:
@@ -142,6 +150,22 @@ def _blocks(content: str | list[Block], role: str) -> list[Block]:
 
 def _text(blocks: list[Block]) -> str:
     return "\n\n".join(block.text for block in blocks if block.type == "text")
+
+
+def _content(blocks: list[Block], prefix: str = "") -> str | list[dict[str, Any]]:
+    if all(block.type != "image" for block in blocks):
+        return prefix + _text(blocks)
+    parts: list[dict[str, Any]] = [{"type": "text", "text": prefix}]
+    for is_image, group in groupby(blocks, key=lambda block: block.type == "image"):
+        alike = list(group)
+        parts += map(_image, alike) if is_image else [{"type": "text", "text": _text(alike)}]
+    return parts
+
+
+def _image(block: Block) -> dict[str, Any]:
+    if (source := block.source) is None or source.type not in ("base64", "url"):
+        raise RequestError("messages", "an image needs a source of the type base64 or url")
+    return {"type": "image_url", "image_url": source.url if source.type == "url" else f"data:;base64,{source.data}"}
 
 
 def _function(tool: Tool) -> dict[str, Any]:

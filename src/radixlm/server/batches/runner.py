@@ -17,11 +17,10 @@ from radixlm.server.batches.lines import Result
 from radixlm.server.batches.objects import Batch
 from radixlm.server.batches.storage import Storage
 from radixlm.server.batches.store import Store, Work
-from radixlm.server.exchange import Reply, off_loop
+from radixlm.server.exchange import Reply, off_loop, read_off_loop
 from radixlm.server.openai.chat import ChatReply
 from radixlm.server.openai.completions import CompletionReply
 from radixlm.server.pooling import EmbeddingReply
-from radixlm.server.wire import decode_object
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +101,7 @@ class Runner:
     async def _attempt(self, work: Work) -> Result | None:
         """None if the line was turned away or cut short through no fault of its own."""
         frontend, line = self._frontend, work.line
-        reply = await off_loop(lambda: ENDPOINTS[work.batch.endpoint](frontend, decode_object(line.body)))
+        reply = await read_off_loop(frontend, line.body, ENDPOINTS[work.batch.endpoint])
         limit = frontend.args.max_queued_requests
         if limit is not None and len(reply.order.requests) > limit:
             field, unit = ("input", "inputs") if frontend.ready.pooling else ("n", "completions")

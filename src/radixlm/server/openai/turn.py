@@ -14,7 +14,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from radixlm.engine.call import NumTop, parse
+from radixlm.engine.attachments import FIELDS, refuse_kind
+from radixlm.engine.call import Call, NumTop, parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
 from radixlm.errors import RequestError
@@ -24,6 +25,7 @@ from radixlm.text.replies import Outline, Piece, ReplyParser, Start, Tool, joine
 from radixlm.types import Output
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
+SPELLINGS = {**dict.fromkeys(("text", *FIELDS.values()), "messages"), "top_logprobs_num": "top_logprobs"}
 
 
 class FunctionTool(Struct):
@@ -72,6 +74,7 @@ class ChatTurn:
         with respelled(self._spellings):
             self._own = parse(body, ChatBody)
             self._constraint = read_constraint(body)
+            self._files = self._list_files()
             self.prompt, self._outline = self._render()
         hidden = self._tokenizer.special_tokens if self._outline.has_markers and self._own.skip_special_tokens else ()
         self._parsers: dict[int, ReplyParser] = defaultdict(
@@ -81,7 +84,7 @@ class ChatTurn:
 
     def order(self) -> Order:
         own, constraint = self._own, self._constraint
-        with respelled(self._spellings), respelled({"text": "messages", "top_logprobs_num": "top_logprobs"}):
+        with respelled(self._spellings), respelled(SPELLINGS):
             if self._outline.needs_grammar:
                 field = constraint.field if constraint and not self._outline.must_call else "tools"
                 grammar = reply_grammar(self._outline, self._frontend.intake.grammars, field)
@@ -91,11 +94,22 @@ class ChatTurn:
             return make_order(
                 self._frontend,
                 self._body | self._decoding(),
-                {"text": self.prompt, "return_logprob": own.logprobs, "top_logprobs_num": own.top_logprobs},
+                {"text": self.prompt, "return_logprob": own.logprobs, "top_logprobs_num": own.top_logprobs}
+                | self._files,
                 constraint,
                 defaults={"max_new_tokens": None, **self._model_defaults()},
                 add_special_tokens=False,
             )
+
+    def tokenize(self) -> list[int]:
+        """The prompt, with the positions that its files take."""
+        if not self._files:
+            return next(self._tokenizer.encode([self.prompt], add_special_tokens=False))
+        with respelled(self._spellings), respelled(SPELLINGS):
+            token_ids, _ = next(
+                self._frontend.intake.expand(parse(self._files, Call), "text", [self.prompt], False, False)
+            )
+        return list(token_ids)
 
     def read(self, index: int, output: Output) -> list[Piece]:
         """What an output adds to its request's reply."""
@@ -111,12 +125,26 @@ class ChatTurn:
     def has_called(self, index: int) -> bool:
         return self._parsers[index].num_calls > 0
 
+    def _list_files(self) -> dict[str, Any]:
+        """As fields of a `Call`."""
+        fields = {}
+        for kind, field in FIELDS.items():
+            if files := [file for message in self._own.messages for file in message.list_files(kind)]:
+                if kind not in self._frontend.ready.markers:
+                    raise refuse_kind("messages", kind)
+                fields[field] = files
+        return fields
+
     def _render(self) -> tuple[str, Outline]:
         own, template, constraint = self._own, self._tokenizer.chat, self._constraint
         tools, last = self._callable_tools(), own.messages[-1]
         shown = self._body["tools"] if tools else None
         prompt = template.render(
-            own.messages, shown, self._variables(), continue_final_message=own.continue_final_message
+            own.messages,
+            shown,
+            self._variables(),
+            continue_final_message=own.continue_final_message,
+            markers=self._frontend.ready.markers,
         )
         begun = last.text if own.continue_final_message and last.role == "assistant" else None
         is_named = isinstance(own.tool_choice, FunctionTool)

@@ -20,6 +20,8 @@ class Part(Struct):
     type: str
     text: str = ""
     refusal: str = ""
+    image_url: str | None = None
+    detail: str | None = None
 
 
 class Item(Struct):
@@ -124,20 +126,32 @@ def to_messages(items: Iterable[Item]) -> list[Message]:
             call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
             assistant().setdefault("tool_calls", []).append(call)
         elif item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)})
         elif item.type != "message" or item.role is None:
             kinds = "a message with a role, reasoning, a function_call with a name, or a function_call_output"
             raise RequestError("input", f"each item must be {kinds}; this one has the type {item.type[:40]!r}")
         elif item.role == "assistant":
             extend("content", _text(item.content))
         else:
-            messages.append({"role": item.role, "content": _text(item.content)})
+            messages.append({"role": item.role, "content": _content(item.content)})
     return messages
+
+
+def _content(content: str | list[Part] | None) -> str | list[dict[str, Any]]:
+    if not isinstance(content, list) or all(part.type != "input_image" for part in content):
+        return _text(content)
+    return [_image(part) if part.type == "input_image" else {"type": "text", "text": _text([part])} for part in content]
+
+
+def _image(part: Part) -> dict[str, Any]:
+    if part.image_url is None:
+        raise RequestError("input", "an input_image needs an image_url; a file_id is not supported")
+    return {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}}
 
 
 def _text(content: str | list[Part] | None) -> str:
     if not isinstance(content, list):
         return content or ""
     if other := next((part for part in content if part.type not in TEXT_PARTS), None):
-        raise RequestError("input", f"content of type {other.type[:40]!r} is not supported yet; send text")
+        raise RequestError("input", f"content of type {other.type[:40]!r} is not supported here; send text")
     return "".join(part.text or part.refusal for part in content)

@@ -1,0 +1,168 @@
+"""The caller's side of pictures and video: it reads a call's files, asks the loop how they appear, and places them.
+
+Only processors know how many positions a file takes, and they need PyTorch. So they run beside the loop, and what
+they say is remembered here.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import msgspec
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from radixlm.config import ServerArgs
+from radixlm.engine.call import Call
+from radixlm.engine.router import Router
+from radixlm.errors import EngineError, RequestError, StartupError
+from radixlm.media import MediaError
+from radixlm.media.prompts import Item, Items, Placer, Prompt
+from radixlm.media.sources import Access, Reader
+from radixlm.types import Examine, Examined, Marker, Media, MediaKind, Request
+
+if TYPE_CHECKING:
+    from radixlm.text.tokenizer import Tokenizer
+
+FIELDS: dict[MediaKind, str] = {"image": "image_data", "video": "video_data"}
+TIMEOUT_VARIABLE = "REQUEST_TIMEOUT"
+MAX_REMEMBERED = 4096
+NUM_THREADS = 4  # for one call's files
+# Of one call over HTTP.
+MAX_FILES = 1024
+MAX_BYTES = 512 << 20
+
+
+class Counts(msgspec.Struct, forbid_unknown_fields=True):
+    image: Annotated[int, msgspec.Meta(ge=0)] = 64
+    video: Annotated[int, msgspec.Meta(ge=0)] = 8
+
+
+class Policy(NamedTuple):
+    access: Access
+    counts: Counts  # the most files in a prompt
+
+    @classmethod
+    def of(cls, args: ServerArgs, *, is_local: bool) -> Policy:
+        try:
+            counts = msgspec.json.decode(args.limit_mm_data_per_request, type=Counts)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"--limit-mm-data-per-request takes counts for image and video ({error})") from None
+        folder = args.allowed_local_media_path and os.path.expanduser(args.allowed_local_media_path)
+        if folder and not os.path.isdir(folder):
+            raise StartupError(f"--allowed-local-media-path {folder!r} is not a folder")
+        return cls(Access(_find_timeout(args), args.allowed_private_media_hosts or (), folder, is_local), counts)
+
+
+class Attachments:
+    def __init__(
+        self, policy: Policy, markers: dict[MediaKind, Marker], tokenizer: Tokenizer | None, router: Router
+    ) -> None:
+        self._policy, self._markers, self._tokenizer, self._router = policy, markers, tokenizer, router
+        self._placer = Placer(markers, self._encode, tokenizer.backend.token_to_id if tokenizer else None)
+        self._lock = threading.Lock()
+        self._answers = LRUCache[bytes, Future[Examined]](MAX_REMEMBERED)
+
+    def gather(self, call: Call, num_prompts: int, is_batch: bool) -> list[Items]:
+        """Each prompt's files, read and examined. It blocks, and refuses what it can before it reads any."""
+        given = {kind: self._spread(kind, getattr(call, FIELDS[kind]), num_prompts, is_batch) for kind in FIELDS}
+        jobs: dict[Any, tuple[Any, MediaKind, bool]] = {}  # what prompts have in common is read once
+
+        def note(kind: MediaKind, values: list[Any]) -> list[Any]:
+            keys = [(value if isinstance(value, str) else id(value), kind, len(values) == 1) for value in values]
+            jobs.update((key, (value, kind, len(values) == 1)) for key, value in zip(keys, values, strict=True))
+            return keys
+
+        wanted = [{kind: note(kind, given[kind][index]) for kind in FIELDS} for index in range(num_prompts)]
+        is_unlimited = self._policy.access.is_unlimited
+        if len(jobs) > MAX_FILES and not is_unlimited:
+            raise RequestError("image_data", f"a call may hold {MAX_FILES} different files; split it")
+        reader = Reader(self._policy.access, 1 << 62 if is_unlimited else MAX_BYTES)
+        with ThreadPoolExecutor(NUM_THREADS, "radixlm-files") as threads:
+            items = dict(zip(jobs, threads.map(lambda job: self._load(reader, *job), jobs.values()), strict=True))
+        return [{kind: [items[key] for key in keys] for kind, keys in each.items() if keys} for each in wanted]
+
+    def place(self, prompt: str | list[int], items: Items, add_special_tokens: bool) -> Prompt:
+        with _blaming(next(iter(items))):
+            if isinstance(prompt, str):
+                return self._placer.place_in_text(prompt, items, add_special_tokens)
+            return self._placer.place_in_ids(prompt, items)
+
+    def _spread(self, kind: MediaKind, value: Any, num_prompts: int, is_batch: bool) -> list[list[Any]]:
+        """A list of files for each prompt."""
+        field, limit = FIELDS[kind], getattr(self._policy.counts, kind)
+        value = list(value) if isinstance(value, tuple) else value
+        if not is_batch or not isinstance(value, list) or not value:
+            value = [value] * num_prompts
+        elif len(value) != num_prompts:
+            raise RequestError(field, f"expected one file, or a file or list for each of {num_prompts} prompts")
+        lists = [[] if each is None else list(each) if isinstance(each, list | tuple) else [each] for each in value]
+        if any(lists):
+            self._require(kind)
+        if (most := max(map(len, lists))) > limit:
+            raise RequestError(field, f"a prompt may have {limit} {kind}s, not {most} (--limit-mm-data-per-request)")
+        return lists
+
+    def _require(self, kind: MediaKind) -> None:
+        if kind not in self._markers:
+            raise refuse_kind(FIELDS[kind], kind)
+
+    def _load(self, reader: Reader, value: Any, kind: MediaKind, is_alone: bool) -> Item:
+        with _blaming(kind):
+            media = reader.read(value, kind, is_alone=is_alone and self._markers[kind].minds_company)
+        self._require(media.kind)
+        answer = self._examine(media)
+        if (failure := answer.failure) is None:
+            return Item(media, answer.pieces)
+        with self._lock:  # it may only have met a busy machine
+            self._answers.pop(media.digest, None)
+        raise RequestError(FIELDS[kind], failure.message) if failure.field else EngineError(failure.message)
+
+    def _examine(self, media: Media) -> Examined:
+        with self._lock:
+            if (answer := self._answers.get(media.digest)) is None:
+                answer = self._answers[media.digest] = self._router.ask(lambda ticket: Examine(ticket, media))
+        return answer.result()
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self._tokenizer is None:
+            raise MediaError("there is no tokenizer (--skip-tokenizer-init); send the ids that the processor gives")
+        return next(self._tokenizer.encode([text], add_special_tokens=add_special_tokens))
+
+
+def refuse_kind(field: str, kind: str) -> RequestError:
+    return RequestError(field, f"this model takes no {kind}s; send text, or serve one that does (docs/media.md)")
+
+
+def send_files_once(requests: list[Request]) -> list[Request]:
+    """Only the first request with a file keeps its bytes. They must then be submitted together."""
+    seen: set[bytes] = set()
+
+    def slim(media: Media) -> Media:
+        if media.digest in seen:
+            return replace(media, data=b"")
+        seen.add(media.digest)
+        return media
+
+    return [replace(r, media=tuple(replace(each, media=slim(each.media)) for each in r.media)) for r in requests]
+
+
+@contextmanager
+def _blaming(kind: MediaKind) -> Iterator[None]:
+    try:
+        yield
+    except MediaError as error:
+        raise RequestError(FIELDS[kind], str(error)) from None
+
+
+def _find_timeout(args: ServerArgs) -> float:
+    try:
+        kind: Any = Annotated[float, msgspec.Meta(gt=0, le=86400)]
+        return args.media_timeout or float(msgspec.convert(os.environ.get(TIMEOUT_VARIABLE, 3), kind, strict=False))
+    except msgspec.ValidationError:
+        return 3.0  # other programs use this name too, in other units

@@ -1,0 +1,204 @@
+"""The loop's side of pictures and video: it holds requests until their files are encoded, and caches the results.
+
+Only the loop calls it. A request holds its files' features until it ends, since a retraction needs them again. When
+the cache is full of those, later requests wait, in order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from radixlm.media import MediaError
+from radixlm.models.vision.tower import Encoded, Prepared
+from radixlm.runner.encoder import Encoder
+from radixlm.runner.features import VisionRunner
+from radixlm.types import Command, Event, Examine, Examined, Finish, Media, Output, Placed, Request
+
+logger = logging.getLogger(__name__)
+
+MAX_KEYS = 1 << 16
+FAILED = "the file could not be processed; see the server's log"
+
+
+@dataclass(eq=False)
+class _Entry:
+    future: Future[Encoded]
+    num_bytes: int
+    holders: set[str] = field(default_factory=set)  # request ids
+
+
+class Gallery:
+    def __init__(self, encoder: Encoder, runner: VisionRunner, wake: Callable[[], None]) -> None:
+        """`wake` is called, on any thread, when `take_answers` or `take_ready` may have something new."""
+        self._encoder, self._runner, self._wake = encoder, runner, wake
+        self._answers: SimpleQueue[Examined] = SimpleQueue()
+        self._queued: dict[str, Request] = {}  # by request id, like the next two
+        self._started: dict[str, Request] = {}
+        self._held: dict[str, set[bytes]] = {}
+        self._entries: dict[bytes, _Entry] = {}  # by digest; least recently used first
+        self._has_news = False
+        # The prefix cache sees a file's positions as a negative token that no other file ever gets.
+        self._keys = LRUCache[bytes, int](MAX_KEYS)
+        self._new_keys = itertools.count(-1, -1)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._queued) + len(self._started)
+
+    def examine(self, question: Examine) -> None:
+        ticket = question.ticket
+
+        def answer(future: Future[Prepared]) -> None:
+            if future.cancelled():
+                return
+            if error := future.exception():
+                self._answers.put(Examined(ticket, [], _describe(error)))
+            else:
+                self._answers.put(Examined(ticket, future.result().pieces))
+            self._wake()
+
+        self._encoder.prepare(question.media).add_done_callback(answer)
+
+    def take_answers(self) -> list[Examined]:
+        return [self._answers.get() for _ in range(self._answers.qsize())]
+
+    def add(self, request: Request) -> None:
+        self._queued[request.rid] = request
+        self._has_news = True
+
+    def take_ready(self) -> Iterator[tuple[Request, Finish | None]]:
+        """Each request whose files are done, as the scheduler is to see it, or with its failure."""
+        if not self._has_news:
+            return
+        self._has_news = False
+        yield from self._start()
+        for request in list(self._started.values()):
+            futures = {digest: self._entries[digest].future for digest in self._held[request.rid]}
+            if not all(future.done() for future in futures.values()):
+                continue
+            del self._started[request.rid]
+            if error := next(filter(None, (future.exception() for future in futures.values())), None):
+                yield request, _describe(error)
+                continue
+            self._runner.encoded |= {digest: future.result() for digest, future in futures.items()}
+            if self._runner.fits(request):
+                yield self._with_keys(request), None
+            else:
+                yield request, _refusal("the video lasts too long for the model's context; send a shorter one")
+
+    def cancel(self, rid: str | None) -> list[str]:
+        """Stop waiting for a request, or for all if `rid` is None. Returns the ids of those that were here."""
+        rids = [*self._queued, *self._started] if rid is None else [rid]
+        self._has_news = True
+        return [rid for rid in rids if self._queued.pop(rid, None) or self._started.pop(rid, None)]
+
+    def release(self, events: Iterable[Event]) -> None:
+        """Let go of what was held for the requests that end with these events."""
+        for event in events if self._held else ():
+            if isinstance(event, Output) and event.finish:
+                for digest in self._held.pop(event.rid, ()):
+                    entry = self._entries[digest]
+                    entry.holders.remove(event.rid)
+                    future = entry.future
+                    if not entry.holders and (future.cancel() or (future.done() and future.exception())):
+                        self._evict(digest)
+                    self._has_news = True
+
+    def flush(self) -> None:
+        for digest in [digest for digest, entry in self._entries.items() if not entry.holders]:
+            self._evict(digest)
+
+    def close(self) -> None:
+        self._encoder.close()
+
+    def _start(self) -> Iterator[tuple[Request, Finish]]:
+        """Begin on the oldest requests, as long as their features fit."""
+        limit = self._encoder.cache_bytes
+        for request in list(self._queued.values()):
+            files = {placed.media.digest: placed for placed in request.media}
+            sizes = {digest: self._count_bytes(placed) for digest, placed in files.items()}
+            if sum(sizes.values()) > limit:
+                del self._queued[request.rid]
+                problem = f"the files' features need more than {limit >> 20} MiB; send less, or raise --media-cache-mb"
+                yield request, _refusal(problem)
+                continue
+            if not self._make_room(sizes):
+                return
+            for digest, placed in files.items():
+                entry = self._entries.pop(digest, None) or _Entry(self._encode(placed.media), sizes[digest])
+                entry.holders.add(request.rid)
+                self._entries[digest] = entry
+            self._held[request.rid] = set(files)
+            self._started[request.rid] = self._queued.pop(request.rid)
+
+    def _count_bytes(self, placed: Placed) -> int:
+        return self._encoder.tower.count_kept_bytes(sum(end - start for start, end in placed.runs))
+
+    def _make_room(self, sizes: dict[bytes, int]) -> bool:
+        if sizes.keys() <= self._entries.keys():
+            return True
+        others = {digest: entry for digest, entry in self._entries.items() if digest not in sizes}
+        excess = sum(sizes.values()) + sum(entry.num_bytes for entry in others.values()) - self._encoder.cache_bytes
+        for digest, entry in others.items():
+            if excess > 0 and not entry.holders:
+                excess -= entry.num_bytes
+                self._evict(digest)
+        return excess <= 0
+
+    def _evict(self, digest: bytes) -> None:
+        del self._entries[digest]
+        self._runner.encoded.pop(digest, None)
+
+    def _encode(self, media: Media) -> Future[Encoded]:
+        def announce(_: object) -> None:
+            self._has_news = True
+            self._wake()
+
+        future = self._encoder.encode(media)
+        future.add_done_callback(announce)
+        return future
+
+    def _with_keys(self, request: Request) -> Request:
+        tower, prompt = self._encoder.tower, request.prompt[:]
+        for placed in request.media:
+            key = self._keys[placed.media.digest] = self._keys.get(placed.media.digest) or next(self._new_keys)
+            for start, end in placed.runs:
+                prompt[start:end] = array("i", [key]) * (end - start)
+        media = tuple(replace(placed, media=replace(placed.media, data=b"")) for placed in request.media)
+        request = replace(request, prompt=prompt, media=media)
+        if tower.two_way_tokens:
+            request = replace(request, unbroken=tuple(run for placed in media for run in placed.runs))
+        if tower.shapes_earlier_text:
+            request = replace(request, cache_salt=request.cache_salt + "".join(p.media.digest.hex() for p in media))
+        return request
+
+
+def restore_files(commands: list[Command]) -> list[Command]:
+    """Of the requests that are sent together, only the first with a file carries its bytes."""
+    files: dict[bytes, Media] = {}
+
+    def restored(request: Request) -> Request:
+        media = tuple(replace(each, media=files.setdefault(each.media.digest, each.media)) for each in request.media)
+        return replace(request, media=media)
+
+    return [restored(command) if isinstance(command, Request) and command.media else command for command in commands]
+
+
+def _refusal(problem: str) -> Finish:
+    return Finish("abort", message=problem, status_code=400, field="media")
+
+
+def _describe(error: BaseException) -> Finish:
+    if isinstance(error, MediaError):
+        return _refusal(str(error))
+    logger.error("A picture or video could not be processed", exc_info=error)
+    return Finish("abort", message=FAILED, status_code=500)

@@ -1,0 +1,150 @@
+"""Downloads what a client names by URL, without letting the client reach the server's own network.
+
+A host is resolved once. Every address that it has is checked, and the connection goes to a checked one, at every hop.
+"""
+
+from __future__ import annotations
+
+import http.client
+import ipaddress
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from urllib.parse import SplitResult, quote, urljoin, urlsplit
+
+from radixlm.media import MediaError
+from radixlm.version import __version__
+
+PORTS = {"http": 80, "https": 443}
+MAX_REDIRECTS = 5
+REDIRECTS = (301, 302, 303, 307, 308)
+HEADERS = {"User-Agent": f"radixlm/{__version__}", "Accept": "image/*, video/*, */*;q=0.1"}
+NAT64 = ipaddress.ip_network("64:ff9b::/96")
+UNICAST = ipaddress.ip_network("2000::/3")
+# Python's tables call these global, in some versions: a cloud's host agent, and protocol assignments.
+NOT_PUBLIC = tuple(map(ipaddress.ip_network, ("168.63.129.16/32", "192.0.0.0/24")))
+
+
+def is_public(text: str) -> bool:
+    """Whether an IP address is one of the open internet. One that carries an IPv4 address is judged by that."""
+    address = ipaddress.ip_address(text)
+    if isinstance(address, ipaddress.IPv6Address):
+        translated = ipaddress.IPv4Address(int(address) & 0xFFFFFFFF) if address in NAT64 else None
+        if inner := address.ipv4_mapped or address.sixtofour or translated:
+            return is_public(str(inner))
+        return address in UNICAST and address.is_global and not address.teredo
+    return address.is_global and not address.is_multicast and not any(address in block for block in NOT_PUBLIC)
+
+
+class Downloader:
+    """For the files of one call, which share its deadline."""
+
+    def __init__(self, trusts: Callable[[str, int], bool], stall_seconds: float, total_seconds: float) -> None:
+        """`trusts` says whether a host and port may be reached whatever its addresses."""
+        self._trusts = trusts
+        self._stall_seconds = stall_seconds
+        self._deadline = time.monotonic() + total_seconds
+
+    def download(self, url: str, max_bytes: int) -> bytes:
+        try:
+            for _ in range(MAX_REDIRECTS + 1):
+                with self._get(urlsplit(url)) as response:
+                    if response.status not in REDIRECTS:
+                        return self._read(response, max_bytes)
+                    url = urljoin(url, response.getheader("Location", ""))
+        except MediaError:
+            raise
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            if isinstance(error, TimeoutError) or time.monotonic() >= self._deadline:
+                raise MediaError("the download took too long; send the file as a data: URI") from None
+            # Nothing that the other end sent is repeated to the client.
+            raise MediaError(f"the download failed ({type(error).__name__}); check the URL") from None
+        raise MediaError(f"the URL redirects more than {MAX_REDIRECTS} times; give the final one")
+
+    @contextmanager
+    def _get(self, url: SplitResult) -> Iterator[http.client.HTTPResponse]:
+        if url.scheme not in PORTS or not url.hostname or url.username is not None:
+            raise MediaError("a URL must be http or https, with a host and no user name")
+        host, port = url.hostname, url.port or PORTS[url.scheme]
+        connection = http.client.HTTPConnection(host, port)
+        connection.default_port = PORTS[url.scheme]
+        connection.sock = self._connect(host, port)
+        with closing(connection), self._cut_off_in_time(connection.sock):
+            if url.scheme == "https":
+                connection.sock = _create_tls_context().wrap_socket(connection.sock, server_hostname=host)
+            target = f"{url.path or '/'}?{url.query}" if url.query else url.path or "/"
+            connection.request("GET", quote(target, safe="%/:=&?~+!$,;'@()*[]"), headers=HEADERS)
+            with connection.getresponse() as response:
+                yield response
+
+    def _connect(self, host: str, port: int) -> socket.socket:
+        addresses = _resolve(host, port).result(self._count_seconds_left())
+        if not self._trusts(host, port) and not all(map(is_public, addresses)):
+            raise MediaError(
+                "the URL leads to an address that is not public; send the file as a data: URI, "
+                "or start the server with --allowed-private-media-hosts"
+            )
+        for address in addresses[:-1]:
+            with suppress(OSError):
+                return self._open(address, port)
+        return self._open(addresses[-1], port)
+
+    def _open(self, address: str, port: int) -> socket.socket:
+        return socket.create_connection((address, port), min(self._stall_seconds, self._count_seconds_left()))
+
+    @contextmanager
+    def _cut_off_in_time(self, connection: socket.socket) -> Iterator[None]:
+        """A socket's timeout restarts with every byte, so it does not stop a server that sends them one by one."""
+
+        def cut() -> None:
+            with suppress(OSError):
+                twin.shutdown(socket.SHUT_RDWR)
+
+        timer = threading.Timer(self._count_seconds_left(), cut)
+        timer.daemon = True
+        with connection.dup() as twin:
+            timer.start()
+            try:
+                yield
+            finally:
+                timer.cancel()
+
+    def _read(self, response: http.client.HTTPResponse, max_bytes: int) -> bytes:
+        self._count_seconds_left()
+        if response.status != 200:
+            raise MediaError(f"the URL answered with status {response.status}")
+        if (response.length or 0) > max_bytes or len(data := response.read(max_bytes + 1)) > max_bytes:
+            raise MediaError(f"the file is larger than {max_bytes >> 20} MiB; send a smaller one")
+        self._count_seconds_left()  # a cut looks like the end of the file
+        return data
+
+    def _count_seconds_left(self) -> float:
+        if (seconds := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        return seconds
+
+
+def _resolve(host: str, port: int) -> Future[list[str]]:
+    """On a thread of its own, since the system's resolver takes no timeout."""
+    addresses: Future[list[str]] = Future()
+
+    def look_up() -> None:
+        try:
+            addresses.set_result(
+                [str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+            )
+        except (OSError, ValueError) as error:
+            addresses.set_exception(error)
+
+    threading.Thread(target=look_up, name="radixlm-resolver", daemon=True).start()
+    return addresses
+
+
+@cache
+def _create_tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

@@ -1,0 +1,147 @@
+"""Qwen2-VL, 2.5-VL and 3-VL. A picture keeps its shape, and RoPE knows each feature's time, row and column."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from radixlm.errors import StartupError
+from radixlm.layers import Attention, Block, Decoder
+from radixlm.media import images, video
+from radixlm.models import qwen
+from radixlm.models.family import Family, decoder, head_dim, heads, mlp, rms
+from radixlm.models.vision.tower import Encoded, Prepared, Tower, create_module, vision_family
+from radixlm.types import Media, Pieces
+
+START, END = "<|vision_start|>", "<|vision_end|>"
+COARSE_PIXELS = 512 * 512
+FRAME_FEATURES = (128, 768)  # the least and the most
+VIDEO_FEATURES = 12288  # for all its frames
+
+
+@dataclass(eq=False)
+class QwenTower(Tower):
+    def __post_init__(self) -> None:
+        c, vision = self.config, self.config.vision_config
+        self._is_third = c.model_type.startswith("qwen3")
+        self._merge, self._depth = vision.spatial_merge_size, vision.temporal_patch_size
+        self._feature_pixels = (self._merge * vision.patch_size) ** 2
+        self._num_stacked = len(getattr(vision, "deepstack_visual_indexes", ()))
+        if self._num_stacked >= c.get_text_config().num_hidden_layers:
+            raise StartupError("the model needs more layers than deepstack_visual_indexes; fix config.json")
+        self.module = create_module(c)
+        self.markers = {
+            "image": self._mark("<|image_pad|>", c.image_token_id, START, END),
+            "video": self._mark("<|video_pad|>", c.video_token_id, START, END, replaces_frame=self._is_third),
+        }
+        self.axes = _assign_axes(c.get_text_config(), interleaved=self._is_third)
+        self._processor = self.settings.create_processor("qwen2_vl", "Qwen2VL")
+        self._bounds = self._processor.size["shortest_edge"], self._processor.size["longest_edge"]  # in pixels
+
+    def prepare(self, media: Media) -> Prepared:
+        if media.kind == "video":
+            return self._prepare_video(media)
+        least, most = self._bounds
+        pixels, grid = self._cut(
+            images.decode(media.data), least, min(most, COARSE_PIXELS) if media.is_coarse else most
+        )
+        coordinates = self._locate(1, grid, 1)
+        return Prepared([coordinates.shape[1]], pixels, grid, coordinates)
+
+    def encode(self, prepared: Prepared) -> Encoded:
+        """Frames do not see each other in the tower, so a few are taken at a time."""
+        height, width = prepared.facts
+        step = max(self._count_max_patches() // (height * width), 1) * height * width
+        parts = []
+        for at in range(0, len(prepared.pixels), step):
+            patches = self._upload(prepared.pixels[at : at + step])
+            grid = torch.tensor([[len(patches) // (height * width), height, width]], device=self.device)
+            out = self.module.visual(patches, grid_thw=grid)
+            parts.append(torch.cat([out.pooler_output, *(out.deepstack_features if self._is_third else ())], 1).cpu())
+        return Encoded(torch.cat(parts), prepared.coordinates)
+
+    def count_kept_bytes(self, num_features: int) -> int:
+        return super().count_kept_bytes(num_features) * (1 + self._num_stacked) + 24 * num_features
+
+    def scale_scratch(self, prepared: Prepared) -> float:
+        return max(self._count_max_patches() / len(prepared.pixels), 1)
+
+    def _count_max_patches(self) -> int:
+        most = max(self._bounds[1], self.settings.options.video.max_pixels or FRAME_FEATURES[1] * self._feature_pixels)
+        return int(most // self._feature_pixels * self._merge**2)
+
+    def _prepare_video(self, media: Media) -> Prepared:
+        depth = self._depth
+        clip = video.decode(media.data, self.settings.select_frames(media, multiple=depth))
+        num_steps = len(clip.frames) // depth
+        most = self.settings.options.video.max_pixels or self._feature_pixels * min(
+            FRAME_FEATURES[1], VIDEO_FEATURES // num_steps
+        )
+        least = self._bounds[0] // len(clip.frames) if self._is_third else FRAME_FEATURES[0] * self._feature_pixels
+        most = min(most, COARSE_PIXELS // 4) if media.is_coarse else most
+        # The processor takes a picture for so many equal frames. Of those, each frame keeps its own.
+        steps = []
+        for index, frame in enumerate(clip.frames):
+            pixels, grid = self._cut(frame, max(least, 1), most)
+            by_frame = pixels.reshape(len(pixels), 3, depth, -1)
+            if index % depth == 0:
+                steps.append(by_frame)
+            steps[-1][:, :, index % depth] = by_frame[:, :, 0]
+        pixels = np.concatenate(steps).reshape(num_steps * len(pixels), -1)
+
+        if self._is_third:  # time is told in words
+            coordinates = self._locate(1, grid, 1)
+            pieces: Pieces = []
+            for first, last in zip(clip.times[::depth], clip.times[depth - 1 :: depth], strict=True):
+                pieces += [f"<{(first + last) / 2:.1f} seconds>{START}", coordinates.shape[1], END]
+            return Prepared(pieces, pixels, grid, np.tile(coordinates, num_steps))
+        rate = self.config.vision_config.tokens_per_second if self.config.model_type == "qwen2_5_vl" else None
+        coordinates = self._locate(num_steps, grid, rate * clip.duration / num_steps if rate else 1)
+        return Prepared([coordinates.shape[1]], pixels, grid, coordinates)
+
+    def _cut(self, image: Any, least: int, most: int) -> tuple[NDArray[np.float32], tuple[int, int]]:
+        """The patches of a picture scaled to within these numbers of pixels, and how many rows and columns it has."""
+        size = {"shortest_edge": min(least, most), "longest_edge": most}
+        inputs = self._processor([image], size=size, return_tensors="np")
+        _, height, width = inputs["image_grid_thw"][0].tolist()
+        return inputs["pixel_values"], (height, width)
+
+    def _locate(self, num_steps: int, grid: tuple[int, int], interval: float) -> NDArray[np.int64]:
+        coordinates = np.indices((num_steps, grid[0] // self._merge, grid[1] // self._merge), np.int64).reshape(3, -1)
+        coordinates[0] = np.floor(coordinates[0] * interval + 1e-6)
+        return coordinates
+
+
+def _assign_axes(c: Any, *, interleaved: bool) -> list[int]:
+    parameters, count = c.rope_parameters, head_dim(c) // 2
+    sections = parameters.get("mrope_section") or ([24, 20, 20] if interleaved else [16, 24, 24])
+    if len(sections) != 3 or sum(sections) != count or parameters.get("rope_type") in ("dynamic", "longrope"):
+        raise StartupError(f"multimodal RoPE needs fixed frequencies and an mrope_section that adds up to {count}")
+    if interleaved:
+        return [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(count)]
+    return [axis for axis, size in enumerate(sections) for _ in range(size)]
+
+
+def qwen3_text(c: Any) -> Decoder:
+    """Qwen3, whose config here knows of no sliding window."""
+
+    def block(layer: int) -> Block:
+        biases = {"bias": c.attention_bias, "out_bias": c.attention_bias}
+        mixer = Attention.of(c.hidden_size, heads(c), qk_norm_eps=c.rms_norm_eps, **biases)
+        return Block(mixer, mlp(c, c.hidden_act), rms(c), rms(c))
+
+    return decoder(c, block, rms(c))
+
+
+FAMILIES = {
+    f"{name}ForConditionalGeneration": vision_family(kind, QwenTower, {f"{kind}_text": Family(kind, text, qwen.NAMES)})
+    for name, kind, text in (
+        ("Qwen2VL", "qwen2_vl", qwen.qwen2),
+        ("Qwen2_5_VL", "qwen2_5_vl", qwen.qwen2),
+        ("Qwen3VL", "qwen3_vl", qwen3_text),
+    )
+}

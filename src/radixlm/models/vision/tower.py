@@ -1,0 +1,182 @@
+"""What the engine needs of a vision tower, and what all towers do alike. The modules themselves are transformers'."""
+
+from __future__ import annotations
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from radixlm.errors import StartupError
+from radixlm.kernels import Kernels
+from radixlm.layers import Decoder
+from radixlm.layers.weights import Part, Weighted, WeightSource
+from radixlm.models.family import Family, Names
+from radixlm.models.naming import Naming
+from radixlm.models.vision.settings import Settings
+from radixlm.types import Marker, Media, MediaKind, Pieces
+
+TILES_PER_CALL = {"cpu": 1, "cuda": 16}  # which bounds the scratch memory
+# Where checkpoints keep the language model. The published ones and those that transformers 5 can save differ.
+PREFIXES = {
+    "model.": ("language_model.model.", "model.language_model.", "model.text_model.", "model.language_model.model."),
+    "lm_head": ("language_model.lm_head",),
+}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A file, ready for the tower."""
+
+    pieces: Pieces
+    pixels: NDArray[np.float32]  # [tile or patch, ...]
+    facts: Any = None  # whatever else the tower needs
+    coordinates: NDArray[np.int64] | None = None  # [time, row or column; feature], each from the start of its run
+
+
+class Encoded(NamedTuple):
+    features: Tensor  # [feature, hidden], on the host; wider if the tower also adds to later layers
+    coordinates: NDArray[np.int64] | None = None
+    memory: Any = None  # on the device, for cross-attention
+
+
+@dataclass(eq=False)
+class Tower(Weighted):
+    """`prepare` may run on many threads at once, and `encode` on one. Neither is the loop's."""
+
+    keeps_on_device: ClassVar[bool] = False  # what it encodes
+    shapes_earlier_text: ClassVar[bool] = False  # so that a prefix is the same only before the same files
+
+    config: Any
+    settings: Settings
+    markers: dict[MediaKind, Marker] = field(init=False)
+    module: Any = field(init=False, repr=False)
+    two_way_tokens: int = field(init=False, default=0)  # the length of a run, if its positions all see each other
+    axes: list[int] | None = field(init=False, default=None)  # of the coordinates, for each of RoPE's frequencies
+    device: torch.device = field(init=False)
+    dtype: torch.dtype = field(init=False)
+
+    @abstractmethod
+    def prepare(self, media: Media) -> Prepared:
+        """Raises `MediaError` if the file is at fault."""
+
+    @abstractmethod
+    def encode(self, prepared: Prepared) -> Encoded: ...
+
+    def count_kept_bytes(self, num_features: int) -> int:
+        """Of what `encode` returns."""
+        return int(num_features * self.config.get_text_config().hidden_size * self.dtype.itemsize)
+
+    def scale_scratch(self, prepared: Prepared) -> float:
+        """How many times the scratch memory for `prepared` that for any file may be."""
+        return max(self._tiles_per_call / len(prepared.pixels), 1)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        self.device = kernels.device
+        self.dtype = torch.float32 if self.device.type == "cpu" else kernels.dtype
+        weights = {}
+        for name, blank in self.module.state_dict().items():
+            weight = self._read(source, name, tuple(blank.shape))
+            weights[name] = weight.to(self.device, self.dtype if blank.is_floating_point() else None, copy=True)
+        self.module.load_state_dict(weights, assign=True)
+        self.module.to(self.device).eval().requires_grad_(False)  # what is not in checkpoints keeps its precision
+
+    def count_weights(self) -> int:
+        return sum(parameter.numel() for parameter in self.module.parameters())
+
+    def count_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.module.parameters())
+
+    def _read(self, source: WeightSource, name: str, shape: tuple[int, ...]) -> Tensor:
+        spellings = [prefix + spelling for spelling in spell(name) for prefix in ("", "model.")]
+        return source.read(next((spelling for spelling in spellings if spelling in source), spellings[0]), shape)
+
+    @property
+    def _tiles_per_call(self) -> int:
+        return TILES_PER_CALL.get(self.device.type, 1)
+
+    def _upload(self, pixels: NDArray[np.float32]) -> Tensor:
+        return torch.from_numpy(pixels).to(self.device).to(self.dtype)
+
+    def _map_tiles(self, compute: Callable[[Tensor], Tensor], tiles: NDArray[np.float32]) -> Tensor:
+        """`compute` of a few tiles at a time, joined on the host."""
+        step = self._tiles_per_call
+        return torch.cat([compute(self._upload(tiles[at : at + step])).cpu() for at in range(0, len(tiles), step)])
+
+    def _mark(self, text: str, token_id: int, before: str = "", after: str = "", **rest: Any) -> Marker:
+        """The marker of a model whose placeholder also stands for each feature, unless `rest` says otherwise."""
+        rest = {"feature": text, "feature_id": token_id, **rest}
+        is_known = 0 <= rest["feature_id"] < self.config.get_text_config().vocab_size
+        return Marker(text, token_id, before, after, filler_id=rest["feature_id"] if is_known else 0, **rest)
+
+
+def spell(name: str) -> Iterator[str]:
+    """Published checkpoints have a level, `vision_model`, that newer CLIP and SigLIP modules lack."""
+    if name.startswith("vision_tower."):
+        rest = name.removeprefix("vision_tower.").removeprefix("vision_model.")
+        yield from (f"vision_tower.vision_model.{rest}", f"vision_tower.{rest}")
+    else:
+        yield name
+
+
+def create_module(config: Any, language_model: str = "language_model") -> Any:
+    """transformers' model without its language model, and with blank weights, which take no memory yet."""
+    from transformers import AutoModel
+    from transformers.initialization import no_init_weights
+
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+    try:
+        with no_init_weights():
+            module = AutoModel.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
+    except Exception as error:  # each module checks its config in its own way, or not at all
+        cause = " ".join(str(error).split())[:300]
+        raise StartupError(f"the vision tower cannot be built ({cause}); fix config.json or its overrides") from error
+    delattr(module, language_model)
+    return module
+
+
+@dataclass(eq=False)
+class VisionDecoder(Decoder):
+    tower: Tower = field(kw_only=True)
+
+
+def vision_family(
+    model_type: str,
+    create_tower: Callable[[Any, Settings], Tower],
+    text_families: Mapping[str, Family] | None = None,
+    unread: Sequence[str] = (),
+) -> Family:
+    """`text_families` go by the model type of the text config. Without them, any text family may serve."""
+
+    def find_text_family(c: Any) -> Family:
+        from radixlm.models import list_families
+
+        known = {family.model_type: family for name, family in list_families().items() if name.endswith("CausalLM")}
+        if (family := (text_families or known).get(kind := c.get_text_config().model_type)) is None:
+            raise StartupError(f"a language model of type {kind!r} is not supported; see docs/models.md")
+        return family
+
+    def text_config(c: Any) -> Any:
+        text = copy.copy(c.get_text_config())
+        text.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (c, text))
+        return text
+
+    def build(c: Any) -> Decoder:
+        model = find_text_family(c).build(text_config(c))
+        members = {member.name: getattr(model, member.name) for member in fields(model) if member.init}
+        return VisionDecoder(**members, tower=create_tower(c, Settings.of(c)))
+
+    def names(c: Any) -> Names:
+        naming = Naming(find_text_family(c).find_names(text_config(c)), prefixes=PREFIXES, unread=unread)
+        naming["tower"] = ()
+        return naming
+
+    return Family(model_type, build, names)

@@ -1,0 +1,244 @@
+"""Tiny random checkpoints of the vision families, pictures to show them, and transformers as their oracle."""
+
+import base64
+import io
+import json
+from dataclasses import dataclass, field
+from importlib import import_module
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tiny import SHAPE, SPECIALS
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+MARKERS = [
+    *("<image>", "<video>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
+    *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
+    *("<start_of_image>", "<end_of_image>", "<image_soft_token>", "<|python_tag|>"),
+    *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)),
+    "<|image|>",  # the last, and so outside the vocabulary, as in Llama 3.2
+]
+IDS = {token: 258 + index for index, token in enumerate(MARKERS)}
+TEXT = SHAPE | {"vocab_size": IDS["<|image|>"], "max_position_embeddings": 2048}
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+TOWER |= {"image_size": 16, "patch_size": 4}
+CLIP, SIGLIP = TOWER | {"model_type": "clip_vision_model"}, TOWER | {"model_type": "siglip_vision_model"}
+SIGLIP |= {"vision_use_head": False}
+CROPPED = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
+SQUARE = {"size": {"height": 16, "width": 16}}
+GRIDS = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32], [48, 16]]}
+# Like SmolVLM's and LLaVA's, it shows nothing of content that is a string.
+PARTS_ONLY = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
+    "{% if part.type == 'image' %}<image>{% elif part.type == 'text' %}{{ part.text }}|{% endif %}"
+    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@dataclass
+class Case:
+    name: str  # in transformers' class names
+    config: dict
+    images: dict  # the image processor's settings
+    image: str = "<image>"
+    video: str | None = None
+    processor: dict = field(default_factory=dict)
+    images_like: tuple | None = None  # the model type and name of the image processor, if it is another's
+
+
+def _idefics(name):
+    config = {"text_config": TEXT | {"model_type": "llama"}, "vision_config": TOWER, "scale_factor": 2}
+    images = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+    return Case(
+        name, config | {"image_token_id": IDS["<image>"], "pad_token_id": 0}, images, processor={"image_seq_len": 4}
+    )
+
+
+def _llava(name, text, config, images, **rest):
+    config = {
+        "text_config": TEXT | {"model_type": text},
+        "vision_config": CLIP,
+        "image_token_index": IDS["<image>"],
+    } | config
+    counting = {"patch_size": 4, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    return Case(name, config, images, **{"processor": counting} | rest)
+
+
+def _qwen(name, vision, **text):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    tokens = {f"{key}_token_id": IDS[f"<|{key}_pad|>"] for key in ("image", "video")}
+    tokens |= {f"{key}_token_id": IDS[f"<|{key}|>"] for key in ("vision_start", "vision_end")}
+    config = {
+        "text_config": TEXT | {"rope_parameters": rope} | text,
+        "vision_config": {"depth": 2, "num_heads": 2, "patch_size": 4} | vision,
+    }
+    image, video = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
+    images = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 64 * 20}}
+    return Case(name, config | tokens, images, image, video, images_like=("qwen2_vl", "Qwen2VL"))
+
+
+WIDTHS = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}
+VIDEO_TOKEN = {"video_token_index": IDS["<video>"]}
+CASES = {
+    "idefics3": _idefics("Idefics3"),
+    "smolvlm": _idefics("SmolVLM"),
+    "llava": _llava("Llava", "llama", {}, CROPPED),
+    "llava_next": _llava("LlavaNext", "mistral", GRIDS, CROPPED | GRIDS),
+    "llava_next_video": _llava(
+        "LlavaNextVideo",
+        "llama",
+        GRIDS | VIDEO_TOKEN,
+        CROPPED | GRIDS,
+        video="<video>",
+        images_like=("llava_next", "LlavaNext"),
+    ),
+    "llava_onevision": _llava(
+        "LlavaOnevision",
+        "qwen2",
+        GRIDS | VIDEO_TOKEN | {"vision_config": SIGLIP, "vision_aspect_ratio": "anyres_max_2"},
+        SQUARE | GRIDS,
+        video="<video>",
+        processor={
+            "num_image_tokens": 16,
+            "vision_feature_select_strategy": "full",
+            "vision_aspect_ratio": "anyres_max_2",
+        },
+    ),
+    "qwen2_vl": _qwen("Qwen2VL", {"embed_dim": 32, "hidden_size": 64}),
+    "qwen2_5_vl": _qwen(
+        "Qwen2_5_VL", WIDTHS | {"window_size": 16, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+    ),
+    "qwen3_vl": _qwen(
+        "Qwen3VL", WIDTHS | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}, num_hidden_layers=3
+    ),
+    "gemma3": Case(
+        "Gemma3",
+        {
+            "text_config": TEXT
+            | {
+                "sliding_window": 24,
+                "layer_types": ["sliding_attention", "full_attention"],
+                "query_pre_attn_scalar": 16,
+            },
+            "vision_config": TOWER | {"vision_use_head": False},
+            "mm_tokens_per_image": 16,
+            "image_token_index": IDS["<image_soft_token>"],
+            "boi_token_index": IDS["<start_of_image>"],
+            "eoi_token_index": IDS["<end_of_image>"],
+        },
+        SQUARE,
+        "<start_of_image>",
+        processor={"image_seq_length": 16},
+    ),
+    "mllama": Case(
+        "Mllama",
+        {
+            "text_config": TEXT | {"num_hidden_layers": 5, "cross_attention_layers": [1, 3], "bos_token_id": 256},
+            "vision_config": {
+                "hidden_size": 32,
+                "intermediate_size": 48,
+                "num_hidden_layers": 2,
+                "num_global_layers": 1,
+                "attention_heads": 2,
+                "image_size": 16,
+                "patch_size": 4,
+                "intermediate_layers_indices": [0],
+                "vision_output_dim": 64,
+            },
+            "image_token_index": IDS["<|image|>"],
+        },
+        SQUARE,
+        "<|image|>",
+    ),
+}
+
+
+def make_tokenizer(markers=MARKERS):
+    """One token per byte, and then the special ones."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([*SPECIALS, *markers])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=SPECIALS[0], eos_token=SPECIALS[1], chat_template=PARTS_ONLY
+    )
+
+
+class Oracle:
+    """A family's checkpoint, which it writes into `folder`, as transformers runs it."""
+
+    def __init__(self, folder, family, **overrides):
+        self.family, self.case, self.folder = family, CASES[family], str(folder)
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(family, **json.loads(json.dumps(self.case.config | overrides)))
+        self.model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+        with torch.no_grad():  # gates and projections may begin at zero, which would hide a fault
+            for parameter in self.model.parameters():
+                parameter.add_((0.2 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter))
+        self.model.save_pretrained(folder)
+        self.tokenizer = make_tokenizer()
+        self.tokenizer.save_pretrained(folder)
+        kind, name = self.case.images_like or (family, self.case.name)
+        module = import_module(f"transformers.models.{kind}.image_processing_pil_{kind}")
+        self.images = getattr(module, f"{name}ImageProcessorPil")(**json.loads(json.dumps(self.case.images)))
+        self.images.save_pretrained(folder)
+
+    def process(self, text, images=(), **options):
+        """The inputs that transformers' processor gives."""
+        if not images:
+            return dict(self.tokenizer([text], return_tensors="pt", return_token_type_ids=False))
+        return dict(self._create_processor()(text=[text], images=[list(images)], return_tensors="pt", **options))
+
+    @torch.no_grad()
+    def generate(self, inputs, count):
+        """So many greedy tokens, and the logprob of each."""
+        self.model.model.rope_deltas = None  # Qwen keeps the last prompt's
+        greedy = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": count}
+        out = self.model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
+        return out.sequences[0, -count:].tolist(), torch.cat(out.logits).log_softmax(-1).max(-1).values.tolist()
+
+    def _create_processor(self):
+        """Those with a part for video cannot be made without torchvision or num2words, unless that part is let be."""
+        base = getattr(transformers, "Idefics3Processor" if self.family == "smolvlm" else f"{self.case.name}Processor")
+        kind = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None})
+        tokenizer = make_tokenizer()
+        if self.family == "gemma3":
+            names = {
+                "boi_token": "<start_of_image>",
+                "eoi_token": "<end_of_image>",
+                "image_token": "<image_soft_token>",
+            }
+            tokenizer._set_model_specific_special_tokens(names)
+        return kind(image_processor=self.images, tokenizer=tokenizer, **self.case.processor)
+
+
+def noise(seed, width, height):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def as_file(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def as_uri(data, kind="image/png"):
+    return f"data:{kind};base64,{base64.b64encode(data if isinstance(data, bytes) else as_file(data)).decode()}"
+
+
+def as_video(frames, rate, codec="png", format="mov", pixels="rgb24"):
+    """By default, without loss."""
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format) as container:
+        stream = container.add_stream(codec, rate)
+        (stream.width, stream.height), stream.pix_fmt = frames[0].size, pixels
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode())
+    return file.getvalue()
