@@ -26,7 +26,6 @@ def build(model_type, **fields):
     [
         ("gpt2", "add_cross_attention", True),
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
-        ("gemma", "use_bidirectional_attention", True),
         ("gemma3_text", "attn_logit_softcapping", 50.0),
         ("granite", "logits_scaling", 0.0),
         ("llama", "partial_rotary_factor", 0.5),

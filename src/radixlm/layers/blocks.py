@@ -62,8 +62,8 @@ class Attention:
         cls, hidden: int, heads: Heads, *, bias: bool = False, out_bias: bool = False, qk_norm_eps: float | None = None
     ) -> Attention:
         q, kv = heads.num_query * heads.dim, heads.num_kv * heads.dim
-        norms = [RMSNorm(heads.dim, qk_norm_eps) for _ in "qk"] if qk_norm_eps is not None else []
-        return cls(heads, Linear(hidden, (q, kv, kv), bias), Linear(q, (hidden,), out_bias), *norms)
+        query_norm, key_norm = (None if qk_norm_eps is None else RMSNorm(heads.dim, qk_norm_eps) for _ in "qk")
+        return cls(heads, Linear(hidden, (q, kv, kv), bias), Linear(q, (hidden,), out_bias), query_norm, key_norm)
 
     @property
     def cache(self) -> Paged:

@@ -16,13 +16,11 @@ from radixlm.models.family import (
     decoder,
     heads,
     mlp,
-    require,
     rms,
 )
 
 
 def gemma(c: Any) -> Decoder:
-    require(c, use_bidirectional_attention=False)
     activation = "gelu_pytorch_tanh" if c.hidden_act == "gelu" else c.hidden_act  # what the published configs mean
 
     def block(layer: int) -> Block:

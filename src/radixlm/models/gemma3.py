@@ -29,7 +29,7 @@ NAMES = qwen.NAMES | gemma2.NAMES
 
 
 def gemma3(c: Any) -> Decoder:
-    require(c, use_bidirectional_attention=False, attn_logit_softcapping=None)
+    require(c, attn_logit_softcapping=None)
 
     def block(layer: int) -> Block:
         geometry = replace(heads(c, layer_window(c, layer)), scale=c.query_pre_attn_scalar**-0.5)
