@@ -54,6 +54,19 @@ def test_given_embeddings_get_positions_and_multipliers(tmp_path, family, fields
     torch.testing.assert_close(torch.tensor(result["meta_info"]["hidden_states"][0]), expected, atol=1e-4, rtol=0)
 
 
+def test_phi3_recomputes_a_sequence_that_outgrows_its_short_frequencies(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+    oracle = load_oracle(make_checkpoint(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32))
+    prompts = [random_tokens(0, length) for length in (28, 32, 33, 28, 20)]
+    with Engine(model_path=tmp_path, chunked_prefill_size=16, **SETTINGS) as engine:
+        results = engine.generate(input_ids=prompts, sampling_params=GREEDY, return_logprob=True)
+    assert [result["meta_info"]["num_retractions"] for result in results] == [1, 1, 0, 1, 0]
+    for tokens, result in zip(prompts, results, strict=True):
+        for value, token_id, _ in result["meta_info"]["output_token_logprobs"]:
+            assert value == pytest.approx(oracle_logprobs(oracle, tokens)[-1, token_id].item(), abs=1e-4)
+            tokens.append(token_id)
+
+
 @pytest.mark.slow
 def test_the_published_gpt2():
     model = "openai-community/gpt2"

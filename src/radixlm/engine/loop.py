@@ -204,7 +204,10 @@ class Loop:
 
     def _schedule(self, request: Request, guide: Guide | None) -> None:
         # Keys rotated with other frequencies are other keys.
-        self._scheduler.add(request, (request.cache_salt, self._setup.rope.row(len(request.prompt))), guide)
+        rope, salt = self._setup.rope, request.cache_salt
+        row = rope.row(len(request.prompt))
+        restart = (rope.switch, (salt, 1)) if rope.restarts and row == 0 else None
+        self._scheduler.add(request, (salt, row), guide, restart)
 
     def _refuse(self, rid: str, finish: Finish) -> None:
         """End a request that the scheduler has never seen."""

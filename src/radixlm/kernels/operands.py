@@ -51,6 +51,7 @@ class Frequencies:
     table: Tensor  # float32 [row, pair of dimensions that turns]
     switch: int = 0
     scale: float = 1.0  # multiplies cosines and sines
+    restarts: bool = False  # whether a sequence that grows past the switch is computed afresh, as one long prompt
 
     def row(self, horizon: int) -> int:
         return min(max(horizon - self.switch, 0), len(self.table) - 1)

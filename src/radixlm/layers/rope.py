@@ -16,7 +16,13 @@ SCALINGS = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 class Rope:
     def __init__(
-        self, config: Any, dim: int, *, partial: bool = False, parameters: dict[str, Any] | None = None
+        self,
+        config: Any,
+        dim: int,
+        *,
+        partial: bool = False,
+        restarts: bool = False,
+        parameters: dict[str, Any] | None = None,
     ) -> None:
         """Turns `dim` dimensions; with `partial`, the config's share of them. `parameters` replace the config's."""
         self._longest = config.max_position_embeddings
@@ -25,6 +31,7 @@ class Rope:
         self.scaling = self._parameters.get("rope_type", "default")
         if self.scaling not in SCALINGS:
             raise StartupError(f"the RoPE scaling {self.scaling!r} is not supported; use one of {', '.join(SCALINGS)}")
+        self._restarts = restarts and self.scaling == "longrope"  # see `Frequencies`
         share = self._parameters.pop("partial_rotary_factor", None) or 1.0
         self.dim = int(dim * share)
         if share != 1.0 and not partial:
@@ -55,7 +62,7 @@ class Rope:
             if self.scaling == "longrope":
                 switch = parameters["original_max_position_embeddings"]
                 table = torch.stack([row, compute(config, seq_len=switch + 1)[0]])
-        return Frequencies(table.to(device), switch, float(scale))
+        return Frequencies(table.to(device), switch, float(scale), self._restarts)
 
 
 @dataclass(frozen=True)

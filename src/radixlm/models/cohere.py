@@ -5,20 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from radixlm.layers import (
-    Attention,
-    Decoder,
-    LayerNorm,
-    ParallelBlock,
-)
+from radixlm.layers import Attention, Decoder, LayerNorm, ParallelBlock
 from radixlm.models import qwen
-from radixlm.models.family import (
-    Family,
-    decoder,
-    heads,
-    mlp,
-    with_head_norms,
-)
+from radixlm.models.family import Family, decoder, heads, mlp, with_head_norms
 
 
 def cohere(c: Any) -> Decoder:

@@ -4,20 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from radixlm.layers import (
-    Attention,
-    Decoder,
-    PostNormBlock,
-)
+from radixlm.layers import Attention, Decoder, PostNormBlock
 from radixlm.models import olmo
-from radixlm.models.family import (
-    Family,
-    decoder,
-    heads,
-    layer_window,
-    mlp,
-    rms,
-)
+from radixlm.models.family import Family, decoder, heads, layer_window, mlp, rms
 
 
 def exaone4(c: Any) -> Decoder:

@@ -5,19 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from radixlm.layers import (
-    Attention,
-    Block,
-    Decoder,
-)
+from radixlm.layers import Attention, Block, Decoder
 from radixlm.models import llama
-from radixlm.models.family import (
-    Family,
-    decoder,
-    heads,
-    mlp,
-    rms,
-)
+from radixlm.models.family import Family, decoder, heads, mlp, rms
 
 
 def gemma(c: Any) -> Decoder:

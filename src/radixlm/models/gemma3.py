@@ -6,24 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from radixlm.errors import StartupError
-from radixlm.layers import (
-    Attention,
-    Block,
-    Decoder,
-    RMSNorm,
-    Rope,
-)
+from radixlm.layers import Attention, Block, Decoder, RMSNorm, Rope
 from radixlm.models import gemma2, qwen
-from radixlm.models.family import (
-    Family,
-    decoder,
-    head_dim,
-    heads,
-    layer_window,
-    mlp,
-    require,
-    rms,
-)
+from radixlm.models.family import Family, decoder, head_dim, heads, layer_window, mlp, require, rms
 
 NAMES = qwen.NAMES | gemma2.NAMES
 

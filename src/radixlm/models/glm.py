@@ -4,23 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from radixlm.layers import (
-    Attention,
-    Block,
-    Decoder,
-    Rope,
-)
+from radixlm.layers import Attention, Block, Decoder, Rope
 from radixlm.layers.weights import unfuse
 from radixlm.models import llama
-from radixlm.models.family import (
-    Family,
-    Names,
-    decoder,
-    head_dim,
-    heads,
-    mlp,
-    rms,
-)
+from radixlm.models.family import Family, Names, decoder, head_dim, heads, mlp, rms
 
 
 def glm(c: Any) -> Decoder:

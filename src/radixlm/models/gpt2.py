@@ -7,24 +7,9 @@ from typing import Any
 
 from radixlm.errors import StartupError
 from radixlm.kernels.operands import Heads
-from radixlm.layers import (
-    MLP,
-    Attention,
-    Block,
-    Decoder,
-    LayerNorm,
-    NoRope,
-    View,
-    Vocabulary,
-)
+from radixlm.layers import MLP, Attention, Block, Decoder, LayerNorm, NoRope, View, Vocabulary
 from radixlm.layers.weights import Part, unfuse
-from radixlm.models.family import (
-    Family,
-    Names,
-    decoder,
-    find_activation,
-    require,
-)
+from radixlm.models.family import Family, Names, decoder, find_activation, require
 from radixlm.models.naming import Naming
 
 

@@ -6,20 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from radixlm.errors import StartupError
-from radixlm.layers import (
-    Attention,
-    Block,
-    Decoder,
-)
+from radixlm.layers import Attention, Block, Decoder
 from radixlm.models import llama
-from radixlm.models.family import (
-    Family,
-    decoder,
-    heads,
-    mlp,
-    rms,
-    scale_branches,
-)
+from radixlm.models.family import Family, decoder, heads, mlp, rms, scale_branches
 
 
 def granite(c: Any) -> Decoder:

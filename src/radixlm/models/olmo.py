@@ -4,22 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from radixlm.layers import (
-    Attention,
-    Block,
-    Decoder,
-    LayerNorm,
-    PostNormBlock,
-)
+from radixlm.layers import Attention, Block, Decoder, LayerNorm, PostNormBlock
 from radixlm.models import llama, qwen
-from radixlm.models.family import (
-    Family,
-    decoder,
-    heads,
-    mlp,
-    rms,
-    with_projection_norms,
-)
+from radixlm.models.family import Family, decoder, heads, mlp, rms, with_projection_norms
 
 NAMES = llama.NAMES | dict.fromkeys(("blocks.{}.mixer_norm", "blocks.{}.ffn_norm", "norm"), ())
 POST_NORM_NAMES = qwen.NAMES | {
@@ -48,7 +35,4 @@ def olmo2(c: Any) -> Decoder:
     return decoder(c, block, rms(c))
 
 
-FAMILIES = {
-    "OlmoForCausalLM": Family("olmo", olmo, NAMES),
-    "Olmo2ForCausalLM": Family("olmo2", olmo2, POST_NORM_NAMES),
-}
+FAMILIES = {"OlmoForCausalLM": Family("olmo", olmo, NAMES), "Olmo2ForCausalLM": Family("olmo2", olmo2, POST_NORM_NAMES)}

@@ -4,23 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from radixlm.layers import (
-    Attention,
-    Block,
-    Decoder,
-    Rope,
-)
+from radixlm.layers import Attention, Block, Decoder, Rope
 from radixlm.layers.weights import unfuse
 from radixlm.models import llama
-from radixlm.models.family import (
-    Family,
-    Names,
-    decoder,
-    head_dim,
-    heads,
-    mlp,
-    rms,
-)
+from radixlm.models.family import Family, Names, decoder, head_dim, heads, mlp, rms
 
 
 def phi3(c: Any) -> Decoder:
@@ -30,7 +17,7 @@ def phi3(c: Any) -> Decoder:
     def block(layer: int) -> Block:
         return Block(Attention.of(c.hidden_size, heads(c, window)), mlp(c, c.hidden_act), rms(c), rms(c))
 
-    return decoder(c, block, rms(c), Rope(c, head_dim(c), partial=True))
+    return decoder(c, block, rms(c), Rope(c, head_dim(c), partial=True, restarts=True))
 
 
 def names(c: Any) -> Names:

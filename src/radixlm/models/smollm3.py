@@ -5,20 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from radixlm.errors import StartupError
-from radixlm.layers import (
-    Attention,
-    Block,
-    Decoder,
-)
+from radixlm.layers import Attention, Block, Decoder
 from radixlm.models import llama
-from radixlm.models.family import (
-    Family,
-    decoder,
-    heads,
-    layer_window,
-    mlp,
-    rms,
-)
+from radixlm.models.family import Family, decoder, heads, layer_window, mlp, rms
 
 
 def smollm3(c: Any) -> Decoder:

@@ -4,25 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from radixlm.layers import (
-    Attention,
-    Block,
-    Decoder,
-    LayerNorm,
-    ParallelBlock,
-    Rope,
-)
+from radixlm.layers import Attention, Block, Decoder, LayerNorm, ParallelBlock, Rope
 from radixlm.layers.weights import Part
 from radixlm.models import llama
-from radixlm.models.family import (
-    Family,
-    Names,
-    decoder,
-    head_dim,
-    heads,
-    mlp,
-    with_head_norms,
-)
+from radixlm.models.family import Family, Names, decoder, head_dim, heads, mlp, with_head_norms
 
 
 def stablelm(c: Any) -> Decoder:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -25,6 +27,8 @@ class Forward:
         self.tables = tables
         self.groups = groups
         self.rope = rope
+        # Where sequences restart, a token is rotated as if all the known ones were the prompt.
+        self._located = replace(tables, num_prompt_tokens=tables.num_tokens) if rope.restarts else tables
         self.local_rope = model.local_rope.frequencies(0, kernels.device) if model.local_rope else None
         self.multimodal_rope: MultimodalRope | None = None
         self.pools: list[list[Tensor]] = []  # [group][layer of the group]
@@ -65,7 +69,7 @@ class Forward:
         for (index, name), tensor in zip(inputs, split(joined, list(inputs.values())), strict=True):
             tensors.setdefault(index, {})[name] = tensor
         given = tensors[ROWS]
-        rows = self.kernels.locate(self.tables, given["slots"], given["starts"], given["offsets"])
+        rows = self.kernels.locate(self._located, given["slots"], given["starts"], given["offsets"])
         caches = {
             layer: KVView(pool, pages, tensors[index])
             for index, (group, pages) in enumerate(zip(self.groups, self.tables.pages, strict=True))

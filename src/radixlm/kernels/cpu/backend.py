@@ -194,8 +194,8 @@ class CpuKernels(Kernels):
         out = self.empty(num_rows, matrix.num_outputs) if add_to is None else add_to
         stage = arguments.Stage(staged, x, *_spell_norm(norm), matrix.num_inputs, tile_rows)
         shape = (num_rows, tile_rows, num_groups, num_panels, matrix.num_outputs)
-        finish = (GATES[matrix.gate], cap or 0.0, int(out is add_to), GATES[matrix.activation])
-        multiply = arguments.Multiply(out, staged, *_spell_panels(matrix), matrix.bias, *shape, *finish)
+        finish = (GATES[matrix.gate], cap or 0.0, out is add_to, GATES[matrix.activation])
+        multiply = arguments.Multiply._make((out, staged, *_spell_panels(matrix), matrix.bias, *shape, *finish))
         num_tasks = num_panels * -(-num_tiles // TILES_PER_TASK) if num_rows else 0
         self.launch(Step(stage, num_rows, matrix.element), Step(multiply, num_tasks, matrix.element, tile_rows * PANEL))
         return out
