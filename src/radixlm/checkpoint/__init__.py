@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from radixlm import hub
+from radixlm.checkpoint.code import import_class
 from radixlm.checkpoint.dialect import Dialect, Fields
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
@@ -39,7 +40,7 @@ def open_checkpoint(args: ServerArgs, dialects: Mapping[str, Dialect] | None = N
     folder = hub.fetch(args.model_path, ["config.json", "generation_config.json"], args)
     if not (folder / "config.json").is_file():
         raise StartupError(f"{args.model_path!r} has no config.json; give a checkpoint in the Hugging Face format")
-    config = _parse_config(read_json(folder / "config.json"), json.loads(args.json_model_override_args), dialects or {})
+    config = _parse_config(read_json(folder / "config.json"), args, dialects or {})
     generation = read_json(path) if (path := folder / "generation_config.json").is_file() else {}
     text = config.get_text_config()
     config.origin = text.origin = {name: getattr(args, name) for name in ORIGIN_KEYS}
@@ -79,8 +80,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _parse_config(stored: Fields, overrides: Fields, dialects: Mapping[str, Dialect]) -> Any:
-    fields, overrides = _respell(stored), _respell(overrides)
+def _parse_config(stored: Fields, args: ServerArgs, dialects: Mapping[str, Dialect]) -> Any:
+    fields, overrides = _respell(stored), _respell(json.loads(args.json_model_override_args))
     text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
     if text is not fields:  # an override is for the text part, unless only the whole has such a field
         inner = {key: value for key, value in overrides.items() if key in text or key not in fields}
@@ -94,14 +95,16 @@ def _parse_config(stored: Fields, overrides: Fields, dialects: Mapping[str, Dial
     if isinstance(text.get("layer_types"), list) and "layer_types" not in overrides:
         text["layer_types"] = text["layer_types"][: text.get("num_hidden_layers")]
 
-    config = _create_config(fields, dialects)
+    config = _create_config(fields, args, dialects)
     if overrides.keys() & ROPE_KEYS:  # they apply to what the model makes of its own spelling
         rope = _override_rope(getattr(config.get_text_config(), "rope_parameters", None) or {}, overrides)
-        config = _create_config(fields, dialects, rope)
+        config = _create_config(fields, args, dialects, rope)
     return config
 
 
-def _create_config(fields: Fields, dialects: Mapping[str, Dialect], rope: Fields | None = None) -> Any:
+def _create_config(
+    fields: Fields, args: ServerArgs, dialects: Mapping[str, Dialect], rope: Fields | None = None
+) -> Any:
     from transformers import CONFIG_MAPPING
 
     fields = deepcopy(fields)
@@ -110,7 +113,9 @@ def _create_config(fields: Fields, dialects: Mapping[str, Dialect], rope: Fields
     if not isinstance(architectures, list):
         raise StartupError("architectures must be a list of names; fix config.json or its overrides")
     dialect = dialects.get(str(model_type or architectures[0]))
-    if dialect is None and (not isinstance(model_type, str) or model_type not in CONFIG_MAPPING):
+    code = fields["auto_map"].get("AutoConfig") if isinstance(fields.get("auto_map"), dict) else None
+    is_known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    if not (dialect or is_known or code):
         raise StartupError(
             f"neither radixlm nor transformers knows the model_type {model_type!r} of the architecture "
             f"{architectures[0]!r}; docs/models.md lists those that are supported"
@@ -127,7 +132,9 @@ def _create_config(fields: Fields, dialects: Mapping[str, Dialect], rope: Fields
             for key in ROPE_KEYS:
                 text.pop(key, None)
             text["rope_parameters"] = rope
-        return dialect.create_config(fields) if dialect else CONFIG_MAPPING[model_type](**fields)
+        if dialect:
+            return dialect.create_config(fields)
+        return (CONFIG_MAPPING[model_type] if is_known else import_class(code, args))(**fields)
     except StartupError:
         raise
     except Exception as error:  # transformers' validators raise many kinds

@@ -40,7 +40,7 @@ class ServerArgs:
     model_path: str = option(MISSING, "A checkpoint folder or a Hugging Face id.", aliases=("model",))
     tokenizer_path: str | None = option(None, "Where the tokenizer is, if not with the model.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
-    trust_remote_code: bool = option(False, "Run the Python code that a checkpoint ships for its tokenizer or config.")
+    trust_remote_code: bool = option(False, "Run the Python code that a checkpoint ships for its tokenizer or model.")
     revision: str | None = option(None, "The branch, tag or commit to download.")
     download_dir: str | None = option(None, "Where downloads are kept, if not in the Hugging Face cache.")
     context_length: int | None = option(None, "The most tokens in a request, prompt and output together.", low=2)
@@ -48,6 +48,9 @@ class ServerArgs:
     json_model_override_args: str = option("{}", "A JSON object merged over the model's config.", is_json=True)
     load_format: str = option(
         "auto", "pt reads .bin files; dummy makes up random weights.", choices=("auto", "safetensors", "pt", "dummy")
+    )
+    model_impl: str = option(
+        "auto", "Whose layers run: ours (sglang), or transformers'.", choices=("auto", "sglang", "transformers")
     )
     dtype: str = option(
         "auto", "The type of the weights.", choices=("auto", "half", "float16", "bfloat16", "float", "float32")

@@ -38,7 +38,7 @@ _FEATURES = {
     "exporting traces": "enable_trace",
     "a quantized KV cache": "kv_cache_dtype",
     "torchao": "torchao_config",
-    "another model or tokenizer implementation": "model_impl tokenizer_mode",
+    "another tokenizer implementation": "tokenizer_mode",
     "sparse attention": "enable_double_sparsity",
 }
 UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in names.split()}
@@ -47,7 +47,7 @@ UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in
 _NEUTRAL = {
     **dict.fromkeys(("pp_size", "pipeline_parallel_size", "ep_size", "expert_parallel_size", "nnodes"), "1"),
     **dict.fromkeys(("node_rank", "cpu_offload_gb", "hicache_size"), "0"),
-    **dict.fromkeys(("kv_cache_dtype", "model_impl", "tokenizer_mode"), "auto"),
+    **dict.fromkeys(("kv_cache_dtype", "tokenizer_mode"), "auto"),
     "disaggregation_mode": "null",
     "torchao_config": "",
 }

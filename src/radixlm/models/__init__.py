@@ -6,8 +6,9 @@ their configs where transformers' will not do. Nothing else lists them.
 
 from __future__ import annotations
 
+import logging
 import pkgutil
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,9 @@ from radixlm.checkpoint import Checkpoint, open_checkpoint
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.models.family import Family
+from radixlm.models.hosted import HostedDecoder
+
+logger = logging.getLogger(__name__)
 
 
 @cache
@@ -30,16 +34,33 @@ def list_families() -> dict[str, Family]:
 
 def open_model(args: ServerArgs) -> Checkpoint:
     """The checkpoint, with its config read as its family says."""
+    if args.model_impl == "transformers":
+        return open_checkpoint(args)
     dialects = {entry.model_type: entry for module in _import_modules() for entry in getattr(module, "DIALECTS", ())}
     types = {name: family.model_type for name, family in list_families().items()}
     return open_checkpoint(args, dialects | {name: dialects[kind] for name, kind in types.items() if kind in dialects})
 
 
+def choose_family(args: ServerArgs, checkpoint: Checkpoint) -> Family:
+    """For generating: ours, or one that is transformers' own layers."""
+    architecture = _find_architecture(checkpoint.config)
+    if args.model_impl == "sglang" or (args.model_impl == "auto" and architecture in list_families()):
+        return find_family(checkpoint.config)
+    if args.model_impl == "auto":
+        logger.warning("radixlm has no family for %r; trying transformers' layers, which are slower", architecture)
+    build = partial(HostedDecoder, args=args, context_length=checkpoint.context_length)
+    return Family(checkpoint.config.model_type, build, {})
+
+
 def find_family(config: Any) -> Family:
-    architecture = (config.architectures or [type(config).__name__.removesuffix("Config") + "ForCausalLM"])[0]
+    architecture = _find_architecture(config)
     family = list_families().get(architecture)
     if family is None:
         raise StartupError(f"the architecture {architecture!r} is not supported; docs/models.md lists those that are")
     if family.model_type != config.model_type:
         raise StartupError(f"{architecture} does not go with model_type {config.model_type!r}; fix config.json")
     return family
+
+
+def _find_architecture(config: Any) -> str:
+    return str((config.architectures or [type(config).__name__.removesuffix("Config") + "ForCausalLM"])[0])

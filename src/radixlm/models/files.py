@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
 import pickle
+import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from glob import escape
 from pathlib import Path
@@ -20,7 +22,9 @@ from radixlm.checkpoint import read_json
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 
+logger = logging.getLogger(__name__)
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 # For each format: its index of shards, and the pattern of the files that transformers writes.
 FORMATS = {
     "safetensors": ("model.safetensors.index.json", "model*.safetensors"),
@@ -83,6 +87,24 @@ def open_weights(args: ServerArgs, subfolder: str = "") -> WeightFiles:
     raise StartupError(f"{folder} has no {wanted} weights; add them, or choose another --load-format")
 
 
+def report_extra(extra: list[str], read: Iterable[str]) -> None:
+    """Within a block or module in use, an extra tensor means arithmetic that is left out. Elsewhere it is harmless."""
+    if not extra:
+        return
+    in_use = {_find_owner(name) for name in read}
+    if misplaced := [name for name in extra if _find_owner(name) in in_use]:
+        raise StartupError(
+            f"the checkpoint has the tensor {misplaced[0]}, for which the config has no place ({len(misplaced)} such "
+            "in all); check that config.json belongs to it"
+        )
+    logger.warning("the config has no place for %d of the checkpoint's tensors, such as %r", len(extra), extra[0])
+
+
+def _find_owner(tensor: str) -> str:
+    block = re.match(r".*?\.\d+\.", tensor)
+    return block[0] if block else tensor.rpartition(".")[0] or tensor
+
+
 def _list_shards(index: Path) -> list[Path]:
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
@@ -101,7 +123,7 @@ def _open_safetensors(path: Path) -> dict[str, Stored]:
     header.pop("__metadata__", None)
     return {
         name: Stored(
-            FLOATS.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"]), partial(_map, path, 8 + size, entry)
+            DTYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"]), partial(_map, path, 8 + size, entry)
         )
         for name, entry in header.items()
     }
@@ -109,7 +131,7 @@ def _open_safetensors(path: Path) -> dict[str, Stored]:
 
 def _map(path: Path, data_offset: int, entry: dict[str, Any]) -> Tensor:
     """A mapping of its own, which goes with the tensor, so that loaded weights are not in memory twice."""
-    dtype, (start, end) = FLOATS[entry["dtype"]], (data_offset + offset for offset in entry["data_offsets"])
+    dtype, (start, end) = DTYPES[entry["dtype"]], (data_offset + offset for offset in entry["data_offsets"])
     octets = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
     return (octets.clone() if start % dtype.itemsize else octets).view(dtype).view(entry["shape"])
 

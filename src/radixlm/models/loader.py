@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import re
 import zlib
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -13,11 +11,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from radixlm.config import ServerArgs
-from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers.weights import Weighted, WeightSource, find_weighted
 from radixlm.models.family import Names
-from radixlm.models.files import open_weights
+from radixlm.models.files import open_weights, report_extra
+from radixlm.models.hosted import HostedDecoder
 from radixlm.models.naming import Naming, Prefixed
 
 logger = logging.getLogger(__name__)
@@ -38,6 +36,9 @@ class RandomWeights:
 
 
 def load_weights(model: object, names: Names, kernels: Kernels, args: ServerArgs) -> None:
+    if isinstance(model, HostedDecoder):
+        model.load(kernels, RandomWeights(kernels.device) if args.load_format == "dummy" else open_weights(args), ())
+        return
     if args.load_format == "dummy":
         _fill(model, names, kernels, RandomWeights(kernels.device))
         return
@@ -45,24 +46,6 @@ def load_weights(model: object, names: Names, kernels: Kernels, args: ServerArgs
     naming = Naming(names)
     _fill(model, names, kernels, Prefixed(files, naming.prefixes))
     report_extra(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread)
-
-
-def report_extra(extra: list[str], read: Iterable[str]) -> None:
-    """Within a block or module in use, an extra tensor means arithmetic that is left out. Elsewhere it is harmless."""
-    if not extra:
-        return
-    in_use = {_find_owner(name) for name in read}
-    if misplaced := [name for name in extra if _find_owner(name) in in_use]:
-        raise StartupError(
-            f"the checkpoint has the tensor {misplaced[0]}, for which the config has no place ({len(misplaced)} such "
-            "in all); check that config.json belongs to it"
-        )
-    logger.warning("the config has no place for %d of the checkpoint's tensors, such as %r", len(extra), extra[0])
-
-
-def _find_owner(tensor: str) -> str:
-    block = re.match(r".*?\.\d+\.", tensor)
-    return block[0] if block else tensor.rpartition(".")[0] or tensor
 
 
 def _fill(model: object, names: Names, kernels: Kernels, source: WeightSource) -> None:

@@ -17,7 +17,8 @@ from radixlm.errors import StartupError
 from radixlm.kernels import choose_kernels
 from radixlm.kernels.operands import Frequencies, Layout
 from radixlm.layers.weights import find_weighted
-from radixlm.models import find_family
+from radixlm.models import choose_family
+from radixlm.models.hosted import HostedDecoder
 from radixlm.models.loader import load_weights
 from radixlm.models.pooling import PoolingModel, build_pooling
 from radixlm.models.vision.tower import VisionDecoder
@@ -63,10 +64,12 @@ def start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
 
 
 def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
-    if pooling := build_pooling(args, checkpoint):
+    if args.model_impl == "transformers" and args.is_embedding:
+        raise StartupError("--model-impl transformers only generates; leave it out to serve embeddings")
+    if pooling := None if args.model_impl == "transformers" else build_pooling(args, checkpoint):
         model, names, context_length = pooling.body, pooling.names, pooling.context_length
     else:
-        family, context_length = find_family(checkpoint.config), checkpoint.context_length
+        family, context_length = choose_family(args, checkpoint), checkpoint.context_length
         model, names = family.build(checkpoint.config), family.find_names(checkpoint.config)
     tower = model.tower if isinstance(model, VisionDecoder) and not pooling else None
     create_runner: Callable[..., Runner] = partial(PoolingRunner, pooling=pooling) if pooling else Runner
@@ -80,7 +83,10 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     sizes = replace(sizes, chunk_tokens=max(sizes.chunk_tokens, run_tokens))
     is_two_way, step_tokens = bool(pooling and pooling.is_two_way), sizes.chunk_tokens
     if is_two_way:  # a prompt is never split, neither into chunks nor into a graph's single rows
-        sizes, step_tokens = replace(sizes, graph_sizes=[]), max(step_tokens, context_length)
+        step_tokens = max(step_tokens, context_length)
+    can_replay = not is_two_way and not isinstance(model, HostedDecoder)
+    if not can_replay:
+        sizes = replace(sizes, graph_sizes=[])
     weight_bytes = math.ceil(sum(part.count_weights() for _, part in find_weighted(model)) * kernels.bytes_per_weight)
     if weight_bytes > free_at_start:
         raise StartupError(
@@ -126,7 +132,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     if sizes.graph_sizes and kernels.can_capture:
         execute = Graphs(forward, decode_layouts(sizes.graph_sizes, sizes.context_length))
         graph_bytes = max(free_before_graphs - measure_memory(device)[0], 0)
-    elif device.type == "cpu" and not is_two_way:
+    elif device.type == "cpu" and can_replay:
         execute = Replays(forward)
     runner = create_runner(forward, execute)
     if device.type == "cuda":  # once more, so that the allocator holds a step's memory before the first request

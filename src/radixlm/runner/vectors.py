@@ -15,7 +15,8 @@ from radixlm.types import Request
 
 
 class Vectors:
-    def __init__(self, final_norm: Norm) -> None:
+    def __init__(self, final_norm: Norm | None) -> None:
+        """`final_norm` is None if the model applies it itself."""
         self._norm = final_norm
         self._embeddings: dict[int, NDArray[np.float32]] = {}  # by slot, until its prompt has been computed
         self.readers: set[int] = set()  # the slots whose hidden states are wanted
@@ -42,4 +43,4 @@ class Vectors:
 
     def read(self, hidden: Tensor) -> Tensor:
         """The states after the final norm, on their way to the host."""
-        return download(rms_normalize(hidden.float(), self._norm))
+        return download(rms_normalize(hidden.float(), self._norm) if self._norm else hidden.float())

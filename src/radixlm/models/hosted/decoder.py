@@ -1,0 +1,96 @@
+"""A transformers model in the place of a `Decoder`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, cast
+
+from torch import Tensor
+
+from radixlm.config.args import ServerArgs, flag
+from radixlm.errors import StartupError
+from radixlm.kernels import Kernels
+from radixlm.layers import Batch, Decoder, NoRope, Vocabulary
+from radixlm.layers.parameters import Normalization
+from radixlm.layers.weights import Part, Weighted, WeightSource
+from radixlm.models.files import WeightFiles
+from radixlm.models.hosted.attention import PagedPass, Socket
+from radixlm.models.hosted.building import explaining, fill, find_class, outline
+from radixlm.models.hosted.probe import take_apart
+
+
+class AlreadyApplied(Normalization):
+    def __init__(self) -> None:
+        self.norm = cast(Any, None)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        pass
+
+
+class HostedDecoder(Decoder, Weighted):
+    """Its Python must run in every step, so it can be neither recorded nor captured in a graph."""
+
+    def __init__(self, config: Any, args: ServerArgs, context_length: int) -> None:
+        for name in ("quantization", "enable_deterministic_inference"):
+            if getattr(args, name):
+                raise StartupError(f"{flag(name)} does not work with transformers' layers; leave it out")
+        self._config, self._context_length = config, context_length
+        text = config.get_text_config()
+        with explaining(config):
+            self._class = find_class(config, args)
+            self._model = outline(self._class, config)
+        _check_context(text, context_length)
+        super().__init__(Vocabulary(text.hidden_size, (text.vocab_size,)), NoRope(), [], AlreadyApplied(), None)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        """The probe runs on the host, where a model's mistake cannot take the device with it."""
+        with explaining(self._config):
+            files = source if isinstance(source, WeightFiles) else None
+            self._model = fill(self._class, self._config, kernels.dtype, files)
+            self._socket = Socket(self._model)
+            self._body, self._head, self._calls = take_apart(self._model, self._socket, self._context_length)
+        self._model.to(kernels.device)
+        for call in self._calls:
+            call.sinks = None if call.sinks is None else call.sinks.to(kernels.device)
+        self.blocks = cast(Any, self._calls)  # only their caches are looked at
+
+    def count_weights(self) -> int:
+        return sum(parameter.numel() for parameter in self._model.parameters())
+
+    def count_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self._model.parameters())
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The hidden states of the batch's output rows, after the final norm."""
+        # While kernels are being collected for compiling, none runs, and the rows hold anything.
+        tokens = batch.rows.token_ids.long().clamp_(0, self.embedding.num_outputs[0] - 1)
+        positions = batch.rows.positions.long().clamp_(0, self._context_length - 1)
+        with self._socket.plug(PagedPass(self._calls, batch)), ExitStack() as hooks:
+            if given := batch.embeddings:
+                hook = self._model.get_input_embeddings().register_forward_hook(
+                    lambda _, __, x: x.index_copy(1, given.rows, given.values[None].to(x.dtype))
+                )
+                hooks.enter_context(hook)
+            output = self._body(input_ids=tokens[None], position_ids=positions[None], use_cache=False)
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden if batch.output_rows is None else hidden.index_select(0, batch.output_rows)
+
+    def logits(self, kernels: Kernels, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._head(inputs_embeds=hidden[None], use_cache=False).logits[0]
+        return logits.float().contiguous()
+
+
+def _check_context(c: Any, context_length: int) -> None:
+    """transformers chooses changing frequencies by a step's last position, whichever sequence that belongs to."""
+    rope, longest = getattr(c, "rope_parameters", None), getattr(c, "max_position_embeddings", None)
+    if not rope and longest and context_length > longest:
+        raise StartupError(f"the model has weights for only {longest} positions; lower --context-length")
+    for parameters in [rope, *rope.values()] if rope else ():
+        if isinstance(parameters, dict) and (scaling := parameters.get("rope_type")) in ("dynamic", "longrope"):
+            switch = longest if scaling == "dynamic" else parameters.get("original_max_position_embeddings", longest)
+            if context_length > switch:
+                raise StartupError(
+                    f"{scaling} RoPE past {switch} tokens does not work with transformers' layers; "
+                    f"set --context-length {switch}"
+                )
