@@ -80,6 +80,11 @@ class ServerArgs:
     max_total_tokens: int | None = option(None, "The most tokens that the KV pool holds.", low=2)
     page_size: int | None = option(None, "Tokens per page of the KV pool.", low=1)
     disable_radix_cache: bool = option(False, "Reuse no prefixes between requests.")
+    max_mamba_cache_size: int | None = option(
+        None, "The states that a model with recurrent layers holds: running requests' and snapshots.", low=1
+    )
+    mamba_full_memory_ratio: float = option(0.9, "The memory for those states over that for the KV pool.", low=0.001)
+    mamba_track_interval: int = option(32, "Tokens of output between two snapshots of a recurrent state.", low=1)
 
     # Scheduling
     max_running_requests: int | None = option(None, "The most requests in a batch.", low=1)

@@ -20,7 +20,13 @@ IGNORED = (
     "enable_p2p_check",
     "enable_torch_compile",
     "grammar_backend",
+    "linear_attn_backend",
+    "linear_attn_decode_backend",
+    "linear_attn_prefill_backend",
     "load_balance_method",
+    "mamba_backend",
+    "mamba_radix_cache_strategy",
+    "mamba_scheduler_strategy",
     "sampling_backend",
     "skip_server_warmup",
 )
@@ -37,6 +43,7 @@ _FEATURES = {
     "a custom logit processor": "enable_custom_logit_processor",
     "exporting traces": "enable_trace",
     "a quantized KV cache": "kv_cache_dtype",
+    "a recurrent state in less than float32": "mamba_ssm_dtype",
     "torchao": "torchao_config",
     "another tokenizer implementation": "tokenizer_mode",
     "sparse attention": "enable_double_sparsity",
@@ -49,6 +56,7 @@ _NEUTRAL = {
     **dict.fromkeys(("node_rank", "cpu_offload_gb", "hicache_size"), "0"),
     **dict.fromkeys(("kv_cache_dtype", "tokenizer_mode"), "auto"),
     "disaggregation_mode": "null",
+    "mamba_ssm_dtype": "float32",
     "torchao_config": "",
 }
 

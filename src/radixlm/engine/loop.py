@@ -15,7 +15,7 @@ from typing import cast
 
 import torch
 
-from radixlm.cache import Cache, PagePool
+from radixlm.cache import Cache, PagePool, SnapshotCache
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.engine.emitter import Emitter
@@ -28,7 +28,7 @@ from radixlm.plan import Plan
 from radixlm.runner import Pending, Setup, start
 from radixlm.runner.features import VisionRunner
 from radixlm.sampling import Masks
-from radixlm.scheduler import Limits, Scheduler, Sequence
+from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler, Sequence
 from radixlm.text.stream import Detokenizer
 from radixlm.types import (
     Abort,
@@ -248,6 +248,9 @@ def _create_scheduler(args: ServerArgs, setup: Setup) -> Scheduler:
         whole_prompts=bool(setup.pooling and setup.pooling.is_two_way),
     )
     policy = "priority" if args.enable_priority_scheduling else args.schedule_policy
+    if setup.sizes.num_states:
+        cache = SnapshotCache(pools, setup.sizes.page_size, range(setup.sizes.num_slots, setup.sizes.num_states))
+        return RecurrentScheduler(cache, limits, policy, args.mamba_track_interval)
     reuse = not args.disable_radix_cache and (setup.pooling is None or setup.pooling.reuses_prefixes)
     return Scheduler(Cache(pools, setup.sizes.page_size, reuse=reuse), limits, policy)
 
@@ -276,5 +279,6 @@ def _describe(checkpoint: Checkpoint, setup: Setup) -> Ready:
             "max_running_requests": sizes.num_slots,
             "chunked_prefill_size": sizes.chunk_tokens,
             "cuda_graph_max_bs": max(sizes.graph_sizes, default=0),
+            **({"max_mamba_cache_size": sizes.num_states} if sizes.num_states else {}),
         },
     )

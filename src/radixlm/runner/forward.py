@@ -13,9 +13,11 @@ from radixlm.kernels.transfer import join, split, upload
 from radixlm.layers import Batch, Decoder, Embeddings
 from radixlm.runner.coordinates import MultimodalRope, Turns
 from radixlm.runner.groups import Group
+from radixlm.runner.states import schedule_states
 
 Inputs = dict[tuple[int, str], Ints]  # by (cache group, name)
 ROWS = -1  # the "group" of the arrays that describe the rows
+STATES = -2  # and of the work lists that all recurrent layers share
 
 
 class Forward:
@@ -32,6 +34,7 @@ class Forward:
         self.local_rope = model.local_rope.frequencies(0, kernels.device) if model.local_rope else None
         self.multimodal_rope: MultimodalRope | None = None
         self.pools: list[list[Tensor]] = []  # [group][layer of the group]
+        self.states: dict[int, Tensor] = {}  # by recurrent layer
 
     def allocate_pools(self, num_pages: list[int], page_size: int) -> None:
         self.pools = [
@@ -59,6 +62,8 @@ class Forward:
             inputs[ROWS, "outputs"] = layout.output_rows
         for index, group in enumerate(self.groups):
             inputs |= {(index, name): work for name, work in group.cache.schedule(self.kernels, layout).items()}
+        if self.states:
+            inputs |= {(STATES, name): work for name, work in schedule_states(layout).items()}
         return inputs
 
     def compute(
@@ -75,6 +80,8 @@ class Forward:
             for index, (group, pages) in enumerate(zip(self.groups, self.tables.pages, strict=True))
             for layer, pool in zip(group.layers, self.pools[index], strict=True)
         }
+        for layer, pool in self.states.items():
+            caches[layer] = KVView(pool, self.tables.pages[0], tensors[STATES])
         shifted = rows
         if self.multimodal_rope:
             shifted = self.multimodal_rope.shift(self.kernels, given["slots"], given["starts"], given["shifted"])

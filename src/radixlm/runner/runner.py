@@ -113,7 +113,9 @@ class Runner:
         """Compute the spans. Returns the hidden states of `output_rows`."""
         slots, starts, lengths, _ = columns
         first_rows = lengths.cumsum(dtype=np.int32) - lengths
-        layout = Layout(slots, starts, lengths, first_rows, plan.shared_prefixes, output_rows)
+        layout = Layout(
+            slots, starts, lengths, first_rows, plan.shared_prefixes, output_rows, state_moves=plan.state_moves
+        )
         return self._compute(layout, self._vectors.find_embeddings(layout, self._kernels.device))
 
     def _compute(self, layout: Layout, embeddings: Embeddings | None) -> Tensor:

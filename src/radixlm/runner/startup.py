@@ -33,7 +33,8 @@ from radixlm.runner.pooling import PoolingRunner
 from radixlm.runner.rehearsal import decode_layouts, rehearse
 from radixlm.runner.replay import Replays
 from radixlm.runner.runner import Runner
-from radixlm.runner.sizing import Sizes, choose_sizes, divide_memory
+from radixlm.runner.sizing import Sizes, choose_sizes, divide_memory, fit_states
+from radixlm.runner.states import allocate_states, count_state_bytes
 from radixlm.runner.tables import create_tables
 
 logger = logging.getLogger(__name__)
@@ -93,6 +94,9 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
             f"the weights need {weight_bytes / GIB:.1f} GiB and {device} has {free_at_start / GIB:.1f} GiB free; "
             "free some, or use a smaller model"
         )
+    if state_bytes := count_state_bytes(model):
+        sizes = fit_states(args, sizes, state_bytes, _estimate_pools(args, device, weight_bytes))
+        state_bytes *= sizes.num_states
 
     began = time.monotonic()
     load_weights(pooling or model, names, kernels, args)
@@ -104,6 +108,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     tables = create_tables(sizes.num_slots, sizes.context_length, len(groups), sizes.page_size, device)
     forward = Forward(model, kernels, tables, groups, model.rope.frequencies(sizes.context_length, device))
     forward.allocate_pools([1] * len(groups), sizes.page_size)
+    forward.states = allocate_states(model, sizes.num_states, device)
     run_rehearsal = partial(
         rehearse, create_runner(forward, forward), sizes.num_slots, step_tokens, sizes.context_length
     )
@@ -114,13 +119,14 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
         kernels.prepare(partial(rehearse_two_way, forward, run_tokens))
 
     encoder = Encoder(tower, args) if tower else None
-    pool_bytes = _find_spare_memory(device, run_rehearsal) - (encoder.reserved_bytes if encoder else 0)
+    untouched = state_bytes if device.type == "cpu" else 0  # the system still counts these as free
+    pool_bytes = _find_spare_memory(device, run_rehearsal) - untouched - (encoder.reserved_bytes if encoder else 0)
     max_tokens = args.max_total_tokens
     if is_two_way and max_tokens is None:  # no page outlives its step, and two steps are in flight
         max_tokens = 2 * (step_tokens + sizes.num_slots * sizes.page_size)
     if args.mem_fraction_static is not None:
-        allowed = int(total_bytes * args.mem_fraction_static) - weight_bytes
-        pool_bytes = min(allowed, pool_bytes if device.type == "cuda" else measure_memory(device)[0])
+        allowed = int(total_bytes * args.mem_fraction_static) - weight_bytes - state_bytes
+        pool_bytes = min(allowed, pool_bytes if device.type == "cuda" else measure_memory(device)[0] - untouched)
     elif max_tokens is None:
         max_tokens = sizes.num_slots * sizes.context_length + sizes.page_size  # every slot at full length
     num_pages = divide_memory(pool_bytes, max_tokens, groups, dtype, sizes)
@@ -144,8 +150,15 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
         *(time.monotonic() - began, max(num_pages) * sizes.page_size, pool_bytes / GIB),
     )
     pools = [(count, group.cache.window) for count, group in zip(num_pages, groups, strict=True)]
-    memory_bytes = {"weight": weight_bytes, "kvcache": pool_bytes, "graph": graph_bytes}
+    memory_bytes = {"weight": weight_bytes, "kvcache": pool_bytes + state_bytes, "graph": graph_bytes}
     return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes, pooling, encoder)
+
+
+def _estimate_pools(args: ServerArgs, device: torch.device, weight_bytes: int) -> int:
+    """The bytes that pages and states will have between them, before the weights are loaded."""
+    free, total = measure_memory(device)
+    spare = int((free - weight_bytes) * (0.8 if device.type == "cuda" or args.mem_fraction_static else 0.5))
+    return min(spare, int(total * (args.mem_fraction_static or 1)) - weight_bytes)
 
 
 def _find_spare_memory(device: torch.device, run_rehearsal: Callable[[], None]) -> int:
