@@ -14,6 +14,7 @@ from radixlm.layers.weights import Part
 from radixlm.models import llama
 from radixlm.models.family import Family, Names, decoder, mlp, require, rms, scale_branches
 from radixlm.models.mixtures import DEEPSEEK_NAMES, deepseek_ffn
+from radixlm.models.naming import Naming
 
 ATTENTION = "model.layers.{}.self_attn."
 LATENT_EPS = 1e-6  # the published code does not give rms_norm_eps to the norms of the latents
@@ -70,8 +71,8 @@ def deepseek(c: Any) -> Decoder:
 
 
 def deepseek_names(c: Any) -> Names:
-    """V3's multi-token head is stored as a layer after the last, and such layers stay unread."""
-    return _names(c, interleaved=getattr(c, "rope_interleave", True)) | DEEPSEEK_NAMES
+    names = _names(c, interleaved=getattr(c, "rope_interleave", True)) | DEEPSEEK_NAMES
+    return Naming(names, unread=(f"model.layers.{c.num_hidden_layers}.*",))  # V3's multi-token head
 
 
 def minicpm3(c: Any) -> Decoder:

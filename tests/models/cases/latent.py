@@ -32,6 +32,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 500.0,
+    "factor": 16.0,
     "short_factor": [1.0, 1.1, 1.2, 1.3],
     "long_factor": [2.0, 3.0, 4.0, 5.0],
     "original_max_position_embeddings": 32,
