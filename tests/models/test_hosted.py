@@ -9,8 +9,8 @@ import torch
 from families import generating
 from harness import ALL_LOGPROBS, Harness, random_tokens, request
 from safetensors.torch import load_file, save_file
-from tiny import SHAPE, load_oracle, make_checkpoint
-from transformers import AutoConfig
+from tiny import SHAPE, load_oracle, make_checkpoint, oracle_logprobs
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from radixlm.errors import StartupError
 
@@ -64,8 +64,22 @@ def test_caps_sinks_and_narrow_values(tmp_path, family, fields):
     assert_like_transformers(make_checkpoint(tmp_path, family, **fields), **FORCED)
 
 
+def test_the_text_part_of_a_composite_model(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = AutoConfig.for_model(
+        "mistral3", text_config=SHAPE | {"model_type": "mistral"}, vision_config=vision | {"model_type": "pixtral"}
+    )
+    torch.manual_seed(0)
+    (model := AutoModelForImageTextToText.from_config(config).eval()).save_pretrained(tmp_path)
+    prompt = random_tokens(0, 20)
+    with Harness(tmp_path, **FORCED) as engine:
+        (reply,) = engine.run(request(0, prompt, 1, logprobs=ALL_LOGPROBS))
+    expected = oracle_logprobs(model, prompt)[torch.arange(19), prompt[1:]].tolist()
+    assert [entry.value for entry in reply.prompt_logprobs] == pytest.approx(expected, abs=1e-4)
+
+
 def test_it_is_taken_with_a_notice_unless_ruled_out(tmp_path, caplog):
-    AutoConfig.for_model("granitemoe", **SHAPE).save_pretrained(tmp_path)
+    AutoConfig.for_model("granitemoe", output_router_logits=True, **SHAPE).save_pretrained(tmp_path)
     with Harness(tmp_path, load_format="dummy", dtype="bfloat16", **SETTINGS) as engine:
         assert len(engine.run(request(0, [1, 2]))[0].token_ids) == 8
     assert "no family for 'GraniteMoeForCausalLM'; trying transformers' layers" in caplog.text
@@ -96,7 +110,9 @@ def test_vectors_in_and_out(tiny_llama):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("electra", {"architectures": ["ElectraForMaskedLM"]}, "does not generate"),
         ("electra", {"is_decoder": False}, "neither causal nor|not causal"),
-        ("doge", {}, "own attention mask|fails with"),
+        ("doge", {}, "own attention mask"),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, "does not go by their position_ids"),
+        ("nemotron_h", {"time_step_limit": [0.0, {"__float__": "Infinity"}]}, "layers"),
         ("phi", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "set --context-length 512"),
     ],
 )

@@ -72,12 +72,17 @@ def read_code(config: Any, name: str) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_untag)
     except (OSError, ValueError) as error:
         raise StartupError(f"{path} cannot be read as JSON ({error}); repair it or download it again") from error
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object; repair it or download it again")
     return content
+
+
+def _untag(entry: dict[str, Any]) -> Any:
+    """transformers writes the numbers that JSON lacks as {"__float__": "Infinity"}."""
+    return float(str(entry["__float__"])) if entry.keys() == {"__float__"} else entry
 
 
 def _parse_config(stored: Fields, args: ServerArgs, dialects: Mapping[str, Dialect]) -> Any:

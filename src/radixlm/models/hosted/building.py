@@ -14,6 +14,7 @@ from radixlm.checkpoint.code import import_class
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.models.files import WeightFiles, report_extra
+from radixlm.models.hosted.attention import MaskRule
 from radixlm.models.hosted.probe import refuse
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -28,18 +29,23 @@ def explaining(config: Any) -> Iterator[None]:
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if MaskRule.__name__ in str(error):
+            raise refuse(config, "it builds its own attention mask or bias") from error
         raise refuse(config, f"it fails with {type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
 
 
 def find_class(config: Any, args: ServerArgs) -> Any:
     import transformers
 
-    if not config.architectures and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    usual = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if usual and not config.architectures:
+        return usual
     name = str((config.architectures or [config.model_type])[0])
     kind = getattr(transformers, name, None)
     if isinstance(kind, type) and isinstance(config, getattr(kind, "config_class", None) or ()):
         return kind
+    if usual and usual.config_class is not type(config) and name.endswith("ForCausalLM"):
+        return usual  # transformers knows this model type as another's under a new name
     if reference := (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM"):
         return import_class(reference, args)
     raise StartupError(

@@ -37,6 +37,8 @@ class HostedDecoder(Decoder, Weighted):
                 raise StartupError(f"{flag(name)} does not work with transformers' layers; leave it out")
         self._config, self._context_length = config, context_length
         text = config.get_text_config()
+        for part in (config, text):  # what training may have left on
+            part.update({"return_dict": True, "output_router_logits": False, "output_hidden_states": False})
         with explaining(config):
             self._class = find_class(config, args)
             self._model = outline(self._class, config)

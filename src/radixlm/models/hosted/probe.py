@@ -94,7 +94,7 @@ def take_apart(model: Any, socket: Socket, context_length: int) -> Parts:
     hooks = [module.register_forward_hook(lambda m, _, out: outputs.update({m: out})) for module in model.modules()]
     config._attn_implementation = PROBED
     with socket.plug(first):
-        expected = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+        expected = model(input_ids=tokens, use_cache=False).logits  # at the positions that it would choose
     for hook in hooks:
         hook.remove()
     if not first.calls:
