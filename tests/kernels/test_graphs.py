@@ -4,17 +4,21 @@ import contextlib
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
+from families import list_cases
 
 from radixlm.checkpoint import open_checkpoint
 from radixlm.config import ServerArgs
 from radixlm.kernels.operands import Layout
 from radixlm.models import find_family
 from radixlm.models.loader import load_weights
+from radixlm.plan import StateMoves
 from radixlm.runner.forward import Forward
 from radixlm.runner.graphs import Graphs
 from radixlm.runner.groups import form_groups
 from radixlm.runner.rehearsal import decode_layouts
+from radixlm.runner.states import allocate_states
 from radixlm.runner.tables import create_tables
 
 
@@ -23,9 +27,10 @@ def make_forward(folder, kernels):
     config = open_checkpoint(args).config
     family = find_family(config)
     model, tables = family.build(config), create_tables(4, 64, 1, 16, kernels.device)
-    load_weights(model, family.names, kernels, args)
+    load_weights(model, family.find_names(config), kernels, args)
     forward = Forward(model, kernels, tables, form_groups(model), model.rope.frequencies(64, kernels.device))
     forward.allocate_pools([16], 16)
+    forward.states = allocate_states(model, 6, kernels.device)
     return forward
 
 
@@ -67,3 +72,24 @@ def test_short_spans_replay_a_graph(tiny_llama, make_triton, monkeypatch):
         patch.delattr(Forward, "__call__")
         replayed = graphs(step)
     torch.testing.assert_close(replayed, forward(step), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_graph_restores_advances_and_saves_recurrent_states(tmp_path, make_triton, monkeypatch):
+    list_cases()["qwen3.5-text"](tmp_path)
+    forward = make_forward(tmp_path, make_triton(torch.float32))
+    if not torch.cuda.is_available():
+        stand_in_for_graphs(monkeypatch, forward)
+    tables = forward.tables
+    tables.tokens[:], tables.num_tokens[:], tables.pages[0] = torch.arange(65), 20, torch.arange(4)
+    graphs = Graphs(forward, decode_layouts([4], 1))
+
+    def span(slot, start, length, restores, saves):
+        columns = np.array([[slot], [start], [length], [0]], np.int32)
+        return Layout(*columns, [], None, state_moves=StateMoves(restores, saves))
+
+    expected = forward(span(0, 0, 6, {}, {0: [(2, 4)]}))
+    monkeypatch.delattr(Forward, "__call__")
+    steps = [span(1, 2, 3, {1: 4}, {1: [(4, 5)]}), span(1, 5, 1, {}, {}), span(2, 4, 1, {2: 5}, {})]
+    replayed = torch.cat([graphs(step).clone() for step in steps])
+    torch.testing.assert_close(replayed, expected[[2, 3, 4, 5, 4]], atol=1e-4, rtol=0)
