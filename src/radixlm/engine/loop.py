@@ -248,10 +248,11 @@ def _create_scheduler(args: ServerArgs, setup: Setup) -> Scheduler:
         whole_prompts=bool(setup.pooling and setup.pooling.is_two_way),
     )
     policy = "priority" if args.enable_priority_scheduling else args.schedule_policy
-    if setup.sizes.num_states:
-        cache = SnapshotCache(pools, setup.sizes.page_size, range(setup.sizes.num_slots, setup.sizes.num_states))
-        return RecurrentScheduler(cache, limits, policy, args.mamba_track_interval)
     reuse = not args.disable_radix_cache and (setup.pooling is None or setup.pooling.reuses_prefixes)
+    if setup.sizes.num_states:
+        snapshots = range(setup.sizes.num_slots, setup.sizes.num_states if reuse else 0)
+        cache = SnapshotCache(pools, setup.sizes.page_size, snapshots)
+        return RecurrentScheduler(cache, limits, policy, args.mamba_track_interval)
     return Scheduler(Cache(pools, setup.sizes.page_size, reuse=reuse), limits, policy)
 
 
