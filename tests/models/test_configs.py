@@ -8,6 +8,8 @@ from radixlm.checkpoint import fetch_files, open_checkpoint
 from radixlm.checkpoint.dialect import Dialect
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
+from radixlm.models import find_family, open_model
+from radixlm.models.baichuan import UnitVocabulary
 
 FULL = {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0}
 SLIDING = {"rope_type": "default", "rope_theta": 70.0}
@@ -66,3 +68,37 @@ def test_a_dialect_brings_defaults_and_spellings(tmp_path, name):
         _ = config.hidden_size
     with pytest.raises(StartupError, match="seq_length must be like 100"):
         open_config(tmp_path, name | {"seq_length": "long"})
+
+
+def build(folder, **fields):
+    (folder / "config.json").write_text(json.dumps({"hidden_size": 64, "num_attention_heads": 4} | fields))
+    checkpoint = open_model(ServerArgs(model_path=folder))
+    return checkpoint, find_family(checkpoint.config).build(checkpoint.config)
+
+
+def test_what_only_the_published_code_says(tmp_path):
+    checkpoint, _ = build(tmp_path, architectures=["QWenLMHeadModel"], seq_length=2048, max_position_embeddings=8192)
+    assert (checkpoint.context_length, checkpoint.eos_token_ids) == (2048, [])
+    checkpoint, _ = build(tmp_path, architectures=["ChatGLMModel"], padded_vocab_size=65024, eos_token_id=2)
+    assert checkpoint.eos_token_ids == [2, 64795, 64797]
+    baichuan = {"architectures": ["BaichuanForCausalLM"], "max_position_embeddings": 99}
+    for hidden_size, vocab_size in ((4096, 125696), (5120, 64000)):  # without the code, the sizes tell
+        _, model = build(tmp_path, hidden_size=hidden_size, vocab_size=vocab_size, **baichuan)
+        assert model.blocks[0].mixer.heads.alibi == (hidden_size == 5120)
+        assert isinstance(model.head, UnitVocabulary) == (vocab_size == 125696)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "fields", "message"),
+    [
+        ("ChatGLMModel", {"position_encoding_2d": True}, "the first ChatGLM"),
+        ("ChatGLMModel", {}, "lacks 'padded_vocab_size'"),
+        ("ChatGLMModel", {"padded_vocab_size": 9, "quantization_bit": 4}, "quantization_bit = 4"),
+        ("QWenLMHeadModel", {"seq_length": 9, "visual": {"layers": 1}}, "visual = "),
+        ("MiniCPMForCausalLM", {"num_experts": 8}, "num_experts = 8"),
+        ("NovelForCausalLM", {"model_type": "novel"}, "model_type 'novel' of the architecture 'NovelForCausalLM'"),
+    ],
+)
+def test_variants_that_are_not_supported_are_named(tmp_path, architecture, fields, message):
+    with pytest.raises(StartupError, match=message):
+        build(tmp_path, architectures=[architecture], **fields)

@@ -55,13 +55,15 @@ def rebuild(folder: Path, recipe: Recipe, settings: Mapping[str, Any]) -> Any:
     listed = {} if recipe.specials else settings.get("added_tokens_decoder") or {}
     added = {int(index): AddedToken(**_get_options(entry)) for index, entry in listed.items()}
     path = folder / recipe.file
-    backend = _read_tiktoken(path, recipe) if recipe.words else _read_sentencepiece(path, added)
+    backend = (
+        _read_tiktoken(path, recipe.words, recipe.is_composed) if recipe.words else _read_sentencepiece(path, added)
+    )
     added |= enumerate((AddedToken(name, special=True) for name in recipe.specials), backend.get_vocab_size())
     backend.add_tokens([added[index] for index in sorted(added)])
     if misplaced := [token.content for index, token in added.items() if backend.token_to_id(token.content) != index]:
         raise ValueError(f"the added token {misplaced[0]!r} does not follow the tokens of {recipe.file}")
 
-    names = {"bos_token": "<s>", "eos_token": recipe.eos_token, "unk_token": "<unk>", "pad_token": None}
+    names: dict[str, Any] = {"bos_token": "<s>", "eos_token": recipe.eos_token, "unk_token": "<unk>", "pad_token": None}
     for role, name in names.items():
         given = settings.get(role) or name
         given = given["content"] if isinstance(given, dict) else given
@@ -91,16 +93,16 @@ def _list_merges(pieces: list[str]) -> list[tuple[str, str]]:
     return [(left, right) for left, right in cuts if left in known and right in known]
 
 
-def _read_tiktoken(path: Path, recipe: Recipe) -> Tokenizer:
+def _read_tiktoken(path: Path, words: str, is_composed: bool) -> Tokenizer:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     alphabet, lines = bytes_to_unicode(), (line.split() for line in path.read_bytes().splitlines() if line)
     ranks = {b64decode(token).decode("latin-1").translate(alphabet): int(rank) for token, rank in lines}
     backend = Tokenizer(models.BPE(ranks, _list_merges(sorted(ranks, key=ranks.__getitem__)), ignore_merges=True))
-    if recipe.is_composed:
+    if is_composed:
         backend.normalizer = normalizers.NFC()
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(recipe.words), "isolated"), as_bytes])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(words), "isolated"), as_bytes])
     backend.decoder = decoders.ByteLevel()
     return backend
 
@@ -122,7 +124,7 @@ def _read_sentencepiece(path: Path, added: Mapping[int, AddedToken]) -> Tokenize
     if whole:
         backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, whole))), "isolated")
 
-    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
     if spec.add_dummy_prefix:

@@ -54,7 +54,7 @@ class HostedDecoder(Decoder, Weighted):
             self._body, self._head, self._calls = take_apart(self._model, self._socket, self._context_length)
         self._model.to(kernels.device)
         for call in self._calls:
-            call.sinks = None if call.sinks is None else call.sinks.to(kernels.device)
+            call.sinks = None if call.sinks is None else call.sinks.to(kernels.device, copy=True)
         self.blocks = cast(Any, self._calls)  # only their caches are looked at
 
     def count_weights(self) -> int:
@@ -91,7 +91,7 @@ def _check_context(c: Any, context_length: int) -> None:
     for parameters in [rope, *rope.values()] if rope else ():
         if isinstance(parameters, dict) and (scaling := parameters.get("rope_type")) in ("dynamic", "longrope"):
             switch = longest if scaling == "dynamic" else parameters.get("original_max_position_embeddings", longest)
-            if context_length > switch:
+            if switch and context_length > switch:
                 raise StartupError(
                     f"{scaling} RoPE past {switch} tokens does not work with transformers' layers; "
                     f"set --context-length {switch}"
