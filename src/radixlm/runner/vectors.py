@@ -39,7 +39,9 @@ class Vectors:
             rows.append(layout.first_rows[index] + np.arange(len(values[-1])))
             if end >= len(self._embeddings[slot]):
                 del self._embeddings[slot]
-        return Embeddings(*(upload(np.concatenate(parts), device) for parts in (rows, values))) if rows else None
+        if not rows:
+            return None
+        return Embeddings(upload(np.concatenate(rows), device), upload(np.concatenate(values), device))
 
     def read(self, hidden: Tensor) -> Tensor:
         """The states after the final norm, on their way to the host."""
