@@ -11,10 +11,10 @@ serve: .venv/.runtime
 test: .venv/.dev
 	$(BIN)/pytest
 
-test-slow: .venv/.dev
+test-slow: .venv/.clients
 	$(BIN)/pytest -m slow
 
-test-all: .venv/.dev
+test-all: .venv/.clients
 	$(BIN)/pytest -m ""
 
 lint: .venv/.dev
@@ -35,4 +35,12 @@ lint: .venv/.dev
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip install -e ".[dev]"
 	command -v nvidia-smi >/dev/null || test "$$(uname)" != Linux || $(BIN)/pip install triton==3.6.0
+	touch $@
+
+# Clients that the slow tests run in processes of their own, since they want other versions of our dependencies. SGLang
+# is only a frontend here, and needs no more than the last four.
+.venv/.clients: .venv/.dev
+	rm -rf .venv/clients
+	$(BIN)/pip install --no-compile --target .venv/clients google-genai litellm aiohttp ipython pybase64 requests
+	$(BIN)/pip install --no-compile --target .venv/clients --no-deps sglang==0.5.3rc2
 	touch $@

@@ -7,7 +7,7 @@ import radixlm as sgl
 TEXT = "Lyon is a city in France, where the Rhone meets the Saone. It has 520774 inhabitants."
 
 
-class City(BaseModel):
+class City(BaseModel, extra="forbid"):
     name: str = Field(max_length=20)
     country: str = Field(max_length=20)
     population: int = Field(ge=0, le=10**8)

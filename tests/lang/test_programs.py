@@ -6,13 +6,14 @@ import re
 import subprocess
 import sys
 import threading
+import time
 
 import pydantic
 import pytest
 from scripted import Scripted
 
 import radixlm as sgl
-from radixlm.lang.workers import shared_workers
+from radixlm.lang.workers import Workers, shared_workers
 
 pytestmark = pytest.mark.filterwarnings("ignore:a program stopped")
 
@@ -260,6 +261,7 @@ def forking(s, number):
     forks.join()
 
 
+@pytest.mark.slow
 def test_ten_thousand_programs_with_forks_use_a_bounded_number_of_threads():
     counts, before = set(), threading.active_count()
 
@@ -276,13 +278,18 @@ def test_ten_thousand_programs_with_forks_use_a_bounded_number_of_threads():
     assert max(counts) - before <= 8 + shared_workers.limit
 
 
-def test_nested_forks_do_not_deadlock_on_one_worker(monkeypatch):
-    threads = set()
-    monkeypatch.setattr(shared_workers, "limit", 1)
-    backend = Scripted(lambda prompt: threads.add(shared_workers._num_threads) or prompt)
-    states = forking.run_batch([[number] for number in range(50)], backend=backend, num_threads=1)
+def test_nested_forks_share_few_workers_without_deadlock(monkeypatch):
+    def answer(prompt):
+        if not seats.acquire(blocking=False):
+            raise RuntimeError("too many calls at once")
+        time.sleep(0.001)
+        seats.release()
+        return prompt
+
+    seats = threading.Semaphore(2)
+    monkeypatch.setattr("radixlm.lang.program.shared_workers", Workers(2))
+    states = forking.run_batch([[number] for number in range(50)], backend=Scripted(answer), num_threads=2)
     assert [state["x"] for state in states] == [[[str(number)] * 2] * 2 for number in range(50)]
-    assert threads == {1}
 
 
 def test_a_batch_can_be_lazy_and_show_its_progress(capsys):

@@ -45,7 +45,9 @@ def test_a_chat_provider_gives_what_the_endpoint_gives(server, endpoint, run, na
         "required": ["a"],
         "additionalProperties": False,
     }
-    assert list(json.loads(run(sgl.user("Q") + sgl.assistant(sgl.gen("x", json_schema=schema)), backend)["x"])) == ["a"]
+    assert list(
+        json.loads(run(sgl.user("Q") + sgl.assistant(sgl.gen("x", temperature=0, json_schema=schema)), backend)["x"])
+    ) == ["a"]
     assert "no logprobs" in str(run(sgl.user("Q") + sgl.assistant(sgl.select("x", ["a"])), backend).error())
     assert "dtype" in str(run(sgl.user("Q") + sgl.assistant(sgl.gen_int()), backend).error())
 

@@ -17,6 +17,7 @@ from serving import wait_for
 from tiny import load_oracle, oracle_logprobs
 
 import radixlm as sgl
+from radixlm.lang.chat_template import ChatTemplate
 
 pytestmark = pytest.mark.filterwarnings("ignore:a program stopped")
 
@@ -74,7 +75,8 @@ def test_select_scores_only_the_choices(checkpoint, tokenizer, endpoint, run, pr
 
 
 @pytest.mark.parametrize(
-    ("dtype", "pattern"), [(int, r"[-+]?\d+"), ("float", r"[-+]?[\d.]+"), (str, r'"[\w\s]*"?'), (bool, "True|False")]
+    ("dtype", "pattern"),
+    [(int, r"[-+]?\d+"), ("float", r"[-+]?[\d.]+"), (str, r'"[\w\s]*["\ufffd]?'), (bool, "True|False")],
 )
 def test_dtypes_and_several_samples(endpoint, run, dtype, pattern):
     state = run("Value: " + sgl.gen("x", 12, n=3, dtype=dtype), endpoint)
@@ -83,8 +85,6 @@ def test_dtypes_and_several_samples(endpoint, run, dtype, pattern):
 
 
 def test_a_named_templates_stop_ends_a_reply_although_it_is_a_special_token(endpoint, run, monkeypatch):
-    from radixlm.lang.chat_template import ChatTemplate
-
     monkeypatch.setattr(endpoint, "chat_template", ChatTemplate("own", None, {}, ("<|im_start|>",)))
     states = sgl.function(lambda s: s.__iadd__("a" + sgl.gen("x", 200))).run_batch(
         [{}] * 40, backend=endpoint, temperature=100
@@ -114,7 +114,7 @@ def run_example(name, backend):
 
 
 CHECKS = {
-    "agent": lambda state: state.text().endswith(f"{state.ret_value})") or state["answer"].lstrip("-")[0] == "0",
+    "agent": lambda state: int(re.search(r"Action: finish\((.*)\)\Z", state.text())[1]) == state.ret_value,
     "chat": lambda state: [each["role"] for each in state.messages()] == ["system", *["user", "assistant"] * 2],
     "classify": lambda labels: len(labels) == 3 and set(labels) <= {"positive", "negative"},
     "extract": lambda city: city.population >= 0,

@@ -43,10 +43,22 @@ def test_a_gen_sends_every_setting(run):
     with connect(chat_template_name="chatml") as (endpoint, sent):
         run("T" + sgl.gen_int("x", 4, stop="x", return_logprob=True), endpoint, top_k=3).sync()
     params = {
-        **{"max_new_tokens": 4, "min_new_tokens": 0, "n": 1, "temperature": 1.0, "top_p": 1.0, "top_k": 3, "min_p": 0},
-        **{"stop": ["x", " ", "\n", "<|im_end|>"], "stop_token_ids": [7], "ignore_eos": False},
-        **{"frequency_penalty": 0, "presence_penalty": 0, "regex": r"[-+]?[0-9]+[ \n]*", "json_schema": None},
-        **{"skip_special_tokens": True, "spaces_between_special_tokens": True},
+        "max_new_tokens": 4,
+        "min_new_tokens": 0,
+        "n": 1,
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "top_k": 3,
+        "min_p": 0,
+        "stop": ["x", " ", "\n", "<|im_end|>"],
+        "stop_token_ids": [7],
+        "ignore_eos": False,
+        "frequency_penalty": 0,
+        "presence_penalty": 0,
+        "regex": r"[-+]?[0-9]+[ \n]*",
+        "json_schema": None,
+        "skip_special_tokens": True,
+        "spaces_between_special_tokens": True,
     }
     assert sent() == [{"text": "T", "sampling_params": params, "return_logprob": True}]
 

@@ -93,7 +93,7 @@ class Program:
         states = _run_all(calls, run, num_threads, window, progress_bar)
         return states if generator_style else list(states)
 
-    def trace(self, *, backend: Any = None, **arguments: Any) -> TracedState:
+    def trace(self, backend: Any = None, **arguments: Any) -> TracedState:
         """Record the program's steps without calling a model. Arguments that are not given are placeholders."""
         return trace(self._call((), self._placeholders() | arguments), Start({}, backend, self.num_api_spec_tokens))
 
@@ -105,7 +105,7 @@ class Program:
             if len(prefix) > MIN_PREFIX_LENGTH:
                 found.cache_prefix(prefix)
 
-    def compile(self, *, backend: Any = None) -> CompiledProgram:
+    def compile(self, backend: Any = None) -> CompiledProgram:
         """Trace the body once, into a graph of steps that later runs follow in its place."""
         return CompiledProgram(self, backend)
 
@@ -156,7 +156,7 @@ class CompiledProgram(Program):
     def run_batch(self, batch_kwargs: Iterable[Any], *, backend: Any = None, **options: Any) -> Any:
         return super().run_batch(batch_kwargs, backend=backend or self._backend, **options)
 
-    def trace(self, *, backend: Any = None, **arguments: Any) -> TracedState:
+    def trace(self, backend: Any = None, **arguments: Any) -> TracedState:
         return self._source.trace(backend=backend, **arguments)
 
     def cache(self, backend: Any = None) -> None:

@@ -37,7 +37,6 @@ class Runtime:
             command = [sys.executable, "-m", "radixlm.lang.backend.child"]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=complaint, text=True)
             self.pid = process.pid
-            self._stop = weakref.finalize(self, _stop, process)  # also runs at exit
             try:
                 print(json.dumps(asdict(args)), file=process.stdin, flush=True)  # a command line would show the keys
                 while (endpoint := self._connect()) is None:
@@ -46,9 +45,10 @@ class Runtime:
                         raise StartupError(complaint.read().strip() or f"the server exited with {process.returncode}")
                     time.sleep(POLL_SECONDS)
             except BaseException:
-                self.shutdown()
+                _stop(process)
                 raise
         self.endpoint = endpoint
+        self._stop = weakref.finalize(endpoint, _stop, process)  # states hold the endpoint; this also runs at exit
 
     def generate(
         self,

@@ -10,7 +10,8 @@ from http.client import HTTPResponse
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 from urllib.error import HTTPError, URLError
-from urllib.request import HTTPSHandler, Request, build_opener
+from urllib.parse import urlsplit
+from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 from radixlm.lang.backend.native import Body, NativeBackend
 from radixlm.lang.chat_template import get_chat_template
@@ -42,7 +43,8 @@ class RuntimeEndpoint(NativeBackend):
         self.base_url = base_url.rstrip("/")
         self.api_key = api_key
         trust = ssl.create_default_context(cafile=verify) if isinstance(verify, str | PathLike) else None
-        self._opener = build_opener(HTTPSHandler(context=trust))
+        is_local = urlsplit(base_url).hostname in ("localhost", "127.0.0.1", "::1")  # where no proxy could reach
+        self._opener = build_opener(HTTPSHandler(context=trust), ProxyHandler({} if is_local else None))
         self.model_info = self.call("/get_model_info")
         self.chat_template = get_chat_template(chat_template_name) if chat_template_name else self._own_template()
         if not chat_template_name and self._tokenizer is None:
@@ -106,7 +108,7 @@ class RuntimeEndpoint(NativeBackend):
         try:
             return dict(self.call("/tokenizer_info"))
         except ServerError as error:
-            if error.status_code != 404:
+            if error.status_code not in (400, 404):  # it has no tokenizer, or no such route
                 raise
             return None
 
