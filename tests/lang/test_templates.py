@@ -34,9 +34,9 @@ if folder := os.environ.get("RADIXLM_CHAT_TEMPLATES"):
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
 
-def served(source, answer="A"):
+def served(source, answer="A", **info):
     backend = Scripted(lambda prompt: answer)
-    backend.chat_template = ModelTemplate(source, TOKENS, (), "")
+    backend.chat_template = ModelTemplate(source, TOKENS | info)
     return backend
 
 
@@ -101,6 +101,13 @@ def test_text_outside_the_roles_stays_in_the_prompt(run):
     backend = served(CHATML)
     run("Raw" + sgl.user("Q") + sgl.assistant(sgl.gen()), backend).sync()
     assert backend.prompts == ["Raw<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"]
+
+
+@pytest.mark.parametrize("source", [CHATML, CHATML.replace("{{ m.content }}", "{{ '' + m.content }}")])
+def test_a_template_with_no_place_for_images_gets_the_servers_placeholder(run, source):
+    backend = served(source, placeholders={"image": "<image>\n"})
+    run(sgl.user(sgl.image("data:image/png;base64,") + "Q") + sgl.assistant(sgl.gen()), backend).sync()
+    assert backend.prompts == ["<|im_start|>user\n<image>\nQ<|im_end|>\n<|im_start|>assistant\n"]
 
 
 def test_a_template_cannot_reach_python(run):

@@ -5,7 +5,7 @@ import io
 from contextlib import contextmanager
 
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 from scripted import event_stream, mock_server
 from tiny import CHATML
 
@@ -87,6 +87,14 @@ def test_images_and_videos_travel_as_data_uris(run, tmp_path):
     assert found == [(prompt, images, videos), (prompt + "ok", images, videos), batch]
     text, first, *_ = state.messages()[0]["content"]
     assert (text, first) == ({"type": "text", "text": "or ?"}, {"type": "image_url", "image_url": {"url": images[0]}})
+
+
+def test_a_pil_image_is_sent_upright(run):
+    picture = Image.new("L", (2, 1))
+    picture.getexif()[ExifTags.Base.Orientation] = 6
+    with connect(template=VISION) as (endpoint, sent):
+        run(sgl.image(picture) + sgl.gen(), endpoint).sync()
+    assert Image.open(io.BytesIO(base64.b64decode(sent()[0]["image_data"][0].partition(",")[2]))).size == (1, 2)
 
 
 def test_an_image_that_cannot_be_shown_stops_the_program(run, tmp_path):

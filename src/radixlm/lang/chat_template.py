@@ -30,6 +30,7 @@ class ChatTemplate:
     image_token: str = "<image>"
     audio_token: str = "<audio>"
     style: ChatTemplateStyle = ChatTemplateStyle.PLAIN
+    video_token: str | None = None  # if it differs from an image's
 
     def get_prefix_and_suffix(self, role: str, hist_messages: Sequence[Message]) -> tuple[str, str]:
         """What goes before and after the content of a message that follows `hist_messages`."""
@@ -53,7 +54,7 @@ class ChatTemplate:
         return prompt
 
     def placeholder(self, kind: MediaKind) -> str:
-        return self.image_token
+        return (self.video_token if kind == "video" else None) or self.image_token
 
     def reply_prompt(self, messages: Sequence[Message], begun: str, *, may_reason: bool) -> str | None:
         """The prompt for a reply that starts with `begun`, if prefixes and suffixes do not add up to it."""
@@ -95,18 +96,20 @@ def _built_in() -> list[ChatTemplate]:
     instruction = "[INST] {} [/INST]", "{} </s><s>"
     minicpm = _plain("minicpmv", "{} ", "user:{} ", "assistant:{}</s>", "<|im_end|>", "<|endoftext|>")
     vicuna = _plain("vicuna_v1.1", "{} ", "USER:{} ", "ASSISTANT:{}</s>", image_token=" <image>\n")
+    vicuna.video_token = " <video>\n"
     vicuna.default_system_prompt = (
         "A chat between a curious user and an artificial intelligence assistant. "
         "The assistant gives helpful, detailed, and polite answers to the user's questions."
     )
+    vision = "<|vision_start|><|%s_pad|><|vision_end|>"
     command = "<|START_OF_TURN_TOKEN|><|%s_TOKEN|>{}<|END_OF_TURN_TOKEN|>"
     return [
         _plain("default", "SYSTEM:{}\n", "USER:{}\n", "ASSISTANT:{}\n"),
         _plain("claude", "{}", "\n\nHuman: {}", "\n\nAssistant:{}"),
         chatml,
         qwen,
-        replace(qwen, name="qwen2-vl", image_token="<|vision_start|><|image_pad|><|vision_end|>"),
-        replace(qwen, name="chatml-llava", image_token="<image>\n"),
+        replace(qwen, name="qwen2-vl", image_token=vision % "image", video_token=vision % "video"),
+        replace(qwen, name="chatml-llava", image_token="<image>\n", video_token="<video>\n"),
         _plain(
             "yi-1.5", "{}", "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", "{}<|im_end|>\n", "<|im_end|>"
         ),

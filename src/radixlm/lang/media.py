@@ -7,6 +7,7 @@ import io
 import mimetypes
 from os import PathLike, fspath
 from pathlib import Path
+from typing import Any
 
 from radixlm.lang.ir import Attach, Media
 
@@ -24,9 +25,7 @@ def read(attached: Attach) -> Media:
     elif isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
     elif kind == "image" and hasattr(source, "save"):
-        buffer = io.BytesIO()
-        (source if source.mode in ("L", "RGB", "RGBA") else source.convert("RGBA")).save(buffer, "PNG")
-        data = buffer.getvalue()
+        data = _as_png(source)
     else:
         raise TypeError(f"{kind}() takes a path, bytes or a URL, not `{type(source).__name__}`")
     media_type = _image_type(data, name) if kind == "image" else _video_type(name, attached.num_frames)
@@ -37,6 +36,14 @@ def unpack(url: str) -> tuple[str, str] | None:
     """A data URI's media type and base64; None for any other URL."""
     header, _, data = url.partition(",")
     return (header.removeprefix("data:").partition(";")[0], data) if url.startswith("data:") else None
+
+
+def _as_png(picture: Any) -> bytes:
+    from PIL import ImageOps
+
+    upright, buffer = ImageOps.exif_transpose(picture), io.BytesIO()
+    (upright if upright.mode in ("L", "RGB", "RGBA") else upright.convert("RGBA")).save(buffer, "PNG")
+    return buffer.getvalue()
 
 
 def _image_type(data: bytes, name: str) -> str:

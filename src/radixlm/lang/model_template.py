@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -20,17 +20,20 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from radixlm.lang.chat_template import ChatTemplate, Message
 from radixlm.lang.ir import MediaKind
 
+SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 # Private-use characters, which no template holds or changes.
 BEFORE, HERE, AFTER = "\ue000radixlm\ue000", "\ue001radixlm\ue001", "\ue002radixlm\ue002"
 
 
 class ModelTemplate(ChatTemplate):
-    def __init__(self, source: str, variables: Mapping[str, Any], stops: Sequence[str], implicit: str) -> None:
-        """`implicit` is what the tokenizer puts before every prompt, and the template must not write again."""
-        super().__init__("model", None, {}, stops)
+    def __init__(self, source: str, info: Mapping[str, Any]) -> None:
+        """`info` is the server's `/tokenizer_info`."""
+        super().__init__("model", None, {}, info.get("stop") or ())
         self.source = source
-        self._variables = {"tools": None, "documents": None, **variables}
-        self._implicit = implicit
+        tokens = {name: info[name] for name in SPECIAL_TOKENS if info.get(name) is not None}
+        self._variables = {"tools": None, "documents": None, **tokens, **(info.get("chat_template_kwargs") or {})}
+        self._implicit: str = info.get("prompt_prefix") or ""  # the tokenizer adds it, so a prompt must leave it out
+        self._server_placeholders: Mapping[str, str] = info.get("placeholders") or {}
         self._affixes = lru_cache(maxsize=1024)(self._find_affixes)
 
     def get_prefix_and_suffix(self, role: str, hist_messages: Sequence[Message]) -> tuple[str, str]:
@@ -39,14 +42,8 @@ class ModelTemplate(ChatTemplate):
         return before.removeprefix(self._affixes(roles)[1] if roles else ""), suffix
 
     def placeholder(self, kind: MediaKind) -> str:
-        """What the template adds to a message when it is given such a part."""
-        with suppress(ValueError):
-            text = {"type": "text", "text": HERE}
-            bare, shown = (self._apply([_turn("user", parts)]) for parts in ([text], [{"type": kind}, text]))
-            if HERE in bare and HERE in shown:  # and not escaped, as in a list that was printed whole
-                bare, shown = bare.partition(HERE)[0], shown.partition(HERE)[0]
-                if added := shown[len(_shared_start(bare, shown)) :]:
-                    return added
+        if found := self._own_placeholders.get(kind) or self._server_placeholders.get(kind):
+            return found
         raise ValueError(f"the model's chat template has no place for {kind}s; serve a model that takes them")
 
     def reply_prompt(self, messages: Sequence[Message], begun: str, *, may_reason: bool) -> str | None:
@@ -74,11 +71,33 @@ class ModelTemplate(ChatTemplate):
         return head.rpartition(BEFORE)[2], _shared_start(ending, rest.partition(AFTER)[0])
 
     def _render(self, messages: Sequence[Message], *, add_generation_prompt: bool = False) -> str:
+        messages = [_turn(each["role"], self._showable(each["content"])) for each in messages]
         if not self._shows_system:
             messages = _without_system(messages)
         if self._needs_parts:
             messages = [_turn(each["role"], _as_parts(each["content"])) for each in messages]
         return self._apply(messages, add_generation_prompt).removeprefix(self._implicit)
+
+    def _showable(self, content: Any) -> Any:
+        """A part that the template has no place for becomes the server's placeholder, as text."""
+        if isinstance(content, str):
+            return content
+        shown = {"text", *self._own_placeholders}
+        parts = [part if part["type"] in shown else _as_parts(self.placeholder(part["type"]))[0] for part in content]
+        return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+    @cached_property
+    def _own_placeholders(self) -> dict[str, str]:
+        """What the template adds to a message for each kind of part that it knows."""
+        found, text = {}, _as_parts(HERE)
+        for kind in get_args(MediaKind):
+            with suppress(ValueError):
+                bare, shown = (self._apply([_turn("user", parts)]) for parts in (text, [{"type": kind}, *text]))
+                if HERE in bare and HERE in shown:  # and not escaped, as in a list that was printed whole
+                    bare, shown = bare.partition(HERE)[0], shown.partition(HERE)[0]
+                    if shown != bare:
+                        found[kind] = shown[len(_shared_start(bare, shown)) :]
+        return found
 
     @cached_property
     def _needs_parts(self) -> bool:

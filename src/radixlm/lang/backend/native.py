@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,7 +24,6 @@ DTYPES = {  # a regex, and more stops
     "bool": (r"(True|False)", ()),
 }
 LOGPROB_FIELDS = ("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs")
-SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 MAX_GREEDY_TEMPERATURE = 1e-5
 
 
@@ -116,12 +115,11 @@ class NativeBackend(BaseBackend):
         info = self._tokenizer or {}
         source = info.get("chat_template")
         if not (source := source.get("default") if isinstance(source, dict) else source):
-            return get_chat_template("default")
-        from radixlm.lang.model_template import ModelTemplate
+            tokens = {f"{kind}_token": token for kind, token in (info.get("placeholders") or {}).items()}
+            return replace(get_chat_template("default"), **tokens)
+        from radixlm.lang.model_template import ModelTemplate  # Jinja is slow to import
 
-        variables = {name: info[name] for name in SPECIAL_TOKENS if info.get(name) is not None}
-        variables |= info.get("chat_template_kwargs") or {}
-        return ModelTemplate(source, variables, info.get("stop") or (), info.get("prompt_prefix") or "")
+        return ModelTemplate(source, info)
 
     @cached_property
     def _tokenizer(self) -> dict[str, Any] | None:
