@@ -1,6 +1,7 @@
 """transformers' layers over paged attention: when they are chosen, what they bear, and what is refused."""
 
 import json
+import logging
 import shutil
 
 import numpy as np
@@ -78,7 +79,9 @@ def test_the_text_part_of_a_composite_model(tmp_path):
     assert [entry.value for entry in reply.prompt_logprobs] == pytest.approx(expected, abs=1e-4)
 
 
-def test_it_is_taken_with_a_notice_unless_ruled_out(tmp_path, caplog):
+def test_it_is_taken_with_a_notice_unless_ruled_out(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("radixlm"), "propagate", True)  # an earlier engine may have its own handler
+    caplog.set_level(logging.WARNING, "radixlm")
     AutoConfig.for_model("granitemoe", output_router_logits=True, **SHAPE).save_pretrained(tmp_path)
     with Harness(tmp_path, load_format="dummy", dtype="bfloat16", **SETTINGS) as engine:
         assert len(engine.run(request(0, [1, 2]))[0].token_ids) == 8
