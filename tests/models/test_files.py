@@ -83,9 +83,8 @@ def test_bad_weights_get_one_line(folder, weights, write, message):
     assert "\n" not in str(caught.value)
 
 
-def test_layers_that_are_cut_off_get_a_warning(tiny_llama, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("radixlm"), "propagate", True)  # an earlier engine may have its own handler
-    caplog.set_level(logging.WARNING, "radixlm")
+def test_layers_that_are_cut_off_get_a_warning(tiny_llama, caplog):
+    caplog.set_level(logging.WARNING, "radixlm")  # an earlier engine may have raised it
     assert len(answer(tiny_llama, json_model_override_args='{"num_hidden_layers": 1}').token_ids) == 3
     assert "no place for 9 of the checkpoint's tensors, such as 'model.layers.1." in caplog.text
 

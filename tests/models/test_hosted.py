@@ -79,9 +79,8 @@ def test_the_text_part_of_a_composite_model(tmp_path):
     assert [entry.value for entry in reply.prompt_logprobs] == pytest.approx(expected, abs=1e-4)
 
 
-def test_it_is_taken_with_a_notice_unless_ruled_out(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("radixlm"), "propagate", True)  # an earlier engine may have its own handler
-    caplog.set_level(logging.WARNING, "radixlm")
+def test_it_is_taken_with_a_notice_unless_ruled_out(tmp_path, caplog):
+    caplog.set_level(logging.WARNING, "radixlm")  # an earlier engine may have raised it
     AutoConfig.for_model("granitemoe", output_router_logits=True, **SHAPE).save_pretrained(tmp_path)
     with Harness(tmp_path, load_format="dummy", dtype="bfloat16", **SETTINGS) as engine:
         assert len(engine.run(request(0, [1, 2]))[0].token_ids) == 8
