@@ -3,6 +3,9 @@
 import base64
 import io
 import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from dataclasses import dataclass, field
 from importlib import import_module
 
@@ -242,3 +245,33 @@ def as_video(frames, rate, codec="png", format="mov", pixels="rgb24"):
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())
     return file.getvalue()
+
+
+@contextmanager
+def mock_site(routes, tls=None):
+    """A server on the loopback. A route is a body, a URL to redirect to, or a function of the handler."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            site.seen.append(self.path)
+            route = routes.get(self.path)
+            with suppress(OSError):  # the client may hang up
+                if callable(route):
+                    return route(self)
+                self.send_response(404 if route is None else 302 if isinstance(route, str) else 200)
+                self.send_header(*("Location", route) if isinstance(route, str) else ("Content-Length", len(route or b"")))
+                self.end_headers()
+                self.wfile.write(route if isinstance(route, bytes) else b"")
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
+        site.socket = tls.wrap_socket(site.socket, server_side=True) if tls else site.socket
+        site.seen, site.host = [], f"127.0.0.1:{site.server_port}"
+        site.url = f"{'https' if tls else 'http'}://{site.host}"
+        threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield site
+        finally:
+            site.shutdown()

@@ -1,10 +1,17 @@
 """Each vision family against transformers, on a GPU too if there is one."""
 
+import json
+
+import numpy as np
 import pytest
 import torch
-from seeing import CASES, Oracle, noise
+from safetensors.torch import save_file
+from seeing import CASES, Oracle, make_tokenizer, noise
+from torch import nn
 
 from radixlm import Engine
+from radixlm.media import video
+from radixlm.runner.forward import Forward
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 COUNT = 6
@@ -52,3 +59,139 @@ def test_pictures_match_transformers(tmp_path, family, device):
         assert again["meta_info"]["cached_tokens"] >= inputs["input_ids"].shape[1] - 18
         for ids in inputs["input_ids"][0].tolist(), oracle.tokenizer.encode(opening + "why?"):
             check(engine.generate(None, GREEDY, ids, image_data=wide, return_logprob=True), oracle, inputs)
+
+
+def test_the_language_model_still_decodes_by_replay(tmp_path, monkeypatch):
+    oracle = Oracle(tmp_path, "qwen2_vl")
+    with start(tmp_path, chunked_prefill_size=512) as engine:
+        calls, compute = [], Forward.compute
+        monkeypatch.setattr(Forward, "compute", lambda *given: calls.append(1) or compute(*given))
+        engine.generate(oracle.case.image + "?", GREEDY | {"max_new_tokens": 20}, image_data=noise(0, 40, 30))
+        assert len(calls) == 2  # the prompt, and one recording
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "mllama"])
+def test_retracted_requests_get_their_pictures_back(tmp_path, family):
+    oracle = Oracle(tmp_path, family)
+    text, images = f"<|im_start|>{oracle.case.image}?", [noise(seed, 30, 30) for seed in range(3)]
+    params = GREEDY | {"max_new_tokens": 60}
+    with start(tmp_path, max_total_tokens=128, schedule_conservativeness=0) as engine:
+        results = engine.generate([text] * 3, params, image_data=images)
+    assert any(result["meta_info"]["num_retractions"] for result in results)
+    for result, image in zip(results, images, strict=True):
+        assert result["output_ids"] == oracle.generate(oracle.process(text, [image]), 60)[0]
+
+
+def test_gemma_shows_crops_if_asked(tmp_path):
+    oracle, image = Oracle(tmp_path, "gemma3"), noise(0, 70, 20)
+    options = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
+    with start(tmp_path, mm_process_config={"image": options}) as engine:
+        result = engine.generate("<start_of_image>?", GREEDY, image_data=image, return_logprob=True)
+    check(result, oracle, oracle.process("<start_of_image>?", [image], **options))
+    assert result["meta_info"]["prompt_tokens"] > 4 * 16
+
+
+def video_inputs(oracle, frames, seconds):
+    """What transformers' processors for video give, which need torchvision. The frames need no scaling."""
+    images, count, family = oracle.images, len(frames), oracle.family
+    pixels = (np.stack(frames) / 255 - np.array(images.image_mean)) / np.array(images.image_std)
+    pixels = torch.tensor(pixels, dtype=torch.float32).permute(0, 3, 1, 2)
+    if family.startswith("llava"):
+        side = 2 if family == "llava_onevision" else 4 // oracle.model.config.spatial_pool_stride
+        text, rest = "<video>" * (count * side**2 + (family == "llava_onevision")), {}
+        pixels = pixels[None]
+    else:
+        steps, rows, columns = count // 2, frames[0].height // 8, frames[0].width // 8
+        pixels = (
+            pixels.reshape(steps, 2, 3, rows, 2, 4, columns, 2, 4).permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 96)
+        )
+        text = f"<|vision_start|>{'<|video_pad|>' * rows * columns * steps}<|vision_end|>"
+        if family == "qwen3_vl":
+            step = f"<|vision_start|>{'<|video_pad|>' * rows * columns}<|vision_end|>"
+            text = "".join(f"<{(2 * index + 0.5) * seconds:.1f} seconds>{step}" for index in range(steps))
+        rest = {"video_grid_thw": torch.tensor([[steps, 2 * rows, 2 * columns]])}
+        rest |= {"second_per_grid_ts": torch.tensor([2 * seconds])} if family == "qwen2_5_vl" else {}
+    inputs = oracle.process(f"See {text} and say")
+    if rest:
+        rest["mm_token_type_ids"] = 2 * (inputs["input_ids"] == oracle.model.config.video_token_id).long()
+    return inputs | rest | {"pixel_values_videos": pixels}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", [family for family, case in CASES.items() if case.video])
+def test_video_matches_transformers(tmp_path, monkeypatch, family, device):
+    oracle, is_llava = Oracle(tmp_path, family), family.startswith("llava")
+    frames = [noise(seed, *(16, 16) if is_llava else (40, 24)) for seed in range(4)]
+    # test_files.py has the decoder, so that this runs without PyAV.
+    monkeypatch.setattr(video, "decode", lambda *_: video.Clip(frames, [0, 0.5, 1, 1.5], 2.0))
+    settings = {} if is_llava else {"mm_process_config": {"video": {"max_pixels": 40 * 24}}}
+    if family == "llava_next_video":
+        settings["json_model_override_args"] = {"mm_spatial_pool_stride": 4}
+        oracle.model.config.spatial_pool_stride = 4
+        oracle.model.model.vision_resampler.pool = torch.nn.AvgPool2d(4)
+    inputs, text = video_inputs(oracle, frames, 0.5), f"See {oracle.case.video} and say"
+    with start(tmp_path, device, **settings) as engine:
+        check(engine.generate(text, GREEDY, video_data=b"clip", return_logprob=True), oracle, inputs)
+        again = engine.generate(None, GREEDY, oracle.tokenizer.encode(text), video_data=b"clip", return_logprob=True)
+        check(again, oracle, inputs)
+        assert again["meta_info"]["cached_tokens"] >= inputs["input_ids"].shape[1] - 16
+
+
+ORIGINALS = {
+    "llava": ("LlavaLlamaForCausalLM", {"image_aspect_ratio": "pad"}),
+    "yi": ("LlavaLlamaForCausalLM", {"image_aspect_ratio": "pad", "mm_projector_type": "mlp2x_gelu_Norm"}),
+    "llava_next": ("LlavaMistralForCausalLM", {"model_type": "llava_mistral", "image_aspect_ratio": "anyres"}),
+    "llava_onevision": ("LlavaQwenForCausalLM", {"image_aspect_ratio": "anyres_max_2"}),
+}
+
+
+def publish_as_original(oracle, folder, architecture, fields):
+    """A flat config, and the tower in a folder of its own; for NeXT and OneVision, among the weights too."""
+    model, config, tower = oracle.model, oracle.model.config, folder / "vit"
+    state = {f"model.{name}": value for name, value in model.model.language_model.state_dict().items()}
+    state["lm_head.weight"] = model.lm_head.weight.clone()
+    for name, value in model.model.multi_modal_projector.state_dict().items():
+        state["model.mm_projector." + name.replace("linear_1", "0").replace("linear_2", "2")] = value
+    seeing = {
+        f"vision_model.{name.removeprefix('vision_model.')}": value
+        for name, value in model.model.vision_tower.state_dict().items()
+    }
+    vision = config.vision_config.to_dict()
+    if hasattr(model.model, "image_newline"):
+        state |= {f"model.vision_tower.vision_tower.{name}": value for name, value in seeing.items()}
+        state["model.image_newline"] = model.model.image_newline
+        seeing = {}
+        vision["num_hidden_layers"] += config.vision_feature_layer + 2  # OneVision drops its last
+        fields = fields | {"mm_patch_merge_type": "spatial_unpad", "image_grid_pinpoints": config.image_grid_pinpoints}
+    oracle.images.save_pretrained(tower)
+    save_file(seeing, tower / "model.safetensors")
+    save_file(state, folder / "model.safetensors")
+    (tower / "config.json").write_text(
+        json.dumps({"model_type": vision["model_type"].split("_")[0], "vision_config": vision})
+    )
+    own = {
+        "model_type": "llava",
+        "architectures": [architecture],
+        "mm_projector_type": "mlp2x_gelu",
+        "mm_vision_select_layer": -2,
+    }
+    own["mm_vision_tower"] = "./vit" if seeing else str(tower)
+    (folder / "config.json").write_text(json.dumps(config.text_config.to_dict() | own | fields))
+    make_tokenizer(markers=[]).save_pretrained(folder)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_original_checkpoints_match_their_ports(tmp_path, name, device):
+    oracle, image = Oracle(tmp_path / "port", "llava" if name == "yi" else name), noise(0, 60, 34)
+    oracle.images.do_pad = True
+    if name == "yi":
+        layers = nn.Linear(32, 64), nn.LayerNorm(64), nn.GELU(), nn.Linear(64, 64), nn.LayerNorm(64)
+        oracle.model.model.multi_modal_projector = nn.Sequential(*layers)
+    publish_as_original(oracle, tmp_path, *ORIGINALS[name])
+    text = f"Look: {'<image_placeholder>' if name == 'yi' else '<image>'}\nwhat is it?"
+    with start(tmp_path, device) as engine:
+        for _ in range(2):
+            result = engine.generate(text, GREEDY, image_data=image, return_logprob=True)
+            check(result, oracle, oracle.process("Look: <image>\nwhat is it?", [image]))
+        assert result["meta_info"]["cached_tokens"] >= 16

@@ -79,10 +79,10 @@ class Placer:
         return self._join(texts, ordered)
 
     def _order(self, kinds: list[MediaKind], items: Items) -> list[Item]:
-        """The item for each placeholder. Without any of their own, videos take those after the pictures'."""
+        """The item for each placeholder. Videos alone may use those of pictures, as older clients do."""
         counts, queues = Counter(kinds), {kind: list(items.get(kind, ())) for kind in self._markers}
-        if not counts["video"] and counts["image"] == sum(map(len, queues.values())):
-            queues["image"] += queues.pop("video", ())
+        if counts["image"] and not counts["video"] and not queues["image"]:
+            queues["image"] = queues.pop("video", [])
         for kind, queue in queues.items():
             if counts[kind] != len(queue):
                 raise MediaError(

@@ -36,7 +36,8 @@ class LlavaTower(Tower):
             )
         if self.settings.options.video.max_pixels:
             raise StartupError("--mm-process-config: LLaVA's frames have a fixed size; remove max_pixels")
-        self._is_onevision, self._has_grid = c.model_type == "llava_onevision", c.model_type != "llava"
+        self._is_onevision = c.model_type == "llava_onevision"
+        self._has_grid = getattr(c, "has_grid", c.model_type != "llava")
         self._num_frames = _find_override(c, "num_frames", NUM_FRAMES)
         self._side = vision.image_size // vision.patch_size
         self._num_skipped = int(c.vision_feature_select_strategy == "default")
@@ -52,8 +53,8 @@ class LlavaTower(Tower):
         }
         if hasattr(c, "video_token_index"):
             self.markers["video"] = self._mark("<video>", c.video_token_index, after="\n")
-        self._processor = self.settings.create_processor(*PROCESSORS[c.model_type])
-        stored = self._processor.to_dict() | {"do_center_crop": not self._is_onevision}
+        self._processor = self.settings.create_processor(*PROCESSORS[c.model_type if self._has_grid else "llava"])
+        stored = self._processor.to_dict() | {"do_center_crop": not self._is_onevision, "do_pad": False}
         self._frame_processor = replace(self.settings, stored=stored, options=Options()).create_processor(
             "clip", "CLIP"
         )

@@ -157,10 +157,12 @@ def vision_family(
     """`text_families` go by the model type of the text config. Without them, any text family may serve."""
 
     def find_text_family(c: Any) -> Family:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
+
         from radixlm.models import list_families
 
-        known = {family.model_type: family for name, family in list_families().items() if name.endswith("CausalLM")}
-        if (family := (text_families or known).get(kind := c.get_text_config().model_type)) is None:
+        kind = c.get_text_config().model_type
+        if (family := text_families.get(kind) if text_families else list_families().get(ARCHITECTURES.get(kind))) is None:
             raise StartupError(f"a language model of type {kind!r} is not supported; see docs/models.md")
         return family
 

@@ -1,0 +1,169 @@
+"""What happens around the tower: its cache, waiting for it, and what is refused."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from seeing import Oracle, as_file, as_uri, as_video, noise
+from serving import wait_for
+from tiny import make_checkpoint
+
+import radixlm as sgl
+from radixlm.errors import EngineError, RequestError, StartupError
+
+GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
+TEXT = "<|vision_start|><|image_pad|><|vision_end|>What?"
+SIZES = {"device": "cpu", "max_total_tokens": 1024, "max_running_requests": 8}
+
+
+class Watched:
+    """An engine whose tower counts its work, and encodes only while the gate is open."""
+
+    def __init__(self, engine):
+        self.engine, self.gallery = engine, engine._frontend._transport._loop._gallery
+        self.gate, self.calls, self.fault = threading.Event(), [], None
+        tower = self.gallery._encoder.tower
+        prepare, encode = tower.prepare, tower.encode
+
+        def watched_encode(prepared):
+            self.calls.append("encode")
+            assert self.gate.wait(120)
+            return 1 / 0 if self.fault else encode(prepared)
+
+        tower.prepare, tower.encode = lambda media: self.calls.append("prepare") or prepare(media), watched_encode
+
+    def ask(self, image, text=TEXT, params=GREEDY, **fields):
+        return self.engine.generate(text, params, image_data=image, **fields)
+
+
+@pytest.fixture(scope="module")
+def oracle(tmp_path_factory):
+    return Oracle(tmp_path_factory.mktemp("model"), "qwen2_vl")
+
+
+@pytest.fixture(scope="module")
+def running(oracle):
+    with sgl.Engine(model_path=oracle.folder, limit_mm_data_per_request={"image": 3}, **SIZES) as engine:
+        yield Watched(engine)
+
+
+@pytest.fixture
+def watched(running):
+    running.gate.set()
+    running.calls.clear()
+    limit = running.gallery._encoder.cache_bytes
+    yield running
+    running.gate.set()
+    running.gallery._encoder.cache_bytes, running.fault = limit, None
+    assert running.engine.flush_cache().success
+    assert not (running.gallery._entries or running.gallery._held or running.gallery.num_waiting)
+
+
+def test_a_picture_is_processed_once(watched, oracle):
+    image = noise(0, 40, 30)
+    first = watched.ask(image, [TEXT, TEXT + "?"], GREEDY | {"n": 2})
+    second = watched.ask(image, TEXT + " And why?")
+    assert watched.calls == ["prepare", "encode"]
+    assert second["meta_info"]["cached_tokens"] == first[0]["meta_info"]["prompt_tokens"]
+
+    watched.engine.flush_cache()  # the caller's side still knows the picture, and the loop's does not
+    assert watched.ask(image)["output_ids"] == oracle.generate(oracle.process(TEXT, [image]), 4)[0]
+
+
+def test_another_picture_shares_nothing(watched):
+    pixels = noise(1, 24, 48)
+    for image in pixels, pixels.point(lambda value: value ^ 1), pixels.transpose(2):
+        assert watched.ask(image)["meta_info"]["cached_tokens"] <= 1
+
+
+def test_streams_go_on_while_a_picture_is_encoded(watched):
+    watched.gate.clear()
+    with ThreadPoolExecutor(3) as threads:
+        kept, dropped, queued = (threads.submit(watched.ask, noise(seed, 30, 30), rid=rid) for seed, rid in ((2, "a"), (2, "b"), (3, "c")))
+        wait_for(lambda: watched.gallery.num_waiting == 3 and "encode" in watched.calls)
+        assert len(watched.ask(None, "Only text")["output_ids"]) == 4
+        for rid, future in ("b", dropped), ("c", queued):
+            watched.engine.abort_request(rid)
+            assert future.result()["meta_info"]["finish_reason"]["type"] == "abort"
+        assert not kept.done()
+        watched.gate.set()
+        assert len(kept.result()["output_ids"]) == 4
+
+
+def test_requests_take_turns_in_a_small_cache(watched, oracle):
+    images, gallery = [noise(seed, 32, 32) for seed in range(10, 16)], watched.gallery
+    gallery._encoder.cache_bytes = 2 * gallery._encoder.tower.count_kept_bytes(16)
+    results = watched.ask(images, [TEXT] * 6)
+    assert len(gallery._entries) == len(gallery._runner.encoded) == 2
+    assert [r["output_ids"] for r in results] == [oracle.generate(oracle.process(TEXT, [i]), 4)[0] for i in images]
+    with pytest.raises(RequestError, match="--media-cache-mb"):
+        watched.ask(images[:3], TEXT * 3)
+
+
+def test_a_failed_encode_ends_only_its_request(watched):
+    watched.fault = True
+    with pytest.raises(EngineError, match="could not be processed"):
+        watched.ask(noise(4, 30, 30))
+    watched.fault = None
+    assert watched.ask(noise(4, 30, 30))["output_ids"]
+
+
+def test_pictures_go_with_grammars_and_prompt_logprobs(watched, oracle):
+    image = noise(5, 30, 30)
+    params = {"temperature": 0, "json_schema": json.dumps({"type": "boolean"})}
+    result = watched.ask(image, params=params, return_logprob=True, logprob_start_len=0)
+    assert result["text"] in ("true", "false")
+    inputs = oracle.process(TEXT, [image])
+    ids = inputs["input_ids"][0]
+    expected = oracle.model(**inputs).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    scores = result["meta_info"]["input_token_logprobs"][1:]
+    assert [entry[1] for entry in scores] == ids[1:].tolist()
+    assert [entry[0] for entry in scores] == pytest.approx(expected.tolist(), abs=2e-3)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (3, 200)])
+def test_tiny_pictures_work(watched, size):
+    assert watched.ask(noise(6, *size))["output_ids"]
+
+
+def test_video_is_sampled_as_asked(watched):
+    pytest.importorskip("av")
+    uri = as_uri(as_video([noise(seed, 16, 16) for seed in range(12)], 4), "video/mp4;num_frames=2")
+    result = watched.engine.generate("<|video_pad|>", GREEDY, video_data=[uri])
+    assert result["meta_info"]["prompt_tokens"] == 12 * 12  # one step, scaled up to the least size
+
+
+PICTURE = as_file(noise(7, 30, 30))
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"image": PICTURE[:200]}, "damaged"),
+        ({"image": b"<html>"}, "not a JPEG"),
+        ({"image": [PICTURE] * 4, "text": TEXT * 4}, "may have 3 images"),
+        ({"image": [PICTURE] * 2}, "has 1 for 2"),
+        ({"image": PICTURE, "text": "No placeholder"}, "has 0 for 1"),
+        ({"image": PICTURE, "text": TEXT + "<|video_pad|>"}, "has 1 for 0"),
+        ({"image": [PICTURE] * 3, "text": [TEXT] * 2}, "each of 2 prompts"),
+        ({"image": PICTURE, "text": "x" * 1010 + TEXT}, "context_length_exceeded"),
+        ({"image": PICTURE, "text": None, "input_ids": [[], 1]}, "input_ids"),
+        ({"image": PICTURE, "session_params": {"id": "a"}}, "only text"),
+    ],
+)
+def test_refusals(watched, fields, problem):
+    with pytest.raises(RequestError, match=problem):
+        watched.ask(**fields)
+    assert "encode" not in watched.calls
+
+
+def test_a_text_model_takes_no_picture(tmp_path):
+    with sgl.Engine(model_path=make_checkpoint(tmp_path), **SIZES) as engine, pytest.raises(RequestError, match="takes no images"):
+        engine.generate("<image>", image_data=PICTURE)
+
+
+@pytest.mark.parametrize("options", [{"image": {"tiles": 1}}, {"audio": {}}, {"video": {"fps": 0}}])
+def test_unknown_options_stop_the_start(oracle, options):
+    with pytest.raises(StartupError, match="--mm-process-config"):
+        sgl.Engine(model_path=oracle.folder, mm_process_config=options, **SIZES)
