@@ -5,8 +5,8 @@ import io
 import json
 import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import import_module
 
 import numpy as np
@@ -36,7 +36,8 @@ GRIDS = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32], [48, 16]]}
 # Like SmolVLM's and LLaVA's, it shows nothing of content that is a string.
 PARTS_ONLY = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
-    "{% if part.type == 'image' %}<image>{% elif part.type == 'text' %}{{ part.text }}|{% endif %}"
+    "{% if part.type == 'image' %}<image>{% elif part.type == 'video' %}<video>"
+    "{% elif part.type == 'text' %}{{ part.text }}|{% endif %}"
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
@@ -259,7 +260,9 @@ def mock_site(routes, tls=None):
                 if callable(route):
                     return route(self)
                 self.send_response(404 if route is None else 302 if isinstance(route, str) else 200)
-                self.send_header(*("Location", route) if isinstance(route, str) else ("Content-Length", len(route or b"")))
+                self.send_header(
+                    *("Location", route) if isinstance(route, str) else ("Content-Length", len(route or b""))
+                )
                 self.end_headers()
                 self.wfile.write(route if isinstance(route, bytes) else b"")
 

@@ -80,7 +80,9 @@ def test_another_picture_shares_nothing(watched):
 def test_streams_go_on_while_a_picture_is_encoded(watched):
     watched.gate.clear()
     with ThreadPoolExecutor(3) as threads:
-        kept, dropped, queued = (threads.submit(watched.ask, noise(seed, 30, 30), rid=rid) for seed, rid in ((2, "a"), (2, "b"), (3, "c")))
+        kept, dropped, queued = (
+            threads.submit(watched.ask, noise(seed, 30, 30), rid=rid) for seed, rid in ((2, "a"), (2, "b"), (3, "c"))
+        )
         wait_for(lambda: watched.gallery.num_waiting == 3 and "encode" in watched.calls)
         assert len(watched.ask(None, "Only text")["output_ids"]) == 4
         for rid, future in ("b", dropped), ("c", queued):
@@ -159,7 +161,10 @@ def test_refusals(watched, fields, problem):
 
 
 def test_a_text_model_takes_no_picture(tmp_path):
-    with sgl.Engine(model_path=make_checkpoint(tmp_path), **SIZES) as engine, pytest.raises(RequestError, match="takes no images"):
+    with (
+        sgl.Engine(model_path=make_checkpoint(tmp_path), **SIZES) as engine,
+        pytest.raises(RequestError, match="takes no images"),
+    ):
         engine.generate("<image>", image_data=PICTURE)
 
 

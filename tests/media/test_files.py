@@ -62,7 +62,10 @@ def test_a_photograph_is_turned_upright():
     assert np.array_equal(images.decode(read(images.open_header(data)).data), upright)
 
 
-@pytest.mark.parametrize(("width", "height", "problem"), [(12000, 12000, "pixels"), (60000, 60000, "pixels"), (1, 900, "side")])
+@pytest.mark.parametrize(
+    ("width", "height", "problem"), [(12000, 12000, "pixels"), (60000, 60000, "pixels"), (1, 900, "side")]
+)
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_bomb_is_refused_by_its_header(width, height, problem):
     header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
     with pytest.raises(MediaError, match=problem):
@@ -85,19 +88,30 @@ def test_every_spelling_gives_the_same_file(tmp_path):
     data, path = as_file(noise(0, 9, 9), "JPEG"), tmp_path / "a b.jpg"
     path.write_bytes(data)
     plain = base64.b64encode(data).decode()
-    spellings = [data, plain, plain.rstrip("="), base64.encodebytes(data).decode(), base64.urlsafe_b64encode(data).decode()]
+    spellings = [
+        data,
+        plain,
+        plain.rstrip("="),
+        base64.encodebytes(data).decode(),
+        base64.urlsafe_b64encode(data).decode(),
+    ]
     spellings += [as_uri(data), {"url": as_uri(data), "detail": "high"}, path, str(path), path.as_uri()]
     assert {read(spelling, folder=str(tmp_path)) for spelling in spellings} == {read(data)}
 
 
 def test_the_digest_covers_shape_and_options():
     pixels = noise(0, 10, 20).tobytes()
-    items = [Image.frombytes("RGB", size, pixels) for size in ((10, 20), (20, 10))] + [PNG, {"url": PNG, "detail": "low"}]
+    items = [Image.frombytes("RGB", size, pixels) for size in ((10, 20), (20, 10))] + [
+        PNG,
+        {"url": PNG, "detail": "low"},
+    ]
     clips = [PNG, {"url": PNG, "num_frames": 2}]
     assert len({read(item).digest for item in items} | {read(clip, "video").digest for clip in clips}) == 6
 
 
-@pytest.mark.parametrize("item", ["", "abcde", "é", 7, [], {"uri": "x"}, {"url": PNG, "num_frames": 2}, "data:,", "a\0.png"])
+@pytest.mark.parametrize(
+    "item", ["", "abcde", "é", 7, [], {"uri": "x"}, {"url": PNG, "num_frames": 2}, "data:,", "a\0.png"]
+)
 def test_nonsense_is_refused(item):
     with pytest.raises(MediaError):
         read(item, is_unlimited=True)
@@ -122,14 +136,21 @@ def test_which_addresses_are_public():
 
 
 def test_every_hop_is_checked():
-    with mock_site({"/a": PNG}) as other, mock_site({"/a": PNG, "/in": "a", "/out": f"{other.url}/a", "/loop": "/loop"}) as site:
+    with (
+        mock_site({"/a": PNG}) as other,
+        mock_site({"/a": PNG, "/in": "a", "/out": f"{other.url}/a", "/loop": "/loop"}) as site,
+    ):
         assert read(f"{site.url}/in", hosts=(site.host,)).data == PNG
         for url in f"{site.url}/out", f"{other.url}/a", f"http://localhost:{other.server_port}/a":
             with pytest.raises(MediaError, match="not public"):
                 read(url, hosts=(site.host,))
         assert not other.seen
         assert read(f"{site.url}/out", hosts=("127.0.0.1",)).data == PNG
-        for url, problem in (f"{site.url}/loop", "redirects"), (f"{site.url}/b", "404"), (f"ftp://{site.host}/a", "http"):
+        for url, problem in (
+            (f"{site.url}/loop", "redirects"),
+            (f"{site.url}/b", "404"),
+            (f"ftp://{site.host}/a", "http"),
+        ):
             with pytest.raises(MediaError, match=problem):
                 read(url, hosts=(site.host,))
 
@@ -171,7 +192,9 @@ def test_https_checks_the_certificate(monkeypatch):
 
 def numbered(count):
     """Each frame shows its index, in two greys that survive compression."""
-    halves = (np.repeat([[8 * (index // 32), 8 * (index % 32)]], 16, axis=1).repeat(16, axis=0) for index in range(count))
+    halves = (
+        np.repeat([[8 * (index // 32), 8 * (index % 32)]], 16, axis=1).repeat(16, axis=0) for index in range(count)
+    )
     return [Image.fromarray(half.astype(np.uint8)).convert("RGB") for half in halves]
 
 

@@ -3,7 +3,6 @@
 import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
@@ -59,7 +58,10 @@ def test_every_protocol_gives_transformers_answer(server, site, expected):
     assert reply.usage.prompt_tokens_details.cached_tokens == count - 1
 
     bare = base64.b64encode(as_file(IMAGE)).decode()
-    assert server.generate(text=PROMPT, image_data=bare, sampling_params={"temperature": 0, "max_new_tokens": 8})["text"] == text
+    assert (
+        server.generate(text=PROMPT, image_data=bare, sampling_params={"temperature": 0, "max_new_tokens": 8})["text"]
+        == text
+    )
 
     content = [{"type": "input_image", "image_url": as_uri(IMAGE)}, {"type": "input_text", "text": "What?"}]
     short = {"model": "default", "temperature": 0, "max_output_tokens": 8}
@@ -70,7 +72,9 @@ def test_every_protocol_gives_transformers_answer(server, site, expected):
 
     for source in {"type": "base64", "media_type": "image/png", "data": bare}, {"type": "url", "url": url}:
         messages = [{"role": "user", "content": [{"type": "image", "source": source}, QUESTION]}]
-        reply = server.anthropic.messages.create(messages=messages, model="default", max_tokens=8, extra_body={"temperature": 0})
+        reply = server.anthropic.messages.create(
+            messages=messages, model="default", max_tokens=8, extra_body={"temperature": 0}
+        )
         assert reply.content[0].text == text
     assert server.anthropic.messages.count_tokens(model="default", messages=messages).input_tokens == count
 
@@ -78,7 +82,9 @@ def test_every_protocol_gives_transformers_answer(server, site, expected):
 def test_text_reaches_a_template_that_takes_only_parts(server, oracle):
     messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": [QUESTION, QUESTION]}]
     tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
-    assert oracle.tokenizer.decode(tokens).startswith("<|im_start|>system\nHi|<|im_end|>\n<|im_start|>user\nWhat?|What?|<")
+    assert oracle.tokenizer.decode(tokens).startswith(
+        "<|im_start|>system\nHi|<|im_end|>\n<|im_start|>user\nWhat?|What?|<"
+    )
 
 
 def test_a_tool_may_return_a_picture(server):
@@ -107,16 +113,28 @@ def test_the_language_shows_pictures_and_video(server, expected, tmp_path):
 
     backend = sgl.RuntimeEndpoint(server.url, api_key=KEY)
     assert describe.run(sgl.image(IMAGE), backend=backend)["answer"] == expected[0]
-    counts = [describe.run(sgl.video(str(tmp_path / "clip.mov"), count), backend=backend).get_meta_info("answer")["prompt_tokens"] for count in (2, 5)]
+    counts = [
+        describe.run(sgl.video(str(tmp_path / "clip.mov"), count), backend=backend).get_meta_info("answer")[
+            "prompt_tokens"
+        ]
+        for count in (2, 5)
+    ]
     assert counts[1] - counts[0] == 3 * 4
-    counts = [chat(server, as_uri(clip), kind="video_url", **options).usage.prompt_tokens for options in ({"num_frames": 2}, {})]
+    counts = [
+        chat(server, as_uri(clip), kind="video_url", **options).usage.prompt_tokens
+        for options in ({"num_frames": 2}, {})
+    ]
     assert counts[1] - counts[0] == 14 * 4
 
 
 def test_what_the_operator_has_not_allowed_is_refused(server, tmp_path):
     IMAGE.save(path := tmp_path / "a.png")
     with mock_site({"/a.png": as_file(IMAGE)}) as other:
-        for url, problem in (str(path), "local files"), (f"{other.url}/a.png", "not public"), (as_uri(b"x"), "not a JPEG"):
+        for url, problem in (
+            (str(path), "local files"),
+            (f"{other.url}/a.png", "not public"),
+            (as_uri(b"x"), "not a JPEG"),
+        ):
             with pytest.raises(openai.BadRequestError, match=f"messages: .*{problem}"):
                 chat(server, url)
         assert not other.seen
@@ -152,7 +170,9 @@ def test_smolvlm_answers_as_in_transformers():
 
     processor = AutoProcessor.from_pretrained(name)
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
-    text = processor.apply_chat_template([{"role": "user", "content": [{"type": "image"}, question]}], add_generation_prompt=True)
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": [{"type": "image"}, question]}], add_generation_prompt=True
+    )
     for (color, image), reply in zip(images.items(), replies, strict=True):
         inputs = processor(text=text, images=[image], do_image_splitting=False, return_tensors="pt")
         tokens = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]

@@ -104,6 +104,7 @@ class Frontend:
             **tokenizer.info,
             "model_max_length": self.ready.context_length,
             "prompt_prefix": tokenizer.decode(next(tokenizer.encode([""])), skip_special_tokens=False),
+            "placeholders": {kind: marker.written for kind, marker in self.ready.markers.items()},
             "stop": list(tokenizer.chat.stops),
             "chat_template_kwargs": json.loads(self.args.default_chat_template_kwargs),
         }

@@ -162,7 +162,9 @@ def vision_family(
         from radixlm.models import list_families
 
         kind = c.get_text_config().model_type
-        if (family := text_families.get(kind) if text_families else list_families().get(ARCHITECTURES.get(kind))) is None:
+        if (
+            family := text_families.get(kind) if text_families else list_families().get(ARCHITECTURES.get(kind))
+        ) is None:
             raise StartupError(f"a language model of type {kind!r} is not supported; see docs/models.md")
         return family
 
