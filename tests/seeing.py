@@ -1,8 +1,10 @@
 """Tiny random checkpoints of the vision families, pictures to show them, and transformers as their oracle."""
 
 import base64
+import copy
 import io
 import json
+import re
 import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,8 +15,9 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load, save_file
 from tiny import SHAPE, SPECIALS
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 MARKERS = [
@@ -160,31 +163,57 @@ CASES = {
 }
 
 
-def make_tokenizer(markers=MARKERS):
+def make_tokenizer(markers=MARKERS, adds_bos=False):
     """One token per byte, and then the special ones."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([*SPECIALS, *markers])
+    bos = "<|python_tag|>" if adds_bos else SPECIALS[0]
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, IDS[bos])])
     return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token=SPECIALS[0], eos_token=SPECIALS[1], chat_template=PARTS_ONLY
+        tokenizer_object=tokenizer, bos_token=bos, eos_token=SPECIALS[1], chat_template=PARTS_ONLY
     )
+
+
+def _restore_tower_names(path):
+    """Published checkpoints have a level that transformers no longer writes."""
+    tensors = load(path.read_bytes())
+    pattern = re.compile(r"^vision_tower\.(?!vision_model)")
+    save_file({pattern.sub("vision_tower.vision_model.", name): value for name, value in tensors.items()}, path)
+
+
+def _flatten_config(path):
+    """As Qwen publishes it."""
+    config = json.loads(path.read_text())
+    text = config.pop("text_config")
+    rope = text.pop("rope_parameters")
+    older = {
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]},
+    }
+    path.write_text(json.dumps(text | config | older))
 
 
 class Oracle:
     """A family's checkpoint, which it writes into `folder`, as transformers runs it."""
 
-    def __init__(self, folder, family, **overrides):
+    def __init__(self, folder, family, adds_bos=False):
         self.family, self.case, self.folder = family, CASES[family], str(folder)
         torch.manual_seed(0)
-        config = AutoConfig.for_model(family, **json.loads(json.dumps(self.case.config | overrides)))
+        config = AutoConfig.for_model(family, **json.loads(json.dumps(self.case.config)))
         self.model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
         with torch.no_grad():  # gates and projections may begin at zero, which would hide a fault
             for parameter in self.model.parameters():
                 parameter.add_((0.2 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter))
         self.model.save_pretrained(folder)
-        self.tokenizer = make_tokenizer()
+        if family != "llava_next_video":  # which keeps the names that transformers saves
+            _restore_tower_names(folder / "model.safetensors")
+        if family == "qwen2_5_vl":
+            _flatten_config(folder / "config.json")
+        self.tokenizer = make_tokenizer(adds_bos=adds_bos)
         self.tokenizer.save_pretrained(folder)
         kind, name = self.case.images_like or (family, self.case.name)
         module = import_module(f"transformers.models.{kind}.image_processing_pil_{kind}")
@@ -209,7 +238,7 @@ class Oracle:
         """Those with a part for video cannot be made without torchvision or num2words, unless that part is let be."""
         base = getattr(transformers, "Idefics3Processor" if self.family == "smolvlm" else f"{self.case.name}Processor")
         kind = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None})
-        tokenizer = make_tokenizer()
+        tokenizer = copy.deepcopy(self.tokenizer)
         if self.family == "gemma3":
             names = {
                 "boi_token": "<start_of_image>",

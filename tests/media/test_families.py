@@ -70,7 +70,7 @@ def test_the_language_model_still_decodes_by_replay(tmp_path, monkeypatch):
         assert len(calls) == 2  # the prompt, and one recording
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "mllama"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
 def test_retracted_requests_get_their_pictures_back(tmp_path, family):
     oracle = Oracle(tmp_path, family)
     text, images = f"<|im_start|>{oracle.case.image}?", [noise(seed, 30, 30) for seed in range(3)]

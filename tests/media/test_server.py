@@ -22,7 +22,7 @@ RELEASE = threading.Event()
 
 @pytest.fixture(scope="module")
 def oracle(tmp_path_factory):
-    return Oracle(tmp_path_factory.mktemp("model"), "llava_next_video")
+    return Oracle(tmp_path_factory.mktemp("model"), "llava_next_video", adds_bos=True)
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_every_protocol_gives_transformers_answer(server, site, expected):
 def test_text_reaches_a_template_that_takes_only_parts(server, oracle):
     messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": [QUESTION, QUESTION]}]
     tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
-    assert oracle.tokenizer.decode(tokens).startswith(
+    assert oracle.tokenizer.decode(tokens[1:]).startswith(
         "<|im_start|>system\nHi|<|im_end|>\n<|im_start|>user\nWhat?|What?|<"
     )
 

@@ -24,6 +24,12 @@ def text(words):
     return {"type": "text", "text": words}
 
 
+def render(source, messages, **options):
+    template = ChatTemplate(make_tokenizer(), source)
+    parts = template.open_parts(MARKERS)
+    return template.render(msgspec.convert(messages, Conversation), parts=parts, **options), parts.files
+
+
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
@@ -37,12 +43,21 @@ def test_the_server_writes_the_placeholders_that_a_template_does_not(template, e
         {"role": "system", "content": "Be brief"},
         {"role": "user", "content": [text("A "), IMAGE, text("B"), VIDEO]},
     ]
-    prompt = ChatTemplate(make_tokenizer(), template).render(msgspec.convert(messages, Conversation), markers=MARKERS)
-    assert prompt.endswith(expected)
+    assert render(template, messages)[0].endswith(expected)
 
 
 def test_a_reply_is_continued_after_a_picture():
     messages = [{"role": "user", "content": [IMAGE]}, {"role": "assistant", "content": "It is"}]
-    conversation, template = msgspec.convert(messages, Conversation), ChatTemplate(make_tokenizer())
-    prompt = template.render(conversation, continue_final_message=True, markers=MARKERS)
+    prompt, _ = render(None, messages, continue_final_message=True)
     assert prompt == "<|im_start|>user\n<image><|im_end|>\n<|im_start|>assistant\nIt is"
+
+
+def test_files_follow_their_turns_when_those_are_reordered():
+    one_call = (
+        "{% for m in messages %}{{ m.content }}{{ m.tool_calls[0].function.arguments if m.tool_calls }}{% endfor %}"
+    )
+    calls = [{"id": name, "function": {"name": "look", "arguments": {"at": name}}} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": [IMAGE | {"image_url": name}]} for name in "ba"]
+    prompt, files = render(Template(one_call), [{"role": "assistant", "tool_calls": calls}, *results])
+    assert prompt == '{"at": "a"}(<image>){"at": "b"}(<image>)'
+    assert [file.image_url for file in files] == ["a", "b"]

@@ -35,7 +35,7 @@ MAX_REMEMBERED = 4096
 NUM_THREADS = 4  # for one call's files
 # Of one call over HTTP.
 MAX_FILES = 1024
-MAX_BYTES = 512 << 20
+MAX_BYTES = 256 << 20
 
 
 class Counts(msgspec.Struct, forbid_unknown_fields=True):

@@ -26,6 +26,7 @@ from radixlm.types import Command, Event, Examine, Examined, Finish, Media, Outp
 logger = logging.getLogger(__name__)
 
 MAX_KEYS = 1 << 16
+NUM_TOKENS = 1 << 31  # that are negative
 FAILED = "the file could not be processed; see the server's log"
 
 
@@ -46,9 +47,9 @@ class Gallery:
         self._held: dict[str, set[bytes]] = {}
         self._entries: dict[bytes, _Entry] = {}  # by digest; least recently used first
         self._has_news = False
-        # The prefix cache sees a file's positions as a negative token that no other file ever gets.
+        # The prefix cache sees a file's positions as a negative token that no other file gets under the same salt.
         self._keys = LRUCache[bytes, int](MAX_KEYS)
-        self._new_keys = itertools.count(-1, -1)
+        self._new_keys = itertools.count(1)
 
     @property
     def num_waiting(self) -> int:
@@ -168,18 +169,16 @@ class Gallery:
         return future
 
     def _with_keys(self, request: Request) -> Request:
-        tower, prompt = self._encoder.tower, request.prompt[:]
+        tower, prompt, salt = self._encoder.tower, request.prompt[:], request.cache_salt
         for placed in request.media:
             key = self._keys[placed.media.digest] = self._keys.get(placed.media.digest) or next(self._new_keys)
+            era, key = divmod(key, NUM_TOKENS)
+            salt += placed.media.digest.hex() if era or tower.shapes_earlier_text else ""
             for start, end in placed.runs:
-                prompt[start:end] = array("i", [key]) * (end - start)
+                prompt[start:end] = array("i", [-1 - key]) * (end - start)
         media = tuple(replace(placed, media=replace(placed.media, data=b"")) for placed in request.media)
-        request = replace(request, prompt=prompt, media=media)
-        if tower.two_way_tokens:
-            request = replace(request, unbroken=tuple(run for placed in media for run in placed.runs))
-        if tower.shapes_earlier_text:
-            request = replace(request, cache_salt=request.cache_salt + "".join(p.media.digest.hex() for p in media))
-        return request
+        unbroken = tuple(run for placed in media for run in placed.runs) if tower.two_way_tokens else ()
+        return replace(request, prompt=prompt, media=media, cache_salt=salt, unbroken=unbroken)
 
 
 def restore_files(commands: list[Command]) -> list[Command]:

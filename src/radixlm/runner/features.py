@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from msgspec import structs
+from numpy.typing import NDArray
 from torch import Tensor
 
 from radixlm.kernels.operands import Layout
@@ -36,6 +37,13 @@ class Run(NamedTuple):
 class _Prompt:
     runs: list[Run]
     coordinates: Coordinates | None
+
+
+class _Span(NamedTuple):
+    prompt: _Prompt
+    start: int
+    end: int
+    first_row: int
 
 
 class VisionRunner(Runner):
@@ -79,7 +87,7 @@ class VisionRunner(Runner):
         spans = self._find_spans(layout)
         if not spans:
             return super()._compute(layout, given)
-        rows, values = [np.empty(0, np.int64)], []
+        rows, values = [], []
         lookahead = np.zeros(layout.lengths.sum(), np.int32)
         for prompt, start, end, row in spans:
             for run in prompt.runs:
@@ -91,7 +99,7 @@ class VisionRunner(Runner):
         if self._tower.two_way_tokens and values:
             layout = replace(layout, lookahead=lookahead)
 
-        embeddings = self._embed(upload(np.concatenate(rows), self._device), values, spans)
+        embeddings = self._embed(rows, values, spans)
         if given is not None:
             both = torch.cat([embeddings.values.float(), given.values])
             embeddings = embeddings._replace(rows=torch.cat([embeddings.rows, given.rows]), values=both)
@@ -102,25 +110,27 @@ class VisionRunner(Runner):
             turns = rope.turn(turned, np.concatenate([part for _, part in parts], axis=1))
         return self._forward(layout, embeddings, turns)
 
-    def _find_spans(self, layout: Layout) -> list[tuple[_Prompt, int, int, int]]:
-        """Those that need more than tokens, each as its prompt, its first position and the one after, and its row."""
+    def _find_spans(self, layout: Layout) -> list[_Span]:
+        """Those that need more than tokens."""
         spans = []
         for index in np.isin(layout.slots, list(self._prompts)).nonzero()[0] if self._prompts else ():
             slot, start = int(layout.slots[index]), int(layout.starts[index])
             prompt = self._prompts[slot]
             if start < prompt.runs[-1].end or isinstance(self._tower, MllamaTower):
-                spans.append((prompt, start, start + int(layout.lengths[index]), int(layout.first_rows[index])))
+                spans.append(_Span(prompt, start, start + int(layout.lengths[index]), int(layout.first_rows[index])))
             else:
                 del self._prompts[slot]
         return spans
 
-    def _embed(self, rows: Tensor, values: list[Tensor], spans: list[tuple[_Prompt, int, int, int]]) -> Embeddings:
-        width = values[0].shape[1] if values else self._hidden_size
-        shape = (len(rows), width)
-        staged = torch.empty(shape, dtype=self._tower.dtype, pin_memory=self._device.type == "cuda" and bool(values))
+    def _embed(self, places: list[NDArray[np.int64]], values: list[Tensor], spans: list[_Span]) -> Embeddings:
+        device, dtype = self._device, self._tower.dtype
         if values:
-            torch.cat(values, out=staged)
-        first, *stack = staged.to(self._device, non_blocking=self._device.type == "cuda").split(self._hidden_size, 1)
+            rows, is_cuda = upload(np.concatenate(places), device), device.type == "cuda"
+            staged = torch.empty(len(rows), values[0].shape[1], dtype=dtype, pin_memory=is_cuda)
+            first, *stack = torch.cat(values, out=staged).to(device, non_blocking=is_cuda).split(self._hidden_size, 1)
+        else:
+            rows = torch.empty(0, dtype=torch.int64, device=device)
+            first, stack = torch.empty(0, self._hidden_size, dtype=dtype, device=device), []
         between: Callable[[int, Tensor], None] | None = partial(_add_stack, rows, stack) if stack else None
         if isinstance(self._tower, MllamaTower):
             between = self._tower.look(

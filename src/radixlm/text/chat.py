@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
-from msgspec.structs import replace
 
 from radixlm.errors import RequestError, StartupError
 from radixlm.text.habits import Habits, Turn, turn
 from radixlm.text.history import History, Tools
 from radixlm.text.messages import Message
-from radixlm.text.parts import as_parts, with_marks
+from radixlm.text.parts import Parts, as_part
 from radixlm.text.replies import choose_dialect
 from radixlm.text.templates import Template
 from radixlm.types import Marker, MediaKind
@@ -53,24 +52,24 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         *,
         continue_final_message: bool = False,
-        markers: Mapping[MediaKind, Marker] | None = None,
+        parts: Parts | None = None,
     ) -> str:
-        """The prompt, special tokens included: encode it without adding any. `markers` are the model's, for files."""
+        """The prompt, special tokens included: encode it without adding any. With `parts`, it may hold files."""
         variables = variables or {}
         if reserved := self._reserved.intersection(variables):
             raise RequestError("chat_template_kwargs", f"{min(reserved)!r} is not a template variable")
-        if markers:
-            messages = [replace(message, content=with_marks(message)) for message in messages]
-        turns, tools = self._history.reshape(messages, tools)
-        if markers:
-            habits = self._plain_habits
-            turns = [as_parts(each, habits.shown_files, markers, always=habits.needs_parts) for each in turns]
+        turns, tools = self._history.reshape(list(map(parts.mark, messages)) if parts else messages, tools)
+        turns = list(map(parts.restore, turns)) if parts else turns
         continuing = continue_final_message and turns[-1]["role"] == "assistant"
         return self._apply(turns, tools=tools, continue_final_message=continuing, **variables)
 
+    def open_parts(self, markers: Mapping[MediaKind, Marker]) -> Parts:
+        """For one `render`, which leaves the prompt's files in it. `markers` are the model's."""
+        return Parts(self._plain_habits, markers)
+
     def _apply(self, turns: list[Turn], /, **variables: Any) -> str:
         if self._plain_habits.needs_parts:
-            turns = [as_parts(each, set(), {}, always=True) for each in turns]
+            turns = [t | {"content": [as_part(t["content"])]} if isinstance(t["content"], str) else t for t in turns]
         return self._fill(turns, **variables)
 
     def _fill(self, turns: list[Turn], /, *, continue_final_message: bool = False, **variables: Any) -> str:

@@ -69,8 +69,5 @@ class Message(Struct):
             return self.content or ""
         return "".join(part.words for part in self.content)
 
-    def list_files(self, kind: MediaKind) -> list[dict[str, Any]]:
-        return [part.source for part in self.content if part.kind == kind] if isinstance(self.content, list) else []
-
 
 Conversation = Annotated[list[Message], Meta(min_length=1, max_length=16384)]

@@ -10,36 +10,50 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from radixlm.text.habits import Turn
-from radixlm.text.messages import Message
+from msgspec.structs import replace
+
+from radixlm.text.habits import Habits, Turn
+from radixlm.text.messages import Message, Part
 from radixlm.types import Marker, MediaKind
 
 BORDER = f"\0{secrets.token_hex(8)}\0"
-FILES: dict[MediaKind, str] = {"image": f"\0{secrets.token_hex(8)}\0", "video": f"\0{secrets.token_hex(8)}\0"}
-KINDS = {mark: kind for kind, mark in FILES.items()}
 
 
-def with_marks(message: Message) -> str:
-    if not isinstance(message.content, list):
-        return message.content or ""
-    pieces = (FILES[part.kind] if part.kind else part.words for part in message.content)
-    return "".join(f"{BORDER}{piece}{BORDER}" for piece in pieces if piece)
+class Parts:
+    """For one conversation."""
+
+    def __init__(self, habits: Habits, markers: Mapping[MediaKind, Marker]) -> None:
+        self._habits, self._markers = habits, markers
+        self._marked: dict[str, Part] = {}
+        self.files: list[Part] = []  # in the order of the turns, which reshaping may have changed
+
+    def mark(self, message: Message) -> Message:
+        if not isinstance(message.content, list):
+            return message
+        if message.role == "assistant" and not any(part.kind for part in message.content):
+            return message
+        pieces = []
+        for part in message.content:
+            pieces.append(f"\0{secrets.token_hex(8)}" if part.kind else part.words)
+            if part.kind:
+                self._marked[pieces[-1]] = part
+        return replace(message, content="".join(BORDER + piece + BORDER for piece in pieces if piece))
+
+    def restore(self, turn: Turn) -> Turn:
+        content, shown = turn["content"], self._habits.shown_files
+        if not isinstance(content, str) or BORDER not in content:
+            return turn
+        parts: list[dict[str, Any]] = []
+        for piece in filter(None, content.split(BORDER)):
+            if (file := self._marked.get(piece)) and (kind := file.kind):
+                self.files.append(file)
+                parts.append({"type": kind} if kind in shown else as_part(self._markers[kind].written))
+            else:
+                parts.append(as_part(piece))
+        # Templates that take both seldom expect parts in every role, so text in one part is given as it is.
+        is_plain = not shown or (len(parts) == 1 and "text" in parts[0])
+        return turn | {"content": "".join(part["text"] for part in parts) if is_plain else parts}
 
 
-def as_parts(turn: Turn, shown: set[MediaKind], markers: Mapping[MediaKind, Marker], *, always: bool) -> Turn:
-    """`shown` are the kinds of file for which the template writes a placeholder. It takes only parts if `always`."""
-    content = turn["content"]
-    if not isinstance(content, str) or not (always or BORDER in content):
-        return turn
-    parts: list[dict[str, Any]] = []
-    for piece in filter(None, content.split(BORDER)):
-        kind = KINDS.get(piece)
-        parts.append({"type": kind} if kind in shown else _text(markers[kind].written if kind else piece))
-    # Templates that take both seldom expect parts in every role, so text in one part is given as it is.
-    if not always and (not shown or (len(parts) < 2 and all("text" in part for part in parts))):
-        return turn | {"content": "".join(part["text"] for part in parts)}
-    return turn | {"content": parts or [_text("")]}
-
-
-def _text(text: str) -> dict[str, str]:
+def as_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}

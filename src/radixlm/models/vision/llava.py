@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from radixlm.errors import StartupError
@@ -53,7 +54,10 @@ class LlavaTower(Tower):
         }
         if hasattr(c, "video_token_index"):
             self.markers["video"] = self._mark("<video>", c.video_token_index, after="\n")
-        self._processor = self.settings.create_processor(*PROCESSORS[c.model_type if self._has_grid else "llava"])
+        kind = PROCESSORS[c.model_type if self._has_grid else "llava"]
+        if c.model_type == "llava" and str(self.settings.stored.get("image_processor_type")).startswith("Siglip"):
+            kind = "siglip", "Siglip"
+        self._processor = self.settings.create_processor(*kind)
         stored = self._processor.to_dict() | {"do_center_crop": not self._is_onevision, "do_pad": False}
         self._frame_processor = replace(self.settings, stored=stored, options=Options()).create_processor(
             "clip", "CLIP"
@@ -64,12 +68,12 @@ class LlavaTower(Tower):
             return self._prepare_video(media)
         image = images.decode(media.data)
         if not self._has_grid:
-            return Prepared([self._count], self._processor([image], return_tensors="np")["pixel_values"])
+            return Prepared([self._count], self._check(self._processor([image], return_tensors="np")["pixel_values"]))
         if self._is_onevision and not media.is_alone:  # it gives no grid to a picture that is one of several
             tiles = self._processor([[image, image.resize((8, 8))]], return_tensors="np")["pixel_values"][0]
         else:
             tiles = self._processor([image], return_tensors="np")["pixel_values"][0]
-        tiles, size = tiles[:1].copy() if media.is_coarse else tiles, [image.height, image.width]
+        tiles, size = self._check(tiles[:1].copy() if media.is_coarse else tiles), [image.height, image.width]
         return Prepared(
             [len(self._arrange(torch.zeros(len(tiles), self._count, 1), size, torch.zeros(1)))], tiles, size
         )
@@ -88,6 +92,11 @@ class LlavaTower(Tower):
         pixels = np.concatenate([self._frame_processor([each], return_tensors="np")["pixel_values"] for each in frames])
         side = math.ceil(self._side / 2) if self._is_onevision else self._side // self.config.spatial_pool_stride
         return Prepared([len(frames) * side**2 + self._is_onevision], pixels, "video")
+
+    def _check(self, tiles: NDArray[np.float32]) -> NDArray[np.float32]:
+        if tiles.shape[2:] != (size := self.config.vision_config.image_size, size):
+            raise ValueError(f"its tiles are {tiles.shape[2:]}, and the tower takes {size} pixels a side")
+        return tiles
 
     def _look(self, tiles: Tensor) -> Tensor:
         states, layers = self.module.vision_tower(tiles, output_hidden_states=True).hidden_states, self._layers

@@ -179,7 +179,9 @@ def vision_family(
         return VisionDecoder(**members, tower=create_tower(c, Settings.of(c)))
 
     def names(c: Any) -> Names:
-        naming = Naming(find_text_family(c).find_names(text_config(c)), prefixes=PREFIXES, unread=unread)
+        naming = Naming(
+            find_text_family(c).find_names(text_config(c)), prefixes=PREFIXES, unread=("*.position_ids", *unread)
+        )
         naming["tower"] = ()
         return naming
 

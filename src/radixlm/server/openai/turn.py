@@ -10,7 +10,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from msgspec import Meta, Struct
 
@@ -22,7 +22,7 @@ from radixlm.errors import RequestError
 from radixlm.server.openai.order import Constraint, make_order, read_constraint, respelled, tokenizer_of
 from radixlm.text.messages import Conversation
 from radixlm.text.replies import Outline, Piece, ReplyParser, Start, Tool, joined, reply_grammar
-from radixlm.types import Output
+from radixlm.types import MediaKind, Output
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
 SPELLINGS = {**dict.fromkeys(("text", *FIELDS.values()), "messages"), "top_logprobs_num": "top_logprobs"}
@@ -71,10 +71,11 @@ class ChatTurn:
         self._tokenizer = tokenizer_of(frontend)
         self._body = body
         self._spellings = spellings or {}
+        self._files: dict[str, list[Any]] = {}  # as fields of a `Call`
+        self._adds_special_tokens = False
         with respelled(self._spellings):
             self._own = parse(body, ChatBody)
             self._constraint = read_constraint(body)
-            self._files = self._list_files()
             self.prompt, self._outline = self._render()
         hidden = self._tokenizer.special_tokens if self._outline.has_markers and self._own.skip_special_tokens else ()
         self._parsers: dict[int, ReplyParser] = defaultdict(
@@ -98,17 +99,16 @@ class ChatTurn:
                 | self._files,
                 constraint,
                 defaults={"max_new_tokens": None, **self._model_defaults()},
-                add_special_tokens=False,
+                add_special_tokens=self._adds_special_tokens,
             )
 
     def tokenize(self) -> list[int]:
         """The prompt, with the positions that its files take."""
         if not self._files:
-            return next(self._tokenizer.encode([self.prompt], add_special_tokens=False))
+            return next(self._tokenizer.encode([self.prompt], add_special_tokens=self._adds_special_tokens))
         with respelled(self._spellings), respelled(SPELLINGS):
-            token_ids, _ = next(
-                self._frontend.intake.expand(parse(self._files, Call), "text", [self.prompt], False, False)
-            )
+            call, adds = parse(self._files, Call), self._adds_special_tokens
+            token_ids, _ = next(self._frontend.intake.expand(call, "text", [self.prompt], False, adds))
         return list(token_ids)
 
     def read(self, index: int, output: Output) -> list[Piece]:
@@ -125,27 +125,25 @@ class ChatTurn:
     def has_called(self, index: int) -> bool:
         return self._parsers[index].num_calls > 0
 
-    def _list_files(self) -> dict[str, Any]:
-        """As fields of a `Call`."""
-        fields = {}
-        for kind, field in FIELDS.items():
-            if files := [file for message in self._own.messages for file in message.list_files(kind)]:
-                if kind not in self._frontend.ready.markers:
-                    raise refuse_kind("messages", kind)
-                fields[field] = files
-        return fields
+    def _write_prompt(self, tools: list[dict[str, Any]] | None) -> str:
+        own, template, markers = self._own, self._tokenizer.chat, self._frontend.ready.markers
+        for content in (message.content for message in own.messages if isinstance(message.content, list)):
+            if kind := next((part.kind for part in content if part.kind and part.kind not in markers), None):
+                raise refuse_kind("messages", kind)
+        parts = template.open_parts(markers) if markers else None
+        prompt = template.render(
+            own.messages, tools, self._variables(), continue_final_message=own.continue_final_message, parts=parts
+        )
+        for file in parts.files if parts else ():
+            self._files.setdefault(FIELDS[cast(MediaKind, file.kind)], []).append(file.source)
+        # A processor's template may leave the BOS to the tokenizer, as LLaVA's does.
+        self._adds_special_tokens = bool(markers) and not prompt.startswith(self._tokenizer.info["bos_token"] or "")
+        return prompt
 
     def _render(self) -> tuple[str, Outline]:
         own, template, constraint = self._own, self._tokenizer.chat, self._constraint
         tools, last = self._callable_tools(), own.messages[-1]
-        shown = self._body["tools"] if tools else None
-        prompt = template.render(
-            own.messages,
-            shown,
-            self._variables(),
-            continue_final_message=own.continue_final_message,
-            markers=self._frontend.ready.markers,
-        )
+        prompt = self._write_prompt(self._body["tools"] if tools else None)
         begun = last.text if own.continue_final_message and last.role == "assistant" else None
         is_named = isinstance(own.tool_choice, FunctionTool)
         outline = Outline(
