@@ -130,7 +130,7 @@ class Compiler:
         return LLMatcher.grammar_from_lark(self._index_vocabulary(grammar).number_tokens(lark))
 
     def _build(self, lark: str, grammar: Grammar) -> LLMatcher:
-        matcher = LLMatcher(self._index_vocabulary(grammar).trie, lark, log_level=0, limits=LIMITS)
+        matcher = LLMatcher(self._index_vocabulary(grammar).choose_trie(lark), lark, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()  # shows a grammar that allows nothing, and spares the loop the first step's work
         if matcher.is_error():
             raise GrammarError(summarize(matcher.get_error()))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+import threading
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,11 @@ if TYPE_CHECKING:
 UNICODE_FORMS = ("NFC", "NFD", "NFKC", "NFKD")
 # In Lark: a string, a comment or a regex, any of which may hold what looks like the fourth, a token's name.
 LARK_PARTS = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
+
+# A repeated class of plain characters with a range of letters, which a large part of any vocabulary matches.
+LETTER_RUN = re.compile(r"\[(?=[^\]]*a-z)[\w ,.'-]{3,40}\](?=[*+{])", re.ASCII)
+RUN_LENGTHS = ("{1,4}", "{1,8}", "{1,16}", "+")
+MAX_SLICED = 6  # ever: for a large vocabulary each takes 40 MB, and pauses the process for a quarter of a second
 
 
 class Vocabulary:
@@ -36,6 +43,27 @@ class Vocabulary:
                 names[token["content"]] = token["content"] = f"<\0{token['id']}>"
         _rename(description["model"], names)
         self.trie = LLTokenizer(json.dumps(description), size, list(eos_token_ids))
+        self._sliced: dict[str, LLTokenizer] = {}
+        self._slicing = threading.Lock()
+
+    def choose_trie(self, lark: str) -> LLTokenizer:
+        """One that gives `lark` the same masks as `trie`, and sooner if its patterns repeat a class of letters.
+
+        llguidance allows a slice of the vocabulary at once wherever the slice's regex fits, and tries the other tokens
+        one by one. Its own slices fit only strings that may hold anything.
+        """
+        runs = Counter(LETTER_RUN.findall(lark)).most_common(1)
+        if not runs:
+            return self.trie
+        letters = runs[0][0]
+        with self._slicing:
+            if letters not in self._sliced and len(self._sliced) < MAX_SLICED:
+                slices = [*(letters + length for length in RUN_LENGTHS), *LLTokenizer.general_slices()]
+                try:
+                    self._sliced[letters] = self.trie.with_slices(slices)
+                except (ValueError, RuntimeError):  # it only looked like a class
+                    return self.trie
+            return self._sliced.get(letters, self.trie)
 
     def number_tokens(self, lark: str) -> str:
         """`lark`, with ids in place of the special tokens' names."""

@@ -12,13 +12,20 @@ from torch import Tensor
 
 from radixlm.kernels.operands import Ints
 
+MIN_PARALLEL_VALUES = 1 << 15  # from which PyTorch copies on all its threads, whose waking costs more than the copy
 _PADDING = np.zeros(3, np.int32)
 
 
 def stage(values: NDArray[Any], device: torch.device) -> Tensor:
     """`values` in host memory that `device` can read on its own. PyTorch keeps it alive until it has."""
     tensor = torch.from_numpy(values)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    if values.size < MIN_PARALLEL_VALUES:
+        return tensor.pin_memory()
+    pinned = torch.empty(values.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.numpy()[:] = values
+    return pinned
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:

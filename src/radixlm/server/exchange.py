@@ -165,6 +165,7 @@ class Exchange(Response):
             ending = self._reply.last_events()
         except (EngineError, RequestError) as error:
             ending = self._named.failure_events(error) if self._named else [{"error": describe(error)}]
+        await asyncio.sleep(0)  # streams often end together: let the others send their last tokens first
         done = b"" if self._named else b"data: [DONE]\n\n"
         await send({"type": "http.response.body", "body": b"".join(map(self._frame, ending)) + done})
 
