@@ -75,6 +75,7 @@ class OriginalTower(LlavaTower):
             layers = nn.Linear(width, size), nn.LayerNorm(size), nn.GELU(), nn.Linear(size, size), nn.LayerNorm(size)
             self.module.multi_modal_projector = nn.Sequential(*layers)
             self.markers["image"] = self._mark("<image_placeholder>", self.config.image_token_index, after="\n")
+            self.markers.pop("video", None)
         if getattr(text, "mm_newline_position", None) not in (None, "one_token" if self._is_onevision else "no_token"):
             self.markers.pop("video", None)  # it lays frames out in some other way
 
