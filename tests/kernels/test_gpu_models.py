@@ -20,6 +20,10 @@ FAMILIES = {
     "llama": {"head_dim": 128, "attention_bias": True, "mlp_bias": True},
     "qwen3": {"head_dim": 64},
     "gemma2": {"head_dim": 256, "sliding_window": 300, "query_pre_attn_scalar": 256},
+    # Every row takes every expert, or else the largest errors would be those of a tie that rounding broke.
+    "qwen3_moe": {"head_dim": 128, "num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
+    "deepseek_v2": {"head_dim": 64, "num_key_value_heads": 4, "q_lora_rank": None, "first_k_dense_replace": 2},
+    "qwen3_5_text": {"head_dim": 256, "num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
 }
 FOLDERS = [folder for folder in os.environ.get("RADIXLM_TEST_CHECKPOINTS", "").split(":") if folder]
 PROBES = tuple(range(0, 256, 8))  # compared at every position

@@ -91,12 +91,14 @@ class CudaExperts(Experts):
 
 @cache
 def tile_groups(gpu: Gpu, load: float, num_inputs: int, is_gated: bool, itemsize: int) -> GroupTile:
-    """For experts that get `load` rows each on average. Measured on an H100, and shrunk to fit smaller GPUs."""
+    """For experts that get `load` rows each on average. Measured on an H200, and shrunk to fit smaller GPUs."""
     if itemsize != 2 or gpu.capability < 80:
         return GroupTile(16 if load <= 8 else 32, 64, 32, 4, 2)
     if load <= 8:
         tile = GroupTile(16, 64, 128, 4, 4)
-    elif load <= 64:
+    elif load <= 16:
+        tile = GroupTile(32, 128, 128, 4, 3)
+    elif load <= 32:
         tile = GroupTile(64, 128, 64, 4, 4)
     else:
         tile = GroupTile(128, 256 if gpu.capability == 90 else 128, 64, 8, 4)
