@@ -148,7 +148,7 @@ class VisionRunner(Runner):
 
 
 def rehearse_two_way(forward: Forward, num_tokens: int) -> None:
-    """Attention that looks ahead is a kernel of its own."""
+    """Attention that looks ahead is a kernel of its own. This is only for `Kernels.prepare`: no slot has tokens yet."""
     zero, lookahead = np.zeros(1, np.int32), np.arange(num_tokens, dtype=np.int32)[::-1].copy()
     forward(Layout(zero, zero, zero + num_tokens, zero, [], None, lookahead=lookahead))
 
