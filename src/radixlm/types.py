@@ -7,9 +7,9 @@ The loop trusts a `Request`: every field was checked when it was built.
 from __future__ import annotations
 
 from array import array
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 
 class Sampling(Struct, frozen=True):
@@ -151,7 +151,33 @@ class Shutdown(Struct, frozen=True, tag=True):
     """Abort every request and leave the loop."""
 
 
-Command = Request | Abort | Flush | Probe | Examine | Pause | Resume | Shutdown
+class Survey(Struct, frozen=True, tag=True):
+    """Answered by `Surveyed`."""
+
+    ticket: int
+
+
+class Tracing(Struct, frozen=True):
+    """What a profile records. These are the fields of `/start_profile`."""
+
+    output_dir: str | None = None
+    start_step: Annotated[int, Meta(ge=0, le=2**62)] = 0  # counted from the engine's start
+    num_steps: Annotated[int, Meta(ge=1, le=2**62)] | None = None  # of each trace; None records until it is stopped
+    activities: tuple[Literal["CPU", "GPU", "MEM"], ...] = ("CPU", "GPU")
+    with_stack: bool = False
+    record_shapes: bool = False
+    profile_by_stage: bool = False
+
+
+class Profile(Struct, frozen=True, tag=True):
+    """Start a profile with `tracing`, stop it, or with neither only ask about it. Answered by `Profiled`."""
+
+    ticket: int
+    tracing: Tracing | None = None
+    stop: bool = False
+
+
+Command = Request | Abort | Flush | Probe | Survey | Profile | Examine | Pause | Resume | Shutdown
 
 
 RULED_OUT = -(2.0**100)  # the logprob of a token that a grammar forbids: finite for JSON, and exact in float32
@@ -217,6 +243,33 @@ class Status(Struct, frozen=True, tag=True):
     num_compiling: int  # requests that wait for their grammar or their files, and are not yet among the waiting
 
 
+class Branch(Struct, frozen=True, array_like=True):
+    """A node of the radix tree, with nothing of what its tokens are."""
+
+    parent: int  # the index of an earlier branch, or -1 for the root
+    num_tokens: int
+    num_readers: int  # running requests
+
+
+class Surveyed(Struct, frozen=True, tag=True):
+    ticket: int
+    status: Status
+    num_generated: int  # tokens, since the start
+    branches: list[Branch]  # a bounded part of the tree, depth first
+    num_nodes: int  # of the whole tree
+
+
+class Profiled(Struct, frozen=True, tag=True):
+    """How the latest profile stands."""
+
+    ticket: int
+    is_active: bool
+    num_steps: int  # recorded so far
+    traces: list[str]  # the files written so far
+    failure: str | None  # why it ended early
+    refusal: tuple[str, str] | None = None  # of the command: a field, and its problem
+
+
 class Pooling(Struct, frozen=True):
     """A model that turns each prompt into one vector, and generates nothing.
 
@@ -257,4 +310,4 @@ class Ready(Struct, frozen=True, tag=True):
         return self.max_length - (self.pooling is None)
 
 
-Event = Output | Flushed | Examined | Status
+Event = Output | Flushed | Examined | Status | Surveyed | Profiled

@@ -7,10 +7,10 @@ import httpx
 import pytest
 
 from radixlm import ServerArgs
-from radixlm.server import control
+from radixlm.server import control, profile
 from radixlm.server.app import ROUTERS, create_app
 
-PUBLIC = {"/health", "/health_generate", "/ping", "/ready", "/metrics"}
+PUBLIC = {"/health", "/health_generate", "/ping", "/ready", "/metrics", "/", "/page/x"}
 UNKNOWN = [("GET", "/docs"), ("GET", "/health/x"), ("OPTIONS", "/new_route")]
 
 
@@ -20,7 +20,7 @@ def calls(*routers):
 
 
 EVERY = {path for _, path in calls(*ROUTERS) + UNKNOWN}
-ADMIN = {path for _, path in calls(control.routes) + UNKNOWN}
+ADMIN = {path for _, path in calls(control.routes, profile.routes) + UNKNOWN}
 
 
 def send(keys, requests, headers):

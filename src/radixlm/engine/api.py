@@ -15,6 +15,7 @@ from radixlm.engine.call import UNSUPPORTED, Call, parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Limits, Order
 from radixlm.engine.pooling import MEDIA, EncodeCall, PairsCall, Pooled, refuse_media
+from radixlm.engine.profiling import ask_to_start, ask_to_stop, check_answer
 from radixlm.engine.results import Result, Results
 from radixlm.engine.router import Job
 from radixlm.engine.scoring import ScoreCall, Scoring
@@ -22,7 +23,7 @@ from radixlm.engine.sessions import Opening, TurnResults
 from radixlm.engine.thread import LoopThread
 from radixlm.errors import RequestError
 from radixlm.logs import configure_logging
-from radixlm.types import Flush, Probe
+from radixlm.types import Flush, Probe, Tracing
 
 logger = logging.getLogger(__name__)
 
@@ -152,6 +153,15 @@ class Engine:
     def flush_cache(self) -> FlushResult:
         """Empty the prefix cache, unless a request is active."""
         return FlushResult(self._frontend.router.ask(Flush).result().success)
+
+    def start_profile(self, **fields: Any) -> None:
+        """Record a trace from the next step on. `fields` are those of `/start_profile`, such as `output_dir`."""
+        _refuse_unknown("start_profile", fields.keys() - Tracing.__struct_fields__)
+        check_answer(ask_to_start(self._frontend.router, fields).result())
+
+    def stop_profile(self) -> list[str]:
+        """End the profile, unless it has ended by itself. Returns the paths of its traces."""
+        return check_answer(ask_to_stop(self._frontend.router).result())
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in force, the pool's size and the current load."""

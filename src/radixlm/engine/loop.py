@@ -21,6 +21,8 @@ from radixlm.config import ServerArgs
 from radixlm.engine.emitter import Emitter
 from radixlm.engine.gallery import Gallery, restore_files
 from radixlm.engine.meter import Meter
+from radixlm.engine.profiler import Profiler
+from radixlm.engine.survey import survey
 from radixlm.grammar.compiler import Compiler
 from radixlm.grammar.guide import Guide, compute_masks
 from radixlm.models import open_model
@@ -41,10 +43,12 @@ from radixlm.types import (
     Output,
     Pause,
     Probe,
+    Profile,
     Ready,
     Request,
     Resume,
     Shutdown,
+    Survey,
 )
 
 logger = logging.getLogger(__name__)
@@ -58,9 +62,10 @@ class Loop:
         checkpoint = open_model(args)
         self._args = args
         self._runner, self._setup = start(args, checkpoint)
-        self._scheduler = _create_scheduler(args, self._setup)
+        self._scheduler = create_scheduler(args, self._setup)
         self._emitter = Emitter(self._scheduler, detokenizer)
         self._meter = Meter(self._scheduler, args.decode_log_interval)
+        self._profiler = Profiler(self._setup.device)
         self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
         self._grammars = Compiler(
             detokenizer.tokenizer if detokenizer else None,
@@ -95,21 +100,29 @@ class Loop:
                 if self._gallery:
                     self._gallery.release(events)
                 self._emit(events)
+        self._profiler.stop()
         self._grammars.close()
         if self._gallery:
             self._gallery.close()
 
     def _step(self) -> None:
+        profiler = self._profiler
+        profiler.mark("plan")
         plan = None if self._is_paused else self._scheduler.plan()
+        profiler.begin_step(plan)
         launched = plan and self._runner.forward(plan)
+        profiler.mark("commit")
         advanced = self._commit()
         try:
+            profiler.mark("sample")
             if plan and launched:
                 self._in_flight = plan, self._runner.sample(launched, self._compute_masks())
         finally:
+            profiler.mark("detokenise")
             self._report(advanced)
         if self._args.disable_overlap_schedule:
             self._report(self._commit())
+        profiler.end_step()
 
     def _compute_masks(self) -> Masks | None:
         guides = cast(dict[int, Guide], self._scheduler.find_guides()) if self._scheduler.num_guided else {}
@@ -175,6 +188,11 @@ class Loop:
                     self._is_paused = False
                 case Probe(ticket):
                     self._events.append(self._meter.status(ticket, self._count_held()))
+                case Survey(ticket):
+                    status = self._meter.status(ticket, self._count_held())
+                    self._events.append(survey(self._scheduler.cache, status, self._meter.num_generated))
+                case Profile():
+                    self._events.append(self._profiler.obey(command))
                 case Examine() if self._gallery:
                     self._gallery.examine(command)
                 case Shutdown():
@@ -237,7 +255,7 @@ class Loop:
         self._abort(running, f"the step failed with {type(error).__name__}; see the server's log", 500)
 
 
-def _create_scheduler(args: ServerArgs, setup: Setup) -> Scheduler:
+def create_scheduler(args: ServerArgs, setup: Setup) -> Scheduler:
     pools = [PagePool(num_pages, window) for num_pages, window in setup.pools]
     limits = Limits(
         setup.sizes.num_slots,

@@ -18,6 +18,7 @@ class Meter:
         self._num_steps_per_reading = num_steps_per_reading
         self._tokens_per_second = 0.0
         self._logged_at = 0.0
+        self.num_generated = 0
         self.restart()
 
     def restart(self) -> None:
@@ -27,6 +28,7 @@ class Meter:
     def count_step(self, num_tokens: int) -> None:
         self._num_steps += 1
         self._num_tokens += num_tokens
+        self.num_generated += num_tokens
         if self._num_steps < self._num_steps_per_reading:
             return
         now = time.monotonic()

@@ -119,6 +119,10 @@ class Router:
     def is_idle(self) -> bool:
         return not self._routes
 
+    def observe(self, observer: Observer | None) -> None:
+        with self._lock:
+            self.observer = observer
+
     def submit(self, name: str, requests: Sequence[Request]) -> Job:
         job = Job(self, name, requests)
         routes = {request.rid: (job, index) for index, request in enumerate(requests)}
@@ -154,7 +158,7 @@ class Router:
             self._send([Resume()])
 
     def ask(self, question: Callable[[int], Command]) -> Future[Any]:
-        """The loop's answer: `Flushed`, `Status` or `Examined`. `question` is given a ticket."""
+        """The loop's answer, such as `Flushed` or `Status`. `question` is given a ticket."""
         answer: Future[Any] = Future()
         answer.set_running_or_notify_cancel()  # so that an asker who gives up cannot cancel it
         with self._lock:

@@ -15,8 +15,10 @@ from radixlm.server import (
     metrics,
     native,
     openai,
+    page,
     parsing,
     pooling,
+    profile,
     schema,
     status,
     tokens,
@@ -38,6 +40,8 @@ ROUTERS = (
     parsing.routes,
     batches.routes,
     control.routes,
+    profile.routes,
+    page.routes,
     schema.routes,
 )
 
@@ -47,6 +51,7 @@ def create_app(args: ServerArgs) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.frontend = None
     app.state.responses = responses.Responses()
+    app.state.lookout = page.Lookout()
     app.state.routers = ROUTERS
     for routes in ROUTERS:
         app.include_router(routes)

@@ -11,12 +11,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixlm.server.wire import Json, error_body
 
-PUBLIC_PATHS = frozenset({"/health", "/health_generate", "/ping", "/ready", "/metrics"})
+PUBLIC_PATHS = frozenset({"/health", "/health_generate", "/ping", "/ready", "/metrics", "/"})
+PUBLIC_PREFIX = "/page/"  # the live page's own files
 USER_PREFIX = "/v1/"
 USER_PATHS = frozenset(
     {
         *("/generate", "/open_session", "/close_session", "/parse_function_call", "/separate_reasoning"),
-        *("/encode", "/classify", "/tokenize", "/detokenize", "/tokenizer_info", "/openapi.json"),
+        *("/encode", "/classify", "/tokenize", "/detokenize", "/tokenizer_info", "/openapi.json", "/live"),
         *("/model_info", "/get_model_info", "/server_info", "/get_server_info", "/get_load", "/get_weight_version"),
     }
 )
@@ -35,7 +36,7 @@ class RequireKey:
 
     def _refusal(self, scope: Scope) -> Response | None:
         path, headers = scope["path"], Headers(scope=scope)
-        if path in PUBLIC_PATHS or _offers(headers, self._admin_key):
+        if path in PUBLIC_PATHS or path.startswith(PUBLIC_PREFIX) or _offers(headers, self._admin_key):
             return None
         has_user_key = _offers(headers, self._user_key)
         if path in USER_PATHS or path.startswith(USER_PREFIX):

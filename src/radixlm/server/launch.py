@@ -23,9 +23,9 @@ def serve(args: ServerArgs) -> None:
     tls = check_tls(args)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _listen(args.host, args.port) as listener, closing(LoopProcess(args)) as transport:
-        _allow_many_connections()
+        allow_many_connections()
         if not args.trust_remote_code:
-            _hide_torch()
+            hide_torch()
         from radixlm.server.service import Service
 
         Service(args, transport, tls).run_on(listener)
@@ -40,7 +40,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot listen on {host} port {port} ({cause}); choose another --port or --host") from error
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(MAX_OPEN_FILES, hard)
     if 0 <= soft < wanted:
@@ -48,7 +48,7 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _hide_torch() -> None:
+def hide_torch() -> None:
     """Make transformers work as it does without PyTorch: this process needs only its tokenizers.
 
     That saves seconds and hundreds of megabytes. None in `sys.modules` is Python's way to mark a module as absent.

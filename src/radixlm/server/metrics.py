@@ -46,7 +46,7 @@ routes = APIRouter()
 @routes.get("/metrics")
 async def scrape(request: Request) -> Response:
     frontend = frontend_of(request)
-    if not isinstance(metrics := frontend.router.observer, Metrics):
+    if not frontend.args.enable_metrics or not isinstance(metrics := frontend.router.observer, Metrics):
         raise HTTPException(404, "metrics are off; start the server with --enable-metrics")
     metrics.status = await status_of(frontend)
     return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -78,6 +78,7 @@ class Metrics:
     def __init__(self, model_name: str, num_pool_tokens: int) -> None:
         self._model_name = model_name
         self._num_pool_tokens = num_pool_tokens
+        self._began = time.monotonic()
         self._counts: Counter[str] = Counter()
         self._histograms = {name: _Histogram() for name in HISTOGRAMS}
         self._progress: dict[str, _Progress] = {}
@@ -103,6 +104,19 @@ class Metrics:
                 if output.finish:
                     self._end(self._progress.pop(output.rid), output, output.finish.reason == "abort", now)
         self._counts["generation_tokens"] += num_tokens
+
+    def read_totals(self) -> dict[str, float]:
+        """For the live page, which takes their differences."""
+        firsts, gaps = (self._histograms[f"{name}_seconds"] for name in ("time_to_first_token", "inter_token_latency"))
+        return {
+            "since": self._began,
+            "prompt_tokens": self._counts["prompt_tokens"],
+            "cached_tokens": self._counts["cached_tokens"],
+            "first_token_seconds": firsts.sum,
+            "num_first_tokens": sum(firsts.counts),
+            "gap_seconds": gaps.sum,
+            "num_gaps": sum(gaps.counts),
+        }
 
     def collect(self) -> Iterator[Metric]:
         own = {"model_name": self._model_name}

@@ -14,7 +14,7 @@ from radixlm.engine.call import Call, Count, SamplingParams
 from radixlm.engine.pooling import EncodeCall
 from radixlm.engine.scoring import ScoreCall
 from radixlm.engine.sessions import Opening
-from radixlm.server import anthropic, control, native, openai, parsing, pooling, tokens
+from radixlm.server import anthropic, control, native, openai, parsing, pooling, profile, tokens
 from radixlm.server.anthropic.body import CountBody, MessageBody
 from radixlm.server.batches import api as batches
 from radixlm.server.openai import responses
@@ -24,6 +24,7 @@ from radixlm.server.openai.order import CALL_FIELDS, SAMPLING_FIELDS, Constraint
 from radixlm.server.openai.responses.body import ResponseBody
 from radixlm.server.openai.turn import ChatBody
 from radixlm.server.wire import Json
+from radixlm.types import Tracing
 from radixlm.version import __version__
 
 routes = APIRouter()
@@ -95,6 +96,7 @@ BODIES: dict[Endpoint, type[Struct]] = {
     batches.create_batch: batches.BatchBody,
     control.abort_request: control.AbortBody,
     control.pause_generation: control.PauseBody,
+    profile.start_profile: Tracing,
 }
 QUERIES: dict[Endpoint, type[Struct]] = {batches.list_files: batches.FileListing, batches.list_batches: batches.Listing}
 UPLOAD = {

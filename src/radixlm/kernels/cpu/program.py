@@ -22,15 +22,19 @@ class Program:
 
     def __init__(self) -> None:
         self.steps = bytearray()
-        self.num_steps = 0
+        self.kinds: list[type] = []  # of each step's arguments
         self.scratch_floats = 0  # that each thread needs
 
     def add(self, arguments: tuple[Any, ...], num_tasks: int, stored: Element, scratch_floats: int) -> None:
         kind = type(arguments)
         step = struct.pack("qq" + _format(kind), find_kernel(Variant(kind, stored)), num_tasks, *_flatten(arguments))
         self.steps += step.ljust(8 * STEP_WORDS, b"\0")
-        self.num_steps += 1
+        self.kinds.append(kind)
         self.scratch_floats = max(self.scratch_floats, scratch_floats)
+
+    @property
+    def num_steps(self) -> int:
+        return len(self.kinds)
 
 
 class Arena:

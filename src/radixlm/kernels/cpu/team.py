@@ -12,7 +12,7 @@ from queue import SimpleQueue
 import numpy as np
 import torch
 
-from radixlm.kernels.cpu.arguments import CONTROL_WORDS, LANES, PROGRAM, SCRATCH_FLOATS, Variant, Work
+from radixlm.kernels.cpu.arguments import CONTROL_WORDS, LANES, PROGRAM, SCRATCH_FLOATS, STEP_WORDS, Variant, Work
 from radixlm.kernels.cpu.library import find_kernel
 from radixlm.kernels.cpu.program import Program
 
@@ -47,10 +47,19 @@ class Team:
         if program.scratch_floats > self._scratch.shape[1]:
             num_floats = -(-program.scratch_floats // LANES) * LANES
             self._scratch = torch.empty(self.num_threads, num_floats, dtype=torch.float32)
-        counters = (ctypes.c_int64 * ((self.num_threads + 1) * program.num_steps))()
+        address = ctypes.addressof(ctypes.c_char.from_buffer(program.steps))
+        if torch.autograd.profiler._is_profiler_enabled:  # a step at a time, so that the trace shows each kernel
+            for index, kind in enumerate(program.kinds):
+                with torch.profiler.record_function(f"radixlm::{kind.__name__}"):
+                    self._run_steps(address + 8 * STEP_WORDS * index, 1)
+        else:
+            self._run_steps(address, program.num_steps)
+
+    def _run_steps(self, address: int, num_steps: int) -> None:
+        counters = (ctypes.c_int64 * ((self.num_threads + 1) * num_steps))()
         self._control[PROGRAM : SCRATCH_FLOATS + 1] = (
-            ctypes.addressof(ctypes.c_char.from_buffer(program.steps)),
-            program.num_steps,
+            address,
+            num_steps,
             ctypes.addressof(counters),
             self._scratch.data_ptr(),
             self._scratch.shape[1],

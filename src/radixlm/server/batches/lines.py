@@ -53,12 +53,12 @@ class _Envelope(Struct):
     url: str | None = None
 
 
-def read_lines(path: Path, endpoint: str) -> Iterator[tuple[Line, Result | None]]:
+def read_lines(path: Path, endpoint: str, max_lines: int | None = None) -> Iterator[tuple[Line, Result | None]]:
     """Each request, with its failure if it cannot run."""
     first_uses: dict[str, int] = {}
     count = 0
-    for count, (number, text) in enumerate(_split(path), 1):
-        if count > MAX_LINES:
+    for count, (number, text) in enumerate(split_lines(path), 1):
+        if count > (max_lines or MAX_LINES):
             raise RequestError("input_file_id", f"a batch may hold {MAX_LINES} requests; split the file")
         fields: dict[str, Any] = {}
         try:
@@ -94,7 +94,7 @@ def _check(own: _Envelope, endpoint: str) -> None:
         raise RequestError("stream", "a batch cannot stream; remove it")
 
 
-def _split(path: Path) -> Iterator[tuple[int, bytes]]:
+def split_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, numbered, whatever ends them. UTF-16 and UTF-32 become UTF-8."""
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))

@@ -13,7 +13,7 @@ from typing import Any
 
 from radixlm.engine.frontend import Frontend
 from radixlm.errors import EngineError, RequestError
-from radixlm.server.batches.lines import Result
+from radixlm.server.batches.lines import Line, Result
 from radixlm.server.batches.objects import Batch
 from radixlm.server.batches.storage import Storage
 from radixlm.server.batches.store import Store, Work
@@ -72,7 +72,7 @@ class Runner:
         self._stop(lambda work: work.batch.id not in names)
         room = self._max_running - len(self._running)
         for work in await self._storage.use(lambda store: store.pending(batches, self._position, room)):
-            task = asyncio.create_task(self._answer(work))
+            task = asyncio.create_task(answer_line(self._frontend, work.batch.endpoint, work.line))
             task.add_done_callback(lambda _: self._storage.news.set())
             self._running[task], self._position = work, work.position
 
@@ -88,31 +88,33 @@ class Runner:
                 task.cancel()
                 del self._running[task]
 
-    async def _answer(self, work: Work) -> Result:
-        try:
-            while (result := await self._attempt(work)) is None:
-                await asyncio.sleep(RETRY_SECONDS)
-        except Exception as error:
-            if not isinstance(error, RequestError | EngineError):
-                logger.exception("Line %d of %s failed", work.line.number, work.batch.id)
-            return work.line.failure(error)
-        return result
 
-    async def _attempt(self, work: Work) -> Result | None:
-        """None if the line was turned away or cut short through no fault of its own."""
-        frontend, line = self._frontend, work.line
-        reply = await read_off_loop(frontend, line.body, ENDPOINTS[work.batch.endpoint])
-        limit = frontend.args.max_queued_requests
-        if limit is not None and len(reply.order.requests) > limit:
-            field, unit = ("input", "inputs") if frontend.ready.pooling else ("n", "completions")
-            raise RequestError(field, f"the queue holds {limit} {unit} (--max-queued-requests); ask for fewer")
-        try:
-            with closing(frontend.router.submit(reply.order.id, reply.order.requests)) as job:
-                updates = await job.take_async()
-        except EngineError as error:
-            if error.status_code == 503:
-                return None
-            raise
-        if any(output.finish and output.finish.reason == "abort" for _, output in updates):
+async def answer_line(frontend: Frontend, endpoint: str, line: Line) -> Result:
+    """It tries again for as long as the line is turned away."""
+    try:
+        while (result := await _attempt(frontend, endpoint, line)) is None:
+            await asyncio.sleep(RETRY_SECONDS)
+    except Exception as error:
+        if not isinstance(error, RequestError | EngineError):
+            logger.exception("Line %d of a batch failed", line.number)
+        return line.failure(error)
+    return result
+
+
+async def _attempt(frontend: Frontend, endpoint: str, line: Line) -> Result | None:
+    """None if the line was turned away or cut short through no fault of its own."""
+    reply = await read_off_loop(frontend, line.body, ENDPOINTS[endpoint])
+    limit = frontend.args.max_queued_requests
+    if limit is not None and len(reply.order.requests) > limit:
+        field, unit = ("input", "inputs") if frontend.ready.pooling else ("n", "completions")
+        raise RequestError(field, f"the queue holds {limit} {unit} (--max-queued-requests); ask for fewer")
+    try:
+        with closing(frontend.router.submit(reply.order.id, reply.order.requests)) as job:
+            updates = await job.take_async()
+    except EngineError as error:
+        if error.status_code == 503:
             return None
-        return await off_loop(lambda: line.success(reply.whole(updates)))
+        raise
+    if any(output.finish and output.finish.reason == "abort" for _, output in updates):
+        return None
+    return await off_loop(lambda: line.success(reply.whole(updates)))

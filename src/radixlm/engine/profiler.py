@@ -1,0 +1,173 @@
+"""Records steps with PyTorch's profiler, as traces that Perfetto opens. It lives on the loop's thread.
+
+A step is EXTEND if it computes any of a prompt, else DECODE. A profile by stage makes one trace of each. Whatever goes
+wrong here ends the profile, and never a request.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from radixlm.errors import RequestError
+from radixlm.plan import Plan
+from radixlm.types import Profile, Profiled, Tracing
+
+logger = logging.getLogger(__name__)
+
+FOLDER_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"
+STAGES = ("EXTEND", "DECODE")
+MAX_STEPS = 1000  # of a trace, which is held in memory until it is written
+MAX_STEPS_WITH_STACK = 100
+
+
+@dataclass
+class _Session:
+    tracing: Tracing
+    stem: Path
+    num_steps_per_trace: int
+    stages: list[str]  # that have yet to begin; "" stands for both
+
+
+@dataclass
+class _Trace:
+    stage: str
+    path: str
+    recorder: profile
+    num_steps: int = 0
+    phase: ExitStack = field(default_factory=ExitStack)
+
+
+class Profiler:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._step = 0
+        self._session: _Session | None = None
+        self._trace: _Trace | None = None
+        self._num_steps = 0
+        self._paths: list[str] = []
+        self._failure: str | None = None
+
+    def obey(self, command: Profile) -> Profiled:
+        refusal = None
+        try:
+            if command.tracing:
+                self.start(command.tracing)
+            elif command.stop and not (self._session or self._paths or self._failure):
+                raise RequestError("profile", "none is running; start one first")
+            elif command.stop:
+                self.stop()
+        except RequestError as error:
+            refusal = error.field, error.problem
+        return Profiled(command.ticket, bool(self._session), self._num_steps, self._paths[:], self._failure, refusal)
+
+    def start(self, tracing: Tracing) -> None:
+        """Recording begins with the next step."""
+        if self._session:
+            raise RequestError("profile", "one is running already; stop it first")
+        if not self._choose_activities(tracing):
+            raise RequestError("activities", f"nothing would be recorded on {self._device.type}; add CPU")
+        limit = MAX_STEPS_WITH_STACK if tracing.with_stack else MAX_STEPS
+        if (num_steps := tracing.num_steps or limit) > limit:
+            raise RequestError("num_steps", f"may be at most {limit}")
+        folder = tracing.output_dir or os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir()
+        try:
+            os.makedirs(folder := os.path.abspath(os.path.expanduser(folder)), exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise RequestError("output_dir", f"the server cannot write there ({cause}); choose another") from None
+        stem = Path(folder, f"{datetime.now():%Y%m%d-%H%M%S-%f}-TP-0")
+        self._session = _Session(tracing, stem, num_steps, list(STAGES) if tracing.profile_by_stage else [""])
+        self._num_steps, self._paths, self._failure = 0, [], None
+
+    def stop(self) -> None:
+        with self._guard():
+            self._write()
+        self._session = None
+
+    def mark(self, phase: str) -> None:
+        """Name what the host does from here to the next mark."""
+        if self._trace:
+            self._trace.phase.close()
+            self._trace.phase.enter_context(record_function(phase))
+
+    def begin_step(self, plan: Plan | None) -> None:
+        """Between planning and the forward pass."""
+        self._step += plan is not None
+        if self._session and plan and self._step >= self._session.tracing.start_step:
+            with self._guard():
+                self._record(self._session, plan)
+
+    def end_step(self) -> None:
+        if self._trace and self._session:
+            self._trace.phase.close()
+            if self._trace.num_steps >= self._session.num_steps_per_trace:
+                with self._guard():
+                    self._write()
+
+    def _record(self, session: _Session, plan: Plan) -> None:
+        num_tokens = sum(span.length for span in plan.spans)
+        kind = "EXTEND" if plan.admissions or num_tokens > len(plan.spans) else "DECODE"
+        stage = kind if session.tracing.profile_by_stage else ""
+        if self._trace and self._trace.stage != stage:
+            self._write()
+        if stage in session.stages:
+            session.stages.remove(stage)
+            self._trace = self._open(session, stage)
+        if self._trace:
+            self._trace.num_steps += 1
+            self._num_steps += 1
+            self.mark(f"forward {kind}: {len(plan.spans)} sequences, {num_tokens} tokens")
+
+    def _open(self, session: _Session, stage: str) -> _Trace:
+        tracing = session.tracing
+        if torch.autograd.profiler._is_profiler_enabled:
+            raise RuntimeError("this process is being profiled already")
+        recorder = profile(
+            activities=self._choose_activities(tracing),
+            with_stack=tracing.with_stack,
+            record_shapes=tracing.record_shapes,
+            profile_memory="MEM" in tracing.activities,
+        )
+        self._wait_for_device()  # or the trace would begin with the end of the step before
+        recorder.start()
+        return _Trace(stage, f"{session.stem}{stage and '-'}{stage}.trace.json.gz", recorder)
+
+    def _write(self) -> None:
+        trace, self._trace = self._trace, None
+        if self._session and not self._session.stages:
+            self._session = None
+        if trace:
+            trace.phase.close()
+            self._wait_for_device()
+            trace.recorder.stop()
+            trace.recorder.export_chrome_trace(trace.path)
+            self._paths.append(trace.path)
+            logger.info("Wrote a trace of %d steps to %s", trace.num_steps, trace.path)
+
+    def _wait_for_device(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _choose_activities(self, tracing: Tracing) -> list[ProfilerActivity]:
+        on_host = [ProfilerActivity.CPU] if {"CPU", "MEM"} & set(tracing.activities) else []
+        return on_host + [ProfilerActivity.CUDA] * ("GPU" in tracing.activities and self._device.type == "cuda")
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failure = f"the profile failed: {' '.join(str(error).split())[:300]}"
+            logger.error(self._failure)
+            self._session = self._trace = None

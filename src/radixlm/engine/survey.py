@@ -1,0 +1,40 @@
+"""The radix tree's shape, for the live page. It holds sizes only, and its cost does not grow with the tree."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import chain, islice, takewhile
+
+from radixlm.cache import Cache
+from radixlm.cache.tree import Node
+from radixlm.types import Branch, Status, Surveyed
+
+MAX_BRANCHES = 256
+
+
+def survey(cache: Cache, status: Status, num_generated: int) -> Surveyed:
+    tree = cache.tree
+    return Surveyed(status.ticket, status, num_generated, list_branches(cache), len(tree.locked) + len(tree.idle))
+
+
+def list_branches(cache: Cache) -> list[Branch]:
+    """The nodes in use, then those used most recently, each with the path to it."""
+    tree = cache.tree
+    chosen: set[Node] = set()
+    children: defaultdict[Node | None, list[Node]] = defaultdict(list)
+    for node in islice(chain(tree.locked, reversed(tree.idle)), MAX_BRANCHES):
+        room = MAX_BRANCHES - len(chosen)
+        path = list(islice(takewhile(lambda step: step not in chosen, node.path()), room + 1))
+        if len(path) > room:
+            break
+        chosen.update(path)
+        for step in path:
+            children[step.parent].append(step)
+
+    branches: list[Branch] = []
+    stack = [(-1, node) for node in sorted(children[tree.root], key=id)]  # an order that lasts, so nothing jumps about
+    while stack:
+        parent, node = stack.pop()
+        stack += [(len(branches), child) for child in sorted(children[node], key=id)]
+        branches.append(Branch(parent, node.pages.shape[1] * cache.page_size, node.num_locks))
+    return branches
