@@ -35,7 +35,10 @@ class Runtime:
         self.generate_url = f"{self.url}/generate"
         with tempfile.TemporaryFile("w+") as complaint:
             command = [sys.executable, "-m", "radixlm.lang.backend.child"]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=complaint, text=True)
+            # In a session of its own, so that a Ctrl-C which this program survives does not stop it.
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=complaint, text=True, start_new_session=True
+            )
             self.pid = process.pid
             try:
                 print(json.dumps(asdict(args)), file=process.stdin, flush=True)  # a command line would show the keys

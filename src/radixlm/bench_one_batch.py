@@ -1,0 +1,8 @@
+"""`python -m radixlm.bench_one_batch`: SGLang's spelling of `radixlm bench one-batch`."""
+
+import sys
+
+from radixlm.cli import main
+
+if __name__ == "__main__":
+    main(["bench", "one-batch", *sys.argv[1:]])

@@ -1,0 +1,257 @@
+"""The prompts that every benchmark sends. Equal flags and an equal seed give equal prompts."""
+
+from __future__ import annotations
+
+import io
+import logging
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, islice
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from radixlm.config import ServerArgs
+from radixlm.errors import StartupError
+from radixlm.server.launch import hide_torch
+from radixlm.text.messages import Message, Part
+from radixlm.tools import flags, mmmu, reports
+from radixlm.tools.records import HubFiles, Record, read_records
+from radixlm.types import Marker
+
+if TYPE_CHECKING:
+    from radixlm.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+SHAREGPT = HubFiles("anon8231489123/ShareGPT_Vicuna_unfiltered", "ShareGPT_V3_unfiltered_cleaned_split.json")
+MMMU = HubFiles(mmmu.REPOSITORY, "Math/test-*.parquet")
+ADVICE = "name a file with --dataset-path, or use --dataset-name random-ids, which needs none"
+RESOLUTIONS = {"4k": "2160x3840", "1080p": "1080x1920", "720p": "720x1280", "360p": "360x640"}
+MOONCAKE_BLOCK_TOKENS = 512
+
+
+class Prompt(NamedTuple):
+    content: str | list[int]
+    num_tokens: int  # of the text alone
+    num_output_tokens: int
+    images: Sequence[str] = ()  # data URIs
+    arrival: float = 0.0  # seconds after the first, in a trace
+
+
+def add_dataset_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("dataset")
+    add_source_flags(group, "sharegpt", list(DATASETS), seed=1)
+    flags.add_number(group, "--num-prompts", 1000, "How many to send.")
+    flags.add_switch(group, "--apply-chat-template", "Send each text as a user's turn.")
+    flags.add_switch(group, "--tokenize-prompt", "Send token ids instead of text.")
+    flags.add_number(group, "--sharegpt-output-len", None, "In place of the length of each reply.", low=4)
+    flags.add_number(group, "--sharegpt-context-len", None, "Leave out what is longer, with its output.")
+    flags.add_number(group, "--random-input-len", 1024, "The longest prompt.")
+    flags.add_number(group, "--random-output-len", 1024, "The longest output.")
+    flags.add_number(group, "--random-range-ratio", 0.0, "The shortest over the longest; 1 fixes both.", 0.0, 1)
+    flags.add_number(group, "--random-image-num-images", 1, "In each prompt.")
+    sizes = f"{', '.join(RESOLUTIONS)} or HEIGHTxWIDTH. Default: 1080p."
+    group.add_argument("--random-image-resolution", type=_resolution, default="1080p", metavar="SIZE", help=sizes)
+    flags.add_number(group, "--gsp-num-groups", 64, "Shared prefixes.")
+    flags.add_number(group, "--gsp-prompts-per-group", 16, "Prompts that share each.")
+    flags.add_number(group, "--gsp-system-prompt-len", 2048, "Tokens of a prefix.")
+    flags.add_number(group, "--gsp-question-len", 128, "Tokens after it.")
+    flags.add_number(group, "--gsp-output-len", 256, "Tokens of output.")
+
+
+def add_source_flags(group: Any, default: str, names: list[str], seed: int) -> None:
+    meaning = f"One of {', '.join(names)}. Default: {default}."
+    group.add_argument("--dataset-name", choices=names, default=default, metavar="NAME", help=meaning)
+    group.add_argument("--dataset-path", metavar="FILE", help="Its data, if not from Hugging Face.")
+    flags.add_number(group, "--seed", seed, "Of the prompts and their arrivals.", low=0)
+
+
+def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
+    """For a process that runs no model, and so need not load PyTorch."""
+    if not trust_remote_code:
+        hide_torch()
+    from radixlm.text.tokenizer import Tokenizer
+
+    try:
+        return Tokenizer(ServerArgs(model_path=name, trust_remote_code=trust_remote_code))
+    except StartupError as error:
+        raise StartupError(f"the prompts need a tokenizer; name one with --tokenizer-path ({error})") from None
+
+
+class Sampler:
+    """Makes prompts by the flags of `add_dataset_flags`. For a chat route, which has a template, they stay plain."""
+
+    def __init__(
+        self, options: Namespace, tokenizer: Tokenizer, *, for_chat: bool = False, placeholder: str | None = None
+    ) -> None:
+        """`placeholder` stands for a picture where the chat template writes nothing for one."""
+        self.options = options
+        self.random = np.random.RandomState(options.seed)
+        self._tokenizer = tokenizer
+        self._for_chat = for_chat
+        self._marker = Marker(placeholder or "<image>", 0, "", "", "", 0, 0)
+        self._vocab_size: int = tokenizer.backend.get_vocab_size(with_added_tokens=False)
+        self._special_ids = set(tokenizer.backend.get_added_tokens_decoder())
+        self._records: list[Record] = []
+
+    def sample(self) -> list[Prompt]:
+        options = self.options
+        count = options.num_prompts
+        if options.dataset_name == "generated-shared-prefix":
+            count = options.gsp_num_groups * options.gsp_prompts_per_group
+        prompts = []
+        with reports.progress(count, "Making prompts") as bar:
+            for prompt in islice(DATASETS[options.dataset_name](self), count):
+                prompts.append(prompt)
+                bar.update()
+        if not prompts:
+            raise StartupError("no record of the data set is usable; check --dataset-path and --sharegpt-context-len")
+        if len(prompts) < count:
+            logger.warning("The data set has only %d usable prompts, not %d", len(prompts), count)
+        return prompts
+
+    def sharegpt(self) -> Iterator[Prompt]:
+        options = self.options
+        for question, reply in self._conversations():
+            prompt = self._prompt(question, options.sharegpt_output_len or len(self._encode(reply)))
+            lengths = prompt.num_tokens, prompt.num_output_tokens
+            if min(lengths) >= 2 and sum(lengths) <= (options.sharegpt_context_len or np.inf):
+                yield prompt
+
+    def random_text(self) -> Iterator[Prompt]:
+        lengths = self._draw_lengths()
+        texts = filter(None, (self._encode(question) for question, _ in self._conversations()))
+        for (num_tokens, num_output_tokens), ids in zip(lengths, cycle(texts), strict=False):
+            yield self._prompt(list(islice(cycle(ids), num_tokens)), num_output_tokens)
+
+    def random_ids(self) -> Iterator[Prompt]:
+        lengths = self._draw_lengths()
+        offsets = self.random.randint(0, self._vocab_size, len(lengths)) + np.arange(len(lengths))
+        for (num_tokens, num_output_tokens), offset in zip(lengths, offsets, strict=True):
+            yield self._prompt(((offset + np.arange(num_tokens)) % self._vocab_size).tolist(), num_output_tokens)
+
+    def shared_prefix(self) -> Iterator[Prompt]:
+        options = self.options
+        prefixes = [self._draw_text(options.gsp_system_prompt_len) for _ in range(options.gsp_num_groups)]
+        for index in self.random.permutation(len(prefixes) * options.gsp_prompts_per_group):
+            text = f"{prefixes[index % len(prefixes)]}\n\n{self._draw_text(options.gsp_question_len)}"
+            yield self._prompt(text, options.gsp_output_len)
+
+    def mmmu_questions(self) -> Iterator[Prompt]:
+        for problem in map(mmmu.read_problem, self._shuffled(MMMU)):
+            if problem.images:
+                question = re.sub(r"<(image \d+)>", r"\1", problem.question)
+                yield self._prompt(
+                    f"Question: {question}\n\nAnswer: ", self.options.random_output_len, problem.images[:1]
+                )
+
+    def random_images(self) -> Iterator[Prompt]:
+        for num_tokens, num_output_tokens in self._draw_lengths():
+            images = [self._draw_image() for _ in range(self.options.random_image_num_images)]
+            yield self._prompt(self._draw_text(num_tokens), num_output_tokens, images)
+
+    def mooncake(self) -> Iterator[Prompt]:
+        """A trace gives lengths, times, and a hash for each block of a prompt. Equal hashes become equal tokens."""
+        if not self.options.dataset_path:
+            raise StartupError("give --dataset-path a trace from the Mooncake project's FAST25-release folder")
+        calls = sorted(
+            (record.read(_Call) for record in read_records([self.options.dataset_path])), key=lambda c: c.timestamp
+        )
+        for call in calls:
+            sources = (np.random.default_rng([self.options.seed, block]) for block in call.hash_ids)
+            ids = np.concatenate([source.integers(self._vocab_size, size=MOONCAKE_BLOCK_TOKENS) for source in sources])
+            prompt = self._prompt(ids[: call.input_length].tolist(), max(call.output_length, 1))
+            yield prompt._replace(arrival=(call.timestamp - calls[0].timestamp) / 1000)
+
+    def _prompt(self, content: str | list[int], num_output_tokens: int, images: Sequence[str] = ()) -> Prompt:
+        """In the form that the flags ask for."""
+        options, tokenizer = self.options, self._tokenizer
+        if images and options.tokenize_prompt:
+            raise StartupError("prompts with images are sent as text; remove --tokenize-prompt")
+        text = content if isinstance(content, str) else tokenizer.decode(content, skip_special_tokens=False)
+        if (images or options.apply_chat_template) and not self._for_chat:
+            parts = [*(Part("image_url", image_url=url) for url in images), Part("text", text)]
+            files = tokenizer.chat.open_parts({"image": self._marker}) if images else None
+            text = tokenizer.chat.render([Message("user", parts)], parts=files)
+            start = tokenizer.decode(next(tokenizer.encode([""])), skip_special_tokens=False)
+            content = text = text.removeprefix(start)  # which the server adds
+        ids = next(tokenizer.encode([content])) if isinstance(content, str) else content
+        return Prompt(ids if options.tokenize_prompt else text, len(ids), num_output_tokens, images)
+
+    def _conversations(self) -> Iterator[tuple[str, str]]:
+        for record in self._shuffled(SHAREGPT):
+            turns = record._replace(fields=_respell(record.fields)).read(_Conversation).conversations
+            if len(turns) >= 2:
+                yield turns[0].text, turns[1].text
+
+    def _shuffled(self, source: HubFiles) -> Iterator[Record]:
+        path = self.options.dataset_path
+        self._records = self._records or read_records([path] if path else source.fetch(ADVICE))
+        return (self._records[index] for index in self.random.permutation(len(self._records)))
+
+    def _encode(self, text: str) -> list[int]:
+        return next(self._tokenizer.encode([text], add_special_tokens=False))
+
+    def _draw_lengths(self) -> list[tuple[int, int]]:
+        options = self.options
+        inputs, outputs = (
+            self.random.randint(max(int(most * options.random_range_ratio), 1), most + 1, options.num_prompts).tolist()
+            for most in (options.random_input_len, options.random_output_len)
+        )
+        return list(zip(inputs, outputs, strict=True))
+
+    def _draw_text(self, num_tokens: int) -> str:
+        """Without special tokens, of which one might stand for a picture."""
+        ids = self.random.randint(0, self._vocab_size, num_tokens).tolist()
+        return self._tokenizer.decode([id for id in ids if id not in self._special_ids], skip_special_tokens=True)
+
+    def _draw_image(self) -> str:
+        from PIL import Image
+
+        pixels = self.random.randint(0, 256, (*self.options.random_image_resolution, 3), np.uint8)
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=85)
+        return mmmu.image_uri(file.getvalue())
+
+
+DATASETS: dict[str, Callable[[Sampler], Iterator[Prompt]]] = {
+    "sharegpt": Sampler.sharegpt,
+    "random": Sampler.random_text,
+    "random-ids": Sampler.random_ids,
+    "generated-shared-prefix": Sampler.shared_prefix,
+    "mmmu": Sampler.mmmu_questions,
+    "random-image": Sampler.random_images,
+    "mooncake": Sampler.mooncake,
+}
+
+
+class _Turn(Struct):
+    value: str = ""
+    content: str = ""
+
+    @property
+    def text(self) -> str:
+        return (self.value or self.content).encode(errors="replace").decode()  # JSON may hold half a surrogate pair
+
+
+class _Conversation(Struct):
+    conversations: list[_Turn]
+
+
+class _Call(Struct):
+    timestamp: float  # ms
+    input_length: Annotated[int, Meta(ge=1)]
+    output_length: int
+    hash_ids: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)]
+
+
+def _respell(fields: dict[str, Any]) -> dict[str, Any]:
+    return {"conversations" if name in ("conversation", "messages") else name: value for name, value in fields.items()}
+
+
+def _resolution(text: str) -> tuple[int, int]:
+    if not (size := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,3})", RESOLUTIONS.get(text.lower(), text.lower()))):
+        raise ArgumentTypeError(f"must be {', '.join(RESOLUTIONS)} or HEIGHTxWIDTH, not {text!r}")
+    return int(size[1]), int(size[2])

@@ -1,0 +1,29 @@
+"""The flags of the two benchmarks of one batch."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from itertools import product
+from typing import NamedTuple
+
+from radixlm.tools import flags
+
+
+class Shape(NamedTuple):
+    batch_size: int
+    input_len: int
+    output_len: int
+
+
+def add_shape_flags(parser: ArgumentParser) -> None:
+    flags.add_launch_flags(parser)
+    flags.add_number(parser, "--batch-size", [1], "Sequences. This and the next two take lists, which are crossed.")
+    flags.add_number(parser, "--input-len", [1024], "Tokens of each prompt.")
+    flags.add_number(parser, "--output-len", [16], "Tokens of each output.")
+    parser.add_argument("--run-name", default="default", metavar="NAME", help="Tells runs apart in a result file.")
+    lines = "Gets a line of JSON for each shape. Default: result.jsonl."
+    parser.add_argument("--result-filename", default="result.jsonl", metavar="FILE", help=lines)
+
+
+def list_shapes(options: Namespace) -> list[Shape]:
+    return [Shape(*sizes) for sizes in product(options.batch_size, options.input_len, options.output_len)]

@@ -1,0 +1,1 @@
+"""Accuracy on public data sets, through any OpenAI-compatible server."""

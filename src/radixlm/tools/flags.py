@@ -1,0 +1,132 @@
+"""Flags that several commands share: the engine's, which are the fields of `ServerArgs`, and a server's address."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from dataclasses import MISSING, fields
+from typing import Any
+
+from radixlm.config import ServerArgs, resolve
+from radixlm.config.args import TYPES, Option, flag
+from radixlm.config.compat import IGNORED, UNSUPPORTED
+from radixlm.config.file import read_options
+from radixlm.errors import StartupError
+from radixlm.logs import configure_logging
+
+logger = logging.getLogger(__name__)
+
+LAUNCH_NAMES = (*(setting.name for setting in fields(ServerArgs)), *IGNORED, *UNSUPPORTED)
+
+
+def add_launch_flags(parser: ArgumentParser, *, listed: bool = False, model_help: str = "") -> None:
+    """Those that are not `listed` in the help still work. Only the ones that were given reach the options."""
+    parser.usage = f"{parser.prog} MODEL [flags]"
+    if not listed:
+        parser.epilog = "It also takes the flags of `radixlm serve`."
+
+    def add(*names: str, help: str = SUPPRESS, **rules: Any) -> None:
+        parser.add_argument(*names, default=SUPPRESS, help=help if listed else SUPPRESS, **rules)
+
+    model_help = model_help or "A checkpoint folder or a Hugging Face id; the same as --model-path."
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
+    add("--config", metavar="FILE", help="A YAML file of flags; the command line overrides it.")
+    for setting in fields(ServerArgs):
+        rules: Option = setting.metadata["option"]
+        names = [flag(name) for name in (setting.name, *rules.aliases)]
+        if TYPES[setting.name] is bool:
+            add(*names, action="store_true", help=rules.help)
+            continue
+        add(
+            *names,
+            nargs="+" if "tuple" in str(setting.type) else None,
+            metavar="|".join(rules.choices) or ("JSON" if rules.is_json else "VALUE" if rules.low is None else "N"),
+            help=rules.help if setting.default in (None, MISSING) else f"{rules.help} Default: {setting.default}.",
+        )
+    for name in (*IGNORED, *UNSUPPORTED):
+        if name.startswith(("enable_", "disable_", "skip_", "is_")) or "_disable_" in name:
+            add(flag(name), action="store_true")
+        else:
+            add(flag(name), nargs="+" if name.startswith("lora_") else None)
+
+
+def read_launch_options(options: Namespace) -> dict[str, Any]:
+    given = {name: value for name, value in vars(options).items() if name in LAUNCH_NAMES}
+    model = getattr(options, "model", None)
+    if model is not None and given.setdefault("model_path", model) != model:
+        raise StartupError(f"two models are named, {model!r} and {given['model_path']!r}; keep one")
+    return (read_options(options.config) if "config" in options else {}) | given
+
+
+def settle(options: Namespace, **defaults: Any) -> ServerArgs:
+    """The engine's settings, with its log set up. `defaults` are the command's own, beneath the user's."""
+    args, notices = resolve(defaults | read_launch_options(options))
+    configure_logging(args.log_level)
+    for notice in notices:
+        logger.warning(notice)
+    return args
+
+
+def add_address_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+    group.add_argument("--base-url", "--url", metavar="URL", help="Its address, in place of --host and --port.")
+    group.add_argument("--host", default="127.0.0.1", help="Default: %(default)s.")
+    add_number(group, "--port", None, "Default: 30000, or the backend's usual one.", high=65535)
+    group.add_argument("--api-key", metavar="KEY", help="Default: $OPENAI_API_KEY, else $API_KEY as the whole header.")
+    group.add_argument(
+        "--header", nargs="+", action="extend", type=_header, metavar="NAME=VALUE", help="More headers to send."
+    )
+
+
+def add_number(parser: Any, names: str, default: Any, help: str, low: float = 1, high: float = 2**31 - 1) -> None:
+    """A flag for a whole number, or for any if `low` is a float. It takes several if its default is a list."""
+    several = isinstance(default, list)
+    if (shown := default[0] if several else default) is not None:
+        help = f"{help} Default: {shown}."
+    kind = _number(low, high)
+    parser.add_argument(
+        *names.split(), type=kind, default=default, nargs="+" if several else None, metavar="N", help=help
+    )
+
+
+def add_switch(parser: Any, names: str, help: str) -> None:
+    parser.add_argument(*names.split(), action="store_true", help=help)
+
+
+def add_extra_body(parser: Any, help: str = "A JSON object of fields to add to each request, or to replace.") -> None:
+    parser.add_argument("--extra-request-body", type=_json_object, default={}, metavar="JSON", help=help)
+
+
+def _number(low: float, high: float) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            value = type(low)(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            kind = "a whole number" if isinstance(low, int) else "a number"
+            limit = f"at most {high}" if value > high else f"at least {low}"
+            raise ArgumentTypeError(f"must be {kind} of {limit}, not {text!r}")
+        return value
+
+    return read
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError(f"must be a JSON object, not {text!r}")
+    return value
+
+
+def _header(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals and text.isprintable()):
+        raise ArgumentTypeError("must be NAME=VALUE")
+    return name, value

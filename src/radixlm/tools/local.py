@@ -1,0 +1,39 @@
+"""A server that a command starts for itself, and that ends with it."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from radixlm.config import ServerArgs
+from radixlm.config.args import flag
+from radixlm.errors import StartupError
+from radixlm.tools.client import Client
+from radixlm.tools.flags import read_launch_options, settle
+
+
+@contextmanager
+def connect(options: Namespace, url: str | None, used: Collection[str] = ()) -> Iterator[Client]:
+    """A client of the server at `url`, or else of one that is started from the launch flags.
+
+    Those flags cannot change a running server, so with a `url` all are refused but those that the caller has `used`.
+    """
+    if url is None:
+        with launched(settle(options, log_level="warning")) as client:
+            yield client
+        return
+    given = read_launch_options(options)
+    if idle := given.keys() - {"api_key", *used}:
+        raise StartupError(f"remove {flag(min(idle))}: it is for starting a server, and that one is running already")
+    with Client(url, given.get("api_key")) as client:
+        yield client
+
+
+@contextmanager
+def launched(args: ServerArgs) -> Iterator[Client]:
+    from radixlm.lang.backend.runtime import Runtime
+
+    with Runtime(**asdict(args)) as runtime, Client(runtime.url, args.admin_api_key or args.api_key) as client:
+        yield client

@@ -1,0 +1,158 @@
+"""Reads the data sets that users bring or that the hub has: JSON, JSON Lines, CSV, TSV and Parquet, gzipped or not.
+
+Every fault is reported with the file, the line and the cause. Field names are read without case, with `_` for space.
+"""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from radixlm.errors import StartupError
+from radixlm.tools.reports import import_extra
+
+T = TypeVar("T")
+
+ONE_ARRAY = re.compile(r"\s*\[")
+JSON_LINES = re.compile(r"\s*\{")
+
+
+class Record(NamedTuple):
+    path: Path
+    place: str  # such as "line 3"
+    fields: dict[str, Any]
+
+    def read(self, kind: type[T]) -> T:
+        """Its fields as the struct `kind`."""
+        try:
+            return msgspec.convert(self.fields, kind, strict=False, builtin_types=(bytes,))
+        except msgspec.ValidationError as error:
+            hint = f"; it has {', '.join(self.fields)[:200]}" if "missing required" in str(error) else ""
+            raise self.fault(f"{error}{hint}") from None
+
+    def fault(self, problem: str) -> StartupError:
+        return StartupError(f"{self.path}, {self.place}: {' '.join(problem.split())}")
+
+
+class HubFiles(NamedTuple):
+    repository: str
+    pattern: str
+
+    def fetch(self, advice: str) -> list[Path]:
+        """Downloaded with a progress bar, unless they are in the cache."""
+        from huggingface_hub import errors, snapshot_download
+
+        failure = f"the data set {self.repository}"
+        try:
+            folder = snapshot_download(self.repository, repo_type="dataset", allow_patterns=[self.pattern])
+        except errors.GatedRepoError:
+            raise StartupError(
+                f"{failure} is gated; accept its terms on Hugging Face and set HF_TOKEN, or {advice}"
+            ) from None
+        except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+            cause = " ".join(str(error).split())[:200]
+            raise StartupError(f"{failure} could not be fetched from Hugging Face; {advice} ({cause})") from None
+        if paths := sorted(Path(folder).glob(self.pattern)):
+            return paths
+        raise StartupError(f"{failure} has no file {self.pattern}; {advice}")
+
+
+def read_records(paths: Sequence[str | Path], columns: Sequence[str] = ()) -> list[Record]:
+    """The records of each file in turn. `columns` are those of a table that has no header."""
+    records: list[Record] = []
+    for path in (Path(name).expanduser() for name in paths):
+        found = [_record(path, place, value) for place, value in _split(path, columns)]
+        if not found:
+            raise StartupError(f"{path} has no records")
+        records += found
+    return records
+
+
+def _record(path: Path, place: str, value: Any) -> Record:
+    if not isinstance(value, dict):
+        raise Record(path, place, {}).fault(f"expected an object with named fields, not {value!r:.40}")
+    return Record(path, place, {_plain(name): field for name, field in value.items()})
+
+
+def _plain(name: str) -> str:
+    return "_".join(name.lower().split())
+
+
+def _split(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    try:
+        data = path.read_bytes()
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (OSError, EOFError) as error:
+        raise StartupError(f"{path} cannot be read ({getattr(error, 'strerror', None) or error})") from None
+    if data.startswith(b"PAR1"):
+        return _split_parquet(path, data)
+    text = _decode(path, data)
+    if ONE_ARRAY.match(text):
+        return ((f"record {number}", value) for number, value in enumerate(_load(path, text, 1), 1))
+    lines = io.StringIO(text, newline=None)  # any line ending, but not U+2028 and its like, which JSON may hold
+    if JSON_LINES.match(text):
+        return ((f"line {n}", _load(path, line.rstrip(), n)) for n, line in enumerate(lines, 1) if line.strip())
+    return _split_table(path, lines.readlines(), columns)
+
+
+def _decode(path: Path, data: bytes) -> str:
+    """Unicode's encodings can be told apart. Others could only be guessed at, and a wrong guess changes the text."""
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise StartupError(f"{path}, line {line}: this is not {encoding.upper()} text; save it as UTF-8") from None
+
+
+def _load(path: Path, text: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place, cause = f"line {first_line + error.lineno - 1}", f"{error.msg} at column {error.colno}"
+    except RecursionError:
+        place, cause = f"line {first_line}", "nested too deep"
+    raise Record(path, place, {}).fault(f"not valid JSON ({cause}); write one array, or one object on each line")
+
+
+def _split_parquet(path: Path, data: bytes) -> Iterator[tuple[str, Any]]:
+    parquet = import_extra("pyarrow.parquet", "reading Parquet")
+    try:
+        rows = parquet.ParquetFile(io.BytesIO(data)).read(use_threads=False).to_pylist()
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} is not a whole Parquet file ({' '.join(str(error).split())})") from None
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _split_table(path: Path, lines: list[str], columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    first = next((line for line in lines if line.strip()), "")
+    delimiter = (
+        "\t" if "\t" in first else max(",;", key=lambda mark: len(next(csv.reader([first], delimiter=mark), ())))
+    )
+    csv.field_size_limit(2**31 - 1)
+    reader, header, number = csv.reader(lines, delimiter=delimiter, strict=True), None, 1
+    try:
+        for row in reader:
+            place, number = f"line {number}", reader.line_num + 1
+            if not any(cells := [cell.strip() for cell in row]):
+                continue
+            if header is None and (len(cells) != len(columns) or columns[0] in map(_plain, cells)):
+                header = cells
+                continue
+            header = header or list(columns)
+            if len(cells) < len(header) or any(cells[len(header) :]):
+                problem = f"it has {len(cells)} cells, and the first row has {len(header)}"
+                raise Record(path, place, {}).fault(
+                    f"{problem}; begin with the header, and quote cells that hold commas"
+                )
+            yield place, dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        raise Record(path, f"line {number}", {}).fault(f"not valid CSV ({error}); check its quotes") from None

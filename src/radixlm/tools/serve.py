@@ -1,0 +1,18 @@
+"""`radixlm serve`."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from radixlm.tools.flags import add_launch_flags, settle
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_launch_flags(parser, listed=True)
+
+
+def run(options: Namespace) -> None:
+    args = settle(options)
+    from radixlm.server.launch import serve
+
+    serve(args)
