@@ -73,7 +73,8 @@ def _link(symbol: str, code: bytes) -> tuple[int, Any]:
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # JITLink keeps an object's sections together. The older linker aborts the process if they land 2 GiB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @cache
