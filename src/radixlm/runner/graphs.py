@@ -18,7 +18,7 @@ from radixlm.runner.forward import Forward
 
 # Each row of a span reads the context by itself. Past these, that costs more than the launches saved.
 MAX_SPAN = 32
-MAX_REREAD_TOKENS = 1 << 16
+MAX_REREAD_TOKENS = 1 << 18
 
 
 def default_sizes(largest: int) -> list[int]:

@@ -96,11 +96,15 @@ def grok(folder):
 
 
 def gpt_oss(folder):
-    settings = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9, "swiglu_limit": 1.5}
+    settings = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9}
     make_checkpoint(folder, "gpt_oss", **settings, rope_parameters=YARN | {"truncate": False})
     tensors = load_file(folder / "model.safetensors")
-    biases = {name: 0.2 * torch.randn_like(tensor) for name, tensor in tensors.items() if name.endswith("proj_bias")}
-    save_file(tensors | biases, folder / "model.safetensors", {"format": "pt"})
+    for name, tensor in tensors.items():
+        if name.endswith("proj_bias"):  # large enough before the gate to meet its limit of 7
+            tensor.normal_(std=5 if "gate_up" in name else 0.2)
+        elif name.endswith("down_proj"):
+            tensor /= 16
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return generating(folder)
 
 

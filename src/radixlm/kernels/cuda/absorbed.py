@@ -153,7 +153,10 @@ def _average(
         tl.zeros(head.shape, tl.float32),
     )
     for first in range(begin, end, BLOCK_N):
-        n, at = first + tl.arange(0, BLOCK_N), pool + places.to(tl.int64) * (RANK + ROTARY)
+        offsets = places.to(tl.int64) * (RANK + ROTARY)
+        if (RANK + ROTARY) % 8:  # Triton 3.6 overrates their alignment when pages hold an even number of positions
+            offsets = tl.multiple_of(offsets, 1)
+        n, at = first + tl.arange(0, BLOCK_N), pool + offsets
         places = _locate(table, first + BLOCK_N, end, PAGE, BLOCK_N)  # a block ahead, to save a pipeline stage
         if AHEAD:
             _fetch_ahead(pool, table, first + AHEAD, end, RANK + ROTARY, PAGE, BLOCK_N, OVERLAP)
