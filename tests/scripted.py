@@ -39,9 +39,6 @@ class Scripted(BaseBackend):
     def warm_up(self, transcript):
         self.cached.append(transcript.text)
 
-    def cache_prefix(self, prefix_str):
-        self.cached.append(prefix_str)
-
 
 class Seen(NamedTuple):
     path: str

@@ -15,6 +15,8 @@ import psutil
 import pytest
 from serving import wait_for
 from tiny import load_oracle, oracle_logprobs
+from tokenizers.pre_tokenizers import ByteLevel, Metaspace, Sequence
+from transformers import AutoTokenizer
 
 import radixlm as sgl
 from radixlm.lang.chat_template import ChatTemplate
@@ -41,6 +43,36 @@ def test_a_reply_is_that_of_the_chat_route(server, endpoint, tokenizer, run):
     assert state["x"] == reply.choices[0].message.content
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert state.get_meta_info("x")["prompt_tokens"] == len(prompt)  # one first token, not two
+
+
+@pytest.mark.parametrize("first", ["", "<|im_start|>"])
+def test_roles_give_the_ids_of_the_template(checkpoint, tmp_path, run, first):
+    """The tokenizer adds a first token whatever the template does, and marks the first word of a text only."""
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    backend = tokenizer.backend_tokenizer
+    backend.pre_tokenizer = Sequence([Metaspace("_", prepend_scheme="first"), ByteLevel(add_prefix_space=False)])
+    tokenizer.chat_template = first + "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    tokenizer.chat_template += "{{ '[assistant]' if add_generation_prompt }}"
+    tokenizer.save_pretrained(tmp_path)
+    question = "Q" * 80
+    messages = [{"role": "user", "content": question}]
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+    def prompt_of(state):
+        return [token for _, token, _ in state.get_meta_info("x")["input_token_logprobs"]]
+
+    with sgl.Engine(model_path=checkpoint, tokenizer_path=tmp_path, **SMALL) as engine:
+        program = sgl.function(lambda s: s.__iadd__(sgl.user(question) + sgl.assistant(sgl.gen("x", 1))))
+        program.cache(engine)
+        assert program.run(backend=engine).get_meta_info("x")["cached_tokens"] == len(expected) - 1
+        scored = {"return_logprob": True, "logprob_start_len": 0}
+        assert prompt_of(program.run(backend=engine, **scored)) == expected
+        chosen = run(sgl.user(question) + sgl.assistant(sgl.select("x", ["a", "b"])), engine)
+        assert [[text for _, _, text in row] for row in chosen.get_meta_info("x")["input_token_logprobs"]] == [
+            ["a"],
+            ["b"],
+        ]
+        assert prompt_of(run("plain" + sgl.gen("x", 1), engine, **scored)) == tokenizer.encode("plain")
 
 
 def test_an_engine_a_server_and_a_stream_agree(checkpoint, endpoint):

@@ -83,6 +83,7 @@ class Call(Struct, frozen=True):
     input_embeds: Any = None
     image_data: Any = None
     video_data: Any = None
+    add_special_tokens: bool = True  # to `text`: those that the tokenizer adds, such as BOS
     sampling_params: dict[str, Any] | list[dict[str, Any] | None] | None = None
     rid: Label | list[Label] | None = None
     stream: bool = False

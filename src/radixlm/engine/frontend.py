@@ -73,7 +73,7 @@ class Frontend:
     def _results(self, call: Call) -> Results:
         tokenizer = self.tokenizer
         return Results(
-            self.intake.order(call),
+            self.intake.order(call, add_special_tokens=call.add_special_tokens),
             tokenizer.pieces if tokenizer and call.return_text_in_logprobs else None,
             hidden_size=self.ready.hidden_size,
             has_text=tokenizer is not None,
@@ -83,7 +83,7 @@ class Frontend:
     def _after(self, history: list[int], call: Call) -> Call:
         """A session's call, with the tokens of earlier turns put before its prompt, which then needs no BOS."""
         if isinstance(call.text, str):
-            (new,) = self.intake.encode([call.text], add_special_tokens=not history)
+            (new,) = self.intake.encode([call.text], add_special_tokens=call.add_special_tokens and not history)
         elif (
             call.text is None
             and isinstance(call.input_ids, list | tuple | np.ndarray)

@@ -56,6 +56,11 @@ class ChatTemplate:
     def placeholder(self, kind: MediaKind) -> str:
         return (self.video_token if kind == "video" else None) or self.image_token
 
+    @property
+    def opening(self) -> str | None:
+        """The special tokens before the first role's prefix. None leaves them to the tokenizer."""
+        return None
+
     def reply_prompt(self, messages: Sequence[Message], begun: str, *, may_reason: bool) -> str | None:
         """The prompt for a reply that starts with `begun`, if prefixes and suffixes do not add up to it."""
         return None

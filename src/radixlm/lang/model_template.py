@@ -32,7 +32,8 @@ class ModelTemplate(ChatTemplate):
         self.source = source
         tokens = {name: info[name] for name in SPECIAL_TOKENS if info.get(name) is not None}
         self._variables = {"tools": None, "documents": None, **tokens, **(info.get("chat_template_kwargs") or {})}
-        self._implicit: str = info.get("prompt_prefix") or ""  # the tokenizer adds it, so a prompt must leave it out
+        self._implicit: str = info.get("prompt_prefix") or ""  # the tokenizer adds it to a text, so texts omit it
+        self._bos: str = info.get("bos_token") or ""
         self._server_placeholders: Mapping[str, str] = info.get("placeholders") or {}
         self._affixes = lru_cache(maxsize=1024)(self._find_affixes)
 
@@ -45,6 +46,14 @@ class ModelTemplate(ChatTemplate):
         if found := self._own_placeholders.get(kind) or self._server_placeholders.get(kind):
             return found
         raise ValueError(f"the model's chat template has no place for {kind}s; serve a model that takes them")
+
+    @cached_property
+    def opening(self) -> str | None:
+        roles, shape = ["system"] * self._shows_system + ["user"], _as_parts if self._needs_parts else str
+        whole = self._apply([_turn(role, shape(HERE)) for role in roles])
+        if self._server_placeholders and not whole.startswith(self._bos):
+            return None  # a processor's template may leave the BOS to the tokenizer, as on the chat routes
+        return self._implicit if whole.startswith(self._implicit) else ""
 
     def reply_prompt(self, messages: Sequence[Message], begun: str, *, may_reason: bool) -> str | None:
         if not may_reason:  # as transformers continues a final message, which passes over any reasoning

@@ -102,8 +102,8 @@ class Program:
         found: BaseBackend = find_backend(backend)
         if found.has_cache:
             prefix = constant_prefix(self._call((), self._placeholders()), found.chat_template)
-            if len(prefix) > MIN_PREFIX_LENGTH:
-                found.cache_prefix(prefix)
+            if len(prefix.prompt(is_free=True)) > MIN_PREFIX_LENGTH:
+                found.warm_up(prefix)
 
     def compile(self, backend: Any = None) -> CompiledProgram:
         """Trace the body once, into a graph of steps that later runs follow in its place."""

@@ -143,15 +143,15 @@ def trace(call: Callable[[TracedState], Any], start: Start) -> TracedState:
     return Trace(only_prefix=False).enter(call, start)
 
 
-def constant_prefix(call: Callable[[TracedState], Any], template: ChatTemplate) -> str:
-    """The prompt up to the first step that is not the same in every run."""
+def constant_prefix(call: Callable[[TracedState], Any], template: ChatTemplate) -> Transcript:
+    """The state up to the first step that is not the same in every run."""
     recorded, transcript = Trace(only_prefix=True), Transcript(template)
     with suppress(_EndOfPrefix, Exception):  # a body may fail in any way on a placeholder
         recorded.enter(call, Start({}, None, None))
     for node in recorded.nodes:
         if isinstance(node.step, ir.Text | ir.RoleBegin | ir.RoleEnd):
             transcript.add(node.step)
-    return transcript.prompt(is_free=True)
+    return transcript
 
 
 def names_set_by(step: ir.Expr) -> list[str]:

@@ -60,6 +60,11 @@ class Transcript:
         """The open role's text so far."""
         return self.text[self._first_character :] if self.role else ""
 
+    @property
+    def opening(self) -> str | None:
+        """The special tokens before a prompt, if the template decides them and not the tokenizer."""
+        return self.template.opening if self.entries and isinstance(self.entries[0], RoleBegin) else None
+
     def media(self, kind: MediaKind) -> list[str]:
         return [entry.url for entry in self.entries if isinstance(entry, Media) and entry.kind == kind]
 

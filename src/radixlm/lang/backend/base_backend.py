@@ -37,7 +37,7 @@ class BaseBackend(ABC):
         raise NotImplementedError(f"this {type(self).__name__} model gives no logprobs to select with; use gen")
 
     def warm_up(self, transcript: Transcript) -> None:  # noqa: B027
-        """Cache a state's text, before its forks continue it."""
+        """Cache a state's text, before its forks or a batch's programs continue it."""
 
     def cache_prefix(self, prefix_str: str) -> None:  # noqa: B027
         """Cache a text that many prompts begin with."""

@@ -78,12 +78,12 @@ class NativeBackend(BaseBackend):
     ) -> ChoicesDecision:
         if temperature > MAX_GREEDY_TEMPERATURE:
             raise ValueError("select takes the best choice, so its temperature must be 0")
-        prompt, media = transcript.prompt(), _media(transcript)
-        num_prompt_tokens = self._prefill({"text": prompt, **media})["meta_info"]["prompt_tokens"] if prompt else 0
+        context = _prompt(transcript)
+        prompt, media = context["text"], {name: [urls] * len(choices) for name, urls in _media(transcript).items()}
+        num_prompt_tokens = self._prefill(context)["meta_info"]["prompt_tokens"] if prompt else 0
         # The prompt's last token may merge with a choice, so it is scored too. The first token asked for never is.
         results = self._score(
-            {"text": [prompt + choice for choice in choices], **{k: [v] * len(choices) for k, v in media.items()}},
-            start=max(num_prompt_tokens - 2, 0),
+            context | media | {"text": [prompt + choice for choice in choices]}, start=max(num_prompt_tokens - 2, 0)
         )
         rows = [result["input_token_logprobs"][1:] for result in results]
         if not all(rows):
@@ -104,7 +104,7 @@ class NativeBackend(BaseBackend):
 
     def warm_up(self, transcript: Transcript) -> None:
         if transcript.text and not self._settings.get("disable_radix_cache"):
-            self._prefill({"text": transcript.prompt(is_free=True), **_media(transcript)})
+            self._prefill(_prompt(transcript, is_free=True))
 
     def cache_prefix(self, prefix_str: str) -> None:
         if not self._settings.get("disable_radix_cache"):
@@ -140,8 +140,7 @@ class NativeBackend(BaseBackend):
             "skip_special_tokens": global_config.skip_special_tokens_in_output,
             "spaces_between_special_tokens": global_config.spaces_between_special_tokens_in_out,
         }
-        prompt = transcript.prompt(is_free=not sampling.is_constrained)
-        return {"text": prompt, "sampling_params": params, **logprobs, **_media(transcript)}
+        return _prompt(transcript, is_free=not sampling.is_constrained) | {"sampling_params": params, **logprobs}
 
     def _as_token(self, stop: str) -> list[int]:
         """A stop's id, if it is one token: a special token is not in the text, where a stop string would find it."""
@@ -157,6 +156,13 @@ class NativeBackend(BaseBackend):
         asked = {"return_logprob": True, "return_text_in_logprobs": True, "logprob_start_len": start}
         results = self.request(prompts | asked | {"sampling_params": {"max_new_tokens": 0, "temperature": 0}})
         return [_checked(result)["meta_info"] for result in results]
+
+
+def _prompt(transcript: Transcript, *, is_free: bool = False) -> Body:
+    """The fields of `/generate` that give it. A BOS goes as text, since it may change how the next word is split."""
+    text, opening = transcript.prompt(is_free=is_free), transcript.opening
+    fields: Body = {"text": text} if opening is None else {"text": opening + text, "add_special_tokens": False}
+    return fields | _media(transcript)
 
 
 def _media(transcript: Transcript) -> Body:
