@@ -95,6 +95,17 @@ def causal_without_head(folder):
     return oracle
 
 
+def first_bert(folder):
+    """As bert-base-uncased is published."""
+    oracle, path = embedder("bert", 0)(folder), folder / "model.safetensors"
+    tensors = {f"bert.{name}": tensor.clone() for name, tensor in load_file(path).items()}
+    for new, old in ("Norm.weight", "Norm.gamma"), ("Norm.bias", "Norm.beta"):
+        tensors = {name.replace(new, old): tensor for name, tensor in tensors.items()}
+    save_file(tensors, path)
+    edit_config(folder, architectures=["BertForMaskedLM"])
+    return oracle
+
+
 def every_mode(family, **overrides):
     def case(folder):
         model = write_model(folder, AutoModel, family, **overrides)
@@ -148,6 +159,7 @@ def internlm2_reward(folder):
 
 # For each: the function that writes it, and whether it can use the prefix cache.
 CASES = {
+    "BertForMaskedLM-gamma": (first_bert, False),
     "LlamaModel": (embedder("llama"), True),
     "MistralModel": (embedder("mistral", sliding_window=24), True),
     "Qwen2Model": (embedder("qwen2"), True),

@@ -9,8 +9,9 @@ from tiny import SHAPE, load_oracle, make_checkpoint, oracle_logprobs
 from transformers import AutoConfig, AutoTokenizer
 
 from radixlm import Engine
+from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
-from radixlm.models import list_families
+from radixlm.models import list_families, open_model
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 SETTINGS = {"dtype": "float32", "max_total_tokens": 1024, "max_running_requests": 2}
@@ -34,6 +35,17 @@ def build(model_type, **fields):
 def test_an_option_that_is_not_implemented_is_refused_by_name(model_type, option, value):
     with pytest.raises(StartupError, match=option):
         build(model_type, **{option: value})
+
+
+@pytest.mark.parametrize(("option", "value"), [("is_causal", False), ("use_bidirectional_attention", True)])
+def test_a_two_way_decoder_does_not_generate(tiny_llama, option, value):
+    with pytest.raises(StartupError, match=f"{option} asks for .* add --is-embedding"):
+        Engine(model_path=tiny_llama, json_model_override_args={option: value}, **SETTINGS)
+
+
+def test_the_first_command_r_has_its_whole_context(tmp_path):
+    AutoConfig.for_model("cohere", max_position_embeddings=8192, model_max_length=131072).save_pretrained(tmp_path)
+    assert open_model(ServerArgs(model_path=tmp_path)).context_length == 131072
 
 
 def test_the_context_cannot_outgrow_learned_positions():

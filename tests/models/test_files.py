@@ -72,8 +72,7 @@ def test_the_load_format_chooses_among_both(folder):
         (lambda w, f: (save_shards(w, f), (f / "part-1.bin").unlink()), "part-1.bin is missing"),
         (lambda w, f: (f / "model.safetensors.index.json").write_text('{"weight_map": [1]}'), "weight_map"),
         (lambda w, f: save_shards(w | {"model.norm.weight": torch.ones(64).int()}, f), "norm.weight is torch.int32"),
-        (lambda w, f: save_shards(w | {"model.layers.1.mlp.up_proj.bias": torch.ones(96)}, f), "up_proj.bias, for"),
-        (lambda w, f: save_shards(w | {"model.norm.bias": torch.ones(64)}, f), "norm.bias, for which the config"),
+        (lambda w, f: save_shards({k.removeprefix("model."): v for k, v in w.items()}, f), "add --is-embedding"),
     ],
 )
 def test_bad_weights_get_one_line(folder, weights, write, message):
@@ -81,6 +80,14 @@ def test_bad_weights_get_one_line(folder, weights, write, message):
     with pytest.raises(StartupError, match=message) as caught:
         answer(folder)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("extra", ["model.layers.1.self_attn.k_scale", "model.norm.bias"])
+def test_an_extra_tensor_in_a_layer_is_named_and_left_out(tiny_llama, folder, weights, extra, caplog):
+    caplog.set_level(logging.WARNING, "radixlm")
+    save_shards(weights | {extra: torch.ones(64)}, folder)
+    assert answer(folder) == answer(tiny_llama)
+    assert f"{extra!r}, in a layer that is in use; results may be wrong" in caplog.text
 
 
 def test_layers_that_are_cut_off_get_a_warning(tiny_llama, caplog):

@@ -156,20 +156,24 @@ def test_a_checkpoints_own_model_runs_only_when_trusted(tiny_llama, folder, monk
 
 
 @pytest.mark.parametrize(
-    ("fields", "extra", "settings", "message"),
+    ("fields", "settings", "message"),
     [
-        ({"num_hidden_layers": 3}, None, {}, "lacks the tensor model.layers.2"),
-        ({"intermediate_size": 32}, None, {}, r"down_proj.weight has the shape \[64, 96\]"),
-        ({}, "model.layers.0.mlp.up_proj.bias", {}, "up_proj.bias, for which the config has no place"),
-        ({"architectures": ["NovelForCausalLM"]}, None, {}, "neither radixlm nor transformers has .*Novel"),
-        ({}, None, {"quantization": "int8"}, "--quantization does not work with transformers' layers"),
-        ({}, None, {"is_embedding": True}, "only generates"),
+        ({"num_hidden_layers": 3}, {}, "lacks the tensor model.layers.2"),
+        ({"intermediate_size": 32}, {}, r"down_proj.weight has the shape \[64, 96\]"),
+        ({"architectures": ["NovelForCausalLM"]}, {}, "neither radixlm nor transformers has .*Novel"),
+        ({}, {"quantization": "int8"}, "--quantization does not work with transformers' layers"),
+        ({}, {"is_embedding": True}, "only generates"),
     ],
 )
-def test_bad_checkpoints_and_settings_get_their_cause(folder, fields, extra, settings, message):
+def test_bad_checkpoints_and_settings_get_their_cause(folder, fields, settings, message):
     edit_config(folder, **fields)
-    if extra:
-        weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-        save_file(weights | {extra: torch.ones(96)}, folder / "model.safetensors")
     with pytest.raises(StartupError, match=message):
         Harness(folder, **FORCED, **settings)
+
+
+def test_an_extra_tensor_is_named(folder, caplog):
+    caplog.set_level(logging.WARNING, "radixlm")
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(weights | {"model.layers.0.mlp.up_proj.bias": torch.ones(96)}, folder / "model.safetensors")
+    with Harness(folder, **FORCED):
+        assert "up_proj.bias', in a layer that is in use" in caplog.text

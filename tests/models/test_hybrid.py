@@ -121,7 +121,10 @@ def test_what_cannot_work_is_refused(checkpoint):
         Harness(checkpoint[0], max_mamba_cache_size=2**31 - 1)
     with pytest.raises(StartupError, match="keep a full_attention layer"):
         Harness(checkpoint[0], json_model_override_args={"layer_types": ["linear_attention"] * 3})
-    with pytest.raises(StartupError, match="remove --mamba-ssm-dtype"):
-        resolve({"model": "m", "mamba_ssm_dtype": "bfloat16"})
+
+
+def test_flags_of_sglangs_own_kernels_get_a_notice():
+    _, (notice,) = resolve({"model": "m", "mamba_ssm_dtype": "bfloat16"})
+    assert "--mamba-ssm-dtype bfloat16 has no effect" in notice and "float32" in notice
     _, notices = resolve({"model": "m", "mamba_ssm_dtype": "float32", "mamba_scheduler_strategy": "extra_buffer"})
     assert notices == ["--mamba-scheduler-strategy has no effect in radixlm"]

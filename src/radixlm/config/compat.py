@@ -43,7 +43,6 @@ _FEATURES = {
     "a custom logit processor": "enable_custom_logit_processor",
     "exporting traces": "enable_trace",
     "a quantized KV cache": "kv_cache_dtype",
-    "a recurrent state in less than float32": "mamba_ssm_dtype",
     "torchao": "torchao_config",
     "another tokenizer implementation": "tokenizer_mode",
     "sparse attention": "enable_double_sparsity",
@@ -56,7 +55,6 @@ _NEUTRAL = {
     **dict.fromkeys(("node_rank", "cpu_offload_gb", "hicache_size"), "0"),
     **dict.fromkeys(("kv_cache_dtype", "tokenizer_mode"), "auto"),
     "disaggregation_mode": "null",
-    "mamba_ssm_dtype": "float32",
     "torchao_config": "",
 }
 
@@ -82,6 +80,9 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
                 settings[name] = value
         elif name in IGNORED:
             notices.append(f"{flag(name)} has no effect in radixlm")
+        elif name == "mamba_ssm_dtype":
+            if value not in (None, "float32"):
+                notices.append(f"{flag(name)} {value} has no effect in radixlm: recurrent states stay in float32")
         elif name not in UNSUPPORTED:
             similar = difflib.get_close_matches(name, _FIELDS, n=1)
             hint = f"did you mean {flag(similar[0])}?" if similar else "`radixlm serve --help` lists them"

@@ -16,7 +16,7 @@ from typing import Any
 from radixlm.checkpoint import Checkpoint, open_checkpoint
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
-from radixlm.models.family import Family
+from radixlm.models.family import Family, find_two_way_option
 from radixlm.models.hosted import HostedDecoder
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,11 @@ def open_model(args: ServerArgs) -> Checkpoint:
 
 def choose_family(args: ServerArgs, checkpoint: Checkpoint) -> Family:
     """For generating: ours, or one that is transformers' own layers."""
+    if option := find_two_way_option(checkpoint.text_config):
+        raise StartupError(
+            f"the config's {option} asks for attention in both directions, with which a model cannot generate; "
+            "add --is-embedding, or change that field with --json-model-override-args"
+        )
     architecture = _find_architecture(checkpoint.config)
     if args.model_impl == "sglang" or (args.model_impl == "auto" and architecture in list_families()):
         return find_family(checkpoint.config)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from radixlm.checkpoint.dialect import Dialect
 from radixlm.layers import Attention, Decoder, LayerNorm, ParallelBlock
 from radixlm.models import qwen
 from radixlm.models.family import Family, decoder, heads, mlp, with_head_norms
@@ -24,4 +25,6 @@ def cohere(c: Any) -> Decoder:
     return replace(decoder(c, block, norm()), logit_scale=c.logit_scale)
 
 
+# The first releases give their context as `model_max_length`, and 8,192 as `max_position_embeddings`.
+DIALECTS = [Dialect("cohere", renames={"model_max_length": "longest_context"}, like="cohere")]
 FAMILIES = {"CohereForCausalLM": Family("cohere", cohere, qwen.NAMES)}

@@ -6,9 +6,9 @@ from typing import Any
 
 from radixlm.checkpoint.dialect import Dialect, Fields
 from radixlm.errors import StartupError
-from radixlm.layers import Attention, Block, Decoder, LayerNorm, View
+from radixlm.layers import Attention, Block, Decoder, LayerNorm
 from radixlm.layers.experts import Expert, ExpertBank
-from radixlm.layers.weights import WeightSource
+from radixlm.layers.weights import WeightSource, unfuse
 from radixlm.models.family import Family, Names, decoder, find_activation, head_dim, heads
 from radixlm.models.mixtures import mixture
 
@@ -29,11 +29,10 @@ def flatten(fields: Fields) -> Fields:
 
 def names(c: Any) -> Names:
     block, q, kv = "transformer.blocks.{}", c.hidden_size, c.num_key_value_heads * head_dim(c)
-    cuts = (range(q), range(q, q + kv), range(q + kv, q + 2 * kv))
     return {
         "embedding": ("transformer.wte",),
         "blocks.{}.mixer_norm": (f"{block}.norm_attn_norm.norm_1",),
-        "blocks.{}.mixer.qkv": tuple(View(f"{block}.norm_attn_norm.attn.Wqkv", rows, q + 2 * kv) for rows in cuts),
+        "blocks.{}.mixer.qkv": unfuse(f"{block}.norm_attn_norm.attn.Wqkv", q, kv, kv),
         "blocks.{}.mixer.out": (f"{block}.norm_attn_norm.attn.out_proj",),
         "blocks.{}.ffn_norm": (f"{block}.norm_attn_norm.norm_2",),
         "blocks.{}.ffn.router": (f"{block}.ffn.router.layer",),

@@ -72,6 +72,12 @@ def with_head_norms(mixer: Attention, eps: float) -> Attention:
     return replace(mixer, query_norm=query, key_norm=key)
 
 
+def find_two_way_option(c: Any) -> str | None:
+    """The field by which a decoder's config asks for attention in both directions."""
+    asking = {"is_causal": False, "use_bidirectional_attention": True}
+    return next((name for name, value in asking.items() if getattr(c, name, None) is value), None)
+
+
 def require(c: Any, **supported: object) -> None:
     """Refuse a config that sets any of these options to something else."""
     for name, value in supported.items():

@@ -54,7 +54,9 @@ class WeightFiles:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if (stored := self.tensors.get(name)) is None:
-            raise StartupError(f"the checkpoint lacks the tensor {name}; check that config.json belongs to it")
+            is_bare = name.removeprefix("model.") in self.tensors
+            advice = "add --is-embedding if it is an embedder" if is_bare else "check that config.json belongs to it"
+            raise StartupError(f"the checkpoint lacks the tensor {name}; {advice}")
         if stored.shape != shape or stored.dtype not in FLOATS.values():
             raise StartupError(
                 f"{name} is {stored.dtype} {list(stored.shape)}, but the config needs 16-bit or 32-bit floats of "
@@ -88,16 +90,16 @@ def open_weights(args: ServerArgs, subfolder: str = "") -> WeightFiles:
 
 
 def report_extra(extra: list[str], read: Iterable[str]) -> None:
-    """Within a block or module in use, an extra tensor means arithmetic that is left out. Elsewhere it is harmless."""
-    if not extra:
-        return
-    in_use = {_find_owner(name) for name in read}
+    """Within a block or module in use, an extra tensor may be a buffer, or mean arithmetic that is left out."""
+    in_use = {_find_owner(name) for name in read} if extra else set()
     if misplaced := [name for name in extra if _find_owner(name) in in_use]:
-        raise StartupError(
-            f"the checkpoint has the tensor {misplaced[0]}, for which the config has no place ({len(misplaced)} such "
-            "in all); check that config.json belongs to it"
+        logger.warning(
+            "the config has no place for %d of the checkpoint's tensors, such as %r, in a layer that is in use; "
+            "results may be wrong, so check that config.json belongs to it",
+            *(len(extra), misplaced[0]),
         )
-    logger.warning("the config has no place for %d of the checkpoint's tensors, such as %r", len(extra), extra[0])
+    elif extra:
+        logger.warning("the config has no place for %d of the checkpoint's tensors, such as %r", len(extra), extra[0])
 
 
 def _find_owner(tensor: str) -> str:

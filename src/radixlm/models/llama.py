@@ -30,8 +30,11 @@ def llama(c: Any) -> Decoder:
 
 
 def mistral(c: Any) -> Decoder:
+    kinds = getattr(c, "layer_types", None)  # Ministral has the window on some layers only
+
     def block(layer: int) -> Block:
-        return Block(Attention.of(c.hidden_size, heads(c, c.sliding_window)), mlp(c, c.hidden_act), rms(c), rms(c))
+        window = None if kinds and kinds[layer] == "full_attention" else c.sliding_window
+        return Block(Attention.of(c.hidden_size, heads(c, window)), mlp(c, c.hidden_act), rms(c), rms(c))
 
     return decoder(c, block, rms(c))
 

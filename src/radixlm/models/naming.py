@@ -10,6 +10,7 @@ from torch import Tensor
 from radixlm.layers.weights import Part, WeightSource
 
 ALWAYS_UNREAD = ("*inv_freq", "*lm_head.weight")  # a buffer that is computed, and the copy of a tied embedding
+OLDER_ENDINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}  # as in Google's BERT
 
 
 class Naming(dict[str, tuple[Part, ...]]):
@@ -35,7 +36,7 @@ class Naming(dict[str, tuple[Part, ...]]):
 
 
 class Prefixed:
-    """A source whose tensors are also found under their other prefixes."""
+    """A source whose tensors are also found under their other prefixes, and their older endings."""
 
     def __init__(self, source: WeightSource, prefixes: Mapping[str, Sequence[str]]) -> None:
         self._source, self._prefixes = source, prefixes
@@ -51,4 +52,6 @@ class Prefixed:
         for prefix, others in self._prefixes.items():
             if name.startswith(prefix):
                 spellings += [other + name.removeprefix(prefix) for other in others]
+        for ending, older in OLDER_ENDINGS.items():
+            spellings += [each.removesuffix(ending) + older for each in spellings if each.endswith(ending)]
         return next((spelling for spelling in spellings if spelling in self._source), name)

@@ -15,7 +15,7 @@ from radixlm.layers import Attention, Decoder, NoRope
 from radixlm.layers.encoder import Encoder
 from radixlm.layers.heads import Dense
 from radixlm.models import bert, find_family, list_families
-from radixlm.models.family import Family, Names
+from radixlm.models.family import Family, Names, find_two_way_option
 from radixlm.models.naming import Naming
 from radixlm.models.sentence import Mode, Recipe, follow_files, name_activation
 from radixlm.types import Pooling
@@ -50,7 +50,7 @@ def build_pooling(args: ServerArgs, checkpoint: Checkpoint) -> PoolingModel | No
         return None
     body = replace(family.build(config), head=None)
     is_encoder = isinstance(body, Encoder)
-    is_two_way = is_encoder or _asks_for_two_way(c)
+    is_two_way = is_encoder or find_two_way_option(c) is not None
     if is_encoder and config.dtype != torch.bfloat16:
         config.dtype = torch.float16  # for a GPU: their states are small, and bfloat16 would only round them more
 
@@ -84,12 +84,15 @@ def build_pooling(args: ServerArgs, checkpoint: Checkpoint) -> PoolingModel | No
 
 
 def _find_body(architecture: str, config: Any, args: ServerArgs) -> Family | None:
-    families = list_families()
+    families, body = list_families(), None
     if architecture not in families and (variant := VARIANT.fullmatch(architecture)):
-        for suffix in ("ForCausalLM", "LMHeadModel"):
-            if (family := families.get(variant[1] + suffix)) and family.model_type == config.model_type:
-                return family
-    return find_family(config) if args.is_embedding or architecture in bert.FAMILIES else None
+        causal = (families.get(variant[1] + suffix) for suffix in ("ForCausalLM", "LMHeadModel"))
+        body = next((family for family in causal if family and family.model_type == config.model_type), None)
+    if not (body or args.is_embedding or architecture in bert.FAMILIES):
+        return None
+    if args.model_impl == "transformers":
+        raise StartupError("--model-impl transformers only generates; leave it out to serve a model that pools")
+    return body or find_family(config)
 
 
 def _build_head(architecture: str, config: Any, hidden: int) -> list[Dense]:
@@ -111,10 +114,6 @@ def _find_activation(config: Any) -> str | None:
     named = own.get("activation_fn") if isinstance(own, dict) else None
     path = named or getattr(config, "sbert_ce_default_activation_function", None)
     return str(path) if path else None
-
-
-def _asks_for_two_way(c: Any) -> bool:
-    return getattr(c, "is_causal", True) is False or getattr(c, "use_bidirectional_attention", None) is True
 
 
 def _look_both_ways(body: Decoder, context_length: int) -> None:

@@ -26,6 +26,7 @@ CASES = {
     "rope-longrope": like_transformers("llama", **rope("longrope", original_max_position_embeddings=32, **LONGROPE)),
     "rope-llama3": like_transformers("llama", **rope("llama3", original_max_position_embeddings=32, **LLAMA3)),
     "mistral": like_transformers("mistral", sliding_window=11),
+    "ministral": like_transformers("mistral", sliding_window=11, layer_types=["full_attention", "sliding_attention"]),
     "qwen2": like_transformers("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1),
     "qwen3": like_transformers("qwen3", head_dim=32),
     "gemma2": like_transformers(
