@@ -66,6 +66,8 @@ class Specialization(NamedTuple):
 class Launcher:
     """Every kernel takes its arguments first, then its constants, among them OVERLAP: see `common.py`."""
 
+    contracts = True  # whether the compiler may fuse a product with a sum
+
     def __init__(self, gpu: Gpu, device: torch.device) -> None:
         self.gpu = gpu
         self._device = device
@@ -123,11 +125,11 @@ class Launcher:
                 hints[(index,)] = [["tt.divisibility", 16]]
         target = GPUTarget("cuda", self.gpu.capability, 32)
         source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
-        return triton.compile(source, target, options | {"enable_fp_fusion": True})
+        return triton.compile(source, target, options | {"enable_fp_fusion": self.contracts})
 
-    def _load(self, key: Specialization, compiled: Any) -> Function:
+    def _load(self, key: Specialization, compiled: Any, carveout: int | None = None) -> Function:
         formats = [PARAMETER_TYPES[kind][1] for kind in key.types if kind is not type(None)]
-        facts, carveout = compiled.metadata, dict(key.constants).get("carveout", 100)
+        facts, carveout = compiled.metadata, carveout or dict(key.constants).get("carveout", 100)
         function = Function(compiled.kernel, facts.name, 32 * facts.num_warps, facts.shared, carveout, formats)
         self._functions[key] = function
         return function

@@ -97,7 +97,7 @@ def tile_matmul(gpu: Gpu, num_rows: int, height: int, width: int, is_gated: bool
 
     if num_rows == 32 and width < min(height, WIDE) and height <= 8192 and width % 128 == 0:
         return MatmulTile(16, 64, 128, 4, 5, 256)  # so short that more programs beat fewer reads
-    block_m, block_n, num_programs = _fill_one_wave(gpu, num_rows, height)
+    block_m, block_n, num_programs = fill_one_wave(gpu, num_rows, height)
     # Where arithmetic is the limit, cuBLAS is the faster. Ours pays there only by saving a pass for the gate.
     if num_rows > 256 and not (is_gated and width < WIDE and num_rows >= 2048):
         return None
@@ -120,7 +120,7 @@ def _tile_matvec(height: int, width: int, is_gated: bool) -> MatmulTile:
     return MatmulTile(1, *shape, 1, 1024 if is_gated and width >= WIDE else 256)
 
 
-def _fill_one_wave(gpu: Gpu, num_rows: int, height: int) -> tuple[int, int, int]:
+def fill_one_wave(gpu: Gpu, num_rows: int, height: int) -> tuple[int, int, int]:
     """The smallest tile of which the GPU runs all at once, or else the largest; and how many it takes."""
     shapes = [(max(num_rows, 16), n) for n in (32, 64, 128)] if num_rows <= 64 else [(64, 32), (64, 64), (64, 128)]
     shapes += [(128, n) for n in (128, 256) if n <= num_rows]
