@@ -22,12 +22,12 @@ def make_triton():
             assert all(arg % 16 == 0 for arg in args if isinstance(arg, Aligned))
             kernel[grid](*(int(arg) if isinstance(arg, Aligned) else arg for arg in args), **constants, OVERLAP=False)
 
-    def make(dtype):
+    def make(dtype, backend=CudaKernels):
         if HAS_GPU:
-            return CudaKernels(torch.device("cuda", 0), dtype)
+            return backend(torch.device("cuda", 0), dtype)
         if dtype == torch.bfloat16:
             pytest.skip("the interpreter's bfloat16 is wrong")
         cpu = torch.device("cpu")
-        return CudaKernels(cpu, dtype, Interpreter(Gpu(90, 8, 227 << 10), cpu))
+        return backend(cpu, dtype, Interpreter(Gpu(90, 8, 227 << 10), cpu))
 
     return make

@@ -21,12 +21,16 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs) -
         return tuned
     if args.quantization:
         raise StartupError(f"--quantization {args.quantization} needs the tuned CPU kernels; leave it out")
-    if args.enable_deterministic_inference:
-        raise StartupError("--enable-deterministic-inference needs the tuned CPU kernels; leave it out")
     if device.type == "cuda" and args.attention_backend != "torch_native":
         from radixlm.kernels.cuda import CudaKernels
 
+        if args.enable_deterministic_inference:
+            from radixlm.kernels.cuda.deterministic import DeterministicKernels
+
+            return DeterministicKernels(device, dtype)
         return CudaKernels(device, dtype)
+    if args.enable_deterministic_inference:
+        raise StartupError("--enable-deterministic-inference needs the tuned CPU or CUDA kernels; leave it out")
     return Kernels(device, dtype)
 
 

@@ -76,6 +76,11 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     create_runner: Callable[..., Runner] = partial(PoolingRunner, pooling=pooling) if pooling else Runner
     create_runner = partial(VisionRunner, tower=tower) if tower else create_runner
     device = choose_device(args)
+    if args.enable_deterministic_inference and device.type == "cuda" and (tower or pooling):
+        raise StartupError(
+            f"--enable-deterministic-inference on a GPU does not cover {'pictures' if tower else 'pooling'}, "
+            "where PyTorch adds in an order that depends on the step; leave it out"
+        )
     dtype = choose_dtype(args, checkpoint.config, device)
     kernels = choose_kernels(device, dtype, args)
     free_at_start, total_bytes = measure_memory(device)

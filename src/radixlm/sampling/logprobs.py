@@ -25,19 +25,44 @@ class Readout:
         wanted = np.zeros((len(queries), max(len(query.token_ids) for query in queries)), np.int64)
         for row, query in zip(wanted, queries, strict=True):
             row[: len(query.token_ids)] = query.token_ids
-        logprobs = logits.log_softmax(dim=1).clamp_(min=RULED_OUT)
-        top = logprobs.topk(min(max(query.num_top for query in queries), logits.shape[1]))
+        logprobs = _log_softmax(logits).clamp_(min=RULED_OUT)
+        top = _find_best(logprobs, min(max(query.num_top for query in queries), logits.shape[1]))
         # The ids are garbage while start-up rehearses with idle kernels, and a bad index would poison the device.
         values = logprobs.gather(1, token_ids.long().clamp_(0, logits.shape[1] - 1)[:, None])[:, 0]
         chosen = logprobs.gather(1, upload(wanted, logits.device)) if wanted.size else logprobs[:, :0].clone()
-        self._columns = [download(column) for column in (token_ids, values, top.values, top.indices, chosen)]
+        self._columns = [download(column) for column in (token_ids, values, *top, chosen)]
 
     def collect(self) -> list[Logprob]:
-        rows = zip(self._queries, *(column.tolist() for column in self._columns), strict=True)
+        token_ids, values, top_values, top_ids, wanted = (column.numpy() for column in self._columns)
+        if top_ids.shape[1] > 1:
+            top_ids = np.take_along_axis(top_ids, np.lexsort((top_ids, -top_values)), axis=1)  # ties go by id
+        columns = (column.tolist() for column in (token_ids, values, top_values, top_ids, wanted))
+        rows = zip(self._queries, *columns, strict=True)
         return [
             Logprob(token_id, value, _list_best(best, ids, query.num_top), chosen[: len(query.token_ids)])
             for query, token_id, value, best, ids, chosen in rows
         ]
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """On a GPU, PyTorch sums a row in an order that depends on its address, so all rows are aligned alike."""
+    width = logits.shape[1]
+    if logits.is_cuda and width % 8:
+        return torch.nn.functional.pad(logits, (0, -width % 8), value=-torch.inf).log_softmax(dim=1)[:, :width]
+    return logits.log_softmax(dim=1)
+
+
+def _find_best(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Values and ids. Of tokens that tie for the last place, the lowest ids win, as they do in `topk` on a GPU."""
+    if logprobs.is_cuda or not 0 < count < logprobs.shape[1]:
+        values, ids = logprobs.topk(count)
+        return values, ids
+    values, ids = logprobs.topk(count + 1)
+    for row in ((values[:, -1] == values[:, -2]) & (values[:, -1] > RULED_OUT)).nonzero()[:, 0].tolist():
+        last = values[row, -1]
+        num_above = int((values[row] > last).sum())
+        ids[row, num_above:] = (logprobs[row] == last).nonzero()[: count + 1 - num_above, 0]
+    return values[:, :count], ids[:, :count]
 
 
 def _list_best(values: list[float], token_ids: list[int], count: int) -> list[tuple[float, int]]:

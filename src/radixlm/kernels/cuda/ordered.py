@@ -101,7 +101,8 @@ def _scan(
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
 
         index, part_length = _find_part(first, PART)
-        if ((first + BLOCK_N) & (part_length - 1) == 0) | (first + BLOCK_N >= length):
+        is_finished = ((first + BLOCK_N) & (part_length - 1) == 0) | (first + BLOCK_N >= length)
+        if is_finished:
             if stored is None:
                 whole = _fold(whole, (acc, best, total))
             else:
@@ -109,7 +110,9 @@ def _scan(
                 _store(target, acc, wanted, q.shape[1])
                 tl.store(target + q.shape[1], best, wanted)
                 tl.store(target + q.shape[1] + 1, total, wanted)
-            acc, best, total = _start(q)
+        # A product, and not a choice: after only branches and choices, Triton 3.6 does not wait for wgmma's result.
+        keep = tl.where(is_finished, 0.0, 1.0)
+        acc, best, total = acc * keep, tl.where(is_finished, LOWEST, best), total * keep
     return whole, (acc, best, total)
 
 

@@ -1,0 +1,209 @@
+"""The deterministic CUDA backend, operation by operation: a row's bits must not depend on the step around it.
+
+On a GPU this tests the hardware and the compiler. The interpreter gets a product that ignores the tile's shape, as
+the tensor cores' should, and so tests everything else: the cuts, the masks and the order of folding.
+"""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from harness import Harness, random_tokens, request
+from tiny import make_checkpoint
+
+from radixlm.errors import StartupError
+from radixlm.kernels import Kernels
+from radixlm.kernels.delta import Delta
+from radixlm.kernels.experts import Bank, Experts, Routing, Scorer
+from radixlm.kernels.latent import Latent
+from radixlm.kernels.operands import Heads, KVView, Layout, Matrix, Norm, Rows
+from radixlm.sampling import Readout
+from radixlm.types import LogprobQuery, Sampling
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+DTYPE = torch.bfloat16 if HAS_GPU else torch.float16
+TOLERANCE = 1.5e-2 if HAS_GPU else 2e-3
+TWIN = Kernels(DEVICE, torch.float32)
+ROW_COUNTS = (1, 30, 64, 200, 2100) if HAS_GPU else (1, 70)
+WIDTH = 1024 if HAS_GPU else 48
+PAGE = 16
+
+
+@pytest.fixture
+def kernels(make_triton, monkeypatch):
+    from triton.runtime import interpreter
+
+    from radixlm.kernels.cuda import deterministic
+
+    def dot(builder, a, b, c, *options):
+        y = c.data
+        for k in range(0, len(b.data), 16):  # in float64, 16 products of halves add up all but exactly
+            y = (y + a.data[:, k : k + 16].astype(np.float64) @ b.data[k : k + 16].astype(np.float64)).astype(y.dtype)
+        return interpreter.TensorHandle(y, c.dtype.scalar)
+
+    if not HAS_GPU:
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+    torch.manual_seed(0)
+    return make_triton(DTYPE, deterministic.DeterministicKernels)
+
+
+def normal(*shape, scale=1.0, dtype=DTYPE):
+    return (scale * torch.randn(shape, device=DEVICE)).to(dtype)
+
+
+def on_device(array):
+    return torch.tensor(array, dtype=torch.int32, device=DEVICE)
+
+
+def widen(matrix):
+    return replace(matrix, weight=matrix.weight.float(), bias=None if matrix.bias is None else matrix.bias.float())
+
+
+def assert_close(actual, expected):
+    assert ((actual.float() - expected).norm(dim=1) / expected.norm(dim=1)).max() < TOLERANCE
+
+
+def run_all(kernels, calls):
+    if HAS_GPU:  # compile in parallel
+        kernels.prepare(lambda: [call() for call in calls.values()])
+    return {name: call() for name, call in calls.items()}
+
+
+def assert_rows_agree(kernels, compute, x):
+    """The last rows of x, computed in steps of several sizes. Returns the result for all."""
+    results = run_all(kernels, {count: partial(compute, x[-count:].clone()) for count in ROW_COUNTS})
+    whole = results[len(x)]
+    differences = {count: int((y != whole[-count:]).sum()) for count, y in results.items()}
+    assert not any(differences.values()), f"values that differ, by number of rows: {differences}"
+    return whole
+
+
+@pytest.mark.parametrize("kind", ["logits", "gated", "residual"])
+def test_products(kernels, kind):
+    x, norm = normal(ROW_COUNTS[-1], WIDTH), Norm(1 + normal(WIDTH, scale=0.3, dtype=torch.float32), 1e-5)
+    height = {"logits": 4 * WIDTH + 3, "gated": 4 * WIDTH, "residual": WIDTH}[kind]
+    bias = normal(height) if kind == "residual" else None
+    matrix = Matrix(normal(height, WIDTH, scale=WIDTH**-0.5), bias, "gelu_tanh" if kind == "gated" else None)
+
+    def compute(backend, matrix, x):
+        if kind == "logits":  # float32, in which no difference is rounded away
+            return backend.logits(x, matrix, norm, 30.0)
+        return backend.linear(x, matrix, norm, x.clone() if kind == "residual" else None)
+
+    assert_close(assert_rows_agree(kernels, partial(compute, kernels, matrix), x), compute(TWIN, widen(matrix), x.float()))
+
+
+@pytest.mark.slow
+def test_experts(kernels):
+    count, inner, hidden = 16 if HAS_GPU else 4, 256 if HAS_GPU else 32, max(WIDTH, 64)
+    scorer = Scorer(Routing(count, 2, True), Matrix(normal(32, hidden, scale=0.1), None, None), None, None)
+    up = Matrix(normal(2 * count * inner, hidden, scale=hidden**-0.5), None, "silu")
+    bank = Bank(up, Matrix(normal(count * hidden, inner, scale=inner**-0.5), None, None), inner, hidden)
+    norm = Norm(torch.ones(hidden, device=DEVICE), 1e-5)
+    mix = partial(kernels.kit(Experts).apply, norm=norm, scorer=scorer, bank=bank, slots=None, add_to=None)
+    assert assert_rows_agree(kernels, mix, normal(ROW_COUNTS[-1], hidden)).any()
+
+
+HEADS = {
+    "plain": Heads(32, 8, 128, 0.09) if HAS_GPU else Heads(2, 1, 16, 0.25),
+    "window and sinks": Heads(14, 2, 64, 0.12, window=700) if HAS_GPU else Heads(3, 1, 24, 0.2, window=150),
+    "cap and slopes": Heads(4, 2, 256 if HAS_GPU else 16, 0.1, logit_cap=5.0, alibi=True),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith("cap")) for n in HEADS])
+def test_attention(kernels, name, monkeypatch):
+    """One sequence's last positions: in one chunk, in several, alone, among batch mates, and padded as in a graph."""
+    from radixlm.kernels.cuda import deterministic
+
+    heads, (length, count) = HEADS[name], (9000, 600) if HAS_GPU else (1200 if name == "plain" else 330, 24)
+    if not HAS_GPU:
+        monkeypatch.setattr(deterministic, "PART", 64)
+    first, num_pages = length - count, -(-length // PAGE)
+    qkv = normal(length, (heads.num_query + 2 * heads.num_kv) * heads.dim, scale=1.5)
+    pool, pages = normal(2, num_pages, heads.num_kv, PAGE, heads.dim), torch.randperm(num_pages).int().to(DEVICE)
+    sinks = normal(heads.num_query, scale=3, dtype=torch.float32) if "sinks" in name else None
+    unread = [*range(length, num_pages * PAGE), *range(first - heads.window + 1 if heads.window else 0)]
+    unread = torch.tensor(unread, dtype=torch.long, device=DEVICE)
+    pool[:, pages[unread // PAGE].long(), :, unread % PAGE] = torch.nan
+
+    def attend(spans, padded=None, lag=0, backend=kernels):
+        starts, lengths = np.array(spans, np.int32).T
+        slots, first_rows = np.zeros_like(starts), lengths.cumsum(dtype=np.int32) - lengths
+        layout = Layout(slots, starts + lag, lengths, first_rows, [], None, padded)
+        work = {key: on_device(items) for key, items in backend.schedule(layout, heads).items()}
+        positions = on_device([p for start, size in spans for p in range(start, start + size)])
+        view = KVView(pool, pages[None], work)
+        rows = Rows(torch.zeros_like(positions), None, positions, None)
+        return positions.long() - first, backend.attend(qkv[positions].to(backend.dtype), heads, rows, view, sinks)
+
+    rng = random.Random(0)
+    cuts = [first, *sorted(rng.sample(range(first + 1, length), 8 if HAS_GPU else 1)), length]
+    singles = [(p, 1) for p in (range(first, length) if HAS_GPU else range(first, length, 8))]
+    steps = {
+        "one chunk": partial(attend, [(first, count)]),
+        "chunks": partial(attend, [(a, b - a) for a, b in zip(cuts, cuts[1:], strict=False)]),
+        "alone, divided among programs": partial(attend, [(length - 1, 1)]),
+        "padded, with the host ahead": partial(attend, singles[:2], padded=4, lag=5),
+        "a program each": partial(attend, singles if HAS_GPU else singles * 2),
+    }
+    if not HAS_GPU:  # few enough programs that some rows get only one
+        tiling = replace(kernels.tile_attention(heads), num_decode_items=5, min_part_tokens=16)
+        monkeypatch.setattr(kernels, "tile_attention", lambda heads: tiling)
+    results = run_all(kernels, steps)
+    _, whole = results["one chunk"]
+    assert_close(whole, attend([(first, count)], backend=TWIN)[1])
+    differences = {step: int((y != whole[rows]).sum()) for step, (rows, y) in results.items()}
+    assert not any(differences.values()), f"values that differ from one chunk's: {differences}"
+
+
+@pytest.mark.parametrize("vocab_size", [300, 50257, 151936] if HAS_GPU else [300, 5003])
+def test_logprobs_and_their_ties(vocab_size):
+    logits = normal(40, vocab_size, scale=4, dtype=torch.float32)
+    logits[::2] = (logits[::2] / 4).round()
+
+    def read(first, last, counts):
+        queries = [LogprobQuery(num_top=count) for count in counts]
+        readout = Readout(logits[first:last].clone(), on_device([7] * len(queries)), queries)
+        if HAS_GPU:
+            torch.cuda.synchronize()
+        return readout.collect()
+
+    counts = [1, 2, 3, 5, 40] * 8
+    together = read(0, 40, counts)
+    assert together == [read(row, row + 1, [count])[0] for row, count in enumerate(counts)]
+    for row in range(0, 40, 2):
+        expected = logits[row].sort(descending=True, stable=True).indices[: counts[row]]
+        assert [token_id for _, token_id in together[row].top] == expected.tolist()
+
+
+def test_refuses_what_is_not_exact(kernels, make_triton):
+    for kit, reason in (Latent, "latent attention"), (Delta, "recurrent layers"):
+        with pytest.raises(StartupError, match=reason):
+            kernels.kit(kit)
+    with pytest.raises(StartupError, match="16 divides"):
+        kernels.pack([normal(32, 72)])
+    with pytest.raises(StartupError, match="bfloat16 or float16"):
+        make_triton(torch.float32, type(kernels))
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("family", ["qwen3_moe"])
+def test_whole_model(family, tmp_path):
+    sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128, "max_position_embeddings": 2048}
+    folder = make_checkpoint(tmp_path, family, dtype=DTYPE, num_experts=8, num_experts_per_tok=2, **sizes)
+    query = LogprobQuery(num_top=3)
+    requests = [
+        request(i, random_tokens(0, 200) + random_tokens(i, 9 * i), 150, Sampling(top_p=0.9, seed=i), logprobs=query)
+        for i in range(1, 13)
+    ]
+    settings = {"max_total_tokens": 2048, "max_running_requests": 16, "chunked_prefill_size": 100}
+    with Harness(folder, enable_deterministic_inference=True, schedule_conservativeness=0, **settings) as engine:
+        alone = [engine.run(one)[0] for one in requests]
+        together = engine.run(*requests)
+    assert any(reply.num_retractions for reply in together)
+    assert [reply.logprobs for reply in together] == [reply.logprobs for reply in alone]
