@@ -4,15 +4,18 @@ On a GPU this tests the hardware and the compiler. The interpreter gets a produc
 the tensor cores' should, and so tests everything else: the cuts, the masks and the order of folding.
 """
 
+import os
 import random
+import re
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
-from harness import Harness, random_tokens, request
-from tiny import make_checkpoint
 
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
@@ -94,7 +97,9 @@ def test_products(kernels, kind):
             return backend.logits(x, matrix, norm, 30.0)
         return backend.linear(x, matrix, norm, x.clone() if kind == "residual" else None)
 
-    assert_close(assert_rows_agree(kernels, partial(compute, kernels, matrix), x), compute(TWIN, widen(matrix), x.float()))
+    assert_close(
+        assert_rows_agree(kernels, partial(compute, kernels, matrix), x), compute(TWIN, widen(matrix), x.float())
+    )
 
 
 @pytest.mark.slow
@@ -146,7 +151,7 @@ def test_attention(kernels, name, monkeypatch):
     singles = [(p, 1) for p in (range(first, length) if HAS_GPU else range(first, length, 8))]
     steps = {
         "one chunk": partial(attend, [(first, count)]),
-        "chunks": partial(attend, [(a, b - a) for a, b in zip(cuts, cuts[1:], strict=False)]),
+        "chunks": partial(attend, [(a, b - a) for a, b in pairwise(cuts)]),
         "alone, divided among programs": partial(attend, [(length - 1, 1)]),
         "padded, with the host ahead": partial(attend, singles[:2], padded=4, lag=5),
         "a program each": partial(attend, singles if HAS_GPU else singles * 2),
@@ -192,10 +197,12 @@ def test_refuses_what_is_not_exact(kernels, make_triton):
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("family", ["qwen3_moe"])
-def test_whole_model(family, tmp_path):
+def test_whole_model(tmp_path):
+    from harness import Harness, random_tokens, request
+    from tiny import make_checkpoint
+
     sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128, "max_position_embeddings": 2048}
-    folder = make_checkpoint(tmp_path, family, dtype=DTYPE, num_experts=8, num_experts_per_tok=2, **sizes)
+    folder = make_checkpoint(tmp_path, "qwen3_moe", dtype=DTYPE, num_experts=8, num_experts_per_tok=2, **sizes)
     query = LogprobQuery(num_top=3)
     requests = [
         request(i, random_tokens(0, 200) + random_tokens(i, 9 * i), 150, Sampling(top_p=0.9, seed=i), logprobs=query)
@@ -207,3 +214,43 @@ def test_whole_model(family, tmp_path):
         together = engine.run(*requests)
     assert any(reply.num_retractions for reply in together)
     assert [reply.logprobs for reply in together] == [reply.logprobs for reply in alone]
+
+
+def check_compiled(capability, shared_kib):
+    from radixlm.kernels.cuda.deterministic import DeterministicKernels, DeterministicLauncher
+    from radixlm.kernels.cuda.launcher import Gpu
+
+    device, heads = torch.device("meta"), Heads(32, 8, 128, 0.1)
+    launcher = DeterministicLauncher(Gpu(capability, 100, shared_kib << 10), device)
+    kernels, empty = DeterministicKernels(device, DTYPE, launcher), partial(torch.empty, device=device, dtype=DTYPE)
+
+    def exercise():
+        slots, index = np.arange(2, dtype=np.int32), empty(2, 2, dtype=torch.int32)
+        work = dict.fromkeys(kernels.schedule(Layout(slots, slots, slots + 1, slots, [], None), heads), index)
+        view = KVView(kernels.allocate_pool(1, 4, PAGE, heads)[0], index, work)
+        kernels.attend(empty(3, 48 * 128), heads, Rows(*[index] * 4), view)
+        for count in 1, 8192:
+            kernels.linear(empty(count, 4096), Matrix(empty(28672, 4096), None, "gelu_tanh"))
+
+    for key, kernel in launcher.collect(exercise).items():
+        compiled = launcher.compile(key, kernel)
+        assert compiled.metadata.shared <= launcher.gpu.shared_bytes, key
+        ptx = compiled.asm["ptx"]
+        assert not re.search(r"\b(add|sub|mul)(\.ftz)?\.f32", ptx), "without .rn, the assembler may fuse these"
+        assert set(re.findall(r"mma\S*\.m\d+n\d+k(\d+)", ptx)) == {"16"}, key
+        assert set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])) <= {"2"}, "the inputs would be permuted"
+        if key.name.startswith("ordered"):  # each asynchronous product is waited for before a branch reads it
+            steps = re.findall(r"warp_group_dot_wait|warp_group_dot|scf\.if", compiled.asm["ttgir"])
+            assert "warp_group_dot scf.if" not in " ".join(steps), key
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["90 227", "89 99"])
+def test_compiled_code_keeps_the_order(gpu):
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, __file__, *gpu.split()], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    check_compiled(*map(int, sys.argv[1:]))

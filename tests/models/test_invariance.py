@@ -23,14 +23,15 @@ def make_requests(logprobs):
 def test_same_bits_under_any_schedule(case, tmp_path):
     CASES[case](tmp_path)
     rng = random.Random(case)
-    fixed = {"device": "cpu", "enable_deterministic_inference": True, "max_running_requests": 5}
+    fixed = {"device": "cpu", "enable_deterministic_inference": True, "max_running_requests": 16}
     with Harness(tmp_path, disable_radix_cache=True, max_total_tokens=256, **fixed) as engine:
         alone = [engine.run(one)[0] for one in make_requests(ALL_LOGPROBS)]
 
-    crowded = {"max_total_tokens": 160, "schedule_conservativeness": 0, "page_size": rng.choice([1, 2, 4])}
+    crowded = {"max_total_tokens": 128, "schedule_conservativeness": 0, "page_size": rng.choice([1, 2, 4])}
     chunks = {"chunked_prefill_size": rng.randrange(5, 30), "enable_mixed_chunk": rng.random() < 0.5}
     with Harness(tmp_path, **crowded, **chunks, **fixed) as engine:
-        scored = engine.run(*make_requests(ALL_LOGPROBS))
+        mates = [request(f"mate {i}", random_tokens(i + 9, 2), 30) for i in range(11)]  # older, so they are kept
+        scored = engine.run(*mates, *make_requests(ALL_LOGPROBS))[len(mates) :]
         cached = engine.run(*make_requests(LogprobQuery(num_top=3, token_ids=ALL_LOGPROBS.token_ids)))
     assert [reply.prompt_logprobs for reply in scored] == [reply.prompt_logprobs for reply in alone]
     for replies in scored, cached:

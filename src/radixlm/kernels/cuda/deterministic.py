@@ -60,7 +60,9 @@ class DeterministicKernels(CudaKernels):
 
     def pack(self, parts: list[Tensor], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         if (width := parts[0].shape[1]) % 16:
-            raise StartupError(f"{FLAG} on a GPU needs widths that 16 divides, and this model has {width}; leave it out")
+            raise StartupError(
+                f"{FLAG} on a GPU needs widths that 16 divides, and this model has {width}; leave it out"
+            )
         return super().pack(parts, bias, gate)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
