@@ -8,6 +8,8 @@ columns are the tensor cores' and one of integers. These kernels must be compile
 The work lists are those of `attention.py`.
 """
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
