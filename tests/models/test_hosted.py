@@ -163,12 +163,20 @@ def test_a_checkpoints_own_model_runs_only_when_trusted(tiny_llama, folder, monk
         ({"architectures": ["NovelForCausalLM"]}, {}, "neither radixlm nor transformers has .*Novel"),
         ({}, {"quantization": "int8"}, "--quantization does not work with transformers' layers"),
         ({}, {"is_embedding": True}, "only generates"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, {}, "only generates"),
     ],
 )
 def test_bad_checkpoints_and_settings_get_their_cause(folder, fields, settings, message):
     edit_config(folder, **fields)
     with pytest.raises(StartupError, match=message):
         Harness(folder, **FORCED, **settings)
+
+
+def test_float32_weights_are_counted_whole_on_a_cpu(folder, monkeypatch):
+    size = sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
+    monkeypatch.setattr("radixlm.runner.startup.measure_memory", lambda device: (size * 3 // 4, 1 << 34))
+    with pytest.raises(StartupError, match="the weights need"):
+        Harness(folder, **FORCED | {"attention_backend": None})
 
 
 def test_an_extra_tensor_is_named(folder, caplog):

@@ -65,9 +65,7 @@ def start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
 
 
 def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
-    if args.model_impl == "transformers" and args.is_embedding:
-        raise StartupError("--model-impl transformers only generates; leave it out to serve embeddings")
-    if pooling := None if args.model_impl == "transformers" else build_pooling(args, checkpoint):
+    if pooling := build_pooling(args, checkpoint):
         model, names, context_length = pooling.body, pooling.names, pooling.context_length
     else:
         family, context_length = choose_family(args, checkpoint), checkpoint.context_length
@@ -93,7 +91,8 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     can_replay = not is_two_way and not isinstance(model, HostedDecoder)
     if not can_replay:
         sizes = replace(sizes, graph_sizes=[])
-    weight_bytes = math.ceil(sum(part.count_weights() for _, part in find_weighted(model)) * kernels.bytes_per_weight)
+    bytes_per_weight = dtype.itemsize if isinstance(model, HostedDecoder) else kernels.bytes_per_weight  # not packed
+    weight_bytes = math.ceil(sum(part.count_weights() for _, part in find_weighted(model)) * bytes_per_weight)
     if weight_bytes > free_at_start:
         raise StartupError(
             f"the weights need {weight_bytes / GIB:.1f} GiB and {device} has {free_at_start / GIB:.1f} GiB free; "
