@@ -66,6 +66,18 @@ class StateMoves(NamedTuple):
     saves: dict[int, list[tuple[int, int]]]  # by slot, ascending: (tokens computed by then, snapshot to write)
 
 
+class Draft(NamedTuple):
+    """What a drafter does for one span, whose positions after the first hold `num_tokens` drafts."""
+
+    span: int  # an index into `Plan.spans`
+    num_tokens: int
+    num_computed: int  # a lower bound on the span's start
+    is_guided: bool  # whether the host needs the drafts, for a grammar's masks
+    guess_first: int = 0
+    guess: Sequence[int] = ()  # if the host drafts: its tokens from `guess_first` on, as far as the span may reach
+    owed: range = range(0)  # positions before the span's start that a draft model must compute first
+
+
 class Plan(NamedTuple):
     """One step. The runner applies the admissions, page writes and jumps, then computes the spans."""
 
@@ -75,6 +87,7 @@ class Plan(NamedTuple):
     shared_prefixes: list[SharedPrefix]
     jumps: Sequence[Jump] = ()
     state_moves: StateMoves | None = None
+    drafts: Sequence[Draft] = ()  # if there are any, every span begins at its sequence's last token
 
 
 class Result(Struct, frozen=True):
@@ -84,3 +97,5 @@ class Result(Struct, frozen=True):
     logprobs: dict[int, Logprob] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}
     hidden_states: dict[int, list[bytes]] = {}  # a vector for each position that had logits
+    accepted: dict[int, list[int]] = {}  # the drafts that were right; they come before the sampled token
+    accepted_logprobs: dict[int, list[Logprob]] = {}

@@ -219,6 +219,7 @@ class Output(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
     # In the first output, if the request ran: `time.monotonic()` at its admission and at its first token.
     times: tuple[float, float] | None = None
     hidden_states: bytes | None = None  # whole, in the last output: float32 [position, hidden]
+    num_accepted: int | None = None  # under speculation: how many of its tokens so far were drafts
 
 
 class Flushed(Struct, frozen=True, tag=True):
@@ -241,6 +242,8 @@ class Status(Struct, frozen=True, tag=True):
     tokens_per_second: float  # generated, over the last logging interval
     num_waiting_tokens: int  # of the waiting requests, which need them computed
     num_compiling: int  # requests that wait for their grammar or their files, and are not yet among the waiting
+    # Under speculation, the tokens that a decoding step has given a request: since the start, and lately.
+    accept_lengths: tuple[float, float] | None = None
 
 
 class Branch(Struct, frozen=True, array_like=True):

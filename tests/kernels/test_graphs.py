@@ -18,7 +18,7 @@ from radixlm.runner.forward import Forward
 from radixlm.runner.graphs import Graphs
 from radixlm.runner.groups import form_groups
 from radixlm.runner.rehearsal import decode_layouts
-from radixlm.runner.states import allocate_states
+from radixlm.runner.states import allocate_states, find_recurrent
 from radixlm.runner.tables import create_tables
 
 
@@ -30,7 +30,7 @@ def make_forward(folder, kernels):
     load_weights(model, family.find_names(config), kernels, args)
     forward = Forward(model, kernels, tables, form_groups(model), model.rope.frequencies(64, kernels.device))
     forward.allocate_pools([16], 16)
-    forward.states = allocate_states(model, 6, kernels.device)
+    forward.states = dict(zip(find_recurrent(model), allocate_states(model, 6, kernels.device), strict=True))
     return forward
 
 

@@ -102,6 +102,19 @@ class ServerArgs:
     enable_mixed_chunk: bool = option(False, "Let prompt chunks share a step with decoding requests.")
     disable_overlap_schedule: bool = option(False, "Finish each step before planning the next.")
 
+    # Speculative decoding
+    speculative_algorithm: str | None = option(
+        None, "Where drafts come from.", choices=("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
+    )
+    speculative_draft_model_path: str | None = option(
+        None, "The folder or Hugging Face id of the draft model or head.", aliases=("speculative_draft_model",)
+    )
+    speculative_draft_model_revision: str | None = option(None, "Its branch, tag or commit.")
+    speculative_num_steps: int | None = option(None, "The most drafts for a request in a step.", low=1, high=31)
+    speculative_num_draft_tokens: int | None = option(None, "The most tokens to verify: the drafts and one.", low=2)
+    speculative_eagle_topk: int | None = option(None, "Branches of a tree of drafts; always 1 here.", low=1)
+    disable_adaptive_speculation: bool = option(False, "Draft as much as the flags allow, whether it pays or not.")
+
     # Requests
     chat_template: str | None = option(None, "A name, or a Jinja or JSON file, in place of the model's chat template.")
     tool_call_parser: str | None = option(None, "The format of tool calls, if not the one that the template implies.")
@@ -168,6 +181,11 @@ class ServerArgs:
         for name in "chat_template", "tool_call_parser", "reasoning_parser":
             if getattr(self, name) and self.skip_tokenizer_init:
                 raise StartupError(f"{flag(name)} needs a tokenizer; remove it or --skip-tokenizer-init")
+        algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path
+        if draft and algorithm in (None, "NGRAM"):
+            raise StartupError("a draft model needs --speculative-algorithm STANDALONE, EAGLE, EAGLE3 or NEXTN")
+        if not draft and algorithm in ("STANDALONE", "EAGLE3"):
+            raise StartupError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path")
 
 
 TYPES: dict[str, Any] = get_type_hints(ServerArgs)
@@ -184,7 +202,7 @@ def _checked(setting: Field[Any], value: Any) -> Any:
     elif rules.is_json and isinstance(value, dict):
         value = json.dumps(value, default=str)
     elif rules.choices and isinstance(value, str):
-        value = value.lower()
+        value = next((choice for choice in rules.choices if choice.lower() == value.lower()), value)
     try:
         value = msgspec.convert(value, TYPES[setting.name], strict=False)
     except msgspec.ValidationError:

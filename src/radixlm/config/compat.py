@@ -29,12 +29,22 @@ IGNORED = (
     "mamba_scheduler_strategy",
     "sampling_backend",
     "skip_server_warmup",
+    "speculative_attention_mode",
+    "speculative_draft_attention_backend",
+    "speculative_ngram_branch_length",
+    "speculative_ngram_capacity",
+    "speculative_ngram_match_type",
+    "speculative_ngram_max_bfs_breadth",
+    "speculative_ngram_max_match_window_size",
+    "speculative_ngram_min_bfs_breadth",
+    "speculative_ngram_min_match_window_size",
+    "speculative_token_map",
 )
 
 _FEATURES = {
     "LoRA": "enable_lora lora_paths max_loras_per_batch max_lora_rank lora_target_modules",
-    "speculative decoding": "speculative_algorithm speculative_draft_model_path speculative_num_steps "
-    "speculative_eagle_topk speculative_num_draft_tokens",
+    "accepting drafts that the model did not choose": "speculative_accept_threshold_single "
+    "speculative_accept_threshold_acc",
     "running on several devices": "pp_size pipeline_parallel_size ep_size expert_parallel_size enable_dp_attention "
     "dist_init_addr nccl_init_addr nnodes node_rank",
     "prefill/decode disaggregation": "disaggregation_mode disaggregation_bootstrap_port",
@@ -56,6 +66,7 @@ _NEUTRAL = {
     **dict.fromkeys(("kv_cache_dtype", "tokenizer_mode"), "auto"),
     "disaggregation_mode": "null",
     "torchao_config": "",
+    **dict.fromkeys(("speculative_accept_threshold_single", "speculative_accept_threshold_acc"), "1.0"),
 }
 
 _FIELDS = {
@@ -93,4 +104,10 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
         notices.append(f"--attention-backend {settings.pop('attention_backend')} has no effect in radixlm")
     if "model_path" not in settings:
         raise StartupError("name a model: a checkpoint folder or a Hugging Face id (--model-path)")
-    return ServerArgs(**settings), notices
+    args = ServerArgs(**settings)
+    if not args.speculative_algorithm:
+        idle = (name for name in settings if name.startswith("speculative_"))
+        notices += [f"{flag(name)} has no effect without --speculative-algorithm" for name in idle]
+    elif (args.speculative_eagle_topk or 1) > 1:
+        notices.append("--speculative-eagle-topk has no effect in radixlm, which drafts a chain and not a tree")
+    return args, notices

@@ -61,6 +61,7 @@ class Emitter:
             finish,
             (seq.admitted_at, reply.began_at) if is_first and seq.admitted_at else None,
             b"".join(seq.hidden_states) if finish and seq.request.hidden_states else None,
+            seq.num_accepted,
         )
         reply.num_sent = reply.num_read
         reply.unsent_text.clear()
@@ -76,7 +77,7 @@ class Emitter:
             reply.text = self._detokenizer.open(seq.request)
         stopping, grammar = seq.request.stopping, seq.request.grammar
         for index, token_id in enumerate(new_tokens):
-            if reply.text.matched is not None:  # the rest came with a jump
+            if reply.text.matched is not None:  # the rest came with a jump, or as drafts
                 reply.num_read, finish = reply.num_read - len(new_tokens) + index, None
                 break
             if grammar and token_id in grammar.eos_token_ids:  # no part of the match, even under `ignore_eos`

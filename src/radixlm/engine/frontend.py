@@ -120,6 +120,8 @@ class Frontend:
             "num_used_tokens": status.num_used_tokens,
             "num_cached_tokens": status.num_cached_tokens,
         }
+        if status.accept_lengths:
+            state["avg_spec_accept_length"] = status.accept_lengths[0]
         return {
             **asdict(self.args),
             **ready.chosen,

@@ -27,10 +27,11 @@ from radixlm.grammar.compiler import Compiler
 from radixlm.grammar.guide import Guide, compute_masks
 from radixlm.models import open_model
 from radixlm.plan import Plan
-from radixlm.runner import Pending, Setup, start
+from radixlm.runner import Launched, Pending, Setup, Stepper, start
 from radixlm.runner.features import VisionRunner
 from radixlm.sampling import Masks
 from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler, Sequence
+from radixlm.speculative import Drafted, Planner, Speculation, mask_drafts
 from radixlm.text.stream import Detokenizer
 from radixlm.types import (
     Abort,
@@ -61,10 +62,16 @@ class Loop:
     def __init__(self, args: ServerArgs, detokenizer: Detokenizer | None, emit: Callable[[list[Event]], None]) -> None:
         checkpoint = open_model(args)
         self._args = args
-        self._runner, self._setup = start(args, checkpoint)
+        speculation = Speculation(args, checkpoint) if args.speculative_algorithm else None
+        self._runner, self._setup = start(args, checkpoint, speculation)
         self._scheduler = create_scheduler(args, self._setup)
+        # Speculation wraps both halves of a step.
+        self._planner = speculation.wrap_scheduler(self._scheduler) if speculation else None
+        self._plans: Scheduler | Planner = self._planner or self._scheduler
+        self._steps: Stepper = speculation.wrap_runner(self._runner) if speculation else self._runner
+        self._overlaps = not args.disable_overlap_schedule and (speculation is None or speculation.overlaps)
         self._emitter = Emitter(self._scheduler, detokenizer)
-        self._meter = Meter(self._scheduler, args.decode_log_interval)
+        self._meter = Meter(self._scheduler, args.decode_log_interval, self._planner.tally if self._planner else None)
         self._profiler = Profiler(self._setup.device)
         self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
         self._grammars = Compiler(
@@ -108,23 +115,25 @@ class Loop:
     def _step(self) -> None:
         profiler = self._profiler
         profiler.mark("plan")
-        plan = None if self._is_paused else self._scheduler.plan()
+        plan = None if self._is_paused else self._plans.plan()
         profiler.begin_step(plan)
-        launched = plan and self._runner.forward(plan)
+        launched = plan and self._steps.forward(plan)
         profiler.mark("commit")
         advanced = self._commit()
         try:
             profiler.mark("sample")
             if plan and launched:
-                self._in_flight = plan, self._runner.sample(launched, self._compute_masks())
+                self._in_flight = plan, self._steps.sample(launched, self._compute_masks(launched))
         finally:
             profiler.mark("detokenise")
             self._report(advanced)
-        if self._args.disable_overlap_schedule:
+        if not self._overlaps:
             self._report(self._commit())
         profiler.end_step()
 
-    def _compute_masks(self) -> Masks | None:
+    def _compute_masks(self, launched: Launched) -> Masks | None:
+        if self._planner and self._scheduler.num_guided and isinstance(launched, Drafted):
+            return mask_drafts(self._planner.find_guides(), launched, self.ready.vocab_size)
         guides = cast(dict[int, Guide], self._scheduler.find_guides()) if self._scheduler.num_guided else {}
         return Masks(list(guides), compute_masks(list(guides.values()), self.ready.vocab_size)) if guides else None
 
@@ -132,7 +141,7 @@ class Loop:
         if self._in_flight is None:
             return []
         (plan, pending), self._in_flight = self._in_flight, None
-        advanced = self._scheduler.commit(plan, pending.wait())
+        advanced = self._plans.commit(plan, pending.wait())
         self._meter.count_step(len(advanced))
         return advanced
 
@@ -177,6 +186,8 @@ class Loop:
                     is_active = bool(self._scheduler.running if self._is_paused else self._scheduler.sequences)
                     if not is_active:
                         self._scheduler.cache.flush()
+                        if self._planner:
+                            self._planner.flush()
                         if self._gallery:
                             self._gallery.flush()
                     self._events.append(Flushed(ticket, success=not is_active))
@@ -249,7 +260,7 @@ class Loop:
         logger.error("A step failed", exc_info=error)
         self._runner.check_device()
         self._in_flight = None
-        running = self._scheduler.abandon()
+        running = self._plans.abandon()
         if not running:
             raise error
         self._abort(running, f"the step failed with {type(error).__name__}; see the server's log", 500)

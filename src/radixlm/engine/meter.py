@@ -6,6 +6,7 @@ import logging
 import time
 
 from radixlm.scheduler import Scheduler
+from radixlm.speculative import Tally
 from radixlm.types import Status
 
 logger = logging.getLogger(__name__)
@@ -13,7 +14,8 @@ MIN_SECONDS_BETWEEN_LINES = 1.0
 
 
 class Meter:
-    def __init__(self, scheduler: Scheduler, num_steps_per_reading: int) -> None:
+    def __init__(self, scheduler: Scheduler, num_steps_per_reading: int, tally: Tally | None = None) -> None:
+        self._tally = tally
         self._scheduler = scheduler
         self._num_steps_per_reading = num_steps_per_reading
         self._tokens_per_second = 0.0
@@ -24,6 +26,7 @@ class Meter:
     def restart(self) -> None:
         """Begin a reading, so that idle time does not count."""
         self._began, self._num_steps, self._num_tokens = time.monotonic(), 0, 0
+        self._accepted_before = self._count_accepted()
 
     def count_step(self, num_tokens: int) -> None:
         self._num_steps += 1
@@ -31,8 +34,8 @@ class Meter:
         self.num_generated += num_tokens
         if self._num_steps < self._num_steps_per_reading:
             return
-        now = time.monotonic()
-        self._tokens_per_second = self._num_tokens / max(now - self._began, 1e-9)
+        now, num_tokens = time.monotonic(), self._num_tokens + self._count_accepted() - self._accepted_before
+        self._tokens_per_second = num_tokens / max(now - self._began, 1e-9)
         self.restart()
         if now - self._logged_at >= MIN_SECONDS_BETWEEN_LINES:
             self._logged_at, status = now, self.status(0)
@@ -54,4 +57,8 @@ class Meter:
             tokens_per_second=self._tokens_per_second,
             num_waiting_tokens=scheduler.waiting.num_tokens,
             num_compiling=num_compiling,
+            accept_lengths=self._tally.read() if self._tally else None,
         )
+
+    def _count_accepted(self) -> int:
+        return self._tally.num_accepted if self._tally else 0

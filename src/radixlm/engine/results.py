@@ -70,6 +70,9 @@ class Results:
         }
         if output.finish:
             meta_info["e2e_latency"] = time.monotonic() - self._start_time
+            if output.num_accepted is not None and progress.num_tokens > 1:
+                num_steps = meta_info["spec_verify_ct"] = max(progress.num_tokens - 1 - output.num_accepted, 1)
+                meta_info["spec_accept_length"] = progress.num_tokens / num_steps
         if output.hidden_states is not None:
             meta_info["hidden_states"] = self._hidden_states(request, output.hidden_states)
         result = {"output_ids": progress.token_ids, "meta_info": meta_info}

@@ -28,6 +28,10 @@ class Guide:
         self._jumps = jumps
         self.upcoming: deque[int] = deque()  # forced tokens that are to be sampled, since jumps are off
 
+    def fork(self) -> Guide:
+        """A copy, to look ahead with."""
+        return Guide(self.matcher.deep_copy(), self._field, jumps=self._jumps)
+
     def advance(self, token_id: int) -> tuple[list[int], Finish | None]:
         """Take a sampled token. Returns the tokens that must follow it, and the reason to end after them, if any."""
         matcher, forced = self.matcher, []

@@ -100,6 +100,8 @@ class Layout:
     # For each row, how many of the next rows it sees too. They are in its span, and see at least as far as it does.
     lookahead: Ints | None = None
     state_moves: StateMoves | None = None  # for recurrent layers
+    # By span: it begins no later than this far past its sequence's last token, which is where drafts lie. None for 0.
+    offsets: Ints | None = None
 
 
 @dataclass(frozen=True)

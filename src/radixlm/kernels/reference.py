@@ -99,8 +99,8 @@ class Kernels:
         y = matrix.weight[token_ids] * scale
         return y if add_to is None else add_to.add_(y)
 
-    def select(self, x: Tensor, rows: Tensor) -> Tensor:
-        return x.index_select(0, rows)
+    def select(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.index_select(x, 0, rows, out=out)
 
     def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
         """RoPE's cosines, then its sines: float32 [row, dimension that turns]."""

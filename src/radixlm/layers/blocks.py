@@ -5,7 +5,7 @@ A branch is handed its norm and the stream to add to, so that kernels can fold b
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Protocol
@@ -178,12 +178,14 @@ class Decoder:
     positions: Linear | None = None  # learned, and added to the embeddings
     local_rope: Rope | None = None  # for the layers that ask for it; its frequencies never change
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The hidden states of the batch's output rows, before the final norm."""
+    def __call__(self, batch: Batch, tap: Callable[[int, Tensor], None] | None = None) -> Tensor:
+        """The hidden states of the batch's output rows, before the final norm. `tap` reads each block's input."""
         x, between = self.embed(batch), batch.embeddings.between if batch.embeddings else None
         for layer, block in enumerate(self.blocks):
             if between:
                 between(layer, x)
+            if tap:
+                tap(layer, x)
             x = block.mix(x, batch, layer)
             if block is self.blocks[-1] and batch.output_rows is not None:
                 x = batch.kernels.select(x, batch.output_rows)  # nothing reads the other rows from here on

@@ -40,15 +40,15 @@ def load_weights(model: object, names: Names, kernels: Kernels, args: ServerArgs
         model.load(kernels, RandomWeights(kernels.device) if args.load_format == "dummy" else open_weights(args), ())
         return
     if args.load_format == "dummy":
-        _fill(model, names, kernels, RandomWeights(kernels.device))
+        fill(model, names, kernels, RandomWeights(kernels.device))
         return
     files = open_weights(args)
     naming = Naming(names)
-    _fill(model, names, kernels, Prefixed(files, naming.prefixes))
+    fill(model, names, kernels, Prefixed(files, naming.prefixes))
     report_extra(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread)
 
 
-def _fill(model: object, names: Names, kernels: Kernels, source: WeightSource) -> None:
+def fill(model: object, names: Names, kernels: Kernels, source: WeightSource) -> None:
     def load(entry: tuple[tuple[str | int, ...], Weighted]) -> None:
         path, layer = entry
         pattern = ".".join("{}" if isinstance(part, int) else part for part in path)

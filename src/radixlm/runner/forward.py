@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.operands import Frequencies, Ints, KVView, Layout, Tables
+from radixlm.kernels.operands import Frequencies, Ints, KVView, Layout, Rows, Tables
 from radixlm.kernels.transfer import join, split, upload
 from radixlm.layers import Batch, Decoder, Embeddings
 from radixlm.runner.coordinates import MultimodalRope, Turns
@@ -25,6 +26,7 @@ class Forward:
         self, model: Decoder, kernels: Kernels, tables: Tables, groups: list[Group], rope: Frequencies
     ) -> None:
         self.model = model
+        self.run: Callable[[Batch], Tensor] = model  # speculation may also want what lies between the layers
         self.kernels = kernels
         self.tables = tables
         self.groups = groups
@@ -55,6 +57,10 @@ class Forward:
         else:
             slots, starts = layout.slots.repeat(layout.lengths), layout.starts.repeat(layout.lengths)
             offsets = np.arange(len(slots), dtype=np.int32) - layout.first_rows.repeat(layout.lengths)
+        if layout.offsets is not None:
+            ahead = layout.offsets.repeat(layout.lengths)
+            starts[: len(ahead)] -= ahead
+            offsets[: len(ahead)] += ahead
         inputs = {(ROWS, "slots"): slots, (ROWS, "starts"): starts, (ROWS, "offsets"): offsets}
         if self.multimodal_rope:
             inputs[ROWS, "shifted"] = offsets + self.multimodal_rope.shifts[slots]
@@ -74,10 +80,10 @@ class Forward:
         for (index, name), tensor in zip(inputs, split(joined, list(inputs.values())), strict=True):
             tensors.setdefault(index, {})[name] = tensor
         given = tensors[ROWS]
-        rows = self.kernels.locate(self._located, given["slots"], given["starts"], given["offsets"])
+        rows = self._locate(given)
         caches = {
             layer: KVView(pool, pages, tensors[index])
-            for index, (group, pages) in enumerate(zip(self.groups, self.tables.pages, strict=True))
+            for index, (group, pages) in enumerate(zip(self.groups, self.tables.pages, strict=False))
             for layer, pool in zip(group.layers, self.pools[index], strict=True)
         }
         for layer, pool in self.states.items():
@@ -90,4 +96,7 @@ class Forward:
             rotations.index_copy_(0, *turns)
         local = self.kernels.rotations(rows, self.local_rope) if self.local_rope else None
         views = [caches[layer] for layer in sorted(caches)]
-        return self.model(Batch(self.kernels, rows, rotations, views, given.get("outputs"), embeddings, local))
+        return self.run(Batch(self.kernels, rows, rotations, views, given.get("outputs"), embeddings, local))
+
+    def _locate(self, given: dict[str, Tensor]) -> Rows:
+        return self.kernels.locate(self._located, given["slots"], given["starts"], given["offsets"])

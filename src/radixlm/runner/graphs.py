@@ -40,7 +40,11 @@ def as_single_rows(layout: Layout) -> Layout:
     starts = rows + (layout.starts - layout.first_rows).repeat(layout.lengths)
     shared = [SharedPrefix(count, layout.first_rows[spans].tolist()) for count, spans in layout.shared_prefixes]
     slots = layout.slots.repeat(layout.lengths)
-    return Layout(slots, starts, np.ones_like(rows), rows, shared, None, state_moves=layout.state_moves)
+    offsets = rows + ((0 if layout.offsets is None else layout.offsets) - layout.first_rows).repeat(layout.lengths)
+    ones = np.ones_like(rows)
+    return Layout(
+        slots, starts, ones, rows, shared, layout.output_rows, state_moves=layout.state_moves, offsets=offsets
+    )
 
 
 class Graph(NamedTuple):

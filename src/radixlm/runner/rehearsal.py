@@ -12,24 +12,24 @@ import numpy as np
 
 from radixlm.kernels.operands import Layout, size_class
 from radixlm.plan import Admission, Plan, SharedPrefix, Span
-from radixlm.runner.runner import Runner
+from radixlm.runner.runner import Stepper
 from radixlm.sampling import Masks
 from radixlm.types import LogprobQuery, Request, Sampling, Stopping
 
 MAX_CONTEXT = 8192  # long enough that sharing a prefix pays
 
 
-def rehearse(runner: Runner, num_slots: int, chunk_tokens: int, context_length: int) -> None:
+def rehearse(runner: Stepper, num_slots: int, chunk_tokens: int, context_length: int) -> None:
     """Run a step of every size class, and every way of reading out its logits."""
     context = min(context_length, MAX_CONTEXT)
     plain = Request("", array("i", [0]))
-    for count in _size_classes(num_slots):
+    for count in size_classes(num_slots):
         admissions = [Admission(slot, plain, plain.prompt) for slot in range(count)]
         spans = [Span(slot, context - 1, 1, 1) for slot in range(count)]
         for shared in _sharings(count, context):
             runner.sample(runner.forward(Plan(admissions, [], spans, shared))).wait()
 
-    for count in _size_classes(chunk_tokens + num_slots):
+    for count in size_classes(chunk_tokens + num_slots):
         length = max(min(count, context - 1), 1)
         sampling = Sampling(top_p=0.9, repetition_penalty=1.1, logit_bias=((0, 1.0),))
         query = LogprobQuery(prompt_start=0, num_top=5, token_ids=(0,))
@@ -43,18 +43,18 @@ def rehearse(runner: Runner, num_slots: int, chunk_tokens: int, context_length: 
         runner.sample(launched, Masks(launched.slots[:1], np.full((1, num_words), -1, np.int32))).fence.wait()
 
 
-def decode_layouts(sizes: list[int], context_length: int) -> Iterator[Layout]:
+def decode_layouts(sizes: list[int], context_length: int, num_slots: int | None = None) -> Iterator[Layout]:
     """A step of each size, with and without a shared prefix; largest first."""
     context = min(context_length, MAX_CONTEXT)
     for size in sorted(sizes, reverse=True):
         rows, ones = np.arange(size, dtype=np.int32), np.ones(size, np.int32)
         for shared in _sharings(size, context):
-            yield Layout(rows, ones * (context - 1), ones, rows, shared, None)
+            yield Layout(rows % (num_slots or size), ones * (context - 1), ones, rows, shared, None)
 
 
 def _sharings(count: int, context: int) -> list[list[SharedPrefix]]:
     return [[], [SharedPrefix(context - 1, list(range(count)))]] if count > 1 else [[]]
 
 
-def _size_classes(largest: int) -> list[int]:
+def size_classes(largest: int) -> list[int]:
     return sorted({min(size_class(count), largest) for count in range(1, largest + 1)})

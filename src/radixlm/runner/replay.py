@@ -11,8 +11,10 @@ from torch import Tensor
 from radixlm.kernels.operands import Ints, Layout
 from radixlm.kernels.transfer import join
 from radixlm.runner.forward import Forward
+from radixlm.runner.graphs import Graphs
 
 MAX_RECORDINGS = 128
+MAX_SPAN = 32  # a step with a longer one is slow anyway, and seldom comes twice
 
 
 class Recording(NamedTuple):
@@ -34,8 +36,15 @@ class Replays:
         else:
             tensor = torch.from_numpy(joined)
             recording = Recording(joined, self._forward.kernels.record(lambda: self._forward.compute(inputs, tensor)))
-        if len(layout.slots) == layout.lengths.sum():  # a step with prompt chunks is long, and seldom comes twice
+        if layout.lengths.max() <= MAX_SPAN:
             self._recordings[shapes] = recording
             if len(self._recordings) > MAX_RECORDINGS:
                 del self._recordings[next(iter(self._recordings))]
         return recording.replay()
+
+
+def accelerate(forward: Forward, examples: list[Layout]) -> Callable[[Layout], Tensor]:
+    """The fastest way to run `forward` on its device. On a GPU, a graph is captured for each of the examples."""
+    if examples and forward.kernels.can_capture:
+        return Graphs(forward, examples)
+    return Replays(forward) if forward.kernels.device.type == "cpu" else forward

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -54,13 +55,26 @@ class Pending:
         return Result(dict(zip(self.launched.slots, token_ids, strict=True)), logprobs, prompt_logprobs, states)
 
 
+class Stepper(Protocol):
+    """A runner, or what wraps one."""
+
+    def forward(self, plan: Plan) -> Launched: ...
+
+    def sample(self, launched: Launched, masks: Masks | None = None) -> Pending: ...
+
+
+def list_columns(plan: Plan) -> Ints:
+    """Its spans as [field, span]."""
+    return np.fromiter(chain.from_iterable(plan.spans), np.int32, 4 * len(plan.spans)).reshape(-1, 4).T.copy()
+
+
 class Runner:
     def __init__(self, forward: Forward, execute: Callable[[Layout], Tensor]) -> None:
         """`execute` is `forward` itself, or a faster way to the same result."""
         self._model, self._kernels, self._tables = forward.model, forward.kernels, forward.tables
         self._forward, self._execute = forward, execute
         self._vectors = Vectors(self._model.norm.norm)
-        self._sampler = Sampler(self._kernels, self._tables)
+        self.sampler = Sampler(self._kernels, self._tables)
         self._num_given = np.zeros(len(self._tables.tokens), np.int32)  # by slot: the tokens that came from the host
         self._queries: dict[int, LogprobQuery | None] = {}
 
@@ -92,11 +106,20 @@ class Runner:
         logits = self._model.logits(self._kernels, hidden[: len(sampled_slots)]) if sampled_slots else None
         return Launched(sampled_slots, logits, readouts, states)
 
+    def forward_drafts(self, plan: Plan, draft: Callable[[], Layout]) -> Launched:
+        """For a plan with drafts: logits for every row. `draft` is called once the tables are up to date."""
+        self._apply(plan)
+        layout = draft()
+        hidden, slots = self._compute(layout, None), layout.slots.repeat(layout.lengths).tolist()
+        readers = self._vectors.readers.intersection(slots)  # they have no drafts
+        states = [(slot, self._vectors.read(hidden[slots.index(slot)][None])) for slot in readers]
+        return Launched(slots, self._model.logits(self._kernels, hidden), [], states)
+
     def sample(self, launched: Launched, masks: Masks | None = None) -> Pending:
         token_ids = None
         readouts: list[tuple[list[int], Readout]] = []
         if launched.logits is not None:
-            token_ids, readouts = self._sampler.sample(launched.logits, launched.slots, masks)
+            token_ids, readouts = self.sampler.sample(launched.logits, launched.slots, masks)
             token_ids = download(token_ids)
         return Pending(replace(launched, logits=None), token_ids, readouts, Fence(self._kernels.device))
 
@@ -107,7 +130,7 @@ class Runner:
     def _begin(self, plan: Plan) -> Ints:
         """Apply a plan's changes to the tables. Returns its spans as [field, span]."""
         self._apply(plan)
-        return np.fromiter(chain.from_iterable(plan.spans), np.int32, 4 * len(plan.spans)).reshape(-1, 4).T.copy()
+        return list_columns(plan)
 
     def _run(self, plan: Plan, columns: Ints, output_rows: Ints | None) -> Tensor:
         """Compute the spans. Returns the hidden states of `output_rows`."""
@@ -126,7 +149,7 @@ class Runner:
             write_admissions(self._tables, plan.admissions)
         for slot, request, tokens in plan.admissions:
             self._num_given[slot] = len(tokens)
-            self._sampler.admit(slot, request)
+            self.sampler.admit(slot, request)
             self._vectors.admit(slot, request)
             self._queries[slot] = request.logprobs
         if plan.page_writes:

@@ -15,7 +15,7 @@ from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import choose_kernels
-from radixlm.kernels.operands import Frequencies, Layout
+from radixlm.kernels.operands import Frequencies
 from radixlm.layers.weights import find_weighted
 from radixlm.models import choose_family
 from radixlm.models.hosted import HostedDecoder
@@ -24,17 +24,17 @@ from radixlm.models.pooling import PoolingModel, build_pooling
 from radixlm.models.vision.tower import VisionDecoder
 from radixlm.runner.coordinates import MultimodalRope
 from radixlm.runner.encoder import Encoder
+from radixlm.runner.extension import Extension
 from radixlm.runner.features import VisionRunner, rehearse_two_way
 from radixlm.runner.forward import Forward
-from radixlm.runner.graphs import Graphs
 from radixlm.runner.groups import form_groups
 from radixlm.runner.hardware import GIB, choose_device, choose_dtype, measure_memory
 from radixlm.runner.pooling import PoolingRunner
-from radixlm.runner.rehearsal import decode_layouts, rehearse
-from radixlm.runner.replay import Replays
+from radixlm.runner.rehearsal import decode_layouts
+from radixlm.runner.replay import accelerate
 from radixlm.runner.runner import Runner
 from radixlm.runner.sizing import Sizes, choose_sizes, divide_memory, fit_states
-from radixlm.runner.states import allocate_states, count_state_bytes
+from radixlm.runner.states import allocate_states, count_state_bytes, find_recurrent
 from radixlm.runner.tables import create_tables
 
 logger = logging.getLogger(__name__)
@@ -54,9 +54,9 @@ class Setup:
     encoder: Encoder | None
 
 
-def start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
+def start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension | None = None) -> tuple[Runner, Setup]:
     try:
-        return _start(args, checkpoint)
+        return _start(args, checkpoint, extension or Extension())
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "the GPU ran out of memory during start-up; free some, lower --mem-fraction-static or "
@@ -64,7 +64,7 @@ def start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
         ) from error
 
 
-def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
+def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tuple[Runner, Setup]:
     if pooling := build_pooling(args, checkpoint):
         model, names, context_length = pooling.body, pooling.names, pooling.context_length
     else:
@@ -92,7 +92,9 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     if not can_replay:
         sizes = replace(sizes, graph_sizes=[])
     bytes_per_weight = dtype.itemsize if isinstance(model, HostedDecoder) else kernels.bytes_per_weight  # not packed
-    weight_bytes = math.ceil(sum(part.count_weights() for _, part in find_weighted(model)) * bytes_per_weight)
+    extra = extension.declare(pooling or model)
+    weighted = [part for _, part in find_weighted([model, extra])]
+    weight_bytes = math.ceil(sum(part.count_weights() for part in weighted) * bytes_per_weight)
     if weight_bytes > free_at_start:
         raise StartupError(
             f"the weights need {weight_bytes / GIB:.1f} GiB and {device} has {free_at_start / GIB:.1f} GiB free; "
@@ -100,22 +102,26 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
         )
     if state_bytes := count_state_bytes(model):
         sizes = fit_states(args, sizes, state_bytes, _estimate_pools(args, device, weight_bytes))
-        state_bytes *= sizes.num_states
+    sizes = extension.resize(sizes, kernels)
+    num_states = sizes.num_states + extension.num_states
+    state_bytes *= num_states
 
     began = time.monotonic()
     load_weights(pooling or model, names, kernels, args)
-    weight_bytes = sum(part.count_bytes() for _, part in find_weighted(model))
+    extension.load(kernels)
+    weight_bytes = sum(part.count_bytes() for part in weighted)
     logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", weight_bytes / GIB, device, time.monotonic() - began)
 
     began = time.monotonic()
-    groups = form_groups(model)
+    own_groups = form_groups(model)
+    groups = own_groups + extension.groups
     tables = create_tables(sizes.num_slots, sizes.context_length, len(groups), sizes.page_size, device)
-    forward = Forward(model, kernels, tables, groups, model.rope.frequencies(sizes.context_length, device))
-    forward.allocate_pools([1] * len(groups), sizes.page_size)
-    forward.states = allocate_states(model, sizes.num_states, device)
-    run_rehearsal = partial(
-        rehearse, create_runner(forward, forward), sizes.num_slots, step_tokens, sizes.context_length
-    )
+    forward = Forward(model, kernels, tables, own_groups, model.rope.frequencies(sizes.context_length, device))
+    forward.allocate_pools([1] * len(own_groups), sizes.page_size)
+    states = allocate_states(model, num_states, device)
+    forward.states = dict(zip(find_recurrent(model), states, strict=True))
+    extension.connect(forward, states)
+    run_rehearsal = partial(extension.rehearse, create_runner(forward, forward), sizes, step_tokens)
     if tower and tower.axes:
         forward.multimodal_rope = MultimodalRope(tower.axes, forward.rope, tables)
     kernels.prepare(run_rehearsal)
@@ -134,21 +140,17 @@ def _start(args: ServerArgs, checkpoint: Checkpoint) -> tuple[Runner, Setup]:
     elif max_tokens is None:
         max_tokens = sizes.num_slots * sizes.context_length + sizes.page_size  # every slot at full length
     num_pages = divide_memory(pool_bytes, max_tokens, groups, dtype, sizes)
-    forward.allocate_pools(num_pages, sizes.page_size)
+    forward.allocate_pools(num_pages[: len(own_groups)], sizes.page_size)
+    pool_bytes = sum(layer.nbytes for pool in forward.pools for layer in pool) + extension.allocate(num_pages[-1])
 
     free_before_graphs, _ = measure_memory(device)
-    execute: Callable[[Layout], torch.Tensor] = forward
-    graph_bytes = 0
-    if sizes.graph_sizes and kernels.can_capture:
-        execute = Graphs(forward, decode_layouts(sizes.graph_sizes, sizes.context_length))
-        graph_bytes = max(free_before_graphs - measure_memory(device)[0], 0)
-    elif device.type == "cpu" and can_replay:
-        execute = Replays(forward)
-    runner = create_runner(forward, execute)
+    layouts = decode_layouts(sizes.graph_sizes, sizes.context_length, sizes.num_slots)
+    runner = create_runner(forward, accelerate(forward, list(layouts)) if can_replay else forward)
+    extension.capture()
+    graph_bytes = max(free_before_graphs - measure_memory(device)[0], 0) if device.type == "cuda" else 0
     if device.type == "cuda":  # once more, so that the allocator holds a step's memory before the first request
-        rehearse(runner, sizes.num_slots, step_tokens, sizes.context_length)
+        extension.rehearse(runner, sizes, step_tokens)
 
-    pool_bytes = sum(layer.nbytes for pool in forward.pools for layer in pool)
     logger.info(
         "Warmed up in %.1f s; the KV pool holds %d tokens in %.2f GiB",
         *(time.monotonic() - began, max(num_pages) * sizes.page_size, pool_bytes / GIB),

@@ -29,13 +29,12 @@ def count_state_bytes(model: Decoder) -> int:
     return torch.float32.itemsize * sum(cache.num_floats for cache in find_recurrent(model).values())
 
 
-def allocate_states(model: Decoder, num_states: int, device: torch.device) -> dict[int, Tensor]:
-    """By layer. The host's memory is left untouched until it is needed."""
+def allocate_states(model: Decoder, num_states: int, device: torch.device) -> Tensor:
+    """[recurrent layer, state, float]; the layers are alike. The host's memory is left untouched until it is needed."""
+    caches = find_recurrent(model).values()
+    (num_floats,) = {cache.num_floats for cache in caches} or {0}
     create = torch.empty if device.type == "cpu" else torch.zeros
-    return {
-        layer: create(num_states, cache.num_floats, dtype=torch.float32, device=device)
-        for layer, cache in find_recurrent(model).items()
-    }
+    return create(len(caches), num_states, num_floats, dtype=torch.float32, device=device)
 
 
 def schedule_states(layout: Layout) -> dict[str, Ints]:

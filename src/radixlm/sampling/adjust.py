@@ -38,8 +38,9 @@ class Adjustment:
         return bool(penalizes or s.logit_bias or request.stopping.min_new_tokens)
 
 
-def adjust(logits: Tensor, slots: Tensor, adjustments: Sequence[Adjustment], tables: Tables) -> None:
-    device, lengths = logits.device, tables.num_tokens[slots]
+def adjust(logits: Tensor, slots: Tensor, lengths: Tensor, adjustments: Sequence[Adjustment], tables: Tables) -> None:
+    """Each row follows the first `lengths` tokens of its slot."""
+    device = logits.device
     if any(a.penalizes for a in adjustments):
         first = min(a.output_positions.start for a in adjustments)
         end = max(a.output_positions.stop for a in adjustments)

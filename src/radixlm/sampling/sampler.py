@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,17 @@ from radixlm.types import LogprobQuery, Request
 
 
 class Masks(NamedTuple):
-    """The tokens that some slots may choose from."""
+    """The tokens that some slots may choose from. A slot that is repeated means its next row."""
 
     slots: list[int]
     bits: Ints  # [slot, word], as `Kernels.mask` takes them
+
+
+class Seats(NamedTuple):
+    """Where the sampling kernel finds each row's position and settings, and leaves its token."""
+
+    slots: Tensor
+    tables: Tables
 
 
 class Sampler:
@@ -41,21 +49,26 @@ class Sampler:
             self._queries[slot] = request.logprobs
 
     def sample(
-        self, logits: Tensor, slots: list[int], masks: Masks | None
+        self, logits: Tensor, slots: list[int], masks: Masks | None, seats: Seats | None = None
     ) -> tuple[Tensor, list[tuple[list[int], Readout]]]:
-        """A token for each row, and readouts with the slots that they describe. Overwrites `logits`."""
+        """A token for each row, and readouts with the slots that they describe. Overwrites `logits`.
+
+        The token is appended to its slot's. With `seats` it is not, and a slot may have several rows.
+        """
         if slots != self._slots:
             self._slots, self._device_slots = slots, upload(np.array(slots, np.int32), logits.device)
+        places, tables = seats or (self._device_slots, self._tables)
         for rows, some in self._slices(logits, self._adjustments):
-            adjusted = logits[rows]
-            adjust(adjusted, self._device_slots[rows], [self._adjustments[slot] for slot in some], self._tables)
+            adjusted, lengths = logits[rows], tables.num_tokens[places[rows]]
+            adjustments = [self._adjustments[slot] for slot in some]
+            adjust(adjusted, self._device_slots[rows], lengths, adjustments, self._tables)
             logits[rows] = adjusted
         if masks is not None:
-            row_of = {slot: row for row, slot in enumerate(slots)}
-            rows = upload(np.array([row_of[slot] for slot in masks.slots], np.int32), logits.device)
+            rows_of = {slot: count(row) for row, slot in reversed(list(enumerate(slots)))}
+            rows = upload(np.array([next(rows_of[slot]) for slot in masks.slots], np.int32), logits.device)
             self._kernels.mask(logits, rows, upload(masks.bits, logits.device))
 
-        token_ids = self._kernels.sample(logits, self._device_slots, self._tables)
+        token_ids = self._kernels.sample(logits, places, tables)
 
         readouts = []
         for rows, some in self._slices(logits, self._queries):

@@ -20,7 +20,7 @@ import numpy as np
 from radixlm.cache import Hit, Lease
 from radixlm.cache.snapshots import Snapshot, SnapshotCache
 from radixlm.plan import Plan, Result, StateMoves
-from radixlm.scheduler.scheduler import MIN_AWAITED_TOKENS, Limits, Scheduler
+from radixlm.scheduler.scheduler import MIN_AWAITED_TOKENS, Amend, Limits, Scheduler
 from radixlm.scheduler.sequence import Guide, Restart, Sequence
 from radixlm.types import Request
 
@@ -43,6 +43,8 @@ class Save(NamedTuple):
     seq: Sequence
     lease: Lease
     snapshot: Snapshot
+    span: int
+    start: int  # as planned. If the span turns out to begin earlier, the snapshot is of another position
 
 
 class RecurrentScheduler(Scheduler):
@@ -64,22 +66,24 @@ class RecurrentScheduler(Scheduler):
                 self._mark(leader, _count_common(seq, leader))
         return seq
 
-    def plan(self) -> Plan | None:
-        plan = super().plan()
+    def plan(self, amend: Amend | None = None) -> Plan | None:
+        plan = super().plan(amend)
         if plan is None or not self.cache.reuse:
             return plan
         self._saves.append(saves := [])
         by_slot: dict[int, list[tuple[int, int]]] = {}
-        for (slot, start, length, _), (seq, lease) in zip(plan.spans, self._in_flight[-1], strict=True):
+        for span, (seq, lease) in enumerate(self._in_flight[-1]):
+            slot, start, length, _ = plan.spans[span]
             if start < seq.num_prompt_tokens or start % self._interval + length >= self._interval:
                 for snapshot in self._reserve(seq, lease, start, start + length):
-                    saves.append(Save(seq, lease, snapshot))
+                    saves.append(Save(seq, lease, snapshot, span, start))
                     by_slot.setdefault(slot, []).append(snapshot)
         return plan._replace(state_moves=StateMoves(self.cache.take_restores(), by_slot))
 
     def commit(self, plan: Plan, result: Result) -> list[Sequence]:
-        for seq, lease, snapshot in self._saves.popleft() if plan.state_moves else ():
-            if seq.lease is not lease:
+        for seq, lease, snapshot, span, start in self._saves.popleft() if plan.state_moves else ():
+            end = plan.spans[span].start + plan.spans[span].length
+            if seq.lease is not lease or start != seq.num_computed or snapshot.num_tokens > end:
                 self.cache.discard(snapshot.state)
             elif snapshot.num_tokens > seq.num_prompt_tokens:
                 self.cache.renew(lease, snapshot)

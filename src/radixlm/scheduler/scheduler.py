@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from radixlm.cache import Cache, Hit, Lease
@@ -26,6 +26,9 @@ from radixlm.types import Finish, Request
 
 HEADROOM_TOKENS = 256  # admission leaves each running sequence room for this much more output
 MIN_AWAITED_TOKENS = 16  # a shorter common prefix is cheaper to compute twice than to wait for
+
+Owners = list[tuple[Sequence, Lease]]  # of a plan's spans
+Amend = Callable[[Plan, Owners, int], Plan]  # the number is that of the first spans, which decode
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Scheduler:
         self.running: dict[Sequence, Lease] = {}  # in order of admission
         self.num_guided = 0  # of the sequences
         self._free_slots = list(reversed(range(limits.num_slots)))
-        self._in_flight: deque[list[tuple[Sequence, Lease]]] = deque()
+        self._in_flight: deque[Owners] = deque()
         self._jumps: dict[Sequence, Jump] = {}  # that the device has not been told of
 
     def add(
@@ -70,8 +73,11 @@ class Scheduler:
         else:
             self.waiting.remove(seq)
 
-    def plan(self) -> Plan | None:
-        """The next step, or None if nothing can be computed before a commit or a new request."""
+    def plan(self, amend: Amend | None = None) -> Plan | None:
+        """The next step, or None if nothing can be computed before a commit or a new request.
+
+        `amend` may lengthen its spans. Whoever does that must also give `commit` the spans as they turned out.
+        """
         decoding, chunks, budget = self._continue_running()
         admissions = self._admit(chunks, budget) if budget and self.waiting else []
         if any(seq.num_planned < seq.num_prompt_tokens for seq in chunks):
@@ -90,7 +96,8 @@ class Scheduler:
         sharing = owners[: len(decoding)] if self.limits.share_prefixes else []
         shared = self.cache.find_shared(enumerate(lease for _, lease in sharing))
         jumps, self._jumps = self._jumps, {}
-        return Plan(admissions, self.cache.take_writes(), spans, shared, list(jumps.values()))
+        plan = Plan(admissions, self.cache.take_writes(), spans, shared, list(jumps.values()))
+        return amend(plan, owners, len(decoding)) if amend else plan
 
     def commit(self, plan: Plan, result: Result) -> list[Sequence]:
         """Apply the oldest uncommitted plan. Returns the sequences that got a token or ended."""

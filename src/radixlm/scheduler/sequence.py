@@ -1,4 +1,4 @@
-"""A request's progress. Only the scheduler writes to it."""
+"""A request's progress. Only the scheduler writes to it, and the planner of drafts that wraps it."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ class Sequence:
         self.num_held_steps = 0
         self.num_cached_tokens = 0
         self.num_retractions = 0
+        self.num_accepted: int | None = None  # of its tokens, those that were drafts; None without speculation
         self.admitted_at: float | None = None  # the first time, for metrics only
 
         self.logprobs: list[Logprob] = []

@@ -153,6 +153,7 @@ class Metrics:
             ("gen_throughput", status.tokens_per_second if status.num_running else 0, "Tokens generated a second."),
             ("cache_hit_rate", num_cached / max(num_prompt, 1), "The cached share of recent requests' prompts."),
             ("num_retracted_reqs", num_retractions, "Retractions of recent requests."),
+            ("spec_accept_length", (status.accept_lengths or (0, 0))[1], "Tokens a request got from a recent step."),
         ]
 
     def _start(self, progress: _Progress, output: Output, admitted_at: float, first_token_at: float) -> None:

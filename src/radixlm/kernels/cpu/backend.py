@@ -100,8 +100,8 @@ class CpuKernels(Kernels):
         self.launch(Step(embed, len(out), matrix.element, LANES))
         return out
 
-    def select(self, x: Tensor, rows: Tensor) -> Tensor:
-        out = self.empty(len(rows), x.shape[1])
+    def select(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        out = self.empty(len(rows), x.shape[1]) if out is None else out
         self.launch(Step(arguments.Select(out, x, rows, x.shape[1]), len(out)))
         return out
 

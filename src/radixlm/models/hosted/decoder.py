@@ -63,7 +63,7 @@ class HostedDecoder(Decoder, Weighted):
     def count_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._model.parameters())
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch, tap: object = None) -> Tensor:
         """The hidden states of the batch's output rows, after the final norm."""
         # While kernels are being collected for compiling, none runs, and the rows hold anything.
         tokens = batch.rows.token_ids.long().clamp_(0, self.embedding.num_outputs[0] - 1)

@@ -1,0 +1,59 @@
+"""The device's half of a source of drafts, and the simplest one, which copies the host's guesses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from radixlm.kernels.operands import Layout
+from radixlm.kernels.transfer import upload
+from radixlm.plan import Draft, Span
+from radixlm.runner.forward import Forward
+
+
+class Drafter:
+    """None of its methods waits for the device."""
+
+    follows = False  # whether it needs `follow`
+
+    def __init__(self, target: Forward) -> None:
+        self.tables, self.kernels = target.tables, target.kernels
+
+    def propose(self, spans: Sequence[Span], drafts: Sequence[Draft]) -> None:
+        """Write each span's drafts into the token table, after its sequence's last token. They stay uncounted."""
+        raise NotImplementedError
+
+    def before_sampling(self) -> None:
+        """If it `follows`: the tables still describe the step as the model computed it."""
+
+    def follow(self, layout: Layout, slots: Tensor, last_rows: Tensor) -> None:
+        """If it `follows`: a step has been sampled. In each of the `slots`, the new token came from its last row."""
+
+    def allocate(self, num_pages: int) -> int:
+        """The pool of its cache group. Returns the bytes taken."""
+        return 0
+
+    def rehearse(self) -> None:
+        """Use the kernels that plans will need and that the common rehearsal does not reach."""
+
+    def capture(self) -> None:
+        """From now on, replay graphs or recordings."""
+
+
+class GuessCopier(Drafter):
+    def propose(self, spans: Sequence[Span], drafts: Sequence[Draft]) -> None:
+        firsts = accumulate((len(draft.guess) for draft in drafts), initial=0)
+        entries = [
+            (spans[draft.span].slot, index, first - draft.guess_first)
+            for draft, first in zip(drafts, firsts, strict=False)
+            for index in range(draft.num_tokens)
+        ]
+        guesses = [token_id for draft in drafts for token_id in draft.guess]
+        given = upload(np.concatenate([np.array(entries).T.ravel(), guesses], dtype=np.int32), self.kernels.device)
+        slots, indices, shifts, tokens = given.split([len(entries)] * 3 + [len(guesses)])
+        positions = self.tables.num_tokens[slots] + indices
+        # A sequence that ended or jumped in the step before may be anywhere, and a bad index would poison the device.
+        self.tables.tokens[slots, positions] = tokens[(positions + shifts).clamp_(0, len(guesses) - 1)]

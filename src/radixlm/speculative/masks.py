@@ -1,0 +1,38 @@
+"""A grammar's masks for the rows of a span that has drafts.
+
+They go as far as the drafts are allowed, and stop where the grammar forces tokens or ends. Drafts are accepted only
+as far as the masks go, so a jump can follow only a step's last token, as it does without speculation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import cast
+
+import numpy as np
+
+from radixlm.grammar.guide import Guide, compute_masks
+from radixlm.sampling import Masks
+from radixlm.speculative.verifier import Drafted
+
+
+def mask_drafts(guides: Mapping[int, object], launched: Drafted, vocab_size: int) -> Masks | None:
+    """`guides` go by slot. A slot with None is to accept no drafts, and may sample anything."""
+    current = {slot: cast(Guide, guide) for slot, guide in guides.items() if guide is not None}
+    firsts = dict(zip(current, compute_masks(list(current.values()), vocab_size), strict=True)) if current else {}
+    drafts = launched.read_drafts()
+    slots, rows = [], []
+    for slot in guides:
+        slots.append(slot)
+        rows.append(firsts[slot] if slot in current else np.full(-(-vocab_size // 32), -1, np.int32))
+        ahead = None
+        for token_id in drafts.get(slot, ()) if slot in current else ():
+            if not rows[-1][token_id // 32] >> token_id % 32 & 1:
+                break
+            ahead = ahead or current[slot].fork()
+            forced, finish = ahead.advance(token_id)
+            if forced or finish:
+                break
+            slots.append(slot)
+            rows.append(compute_masks([ahead], vocab_size)[0])
+    return Masks(slots, np.stack(rows)) if slots else None

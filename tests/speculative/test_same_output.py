@@ -1,0 +1,119 @@
+"""Whatever the drafter and the load, a seeded reply is the same as without speculation, and the pages add up.
+
+It runs on the GPU if there is one. There results depend on the batch by rounding, so logprobs get a tolerance.
+"""
+
+import random
+
+import pytest
+import torch
+from drafting import make_pair
+from harness import GREEDY, Harness, random_tokens, request
+
+from radixlm.speculative import startup
+from radixlm.speculative.verifier import Verifier
+from radixlm.types import Abort, LogprobQuery, Sampling, Stopping
+
+IS_EXACT = not torch.cuda.is_available()
+SMALL = {"dtype": "float32", "context_length": 160, "max_running_requests": 8}
+QUICK = [("NGRAM", "llama"), ("NGRAM", "qwen3.5"), ("STANDALONE", "mistral"), ("EAGLE", "gemma2"), ("EAGLE3", "deep")]
+SLOW = [("NGRAM", "gemma2"), ("STANDALONE", "qwen3.5"), ("NEXTN", "deepseek"), ("NEXTN", "qwen3-next")]
+
+
+def make_requests():
+    """Under high temperatures the noise decides, so even a random drafter is often right."""
+    rng, stem = random.Random(0), random_tokens(0, 15) * 4
+    samplings = [
+        GREEDY,
+        Sampling(4.0, top_p=0.95, seed=1),
+        Sampling(3.0, top_k=200, min_p=0.02, seed=2, frequency_penalty=0.5, repetition_penalty=1.3),
+        Sampling(0, presence_penalty=0.3, logit_bias=((3, 2.0),)),
+        Sampling(8.0, seed=3),
+    ]
+    return [
+        request(
+            index,
+            stem[: rng.choice([0, 20, 37, 60])] + random_tokens(index + 1, rng.randint(1, 12)),
+            sampling=samplings[index % 5],
+            stopping=Stopping(rng.randint(2, 70), rng.choice([0, 20]), frozenset(range(3, 9))),
+            logprobs=rng.choice([None, LogprobQuery(rng.choice([None, None, 0]), num_top=2, token_ids=(5,))]),
+            stream_interval=rng.choice([0, 1, 3]),
+            hidden_states="last" if index == 7 else None,
+        )
+        for index in range(12)
+    ]
+
+
+@pytest.fixture(
+    scope="module", params=[*QUICK, *(pytest.param(pair, marks=pytest.mark.slow) for pair in SLOW)], ids="-".join
+)
+def pair(request, tmp_path_factory):
+    """A checkpoint, its drafter's settings, and its replies with every feature off."""
+    folder, drafter = make_pair(tmp_path_factory.mktemp("pair"), *request.param)
+    with Harness(folder, **SMALL, disable_radix_cache=True) as engine:
+        return folder, drafter, engine.run(*make_requests())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
+    (folder, drafter, expected), rng = pair, random.Random(seed)
+    monkeypatch.setattr(startup, "_can_overlap", lambda kernels: True)
+    settings = {
+        "page_size": [16, 1, 2][seed % 3],
+        "chunked_prefill_size": [512, 7, 16][seed % 3],
+        "max_total_tokens": 192 if seed % 2 == 0 else 4096,
+        "schedule_conservativeness": 0.0,
+        "mamba_track_interval": 4,
+        "disable_overlap_schedule": seed % 3 == 2,
+        "disable_adaptive_speculation": seed % 3 != 2 or drafter["speculative_algorithm"] != "NGRAM",
+        "speculative_num_steps": rng.choice([2, 4, 5]),
+    }
+    with Harness(folder, **SMALL, **drafter, **settings) as engine:
+
+        def between_steps(output):
+            for pool in engine.loop._scheduler.cache.pools:
+                assert pool.num_available + (pool.num_readers > 0).sum() == pool.num_pages
+            if output.rid.startswith("victim") and rng.random() < 0.2:
+                engine.loop.send([Abort(output.rid)])
+
+        engine.on_output = between_steps
+        replies = []
+        for _ in range(2):  # the second time, the cache is warm
+            requests = make_requests()
+            requests += [request(f"victim{i}", r.prompt, 60, stream_interval=1) for i, r in enumerate(requests[:4])]
+            rng.shuffle(requests)
+            replies += zip(requests, engine.run(*requests), strict=True)
+        # A next turn resumes from keys and states that were written among drafts.
+        for sent, alone in zip(make_requests(), expected, strict=True):
+            if sent.sampling in (GREEDY, Sampling(8.0, seed=3)) and len(alone.token_ids) > 25:
+                turn = request("turn", [*sent.prompt, *alone.token_ids[:-5]], 4, sent.sampling)
+                assert engine.run(turn)[0].token_ids == alone.token_ids[-5:-1]
+        status, cache = engine.status(), engine.loop._scheduler.cache
+
+    assert (status.num_running, status.num_waiting, status.num_used_tokens) == (0, 0, 0)
+    assert all(pool.num_available == pool.num_pages for pool in cache.pools) and not cache.tree.locked
+    if hasattr(cache, "kept"):
+        assert sorted([*cache.free, *cache.kept.values()]) == list(cache.states)
+    assert status.accept_lengths[0] > 1.03
+    assert any(reply.num_cached_tokens for _, reply in replies)
+    assert any(reply.num_retractions for _, reply in replies) == (seed % 2 == 0)
+    for sent, reply in replies:
+        if not sent.rid.startswith("victim"):
+            alone = expected[int(sent.rid)]
+            assert (reply.token_ids, reply.finish) == (alone.token_ids, alone.finish)
+            ours, theirs = (r.prompt_logprobs + r.logprobs for r in (reply, alone))
+            assert [entry.value for entry in ours] == pytest.approx([entry.value for entry in theirs], abs=1e-3)
+            assert ours == theirs or not IS_EXACT
+
+
+def test_a_failed_step_with_drafts_ends_only_its_own_requests(tiny_llama, monkeypatch):
+    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_llama}
+    settings = SMALL | {"max_running_requests": 1, "disable_adaptive_speculation": True}
+    monkeypatch.setattr(startup, "_can_overlap", lambda kernels: True)
+    with Harness(tiny_llama, **settings, **drafter) as engine:
+        (expected,) = engine.run(request(0, [1, 2, 3], 20))
+        verify, calls = Verifier._verify, iter(range(100))
+        monkeypatch.setattr(Verifier, "_verify", lambda *args: 1 / 0 if next(calls) == 1 else verify(*args))
+        failed, waiting = engine.run(request(0, [4, 5], 20), request(1, [1, 2, 3], 20))
+        assert (failed.finish.status_code, waiting.token_ids) == (500, expected.token_ids)
+        assert engine.status().num_used_tokens == 0
