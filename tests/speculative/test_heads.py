@@ -1,0 +1,128 @@
+"""Each drafter that is a model, against the same in plain PyTorch."""
+
+import json
+
+import pytest
+import torch
+from drafting import HEADS, add_tensors, make_lookalike, make_random_head, make_target
+from harness import Harness, random_tokens, request
+from safetensors.torch import load_file
+from tiny import load_oracle
+
+from radixlm.speculative import startup
+from radixlm.speculative.verifier import Drafted, Verifier
+from radixlm.types import Sampling
+
+SMALL = {"dtype": "float32", "max_total_tokens": 1024, "context_length": 128, "max_running_requests": 4}
+ALWAYS = {"disable_adaptive_speculation": True, "speculative_num_steps": 3}
+
+
+@pytest.fixture
+def proposals(monkeypatch):
+    """Each step's drafts, as (the tokens before them, the drafts)."""
+    seen, sample = [], Verifier.sample
+
+    def record(self, launched, masks=None):
+        if isinstance(launched, Drafted):
+            layout, tables = launched.layout, self._tables
+            for slot, length in zip(layout.slots, layout.lengths, strict=True):
+                tokens, count = tables.tokens[slot].tolist(), int(tables.num_tokens[slot])
+                seen.extend([(tokens[:count], tokens[count : count + length - 1])] * int(length > 1))
+        return sample(self, launched, masks)
+
+    monkeypatch.setattr(Verifier, "sample", record)
+    monkeypatch.setattr(startup, "_can_overlap", lambda kernels: True)
+    return seen
+
+
+def run_with_gaps(engine):
+    """Chunks, steps without drafts while a prompt is computed, and then a prefix from the cache."""
+    prompt = random_tokens(0, 21)
+    first, _ = engine.run(request(0, prompt, 9), request(1, random_tokens(1, 40), 5))
+    (again,) = engine.run(request(2, [*prompt, *first.token_ids, 7], 5))
+    assert again.num_cached_tokens >= 13
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "name", "options"),
+    [
+        ("EAGLE", "llama", {}),
+        ("EAGLE3", "deep", {}),
+        ("EAGLE3", "deep", {"layer_ids": [0, 2, 6]}),
+        ("NEXTN", "deepseek", {}),
+        ("NEXTN", "qwen3.5", {}),
+        pytest.param("NEXTN", "qwen3-next", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_head_drafts_what_its_plain_version_does(tmp_path, proposals, algorithm, name, options):
+    target = make_target(tmp_path / "target", name)
+    head = make_random_head(algorithm, target, **options)
+    settings = head.save(tmp_path / "head", target) | {"chunked_prefill_size": 16, "enable_mixed_chunk": True}
+    with Harness(target, **SMALL, **ALWAYS, **settings, page_size=1, mamba_track_interval=4) as engine:
+        run_with_gaps(engine)
+    assert len(proposals) >= 4
+    assert [drafts for _, drafts in proposals] == [head.draft(tokens, len(drafts)) for tokens, drafts in proposals]
+
+
+@pytest.mark.parametrize("vocab_size", [258, 264])
+def test_a_draft_model_drafts_what_it_would_generate(tmp_path, proposals, vocab_size):
+    target = make_target(tmp_path / "target", "llama")
+    draft = make_lookalike(tmp_path / "draft", target)
+    oracle, tensors = load_oracle(draft), load_file(draft / "model.safetensors")
+    tables = ("lm_head.weight", "model.embed_tokens.weight")
+    add_tensors(draft, {name: torch.cat([tensors[name], torch.ones(vocab_size - 258, 64)]) for name in tables})
+    config = json.loads((draft / "config.json").read_text())
+    (draft / "config.json").write_text(json.dumps(config | {"vocab_size": vocab_size}))
+    settings = {
+        "speculative_algorithm": "standalone",
+        "speculative_draft_model_path": draft,
+        "chunked_prefill_size": 16,
+    }
+    with Harness(target, **SMALL, **ALWAYS, **settings, page_size=2) as engine:
+        engine.run(request("no drafts, so only the model's keys are cached", random_tokens(0, 21), 1))
+        run_with_gaps(engine)
+    assert len(proposals) >= 3
+    for tokens, drafts in proposals:
+        assert oracle(torch.tensor([tokens + drafts])).logits[0, len(tokens) - 1 : -1].argmax(dim=1).tolist() == drafts
+
+
+def train(head, num_steps=400):
+    """To predict the target's distribution one token further on, and from its own features one more."""
+    torch.manual_seed(3)
+    tokens = torch.randint(256, (1024, 12))
+    with torch.no_grad():
+        for _ in range(8):
+            tokens = torch.cat([tokens, head.read(tokens)[1][:, -1:].argmax(dim=2)], dim=1)
+        taken, logits = head.read(tokens)
+    wanted = (4 * logits).softmax(dim=2)
+    optimizer = torch.optim.Adam(head.parameters(), 1e-2)
+    for step in range(num_steps):
+        rows = torch.randint(len(tokens), (16,))
+        _, guessed = head(head.fuse(taken[rows, :-1]), tokens[rows, 1:])
+        loss = -(wanted[rows, 1:] * guessed.log_softmax(dim=2).clamp(min=-30)).sum(dim=2).mean()
+        optimizer.param_groups[0]["lr"] = 1e-2 * (1 - step / num_steps)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def measure_acceptance(target, settings):
+    """The share of first drafts that are right, on prompts that training has not seen."""
+    with Harness(target, **SMALL, **ALWAYS | {"speculative_num_steps": 1}, **settings) as engine:
+        engine.run(*(request(seed, random_tokens(seed, 10), 14, Sampling(0)) for seed in range(32)))
+        return engine.status().accept_lengths[0] - 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "name"), [("EAGLE", "llama"), ("EAGLE3", "deep"), ("NEXTN", "deepseek")])
+def test_a_trained_head_is_accepted_and_a_miswired_one_is_not(tmp_path, algorithm, name):
+    target = make_target(tmp_path / "target", name, initializer_range=0.05)
+    torch.manual_seed(2)
+    head = HEADS[algorithm](load_oracle(target))
+    train(head)
+    trained = measure_acceptance(target, head.save(tmp_path / "head", target))
+    fuse = head.eh_proj if algorithm == "NEXTN" else head.fc
+    fuse.weight.data = fuse.weight.data.roll(64, dims=1)  # its inputs in another order
+    miswired = measure_acceptance(target, head.save(tmp_path / "head", target))
+    print(f"{algorithm}: {trained:.3f} trained, {miswired:.3f} miswired")
+    assert trained > 0.25 and miswired < trained / 2
