@@ -51,7 +51,7 @@ def test_flags_for_another_engines_internals_get_a_notice():
         ("a --model b", "two models"),
         ("m --tp 2", "--tp-size must be 1"),
         ("m --lora-paths a b", "LoRA is not supported yet"),
-        ("m --speculative-algo EAGLE", "speculative decoding"),
+        ("m --speculative-algo EAGLE3", "needs --speculative-draft-model-path"),
         ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype"),
         ("m --quantization awq", "one of int8, int4"),
         ("m --port 70000", "--port must be at most 65535"),

@@ -102,6 +102,7 @@ class FakeDevice:
 
 def audit(scheduler):
     """Every page is free, read by leases or kept by the tree, and every count says so."""
+    scheduler.settle()
     cache, leases = scheduler.cache, list(scheduler.running.values())
     nodes, stack = [], list(cache.tree.root.children.values())
     while stack:

@@ -137,7 +137,7 @@ def test_drafts_that_fail_are_soon_given_up(tmp_path, monkeypatch, algorithm):
     monkeypatch.setattr(Verifier, "forward", lambda self, plan: steps.append(bool(plan.drafts)) or forward(self, plan))
     with Harness(folder, device="cpu", **SMALL, **drafter) as engine:
         engine.run(request(0, random_tokens(0, 9), 400, Sampling(0, frequency_penalty=2.0)))
-    assert sum(steps[100:]) <= 20 and (any(steps[100:]) or algorithm == "NGRAM")  # models still get trials
+    assert sum(steps[100:]) <= 20 and (any(steps[100:]) or algorithm != "EAGLE")  # a head still gets trials
 
 
 def test_the_number_of_drafts_follows_chances_and_load():

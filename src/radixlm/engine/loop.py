@@ -107,6 +107,7 @@ class Loop:
                 if self._gallery:
                     self._gallery.release(events)
                 self._emit(events)
+                self._scheduler.settle()
         self._profiler.stop()
         self._grammars.close()
         if self._gallery:
@@ -185,6 +186,7 @@ class Loop:
                 case Flush(ticket):
                     is_active = bool(self._scheduler.running if self._is_paused else self._scheduler.sequences)
                     if not is_active:
+                        self._scheduler.settle()
                         self._scheduler.cache.flush()
                         if self._planner:
                             self._planner.flush()

@@ -45,6 +45,7 @@ class Meter:
             )
 
     def status(self, ticket: int, num_compiling: int = 0) -> Status:
+        self._scheduler.settle()
         scheduler, page_size = self._scheduler, self._scheduler.cache.page_size
         pool = max(scheduler.cache.pools, key=lambda pool: pool.num_pages)
         num_used, num_cached = (pool.num_pages - pool.num_available) * page_size, pool.num_evictable * page_size

@@ -117,7 +117,7 @@ class Profiler:
 
     def _record(self, session: _Session, plan: Plan) -> None:
         num_tokens = sum(span.length for span in plan.spans)
-        kind = "EXTEND" if plan.admissions or num_tokens > len(plan.spans) else "DECODE"
+        kind = "EXTEND" if plan.admissions or (num_tokens > len(plan.spans) and not plan.drafts) else "DECODE"
         stage = kind if session.tracing.profile_by_stage else ""
         if self._trace and self._trace.stage != stage:
             self._write()

@@ -30,7 +30,9 @@ class Guide:
 
     def fork(self) -> Guide:
         """A copy, to look ahead with."""
-        return Guide(self.matcher.deep_copy(), self._field, jumps=self._jumps)
+        copy = Guide(self.matcher.deep_copy(), self._field, jumps=self._jumps)
+        copy.upcoming += self.upcoming
+        return copy
 
     def advance(self, token_id: int) -> tuple[list[int], Finish | None]:
         """Take a sampled token. Returns the tokens that must follow it, and the reason to end after them, if any."""

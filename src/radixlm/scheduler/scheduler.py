@@ -3,9 +3,9 @@
 There are no prefill and decode modes, only sequences whose computed positions catch up with their known tokens.
 The next plan may be made before the previous one is committed.
 
-A lease is released the moment its sequence ends or is retracted, even with a span in flight. That is safe because
-the device runs steps in order, so the next owner of a page or slot comes after that span; and because only
-committed pages enter the tree, so nobody reads what the span writes. Its result is dropped at commit.
+A lease is released before the next plan when its sequence ends or is retracted, even with a span in flight. That is
+safe because the device runs steps in order, so the next owner of a page or slot comes after that span; and because
+only committed pages enter the tree, so nobody reads what the span writes. Its result is dropped at commit.
 
 Tokens that a guide forces are appended at commit. The span in flight then no longer ends at the last known token, so
 what it samples is dropped too, and the next plan overwrites that on the device.
@@ -54,6 +54,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._in_flight: deque[Owners] = deque()
         self._jumps: dict[Sequence, Jump] = {}  # that the device has not been told of
+        self._unsettled: Owners = []  # sequences that have stopped running, and whose leases are still held
 
     def add(
         self, request: Request, namespace: Hashable, guide: Guide | None = None, restart: Restart | None = None
@@ -64,7 +65,7 @@ class Scheduler:
         return seq
 
     def finish(self, seq: Sequence, finish: Finish) -> None:
-        """The one way out, from any state."""
+        """The one way out, from any state. The slow part is left to `settle`, so that the reply need not wait."""
         seq.finish = finish
         del self.sequences[seq.request.rid]
         self.num_guided -= seq.guide is not None
@@ -73,11 +74,20 @@ class Scheduler:
         else:
             self.waiting.remove(seq)
 
+    def settle(self) -> None:
+        """Cache and give back what finished sequences held. Call it before looking at the cache."""
+        for seq, lease in self._unsettled:
+            self.cache.publish(lease, seq.tokens, seq.num_computed)
+            self.cache.release(lease)
+            self._free_slots.append(lease.slot)
+        self._unsettled.clear()
+
     def plan(self, amend: Amend | None = None) -> Plan | None:
         """The next step, or None if nothing can be computed before a commit or a new request.
 
         `amend` may lengthen its spans. Whoever does that must also give `commit` the spans as they turned out.
         """
+        self.settle()
         decoding, chunks, budget = self._continue_running()
         admissions = self._admit(chunks, budget) if budget and self.waiting else []
         if any(seq.num_planned < seq.num_prompt_tokens for seq in chunks):
@@ -255,13 +265,11 @@ class Scheduler:
 
     def _retract(self, seq: Sequence) -> None:
         self._release(seq)
+        self.settle()
         seq.num_retractions += 1
         self.waiting.add(seq)
 
     def _release(self, seq: Sequence) -> None:
-        lease = self.running.pop(seq)
+        self._unsettled.append((seq, self.running.pop(seq)))
         self._jumps.pop(seq, None)
-        self.cache.publish(lease, seq.tokens, seq.num_computed)
-        self.cache.release(lease)
-        self._free_slots.append(lease.slot)
         seq.lease = None
