@@ -50,7 +50,7 @@ def test_flags_for_another_engines_internals_get_a_notice():
         ("", "name a model"),
         ("a --model b", "two models"),
         ("m --tp 2", "--tp-size must be 1"),
-        ("m --lora-paths a b", "LoRA is not supported yet"),
+        ("m --enable-lora", "--enable-lora needs --lora-paths"),
         ("m --speculative-algo EAGLE3", "needs --speculative-draft-model-path"),
         ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype"),
         ("m --quantization awq", "one of int8, int4"),

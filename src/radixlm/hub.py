@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from radixlm.config import ServerArgs
@@ -22,6 +23,11 @@ def fetch(name: str, patterns: Sequence[str], args: ServerArgs) -> Path:
     download = _from_modelscope if os.environ.get(USE_MODELSCOPE, "").lower() in ("1", "true") else _from_hugging_face
     cache = os.path.expanduser(args.download_dir) if args.download_dir else None
     return Path(download(name, list(patterns), args.revision, cache))
+
+
+def fetch_adapter(name: str, args: ServerArgs) -> Path:
+    """--revision is the model's, so an adapter comes from its main branch."""
+    return fetch(name, ["adapter_config.json", "adapter_model.*"], replace(args, revision=None))
 
 
 def _from_hugging_face(name: str, patterns: list[str], revision: str | None, cache: str | None) -> str:

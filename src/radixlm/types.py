@@ -7,9 +7,11 @@ The loop trusts a `Request`: every field was checked when it was built.
 from __future__ import annotations
 
 from array import array
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+
+from radixlm.errands import DEFAULT_VERSION, Task
 
 
 class Sampling(Struct, frozen=True):
@@ -110,6 +112,7 @@ class Request(Struct, frozen=True, tag=True):
     hidden_states: Literal["all", "last"] | None = None  # of the positions computed, those to report
     unbroken: tuple[tuple[int, int], ...] = ()  # (start, end) of runs of the prompt inside which no chunk may end
     media: tuple[Placed, ...] = ()  # in the order of the prompt
+    adapter: int = 0  # the number of an adapter's load; 0 for the base model
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -135,6 +138,13 @@ class Examine(Struct, frozen=True, tag=True):
 
     ticket: int
     media: Media
+
+
+class Errand(Struct, frozen=True, tag=True):
+    """Answered by `Done`."""
+
+    ticket: int
+    task: Task
 
 
 class Pause(Struct, frozen=True, tag=True):
@@ -177,7 +187,7 @@ class Profile(Struct, frozen=True, tag=True):
     stop: bool = False
 
 
-Command = Request | Abort | Flush | Probe | Survey | Profile | Examine | Pause | Resume | Shutdown
+Command = Request | Abort | Flush | Probe | Survey | Profile | Examine | Errand | Pause | Resume | Shutdown
 
 
 RULED_OUT = -(2.0**100)  # the logprob of a token that a grammar forbids: finite for JSON, and exact in float32
@@ -220,11 +230,18 @@ class Output(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
     times: tuple[float, float] | None = None
     hidden_states: bytes | None = None  # whole, in the last output: float32 [position, hidden]
     num_accepted: int | None = None  # under speculation: how many of its tokens so far were drafts
+    weight_version: str = DEFAULT_VERSION
 
 
 class Flushed(Struct, frozen=True, tag=True):
     ticket: int
     success: bool
+
+
+class Done(Struct, frozen=True, tag=True):
+    ticket: int
+    error: str = ""
+    value: Any = None
 
 
 class Examined(Struct, frozen=True, tag=True):
@@ -313,4 +330,4 @@ class Ready(Struct, frozen=True, tag=True):
         return self.max_length - (self.pooling is None)
 
 
-Event = Output | Flushed | Examined | Status | Surveyed | Profiled
+Event = Output | Flushed | Examined | Done | Status | Surveyed | Profiled

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from radixlm import ServerArgs
-from radixlm.server import control, profile
+from radixlm.server import control, profile, weights
 from radixlm.server.app import ROUTERS, create_app
 
 PUBLIC = {"/health", "/health_generate", "/ping", "/ready", "/metrics", "/", "/page/x"}
@@ -20,7 +20,7 @@ def calls(*routers):
 
 
 EVERY = {path for _, path in calls(*ROUTERS) + UNKNOWN}
-ADMIN = {path for _, path in calls(control.routes, profile.routes) + UNKNOWN}
+ADMIN = {path for _, path in calls(control.routes, profile.routes, weights.routes) + UNKNOWN}
 
 
 def send(keys, requests, headers):

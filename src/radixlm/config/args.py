@@ -9,6 +9,7 @@ from typing import Any, get_type_hints
 
 import msgspec
 
+from radixlm.config.adapters import parse_paths, spell_paths
 from radixlm.errors import StartupError
 
 
@@ -115,6 +116,17 @@ class ServerArgs:
     speculative_eagle_topk: int | None = option(None, "Branches of a tree of drafts; always 1 here.", low=1)
     disable_adaptive_speculation: bool = option(False, "Draft as much as the flags allow, whether it pays or not.")
 
+    # LoRA
+    enable_lora: bool = option(False, "Serve LoRA adapters; --lora-paths implies it.")
+    lora_paths: tuple[str, ...] | None = option(
+        None, "Adapters to load: each a path, name=path, or JSON with lora_name, lora_path and pinned."
+    )
+    max_loras_per_batch: int = option(8, "The most adapters in a batch, beside the base model.", low=1, high=1024)
+    max_lora_rank: int | None = option(None, "The largest rank, if not that of --lora-paths.", low=1, high=1024)
+    lora_target_modules: tuple[str, ...] | None = option(
+        None, "The modules that adapters may change, such as q_proj or all, if not those of --lora-paths."
+    )
+
     # Requests
     chat_template: str | None = option(None, "A name, or a Jinja or JSON file, in place of the model's chat template.")
     tool_call_parser: str | None = option(None, "The format of tool calls, if not the one that the template implies.")
@@ -186,6 +198,14 @@ class ServerArgs:
             raise StartupError("a draft model needs --speculative-algorithm STANDALONE, EAGLE, EAGLE3 or NEXTN")
         if not draft and algorithm in ("STANDALONE", "EAGLE3"):
             raise StartupError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path")
+        if self.enable_lora and not (self.lora_paths or (self.max_lora_rank and self.lora_target_modules)):
+            raise StartupError("--enable-lora needs --lora-paths, or both --max-lora-rank and --lora-target-modules")
+        if sum(path.pinned for path in parse_paths(self.lora_paths).values()) >= self.max_loras_per_batch:
+            raise StartupError("pinned adapters must leave one of --max-loras-per-batch free; raise it")
+
+    @property
+    def uses_adapters(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
 
 
 TYPES: dict[str, Any] = get_type_hints(ServerArgs)
@@ -199,6 +219,8 @@ def _checked(setting: Field[Any], value: Any) -> Any:
 
     if isinstance(value, PathLike):
         value = fspath(value)
+    elif setting.name == "lora_paths":
+        value = spell_paths(value)
     elif rules.is_json and isinstance(value, dict):
         value = json.dumps(value, default=str)
     elif rules.choices and isinstance(value, str):

@@ -16,14 +16,17 @@ IGNORED = (
     "disable_flashinfer",
     "disable_flashinfer_sampling",
     "disable_mla",
+    "enable_memory_saver",
     "enable_overlap_schedule",
     "enable_p2p_check",
     "enable_torch_compile",
+    "enable_weights_cpu_backup",
     "grammar_backend",
     "linear_attn_backend",
     "linear_attn_decode_backend",
     "linear_attn_prefill_backend",
     "load_balance_method",
+    "lora_backend",
     "mamba_backend",
     "mamba_radix_cache_strategy",
     "mamba_scheduler_strategy",
@@ -42,13 +45,12 @@ IGNORED = (
 )
 
 _FEATURES = {
-    "LoRA": "enable_lora lora_paths max_loras_per_batch max_lora_rank lora_target_modules",
     "accepting drafts that the model did not choose": "speculative_accept_threshold_single "
     "speculative_accept_threshold_acc",
     "running on several devices": "pp_size pipeline_parallel_size ep_size expert_parallel_size enable_dp_attention "
     "dist_init_addr nccl_init_addr nnodes node_rank",
     "prefill/decode disaggregation": "disaggregation_mode disaggregation_bootstrap_port",
-    "offloading to host memory": "cpu_offload_gb enable_memory_saver enable_hierarchical_cache hicache_ratio "
+    "offloading to host memory": "cpu_offload_gb enable_hierarchical_cache hicache_ratio "
     "hicache_size hicache_storage_backend",
     "a custom logit processor": "enable_custom_logit_processor",
     "exporting traces": "enable_trace",

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from radixlm.config import ServerArgs, resolve
 from radixlm.engine.call import UNSUPPORTED, Call, parse
+from radixlm.engine.controls import Controls
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Limits, Order
 from radixlm.engine.pooling import MEDIA, EncodeCall, PairsCall, Pooled, refuse_media
@@ -37,7 +38,7 @@ class FlushResult:
     success: bool  # false while any request is active
 
 
-class Engine:
+class Engine(Controls):
     """Loads a model and serves it from a background thread. Any thread or event loop may call it.
 
     `options` are the server's flags in snake_case, and override those in `server_args`.
@@ -50,6 +51,7 @@ class Engine:
             logger.warning(notice)
         self.server_args = args
         self._frontend = Frontend(args, LoopThread(args), LIMITS)
+        super().__init__(self._frontend.admin)
         self._close = weakref.finalize(self, self._frontend.close)  # also runs at exit
 
     def generate(

@@ -22,7 +22,6 @@ UNSUPPORTED = {
     **dict.fromkeys(("custom_logit_processor", "custom_params"), "a custom logit processor"),
     **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), "prefill/decode disaggregation"),
     "beam_width": "beam search",
-    "lora_path": "LoRA",
     "stop_regex": "stopping at a regular expression",
 }
 
@@ -96,6 +95,7 @@ class Call(Struct, frozen=True):
     priority: Priority = 0
     extra_key: Label | list[Label | None] | None = None
     cache_salt: Label | list[Label | None] | None = None
+    lora_path: Label | list[Label | None] | None = None  # an adapter's name
     session_params: SessionParams | None = None
     data_parallel_rank: Annotated[int, Meta(ge=0, le=0)] = 0
 

@@ -6,6 +6,7 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from radixlm.errands import DEFAULT_VERSION
 from radixlm.scheduler import Scheduler, Sequence
 from radixlm.text.stream import Detokenizer, TextStream
 from radixlm.types import Finish, Output
@@ -24,6 +25,7 @@ class _Reply:
 
 class Emitter:
     def __init__(self, scheduler: Scheduler, detokenizer: Detokenizer | None) -> None:
+        self.weight_version = DEFAULT_VERSION
         self._scheduler = scheduler
         self._detokenizer = detokenizer
         self._replies: dict[Sequence, _Reply] = {}
@@ -62,6 +64,7 @@ class Emitter:
             (seq.admitted_at, reply.began_at) if is_first and seq.admitted_at else None,
             b"".join(seq.hidden_states) if finish and seq.request.hidden_states else None,
             seq.num_accepted,
+            self.weight_version,
         )
         reply.num_sent = reply.num_read
         reply.unsent_text.clear()

@@ -11,6 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
+from radixlm.engine.admin import Admin
 from radixlm.engine.attachments import Attachments, Policy
 from radixlm.engine.call import Call
 from radixlm.engine.intake import Intake, Limits, preferred_params
@@ -50,6 +51,7 @@ class Frontend:
         self.args = args
         self.model_name = args.served_model_name or args.model_path
         self.router = Router(transport.send, log_requests=args.log_requests)
+        self.admin = Admin(args, self.router)
         self.sessions = Sessions()
         self._transport = transport
         preferred_params(args)
@@ -58,7 +60,7 @@ class Frontend:
             self.tokenizer = None if args.skip_tokenizer_init else Tokenizer(args)
             self.ready = transport.start(self.tokenizer.backend if self.tokenizer else None, self.router)
         attachments = Attachments(policy, self.ready.markers, self.tokenizer, self.router)
-        self.intake = Intake(args, self.ready, self.tokenizer, limits, attachments)
+        self.intake = Intake(args, self.ready, self.tokenizer, limits, attachments, self.admin.find_adapter)
         self.pooler = Pooler(args, self.ready, self.tokenizer, self.intake)
         threading.Thread(target=self._watch, name="radixlm-watchdog", daemon=True).start()
 
@@ -128,6 +130,7 @@ class Frontend:
             **dict.fromkeys(SECRETS),
             "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
             "served_model_name": self.model_name,
+            "enable_lora": self.args.uses_adapters,
             "context_length": ready.context_length,
             "max_total_num_tokens": ready.num_pool_tokens,
             "max_req_input_len": ready.max_prompt_length,

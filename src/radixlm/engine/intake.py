@@ -10,7 +10,7 @@ import json
 import random
 import uuid
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
+from radixlm.engine.admin import refuse_adapter
 from radixlm.engine.attachments import Attachments, send_files_once
 from radixlm.engine.call import Call, SamplingParams, parse
 from radixlm.engine.embeddings import Embedded, check_embeddings, split_embeddings
@@ -74,12 +75,14 @@ class Intake:
         tokenizer: Tokenizer | None,
         limits: Limits,
         attachments: Attachments | None = None,
+        find_adapter: Callable[[str | None], int] = refuse_adapter,
     ) -> None:
         self._args = args
         self._ready = ready
         self._tokenizer = tokenizer
         self._limits = limits
         self._attachments = attachments
+        self._find_adapter = find_adapter
         self._preferred = preferred_params(args)
         self._seeds = random.Random(args.random_seed)
         eos = (*ready.eos_token_ids, tokenizer.eos_token_id if tokenizer else None)
@@ -108,7 +111,7 @@ class Intake:
         chosen = _chosen_tokens(call.token_ids_logprob, len(inputs))
         requests: list[Request] = []
         num_values = 0
-        states = each("return_hidden_states")
+        states, adapters = each("return_hidden_states"), list(map(self._find_adapter, each("lora_path")))
         for i, (value, placed) in enumerate(self.expand(call, field, inputs, is_batch, add_special_tokens)):
             embedded = check_embeddings(value, self._ready.hidden_size) if field == "input_embeds" else None
             prompt = self.check_prompt(field, [0] * embedded.num_tokens if embedded else value)
@@ -130,6 +133,7 @@ class Intake:
                 grammar=grammar,
                 hidden_states="all" if states[i] is True else states[i] or None,
                 media=placed,
+                adapter=adapters[i],
             )
             request = _embed(request, embedded) if embedded else request
             num_values += num_samples * (len(prompt) + _count_logprobs(request) + self._count_vectors(request))

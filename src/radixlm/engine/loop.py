@@ -22,6 +22,7 @@ from radixlm.engine.emitter import Emitter
 from radixlm.engine.gallery import Gallery, restore_files
 from radixlm.engine.meter import Meter
 from radixlm.engine.profiler import Profiler
+from radixlm.engine.steward import Hooks, Steward
 from radixlm.engine.survey import survey
 from radixlm.grammar.compiler import Compiler
 from radixlm.grammar.guide import Guide, compute_masks
@@ -31,11 +32,13 @@ from radixlm.runner import Launched, Pending, Setup, Stepper, start
 from radixlm.runner.features import VisionRunner
 from radixlm.sampling import Masks
 from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler, Sequence
+from radixlm.scheduler.gate import GatedQueue
 from radixlm.speculative import Drafted, Planner, Speculation, mask_drafts
 from radixlm.text.stream import Detokenizer
 from radixlm.types import (
     Abort,
     Command,
+    Errand,
     Event,
     Examine,
     Finish,
@@ -83,6 +86,8 @@ class Loop:
         self._gallery: Gallery | None = None
         if self._setup.encoder:
             self._gallery = Gallery(self._setup.encoder, cast(VisionRunner, self._runner), lambda: self.send([]))
+        hooks = Hooks(lambda: self.send([]), self._flush, lambda: self._cancel(None, "the weights were updated"))
+        self._steward = Steward(args, checkpoint.config, self._setup, self._scheduler, self._emitter, hooks)
         self._emit = emit
         self._events: list[Event] = []
         self._in_flight: tuple[Plan, Pending] | None = None
@@ -116,7 +121,7 @@ class Loop:
     def _step(self) -> None:
         profiler = self._profiler
         profiler.mark("plan")
-        plan = None if self._is_paused else self._plans.plan()
+        plan = None if self._is_paused or self._steward.is_halted else self._plans.plan()
         profiler.begin_step(plan)
         launched = plan and self._steps.forward(plan)
         profiler.mark("commit")
@@ -154,7 +159,10 @@ class Loop:
             self._collect_files(self._gallery)
         if self._grammars:
             self._collect_guides()
-        if (self._is_paused or not self._scheduler.sequences) and self._in_flight is None and not self._events:
+        if self._steward.errands:
+            self._events.extend(self._steward.attend(self._is_paused, self._in_flight is not None))
+        is_held = self._is_paused or self._steward.is_halted
+        if (is_held or not self._scheduler.sequences) and self._in_flight is None and not self._events:
             self._obey(self._inbox.get())  # idle
             self._meter.restart()
         for _ in range(self._inbox.qsize()):
@@ -186,12 +194,7 @@ class Loop:
                 case Flush(ticket):
                     is_active = bool(self._scheduler.running if self._is_paused else self._scheduler.sequences)
                     if not is_active:
-                        self._scheduler.settle()
-                        self._scheduler.cache.flush()
-                        if self._planner:
-                            self._planner.flush()
-                        if self._gallery:
-                            self._gallery.flush()
+                        self._flush()
                     self._events.append(Flushed(ticket, success=not is_active))
                 case Pause(mode):
                     self._is_paused = True
@@ -208,10 +211,20 @@ class Loop:
                     self._events.append(self._profiler.obey(command))
                 case Examine() if self._gallery:
                     self._gallery.examine(command)
+                case Errand():
+                    self._steward.errands.append(command)
                 case Shutdown():
                     self._is_open = False
         if not self._is_open:
             self._cancel(None, "the engine is shutting down", 503)
+
+    def _flush(self) -> None:
+        self._scheduler.settle()
+        self._scheduler.cache.flush()
+        if self._planner:
+            self._planner.flush()
+        if self._gallery:
+            self._gallery.flush()
 
     def _add(self, request: Request) -> None:
         limit = self._args.max_queued_requests
@@ -234,8 +247,11 @@ class Loop:
             self._schedule(request, None)
 
     def _schedule(self, request: Request, guide: Guide | None) -> None:
+        if fault := self._steward.find_fault(request, self._is_paused):
+            self._refuse(request.rid, fault)
+            return
         # Keys rotated with other frequencies are other keys.
-        rope, salt = self._setup.rope, request.cache_salt
+        rope, salt = self._setup.rope, self._steward.key(request)
         row = rope.row(len(request.prompt))
         restart = (rope.switch, (salt, 1)) if rope.restarts and row == 0 else None
         self._scheduler.add(request, (salt, row), guide, restart)
@@ -283,8 +299,12 @@ def create_scheduler(args: ServerArgs, setup: Setup) -> Scheduler:
     if setup.sizes.num_states:
         snapshots = range(setup.sizes.num_slots, setup.sizes.num_states if reuse else 0)
         cache = SnapshotCache(pools, setup.sizes.page_size, snapshots)
-        return RecurrentScheduler(cache, limits, policy, args.mamba_track_interval)
-    return Scheduler(Cache(pools, setup.sizes.page_size, reuse=reuse), limits, policy)
+        scheduler: Scheduler = RecurrentScheduler(cache, limits, policy, args.mamba_track_interval)
+    else:
+        scheduler = Scheduler(Cache(pools, setup.sizes.page_size, reuse=reuse), limits, policy)
+    num_seats = args.max_loras_per_batch if args.uses_adapters else 0
+    scheduler.waiting = GatedQueue(policy, scheduler.cache, scheduler.running, num_seats)
+    return scheduler
 
 
 def _describe(checkpoint: Checkpoint, setup: Setup) -> Ready:

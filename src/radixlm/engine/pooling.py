@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from radixlm.config import ServerArgs
 from radixlm.engine.call import Call, Label, Priority
 from radixlm.engine.intake import Intake, Order
-from radixlm.engine.results import WEIGHT_VERSION, Result
+from radixlm.engine.results import Result
 from radixlm.engine.router import Update
 from radixlm.errors import EngineError, RequestError
 from radixlm.text.tokenizer import TEXTS_PER_CALL, Tokenizer
@@ -35,6 +35,11 @@ class Common(Struct, frozen=True, kw_only=True):
     priority: Priority = 0
     extra_key: Label | list[Label | None] | None = None
     cache_salt: Label | list[Label | None] | None = None
+    lora_path: Any = None
+
+    def __post_init__(self) -> None:
+        if any(self.lora_path) if isinstance(self.lora_path, list) else self.lora_path:
+            raise RequestError("lora_path", "a model that pools takes no adapters; merge the adapter into it")
 
     def common(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Common.__struct_fields__}
@@ -92,7 +97,7 @@ class Pooled:
                     "finish_reason": {"type": "length", "length": 0},
                     "prompt_tokens": len(request.prompt),
                     "cached_tokens": outputs[index].num_cached_tokens,
-                    "weight_version": WEIGHT_VERSION,
+                    "weight_version": outputs[index].weight_version,
                     "e2e_latency": latency,
                 },
             }

@@ -12,8 +12,6 @@ from radixlm.engine.intake import Order
 from radixlm.engine.router import Update
 from radixlm.types import Finish, Logprob, LogprobQuery, Output, Request
 
-WEIGHT_VERSION = "default"
-
 Result = dict[str, Any]
 Triple = tuple[float | None, int, str | None]  # logprob, token id, text
 
@@ -65,7 +63,7 @@ class Results:
             "completion_tokens": progress.num_tokens,
             "cached_tokens": output.num_cached_tokens,
             "num_retractions": output.num_retractions,
-            "weight_version": WEIGHT_VERSION,
+            "weight_version": output.weight_version,
             **progress.logprobs,
         }
         if output.finish:

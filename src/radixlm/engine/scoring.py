@@ -34,6 +34,7 @@ class ScoreCall(Struct, frozen=True):
     apply_softmax: bool = False
     item_first: bool = False
     model: Label = "default"
+    lora_path: Label | None = None
 
 
 class Scoring:
@@ -47,13 +48,14 @@ class Scoring:
             raise RequestError("items", f"the query's length times their number may be {MAX_REPEATED}; split the call")
         prompts = [item + query if call.item_first else query + item for item in items]
         fields: dict[str, Any] = {"text" if isinstance(query, str) else "input_ids": prompts}
+        fields["lora_path"] = call.lora_path
         labels: list[Any] = call.label_token_ids
         try:
             self.order = intake.order(
                 Call(**fields, sampling_params=UNADJUSTED, return_logprob=True, token_ids_logprob=labels)
             )
         except RequestError as error:
-            field = "label_token_ids" if error.field == "token_ids_logprob" else "items"
+            field = {"token_ids_logprob": "label_token_ids", "lora_path": "lora_path"}.get(error.field, "items")
             raise RequestError(field, error.problem) from None
         self._apply_softmax = call.apply_softmax
 

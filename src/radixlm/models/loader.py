@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -12,11 +13,12 @@ from tqdm import tqdm
 
 from radixlm.config import ServerArgs
 from radixlm.kernels import Kernels
-from radixlm.layers.weights import Weighted, WeightSource, find_weighted
+from radixlm.layers.weights import Part, Path, Weighted, WeightSource, find_weighted
 from radixlm.models.family import Names
 from radixlm.models.files import open_weights, report_extra
 from radixlm.models.hosted import HostedDecoder
 from radixlm.models.naming import Naming, Prefixed
+from radixlm.models.reads import Loaded, Reads
 
 logger = logging.getLogger(__name__)
 NUM_COPY_THREADS = 8  # one thread cannot fill the bus to a GPU
@@ -35,28 +37,35 @@ class RandomWeights:
         return torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(mean, 0.02, generator=generator)
 
 
-def load_weights(model: object, names: Names, kernels: Kernels, args: ServerArgs) -> None:
+def load_weights(model: object, names: Names, kernels: Kernels, args: ServerArgs) -> list[Loaded]:
     if isinstance(model, HostedDecoder):
         model.load(kernels, RandomWeights(kernels.device) if args.load_format == "dummy" else open_weights(args), ())
-        return
+        return []
     if args.load_format == "dummy":
-        fill(model, names, kernels, RandomWeights(kernels.device))
-        return
+        return fill(model, names, kernels, RandomWeights(kernels.device))
     files = open_weights(args)
     naming = Naming(names)
-    fill(model, names, kernels, Prefixed(files, naming.prefixes))
+    layers = fill(model, names, kernels, Prefixed(files, naming.prefixes))
     report_extra(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread)
+    return layers
 
 
-def fill(model: object, names: Names, kernels: Kernels, source: WeightSource) -> None:
-    def load(entry: tuple[tuple[str | int, ...], Weighted]) -> None:
-        path, layer = entry
+def list_layers(model: object, names: Names) -> Iterator[tuple[Path, Weighted, list[Part]]]:
+    """Each layer that owns weights, with its place in the model and its modules in the checkpoint."""
+    for path, layer in find_weighted(model):
         pattern = ".".join("{}" if isinstance(part, int) else part for part in path)
         indices = [part for part in path if isinstance(part, int)]
-        layer.load(kernels, source, [name.format(*indices) for name in names[pattern]])
+        yield path, layer, [name.format(*indices) for name in names[pattern]]
 
-    layers = list(find_weighted(model))
+
+def fill(model: object, names: Names, kernels: Kernels, source: WeightSource) -> list[Loaded]:
+    def load(entry: Loaded) -> None:
+        entry.layer.load(kernels, entry.reads, entry.parts)
+        entry.reads.close()
+
+    layers = [Loaded(layer, parts, Reads(source)) for _, layer, parts in list_layers(model, names)]
     with ThreadPoolExecutor(1 if kernels.device.type == "cpu" else NUM_COPY_THREADS) as threads:
         quiet = not logger.isEnabledFor(logging.INFO)
         for _ in tqdm(threads.map(load, layers), "Loading weights", len(layers), leave=False, disable=quiet):
             pass
+    return layers

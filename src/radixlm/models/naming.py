@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from torch import Tensor
@@ -42,16 +42,18 @@ class Prefixed:
         self._source, self._prefixes = source, prefixes
 
     def __contains__(self, name: str) -> bool:
-        return self._resolve(name) in self._source
+        return find_spelling(name, self._source, self._prefixes) in self._source
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self._source.read(self._resolve(name), shape)
+        return self._source.read(find_spelling(name, self._source, self._prefixes), shape)
 
-    def _resolve(self, name: str) -> str:
-        spellings = [name]
-        for prefix, others in self._prefixes.items():
-            if name.startswith(prefix):
-                spellings += [other + name.removeprefix(prefix) for other in others]
-        for ending, older in OLDER_ENDINGS.items():
-            spellings += [each.removesuffix(ending) + older for each in spellings if each.endswith(ending)]
-        return next((spelling for spelling in spellings if spelling in self._source), name)
+
+def find_spelling(name: str, known: WeightSource | Container[str], prefixes: Mapping[str, Sequence[str]]) -> str:
+    """The first of its spellings that is known; else the name as it is."""
+    spellings = [name]
+    for prefix, others in prefixes.items():
+        if name.startswith(prefix):
+            spellings += [other + name.removeprefix(prefix) for other in others]
+    for ending, older in OLDER_ENDINGS.items():
+        spellings += [each.removesuffix(ending) + older for each in spellings if each.endswith(ending)]
+    return next((spelling for spelling in spellings if spelling in known), name)

@@ -14,11 +14,13 @@ from radixlm.kernels.transfer import join, split, upload
 from radixlm.layers import Batch, Decoder, Embeddings
 from radixlm.runner.coordinates import MultimodalRope, Turns
 from radixlm.runner.groups import Group
+from radixlm.runner.seats import Seats
 from radixlm.runner.states import schedule_states
 
 Inputs = dict[tuple[int, str], Ints]  # by (cache group, name)
 ROWS = -1  # the "group" of the arrays that describe the rows
 STATES = -2  # and of the work lists that all recurrent layers share
+ADAPTERS = -3  # and of the adapters'
 
 
 class Forward:
@@ -35,6 +37,7 @@ class Forward:
         self._located = replace(tables, num_prompt_tokens=tables.num_tokens) if rope.restarts else tables
         self.local_rope = model.local_rope.frequencies(0, kernels.device) if model.local_rope else None
         self.multimodal_rope: MultimodalRope | None = None
+        self.seats: Seats | None = None
         self.pools: list[list[Tensor]] = []  # [group][layer of the group]
         self.states: dict[int, Tensor] = {}  # by recurrent layer
 
@@ -70,6 +73,8 @@ class Forward:
             inputs |= {(index, name): work for name, work in group.cache.schedule(self.kernels, layout).items()}
         if self.states:
             inputs |= {(STATES, name): work for name, work in schedule_states(layout).items()}
+        if self.seats:
+            inputs |= {(ADAPTERS, name): work for name, work in self.seats.schedule(slots, layout.output_rows).items()}
         return inputs
 
     def compute(
@@ -96,7 +101,8 @@ class Forward:
             rotations.index_copy_(0, *turns)
         local = self.kernels.rotations(rows, self.local_rope) if self.local_rope else None
         views = [caches[layer] for layer in sorted(caches)]
-        return self.run(Batch(self.kernels, rows, rotations, views, given.get("outputs"), embeddings, local))
+        kernels = self.seats.adapt(tensors[ADAPTERS]) if self.seats else self.kernels
+        return self.run(Batch(kernels, rows, rotations, views, given.get("outputs"), embeddings, local))
 
     def _locate(self, given: dict[str, Tensor]) -> Rows:
         return self.kernels.locate(self._located, given["slots"], given["starts"], given["offsets"])

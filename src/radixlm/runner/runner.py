@@ -123,6 +123,10 @@ class Runner:
             token_ids = download(token_ids)
         return Pending(replace(launched, logits=None), token_ids, readouts, Fence(self._kernels.device))
 
+    def execute_with(self, execute: Callable[[Layout], Tensor]) -> None:
+        """For when the addresses in graphs or recordings no longer hold."""
+        self._execute = execute
+
     def check_device(self) -> None:
         """Wait for the device, and raise if it can no longer be used."""
         Fence(self._kernels.device).wait()
@@ -152,6 +156,8 @@ class Runner:
             self.sampler.admit(slot, request)
             self._vectors.admit(slot, request)
             self._queries[slot] = request.logprobs
+            if self._forward.seats:
+                self._forward.seats.admit(slot, request.adapter)
         if plan.page_writes:
             write_pages(self._tables, plan.page_writes)
         if plan.jumps:

@@ -15,12 +15,13 @@ from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import choose_kernels
-from radixlm.kernels.operands import Frequencies
+from radixlm.kernels.operands import Frequencies, Layout
 from radixlm.layers.weights import find_weighted
 from radixlm.models import choose_family
 from radixlm.models.hosted import HostedDecoder
 from radixlm.models.loader import load_weights
 from radixlm.models.pooling import PoolingModel, build_pooling
+from radixlm.models.updates import Weights
 from radixlm.models.vision.tower import VisionDecoder
 from radixlm.runner.coordinates import MultimodalRope
 from radixlm.runner.encoder import Encoder
@@ -32,7 +33,9 @@ from radixlm.runner.hardware import GIB, choose_device, choose_dtype, measure_me
 from radixlm.runner.pooling import PoolingRunner
 from radixlm.runner.rehearsal import decode_layouts
 from radixlm.runner.replay import accelerate
+from radixlm.runner.residency import Residency
 from radixlm.runner.runner import Runner
+from radixlm.runner.seats import Seats
 from radixlm.runner.sizing import Sizes, choose_sizes, divide_memory, fit_states
 from radixlm.runner.states import allocate_states, count_state_bytes, find_recurrent
 from radixlm.runner.tables import create_tables
@@ -52,6 +55,9 @@ class Setup:
     memory_bytes: dict[str, int]
     pooling: PoolingModel | None
     encoder: Encoder | None
+    seats: Seats | None
+    weights: Weights | None  # if they can be updated
+    residency: Residency
 
 
 def start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension | None = None) -> tuple[Runner, Setup]:
@@ -91,6 +97,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     can_replay = not is_two_way and not isinstance(model, HostedDecoder)
     if not can_replay:
         sizes = replace(sizes, graph_sizes=[])
+    seats = Seats(args, pooling or model, names, kernels, sizes.num_slots) if args.uses_adapters else None
     bytes_per_weight = dtype.itemsize if isinstance(model, HostedDecoder) else kernels.bytes_per_weight  # not packed
     extra = extension.declare(pooling or model)
     weighted = [part for _, part in find_weighted([model, extra])]
@@ -107,9 +114,10 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     state_bytes *= num_states
 
     began = time.monotonic()
-    load_weights(pooling or model, names, kernels, args)
+    layers = load_weights(pooling or model, names, kernels, args)
+    weights = Weights(model, layers, names, kernels) if layers and not pooling else None
     extension.load(kernels)
-    weight_bytes = sum(part.count_bytes() for part in weighted)
+    weight_bytes = sum(part.count_bytes() for part in weighted) + (seats.count_bytes() if seats else 0)
     logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", weight_bytes / GIB, device, time.monotonic() - began)
 
     began = time.monotonic()
@@ -117,6 +125,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     groups = own_groups + extension.groups
     tables = create_tables(sizes.num_slots, sizes.context_length, len(groups), sizes.page_size, device)
     forward = Forward(model, kernels, tables, own_groups, model.rope.frequencies(sizes.context_length, device))
+    forward.seats = seats
     forward.allocate_pools([1] * len(own_groups), sizes.page_size)
     states = allocate_states(model, num_states, device)
     forward.states = dict(zip(find_recurrent(model), states, strict=True))
@@ -143,9 +152,12 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     forward.allocate_pools(num_pages[: len(own_groups)], sizes.page_size)
     pool_bytes = sum(layer.nbytes for pool in forward.pools for layer in pool) + extension.allocate(num_pages[-1])
 
+    def speed_up() -> Callable[[Layout], torch.Tensor]:
+        layouts = decode_layouts(sizes.graph_sizes, sizes.context_length, sizes.num_slots)
+        return accelerate(forward, list(layouts)) if can_replay else forward
+
     free_before_graphs, _ = measure_memory(device)
-    layouts = decode_layouts(sizes.graph_sizes, sizes.context_length, sizes.num_slots)
-    runner = create_runner(forward, accelerate(forward, list(layouts)) if can_replay else forward)
+    runner = create_runner(forward, speed_up())
     extension.capture()
     graph_bytes = max(free_before_graphs - measure_memory(device)[0], 0) if device.type == "cuda" else 0
     if device.type == "cuda":  # once more, so that the allocator holds a step's memory before the first request
@@ -157,7 +169,8 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     )
     pools = [(count, group.cache.window) for count, group in zip(num_pages, groups, strict=True)]
     memory_bytes = {"weight": weight_bytes, "kvcache": pool_bytes + state_bytes, "graph": graph_bytes}
-    return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes, pooling, encoder)
+    upkeep = (seats, weights, Residency(runner, forward, speed_up))
+    return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes, pooling, encoder, *upkeep)
 
 
 def _estimate_pools(args: ServerArgs, device: torch.device, weight_bytes: int) -> int:

@@ -22,6 +22,7 @@ from radixlm.server import (
     schema,
     status,
     tokens,
+    weights,
 )
 from radixlm.server.keys import RequireKey
 from radixlm.server.openai import responses
@@ -40,6 +41,7 @@ ROUTERS = (
     parsing.routes,
     batches.routes,
     control.routes,
+    weights.routes,
     profile.routes,
     page.routes,
     schema.routes,

@@ -39,7 +39,8 @@ class GenerateReply:
 
 class ScoreReply(Unstreamed):
     def __init__(self, frontend: Frontend, body: dict[str, Any]) -> None:
-        self._call = parse(body, ScoreCall)
+        adapter = frontend.admin.name_adapter(body, frontend.model_name)
+        self._call = parse(body | {"lora_path": adapter or body.get("lora_path")}, ScoreCall)
         self._scoring = Scoring(frontend.intake, self._call)
         self.order = self._scoring.order
 

@@ -14,7 +14,7 @@ from radixlm.engine.call import Call, Count, SamplingParams
 from radixlm.engine.pooling import EncodeCall
 from radixlm.engine.scoring import ScoreCall
 from radixlm.engine.sessions import Opening
-from radixlm.server import anthropic, control, native, openai, parsing, pooling, profile, tokens
+from radixlm.server import anthropic, control, native, openai, parsing, pooling, profile, tokens, weights
 from radixlm.server.anthropic.body import CountBody, MessageBody
 from radixlm.server.batches import api as batches
 from radixlm.server.openai import responses
@@ -96,6 +96,7 @@ BODIES: dict[Endpoint, type[Struct]] = {
     batches.create_batch: batches.BatchBody,
     control.abort_request: control.AbortBody,
     control.pause_generation: control.PauseBody,
+    **{route: _joined(route.__name__.title().replace("_", ""), *kinds) for route, kinds in weights.BODIES.items()},
     profile.start_profile: Tracing,
 }
 QUERIES: dict[Endpoint, type[Struct]] = {batches.list_files: batches.FileListing, batches.list_batches: batches.Listing}

@@ -5,7 +5,6 @@ from __future__ import annotations
 from fastapi import APIRouter, Request, Response
 
 from radixlm.engine.intake import preferred_params
-from radixlm.engine.results import WEIGHT_VERSION
 from radixlm.errors import EngineError
 from radixlm.server.exchange import frontend_of, status_of
 from radixlm.server.wire import Json
@@ -35,7 +34,7 @@ async def model_info(request: Request) -> Response:
     args = frontend.args
     return Json(
         {
-            "model_path": args.model_path,
+            "model_path": frontend.admin.model_path,
             "tokenizer_path": args.tokenizer_path or args.model_path,
             "served_model_name": frontend.model_name,
             "model_type": frontend.ready.model_type,
@@ -44,7 +43,7 @@ async def model_info(request: Request) -> Response:
             "has_image_understanding": "image" in frontend.ready.markers,
             "has_audio_understanding": False,
             "preferred_sampling_params": preferred_params(args) or None,
-            "weight_version": WEIGHT_VERSION,
+            "weight_version": frontend.admin.weight_version,
         }
     )
 
@@ -57,8 +56,8 @@ async def server_info(request: Request) -> Response:
 
 
 @routes.get("/get_weight_version")
-async def weight_version() -> Response:
-    return Json({"weight_version": WEIGHT_VERSION})
+async def weight_version(request: Request) -> Response:
+    return Json({"weight_version": frontend_of(request).admin.weight_version})
 
 
 @routes.get("/get_load")

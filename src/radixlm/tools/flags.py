@@ -50,7 +50,7 @@ def add_launch_flags(parser: ArgumentParser, *, listed: bool = False, model_help
         if name.startswith(("enable_", "disable_", "skip_", "is_")) or "_disable_" in name:
             add(flag(name), action="store_true")
         else:
-            add(flag(name), nargs="+" if name.startswith("lora_") else None)
+            add(flag(name))
 
 
 def read_launch_options(options: Namespace) -> dict[str, Any]:

@@ -28,21 +28,23 @@ async def chat_completions(request: Request) -> Response:
 
 @routes.get("/models")
 async def models(request: Request) -> Response:
-    return Json({"object": "list", "data": [_card(frontend_of(request))]})
+    return Json({"object": "list", "data": _list_cards(frontend_of(request))})
 
 
 @routes.get("/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
     frontend = frontend_of(request)
-    if name == frontend.model_name:
-        return Json(_card(frontend))
+    for card in _list_cards(frontend):
+        if name == card["id"]:
+            return Json(card)
     message = f"the model {name!r} is not served here; {frontend.model_name!r} is"
     error = {"message": message, "type": "invalid_request_error", "param": "model", "code": "model_not_found"}
     return Json({"error": error}, 404)
 
 
-def _card(frontend: Frontend) -> dict[str, Any]:
-    return {
+def _list_cards(frontend: Frontend) -> list[dict[str, Any]]:
+    """The model's, then its adapters'."""
+    base = {
         "id": frontend.model_name,
         "object": "model",
         "created": int(time.time()),
@@ -50,3 +52,5 @@ def _card(frontend: Frontend) -> dict[str, Any]:
         "root": frontend.model_name,
         "max_model_len": frontend.ready.context_length,
     }
+    paths = frontend.admin.adapter_paths.items()
+    return [base, *(base | {"id": name, "root": path, "parent": frontend.model_name} for name, path in paths)]

@@ -13,7 +13,6 @@ from msgspec import Struct
 from radixlm.engine.call import Label, parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
-from radixlm.engine.results import WEIGHT_VERSION
 from radixlm.engine.router import Update
 from radixlm.server.openai.order import tokenizer_of
 from radixlm.types import Finish, Output
@@ -79,7 +78,7 @@ class OpenAIReply(ABC):
             "object": self.whole_object,
             "choices": choices,
             "usage": self._usage(),
-            "metadata": {"weight_version": WEIGHT_VERSION},
+            "metadata": {"weight_version": updates[-1][1].weight_version},
         }
 
     def events(self, index: int, output: Output) -> Iterable[Any]:

@@ -17,7 +17,7 @@ from radixlm.errors import RequestError
 from radixlm.text.tokenizer import Tokenizer
 
 # Fields that a `Call` or its sampling parameters have under the same name.
-CALL_FIELDS = ("stream", "rid", "priority", "extra_key", "cache_salt", "data_parallel_rank")
+CALL_FIELDS = ("stream", "rid", "priority", "extra_key", "cache_salt", "lora_path", "data_parallel_rank")
 SAMPLING_FIELDS = (
     "n",
     "temperature",
@@ -106,6 +106,8 @@ def make_order(
         sampling[constraint.kind], renamed[constraint.kind] = constraint.value, constraint.field
     if parse(body, StatesBody).return_hidden_states:
         fields = fields | {"return_hidden_states": "last"}
+    if adapter := frontend.admin.name_adapter(body, frontend.model_name):
+        fields, renamed["lora_path"] = fields | {"lora_path": adapter}, "model"
     with respelled(renamed):
         call = parse({name: body.get(name) for name in CALL_FIELDS} | fields | {"sampling_params": sampling}, Call)
         order = frontend.intake.order(call, defaults, add_special_tokens=add_special_tokens)

@@ -1,0 +1,217 @@
+"""Runs the loop's errands: adapters, weight updates and memory. They take their turns in the order of arrival.
+
+An errand first reads and checks what it needs on a thread of its own, while the loop goes on serving. What is left
+runs on the loop's thread. If that changes the weights or the pools, no new sequence starts, and it waits for the ones
+under way to end. In a paused loop they cannot, so they go back to the queue and are computed afresh later.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from radixlm import errands
+from radixlm.config import ServerArgs
+from radixlm.engine.emitter import Emitter
+from radixlm.errors import StartupError
+from radixlm.kernels.transfer import Fence
+from radixlm.models.adapters import Adapter
+from radixlm.models.readback import read_back
+from radixlm.models.updates import Patch, Weights
+from radixlm.runner import Setup
+from radixlm.runner.origins import Origins
+from radixlm.scheduler import Scheduler
+from radixlm.scheduler.gate import GatedQueue
+from radixlm.types import Done, Errand, Finish, Request
+
+logger = logging.getLogger(__name__)
+
+
+class Hooks(NamedTuple):
+    """What only the loop can do."""
+
+    wake: Callable[[], None]  # from any thread
+    flush: Callable[[], None]
+    abort_all: Callable[[], None]
+
+
+class Work(NamedTuple):
+    """The part of an errand that runs on the loop's thread."""
+
+    finish: Callable[[], Any] = lambda: None
+    is_exclusive: bool = False  # no sequence may be under way
+    aborts: bool = False
+
+
+class Steward:
+    def __init__(
+        self, args: ServerArgs, config: Any, setup: Setup, scheduler: Scheduler, emitter: Emitter, hooks: Hooks
+    ) -> None:
+        self.errands: deque[Errand] = deque()
+        self.is_halted = False  # nothing can be computed: memory is released, or an update broke off
+        self._args, self._setup, self._scheduler, self._emitter, self._hooks = args, setup, scheduler, emitter, hooks
+        self._seats, self._residency = setup.seats, setup.residency
+        self._queue = cast(GatedQueue, scheduler.waiting)
+        self._origins = Origins(args, config, setup.device)
+        self._work: Future[Work] | None = None  # of the first errand
+        self._num_updates = 0
+        self._stale: set[object] = set()  # the layers of an update that broke off, until another writes them
+        self._loaded = set(self._seats.adapters) if self._seats else set()  # the adapters that new requests may use
+        self._sweep()
+
+    def key(self, request: Request) -> Hashable:
+        """What shapes a request's KV, besides its tokens and their positions."""
+        return request.cache_salt, request.adapter, self._num_updates
+
+    def find_fault(self, request: Request, is_paused: bool) -> Finish | None:
+        """The reason not to queue a request, if there is one."""
+        if request.adapter and request.adapter not in self._loaded:
+            return Finish("abort", message="the adapter has been unloaded", status_code=400, field="lora_path")
+        if self._stale:
+            return Finish("abort", message="a weight update broke off; send it again", status_code=503)
+        if self.is_halted and not is_paused:
+            return Finish("abort", message="memory is released; call resume_memory_occupation", status_code=503)
+        return None
+
+    def attend(self, is_paused: bool, is_stepping: bool) -> list[Done]:
+        """Get on with the errands. The loop calls this before every step, and before it sleeps."""
+        answers = []
+        while self.errands:
+            if self._work is None:
+                self._work = Future()
+                arguments = (self.errands[0].task, self._work)
+                threading.Thread(target=self._think, args=arguments, name="radixlm-errand", daemon=True).start()
+            if not self._work.done() or not (self._work.exception() or self._clear(is_paused, is_stepping)):
+                break
+            work, self._work = self._work, None
+            answers.append(self._conclude(self.errands.popleft().ticket, work))
+            self._queue.is_closed = False
+            self.is_halted = bool(self._residency.released or self._stale)
+        return answers
+
+    def _think(self, task: errands.Task, work: Future[Work]) -> None:
+        try:
+            work.set_result(self._prepare(task))
+        except Exception as error:
+            work.set_exception(error)
+        self._hooks.wake()
+
+    def _clear(self, is_paused: bool, is_stepping: bool) -> bool:
+        """Make way for the first errand. Says whether it can finish now."""
+        assert self._work is not None
+        work = self._work.result()
+        if not work.is_exclusive:
+            return True
+        self._queue.is_closed = True
+        if work.aborts:
+            self._hooks.abort_all()
+        return not is_stepping and (is_paused or self.is_halted or not self._queue.has_started)
+
+    def _conclude(self, ticket: int, work: Future[Work]) -> Done:
+        try:
+            return Done(ticket, value=work.result().finish())
+        except StartupError as error:
+            return Done(ticket, str(error))
+        except torch.OutOfMemoryError:
+            return Done(ticket, "the GPU is out of memory; free some and try again")
+        except Exception as error:
+            logger.error("An errand failed", exc_info=error)
+            return Done(ticket, f"it failed with {type(error).__name__}; see the server's log")
+
+    def _prepare(self, task: errands.Task) -> Work:
+        match task:
+            case errands.LoadAdapter(_, folder, is_pinned):
+                assert self._seats is not None
+                adapter = self._seats.read(Path(folder), is_pinned)
+                self._seats.check(adapter)
+                return Work(partial(self._load, task, adapter))
+            case errands.UnloadAdapter(number):
+                return Work(partial(self._unload, number))
+            case errands.Update(origin, version, aborts):
+                tensors = self._origins.fetch(origin)
+                patches = self._find_weights().check(tensors, is_checkpoint=isinstance(origin, errands.FromDisk))
+                return Work(partial(self._update, patches, version), is_exclusive=True, aborts=aborts)
+            case errands.Rename(version):
+                return Work(partial(self._rename, version))
+            case errands.Join():
+                self._origins.join(task)
+            case errands.Leave(name):
+                self._origins.leave(name)
+            case errands.ReadWeight(name, count):
+                return Work(lambda: read_back(self._find_weights(), name, count).tolist())
+            case errands.Release(tags):
+                if self._args.speculative_algorithm:
+                    raise StartupError("memory cannot be released with speculative decoding; start without it")
+                weights = self._find_weights() if "weights" in set(tags) - self._residency.released else None
+                return Work(partial(self._release, tags, weights), is_exclusive=True)
+            case errands.Reclaim(tags):
+                return Work(partial(self._residency.reclaim, tags))
+        return Work()
+
+    def _find_weights(self) -> Weights:
+        if self._setup.weights is None:
+            raise StartupError("an embedding model and transformers' layers have fixed weights; restart instead")
+        if "weights" in self._residency.released:
+            raise StartupError("the weights are released; call resume_memory_occupation first")
+        return self._setup.weights
+
+    def _load(self, task: errands.LoadAdapter, adapter: Adapter) -> None:
+        assert self._seats is not None
+        if adapter.is_pinned and len(self._queue.pinned - {task.replaces}) + 1 >= self._seats.count:
+            raise StartupError("pinned adapters must leave one of --max-loras-per-batch free; unload one, or raise it")
+        self._seats.adapters = self._seats.adapters | {task.number: adapter}
+        self._loaded.add(task.number)
+        self._unload(task.replaces)
+
+    def _unload(self, number: int) -> None:
+        self._loaded.discard(number)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Forget the unloaded adapters that no request needs any more."""
+        if self._seats:
+            self._seats.keep(self._loaded | {seq.request.adapter for seq in self._scheduler.sequences.values()})
+            self._queue.pinned = {number for number in self._loaded if self._seats.adapters[number].is_pinned}
+
+    def _update(self, patches: list[Patch], version: str | None) -> int:
+        """Returns how many requests will go on under the new weights."""
+        num_paused = self._empty()
+        self._num_updates += 1
+        for seq in self._scheduler.sequences.values():
+            key = self.key(seq.request)
+            seq.namespace = _rekey(seq.namespace, key)
+            seq.restart = seq.restart and (seq.restart[0], _rekey(seq.restart[1], key))
+        layers, weights = {patch.loaded.layer for patch in patches}, self._find_weights()
+        stale, self._stale = self._stale - layers, self._stale | layers
+        for patch in patches:
+            weights.apply(patch)
+        Fence(self._setup.device).wait()  # the sender may change its tensors as soon as it has the answer
+        self._stale = stale
+        self._rename(version or self._emitter.weight_version)
+        return num_paused
+
+    def _rename(self, version: str) -> None:
+        self._emitter.weight_version = version
+
+    def _release(self, tags: list[errands.Tag], weights: Weights | None) -> None:
+        self._empty()
+        self._residency.release(tags, weights.list_tensors() if weights else [])
+
+    def _empty(self) -> int:
+        """Leave no KV anywhere. Returns the number of sequences that had begun."""
+        self._scheduler.retract_all()
+        self._hooks.flush()
+        return sum(seq.num_retractions > 0 for seq in self._scheduler.sequences.values())
+
+
+def _rekey(namespace: Any, key: Hashable) -> Hashable:
+    """The loop's namespaces begin with a key."""
+    return key, *namespace[1:]

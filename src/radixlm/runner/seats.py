@@ -1,0 +1,140 @@
+"""The loaded adapters, and which of them are on the device.
+
+The scheduler lets no more adapters run than there are seats. One is copied to a seat by the first step that needs it,
+and the device works in order, so the step in flight still finds the adapter that had the seat before.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radixlm import hub
+from radixlm.config import ServerArgs
+from radixlm.config.adapters import parse_paths
+from radixlm.errors import StartupError
+from radixlm.kernels import Kernels
+from radixlm.kernels.adapters import NO_SEAT, Adapters
+from radixlm.kernels.operands import Ints
+from radixlm.layers.adapted import AdaptedKernels
+from radixlm.models.adapters import Adapter, Factors, Targets
+from radixlm.models.family import Names
+from radixlm.models.hosted import HostedDecoder
+from radixlm.models.peft import PeftAdapter
+from radixlm.models.pooling import PoolingModel
+
+WAITING = -2  # the seat of a slot whose adapter may have none
+
+
+class Seats:
+    def __init__(self, args: ServerArgs, model: object, names: Names, kernels: Kernels, num_slots: int) -> None:
+        """Before the weights are loaded: the adapted layers lose their gates here, and are then packed without them."""
+        if isinstance(model, PoolingModel | HostedDecoder):
+            raise StartupError("LoRA needs a model that generates with our own layers; merge the adapter into it")
+        self.count = args.max_loras_per_batch
+        self.adapters: dict[int, Adapter] = {}  # by the number of their load
+        self._kernels, self._kit = kernels, kernels.kit(Adapters)
+        self._targets = Targets(model, names)
+        layers = self._targets.select(args.lora_target_modules or ())
+        paths = parse_paths(args.lora_paths)
+        for number, path in paths.items():
+            try:
+                self.adapters[number] = self.read(hub.fetch_adapter(path.lora_path, args), path.pinned)
+            except StartupError as error:
+                raise StartupError(f"--lora-paths {path.lora_name}: {error}") from error
+
+        self._rank = args.max_lora_rank or max(adapter.rank for adapter in self.adapters.values())
+        layers = layers or {layer for adapter in self.adapters.values() for layer in adapter.factors}
+        self.stacks = {
+            layer: self._kit.allocate(
+                self.count, self._rank, layer.num_inputs, layer.num_outputs, layer.gate, layer.activation
+            )
+            for layer in self._targets.layers
+            if layer in layers
+        }
+        for layer in layers:
+            layer.gate = layer.activation = None
+        for adapter in self.adapters.values():
+            self.check(adapter)
+
+        self._seated = np.zeros(self.count, np.int64)  # by seat: its adapter, or 0
+        self._last_steps = np.zeros(self.count + 1, np.int64)  # the extra entry, like the next two's, is for index -1
+        self._slot_adapters = np.zeros(num_slots + 1, np.int64)
+        self._slot_seats = np.full(num_slots + 1, NO_SEAT, np.int32)
+        self._num_steps = 0
+
+    def count_bytes(self) -> int:
+        return sum(stack.down.nbytes + stack.up.nbytes for stack in self.stacks.values())
+
+    def read(self, folder: Path, is_pinned: bool) -> Adapter:
+        """On any thread."""
+        adapter, device = self._targets.fit(PeftAdapter(folder), self._kit.dtype, is_pinned), self._kernels.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            staged = {
+                layer: Factors(*(tensor.pin_memory() if device.type == "cuda" else tensor for tensor in factors))
+                for layer, factors in adapter.factors.items()
+            }
+        return replace(adapter, factors=staged)
+
+    def check(self, adapter: Adapter) -> None:
+        if adapter.rank > self._rank:
+            raise StartupError(f"the adapter has rank {adapter.rank}; start with --max-lora-rank {adapter.rank}")
+        if layer := next((layer for layer in adapter.factors if layer not in self.stacks), None):
+            modules = " or ".join(view.module for view in self._targets.layers[layer])
+            raise StartupError(f"the adapter changes {modules}; start with --lora-target-modules all")
+
+    def keep(self, numbers: Collection[int]) -> None:
+        """Forget all the other adapters."""
+        self.adapters = {number: adapter for number, adapter in self.adapters.items() if number in numbers}
+        self._seated[[number not in numbers for number in self._seated.tolist()]] = 0
+
+    def vacate(self) -> None:
+        """While nothing runs: leave no slot with an adapter, so that made-up steps can use any."""
+        self._slot_seats[:] = NO_SEAT
+
+    def admit(self, slot: int, adapter: int) -> None:
+        self._slot_adapters[slot], self._slot_seats[slot] = adapter, WAITING if adapter else NO_SEAT
+
+    def schedule(self, slots: Ints, output_rows: Ints | None) -> dict[str, Ints]:
+        """The work lists of a step whose rows have these slots."""
+        if (seats := self._slot_seats[slots]).min() == WAITING:
+            self._seat(set(self._slot_adapters[slots].tolist()) - {0})
+            seats = self._slot_seats[slots]
+        self._num_steps += 1
+        self._last_steps[seats] = self._num_steps
+        work = {"rows": self._kit.schedule(seats, self.count)}
+        return work if output_rows is None else work | {"outputs": self._kit.schedule(seats[output_rows], self.count)}
+
+    def adapt(self, work: dict[str, Tensor]) -> Kernels:
+        stacks = {id(layer.matrix): stack for layer, stack in self.stacks.items()}
+        return cast(Kernels, AdaptedKernels(self._kernels, stacks, work["rows"], work.get("outputs", work["rows"])))
+
+    def _seat(self, needed: set[int]) -> None:
+        def rate(seat: int) -> tuple[bool, bool, bool, int]:
+            holder = int(self._seated[seat])
+            return holder in needed, holder > 0 and self.adapters[holder].is_pinned, holder > 0, self._last_steps[seat]
+
+        assert len(needed) <= self.count
+        for number in needed:
+            if number not in self._seated:
+                self._fill(min(range(self.count), key=rate), number)
+            self._slot_seats[self._slot_adapters == number] = (self._seated == number).argmax()
+
+    def _fill(self, seat: int, number: int) -> None:
+        self._slot_seats[self._slot_seats == seat], self._seated[seat] = WAITING, 0
+        for layer, stack in self.stacks.items():
+            if (factors := self.adapters[number].factors.get(layer)) is None:
+                stack.ranks[seat].zero_()
+                continue
+            rank = len(factors.up)
+            targets = (stack.down[seat, :, :rank], stack.up[seat, :rank], stack.ranks[seat])
+            for target, tensor in zip(targets, factors, strict=True):
+                target.copy_(tensor, non_blocking=target.is_cuda)
+        self._seated[seat] = number
