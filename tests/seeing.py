@@ -88,6 +88,14 @@ def _qwen(name, vision, **text):
 
 
 WIDTHS = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
 VIDEO_TOKEN = {"video_token_index": IDS["<video>"]}
 CASES = {
     "idefics3": _idefics("Idefics3"),
@@ -121,6 +129,7 @@ CASES = {
     "qwen3_vl": _qwen(
         "Qwen3VL", WIDTHS | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}, num_hidden_layers=3
     ),
+    "qwen3_5": _qwen("Qwen3VL", WIDTHS | {"num_position_embeddings": 16}, **HYBRID),
     "gemma3": Case(
         "Gemma3",
         {

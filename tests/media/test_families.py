@@ -106,7 +106,7 @@ def video_inputs(oracle, frames, seconds):
             pixels.reshape(steps, 2, 3, rows, 2, 4, columns, 2, 4).permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 96)
         )
         text = f"<|vision_start|>{'<|video_pad|>' * rows * columns * steps}<|vision_end|>"
-        if family == "qwen3_vl":
+        if family.startswith("qwen3"):
             step = f"<|vision_start|>{'<|video_pad|>' * rows * columns}<|vision_end|>"
             text = "".join(f"<{(2 * index + 0.5) * seconds:.1f} seconds>{step}" for index in range(steps))
         rest = {"video_grid_thw": torch.tensor([[steps, 2 * rows, 2 * columns]])}

@@ -5,7 +5,10 @@ import random
 import ssl
 import struct
 import threading
+import time
 import zlib
+from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -70,6 +73,14 @@ def test_a_bomb_is_refused_by_its_header(width, height, problem):
     header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
     with pytest.raises(MediaError, match=problem):
         read(PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:])
+
+
+def test_a_jpeg_cannot_ask_for_endless_passes():
+    data = as_file(flat("RGB", RED), "JPEG", progressive=True)
+    assert images.decode(data).getpixel((4, 4)) == pytest.approx(RED, abs=4)
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    with pytest.raises(MediaError, match="scans"):
+        read(data[:-2] + last_scan * images.MAX_SCANS + data[-2:])
 
 
 def test_a_damaged_picture_raises_nothing_but_a_refusal():
@@ -179,6 +190,15 @@ def test_downloads_are_bounded():
         read(PNG, max_bytes=len(PNG) - 1)
 
 
+def test_only_a_clients_downloads_share_a_deadline(monkeypatch):
+    with mock_site({"/a": PNG}) as site:
+        remote, local = (Reader(Access(30, (site.host,), is_unlimited=flag), 1 << 20) for flag in (False, True))
+        monkeypatch.setattr(fetch, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600))
+        assert local.read(f"{site.url}/a", "image", is_alone=False).data == PNG
+        with pytest.raises(MediaError, match="too long"):
+            remote.read(f"{site.url}/a", "image", is_alone=False)
+
+
 def test_https_checks_the_certificate(monkeypatch):
     authority, tls = pytest.importorskip("trustme").CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
@@ -215,6 +235,12 @@ def test_frames_are_evenly_spaced(encoding, count, selection, expected):
     decoded = frames.decode(as_video(numbered(count), 10, *encoding), selection)
     assert [number_of(Image.frombytes("RGB", frame[:2], frame[2])) for frame in decoded.frames] == expected
     assert (*decoded.times, decoded.duration) == pytest.approx([index / 10 for index in (*expected, count)])
+
+
+def test_a_video_cannot_last_for_ever():
+    frames = pytest.importorskip("radixlm.media.frames")
+    with pytest.raises(MediaError, match="days"):
+        frames.decode(as_video(numbered(4), Fraction(1, 10**6), format="avi"), video.Selection(2, 4, 64))
 
 
 def test_older_clients_send_frames_in_a_row():

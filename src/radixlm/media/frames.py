@@ -26,6 +26,7 @@ OPTIONS = {
 }
 MAX_FRAME_PIXELS = 1920 * 1088  # no tower takes more of a frame
 MAX_CLIP_PIXELS = 1 << 26
+MAX_DAYS = 30  # a longer time comes of damaged stamps, and could overflow positions
 SEEK_FRAMES = 300  # a shorter gap is decoded through
 
 
@@ -50,6 +51,8 @@ def decode(data: bytes, selection: Selection) -> Decoded:
             times = [index / float(stream.guessed_rate or 25) for index in range(len(stamps))]
         can_seek = container.format.name.startswith(("mov", "matroska"))
     duration = times[-1] * len(times) / (len(times) - 1) if len(times) > 1 else 1.0
+    if duration > MAX_DAYS * 86400:
+        raise MediaError(f"the video claims to last more than {MAX_DAYS} days; save it again")
     indices = choose_indices(len(times), duration, selection)
 
     frames, size = [], None
@@ -60,6 +63,7 @@ def decode(data: bytes, selection: Selection) -> Decoded:
             limit = min(MAX_FRAME_PIXELS, MAX_CLIP_PIXELS // len(indices))
             scale = min(math.sqrt(limit / (image.width * image.height)), 1)
             size = max(int(image.width * scale), 1), max(int(image.height * scale), 1)
+            check_size(*size)  # rounding may have made it too narrow
         frames.append((*size, image.resize(size).tobytes()))
     return Decoded(frames, [times[index] for index in indices], duration)
 

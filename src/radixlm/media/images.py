@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import re
+from itertools import islice
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -14,6 +16,9 @@ MAX_PIXELS = 1 << 26
 # Processors scale the short side up to a fixed length, or pad it to the long one. These bound what that makes.
 MAX_ASPECT = 200
 MAX_SIDE = 8192
+# A progressive JPEG has about ten scans. Each is a pass over all its pixels, and may take only a few bytes.
+MAX_SCANS = 256
+SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 TOO_LARGE = f"the picture has more than {MAX_PIXELS // 10**6} million pixels; scale it down"
 
 
@@ -26,6 +31,8 @@ def open_header(data: bytes) -> Image.Image:
     except Exception:  # each of Pillow's readers has its own ways to fail
         raise MediaError("the file is not a JPEG, PNG, WebP, GIF or BMP picture") from None
     check_size(*image.size)
+    if image.format in ("JPEG", "MPO") and any(islice(SCAN.finditer(data), MAX_SCANS, None)):
+        raise MediaError(f"the JPEG has more than {MAX_SCANS} scans; save it again")
     return image
 
 

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
@@ -48,11 +49,12 @@ class Access:
 
 
 class Reader:
-    """For the files of one call, which share a deadline and a limit of bytes."""
+    """For the files of one call, which share a limit of bytes and, unless access is unlimited, a deadline."""
 
     def __init__(self, access: Access, max_bytes: int) -> None:
         self._access = access
-        self._downloader = Downloader(access.trusts, access.timeout, STALLS_PER_CALL * access.timeout)
+        self._create_downloader = partial(Downloader, access.trusts, access.timeout, STALLS_PER_CALL * access.timeout)
+        self._shared_downloader = None if access.is_unlimited else self._create_downloader()
         self._max_bytes = self._num_bytes_left = max_bytes
 
     def read(self, item: Any, kind: MediaKind, *, is_alone: bool) -> Media:
@@ -95,7 +97,7 @@ class Reader:
         if value[:7].lower() == "file://":
             return self._read_file(unquote(urlsplit(value).path), kind)
         if re.match(r"[A-Za-z][A-Za-z0-9+.-]{1,15}://", value):
-            return self._downloader.download(value, MAX_FILE_BYTES[kind])
+            return (self._shared_downloader or self._create_downloader()).download(value, MAX_FILE_BYTES[kind])
         # Base64 has no dots, but that of every JPEG begins like an absolute path.
         if len(value) <= MAX_PATH_LENGTH and ("." in value or (value[0] in "/~" and not value.startswith("/9j/"))):
             return self._read_file(value, kind)

@@ -95,7 +95,5 @@ def sparse(c: Any) -> Decoder:
 FAMILIES = {
     "Qwen3NextForCausalLM": Family("qwen3_next", sparse, qwen3_next_names),
     "Qwen3_5ForCausalLM": Family("qwen3_5_text", dense, qwen3_5_names),
-    "Qwen3_5ForConditionalGeneration": Family("qwen3_5", dense, qwen3_5_names),
     "Qwen3_5MoeForCausalLM": Family("qwen3_5_moe_text", sparse, qwen3_5_names),
-    "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5_moe", sparse, qwen3_5_names),
 }

@@ -28,7 +28,9 @@ class Encoder:
         self.tower = tower
         self._lock = threading.Lock()
         self._prepared = LRUCache[bytes, Prepared](MAX_PREPARED_BYTES, lambda prepared: prepared.pixels.nbytes)
-        self._preparing = ThreadPoolExecutor(min(max(torch.get_num_threads(), 2), MAX_THREADS), "radixlm-prepare")
+        num_threads = min(max(torch.get_num_threads(), 2), MAX_THREADS)
+        # A video may take a minute to decode, and no picture should wait for that.
+        self._preparing = {kind: ThreadPoolExecutor(num_threads, f"radixlm-{kind}") for kind in tower.markers}
         self._encoding = ThreadPoolExecutor(1, "radixlm-encode")
         self._stream = torch.cuda.Stream(tower.device) if tower.device.type == "cuda" else None
 
@@ -44,7 +46,7 @@ class Encoder:
                 self._prepared[media.digest] = prepared
             return prepared
 
-        return self._preparing.submit(work)
+        return self._preparing[media.kind].submit(work)
 
     def encode(self, media: Media) -> Future[Encoded]:
         def work() -> Encoded:
@@ -55,7 +57,7 @@ class Encoder:
         return self._encoding.submit(work)
 
     def close(self) -> None:
-        for threads in (self._preparing, self._encoding):
+        for threads in (*self._preparing.values(), self._encoding):
             threads.shutdown(wait=False, cancel_futures=True)
 
     @torch.inference_mode()

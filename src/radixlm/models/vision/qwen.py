@@ -1,7 +1,8 @@
-"""Qwen2-VL, 2.5-VL and 3-VL. A picture keeps its shape, and RoPE knows each feature's time, row and column."""
+"""Qwen2-VL, 2.5-VL, 3-VL and 3.5. A picture keeps its shape, and RoPE knows each feature's time, row and column."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 from radixlm.errors import StartupError
 from radixlm.layers import Attention, Block, Decoder
 from radixlm.media import images, video
-from radixlm.models import qwen
+from radixlm.models import qwen, qwen_next
 from radixlm.models.family import Family, decoder, head_dim, heads, mlp, rms
+from radixlm.models.vision.settings import Settings
 from radixlm.models.vision.tower import Encoded, Prepared, Tower, create_module, vision_family
 from radixlm.types import Media, Pieces
 
@@ -21,6 +23,7 @@ START, END = "<|vision_start|>", "<|vision_end|>"
 COARSE_PIXELS = 512 * 512
 FRAME_FEATURES = (128, 768)  # the least and the most
 VIDEO_FEATURES = 12288  # for all its frames
+SECTIONS = {"qwen3_vl_text": [24, 20, 20], "qwen3_5_text": [11, 11, 10], "qwen3_5_moe_text": [11, 11, 10]}  # defaults
 
 
 @dataclass(eq=False)
@@ -30,7 +33,7 @@ class QwenTower(Tower):
         self._is_third = c.model_type.startswith("qwen3")
         self._merge, self._depth = vision.spatial_merge_size, vision.temporal_patch_size
         self._feature_pixels = (self._merge * vision.patch_size) ** 2
-        self._num_stacked = len(getattr(vision, "deepstack_visual_indexes", ()))
+        self._num_stacked = len(vision.deepstack_visual_indexes) if c.model_type == "qwen3_vl" else 0
         if self._num_stacked >= c.get_text_config().num_hidden_layers:
             raise StartupError("the model needs more layers than deepstack_visual_indexes; fix config.json")
         self.module = create_module(c)
@@ -61,7 +64,8 @@ class QwenTower(Tower):
             patches = self._upload(prepared.pixels[at : at + step])
             grid = torch.tensor([[len(patches) // (height * width), height, width]], device=self.device)
             out = self.module.visual(patches, grid_thw=grid)
-            parts.append(torch.cat([out.pooler_output, *(out.deepstack_features if self._is_third else ())], 1).cpu())
+            stack = out.deepstack_features if self._num_stacked else ()
+            parts.append(torch.cat([out.pooler_output, *stack], 1).cpu())
         return Encoded(torch.cat(parts), prepared.coordinates)
 
     def count_kept_bytes(self, num_features: int) -> int:
@@ -117,8 +121,9 @@ class QwenTower(Tower):
 
 
 def _assign_axes(c: Any, *, interleaved: bool) -> list[int]:
-    parameters, count = c.rope_parameters, head_dim(c) // 2
-    sections = parameters.get("mrope_section") or ([24, 20, 20] if interleaved else [16, 24, 24])
+    parameters = c.rope_parameters
+    count = int(head_dim(c) * (parameters.get("partial_rotary_factor") or 1)) // 2
+    sections = parameters.get("mrope_section") or (SECTIONS[c.model_type] if interleaved else [16, 24, 24])
     if len(sections) != 3 or sum(sections) != count or parameters.get("rope_type") in ("dynamic", "longrope"):
         raise StartupError(f"multimodal RoPE needs fixed frequencies and an mrope_section that adds up to {count}")
     if interleaved:
@@ -137,6 +142,12 @@ def qwen3_text(c: Any) -> Decoder:
     return decoder(c, block, rms(c))
 
 
+def hybrid_family(kind: str, build_text: Callable[[Any], Decoder]) -> Family:
+    """Qwen3.5. A checkpoint that lacks the processor's settings is served for text alone."""
+    seeing = vision_family(kind, QwenTower, {f"{kind}_text": Family(kind, build_text, qwen_next.qwen3_5_names)})
+    return Family(kind, lambda c: seeing.build(c) if Settings.of(c).stored else build_text(c), seeing.names)
+
+
 FAMILIES = {
     f"{name}ForConditionalGeneration": vision_family(kind, QwenTower, {f"{kind}_text": Family(kind, text, qwen.NAMES)})
     for name, kind, text in (
@@ -144,4 +155,7 @@ FAMILIES = {
         ("Qwen2_5_VL", "qwen2_5_vl", qwen.qwen2),
         ("Qwen3VL", "qwen3_vl", qwen3_text),
     )
+} | {
+    "Qwen3_5ForConditionalGeneration": hybrid_family("qwen3_5", qwen_next.dense),
+    "Qwen3_5MoeForConditionalGeneration": hybrid_family("qwen3_5_moe", qwen_next.sparse),
 }

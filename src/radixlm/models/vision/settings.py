@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from radixlm.checkpoint import fetch_files, read_json
 from radixlm.errors import StartupError
+from radixlm.media import MediaError
 from radixlm.media.sources import MAX_FRAMES
 from radixlm.media.video import Selection
 from radixlm.types import Media
@@ -68,6 +69,10 @@ class Settings:
     def select_frames(self, media: Media, *, default: int | None = None, multiple: int = 1) -> Selection:
         """`default` is the model's number of frames; without one, it takes two a second."""
         video = self.options.video
+        if (media.num_frames or 0) > (most := max(video.max_frames, video.num_frames or 0)):
+            raise MediaError(
+                f"num_frames may be at most {most}; ask for fewer, or raise max_frames in --mm-process-config"
+            )
         if count := media.num_frames or video.num_frames or (not video.fps and default):
             count = count if media.num_frames or video.num_frames else min(count, video.max_frames)
             return Selection(0, count, count, multiple)
