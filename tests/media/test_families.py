@@ -56,7 +56,8 @@ def test_pictures_match_transformers(tmp_path, family, device):
         inputs = oracle.process(opening + "why?", [wide])
         again = engine.generate(opening + "why?", GREEDY, image_data=wide, return_logprob=True)
         check(again, oracle, inputs)
-        assert again["meta_info"]["cached_tokens"] >= inputs["input_ids"].shape[1] - 18
+        num_recomputed = 18 + (40 if family == "qwen3_5" else 0)  # its states are kept only after the picture
+        assert again["meta_info"]["cached_tokens"] >= inputs["input_ids"].shape[1] - num_recomputed > 0
         for ids in inputs["input_ids"][0].tolist(), oracle.tokenizer.encode(opening + "why?"):
             check(engine.generate(None, GREEDY, ids, image_data=wide, return_logprob=True), oracle, inputs)
 

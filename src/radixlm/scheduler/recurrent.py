@@ -4,8 +4,8 @@ The kernels write a snapshot as they pass its position, so it cuts no chunk and 
 that step is committed, and only if the sequence still runs. A live state may be a token ahead of what is committed,
 and is simply abandoned with its slot.
 
-Snapshots are taken near a prompt's end, where it left a cached path, where waiting requests will leave it, and at
-intervals of the output, of which only the latest is kept.
+Snapshots are taken near a prompt's end, after its last picture, where it left a cached path, where waiting requests
+will leave it, and at intervals of the output, of which only the latest is kept.
 """
 
 from __future__ import annotations
@@ -105,6 +105,8 @@ class RecurrentScheduler(Scheduler):
         branch = self.cache.find_branch(seq.namespace, seq.tokens, seq.first_logit)
         lease = super()._start(seq, hit)
         self._tracks[lease] = Track(hit.num_tokens)
+        if seq.request.media:  # the next prompt may ask something else about the same files
+            self._mark(seq, seq.request.media[-1].runs[-1][1])
         self._mark(seq, seq.num_prompt_tokens)
         if branch - hit.num_tokens >= self._interval:  # less may be just the end of a reply, after its snapshot
             self._mark(seq, branch)
