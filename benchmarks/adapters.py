@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import torch
 from safetensors.torch import save_file
-from workloads import WORKLOADS, run, setting, warm_up
+from workloads import WORKLOADS, Job, run, setting
 
 from radixlm import Engine
 
@@ -38,10 +38,17 @@ def write_adapter(folder: Path, config: dict, rank: int) -> None:
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
 
 
+def measure(engine: Engine, unit: str, job: Job, names: list[str] | None) -> float:
+    prompts, sampling = job
+    named = SimpleNamespace(flush_cache=engine.flush_cache, generate=partial(engine.generate, lora_path=names))
+    run(named, unit, (prompts, [params | {"max_new_tokens": 4} for params in sampling]))  # to warm up
+    return run(named, unit, job)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("--workload", choices=WORKLOADS, default="batch32")
+    parser.add_argument("--workload", choices=sorted(WORKLOADS.keys() - {"json"}), default="batch32")
     parser.add_argument("--adapters", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--load-format", default="auto")
@@ -49,13 +56,12 @@ def main() -> None:
     args = parser.parse_args()
 
     unit, make_job = WORKLOADS[args.workload]
-    prompts, sampling = job = make_job(random.Random(0))
+    prompts, _ = job = make_job(random.Random(0))
     num_tokens = sum(len(prompt) + params["max_new_tokens"] + 512 for prompt, params in zip(*job, strict=True))
     settings = {"model_path": args.checkpoint, "load_format": args.load_format, "skip_tokenizer_init": True}
     settings |= {"max_running_requests": len(prompts), "max_total_tokens": num_tokens, **dict(args.set)}
     with Engine(**settings) as engine:
-        warm_up(engine, job)
-        base = run(engine, unit, job)
+        base = measure(engine, unit, job, None)
     print(f"{args.workload} without LoRA: {base:.0f} {unit}/s", flush=True)
 
     names = [str(index % args.adapters) for index in range(len(prompts))]
@@ -63,9 +69,7 @@ def main() -> None:
         write_adapter(Path(folder), json.loads((args.checkpoint / "config.json").read_text()), args.rank)
         engine = Engine(**settings, lora_paths=dict.fromkeys(names, folder), max_loras_per_batch=args.adapters)
     with engine:
-        adapted = SimpleNamespace(flush_cache=engine.flush_cache, generate=partial(engine.generate, lora_path=names))
-        run(adapted, unit, ([prompt[:16] for prompt in prompts], [s | {"max_new_tokens": 4} for s in sampling]))
-        rate = run(adapted, unit, job)
+        rate = measure(engine, unit, job, names)
     print(f"with {len(set(names))} adapters of rank {args.rank}: {rate:.0f} {unit}/s, {rate / base:.3f} of that")
 
 

@@ -187,6 +187,19 @@ def test_other_families(case, tmp_path):
 
 
 @pytest.mark.slow
+def test_drafts_are_verified_with_the_adapter_and_the_latest_weights(tiny_llama, folder, oracles):
+    drafts = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_llama}
+    flags = {"lora_paths": {name: folder / name for name in OPTIONS}, "max_loras_per_batch": 2}
+    with Engine(model_path=tiny_llama, disable_adaptive_speculation=True, **drafts, **flags, **SETTINGS) as engine:
+        results = assert_batch_matches(engine, oracles, [*oracles], count=20)
+        assert results[-1]["meta_info"]["spec_verify_ct"] < 19
+        base = load_oracle(tiny_llama)
+        base.model.norm.weight.data.neg_()
+        assert engine.update_weights_from_tensor({"model.norm.weight": base.model.norm.weight})[0]
+        assert_batch_matches(engine, {None: base}, [None], count=20)
+
+
+@pytest.mark.slow
 def test_a_quantized_base(tiny_llama, folder, oracles):
     with Engine(model_path=tiny_llama, quantization="int8", lora_paths={"all": folder / "all"}, **SETTINGS) as engine:
         result = generate(engine, PROMPT, lora_path="all")

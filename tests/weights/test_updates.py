@@ -165,6 +165,9 @@ def test_release_and_resume(engine, tiny_llama, trained, new):
     held = torch.cuda.memory_allocated() if on_gpu else 0
     for _ in range(2):
         engine.release_memory_occupation()
+    (pool, *_), *_ = engine._frontend._transport._loop._runner._forward.pools
+    num_bytes = pool.untyped_storage().nbytes()
+    assert num_bytes == 0
     assert not on_gpu or torch.cuda.memory_allocated() < held - (1 << 19)
     with pytest.raises(EngineError, match="resume_memory_occupation"):
         generate(engine, PROMPT)
@@ -208,6 +211,8 @@ def test_from_a_group(engine, tiny_llama, trained, new, monkeypatch):
         assert "no tensor" in engine.update_weights_from_distributed(["wrong", *names[1:]], *kinds, "g")[1]
         assert_serves(engine, load_oracle(tiny_llama))
         assert engine.update_weights_from_distributed(names, *kinds, "g", weight_version="new")[0]
+        assert engine.init_weights_update_group("127.0.0.1", port, 1, 2, "spare", "gloo")[0]
+        assert engine.destroy_weights_update_group("spare")[0]
         wait_for(lambda: trainer.poll() is not None)
         assert "a broadcast failed" in engine.update_weights_from_distributed(names, *kinds, "g")[1]
         assert "no group" in engine.destroy_weights_update_group("g")[1]
@@ -231,6 +236,8 @@ def test_any_family_can_be_updated_a_few_tensors_at_a_time(case, tmp_path):
         before = generate(engine, PROMPT)
         for first in range(0, len(pairs), 5):
             assert engine.update_weights_from_tensor([(n, t.float()) for n, t in pairs[first : first + 5]])[0]
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation()
         after = generate(engine, PROMPT)
         for name, tensor in pairs:
             if re.fullmatch(r"(model|transformer)\.\w+\.1\.(.*(_proj|c_attn)|input_layernorm|ln_1)\.\w+", name):

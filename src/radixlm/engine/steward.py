@@ -99,6 +99,8 @@ class Steward:
 
     def _think(self, task: errands.Task, work: Future[Work]) -> None:
         try:
+            if self._setup.device.type == "cuda":
+                torch.cuda.set_device(self._setup.device)  # each thread has its own
             work.set_result(self._prepare(task))
         except Exception as error:
             work.set_exception(error)

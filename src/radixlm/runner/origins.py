@@ -38,6 +38,7 @@ class Origins:
     def __init__(self, args: ServerArgs, config: Any, device: torch.device) -> None:
         self._args, self._device = args, device
         self._settings = _list_settings(config.to_dict())
+        self._stream: torch.cuda.Stream | None = None  # for broadcasts, so that no step waits for the trainer
         self._groups: dict[str, tuple[Any, torch.device]] = {}  # each with the device of its tensors
 
     def fetch(self, origin: Origin) -> Tensors:
@@ -72,6 +73,7 @@ class Origins:
             if task.backend == "gloo":
                 group = distributed.ProcessGroupGloo(store, task.rank_offset, task.world_size, timeout)
             else:
+                self._stream = self._stream or torch.cuda.Stream(device)
                 options = distributed.ProcessGroupNCCL.Options()
                 options._timeout = timeout
                 group = distributed.ProcessGroupNCCL(store, task.rank_offset, task.world_size, options)
@@ -107,14 +109,14 @@ class Origins:
             raise StartupError(f"there is no room for {num_bytes >> 20} MiB of tensors; send them in several updates")
 
         tensors = []
-        stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # so that no step waits for the trainer
+        stream = self._stream if device.type == "cuda" else None
         try:
-            with torch.cuda.device(device) if stream else nullcontext(), stream or nullcontext():
+            with nullcontext() if stream is None else torch.cuda.stream(stream):
                 for shape, dtype in kinds:
                     tensor = torch.empty(shape, dtype=dtype, device=device)
                     group.broadcast(tensor, 0).wait()
                     tensors.append(tensor.to(home))
-                if stream:
+                if stream is not None:
                     stream.synchronize()
         except RuntimeError as error:
             self.leave(origin.group_name)

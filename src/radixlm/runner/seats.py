@@ -7,13 +7,11 @@ and the device works in order, so the step in flight still finds the adapter tha
 from __future__ import annotations
 
 from collections.abc import Collection
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from radixlm import hub
@@ -75,12 +73,10 @@ class Seats:
 
     def read(self, folder: Path, is_pinned: bool) -> Adapter:
         """On any thread."""
-        adapter, device = self._targets.fit(PeftAdapter(folder), self._kit.dtype, is_pinned), self._kernels.device
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            staged = {
-                layer: Factors(*(tensor.pin_memory() if device.type == "cuda" else tensor for tensor in factors))
-                for layer, factors in adapter.factors.items()
-            }
+        adapter = self._targets.fit(PeftAdapter(folder), self._kit.dtype, is_pinned)
+        if self._kernels.device.type != "cuda":
+            return adapter
+        staged = {layer: Factors(*(t.pin_memory() for t in factors)) for layer, factors in adapter.factors.items()}
         return replace(adapter, factors=staged)
 
     def check(self, adapter: Adapter) -> None:
