@@ -125,12 +125,12 @@ def compile_all(capability, shared_kib, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", [(75, 64, "float16"), (89, 99, "float32"), (90, 227, "bfloat16")], ids=str)
-def test_compiles(gpu):
+def test_compiles():
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, __file__, *map(str, gpu)], env=environment, check=True)
+    subprocess.run([sys.executable, __file__], env=environment, check=True)
 
 
 if __name__ == "__main__":
-    compile_all(int(sys.argv[1]), int(sys.argv[2]), getattr(torch, sys.argv[3]))
+    for gpu in (75, 64, torch.float16), (89, 99, torch.float32), (90, 227, torch.bfloat16):
+        compile_all(*gpu)

@@ -264,3 +264,18 @@ def test_quantized_matrices_are_updated_whole(tiny_llama, trained, new):
         after = generate(engine, PROMPT)["meta_info"]
     with Engine(model_path=trained, quantization="int8", **SETTINGS) as fresh:
         assert after["input_token_logprobs"] == generate(fresh, PROMPT)["meta_info"]["input_token_logprobs"]
+
+
+@pytest.mark.slow
+def test_a_vision_tower_may_come_along_unchanged(tmp_path):
+    from seeing import Oracle
+
+    Oracle(tmp_path, "qwen2_5_vl")
+    tensors = load_file(tmp_path / "model.safetensors")
+    with Engine(model_path=tmp_path, **SETTINGS) as engine:
+        before = generate(engine, PROMPT)["meta_info"]["input_token_logprobs"]
+        assert "vision tower cannot be updated" in engine.update_weights_from_tensor(perturb(tensors))[1]
+        assert engine.update_weights_from_disk(tmp_path)[0]
+        assert generate(engine, PROMPT)["meta_info"]["input_token_logprobs"] == before
+        assert engine.update_weights_from_tensor(tensors | perturb({UP: tensors[UP]}))[0]
+        assert generate(engine, PROMPT)["meta_info"]["input_token_logprobs"] != before
