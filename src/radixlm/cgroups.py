@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 from pathlib import Path
+
+SHARE_VARIABLE = "RADIXLM_MEMORY_SHARE"  # set for each of several loops on one machine
 
 
 def find_folders(controller: str, root: Path = Path("/")) -> list[Path]:
@@ -27,3 +30,16 @@ def cpu_quota(root: Path = Path("/")) -> float:
             if quota > 0:
                 cores = min(cores, quota / period)
     return cores
+
+
+def limit_cores(count: int, root: Path = Path("/")) -> int:
+    """`count`, within this process's affinity and its container's quota."""
+    limits = [count, cpu_quota(root)]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    return max(math.floor(min(limits)), 1)
+
+
+def memory_share() -> float:
+    """How much of the host's memory is this process's to plan with."""
+    return float(os.environ.get(SHARE_VARIABLE, 1))

@@ -113,6 +113,7 @@ class Request(Struct, frozen=True, tag=True):
     unbroken: tuple[tuple[int, int], ...] = ()  # (start, end) of runs of the prompt inside which no chunk may end
     media: tuple[Placed, ...] = ()  # in the order of the prompt
     adapter: int = 0  # the number of an adapter's load; 0 for the base model
+    replica: int | None = None  # the one that the caller insists on
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -185,6 +186,7 @@ class Profile(Struct, frozen=True, tag=True):
     ticket: int
     tracing: Tracing | None = None
     stop: bool = False
+    replica: int | None = None  # goes into the names of the traces
 
 
 Command = Request | Abort | Flush | Probe | Survey | Profile | Examine | Errand | Pause | Resume | Shutdown
@@ -261,6 +263,15 @@ class Status(Struct, frozen=True, tag=True):
     num_compiling: int  # requests that wait for their grammar or their files, and are not yet among the waiting
     # Under speculation, the tokens that a decoding step has given a request: since the start, and lately.
     accept_lengths: tuple[float, float] | None = None
+    shares: tuple[Share, ...] = ()  # of the replicas, if this is their sum
+
+
+class Share(Struct, frozen=True):
+    """How one replica stands."""
+
+    rank: int
+    num_pool_tokens: int
+    status: Status
 
 
 class Branch(Struct, frozen=True, array_like=True):

@@ -12,6 +12,17 @@ import msgspec
 from radixlm.config.adapters import parse_paths, spell_paths
 from radixlm.errors import StartupError
 
+# The last three are newer SGLang's names for the first three.
+BALANCE_METHODS = (
+    "cache_aware",
+    "shortest_queue",
+    "minimum_tokens",
+    "round_robin",
+    "auto",
+    "total_requests",
+    "total_tokens",
+)
+
 
 @dataclass(frozen=True)
 class Option:
@@ -62,7 +73,8 @@ class ServerArgs:
     device: str | None = option(None, "A PyTorch device type, such as cuda or cpu.")
     base_gpu_id: int = option(0, "The index of the GPU to use.", low=0)
     tp_size: int = option(1, "Tensor-parallel ranks; only 1 so far.", aliases=("tp", "tensor_parallel_size"), low=1)
-    dp_size: int = option(1, "Data-parallel ranks; only 1 so far.", aliases=("dp", "data_parallel_size"), low=1)
+    dp_size: int = option(1, "Replicas of the model.", aliases=("dp", "data_parallel_size"), low=1, high=1024)
+    load_balance_method: str = option("cache_aware", "How a request's replica is chosen.", choices=BALANCE_METHODS)
     attention_backend: str | None = option(None, "torch_native selects the plain PyTorch kernels.")
     disable_cuda_graph: bool = option(False, "Launch every kernel from Python.")
     cuda_graph_max_bs: int | None = option(
@@ -183,9 +195,8 @@ class ServerArgs:
     def __post_init__(self) -> None:
         for setting in fields(self):
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
-        for name, kind in (("tp_size", "tensor"), ("dp_size", "data")):
-            if getattr(self, name) > 1:
-                raise StartupError(f"{flag(name)} must be 1: {kind} parallelism is not supported yet")
+        if self.tp_size > 1:
+            raise StartupError("--tp-size must be 1: tensor parallelism is not supported yet")
         if self.chunked_prefill_size == 0:
             raise StartupError("--chunked-prefill-size must be positive, or -1")
         if self.constrained_json_whitespace_pattern and self.constrained_json_disable_any_whitespace:

@@ -25,7 +25,6 @@ IGNORED = (
     "linear_attn_backend",
     "linear_attn_decode_backend",
     "linear_attn_prefill_backend",
-    "load_balance_method",
     "lora_backend",
     "mamba_backend",
     "mamba_radix_cache_strategy",

@@ -17,6 +17,7 @@ from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Limits, Order
 from radixlm.engine.pooling import MEDIA, EncodeCall, PairsCall, Pooled, refuse_media
 from radixlm.engine.profiling import ask_to_start, ask_to_stop, check_answer
+from radixlm.engine.replicas import open_transport
 from radixlm.engine.results import Result, Results
 from radixlm.engine.router import Job
 from radixlm.engine.scoring import ScoreCall, Scoring
@@ -50,8 +51,13 @@ class Engine(Controls):
         for notice in notices:
             logger.warning(notice)
         self.server_args = args
-        self._frontend = Frontend(args, LoopThread(args), LIMITS)
-        super().__init__(self._frontend.admin)
+        transport = open_transport(args, LoopThread)
+        try:
+            self._frontend = Frontend(args, transport, LIMITS)
+        except Exception:
+            transport.close()
+            raise
+        super().__init__(self._frontend.admin, shares_memory=isinstance(transport, LoopThread))
         self._close = weakref.finalize(self, self._frontend.close)  # also runs at exit
 
     def generate(

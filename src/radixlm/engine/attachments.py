@@ -24,7 +24,7 @@ from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import MediaError
 from radixlm.media.prompts import Item, Items, Placer, Prompt
 from radixlm.media.sources import Access, Reader
-from radixlm.types import Examine, Examined, Marker, Media, MediaKind, Request
+from radixlm.types import Command, Examine, Examined, Marker, Media, MediaKind, Request
 
 if TYPE_CHECKING:
     from radixlm.text.tokenizer import Tokenizer
@@ -150,6 +150,17 @@ def send_files_once(requests: list[Request]) -> list[Request]:
         return media
 
     return [replace(r, media=tuple(replace(each, media=slim(each.media)) for each in r.media)) for r in requests]
+
+
+def restore_files(commands: list[Command]) -> list[Command]:
+    """Undoes `send_files_once`."""
+    files: dict[bytes, Media] = {}
+
+    def restored(request: Request) -> Request:
+        media = tuple(replace(each, media=files.setdefault(each.media.digest, each.media)) for each in request.media)
+        return replace(request, media=media)
+
+    return [restored(command) if isinstance(command, Request) and command.media else command for command in commands]
 
 
 @contextmanager

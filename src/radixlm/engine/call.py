@@ -97,7 +97,7 @@ class Call(Struct, frozen=True):
     cache_salt: Label | list[Label | None] | None = None
     lora_path: Label | list[Label | None] | None = None  # an adapter's name
     session_params: SessionParams | None = None
-    data_parallel_rank: Annotated[int, Meta(ge=0, le=0)] = 0
+    data_parallel_rank: Count | None = None
 
     @property
     def has_files(self) -> bool:

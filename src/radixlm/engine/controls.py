@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,8 +20,9 @@ Verdict = tuple[bool, str]  # whether it worked, and a message
 class Controls:
     """The three `update_weights_from_` methods also take `weight_version` and `abort_all_requests`."""
 
-    def __init__(self, admin: Admin) -> None:
+    def __init__(self, admin: Admin, *, shares_memory: bool = True) -> None:
         self._admin = admin
+        self._shares_memory = shares_memory  # with the loop
 
     def load_lora_adapter(self, lora_name: str, lora_path: Location, pinned: bool = False) -> AdapterResult:
         """Load a PEFT adapter, in place of any other of that name."""
@@ -55,7 +57,17 @@ class Controls:
         for device in {tensor.device for _, tensor in pairs if isinstance(tensor, torch.Tensor) and tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # the engine reads them on another thread's stream
         options |= {"load_format": load_format, "flush_cache": flush_cache}
-        return _judge(self._admin.update(errands.FromMemory(pairs), _read_options(options, TensorOptions)))
+        checked = _read_options(options, TensorOptions)
+        if self._shares_memory:
+            return _judge(self._admin.update(errands.FromMemory(pairs), checked))
+        from safetensors.torch import save_file
+
+        if len(dict(pairs)) < len(pairs) or not all(isinstance(tensor, torch.Tensor) for _, tensor in pairs):
+            return False, "each name must come once, with a torch.Tensor"
+        with tempfile.TemporaryDirectory(prefix="radixlm-") as folder:
+            path = os.path.join(folder, "update.safetensors")
+            save_file({name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in pairs}, path)
+            return _judge(self._admin.update(errands.FromFile(path), checked))
 
     def update_weights_from_distributed(
         self,

@@ -17,12 +17,12 @@ from radixlm.engine.call import Call
 from radixlm.engine.intake import Intake, Limits, preferred_params
 from radixlm.engine.pooling import Pooler
 from radixlm.engine.results import Results
-from radixlm.engine.router import Router
+from radixlm.engine.router import Router, Sink
 from radixlm.engine.sessions import Sessions, TurnResults
 from radixlm.errors import EngineError, RequestError
 from radixlm.logs import download_progress
 from radixlm.text.tokenizer import Tokenizer
-from radixlm.types import Command, Probe, Ready, Status
+from radixlm.types import Command, Probe, Ready, Share, Status
 from radixlm.version import __version__
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
 class Transport(Protocol):
     """A loop that runs somewhere else."""
 
-    def start(self, tokenizer: tokenizers.Tokenizer | None, router: Router) -> Ready:
+    def start(self, tokenizer: tokenizers.Tokenizer | None, router: Sink) -> Ready:
         """Block until the model has loaded. From then on, events go to `router`, which is stopped if the loop ends."""
 
     def send(self, commands: list[Command]) -> None:
@@ -113,17 +113,6 @@ class Frontend:
 
     def server_info(self, status: Status) -> dict[str, Any]:
         ready = self.ready
-        gigabytes = {part: round(size / 2**30, 2) for part, size in ready.memory_bytes.items()}
-        state = {
-            "last_gen_throughput": status.tokens_per_second,
-            "memory_usage": {**gigabytes, "token_capacity": ready.num_pool_tokens},
-            "num_running_reqs": status.num_running,
-            "num_waiting_reqs": status.num_waiting,
-            "num_used_tokens": status.num_used_tokens,
-            "num_cached_tokens": status.num_cached_tokens,
-        }
-        if status.accept_lengths:
-            state["avg_spec_accept_length"] = status.accept_lengths[0]
         return {
             **asdict(self.args),
             **ready.chosen,
@@ -134,9 +123,29 @@ class Frontend:
             "context_length": ready.context_length,
             "max_total_num_tokens": ready.num_pool_tokens,
             "max_req_input_len": ready.max_prompt_length,
-            "internal_states": [state],
+            "internal_states": [self._describe(share) for share in self.list_shares(status)],
             "version": __version__,
         }
+
+    def list_shares(self, status: Status) -> tuple[Share, ...]:
+        """One for each replica that serves."""
+        return status.shares or (Share(0, self.ready.num_pool_tokens, status),)
+
+    def _describe(self, share: Share) -> dict[str, Any]:
+        status = share.status
+        gigabytes = {part: round(size / 2**30, 2) for part, size in self.ready.memory_bytes.items()}
+        state = {
+            "dp_rank": share.rank,
+            "last_gen_throughput": status.tokens_per_second,
+            "memory_usage": {**gigabytes, "token_capacity": share.num_pool_tokens},
+            "num_running_reqs": status.num_running,
+            "num_waiting_reqs": status.num_waiting,
+            "num_used_tokens": status.num_used_tokens,
+            "num_cached_tokens": status.num_cached_tokens,
+        }
+        if status.accept_lengths:
+            state["avg_spec_accept_length"] = status.accept_lengths[0]
+        return state
 
     def close(self) -> None:
         self.router.stop("the engine has been shut down")

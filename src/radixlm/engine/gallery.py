@@ -21,7 +21,7 @@ from radixlm.media import MediaError
 from radixlm.models.vision.tower import Encoded, Prepared
 from radixlm.runner.encoder import Encoder
 from radixlm.runner.features import VisionRunner
-from radixlm.types import Command, Event, Examine, Examined, Finish, Media, Output, Placed, Request
+from radixlm.types import Event, Examine, Examined, Finish, Media, Output, Placed, Request
 
 logger = logging.getLogger(__name__)
 
@@ -179,17 +179,6 @@ class Gallery:
         media = tuple(replace(placed, media=replace(placed.media, data=b"")) for placed in request.media)
         unbroken = tuple(run for placed in media for run in placed.runs) if tower.two_way_tokens else ()
         return replace(request, prompt=prompt, media=media, cache_salt=salt, unbroken=unbroken)
-
-
-def restore_files(commands: list[Command]) -> list[Command]:
-    """Of the requests that are sent together, only the first with a file carries its bytes."""
-    files: dict[bytes, Media] = {}
-
-    def restored(request: Request) -> Request:
-        media = tuple(replace(each, media=files.setdefault(each.media.digest, each.media)) for each in request.media)
-        return replace(request, media=media)
-
-    return [restored(command) if isinstance(command, Request) and command.media else command for command in commands]
 
 
 def _refusal(problem: str) -> Finish:

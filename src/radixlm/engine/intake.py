@@ -133,6 +133,7 @@ class Intake:
                 grammar=grammar,
                 hidden_states="all" if states[i] is True else states[i] or None,
                 media=placed,
+                replica=self._replica(call),
                 adapter=adapters[i],
             )
             request = _embed(request, embedded) if embedded else request
@@ -174,7 +175,7 @@ class Intake:
         for name, salt, prompt in zip(names, salts, prompts, strict=True):
             num_values += len(prompt) + self._ready.pooling.size
             self._check_values(field, num_values)
-            requests.append(Request(name, prompt, cache_salt=salt, **fields))
+            requests.append(Request(name, prompt, cache_salt=salt, replica=self._replica(call), **fields))
         return Order(call_id, requests, 1, is_batch)
 
     def require_generation(self) -> None:
@@ -211,6 +212,11 @@ class Intake:
 
     def _priority(self, call: Call) -> int:
         return -call.priority if self._args.schedule_low_priority_values_first else call.priority
+
+    def _replica(self, call: Call) -> int | None:
+        if (call.data_parallel_rank or 0) >= self._args.dp_size:
+            raise RequestError("data_parallel_rank", f"must be less than --dp-size, which is {self._args.dp_size}")
+        return call.data_parallel_rank
 
     def _params(self, given: dict[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
         merged = {**defaults, **self._preferred}

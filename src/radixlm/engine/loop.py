@@ -18,8 +18,9 @@ import torch
 from radixlm.cache import Cache, PagePool, SnapshotCache
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
+from radixlm.engine.attachments import restore_files
 from radixlm.engine.emitter import Emitter
-from radixlm.engine.gallery import Gallery, restore_files
+from radixlm.engine.gallery import Gallery
 from radixlm.engine.meter import Meter
 from radixlm.engine.profiler import Profiler
 from radixlm.engine.steward import Hooks, Steward

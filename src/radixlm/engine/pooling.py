@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from radixlm.config import ServerArgs
-from radixlm.engine.call import Call, Label, Priority
+from radixlm.engine.call import Call, Count, Label, Priority
 from radixlm.engine.intake import Intake, Order
 from radixlm.engine.results import Result
 from radixlm.engine.router import Update
@@ -33,6 +33,7 @@ class Common(Struct, frozen=True, kw_only=True):
 
     rid: Label | list[Label] | None = None
     priority: Priority = 0
+    data_parallel_rank: Count | None = None
     extra_key: Label | list[Label | None] | None = None
     cache_salt: Label | list[Label | None] | None = None
     lora_path: Any = None

@@ -7,8 +7,9 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable, Mapping
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from radixlm.config import ServerArgs
 from radixlm.engine.channel import Channel, Failed, FromLoop, Setup
@@ -18,26 +19,38 @@ from radixlm.types import Command, Ready
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from radixlm.engine.router import Router
+    from radixlm.engine.router import Sink
+
+
+class Child(Protocol):
+    def kill(self) -> None: ...
+
+    def wait(self) -> int:
+        """Its exit code."""
+
+
+def spawn(connection: socket.socket, environment: Mapping[str, str] | None = None) -> Child:
+    """Start a worker, and hand it `connection`."""
+    with connection:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "radixlm.engine.worker", str(connection.fileno())],
+            pass_fds=[connection.fileno()],
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, **(environment or {}), "PYTHONPATH": os.pathsep.join(sys.path)},  # for the same imports
+            start_new_session=True,  # Ctrl-C is for the server, which first lets its requests finish
+        )
 
 
 class LoopProcess:
-    def __init__(self, args: ServerArgs) -> None:
+    def __init__(self, args: ServerArgs, launch: Callable[[socket.socket], Child] = spawn) -> None:
         """Start the child at once: it imports PyTorch while this process loads the tokenizer."""
         self._args = args
         self._outbox: SimpleQueue[list[Command] | None] = SimpleQueue()
         ours, theirs = socket.socketpair()
-        with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "radixlm.engine.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},  # it imports what this process would
-                start_new_session=True,  # Ctrl-C is for the server, which first lets its requests finish
-            )
+        self._child = launch(theirs)
         self._channel = Channel(ours, FromLoop)
 
-    def start(self, tokenizer: Tokenizer | None, router: Router) -> Ready:
+    def start(self, tokenizer: Tokenizer | None, router: Sink) -> Ready:
         self._channel.send(Setup(self._args, None if tokenizer is None else tokenizer.to_str()))
         message = self._channel.receive()
         if not isinstance(message, Ready):
@@ -59,7 +72,7 @@ class LoopProcess:
         while (commands := self._outbox.get()) is not None:
             self._channel.send(commands)
 
-    def _read(self, router: Router) -> None:
+    def _read(self, router: Sink) -> None:
         while isinstance(message := self._channel.receive(), list):
             router.dispatch(message)
         router.stop(self._last_words(message))

@@ -61,7 +61,7 @@ class Profiler:
         refusal = None
         try:
             if command.tracing:
-                self.start(command.tracing)
+                self.start(command.tracing, "" if command.replica is None else f"-DP-{command.replica}")
             elif command.stop and not (self._session or self._paths or self._failure):
                 raise RequestError("profile", "none is running; start one first")
             elif command.stop:
@@ -70,7 +70,7 @@ class Profiler:
             refusal = error.field, error.problem
         return Profiled(command.ticket, bool(self._session), self._num_steps, self._paths[:], self._failure, refusal)
 
-    def start(self, tracing: Tracing) -> None:
+    def start(self, tracing: Tracing, suffix: str = "") -> None:
         """Recording begins with the next step."""
         if self._session:
             raise RequestError("profile", "one is running already; stop it first")
@@ -86,7 +86,7 @@ class Profiler:
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise RequestError("output_dir", f"the server cannot write there ({cause}); choose another") from None
-        stem = Path(folder, f"{datetime.now():%Y%m%d-%H%M%S-%f}-TP-0")
+        stem = Path(folder, f"{datetime.now():%Y%m%d-%H%M%S-%f}-TP-0{suffix}")
         self._session = _Session(tracing, stem, num_steps, list(STAGES) if tracing.profile_by_stage else [""])
         self._num_steps, self._paths, self._failure = 0, [], None
 

@@ -34,6 +34,14 @@ class Observer(Protocol):
     def received(self, events: list[Event]) -> None: ...
 
 
+class Sink(Protocol):
+    """Where a transport delivers: a `Router`, or what stands between several loops and one."""
+
+    def dispatch(self, events: list[Event]) -> None: ...
+
+    def stop(self, reason: str) -> None: ...
+
+
 class Job:
     """The requests of one call, in flight. It has one consumer, who calls `close` when done with it."""
 

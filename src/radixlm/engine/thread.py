@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from radixlm.config import ServerArgs
-from radixlm.engine.router import Router
+from radixlm.engine.router import Sink
 from radixlm.text.stream import Detokenizer
 from radixlm.types import Command, Ready, Shutdown
 
@@ -31,7 +31,7 @@ class LoopThread:
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    def start(self, tokenizer: Tokenizer | None, router: Router) -> Ready:
+    def start(self, tokenizer: Tokenizer | None, router: Sink) -> Ready:
         ready: Future[Ready] = Future()
         detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self._thread = threading.Thread(
@@ -57,7 +57,7 @@ class LoopThread:
         self._closed = True
         self.send([Shutdown()])
 
-    def _main(self, detokenizer: Detokenizer | None, router: Router, ready: Future[Ready]) -> None:
+    def _main(self, detokenizer: Detokenizer | None, router: Sink, ready: Future[Ready]) -> None:
         try:
             from radixlm.engine.loop import Loop
 

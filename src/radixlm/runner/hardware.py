@@ -61,7 +61,7 @@ def measure_memory(device: torch.device) -> tuple[int, int]:
 
 
 def measure_host_memory(root: Path = Path("/")) -> tuple[int, int]:
-    """Free and total bytes, within the limits of this process's control group and of those above it."""
+    """This process's share of the free and total bytes, within the limits of its control groups."""
     machine = psutil.virtual_memory()
     free, total = machine.available, machine.total
     for controller, limit_file, usage_file, cache_line in CGROUP_FILES:
@@ -72,4 +72,5 @@ def measure_host_memory(root: Path = Path("/")) -> tuple[int, int]:
             except (OSError, ValueError):  # no such group, or its limit is "max"
                 continue
             free, total = min(free, limit - usage + int(statistics.get(cache_line, 0))), min(total, limit)
-    return free, total
+    share = cgroups.memory_share()
+    return int(free * share), int(total * share)

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 
 from radixlm.config import ServerArgs
 from radixlm.engine.process import LoopProcess
+from radixlm.engine.replicas import open_transport
 from radixlm.errors import StartupError
 from radixlm.server.tls import check_tls
 
@@ -22,7 +23,7 @@ def serve(args: ServerArgs) -> None:
     """Serve until a signal arrives. Raises if the engine cannot start, or stops."""
     tls = check_tls(args)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with _listen(args.host, args.port) as listener, closing(LoopProcess(args)) as transport:
+    with _listen(args.host, args.port) as listener, closing(open_transport(args, LoopProcess)) as transport:
         allow_many_connections()
         if not args.trust_remote_code:
             hide_torch()

@@ -144,6 +144,7 @@ class Metrics:
         status = self.status
         num_prompt, num_cached, num_retractions = map(sum, zip((0, 0, 0), *self._recent, strict=True))
         return [
+            ("num_replicas", len(status.shares) or 1, "Replicas that are serving."),
             ("num_running_reqs", status.num_running, "Running requests."),
             ("num_queue_reqs", status.num_waiting, "Requests that wait for room."),
             ("num_grammar_queue_reqs", status.num_compiling, "Requests that wait for their grammar."),

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fastapi import APIRouter, Request, Response
 
+from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import preferred_params
 from radixlm.errors import EngineError
 from radixlm.server.exchange import frontend_of, status_of
 from radixlm.server.wire import Json
+from radixlm.types import Share
 
 routes = APIRouter()
 
@@ -62,25 +66,37 @@ async def weight_version(request: Request) -> Response:
 
 @routes.get("/get_load")
 async def load(request: Request) -> Response:
-    status = await status_of(frontend_of(request))
-    num_waiting = status.num_waiting + status.num_compiling
-    counts = {"num_reqs": status.num_running + num_waiting, "num_waiting_reqs": num_waiting}
-    return Json([{"dp_rank": 0, **counts, "num_tokens": status.num_used_tokens + status.num_waiting_tokens}])
+    return Json(
+        [
+            {
+                "dp_rank": each["dp_rank"],
+                "num_reqs": each["num_running_reqs"] + each["num_waiting_reqs"],
+                "num_waiting_reqs": each["num_waiting_reqs"],
+                "num_tokens": each["num_total_tokens"],
+            }
+            for each in await _list_loads(frontend_of(request))
+        ]
+    )
 
 
 @routes.get("/v1/loads")
 async def loads(request: Request) -> Response:
-    frontend = frontend_of(request)
-    status, num_pool_tokens = await status_of(frontend), frontend.ready.num_pool_tokens
-    load = {
-        "dp_rank": 0,
-        "num_running_reqs": status.num_running,
-        "num_waiting_reqs": status.num_waiting + status.num_compiling,
-        "num_used_tokens": status.num_used_tokens,
-        "num_total_tokens": status.num_used_tokens + status.num_waiting_tokens,
-        "max_total_num_tokens": num_pool_tokens,
-        "token_usage": status.num_used_tokens / num_pool_tokens,
-        "gen_throughput": status.tokens_per_second if status.num_running else 0.0,
-        "max_running_requests": frontend.ready.chosen["max_running_requests"],
-    }
-    return Json({"loads": [load]})
+    return Json({"loads": await _list_loads(frontend_of(request))})
+
+
+async def _list_loads(frontend: Frontend) -> list[dict[str, Any]]:
+    def describe(share: Share) -> dict[str, Any]:
+        status = share.status
+        return {
+            "dp_rank": share.rank,
+            "num_running_reqs": status.num_running,
+            "num_waiting_reqs": status.num_waiting + status.num_compiling,
+            "num_used_tokens": status.num_used_tokens,
+            "num_total_tokens": status.num_used_tokens + status.num_waiting_tokens,
+            "max_total_num_tokens": share.num_pool_tokens,
+            "token_usage": status.num_used_tokens / share.num_pool_tokens,
+            "gen_throughput": status.tokens_per_second if status.num_running else 0.0,
+            "max_running_requests": frontend.ready.chosen["max_running_requests"],
+        }
+
+    return list(map(describe, frontend.list_shares(await status_of(frontend))))

@@ -131,9 +131,10 @@ def _resume(output: BinaryIO, path: Path, lines: dict[str, Line]) -> dict[str, b
 def _start(args: ServerArgs) -> Frontend:
     from radixlm.engine.api import LIMITS
     from radixlm.engine.frontend import Frontend
+    from radixlm.engine.replicas import open_transport
     from radixlm.engine.thread import LoopThread
 
-    return Frontend(args, LoopThread(args), LIMITS)
+    return Frontend(args, open_transport(args, LoopThread), LIMITS)
 
 
 async def _answer_all(

@@ -1,0 +1,319 @@
+"""Makes several loops look like one. It has no threads, sockets or clock: `Fleet` calls it from a single thread.
+
+A request goes to one replica, and any other command to all. Every request ends once and every question is answered
+once, as long as one replica serves.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from radixlm import errands
+from radixlm.config import ServerArgs
+from radixlm.engine.attachments import restore_files, send_files_once
+from radixlm.engine.replicas.balance import Balancer, Load
+from radixlm.engine.replicas.journal import Journal, can_repeat
+from radixlm.engine.replicas.merge import merge
+from radixlm.engine.router import Sink
+from radixlm.types import (
+    Abort,
+    Command,
+    Done,
+    Errand,
+    Event,
+    Examine,
+    Finish,
+    Flush,
+    Flushed,
+    Output,
+    Pause,
+    Probe,
+    Profile,
+    Request,
+    Resume,
+    Shutdown,
+    Survey,
+)
+
+logger = logging.getLogger(__name__)
+
+MAX_RETRIES = 2  # in case it is the request that kills them
+CATCHING_UP = -1  # the ticket of a joining replica's errands
+
+Question = Flush | Probe | Survey | Profile | Examine | Errand
+
+
+@dataclass(eq=False)
+class Replica:
+    """One life of one rank."""
+
+    load: Load
+    send: Callable[[list[Command]], None]
+    dismiss: Callable[[], None]  # ends its process
+    backlog: deque[errands.Task] = field(default_factory=deque)  # what it must finish before it serves
+    probes: dict[int, float] = field(default_factory=dict)  # when each unanswered one was sent, oldest first
+    is_late: bool = False  # with a probe
+
+
+@dataclass(slots=True)
+class _Flight:
+    request: Request
+    rank: int
+    num_retries: int
+    has_output: bool = False
+    is_aborted: bool = False
+
+
+@dataclass
+class _Poll:
+    question: Question
+    awaited: set[int]
+    answers: dict[int, Any] = field(default_factory=dict)
+
+
+class Dispatcher:
+    def __init__(self, args: ServerArgs, journal: Journal, sink: Sink) -> None:
+        self.serving: dict[int, Replica] = {}
+        self._joining: dict[int, Replica] = {}
+        self._args, self._journal, self._sink = args, journal, sink
+        self._balancer = Balancer(args)
+        self._patience = min(args.health_check_timeout, args.watchdog_timeout) / 4
+        self._pools: dict[int, int] = {}
+        self._flights: dict[str, _Flight] = {}
+        self._polls: dict[int, _Poll] = {}
+        self._pause: Pause | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether `tick` may have something to do."""
+        return any(replica.probes for replica in self.serving.values())
+
+    def obey(self, commands: list[Command], now: float) -> None:
+        requests = []
+        for command in restore_files(commands):
+            if isinstance(command, Request):
+                requests.append((command, 0))
+                continue
+            self._place(requests)
+            requests = []
+            if isinstance(command, Abort):
+                self._abort(command)
+            elif isinstance(command, Pause | Resume | Shutdown):
+                self._pause = command if isinstance(command, Pause) else None
+                self._broadcast(command)
+            else:
+                self._ask(command, now)
+        self._place(requests)
+
+    def receive(self, rank: int, events: list[Event]) -> None:
+        if rank in self._joining:
+            self._catch_up(rank, events)
+            return
+        if (replica := self.serving.get(rank)) is None:
+            return
+        outputs: list[Event] = []
+        answers = []
+        for event in events:
+            if not isinstance(event, Output):
+                answers.append(event)
+                continue
+            outputs.append(event)
+            if event.finish:
+                replica.load.count(self._flights.pop(event.rid).request, -1)
+            else:
+                self._flights[event.rid].has_output = True
+        if outputs:
+            self._sink.dispatch(outputs)
+        for answer in answers:
+            if replica.probes.pop(answer.ticket, None) is not None:
+                replica.is_late = False
+            if isinstance(answer, Flushed) and answer.success:
+                replica.load.blocks.clear()
+            if poll := self._polls.get(answer.ticket):
+                poll.awaited.discard(rank)
+                poll.answers[rank] = answer
+                self._settle(poll)
+
+    def tick(self, now: float) -> None:
+        """Stop waiting for a replica that is late with a probe, and give up one that is stuck."""
+        timeout = self._args.watchdog_timeout
+        for rank, replica in list(self.serving.items()):
+            waited = now - next(iter(replica.probes.values()), now)
+            if waited > timeout:
+                self.lose(rank, f"it is stuck: a step took over {timeout:g} s (--watchdog-timeout)")
+            elif waited > self._patience and not replica.is_late:
+                replica.is_late = True
+                self._settle_all()
+
+    def join(self, replica: Replica) -> None:
+        """It serves once it has the others' adapters and weights."""
+        self._joining[replica.load.rank] = replica
+        self._assign(replica, self._journal.list_tasks())
+        self._admit()
+
+    def lose(self, rank: int, reason: str) -> None:
+        if (replica := self.serving.pop(rank, None) or self._joining.pop(rank, None)) is None:
+            return
+        replica.dismiss()
+        if not self.serving:
+            self._sink.stop(f"no replica is left; the last was {rank}: {reason}")
+            return
+        flights = [self._flights.pop(rid) for rid, flight in list(self._flights.items()) if flight.rank == rank]
+        retries: list[tuple[Request, int]] = []
+        endings: list[Event] = []
+        for flight in flights:
+            request = flight.request
+            if flight.is_aborted:
+                endings.append(_end(request, "the request was aborted", None))
+            elif flight.has_output or flight.num_retries == MAX_RETRIES:
+                endings.append(_end(request, f"replica {rank} failed during this request; send it again", 503))
+            else:
+                retries.append((request, flight.num_retries + 1))
+        logger.error(
+            "Replica %d is lost: %s. Requests retried: %d; ended: %d", rank, reason, len(retries), len(endings)
+        )
+        self._sink.dispatch(endings)
+        self._place(retries)
+        for poll in self._polls.values():
+            poll.awaited.discard(rank)
+            poll.answers.pop(rank, None)
+        self._settle_all()
+
+    def _place(self, requests: list[tuple[Request, int]]) -> None:
+        """Send off requests, each with its number of retries so far."""
+        if not requests:
+            return
+        replicas = self.serving.values()
+        prompt = [each.load for each in replicas if not each.is_late] or [each.load for each in replicas]
+        batches: dict[int, list[Request]] = {}
+        for request, num_retries in requests:
+            chosen = request.replica
+            loads = prompt if chosen is None else [each.load for each in replicas if each.load.rank == chosen]
+            if not loads:
+                problem = f"replica {chosen} is down; try again later, or leave out data_parallel_rank"
+                self._sink.dispatch([_end(request, problem, 503)])
+                continue
+            rank = self._balancer.assign(request, loads).rank
+            self._flights[request.rid] = _Flight(request, rank, num_retries)
+            batches.setdefault(rank, []).append(request)
+        for rank, batch in batches.items():
+            self.serving[rank].send(list(send_files_once(batch) if any(each.media for each in batch) else batch))
+
+    def _abort(self, command: Abort) -> None:
+        if command.rid is None:
+            for each in self._flights.values():
+                each.is_aborted = True
+            self._broadcast(command)
+        elif flight := self._flights.get(command.rid):
+            flight.is_aborted = True
+            if replica := self.serving.get(flight.rank):
+                replica.send([command])
+
+    def _broadcast(self, command: Command) -> None:
+        for replica in self.serving.values():
+            replica.send([command])
+
+    def _ask(self, question: Question, now: float) -> None:
+        if isinstance(question, Errand) and (refusal := self._refuse(question.task)):
+            self._sink.dispatch([Done(question.ticket, refusal)])
+            return
+        for replica in self.serving.values() if isinstance(question, Probe | Survey) else ():
+            replica.probes[question.ticket] = now
+        self._open_poll(question)
+
+    def _open_poll(self, question: Question) -> None:
+        self._polls[question.ticket] = _Poll(question, set(self.serving))
+        for rank, replica in self.serving.items():
+            replica.send([self._address(question, rank)])
+
+    def _address(self, question: Question, rank: int) -> Question:
+        match question:
+            case Profile():
+                return replace(question, replica=rank)
+            case Errand(ticket, errands.Join() as task):
+                return Errand(ticket, replace(task, rank_offset=task.rank_offset + rank * self._args.tp_size))
+        return question
+
+    def _refuse(self, task: errands.Task) -> str | None:
+        """A trainer's group needs every replica."""
+        num_ranks = self._args.dp_size * self._args.tp_size
+        if isinstance(task, errands.Join) and task.rank_offset + num_ranks > task.world_size:
+            return f"the replicas take {num_ranks} ranks from rank_offset on; raise world_size"
+        is_broadcast = isinstance(task, errands.Update) and isinstance(task.origin, errands.FromGroup)
+        if (is_broadcast or isinstance(task, errands.Join)) and len(self.serving) < self._args.dp_size:
+            return "a replica is down; destroy the group, update the weights from disk, and let it come back"
+        return None
+
+    def _settle_all(self) -> None:
+        for poll in list(self._polls.values()):
+            self._settle(poll)
+
+    def _settle(self, poll: _Poll) -> None:
+        """Answer a question, if enough replicas have."""
+        question, awaited = poll.question, poll.awaited
+        if question.ticket not in self._polls or not self.serving:
+            return
+        if isinstance(question, Probe | Survey):
+            awaited = {rank for rank in awaited if not self.serving[rank].is_late}
+        elif isinstance(question, Examine) and any(not answer.failure for answer in poll.answers.values()):
+            awaited = set()  # all would say the same
+        if not poll.answers and not poll.awaited:  # all who were asked are gone, and others have come
+            self._open_poll(question)
+        elif poll.answers and not awaited:
+            del self._polls[question.ticket]
+            if isinstance(question, Errand):
+                self._conclude(question.task, poll.answers)
+            self._sink.dispatch([merge(poll.answers, self._pools)])
+
+    def _conclude(self, task: errands.Task, answers: dict[int, Done]) -> None:
+        """If an errand worked anywhere, it stands, and a replica where it failed no longer belongs."""
+        if not isinstance(task, errands.ReadWeight) and not all(answer.error for answer in answers.values()):
+            self._journal.record(task)
+            for replica in self._joining.values() if can_repeat(task) else ():
+                self._assign(replica, [task])
+            for replica in self.serving.values() if isinstance(task, errands.Update | errands.Release) else ():
+                replica.load.blocks.clear()
+            for rank, answer in answers.items():
+                if answer.error:
+                    self.lose(rank, f"it could not follow the others ({answer.error})")
+        self._admit()
+
+    def _assign(self, replica: Replica, tasks: list[errands.Task]) -> None:
+        replica.backlog += tasks
+        if tasks:
+            replica.send([Errand(CATCHING_UP, task) for task in tasks])
+
+    def _catch_up(self, rank: int, events: list[Event]) -> None:
+        for event in events:
+            assert isinstance(event, Done)
+            if event.error:
+                self.lose(rank, f"it could not catch up with the others ({event.error})")
+                return
+            self._joining[rank].backlog.popleft()
+        self._admit()
+
+    def _admit(self) -> None:
+        """Let in those who have caught up, unless the others are in the middle of an errand."""
+        if not self._joining or any(isinstance(poll.question, Errand) for poll in self._polls.values()):
+            return
+        for rank, replica in list(self._joining.items()):
+            if replica.backlog:
+                continue
+            if self.serving and (obstacle := self._journal.find_obstacle()):
+                self.lose(rank, obstacle)
+                continue
+            self.serving[rank] = self._joining.pop(rank)
+            self._pools[rank] = replica.load.num_pool_tokens
+            if self._pause:
+                replica.send([self._pause])
+            logger.info("Replica %d is serving", rank)
+
+
+def _end(request: Request, message: str, status_code: int | None) -> Output:
+    return Output(request.rid, [], "", finish=Finish("abort", message=message, status_code=status_code))

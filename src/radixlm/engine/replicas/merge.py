@@ -1,0 +1,80 @@
+"""The replicas' answers to one question, as the one answer that the asker expects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from msgspec.structs import replace
+
+from radixlm.types import Branch, Done, Event, Examined, Flushed, Profiled, Share, Status, Surveyed
+
+SUMMED = (
+    "num_running",
+    "num_waiting",
+    "num_used_tokens",
+    "num_cached_tokens",
+    "num_waiting_tokens",
+    "num_compiling",
+)
+
+
+def merge(answers: Mapping[int, Any], pools: Mapping[int, int]) -> Event:
+    """`answers` are of one type and not empty. They and the sizes of the `pools` are by rank."""
+    answers = dict(sorted(answers.items()))
+    every = list(answers.values())
+    match first := every[0]:
+        case Flushed():
+            return replace(first, success=all(each.success for each in every))
+        case Status():
+            return _merge_statuses(answers, pools)
+        case Surveyed():
+            status = _merge_statuses({rank: each.status for rank, each in answers.items()}, pools)
+            num_generated, num_nodes = sum(each.num_generated for each in every), sum(each.num_nodes for each in every)
+            return Surveyed(first.ticket, status, num_generated, _join_trees(every), num_nodes)
+        case Profiled():
+            return _merge_profiles(every)
+        case Examined():
+            return next((each for each in every if not each.failure), first)
+        case Done():
+            done = [each for each in every if not each.error] or [first]
+            is_count = isinstance(done[0].value, int)
+            return replace(first, error="", value=sum(each.value for each in done)) if is_count else done[0]
+    raise TypeError(f"answers of type {type(first).__name__} cannot be merged")
+
+
+def _merge_statuses(statuses: Mapping[int, Status], pools: Mapping[int, int]) -> Status:
+    every = list(statuses.values())
+    busy = [status for status in every if status.num_running]  # an idle one still reports its last rate
+    lengths = [status.accept_lengths for status in every if status.accept_lengths]
+    return replace(
+        every[0],
+        **{name: sum(getattr(status, name) for status in every) for name in SUMMED},
+        tokens_per_second=sum(status.tokens_per_second for status in busy or every),
+        accept_lengths=tuple(map(fmean, zip(*lengths, strict=True))) or None,
+        shares=tuple(Share(rank, pools[rank], status) for rank, status in statuses.items()),
+    )
+
+
+def _join_trees(surveys: list[Surveyed]) -> list[Branch]:
+    """Side by side, under one root."""
+    branches: list[Branch] = []
+    for survey in surveys:
+        offset = len(branches)
+        branches += [
+            each if each.parent < 0 else replace(each, parent=each.parent + offset) for each in survey.branches
+        ]
+    return branches
+
+
+def _merge_profiles(profiles: list[Profiled]) -> Profiled:
+    """A replica that has restarted knows of no profile, so one refusal is not enough."""
+    return Profiled(
+        profiles[0].ticket,
+        is_active=any(each.is_active for each in profiles),
+        num_steps=max(each.num_steps for each in profiles),
+        traces=[path for each in profiles for path in each.traces],
+        failure=next((each.failure for each in profiles if each.failure), None),
+        refusal=profiles[0].refusal if all(each.refusal for each in profiles) else None,
+    )
