@@ -56,6 +56,23 @@ def test_arguments_appear_as_json_exactly_once(render, shown):
     assert render(template, TOOL_LOOP) == 'Weather?{"city": "Zürich"}Rain'
 
 
+@pytest.mark.parametrize(
+    ("shown", "arguments", "expected"),
+    [
+        ("a | items | list", '{"ci', "[('INVALID_JSON', '{\"ci')]"),
+        ("a | items | list", "null", "[]"),
+        ("a if a is string else a | tojson", '{"ci', '{"ci'),
+    ],
+)
+def test_a_call_that_was_cut_short_can_be_sent_back(render, shown, arguments, expected):
+    template = (
+        "{% for m in messages %}{% for c in m.tool_calls %}{% set a = c.function.arguments %}"
+        "{{ a | tojson if a is mapping and 'key' in a else (" + shown + ") }}{% endfor %}{% endfor %}"
+    )
+    asking = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    assert render(template, [TOOL_LOOP[0], asking]) == expected
+
+
 def test_call_ids_shrink_for_a_template_that_insists(render):
     template = (
         "{% for m in messages[1:] %}{% set id = m.tool_call_id or m.tool_calls[0].id %}"

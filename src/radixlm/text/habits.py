@@ -74,6 +74,11 @@ class Habits:
         return (text := f'{{"key": "{MARK}"}}') in self._sample_call(text)
 
     @cached_property
+    def shows_any_arguments(self) -> bool:
+        """Even a string that is no JSON object."""
+        return MARK in self._sample_call(MARK)
+
+    @cached_property
     def wants_short_call_ids(self) -> bool:
         """Mistral's templates insist on nine letters or digits."""
         return bool(self._sample_call()) and not self._sample_call(tool_calls=[self._call("call_" + "a" * 24)])

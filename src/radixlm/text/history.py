@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -85,8 +84,10 @@ class History:
         if self._habits.wants_string_arguments:
             arguments = _as_text(arguments)
         elif isinstance(arguments, str):
-            with suppress(msgspec.DecodeError, RecursionError):  # the model once wrote it; let the template decide
-                arguments = msgspec.json.decode(arguments, type=dict[str, Any])
+            try:
+                arguments = msgspec.json.decode(arguments, type=dict[str, Any] | None) or {}
+            except (msgspec.DecodeError, RecursionError):  # a call that was cut short must not end the conversation
+                arguments = arguments if self._habits.shows_any_arguments else {"INVALID_JSON": arguments}
         # Kimi's template shows the id in place of the name.
         numbered = f"functions.{name}:{len(call_ids)}"
         call_ids[given_id] = numbered if self._format.is_numbered else self._call_id(given_id)
