@@ -11,10 +11,12 @@ from tiny import make_checkpoint
 
 import radixlm as sgl
 from radixlm.errors import EngineError, RequestError, StartupError
+from radixlm.media import video
 
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
 TEXT = "<|vision_start|><|image_pad|><|vision_end|>What?"
 SIZES = {"device": "cpu", "max_total_tokens": 1024, "max_running_requests": 8}
+LIMITS = {"image": 3, "video": 1, "audio": 1}
 
 
 class Watched:
@@ -44,7 +46,7 @@ def oracle(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(oracle):
-    with sgl.Engine(model_path=oracle.folder, limit_mm_data_per_request={"image": 3}, **SIZES) as engine:
+    with sgl.Engine(model_path=oracle.folder, limit_mm_data_per_request=LIMITS, **SIZES) as engine:
         yield Watched(engine)
 
 
@@ -57,6 +59,7 @@ def watched(running):
     running.gate.set()
     running.gallery._encoder.cache_bytes, running.fault = limit, None
     assert running.engine.flush_cache().success
+    assert running.gallery._num_bytes == 0
     assert not (running.gallery._entries or running.gallery._held or running.gallery.num_waiting)
 
 
@@ -136,7 +139,27 @@ def test_video_is_sampled_as_asked(watched):
     assert result["meta_info"]["prompt_tokens"] == 12 * 12  # one step, scaled up to the least size
 
 
+def test_no_picture_waits_for_videos_to_decode(watched, monkeypatch):
+    release, clip = threading.Event(), video.Clip([noise(0, 8, 8)] * 2, [0, 1], 2)
+    monkeypatch.setattr(video, "decode", lambda *_: release.wait(120) and clip)
+    with ThreadPoolExecutor(2) as threads:
+        stuck = threads.submit(watched.ask, None, ["<|video_pad|>"] * 4, video_data=[b"a", b"b", b"c", b"d"])
+        try:
+            wait_for(lambda: watched.calls.count("prepare") >= 2)
+            assert threads.submit(watched.ask, noise(8, 30, 30)).result(60)["output_ids"]
+        finally:
+            release.set()
+        assert len(stuck.result()) == 4
+
+
 PICTURE = as_file(noise(7, 30, 30))
+FRAMES = "video:" + as_uri(PICTURE).partition(",")[2]
+
+
+def test_a_refused_file_costs_the_others_no_processing(watched):
+    with pytest.raises(RequestError, match="not a JPEG"):
+        watched.ask([noise(9, 30, 30), b"<html>"], TEXT * 2)
+    assert not watched.calls
 
 
 @pytest.mark.parametrize(
@@ -145,6 +168,8 @@ PICTURE = as_file(noise(7, 30, 30))
         ({"image": PICTURE[:200]}, "damaged"),
         ({"image": b"<html>"}, "not a JPEG"),
         ({"image": [PICTURE] * 4, "text": TEXT * 4}, "may have 3 images"),
+        ({"image": [FRAMES] * 2, "text": TEXT * 2}, "may have 1 videos"),
+        ({"image": None, "video_data": {"url": PICTURE, "num_frames": 65}}, "at most 64"),
         ({"image": [PICTURE] * 2}, "has 1 for 2"),
         ({"image": PICTURE, "text": "No placeholder"}, "has 0 for 1"),
         ({"image": PICTURE, "text": TEXT + "<|video_pad|>"}, "has 1 for 0"),
@@ -161,11 +186,11 @@ def test_refusals(watched, fields, problem):
 
 
 def test_a_text_model_takes_no_picture(tmp_path):
-    with (
-        sgl.Engine(model_path=make_checkpoint(tmp_path), **SIZES) as engine,
-        pytest.raises(RequestError, match="takes no images"),
-    ):
-        engine.generate("<image>", image_data=PICTURE)
+    with sgl.Engine(model_path=make_checkpoint(tmp_path), **SIZES) as engine:
+        with pytest.raises(RequestError, match="takes no images"):
+            engine.generate("<image>", image_data=PICTURE)
+        for nothing in [], [None], False:
+            assert engine.generate("Hi", GREEDY, image_data=nothing)["output_ids"]
 
 
 @pytest.mark.parametrize("options", [{"image": {"tiles": 1}}, {"audio": {}}, {"video": {"fps": 0}}])

@@ -41,6 +41,7 @@ MAX_BYTES = 256 << 20
 class Counts(msgspec.Struct, forbid_unknown_fields=True):
     image: Annotated[int, msgspec.Meta(ge=0)] = 64
     video: Annotated[int, msgspec.Meta(ge=0)] = 8
+    audio: Annotated[int, msgspec.Meta(ge=0)] = 0  # SGLang's users give it; no model here takes any
 
 
 class Policy(NamedTuple):
@@ -84,7 +85,12 @@ class Attachments:
             raise RequestError("image_data", f"a call may hold {MAX_FILES} different files; split it")
         reader = Reader(self._policy.access, 1 << 62 if is_unlimited else MAX_BYTES)
         with ThreadPoolExecutor(NUM_THREADS, "radixlm-files") as threads:
-            items = dict(zip(jobs, threads.map(lambda job: self._load(reader, *job), jobs.values()), strict=True))
+            # All are read first: one that is refused then costs no processing, and none uses up the downloads' time.
+            files = dict(zip(jobs, threads.map(lambda job: self._read(reader, *job), jobs.values()), strict=True))
+            for each in wanted:  # older clients send videos among the pictures
+                kinds = [files[key].kind for keys in each.values() for key in keys]
+                self._check_count("video", kinds.count("video"))
+            items = dict(zip(files, threads.map(self._examine, files.values()), strict=True))
         return [{kind: [items[key] for key in keys] for kind, keys in each.items() if keys} for each in wanted]
 
     def place(self, prompt: str | list[int], items: Items, add_special_tokens: bool) -> Prompt:
@@ -95,35 +101,36 @@ class Attachments:
 
     def _spread(self, kind: MediaKind, value: Any, num_prompts: int, is_batch: bool) -> list[list[Any]]:
         """A list of files for each prompt."""
-        field, limit = FIELDS[kind], getattr(self._policy.counts, kind)
         value = list(value) if isinstance(value, tuple) else value
         if not is_batch or not isinstance(value, list) or not value:
             value = [value] * num_prompts
         elif len(value) != num_prompts:
-            raise RequestError(field, f"expected one file, or a file or list for each of {num_prompts} prompts")
+            raise RequestError(FIELDS[kind], f"expected one file, or a file or list for each of {num_prompts} prompts")
         lists = [[] if each is None else list(each) if isinstance(each, list | tuple) else [each] for each in value]
-        if any(lists):
-            self._require(kind)
-        if (most := max(map(len, lists))) > limit:
-            raise RequestError(field, f"a prompt may have {limit} {kind}s, not {most} (--limit-mm-data-per-request)")
+        self._check_count(kind, max(map(len, lists)))
         return lists
 
-    def _require(self, kind: MediaKind) -> None:
-        if kind not in self._markers:
+    def _check_count(self, kind: MediaKind, count: int) -> None:
+        """Of the files in one prompt."""
+        if count and kind not in self._markers:
             raise refuse_kind(FIELDS[kind], kind)
+        if count > (limit := getattr(self._policy.counts, kind)):
+            problem = f"a prompt may have {limit} {kind}s, not {count} (--limit-mm-data-per-request)"
+            raise RequestError(FIELDS[kind], problem)
 
-    def _load(self, reader: Reader, value: Any, kind: MediaKind, is_alone: bool) -> Item:
+    def _read(self, reader: Reader, value: Any, kind: MediaKind, is_alone: bool) -> Media:
         with _blaming(kind):
-            media = reader.read(value, kind, is_alone=is_alone and self._markers[kind].minds_company)
-        self._require(media.kind)
-        answer = self._examine(media)
+            return reader.read(value, kind, is_alone=is_alone and self._markers[kind].minds_company)
+
+    def _examine(self, media: Media) -> Item:
+        answer = self._ask(media)
         if (failure := answer.failure) is None:
             return Item(media, answer.pieces)
         with self._lock:  # it may only have met a busy machine
             self._answers.pop(media.digest, None)
-        raise RequestError(FIELDS[kind], failure.message) if failure.field else EngineError(failure.message)
+        raise RequestError(FIELDS[media.kind], failure.message) if failure.field else EngineError(failure.message)
 
-    def _examine(self, media: Media) -> Examined:
+    def _ask(self, media: Media) -> Examined:
         with self._lock:
             if (answer := self._answers.get(media.digest)) is None:
                 answer = self._answers[media.digest] = self._router.ask(lambda ticket: Examine(ticket, media))

@@ -101,22 +101,19 @@ class Call(Struct, frozen=True):
 
     @property
     def has_files(self) -> bool:
-        return not all(
-            data is None or (isinstance(data, list) and not data) for data in (self.image_data, self.video_data)
-        )
+        return _is_given(self.image_data) or _is_given(self.video_data)
 
 
 def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
     """`fields` as the struct `kind`. A null stands for the field's default."""
     for name in UNSUPPORTED.keys() & fields.keys():
-        values = fields[name] if isinstance(fields[name], list) else [fields[name]]
-        if any(value is not None and value is not False for value in values):
+        if _is_given(fields[name]):
             raise RequestError(name, f"{UNSUPPORTED[name]} is not supported yet")
     if fields.get("session_params") is not None and kind is not Call:
         raise RequestError("session_params", "sessions work with /generate only")
     if kind is not Call:
         for name in ("image_data", "video_data"):
-            if fields.get(name) is not None:
+            if _is_given(fields.get(name)):
                 raise RequestError(name, "is a field of /generate; in chat, put files into the messages")
     given = {name: _plain(value) for name, value in fields.items() if value is not None and name not in UNSUPPORTED}
     try:
@@ -125,6 +122,11 @@ def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
         if isinstance(error.__cause__, RequestError):
             raise error.__cause__ from None
         raise _explained(str(error)) from None
+
+
+def _is_given(value: Any) -> bool:
+    """Clients say "none" with a null, with false, or with a list of those."""
+    return any(each is not None and each is not False for each in (value if isinstance(value, list) else [value]))
 
 
 def _plain(value: Any) -> Any:

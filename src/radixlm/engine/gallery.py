@@ -46,6 +46,7 @@ class Gallery:
         self._started: dict[str, Request] = {}
         self._held: dict[str, set[bytes]] = {}
         self._entries: dict[bytes, _Entry] = {}  # by digest; least recently used first
+        self._num_bytes = 0  # of them all
         self._has_news = False
         # The prefix cache sees a file's positions as a negative token that no other file gets under the same salt.
         self._keys = LRUCache[bytes, int](MAX_KEYS)
@@ -135,7 +136,9 @@ class Gallery:
             if not self._make_room(sizes):
                 return
             for digest, placed in files.items():
-                entry = self._entries.pop(digest, None) or _Entry(self._encode(placed.media), sizes[digest])
+                if (entry := self._entries.pop(digest, None)) is None:
+                    entry = _Entry(self._encode(placed.media), sizes[digest])
+                    self._num_bytes += entry.num_bytes
                 entry.holders.add(request.rid)
                 self._entries[digest] = entry
             self._held[request.rid] = set(files)
@@ -145,18 +148,16 @@ class Gallery:
         return self._encoder.tower.count_kept_bytes(sum(end - start for start, end in placed.runs))
 
     def _make_room(self, sizes: dict[bytes, int]) -> bool:
-        if sizes.keys() <= self._entries.keys():
-            return True
-        others = {digest: entry for digest, entry in self._entries.items() if digest not in sizes}
-        excess = sum(sizes.values()) + sum(entry.num_bytes for entry in others.values()) - self._encoder.cache_bytes
-        for digest, entry in others.items():
-            if excess > 0 and not entry.holders:
-                excess -= entry.num_bytes
-                self._evict(digest)
-        return excess <= 0
+        room = self._encoder.cache_bytes - sum(size for digest, size in sizes.items() if digest not in self._entries)
+        while self._num_bytes > room:
+            idle = (digest for digest, entry in self._entries.items() if not entry.holders and digest not in sizes)
+            if (oldest := next(idle, None)) is None:
+                return False
+            self._evict(oldest)
+        return True
 
     def _evict(self, digest: bytes) -> None:
-        del self._entries[digest]
+        self._num_bytes -= self._entries.pop(digest).num_bytes
         self._runner.encoded.pop(digest, None)
 
     def _encode(self, media: Media) -> Future[Encoded]:
