@@ -17,8 +17,14 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 STREAMS = {"Llama-3.1-8B": 64, "Qwen3-0.6B": 128}
-WORKLOADS = ["single", "batch32", "prefill", "mixed", "sampled", "prefix"]
-ONLINE = ["Successful requests", "Output token throughput (tok/s)", "Median TTFT (ms)", "P99 ITL (ms)"]
+WORKLOADS = ["single", "batch32", "prefill", "mixed", "sampled", "prefix", "json"]
+ONLINE = [
+    "Successful requests",
+    "Output token throughput (tok/s)",
+    "Median TTFT (ms)",
+    "Median ITL (ms)",
+    "P99 ITL (ms)",
+]
 
 
 def run_offline(engine, checkpoint):
@@ -79,7 +85,7 @@ def draw_chart(results, path):
         ratios = [figures[name]["radixlm"] / figures[name]["sglang"] for name in reversed(WORKLOADS)]
         panel.bar_label(panel.barh(WORKLOADS[::-1], ratios, color="#3465a4"), fmt=" %.2f")
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(title=shape, xlabel="tokens/s, as a multiple of SGLang's", xlim=(0, 1.15 * max(ratios)))
+        panel.set(title=shape, xlabel="throughput, as a multiple of SGLang's", xlim=(0, 1.15 * max(ratios)))
         panel.spines[["top", "right"]].set_visible(False)
     figure.tight_layout()
     figure.savefig(path, metadata={"Date": None})
