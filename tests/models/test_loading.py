@@ -66,7 +66,7 @@ def test_dummy_weights_need_only_a_config(folder):
         (lambda f: edit_config(f, hidden_size="wide"), "config is invalid"),
         (lambda f: edit_config(f, num_key_value_heads=0), "num_key_value_heads"),
         (lambda f: edit_config(f, architectures=["MambaForCausalLM"]), "docs/models.md lists"),
-        (lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "quantized"),
+        (lambda f: edit_config(f, quantization_config={"quant_method": "hqq"}), "hqq"),
         (lambda f: edit_config(f, hidden_act="relu"), "activation"),
         (lambda f: edit_config(f, vocab_size=10**12), "weights need"),
     ],

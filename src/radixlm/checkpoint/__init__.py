@@ -13,6 +13,7 @@ from typing import Any
 from radixlm import hub
 from radixlm.checkpoint.code import import_class
 from radixlm.checkpoint.dialect import Dialect, Fields
+from radixlm.checkpoint.schemes import Scheme, parse_scheme
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 
@@ -33,6 +34,7 @@ class Checkpoint:
     context_length: int
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
+    scheme: Scheme | None = None  # if it is quantized
 
 
 def open_checkpoint(args: ServerArgs, dialects: Mapping[str, Dialect] | None = None) -> Checkpoint:
@@ -55,6 +57,7 @@ def open_checkpoint(args: ServerArgs, dialects: Mapping[str, Dialect] | None = N
         _choose_context_length(text, args.context_length),
         sorted(i for i in stops if isinstance(i, int) and 0 <= i < getattr(text, "vocab_size", 0)),
         {key: generation[key] for key in SAMPLING_KEYS if isinstance(generation.get(key), int | float)},
+        parse_scheme(getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)),
     )
 
 
@@ -128,8 +131,6 @@ def _create_config(
     try:
         fields = dialect.translate(fields) if dialect else fields
         text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
-        if fields.get("quantization_config") or text.get("quantization_config"):
-            raise StartupError("quantized checkpoints are not supported; use the model's 16-bit or 32-bit checkpoint")
         for name in SIZE_KEYS:
             if isinstance(text.get(name), int) and text[name] < 1:
                 raise StartupError(f"the model's {name} must be positive; fix config.json or its overrides")

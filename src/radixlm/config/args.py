@@ -67,7 +67,23 @@ class ServerArgs:
     dtype: str = option(
         "auto", "The type of the weights.", choices=("auto", "half", "float16", "bfloat16", "float", "float32")
     )
-    quantization: str | None = option(None, "Quantize the weights as they load; CPU only.", choices=("int8", "int4"))
+    quantization: str | None = option(
+        None,
+        "Quantize the weights as they load: fp8, int8 or int4. A quantized checkpoint needs no flag.",
+        choices=(
+            *("int8", "int4", "fp8", "w8a8_fp8", "w8a8_int8", "compressed-tensors"),
+            *("awq", "awq_marlin", "gptq", "gptq_marlin", "mxfp4"),
+        ),
+    )
+    torchao_config: str | None = option(
+        None,
+        "Quantize the weights as they load, by torchao's names.",
+        choices=(
+            *("int8wo", "int8dq", "fp8wo", "fp8dq-per_row", "fp8dq-per_tensor"),
+            *("int4wo-32", "int4wo-64", "int4wo-128", "int4wo-256"),
+        ),
+    )
+    kv_cache_dtype: str = option("auto", "The type of the KV cache.", choices=("auto", "fp8_e4m3", "fp8_e5m2"))
 
     # Device
     device: str | None = option(None, "A PyTorch device type, such as cuda or cpu.")
@@ -197,6 +213,8 @@ class ServerArgs:
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
         if self.tp_size > 1:
             raise StartupError("--tp-size must be 1: tensor parallelism is not supported yet")
+        if self.quantization and self.torchao_config:
+            raise StartupError("give --quantization or --torchao-config, not both")
         if self.chunked_prefill_size == 0:
             raise StartupError("--chunked-prefill-size must be positive, or -1")
         if self.constrained_json_whitespace_pattern and self.constrained_json_disable_any_whitespace:

@@ -53,18 +53,16 @@ _FEATURES = {
     "hicache_size hicache_storage_backend",
     "a custom logit processor": "enable_custom_logit_processor",
     "exporting traces": "enable_trace",
-    "a quantized KV cache": "kv_cache_dtype",
-    "torchao": "torchao_config",
     "another tokenizer implementation": "tokenizer_mode",
     "sparse attention": "enable_double_sparsity",
 }
 UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in names.split()}
 
-# The values of unsupported flags that ask for nothing, other than None and false.
+# The values of flags that ask for nothing, other than None and false.
 _NEUTRAL = {
     **dict.fromkeys(("pp_size", "pipeline_parallel_size", "ep_size", "expert_parallel_size", "nnodes"), "1"),
     **dict.fromkeys(("node_rank", "cpu_offload_gb", "hicache_size"), "0"),
-    **dict.fromkeys(("kv_cache_dtype", "tokenizer_mode"), "auto"),
+    "tokenizer_mode": "auto",
     "disaggregation_mode": "null",
     "torchao_config": "",
     **dict.fromkeys(("speculative_accept_threshold_single", "speculative_accept_threshold_acc"), "1.0"),
@@ -88,7 +86,7 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
     for spelling, value in options.items():
         name = canonical(spelling)
         if name in _FIELDS:
-            if value is not None:
+            if value is not None and str(value) != _NEUTRAL.get(name):
                 settings[name] = value
         elif name in IGNORED:
             notices.append(f"{flag(name)} has no effect in radixlm")

@@ -7,8 +7,11 @@ from typing import Any, cast
 
 import torch
 
+from radixlm.checkpoint.schemes import Scheme
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
+from radixlm.kernels.quantized import Recipe
+from radixlm.kernels.recipes import CACHE_TYPES, choose_recipe
 from radixlm.kernels.reference import Kernels
 
 __all__ = ["Kernels", "choose_kernels"]
@@ -16,29 +19,51 @@ __all__ = ["Kernels", "choose_kernels"]
 logger = logging.getLogger(__name__)
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs) -> Kernels:
-    if device.type == "cpu" and args.attention_backend != "torch_native" and (tuned := _load_cpu_kernels(dtype, args)):
-        return tuned
-    if args.quantization:
-        raise StartupError(f"--quantization {args.quantization} needs the tuned CPU kernels; leave it out")
-    if device.type == "cuda" and args.attention_backend != "torch_native":
-        from radixlm.kernels.cuda import CudaKernels
-
+def choose_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs, scheme: Scheme | None = None) -> Kernels:
+    """`scheme` is the checkpoint's."""
+    recipe, cache_dtype = choose_recipe(args, scheme), CACHE_TYPES.get(args.kv_cache_dtype, dtype)
+    is_tuned, kernels = args.attention_backend != "torch_native", None
+    if device.type == "cpu" and is_tuned:
+        own = args.quantization if args.quantization in ("int8", "int4") else None  # in the CPU's own, finer groups
+        if (kernels := _load_cpu_kernels(dtype, own, cache_dtype)) and own:
+            return kernels
+    elif device.type == "cuda" and is_tuned:
+        kernels = _load_cuda_kernels(device, dtype, args, bool(recipe or scheme or cache_dtype != dtype))
+    if kernels is None:
+        if recipe and not scheme:
+            given = f"--quantization {args.quantization}" if args.quantization else "--torchao-config"
+            raise StartupError(f"{given} needs the tuned CPU or CUDA kernels; leave it out")
         if args.enable_deterministic_inference:
-            from radixlm.kernels.cuda.deterministic import DeterministicKernels
+            raise StartupError("--enable-deterministic-inference needs the tuned CPU or CUDA kernels; leave it out")
+        if scheme:
+            logger.warning("PyTorch's kernels hold a quantized checkpoint's weights as %s", dtype)
+        kernels = Kernels(device, dtype)
+    elif recipe or scheme:
+        kernels.bytes_per_weight = scheme.bits / 8 if scheme else cast(Recipe, recipe).bytes_per_weight
+    kernels.recipe, kernels.cache_dtype = recipe, cache_dtype
+    return kernels
 
-            return DeterministicKernels(device, dtype)
+
+def _load_cuda_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs, is_quantized: bool) -> Kernels:
+    from radixlm.kernels.cuda import CudaKernels
+
+    if not args.enable_deterministic_inference:
         return CudaKernels(device, dtype)
-    if args.enable_deterministic_inference:
-        raise StartupError("--enable-deterministic-inference needs the tuned CPU or CUDA kernels; leave it out")
-    return Kernels(device, dtype)
+    if is_quantized:
+        raise StartupError(
+            "--enable-deterministic-inference on a GPU does not cover quantized weights or a quantized KV cache; "
+            "leave it out, or use --device cpu"
+        )
+    from radixlm.kernels.cuda.deterministic import DeterministicKernels
+
+    return DeterministicKernels(device, dtype)
 
 
-def _load_cpu_kernels(dtype: torch.dtype, args: ServerArgs) -> Kernels | None:
+def _load_cpu_kernels(dtype: torch.dtype, quantization: str | None, cache_dtype: torch.dtype) -> Kernels | None:
     try:
         from radixlm.kernels.cpu import CpuKernels
 
-        return CpuKernels(dtype, cast(Any, args.quantization))
+        return CpuKernels(dtype, cast(Any, quantization), cache_dtype=cache_dtype)
     except Exception as error:  # Numba, LLVM and the system each have their own ways to fail
         cause = str(error).strip().partition("\n")[0][:200]
         logger.warning("The tuned CPU kernels cannot be loaded (%s); using PyTorch's, which are much slower", cause)

@@ -56,6 +56,7 @@ class Bank:
     height: int  # and in `down`
     # With (limit, slope), the gate is a * sigmoid(slope * a) * (b + 1), for a and b clamped to the limit.
     clamped: tuple[float, float] | None = None
+    orders: Tensor | None = None  # int32 [expert, column of `up`]: see `Matrix.order`
 
 
 class Experts(Kit):
@@ -63,10 +64,10 @@ class Experts(Kit):
         """Get ready for `bank`, so that no request waits for a compiler."""
 
     def apply(
-        self, x: Tensor, norm: Norm, scorer: Scorer, bank: Bank, slots: Tensor | None, add_to: Tensor | None
+        self, x: Tensor, norm: Norm | None, scorer: Scorer, bank: Bank, slots: Tensor | None, add_to: Tensor | None
     ) -> Tensor:
         """The mixture of norm(x), added in place to `add_to` if that is given. Rows of slot -1 may be skipped."""
-        x = self.kernels.normalize(x, norm)
+        x = self.kernels.normalize(x, norm) if norm else x
         picks, weights = route(functional.linear(x.float(), scorer.matrix.weight.float()), scorer)
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in picks.unique().tolist():  # waits for the device
@@ -100,6 +101,7 @@ def _apply_one(x: Tensor, bank: Bank, expert: int) -> Tensor:
         return functional.linear(x, matrix.weight[rows], None if matrix.bias is None else matrix.bias[rows])
 
     assert bank.up.gate
+    x = x if bank.orders is None else x[:, bank.orders[expert]]
     halves = (0, len(bank.up.weight) // 2)
     a, b = (multiply(x, bank.up, half + expert * bank.inner, bank.inner).float() for half in halves)
     if bank.clamped:

@@ -28,6 +28,11 @@ class Matrix:
     bias: Tensor | None
     gate: Activation | None
     activation: Activation | None = field(default=None, kw_only=True)  # of each output, if there is no gate
+    order: Tensor | None = field(default=None, kw_only=True)  # int32: the input of each column; only when quantized
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in vars(self).values() if isinstance(part, Tensor) and part is not self.bias)
 
 
 @dataclass(frozen=True)

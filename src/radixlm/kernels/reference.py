@@ -5,7 +5,7 @@ Activations are [row, feature]. Arithmetic is float32 wherever that is free, and
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeVar, cast
@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from radixlm.kernels import noise
 from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
+from radixlm.kernels.quantized import Recipe, Weight, widen
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -46,8 +47,10 @@ class Kernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype  # of activations and the cache
+        self.dtype = dtype  # of activations
+        self.cache_dtype = dtype
         self.bytes_per_weight: float = dtype.itemsize
+        self.recipe: Recipe | None = None  # for the layers, which quantize their matrices by it as they load
         self._kits: dict[type[Kit], Kit] = {}
 
     def kit(self, kind: type[K]) -> K:
@@ -67,12 +70,12 @@ class Kernels:
         """A function that does what `compute` does, to whatever its tensors then hold, and may skip its Python."""
         return compute
 
-    def pack(self, parts: list[Tensor], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
-        """Stack checkpoint matrices, each [outputs, inputs] and of any float type, into one."""
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+        """Stack checkpoint matrices, each [outputs, inputs], into one. They are floats, or quantized and `are_alike`."""
         sizes = [len(part) for part in parts]
         weight = torch.empty(sum(sizes), parts[0].shape[1], dtype=self.dtype, device=self.device)
         for target, part in zip(weight.split(sizes), parts, strict=True):
-            target.copy_(part)
+            target.copy_(widen(part))
         return Matrix(weight, None if bias is None else bias.to(self.device, self.dtype), gate)
 
     def pack_vocabulary(self, weight: Tensor) -> Matrix:
@@ -82,7 +85,7 @@ class Kernels:
     def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
         """A `KVView.pool` for each layer. It starts as garbage, so no kernel may let unwritten positions count."""
         shape = (num_layers, 2, num_pages, heads.num_kv, page_size, heads.dim)
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+        return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
         """Divide a step's attention into work lists, which reach `attend` on the device."""
@@ -155,6 +158,9 @@ class Kernels:
             v = v.clamp(-heads.clip, heads.clip)
         page_size = kv.pool.shape[3]
         pages, within = kv.pages[rows.slots, rows.positions // page_size], rows.positions % page_size
+        if kv.pool.itemsize == 1:  # FP8 saturates
+            limit = torch.finfo(kv.pool.dtype).max
+            k, v = (x.clamp(-limit, limit).to(kv.pool.dtype) for x in (k, v))
         kv.pool[0][pages, :, within] = k
         kv.pool[1][pages, :, within] = v
 

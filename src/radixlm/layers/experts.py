@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -14,14 +14,24 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.experts import ALIGNMENT, Bank, Experts, Routing, Scorer
 from radixlm.kernels.operands import Activation, Norm
+from radixlm.kernels.quantized import Quantized, Weight, are_alike, widen
 from radixlm.layers.batch import Batch
-from radixlm.layers.weights import Part, Weighted, WeightSource, read_part
+from radixlm.layers.weights import (
+    Part,
+    Weighted,
+    WeightSource,
+    prepare_parts,
+    read_matrix,
+    read_part,
+    read_stack,
+    warn_of_widening,
+)
 
 
 class Expert(NamedTuple):
-    gate: Tensor  # [inner, hidden], like the next
-    up: Tensor
-    down: Tensor  # [hidden, inner]
+    gate: Weight  # [inner, hidden], like the next
+    up: Weight
+    down: Weight  # [hidden, inner]
     biases: tuple[Tensor, Tensor, Tensor] | None = None
 
 
@@ -36,15 +46,16 @@ def separately(names: tuple[str, str, str] = PROJECTIONS) -> Reader:
     def read(source: WeightSource, module: str, count: int, hidden: int, inner: int) -> list[Expert]:
         if f"{module}.0.{names[0]}.weight" in source or f"{module}.gate_up_proj" not in source:
             return [_read_mlp(source, f"{module}.{index}", names, hidden, inner) for index in range(count)]
-        gates, ups = source.read(f"{module}.gate_up_proj", (count, 2 * inner, hidden)).chunk(2, dim=1)
-        return list(map(Expert, gates, ups, source.read(f"{module}.down_proj", (count, hidden, inner))))
+        both = read_stack(source, f"{module}.gate_up_proj", (count, 2 * inner, hidden))
+        downs = read_stack(source, f"{module}.down_proj", (count, hidden, inner))
+        return [Expert(up[:inner], up[inner:], down) for up, down in zip(both, downs, strict=True)]
 
     return read
 
 
 def _read_mlp(source: WeightSource, module: str, names: tuple[str, str, str], hidden: int, inner: int) -> Expert:
-    gate, up = (source.read(f"{module}.{name}.weight", (inner, hidden)) for name in names[:2])
-    return Expert(gate, up, source.read(f"{module}.{names[2]}.weight", (hidden, inner)))
+    gate, up = (read_matrix(source, f"{module}.{name}", inner, hidden) for name in names[:2])
+    return Expert(gate, up, read_matrix(source, f"{module}.{names[2]}", hidden, inner))
 
 
 @dataclass(eq=False)
@@ -56,6 +67,7 @@ class Router(Weighted):
     bias: bool = False
     choice_bias: bool = False
     scorer: Scorer = field(init=False, repr=False)
+    halves: tuple[Scorer, Scorer] = field(init=False, repr=False)  # for a bank whose shared experts are apart
 
     def __post_init__(self) -> None:
         r = self.routing
@@ -73,9 +85,12 @@ class Router(Weighted):
         count = self.routing.num_routed
         sizes = (count, 1) if self.routing.gates_shared else (count,)
         rows = [read_part(source, part, "weight", (n, self.hidden)) for part, n in zip(parts, sizes, strict=False)]
-        matrix = kernels.pack_vocabulary(_pad(torch.cat(rows), 0))  # like a vocabulary, it is never worth 4 bits
+        matrix = kernels.pack_vocabulary(_pad(torch.cat(rows)))  # like a vocabulary, it is never worth 4 bits
         biases = read_vector("bias", self.bias), read_vector("e_score_correction_bias", self.choice_bias)
         self.scorer = Scorer(self.routing, matrix, *biases)
+        routed = replace(self.scorer, routing=replace(self.routing, num_shared=0, gates_shared=False))
+        alone = Routing(1, 1, normalized=len(rows) == 1, scoring="softmax" if len(rows) == 1 else "sigmoid")
+        self.halves = routed, Scorer(alone, kernels.pack_vocabulary(_pad(rows[1])) if rows[1:] else matrix, None, None)
 
 
 @dataclass(eq=False)
@@ -90,39 +105,90 @@ class ExpertBank(Weighted):
     read: Reader = field(default_factory=separately)
     clamped: tuple[float, float] | None = None
     bank: Bank = field(init=False, repr=False)
+    apart: Bank | None = field(init=False, repr=False, default=None)  # the shared MLP, if it is quantized otherwise
 
     @property
     def num_shared(self) -> int:
         return -(-self.shared_inner // self.inner)
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
-        experts = self.read(source, str(parts[0]), self.num_routed, self.hidden, self.inner)
+        experts = list(map(_sort_inner, self.read(source, str(parts[0]), self.num_routed, self.hidden, self.inner)))
         if self.shared_inner:
-            gate, up, down, _ = _read_mlp(source, str(parts[1]), PROJECTIONS, self.hidden, self.shared_inner)
-            experts += map(Expert, gate.split(self.inner), up.split(self.inner), down.split(self.inner, dim=1))
-        inner, height = (size + -size % ALIGNMENT for size in (self.inner, self.hidden))
-
-        ups = [_pad(half, 0, inner) for half in (*(e.gate for e in experts), *(e.up for e in experts))]
-        downs = [_pad(_pad(expert.down, 1, inner), 0) for expert in experts]
-        up_bias = down_bias = None
-        if biases := [expert.biases for expert in experts if expert.biases]:
-            up_bias = torch.cat([_pad(three[side], 0) for side in (0, 1) for three in biases])
-            down_bias = torch.cat([_pad(three[2], 0) for three in biases])
-        up_matrix, down_matrix = kernels.pack(ups, up_bias, self.gate), kernels.pack(downs, down_bias)
-        self.bank = Bank(up_matrix, down_matrix, inner, height, self.clamped)
-        kernels.kit(Experts).prepare(self.bank)
+            shared = _sort_inner(_read_mlp(source, str(parts[1]), PROJECTIONS, self.hidden, self.shared_inner))
+            if _can_join(shared, experts[0], self.inner):
+                experts += [_cut(shared, first, self.inner) for first in range(0, self.shared_inner, self.inner)]
+            else:
+                self.apart = self._pack(kernels, [shared], self.shared_inner)
+        self.bank = self._pack(kernels, experts, self.inner)
 
     def count_weights(self) -> int:
         return 3 * (self.num_routed + self.num_shared) * self.hidden * self.inner
 
     def count_bytes(self) -> int:
-        return self.bank.up.weight.nbytes + self.bank.down.weight.nbytes
+        return sum(bank.up.nbytes + bank.down.nbytes for bank in (self.bank, self.apart) if bank)
+
+    def _pack(self, kernels: Kernels, experts: list[Expert], size: int) -> Bank:
+        inner, height = (count + -count % ALIGNMENT for count in (size, self.hidden))
+        halves, orders = _take_orders([expert.gate for expert in experts], [expert.up for expert in experts])
+        ups = prepare_parts(kernels, [_pad_matrix(half, inner, self.hidden) for half in halves])
+        downs = prepare_parts(kernels, [_pad_matrix(expert.down, height, inner) for expert in experts])
+        up_bias = down_bias = None
+        if biases := [expert.biases for expert in experts if expert.biases]:
+            up_bias = torch.cat([_pad(three[side]) for side in (0, 1) for three in biases])
+            down_bias = torch.cat([_pad(three[2]) for three in biases])
+        matrices = kernels.pack(ups, up_bias, self.gate), kernels.pack(downs, down_bias)
+        bank = Bank(*matrices, inner, height, self.clamped, None if orders is None else orders.to(kernels.device))
+        kernels.kit(Experts).prepare(bank)
+        return bank
 
 
-def _pad(x: Tensor, dim: int, size: int | None = None) -> Tensor:
-    """With zeros, up to `size` or else to the next multiple of the alignment."""
-    extra = size - x.shape[dim] if size else -x.shape[dim] % ALIGNMENT
-    return functional.pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, extra)) if extra else x
+def _sort_inner(expert: Expert) -> Expert:
+    """If the columns of `down` are in an order of their own, have the other two yield their outputs in that order."""
+    gate, up, down, biases = expert
+    if not isinstance(down, Quantized) or (order := down.order) is None:
+        return expert
+    biases = biases and (biases[0][order], biases[1][order], biases[2])
+    return Expert(gate[order], up[order], replace(down, order=None), biases)
+
+
+def _take_orders(gates: list[Weight], ups: list[Weight]) -> tuple[list[Weight], Tensor | None]:
+    """Both lists as one, and `Bank.orders` in place of each matrix's own order of columns."""
+    halves = gates + ups
+    orders = [half.order if isinstance(half, Quantized) else None for half in halves]
+    if all(order is None for order in orders):
+        return halves, None
+    if not all(map(are_alike, zip(gates, ups, strict=True))):
+        warn_of_widening()
+        return [widen(half) for half in halves], None
+    plain = torch.arange(gates[0].shape[1], dtype=torch.int32)
+    stacked = torch.stack([plain if order is None else order for order in orders[: len(gates)]])
+    return [replace(half, order=None) if isinstance(half, Quantized) else half for half in halves], stacked
+
+
+def _can_join(shared: Expert, routed: Expert, inner: int) -> bool:
+    """Whether the shared MLP can be cut into experts that are stored like the routed ones."""
+    kinds = [[getattr(matrix, "kind", None) for matrix in expert[:3]] for expert in (shared, routed)]
+    return kinds[0] == kinds[1] and (not isinstance(shared.down, Quantized) or shared.down.can_cut(inner))
+
+
+def _cut(mlp: Expert, first: int, count: int) -> Expert:
+    gate, up, down, _ = mlp
+    end = min(first + count, len(gate))
+    columns = down.take_columns(first, end) if isinstance(down, Quantized) else down[:, first:end]
+    return Expert(gate[first:end], up[first:end], columns)
+
+
+def _pad_matrix(matrix: Weight, num_rows: int, num_columns: int) -> Weight:
+    if matrix.shape == (num_rows, num_columns):
+        return matrix
+    if isinstance(matrix, Quantized):
+        return matrix.pad(num_rows, num_columns)
+    return functional.pad(matrix, (0, num_columns - matrix.shape[1], 0, num_rows - len(matrix)))
+
+
+def _pad(x: Tensor) -> Tensor:
+    """With rows of zeros, to the next multiple of the alignment."""
+    return functional.pad(x, (0, 0) * (x.ndim - 1) + (0, -len(x) % ALIGNMENT))
 
 
 @dataclass(eq=False)
@@ -132,4 +198,8 @@ class Mixture:
 
     def __call__(self, x: Tensor, batch: Batch, norm: Norm, add_to: Tensor | None) -> Tensor:
         slots = batch.rows.slots if batch.output_rows is None else None  # else `x` may hold only some of the rows
-        return batch.kernels.kit(Experts).apply(x, norm, self.router.scorer, self.experts.bank, slots, add_to)
+        apply, bank, apart = batch.kernels.kit(Experts).apply, self.experts.bank, self.experts.apart
+        if apart is None:
+            return apply(x, norm, self.router.scorer, bank, slots, add_to)
+        x, (routed, shared) = batch.kernels.normalize(x, norm), self.router.halves  # once, as `add_to` may be `x`
+        return apply(x, None, shared, apart, slots, apply(x, None, routed, bank, slots, add_to))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.latent import Latent, LatentHeads
 from radixlm.kernels.operands import Ints, Layout, Matrix, Norm
@@ -45,6 +46,8 @@ class Expansion(Weighted):
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         (part,) = parts
+        if kernels.cache_dtype != kernels.dtype:
+            raise StartupError("--kv-cache-dtype does not cover latent attention; leave it out")
         weight = read_part(source, part, "weight", (self.count_weights() // self.heads.rank, self.heads.rank))
         self.matrices = kernels.kit(Latent).pack(weight, self.heads)
 

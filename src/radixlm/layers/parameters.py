@@ -9,7 +9,7 @@ import torch
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Activation, Matrix, Norm
-from radixlm.layers.weights import Part, Weighted, WeightSource, read_part
+from radixlm.layers.weights import Part, Weighted, WeightSource, prepare_parts, read_matrix, read_part
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Linear(Weighted):
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         sized = list(zip(parts, self.num_outputs, strict=True))
-        weights = [read_part(source, part, "weight", (size, self.num_inputs)) for part, size in sized]
+        weights = prepare_parts(kernels, [read_matrix(source, part, size, self.num_inputs) for part, size in sized])
         bias = torch.cat([read_part(source, part, "bias", (size,)) for part, size in sized]) if self.bias else None
         self.matrix = replace(kernels.pack(weights, bias, self.gate), activation=self.activation)
 
@@ -33,7 +33,7 @@ class Linear(Weighted):
         return self.num_inputs * sum(self.num_outputs)
 
     def count_bytes(self) -> int:
-        return self.matrix.weight.nbytes
+        return self.matrix.nbytes
 
 
 @dataclass(eq=False)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Protocol
+from functools import cache
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
 from radixlm.kernels import Kernels
+from radixlm.kernels.quantized import Quantized, Weight, are_alike, widen
 
+logger = logging.getLogger(__name__)
+W = TypeVar("W", Tensor, Quantized)
 Path = tuple[str | int, ...]
 
 
@@ -18,6 +23,16 @@ class WeightSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+
+class QuantizedSource(WeightSource, Protocol):
+    """Its `read` widens a quantized matrix."""
+
+    def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
+        """None if it is floats. `shape` ends with outputs and inputs; a stack's matrices follow each other's rows.
+
+        `transposed` says that floats would be stored with those two the other way round.
+        """
 
 
 @dataclass(frozen=True)
@@ -52,10 +67,50 @@ def read_part(source: WeightSource, part: Part, member: str, shape: tuple[int, .
         return source.read(f"{part}.{member}", shape)
     stored, name = (part.num_rows or shape[0], *shape[1:]), f"{part.module}.{member}"
     tensor = source.read(name, stored[::-1]).t() if part.transposed else source.read(name, stored)
-    rows = part.rows
+    return _select(tensor, part.rows)
+
+
+def read_matrix(source: WeightSource, part: Part, num_outputs: int, num_inputs: int) -> Weight:
+    """A module's weight, which stays quantized if it is."""
+    view = View(part) if isinstance(part, str) else part
+    shape = (view.num_rows or num_outputs, num_inputs)
+    if (quantized := _read_quantized(source, f"{view.module}.weight", shape, view.transposed)) is not None:
+        return _select(quantized, view.rows)
+    return read_part(source, part, "weight", (num_outputs, num_inputs))
+
+
+def read_stack(source: WeightSource, name: str, shape: tuple[int, int, int], transposed: bool = False) -> list[Weight]:
+    """The matrices of a tensor that is [matrix, outputs, inputs], or else has the last two `transposed`."""
+    count, num_outputs, num_inputs = shape
+    if (quantized := _read_quantized(source, name, shape, transposed)) is not None:
+        return [quantized[index * num_outputs : (index + 1) * num_outputs] for index in range(count)]
+    return list(source.read(name, (count, num_inputs, num_outputs)).mT if transposed else source.read(name, shape))
+
+
+def prepare_parts(kernels: Kernels, parts: Sequence[Weight]) -> Sequence[Weight]:
+    """Matrices as `kernels.pack` can stack them, and quantized if the settings ask for that."""
+    if kernels.recipe:
+        return [kernels.recipe.apply(widen(part), kernels.device) for part in parts]
+    if are_alike(parts):
+        return parts
+    warn_of_widening()
+    return [widen(part) for part in parts]
+
+
+@cache
+def warn_of_widening() -> None:
+    logger.warning("Some matrices that are computed as one are not quantized alike, and so are held as floats")
+
+
+def _read_quantized(source: WeightSource, name: str, shape: tuple[int, ...], transposed: bool) -> Quantized | None:
+    read = getattr(source, "read_quantized", None)
+    return read(name, shape, transposed) if read else None
+
+
+def _select(matrix: W, rows: Sequence[int] | None) -> W:
     if rows is None:
-        return tensor
-    return tensor[rows.start : rows.stop : rows.step] if isinstance(rows, range) else tensor[list(rows)]
+        return matrix
+    return matrix[rows.start : rows.stop : rows.step] if isinstance(rows, range) else matrix[list(rows)]
 
 
 class Weighted(ABC):

@@ -25,6 +25,7 @@ from radixlm.errors import StartupError
 logger = logging.getLogger(__name__)
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
+DTYPES |= {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn}
 # For each format: its index of shards, and the pattern of the files that transformers writes.
 FORMATS = {
     "safetensors": ("model.safetensors.index.json", "model*.safetensors"),

@@ -8,7 +8,7 @@ from typing import Any
 from radixlm.layers import Attention, Block, Decoder
 from radixlm.layers.experts import Expert, ExpertBank
 from radixlm.layers.parameters import Sinks
-from radixlm.layers.weights import WeightSource
+from radixlm.layers.weights import WeightSource, read_stack
 from radixlm.models import llama
 from radixlm.models.family import Family, decoder, heads, layer_window, rms
 from radixlm.models.mixtures import mixture
@@ -22,11 +22,11 @@ NAMES = llama.NAMES | {
 
 def read_experts(source: WeightSource, module: str, count: int, hidden: int, inner: int) -> list[Expert]:
     """The matrices are [expert, input, output], and the outputs of the gate's halves alternate."""
-    both = source.read(f"{module}.gate_up_proj", (count, hidden, 2 * inner)).mT
-    downs = source.read(f"{module}.down_proj", (count, inner, hidden)).mT
+    both = read_stack(source, f"{module}.gate_up_proj", (count, 2 * inner, hidden), transposed=True)
+    downs = read_stack(source, f"{module}.down_proj", (count, hidden, inner), transposed=True)
     biases = source.read(f"{module}.gate_up_proj_bias", (count, 2 * inner))
     three = zip(biases[:, ::2], biases[:, 1::2], source.read(f"{module}.down_proj_bias", (count, hidden)), strict=True)
-    return list(map(Expert, both[:, ::2], both[:, 1::2], downs, three))
+    return list(map(Expert, (up[::2] for up in both), (up[1::2] for up in both), downs, three))
 
 
 def gpt_oss(c: Any) -> Decoder:

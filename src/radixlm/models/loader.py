@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from radixlm.checkpoint.schemes import Scheme
 from radixlm.config import ServerArgs
 from radixlm.kernels import Kernels
 from radixlm.layers.weights import Part, Path, Weighted, WeightSource, find_weighted
@@ -19,6 +20,7 @@ from radixlm.models.files import open_weights, report_extra
 from radixlm.models.hosted import HostedDecoder
 from radixlm.models.naming import Naming, Prefixed
 from radixlm.models.reads import Loaded, Reads
+from radixlm.models.unpacker import CACHE_SCALES, UNUSED, Unpacker
 
 logger = logging.getLogger(__name__)
 NUM_COPY_THREADS = 8  # one thread cannot fill the bus to a GPU
@@ -37,15 +39,20 @@ class RandomWeights:
         return torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(mean, 0.02, generator=generator)
 
 
-def load_weights(model: object, names: Names, kernels: Kernels, args: ServerArgs) -> list[Loaded]:
+def load_weights(
+    model: object, names: Names, kernels: Kernels, args: ServerArgs, scheme: Scheme | None = None
+) -> list[Loaded]:
     if isinstance(model, HostedDecoder):
         model.load(kernels, RandomWeights(kernels.device) if args.load_format == "dummy" else open_weights(args), ())
         return []
     if args.load_format == "dummy":
         return fill(model, names, kernels, RandomWeights(kernels.device))
     files = open_weights(args)
-    naming = Naming(names)
-    layers = fill(model, names, kernels, Prefixed(files, naming.prefixes))
+    naming = Naming(names, unread=UNUSED if scheme else ())
+    source = Unpacker(files, naming.prefixes, scheme, kernels.device) if scheme else Prefixed(files, naming.prefixes)
+    layers = fill(model, names, kernels, source)
+    if kernels.cache_dtype != kernels.dtype and any(name.endswith(CACHE_SCALES) for name in files.unread):
+        logger.warning("The checkpoint's scales for keys and values are not used: the FP8 cache has a scale of 1")
     report_extra(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread)
     return layers
 

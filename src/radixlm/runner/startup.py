@@ -86,7 +86,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
             "where PyTorch adds in an order that depends on the step; leave it out"
         )
     dtype = choose_dtype(args, checkpoint.config, device)
-    kernels = choose_kernels(device, dtype, args)
+    kernels = choose_kernels(device, dtype, args, checkpoint.scheme)
     free_at_start, total_bytes = measure_memory(device)
     sizes = choose_sizes(args, context_length, device, total_bytes)
     run_tokens = min(tower.two_way_tokens, context_length) if tower else 0  # that no chunk may cut
@@ -114,7 +114,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     state_bytes *= num_states
 
     began = time.monotonic()
-    layers = load_weights(pooling or model, names, kernels, args)
+    layers = load_weights(pooling or model, names, kernels, args, checkpoint.scheme)
     weights = Weights(model, layers, names, kernels) if layers and not pooling else None
     extension.load(kernels)
     weight_bytes = sum(part.count_bytes() for part in weighted) + (seats.count_bytes() if seats else 0)
@@ -148,7 +148,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
         pool_bytes = min(allowed, pool_bytes if device.type == "cuda" else measure_memory(device)[0] - untouched)
     elif max_tokens is None:
         max_tokens = sizes.num_slots * sizes.context_length + sizes.page_size  # every slot at full length
-    num_pages = divide_memory(pool_bytes, max_tokens, groups, dtype, sizes)
+    num_pages = divide_memory(pool_bytes, max_tokens, groups, kernels.cache_dtype, sizes)
     forward.allocate_pools(num_pages[: len(own_groups)], sizes.page_size)
     pool_bytes = sum(layer.nbytes for pool in forward.pools for layer in pool) + extension.allocate(num_pages[-1])
 

@@ -16,17 +16,48 @@ BLOCK = 64  # positions that attention takes at once, counted from position 0
 TILES_PER_TASK = 6  # tiles of rows that meet a panel while it is in the cache
 STEP_WORDS = 32  # a program's step: the kernel's address, its number of tasks, then its arguments
 
-Element = Literal["float32", "bfloat16", "float16", "int8", "int4", "int32", "int64"]
+Element = Literal[
+    "float32",
+    "bfloat16",
+    "float16",
+    "int8",
+    "int4",
+    "affine8",
+    "affine4",
+    "fp8",
+    "fp4",
+    "e4m3",
+    "e5m2",
+    "int32",
+    "int64",
+]
 BITS: dict[Element, int] = {
     "float32": 32,
     "bfloat16": 16,
     "float16": 16,
     "int8": 8,
     "int4": 4,
+    "affine8": 8,  # these four hold what a quantized checkpoint does; see `packing`
+    "affine4": 4,
+    "fp8": 8,
+    "fp4": 4,
+    "e4m3": 8,  # these two are plain floats, for the cache
+    "e5m2": 8,
     "int32": 32,
     "int64": 64,
 }
-QUANTIZED = ("int8", "int4")
+QUANTIZED = ("int8", "int4", "affine8", "affine4", "fp4")  # multiplied as integers
+AFFINE = ("affine8", "affine4")  # with zeros
+SCALE_TYPES: dict[Element, Element] = {
+    "int8": "bfloat16",
+    "int4": "bfloat16",
+    "affine8": "float32",
+    "affine4": "float32",
+    "fp8": "float32",
+    "fp4": "bfloat16",
+}
+FP4_LEVELS = (0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24, 0)  # twice each value, plus FP4_OFFSET
+FP4_OFFSET = 12
 INT4_OFFSET = 8  # added to a 4-bit weight, so that it is stored without a sign
 GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3}
 
@@ -49,7 +80,12 @@ class Variant(NamedTuple):
 
 def count_group_bytes(element: Element) -> int:
     """The size of one group of one panel; see `packing`."""
-    return PANEL * GROUP * BITS[element] // 8 + (2 * PANEL if element in QUANTIZED else 0)
+    return PANEL * GROUP * BITS[element] // 8 + count_header_bytes(element)
+
+
+def count_header_bytes(element: Element) -> int:
+    """The scales and zeros before a group's weights."""
+    return PANEL * (BITS[SCALE_TYPES[element]] // 8 + (element in AFFINE)) if element in SCALE_TYPES else 0
 
 
 def count_planes(element: Element) -> int:
@@ -80,6 +116,15 @@ class Select(NamedTuple):
     out: Floats
     x: Floats
     rows: Ints
+    width: int
+
+
+class Reorder(NamedTuple):
+    out: Floats  # [pair, width]
+    x: Floats
+    orders: Ints  # [expert, width]
+    picks: Ints  # each pair's expert; null for the first
+    pairs_per_row: int
     width: int
 
 

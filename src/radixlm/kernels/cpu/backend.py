@@ -5,9 +5,9 @@ Activations and arithmetic are float32. `dtype` is what the cache is stored in, 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,9 +21,11 @@ from radixlm.kernels.cpu.program import Arena, Program
 from radixlm.kernels.cpu.target import TARGET
 from radixlm.kernels.cpu.team import Team
 from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
+from radixlm.kernels.quantized import Quantized, Weight
 from radixlm.kernels.reference import Kernels, alibi_slopes, list_lookahead
 
 ELEMENTS = {dtype: element for element, dtype in packing.FLOAT_TYPES.items()}
+ELEMENTS |= {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 MATRIX_KERNELS = (arguments.Multiply, arguments.Stage, arguments.Embed)
 CACHE_KERNELS = (arguments.Attend, arguments.Rotate)
 PLAIN_KERNELS = (
@@ -48,12 +50,19 @@ class Step(NamedTuple):
 class CpuKernels(Kernels):
     backend = "cpu"
 
-    def __init__(self, dtype: torch.dtype, quantization: Element | None = None, num_threads: int | None = None) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        quantization: Element | None = None,
+        num_threads: int | None = None,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
         """Loads or compiles the kernels, and raises if that fails."""
         super().__init__(torch.device("cpu"), dtype)
+        self.cache_dtype = cache_dtype or dtype
         self.bytes_per_weight = arguments.count_group_bytes(quantization or "bfloat16") / (PANEL * GROUP)
         self._quantization = quantization
-        load_kernels(_list_variants(ELEMENTS[dtype], quantization))
+        load_kernels(_list_variants(ELEMENTS[dtype], ELEMENTS[self.cache_dtype], quantization))
         self.team = Team(num_threads or count_cores())
         self._slabs = packing.Slabs()
         self._arena = Arena()
@@ -72,8 +81,13 @@ class CpuKernels(Kernels):
 
         return replay
 
-    def pack(self, parts: list[Tensor], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
-        return self._pack(parts, bias, gate, self._quantization)
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+        if not isinstance(first := parts[0], Quantized):
+            return self._pack(cast(list[Tensor], parts), bias, gate, self._quantization)
+        element = packing.KINDS[first.kind]
+        needed = [Variant(arguments.Multiply, element), Variant(arguments.Stage, element)]
+        load_kernels(needed if first.order is None else [*needed, Variant(arguments.Reorder)])
+        return packing.pack(parts, bias, gate, element, self._slabs)
 
     def pack_vocabulary(self, weight: Tensor) -> Matrix:
         """Never in 4 bits, which cost these matrices much more accuracy than they do the others."""
@@ -82,7 +96,7 @@ class CpuKernels(Kernels):
     def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
         """In memory a head's positions follow each other, each with its key and its value side by side."""
         shape = (num_layers, heads.num_kv, num_pages, page_size, 2, heads.dim)
-        return torch.empty(shape, dtype=self.dtype).permute(0, 4, 2, 1, 3, 5)
+        return torch.empty(shape, dtype=self.cache_dtype).permute(0, 4, 2, 1, 3, 5)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
         return bundles.form_bundles(layout, heads, self.team.num_threads) | list_lookahead(layout, heads)
@@ -141,7 +155,7 @@ class CpuKernels(Kernels):
         rotate = arguments.Rotate(
             qkv, *turns, *query, *key, _spell_cache(rows, kv), heads.num_query, heads.num_kv, heads.dim
         )
-        self.launch(Step(rotate, len(qkv), ELEMENTS[self.dtype]))
+        self.launch(Step(rotate, len(qkv), ELEMENTS[self.cache_dtype]))
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
         out = self.empty(len(qkv), heads.num_query * heads.dim)
@@ -157,7 +171,7 @@ class CpuKernels(Kernels):
         extras = (work.get("lookahead"), sinks, alibi_slopes(heads.num_query, self.device) if heads.alibi else None)
         shape = (heads.num_query, heads.num_kv, heads.dim, value_offset, value_dim)
         attend = arguments.Attend(out, qkv, *lists, *scoring, *extras, cache, *shape)
-        return Step(attend, num_bundles * heads.num_kv, ELEMENTS[self.dtype], bundles.count_scratch_floats(heads))
+        return Step(attend, num_bundles * heads.num_kv, ELEMENTS[self.cache_dtype], bundles.count_scratch_floats(heads))
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         """In NumPy, since PyTorch would wake its own threads for every row."""
@@ -185,8 +199,10 @@ class CpuKernels(Kernels):
         self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None, cap: float | None
     ) -> Tensor:
         assert isinstance(matrix, packing.Panels)
-        if norm and norm.centered:
+        if norm and (norm.centered or matrix.order is not None):
             x, norm = self.normalize(x, norm), None
+        if matrix.order is not None:
+            x = self.reorder(x, matrix.order)
         num_rows, (_, num_panels, num_groups, _) = len(x), matrix.weight.shape
         num_tiles = max(-(-num_rows // TARGET.tile_rows), 1)
         tile_rows = -(-num_rows // num_tiles)
@@ -200,6 +216,12 @@ class CpuKernels(Kernels):
         self.launch(Step(stage, num_rows, matrix.element), Step(multiply, num_tasks, matrix.element, tile_rows * PANEL))
         return out
 
+    def reorder(self, x: Tensor, orders: Tensor, picks: Tensor | None = None, num_picks: int = 1) -> Tensor:
+        """Each row's inputs in the order of a matrix's columns. With `picks`, once for each of its experts."""
+        out = self.empty(len(x) * num_picks, x.shape[1])
+        self.launch(Step(arguments.Reorder(out, x, orders, picks, num_picks, x.shape[1]), len(out)))
+        return out
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype) if self._recording is None else self._arena.take(shape, dtype)
 
@@ -211,9 +233,9 @@ class CpuKernels(Kernels):
             self.team.run(program)
 
 
-def _list_variants(cache: Element, quantization: Element | None) -> list[Variant]:
+def _list_variants(floats: Element, cache: Element, quantization: Element | None) -> list[Variant]:
     """Unquantized weights are most often bfloat16. If they are not, their kernels follow when they are packed."""
-    weights: list[Element] = [quantization, "int8"] if quantization else ["bfloat16" if cache == "float32" else cache]
+    weights: list[Element] = [quantization, "int8"] if quantization else ["bfloat16" if floats == "float32" else floats]
     return [
         *(Variant(kernel, cache) for kernel in CACHE_KERNELS),
         *(Variant(kernel) for kernel in PLAIN_KERNELS),

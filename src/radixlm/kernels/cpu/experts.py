@@ -92,16 +92,17 @@ class CpuExperts(Experts):
     def prepare(self, bank: Bank) -> None:
         elements = {matrix.element for matrix in (bank.up, bank.down) if isinstance(matrix, Panels)}
         typed = (Variant(kernel, element) for element in elements for kernel in (MultiplyGroups, StagePairs))
-        load_kernels([*typed, Variant(Route), Variant(Enlist), Variant(Combine)])
+        plain = (Route, Enlist, Combine) if bank.orders is None else (Route, Enlist, Combine, arguments.Reorder)
+        load_kernels([*typed, *map(Variant, plain)])
 
     def apply(
-        self, x: Tensor, norm: Norm, scorer: Scorer, bank: Bank, slots: Tensor | None, add_to: Tensor | None
+        self, x: Tensor, norm: Norm | None, scorer: Scorer, bank: Bank, slots: Tensor | None, add_to: Tensor | None
     ) -> Tensor:
         kernels, (num_rows, hidden), r = self.kernels, x.shape, scorer.routing
         out = kernels.empty(num_rows, hidden) if add_to is None else add_to
         if not num_rows:
             return out
-        x = kernels.normalize(x, norm)
+        x = kernels.normalize(x, norm) if norm else x
         logits = kernels.logits(x, scorer.matrix, None, None)
 
         num_pairs, tile_rows = num_rows * r.num_picks, min(num_rows, TARGET.tile_rows)
@@ -118,12 +119,15 @@ class CpuExperts(Experts):
         enlist = Enlist(places, items, cursors, picks, num_pairs, r.num_experts, num_items, tile_rows)
         kernels.launch(Step(route, num_rows, scratch_floats=2 * r.num_routed + r.num_groups), Step(enlist, 1))
 
+        pairs_per_row = r.num_picks
+        if bank.orders is not None:
+            x, pairs_per_row = kernels.reorder(x, bank.orders, picks, r.num_picks), 1
         for matrix, width in (bank.up, bank.inner), (bank.down, bank.height):
             assert isinstance(matrix, Panels)
             num_groups, num_panels = matrix.weight.shape[2], width // (LANES if matrix.gate else PANEL)
             staged = kernels.empty(num_places * num_groups * arguments.count_staged_words(matrix.element))
             y = kernels.empty(num_places, width)
-            stage = StagePairs(staged, x, places, r.num_picks if matrix.gate else 0, x.shape[1], tile_rows)
+            stage = StagePairs(staged, x, places, pairs_per_row if matrix.gate else 0, x.shape[1], tile_rows)
             multiply = MultiplyGroups(
                 y, staged, matrix.weight, matrix.weight.stride(0), matrix.bias, items, tile_rows, num_groups,
                 num_panels, width, GATES[matrix.gate], *(bank.clamped or (0, 0)),

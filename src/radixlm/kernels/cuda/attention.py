@@ -13,6 +13,7 @@ query heads that use it. Scores are in base 2. `schedule.py` makes the work list
 import triton
 import triton.language as tl
 
+from radixlm.kernels.cuda.codes import from_cache
 from radixlm.kernels.cuda.common import is_last, prefetch, release_next, tanh, wait_for_inputs
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -62,6 +63,8 @@ def _accumulate(
 ):  # fmt: skip
     """Add the keys in [begin, end). Unless MASKED, they are whole blocks. With `last_seen`, each row has limits."""
     FACTOR: tl.constexpr = (SCALE if CAP is None else CAP) * LOG2_E
+    if keys.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
+        q = q.to(tl.float16)  # which FP8 becomes in one instruction
     # Page numbers are read a block ahead, which leaves all of the compiler's pipeline stages to the keys and values.
     within = tl.arange(0, BLOCK_N)
     page = tl.load(table + (begin + within).to(tl.uint32) // PAGE, begin + within < end, other=0)
@@ -70,7 +73,8 @@ def _accumulate(
         inside = n < end if MASKED else None
         at = (page.to(tl.int64) * (KV_HEADS * PAGE) + n.to(tl.uint32) % PAGE) * DIM
         page = tl.load(table + (n + BLOCK_N).to(tl.uint32) // PAGE, n + BLOCK_N < end, other=0)
-        scores = tl.dot(q, tl.trans(_load(keys + at, inside, DIM, q.shape[1])), input_precision="ieee")
+        k = from_cache(_load(keys + at, inside, DIM, q.shape[1]), q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAP is not None:
             scores = tanh(scores * (SCALE / CAP))
         if slope is not None:
@@ -86,7 +90,7 @@ def _accumulate(
         weights = tl.exp2(scores * FACTOR - new_best[:, None])
         decay = tl.exp2(best - new_best)
         total, best = total * decay + tl.sum(weights, 1), new_best
-        v = _load(values + at, inside, DIM, q.shape[1])
+        v = from_cache(_load(values + at, inside, DIM, q.shape[1]), q.dtype)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
     return acc, best, total
 
@@ -230,12 +234,13 @@ def decode(
     end = tl.minimum(begin + share, length)
     table = pages + tl.load(slots + row).to(tl.int64) * pages_stride
     keys, values = keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM
-    if DIM % 8 == 0:  # have the first pages on their way while the queries are still being made
+    ROW_BYTES: tl.constexpr = DIM * min(keys.dtype.element_ty.primitive_bitwidth // 8, 2)
+    if ROW_BYTES % 16 == 0:  # have the first pages on their way while the queries are still being made
         lane = tl.arange(0, 256)
         wanted = (lane < tl.minimum(tl.cdiv(128, PAGE), 16)) & (begin + lane * PAGE < end)
         at = tl.load(table + begin // PAGE + lane, wanted, other=0).to(tl.int64) * (KV_HEADS * PAGE * DIM)
-        prefetch(keys + at, wanted, 2 * PAGE * DIM, OVERLAP)
-        prefetch(values + at, wanted, 2 * PAGE * DIM, OVERLAP)
+        prefetch(keys + at, wanted, PAGE * ROW_BYTES, OVERLAP)
+        prefetch(values + at, wanted, PAGE * ROW_BYTES, OVERLAP)
     wait_for_inputs(OVERLAP)
 
     g, first_head = tl.arange(0, BLOCK_M), kv_head * GROUP

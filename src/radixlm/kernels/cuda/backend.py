@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,23 @@ from torch import Tensor
 from radixlm.kernels.cuda import attention, matmul, rowwise, sampling
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
+from radixlm.kernels.cuda.quantized import Codes, ScaledMatrices
 from radixlm.kernels.cuda.schedule import MAX_SHARED_PARTS, schedule
 from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, choose_carveout, tile_attention, tile_matmul
-from radixlm.kernels.operands import Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables, size_class
+from radixlm.kernels.operands import (
+    Activation,
+    Frequencies,
+    Heads,
+    Ints,
+    KVView,
+    Layout,
+    Matrix,
+    Norm,
+    Rows,
+    Tables,
+    size_class,
+)
+from radixlm.kernels.quantized import MIN_GROUP, Weight, share_groups
 from radixlm.kernels.reference import ACTIVATIONS, Kernels, alibi_slopes, list_lookahead, soft_cap
 
 SCAN_BLOCK = 2048
@@ -30,6 +44,12 @@ class CudaKernels(Kernels):
         self.gpu = self.launch.gpu
         # For `is_last`: one for each result that several programs share. They are zero between kernels.
         self.counters = torch.zeros(1 << 14, dtype=torch.int32, device=device)
+        self.scaled = ScaledMatrices(self)
+
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+        if (quantized := share_groups(parts)) and parts[0].shape[1] % MIN_GROUP == 0:
+            return self.scaled.pack(quantized, bias, gate)
+        return super().pack(parts, bias, gate)
 
     def prepare(self, rehearse: Callable[[], None]) -> None:
         self.launch.prepare(rehearse)
@@ -82,6 +102,8 @@ class CudaKernels(Kernels):
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, Codes):
+            return self.scaled.linear(x, matrix, norm, add_to)
         if tile := self.tile_matmul(x.shape[0], matrix):
             return self._fused_linear(x, matrix, norm, add_to, tile, self.dtype)
         if norm:
@@ -124,14 +146,14 @@ class CudaKernels(Kernels):
         grid = (qkv.shape[0] * ceil_div(heads.num_query + 2 * heads.num_kv, 16), 1)
         self.launch(
             rowwise.rotate_and_store, grid, qkv, *gains, rotations if num_pairs else None,
-            rows.slots, rows.positions, kv.pages, *kv.pool.unbind(), eps, kv.pages.stride(0),
+            rows.slots, rows.positions, kv.pages, *self._split(kv.pool), eps, kv.pages.stride(0),
             HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=kv.pool.shape[3],
             PAIRS=num_pairs, INTERLEAVED=heads.interleaved, CLIP=heads.clip,
             BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(heads.dim // 2), carveout=choose_carveout(qkv.shape[0]),
         )  # fmt: skip
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
-        tiling, work, (keys, values) = self.tile_attention(heads), kv.work, kv.pool.unbind()
+        tiling, work, (keys, values) = self.tile_attention(heads), kv.work, self._split(kv.pool)
         out = qkv.new_empty(qkv.shape[0], heads.num_query * heads.dim)
 
         def launch(kernel: Any, tile: Tile, num_items: int, *args: Tensor | None) -> None:
@@ -146,7 +168,7 @@ class CudaKernels(Kernels):
 
         tiles, lookahead = work.get("tiles"), work.get("lookahead")
         extras = (sinks, alibi_slopes(heads.num_query, self.device) if heads.alibi else None)
-        is_plain = sinks is None and lookahead is None
+        is_plain = sinks is None and lookahead is None and keys.itemsize > 1
         if tiles is not None and tiling.is_pipelined and is_plain and keys.shape[2] % 16 == 0:
             from radixlm.kernels.cuda.hopper import pipelined_extend
 
@@ -197,6 +219,10 @@ class CudaKernels(Kernels):
             VOCAB=vocab_size, NUM_BLOCKS=num_blocks, STRIDE=8192, num_warps=16,
         )  # fmt: skip
         return out
+
+    def _split(self, pool: Tensor) -> tuple[Tensor, ...]:
+        """Keys and values, in a type that Triton has for this GPU."""
+        return (pool.view(torch.uint8) if pool.dtype == torch.float8_e4m3fn and not self.gpu.has_fp8 else pool).unbind()
 
     def _normalize(self, x: Tensor, first_column: int, norm: Norm, out: Tensor, adds: bool) -> None:
         width = norm.weight.shape[-1]

@@ -6,6 +6,7 @@ whatever the tile. Attention is in `ordered.py`. All other kernels give a progra
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, cast
@@ -24,6 +25,7 @@ from radixlm.kernels.cuda.schedule import schedule
 from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, fill_one_wave, tile_attention
 from radixlm.kernels.experts import Experts, Scorer
 from radixlm.kernels.operands import Activation, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, size_class
+from radixlm.kernels.quantized import Weight
 from radixlm.kernels.reference import K, alibi_slopes, soft_cap
 
 FLAG = "--enable-deterministic-inference"
@@ -58,7 +60,7 @@ class DeterministicKernels(CudaKernels):
             "depends on the step; leave it out, or use --device cpu"
         )
 
-    def pack(self, parts: list[Tensor], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         if (width := parts[0].shape[1]) % 16:
             raise StartupError(
                 f"{FLAG} on a GPU needs widths that 16 divides, and this model has {width}; leave it out"

@@ -11,6 +11,7 @@ from torch import Tensor
 from radixlm.kernels.cuda import grouped
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
+from radixlm.kernels.cuda.quantized import Codes
 from radixlm.kernels.cuda.tiling import choose_carveout
 from radixlm.kernels.experts import Bank, Experts, Scorer
 from radixlm.kernels.operands import Matrix, Norm, size_class
@@ -32,17 +33,19 @@ class CudaExperts(Experts):
 
     def tile(self, num_rows: int, scorer: Scorer, matrix: Matrix) -> GroupTile:
         load = size_class(num_rows) * scorer.routing.top_k / scorer.routing.num_routed
-        return tile_groups(self.kernels.gpu, load, matrix.weight.shape[1], bool(matrix.gate), matrix.weight.itemsize)
+        width = matrix.num_inputs if isinstance(matrix, Codes) else matrix.weight.shape[1]
+        tile = tile_groups(self.kernels.gpu, load, width, bool(matrix.gate), self.kernels.dtype.itemsize)
+        return tile._replace(block_n=min(tile.block_n, 128)) if isinstance(matrix, Codes) else tile
 
     def apply(
-        self, x: Tensor, norm: Norm, scorer: Scorer, bank: Bank, slots: Tensor | None, add_to: Tensor | None
+        self, x: Tensor, norm: Norm | None, scorer: Scorer, bank: Bank, slots: Tensor | None, add_to: Tensor | None
     ) -> Tensor:
         (num_rows, hidden), r = x.shape, scorer.routing
         out = torch.empty_like(x) if add_to is None else add_to
         if not num_rows:
             return out
         launch = partial(self.kernels.launch, carveout=choose_carveout(num_rows))
-        x = self.kernels.normalize(x, norm)
+        x = self.kernels.normalize(x, norm) if norm else x
         picks, weights = self.route(self.kernels.logits(x, scorer.matrix, None, None), scorer, slots)
         members, counts = picks.new_empty(r.num_experts, num_rows), picks.new_empty(r.num_experts)
         block = 256 if num_rows <= 256 else 2048
@@ -51,22 +54,25 @@ class CudaExperts(Experts):
             PICKS=r.num_picks, BLOCK_P=picks.shape[1], BLOCK=block, num_warps=4 if block == 256 else 16,
         )  # fmt: skip
 
-        num_pairs = num_rows * r.num_picks
+        num_pairs, pairs_per_row, scaled = num_rows * r.num_picks, r.num_picks, self.kernels.scaled
+        if bank.orders is not None:
+            x, pairs_per_row = scaled.reorder(x, bank.orders, picks, r.num_picks), 1
         for matrix, width, height in (bank.up, bank.inner, bank.inner), (bank.down, hidden, bank.height):
             tile, y = self.tile(num_rows, scorer, matrix), x.new_empty(num_pairs, width)
             most_used = min(r.num_experts, num_pairs)
             num_tiles = most_used + (num_pairs - most_used) // tile.block_m
             num_blocks = ceil_div(width * (2 if matrix.gate else 1), tile.block_n)
             limit, slope = bank.clamped or (None, None)
+            scales, codes = (matrix.scales, scaled.describe(matrix)) if isinstance(matrix, Codes) else (None, {})
             launch(
                 grouped.multiply_groups, (num_tiles * num_blocks, 1),
-                x, matrix.weight, matrix.bias, y, members, counts, num_rows,
+                x, matrix.weight, matrix.bias, y, members, counts, num_rows, scales,
                 EXPERTS=r.num_experts, INPUTS=x.shape[1], OUTPUTS=width, HEIGHT=height,
-                PAIRS_PER_ROW=r.num_picks if matrix.gate else 1, GATE=matrix.gate, LIMIT=limit, SLOPE=slope,
+                PAIRS_PER_ROW=pairs_per_row, GATE=matrix.gate, LIMIT=limit, SLOPE=slope, **codes,
                 BLOCK_E=next_power_of_2(r.num_experts), BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
                 BLOCK_K=tile.block_k, num_warps=tile.num_warps, num_stages=tile.num_stages,
             )  # fmt: skip
-            x = y
+            x, pairs_per_row = y, 1
         launch(
             grouped.combine, (num_rows * ceil_div(hidden, 512), 1), x, weights, out,
             WIDTH=hidden, PICKS=r.num_picks, ADD=add_to is not None, BLOCK=512, num_warps=2,

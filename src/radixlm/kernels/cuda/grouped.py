@@ -6,6 +6,7 @@ A pair is row * PICKS + turn. An expert's pairs keep their order, and no sum dep
 import triton
 import triton.language as tl
 
+from radixlm.kernels.cuda.codes import load_weights
 from radixlm.kernels.cuda.common import gated, release_next, wait_for_inputs
 
 NEVER = tl.constexpr(float("-inf"))
@@ -89,12 +90,16 @@ def enlist(
 
 @triton.jit
 def multiply_groups(
-    x, weight, bias, out, members, counts, num_rows,
+    x, weight, bias, out, members, counts, num_rows, scales,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, HEIGHT: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
+    KIND: tl.constexpr = None, GROUP: tl.constexpr = None, NATIVE: tl.constexpr = None,
 ):  # fmt: skip
-    """A tile of one expert's pairs times a block of its matrix. The grid has room for the most tiles there can be."""
+    """A tile of one expert's pairs times a block of its matrix. The grid has room for the most tiles there can be.
+
+    With `scales`, the matrix is quantized, and the product is transposed as in `scaled.scaled_matmul`.
+    """
     release_next(OVERLAP)
     WIDTH: tl.constexpr = BLOCK_N if GATE is None else BLOCK_N // 2
     NUM_BLOCKS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
@@ -118,13 +123,21 @@ def multiply_groups(
     w_at = weight + rows.to(tl.int64)[None, :] * INPUTS + k[:, None]
     x_at = x + (pair // PAIRS_PER_ROW)[:, None] * INPUTS + k[None, :]
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for first in range(0, INPUTS, BLOCK_K):
-        if INPUTS % BLOCK_K == 0:
-            v, w = tl.load(x_at + first, is_member[:, None], other=0.0), tl.load(w_at + first)
-        else:
-            v = tl.load(x_at + first, is_member[:, None] & (first + k < INPUTS)[None, :], other=0.0)
-            w = tl.load(w_at + first, (first + k < INPUTS)[:, None], other=0.0)
-        y = tl.dot(v, w, y, input_precision="ieee")
+    if scales is None:
+        for first in range(0, INPUTS, BLOCK_K):
+            if INPUTS % BLOCK_K == 0:
+                v, w = tl.load(x_at + first, is_member[:, None], other=0.0), tl.load(w_at + first)
+            else:
+                v = tl.load(x_at + first, is_member[:, None] & (first + k < INPUTS)[None, :], other=0.0)
+                w = tl.load(w_at + first, (first + k < INPUTS)[:, None], other=0.0)
+            y = tl.dot(v, w, y, input_precision="ieee")
+    else:
+        sums, long_rows = tl.zeros((BLOCK_N, BLOCK_M), tl.float32), rows.to(tl.int64)
+        for first in range(0, INPUTS, BLOCK_K):
+            v = tl.load(x_at + first, is_member[:, None], other=0.0)
+            w = load_weights(weight, scales, long_rows, first, INPUTS, KIND, GROUP, NATIVE, BLOCK_K, v.dtype, OVERLAP)
+            sums = tl.dot(w, tl.trans(v), sums, input_precision="ieee")
+        y = tl.trans(sums)
 
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)[None, :]

@@ -35,6 +35,9 @@ PARAMETER_TYPES: dict[object, tuple[str, str]] = {
     torch.float16: ("*fp16", "Q"),
     torch.bfloat16: ("*bf16", "Q"),
     torch.int32: ("*i32", "Q"),
+    torch.uint8: ("*u8", "Q"),
+    torch.float8_e4m3fn: ("*fp8e4nv", "Q"),
+    torch.float8_e5m2: ("*fp8e5", "Q"),
     int: ("i32", "i4x"),
     Aligned: ("i32", "i4x"),
     float: ("fp32", "f4x"),
@@ -48,6 +51,10 @@ class Gpu:
     num_multiprocessors: int
     shared_bytes: int  # the most that one block may use
     has_gluon: bool = False  # whether `hopper.py` applies
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
 
     @classmethod
     def of(cls, device: torch.device) -> Gpu:

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from radixlm.kernels.cuda.codes import to_cache
 from radixlm.kernels.cuda.common import gated, release_next, wait_for_inputs
 
 
@@ -137,10 +138,10 @@ def rotate_and_store(
     is_key = ~is_query & ~is_value
     tl.store(source, a, inside & is_query)
     tl.store(source + gap, b, inside & is_query)
-    tl.store(keys + at, a, inside & is_key)
-    tl.store(keys + at + gap, b, inside & is_key)
-    tl.store(values + at, raw_a, inside & is_value)
-    tl.store(values + at + gap, raw_b, inside & is_value)
+    tl.store(keys + at, to_cache(a, keys), inside & is_key)
+    tl.store(keys + at + gap, to_cache(b, keys), inside & is_key)
+    tl.store(values + at, to_cache(raw_a, values), inside & is_value)
+    tl.store(values + at + gap, to_cache(raw_b, values), inside & is_value)
 
 
 @triton.jit

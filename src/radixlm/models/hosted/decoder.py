@@ -32,9 +32,11 @@ class HostedDecoder(Decoder, Weighted):
     """Its Python must run in every step, so it can be neither recorded nor captured in a graph."""
 
     def __init__(self, config: Any, args: ServerArgs, context_length: int) -> None:
-        for name in ("quantization", "enable_deterministic_inference"):
+        for name in ("quantization", "torchao_config", "enable_deterministic_inference"):
             if getattr(args, name):
                 raise StartupError(f"{flag(name)} does not work with transformers' layers; leave it out")
+        if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+            raise StartupError("a quantized checkpoint does not work with transformers' layers; use one in 16 bits")
         self._config, self._context_length = config, context_length
         text = config.get_text_config()
         for part in (config, text):  # what training may have left on

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from llvmlite import ir
 from numba.core import cgutils
 
-from radixlm.kernels.cpu.arguments import LANES, Element
+from radixlm.kernels.cpu.arguments import BITS, LANES, Element
 
 QUAD = 4  # floats in 128 bits
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, VOID, POINTER = ir.FloatType(), ir.VoidType(), I8.as_pointer()
 FLOATS, INTS, SHORTS, HALVES = (ir.VectorType(lane, LANES) for lane in (F32, I32, I16, ir.HalfType()))
+BYTES = ir.VectorType(I8, LANES)
+FP8_FORMS = {"e4m3": (3, 7, 448.0), "e5m2": (2, 15, 57344.0)}  # bits of the fraction, exponent's bias, largest value
 
 # exp(r) on |r| <= ln(2) / 2, highest power first: Cephes' polynomial, good to one unit in the last place.
 EXP_COEFFICIENTS = (1.9875691500e-4, 1.3981999507e-3, 8.3334519073e-3, 4.1665795894e-2, 1.6666665459e-1, 0.5, 1.0, 1.0)
@@ -63,7 +65,7 @@ class Emitter:
 
     def load_floats(self, pointer: ir.Value, element: Element, count: ir.Value | None = None) -> ir.Value:
         """A vector of stored floats, widened. Lanes from `count` on are not read, and are zero."""
-        kind = FLOATS if element == "float32" else SHORTS
+        kind = {32: FLOATS, 16: SHORTS, 8: BYTES}[BITS[element]]
         if count is None:
             stored = self.load(pointer, kind)
         else:
@@ -75,14 +77,35 @@ class Emitter:
                     name, mask = f"llvm.masked.load.{_mangle(kind)}.p0", self.lanes_below(count)
                     self.b.store(self.call(name, kind, pointer, I32(1), mask, constant(kind, 0)), slot)
             stored = self.b.load(slot)
+        if element in FP8_FORMS:
+            return self.b.fmul(self.widen_fp8(stored, element), constant(FLOATS, 2.0 ** (15 - FP8_FORMS[element][1])))
         if element == "bfloat16":
             return self.b.bitcast(self.b.shl(self.b.zext(stored, INTS), constant(INTS, 16)), FLOATS)
         return self.b.fpext(self.b.bitcast(stored, HALVES), FLOATS) if element == "float16" else stored
 
+    def widen_fp8(self, codes: ir.Value, element: Element) -> ir.Value:
+        """By way of float16, which makes e4m3 256 times too small."""
+        b, shift = self.b, 10 - FP8_FORMS[element][0]
+        bits = b.shl(b.sext(codes, SHORTS), constant(SHORTS, shift))
+        return b.fpext(b.bitcast(b.and_(bits, constant(SHORTS, ~0x4000)) if shift < 8 else bits, HALVES), FLOATS)
+
+    def round_to_fp8(self, x: ir.Value, element: Element) -> ir.Value:
+        """The nearest finite value. Subnormals are counted by `round`; the others lose their lowest bits."""
+        b, (kept, bias, largest) = self.b, FP8_FORMS[element]
+        size = b.fneg(self.maximum(b.fneg(self.maximum(x, b.fneg(x))), constant(FLOATS, -largest)))
+        bits, lost = b.sub(b.bitcast(size, INTS), constant(INTS, 127 - bias << 23)), constant(INTS, 23 - kept)
+        half = b.add(b.and_(b.lshr(bits, lost), constant(INTS, 1)), constant(INTS, (1 << 22 - kept) - 1))
+        small = self.round(b.fmul(size, constant(FLOATS, 2.0 ** (bias - 1 + kept))))
+        is_small = b.fcmp_ordered("<", size, constant(FLOATS, 2.0 ** (1 - bias)))
+        sign = b.and_(b.lshr(b.bitcast(x, INTS), constant(INTS, 24)), constant(INTS, 128))
+        return b.trunc(b.or_(b.select(is_small, small, b.lshr(b.add(bits, half), lost)), sign), BYTES)
+
     def store_floats(self, pointer: ir.Value, element: Element, value: ir.Value, count: ir.Value) -> None:
         """The first `count` lanes, rounded to the nearest `element`."""
         b = self.b
-        if element == "float16":
+        if element in FP8_FORMS:
+            value = self.round_to_fp8(value, element)
+        elif element == "float16":
             value = b.bitcast(b.fptrunc(value, HALVES), SHORTS)
         elif element == "bfloat16":
             bits = b.bitcast(value, INTS)

@@ -6,7 +6,7 @@ import math
 
 from numba import float32
 
-from radixlm.kernels.cpu.arguments import LANES, Cache, Locate, Normalize, Rotate, Rotations, Select
+from radixlm.kernels.cpu.arguments import LANES, Cache, Locate, Normalize, Reorder, Rotate, Rotations, Select
 from radixlm.kernels.cpu.jit.language import Pointer, inverse_rms, is_given, jit, load, maximum, splat, store, total
 
 
@@ -23,6 +23,13 @@ def select(a: Select, row: int, scratch: Pointer) -> None:
     x, out = a.x + a.rows[row] * a.width, a.out + row * a.width
     for i in range(0, a.width, LANES):
         store(out + i, load(x + i, a.width - i), a.width - i)
+
+
+def reorder(a: Reorder, pair: int, scratch: Pointer) -> None:
+    order = a.orders + (a.picks[pair] * a.width if is_given(a.picks) else 0)
+    x, out = a.x + pair // a.pairs_per_row * a.width, a.out + pair * a.width
+    for i in range(a.width):
+        out[i] = x[order[i]]
 
 
 def rotations(a: Rotations, row: int, scratch: Pointer) -> None:

@@ -2,7 +2,8 @@
 
 Rows are staged as [group][row][word]. For float weights a row's group is its 32 floats, and every output is one
 chain of fused multiply-adds in the order of the inputs. For quantized weights it is 32 16-bit integers, their
-scale, and their sum times int4's offset; a group is summed exactly, in integers, and then scaled into that chain.
+scale, and minus their sum; a group is summed exactly, in integers, and then scaled into that chain. FP8 weights
+are scaled as they are widened, and then count as floats.
 """
 
 from __future__ import annotations
@@ -14,19 +15,24 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from radixlm.kernels.cpu.arguments import (
+    AFFINE,
     BITS,
+    FP4_LEVELS,
+    FP4_OFFSET,
     GROUP,
     INT4_OFFSET,
     LANES,
     LINE,
     PANEL,
     QUANTIZED,
+    SCALE_TYPES,
     Element,
     count_group_bytes,
+    count_header_bytes,
     count_planes,
     count_staged_words,
 )
-from radixlm.kernels.cpu.jit.emitter import F32, FLOATS, I8, I16, I32, I64, INTS, SHORTS, VOID, Emitter, constant
+from radixlm.kernels.cpu.jit.emitter import BYTES, F32, FLOATS, I8, I16, I32, I64, INTS, SHORTS, VOID, Emitter, constant
 from radixlm.kernels.cpu.jit.language import INT, NOTHING, VECTOR, Operand, PointerType, primitive
 from radixlm.kernels.cpu.target import TARGET
 
@@ -34,6 +40,7 @@ RUN = 4  # inputs in one turn of the innermost loop, for float weights; a whole 
 PAIRS, BYTE_PAIRS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 2 * LANES)  # two inputs for each of 16 outputs
 SCALE_WORD, OFFSET_WORD = GROUP // 2, GROUP // 2 + 1
 LARGEST_SHORT = 32767
+ZEROS = {"int4": INT4_OFFSET, "fp4": FP4_OFFSET}
 
 
 @primitive(INT, PointerType)
@@ -78,8 +85,9 @@ def stage_group(e: Emitter, staged: Operand, word: ir.Value, low: ir.Value, high
     for index, x in enumerate(integers):
         e.store(e.at(out, index * LANES, 2), b.trunc(x, SHORTS))
     e.store(e.at(out, SCALE_WORD, 4), b.fmul(largest, F32(1 / LARGEST_SHORT)))
-    if staged.element == "int4":
-        e.store(e.at(out, OFFSET_WORD, 4), b.mul(e.reduce(b.add(*integers), b.add), I32(-INT4_OFFSET)))
+    if staged.element != "int8":  # times the weights' zero, where all have the same
+        zero = ZEROS.get(staged.element, 1)
+        e.store(e.at(out, OFFSET_WORD, 4), b.mul(e.reduce(b.add(*integers), b.add), I32(-zero)))
 
 
 @primitive(VECTOR, PointerType, INT, INT, INT)
@@ -92,7 +100,7 @@ def load_weights(e: Emitter, group: Operand, plane_bytes: ir.Value, index: ir.Va
     even, odd = (e.shuffle(pairs, pairs, range(first, 2 * LANES, 2)) for first in (0, 1))
     integers = b.sext(b.select(b.trunc(index, ir.IntType(1)), odd, even), INTS)
     integers = b.sub(integers, constant(INTS, INT4_OFFSET if element == "int4" else 0))
-    return b.fmul(b.sitofp(integers, FLOATS), _load_scales(e, group.address, half))
+    return b.fmul(b.sitofp(integers, FLOATS), _load_scales(e, group.address, element, half))
 
 
 @primitive(NOTHING, PointerType, PointerType, INT, INT, PointerType, INT, INT, INT, INT)
@@ -195,21 +203,29 @@ class FloatTile(Tile):
         stored = [e.load(place, ir.VectorType(F32, width)) for place in places]
         sums = [[e.variable(part) for part in e.split(e.shuffle(x, x, order))] for x in stored]
 
-        with self.each_group() as (x, group), e.loop(GROUP // RUN) as run:
-            self.prefetch(RUN)
-            for i in (b.add(b.mul(run, I64(RUN)), I64(i)) for i in range(RUN)):
-                weights = self._load_weights(group, i, first_half)
-                for row in self.rows:
-                    value = self.broadcast(x, row, i, F32)
-                    for total, weight in zip(sums[row], weights, strict=True):
-                        b.store(e.fma(value, weight, b.load(total)), total)
+        with self.each_group() as (x, group):
+            halves = [b.add(first_half, I64(i)) for i in range(self.num_vectors)] if self.element == "fp8" else []
+            scales = [_load_scales(e, group, self.element, half) for half in halves]
+            with e.loop(GROUP // RUN) as run:
+                self.prefetch(RUN)
+                for i in (b.add(b.mul(run, I64(RUN)), I64(i)) for i in range(RUN)):
+                    weights = self._load_weights(group, i, first_half, scales)
+                    for row in self.rows:
+                        value = self.broadcast(x, row, i, F32)
+                        for total, weight in zip(sums[row], weights, strict=True):
+                            b.store(e.fma(value, weight, b.load(total)), total)
 
         for place, parts in zip(places, sums, strict=True):
             e.store(place, e.shuffle(b.load(parts[0]), b.load(parts[-1]), map(order.index, range(width))))
 
-    def _load_weights(self, group: ir.Value, index: ir.Value, first_half: ir.Value) -> list[ir.Value]:
+    def _load_weights(
+        self, group: ir.Value, index: ir.Value, first_half: ir.Value, scales: list[ir.Value]
+    ) -> list[ir.Value]:
         e, b = self.e, self.e.b
         start = _find_floats(e, group, self.plane_bytes, self.element, index, first_half)
+        if self.element == "fp8":
+            codes = (e.load(e.at(start, half, LANES), BYTES) for half in range(self.num_vectors))
+            return [b.fmul(e.widen_fp8(each, "e4m3"), scale) for each, scale in zip(codes, scales, strict=True)]
         if self.element != "bfloat16":
             size = LANES * BITS[self.element] // 8
             return [e.load_floats(e.at(start, half, size), self.element) for half in range(self.num_vectors)]
@@ -227,17 +243,21 @@ class IntegerTile(Tile):
         with self.each_group() as (x, group):
             exact = self._sum_group(x, group, halves)
             for half, column in zip(halves, zip(*exact, strict=True), strict=True):
-                scales = _load_scales(e, group, half)
+                scales = _load_scales(e, group, self.element, half)
                 for row, total in enumerate(column):
                     place = self.find_sums(row, half)
                     scale = b.fmul(self.broadcast(x, row, I64(SCALE_WORD), F32), scales)
                     e.store(place, e.fma(b.sitofp(b.load(total), FLOATS), scale, e.load(place, FLOATS)))
 
     def _sum_group(self, x: ir.Value, group: ir.Value, halves: list[ir.Value]) -> list[list[ir.Value]]:
-        e, b, is_int4 = self.e, self.e.b, self.element == "int4"
-        starts = [self.broadcast(x, row, I64(OFFSET_WORD), I32) if is_int4 else constant(INTS, 0) for row in self.rows]
-        exact = [[e.variable(start) for _ in halves] for start in starts]
-        num_pairs = 4 if is_int4 else 2  # in a turn; int4's share their bytes
+        e, b, has_zeros = self.e, self.e.b, self.element != "int8"
+        starts = [self.broadcast(x, r, I64(OFFSET_WORD), I32) if has_zeros else constant(INTS, 0) for r in self.rows]
+        if self.element in AFFINE:
+            zeros = [b.sext(e.load(e.at(e.at(group, PANEL, 4), half, LANES), BYTES), INTS) for half in halves]
+            exact = [[e.variable(b.mul(start, zero)) for zero in zeros] for start in starts]
+        else:
+            exact = [[e.variable(start) for _ in halves] for start in starts]
+        num_pairs = 4 if BITS[self.element] == 4 else 2  # in a turn; those of 4 bits share their bytes
         with e.loop(GROUP // 2 // num_pairs) as run:
             self.prefetch(2 * num_pairs)
             for pair in (b.add(b.mul(run, I64(num_pairs)), I64(i)) for i in range(num_pairs)):
@@ -261,21 +281,35 @@ def _find_floats(
     e: Emitter, group: ir.Value, plane_bytes: ir.Value, element: Element, index: ir.Value, half: ir.Value
 ) -> ir.Value:
     size, num_planes = BITS[element] // 8, I64(count_planes(element))
-    plane = e.at(group, e.b.urem(index, num_planes), plane_bytes)
+    plane = e.at(e.at(group, count_header_bytes(element)), e.b.urem(index, num_planes), plane_bytes)
     return e.at(e.at(plane, e.b.udiv(index, num_planes), PANEL * size), half, LANES * size)
 
 
-def _load_scales(e: Emitter, group: ir.Value, half: ir.Value) -> ir.Value:
-    return e.load_floats(e.at(group, half, 2 * LANES), "bfloat16")
+def _load_scales(e: Emitter, group: ir.Value, element: Element, half: ir.Value) -> ir.Value:
+    return e.load_floats(e.at(group, half, LANES * BITS[SCALE_TYPES[element]] // 8), SCALE_TYPES[element])
 
 
 def _load_pairs(e: Emitter, group: ir.Value, element: Element, pair: ir.Value, half: ir.Value) -> ir.Value:
-    b, integers = e.b, e.at(group, PANEL, 2)
-    if element == "int8":
+    b, integers = e.b, e.at(group, count_header_bytes(element))
+    if BITS[element] == 8:
         return b.sext(e.load(e.at(e.at(integers, pair, 2 * PANEL), half, 2 * LANES), BYTE_PAIRS), PAIRS)
     nibbles = e.load(e.at(e.at(integers, b.lshr(pair, I64(2)), 4 * PANEL), half, 4 * LANES), PAIRS)
     shift = e.splat(b.trunc(b.shl(b.and_(pair, I64(3)), I64(2)), I16))
-    return b.and_(b.lshr(nibbles, e.shuffle(shift, shift, range(2 * LANES))), constant(PAIRS, 15))
+    codes = b.and_(b.lshr(nibbles, e.shuffle(shift, shift, range(2 * LANES))), constant(PAIRS, 15))
+    return _look_up_levels(e, codes) if element == "fp4" else codes
+
+
+def _look_up_levels(e: Emitter, codes: ir.Value) -> ir.Value:
+    """Byte by byte, which leaves each code's upper byte zero because the first level is."""
+    name, width = {
+        "avx512": ("llvm.x86.avx512.pshuf.b.512", 64),
+        "avx2": ("llvm.x86.avx2.pshuf.b", 32),
+        "neon": ("llvm.aarch64.neon.tbl1.v16i8", 16),
+    }[TARGET.name]
+    kind, octets = ir.VectorType(I8, width), e.b.bitcast(codes, ir.VectorType(I8, 4 * LANES))
+    parts = (e.shuffle(octets, octets, range(first, first + width)) for first in range(0, 4 * LANES, width))
+    table = kind(list(FP4_LEVELS) * (width // len(FP4_LEVELS)))
+    return e.b.bitcast(e.join([e.call(name, kind, table, part) for part in parts]), PAIRS)
 
 
 def _dot_pairs(e: Emitter, x: ir.Value, y: ir.Value) -> ir.Value:

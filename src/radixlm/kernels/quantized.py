@@ -1,0 +1,155 @@
+"""A matrix of small codes with scales, as it travels from a checkpoint to a backend's `pack`.
+
+Every layout that is read converts to this without loss. It can be cut by rows and by whole groups of columns.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Kind = Literal["int4", "int8", "fp4", "fp8"]  # integers without a sign, E2M1 and E4M3
+CODE_BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
+FP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+FP8_MAX = 448.0
+MIN_GROUP = 32  # a group is a multiple of so many columns, or a whole row
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A weight is (its code's value - its group's zero) * its group's scale. A row's groups are of equal size."""
+
+    kind: Kind
+    codes: Tensor  # uint8 [output, byte]; of two codes in a byte, the low one comes first
+    scales: Tensor  # floats [output, group]
+    zeros: Tensor | None = None  # uint8 [output, group]; integers have them, and floats do not
+    order: Tensor | None = None  # int32 [column]: the input that each column multiplies, if not its own
+    rounds_inputs: bool = False  # whether the scheme lets a backend round the inputs to FP8 too
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * 8 // CODE_BITS[self.kind]
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // self.scales.shape[1]
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: slice | list[int] | Tensor) -> Quantized:
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+
+    def can_cut(self, num_columns: int) -> bool:
+        """Whether `take_columns` may begin and end at multiples of this."""
+        return self.order is None and num_columns % (self.group_size if self.scales.shape[1] > 1 else 2) == 0
+
+    def take_columns(self, first: int, end: int) -> Quantized:
+        assert self.can_cut(math.gcd(first, end))
+        per_byte, groups = 8 // CODE_BITS[self.kind], slice(first // self.group_size, -(-end // self.group_size))
+        codes = self.codes[:, first // per_byte : end // per_byte]
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        return replace(self, codes=codes, scales=self.scales[:, groups], zeros=zeros)
+
+    def pad(self, num_rows: int, num_columns: int) -> Quantized:
+        """To that shape. The new rows are zero; the new columns are not, and must meet inputs that are."""
+        rows, columns = num_rows - len(self), num_columns - self.shape[1]
+        groups = columns // self.group_size if self.scales.shape[1] > 1 else 0
+        codes = functional.pad(self.codes, (0, columns * CODE_BITS[self.kind] // 8, 0, rows))
+        zeros = None if self.zeros is None else functional.pad(self.zeros, (0, groups, 0, rows))
+        return replace(self, codes=codes, scales=functional.pad(self.scales, (0, groups, 0, rows)), zeros=zeros)
+
+    def regroup(self, size: int) -> Quantized:
+        """The same weights in groups of `size`, which divides the present one."""
+        if (count := self.group_size // size) == 1:
+            return self
+        zeros = None if self.zeros is None else self.zeros.repeat_interleave(count, dim=1)
+        return replace(self, scales=self.scales.repeat_interleave(count, dim=1), zeros=zeros)
+
+    def unpack(self) -> Tensor:
+        """uint8 [output, column]"""
+        return self.codes if CODE_BITS[self.kind] == 8 else split_nibbles(self.codes)
+
+    def widen(self) -> Tensor:
+        """float32 [output, input]"""
+        codes = self.unpack()
+        if self.zeros is not None:
+            values = codes.float().view(*self.scales.shape, -1) - self.zeros[..., None]
+        elif self.kind == "fp8":
+            values = codes.view(torch.float8_e4m3fn).float()
+        else:
+            values = torch.tensor(FP4_VALUES, device=codes.device)[codes.int()]
+        weights = (values.reshape(*self.scales.shape, -1) * self.scales[..., None].float()).flatten(1)
+        return weights if self.order is None else weights[:, self.order.argsort()]
+
+
+Weight = Tensor | Quantized
+
+
+def widen(weight: Weight) -> Tensor:
+    return weight.widen() if isinstance(weight, Quantized) else weight
+
+
+def split_nibbles(octets: Tensor) -> Tensor:
+    return torch.stack([octets & 15, octets >> 4], dim=-1).flatten(-2)
+
+
+def join_nibbles(codes: Tensor) -> Tensor:
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def are_alike(parts: Sequence[Weight]) -> bool:
+    """Whether they can be stacked as they are: all floats, or all of one kind and with their columns in one order."""
+
+    def describe(part: Weight) -> object:
+        return (part.kind, None if part.order is None else part.order.tolist()) if isinstance(part, Quantized) else None
+
+    first = describe(parts[0])
+    return all(describe(part) == first for part in parts[1:])
+
+
+def share_groups(parts: Sequence[Weight]) -> list[Quantized]:
+    """Parts that are alike, with one size of group. It is empty if they are floats."""
+    quantized = [part for part in parts if isinstance(part, Quantized)]
+    size = math.gcd(*(part.group_size for part in quantized))
+    return [part.regroup(size) for part in quantized]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to quantize floats as they load: to the nearest code, with no calibration."""
+
+    kind: Literal["int4", "int8", "fp8"]
+    group_size: int | None = None  # None for a whole row. Rows that it does not divide get smaller groups.
+    rounds_inputs: bool = False
+    is_per_tensor: bool = False  # one scale for the whole of an FP8 matrix
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return CODE_BITS[self.kind] / 8 + (4 / self.group_size if self.group_size else 0)
+
+    def apply(self, weight: Tensor, device: torch.device) -> Weight:
+        """A matrix whose rows cannot be cut into groups stays as it is."""
+        num_inputs = weight.shape[1]
+        if num_inputs % MIN_GROUP:
+            return weight
+        groups = weight.to(device).float().unflatten(1, (-1, math.gcd(self.group_size or num_inputs, num_inputs)))
+        if self.kind == "fp8":
+            scales = groups.abs().amax(dim=2, keepdim=True).clamp_(min=1e-20) / FP8_MAX
+            scales = scales.max().expand_as(scales) if self.is_per_tensor else scales
+            codes = (groups / scales).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+            return Quantized("fp8", codes.flatten(1), scales[..., 0], rounds_inputs=self.rounds_inputs)
+        top = 2 ** CODE_BITS[self.kind] - 1
+        low, high = groups.amin(dim=2, keepdim=True).clamp_(max=0), groups.amax(dim=2, keepdim=True).clamp_(min=0)
+        scales = ((high - low) / top).clamp_(min=1e-20).bfloat16()
+        zeros = (-low / scales).round_().clamp_(0, top)
+        codes = (groups / scales).round_().add_(zeros).clamp_(0, top).to(torch.uint8).flatten(1)
+        codes = join_nibbles(codes) if self.kind == "int4" else codes
+        return Quantized(self.kind, codes, scales[..., 0], zeros[..., 0].to(torch.uint8))

@@ -1,0 +1,275 @@
+"""Quantized matrices and the FP8 cache on both tuned backends, against float32 arithmetic on the widened weights."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from radixlm.kernels import Kernels
+from radixlm.kernels.experts import Routing
+from radixlm.kernels.operands import Heads, KVView, Layout, Norm, Rows
+from radixlm.kernels.quantized import CODE_BITS, Quantized
+from radixlm.layers.experts import ExpertBank, Mixture, Router
+from radixlm.plan import SharedPrefix
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
+# A kind, the columns in a group (None for all), and what else.
+FORMATS = {
+    "int4": ("int4", 128, ""),
+    "int4-ordered": ("int4", 32, "ordered"),
+    "int8": ("int8", None, ""),
+    "int8-groups": ("int8", 64, ""),
+    "fp8": ("fp8", None, "rounded"),
+    "fp8-blocks": ("fp8", 128, ""),
+    "fp4": ("fp4", 32, ""),
+}
+
+
+def make_matrix(name, num_outputs, num_inputs, device=DEVICE, order_seed=0):
+    """Of every code there is. Its outputs are about as large as its inputs."""
+    kind, size, extra = FORMATS[name]
+    shape = (num_outputs, num_inputs // (size or num_inputs))
+    codes = torch.randint(256, (num_outputs, num_inputs * CODE_BITS[kind] // 8), dtype=torch.uint8, device=device)
+    if kind == "fp8":
+        codes = codes.masked_fill(codes & 127 == 127, 1)  # NaN
+    spread = {"int4": 8, "int8": 128, "fp8": 128, "fp4": 4}[kind] * num_inputs**0.5
+    scales = ((0.5 + torch.rand(shape, device=device)) / spread).half().float()
+    zeros = torch.randint(2 ** CODE_BITS[kind], shape, dtype=torch.uint8, device=device) if "int" in kind else None
+    order = torch.randperm(num_inputs, generator=torch.Generator().manual_seed(order_seed), dtype=torch.int32)
+    scales = scales.log2().round().exp2() if kind == "fp4" else scales
+    return Quantized(kind, codes, scales, zeros, order if extra == "ordered" else None, extra == "rounded")
+
+
+def assert_close(actual, expected, tolerance):
+    assert actual.shape == expected.shape
+    assert ((actual.float() - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
+
+
+def round_rows(x):
+    scales = x.abs().amax(dim=1, keepdim=True) / 448
+    return (x / scales).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scales
+
+
+def check_linear(kernels, name, shape, row_counts, dtype, tolerance):
+    """A gate after a norm, and a residual with a bias."""
+    device, (num_outputs, num_inputs) = kernels.device, shape
+    twin, norm = Kernels(device, torch.float32), Norm(1 + 0.3 * torch.randn(num_inputs, device=device), 1e-5)
+    parts = [make_matrix(name, *shape, device) for _ in range(2)]
+    bias = torch.randn(num_outputs, device=device).to(dtype)
+    gated, plain = ((kernels.pack(*args), twin.pack(*args)) for args in ((parts, None, "silu"), (parts[:1], bias)))
+    assert plain[0].nbytes < (CODE_BITS[parts[0].kind] + 2) / 8 * (num_outputs + -num_outputs % 32) * num_inputs
+    for num_rows in row_counts:
+        x, base = (torch.randn(num_rows, width, device=device).to(dtype) for width in (num_inputs, num_outputs))
+        is_rounded = getattr(plain[0], "rounds_inputs", False) and num_rows > 1
+        seen, bound = (round_rows, max(tolerance, 0.02)) if is_rounded else (lambda x: x, tolerance)
+        expected = twin.linear(seen(twin.normalize(x.float(), norm)), gated[1])
+        assert_close(kernels.linear(x, gated[0], norm), expected, 2 * bound)
+        expected = twin.linear(seen(x.float()), plain[1], add_to=base.float().clone())
+        assert kernels.linear(x, plain[0], add_to=base) is base
+        assert_close(base, expected, bound)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def triton(make_triton):
+    """The interpreter rounds to FP8 wrongly, so it gets the conversions of older GPUs."""
+
+    def make(dtype):
+        kernels = make_triton(dtype)
+        if not HAS_GPU:
+            kernels.gpu = replace(kernels.gpu, capability=80)
+            kernels.scaled.converts_fp8 = False
+        return kernels
+
+    return make
+
+
+@cache
+def make_cpu(cache_dtype=None):
+    from radixlm.kernels.cpu import CpuKernels
+
+    return CpuKernels(torch.float32, num_threads=2, cache_dtype=cache_dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", FORMATS)
+def test_triton_linear(triton, name, dtype):
+    kernels = triton(dtype)
+    if HAS_GPU and dtype == torch.bfloat16 and name in ("int4", "fp8"):
+        check_linear(kernels, name, (4096, 14336), (1, 32, 128, 300), dtype, TOLERANCE[dtype])
+        check_linear(kernels, name, (14336, 4096), (1, 32, 128, 300), dtype, TOLERANCE[dtype])
+    check_linear(kernels, name, (48, 640), (1, 5, 300) if HAS_GPU else (1, 5), dtype, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("int4", torch.float32), ("fp8", torch.float16), ("int8", torch.float16)])
+def test_triton_long_rows_odd_heights_and_many_rows(triton, name, dtype):
+    kernels = triton(dtype)
+    check_linear(kernels, name, (7, 4608), (1, 3), dtype, TOLERANCE[dtype])
+    check_linear(kernels, name, (16, 128), (260,), dtype, TOLERANCE[dtype])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
+@pytest.mark.parametrize("name", FORMATS)
+def test_cpu_linear(name):
+    kernels = make_cpu()
+    check_linear(kernels, name, (70, 384), (1, 5, 30), torch.float32, 2e-4)
+    matrix, x = kernels.pack([make_matrix(name, 40, 128)]), torch.randn(20, 128)
+    assert torch.equal(kernels.linear(x[:1], matrix), kernels.linear(x, matrix)[:1])
+
+
+class Mixed:
+    """Routed experts in one format and the shared MLP in another, the same each time. Each has an order of its own."""
+
+    def __init__(self, routed, shared, device):
+        self.names, self.device = {"routed": routed, "shared": shared}, device
+
+    def __contains__(self, name):
+        return True
+
+    def read(self, name, shape):
+        return torch.randint(-8, 9, shape, generator=torch.Generator().manual_seed(len(name))) / 64
+
+    def read_quantized(self, name, shape, transposed):
+        torch.manual_seed(sum(name.encode()))
+        owner, form = name.rsplit(".", 2)[0], self.names[name.partition(".")[0]]
+        return form and make_matrix(form, *shape, "cpu", sum(owner.encode()))
+
+
+def check_mixture(kernels, routed, shared, dtype, tolerance):
+    def run(kernels, x):
+        routing = Routing(3, 2, True, num_shared=2, gates_shared=routed != "int8")
+        mixture = Mixture(Router(128, routing), ExpertBank(128, 128, 3, "silu", 256))
+        for layer in mixture.router, mixture.experts:
+            layer.load(kernels, Mixed(routed, shared, kernels.device), ["routed", "shared"])
+        assert (mixture.experts.apart is None) == (routed == shared)
+        batch = SimpleNamespace(kernels=kernels, output_rows=())
+        return mixture(x, batch, Norm(torch.ones(128, device=kernels.device), 0.0), x)
+
+    for count in (1, 200) if HAS_GPU else (3,):
+        x = torch.randn(count, 128, device=kernels.device).sign() / 64
+        errors = run(kernels, x.to(dtype, copy=True)) - (expected := run(Kernels(kernels.device, torch.float32), x))
+        assert (errors.norm(dim=1) / expected.norm(dim=1) > tolerance).sum() <= count // 20  # picks can tie
+
+
+MIXTURES = [("int4-ordered", "int4-ordered"), ("fp8-blocks", "fp8-blocks"), ("fp4", None), ("int8", "int4")]
+
+
+@pytest.mark.parametrize(("routed", "shared"), MIXTURES)
+def test_triton_experts(triton, routed, shared):
+    dtype = torch.bfloat16 if HAS_GPU else torch.float16
+    check_mixture(triton(dtype), routed, shared, dtype, 2 * TOLERANCE[dtype])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
+@pytest.mark.parametrize(("routed", "shared"), MIXTURES[::2])
+def test_cpu_experts(routed, shared):
+    check_mixture(make_cpu(), routed, shared, torch.float32, 1e-3)
+
+
+def attend(kernels, qkv, heads, lengths, start):
+    """Spans that begin at `start`, and share the pages before it. Returns the result and the pool."""
+    device, count = kernels.device, len(lengths)
+    pool = kernels.allocate_pool(1, 32 + 32 * count, 16, heads)[0]
+    pool.view(torch.uint8).fill_(255)  # NaN
+    pages = torch.arange(32, 32 + 32 * count, dtype=torch.int32).view(count, 32).clone()
+    pages[:, : start // 16] = torch.arange(start // 16)
+
+    def step(qkv, lengths, start, shared):
+        lengths = np.array(lengths, np.int32)
+        slots, firsts = np.arange(len(lengths), dtype=np.int32), (lengths.cumsum() - lengths).astype(np.int32)
+        work = kernels.schedule(Layout(slots, slots * 0 + start, lengths, firsts, shared, None), heads)
+        positions = torch.cat([start + torch.arange(n, dtype=torch.int32) for n in lengths.tolist()]).to(device)
+        rows = Rows(torch.from_numpy(slots.repeat(lengths)).to(device), positions, positions, positions)
+        view = KVView(pool, pages.to(device), {name: torch.from_numpy(a).to(device) for name, a in work.items()})
+        kernels.rotate_and_store(qkv, heads, None, qkv.new_empty(len(qkv), 0, dtype=torch.float32), rows, view)
+        return kernels.attend(qkv, heads, rows, view)
+
+    first = step(qkv[:start].clone(), [start], 0, [])
+    return torch.cat([first, step(qkv[start:].clone(), lengths, start, [SharedPrefix(start, [0, 1])])]), pool
+
+
+def check_cache(kernels, dtype, tolerance):
+    heads, twin = Heads(4, 2, 128 if HAS_GPU else 32, 0.1), Kernels(kernels.device, torch.float32)
+    twin.cache_dtype, start = kernels.cache_dtype, 256 if HAS_GPU else 64
+    qkv = torch.randn(start + 7, 8, heads.dim, device=kernels.device)
+    qkv[:, 6:] *= torch.logspace(-6, 3, heads.dim, device=kernels.device)  # values from zero to past the largest
+    qkv[0, 7, -1] = -60000
+    qkv = qkv.flatten(1).to(dtype)
+    (actual, ours), (expected, theirs) = (
+        attend(k, x, heads, [1, 1, 5], start) for k, x in ((kernels, qkv), (twin, qkv.float()))
+    )
+    assert ours.itemsize == 1 and torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
+    assert_close(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_triton_fp8_cache(triton, cache_dtype):
+    dtype = torch.bfloat16 if HAS_GPU else torch.float16
+    kernels = triton(dtype)
+    kernels.cache_dtype = cache_dtype
+    check_cache(kernels, dtype, TOLERANCE[dtype])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
+@pytest.mark.parametrize("cache_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_cpu_fp8_cache(cache_dtype):
+    check_cache(make_cpu(cache_dtype), torch.float32, 1e-4)
+
+
+def compile_all(capability, shared_kib, dtype, row_counts, names):
+    """At an 8B model's sizes. The tensors have no memory."""
+    from radixlm.kernels.cuda import CudaKernels
+    from radixlm.kernels.cuda.launcher import Gpu, Launcher
+    from radixlm.kernels.experts import Bank, Experts, Scorer
+
+    device = torch.device("meta")
+    launcher = Launcher(Gpu(capability, 100, shared_kib << 10), device)
+    kernels, norm = CudaKernels(device, dtype, launcher), Norm(torch.empty(4096, device=device), 0.1)
+
+    def exercise():
+        for name in names:
+            up = kernels.pack([make_matrix(name, 28672, 4096, device)], gate="silu")
+            for num_rows in row_counts:
+                x = torch.empty(num_rows, 4096, dtype=dtype, device=device)
+                kernels.linear(x, up, norm)
+        down = kernels.pack([make_matrix(name, 32768, 1792, device)])
+        scorer = Scorer(Routing(8, 2, True), kernels.pack([x.new_empty(32, 4096)]), None, None)
+        kernels.kit(Experts).apply(x, norm, scorer, Bank(up, down, 1792, 4096), None, x)
+        kernels.cache_dtype = torch.float8_e5m2 if capability == 80 else torch.float8_e4m3fn
+        attend(kernels, x.new_empty(71, 1024), Heads(4, 2, 128, 0.1), [1, 1, 5], 64)
+
+    ours = ("scaled_matvec", "scaled_matmul", "expand", "round_rows", "rescale", "reorder", "multiply_groups")
+    for key, kernel in launcher.collect(exercise).items():
+        if key.name in (*ours, "rotate_and_store", "decode") or (key.name == "extend" and len(names) > 3):
+            facts = launcher.compile(key, kernel).metadata
+            assert facts.shared <= launcher.gpu.shared_bytes and not facts.global_scratch_size, (key, facts.shared)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", ["75 64 float16 1,16 fp8", "89 99 bfloat16 128 fp8,int4", "90 227 bfloat16 1,32,512 fp8,int4"]
+)
+def test_compiles(case):
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, __file__, *case.split()], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    sm, kib, floats, counts, formats = sys.argv[1:]
+    compile_all(int(sm), int(kib), getattr(torch, floats), list(map(int, counts.split(","))), formats.split(","))

@@ -1,0 +1,149 @@
+"""Whole quantized checkpoints, against transformers on the same weights as floats."""
+
+import json
+import re
+
+import pytest
+import torch
+from harness import ALL_LOGPROBS, Harness, random_tokens, request
+from safetensors.torch import load_file, save_file
+from tiny import load_oracle, make_checkpoint, oracle_logprobs
+
+from radixlm.config import ServerArgs
+from radixlm.engine.loop import Loop
+from radixlm.errors import StartupError
+
+PROMPT = random_tokens(0, 24)
+SMALL = {"device": "cpu", "max_total_tokens": 256}
+
+
+def pack_words(codes):
+    return (codes.int().unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).int()
+
+
+def gptq(name, weight):
+    """With act-order, and the bias of zeros that AutoGPTQ wrote. Matrices of one input have one order."""
+    (height, width), owner = weight.shape, name.rsplit(".", 2)[0]
+    groups = torch.randperm(width, generator=torch.Generator().manual_seed(sum(owner.encode()) + width)) // 32
+    scales, zeros = (0.04 + 0.02 * torch.rand(width // 32, height)).half(), torch.randint(6, 10, (width // 32, height))
+    codes = ((weight / scales[groups].T).round() + zeros[groups].T).clamp(0, 15)
+    stored = {"qweight": pack_words(codes).T, "qzeros": pack_words(zeros - 1), "scales": scales, "g_idx": groups.int()}
+    stored = {name.replace("weight", member): x for member, x in (stored | {"bias": torch.zeros(height)}).items()}
+    return stored, (codes - zeros[groups].T) * scales[groups].T
+
+
+def fp8(name, weight):
+    """In blocks of 16 by 32, and with a scale for the inputs."""
+    scales = (1 + torch.rand(-(-len(weight) // 16), weight.shape[1] // 32)) / 448
+    spread = scales.repeat_interleave(16, 0)[: len(weight)].repeat_interleave(32, 1)
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    stored = {name: codes, f"{name}_scale_inv": scales, name.replace("weight", "input_scale"): torch.ones(())}
+    return stored, codes.float() * spread
+
+
+def mxfp4(name, weight):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    count, width, height = weight.shape
+    blocks = torch.randint(256, (count, height, width // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8)
+    stored = {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    return stored, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+
+CONFIGS = {
+    gptq: {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
+    fp8: {"quant_method": "fp8", "weight_block_size": [16, 32]},
+    mxfp4: {"quant_method": "mxfp4"},
+}
+QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 128}
+LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_shared_experts": 2}
+LATENT |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4, "head_dim": 8}
+PROJECTIONS = r"_proj\w*\.weight"
+CASES = {  # a family and its config, a layout, and the tensors that are in it
+    "fused": ("phi3", {}, gptq, PROJECTIONS + "|lm_head"),
+    "experts": ("qwen2_moe", QWEN, gptq, PROJECTIONS),
+    "shared-floats": ("qwen2_moe", QWEN, fp8, r"experts\.\d.*weight|[kv]_proj.weight"),
+    "latent": ("deepseek_v3", LATENT, fp8, PROJECTIONS),
+    "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}, mxfp4, r"experts\.\w+_proj$"),
+}
+
+
+def quantize_checkpoint(folder, case):
+    """In place. Returns the logprobs of PROMPT under the widened weights."""
+    family, overrides, layout, pattern = CASES[case]
+    path = make_checkpoint(folder, family, **overrides) / "model.safetensors"
+    floats, stored = load_file(path), {}
+    for name in [name for name in floats if re.search(pattern, name)]:
+        tensors, floats[name] = layout(name, floats[name])
+        stored |= tensors
+    floats = {name: x.clone(memory_format=torch.contiguous_format) for name, x in floats.items()}
+    save_file(floats, path, {"format": "pt"})
+    expected = oracle_logprobs(load_oracle(folder), PROMPT)[torch.arange(len(PROMPT) - 1), PROMPT[1:]]
+    path.unlink()
+    stored |= {name: x for name, x in floats.items() if not re.search(pattern, name)}
+    save_file({name: x.contiguous() for name, x in stored.items()}, path)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": CONFIGS[layout]}))
+    return expected
+
+
+def score(folder, **settings):
+    """The logprobs of PROMPT, and the memory in use."""
+    with Harness(folder, **(SMALL | settings)) as harness:
+        (reply,) = harness.run(request(0, PROMPT, 3, logprobs=ALL_LOGPROBS))
+        assert len(reply.token_ids) == 3
+        return torch.tensor([entry.value for entry in reply.prompt_logprobs]), harness.loop._setup.memory_bytes
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_checkpoints_match_transformers(tmp_path, case):
+    expected = quantize_checkpoint(tmp_path, case)
+    found, _ = score(tmp_path, attention_backend="torch_native", dtype="float32")
+    assert torch.allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES if torch.cuda.is_available() else ["fused", "experts"])
+def test_checkpoints_stay_small_on_the_tuned_kernels(tmp_path, case):
+    expected = quantize_checkpoint(tmp_path, case)
+    on_gpu = {"device": "cuda", "dtype": "float16", "max_running_requests": 2, "chunked_prefill_size": 32}
+    found, memory = score(tmp_path, **(on_gpu if torch.cuda.is_available() else {"dtype": "float32"}))
+    assert (found - expected).abs().median() < (0.02 if torch.cuda.is_available() else 1e-3)
+    assert memory["weight"] < 2.2 * (tmp_path / "model.safetensors").stat().st_size
+
+
+@pytest.mark.slow
+def test_quantizing_at_load(tiny_llama):
+    device = {"device": "cuda", "dtype": "bfloat16", "max_running_requests": 2} if torch.cuda.is_available() else {}
+    exact, before = score(tiny_llama, **device)
+    for settings, error in ({"quantization": "fp8"}, 0.2), ({"torchao_config": "int4wo-32"}, 0.5):
+        found, after = score(tiny_llama, **settings, **device)
+        assert 0 < (found - exact).abs().mean() < error and after["weight"] < 0.8 * before["weight"]
+
+
+def test_an_fp8_cache_takes_a_byte_a_value(tiny_llama):
+    plain = {"attention_backend": "torch_native", "dtype": "bfloat16"}
+    exact, before = score(tiny_llama, **plain)
+    found, after = score(tiny_llama, **plain, kv_cache_dtype="fp8_e4m3", max_total_tokens=512)
+    assert 0 < (found - exact).abs().mean() < 0.2 and after["kvcache"] == before["kvcache"]
+
+
+@pytest.mark.parametrize(
+    ("case", "settings", "named"),
+    [
+        (None, {"quantization": "awq"}, "--quantization awq needs a checkpoint in that format"),
+        (None, {"torchao_config": "int8wo"}, "--torchao-config needs the tuned"),
+        (None, {"torchao_config": "int8wo", "quantization": "fp8"}, "not both"),
+        ("fused", {"quantization": "fp8"}, "already quantized, by gptq"),
+        ("fused", {"model_impl": "transformers"}, "quantized checkpoint does not work with transformers"),
+        ("latent", {"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype does not cover latent"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(tmp_path, tiny_llama, case, settings, named):
+    if case:
+        quantize_checkpoint(tmp_path, case)
+    with pytest.raises(StartupError, match=named):
+        path = str(tmp_path if case else tiny_llama)
+        Loop(ServerArgs(model_path=path, attention_backend="torch_native", **SMALL, **settings), None, print)
