@@ -1,6 +1,6 @@
 """Time candidate tiles for the CUDA kernels, beside cuBLAS and cuDNN. The rules in `tiling.py` come from this.
 
-    python benchmarks/tune.py [--parts matmul,attention,experts]
+    python benchmarks/tune.py [--parts matmul,attention,experts,quantized]
 
 A figure is microseconds per call, in a CUDA graph that chains many calls over more data than the L2 cache holds.
 """
@@ -18,9 +18,11 @@ import torch
 from radixlm.kernels.cuda import CudaKernels
 from radixlm.kernels.cuda.experts import CudaExperts, GroupTile
 from radixlm.kernels.cuda.launcher import Gpu, Launcher
+from radixlm.kernels.cuda.quantized import ScaledMatrices
 from radixlm.kernels.cuda.tiling import MatmulTile, Tile
 from radixlm.kernels.experts import Bank, Routing, Scorer
 from radixlm.kernels.operands import Heads, KVView, Layout, Matrix, Norm, Rows
+from radixlm.kernels.recipes import RECIPES
 from radixlm.plan import SharedPrefix
 
 DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
@@ -51,6 +53,12 @@ class Trial(CudaKernels):
 class TrialExperts(CudaExperts):
     def tile(self, num_rows, scorer, matrix):
         return self.kernels.choices.get(matrix.weight.shape) or super().tile(num_rows, scorer, matrix)
+
+
+class TrialScaled(ScaledMatrices):
+    def tile(self, num_rows, matrix):
+        choice = self.kernels.choices.get(matrix.weight.shape, "current")
+        return super().tile(num_rows, matrix) if choice == "current" else choice
 
 
 def compile_wanted(index):
@@ -267,7 +275,58 @@ def tune_experts(routing, hidden, inner):
         KERNELS.choices.clear()
 
 
+def quantized_tiles(name, num_rows):
+    """None is cuBLAS. One row may also go through the tensor cores."""
+    if num_rows == 1 and name == "int4":
+        shapes = [(8, 4096, 4), (4, 4096, 4), (8, 2048, 2), (16, 2048, 4), (16, 2048, 8), (16, 1024, 4), (32, 1024, 4)]
+        vectors = [MatmulTile(1, *shape, 1, 4096) for shape in shapes] + [MatmulTile(1, *shapes[3], 1, 0)]
+        return vectors + [MatmulTile(16, 128, 128, 4, 4, 1024, splits) for splits in (2, 8)]
+    if num_rows == 1:
+        shapes = [(4, 2048, 4), (8, 2048, 4), (8, 1024, 4), (8, 512, 4), (4, 1024, 2), (2, 4096, 8)]
+        return [MatmulTile(1, *shape, 1, 4096) for shape in shapes] + [MatmulTile(1, *shapes[0], 1, 0)]
+    if num_rows == 32:
+        sizes = itertools.product((64, 128), (1, 2, 4))
+        return [MatmulTile(32, n, 256 if name == "fp8" else 128, 4, 4, 1024, splits) for n, splits in sizes]
+    return [
+        None,
+        MatmulTile(128, 128, 128, 8, 3, 0),
+        MatmulTile(256, 128, 128, 8, 4, 0),
+        MatmulTile(64, 128, 128, 4, 4, 0),
+    ]
+
+
+def tune_quantized(name, row_counts, hidden=4096, inner=14336, num_layers=2):
+    """Each figure is for the four matrices of an 8B model's layer, with the best tiles so far for the other three."""
+    KERNELS.scaled, norm = TrialScaled(KERNELS), Norm(torch.ones(hidden, device=DEVICE), 1e-5)
+    shapes = [(hidden + 2048, hidden, None), (hidden, hidden, None), (2 * inner, hidden, "silu"), (hidden, inner, None)]
+    layers = [
+        [KERNELS.pack([RECIPES[name].apply(random_matrix(n, k).weight, DEVICE)], None, gate) for n, k, gate in shapes]
+        for _ in range(num_layers)
+    ]
+    for num_rows in row_counts:
+        x, attended = (torch.randn(num_rows, hidden, dtype=DTYPE, device=DEVICE) for _ in range(2))
+
+        def call(index, x=x, attended=attended):
+            qkv, out, up, down = layers[index % num_layers]
+            KERNELS.linear(x, qkv, norm)
+            KERNELS.linear(attended, out, add_to=x)
+            KERNELS.linear(KERNELS.linear(x, up, norm), down, add_to=x)
+
+        for matrix, shape in zip(layers[0], shapes, strict=True):
+            tiles = ["current", *quantized_tiles(name, num_rows)]
+            results = measure(matrix.weight.shape, tiles, lambda call=call: call, 1 if num_rows > 512 else 6)
+            KERNELS.choices[matrix.weight.shape] = results[0][1]
+            listed = "; ".join(
+                f"{time:.1f} {tuple(tile) if isinstance(tile, tuple) else tile}" for time, tile in results
+            )
+            print(f"{name}, {num_rows} rows, {shape[:2]}: {listed}", flush=True)
+        KERNELS.choices.clear()
+
+
 def tune(parts):
+    if "quantized" in parts:
+        tune_quantized("int4", (1, 32))
+        tune_quantized("fp8", (1, 32, 256, 8192))
     if "experts" in parts:
         tune_experts(Routing(128, 8, True), 2048, 768)  # Qwen3-30B-A3B
     for heads, *sizes in MODELS:

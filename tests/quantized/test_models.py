@@ -62,7 +62,7 @@ LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_si
 LATENT |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4, "head_dim": 8}
 PROJECTIONS = r"_proj\w*\.weight"
 CASES = {  # a family and its config, a layout, and the tensors that are in it
-    "fused": ("phi3", {}, gptq, PROJECTIONS + "|lm_head"),
+    "fused": ("phi3", {"vocab_size": 264}, gptq, PROJECTIONS + "|lm_head"),
     "experts": ("qwen2_moe", QWEN, gptq, PROJECTIONS),
     "shared-floats": ("qwen2_moe", QWEN, fp8, r"experts\.\d.*weight|[kv]_proj.weight"),
     "latent": ("deepseek_v3", LATENT, fp8, PROJECTIONS),

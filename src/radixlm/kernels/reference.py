@@ -50,7 +50,7 @@ class Kernels:
         self.dtype = dtype  # of activations
         self.cache_dtype = dtype
         self.bytes_per_weight: float = dtype.itemsize
-        self.recipe: Recipe | None = None  # for the layers, which quantize their matrices by it as they load
+        self.recipe: Recipe | None = None  # by which the layers quantize their matrices as they load
         self._kits: dict[type[Kit], Kit] = {}
 
     def kit(self, kind: type[K]) -> K:
@@ -71,7 +71,7 @@ class Kernels:
         return compute
 
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
-        """Stack checkpoint matrices, each [outputs, inputs], into one. They are floats, or quantized and `are_alike`."""
+        """Stack checkpoint matrices, each [outputs, inputs], into one. They must be alike: see `are_alike`."""
         sizes = [len(part) for part in parts]
         weight = torch.empty(sum(sizes), parts[0].shape[1], dtype=self.dtype, device=self.device)
         for target, part in zip(weight.split(sizes), parts, strict=True):

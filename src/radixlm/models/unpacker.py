@@ -187,4 +187,4 @@ def _split(words: Tensor, bits: int) -> Tensor:
 
 
 def _split_awq(words: Tensor) -> Tensor:
-    return _split(words, 4).unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1)
+    return _split(words, 4).view(len(words), -1, 8)[..., AWQ_NIBBLES].flatten(1)

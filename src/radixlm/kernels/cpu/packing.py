@@ -99,7 +99,7 @@ def pack(
 
     def group(rows: Tensor) -> Tensor:
         """[panel, group, input, output]"""
-        return functional.pad(rows, (0, -num_inputs % GROUP)).unflatten(2, (-1, GROUP)).permute(0, 2, 3, 1)
+        return torch.unflatten(functional.pad(rows, (0, -num_inputs % GROUP)), 2, (-1, GROUP)).permute(0, 2, 3, 1)
 
     quantized, floats = share_groups(parts), [part for part in parts if isinstance(part, Tensor)]
     codes, scales = [part.codes for part in quantized], [part.scales for part in quantized]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels.cpu.arguments import LANES, PANEL
-from radixlm.kernels.cpu.packing import FLOAT_TYPES, Panels
+from radixlm.kernels.cpu.packing import FLOAT_TYPES, KINDS, Panels
 from radixlm.kernels.operands import Matrix
 from radixlm.kernels.stored import Stored
 
@@ -19,6 +19,9 @@ class CpuStored(Stored):
         return matrix.weight.view(FLOAT_TYPES[matrix.element]) if matrix.element in FLOAT_TYPES else None
 
     def read_rows(self, matrix: Matrix, rows: Sequence[int]) -> Tensor | None:
+        assert isinstance(matrix, Panels)
+        if matrix.element in KINDS.values():
+            return None
         values: Tensor = self.kernels.embed(_locate(matrix, rows), matrix, 1.0)
         return values
 
