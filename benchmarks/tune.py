@@ -279,7 +279,7 @@ def quantized_tiles(name, num_rows):
     """None is cuBLAS. One row may also go through the tensor cores."""
     if num_rows == 1 and name == "int4":
         shapes = [(8, 4096, 4), (4, 4096, 4), (8, 2048, 2), (16, 2048, 4), (16, 2048, 8), (16, 1024, 4), (32, 1024, 4)]
-        vectors = [MatmulTile(1, *shape, 1, 4096) for shape in shapes] + [MatmulTile(1, *shapes[3], 1, 0)]
+        vectors = [MatmulTile(1, *shape, 1, 4096) for shape in shapes] + [MatmulTile(1, *shapes[0], 1, 0)]
         return vectors + [MatmulTile(16, 128, 128, 4, 4, 1024, splits) for splits in (2, 8)]
     if num_rows == 1:
         shapes = [(4, 2048, 4), (8, 2048, 4), (8, 1024, 4), (8, 512, 4), (4, 1024, 2), (2, 4096, 8)]

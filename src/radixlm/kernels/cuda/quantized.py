@@ -164,8 +164,8 @@ def tile_scaled(gpu: Gpu, num_rows: int, height: int, width: int, kind: Kind, it
 
 def _tile_matvec(height: int, width: int, kind: Kind) -> MatmulTile:
     per_warp = 32 * 128 // CODE_BITS[kind]  # columns, at 16 bytes a thread
-    if kind == "int4" and height > width:  # warps that share their inputs also share the work of preparing them
-        block_n, num_across, num_warps = 16, min(2, ceil_div(width, per_warp)), 4
+    if kind == "int4" and height >= 16384:  # warps that share their inputs also share the work of preparing them
+        block_n, num_across, num_warps = 32, 1, 4
     else:
         block_n, num_across = 8 if kind == "int4" else 4, min(next_power_of_2(ceil_div(width, per_warp)), 4)
         num_warps = num_across
