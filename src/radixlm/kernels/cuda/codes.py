@@ -94,10 +94,10 @@ def _widen_pair(words, zero, scale, KIND: tl.constexpr, DTYPE: tl.constexpr, OVE
 
     An integer is added to a 16-bit power of two by setting its lowest bits. An FP4 code's bits are a 16-bit float's.
     """
-    IS_BRAIN: tl.constexpr = tl.bfloat16 == DTYPE
+    IS_BRAIN: tl.constexpr = DTYPE.is_bf16()
     HALF: tl.constexpr = tl.bfloat16 if IS_BRAIN else tl.float16
     POWERS: tl.constexpr = 0x43004300 if IS_BRAIN else 0x64006400
-    if KIND == "int4" and OVERLAP and tl.float32 != DTYPE:  # the same as below, in half the instructions
+    if KIND == "int4" and OVERLAP and not DTYPE.is_fp32():  # the same as below, in half the instructions
         scales = scale.to(HALF).to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
         low, high = tl.inline_asm_elementwise(
             SCALE_BFLOAT16 if IS_BRAIN else SCALE_FLOAT16, "=h,=h,r,r,r", [words, zero * 0x10001 | POWERS, scales],
@@ -180,8 +180,8 @@ def to_cache(x, cache):
     if DTYPE.primitive_bitwidth > 8:
         return x
     else:
-        FORMAT: tl.constexpr = "e5m2" if tl.float8e5 == DTYPE else "e4m3"
-        return to_fp8(x.to(tl.float32), FORMAT, tl.uint8 != DTYPE).to(DTYPE, bitcast=True)
+        FORMAT: tl.constexpr = "e5m2" if DTYPE.is_fp8e5() else "e4m3"
+        return to_fp8(x.to(tl.float32), FORMAT, DTYPE.is_fp8()).to(DTYPE, bitcast=True)
 
 
 @triton.jit
