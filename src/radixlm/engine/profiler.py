@@ -51,6 +51,7 @@ class Profiler:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._step = 0
+        self._num_given: dict[int, int] = {}  # by slot, the tokens that its sequence was admitted with
         self._session: _Session | None = None
         self._trace: _Trace | None = None
         self._num_steps = 0
@@ -103,8 +104,12 @@ class Profiler:
 
     def begin_step(self, plan: Plan | None) -> None:
         """Between planning and the forward pass."""
-        self._step += plan is not None
-        if self._session and plan and self._step >= self._session.tracing.start_step:
+        if plan is None:
+            return
+        self._step += 1
+        for admission in plan.admissions:
+            self._num_given[admission.slot] = len(admission.tokens)
+        if self._session and self._step >= self._session.tracing.start_step:
             with self._guard():
                 self._record(self._session, plan)
 
@@ -117,7 +122,7 @@ class Profiler:
 
     def _record(self, session: _Session, plan: Plan) -> None:
         num_tokens = sum(span.length for span in plan.spans)
-        kind = "EXTEND" if plan.admissions or (num_tokens > len(plan.spans) and not plan.drafts) else "DECODE"
+        kind = "EXTEND" if any(span.start < self._num_given[span.slot] for span in plan.spans) else "DECODE"
         stage = kind if session.tracing.profile_by_stage else ""
         if self._trace and self._trace.stage != stage:
             self._write()

@@ -49,7 +49,7 @@ def run(options: Namespace) -> None:
     args = flags.settle(options, log_level="warning")
     endpoint, requests = read_requests(Path(options.input).expanduser())
     lines = {_digest(args, endpoint, line): line for line in requests}
-    with reports.writing(options.output) as path, path.open("a+b", buffering=0) as output:
+    with reports.writing(options.output) as path, path.open("a+b") as output:
         if not path.is_file():
             raise StartupError(f"{path} is not a plain file, so a run could not be resumed from it; choose another")
         try:
@@ -149,15 +149,17 @@ async def _answer_all(
             result = await answer_line(frontend, endpoint, line)
             results[name] = msgspec.json.encode(msgspec.json.decode(result.text) | {"id": name}) + b"\n"
             output.write(results[name])
+            output.flush()
             bar.update()
 
     num_workers = 2 * int(frontend.ready.chosen["max_running_requests"])  # so that one is ready when a slot frees
     with reports.progress(len(results) + len(pending), "Lines", initial=len(results)) as bar:
-        working = asyncio.gather(*(work() for _ in range(min(num_workers, len(pending)))))
-        while not (await asyncio.wait([working], timeout=1))[0]:
-            if frontend.router.stopped.is_set():
+        working = {asyncio.create_task(work()) for _ in range(min(num_workers, len(pending)))}
+        while working:
+            ended, working = await asyncio.wait(working, timeout=1)
+            await asyncio.gather(*ended)
+            if working and frontend.router.stopped.is_set():
                 raise EngineError(f"{frontend.router.stop_reason}; run the command again to go on")
-        working.result()
 
 
 def _replace(path: Path, content: bytes) -> None:

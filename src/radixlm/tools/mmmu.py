@@ -7,7 +7,7 @@ import base64
 import io
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from radixlm.tools.records import Record
 
@@ -28,7 +28,7 @@ class _Row(Struct):
 
 
 class _Picture(Struct):
-    bytes: bytes
+    data: bytes = field(name="bytes")
 
 
 def read_problem(record: Record) -> Problem:
@@ -37,7 +37,7 @@ def read_problem(record: Record) -> Problem:
         record._replace(fields=value) for name, value in record.fields.items() if name[:6] == "image_" and value
     )
     try:
-        images = [image_uri(picture.read(_Picture).bytes) for picture in pictures]
+        images = [image_uri(picture.read(_Picture).data) for picture in pictures]
     except OSError:
         raise record.fault("one of its pictures cannot be read") from None
     return Problem(row.question, _as_list(row.options), _as_list(row.answer), images)

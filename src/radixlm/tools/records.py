@@ -10,6 +10,7 @@ import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -90,7 +91,7 @@ def _split(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise StartupError(f"{path} cannot be read ({getattr(error, 'strerror', None) or error})") from None
     if data.startswith(b"PAR1"):
         return _split_parquet(path, data)
@@ -98,7 +99,7 @@ def _split(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
     if ONE_ARRAY.match(text):
         return ((f"record {number}", value) for number, value in enumerate(_load(path, text, 1), 1))
     lines = io.StringIO(text, newline=None)  # any line ending, but not U+2028 and its like, which JSON may hold
-    if JSON_LINES.match(text):
+    if JSON_LINES.match(text) or {".json", ".jsonl"} & set(path.suffixes):
         return ((f"line {n}", _load(path, line.rstrip(), n)) for n, line in enumerate(lines, 1) if line.strip())
     return _split_table(path, lines.readlines(), columns)
 
@@ -133,18 +134,18 @@ def _split_parquet(path: Path, data: bytes) -> Iterator[tuple[str, Any]]:
 
 
 def _split_table(path: Path, lines: list[str], columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    first = next((line for line in lines if line.strip()), "")
-    delimiter = (
-        "\t" if "\t" in first else max(",;", key=lambda mark: len(next(csv.reader([first], delimiter=mark), ())))
-    )
+    def count_cells(delimiter: str) -> int:
+        return len(next(csv.reader(filter(str.strip, lines), delimiter=delimiter), ()))
+
     csv.field_size_limit(2**31 - 1)
+    delimiter = "\t" if count_cells("\t") > 1 else max(",;", key=count_cells)
     reader, header, number = csv.reader(lines, delimiter=delimiter, strict=True), None, 1
     try:
         for row in reader:
             place, number = f"line {number}", reader.line_num + 1
             if not any(cells := [cell.strip() for cell in row]):
                 continue
-            if header is None and (len(cells) != len(columns) or columns[0] in map(_plain, cells)):
+            if header is None and not _is_headless(cells, columns):
                 header = cells
                 continue
             header = header or list(columns)
@@ -156,3 +157,8 @@ def _split_table(path: Path, lines: list[str], columns: Sequence[str]) -> Iterat
             yield place, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise Record(path, f"line {number}", {}).fault(f"not valid CSV ({error}); check its quotes") from None
+
+
+def _is_headless(first_row: list[str], columns: Sequence[str]) -> bool:
+    fits = 0 < len(columns) <= len(first_row) and not any(first_row[len(columns) :])
+    return fits and not {name for name in columns if len(name) > 1} & set(map(_plain, first_row))

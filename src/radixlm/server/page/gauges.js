@@ -31,10 +31,11 @@ export function showGauges(now) {
   show("hits", 100 * ratio("cached_tokens", "prompt_tokens", HIT_SECONDS), "of prompt tokens", 100);
 }
 
-// Over the last seconds, or back to the latest request if there was none in them.
+// Over the last seconds, or back to the latest request. If no reading came before that, over all that was counted.
 function ratio(numerator, denominator, seconds) {
   const { time, totals } = readings.at(-1);
-  const base = readings.findLast((old) => time - old.time >= seconds && old.totals[denominator] < totals[denominator]);
+  const earlier = readings.filter((old) => old.totals[denominator] < totals[denominator]);
+  const base = earlier.findLast((old) => time - old.time >= seconds) ?? earlier[0];
   return (totals[numerator] - (base?.totals[numerator] ?? 0)) / (totals[denominator] - (base?.totals[denominator] ?? 0));
 }
 
@@ -50,13 +51,12 @@ function show(id, value, note, ceiling = 0) {
 
   const values = (trends[id] = [...(trends[id] ?? []).slice(1 - NUM_POINTS), value]);
   const top = Math.max(ceiling, ...values) || 1;
-  const left = NUM_POINTS - values.length;
-  const line = values.map((each, index) => `${left + index},${96 - (90 * each) / top}`).join(" ");
+  const line = values.map((each, index) => `${index},${96 - (90 * each) / top}`).join(" ");
   const chart = gauge.querySelector("svg");
-  chart.setAttribute("viewBox", `0 0 ${NUM_POINTS - 1} 100`);
+  chart.setAttribute("viewBox", `0 0 ${values.length - 1 || 1} 100`);
   chart.setAttribute("preserveAspectRatio", "none");
   chart.replaceChildren(
-    svg("polygon", { class: "area", points: `${left},100 ${line} ${NUM_POINTS - 1},100` }),
+    svg("polygon", { class: "area", points: `0,100 ${line} ${values.length - 1},100` }),
     svg("polyline", { class: "trend", points: line }),
   );
 }

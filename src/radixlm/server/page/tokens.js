@@ -26,7 +26,8 @@ export class TokenWriter {
 
 function row({ token, logprob }, isChosen) {
   const share = `${(100 * Math.exp(logprob)).toFixed(1)}%`;
-  const line = html("div", isChosen ? { class: "chosen" } : {}, html("span", {}, JSON.stringify(token)), html("span", {}, share));
+  const spelled = token.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→");
+  const line = html("div", isChosen ? { class: "chosen" } : {}, html("span", {}, spelled), html("span", {}, share));
   line.style.setProperty("--share", share);
   return line;
 }

@@ -54,6 +54,8 @@ def run(options: Namespace) -> None:
     if options.graph_sql:
         raise StartupError("remove --graph-sql; `radixlm bench plot FILE` draws the results")
     args = flags.settle(options, log_level="warning", max_running_requests=max(options.batch_size))
+    if args.speculative_algorithm:
+        raise StartupError("this times the model alone; for speculative decoding, use `radixlm bench one-batch-server`")
     reports.check_writable(options.result_filename)
     import torch
 

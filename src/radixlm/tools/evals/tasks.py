@@ -41,6 +41,12 @@ class Task:
     columns: tuple[str, ...] = ()  # of its original files, if they have no header
 
 
+def _number(record: Record, text: str) -> str:
+    if not answers.NUMBER.fullmatch(text := text.strip()):
+        raise record.fault(f"its answer must be a number in plain digits, alone or after ####, not {text[:40]!r}")
+    return answers.last_number(text) or ""
+
+
 class _Worked(Struct):
     question: Text
     answer: Cell
@@ -48,9 +54,7 @@ class _Worked(Struct):
 
 def gsm8k(record: Record) -> Question:
     row = record.read(_Worked)
-    expected = answers.marked_number(str(row.answer)) or answers.last_number(str(row.answer))
-    if expected is None:
-        raise record.fault("its answer has no number")
+    expected = _number(record, str(row.answer).rpartition("####")[2])
     return Question(f"Question: {row.question}\nAnswer:", expected, read=answers.last_number)
 
 
@@ -65,8 +69,7 @@ class _Translated(Struct):
 
 def mgsm(record: Record) -> Question:
     row = record.read(_Translated)
-    if (expected := answers.whole_number(str(row.answer_number))) is None:
-        raise record.fault("its answer_number is not a number")
+    expected = _number(record, answers.GROUPING.sub("", str(row.answer_number)))
     language = re.search(r"mgsm_([a-z]{2})\b[^/]*$|\b([a-z]{2})/test[^/]*$", record.path.as_posix())
     prompt = f"{row.question}\n\nWork in the language of the question. {THINK.format('NUMBER')}"
     return Question(prompt, expected, language[1] or language[2] if language else "", read=answers.whole_number)
