@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from dataclasses import fields
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from radixlm import ServerArgs, StartupError, __version__
-from radixlm.cli import main, parse
+from radixlm.cli import COMMANDS, main, parse
 from radixlm.config import resolve
 from radixlm.config.args import flag
 from radixlm.config.compat import IGNORED
@@ -97,10 +98,18 @@ def test_version(capsys):
 
 
 def test_help_loads_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "radixlm", "serve", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    script = """
+import contextlib, sys
+from radixlm.cli import COMMANDS, main
+for name in COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([*name.split(), "--help"])
+    assert not sys.modules.keys() & {"torch", "transformers", "fastapi", "aiohttp", "matplotlib", "pyarrow"}, name
+    assert name != "serve" or "numpy" not in sys.modules
+"""
+    result = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True)
     assert "--mem-fraction-static" in result.stdout
-    assert not re.search(r"\| +(torch|transformers|numpy|fastapi)$", result.stderr, re.MULTILINE)
+    assert result.stdout.count("usage: radixlm") == len(COMMANDS)
 
 
 def test_warmup_loads_the_model_and_exits(tiny_llama, caplog):
@@ -111,3 +120,23 @@ def test_warmup_loads_the_model_and_exits(tiny_llama, caplog):
 def test_every_flag_is_documented():
     documented = set(re.findall(r"--[a-z0-9-]+", (Path(__file__).parents[1] / "docs/flags.md").read_text()))
     assert {flag(name) for name in (*(setting.name for setting in fields(ServerArgs)), *IGNORED)} <= documented
+
+
+@pytest.mark.parametrize(
+    ("module", "command"),
+    [
+        *((name, "bench serving") for name in ("bench_serving", "benchmark.serving")),
+        *((name, "bench offline") for name in ("bench_offline_throughput", "benchmark.offline_throughput")),
+        *((name, "bench one-batch") for name in ("bench_one_batch", "bench_latency", "benchmark.one_batch")),
+        *((name, "bench one-batch-server") for name in ("bench_one_batch_server", "benchmark.one_batch_server")),
+        *((name, "eval") for name in ("test.run_eval", "test.few_shot_gsm8k")),
+        ("profiler", "profile"),
+        ("check_env", "check-env"),
+        ("compile_deep_gemm", "warmup"),
+    ],
+)
+def test_sglangs_module_names_run_the_commands(module, command, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [module, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module(f"radixlm.{module}", run_name="__main__")
+    assert capsys.readouterr().out.startswith(f"usage: radixlm {command} ")
