@@ -78,6 +78,23 @@ class Draft(NamedTuple):
     owed: range = range(0)  # positions before the span's start that a draft model must compute first
 
 
+class Copy(NamedTuple):
+    """Whole pages of one cache group, from the host tier to the device or the other way."""
+
+    group: int
+    is_restore: bool
+    host_pages: list[int]
+    device_pages: list[int]
+
+
+class Copies(NamedTuple):
+    """They run in order, after the earlier steps and beside this one, which waits only for the ticket `awaited`."""
+
+    ticket: int
+    copies: list[Copy]
+    awaited: int
+
+
 class Plan(NamedTuple):
     """One step. The runner applies the admissions, page writes and jumps, then computes the spans."""
 
@@ -88,6 +105,7 @@ class Plan(NamedTuple):
     jumps: Sequence[Jump] = ()
     state_moves: StateMoves | None = None
     drafts: Sequence[Draft] = ()  # if there are any, every span begins at its sequence's last token
+    copies: Copies | None = None
 
 
 class Result(Struct, frozen=True):
@@ -99,3 +117,4 @@ class Result(Struct, frozen=True):
     hidden_states: dict[int, list[bytes]] = {}  # a vector for each position that had logits
     accepted: dict[int, list[int]] = {}  # the drafts that were right; they come before the sampled token
     accepted_logprobs: dict[int, list[Logprob]] = {}
+    copied: int = 0  # the latest ticket whose copies had ended by then

@@ -115,6 +115,11 @@ class ServerArgs:
     mamba_full_memory_ratio: float = option(0.9, "The memory for those states over that for the KV pool.", low=0.001)
     mamba_track_interval: int = option(32, "Tokens of output between two snapshots of a recurrent state.", low=1)
 
+    # Host memory
+    enable_hierarchical_cache: bool = option(False, "Keep a larger copy of the prefix cache in host memory.")
+    hicache_ratio: float | None = option(None, "The size of that copy over the KV pool's.", low=0.001)
+    hicache_size: float = option(0.0, "Its size in GB, in place of the ratio.", low=0)
+
     # Scheduling
     max_running_requests: int | None = option(None, "The most requests in a batch.", low=1)
     max_queued_requests: int | None = option(None, "Answer 503 once this many requests are waiting.", low=1)
@@ -222,6 +227,9 @@ class ServerArgs:
         for name in "chat_template", "tool_call_parser", "reasoning_parser":
             if getattr(self, name) and self.skip_tokenizer_init:
                 raise StartupError(f"{flag(name)} needs a tokenizer; remove it or --skip-tokenizer-init")
+        for name in "disable_radix_cache", "speculative_algorithm":
+            if self.enable_hierarchical_cache and getattr(self, name):
+                raise StartupError(f"--enable-hierarchical-cache does not go with {flag(name)}; remove one of them")
         algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path
         if draft and algorithm in (None, "NGRAM"):
             raise StartupError("a draft model needs --speculative-algorithm STANDALONE, EAGLE, EAGLE3 or NEXTN")

@@ -22,6 +22,9 @@ IGNORED = (
     "enable_torch_compile",
     "enable_weights_cpu_backup",
     "grammar_backend",
+    "hicache_io_backend",
+    "hicache_mem_layout",
+    "hicache_write_policy",
     "linear_attn_backend",
     "linear_attn_decode_backend",
     "linear_attn_prefill_backend",
@@ -49,8 +52,8 @@ _FEATURES = {
     "running on several devices": "pp_size pipeline_parallel_size ep_size expert_parallel_size enable_dp_attention "
     "dist_init_addr nccl_init_addr nnodes node_rank",
     "prefill/decode disaggregation": "disaggregation_mode disaggregation_bootstrap_port",
-    "offloading to host memory": "cpu_offload_gb enable_hierarchical_cache hicache_ratio "
-    "hicache_size hicache_storage_backend",
+    "offloading to host memory": "cpu_offload_gb",
+    "a prefix cache on disk or on other machines": "hicache_storage_backend",
     "a custom logit processor": "enable_custom_logit_processor",
     "exporting traces": "enable_trace",
     "another tokenizer implementation": "tokenizer_mode",
@@ -61,7 +64,7 @@ UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in
 # The values of flags that ask for nothing, other than None and false.
 _NEUTRAL = {
     **dict.fromkeys(("pp_size", "pipeline_parallel_size", "ep_size", "expert_parallel_size", "nnodes"), "1"),
-    **dict.fromkeys(("node_rank", "cpu_offload_gb", "hicache_size"), "0"),
+    **dict.fromkeys(("node_rank", "cpu_offload_gb"), "0"),
     "tokenizer_mode": "auto",
     "disaggregation_mode": "null",
     "torchao_config": "",
@@ -109,4 +112,7 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
         notices += [f"{flag(name)} has no effect without --speculative-algorithm" for name in idle]
     elif (args.speculative_eagle_topk or 1) > 1:
         notices.append("--speculative-eagle-topk has no effect in radixlm, which drafts a chain and not a tree")
+    if not args.enable_hierarchical_cache:
+        idle = (name for name in ("hicache_ratio", "hicache_size") if getattr(args, name))
+        notices += [f"{flag(name)} has no effect without --enable-hierarchical-cache" for name in idle]
     return args, notices

@@ -16,6 +16,7 @@ from typing import cast
 import torch
 
 from radixlm.cache import Cache, PagePool, SnapshotCache
+from radixlm.cache.tiers import TieredCache
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.engine.attachments import restore_files
@@ -25,14 +26,16 @@ from radixlm.engine.meter import Meter
 from radixlm.engine.profiler import Profiler
 from radixlm.engine.steward import Hooks, Steward
 from radixlm.engine.survey import survey
+from radixlm.engine.tiers import create_copier
 from radixlm.grammar.compiler import Compiler
 from radixlm.grammar.guide import Guide, compute_masks
 from radixlm.models import open_model
 from radixlm.plan import Plan
 from radixlm.runner import Launched, Pending, Setup, Stepper, start
+from radixlm.runner.copier import Copier, CopyingRunner
 from radixlm.runner.features import VisionRunner
 from radixlm.sampling import Masks
-from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler, Sequence
+from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler, Sequence, TieredScheduler
 from radixlm.scheduler.gate import GatedQueue
 from radixlm.speculative import Drafted, Planner, Speculation, mask_drafts
 from radixlm.text.stream import Detokenizer
@@ -68,11 +71,14 @@ class Loop:
         self._args = args
         speculation = Speculation(args, checkpoint) if args.speculative_algorithm else None
         self._runner, self._setup = start(args, checkpoint, speculation)
-        self._scheduler = create_scheduler(args, self._setup)
+        copier = create_copier(args, self._setup) if args.enable_hierarchical_cache else None
+        self._scheduler = create_scheduler(args, self._setup, copier)
         # Speculation wraps both halves of a step.
         self._planner = speculation.wrap_scheduler(self._scheduler) if speculation else None
         self._plans: Scheduler | Planner = self._planner or self._scheduler
         self._steps: Stepper = speculation.wrap_runner(self._runner) if speculation else self._runner
+        if copier:
+            self._steps = CopyingRunner(self._steps, copier)
         self._overlaps = not args.disable_overlap_schedule and (speculation is None or speculation.overlaps)
         self._emitter = Emitter(self._scheduler, detokenizer)
         self._meter = Meter(self._scheduler, args.decode_log_interval, self._planner.tally if self._planner else None)
@@ -163,7 +169,7 @@ class Loop:
         if self._steward.errands:
             self._events.extend(self._steward.attend(self._is_paused, self._in_flight is not None))
         is_held = self._is_paused or self._steward.is_halted
-        if (is_held or not self._scheduler.sequences) and self._in_flight is None and not self._events:
+        if (is_held or not self._scheduler.has_work) and self._in_flight is None and not self._events:
             self._obey(self._inbox.get())  # idle
             self._meter.restart()
         for _ in range(self._inbox.qsize()):
@@ -285,7 +291,7 @@ class Loop:
         self._abort(running, f"the step failed with {type(error).__name__}; see the server's log", 500)
 
 
-def create_scheduler(args: ServerArgs, setup: Setup) -> Scheduler:
+def create_scheduler(args: ServerArgs, setup: Setup, copier: Copier | None = None) -> Scheduler:
     pools = [PagePool(num_pages, window) for num_pages, window in setup.pools]
     limits = Limits(
         setup.sizes.num_slots,
@@ -301,6 +307,9 @@ def create_scheduler(args: ServerArgs, setup: Setup) -> Scheduler:
         snapshots = range(setup.sizes.num_slots, setup.sizes.num_states if reuse else 0)
         cache = SnapshotCache(pools, setup.sizes.page_size, snapshots)
         scheduler: Scheduler = RecurrentScheduler(cache, limits, policy, args.mamba_track_interval)
+    elif copier:
+        host_pools = [PagePool(count, pool.window) for count, pool in zip(copier.num_pages, pools, strict=True)]
+        scheduler = TieredScheduler(TieredCache(pools, setup.sizes.page_size, host_pools), limits, policy)
     else:
         scheduler = Scheduler(Cache(pools, setup.sizes.page_size, reuse=reuse), limits, policy)
     num_seats = args.max_loras_per_batch if args.uses_adapters else 0

@@ -28,7 +28,7 @@ from radixlm.models.readback import read_back
 from radixlm.models.updates import Patch, Weights
 from radixlm.runner import Setup
 from radixlm.runner.origins import Origins
-from radixlm.scheduler import Scheduler
+from radixlm.scheduler import Scheduler, TieredScheduler
 from radixlm.scheduler.gate import GatedQueue
 from radixlm.types import Done, Errand, Finish, Request
 
@@ -152,6 +152,8 @@ class Steward:
             case errands.Release(tags):
                 if self._args.speculative_algorithm:
                     raise StartupError("memory cannot be released with speculative decoding; start without it")
+                if isinstance(self._scheduler, TieredScheduler):
+                    raise StartupError("memory cannot be released while the cache has a host tier; start without it")
                 weights = self._find_weights() if "weights" in set(tags) - self._residency.released else None
                 return Work(partial(self._release, tags, weights), is_exclusive=True)
             case errands.Reclaim(tags):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -57,3 +58,27 @@ class Fence:
     def wait(self) -> None:
         if self._event is not None:
             self._event.synchronize()
+
+    def is_passed(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def hold_back(self, device: torch.device) -> None:
+        """Make the work that the device is given next wait for it. The host does not wait."""
+        if self._event is not None:
+            torch.cuda.current_stream(device).wait_event(self._event)
+
+
+class Lane:
+    """A second queue of work, which a GPU runs beside the first. Other devices have only the one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def follow(self) -> AbstractContextManager[object]:
+        """Work that is given in this context goes to the lane, after all that the device has been given so far."""
+        if self._stream is None:
+            return nullcontext()
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        context: AbstractContextManager[object] = torch.cuda.stream(self._stream)
+        return context

@@ -24,6 +24,7 @@ from radixlm.models.pooling import PoolingModel, build_pooling
 from radixlm.models.updates import Weights
 from radixlm.models.vision.tower import VisionDecoder
 from radixlm.runner.coordinates import MultimodalRope
+from radixlm.runner.copier import view_pages
 from radixlm.runner.encoder import Encoder
 from radixlm.runner.extension import Extension
 from radixlm.runner.features import VisionRunner, rehearse_two_way
@@ -58,6 +59,7 @@ class Setup:
     seats: Seats | None
     weights: Weights | None  # if they can be updated
     residency: Residency
+    pages: list[torch.Tensor]  # the model's pools, by cache group: [page, layer, ...]
 
 
 def start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension | None = None) -> tuple[Runner, Setup]:
@@ -169,7 +171,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     )
     pools = [(count, group.cache.window) for count, group in zip(num_pages, groups, strict=True)]
     memory_bytes = {"weight": weight_bytes, "kvcache": pool_bytes + state_bytes, "graph": graph_bytes}
-    upkeep = (seats, weights, Residency(runner, forward, speed_up))
+    upkeep = (seats, weights, Residency(runner, forward, speed_up), list(map(view_pages, own_groups, forward.pools)))
     return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes, pooling, encoder, *upkeep)
 
 

@@ -3,5 +3,6 @@
 from radixlm.scheduler.recurrent import RecurrentScheduler
 from radixlm.scheduler.scheduler import Limits, Scheduler
 from radixlm.scheduler.sequence import Sequence
+from radixlm.scheduler.tiered import TieredScheduler
 
-__all__ = ["Limits", "RecurrentScheduler", "Scheduler", "Sequence"]
+__all__ = ["Limits", "RecurrentScheduler", "Scheduler", "Sequence", "TieredScheduler"]

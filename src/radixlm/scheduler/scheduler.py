@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 from radixlm.cache import Cache, Hit, Lease
@@ -55,6 +55,10 @@ class Scheduler:
         self._in_flight: deque[Owners] = deque()
         self._jumps: dict[Sequence, Jump] = {}  # that the device has not been told of
         self._unsettled: Owners = []  # sequences that have stopped running, and whose leases are still held
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.sequences)
 
     def add(
         self, request: Request, namespace: Hashable, guide: Guide | None = None, restart: Restart | None = None
@@ -193,7 +197,7 @@ class Scheduler:
             for seq, lease in self.running.items()
             if seq.num_computed < seq.num_prompt_tokens
         }
-        for seq in self.waiting.offers():
+        for seq in self._offers():
             hit = cache.match(seq.namespace, seq.tokens, seq.first_logit)
             block = self._next_block(seq, hit.num_tokens)
             if block is not None and block in upcoming and self._awaits(seq, upcoming[block]):
@@ -211,6 +215,9 @@ class Scheduler:
             if budget <= 0 or not self._free_slots:
                 break
         return admissions
+
+    def _offers(self) -> Iterator[Sequence]:
+        return self.waiting.offers()
 
     def _start(self, seq: Sequence, hit: Hit) -> Lease:
         self.waiting.remove(seq)

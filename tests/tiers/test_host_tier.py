@@ -1,0 +1,98 @@
+"""The host tier with real models, on a GPU if there is one."""
+
+import pytest
+import torch
+from families import list_cases
+from harness import Harness, random_tokens, request
+
+from radixlm.config import ServerArgs
+from radixlm.errors import StartupError
+from radixlm.plan import Copies, Copy
+from radixlm.runner.copier import Copier
+from radixlm.types import Flush, LogprobQuery
+
+CASES = list_cases()
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+TIERED = {"enable_hierarchical_cache": True, "hicache_ratio": 8, "max_total_tokens": 160}
+COMMON = {"dtype": "float32", "max_running_requests": 4, "chunked_prefill_size": 32}
+
+
+def conversations(count=5, **fields):
+    prompts = [random_tokens(seed, 70) for seed in range(count)]
+    return [request(i, prompt, 6, logprobs=LogprobQuery(), **fields) for i, prompt in enumerate(prompts)]
+
+
+def values(replies):
+    return [entry.value for reply in replies for entry in reply.logprobs]
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 40, 2, 4, 8), (3, 2, 40, 1, 1, 3)])
+def test_pages_come_back_from_the_host_as_they_went(shape, monkeypatch):
+    pool = torch.randn(shape, device=DEVICE).bfloat16()
+    pages, before = pool.movedim(2, 0), pool.movedim(2, 0).clone()
+    monkeypatch.setattr("radixlm.runner.copier.BLOCK_BYTES", 7 * pages[0].nbytes)
+    monkeypatch.setattr("radixlm.runner.copier.BUFFER_BYTES", 5 * pages[0].nbytes)
+    copier = Copier([pages], [50])
+    host, sources, targets = [*range(3, 20), 45, 30, 31], torch.randperm(20).tolist(), list(range(39, 19, -1))
+    copier.launch(Copies(1, [Copy(0, False, host, sources)], 1))
+    pool.zero_()
+    copier.launch(Copies(2, [Copy(0, True, host, targets)], 2))
+    assert torch.equal(pages[targets], before[sources]) and not pages[:20].any()
+    assert copier.wait(2, 0) and copier.find_done() == 2 and not copier.wait(3, 0)
+
+
+@pytest.mark.parametrize(
+    ("case", "page_size"),
+    [("llama", 16), *(pytest.param(*rest, marks=pytest.mark.slow) for rest in [("gemma2", 2), ("deepseek-v3", 4)])],
+)
+def test_restored_prefixes_give_the_same_output(case, page_size, tmp_path):
+    CASES[case](tmp_path)
+    with Harness(tmp_path, page_size=page_size, **TIERED, **COMMON) as engine:
+        computed = [engine.run(one)[0] for one in conversations()]
+        one_by_one = [engine.run(one)[0] for one in conversations()]
+        together = engine.run(*conversations())
+        salted = engine.run(*conversations(1, cache_salt="other"))
+        assert engine.status().num_used_tokens == 0 and engine.ask(Flush(0)).success
+        flushed = engine.run(*conversations(1))
+    assert not any(reply.num_cached_tokens for reply in computed + salted + flushed)
+    for replies in one_by_one, together:
+        assert [reply.num_cached_tokens for reply in replies] == [69 - 69 % page_size] * 5
+        assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in computed]
+        assert values(replies) == pytest.approx(values(computed), abs=1e-3)
+
+
+def test_a_copy_that_fails_is_made_before_its_pages_are_read(tiny_llama, monkeypatch):
+    with Harness(tiny_llama, **TIERED, **COMMON) as engine:
+        computed = [engine.run(one)[0] for one in conversations()]
+        copy, failures = Copier._copy, [MemoryError()]
+
+        def fail_once(copier, wanted):
+            if wanted.is_restore and failures:
+                raise failures.pop()
+            copy(copier, wanted)
+
+        monkeypatch.setattr(Copier, "_copy", fail_once)
+        (failed,), (again,) = engine.run(*conversations(1)), engine.run(*conversations(1))
+    assert failed.finish.status_code == 500 and again.num_cached_tokens
+    assert values([again]) == pytest.approx(values(computed[:1]), abs=1e-3)
+
+
+@pytest.mark.parametrize("other", [{"disable_radix_cache": True}, {"speculative_algorithm": "NGRAM"}])
+def test_flags_that_do_not_go_with_it_are_refused(other):
+    with pytest.raises(StartupError, match=next(iter(other)).replace("_", "-")):
+        ServerArgs(model_path="any", enable_hierarchical_cache=True, **other)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "settings", "cause"),
+    [
+        ("qwen3-next", {}, "recurrent layers"),
+        ("llama", {"hicache_size": 1e6}, "lower --hicache-size"),
+        ("llama", {"hicache_ratio": 0.001}, "one page"),
+    ],
+)
+def test_what_cannot_work_stops_the_start(case, settings, cause, tmp_path):
+    CASES[case](tmp_path)
+    with pytest.raises(StartupError, match=cause):
+        Harness(tmp_path, **TIERED | settings, **COMMON)
