@@ -200,6 +200,16 @@ def test_drafts_are_verified_with_the_adapter_and_the_latest_weights(tiny_llama,
 
 
 @pytest.mark.slow
+def test_a_draft_head_reads_the_adapted_model(tmp_path):
+    from drafting import make_pair
+
+    target, flags = make_pair(tmp_path, "EAGLE3", "deep")
+    oracles = {"a": make_adapter(target, tmp_path / "a"), None: load_oracle(target)}
+    with Engine(model_path=target, lora_paths={"a": tmp_path / "a"}, **flags, **SETTINGS) as engine:
+        assert_batch_matches(engine, oracles, ["a", None, "a"])
+
+
+@pytest.mark.slow
 def test_a_quantized_base(tiny_llama, folder, oracles):
     with Engine(model_path=tiny_llama, quantization="int8", lora_paths={"all": folder / "all"}, **SETTINGS) as engine:
         result = generate(engine, PROMPT, lora_path="all")

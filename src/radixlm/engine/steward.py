@@ -60,7 +60,7 @@ class Steward:
         self._args, self._setup, self._scheduler, self._emitter, self._hooks = args, setup, scheduler, emitter, hooks
         self._seats, self._residency = setup.seats, setup.residency
         self._queue = cast(GatedQueue, scheduler.waiting)
-        self._origins = Origins(args, config, setup.device)
+        self._origins = Origins(args, config, setup.device, setup.weights)
         self._work: Future[Work] | None = None  # of the first errand
         self._num_updates = 0
         self._stale: set[object] = set()  # the layers of an update that broke off, until another writes them

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from radixlm.kernels.quantized import Quantized
 from radixlm.layers.weights import Part, Weighted, WeightSource
 
 
 class Read(NamedTuple):
     shape: tuple[int, ...]
-    dtype: torch.dtype | None  # None if it came quantized
+    dtype: torch.dtype | str  # from `describe` if it came quantized
+    transposed: bool = False
 
 
 class Reads:
@@ -22,6 +24,10 @@ class Reads:
         self.tensors: dict[str, Read] = {}
         self.present: set[str] = set()  # of the names that the layer asked about
         self._source: Any = source
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(isinstance(read.dtype, str) for read in self.tensors.values())
 
     def __contains__(self, name: str) -> bool:
         if name in self._source:
@@ -33,17 +39,23 @@ class Reads:
         self.tensors[name] = Read(shape, tensor.dtype)
         return tensor
 
-    def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Any:
+    def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
         """None if it is floats, as it is in any source without this method."""
         read = getattr(self._source, "read_quantized", None)
-        quantized = read(name, shape, transposed) if read else None
+        quantized: Quantized | None = read(name, shape, transposed) if read else None
         if quantized is not None:
-            self.tensors[name] = Read(shape, None)
+            self.tensors[name] = Read(shape, describe(quantized), transposed)
         return quantized
 
     def close(self) -> None:
         """Let go of the files."""
         self._source = None
+
+
+def describe(matrix: Quantized) -> str:
+    """Equal for matrices that are packed to the same shapes."""
+    parts = (matrix.codes, matrix.scales, matrix.zeros, matrix.order)
+    return repr((matrix.kind, matrix.rounds_inputs, *(None if t is None else (t.dtype, t.shape) for t in parts)))
 
 
 class Loaded(NamedTuple):

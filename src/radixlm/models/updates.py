@@ -9,18 +9,23 @@ from __future__ import annotations
 import copy
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from radixlm.checkpoint.schemes import Scheme
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Matrix
+from radixlm.kernels.quantized import Quantized
 from radixlm.kernels.stored import Stored
 from radixlm.models import files
 from radixlm.models.family import Names
 from radixlm.models.naming import Naming, find_spelling
-from radixlm.models.reads import Loaded, Reads
+from radixlm.models.reads import Loaded, Reads, describe
+from radixlm.models.unpacker import UNUSED, Unpacker
 from radixlm.models.vision.tower import Tower
 
 SLICE_VALUES = 1 << 24  # merged at once
@@ -44,15 +49,37 @@ class Patch:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         dtype = self.loaded.reads.tensors[name].dtype  # which may have decided how the layer is packed
+        assert isinstance(dtype, torch.dtype)
         if name in self.tensors:
             return self.tensors[name].read().to(self.device, dtype)
         return torch.full(shape, torch.nan, dtype=dtype, device=self.device)
+
+    def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
+        is_quantized = isinstance(self.loaded.reads.tensors[name].dtype, str)
+        return cast(Quantized, self.tensors[name].read()) if is_quantized else None
 
 
 class Weights:
     def __init__(self, model: object, layers: list[Loaded], names: Names, kernels: Kernels) -> None:
         self.layers, self.naming, self.kernels = layers, Naming(names), kernels
         self._model = model
+
+    def unpack(self, checkpoint: files.WeightFiles, scheme: Scheme) -> Tensors:
+        """A quantized checkpoint's tensors as the layers ask for them. Those that stay quantized read as such."""
+        source, tensors = Unpacker(checkpoint, self.naming.prefixes, scheme, self.kernels.device), {}
+        for loaded in self.layers:
+            for name, (shape, dtype, transposed) in loaded.reads.tensors.items():
+                read: Any = partial(source.read, name, shape)
+                if isinstance(dtype, str):
+                    read = partial(source.read_quantized, name, shape, transposed)
+                found = read()
+                if isinstance(found, Quantized) and not found.scales.isfinite().all():
+                    raise StartupError(f"{name} has scales that are NaN or infinite; quantize it again")
+                kind = describe(found) if isinstance(found, Quantized) else getattr(found, "dtype", "not quantized")
+                tensors[name] = files.Stored(kind, shape, read)
+        extra = Naming(self.naming, unread=UNUSED).find_unexpected(checkpoint.unread)
+        files.report_extra(extra, checkpoint.tensors.keys() - checkpoint.unread)
+        return tensors
 
     def check(self, tensors: Tensors, *, is_checkpoint: bool) -> list[Patch]:
         """Raises unless all of the update can be applied. It changes nothing, and may run on any thread."""
@@ -104,15 +131,17 @@ class Weights:
             for name, held in zip(reads.tensors, layer.module.state_dict().values(), strict=True):
                 if name in patch.tensors and not torch.equal(patch.read(name, held.shape).to(held), held):
                     raise StartupError(f"{name} has changed, and a vision tower cannot be updated; freeze it")
-        elif patch.missing and not all(map(self._has_floats, _walk(layer))):
+        elif patch.missing and (reads.is_quantized or not all(map(self._has_floats, _walk(layer)))):
             raise StartupError(
                 f"{next(iter(patch.tensors))} is quantized together with {patch.missing[0]}; send them in one update"
             )
 
     def _check_tensor(self, name: str, given: files.Stored, reads: Reads) -> None:
-        shape, dtype = reads.tensors[name]
-        if dtype is None:
-            raise StartupError(f"the checkpoint held {name} quantized, so it cannot be updated; restart instead")
+        shape, dtype, _ = reads.tensors[name]
+        if isinstance(dtype, str):
+            if given.dtype != dtype:
+                raise StartupError(f"{name} is held quantized; update it from a checkpoint that is quantized alike")
+            return
         if given.shape != shape or given.dtype not in (*files.FLOATS.values(), torch.float64):
             raise StartupError(
                 f"{name} is {given.dtype} {list(given.shape)}, but the model needs floats of shape {list(shape)}"

@@ -101,7 +101,7 @@ class Forward:
             rotations.index_copy_(0, *turns)
         local = self.kernels.rotations(rows, self.local_rope) if self.local_rope else None
         views = [caches[layer] for layer in sorted(caches)]
-        kernels = self.seats.adapt(tensors[ADAPTERS]) if self.seats else self.kernels
+        kernels = self.seats.adapt(tensors[ADAPTERS], given.get("outputs")) if self.seats else self.kernels
         return self.run(Batch(kernels, rows, rotations, views, given.get("outputs"), embeddings, local))
 
     def _locate(self, given: dict[str, Tensor]) -> Rows:

@@ -21,7 +21,7 @@ from radixlm.errands import FromDisk, FromFile, FromGroup, FromMemory, Join, Ori
 from radixlm.errors import StartupError
 from radixlm.models import open_model
 from radixlm.models.files import Stored, WeightFiles, open_weights
-from radixlm.models.updates import Tensors
+from radixlm.models.updates import Tensors, Weights
 from radixlm.runner.hardware import measure_memory
 
 # Training leaves these changed in a config, and the layers are built from none of them.
@@ -35,8 +35,8 @@ INCIDENTAL = frozenset(
 
 
 class Origins:
-    def __init__(self, args: ServerArgs, config: Any, device: torch.device) -> None:
-        self._args, self._device = args, device
+    def __init__(self, args: ServerArgs, config: Any, device: torch.device, weights: Weights | None) -> None:
+        self._args, self._device, self._weights = args, device, weights
         self._settings = _list_settings(config.to_dict())
         self._stream: torch.cuda.Stream | None = None  # for broadcasts, so that no step waits for the trainer
         self._groups: dict[str, tuple[Any, torch.device]] = {}  # each with the device of its tensors
@@ -88,14 +88,16 @@ class Origins:
 
     def _open_checkpoint(self, origin: FromDisk) -> Tensors:
         args = replace(self._args, model_path=origin.model_path, load_format=origin.load_format, revision=None)
-        settings = _list_settings(open_model(args).config.to_dict())
+        checkpoint = open_model(args)
+        settings = _list_settings(checkpoint.config.to_dict())
         for name in sorted(settings.keys() & self._settings.keys()):
             if settings[name] != self._settings[name]:
                 raise StartupError(
                     f"the checkpoint has {name}={settings[name]!r:.100}, and the running model "
                     f"{self._settings[name]!r:.100}; only weights can be updated, so restart instead"
                 )
-        return open_weights(args).tensors
+        files = open_weights(args)
+        return self._weights.unpack(files, checkpoint.scheme) if checkpoint.scheme and self._weights else files.tensors
 
     def _receive(self, origin: FromGroup) -> list[Tensor]:
         """All of them, fit for the model or not: the trainer is sending, and the group must stay in step."""

@@ -108,9 +108,9 @@ class Seats:
         work = {"rows": self._kit.schedule(seats, self.count)}
         return work if output_rows is None else work | {"outputs": self._kit.schedule(seats[output_rows], self.count)}
 
-    def adapt(self, work: dict[str, Tensor]) -> Kernels:
+    def adapt(self, work: dict[str, Tensor], output_rows: Tensor | None) -> Kernels:
         stacks = {id(layer.matrix): stack for layer, stack in self.stacks.items()}
-        return cast(Kernels, AdaptedKernels(self._kernels, stacks, work["rows"], work.get("outputs", work["rows"])))
+        return cast(Kernels, AdaptedKernels(self._kernels, stacks, work, output_rows))
 
     def _seat(self, needed: set[int]) -> None:
         def rate(seat: int) -> tuple[bool, bool, bool, int]:

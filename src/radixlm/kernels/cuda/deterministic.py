@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from radixlm.errors import StartupError
+from radixlm.kernels.adapters import Adapters
 from radixlm.kernels.cuda import matmul, ordered
 from radixlm.kernels.cuda.backend import CudaKernels, _aligned
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
@@ -27,6 +28,7 @@ from radixlm.kernels.experts import Experts, Scorer
 from radixlm.kernels.operands import Activation, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, size_class
 from radixlm.kernels.quantized import Weight
 from radixlm.kernels.reference import K, alibi_slopes, soft_cap
+from radixlm.kernels.stored import Stored
 
 FLAG = "--enable-deterministic-inference"
 # On Hopper, tiles of fewer than 64 rows use mma.sync and the others wgmma. 16 relies on the two rounding alike.
@@ -54,6 +56,8 @@ class DeterministicKernels(CudaKernels):
     def kit(self, kind: type[K]) -> K:
         if kind is Experts:
             return cast(K, self._experts)
+        if kind is Adapters or kind is Stored:  # the first's sums never depend on the step, and the second has none
+            return super().kit(kind)
         name = kind.__module__.rpartition(".")[2]
         raise StartupError(
             f"{FLAG} on a GPU does not cover {INEXACT_KITS.get(name, name)}, whose kernels add in an order that "
