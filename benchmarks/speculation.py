@@ -93,6 +93,13 @@ def start(stack, model, **settings):
     return engine
 
 
+def start_both(stack, model, **drafter):
+    """Overlap gains nothing on a CPU. It delays the first token by a step, which would flatter the plain engine."""
+    return start(stack, model, device="cpu", disable_overlap_schedule=True), start(
+        stack, model, device="cpu", **drafter
+    )
+
+
 def chat(tokenizer, text):
     return tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)["input_ids"]
 
@@ -109,7 +116,7 @@ def random_jobs(num_jobs, batch_size, params):
 
 
 def run_editing(stack, args):
-    plain, drafting = (start(stack, args.model, **settings) for settings in ({}, {"speculative_algorithm": "NGRAM"}))
+    plain, drafting = start_both(stack, args.model, speculative_algorithm="NGRAM")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     jobs = [([chat(tokenizer, text)], GREEDY | {"max_new_tokens": 160}) for text in EDITS]
     compare("NGRAM, editing", plain, drafting, jobs)
@@ -120,7 +127,7 @@ def run_editing(stack, args):
 
 def run_chat(stack, args):
     drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": args.draft_model}
-    plain, drafting = (start(stack, args.model, **settings) for settings in ({}, drafter))
+    plain, drafting = start_both(stack, args.model, **drafter)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     questions = [json.loads(line)["turns"][0] for line in args.questions.read_text().splitlines()]
     prompts = [[chat(tokenizer, text)] for text in questions[:: 40 if args.quick else 10]]  # one of each category

@@ -29,6 +29,7 @@ EXPERTS = {
 }
 TARGETS = {
     "llama": ("llama", {}),
+    "shallow": ("llama", {"num_hidden_layers": 1}),
     "deep": ("llama", {"num_hidden_layers": 8}),
     "mistral": ("mistral", {"sliding_window": 12}),
     "gemma2": ("gemma2", {"sliding_window": 12, "tie_word_embeddings": False}),

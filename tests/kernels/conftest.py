@@ -1,9 +1,12 @@
 """Runs the Triton kernels on the GPU if there is one, and otherwise in Triton's interpreter."""
 
+import contextlib
 import os
 
 import pytest
 import torch
+
+from radixlm.runner.forward import Forward
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -31,3 +34,30 @@ def make_triton():
         return backend(cpu, dtype, Interpreter(Gpu(90, 8, 227 << 10), cpu))
 
     return make
+
+
+@pytest.fixture
+def graphs_anywhere(monkeypatch):
+    """Without a GPU, a graph replays by running its kernels again, on the tensors that it was captured with."""
+    if HAS_GPU:
+        return
+    compute, calls = Forward.compute, []
+
+    def record(*args):
+        calls[:] = [args, compute(*args)]
+        return calls[1]
+
+    class Graph:
+        def capture_begin(self, **options):
+            pass
+
+        def capture_end(self):
+            self.args, self.hidden = calls
+
+        def replay(self):
+            self.hidden.copy_(compute(*self.args))
+
+    monkeypatch.setattr(Forward, "compute", record)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    for name in ("graph_pool_handle", "Stream", "synchronize", "stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())

@@ -1,8 +1,5 @@
 """What the runner does around a CUDA graph. Without a GPU, a stand-in replays by running the kernels again."""
 
-import contextlib
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -34,33 +31,8 @@ def make_forward(folder, kernels):
     return forward
 
 
-def stand_in_for_graphs(monkeypatch, forward):
-    compute, latest = forward.compute, SimpleNamespace()
-
-    def record(*args):
-        latest.args, latest.hidden = args, compute(*args)
-        return latest.hidden
-
-    class Graph:
-        def capture_begin(self, **options):
-            pass
-
-        def capture_end(self):
-            self.args, self.hidden = latest.args, latest.hidden
-
-        def replay(self):
-            self.hidden.copy_(compute(*self.args))
-
-    monkeypatch.setattr(forward, "compute", record)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    for name in ("graph_pool_handle", "Stream", "synchronize", "stream"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
-
-
-def test_short_spans_replay_a_graph(tiny_llama, make_triton, monkeypatch):
+def test_short_spans_replay_a_graph(tiny_llama, make_triton, graphs_anywhere, monkeypatch):
     forward = make_forward(tiny_llama, make_triton(torch.float32))
-    if not torch.cuda.is_available():
-        stand_in_for_graphs(monkeypatch, forward)
     tables = forward.tables
     tables.tokens.random_(256)
     tables.num_tokens[:], tables.pages[0] = 20, torch.arange(16).view(4, 4)
@@ -75,11 +47,9 @@ def test_short_spans_replay_a_graph(tiny_llama, make_triton, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_graph_restores_advances_and_saves_recurrent_states(tmp_path, make_triton, monkeypatch):
+def test_a_graph_restores_advances_and_saves_recurrent_states(tmp_path, make_triton, graphs_anywhere, monkeypatch):
     list_cases()["qwen3.5-text"](tmp_path)
     forward = make_forward(tmp_path, make_triton(torch.float32))
-    if not torch.cuda.is_available():
-        stand_in_for_graphs(monkeypatch, forward)
     tables = forward.tables
     tables.tokens[:], tables.num_tokens[:], tables.pages[0] = torch.arange(65), 20, torch.arange(4)
     graphs = Graphs(forward, decode_layouts([4], 1))

@@ -1,6 +1,5 @@
 """Speculation on the CUDA path: every step replays graphs, and start-up has met every kernel that it needs."""
 
-import contextlib
 from dataclasses import replace
 
 import pytest
@@ -14,32 +13,9 @@ from radixlm.speculative import startup as speculation
 from radixlm.speculative.verifier import Verifier
 from radixlm.types import LogprobQuery, Sampling
 
-SMALL = {"max_total_tokens": 256, "context_length": 48, "max_running_requests": 2, "chunked_prefill_size": 8}
+SMALL = {"max_total_tokens": 256, "context_length": 96, "max_running_requests": 2, "chunked_prefill_size": 80}
 ALWAYS = {"disable_adaptive_speculation": True, "speculative_num_steps": 2}
-
-
-def stand_in_for_graphs(monkeypatch):
-    """A graph that replays by running its kernels again, on the tensors that it was captured with."""
-    compute, calls = Forward.compute, []
-
-    def record(*args):
-        calls[:] = [args, compute(*args)]
-        return calls[1]
-
-    class Graph:
-        def capture_begin(self, **options):
-            pass
-
-        def capture_end(self):
-            self.args, self.hidden = calls
-
-        def replay(self):
-            self.hidden.copy_(compute(*self.args))
-
-    monkeypatch.setattr(Forward, "compute", record)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    for name in ("graph_pool_handle", "Stream", "synchronize", "stream"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
+LONG = pytest.mark.skipif(not torch.cuda.is_available(), reason="it takes half a minute in the interpreter")
 
 
 def interpret(monkeypatch, kernels):
@@ -54,9 +30,9 @@ def interpret(monkeypatch, kernels):
             return
         assert key in known, key
         if state["is_started"] and 0 not in grid:
+            state[kernel.__name__] = True
             run(self, kernel, grid, *args, **constants)
 
-    stand_in_for_graphs(monkeypatch)
     monkeypatch.setattr(launch, "__call__", checked)
     monkeypatch.setattr(launch, "prepare", launch.collect)
     monkeypatch.setattr(startup, "choose_kernels", lambda *_: kernels)
@@ -65,22 +41,34 @@ def interpret(monkeypatch, kernels):
     return state
 
 
-def make_requests(turn):
+def make_requests(turn, length):
     query = LogprobQuery(num_top=1)
     return [
-        request(f"{turn}{i}", random_tokens(0, 3) * (i + 1), 5 + 2 * i, Sampling(9.0, seed=i), logprobs=query)
+        request(f"{turn}{i}", random_tokens(i, 3 if i else length), 6 - 2 * i, Sampling(9.0, seed=i), logprobs=query)
         for i in range(2)
     ]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("algorithm", "name"), [("NGRAM", "qwen3.5"), ("STANDALONE", "llama"), ("EAGLE3", "deep"), ("NEXTN", "deepseek")]
+    ("algorithm", "name"),
+    [
+        ("NGRAM", "shallow"),
+        ("STANDALONE", "shallow"),
+        ("NEXTN", "deepseek"),
+        pytest.param("NEXTN", "qwen3.5", marks=LONG),
+        pytest.param("EAGLE3", "deep", marks=LONG),
+    ],
 )
-def test_drafts_are_made_and_verified_in_graphs(tmp_path, make_triton, monkeypatch, caplog, algorithm, name):
+def test_drafts_are_made_and_verified_in_graphs(
+    tmp_path, make_triton, graphs_anywhere, monkeypatch, caplog, algorithm, name
+):
     folder, drafter = make_pair(tmp_path, algorithm, name)
+    length = 66 if algorithm == "NGRAM" else 4  # a block of keys, which a span's rows then read together
+    for name in ("MIN_SHARED_TOKENS", "MIN_SAVED_TOKENS"):
+        monkeypatch.setattr(f"radixlm.kernels.cuda.schedule.{name}", 64)
     with Harness(folder, device="cpu", dtype="float32", **SMALL) as engine:
-        expected = engine.run(*make_requests("plain"))
+        expected = engine.run(*make_requests("plain", length))
     state = {} if torch.cuda.is_available() else interpret(monkeypatch, make_triton(torch.float16))
     forward = Verifier.forward
 
@@ -94,8 +82,9 @@ def test_drafts_are_made_and_verified_in_graphs(tmp_path, make_triton, monkeypat
         state["is_started"] = True
         monkeypatch.setattr(Verifier, "forward", forward_in_graphs)
         for turn in range(2 if algorithm == "NGRAM" else 1):  # it quotes the first turn
-            replies = engine.run(*make_requests(turn))
+            replies = engine.run(*make_requests(turn, length))
         assert engine.status().accept_lengths[0] > 1.1
+    assert ("shared" in state) == (algorithm == "NGRAM") or torch.cuda.is_available()
     assert "start-up should have done" not in caplog.text
     for reply, alone in zip(replies, expected, strict=True):
         assert reply.token_ids == alone.token_ids

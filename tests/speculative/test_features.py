@@ -9,6 +9,7 @@ from tiny import make_checkpoint
 from radixlm import Engine
 from radixlm.config.compat import resolve
 from radixlm.errors import StartupError
+from radixlm.server.metrics import Metrics
 from radixlm.speculative import startup
 from radixlm.speculative.costs import Costs, choose_counts
 from radixlm.speculative.verifier import Verifier
@@ -122,10 +123,15 @@ def test_ngrams_come_from_earlier_requests_with_the_same_salt(tiny_llama):
         engine.run(request(0, random_tokens(0, 9), 40, Sampling(5.0, seed=1), cache_salt=salt))
         return engine.loop._planner.tally.num_accepted - before
 
-    with Harness(tiny_llama, speculative_algorithm="NGRAM", **SMALL) as engine:
+    with Harness(tiny_llama, device="cpu", speculative_algorithm="NGRAM", **SMALL) as engine:
         assert count_accepted("a") == count_accepted("b") == 0
         assert count_accepted("a") > 25
         assert engine.ask(Flush(0)).success and count_accepted("a") == 0
+        metrics = Metrics("tiny", 1)
+        metrics.status = engine.status()
+        assert not engine.loop._planner._forecaster._trails  # an idle engine remembers no request
+    (gauge,) = (metric for metric in metrics.collect() if metric.name == "sglang:spec_accept_length")
+    assert gauge.samples[0].value > 1.1
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE"])

@@ -86,8 +86,8 @@ def test_a_draft_model_drafts_what_it_would_generate(tmp_path, proposals, vocab_
         assert oracle(torch.tensor([tokens + drafts])).logits[0, len(tokens) - 1 : -1].argmax(dim=1).tolist() == drafts
 
 
-def train(head, num_steps=400):
-    """To predict the target's distribution one token further on, and from its own features one more."""
+def train(head, num_steps=300):
+    """To predict the target's distribution one token further on."""
     torch.manual_seed(3)
     tokens = torch.randint(256, (1024, 12))
     with torch.no_grad():
@@ -121,8 +121,9 @@ def test_a_trained_head_is_accepted_and_a_miswired_one_is_not(tmp_path, algorith
     head = HEADS[algorithm](load_oracle(target))
     train(head)
     trained = measure_acceptance(target, head.save(tmp_path / "head", target))
-    fuse = head.eh_proj if algorithm == "NEXTN" else head.fc
-    fuse.weight.data = fuse.weight.data.roll(64, dims=1)  # its inputs in another order
+    for name, weight in head.named_parameters():
+        if weight.shape[1:] == (128,) and "down_proj" not in name:  # it reads the token and the features
+            weight.data = weight.data.roll(64, dims=1)
     miswired = measure_acceptance(target, head.save(tmp_path / "head", target))
     print(f"{algorithm}: {trained:.3f} trained, {miswired:.3f} miswired")
-    assert trained > 0.25 and miswired < 0.75 * trained
+    assert trained > 0.25 and miswired < trained / 2

@@ -83,11 +83,6 @@ def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
             requests += [request(f"victim{i}", r.prompt, 60, stream_interval=1) for i, r in enumerate(requests[:4])]
             rng.shuffle(requests)
             replies += zip(requests, engine.run(*requests), strict=True)
-        # A next turn resumes from keys and states that were written among drafts.
-        for sent, alone in zip(make_requests(), expected, strict=True):
-            if sent.sampling in (GREEDY, Sampling(8.0, seed=3)) and len(alone.token_ids) > 25:
-                turn = request("turn", [*sent.prompt, *alone.token_ids[:-5]], 4, sent.sampling)
-                assert engine.run(turn)[0].token_ids == alone.token_ids[-5:-1]
         status, cache = engine.status(), engine.loop._scheduler.cache
 
     assert (status.num_running, status.num_waiting, status.num_used_tokens) == (0, 0, 0)
@@ -106,6 +101,20 @@ def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
             assert ours == theirs or not IS_EXACT
 
 
+def test_a_next_turn_resumes_from_a_state_that_saw_no_rejected_draft(tmp_path, monkeypatch):
+    folder, drafter = make_pair(tmp_path, "NEXTN", "qwen3.5")
+    monkeypatch.setattr(startup, "_can_overlap", lambda kernels: True)
+    firsts, runs = [request(i, random_tokens(i, 3), 24 + i, Sampling(3.0, seed=i)) for i in range(8)], []
+    for more in ({"disable_radix_cache": True}, drafter | {"disable_adaptive_speculation": True}):
+        with Harness(folder, **SMALL, page_size=2, mamba_track_interval=4, **more) as engine:
+            pairs = zip(firsts, engine.run(*firsts), strict=True)
+            turns = [request(r.rid, [*r.prompt, *reply.token_ids], 1, logprobs=LogprobQuery()) for r, reply in pairs]
+            runs.append(engine.run(*turns))
+    ours, theirs = ([reply.logprobs[0].value for reply in run] for run in runs)
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert sum(reply.num_cached_tokens > 12 for reply in runs[1]) >= 4
+
+
 def test_a_failed_step_with_drafts_ends_only_its_own_requests(tiny_llama, monkeypatch):
     drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_llama}
     settings = SMALL | {"max_running_requests": 1, "disable_adaptive_speculation": True}
@@ -117,3 +126,15 @@ def test_a_failed_step_with_drafts_ends_only_its_own_requests(tiny_llama, monkey
         failed, waiting = engine.run(request(0, [4, 5], 20), request(1, [1, 2, 3], 20))
         assert (failed.finish.status_code, waiting.token_ids) == (500, expected.token_ids)
         assert engine.status().num_used_tokens == 0
+
+
+@pytest.mark.skipif(IS_EXACT, reason="a CPU is always deterministic")
+@pytest.mark.parametrize(("algorithm", "name"), [("NGRAM", "llama"), ("EAGLE3", "deep")])
+def test_in_deterministic_mode_a_gpu_gives_the_same_bits(tmp_path, algorithm, name):
+    folder, drafter = make_pair(tmp_path, algorithm, name)
+    settings, runs = SMALL | {"dtype": "bfloat16", "enable_deterministic_inference": True}, []
+    for more in ({}, drafter | {"disable_adaptive_speculation": True}):
+        with Harness(folder, **settings, **more) as engine:
+            runs.append([(r.token_ids, r.logprobs) for _ in range(2) for r in engine.run(*make_requests())])
+            status = engine.status()
+    assert runs[0] == runs[1] and status.accept_lengths[0] > 1.03

@@ -119,7 +119,7 @@ class Loop:
                 if self._gallery:
                     self._gallery.release(events)
                 self._emit(events)
-                self._scheduler.settle()
+                self._plans.settle()
         self._profiler.stop()
         self._grammars.close()
         if self._gallery:

@@ -17,10 +17,10 @@ from radixlm.scheduler.scheduler import Owners
 from radixlm.speculative.costs import Costs
 from radixlm.speculative.planner import Forecaster, Outcome
 
-TRIAL_SHARE = 0.01
 MAX_CREDIT = 16.0  # steps
 TRIAL_CHANCE = 0.95
 PRIOR_DRAFTS = 8  # a sequence's own record counts as much as everyone's once it has this many
+OPTIMISM = 0.08  # about a new sequence, so that drafts which nearly pay are still tried
 MAX_CATCH_UP_SHARE = 0.1  # of the time that a sequence may still run
 
 
@@ -41,9 +41,11 @@ class Record:
 class HeadForecaster(Forecaster):
     """For a drafter that keeps up with the model in every step."""
 
+    trial_share = 0.005  # of the time; keeping up costs something too
+
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
-        self._overall = Record(3, 4)
+        self._overall = Record(12, 16)  # hopeful, so that a few early misses do not end all drafting
         self._records: dict[int, Record] = {}  # by slot
         self._credit = 0.0  # the steps' worth of time that trials may lose
 
@@ -51,13 +53,13 @@ class HeadForecaster(Forecaster):
         self._records |= {lease.slot: Record() for _, lease in owners}
 
     def begin_step(self) -> None:
-        self._credit = min(self._credit + TRIAL_SHARE, MAX_CREDIT)
+        self._credit = min(self._credit + self.trial_share, MAX_CREDIT)
 
     def forecast(self, seq: Sequence, lease: Lease, limit: int) -> list[float]:
         own, usual = self._records[lease.slot], self._overall.num_right / self._overall.num_judged
-        chance = (own.num_right + PRIOR_DRAFTS * usual) / (own.num_judged + PRIOR_DRAFTS)
+        chance = (own.num_right + PRIOR_DRAFTS * min(usual + OPTIMISM, 1)) / (own.num_judged + PRIOR_DRAFTS)
         chances = [chance**depth for depth in range(1, limit + 1)]
-        if chances and self._credit > self._price_start(seq, lease):
+        if chances and self._credit > 2 * self._price_start(seq, lease):  # which leaves as much for trials
             chances[0] = max(chance, TRIAL_CHANCE)
         return chances
 
@@ -90,6 +92,8 @@ class ModelForecaster(HeadForecaster):
 
     So a page of its cache group, the last, may be in the tree and not yet hold its keys.
     """
+
+    trial_share = 0.015
 
     def __init__(self, costs: Costs, cache: Cache, chunk_tokens: int, *, adapts: bool) -> None:
         super().__init__(costs)

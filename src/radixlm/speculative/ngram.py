@@ -24,7 +24,7 @@ TOKEN_BYTES = 4
 MIN_MATCH = 2
 GOOD_MATCH = 8  # a longer one is not looked for
 MAX_MATCH = 64  # longer ones are no likelier to go on
-MAX_SEARCHES = 8  # in a step
+MAX_SEARCHES = 8  # in a step; more sequences take turns
 TOKENS_PER_PAUSE = 4096  # after a search through this many tokens, a sequence waits a token for the next
 LEARNING_RATE = 1 / 32
 
@@ -133,7 +133,7 @@ class NgramForecaster(Forecaster):
         return draft._replace(num_tokens=count - num_unseen, guess_first=first, guess=guess[:count])
 
     def forget(self) -> None:
-        self._trails = {lease: trail for lease, trail in self._trails.items() if trail.seq.lease is lease}
+        self.admit([])
         self._archive = self._archive and Archive()
 
     def _advance(self, trail: Trail) -> None:
@@ -154,7 +154,7 @@ class NgramForecaster(Forecaster):
         """Adopt the longest match, and of those the latest."""
         tokens, text = trail.seq.tokens, trail.text
         self._num_searches += 1
-        trail.next_search = len(tokens) + len(tokens) // TOKENS_PER_PAUSE
+        trail.next_search = len(tokens) + len(tokens) // TOKENS_PER_PAUSE + -(-len(self._trails) // MAX_SEARCHES)
 
         def consider(source: array[int], place: int) -> None:
             count, most = 0, min(place, len(tokens), MAX_MATCH)

@@ -39,7 +39,7 @@ class Forecaster:
     """The host's half of a source of drafts."""
 
     def admit(self, owners: Owners) -> None:
-        """Sequences start, or resume after a retraction."""
+        """Sequences start or resume. It is also the time to let go of those that no longer run."""
 
     def see_pages(self, writes: list[PageWrite]) -> None:
         """Leases have taken these pages."""
@@ -125,6 +125,11 @@ class Planner:
             for seq, lease in step.owners
             if seq.guide is not None and seq.lease is lease
         }
+
+    def settle(self) -> None:
+        self._scheduler.settle()
+        if not self._scheduler.running:
+            self._forecaster.admit([])
 
     def flush(self) -> None:
         self._forecaster.forget()

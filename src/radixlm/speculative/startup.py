@@ -172,9 +172,10 @@ class Speculation(Extension):
         """Steps with each size class of spans that draft, of rows, and of rows for a draft model to catch up with."""
         reach, sizes = self._reach, self._sizes
         plans: list[Plan] = []
+        longest = sizes.context_length - reach.max_depth - 2
 
         def add(counts: list[int], num_owed: int) -> None:
-            length = min(num_owed + 1, sizes.context_length - reach.max_depth - 2)
+            length = num_owed + 1
             sampling, query = Sampling(top_p=0.9, repetition_penalty=1.1), LogprobQuery(num_top=5)
             request = Request("", array("i", [0]) * length, sampling, Stopping(1), query if plans else None)
             admissions = [Admission(slot, request, request.prompt) for slot in range(len(counts))]
@@ -192,7 +193,8 @@ class Speculation(Extension):
             add([min(len(range(i, num_drafts, num_spans)), reach.max_depth) for i in range(num_spans)], 1)
         if self._algorithm == "STANDALONE":
             for num_rows in size_classes(sizes.chunk_tokens + 2 * reach.max_spans):
-                add([1], max(num_rows - 1, 1))
+                num_spans = min(-(-num_rows // longest), reach.max_spans, reach.max_drafts)
+                add([1] * num_spans, max(min(num_rows // num_spans, longest) - 1, 1))
         return plans
 
 
