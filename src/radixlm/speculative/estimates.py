@@ -17,7 +17,7 @@ from radixlm.scheduler.scheduler import Owners
 from radixlm.speculative.costs import Costs
 from radixlm.speculative.planner import Forecaster, Outcome
 
-MAX_CREDIT = 16.0  # steps
+MAX_CREDIT, MAX_DEBT = 16.0, 0.5  # steps. Finding out that drafts have begun to fail is not held against trials
 TRIAL_CHANCE = 0.95
 PRIOR_DRAFTS = 8  # a sequence's own record counts as much as everyone's once it has this many
 OPTIMISM = 0.08  # about a new sequence, so that drafts which nearly pay are still tried
@@ -74,7 +74,7 @@ class HeadForecaster(Forecaster):
         cost = self._costs.drafted_step(num_spans, sum(counts), max(counts, default=0)) / self._costs.step(num_spans)
         gain = 1 + sum(outcome.num_accepted for outcome in outcomes) / num_spans - cost
         # A success earns the next trial, but is not saved up for later failures.
-        self._credit = min(self._credit + gain, max(self._credit, 0.0))
+        self._credit = max(min(self._credit + gain, max(self._credit, 0.0)), -MAX_DEBT)
 
     def _price_start(self, seq: Sequence, lease: Lease) -> float:
         """What the drafter must spend before its first draft."""
