@@ -95,6 +95,14 @@ class Marker(Struct, frozen=True):
         return self.before + self.text + self.after
 
 
+class Bootstrap(Struct, frozen=True):
+    """Pairs a request on a prefill server with the same on a decode server."""
+
+    room: int
+    peer: tuple[str, int] | None = None  # on a decode server: the prefill server, at an address that is allowed
+    is_first: bool = True  # of its prompt's samples, which share the room
+
+
 class Request(Struct, frozen=True, tag=True):
     """One prompt to continue once. `rid` is unique among the requests in the loop."""
 
@@ -112,6 +120,7 @@ class Request(Struct, frozen=True, tag=True):
     hidden_states: Literal["all", "last"] | None = None  # of the positions computed, those to report
     unbroken: tuple[tuple[int, int], ...] = ()  # (start, end) of runs of the prompt inside which no chunk may end
     media: tuple[Placed, ...] = ()  # in the order of the prompt
+    bootstrap: Bootstrap | None = None
     adapter: int = 0  # the number of an adapter's load; 0 for the base model
     replica: int | None = None  # the one that the caller insists on
 

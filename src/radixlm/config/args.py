@@ -119,6 +119,20 @@ class ServerArgs:
     enable_hierarchical_cache: bool = option(False, "Keep a larger copy of the prefix cache in host memory.")
     hicache_ratio: float | None = option(None, "The size of that copy over the KV pool's.", low=0.001)
     hicache_size: float = option(0.0, "Its size in GB, in place of the ratio.", low=0)
+    cpu_offload_gb: float = option(0.0, "GB of weights that stay in host memory and are copied in each step.", low=0)
+
+    # Prefill and decode on separate servers
+    disaggregation_mode: str = option(
+        "null", "Which half of a routed request this server does.", choices=("null", "prefill", "decode")
+    )
+    disaggregation_bootstrap_port: int = option(
+        8998, "Where a prefill server awaits decode servers.", low=1, high=65535
+    )
+    disaggregation_host: str = option("127.0.0.1", "This server's address for its peers, on a trusted network.")
+    disaggregation_allowed_hosts: tuple[str, ...] | None = option(
+        None, "The prefill servers, with or without a port, that requests may name besides loopback addresses."
+    )
+    disaggregation_timeout: float = option(30.0, "Give up a silent peer after this long, in seconds.", low=0.5)
 
     # Scheduling
     max_running_requests: int | None = option(None, "The most requests in a batch.", low=1)
@@ -227,9 +241,7 @@ class ServerArgs:
         for name in "chat_template", "tool_call_parser", "reasoning_parser":
             if getattr(self, name) and self.skip_tokenizer_init:
                 raise StartupError(f"{flag(name)} needs a tokenizer; remove it or --skip-tokenizer-init")
-        for name in "disable_radix_cache", "speculative_algorithm":
-            if self.enable_hierarchical_cache and getattr(self, name):
-                raise StartupError(f"--enable-hierarchical-cache does not go with {flag(name)}; remove one of them")
+        self._check_host_memory()
         algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path
         if draft and algorithm in (None, "NGRAM"):
             raise StartupError("a draft model needs --speculative-algorithm STANDALONE, EAGLE, EAGLE3 or NEXTN")
@@ -243,6 +255,24 @@ class ServerArgs:
     @property
     def uses_adapters(self) -> bool:
         return self.enable_lora or bool(self.lora_paths)
+
+    @property
+    def has_host_tier(self) -> bool:
+        return self.enable_hierarchical_cache or self.disaggregation_mode != "null"
+
+    def _check_host_memory(self) -> None:
+        is_split = self.disaggregation_mode != "null"
+        for feature, is_on, others in (
+            ("enable_hierarchical_cache", self.enable_hierarchical_cache, "disable_radix_cache speculative_algorithm"),
+            ("disaggregation_mode", is_split, "disable_radix_cache speculative_algorithm enable_lora lora_paths"),
+            ("cpu_offload_gb", self.cpu_offload_gb, "speculative_algorithm"),
+        ):
+            clashes = [name for name in others.split() if getattr(self, name)]
+            clashes += ["tp_size"] * (self.tp_size > 1) + ["dp_size"] * (self.dp_size > 1 and is_split)
+            if is_on and clashes:
+                raise StartupError(f"{flag(feature)} does not go with {flag(clashes[0])}; remove one of them")
+        if is_split and not self.disaggregation_host.strip("0.:"):
+            raise StartupError("--disaggregation-host must be the one address at which peers reach this server")
 
 
 TYPES: dict[str, Any] = get_type_hints(ServerArgs)

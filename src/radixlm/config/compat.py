@@ -16,6 +16,8 @@ IGNORED = (
     "disable_flashinfer",
     "disable_flashinfer_sampling",
     "disable_mla",
+    "disaggregation_ib_device",
+    "disaggregation_transfer_backend",
     "enable_memory_saver",
     "enable_overlap_schedule",
     "enable_p2p_check",
@@ -51,8 +53,6 @@ _FEATURES = {
     "speculative_accept_threshold_acc",
     "running on several devices": "pp_size pipeline_parallel_size ep_size expert_parallel_size enable_dp_attention "
     "dist_init_addr nccl_init_addr nnodes node_rank",
-    "prefill/decode disaggregation": "disaggregation_mode disaggregation_bootstrap_port",
-    "offloading to host memory": "cpu_offload_gb",
     "a prefix cache on disk or on other machines": "hicache_storage_backend",
     "a custom logit processor": "enable_custom_logit_processor",
     "exporting traces": "enable_trace",
@@ -64,9 +64,8 @@ UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in
 # The values of flags that ask for nothing, other than None and false.
 _NEUTRAL = {
     **dict.fromkeys(("pp_size", "pipeline_parallel_size", "ep_size", "expert_parallel_size", "nnodes"), "1"),
-    **dict.fromkeys(("node_rank", "cpu_offload_gb"), "0"),
+    "node_rank": "0",
     "tokenizer_mode": "auto",
-    "disaggregation_mode": "null",
     "torchao_config": "",
     **dict.fromkeys(("speculative_accept_threshold_single", "speculative_accept_threshold_acc"), "1.0"),
 }
@@ -112,7 +111,7 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
         notices += [f"{flag(name)} has no effect without --speculative-algorithm" for name in idle]
     elif (args.speculative_eagle_topk or 1) > 1:
         notices.append("--speculative-eagle-topk has no effect in radixlm, which drafts a chain and not a tree")
-    if not args.enable_hierarchical_cache:
+    if not args.has_host_tier:
         idle = (name for name in ("hicache_ratio", "hicache_size") if getattr(args, name))
         notices += [f"{flag(name)} has no effect without --enable-hierarchical-cache" for name in idle]
     return args, notices

@@ -20,7 +20,6 @@ T = TypeVar("T")
 UNSUPPORTED = {
     "audio_data": "audio",
     **dict.fromkeys(("custom_logit_processor", "custom_params"), "a custom logit processor"),
-    **dict.fromkeys(("bootstrap_host", "bootstrap_port", "bootstrap_room"), "prefill/decode disaggregation"),
     "beam_width": "beam search",
     "stop_regex": "stopping at a regular expression",
 }
@@ -28,6 +27,7 @@ UNSUPPORTED = {
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Label = Annotated[str, Meta(max_length=256)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
 Priority = Annotated[int, Meta(ge=-(2**62), le=2**62)]
 Stop = Annotated[str, Meta(max_length=256)]
 Start = Annotated[int, Meta(ge=-1)]
@@ -97,6 +97,9 @@ class Call(Struct, frozen=True):
     cache_salt: Label | list[Label | None] | None = None
     lora_path: Label | list[Label | None] | None = None  # an adapter's name
     session_params: SessionParams | None = None
+    bootstrap_host: Label | list[Label | None] | None = None
+    bootstrap_port: Port | list[Port | None] | None = None
+    bootstrap_room: int | list[int | None] | None = None
     data_parallel_rank: Count | None = None
 
     @property

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from radixlm.config import ServerArgs
 from radixlm.engine.admin import refuse_adapter
 from radixlm.engine.attachments import Attachments, send_files_once
+from radixlm.engine.bootstrap import read_bootstraps
 from radixlm.engine.call import Call, SamplingParams, parse
 from radixlm.engine.embeddings import Embedded, check_embeddings, split_embeddings
 from radixlm.errors import RequestError, StartupError
@@ -109,6 +110,7 @@ class Intake:
         call_id, names, salts = _identify(call, len(inputs), is_batch)
         wanted, starts, tops = each("return_logprob"), each("logprob_start_len"), each("top_logprobs_num")
         chosen = _chosen_tokens(call.token_ids_logprob, len(inputs))
+        bootstraps = read_bootstraps(self._args, call, len(inputs), num_samples)
         requests: list[Request] = []
         num_values = 0
         states, adapters = each("return_hidden_states"), list(map(self._find_adapter, each("lora_path")))
@@ -133,6 +135,7 @@ class Intake:
                 grammar=grammar,
                 hidden_states="all" if states[i] is True else states[i] or None,
                 media=placed,
+                bootstrap=bootstraps[i],
                 replica=self._replica(call),
                 adapter=adapters[i],
             )
@@ -431,5 +434,6 @@ def _samples(request: Request, count: int) -> list[Request]:
     for i, rid in enumerate(_numbered(request.rid, count, several=True)):
         digest = hashlib.blake2b(f"{request.sampling.seed}/{i}".encode(), digest_size=8).digest()
         seed = int.from_bytes(digest) % 2**SEED_BITS if i else request.sampling.seed
-        samples.append(replace(request, rid=rid, sampling=replace(request.sampling, seed=seed)))
+        bootstrap = request.bootstrap and replace(request.bootstrap, is_first=not i)
+        samples.append(replace(request, rid=rid, sampling=replace(request.sampling, seed=seed), bootstrap=bootstrap))
     return samples

@@ -9,7 +9,7 @@ The device always has the next forward pass queued, and sampling still comes aft
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from queue import SimpleQueue
 from typing import cast
 
@@ -19,6 +19,7 @@ from radixlm.cache import Cache, PagePool, SnapshotCache
 from radixlm.cache.tiers import TieredCache
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
+from radixlm.disaggregation import Decode, Handover, Local, Prefill, describe_server
 from radixlm.engine.attachments import restore_files
 from radixlm.engine.emitter import Emitter
 from radixlm.engine.gallery import Gallery
@@ -71,7 +72,7 @@ class Loop:
         self._args = args
         speculation = Speculation(args, checkpoint) if args.speculative_algorithm else None
         self._runner, self._setup = start(args, checkpoint, speculation)
-        copier = create_copier(args, self._setup) if args.enable_hierarchical_cache else None
+        copier = create_copier(args, self._setup) if args.has_host_tier else None
         self._scheduler = create_scheduler(args, self._setup, copier)
         # Speculation wraps both halves of a step.
         self._planner = speculation.wrap_scheduler(self._scheduler) if speculation else None
@@ -95,6 +96,11 @@ class Loop:
             self._gallery = Gallery(self._setup.encoder, cast(VisionRunner, self._runner), lambda: self.send([]))
         hooks = Hooks(lambda: self.send([]), self._flush, lambda: self._cancel(None, "the weights were updated"))
         self._steward = Steward(args, checkpoint.config, self._setup, self._scheduler, self._emitter, hooks)
+        self._handover: Handover | None = None
+        if copier and args.disaggregation_mode != "null":
+            identity, cache = describe_server(args, checkpoint, self._setup), cast(TieredCache, self._scheduler.cache)
+            local = Local(args, identity, cache, copier, self._find_namespace, self._find_version, hooks.wake)
+            self._handover = Prefill(local) if args.disaggregation_mode == "prefill" else Decode(local)
         self._emit = emit
         self._events: list[Event] = []
         self._in_flight: tuple[Plan, Pending] | None = None
@@ -120,6 +126,10 @@ class Loop:
                     self._gallery.release(events)
                 self._emit(events)
                 self._plans.settle()
+                if self._handover:
+                    self._handover.release(events)
+        if self._handover:
+            self._handover.close()
         self._profiler.stop()
         self._grammars.close()
         if self._gallery:
@@ -162,6 +172,8 @@ class Loop:
         self._events += filter(None, map(self._emitter.report, sequences))
 
     def _receive(self) -> None:
+        if self._handover:
+            self._go_on(self._handover.take_ready())
         if self._gallery:
             self._collect_files(self._gallery)
         if self._grammars:
@@ -177,7 +189,10 @@ class Loop:
 
     def _collect_files(self, gallery: Gallery) -> None:
         self._events += gallery.take_answers()
-        for request, failure in gallery.take_ready():
+        self._go_on(gallery.take_ready())
+
+    def _go_on(self, held: Iterable[tuple[Request, Finish | None]]) -> None:
+        for request, failure in held:
             if failure:
                 self._refuse(request.rid, failure)
             else:
@@ -234,9 +249,12 @@ class Loop:
             self._gallery.flush()
 
     def _add(self, request: Request) -> None:
-        limit = self._args.max_queued_requests
+        limit, full = self._args.max_queued_requests, None
         if limit is not None and len(self._scheduler.waiting) + self._count_held() >= limit:
             full = Finish("abort", message="the request queue is full; try again later", status_code=503)
+        if request.bootstrap and self._handover:
+            self._handover.add(request, full)
+        elif full:
             self._refuse(request.rid, full)
         elif request.media and self._gallery:
             self._gallery.add(request)
@@ -244,8 +262,8 @@ class Loop:
             self._compile(request)
 
     def _count_held(self) -> int:
-        """The requests that wait for their grammar or their files."""
-        return len(self._grammars) + (self._gallery.num_waiting if self._gallery else 0)
+        """The requests that wait for their grammar, their files or a prefill server."""
+        return len(self._grammars) + sum(stage.num_waiting for stage in (self._gallery, self._handover) if stage)
 
     def _compile(self, request: Request) -> None:
         if request.grammar:
@@ -257,11 +275,18 @@ class Loop:
         if fault := self._steward.find_fault(request, self._is_paused):
             self._refuse(request.rid, fault)
             return
-        # Keys rotated with other frequencies are other keys.
-        rope, salt = self._setup.rope, self._steward.key(request)
-        row = rope.row(len(request.prompt))
+        rope, (salt, row) = self._setup.rope, self._find_namespace(request)
         restart = (rope.switch, (salt, 1)) if rope.restarts and row == 0 else None
-        self._scheduler.add(request, (salt, row), guide, restart)
+        seq = self._scheduler.add(request, (salt, row), guide, restart)
+        if request.bootstrap and self._handover:
+            self._handover.watch(seq)
+
+    def _find_namespace(self, request: Request) -> tuple[Hashable, int]:
+        """Keys rotated with other frequencies are other keys."""
+        return self._steward.key(request), self._setup.rope.row(len(request.prompt))
+
+    def _find_version(self) -> str:
+        return self._emitter.weight_version
 
     def _refuse(self, rid: str, finish: Finish) -> None:
         """End a request that the scheduler has never seen."""
@@ -269,8 +294,9 @@ class Loop:
 
     def _cancel(self, rid: str | None, message: str, status_code: int | None = None) -> None:
         """End one request, or all if `rid` is None, wherever it is."""
-        for held in self._grammars.cancel(rid) + (self._gallery.cancel(rid) if self._gallery else []):
-            self._refuse(held, Finish("abort", message=message, status_code=status_code))
+        for stage in self._grammars, self._gallery, self._handover:
+            for held in stage.cancel(rid) if stage else ():
+                self._refuse(held, Finish("abort", message=message, status_code=status_code))
         sequences = self._scheduler.sequences
         targets = list(sequences.values()) if rid is None else [sequences[rid]] if rid in sequences else []
         self._abort(targets, message, status_code)

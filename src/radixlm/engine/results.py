@@ -92,6 +92,8 @@ class Results:
             first = self._triple(None, request.prompt[query.prompt_start])
             for key, entries in inputs.items():
                 entries.insert(0, first if key == "input_token_logprobs" else None)
+        if request.bootstrap and request.bootstrap.peer is None:
+            inputs = {key: [] for key in inputs}  # they travel with the pages, and the router joins both replies' lists
         outputs = self._columns("output", query, output.logprobs or [])
         if not output.token_ids:
             outputs["output_token_logprobs"] = []  # the next position may be described, but no token took it

@@ -161,6 +161,8 @@ class Steward:
         return Work()
 
     def _find_weights(self) -> Weights:
+        if self._args.cpu_offload_gb:
+            raise StartupError("weights cannot be read, updated or released with --cpu-offload-gb; restart instead")
         if self._setup.weights is None:
             raise StartupError("an embedding model and transformers' layers have fixed weights; restart instead")
         if "weights" in self._residency.released:

@@ -15,17 +15,24 @@ logger = logging.getLogger(__name__)
 
 GB = 10**9
 DEFAULT_RATIO = 2.0
+TRANSIT_BYTES = 16 * GB
 
 
 def create_copier(args: ServerArgs, setup: Setup) -> Copier:
-    feature = "--enable-hierarchical-cache"
+    feature = "--enable-hierarchical-cache" if args.disaggregation_mode == "null" else "--disaggregation-mode"
+    if setup.pooling and args.disaggregation_mode != "null":
+        raise StartupError(f"{feature} needs a model that generates; leave it out")
     if setup.sizes.num_states:
         raise StartupError(f"{feature} does not move the states of recurrent layers; leave it out for this model")
     if setup.pooling and not setup.pooling.reuses_prefixes:
         raise StartupError(f"{feature} has nothing to keep for a model that pools whole prompts; leave it out")
 
     began, device_bytes = time.monotonic(), sum(pool.nbytes for pool in setup.pages)
-    ratio = _choose_ratio(args, device_bytes, is_shared=setup.device.type == "cpu")
+    default = DEFAULT_RATIO
+    if not args.enable_hierarchical_cache:  # it only holds the prompts that are on their way
+        longest = setup.sizes.context_length / setup.sizes.page_size / max(map(len, setup.pages))
+        default = min(default, max(TRANSIT_BYTES / device_bytes, longest))
+    ratio = _choose_ratio(args, device_bytes, default, is_shared=setup.device.type == "cpu")
     num_pages = [int(len(pool) * ratio) for pool in setup.pages]
     if not min(num_pages):
         raise StartupError("the host tier would not hold one page; raise --hicache-size or --hicache-ratio")
@@ -41,12 +48,12 @@ def create_copier(args: ServerArgs, setup: Setup) -> Copier:
     return copier
 
 
-def _choose_ratio(args: ServerArgs, device_bytes: int, *, is_shared: bool) -> float:
+def _choose_ratio(args: ServerArgs, device_bytes: int, default: float, *, is_shared: bool) -> float:
     """The host's pools over the device's. If the device is the host, its untouched pools still count as free."""
     free = max(measure_host_memory()[0] - device_bytes * is_shared, 0)
     asked = args.hicache_size * GB / device_bytes or args.hicache_ratio
     if asked is None:
-        return min(DEFAULT_RATIO, free / 2 / device_bytes)
+        return min(default, free / 2 / device_bytes)
     if asked * device_bytes > 0.9 * free:
         raise StartupError(
             f"the host tier needs {asked * device_bytes / GB:.1f} GB and the host has {free / GB:.1f} GB free; "

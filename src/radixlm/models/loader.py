@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -25,6 +25,8 @@ from radixlm.models.unpacker import CACHE_SCALES, UNUSED, Unpacker
 logger = logging.getLogger(__name__)
 NUM_COPY_THREADS = 8  # one thread cannot fill the bus to a GPU
 
+OnLoaded = Callable[[Weighted], None] | None  # gets each layer as soon as it is filled, on any thread
+
 
 class RandomWeights:
     def __init__(self, device: torch.device) -> None:
@@ -40,17 +42,22 @@ class RandomWeights:
 
 
 def load_weights(
-    model: object, names: Names, kernels: Kernels, args: ServerArgs, scheme: Scheme | None = None
+    model: object,
+    names: Names,
+    kernels: Kernels,
+    args: ServerArgs,
+    scheme: Scheme | None = None,
+    on_loaded: OnLoaded = None,
 ) -> list[Loaded]:
     if isinstance(model, HostedDecoder):
         model.load(kernels, RandomWeights(kernels.device) if args.load_format == "dummy" else open_weights(args), ())
         return []
     if args.load_format == "dummy":
-        return fill(model, names, kernels, RandomWeights(kernels.device))
+        return fill(model, names, kernels, RandomWeights(kernels.device), on_loaded)
     files = open_weights(args)
     naming = Naming(names, unread=UNUSED if scheme else ())
     source = Unpacker(files, naming.prefixes, scheme, kernels.device) if scheme else Prefixed(files, naming.prefixes)
-    layers = fill(model, names, kernels, source)
+    layers = fill(model, names, kernels, source, on_loaded)
     if kernels.cache_dtype != kernels.dtype and any(name.endswith(CACHE_SCALES) for name in files.unread):
         logger.warning("The checkpoint's scales for keys and values are not used: the FP8 cache has a scale of 1")
     report_extra(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread)
@@ -65,10 +72,14 @@ def list_layers(model: object, names: Names) -> Iterator[tuple[Path, Weighted, l
         yield path, layer, [name.format(*indices) for name in names[pattern]]
 
 
-def fill(model: object, names: Names, kernels: Kernels, source: WeightSource) -> list[Loaded]:
+def fill(
+    model: object, names: Names, kernels: Kernels, source: WeightSource, on_loaded: OnLoaded = None
+) -> list[Loaded]:
     def load(entry: Loaded) -> None:
         entry.layer.load(kernels, entry.reads, entry.parts)
         entry.reads.close()
+        if on_loaded:
+            on_loaded(entry.layer)
 
     layers = [Loaded(layer, parts, Reads(source)) for _, layer, parts in list_layers(model, names)]
     with ThreadPoolExecutor(1 if kernels.device.type == "cpu" else NUM_COPY_THREADS) as threads:

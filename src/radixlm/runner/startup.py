@@ -31,6 +31,7 @@ from radixlm.runner.features import VisionRunner, rehearse_two_way
 from radixlm.runner.forward import Forward
 from radixlm.runner.groups import form_groups
 from radixlm.runner.hardware import GIB, choose_device, choose_dtype, measure_memory
+from radixlm.runner.offload import Offload
 from radixlm.runner.pooling import PoolingRunner
 from radixlm.runner.rehearsal import decode_layouts
 from radixlm.runner.replay import accelerate
@@ -96,7 +97,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     is_two_way, step_tokens = bool(pooling and pooling.is_two_way), sizes.chunk_tokens
     if is_two_way:  # a prompt is never split, neither into chunks nor into a graph's single rows
         step_tokens = max(step_tokens, context_length)
-    can_replay = not is_two_way and not isinstance(model, HostedDecoder)
+    can_replay = not is_two_way and not isinstance(model, HostedDecoder) and not args.cpu_offload_gb
     if not can_replay:
         sizes = replace(sizes, graph_sizes=[])
     seats = Seats(args, pooling or model, names, kernels, sizes.num_slots) if args.uses_adapters else None
@@ -104,10 +105,12 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     extra = extension.declare(pooling or model)
     weighted = [part for _, part in find_weighted([model, extra])]
     weight_bytes = math.ceil(sum(part.count_weights() for part in weighted) * bytes_per_weight)
+    offload = Offload(model, args.cpu_offload_gb * 10**9, bytes_per_weight, device) if args.cpu_offload_gb else None
+    weight_bytes -= offload.saved_bytes if offload else 0
     if weight_bytes > free_at_start:
         raise StartupError(
             f"the weights need {weight_bytes / GIB:.1f} GiB and {device} has {free_at_start / GIB:.1f} GiB free; "
-            "free some, or use a smaller model"
+            f"free some, {'raise --cpu-offload-gb, ' * (device.type != 'cpu')}or use a smaller model"
         )
     if state_bytes := count_state_bytes(model):
         sizes = fit_states(args, sizes, state_bytes, _estimate_pools(args, device, weight_bytes))
@@ -116,10 +119,13 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     state_bytes *= num_states
 
     began = time.monotonic()
-    layers = load_weights(pooling or model, names, kernels, args, checkpoint.scheme)
-    weights = Weights(model, layers, names, kernels) if layers and not pooling else None
+    layers = load_weights(pooling or model, names, kernels, args, checkpoint.scheme, offload.take if offload else None)
+    weights = Weights(model, layers, names, kernels) if layers and not pooling and not offload else None
     extension.load(kernels)
     weight_bytes = sum(part.count_bytes() for part in weighted) + (seats.count_bytes() if seats else 0)
+    if offload:
+        offload.connect()
+        weight_bytes -= offload.saved_bytes
     logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", weight_bytes / GIB, device, time.monotonic() - began)
 
     began = time.monotonic()
@@ -128,6 +134,8 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     tables = create_tables(sizes.num_slots, sizes.context_length, len(groups), sizes.page_size, device)
     forward = Forward(model, kernels, tables, own_groups, model.rope.frequencies(sizes.context_length, device))
     forward.seats = seats
+    if offload:
+        forward.run = partial(model, tap=offload)
     forward.allocate_pools([1] * len(own_groups), sizes.page_size)
     states = allocate_states(model, num_states, device)
     forward.states = dict(zip(find_recurrent(model), states, strict=True))

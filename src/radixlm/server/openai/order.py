@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, structs
 
+from radixlm.engine import bootstrap
 from radixlm.engine.call import Call, parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
@@ -17,7 +18,16 @@ from radixlm.errors import RequestError
 from radixlm.text.tokenizer import Tokenizer
 
 # Fields that a `Call` or its sampling parameters have under the same name.
-CALL_FIELDS = ("stream", "rid", "priority", "extra_key", "cache_salt", "lora_path", "data_parallel_rank")
+CALL_FIELDS = (
+    "stream",
+    "rid",
+    "priority",
+    "extra_key",
+    "cache_salt",
+    "lora_path",
+    "data_parallel_rank",
+    *bootstrap.FIELDS,
+)
 SAMPLING_FIELDS = (
     "n",
     "temperature",

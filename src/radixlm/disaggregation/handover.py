@@ -1,0 +1,118 @@
+"""What the two sides have in common, and all that the loop sees of either."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+from radixlm.cache.tiers import TieredCache
+from radixlm.checkpoint import Checkpoint
+from radixlm.config import ServerArgs
+from radixlm.disaggregation.channel import Identity
+from radixlm.runner import Setup
+from radixlm.runner.copier import Copier
+from radixlm.scheduler import Sequence
+from radixlm.types import Event, Finish, Output, Request
+from radixlm.version import __version__
+
+SWEEP_SECONDS = 0.25
+
+
+class Local(NamedTuple):
+    """This server."""
+
+    args: ServerArgs
+    identity: Identity
+    cache: TieredCache
+    copier: Copier
+    find_namespace: Callable[[Request], Hashable]
+    find_version: Callable[[], str]  # of the weights
+    wake: Callable[[], None]  # the loop, from any thread
+
+
+def describe_server(args: ServerArgs, checkpoint: Checkpoint, setup: Setup) -> Identity:
+    config = {name: value for name, value in checkpoint.text_config.to_dict().items() if name not in _PLACES}
+    return {
+        "radixlm's version": __version__,
+        "--served-model-name": args.served_model_name or args.model_path,
+        "--revision": str(args.revision),
+        "the model's config": hashlib.sha256(json.dumps(config, default=str).encode()).hexdigest()[:16],
+        "--device": setup.device.type,
+        "--dtype": str(setup.dtype),
+        "--quantization": str(args.quantization),
+        "--page-size": str(setup.sizes.page_size),
+        "the cache's layout": str([(pool.dtype, *pool.shape[1:]) for pool in setup.pages]),
+    }
+
+
+_PLACES = ("origin", "_name_or_path", "_commit_hash", "transformers_version")  # in a config, but not of the model
+
+
+class Handover(ABC):
+    """For the loop's thread, which alone touches the cache. Other threads read or fill only pinned host pages."""
+
+    def __init__(self, local: Local) -> None:
+        self._local = local
+        self._host = local.cache.host
+        self._seconds = local.args.disaggregation_timeout
+        self._ready: list[tuple[Request, Finish | None]] = []
+        self._closed = threading.Event()
+        self._has_deadlines = False
+        self._swept_at = 0.0
+        threading.Thread(target=self._tick, name="radixlm-handover", daemon=True).start()
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._ready)
+
+    @abstractmethod
+    def add(self, request: Request, refusal: Finish | None) -> None:
+        """Take a request that has a `bootstrap`. It comes back from `take_ready`, unless it is cancelled."""
+
+    @abstractmethod
+    def watch(self, seq: Sequence) -> None:
+        """Such a request has been scheduled."""
+
+    def take_ready(self) -> list[tuple[Request, Finish | None]]:
+        """The requests that can go on, or have failed. Call it before every step, and before sleeping."""
+        if (now := time.monotonic()) >= self._swept_at + SWEEP_SECONDS / 2:
+            self._swept_at, self._has_deadlines = now, self._sweep(now - self._seconds)
+        ready, self._ready = self._ready, []
+        return ready
+
+    def cancel(self, rid: str | None) -> list[str]:
+        """Let go of one request that is held here, or of all. Returns their ids."""
+        cancelled = [request.rid for request, _ in self._ready if rid in (None, request.rid)]
+        self._ready = [entry for entry in self._ready if rid not in (None, entry[0].rid)]
+        return cancelled
+
+    def release(self, events: Iterable[Event]) -> None:
+        """Take note of the requests that have ended. The scheduler must have settled."""
+        for event in events:
+            if isinstance(event, Output) and event.finish:
+                self._end(event.rid, event.finish)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    @abstractmethod
+    def _end(self, rid: str, finish: Finish) -> None: ...
+
+    @abstractmethod
+    def _sweep(self, oldest: float) -> bool:
+        """Give up whatever has not been heard of since `oldest`. Says whether anything is left."""
+
+    def _digest(self, request: Request, namespace: Hashable) -> bytes:
+        """Of all that shapes a prompt's pages and logprobs, so that a room cannot deliver those of another."""
+        shape = repr((namespace, self._local.find_version(), request.logprobs))
+        return hashlib.sha256(shape.encode() + request.prompt.tobytes()).digest()
+
+    def _tick(self) -> None:
+        while not self._closed.wait(SWEEP_SECONDS):
+            if self._has_deadlines:
+                self._local.wake()
