@@ -14,7 +14,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from radixlm import Engine
 
-FORMATS = {"16-bit": None, "int8": "int8", "int4": "int4"}
+FORMATS = {
+    "16-bit": {},
+    **{name: {"quantization": name} for name in ("int8", "int4", "fp8")},
+    **{name: {"torchao_config": name} for name in ("fp8dq-per_tensor", "int8wo", "int4wo-32", "int4wo-128")},
+    **{f"cache-{name}": {"kv_cache_dtype": f"fp8_{name}"} for name in ("e4m3", "e5m2")},
+}
 WINDOW = 512
 
 
@@ -36,8 +41,8 @@ def score_with_transformers(model, windows):
     return torch.stack(rows)
 
 
-def score_with_radixlm(model, windows, quantization):
-    with Engine(model_path=model, device="cpu", quantization=quantization) as engine:
+def score_with_radixlm(model, windows, settings):
+    with Engine(model_path=model, device="cpu", max_total_tokens=16 * WINDOW, **settings) as engine:
         results = engine.generate(None, {"max_new_tokens": 1}, windows, return_logprob=True, logprob_start_len=0)
     return torch.tensor([[entry[0] for entry in r["meta_info"]["input_token_logprobs"][1:]] for r in results])
 

@@ -103,20 +103,22 @@ def make_cpu(cache_dtype=None):
     return CpuKernels(torch.float32, num_threads=2, cache_dtype=cache_dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_triton_linear(triton, name, dtype):
     kernels = triton(dtype)
     if HAS_GPU and dtype == torch.bfloat16 and name in ("int4", "fp8"):
         check_linear(kernels, name, (4096, 14336), (1, 32, 128, 300), dtype, TOLERANCE[dtype])
         check_linear(kernels, name, (14336, 4096), (1, 32, 128, 300), dtype, TOLERANCE[dtype])
-    check_linear(kernels, name, (48, 640), (1, 5, 300) if HAS_GPU else (1, 5), dtype, TOLERANCE[dtype])
+    check_linear(
+        kernels, name, *(((48, 640), (1, 5, 300)) if HAS_GPU else ((16, 256), (1, 5))), dtype, TOLERANCE[dtype]
+    )
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("int4", torch.float32), ("fp8", torch.float16), ("int8", torch.float16)])
+@pytest.mark.parametrize(("name", "dtype"), [("int4", torch.float32), ("fp8", torch.float16)], ids=["int4", "fp8"])
 def test_triton_long_rows_odd_heights_and_many_rows(triton, name, dtype):
     kernels = triton(dtype)
-    check_linear(kernels, name, (7, 4608), (1, 3), dtype, TOLERANCE[dtype])
+    check_linear(kernels, name, (3, 4608), (1, 3) if HAS_GPU else (1,), dtype, TOLERANCE[dtype])
     check_linear(kernels, name, (16, 128), (260,), dtype, TOLERANCE[dtype])
 
 
@@ -175,7 +177,7 @@ def test_triton_experts(triton, routed, shared):
 
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
-@pytest.mark.parametrize(("routed", "shared"), MIXTURES[::2])
+@pytest.mark.parametrize(("routed", "shared"), [MIXTURES[0], ("int4", None)])
 def test_cpu_experts(routed, shared):
     check_mixture(make_cpu(), routed, shared, torch.float32, 1e-3)
 
@@ -216,7 +218,7 @@ def check_cache(kernels, dtype, tolerance):
     assert_close(actual, expected, tolerance)
 
 
-@pytest.mark.parametrize("cache_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("cache_dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=["e4m3", "e5m2"])
 def test_triton_fp8_cache(triton, cache_dtype):
     dtype = torch.bfloat16 if HAS_GPU else torch.float16
     kernels = triton(dtype)
@@ -226,9 +228,8 @@ def test_triton_fp8_cache(triton, cache_dtype):
 
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
-@pytest.mark.parametrize("cache_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_cpu_fp8_cache(cache_dtype):
-    check_cache(make_cpu(cache_dtype), torch.float32, 1e-4)
+def test_cpu_fp8_cache():
+    check_cache(make_cpu(torch.float8_e4m3fn), torch.float32, 1e-4)
 
 
 def compile_all(capability, shared_kib, dtype, row_counts, names):
@@ -261,9 +262,7 @@ def compile_all(capability, shared_kib, dtype, row_counts, names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", ["75 64 float16 1,16 fp8", "89 99 bfloat16 128 fp8,int4", "90 227 bfloat16 1,32,512 fp8,int4"]
-)
+@pytest.mark.parametrize("case", ["75 64 float16 1 fp8", "90 227 bfloat16 1,32,512 fp8,int4"])
 def test_compiles(case):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

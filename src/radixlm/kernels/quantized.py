@@ -18,6 +18,7 @@ Kind = Literal["int4", "int8", "fp4", "fp8"]  # integers without a sign, E2M1 an
 CODE_BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
 FP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 FP8_MAX = 448.0
+SLICE_WEIGHTS = 1 << 23  # quantized at once, which bounds the memory that it takes
 MIN_GROUP = 32  # a group is a multiple of so many columns, or a whole row
 
 
@@ -140,16 +141,21 @@ class Recipe:
         num_inputs = weight.shape[1]
         if num_inputs % MIN_GROUP:
             return weight
-        groups = weight.to(device).float().unflatten(1, (-1, math.gcd(self.group_size or num_inputs, num_inputs)))
+        size = math.gcd(self.group_size or num_inputs, num_inputs)
+        least = max(abs(float(extreme)) for extreme in weight.aminmax()) if self.is_per_tensor else 0
+        slices = (rows.to(device).float() for rows in weight.split(max(SLICE_WEIGHTS // num_inputs, 1)))
+        rounded = [self._round(rows.unflatten(1, (-1, size)), max(least, 1e-20)) for rows in slices]
+        codes, scales, *zeros = (torch.cat(each).flatten(1) for each in zip(*rounded, strict=True))
+        return Quantized(self.kind, codes, scales, zeros[0] if zeros else None, rounds_inputs=self.rounds_inputs)
+
+    def _round(self, groups: Tensor, least: float) -> tuple[Tensor, ...]:
+        """Codes, scales and any zeros for [row, group, column]. No group counts as narrower than `least`."""
         if self.kind == "fp8":
-            scales = groups.abs().amax(dim=2, keepdim=True).clamp_(min=1e-20) / FP8_MAX
-            scales = scales.max().expand_as(scales) if self.is_per_tensor else scales
-            codes = (groups / scales).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
-            return Quantized("fp8", codes.flatten(1), scales[..., 0], rounds_inputs=self.rounds_inputs)
+            scales = groups.abs().amax(dim=2, keepdim=True).clamp_(min=least) / FP8_MAX
+            return (groups / scales).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8), scales
         top = 2 ** CODE_BITS[self.kind] - 1
         low, high = groups.amin(dim=2, keepdim=True).clamp_(max=0), groups.amax(dim=2, keepdim=True).clamp_(min=0)
-        scales = ((high - low) / top).clamp_(min=1e-20).bfloat16()
+        scales = ((high - low) / top).clamp_(min=least).bfloat16()
         zeros = (-low / scales).round_().clamp_(0, top)
-        codes = (groups / scales).round_().add_(zeros).clamp_(0, top).to(torch.uint8).flatten(1)
-        codes = join_nibbles(codes) if self.kind == "int4" else codes
-        return Quantized(self.kind, codes, scales[..., 0], zeros[..., 0].to(torch.uint8))
+        codes = (groups / scales).round_().add_(zeros).clamp_(0, top).to(torch.uint8)
+        return join_nibbles(codes) if self.kind == "int4" else codes, scales, zeros.to(torch.uint8)

@@ -46,7 +46,9 @@ class Unpacker:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         quantized = self.read_quantized(name, shape) if len(shape) > 1 else None
-        return self._files.read(self._resolve(name), shape) if quantized is None else quantized.widen().view(shape)
+        return (
+            self._files.read(self._resolve(name), shape) if quantized is None else quantized.widen().cpu().view(shape)
+        )
 
     def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
         if self._has(_beside(name, "qweight")) and self._scheme.method in ("awq", "gptq"):
@@ -144,9 +146,9 @@ class Unpacker:
             raise StartupError(f"{name} has groups of {size} weights; use a checkpoint with a multiple of {MIN_GROUP}")
         if (groups.diff() < 0).any():
             groups, order = groups.sort(stable=True)
-            codes = matrix.codes.to(self._device)
-            codes = replace(matrix, codes=codes).unpack()[:, order]
-            matrix = replace(matrix, codes=join_nibbles(codes) if matrix.kind == "int4" else codes, order=order.int())
+            codes = replace(matrix, codes=matrix.codes.to(self._device)).unpack()[:, order]
+            codes = join_nibbles(codes) if matrix.kind == "int4" else codes
+            matrix = replace(matrix, codes=codes.to(matrix.scales.device), order=order.int())
         zeros = None if matrix.zeros is None else matrix.zeros[:, groups[::size]]
         return replace(matrix, scales=matrix.scales[:, groups[::size]], zeros=zeros)
 
