@@ -9,6 +9,7 @@ from harness import ALL_LOGPROBS, Harness, random_tokens, request
 from safetensors.torch import load_file, save_file
 from tiny import load_oracle, make_checkpoint, oracle_logprobs
 
+from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.engine.loop import Loop
 from radixlm.errors import StartupError
@@ -121,6 +122,20 @@ def test_quantizing_at_load(tiny_llama):
     for settings, error in ({"quantization": "fp8"}, 0.2), ({"torchao_config": "int4wo-32"}, 0.5):
         found, after = score(tiny_llama, **settings, **device)
         assert 0 < (found - exact).abs().mean() < error and after["weight"] < 0.8 * before["weight"]
+
+
+@pytest.mark.slow
+def test_updates_are_quantized_too(tmp_path, tiny_llama):
+    def generate(engine):
+        return engine.generate(None, {"temperature": 0, "max_new_tokens": 8}, PROMPT)["output_ids"]
+
+    other, settings = make_checkpoint(tmp_path, use_cache=False), SMALL | {"torchao_config": "int4wo-32"}
+    save_file({name: x.roll(1, 0) for name, x in load_file(other / "model.safetensors").items()}, other / "new")
+    (other / "new").replace(other / "model.safetensors")
+    with Engine(model_path=tiny_llama, **settings) as engine, Engine(model_path=other, **settings) as fresh:
+        before = generate(engine)
+        assert engine.update_weights_from_disk(other)[0]
+        assert before != generate(engine) == generate(fresh)
 
 
 def test_an_fp8_cache_takes_a_byte_a_value(tiny_llama):

@@ -300,12 +300,14 @@ def _load_pairs(e: Emitter, group: ir.Value, element: Element, pair: ir.Value, h
 
 
 def _look_up_levels(e: Emitter, codes: ir.Value) -> ir.Value:
-    """Byte by byte, which leaves each code's upper byte zero because the first level is."""
-    name, width = {
-        "avx512": ("llvm.x86.avx512.pshuf.b.512", 64),
-        "avx2": ("llvm.x86.avx2.pshuf.b", 32),
-        "neon": ("llvm.aarch64.neon.tbl1.v16i8", 16),
-    }[TARGET.name]
+    """On x86 byte by byte, which leaves each code's upper byte zero because the first level is."""
+    if TARGET.name == "neon":  # the levels are a line with four bends
+        levels = e.b.mul(codes, constant(PAIRS, 4))
+        for bend, change in (1, -2), (3, -1), (11, 1), (13, 2):
+            past = e.call(f"llvm.usub.sat.v{PAIRS.count}i16", PAIRS, codes, constant(PAIRS, bend))
+            levels = e.b.add(levels, e.b.mul(past, constant(PAIRS, change)))
+        return levels
+    name, width = ("llvm.x86.avx512.pshuf.b.512", 64) if TARGET.name == "avx512" else ("llvm.x86.avx2.pshuf.b", 32)
     kind, octets = ir.VectorType(I8, width), e.b.bitcast(codes, ir.VectorType(I8, 4 * LANES))
     parts = (e.shuffle(octets, octets, range(first, first + width)) for first in range(0, 4 * LANES, width))
     table = kind(list(FP4_LEVELS) * (width // len(FP4_LEVELS)))
