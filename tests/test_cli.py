@@ -50,7 +50,7 @@ def test_flags_for_another_engines_internals_get_a_notice():
     [
         ("", "name a model"),
         ("a --model b", "two models"),
-        ("m --tp 2", "--tp-size must be 1"),
+        ("m --tp 2 --ep 4", "--ep-size 4 must divide"),
         ("m --enable-lora", "--enable-lora needs --lora-paths"),
         ("m --speculative-algo EAGLE3", "needs --speculative-draft-model-path"),
         ("m --kv-cache-dtype fp4_e2m1", "--kv-cache-dtype"),

@@ -29,7 +29,7 @@ class Admission(NamedTuple):
 
     slot: int
     request: Request
-    tokens: array[int]
+    tokens: array  # type: ignore[type-arg]
 
 
 class Jump(NamedTuple):
@@ -37,7 +37,7 @@ class Jump(NamedTuple):
 
     slot: int
     first: int
-    tokens: array[int]
+    tokens: array  # type: ignore[type-arg]
 
 
 class PageWrite(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any, get_type_hints
 import msgspec
 
 from radixlm.config.adapters import parse_paths, spell_paths
+from radixlm.config.ranks import check_ranks
 from radixlm.errors import StartupError
 
 # The last three are newer SGLang's names for the first three.
@@ -88,7 +89,30 @@ class ServerArgs:
     # Device
     device: str | None = option(None, "A PyTorch device type, such as cuda or cpu.")
     base_gpu_id: int = option(0, "The index of the GPU to use.", low=0)
-    tp_size: int = option(1, "Tensor-parallel ranks; only 1 so far.", aliases=("tp", "tensor_parallel_size"), low=1)
+    tp_size: int = option(
+        1, "The ranks that divide each layer.", aliases=("tp", "tensor_parallel_size"), low=1, high=1024
+    )
+    pp_size: int = option(
+        1,
+        "The stages that divide the layers, each of --tp-size ranks.",
+        aliases=("pp", "pipeline_parallel_size"),
+        low=1,
+        high=1024,
+    )
+    ep_size: int = option(
+        1,
+        "The teams of ranks that divide the experts; it divides --tp-size.",
+        aliases=("ep", "expert_parallel_size"),
+        low=1,
+    )
+    moe_dense_tp_size: int | None = option(None, "1 keeps the dense MLPs of a model with experts whole.", low=1, high=1)
+    nnodes: int = option(1, "The machines that divide the ranks.", low=1)
+    node_rank: int = option(0, "Which of them this is; 0 serves.", low=0)
+    dist_init_addr: str | None = option(
+        None, "The host:port on the first machine where ranks meet.", aliases=("nccl_init_addr",)
+    )
+    dist_timeout: float = option(600.0, "Wait this long for all ranks to start, in seconds.", low=0.1)
+    rank_timeout: float = option(10.0, "Stop the engine if a rank is silent this long, in seconds.", low=1)
     dp_size: int = option(1, "Replicas of the model.", aliases=("dp", "data_parallel_size"), low=1, high=1024)
     load_balance_method: str = option("cache_aware", "How a request's replica is chosen.", choices=BALANCE_METHODS)
     attention_backend: str | None = option(None, "torch_native selects the plain PyTorch kernels.")
@@ -230,8 +254,7 @@ class ServerArgs:
     def __post_init__(self) -> None:
         for setting in fields(self):
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
-        if self.tp_size > 1:
-            raise StartupError("--tp-size must be 1: tensor parallelism is not supported yet")
+        check_ranks(self)
         if self.quantization and self.torchao_config:
             raise StartupError("give --quantization or --torchao-config, not both")
         if self.chunked_prefill_size == 0:
@@ -253,6 +276,11 @@ class ServerArgs:
             raise StartupError("pinned adapters must leave one of --max-loras-per-batch free; raise it")
 
     @property
+    def num_ranks(self) -> int:
+        """Of one replica."""
+        return self.tp_size * self.pp_size
+
+    @property
     def uses_adapters(self) -> bool:
         return self.enable_lora or bool(self.lora_paths)
 
@@ -268,7 +296,8 @@ class ServerArgs:
             ("cpu_offload_gb", self.cpu_offload_gb, "speculative_algorithm"),
         ):
             clashes = [name for name in others.split() if getattr(self, name)]
-            clashes += ["tp_size"] * (self.tp_size > 1) + ["dp_size"] * (self.dp_size > 1 and is_split)
+            clashes += [name for name in ("tp_size", "pp_size") if getattr(self, name) > 1]
+            clashes += ["dp_size"] * (self.dp_size > 1 and is_split)
             if is_on and clashes:
                 raise StartupError(f"{flag(feature)} does not go with {flag(clashes[0])}; remove one of them")
         if is_split and not self.disaggregation_host.strip("0.:"):

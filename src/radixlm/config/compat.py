@@ -51,8 +51,7 @@ IGNORED = (
 _FEATURES = {
     "accepting drafts that the model did not choose": "speculative_accept_threshold_single "
     "speculative_accept_threshold_acc",
-    "running on several devices": "pp_size pipeline_parallel_size ep_size expert_parallel_size enable_dp_attention "
-    "dist_init_addr nccl_init_addr nnodes node_rank",
+    "data-parallel attention": "enable_dp_attention",
     "a prefix cache on disk or on other machines": "hicache_storage_backend",
     "a custom logit processor": "enable_custom_logit_processor",
     "exporting traces": "enable_trace",
@@ -63,8 +62,6 @@ UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in
 
 # The values of flags that ask for nothing, other than None and false.
 _NEUTRAL = {
-    **dict.fromkeys(("pp_size", "pipeline_parallel_size", "ep_size", "expert_parallel_size", "nnodes"), "1"),
-    "node_rank": "0",
     "tokenizer_mode": "auto",
     "torchao_config": "",
     **dict.fromkeys(("speculative_accept_threshold_single", "speculative_accept_threshold_acc"), "1.0"),

@@ -51,6 +51,10 @@ class Channel:
         with suppress(OSError):
             self._connection.sendall(frame)
 
+    def close(self) -> None:
+        self._reader.close()
+        self._connection.close()
+
     def receive(self) -> Any:
         """The next message, or None once the other end has gone."""
         try:

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
+from functools import partial
 from queue import SimpleQueue
 from typing import cast
 
@@ -23,6 +25,7 @@ from radixlm.disaggregation import Decode, Handover, Local, Prefill, describe_se
 from radixlm.engine.attachments import restore_files
 from radixlm.engine.emitter import Emitter
 from radixlm.engine.gallery import Gallery
+from radixlm.engine.group.leader import Leader
 from radixlm.engine.meter import Meter
 from radixlm.engine.profiler import Profiler
 from radixlm.engine.steward import Hooks, Steward
@@ -69,9 +72,15 @@ class Loop:
     @torch.inference_mode()
     def __init__(self, args: ServerArgs, detokenizer: Detokenizer | None, emit: Callable[[list[Event]], None]) -> None:
         checkpoint = open_model(args)
-        self._args = args
+        self._args, self._emit = args, emit
+        self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
+        self._ranks = Leader(args, partial(self._inbox.put, [])) if args.num_ranks > 1 else None
+        with self._ranks.guard() if self._ranks else nullcontext():
+            self._start(args, checkpoint, detokenizer)
+
+    def _start(self, args: ServerArgs, checkpoint: Checkpoint, detokenizer: Detokenizer | None) -> None:
         speculation = Speculation(args, checkpoint) if args.speculative_algorithm else None
-        self._runner, self._setup = start(args, checkpoint, speculation)
+        self._runner, self._setup = start(args, checkpoint, speculation, self._ranks.join() if self._ranks else None)
         copier = create_copier(args, self._setup) if args.has_host_tier else None
         self._scheduler = create_scheduler(args, self._setup, copier)
         # Speculation wraps both halves of a step.
@@ -80,11 +89,12 @@ class Loop:
         self._steps: Stepper = speculation.wrap_runner(self._runner) if speculation else self._runner
         if copier:
             self._steps = CopyingRunner(self._steps, copier)
+        if self._ranks:
+            self._steps = self._ranks.lead(self._steps, self._runner)
         self._overlaps = not args.disable_overlap_schedule and (speculation is None or speculation.overlaps)
         self._emitter = Emitter(self._scheduler, detokenizer)
         self._meter = Meter(self._scheduler, args.decode_log_interval, self._planner.tally if self._planner else None)
         self._profiler = Profiler(self._setup.device)
-        self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
         self._grammars = Compiler(
             detokenizer.tokenizer if detokenizer else None,
             checkpoint.text_config.vocab_size,
@@ -95,13 +105,14 @@ class Loop:
         if self._setup.encoder:
             self._gallery = Gallery(self._setup.encoder, cast(VisionRunner, self._runner), lambda: self.send([]))
         hooks = Hooks(lambda: self.send([]), self._flush, lambda: self._cancel(None, "the weights were updated"))
-        self._steward = Steward(args, checkpoint.config, self._setup, self._scheduler, self._emitter, hooks)
+        self._steward = Steward(
+            args, checkpoint.config, self._setup, self._scheduler, self._emitter, hooks, self._ranks
+        )
         self._handover: Handover | None = None
         if copier and args.disaggregation_mode != "null":
             identity, cache = describe_server(args, checkpoint, self._setup), cast(TieredCache, self._scheduler.cache)
             local = Local(args, identity, cache, copier, self._find_namespace, self._find_version, hooks.wake)
             self._handover = Prefill(local) if args.disaggregation_mode == "prefill" else Decode(local)
-        self._emit = emit
         self._events: list[Event] = []
         self._in_flight: tuple[Plan, Pending] | None = None
         self._is_open = True
@@ -113,13 +124,21 @@ class Loop:
 
     @torch.inference_mode()
     def run(self) -> None:
-        """Serve until `Shutdown`. Raises if the device is lost."""
+        """Serve until `Shutdown`. Raises if the device or another rank is lost."""
+        with self._ranks.guard() if self._ranks else nullcontext():
+            self._serve()
+        if self._ranks:
+            self._ranks.close()
+
+    def _serve(self) -> None:
         while self._is_open:
             self._receive()
             try:
                 self._step()
             except Exception as error:
                 self._recover(error)
+            if self._ranks:
+                self._ranks.check()
             if self._events:
                 events, self._events = self._events, []
                 if self._gallery:
@@ -308,6 +327,8 @@ class Loop:
 
     def _recover(self, error: Exception) -> None:
         """End the requests of a failed step. The waiting ones and the cache were not part of it."""
+        if self._ranks:  # they are no longer in step
+            raise error
         logger.error("A step failed", exc_info=error)
         self._runner.check_device()
         self._in_flight = None

@@ -7,19 +7,22 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Protocol
 
 from radixlm.config import ServerArgs
 from radixlm.engine.channel import Channel, Failed, FromLoop, Setup
 from radixlm.errors import StartupError
-from radixlm.types import Command, Ready
+from radixlm.types import Command, Ready, Shutdown
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
     from radixlm.engine.router import Sink
+
+WORKER = "radixlm.engine.worker"
+FAREWELL_TIMEOUT = 3.0  # seconds for a worker to tell other machines that it was shut down
 
 
 class Child(Protocol):
@@ -29,11 +32,13 @@ class Child(Protocol):
         """Its exit code."""
 
 
-def spawn(connection: socket.socket, environment: Mapping[str, str] | None = None) -> Child:
-    """Start a worker, and hand it `connection`."""
+def spawn(
+    connection: socket.socket, environment: Mapping[str, str] | None = None, command: Sequence[str] = (WORKER,)
+) -> Child:
+    """Start a worker, or another module with its arguments, and hand it `connection`."""
     with connection:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "radixlm.engine.worker", str(connection.fileno())],
+            [sys.executable, "-P", "-m", *command, str(connection.fileno())],
             pass_fds=[connection.fileno()],
             stdin=subprocess.DEVNULL,
             env={**os.environ, **(environment or {}), "PYTHONPATH": os.pathsep.join(sys.path)},  # for the same imports
@@ -49,6 +54,7 @@ class LoopProcess:
         ours, theirs = socket.socketpair()
         self._child = launch(theirs)
         self._channel = Channel(ours, FromLoop)
+        self._reader: threading.Thread | None = None
 
     def start(self, tokenizer: Tokenizer | None, router: Sink) -> Ready:
         self._channel.send(Setup(self._args, None if tokenizer is None else tokenizer.to_str()))
@@ -56,7 +62,8 @@ class LoopProcess:
         if not isinstance(message, Ready):
             raise StartupError(self._last_words(message))
         threading.Thread(target=self._write, name="radixlm-writer", daemon=True).start()
-        threading.Thread(target=self._read, args=(router,), name="radixlm-reader", daemon=True).start()
+        self._reader = threading.Thread(target=self._read, args=(router,), name="radixlm-reader", daemon=True)
+        self._reader.start()
         return message
 
     def send(self, commands: list[Command]) -> None:
@@ -64,6 +71,9 @@ class LoopProcess:
 
     def close(self) -> None:
         """The child holds nothing worth saving, and may be stuck, so it is simply killed."""
+        if self._args.nnodes > 1 and self._reader:
+            self.send([Shutdown()])
+            self._reader.join(FAREWELL_TIMEOUT)
         self._outbox.put(None)
         self._child.kill()
         self._child.wait()

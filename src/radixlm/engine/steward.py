@@ -12,6 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -21,11 +22,13 @@ import torch
 from radixlm import errands
 from radixlm.config import ServerArgs
 from radixlm.engine.emitter import Emitter
+from radixlm.engine.group.leader import Leader
+from radixlm.engine.group.orders import Keep
 from radixlm.errors import StartupError
 from radixlm.kernels.transfer import Fence
 from radixlm.models.adapters import Adapter
 from radixlm.models.readback import read_back
-from radixlm.models.updates import Patch, Weights
+from radixlm.models.updates import Patch, Tensors, Weights
 from radixlm.runner import Setup
 from radixlm.runner.origins import Origins
 from radixlm.scheduler import Scheduler, TieredScheduler
@@ -49,12 +52,21 @@ class Work(NamedTuple):
     finish: Callable[[], Any] = lambda: None
     is_exclusive: bool = False  # no sequence may be under way
     aborts: bool = False
+    tensors: Tensors | None = None  # of an update, if other ranks cannot fetch them
 
 
 class Steward:
     def __init__(
-        self, args: ServerArgs, config: Any, setup: Setup, scheduler: Scheduler, emitter: Emitter, hooks: Hooks
+        self,
+        args: ServerArgs,
+        config: Any,
+        setup: Setup,
+        scheduler: Scheduler,
+        emitter: Emitter,
+        hooks: Hooks,
+        ranks: Leader | None = None,
     ) -> None:
+        self._ranks = ranks
         self.errands: deque[Errand] = deque()
         self.is_halted = False  # nothing can be computed: memory is released, or an update broke off
         self._args, self._setup, self._scheduler, self._emitter, self._hooks = args, setup, scheduler, emitter, hooks
@@ -92,7 +104,9 @@ class Steward:
             if not self._work.done() or not (self._work.exception() or self._clear(is_paused, is_stepping)):
                 break
             work, self._work = self._work, None
-            answers.append(self._conclude(self.errands.popleft().ticket, work))
+            answers.append(self._conclude(self.errands.popleft(), work))
+            if self._ranks and self._seats:
+                self._ranks.order(Keep(list(self._seats.adapters)))
             self._queue.is_closed = False
             self.is_halted = bool(self._residency.released or self._stale)
         return answers
@@ -117,9 +131,11 @@ class Steward:
             self._hooks.abort_all()
         return not is_stepping and (is_paused or self.is_halted or not self._queue.has_started)
 
-    def _conclude(self, ticket: int, work: Future[Work]) -> Done:
+    def _conclude(self, errand: Errand, work: Future[Work]) -> Done:
+        ticket = errand.ticket
         try:
-            return Done(ticket, value=work.result().finish())
+            with self._ranks.together(errand.task, work.result().tensors) if self._ranks else nullcontext():
+                return Done(ticket, value=work.result().finish())
         except StartupError as error:
             return Done(ticket, str(error))
         except torch.OutOfMemoryError:
@@ -130,6 +146,10 @@ class Steward:
 
     def _prepare(self, task: errands.Task) -> Work:
         match task:
+            case errands.Join() if self._ranks:
+                raise StartupError("a trainer cannot broadcast to several ranks; update from disk or from tensors")
+            case errands.ReadWeight() if self._ranks:
+                raise StartupError("weights that are divided among ranks cannot be read back; read the checkpoint")
             case errands.LoadAdapter(_, folder, is_pinned):
                 assert self._seats is not None
                 adapter = self._seats.read(Path(folder), is_pinned)
@@ -140,7 +160,8 @@ class Steward:
             case errands.Update(origin, version, aborts):
                 tensors = self._origins.fetch(origin)
                 patches = self._find_weights().check(tensors, is_checkpoint=isinstance(origin, errands.FromDisk))
-                return Work(partial(self._update, patches, version), is_exclusive=True, aborts=aborts)
+                relayed = None if isinstance(origin, errands.FromDisk) else tensors
+                return Work(partial(self._update, patches, version), is_exclusive=True, aborts=aborts, tensors=relayed)
             case errands.Rename(version):
                 return Work(partial(self._rename, version))
             case errands.Join():

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from radixlm.config import ServerArgs
 from radixlm.engine.router import Sink
+from radixlm.errors import EngineError
 from radixlm.text.stream import Detokenizer
 from radixlm.types import Command, Ready, Shutdown
 
@@ -66,7 +67,10 @@ class LoopThread:
             if not self._closed:
                 self._loop.run()
         except BaseException as error:
-            if ready.done():
+            if ready.done() and isinstance(error, EngineError):
+                logger.error("The engine stopped: %s", error)
+                router.stop(str(error))
+            elif ready.done():
                 logger.exception("The engine failed")
                 router.stop(f"the engine failed: {error}")
             else:

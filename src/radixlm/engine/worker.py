@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, NoReturn
 
 from radixlm.engine.channel import Channel, Failed, Setup, ToLoop
-from radixlm.errors import StartupError
+from radixlm.errors import EngineError, StartupError
 from radixlm.logs import configure_logging, download_progress, logger
 from radixlm.text.stream import Detokenizer
 
@@ -34,7 +34,7 @@ def main(descriptor: int) -> NoReturn:
         started.set_result(loop)
         channel.send(loop.ready)
         loop.run()
-    except StartupError as error:
+    except (StartupError, EngineError) as error:
         channel.send(Failed(str(error)))
     except Exception as error:
         logger.exception("The engine failed")

@@ -57,6 +57,7 @@ class Bank:
     # With (limit, slope), the gate is a * sigmoid(slope * a) * (b + 1), for a and b clamped to the limit.
     clamped: tuple[float, float] | None = None
     orders: Tensor | None = None  # int32 [expert, column of `up`]: see `Matrix.order`
+    held: range | None = None  # the experts in the matrices, if not all; picks of the others add nothing
 
 
 class Experts(Kit):
@@ -71,6 +72,8 @@ class Experts(Kit):
         picks, weights = route(functional.linear(x.float(), scorer.matrix.weight.float()), scorer)
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in picks.unique().tolist():  # waits for the device
+            if bank.held and expert not in bank.held:
+                continue
             rows, turns = (picks == expert).nonzero(as_tuple=True)
             y.index_add_(0, rows, _apply_one(x[rows], bank, expert).float() * weights[rows, turns, None])
         return y.to(x.dtype) if add_to is None else add_to.add_(y)
@@ -102,6 +105,7 @@ def _apply_one(x: Tensor, bank: Bank, expert: int) -> Tensor:
 
     assert bank.up.gate
     x = x if bank.orders is None else x[:, bank.orders[expert]]
+    expert -= bank.held.start if bank.held else 0
     halves = (0, len(bank.up.weight) // 2)
     a, b = (multiply(x, bank.up, half + expert * bank.inner, bank.inner).float() for half in halves)
     if bank.clamped:

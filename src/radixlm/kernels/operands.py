@@ -76,6 +76,7 @@ class Heads:
     clip: float | None = None  # the bound on queries, keys and values, after their norms
     alibi: bool = False  # whether a score falls in proportion to the distance
     two_way: bool = False  # whether each token of a span also sees the rest of that span
+    among: tuple[int, int] | None = None  # for ALiBi on one of several ranks: its first query head, and the total
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,13 @@ class Kernels:
         """A function that does what `compute` does, to whatever its tensors then hold, and may skip its Python."""
         return compute
 
+    def interject(self, action: Callable[..., None], *tensors: Tensor) -> None:
+        """`action(*tensors)`, between the operations before and after it, even in a replay. It works in place."""
+        action(*tensors)
+
+    def share_device(self, num_users: int) -> None:
+        """Leave room for that many of its kind, itself included."""
+
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         """Stack checkpoint matrices, each [outputs, inputs], into one. They must be alike: see `are_alike`."""
         sizes = [len(part) for part in parts]
@@ -217,10 +224,11 @@ def list_lookahead(layout: Layout, heads: Heads) -> dict[str, Ints]:
 
 
 @cache
-def alibi_slopes(num_heads: int, device: torch.device) -> Tensor:
+def alibi_slopes(heads: Heads, device: torch.device) -> Tensor:
     """A geometric series for the largest power of two of the heads. The others fall between its terms."""
+    first, num_heads = heads.among or (0, heads.num_query)
     count = 1 << num_heads.bit_length() - 1
-    steps = [*range(2, 2 * count + 1, 2), *range(1, 2 * (num_heads - count), 2)]
+    steps = [*range(2, 2 * count + 1, 2), *range(1, 2 * (num_heads - count), 2)][first : first + heads.num_query]
     return torch.tensor([2 ** (-4 * step / count) for step in steps], dtype=torch.float32, device=device)
 
 
@@ -253,7 +261,7 @@ def _attend(
     scores = soft_cap(torch.einsum("qhgd,khd->hgqk", q * heads.scale, k), heads.logit_cap)
     distance = torch.arange(start, start + len(queries), device=pool.device)[:, None] - seen
     if heads.alibi:
-        scores -= alibi_slopes(heads.num_query, pool.device).view(heads.num_kv, -1, 1, 1) * distance.abs()
+        scores -= alibi_slopes(heads, pool.device).view(heads.num_kv, -1, 1, 1) * distance.abs()
     scores.masked_fill_((seen > last_seen[:, None]) | (distance >= window), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(heads.num_kv, -1, 1, 1).expand(-1, -1, len(queries), 1)], dim=3)

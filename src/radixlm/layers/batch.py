@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Batch:
     kernels: Kernels
     rows: Rows
     rotations: Tensor  # of no width if the model has no RoPE
-    caches: list[KVView]  # by layer
+    caches: Mapping[int, KVView]  # by layer
     output_rows: Tensor | None  # whose final hidden states are wanted; None for all
     embeddings: Embeddings | None
     local_rotations: Tensor | None = None  # see `Decoder.local_rope`

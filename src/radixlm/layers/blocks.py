@@ -75,11 +75,15 @@ class Attention:
     def attend(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None) -> Tensor:
         """All but the last matrix."""
         kernels, kv = batch.kernels, batch.caches[layer]
-        norms = (self.query_norm.norm, self.key_norm.norm) if self.query_norm and self.key_norm else None
-        qkv = kernels.linear(x, self.qkv.matrix, norm)
+        qkv, norms = self._project(x, kernels, norm)
         rotations = batch.rotations if self.rope == "main" else batch.local_rotations if self.rope else None
         kernels.rotate_and_store(qkv, self.heads, norms, rotations, batch.rows, kv)
         return kernels.attend(qkv, self.heads, batch.rows, kv, self.sinks.scores if self.sinks else None)
+
+    def _project(self, x: Tensor, kernels: Kernels, norm: Norm | None) -> tuple[Tensor, tuple[Norm, Norm] | None]:
+        """Queries, keys and values, and the norms that the first two have yet to pass."""
+        norms = (self.query_norm.norm, self.key_norm.norm) if self.query_norm and self.key_norm else None
+        return kernels.linear(x, self.qkv.matrix, norm), norms
 
 
 @dataclass(eq=False)

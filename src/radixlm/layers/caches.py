@@ -51,3 +51,10 @@ class Recurrent:
     """One state that sums up all positions. The layer's `KVView.pool` is float32 [state, `num_floats`]."""
 
     num_floats: int
+
+
+@dataclass(frozen=True)
+class Elsewhere:
+    """The cache of a layer that another rank computes. Its group exists here too, so that all number them alike."""
+
+    cache: Paged | Recurrent

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -15,10 +15,19 @@ from radixlm.layers.parameters import Linear
 from radixlm.layers.weights import Part, View, read_part
 from radixlm.models.family import Names
 from radixlm.models.loader import list_layers
-from radixlm.models.naming import Naming, find_spelling
+from radixlm.models.naming import Naming, find_spelling, leave_out
 from radixlm.models.peft import PeftAdapter
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}  # as SGLang has them
+
+
+@runtime_checkable
+class Piece(Protocol):
+    """A linear layer that is one rank's share of another. Factors are cut as its matrices are."""
+
+    whole: Linear
+    rows: Sequence[range]
+    columns: range
 
 
 class Factors(NamedTuple):
@@ -42,7 +51,7 @@ class Targets:
     """The linear layers in a model's blocks. Experts, the embedding and the output head are not among them."""
 
     def __init__(self, model: object, names: Names) -> None:
-        self._prefixes = Naming(names).prefixes
+        self._prefixes, self._elsewhere = Naming(names).prefixes, Naming(names).elsewhere
         self.layers = {
             layer: [_as_view(part) for part in parts]
             for path, layer, parts in list_layers(model, names)
@@ -62,19 +71,19 @@ class Targets:
 
     def fit(self, files: PeftAdapter, dtype: torch.dtype, is_pinned: bool) -> Adapter:
         """Raises unless every one of its tensors has a place."""
-        factors, largest = {}, 0
+        factors, largest = {}, max(files.ranks.values(), default=0)
         for layer, views in self.layers.items():
             modules = [find_spelling(view.module, files.ranks, self._prefixes) for view in views]
             if any(ranks := [files.ranks.get(module, 0) for module in modules]):
                 own = [replace(view, module=module) for view, module in zip(views, modules, strict=True)]
-                factors[layer], largest = _read_factors(files, layer, own, ranks, dtype), max(largest, *ranks)
-        if files.unread:
+                factors[layer] = _read_factors(files, layer, own, ranks, dtype)
+        if unread := leave_out(files.unread, self._elsewhere):
             kinds = ", ".join(sorted({_name_kind(view) for views in self.layers.values() for view in views}))
             raise StartupError(
-                f"the adapter's tensor {files.unread[0]} cannot be applied to this model; "
+                f"the adapter's tensor {unread[0]} cannot be applied to this model; "
                 f"merge the adapter into the model, or train one for some of {kinds}"
             )
-        if not factors:
+        if not (factors or files.unread):
             raise StartupError("the adapter has no tensors; save it again")
         return Adapter(factors, largest, is_pinned)
 
@@ -82,12 +91,15 @@ class Targets:
 def _read_factors(
     files: PeftAdapter, layer: Linear, views: Sequence[View], ranks: list[int], dtype: torch.dtype
 ) -> Factors:
+    whole, rows, columns = layer, list(map(range, layer.num_outputs)), range(layer.num_inputs)
+    if isinstance(layer, Piece):
+        whole, rows, columns = layer.whole, list(layer.rows), layer.columns
     read = {
         part: (
-            files.read(f"{view.module}.lora_A.weight", (rank, layer.num_inputs)),
-            read_part(files, replace(view, module=f"{view.module}.lora_B"), "weight", (size, rank)).T,
+            files.read(f"{view.module}.lora_A.weight", (rank, whole.num_inputs))[:, columns],
+            read_part(files, replace(view, module=f"{view.module}.lora_B"), "weight", (size, rank)).T[:, rows[part]],
         )
-        for part, (view, rank, size) in enumerate(zip(views, ranks, layer.num_outputs, strict=True))
+        for part, (view, rank, size) in enumerate(zip(views, ranks, whole.num_outputs, strict=True))
         if rank
     }
     down = torch.zeros(len(views), pad_rank(max(ranks)), layer.num_inputs, dtype=dtype)

@@ -22,6 +22,7 @@ class Naming(dict[str, tuple[Part, ...]]):
         *,
         prefixes: Mapping[str, Sequence[str]] | None = None,  # from a prefix in `names` to others that it may have
         unread: Sequence[str] = (),  # shell patterns for the tensors that are left out on purpose
+        elsewhere: Sequence[str] = (),  # and for those that other ranks read
     ) -> None:
         """If `names` is itself a `Naming`, these add to its own."""
         super().__init__(names)
@@ -29,10 +30,14 @@ class Naming(dict[str, tuple[Part, ...]]):
         for prefix, others in (prefixes or {}).items():
             self.prefixes[prefix] = (*self.prefixes.get(prefix, ()), *others)
         self.unread: Sequence[str] = (*getattr(names, "unread", ()), *unread)
+        self.elsewhere: Sequence[str] = (*getattr(names, "elsewhere", ()), *elsewhere)
 
     def find_unexpected(self, tensors: Iterable[str]) -> list[str]:
-        patterns = (*ALWAYS_UNREAD, *self.unread)
-        return sorted(name for name in tensors if not any(fnmatchcase(name, pattern) for pattern in patterns))
+        return sorted(leave_out(tensors, (*ALWAYS_UNREAD, *self.unread, *self.elsewhere)))
+
+
+def leave_out(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
 class Prefixed:

@@ -100,9 +100,8 @@ class Forward:
         if turns:
             rotations.index_copy_(0, *turns)
         local = self.kernels.rotations(rows, self.local_rope) if self.local_rope else None
-        views = [caches[layer] for layer in sorted(caches)]
         kernels = self.seats.adapt(tensors[ADAPTERS], given.get("outputs")) if self.seats else self.kernels
-        return self.run(Batch(kernels, rows, rotations, views, given.get("outputs"), embeddings, local))
+        return self.run(Batch(kernels, rows, rotations, caches, given.get("outputs"), embeddings, local))
 
     def _locate(self, given: dict[str, Tensor]) -> Rows:
         return self.kernels.locate(self._located, given["slots"], given["starts"], given["offsets"])

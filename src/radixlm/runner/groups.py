@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from radixlm.layers import Decoder
-from radixlm.layers.caches import Paged, Recurrent
+from radixlm.layers.caches import Elsewhere, Paged, Recurrent
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Group:
 def form_groups(model: Decoder) -> list[Group]:
     layers: dict[Paged, list[int]] = {}
     for layer, block in enumerate(model.blocks):
-        if not isinstance(cache := block.mixer.cache, Recurrent):
-            layers.setdefault(cache, []).append(layer)
+        own: Paged | Recurrent | Elsewhere = block.mixer.cache
+        if not isinstance(cache := own.cache if isinstance(own, Elsewhere) else own, Recurrent):
+            layers.setdefault(cache, []).extend([layer] if cache is own else [])
     return [Group(cache, members) for cache, members in layers.items()]

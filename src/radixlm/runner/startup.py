@@ -23,6 +23,7 @@ from radixlm.models.loader import load_weights
 from radixlm.models.pooling import PoolingModel, build_pooling
 from radixlm.models.updates import Weights
 from radixlm.models.vision.tower import VisionDecoder
+from radixlm.parallel import Whole
 from radixlm.runner.coordinates import MultimodalRope
 from radixlm.runner.copier import view_pages
 from radixlm.runner.encoder import Encoder
@@ -60,12 +61,16 @@ class Setup:
     seats: Seats | None
     weights: Weights | None  # if they can be updated
     residency: Residency
-    pages: list[torch.Tensor]  # the model's pools, by cache group: [page, layer, ...]
+    pages: list[torch.Tensor]  # the model's pools, by cache group: [page, layer, ...]; none with several ranks
 
 
-def start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension | None = None) -> tuple[Runner, Setup]:
+def start(
+    args: ServerArgs, checkpoint: Checkpoint, extension: Extension | None = None, shard: Whole | None = None
+) -> tuple[Runner, Setup]:
+    if args.num_ranks > 1 and shard is None:
+        raise StartupError("this command runs a single rank; remove --tp-size and --pp-size, or measure a server")
     try:
-        return _start(args, checkpoint, extension or Extension())
+        return _start(args, checkpoint, extension or Extension(), shard or Whole())
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "the GPU ran out of memory during start-up; free some, lower --mem-fraction-static or "
@@ -73,12 +78,13 @@ def start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension | None 
         ) from error
 
 
-def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tuple[Runner, Setup]:
+def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension, shard: Whole) -> tuple[Runner, Setup]:
     if pooling := build_pooling(args, checkpoint):
         model, names, context_length = pooling.body, pooling.names, pooling.context_length
     else:
         family, context_length = choose_family(args, checkpoint), checkpoint.context_length
         model, names = family.build(checkpoint.config), family.find_names(checkpoint.config)
+    names = shard.cut(model, names)
     tower = model.tower if isinstance(model, VisionDecoder) and not pooling else None
     create_runner: Callable[..., Runner] = partial(PoolingRunner, pooling=pooling) if pooling else Runner
     create_runner = partial(VisionRunner, tower=tower) if tower else create_runner
@@ -89,8 +95,9 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
             "where PyTorch adds in an order that depends on the step; leave it out"
         )
     dtype = choose_dtype(args, checkpoint.config, device)
-    kernels = choose_kernels(device, dtype, args, checkpoint.scheme)
+    kernels = shard.connect(choose_kernels(device, dtype, args, checkpoint.scheme))
     free_at_start, total_bytes = measure_memory(device)
+    (total_bytes,) = shard.least(total_bytes // shard.num_sharers)
     sizes = choose_sizes(args, context_length, device, total_bytes)
     run_tokens = min(tower.two_way_tokens, context_length) if tower else 0  # that no chunk may cut
     sizes = replace(sizes, chunk_tokens=max(sizes.chunk_tokens, run_tokens))
@@ -98,7 +105,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     if is_two_way:  # a prompt is never split, neither into chunks nor into a graph's single rows
         step_tokens = max(step_tokens, context_length)
     can_replay = not is_two_way and not isinstance(model, HostedDecoder) and not args.cpu_offload_gb
-    if not can_replay:
+    if not (can_replay and shard.can_capture):
         sizes = replace(sizes, graph_sizes=[])
     seats = Seats(args, pooling or model, names, kernels, sizes.num_slots) if args.uses_adapters else None
     bytes_per_weight = dtype.itemsize if isinstance(model, HostedDecoder) else kernels.bytes_per_weight  # not packed
@@ -112,8 +119,9 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
             f"the weights need {weight_bytes / GIB:.1f} GiB and {device} has {free_at_start / GIB:.1f} GiB free; "
             f"free some, {'raise --cpu-offload-gb, ' * (device.type != 'cpu')}or use a smaller model"
         )
-    if state_bytes := count_state_bytes(model):
-        sizes = fit_states(args, sizes, state_bytes, _estimate_pools(args, device, weight_bytes))
+    if state_bytes := -shard.least(-count_state_bytes(model))[0]:  # the most
+        (room,) = shard.least(_estimate_pools(args, device, weight_bytes * shard.num_sharers) // shard.num_sharers)
+        sizes = fit_states(args, sizes, state_bytes, room)
     sizes = extension.resize(sizes, kernels)
     num_states = sizes.num_states + extension.num_states
     state_bytes *= num_states
@@ -129,6 +137,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", weight_bytes / GIB, device, time.monotonic() - began)
 
     began = time.monotonic()
+    shard.join(model)
     own_groups = form_groups(model)
     groups = own_groups + extension.groups
     tables = create_tables(sizes.num_slots, sizes.context_length, len(groups), sizes.page_size, device)
@@ -147,9 +156,10 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     if run_tokens:
         kernels.prepare(partial(rehearse_two_way, forward, run_tokens))
 
-    encoder = Encoder(tower, args) if tower else None
+    encoder = Encoder(tower, args) if tower and shard.is_first else None
     untouched = state_bytes if device.type == "cpu" else 0  # the system still counts these as free
-    pool_bytes = _find_spare_memory(device, run_rehearsal) - untouched - (encoder.reserved_bytes if encoder else 0)
+    pool_bytes = _find_spare_memory(device, run_rehearsal) // shard.num_sharers
+    pool_bytes -= untouched + (encoder.reserved_bytes if encoder else 0)
     max_tokens = args.max_total_tokens
     if is_two_way and max_tokens is None:  # no page outlives its step, and two steps are in flight
         max_tokens = 2 * (step_tokens + sizes.num_slots * sizes.page_size)
@@ -158,7 +168,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
         pool_bytes = min(allowed, pool_bytes if device.type == "cuda" else measure_memory(device)[0] - untouched)
     elif max_tokens is None:
         max_tokens = sizes.num_slots * sizes.context_length + sizes.page_size  # every slot at full length
-    num_pages = divide_memory(pool_bytes, max_tokens, groups, kernels.cache_dtype, sizes)
+    num_pages = shard.least(*divide_memory(pool_bytes, max_tokens, groups, kernels.cache_dtype, sizes))
     forward.allocate_pools(num_pages[: len(own_groups)], sizes.page_size)
     pool_bytes = sum(layer.nbytes for pool in forward.pools for layer in pool) + extension.allocate(num_pages[-1])
 
@@ -179,7 +189,8 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension) -> tu
     )
     pools = [(count, group.cache.window) for count, group in zip(num_pages, groups, strict=True)]
     memory_bytes = {"weight": weight_bytes, "kvcache": pool_bytes + state_bytes, "graph": graph_bytes}
-    upkeep = (seats, weights, Residency(runner, forward, speed_up), list(map(view_pages, own_groups, forward.pools)))
+    pages = list(map(view_pages, own_groups, forward.pools)) if args.num_ranks == 1 else []
+    upkeep = (seats, weights, Residency(runner, forward, speed_up), pages)
     return runner, Setup(device, dtype, sizes, pools, forward.rope, memory_bytes, pooling, encoder, *upkeep)
 
 

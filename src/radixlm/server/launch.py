@@ -10,6 +10,8 @@ import sys
 from contextlib import closing, suppress
 
 from radixlm.config import ServerArgs
+from radixlm.config.ranks import follow_torchrun
+from radixlm.engine.group.processes import host_ranks
 from radixlm.engine.process import LoopProcess
 from radixlm.engine.replicas import open_transport
 from radixlm.errors import StartupError
@@ -21,8 +23,12 @@ MAX_OPEN_FILES = 65536
 
 def serve(args: ServerArgs) -> None:
     """Serve until a signal arrives. Raises if the engine cannot start, or stops."""
-    tls = check_tls(args)
+    args = follow_torchrun(args)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if args.node_rank:
+        host_ranks(args)
+        return
+    tls = check_tls(args)
     with _listen(args.host, args.port) as listener, closing(open_transport(args, LoopProcess)) as transport:
         allow_many_connections()
         if not args.trust_remote_code:

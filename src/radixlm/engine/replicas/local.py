@@ -27,7 +27,7 @@ class Machine:
     def launch(self, rank: int) -> LoopProcess:
         args = self._args
         num_threads = len(range(rank, self._num_cores, args.dp_size))
-        own = replace(args, dp_size=1, base_gpu_id=args.base_gpu_id + rank * args.tp_size)
+        own = replace(args, dp_size=1, base_gpu_id=args.base_gpu_id + rank * args.num_ranks)
         return LoopProcess(own, partial(spawn, environment=describe_share(num_threads, 1 / args.dp_size)))
 
 

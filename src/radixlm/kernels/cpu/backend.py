@@ -81,6 +81,15 @@ class CpuKernels(Kernels):
 
         return replay
 
+    def interject(self, action: Callable[..., None], *tensors: Tensor) -> None:
+        if self._recording is None:
+            action(*tensors)
+        else:
+            self._recording.pause(action, tensors)
+
+    def share_device(self, num_users: int) -> None:
+        self.team = Team(max(self.team.num_threads // num_users, 1))
+
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         if not isinstance(first := parts[0], Quantized):
             return self._pack(cast(list[Tensor], parts), bias, gate, self._quantization)
@@ -168,7 +177,7 @@ class CpuKernels(Kernels):
     ) -> Step:  # fmt: skip
         lists = (work["bundles"], work["members"], num_bundles := len(work["bundles"]))
         scoring = (heads.scale, heads.window or bundles.EVERY_POSITION, heads.logit_cap or 0)
-        extras = (work.get("lookahead"), sinks, alibi_slopes(heads.num_query, self.device) if heads.alibi else None)
+        extras = (work.get("lookahead"), sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
         shape = (heads.num_query, heads.num_kv, heads.dim, value_offset, value_dim)
         attend = arguments.Attend(out, qkv, *lists, *scoring, *extras, cache, *shape)
         return Step(attend, num_bundles * heads.num_kv, ELEMENTS[self.cache_dtype], bundles.count_scratch_floats(heads))

@@ -45,6 +45,7 @@ class Enlist(NamedTuple):
     cursors: Ints  # scratch, by expert
     picks: Ints
     num_pairs: int
+    first_expert: int  # the pairs of experts that the bank lacks get the place -1
     num_experts: int
     num_items: int
     tile_rows: int
@@ -116,7 +117,8 @@ class CpuExperts(Experts):
             picks, weights, logits, logits.shape[1], scorer.logit_bias, scorer.choice_bias, r.num_routed, r.top_k,
             r.num_picks, r.num_groups, r.top_groups, r.scoring == "sigmoid", r.normalized, r.gates_shared, r.scale,
         )  # fmt: skip
-        enlist = Enlist(places, items, cursors, picks, num_pairs, r.num_experts, num_items, tile_rows)
+        held = bank.held or range(r.num_experts)
+        enlist = Enlist(places, items, cursors, picks, num_pairs, held.start, len(held), num_items, tile_rows)
         kernels.launch(Step(route, num_rows, scratch_floats=2 * r.num_routed + r.num_groups), Step(enlist, 1))
 
         pairs_per_row = r.num_picks

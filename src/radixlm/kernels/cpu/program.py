@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import struct
 import weakref
 from collections import defaultdict
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -24,6 +26,7 @@ class Program:
         self.steps = bytearray()
         self.kinds: list[type] = []  # of each step's arguments
         self.scratch_floats = 0  # that each thread needs
+        self.pauses: list[tuple[int, Callable[[], None]]] = []  # Python to run after that many steps
 
     def add(self, arguments: tuple[Any, ...], num_tasks: int, stored: Element, scratch_floats: int) -> None:
         kind = type(arguments)
@@ -31,6 +34,9 @@ class Program:
         self.steps += step.ljust(8 * STEP_WORDS, b"\0")
         self.kinds.append(kind)
         self.scratch_floats = max(self.scratch_floats, scratch_floats)
+
+    def pause(self, action: Callable[..., None], tensors: Sequence[Tensor]) -> None:
+        self.pauses.append((self.num_steps, partial(action, *map(_borrow, tensors))))
 
     @property
     def num_steps(self) -> int:
@@ -57,6 +63,14 @@ class Arena:
         array = block.numpy()[:count].view(np.float32 if dtype == torch.float32 else np.int32).reshape(shape)
         weakref.finalize(array, free.append, block).atexit = False
         return torch.from_numpy(array)
+
+
+def _borrow(x: Tensor) -> Tensor:
+    """The same memory by its address, so that the arena can give it to later steps."""
+    assert x.is_contiguous()
+    if not x.numel():
+        return x
+    return torch.frombuffer((ctypes.c_char * x.nbytes).from_address(x.data_ptr()), dtype=x.dtype).view(x.shape)
 
 
 def _flatten(arguments: tuple[Any, ...]) -> list[float]:

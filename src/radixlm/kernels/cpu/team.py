@@ -47,13 +47,23 @@ class Team:
         if program.scratch_floats > self._scratch.shape[1]:
             num_floats = -(-program.scratch_floats // LANES) * LANES
             self._scratch = torch.empty(self.num_threads, num_floats, dtype=torch.float32)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(program.steps))
+        first = 0
+        for end, action in program.pauses:
+            if end > first:
+                self._run_part(program, first, end)
+            first = end
+            action()
+        if first < program.num_steps:
+            self._run_part(program, first, program.num_steps)
+
+    def _run_part(self, program: Program, first: int, end: int) -> None:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(program.steps)) + 8 * STEP_WORDS * first
         if torch.autograd.profiler._is_profiler_enabled:  # a step at a time, so that the trace shows each kernel
-            for index, kind in enumerate(program.kinds):
+            for index, kind in enumerate(program.kinds[first:end]):
                 with torch.profiler.record_function(f"radixlm::{kind.__name__}"):
                     self._run_steps(address + 8 * STEP_WORDS * index, 1)
         else:
-            self._run_steps(address, program.num_steps)
+            self._run_steps(address, end - first)
 
     def _run_steps(self, address: int, num_steps: int) -> None:
         counters = (ctypes.c_int64 * ((self.num_threads + 1) * num_steps))()

@@ -167,7 +167,7 @@ class CudaKernels(Kernels):
             )  # fmt: skip
 
         tiles, lookahead = work.get("tiles"), work.get("lookahead")
-        extras = (sinks, alibi_slopes(heads.num_query, self.device) if heads.alibi else None)
+        extras = (sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
         is_plain = sinks is None and lookahead is None and keys.itemsize > 1
         if tiles is not None and tiling.is_pipelined and is_plain and keys.shape[2] % 16 == 0:
             from radixlm.kernels.cuda.hopper import pipelined_extend

@@ -90,7 +90,7 @@ class DeterministicKernels(CudaKernels):
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
         tiling, (keys, values), block_d = self.tile_attention(heads), kv.pool.unbind(), _pad_head(heads)
         out = qkv.new_empty(qkv.shape[0], heads.num_query * heads.dim)
-        slopes = alibi_slopes(heads.num_query, self.device) if heads.alibi else None
+        slopes = alibi_slopes(heads, self.device) if heads.alibi else None
 
         def launch(kernel: Any, tile: Tile, items: Tensor, *args: Tensor | int) -> None:
             self.launch(

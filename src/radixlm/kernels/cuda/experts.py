@@ -47,10 +47,11 @@ class CudaExperts(Experts):
         launch = partial(self.kernels.launch, carveout=choose_carveout(num_rows))
         x = self.kernels.normalize(x, norm) if norm else x
         picks, weights = self.route(self.kernels.logits(x, scorer.matrix, None, None), scorer, slots)
-        members, counts = picks.new_empty(r.num_experts, num_rows), picks.new_empty(r.num_experts)
+        held = bank.held or range(r.num_experts)
+        members, counts = picks.new_empty(len(held), num_rows), picks.new_empty(len(held))
         block = 256 if num_rows <= 256 else 2048
         launch(
-            grouped.enlist, (r.num_experts, 1), picks, members, counts, num_rows,
+            grouped.enlist, (len(held), 1), picks, members, counts, num_rows, FIRST=held.start,
             PICKS=r.num_picks, BLOCK_P=picks.shape[1], BLOCK=block, num_warps=4 if block == 256 else 16,
         )  # fmt: skip
 
@@ -58,8 +59,9 @@ class CudaExperts(Experts):
         if bank.orders is not None:
             x, pairs_per_row = scaled.reorder(x, bank.orders, picks, r.num_picks), 1
         for matrix, width, height in (bank.up, bank.inner, bank.inner), (bank.down, hidden, bank.height):
-            tile, y = self.tile(num_rows, scorer, matrix), x.new_empty(num_pairs, width)
-            most_used = min(r.num_experts, num_pairs)
+            allocate = x.new_zeros if bank.held and not matrix.gate else x.new_empty  # `combine` reads every pair
+            tile, y = self.tile(num_rows, scorer, matrix), allocate(num_pairs, width)
+            most_used = min(len(held), num_pairs)
             num_tiles = most_used + (num_pairs - most_used) // tile.block_m
             num_blocks = ceil_div(width * (2 if matrix.gate else 1), tile.block_n)
             limit, slope = bank.clamped or (None, None)
@@ -67,9 +69,9 @@ class CudaExperts(Experts):
             launch(
                 grouped.multiply_groups, (num_tiles * num_blocks, 1),
                 x, matrix.weight, matrix.bias, y, members, counts, num_rows, scales,
-                EXPERTS=r.num_experts, INPUTS=x.shape[1], OUTPUTS=width, HEIGHT=height,
+                EXPERTS=len(held), INPUTS=x.shape[1], OUTPUTS=width, HEIGHT=height,
                 PAIRS_PER_ROW=pairs_per_row, GATE=matrix.gate, LIMIT=limit, SLOPE=slope, **codes,
-                BLOCK_E=next_power_of_2(r.num_experts), BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
+                BLOCK_E=next_power_of_2(len(held)), BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
                 BLOCK_K=tile.block_k, num_warps=tile.num_warps, num_stages=tile.num_stages,
             )  # fmt: skip
             x, pairs_per_row = y, 1

@@ -72,16 +72,16 @@ def route(
 @triton.jit
 def enlist(
     picks, members, counts, num_rows,
-    PICKS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    FIRST: tl.constexpr, PICKS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """One expert's pairs go to the front of its row of `members`, which is [expert, row]."""
+    """One expert's pairs go to the front of its row of `members`, which is [expert from FIRST on, row]."""
     release_next(OVERLAP)
     expert, turn, count = tl.program_id(0), tl.arange(0, BLOCK_P)[None, :], 0
     wait_for_inputs(OVERLAP)
     for first in range(0, num_rows, BLOCK):
         row = first + tl.arange(0, BLOCK)
         chosen = tl.load(picks + row[:, None] * BLOCK_P + turn, (row < num_rows)[:, None], other=-1)
-        found = tl.max(tl.where(chosen == expert, turn, -1), 1)
+        found = tl.max(tl.where(chosen == FIRST + expert, turn, -1), 1)
         is_member = (found >= 0).to(tl.int32)
         tl.store(members + expert * num_rows + count + tl.cumsum(is_member) - 1, row * PICKS + found, found >= 0)
         count += tl.sum(is_member)

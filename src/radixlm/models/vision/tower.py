@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -23,6 +24,7 @@ from radixlm.models.vision.settings import Settings
 from radixlm.types import Marker, Media, MediaKind, Pieces
 
 TILES_PER_CALL = {"cpu": 1, "cuda": 16}  # which bounds the scratch memory
+BUILDING = threading.Lock()  # transformers patches PyTorch meanwhile, and two threads would leave it patched
 # Where checkpoints keep the language model. The published ones and those that transformers 5 can save differ.
 PREFIXES = {
     "model.": ("language_model.model.", "model.language_model.", "model.text_model.", "model.language_model.model."),
@@ -134,7 +136,7 @@ def create_module(config: Any, language_model: str = "language_model") -> Any:
     text = config.get_text_config()
     text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
     try:
-        with no_init_weights():
+        with BUILDING, no_init_weights():
             module = AutoModel.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
     except Exception as error:  # each module checks its config in its own way, or not at all
         cause = " ".join(str(error).split())[:300]

@@ -75,7 +75,9 @@ def enlist(a: Enlist, task: int, scratch: Pointer) -> None:
     for expert in range(a.num_experts):
         a.cursors[expert] = 0
     for pair in range(a.num_pairs):
-        a.cursors[a.picks[pair]] = a.cursors[a.picks[pair]] + 1
+        expert = a.picks[pair] - a.first_expert
+        if 0 <= expert < a.num_experts:
+            a.cursors[expert] = a.cursors[expert] + 1
     item, place, most = 0, 0, TILES_PER_TASK * a.tile_rows
     for expert in range(a.num_experts):
         count, a.cursors[expert] = a.cursors[expert], place
@@ -87,12 +89,16 @@ def enlist(a: Enlist, task: int, scratch: Pointer) -> None:
     for rest in range(item, 3 * a.num_items):
         a.items[rest] = 0
     for pair in range(a.num_pairs):
-        a.places[pair] = a.cursors[a.picks[pair]]
-        a.cursors[a.picks[pair]] = a.places[pair] + 1
+        expert, a.places[pair] = a.picks[pair] - a.first_expert, -1
+        if 0 <= expert < a.num_experts:
+            a.places[pair] = a.cursors[expert]
+            a.cursors[expert] = a.places[pair] + 1
 
 
 def stage_pairs(a: StagePairs, pair: int, scratch: Pointer) -> None:
     place, num_groups = a.places[pair], (a.width + GROUP - 1) // GROUP
+    if place < 0:
+        return
     x = a.x + (pair // a.pairs_per_row if a.pairs_per_row else place) * a.width
     first = place // a.tile_rows * num_groups * a.tile_rows + place % a.tile_rows
     for i in range(0, a.width, GROUP):
@@ -140,5 +146,6 @@ def combine(a: Combine, row: int, scratch: Pointer) -> None:
     for i in range(0, a.width, LANES):
         y = splat(0)
         for pair in range(row * a.num_picks, (row + 1) * a.num_picks):
-            y = fma(load(a.parts + a.places[pair] * a.stride + i, LANES), a.weights[pair], y)
+            if a.places[pair] >= 0:
+                y = fma(load(a.parts + a.places[pair] * a.stride + i, LANES), a.weights[pair], y)
         store(out + i, load(out + i, a.width - i) + y if a.adds else y, a.width - i)

@@ -1,0 +1,109 @@
+"""Finds a rank that has died, frozen or failed, and gives all the others the same reason to end.
+
+Rank 0 and each other rank trade a frame a few times a second, on a thread and a connection of their own. A frame is
+empty until its sender knows why the group ends.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from radixlm.config.ranks import describe_death
+from radixlm.errors import EngineError
+
+PERIOD = 0.25  # seconds
+FRAME_BYTES = 1024
+STARTING_PATIENCE = 6  # times the timeout: a rank that imports or compiles can hold the interpreter for long
+
+
+class Pulse:
+    def __init__(self, rank: int, timeout: float, on_end: Callable[[str], None]) -> None:
+        """`on_end` is called once, with the reason, on any thread."""
+        self.reason: str | None = None
+        self.is_starting = True
+        self._rank, self._timeout, self._on_end = rank, timeout, on_end
+        self._ended, self._lock = threading.Event(), threading.Lock()
+        self._threads: list[threading.Thread] = []
+
+    def watch(self, other: int, pair: Any) -> None:
+        """`pair` is a gloo group of rank 0 and one more. `other` is the one of them that this rank is not."""
+        self._threads.append(threading.Thread(target=self._beat, args=(other, pair), name="radixlm-pulse", daemon=True))
+        self._threads[-1].start()
+
+    def end(self, reason: str) -> None:
+        """The first reason is the one that counts."""
+        with self._lock:
+            if self.reason is not None:
+                return
+            self.reason = reason
+        self._ended.set()
+        self._on_end(reason)
+
+    def check(self) -> None:
+        if self.reason is not None:
+            raise EngineError(self.reason, 503)
+
+    def explain(self, error: Exception) -> EngineError:
+        """For a collective that broke. That is a symptom, and the cause is about to be known."""
+        self._ended.wait(8 * PERIOD)
+        self.end(f"rank {self._rank} lost its connection to the others ({summarize(error)}); check the network")
+        return EngineError(str(self.reason), 503)
+
+    def flush(self) -> None:
+        """Once it has ended: give the others a moment to hear why."""
+        deadline = time.monotonic() + 4 * PERIOD
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _beat(self, other: int, pair: Any) -> None:
+        try:
+            while True:
+                if self._rank:
+                    self._ended.wait(PERIOD)
+                for sender in 1, 0:
+                    is_sender = sender == bool(self._rank)
+                    if words := self._trade(pair, sender, (self.reason or "") if is_sender else ""):
+                        self.end(words)
+                        return
+        except TimeoutError as error:
+            abandon(pair)
+            self.end(f"rank {other} has not answered for {error} s (--rank-timeout); check its machine and the network")
+        except RuntimeError:
+            self.end(describe_death(other))
+
+    def _trade(self, pair: Any, sender: int, words: str) -> str:
+        frame = bytearray(words.encode()[:FRAME_BYTES].ljust(FRAME_BYTES, b"\0"))
+        work, num_waits = pair.broadcast(torch.frombuffer(frame, dtype=torch.uint8), sender), 0
+        while not wait_briefly(work):  # counted, not timed, so that this rank's own pauses are not held against others
+            num_waits += 1
+            if num_waits * PERIOD >= (patience := self._timeout * (STARTING_PATIENCE if self.is_starting else 1)):
+                raise TimeoutError(f"{patience:g}")
+        return frame.rstrip(b"\0").decode(errors="replace")
+
+
+def wait_briefly(work: Any) -> bool:
+    """Whether a gloo collective is done within a period. Raises if it has failed."""
+    try:
+        work.wait(timedelta(seconds=PERIOD))
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+        work.wait()
+    return True
+
+
+def abandon(backend: object) -> None:
+    """Never free it. Gloo cannot cancel a collective, and its destructor would wait for one that will never end."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+
+
+def summarize(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
