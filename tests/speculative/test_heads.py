@@ -1,10 +1,12 @@
 """Each drafter that is a model, against the same in plain PyTorch."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
-from drafting import HEADS, add_tensors, make_lookalike, make_random_head, make_target
+from drafting import HEADS, add_tensors, make_lookalike, make_pair, make_random_head, make_target
 from harness import Harness, random_tokens, request
 from safetensors.torch import load_file
 from tiny import load_oracle
@@ -84,6 +86,25 @@ def test_a_draft_model_drafts_what_it_would_generate(tmp_path, proposals, vocab_
     assert len(proposals) >= 3
     for tokens, drafts in proposals:
         assert oracle(torch.tensor([tokens + drafts])).logits[0, len(tokens) - 1 : -1].argmax(dim=1).tolist() == drafts
+
+
+@pytest.mark.parametrize(("algorithm", "name"), [("STANDALONE", "llama"), ("NEXTN", "deepseek")])
+def test_a_quantized_drafter_drafts_what_its_widened_weights_do(tmp_path, proposals, algorithm, name):
+    target, settings = make_pair(tmp_path, algorithm, name)
+    folder, runs = Path(settings.get("speculative_draft_model_path", target)), []
+    floats = {n: w for n, w in load_file(folder / "model.safetensors").items() if re.search("([oe]h?|up)_proj.w", n)}
+    codes = {n: (64 * w).to(torch.float8_e4m3fn) for n, w in floats.items()}
+    scales = {f"{n}_scale": torch.tensor(1 / 64) for n in codes}
+    for tensors in {n: w.float() / 64 for n, w in codes.items()}, codes | scales:
+        add_tensors(folder, tensors)
+        if runs:
+            config = json.loads((folder / "config.json").read_text())
+            (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+        with Harness(target, device="cpu", attention_backend="torch_native", **SMALL, **ALWAYS, **settings) as engine:
+            engine.run(request(0, random_tokens(0, 9), 8))
+        runs.append(proposals[:])
+        proposals.clear()
+    assert runs[0] == runs[1] != []
 
 
 def train(head, num_steps=300):

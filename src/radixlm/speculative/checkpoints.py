@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +10,11 @@ import torch
 from torch import Tensor
 
 from radixlm.checkpoint import Checkpoint
+from radixlm.checkpoint.schemes import Scheme
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
+from radixlm.kernels.quantized import Quantized
 from radixlm.layers import Attention, Block, Decoder, Linear, Rope, Vocabulary
 from radixlm.layers.weights import Part, WeightSource
 from radixlm.models import find_family, llama, open_model
@@ -21,12 +22,45 @@ from radixlm.models.family import Names, head_dim, heads, mlp, require, rms
 from radixlm.models.files import WeightFiles, open_weights, report_extra
 from radixlm.models.loader import RandomWeights, fill
 from radixlm.models.naming import Naming, Prefixed
+from radixlm.models.unpacker import UNUSED, Unpacker
 from radixlm.runner.states import find_recurrent
 from radixlm.speculative.heads import Columns, Eagle3Head, FusingHead, Head
 
 MAX_VOCABULARY_PADDING = 1024  # by which two models with one tokenizer may differ
 QWEN_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+FIRST_BLOCK = "model.layers.0."
 BORROWED = ("*embed_tokens.weight", "*shared_head.head.weight", "d2t", "t2d")
+
+
+@dataclass(frozen=True)
+class Refitted:
+    """A source whose tensors have the names and the vocabulary that a drafter's layers ask for."""
+
+    source: WeightSource
+    first_block: str
+    vocabulary: tuple[int, int]
+    stays_quantized: bool
+
+    def __contains__(self, name: str) -> bool:
+        return self._rename(name) in self.source
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        stored, wanted = self.vocabulary
+        if not self._resizes(shape):
+            return self.source.read(self._rename(name), shape)
+        rows = self.source.read(name, (stored, *shape[1:]))[:wanted]
+        return torch.cat([rows, rows.mean(dim=0, keepdim=True).expand(wanted - len(rows), *shape[1:])])
+
+    def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
+        if isinstance(self.source, Unpacker) and self.stays_quantized and not self._resizes(shape):
+            return self.source.read_quantized(self._rename(name), shape, transposed)
+        return None
+
+    def _rename(self, name: str) -> str:
+        return name.replace(FIRST_BLOCK, self.first_block)
+
+    def _resizes(self, shape: tuple[int, ...]) -> bool:
+        return self.vocabulary[0] != self.vocabulary[1] == shape[0]
 
 
 @dataclass(frozen=True)
@@ -36,17 +70,22 @@ class Blueprint:
     layers: Decoder | Head
     names: Names
     files: WeightFiles | None  # None: its weights are made up
-    adapt: Callable[[WeightSource], WeightSource] = lambda source: source
+    first_block: str = FIRST_BLOCK  # the prefix under which it is stored
+    vocabulary: tuple[int, int] = (0, 0)  # the rows that are stored, and those that are wanted
+    scheme: Scheme | None = None
 
     @property
     def body(self) -> Decoder:
         return self.layers.body if isinstance(self.layers, Head) else self.layers
 
-    def load(self, kernels: Kernels) -> None:
-        naming, files = Naming(self.names), self.files
-        source = self.adapt(Prefixed(files, naming.prefixes)) if files else RandomWeights(kernels.device)
-        fill(self.layers, naming, kernels, source)
-        if files:
+    def load(self, kernels: Kernels, *, stays_quantized: bool) -> None:
+        naming, files, scheme = Naming(self.names, unread=UNUSED if self.scheme else ()), self.files, self.scheme
+        if files is None:
+            fill(self.layers, naming, kernels, RandomWeights(kernels.device))
+        else:
+            prefixes = naming.prefixes
+            source = Unpacker(files, prefixes, scheme, kernels.device) if scheme else Prefixed(files, prefixes)
+            fill(self.layers, naming, kernels, Refitted(source, self.first_block, self.vocabulary, stays_quantized))
             report_extra(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread)
         if isinstance(self.layers, Head) and self.layers.token_ids is not None:
             self.layers.token_ids = self.layers.token_ids.to(kernels.device)
@@ -69,40 +108,14 @@ def read_blueprint(algorithm: str, args: ServerArgs, checkpoint: Checkpoint, mod
     try:
         files = None if args.load_format == "dummy" else open_weights(args)
         if algorithm == "NEXTN":
-            return _nextn(checkpoint.config, model, files)
+            return replace(
+                _nextn(checkpoint.config, model, files), scheme=(open_model(args) if path else checkpoint).scheme
+            )
         read = {"STANDALONE": _standalone, "EAGLE": _eagle, "EAGLE3": _eagle3}[algorithm]
-        return read(open_model(args).config, model, files)
+        draft = open_model(args)
+        return replace(read(draft.config, model, files), scheme=draft.scheme)
     except StartupError as error:
         raise StartupError(f"the drafter {args.model_path!r} cannot be used: {error}") from error
-
-
-class _Resized:
-    """A source whose embedding and output head have as many rows as are asked for."""
-
-    def __init__(self, source: WeightSource, stored: int, wanted: int) -> None:
-        self._source, self._stored, self._wanted = source, stored, wanted
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._source
-
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if shape[0] != self._wanted or self._stored == self._wanted:
-            return self._source.read(name, shape)
-        rows = self._source.read(name, (self._stored, *shape[1:]))[: self._wanted]
-        return torch.cat([rows, rows.mean(dim=0, keepdim=True).expand(self._wanted - len(rows), *shape[1:])])
-
-
-class _Renumbered:
-    """A source in which the model's first block has the tensors under another prefix."""
-
-    def __init__(self, source: WeightSource, prefix: str) -> None:
-        self._source, self._prefix = source, prefix
-
-    def __contains__(self, name: str) -> bool:
-        return name.replace("model.layers.0.", self._prefix) in self._source
-
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self._source.read(name.replace("model.layers.0.", self._prefix), shape)
 
 
 def _standalone(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
@@ -116,7 +129,7 @@ def _standalone(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
         raise StartupError(
             "it has recurrent layers or a vision tower; choose a plain text model, or use NEXTN or NGRAM"
         )
-    return Blueprint(draft, family.find_names(c), files, lambda source: _Resized(source, stored, wanted))
+    return Blueprint(draft, family.find_names(c), files, vocabulary=(stored, wanted))
 
 
 def _check_sizes(c: Any, model: Decoder, hidden_size: int) -> None:
@@ -264,4 +277,4 @@ def _nextn(config: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
     head.body = Decoder(model.embedding, model.rope, [block], model.norm, model.head)
     own = {"fuse.{}": fuse, **dict(zip(("token_norm", "feature_norm", "norm"), norms, strict=True))}
     names = {**family.find_names(config), **{path: (name,) for path, name in own.items()}}
-    return Blueprint(head, Naming(names, unread=("*",)), files, lambda source: _Renumbered(source, prefix))
+    return Blueprint(head, Naming(names, unread=("*",)), files, first_block=prefix)

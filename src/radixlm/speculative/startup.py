@@ -108,7 +108,8 @@ class Speculation(Extension):
     def load(self, kernels: Kernels) -> None:
         if self._blueprint:
             try:
-                self._blueprint.load(kernels)
+                # A GPU's deterministic kernels take only floats.
+                self._blueprint.load(kernels, stays_quantized=not self._args.enable_deterministic_inference)
             except StartupError as error:
                 raise StartupError(f"the drafter cannot be used: {error}") from error
 
