@@ -15,7 +15,9 @@ PROMPTS = [random_tokens(seed, 30) for seed in range(3)]
 def engine(tiny_llama):
     """So cramped that prompts are cut into chunks, and requests are retracted."""
     settings = {"chunked_prefill_size": 7, "max_total_tokens": 100, "schedule_conservativeness": 0}
-    with Engine(model_path=tiny_llama, dtype="float32", enable_return_hidden_states=True, **settings) as engine:
+    with Engine(
+        model_path=tiny_llama, dtype="float32", page_size=1, enable_return_hidden_states=True, **settings
+    ) as engine:
         yield engine
 
 

@@ -11,6 +11,7 @@ from radixlm.kernels.cuda.launcher import Gpu
 from radixlm.kernels.operands import Heads
 
 WIDE = 4096  # inputs of a matrix, from which its stream of weights outweighs the cost of a launch
+MAX_STREAMED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ def tile_matmul(gpu: Gpu, num_rows: int, height: int, width: int, is_gated: bool
     if gpu.capability != 90:  # without overlapped launches and this much shared memory, there is nothing to gain
         return None
 
+    if tile := tile_streaming(gpu, num_rows, height, width):
+        return tile
     if num_rows == 32 and width < min(height, WIDE) and height <= 8192 and width % 128 == 0:
         return MatmulTile(16, 64, 128, 4, 5, 256)  # so short that more programs beat fewer reads
     block_m, block_n, num_programs = fill_one_wave(gpu, num_rows, height)
@@ -110,6 +113,14 @@ def tile_matmul(gpu: Gpu, num_rows: int, height: int, width: int, is_gated: bool
     prefetch = 0 if num_rows > 256 else 1024 if height <= width else 256
     num_warps = 8 if block_m * block_n >= 128 * 128 else 4
     return MatmulTile(block_m, block_n, block_k, num_warps, min((200 << 10) // stage_bytes, 5), prefetch, splits)
+
+
+def tile_streaming(gpu: Gpu, num_rows: int, height: int, width: int) -> MatmulTile | None:
+    """For few rows and long matrices that just fill the GPU. Though mostly empty, a tile of 64 rows reads faster."""
+    fills = gpu.num_multiprocessors // 2 < ceil_div(height, 32) <= gpu.num_multiprocessors
+    if gpu.capability == 90 and num_rows <= MAX_STREAMED_ROWS and fills and width >= WIDE and width % 128 == 0:
+        return MatmulTile(64, 32, 128, 4, 8, 1024)
+    return None
 
 
 def _tile_matvec(height: int, width: int, is_gated: bool) -> MatmulTile:
