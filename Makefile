@@ -3,7 +3,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test test-slow test-all lint
+.PHONY: serve test test-slow test-all test-ray lint
 
 serve: .venv/.runtime
 	$(BIN)/radixlm serve $(MODEL) $(FLAGS)
@@ -16,6 +16,10 @@ test-slow: .venv/.clients
 
 test-all: .venv/.clients
 	$(BIN)/pytest -m ""
+
+test-ray: .venv/.dev
+	test -d .venv/ray || $(BIN)/pip install --no-compile --target .venv/ray ray
+	$(BIN)/pytest -m slow tests/replicas/test_ray.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -93,7 +93,7 @@ async def measure_loss(engine: Engine, args: argparse.Namespace) -> None:
 
 def compare(engine: Engine, args: argparse.Namespace) -> None:
     call = {"input_ids": [prompt[:48] for prompt in make_prompts(args)[:8]], "sampling_params": greedy(16)}
-    with start(args, dp_size=1) as single:
+    with start(args, dp_size=1, use_ray=False) as single:
         pairs = list(zip(*(each.generate(**call, return_logprob=True) for each in (engine, single)), strict=True))
     num_equal = sum(ours["output_ids"] == theirs["output_ids"] for ours, theirs in pairs)
     entries = (zip(*(each["meta_info"]["output_token_logprobs"] for each in pair), strict=True) for pair in pairs)

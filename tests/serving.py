@@ -38,7 +38,7 @@ def events(response):
 
 
 class Server:
-    def __init__(self, process, port, log, authority):
+    def __init__(self, process, port, log, authority, has_children):
         self.process = process
         self.port = port
         self.url = f"{'https' if authority else 'http'}://127.0.0.1:{port}"
@@ -46,7 +46,7 @@ class Server:
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, verify=authority or True)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0)
-        self.worker = wait_for(psutil.Process(process.pid).children)[0]
+        self.worker = wait_for(psutil.Process(process.pid).children)[0] if has_children else None
         self._log = log
 
     def log(self):
@@ -73,7 +73,7 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, wait=True, authority=None):
+def serve(model, *flags, wait=True, authority=None, has_children=True):
     """`authority` is the SSL context that trusts the server, if its flags turn TLS on."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -86,7 +86,7 @@ def serve(model, *flags, wait=True, authority=None):
     ):
         server = None
         try:
-            server = Server(process, port, log, authority)
+            server = Server(process, port, log, authority, has_children)
             if wait:
                 wait_for(lambda: server.health() == 200)
             yield server
@@ -96,5 +96,6 @@ def serve(model, *flags, wait=True, authority=None):
                 server.http.close()
                 server.openai.close()
                 server.anthropic.close()
+            if server and server.worker:
                 with suppress(psutil.NoSuchProcess):
                     server.worker.kill()

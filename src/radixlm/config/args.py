@@ -115,6 +115,7 @@ class ServerArgs:
     rank_timeout: float = option(10.0, "Stop the engine if a rank is silent this long, in seconds.", low=1)
     dp_size: int = option(1, "Replicas of the model.", aliases=("dp", "data_parallel_size"), low=1, high=1024)
     load_balance_method: str = option("cache_aware", "How a request's replica is chosen.", choices=BALANCE_METHODS)
+    use_ray: bool = option(False, "Place the replicas and their ranks on a running Ray cluster.")
     attention_backend: str | None = option(None, "torch_native selects the plain PyTorch kernels.")
     disable_cuda_graph: bool = option(False, "Launch every kernel from Python.")
     cuda_graph_max_bs: int | None = option(
@@ -298,6 +299,7 @@ class ServerArgs:
             clashes = [name for name in others.split() if getattr(self, name)]
             clashes += [name for name in ("tp_size", "pp_size") if getattr(self, name) > 1]
             clashes += ["dp_size"] * (self.dp_size > 1 and is_split)
+            clashes += ["use_ray"] * (self.use_ray and is_split)
             if is_on and clashes:
                 raise StartupError(f"{flag(feature)} does not go with {flag(clashes[0])}; remove one of them")
         if is_split and not self.disaggregation_host.strip("0.:"):

@@ -19,7 +19,10 @@ def check_ranks(args: ServerArgs) -> None:
         raise StartupError(f"--nnodes {args.nnodes} must divide --tp-size times --pp-size, which is {args.num_ranks}")
     if args.node_rank >= args.nnodes:
         raise StartupError(f"--node-rank must be less than --nnodes, which is {args.nnodes}")
-    if args.dist_init_addr:
+    if args.use_ray:
+        if args.node_rank or args.dist_init_addr:
+            raise StartupError("Ray places the ranks; leave out --node-rank and --dist-init-addr")
+    elif args.dist_init_addr:
         split_address(args.dist_init_addr)
     elif args.nnodes > 1:
         raise StartupError("--nnodes needs --dist-init-addr: the first machine's address, and a free port on it")

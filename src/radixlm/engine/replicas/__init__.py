@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from radixlm.config import ServerArgs
+from radixlm.errors import StartupError
 
 if TYPE_CHECKING:
     from radixlm.engine.frontend import Transport
 
 
 def open_transport(args: ServerArgs, single: Callable[[ServerArgs], Transport]) -> Transport:
-    """`single`, unless the settings ask for more than one loop. Only then is the rest of this package imported."""
-    if args.dp_size == 1:
+    """`single`, unless the settings ask for replicas or for Ray. Only then is the rest of this package imported."""
+    if args.dp_size == 1 and not args.use_ray:
         return single(args)
     from radixlm.engine.replicas.fleet import Fleet
-    from radixlm.engine.replicas.local import Machine
 
-    return Fleet(args, Machine(args).launch)
+    if not args.use_ray:
+        from radixlm.engine.replicas.local import Machine
+
+        return Fleet(args, Machine(args).launch)
+    if find_spec("ray") is None:
+        raise StartupError("--use-ray needs Ray; in a clone of radixlm, run pip install '.[ray]'")
+    from radixlm.engine.replicas.cluster import Cluster
+
+    return Fleet(args, Cluster(args).launch)

@@ -237,14 +237,15 @@ class Dispatcher:
             case Profile():
                 return replace(question, replica=rank)
             case Errand(ticket, errands.Join() as task):
-                return Errand(ticket, replace(task, rank_offset=task.rank_offset + rank * self._args.tp_size))
+                return Errand(ticket, replace(task, rank_offset=task.rank_offset + rank))
         return question
 
     def _refuse(self, task: errands.Task) -> str | None:
-        """A trainer's group needs every replica."""
-        num_ranks = self._args.dp_size * self._args.tp_size
-        if isinstance(task, errands.Join) and task.rank_offset + num_ranks > task.world_size:
-            return f"the replicas take {num_ranks} ranks from rank_offset on; raise world_size"
+        """A trainer's group needs every replica, and a file of this machine needs them here."""
+        if self._args.use_ray and isinstance(task, errands.Update) and isinstance(task.origin, errands.FromFile):
+            return "tensors cannot be uploaded to a Ray cluster; update from a shared folder, or through a group"
+        if isinstance(task, errands.Join) and task.rank_offset + self._args.dp_size > task.world_size:
+            return f"the replicas take {self._args.dp_size} ranks from rank_offset on; raise world_size"
         is_broadcast = isinstance(task, errands.Update) and isinstance(task.origin, errands.FromGroup)
         if (is_broadcast or isinstance(task, errands.Join)) and len(self.serving) < self._args.dp_size:
             return "a replica is down; destroy the group, update the weights from disk, and let it come back"
