@@ -9,11 +9,13 @@ alternates between an engine without speculation and one with it, since a machin
 """
 
 import argparse
+import gc
 import json
 import random
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -58,11 +60,13 @@ EDITS = [
 
 
 def measure(engine, prompts, params):
-    """Seconds from the first token to the last, and the results."""
-    results, began = {}, None
+    """Seconds from the first token to the last, the longest pause among them, and the results."""
+    results, times = {}, []
+    gc.freeze()  # as a server does: a full collection walks all of PyTorch, for 0.3 s or more
     for result in engine.generate(input_ids=prompts, sampling_params=params, stream=True):
-        began, results[result["index"]] = began or time.perf_counter(), result
-    return time.perf_counter() - began, [results[index] for index in sorted(results)]
+        results[result["index"]] = result
+        times.append(time.perf_counter())
+    return times[-1] - times[0], max(b - a for a, b in pairwise(times)), [results[index] for index in sorted(results)]
 
 
 def count_steps(results):
@@ -72,9 +76,9 @@ def count_steps(results):
 def compare(name, plain, drafting, jobs):
     """`jobs` are pairs of prompts and sampling parameters."""
     runs = [[measure(engine, *job) for engine in (plain, drafting)] for job in jobs]
-    (before, expected), (after, results) = (
-        (sum(seconds for seconds, _ in side), [r for _, some in side for r in some]) for side in zip(*runs, strict=True)
-    )
+    sides = list(zip(*runs, strict=True))
+    before, after = (sum(seconds for seconds, _, _ in side) for side in sides)
+    expected, results = ([r for _, _, some in side for r in some] for side in sides)
     rates = [sum(len(r["output_ids"]) - 1 for r in some) / t for some, t in ((expected, before), (results, after))]
     num_same = sum(a["output_ids"] == b["output_ids"] for a, b in zip(expected, results, strict=True))
     steps = before / count_steps(expected), after / count_steps(results)
@@ -82,8 +86,9 @@ def compare(name, plain, drafting, jobs):
         f"{name:34} {rates[0]:7.1f} -> {rates[1]:7.1f} tokens/s, {rates[1] / rates[0]:.3f} times; "
         f"{rates[1] * steps[1]:.2f} tokens in a step that costs {steps[1] / steps[0]:.3f}; "
         f"{num_same} of {len(results)} replies the same",
-        flush=True,
     )
+    each = (", ".join(f"{1e3 * seconds:.0f} ({1e3 * pause:.0f})" for seconds, pause, _ in side) for side in sides)
+    print(f"{'':34} ms a run (longest pause): " + " -> ".join(each), flush=True)
 
 
 def start(stack, model, **settings):
@@ -157,6 +162,9 @@ def run_steps(stack, args):
             stack, args.folder, **shared, speculative_algorithm="EAGLE3", speculative_draft_model_path=head
         )
 
+    for engine in plain, *engines.values():
+        measure(engine, *random_jobs(1, args.batch_size, NOISE | {"max_new_tokens": 4})[0])
+
     began = time.perf_counter()
     repeated = [([list(range(1000, 1512))], NOISE | {"max_new_tokens": 128, "sampling_seed": 1})]
     measure(engines["NGRAM"], *repeated[0])  # the second time, it drafts from this reply
@@ -166,7 +174,7 @@ def run_steps(stack, args):
         if name != "NGRAM":  # while it finds out that its drafts fail
             measure(engine, *random_jobs(1, 4, failing | {"max_new_tokens": 32})[0])
         compare(f"{name}, drafts fail", plain, engine, random_jobs(1, 1, failing | {"max_new_tokens": 96}))
-        full = random_jobs(1, args.batch_size, failing | {"max_new_tokens": 40})
+        full = random_jobs(3, args.batch_size, failing | {"max_new_tokens": 32})[1:]  # the first is cached
         compare(f"{name}, batch of {args.batch_size}", plain, engine, full)
     print(f"Measured in {time.perf_counter() - began:.1f} s")
 
