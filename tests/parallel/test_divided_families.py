@@ -11,6 +11,9 @@ from radixlm import Engine
 from radixlm.types import LogprobQuery, Sampling
 
 CASES = {name: case for name, case in list_cases().items() if not name.startswith("hosted")}
+# Between them and `test_other_layouts`, these have every kind of block.
+QUICK = {"llama-odd-shapes", "gpt2", "phi3", "command-r-plus", "stablelm-12b", "internlm2", "baichuan-13b", "dbrx"}
+QUICK |= {"deepseek-v2-lite", "deepseek-v2-lite-biased", "qwen3.5-moe"}
 SETTINGS = {"dtype": "float32", "chunked_prefill_size": 16, "page_size": 4, "max_total_tokens": 512}
 SETTINGS |= {"max_running_requests": 4, "device": "cpu"}
 
@@ -32,7 +35,9 @@ def compare(case, folder, **layout):
         assert engine.loop.ready.memory_bytes["weight"] < whole["weight"]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
 def test_two_ranks(case, tmp_path):
     compare(case, tmp_path, tp_size=2)
 

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 from msgspec import msgpack
-from torch import Tensor, distributed
+from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, BroadcastOptions
 
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import SHUT_DOWN
@@ -37,11 +38,11 @@ class Circle:
         if not self.is_nccl and x.nbytes <= SMALL_BYTES:
             x.copy_(reduce(torch.add, self.gather(x)))
         elif x.numel():
-            self._run(self.backend.allreduce, distributed.AllreduceOptions(), [x])
+            self._run(self.backend.allreduce, AllreduceOptions(), [x])
 
     def broadcast(self, x: Tensor, sender: int = 0) -> None:
         if x.numel():
-            options = distributed.BroadcastOptions()
+            options = BroadcastOptions()
             options.rootRank = sender
             self._run(self.backend.broadcast, options, [x])
 
@@ -50,7 +51,7 @@ class Circle:
         with torch.inference_mode(False):  # gloo fills them on a thread of its own
             parts = list(torch.empty(self.size, *x.shape, dtype=x.dtype, device=x.device))
         if x.numel():
-            self._run(self.backend.allgather, distributed.distributed_c10d.AllgatherOptions(), [parts], [x])
+            self._run(self.backend.allgather, AllgatherOptions(), [parts], [x])
         return parts
 
     def _run(self, collective: Callable[..., Any], options: Any, *tensors: object) -> None:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -25,10 +25,11 @@ from radixlm.layers.delta import DeltaRule
 from radixlm.layers.experts import Expert, ExpertBank
 from radixlm.layers.latent import Expansion
 from radixlm.layers.parameters import GroupNorm, Linear, Sinks
-from radixlm.layers.weights import Part, View, W, WeightSource
+from radixlm.layers.weights import Part, View, WeightSource
 from radixlm.parallel.shares import Seat
 
 logger = logging.getLogger(__name__)
+W = TypeVar("W", bound=Weight)
 Cut = Callable[[Sequence[Weight], Tensor | None, Activation | None], tuple[list[Weight], Tensor | None]]
 
 
@@ -194,7 +195,7 @@ class RulePiece(DeltaRule):
 
 
 def take(matrix: W, rows: range) -> W:
-    return matrix[rows.start : rows.stop]
+    return cast(W, matrix[rows.start : rows.stop])
 
 
 def take_columns(matrix: Weight, columns: range) -> Weight:

@@ -10,8 +10,8 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import torch.distributed
 from msgspec import Struct, msgpack
-from torch import distributed
 
 from radixlm.config import ServerArgs
 from radixlm.config.args import flag
@@ -19,6 +19,7 @@ from radixlm.config.ranks import split_address, uses_agent_store
 from radixlm.errors import StartupError
 from radixlm.version import __version__
 
+distributed: Any = torch.distributed  # its stubs leave out the stores
 POLL_PERIOD = 0.02  # seconds
 FOREVER = timedelta(days=3650)  # an idle rank waits for as long as it takes; `Pulse` finds the ones that have failed
 # Settings that begin or end so may differ between machines. The secrets are among them, and so are never sent.
@@ -39,7 +40,7 @@ class Meeting(NamedTuple):
 
     def open_gloo(self, name: str, rank: int, size: int) -> Any:
         """It listens on `host` alone."""
-        gloo: Any = distributed.ProcessGroupGloo
+        gloo = distributed.ProcessGroupGloo
         options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
         device = gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=self.host)
         options._devices, options._threads, options._timeout = [device], 1, FOREVER
@@ -81,7 +82,6 @@ def meet(args: ServerArgs, rank: int, listener: socket.socket | None, check: Cal
             )
         time.sleep(seconds)
 
-    store: Any
     if listener:
         own_host, descriptor = listener.getsockname()[0], listener.detach()
         store = distributed.TCPStore(host, port, None, True, timeout, False, master_listen_fd=descriptor)
