@@ -23,7 +23,7 @@ from radixlm.kernels.cuda.driver import Function
 from radixlm.kernels.cuda.experts import CudaExperts, GroupTile
 from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher, Specialization
 from radixlm.kernels.cuda.schedule import schedule
-from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, fill_one_wave, tile_attention
+from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, fill_one_wave, tile_attention, tile_streaming
 from radixlm.kernels.experts import Experts, Scorer
 from radixlm.kernels.operands import Activation, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, size_class
 from radixlm.kernels.quantized import Weight
@@ -31,7 +31,7 @@ from radixlm.kernels.reference import K, alibi_slopes, soft_cap
 from radixlm.kernels.stored import Stored
 
 FLAG = "--enable-deterministic-inference"
-# On Hopper, tiles of fewer than 64 rows use mma.sync and the others wgmma. 16 relies on the two rounding alike.
+# On Hopper, tiles of fewer than 64 rows use mma.sync and the others wgmma. The two round alike, as a test checks.
 MIN_BLOCK_M = 16
 PART = 256  # keys in each of attention's first parts; a power of two
 INEXACT_KITS = {"latent": "latent attention", "delta": "recurrent layers"}
@@ -146,6 +146,8 @@ def _pad_head(heads: Heads) -> int:
 @cache
 def tile_unsplit(gpu: Gpu, num_rows: int, height: int, width: int) -> MatmulTile:
     """For a `size_class` of rows. The choice changes the speed only."""
+    if tile := tile_streaming(gpu, num_rows, height, width):
+        return tile
     block_m, block_n, _ = fill_one_wave(gpu, max(num_rows, _min_block_m(gpu)), height)
     if gpu.capability != 90:
         block_n = min(block_n, 128)
