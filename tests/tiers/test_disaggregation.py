@@ -159,6 +159,8 @@ def test_a_peer_that_never_comes_times_out_and_frees_its_pages(tiny_llama):
         with pytest.raises(EngineError, match="said nothing"):
             pair.decode.generate(input_ids=prompt(5), **pair.fields())
         pair.wait_until_free()
+        with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(EngineError, match=r"said nothing|lost"):
+            pair.decode.generate(input_ids=prompt(5), **pair.fields(bootstrap_port=silent.getsockname()[1]))
         pair.prefill.shutdown()
         with pytest.raises(EngineError, match="cannot be reached, or was lost"):
             pair.decode.generate(input_ids=prompt(5), **pair.fields())

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from adapting import assert_matches, generate, make_adapter
 from families import list_cases
 from harness import Harness, random_tokens, request
+from tiny import load_oracle
 
+from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.plan import Copies, Copy
@@ -59,6 +62,28 @@ def test_restored_prefixes_give_the_same_output(case, page_size, tmp_path):
         assert [reply.num_cached_tokens for reply in replies] == [69 - 69 % page_size] * 5
         assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in computed]
         assert values(replies) == pytest.approx(values(computed), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_the_key_covers_the_adapter_and_the_weights(tiny_llama, tmp_path):
+    prompts = [random_tokens(seed, 70) for seed in range(4)]
+    oracles = {seed: make_adapter(tiny_llama, tmp_path / str(seed), seed) for seed in (0, 1)}
+    with Engine(model_path=str(tiny_llama), lora_paths=[f"x={tmp_path / '0'}"], **TIERED, **COMMON) as engine:
+
+        def count_hits(oracle, **fields):
+            """The device holds two of the prompts, so every hit is from the host."""
+            results = [generate(engine, prompt, logprob_start_len=-1, **fields) for prompt in prompts]
+            for result, prompt in zip(results, prompts, strict=True):
+                assert_matches(result, prompt, oracle, 1e-3)
+            return sum(result["meta_info"]["cached_tokens"] >= 64 for result in results)
+
+        base = load_oracle(tiny_llama)
+        assert [count_hits(base), *(count_hits(oracles[0], lora_path="x") for _ in range(2))] == [0, 0, 4]
+        assert engine.unload_lora_adapter("x").success and engine.load_lora_adapter("x", str(tmp_path / "1")).success
+        assert [count_hits(oracles[1], lora_path="x"), count_hits(base)] == [0, 4]
+        name, weight = "model.layers.0.self_attn.k_proj.weight", base.model.layers[0].self_attn.k_proj.weight.data
+        assert engine.update_weights_from_tensor([(name, weight.neg_())])[0]
+        assert [count_hits(base), count_hits(base)] == [0, 4]
 
 
 def test_a_copy_that_fails_is_made_before_its_pages_are_read(tiny_llama, monkeypatch):

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from adapting import assert_matches, generate, make_adapter
 from harness import ALL_LOGPROBS, Harness, random_tokens, request
 from tiny import make_checkpoint
 
+from radixlm import Engine
 from radixlm.errors import StartupError
 
 SETTINGS = {"dtype": "float32", "max_total_tokens": 256, "max_running_requests": 4, "chunked_prefill_size": 32}
@@ -32,8 +34,8 @@ def test_any_share_of_the_blocks_gives_the_same_output(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "shape", "settings"),
     [
-        ("mixtral", {"num_local_experts": 4}, {}),
-        ("qwen2", {}, {"quantization": "int8"}),
+        ("mixtral", {"num_local_experts": 4}, {"dtype": "bfloat16"}),
+        ("qwen2", {}, {"dtype": "bfloat16", "quantization": "int8"}),
         ("minicpm3", {"num_key_value_heads": 4, "head_dim": 32, "kv_lora_rank": 32, "q_lora_rank": 32}, {}),
     ],
 )
@@ -41,6 +43,16 @@ def test_experts_quantized_matrices_and_latents_are_offloaded(family, shape, set
     folder = make_checkpoint(tmp_path, family, num_hidden_layers=5, **shape)
     (expected, all_bytes), (values, num_bytes) = run(folder, **settings), run(folder, cpu_offload_gb=1, **settings)
     assert values == pytest.approx(expected, abs=1e-4) and num_bytes < 0.6 * all_bytes
+
+
+@pytest.mark.slow
+def test_adapters_apply_to_offloaded_matrices_and_updates_are_refused(tmp_path):
+    folder, prompt = make_checkpoint(tmp_path / "base", num_hidden_layers=4), random_tokens(0, 20)
+    oracle = make_adapter(folder, tmp_path / "x")
+    with Engine(model_path=str(folder), lora_paths=[f"x={tmp_path / 'x'}"], cpu_offload_gb=1, **SETTINGS) as engine:
+        assert_matches(generate(engine, prompt, lora_path="x"), prompt, oracle, 1e-3)
+        success, message, _ = engine.update_weights_from_disk(str(folder))
+    assert not success and "--cpu-offload-gb" in message
 
 
 def test_hosted_layers_are_refused(tiny_llama):

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 
 MODELS = os.environ.get("RADIXLM_ROUTED_MODELS", "deepseek-v3").split(",")
 FLAGS = ("--dtype", "float32", "--max-total-tokens", 2048, "--max-running-requests", 8, "--enable-cache-report")
+FLAGS += ("--disaggregation-timeout", 5)
 
 
 @contextmanager
@@ -97,7 +98,7 @@ def test_a_routed_request_gets_what_one_server_gives(model, tmp_path):
             assert reply["choices"] == expected["choices"] and reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_a_prefill_server_is_killed_under_load(tiny_llama):
+def test_a_prefill_server_is_killed_under_load_and_another_hangs(tiny_llama):
     """The router retries on the other one, and the decode server keeps nothing of the requests that failed."""
     with deploy(tiny_llama, num_prefills=2) as (http, (victim, survivor), decode), ThreadPoolExecutor(16) as clients:
 
@@ -119,5 +120,10 @@ def test_a_prefill_server_is_killed_under_load(tiny_llama):
         for response, reply in zip(responses, expected, strict=True):
             assert response.status_code >= 500 or response.json()["output_ids"] == reply["output_ids"]
         assert statuses[200] >= 200 - 16 and "Lost the prefill server" in decode.log()
+
+        port = survivor.http.get("/get_server_info").json()["disaggregation_bootstrap_port"]
+        survivor.worker.suspend()
+        fields = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": 1}
+        assert decode.http.post("/generate", json={"input_ids": prompt(0), **fields}).status_code in (502, 504)
         wait_for(lambda: not decode.num_requests())
         assert decode.http.get("/get_load").json()[0]["num_tokens"] == 0

@@ -13,21 +13,21 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
 import torch
-import torch.distributed as dist
 from msgspec import Struct
 from numpy.typing import NDArray
+from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store, TCPStore
+from torch.distributed import DistStoreError
 
 from radixlm.errors import StartupError
 from radixlm.runner.copier import HostPool
 from radixlm.types import Logprob
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 MAX_MESSAGE_BYTES = 1 << 28
 PIECE_BYTES = 1 << 25  # pages are sent so many at a time, since their runs differ from side to side
@@ -62,12 +62,12 @@ class Cargo(Struct):
 
 
 class Channel:
-    def __init__(self, store: dist.Store, number: int, rank: int, own_host: str, seconds: float) -> None:
-        gloo: Any = dist.ProcessGroupGloo
+    def __init__(self, store: Store, number: int, rank: int, own_host: str, seconds: float) -> None:
+        gloo: Any = ProcessGroupGloo
         options = gloo._Options()  # the only way to choose the address to listen on, for this group alone
         options._devices, options._threads = [gloo.create_device(hostname=own_host)], 1
         options._timeout = self._timeout = timedelta(seconds=seconds)
-        self._group = gloo(dist.PrefixStore(f"channel/{number}", store), rank, 2, options)
+        self._group = gloo(PrefixStore(f"channel/{number}", store), rank, 2, options)
         self._peer = 1 - rank
 
     def send(self, message: object) -> None:
@@ -75,12 +75,11 @@ class Channel:
         self._move(self._group.send, np.array([len(data)], np.int64))
         self._move(self._group.send, data)
 
-    def receive(self, kind: type[T] | Any) -> T:
+    def receive(self, kind: Any) -> Any:
         (size,) = self._move(self._group.recv, np.zeros(1, np.int64))
         if not 0 < size <= MAX_MESSAGE_BYTES:
             raise ValueError(f"a message of {size} bytes")
-        message: T = msgspec.msgpack.decode(self._move(self._group.recv, np.empty(size, np.uint8)).data, type=kind)
-        return message
+        return msgspec.msgpack.decode(self._move(self._group.recv, np.empty(size, np.uint8)).data, type=kind)
 
     def send_pages(self, pool: HostPool, pages: list[int]) -> None:
         for runs, piece in _cut(pool, pages):
@@ -108,7 +107,7 @@ def _cut(pool: HostPool, pages: list[int]) -> Iterator[tuple[list[NDArray[Any]],
 
 def dial(host: str, port: int, own_host: str, seconds: float) -> Channel:
     socket.create_connection((host, port), seconds).close()  # the store would keep trying a port that is closed
-    store = dist.TCPStore(host, port, timeout=timedelta(seconds=seconds))
+    store = TCPStore(host, port, timeout=timedelta(seconds=seconds))
     number = store.add("calls", 1)
     store.set("bell", "")
     return Channel(store, number, DECODE, own_host, seconds)
@@ -130,7 +129,7 @@ class Listener:
         self._is_open = True
         # Left to itself, the store would listen on every interface.
         descriptor, timeout = bind(host, port).detach(), timedelta(seconds=seconds)
-        self._store: dist.Store | None = dist.TCPStore(
+        self._store: Store | None = TCPStore(
             host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=descriptor
         )
         self._callers: list[threading.Thread] = []
@@ -146,16 +145,16 @@ class Listener:
             thread.join(2)
         self._store = None
 
-    def _connect(self) -> dist.Store:
+    def _connect(self) -> Store:
         """A client of its own for each thread, since one that waits holds up the others."""
-        return dist.TCPStore(self._host, self._port, timeout=timedelta(seconds=self._seconds))
+        return TCPStore(self._host, self._port, timeout=timedelta(seconds=self._seconds))
 
-    def _accept(self, store: dist.Store) -> None:
+    def _accept(self, store: Store) -> None:
         num_calls = 0
         while self._is_open:
             try:
                 store.wait(["bell"], timedelta(days=1))
-            except dist.DistStoreError:
+            except DistStoreError:
                 continue
             store.delete_key("bell")
             self._callers = [thread for thread in self._callers if thread.is_alive()]

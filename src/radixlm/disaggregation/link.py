@@ -93,7 +93,7 @@ class Link:
                 if not self.is_open:
                     return
             channel.send(Poll([f.room for f in fetches if f.pull], [f.room for f in fetches if not f.pull]))
-            answer = channel.receive(Answer)
+            answer: Answer = channel.receive(Answer)
             known, ready, now = set(answer.known), set(answer.ready), time.monotonic()
             for fetch in fetches:
                 fetch.heard_at = now if fetch.room in known else fetch.heard_at
@@ -110,7 +110,7 @@ class Link:
                 outcome = Cargo("the decode server is paused")
                 return
             channel.send(fetch.pull)
-            cargo = channel.receive(Cargo)
+            cargo: Cargo = channel.receive(Cargo)
             for pool, pages, first in zip(copier.pools, fetch.lease.pages, fetch.pull.firsts, strict=True):
                 channel.receive_pages(pool, pages[first : fetch.pull.end].tolist() if cargo.has_pages else [])
             outcome = cargo
