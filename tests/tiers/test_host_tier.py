@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from adapting import assert_matches, generate, make_adapter
 from families import list_cases
 from harness import Harness, random_tokens, request
 from tiny import load_oracle
@@ -66,6 +65,9 @@ def test_restored_prefixes_give_the_same_output(case, page_size, tmp_path):
 
 @pytest.mark.slow
 def test_the_key_covers_the_adapter_and_the_weights(tiny_llama, tmp_path):
+    pytest.importorskip("peft")
+    from adapting import assert_matches, generate, make_adapter
+
     prompts = [random_tokens(seed, 70) for seed in range(4)]
     oracles = {seed: make_adapter(tiny_llama, tmp_path / str(seed), seed) for seed in (0, 1)}
     with Engine(model_path=str(tiny_llama), lora_paths=[f"x={tmp_path / '0'}"], **TIERED, **COMMON) as engine:

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from adapting import assert_matches, generate, make_adapter
 from harness import ALL_LOGPROBS, Harness, random_tokens, request
 from tiny import make_checkpoint
 
@@ -47,6 +46,9 @@ def test_experts_quantized_matrices_and_latents_are_offloaded(family, shape, set
 
 @pytest.mark.slow
 def test_adapters_apply_to_offloaded_matrices_and_updates_are_refused(tmp_path):
+    pytest.importorskip("peft")
+    from adapting import assert_matches, generate, make_adapter
+
     folder, prompt = make_checkpoint(tmp_path / "base", num_hidden_layers=4), random_tokens(0, 20)
     oracle = make_adapter(folder, tmp_path / "x")
     with Engine(model_path=str(folder), lora_paths=[f"x={tmp_path / 'x'}"], cpu_offload_gb=1, **SETTINGS) as engine:
