@@ -146,6 +146,8 @@ def tile_scaled(gpu: Gpu, num_rows: int, height: int, width: int, kind: Kind, it
     """For a `size_class` of rows whose inputs have `itemsize` bytes. None leaves it to cuBLAS."""
     if num_rows == 1 and kind != "fp4":
         return _tile_matvec(height, width, kind)
+    if num_rows == 256 and itemsize == 1 and gpu.capability == 90 and height >= 16384 and width % 128 == 0:
+        return MatmulTile(256, 128, 128, 8, 4, 0)  # so tall a matrix is gated, and ours saves a pass for that
     if num_rows > (256 if itemsize > 1 else 128) and (itemsize > 1 or height % 16 == 0):
         return None
     if itemsize == 4 or gpu.capability < 80:
@@ -167,9 +169,10 @@ def _tile_matvec(height: int, width: int, kind: Kind) -> MatmulTile:
     if kind == "int4" and height >= 16384:  # warps that share their inputs also share the work of preparing them
         block_n, num_across, num_warps = 32, 1, 4
     else:
-        block_n, num_across = 8 if kind == "int4" else 4, min(next_power_of_2(ceil_div(width, per_warp)), 4)
+        block_n, num_across = 8, min(next_power_of_2(ceil_div(width, per_warp)), 4)
         num_warps = num_across
-    return MatmulTile(1, min(block_n, height & -height), num_across * per_warp, num_warps, 1, 4096)
+    prefetch = 0 if kind == "int4" and width > height else 4096
+    return MatmulTile(1, min(block_n, height & -height), num_across * per_warp, num_warps, 1, prefetch)
 
 
 def _shuffle(codes: Tensor) -> Tensor:
