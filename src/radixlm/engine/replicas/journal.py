@@ -76,7 +76,8 @@ class Journal:
     def _unload(self, number: int) -> None:
         if number in self._adapters:
             del self._adapters[number], self._sources[number]
-        elif number and self._sources.pop(number, None):
+        elif number != 0 and number in self._sources:
+            del self._sources[number]
             self._unloaded.add(number)
 
 
