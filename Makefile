@@ -2,6 +2,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+# A process for each of two cores, with one thread each unless a test asks for more.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: serve test test-slow test-all test-ray lint
 
@@ -9,13 +11,13 @@ serve: .venv/.runtime
 	$(BIN)/radixlm serve $(MODEL) $(FLAGS)
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: .venv/.clients
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-all: .venv/.clients
-	$(BIN)/pytest -m ""
+	$(PYTEST) -m ""
 
 test-ray: .venv/.dev
 	test -d .venv/ray || $(BIN)/pip install --no-compile --target .venv/ray ray
