@@ -75,6 +75,13 @@ def test_from_disk(engine, trained):
     assert_serves(engine, load_oracle(trained), "newer")
 
 
+def test_made_up_weights_give_way_to_real_ones_in_full_precision(tiny_llama):
+    oracle = load_oracle(tiny_llama)
+    with Engine(model_path=tiny_llama, load_format="dummy", **SETTINGS) as engine:
+        assert engine.update_weights_from_tensor(oracle.named_parameters())[0]
+        assert_matches(generate(engine, PROMPT), PROMPT, oracle)
+
+
 def test_a_partial_update_keeps_the_rest_and_no_stale_cache(engine, tiny_llama, new):
     some = {name: new[name].clone() for name in (KEY, UP, "model.norm.weight")}
     oracle = holding(tiny_llama, some)

@@ -29,8 +29,11 @@ OnLoaded = Callable[[Weighted], None] | None  # gets each layer as soon as it is
 
 
 class RandomWeights:
-    def __init__(self, device: torch.device) -> None:
+    """Updates are rounded to the types of these, so matrices have the checkpoint's and vectors float32."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         self._device = device
+        self._dtype = dtype if dtype in (torch.float16, torch.float32) else torch.bfloat16
 
     def __contains__(self, name: str) -> bool:
         return True
@@ -38,7 +41,8 @@ class RandomWeights:
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0
-        return torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(mean, 0.02, generator=generator)
+        values = torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(mean, 0.02, generator=generator)
+        return values.to(torch.float32 if len(shape) == 1 else self._dtype)
 
 
 def load_weights(
@@ -48,12 +52,14 @@ def load_weights(
     args: ServerArgs,
     scheme: Scheme | None = None,
     on_loaded: OnLoaded = None,
+    stored: torch.dtype | None = None,
 ) -> list[Loaded]:
+    """`stored` is the type that the config names for the weights."""
     if isinstance(model, HostedDecoder):
         model.load(kernels, RandomWeights(kernels.device) if args.load_format == "dummy" else open_weights(args), ())
         return []
     if args.load_format == "dummy":
-        return fill(model, names, kernels, RandomWeights(kernels.device), on_loaded)
+        return fill(model, names, kernels, RandomWeights(kernels.device, stored), on_loaded)
     files = open_weights(args)
     naming = Naming(names, unread=UNUSED if scheme else ())
     source = Unpacker(files, naming.prefixes, scheme, kernels.device) if scheme else Prefixed(files, naming.prefixes)

@@ -127,7 +127,8 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension, shard
     state_bytes *= num_states
 
     began = time.monotonic()
-    layers = load_weights(pooling or model, names, kernels, args, checkpoint.scheme, offload.take if offload else None)
+    on_loaded = offload.take if offload else None
+    layers = load_weights(pooling or model, names, kernels, args, checkpoint.scheme, on_loaded, checkpoint.config.dtype)
     weights = Weights(model, layers, names, kernels) if layers and not pooling and not offload else None
     extension.load(kernels)
     weight_bytes = sum(part.count_bytes() for part in weighted) + (seats.count_bytes() if seats else 0)
