@@ -108,8 +108,8 @@ class Speculation(Extension):
     def load(self, kernels: Kernels) -> None:
         if self._blueprint:
             try:
-                # A GPU's deterministic kernels take only floats.
-                self._blueprint.load(kernels, stays_quantized=not self._args.enable_deterministic_inference)
+                needs_floats = self._args.enable_deterministic_inference and kernels.backend != "cpu"
+                self._blueprint.load(kernels, stays_quantized=not needs_floats)
             except StartupError as error:
                 raise StartupError(f"the drafter cannot be used: {error}") from error
 
