@@ -17,6 +17,12 @@ def test_models(server):
     assert failure.value.code == "model_not_found"
 
 
+def test_without_lora_a_colon_in_the_model_names_no_adapter(server):
+    assert server.openai.completions.create(model="Org/Tiny:latest", prompt="a").model == "Org/Tiny:latest"
+    with pytest.raises(openai.BadRequestError, match="LoRA is not enabled"):
+        server.openai.completions.create(model="Org/Tiny", prompt="a", extra_body={"lora_path": "latest"})
+
+
 def test_the_chat_prompt_is_the_templates_with_no_second_bos(server, tokenizer):
     prompt = tokenizer.apply_chat_template(HI, add_generation_prompt=True, return_dict=False)
     assert prompt[0] == tokenizer.encode("")[0]

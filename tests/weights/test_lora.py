@@ -225,3 +225,14 @@ def test_nothing_is_compiled_after_the_start(engine, oracles, monkeypatch):
     monkeypatch.delattr(Launcher, "compile")
     engine.flush_cache()
     assert_batch_matches(engine, oracles, [*oracles] * 2, logprob_start_len=-1)
+
+
+def test_a_request_on_its_way_takes_the_adapter_that_replaces_its_own(engine, folder, oracles):
+    assert engine.load_lora_adapter("x", folder / "all").success
+    early, late = (generate(engine, PROMPT, lora_path="x", stream=True) for _ in range(2))  # checked, and not yet sent
+    for name in "up", "qv":
+        assert engine.load_lora_adapter("x", folder / name).success
+    assert_matches(list(early)[-1], PROMPT, oracles["qv"])
+    assert engine.unload_lora_adapter("x").success
+    with pytest.raises(RequestError, match="has been unloaded"):
+        list(late)

@@ -82,15 +82,15 @@ class Admin:
         return entry[0]
 
     def name_adapter(self, body: Mapping[str, Any], model_name: str) -> str | None:
-        """The adapter that a body's `model` asks for, as `base:adapter` or by its own name."""
+        """The adapter that a body's `model` asks for, as `base:adapter` or by its own name. None without LoRA."""
         model = body.get("model")
-        if not isinstance(model, str) or model == model_name:
+        if not (self._args.uses_adapters and isinstance(model, str)) or model == model_name:
             return None
         if model in self._adapters:
             return model
         if model.startswith(f"{model_name}:"):
             return model.removeprefix(f"{model_name}:")
-        return model.partition(":")[2] if self._args.uses_adapters else None
+        return model.partition(":")[2]
 
     def load_adapter(self, path: AdapterPath) -> AdapterResult:
         """It takes the place of an adapter of the same name, if it can be loaded."""

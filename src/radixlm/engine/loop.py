@@ -291,6 +291,7 @@ class Loop:
             self._schedule(request, None)
 
     def _schedule(self, request: Request, guide: Guide | None) -> None:
+        request = self._steward.renew(request)
         if fault := self._steward.find_fault(request, self._is_paused):
             self._refuse(request.rid, fault)
             return
@@ -309,7 +310,7 @@ class Loop:
 
     def _refuse(self, rid: str, finish: Finish) -> None:
         """End a request that the scheduler has never seen."""
-        self._events.append(Output(rid, [], "", finish=finish))
+        self._events.append(Output(rid, [], "", finish=finish, weight_version=self._find_version()))
 
     def _cancel(self, rid: str | None, message: str, status_code: int | None = None) -> None:
         """End one request, or all if `rid` is None, wherever it is."""

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
+from msgspec import structs
 
 from radixlm import errands
 from radixlm.config import ServerArgs
@@ -77,11 +78,18 @@ class Steward:
         self._num_updates = 0
         self._stale: set[object] = set()  # the layers of an update that broke off, until another writes them
         self._loaded = set(self._seats.adapters) if self._seats else set()  # the adapters that new requests may use
+        self._successors: dict[int, int] = {}  # the load that replaced each one
         self._sweep()
 
     def key(self, request: Request) -> Hashable:
         """What shapes a request's KV, besides its tokens and their positions."""
         return request.cache_salt, request.adapter, self._num_updates
+
+    def renew(self, request: Request) -> Request:
+        """With the latest load of its adapter, which may have been replaced since the request was checked."""
+        while successor := self._successors.get(request.adapter):
+            request = structs.replace(request, adapter=successor)
+        return request
 
     def find_fault(self, request: Request, is_paused: bool) -> Finish | None:
         """The reason not to queue a request, if there is one."""
@@ -196,6 +204,8 @@ class Steward:
             raise StartupError("pinned adapters must leave one of --max-loras-per-batch free; unload one, or raise it")
         self._seats.adapters = self._seats.adapters | {task.number: adapter}
         self._loaded.add(task.number)
+        if task.replaces:
+            self._successors[task.replaces] = task.number
         self._unload(task.replaces)
 
     def _unload(self, number: int) -> None:
