@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from radixlm import ServerArgs
+from radixlm.engine.admin import Admin
 from radixlm.engine.intake import Intake, Limits
 from radixlm.server.openai.turn import ChatTurn
 from radixlm.text.tokenizer import Tokenizer
@@ -27,7 +28,7 @@ def turn(folder, fields, **flags):
     args = ServerArgs(model_path=folder, **flags)
     tokenizer = Tokenizer(args)
     intake = Intake(args, READY, tokenizer, Limits(8, 10_000))
-    frontend = SimpleNamespace(args=args, ready=READY, tokenizer=tokenizer, intake=intake)
+    frontend = SimpleNamespace(args=args, ready=READY, tokenizer=tokenizer, intake=intake, admin=Admin(args, None))
     return ChatTurn(frontend, {"messages": [{"role": "user", "content": "Hi"}], **fields})
 
 
