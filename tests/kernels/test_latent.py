@@ -229,6 +229,7 @@ def compile_all(capability, dtype, *all_heads):
 def test_compiles_within_shared_memory():
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the tests' own helpers
     subprocess.run([sys.executable, __file__], env=environment, check=True)
 
 
