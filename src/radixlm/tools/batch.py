@@ -101,7 +101,8 @@ def _find_endpoint(first_line: bytes) -> str:
 
 
 def _digest(args: ServerArgs, endpoint: str, line: Line) -> str:
-    request = [args.model_path.rstrip("/"), args.revision, endpoint, line.custom_id, msgspec.json.decode(line.body)]
+    weights = [args.model_path.rstrip("/"), args.revision, args.quantization, args.torchao_config, args.lora_paths]
+    request = [*weights, endpoint, line.custom_id, msgspec.json.decode(line.body)]
     return ID_PREFIX + hashlib.sha256(msgspec.json.encode(request, order="sorted")).hexdigest()[:32]
 
 
