@@ -8,7 +8,6 @@ from peft import LoraConfig, get_peft_model
 from tiny import load_oracle, oracle_logprobs
 
 SETTINGS = {"dtype": "float32", "max_total_tokens": 1024, "max_running_requests": 8, "chunked_prefill_size": 16}
-SETTINGS["page_size"] = 1  # on a GPU too, so that short prompts are cached
 
 
 def make_adapter(base, folder, seed=0, **options):

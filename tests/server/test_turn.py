@@ -28,7 +28,9 @@ def turn(folder, fields, **flags):
     args = ServerArgs(model_path=folder, **flags)
     tokenizer = Tokenizer(args)
     intake = Intake(args, READY, tokenizer, Limits(8, 10_000))
-    frontend = SimpleNamespace(args=args, ready=READY, tokenizer=tokenizer, intake=intake, admin=Admin(args, None))
+    frontend = SimpleNamespace(
+        args=args, ready=READY, tokenizer=tokenizer, intake=intake, admin=Admin(args, None), model_name="m"
+    )
     return ChatTurn(frontend, {"messages": [{"role": "user", "content": "Hi"}], **fields})
 
 

@@ -38,7 +38,7 @@ def oracles(tiny_llama, folder):
 @pytest.fixture(scope="module")
 def engine(tiny_llama, folder, oracles):
     paths = {name: folder / name for name in OPTIONS}
-    with Engine(model_path=tiny_llama, lora_paths=paths, max_loras_per_batch=2, **SETTINGS) as engine:
+    with Engine(model_path=tiny_llama, lora_paths=paths, max_loras_per_batch=2, page_size=1, **SETTINGS) as engine:
         yield engine
 
 
