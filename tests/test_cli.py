@@ -61,7 +61,10 @@ def test_flags_for_another_engines_internals_get_a_notice():
         ("m --chunked-prefill-size 0", "positive, or -1"),
         ("m --json-model-override-args [1]", "a JSON object"),
         ("m --api-key=", "--api-key must not be empty"),
-        ("m --frobnicate", "--frobnicate"),
+        ("m --frobnicate", "no flag --frobnicate; remove it (see `radixlm serve --help`)"),
+        ("m --prot 1", "no flag --prot; remove it, unless you meant --port"),
+        ("m --api_key=secret", "no flag --api_key; remove it, unless you meant --api-key"),
+        ("m --enable-metrics true", "'true'; a switch takes no value"),
         ("m --config missing.yaml", "missing.yaml could not be read"),
     ],
 )
@@ -95,6 +98,12 @@ def test_a_bad_config_file_is_explained(tmp_path, content, message):
 def test_version(capsys):
     main(["version"])
     assert capsys.readouterr().out == f"radixlm {__version__}\n"
+
+
+def test_no_arguments_show_the_commands(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([])
+    assert "check-env" in capsys.readouterr().out
 
 
 def test_help_loads_nothing_heavy():

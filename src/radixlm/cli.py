@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import io
 import sys
 from collections.abc import Sequence
@@ -57,6 +58,14 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message} (see `{self.prog} --help`)")
 
+    def refuse(self, word: str) -> NoReturn:
+        """An argument that it does not take, with the flag that was perhaps meant."""
+        if not word.startswith("--"):
+            self.error(f"unexpected argument {word!r}; a switch takes no value, and JSON needs quotes around it")
+        name = word.partition("=")[0]  # the value may be a key
+        similar = difflib.get_close_matches(name.replace("_", "-"), self._option_string_actions, n=1, cutoff=0.8)
+        self.error(f"there is no flag {name}; remove it" + (f", unless you meant {similar[0]}" if similar else ""))
+
 
 def _read(argv: Sequence[str] | None) -> argparse.Namespace:
     words = list(sys.argv[1:] if argv is None else argv)
@@ -66,11 +75,14 @@ def _read(argv: Sequence[str] | None) -> argparse.Namespace:
     for name, (purpose, module) in COMMANDS.items():
         group, _, word = name.rpartition(" ")
         parser = groups[group].add_parser(word, help=purpose, description=purpose)
-        parser.set_defaults(command=name)
+        parser.set_defaults(command=name, refuse=parser.refuse)
         if any(other.startswith(f"{name} ") for other in COMMANDS):
             groups[name] = parser.add_subparsers(required=True, metavar="COMMAND")
         elif module and name.split() == words[: len(name.split())]:
             command = import_module(f"radixlm.tools.{module}")
             command.add_flags(parser)
             parser.set_defaults(run=command.run)
-    return root.parse_args(words)
+    options, unknown = root.parse_known_args(words or ["--help"])
+    if unknown:
+        options.refuse(unknown[0])
+    return options

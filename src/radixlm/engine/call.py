@@ -18,11 +18,17 @@ from radixlm.errors import RequestError
 T = TypeVar("T")
 
 UNSUPPORTED = {
-    "audio_data": "audio",
+    **dict.fromkeys(("audio_data", "use_audio_in_video"), "audio"),
     **dict.fromkeys(("custom_logit_processor", "custom_params"), "a custom logit processor"),
     "beam_width": "beam search",
     "stop_regex": "stopping at a regular expression",
+    "positional_embed_overrides": "replacing some of a prompt's embeddings",
+    **{
+        f"return_{name}": "this addition to the reply"
+        for name in ("entropy", "indexer_topk", "meta_info", "prompt_token_ids", "routed_experts", "sampling_mask")
+    },
 }
+RENAMED = {"routed_dp_rank": "data_parallel_rank"}  # newer SGLang's names
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Label = Annotated[str, Meta(max_length=256)]
@@ -119,6 +125,7 @@ def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
             if _is_given(fields.get(name)):
                 raise RequestError(name, "is a field of /generate; in chat, put files into the messages")
     given = {name: _plain(value) for name, value in fields.items() if value is not None and name not in UNSUPPORTED}
+    given |= {ours: given.pop(theirs) for theirs, ours in RENAMED.items() if theirs in given}
     try:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:

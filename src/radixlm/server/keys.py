@@ -18,7 +18,8 @@ USER_PATHS = frozenset(
     {
         *("/generate", "/open_session", "/close_session", "/parse_function_call", "/separate_reasoning"),
         *("/encode", "/classify", "/tokenize", "/detokenize", "/tokenizer_info", "/openapi.json", "/live"),
-        *("/model_info", "/get_model_info", "/server_info", "/get_server_info", "/get_load", "/get_weight_version"),
+        *("/model_info", "/get_model_info", "/server_info", "/get_server_info"),
+        *("/get_load", "/weight_version", "/get_weight_version"),
     }
 )
 

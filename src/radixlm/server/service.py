@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import ipaddress
 import json
 import logging
 import socket
@@ -89,6 +90,9 @@ class Service(uvicorn.Server):
             self.should_exit = True
 
     def _announce(self, frontend: Frontend, host: str, port: int) -> None:
+        if not (self._args.api_key or ipaddress.ip_address(host).is_loopback):
+            right = "use" if self._args.admin_api_key else "use and control"
+            logger.warning("Whoever reaches port %d can %s this server; --api-key prevents that", port, right)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         scheme = "https" if self.config.is_ssl else "http"
         url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -59,6 +59,7 @@ async def server_info(request: Request) -> Response:
     return Json(frontend.server_info(await status_of(frontend)))
 
 
+@routes.get("/weight_version")
 @routes.get("/get_weight_version")
 async def weight_version(request: Request) -> Response:
     return Json({"weight_version": frontend_of(request).admin.weight_version})

@@ -20,6 +20,22 @@ from radixlm.logs import configure_logging
 logger = logging.getLogger(__name__)
 
 LAUNCH_NAMES = (*(setting.name for setting in fields(ServerArgs)), *IGNORED, *UNSUPPORTED)
+# The sections of the help, each under the setting that it begins with.
+HEADINGS = {
+    "model_path": "model",
+    "device": "device",
+    "mem_fraction_static": "memory",
+    "enable_hierarchical_cache": "host memory",
+    "disaggregation_mode": "prefill and decode on separate servers",
+    "max_running_requests": "scheduling",
+    "speculative_algorithm": "speculative decoding",
+    "enable_lora": "LoRA",
+    "chat_template": "requests",
+    "mm_process_config": "pictures and video",
+    "constrained_json_whitespace_pattern": "structured output",
+    "host": "server",
+    "log_level": "logs",
+}
 
 
 def add_launch_flags(parser: ArgumentParser, *, listed: bool = False, model_help: str = "") -> None:
@@ -28,13 +44,17 @@ def add_launch_flags(parser: ArgumentParser, *, listed: bool = False, model_help
     if not listed:
         parser.epilog = "It also takes the flags of `radixlm serve`."
 
+    section: Any = parser
+
     def add(*names: str, help: str = SUPPRESS, **rules: Any) -> None:
-        parser.add_argument(*names, default=SUPPRESS, help=help if listed else SUPPRESS, **rules)
+        section.add_argument(*names, default=SUPPRESS, help=help if listed else SUPPRESS, **rules)
 
     model_help = model_help or "A checkpoint folder or a Hugging Face id; the same as --model-path."
     parser.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
     add("--config", metavar="FILE", help="A YAML file of flags; the command line overrides it.")
     for setting in fields(ServerArgs):
+        if listed and setting.name in HEADINGS:
+            section = parser.add_argument_group(HEADINGS[setting.name])
         rules: Option = setting.metadata["option"]
         names = [flag(name) for name in (setting.name, *rules.aliases)]
         if TYPES[setting.name] is bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from radixlm.engine.intake import Order
+from radixlm.errors import RequestError
 from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, OpenAIReply, choice
 from radixlm.server.openai.turn import ChatTurn
 from radixlm.text.replies import Piece, texts_of
@@ -23,6 +24,8 @@ class ChatReply(OpenAIReply):
     chunk_object = "chat.completion.chunk"
 
     def _read(self, body: dict[str, Any]) -> Order:
+        if body.get("input_ids") is not None:
+            raise RequestError("input_ids", "cannot replace a chat's messages; send the ids to /v1/completions")
         self._turn = ChatTurn(self._frontend, body)
         self._num_calls = Counter[int]()
         return self._turn.order()

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from radixlm.engine import bootstrap
-from radixlm.engine.call import Call, parse
+from radixlm.engine.call import RENAMED, Call, parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
 from radixlm.errors import RequestError
@@ -119,7 +119,8 @@ def make_order(
     if adapter := frontend.admin.name_adapter(body, frontend.model_name):
         fields, renamed["lora_path"] = fields | {"lora_path": adapter}, "model"
     with respelled(renamed):
-        call = parse({name: body.get(name) for name in CALL_FIELDS} | fields | {"sampling_params": sampling}, Call)
+        shared = {name: body.get(name) for name in (*CALL_FIELDS, *RENAMED)}
+        call = parse(shared | fields | {"sampling_params": sampling}, Call)
         order = frontend.intake.order(call, defaults, add_special_tokens=add_special_tokens)
     if constraint and (grammar := order.requests[0].grammar):  # it may yet fail to compile, and names its field then
         grammar = structs.replace(grammar, field=constraint.field)
