@@ -1,5 +1,6 @@
 """Random PEFT adapters, with PEFT as their oracle."""
 
+import copy
 import warnings
 
 import pytest
@@ -11,8 +12,8 @@ SETTINGS = {"dtype": "float32", "max_total_tokens": 1024, "max_running_requests"
 
 
 def make_adapter(base, folder, seed=0, **options):
-    """Returns the adapted model."""
-    model = load_oracle(base)
+    """`base` is a checkpoint or a model. Returns the adapted model."""
+    model = copy.deepcopy(base) if isinstance(base, torch.nn.Module) else load_oracle(base)
     torch.manual_seed(seed)
     with warnings.catch_warnings(action="ignore"):
         adapted = get_peft_model(model, LoraConfig(**{"target_modules": "all-linear", **options}))

@@ -8,10 +8,9 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import cached_property
 
-import anthropic
 import httpx
-import openai
 import psutil
 
 KEY = "secret"
@@ -44,10 +43,24 @@ class Server:
         self.url = f"{'https' if authority else 'http'}://127.0.0.1:{port}"
         headers = {"Authorization": f"Bearer {KEY}"}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, verify=authority or True)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0)
         self.worker = wait_for(psutil.Process(process.pid).children)[0] if has_children else None
         self._log = log
+
+    @cached_property
+    def openai(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0)
+
+    def close(self):
+        for name in vars(self).keys() & {"http", "openai", "anthropic"}:
+            getattr(self, name).close()
 
     def log(self):
         self._log.seek(0)
@@ -93,9 +106,7 @@ def serve(model, *flags, wait=True, authority=None, has_children=True):
         finally:
             process.kill()
             if server:
-                server.http.close()
-                server.openai.close()
-                server.anthropic.close()
+                server.close()
             if server and server.worker:
                 with suppress(psutil.NoSuchProcess):
                     server.worker.kill()
