@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ipaddress
+import logging
 import os
 import socket
 import time
@@ -17,8 +19,10 @@ from radixlm.config import ServerArgs
 from radixlm.config.args import flag
 from radixlm.config.ranks import split_address, uses_agent_store
 from radixlm.errors import StartupError
+from radixlm.parallel.pulse import STARTING_PATIENCE
 from radixlm.version import __version__
 
+logger = logging.getLogger(__name__)
 distributed: Any = torch.distributed  # its stubs leave out the stores
 POLL_PERIOD = 0.02  # seconds
 FOREVER = timedelta(days=3650)  # an idle rank waits for as long as it takes; `Pulse` finds the ones that have failed
@@ -32,22 +36,27 @@ class Card(Struct):
 
     version: str
     settings: dict[str, str]
+    reached: str = "127.0.0.1"  # the address at which it found the first machine
 
 
 class Meeting(NamedTuple):
     store: Any
-    host: str  # this machine's address on the way to rank 0
+    host: str  # this machine's address for the others; loopback if all are on it
+    patience: float = 60.0  # seconds for ranks that have met to connect to each other
 
     def open_gloo(self, name: str, rank: int, size: int) -> Any:
         """It listens on `host` alone."""
         gloo = distributed.ProcessGroupGloo
-        options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        options = gloo._Options()
+        interface = "" if _is_local(self.host) else os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
         device = gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=self.host)
-        options._devices, options._threads, options._timeout = [device], 1, FOREVER
-        return gloo(distributed.PrefixStore(name, self.store), rank, size, options)
+        options._devices, options._threads, options._timeout = [device], 1, timedelta(seconds=self.patience)
+        backend = gloo(distributed.PrefixStore(name, self.store), rank, size, options)
+        backend._set_default_timeout(FOREVER)
+        return backend
 
     def open_nccl(self, name: str, rank: int, size: int) -> Any:
-        if self.host.startswith("127.") or self.host == "::1":
+        if _is_local(self.host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         options = distributed.ProcessGroupNCCL.Options()
         options._timeout = timedelta(days=1)
@@ -60,11 +69,16 @@ def listen(address: str | None) -> socket.socket | None:
         return None
     host, port = split_address(address) if address else ("127.0.0.1", 0)
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise StartupError(
             f"cannot listen on {address} ({error.strerror}); give --dist-init-addr a free port on the first machine"
         ) from error
+    if (found := listener.getsockname()[0]) != host and host != "localhost" and _is_local(found):
+        logger.warning(
+            "%s is %s here, which no other machine reaches; give --dist-init-addr an IP address", host, found
+        )
+    return listener
 
 
 def meet(args: ServerArgs, rank: int, listener: socket.socket | None, check: Callable[[], None]) -> Meeting:
@@ -83,30 +97,42 @@ def meet(args: ServerArgs, rank: int, listener: socket.socket | None, check: Cal
         time.sleep(seconds)
 
     if listener:
-        own_host, descriptor = listener.getsockname()[0], listener.detach()
+        own_host = reached = listener.getsockname()[0]
+        descriptor = listener.detach()
         store = distributed.TCPStore(host, port, None, True, timeout, False, master_listen_fd=descriptor)
     else:
-        while (own_host := _find_own_host(host, port)) is None:
+        while (route := _find_route(host, port)) is None:
             pause("rank 0", 5 * POLL_PERIOD)
+        own_host, reached = route
         store = distributed.TCPStore(host, port, None, False, timeout)
     store = distributed.PrefixStore(f"radixlm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
     if store.add(f"claims/{rank}", 1) > 1:
         raise StartupError(f"rank {rank} was started twice; give each machine its own --node-rank")
-    own = Card(__version__, _list_settings(args))
+    own, cards = Card(__version__, _list_settings(args), reached), []
     store.set(f"cards/{rank}", msgpack.encode(own))
     for other in range(args.num_ranks):
         while not store.check([f"cards/{other}"]):
             pause(f"rank {other}", POLL_PERIOD)
-        _compare(own, rank, msgpack.decode(store.get(f"cards/{other}"), type=Card), other)
-    return Meeting(store, own_host)
+        cards.append(msgpack.decode(store.get(f"cards/{other}"), type=Card))
+        _compare(own, rank, cards[-1], other)
+    if _is_local(own_host):  # the first machine may know itself only as 0.0.0.0, or by a name for loopback
+        loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(own_host, own_host)
+        own_host = next((card.reached for card in cards if not _is_local(card.reached)), loopback)
+    return Meeting(store, own_host, args.rank_timeout * STARTING_PATIENCE)
 
 
-def _find_own_host(host: str, port: int) -> str | None:
-    """None until something listens there."""
+def _is_local(host: str) -> bool:
+    """Whether an address would lead any other machine to itself."""
+    address = ipaddress.ip_address(host)
+    return address.is_loopback or address.is_unspecified
+
+
+def _find_route(host: str, port: int) -> tuple[str, str] | None:
+    """This end's address and the other's. None until something listens there."""
     try:
         with socket.create_connection((host, port), timeout=5) as probe:
-            return str(probe.getsockname()[0])
+            return probe.getsockname()[0], probe.getpeername()[0]
     except OSError:
         return None
 

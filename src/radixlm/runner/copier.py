@@ -102,6 +102,8 @@ class Copier:
             if not self._changed.wait_for(lambda: self._launched >= ticket, seconds):
                 return False
         if fence := self._find_fence(ticket):
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)  # a new thread has GPU 0, and waiting would take memory there
             fence.wait()
         return True
 

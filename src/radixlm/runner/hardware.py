@@ -33,8 +33,15 @@ def choose_device(args: ServerArgs) -> torch.device:
         device = torch.device(name)
         if device.type == "cuda":
             device = torch.device("cuda", args.base_gpu_id if device.index is None else device.index)
+            if 0 < (count := torch.cuda.device_count()) <= device.index:
+                raise StartupError(
+                    f"GPU {device.index} is needed, counting from 0, and only {count} can be seen; lower --tp-size, "
+                    "--pp-size, --dp-size or --base-gpu-id, or check --device and CUDA_VISIBLE_DEVICES"
+                )
             torch.cuda.set_device(device)
         torch.zeros(1, device=device).cpu()
+    except StartupError:
+        raise
     except Exception as error:  # each backend has its own way of being absent
         cause = str(error).strip().partition("\n")[0][:200]
         raise StartupError(f"the device {name!r} cannot be used ({cause}); leave out --device, or use cpu") from error
