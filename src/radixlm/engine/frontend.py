@@ -14,7 +14,8 @@ from radixlm.config import ServerArgs
 from radixlm.engine.admin import Admin
 from radixlm.engine.attachments import Attachments, Policy
 from radixlm.engine.call import Call
-from radixlm.engine.intake import Intake, Limits, preferred_params
+from radixlm.engine.intake import Intake, Limits
+from radixlm.engine.params import preferred_params
 from radixlm.engine.pooling import Pooler
 from radixlm.engine.results import Results
 from radixlm.engine.router import Router, Sink
@@ -75,7 +76,7 @@ class Frontend:
     def _results(self, call: Call) -> Results:
         tokenizer = self.tokenizer
         return Results(
-            self.intake.order(call, add_special_tokens=call.add_special_tokens),
+            self.intake.order(call),
             tokenizer.pieces if tokenizer and call.return_text_in_logprobs else None,
             hidden_size=self.ready.hidden_size,
             has_text=tokenizer is not None,
@@ -85,7 +86,7 @@ class Frontend:
     def _after(self, history: list[int], call: Call) -> Call:
         """A session's call, with the tokens of earlier turns put before its prompt, which then needs no BOS."""
         if isinstance(call.text, str):
-            (new,) = self.intake.encode([call.text], add_special_tokens=call.add_special_tokens and not history)
+            (new,) = self.intake.prompts.encode([call.text], call.add_special_tokens and not history)
         elif (
             call.text is None
             and isinstance(call.input_ids, list | tuple | np.ndarray)

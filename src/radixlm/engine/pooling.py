@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from radixlm.config import ServerArgs
 from radixlm.engine.call import Call, Count, Label, Priority
 from radixlm.engine.intake import Intake, Order
+from radixlm.engine.prompts import split_prompts
 from radixlm.engine.results import Result
 from radixlm.engine.router import Update
 from radixlm.errors import EngineError, RequestError
@@ -140,7 +141,7 @@ class Pooler:
         if call.dimensions and call.dimensions > model.size:
             raise RequestError("dimensions", f"the model's embeddings have only {model.size}")
         field = "input_ids" if call.text is None and call.input_ids is not None else "text"
-        inputs, is_batch = self._intake.split(field, getattr(call, field))
+        inputs, is_batch = split_prompts(field, getattr(call, field))
         prompts = self._tokenize([inputs]) if field == "text" else (self._check(field, ids) for ids in inputs)
         order = self._intake.order_pooled(Call(**call.common()), field, prompts, len(inputs), is_batch=is_batch)
         return Pooled(order, model, call.dimensions)
@@ -158,7 +159,7 @@ class Pooler:
 
     def _tokenize(self, columns: list[list[str]]) -> Iterator[array[int]]:
         """`columns` are the texts, or the first and the second texts of pairs."""
-        model, columns = self.model, [self._intake.check_texts(texts) for texts in columns]
+        model, columns = self.model, [self._intake.prompts.check_texts(texts) for texts in columns]
         assert self._backend is not None  # or the texts were refused
         columns[0] = [model.prefix + text for text in columns[0]]
         if model.lowercases:
@@ -173,7 +174,7 @@ class Pooler:
                 yield prompt
 
     def _check(self, field: str, ids: Any) -> array[int]:
-        prompt = self._intake.check_prompt(field, ids)
+        prompt = self._intake.prompts.check(field, ids)
         if prompt[-1] == (pad := self.model.pad_token_id):
             del prompt[np.flatnonzero(np.frombuffer(prompt, np.intc) != pad).max(initial=0) + 1 :]
         return prompt

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.intake import preferred_params
+from radixlm.engine.params import preferred_params
 from radixlm.errors import EngineError
 from radixlm.server.exchange import frontend_of, status_of
 from radixlm.server.wire import Json

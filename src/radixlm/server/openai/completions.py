@@ -41,7 +41,7 @@ class CompletionReply(OpenAIReply):
         }
         constraint, defaults = read_constraint(body), {"max_new_tokens": 16}
         with respelled({"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs"}):
-            order = make_order(self._frontend, body, fields, constraint, defaults=defaults, add_special_tokens=True)
+            order = make_order(self._frontend, body, fields, constraint, defaults)
         if own.best_of not in (None, 1, order.num_samples):
             raise RequestError("best_of", "choosing among samples is not supported; use n")
 

@@ -103,9 +103,7 @@ def make_order(
     body: dict[str, Any],
     fields: dict[str, Any],
     constraint: Constraint | None,
-    *,
     defaults: Mapping[str, Any],
-    add_special_tokens: bool,
 ) -> Order:
     """Run the shared checks on the body and on a route's own `Call` fields."""
     limit = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
@@ -121,7 +119,7 @@ def make_order(
     with respelled(renamed):
         shared = {name: body.get(name) for name in (*CALL_FIELDS, *RENAMED)}
         call = parse(shared | fields | {"sampling_params": sampling}, Call)
-        order = frontend.intake.order(call, defaults, add_special_tokens=add_special_tokens)
+        order = frontend.intake.order(call, defaults)
     if constraint and (grammar := order.requests[0].grammar):  # it may yet fail to compile, and names its field then
         grammar = structs.replace(grammar, field=constraint.field)
         return replace(order, requests=[structs.replace(request, grammar=grammar) for request in order.requests])

@@ -95,11 +95,9 @@ class ChatTurn:
             return make_order(
                 self._frontend,
                 self._body | self._decoding(),
-                {"text": self.prompt, "return_logprob": own.logprobs, "top_logprobs_num": own.top_logprobs}
-                | self._files,
+                self._prompt_fields() | {"return_logprob": own.logprobs, "top_logprobs_num": own.top_logprobs},
                 constraint,
                 defaults={"max_new_tokens": None, **self._model_defaults()},
-                add_special_tokens=self._adds_special_tokens,
             )
 
     def tokenize(self) -> list[int]:
@@ -107,8 +105,8 @@ class ChatTurn:
         if not self._files:
             return next(self._tokenizer.encode([self.prompt], add_special_tokens=self._adds_special_tokens))
         with respelled(self._spellings), respelled(SPELLINGS):
-            call, adds = parse(self._files, Call), self._adds_special_tokens
-            token_ids, _ = next(self._frontend.intake.expand(call, "text", [self.prompt], False, adds))
+            call = parse(self._prompt_fields(), Call)
+            token_ids, _ = next(self._frontend.intake.prompts.expand(call, "text", [self.prompt], is_batch=False))
         return list(token_ids)
 
     def read(self, index: int, output: Output) -> list[Piece]:
@@ -124,6 +122,9 @@ class ChatTurn:
 
     def has_called(self, index: int) -> bool:
         return self._parsers[index].num_calls > 0
+
+    def _prompt_fields(self) -> dict[str, Any]:
+        return {"text": self.prompt, "add_special_tokens": self._adds_special_tokens, **self._files}
 
     def _write_prompt(self, tools: list[dict[str, Any]] | None) -> str:
         own, template, markers = self._own, self._tokenizer.chat, self._frontend.ready.markers
