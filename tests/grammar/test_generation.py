@@ -85,6 +85,8 @@ def test_a_trigger_goes_on_as_one_of_its_structures(engine, trigger, token):
         ({"json_schema": {"type": "string", "format": "regex"}}, "json_schema.*format"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "json_schema.*nowhere"),
         ({"json_schema": {"enum": []}}, "json_schema.*satisf"),
+        ({"json_schema": {"enum": [{"id": 2**53 + 1}]}}, "json_schema.*enum.*exactly"),
+        ({"ebnf": 'start: "no tokenizer" ('}, "ebnf.*Expected"),
         ({"json_schema": "{"}, "json_schema.*cannot be read"),
         ({"json_schema": {"const": float("nan")}}, "json_schema.*not JSON"),
         ({"json_schema": '{"items":' * 900 + "{}" + "}" * 900}, "json_schema"),

@@ -1,6 +1,7 @@
-"""Slices of the vocabulary change how soon a mask is ready, and nothing else."""
+"""What llguidance accepts. Slices of the vocabulary change how soon a mask is ready, and nothing else."""
 
 import itertools
+import json
 import random
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from radixlm.grammar.gbnf import to_lark
+from radixlm.grammar.schema import rewrite
 from radixlm.grammar.vocabulary import Vocabulary
 
 
@@ -42,3 +45,30 @@ def test_masks_are_the_same(vocabulary, rule, is_sliced):
             assert plain.consume_token(token) and chosen.consume_token(token)
             if plain.is_stopped():
                 break
+
+
+def accepts(vocabulary, lark, text):
+    matcher, token_ids = LLMatcher(vocabulary.trie, lark, log_level=0), vocabulary.trie.tokenize_str(text)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text", "other"),
+    [
+        (r'root ::= "\u00e9ab\U0001F600\\u0041"', "éab😀\\u0041", "\ue9ab😀\\u0041"),
+        (r"root ::= [\u0041-\u005a] [a\-c] [\^&&]", "B-&", "Bb&"),
+        ('root ::= "\\[\t\\]" .+', "[\t]a\nb", "[\t]"),
+        ('root ::= word "ing"\nword ::= [a-z]+', "going", "ing"),
+        ('\ufeffroot ::= start a-b a_b\r\nstart ::= "s"\r\na-b ::= "x"\r\na_b ::= "y"', "sxy", "syx"),
+        ('root ::= "(" root ")" | ""  # nested', "(())", "(()"),
+    ],
+)
+def test_gbnf_means_what_it_says(vocabulary, grammar, text, other):
+    assert accepts(vocabulary, to_lark(grammar), text) and not accepts(vocabulary, to_lark(grammar), other)
+
+
+@pytest.mark.parametrize(("low", "high"), [(-(2**63), 2**63 - 1), (2**53 + 1, 2**60 - 1), (0, 2**64 - 1)])
+def test_a_bound_that_no_float_holds_is_kept(vocabulary, low, high):
+    lark = "start: %json " + json.dumps(rewrite({"type": "integer", "minimum": low, "maximum": high}))
+    assert [accepts(vocabulary, lark, str(n)) for n in (low - 1, 2**55, high + 1)] == [False, True, False]

@@ -18,7 +18,8 @@ import sys
 from contextlib import suppress
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
+
+from radixlm.grammar.gbnf import to_lark
 
 logger = logging.getLogger(__name__)
 
@@ -83,11 +84,13 @@ def summarize(message: str) -> str:
 
 def _examine(text: str) -> tuple[str | None, list[str]]:
     try:
-        lark = any_to_lark(text)
+        lark = to_lark(text)
         is_wrong, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
     except Exception as error:  # the reader of GBNF raises the base class
         return None, [summarize(f"it cannot be read as GBNF: {error}")]
-    return None if is_wrong else lark, [summarize(message) for message in messages if "no tokenizer" not in message]
+    if is_wrong:
+        return None, [summarize(messages[0])]
+    return lark, [summarize(message) for message in messages if "no tokenizer" not in message]
 
 
 if __name__ == "__main__":

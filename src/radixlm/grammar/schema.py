@@ -1,10 +1,13 @@
 """Rewrites JSON Schema keywords that llguidance lacks in terms of those that it has.
 
 A rewritten schema accepts the same values. Where that cannot be done the keyword stays, and llguidance refuses it.
+The exception is an integer that a float cannot hold, which llguidance would round: a bound is moved inwards, and a
+constant is refused.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -22,6 +25,7 @@ HOLD_SCHEMAS = {
     "then",
 }  # fmt: skip
 HOLD_NAMED_SCHEMAS = {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
+INWARDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 MALFORMED = (TypeError, AttributeError, ValueError)  # left for llguidance to explain
 
 
@@ -46,10 +50,26 @@ def rewrite(root: dict[str, Any]) -> dict[str, Any]:
                 result[key] = visit(value)
             elif key in HOLD_NAMED_SCHEMAS and isinstance(value, dict):
                 result[key] = {name: visit(schema) for name, schema in value.items()}
+            elif key in INWARDS and _is_rounded(value) and abs(value) <= 2**64:
+                result[key] = int(math.nextafter(value, INWARDS[key]))
+            elif key in ("const", "enum"):
+                _check_exact(key, value)
         return result
 
     rewritten: dict[str, Any] = visit(root)
     return rewritten
+
+
+def _is_rounded(value: Any) -> bool:
+    return isinstance(value, int) and (abs(value) >= 2**63 or float(value) != value)
+
+
+def _check_exact(key: str, value: Any) -> None:
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_exact(key, item)
+    elif _is_rounded(value):
+        raise OverflowError(f"an integer beyond 2^53 in {key} cannot be enforced exactly; make it a string")
 
 
 def _walk(value: Any) -> Iterator[dict[str, Any]]:

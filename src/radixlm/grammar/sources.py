@@ -72,6 +72,8 @@ class Grammars:
             schema = rewrite(schema)
         except RecursionError:
             raise RequestError(field, "the schema is nested too deeply") from None
+        except OverflowError as error:
+            raise RequestError(field, str(error)) from None
         own = schema.get("x-guidance")
         return "%json " + _encode(field, schema | {"x-guidance": self._style | (own if isinstance(own, dict) else {})})
 
