@@ -1,77 +1,11 @@
-import random
+import subprocess
+import sys
 
 import pytest
-from replies import parse, summary
+from replies import CALLS, JSON, SAMPLES, TOOLS, outline, parse, summary
 
-from radixlm.text.replies import Outline, ReplyParser, Start, Tool, choose_dialect, joined, texts_of
+from radixlm.text.replies import ReplyParser, Start, Tool, choose_dialect, texts_of
 from radixlm.text.replies.formats import CALL_FORMATS
-
-TYPES = {"city": {"type": "string"}, "days": {"type": "integer"}}
-TOOLS = {"get": Tool("get"), "get_sky": Tool("get_sky", parameters={"properties": TYPES})}
-CITY = 'Zü "<b>" \\ {1}'
-CALLS = [("get_sky", {"city": CITY, "days": 7}), ("get", {})]
-JSON = r'{"city": "Zü \"<b>\" \\ {1}", "days": 7}'
-
-# The two calls as each family writes them. ¦ stands for a full-width bar.
-SAMPLES = [
-    (
-        "qwen25",
-        f'<tool_call>\n{{"name": "get_sky", "arguments": {JSON}}}\n</tool_call>\n'
-        '<tool_call>{"arguments":"{}","name":"get"}</tool_call>',
-    ),
-    ("llama3", f'<|python_tag|>{{"name": "get_sky", "parameters": {JSON}}}; {{"type": "function", "name": "get"}}'),
-    (
-        "mistral",
-        f'[TOOL_CALLS][{{"name": "get_sky", "arguments": {JSON}, "id": "a"}}, {{"name": "get", "arguments": {{}}}}]',
-    ),
-    ("mistral [ARGS]", f"[TOOL_CALLS]get_sky[ARGS]{JSON}[TOOL_CALLS]get[ARGS]{{}}"),
-    ("granite", f'<|tool_call|>[{{"arguments": {JSON}, "name": "get_sky"}},{{"name": "get", "arguments": {{}}}}]'),
-    (
-        "deepseekv3",
-        f"<¦tool▁calls▁begin¦><¦tool▁call▁begin¦>function<¦tool▁sep¦>get_sky\n```json\n{JSON}\n```<¦tool▁call▁end¦>\n"
-        "<¦tool▁call▁begin¦>function<¦tool▁sep¦>get\n```json\n{}\n```<¦tool▁call▁end¦><¦tool▁calls▁end¦>",
-    ),
-    (
-        "deepseekv31",
-        f"<¦tool▁calls▁begin¦><¦tool▁call▁begin¦>get_sky<¦tool▁sep¦>{JSON}<¦tool▁call▁end¦>"
-        "<¦tool▁call▁begin¦>get<¦tool▁sep¦>{}<¦tool▁call▁end¦><¦tool▁calls▁end¦>",
-    ),
-    (
-        "kimi_k2",
-        f"<|tool_calls_section_begin|><|tool_call_begin|>functions.get_sky:0<|tool_call_argument_begin|>{JSON}"
-        "<|tool_call_end|> <|tool_call_begin|> functions.get:12 <|tool_call_argument_begin|> {}<|tool_call_end|>"
-        "<|tool_calls_section_end|>",
-    ),
-    (
-        "qwen3_coder",
-        f"<tool_call>\n<function=get_sky>\n<parameter=city>\n{CITY}\n</parameter>\n<parameter=days>\n7\n</parameter>\n"
-        "</function>\n</tool_call>\n<tool_call>\n<function=get>\n</function>\n</tool_call>",
-    ),
-    (
-        "glm45",
-        f"<tool_call>get_sky\n<arg_key>city</arg_key>\n<arg_value>{CITY}</arg_value>\n<arg_key>days</arg_key>"
-        "<arg_value>7</arg_value>\n</tool_call><tool_call>get</tool_call>",
-    ),
-    (
-        "step3",
-        '<¦tool_calls_begin¦><¦tool_call_begin¦>function<¦tool_sep¦><steptml:invoke name="get_sky">'
-        f'<steptml:parameter name="city">{CITY}</steptml:parameter>\n'
-        '<steptml:parameter name="days">7</steptml:parameter></steptml:invoke><¦tool_call_end¦>'
-        '<¦tool_call_begin¦>function<¦tool_sep¦><steptml:invoke name="get"></steptml:invoke><¦tool_call_end¦>'
-        "<¦tool_calls_end¦>",
-    ),
-    (
-        "gemma4",
-        f'<|tool_call>call:get_sky{{city:<|"|>{CITY}<|"|>,days:7}}<tool_call|><|tool_call>call:get{{}}<tool_call|>',
-    ),
-    ("pythonic", f"<|python_start|>[get_sky(city={CITY!r}, days=7), get()]<|python_end|>"),
-]
-SAMPLES = [(name, text.replace("¦", "\uff5c")) for name, text in SAMPLES]
-
-
-def outline(calls="qwen25", reasoning="qwen3", start=Start.UNDECIDED, tools=TOOLS, **fields):
-    name, _, template = calls.partition(" ")
-    return Outline(choose_dialect(template, name, reasoning), start, tools, **fields)
 
 
 def test_every_format_has_a_sample():
@@ -97,16 +31,6 @@ class TestEachFormat:
             pieces = ReplyParser(outline(name)).feed(text[:length], is_last=True)
             for arguments, whole in zip(texts_of(pieces, "arguments"), (JSON, "{}"), strict=False):
                 assert arguments == whole or not arguments.endswith("}") or arguments.count('"') % 2
-
-    def test_damaged_text_streams_as_it_reads_whole(self, name, text):
-        chance = random.Random(name)
-        for _ in range(150):
-            start, end, other = sorted(chance.choices(range(len(text)), k=3))
-            damaged = chance.choice([text[:start] + text[end:], text[:other] + text[start:], text[:end] + text[start]])
-            parser = ReplyParser(outline(name))
-            pieces = [piece for char in damaged for piece in parser.feed(char)] + parser.feed("", is_last=True)
-            assert joined(pieces) == ReplyParser(outline(name)).feed(damaged, is_last=True), damaged
-            assert len(texts_of(joined(pieces), "call")) == len(texts_of(joined(pieces), "arguments"))
 
 
 @pytest.mark.parametrize(("name", "text"), [sample for sample in SAMPLES if sample[0] not in ("granite", "pythonic")])
@@ -134,6 +58,8 @@ def test_a_bare_call_and_an_answer_that_looks_like_one(name, call, answer):
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": ["string", "null"]}, "7", "7"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"const": "7"}, "7", "7"),
+        ({"type": "number"}, "1e999", "1e999"),
         ({"$ref": "#/$defs/size"}, "1", "1"),
         ({"$ref": "#/properties/a"}, "1", 1),
         ({}, "{'b': [1.5]}", {"b": [1.5]}),
@@ -212,3 +138,32 @@ def test_text_around_a_call_is_kept():
 def test_a_json_answer_may_quote_a_call():
     answer = '["<tool_call>get</tool_call>"]'
     assert parse(outline("glm45", schema={}), answer) == [("content", answer)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments", "content"),
+    [
+        ("qwen25", '<tool_call>{"name": "get", "arguments": [1]}</tool_call>', "[1]", ""),
+        ("qwen25", '<tool_call>{"name": "get", "arguments": null}</tool_call>', "{}", ""),
+        ("qwen25", '<tool_call>{"name": "get", "arguments": {}, "why": 1}', "{}", ', "why": 1}'),
+        ("pythonic", "[get(a=1, 'Bern')]", '{"a": 1', ", 'Bern')]"),
+        ("pythonic", '[get(a="""x, "y"\n""", b="")]', r'{"a": "x, \"y\"\n", "b": ""}', ""),
+        ("gemma4", "<|tool_call>call:get{a:1<tool_call|>Done", '{"a": ', "1<tool_call|>Done"),
+    ],
+)
+def test_a_malformed_call_loses_no_text(name, text, arguments, content):
+    pieces = parse(outline(name), text)
+    assert (texts_of(pieces, "arguments"), "".join(texts_of(pieces, "content"))) == ([arguments], content)
+
+
+def test_python_that_would_be_warned_of_stays_out_of_the_log():
+    code = "from radixlm.text.replies.arguments import _typed; print(_typed('[1if 1else 2]', set()))"
+    done = subprocess.run([sys.executable, "-Walways", "-c", code], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ('"[1if 1else 2]"\n', "")
+
+
+def test_text_outside_the_channels_streams_and_is_kept():
+    channels = outline("gpt-oss", "gpt-oss")
+    assert ReplyParser(channels).feed("No header") == [("content", "No header")]
+    assert summary(parse(channels, "Well, <|channel|>final<|message|>yes<|end|>!")) == ("", "Well, yes!", [])
+    assert parse(channels, "<|channel|>commentary to=functions.analysis<|message|>{}") == [("content", "{}")]

@@ -6,6 +6,8 @@ a character, or inside what may become a stop string.
 
 from __future__ import annotations
 
+import codecs
+import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,7 +16,12 @@ if TYPE_CHECKING:
     from radixlm.types import Request
 
 REPLACEMENT = "\ufffd"  # what a decoder writes for bytes that are not, or not yet, a character
-MAX_PARTIAL_BYTES = 3  # of an unfinished UTF-8 character, which therefore lies within this many tokens
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's fallback
+# A byte-level vocabulary spells a printable byte as its Latin-1 character, and the others, in order, from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF_LETTER = dict(enumerate(_UNPRINTABLE, 0x100))
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Pieces(dict[int, str]):
@@ -30,17 +37,26 @@ class Pieces(dict[int, str]):
         self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens))
 
     def __missing__(self, token_id: int) -> str:
-        piece = self[token_id] = self.decode([token_id])
+        """Ids beyond the tokenizer's vocabulary add no text."""
+        text: str = self._tokenizer.decode([*self._anchor, token_id], self._skip_special_tokens)
+        piece = self[token_id] = text[self._anchor_length :]
         return piece
 
-    def decode(self, token_ids: list[int]) -> str:
-        """The text that a run of tokens adds. Ids beyond the tokenizer's vocabulary add none."""
-        text: str = self._tokenizer.decode(self._anchor + token_ids, self._skip_special_tokens)
-        return text[self._anchor_length :]
+    def as_bytes(self, token_id: int) -> bytes:
+        """The same in UTF-8, which is exact even for a part of a character."""
+        piece = self[token_id]
+        if REPLACEMENT in piece:
+            name = self._tokenizer.id_to_token(token_id) or ""
+            if byte := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(byte[1])
+            spelled = name.translate(_BYTE_OF_LETTER).encode("latin-1", "ignore")
+            if spelled.decode(errors="replace") == piece:  # or the token holds U+FFFD itself
+                return spelled
+        return piece.encode()
 
 
 class TextStream:
-    """One request's text."""
+    """One request's text. It holds back at most three bytes, and less than its longest stop string."""
 
     def __init__(self, pieces: Pieces, stops: tuple[str, ...], keep_match: bool) -> None:
         self.matched: str | None = None
@@ -48,49 +64,38 @@ class TextStream:
         self._stops = stops
         self._initials = frozenset(stop[0] for stop in stops)
         self._keep_match = keep_match
-        self._partial: list[int] = []  # tokens whose bytes end inside a character
+        self._decoder = _Utf8Decoder("replace")
+        self._is_partial = False  # the decoder holds the first bytes of a character
         self._held = ""  # text that may be the start of a stop string
 
     def push(self, token_id: int) -> str:
         """Take one token; return the text that is now safe to send. Not to be called once `matched` is set."""
         text = self._pieces[token_id]
-        if self._partial or text.endswith(REPLACEMENT):
-            text = self._complete(token_id)
+        if self._is_partial or REPLACEMENT in text:
+            text = self._decoder.decode(self._pieces.as_bytes(token_id))
+            self._is_partial = bool(self._decoder.getstate()[0])
         return self._scan(text) if self._stops else text
 
     def close(self) -> str:
         """Return whatever was held back."""
-        if self.matched is not None:
-            return ""
-        text = self._held + (self._pieces.decode(self._partial) if self._partial else "")
-        self._held, self._partial = "", []
-        return text
-
-    def _complete(self, token_id: int) -> str:
-        """Add a token to an unfinished character."""
-        self._partial.append(token_id)
-        text = self._pieces.decode(self._partial)
-        if not text.endswith(REPLACEMENT):
-            self._partial = []
-            return text
-        # Let go of the older tokens where that splits no character, or a run of invalid bytes would pile up.
-        older, newer = self._partial[:-MAX_PARTIAL_BYTES], self._partial[-MAX_PARTIAL_BYTES:]
-        if older and (settled := self._pieces.decode(older)) + self._pieces.decode(newer) == text:
-            self._partial = newer
-            return settled
-        return ""
+        held, self._held = self._held, ""
+        return held + self._decoder.decode(b"", final=True) if self.matched is None else ""
 
     def _scan(self, text: str) -> str:
-        """Cut at the earliest stop string, or hold back the longest ending that could grow into one."""
+        """Cut at the stop string that is complete first, or hold back the longest ending that could grow into one."""
         if not self._held and self._initials.isdisjoint(text):
             return text
         text = self._held + text
-        if found := [stop for stop in self._stops if stop in text]:
-            self.matched = min(found, key=text.index)
-            return text[: text.index(self.matched) + (len(self.matched) if self._keep_match else 0)]
-        cut = min(_overlap_start(text, stop) for stop in self._stops)
-        self._held = text[cut:]
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            end, start = min(found)
+            self.matched = text[start:end]
+            return text[: end if self._keep_match else start]
+        cut = next((at for at, char in enumerate(text) if char in self._initials and self._may_stop(text[at:])), None)
+        self._held = "" if cut is None else text[cut:]
         return text[:cut]
+
+    def _may_stop(self, beginning: str) -> bool:
+        return any(stop.startswith(beginning) for stop in self._stops)
 
 
 class Detokenizer:
@@ -103,11 +108,3 @@ class Detokenizer:
     def open(self, request: Request) -> TextStream:
         stopping = request.stopping
         return TextStream(self._pieces[request.skip_special_tokens], stopping.strings, stopping.keep_match)
-
-
-def _overlap_start(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts; the length of `text` if there is none."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)

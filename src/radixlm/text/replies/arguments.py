@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import json
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,9 @@ Reader = Callable[[Scanner, Schema, Sink], Reading[None]]
 
 GEMMA_QUOTE = '<|"|>'
 MAX_SCHEMA_NODES = 64  # visited to learn one parameter's types; references may form a cycle
+
+# Python's parser warns of such things as an unknown escape, which would let a model's text fill the log.
+warnings.filterwarnings("ignore", module="<arguments>")
 
 _TYPE_NAMES = {
     str: {"string"},
@@ -46,7 +50,7 @@ def read_keywords(scanner: Scanner, schema: Schema, sink: Sink) -> Reading[None]
         key, marker = yield from scanner.read_until("=", ")")
         if marker != "=" or not key.strip().isidentifier():
             raise Mismatch
-        sink(f"{lead}{_dump(key.strip())}: {_typed((yield from scanner.read_value()), set())}")
+        sink(f"{lead}{_dump(key.strip())}: {_typed((yield from _read_python(scanner)), set())}")
         lead = ", "
         yield from scanner.accept(",")
     sink("{}" if lead == "{" else "}")
@@ -64,7 +68,7 @@ def read_gemma(scanner: Scanner, schema: Schema, sink: Sink) -> Reading[None]:
             yield from scanner.pass_value(sink)
         word, marker = yield from scanner.read_until(*"{}[],:")
         if not marker:
-            return
+            raise Mismatch
         if word := word.strip():
             sink(_dump(word) if marker == ":" else _typed(word, set()))
         sink(marker + " " if marker in ",:" else marker)
@@ -103,6 +107,15 @@ class Tagged:
         sink("{}" if lead == "{" else "}")
 
 
+def _read_python(scanner: Scanner) -> Reading[str]:
+    """A value's text. To the scanner, a string in triple quotes begins with an empty one."""
+    text = yield from scanner.read_value()
+    if text[-2:] in ('""', "''") and text[:-2] in ("", "r") and (yield from scanner.skip(text[-1])):
+        quotes = 3 * text[-1]
+        return text + text[-1] + "".join((yield from scanner.read_until(quotes)))
+    return text
+
+
 def _pass_string(scanner: Scanner, sink: Sink, *closers: str) -> Reading[None]:
     sink('"')
     if (yield from scanner.pass_until(lambda text: sink(_dump(text)[1:-1]), *closers)):
@@ -115,7 +128,7 @@ def _dump(value: Any) -> str:
 
 def _typed(text: str, types: set[str]) -> str:
     """As JSON, the value that `text` spells in JSON or Python. It stays a string if it may, and fits no other type."""
-    for load in json.loads, ast.literal_eval:
+    for load in json.loads, _load_python:
         try:
             value = load(text.strip())
             dumped = _dump(value).encode().decode()  # refuses a lone surrogate
@@ -126,14 +139,20 @@ def _typed(text: str, types: set[str]) -> str:
     return _dump(text)
 
 
+def _load_python(text: str) -> Any:
+    return ast.literal_eval(ast.parse(text, "<arguments>", "eval"))
+
+
 def _types(schema: Schema, key: str) -> set[str]:
     """The JSON types that a parameter may have; none if the schema does not say."""
     types: set[str] = set()
-    nodes = [_child(schema.get("properties"), key)]
+    named = _child(schema.get("properties"), key)
+    nodes = [schema.get("additionalProperties") if named is None else named]
     for _ in range(MAX_SCHEMA_NODES):
         if nodes and isinstance(node := nodes.pop(), dict):
             types.update(name for name in _listed(node.get("type")) if isinstance(name, str))
-            types.update(*(_TYPE_NAMES[type(value)] for value in _listed(node.get("enum"))))
+            values = [node["const"]] if "const" in node else _listed(node.get("enum"))
+            types.update(*(_TYPE_NAMES[type(value)] for value in values))
             nodes += [option for word in ("anyOf", "oneOf", "allOf") for option in _listed(node.get(word))]
             if isinstance(reference := node.get("$ref"), str):
                 target: Any = schema
@@ -148,4 +167,4 @@ def _child(node: Any, key: str) -> Any:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    return value[:MAX_SCHEMA_NODES] if isinstance(value, list) else [] if value is None else [value]

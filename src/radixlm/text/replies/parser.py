@@ -16,11 +16,15 @@ import msgspec
 
 from radixlm.text.replies.formats import ReasoningFormat
 from radixlm.text.replies.outline import Outline, Start
-from radixlm.text.replies.scanner import Mismatch, Reading, Scanner, Sink
+from radixlm.text.replies.scanner import Mismatch, Reading, Scanner, Sink, compact
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
+MAX_HEADER_WORDS = 4
+
 _MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_HEADER_STARTS = ("<|start|>", "<|channel|>", "<|constrain|>")
+_ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 
 
@@ -47,6 +51,9 @@ class ReplyParser:
         self.num_calls = 0
         self._outline = outline
         self._format = outline.dialect.calls
+        after_name = ":" if self._format.is_numbered else self._format.middle
+        self._names = {compact(name + after_name): name for name in outline.tools}  # by how a call spells them
+        self._spellings = sorted(self._names)
         self._hidden = hidden
         self._separates = separate_reasoning
         self._scanner = Scanner()
@@ -92,7 +99,7 @@ class ReplyParser:
         self._hidden += reasoning.wrappers
 
     def _read_calls(self) -> Reading[None]:
-        """Read a run of calls. Until one has begun for certain, the scanner records what may yet be content."""
+        """Read a run of calls. The scanner records what has not been passed on, since that may yet be content."""
         scanner, format = self._scanner, self._format
         try:
             yield from scanner.expect(format.first)
@@ -110,17 +117,19 @@ class ReplyParser:
 
     def _read_named(self) -> Reading[None]:
         scanner, format = self._scanner, self._format
-        for name in sorted(self._outline.tools, key=len, reverse=True):
-            if (yield from scanner.accept(name + (":" if format.is_numbered else format.middle))):
-                if format.is_numbered:
-                    yield from scanner.read_until(format.middle)
-                return (yield from format.read(scanner, self._outline.tools[name].parameters or {}, self._call(name)))
-        raise Mismatch
+        if (spelling := (yield from scanner.accept_longest(self._spellings))) is None:
+            raise Mismatch
+        if format.is_numbered:
+            number, marker = yield from scanner.read_until(format.middle, format.tail)
+            if marker != format.middle or len(number.split()) > 1:
+                raise Mismatch
+        name = self._names[spelling]
+        yield from format.read(scanner, self._outline.tools[name].parameters or {}, self._call(name))
 
     def _read_object(self) -> Reading[None]:
         """A call as a JSON object. Its arguments stream if its name comes first."""
         scanner, num_calls = self._scanner, self.num_calls
-        name, arguments = None, "{}"
+        name, arguments = None, ""
         yield from scanner.expect("{")
         while True:
             key = _string((yield from scanner.read_value()))
@@ -130,39 +139,48 @@ class ReplyParser:
             if key == "name":
                 if (name := _string((yield from scanner.read_value()))) not in self._outline.tools:
                     raise Mismatch
-            elif key in ("type", "id") or self.num_calls > num_calls:
+            elif key in ("type", "id"):
                 yield from scanner.read_value()
+            elif arguments or self.num_calls > num_calls:
+                raise Mismatch
             elif name and (yield from scanner.sees("{")):
                 yield from scanner.pass_value(self._call(name))
             else:
                 value = yield from scanner.read_value()
-                arguments = value if value.startswith("{") else _string(value) or "{}"  # some write JSON in a string
+                text = _string(value)  # some write JSON in a string
+                arguments = "" if value.strip() in ("null", "None") else value if text is None else text
             if not (yield from scanner.accept(",")):
                 break
         yield from scanner.expect("}") if self.num_calls == num_calls else scanner.accept("}")
         if name is None:
             raise Mismatch
         if self.num_calls == num_calls:
-            self._call(name)(arguments)
+            self._call(name)(arguments or "{}")
 
     def _read_messages(self) -> Reading[None]:
         """gpt-oss: each message's header says whether it is reasoning, content or a call."""
-        header, marker = "", "<|message|>"
-        if self._outline.start is Start.REASONING:
-            header = "analysis"
-        elif self._outline.start is not Start.ANSWER:
-            header, marker = yield from self._scanner.read_until(marker)
-        while marker:
+        header = {Start.REASONING: "<|channel|>analysis", Start.ANSWER: ""}.get(self._outline.start)
+        while header is not None or (header := (yield from self._read_header())) is not None:
             recipient = _RECIPIENT.search(header)
             if recipient and recipient[1] in self._outline.tools:
                 yield from self._pass_text(self._call(recipient[1]), *_MESSAGE_ENDS)
-            elif "analysis" in header and (reasoning := self._outline.dialect.reasoning):
+            elif _ANALYSIS.search(header) and (reasoning := self._outline.dialect.reasoning):
                 yield from self._read_reasoning(reasoning, reasoning.opener)
             else:
                 yield from self._pass_text(self._content, *_MESSAGE_ENDS)
-            header, marker = yield from self._scanner.read_until(marker)
-        if "<|" not in header:  # the model left the format, rather than being cut short inside a header
-            self._content(header)
+            header = None
+
+    def _read_header(self) -> Reading[str | None]:
+        """None if the reply ends first. Text outside any message is content: the model has left the format."""
+        start = ""
+        if not (yield from self._scanner.sees("to=")):
+            start = yield from self._pass_text(self._content, *_HEADER_STARTS, "<|message|>")
+        if start == "<|message|>":
+            return ""
+        rest, marker = yield from self._scanner.read_until("<|message|>")
+        if not marker and len(rest.split()) > MAX_HEADER_WORDS:  # or else it was only cut short
+            self._content(start + rest)
+        return start + rest if marker else None
 
     def _pass_text(self, sink: Sink, *ends: str) -> Reading[str]:
         while (marker := (yield from self._scanner.pass_until(sink, *ends, *self._hidden))) and marker not in ends:
@@ -179,9 +197,9 @@ class ReplyParser:
             if self.num_calls == number:
                 self.num_calls += 1
                 self._at_edge = True
-                self._scanner.stop_recording()
                 self._pieces.append(Piece("call", name))
             self._pieces.append(Piece("arguments", arguments))
+            self._scanner.record()
 
         return write
 
@@ -198,5 +216,5 @@ class ReplyParser:
 def _string(value: str) -> str | None:
     try:
         return msgspec.json.decode(value, type=str)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeError):
         return None

@@ -7,7 +7,8 @@ therefore depends on how the text was cut up. Nothing is read twice, beyond a lo
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Generator
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
@@ -15,11 +16,17 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], None]
 
+MAX_SPACE = 256  # characters of whitespace in and before a literal, which bounds the look ahead
+
 _PUNCTUATION = re.compile(r"""[][(){},<`"'\\]""")
 
 
 class Mismatch(Exception):
     """The text is not what it began to look like."""
+
+
+def compact(literal: str) -> str:
+    return "".join(literal.split())
 
 
 class Scanner:
@@ -42,22 +49,25 @@ class Scanner:
 
     def sees(self, literal: str) -> Reading[bool]:
         """Is `literal` next? Whitespace counts on neither side."""
-        return (yield from self._measure(literal)) is not None
+        return (yield from self._measure((compact(literal),)))[0] is not None
 
     def accept(self, literal: str) -> Reading[bool]:
         """Read past `literal`, if the scanner `sees` it."""
-        length = yield from self._measure(literal)
-        self._take(length or 0)
-        return length is not None
+        return (yield from self.accept_longest((compact(literal),))) is not None
+
+    def accept_longest(self, literals: Sequence[str]) -> Reading[str | None]:
+        """Read past the longest that the scanner `sees` of these, which are sorted and `compact`."""
+        literal, length = yield from self._measure(literals)
+        self._take(length)
+        return literal
 
     def expect(self, literal: str) -> Reading[None]:
         if not (yield from self.accept(literal)):
             raise Mismatch
 
-    def skip(self, char: str) -> Reading[None]:
+    def skip(self, char: str) -> Reading[bool]:
         """Read past one character, if it is exactly this one."""
-        if (yield from self._peek(0)) == char:
-            self._take(len(char))
+        return (yield from self._peek(0)) == char and bool(self._take(len(char)))
 
     def pass_until(self, sink: Sink, *markers: str) -> Reading[str]:
         """Hand over the text before the first marker, as it comes. Returns the marker, or "" if the text ends."""
@@ -110,15 +120,21 @@ class Scanner:
         yield from self.pass_value(parts.append)
         return "".join(parts)
 
-    def _measure(self, literal: str) -> Reading[int | None]:
-        length = 0
-        for expected in "".join(literal.split()):
-            while (char := (yield from self._peek(length))).isspace():
+    def _measure(self, literals: Sequence[str]) -> Reading[tuple[str | None, int]]:
+        """The longest literal that is next, and the length of the text up to its end."""
+        found: tuple[str | None, int] = None, 0
+        seen, length = "", 0
+        while True:
+            at = bisect_left(literals, seen)
+            if at < len(literals) and literals[at] == seen:
+                found, at = (seen, length), at + 1
+            if at == len(literals) or not literals[at].startswith(seen):
+                return found
+            while (char := (yield from self._peek(length))).isspace() and length - len(seen) < MAX_SPACE:
                 length += 1
-            if char != expected:
-                return None
-            length += 1
-        return length
+            if not char:
+                return found
+            seen, length = seen + char, length + 1
 
     def _peek(self, offset: int) -> Reading[str]:
         """A character ahead, or "" beyond the end."""
