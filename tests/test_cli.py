@@ -37,10 +37,11 @@ def test_sglangs_spellings_and_prefixes_are_understood():
 
 
 def test_flags_for_another_engines_internals_get_a_notice():
-    args, notices = settings("--disable-flashinfer m --attention-backend fa3")
+    args, notices = settings("--disable-flashinfer m --mamba-ssm-dtype bfloat16 --attention-backend fa3")
     assert args == ServerArgs(model_path="m")
     assert [notice.split()[0] for notice in notices] == [
         "--disable-flashinfer",
+        "--mamba-ssm-dtype",
         "--attention-backend",
     ]
 

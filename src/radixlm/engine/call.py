@@ -5,6 +5,7 @@ Every protocol translates into a `Call`. What depends on the model is checked ne
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -131,7 +132,7 @@ def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
     except msgspec.ValidationError as error:
         if isinstance(error.__cause__, RequestError):
             raise error.__cause__ from None
-        raise _explained(str(error)) from None
+        raise _explained(str(error), kind) from None
 
 
 def _is_given(value: Any) -> bool:
@@ -145,11 +146,17 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _explained(message: str) -> RequestError:
+def _explained(message: str, kind: type) -> RequestError:
     """msgspec's complaint, with the field that it is about put first."""
     problem, _, path = message.partition(" - at ")
     problem = problem[0].lower() + problem[1:200]
     if place := re.search(r"\$\.(\w+)(.*)`", path):
         return RequestError(place[1], f"{problem} at `{place[2]}`" if place[2] else problem)
     missing_or_unknown = re.search(r"field `(.*)`", problem)
-    return RequestError(missing_or_unknown[1] if missing_or_unknown else "request", problem)
+    field = missing_or_unknown[1] if missing_or_unknown else "request"
+    if problem.startswith("object missing"):
+        problem = "is required"
+    elif kind is SamplingParams and missing_or_unknown:
+        similar = difflib.get_close_matches(field, SamplingParams.__struct_fields__, n=1, cutoff=0.6)
+        problem = "is not a sampling parameter" + (f"; did you mean {similar[0]}?" if similar else "")
+    return RequestError(field, problem)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
+from http import HTTPStatus
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -66,5 +69,19 @@ def create_app(args: ServerArgs) -> FastAPI:
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.detail == HTTPStatus(error.status_code).phrase:
+        error = HTTPException(error.status_code, _explain_routing(request, error), error.headers)
     is_anthropic = request.url.path.startswith(anthropic.routes.prefix)
     return await (anthropic.error_response if is_anthropic else error_response)(request, error)
+
+
+def _explain_routing(request: Request, error: HTTPException) -> str:
+    """In place of the router's bare "Not Found" and "Method Not Allowed"."""
+    path = request.scope["path"][:100]
+    if error.status_code == 405:
+        return f"{path} does not take {request.method}; /openapi.json lists each route's methods"
+    if error.status_code != 404:
+        return error.detail
+    paths = [getattr(route, "path", "") for routes in ROUTERS for route in routes.routes]
+    similar = difflib.get_close_matches(path, paths, n=1, cutoff=0.8)
+    return f"there is no route {path}; " + (f"did you mean {similar[0]}?" if similar else "/openapi.json lists them")

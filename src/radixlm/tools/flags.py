@@ -19,7 +19,8 @@ from radixlm.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
-LAUNCH_NAMES = (*(setting.name for setting in fields(ServerArgs)), *IGNORED, *UNSUPPORTED)
+OTHER_NAMES = (*IGNORED, *UNSUPPORTED, "mamba_ssm_dtype")  # SGLang's, which `resolve` answers for
+LAUNCH_NAMES = (*(setting.name for setting in fields(ServerArgs)), *OTHER_NAMES)
 # The sections of the help, each under the setting that it begins with.
 HEADINGS = {
     "model_path": "model",
@@ -66,7 +67,7 @@ def add_launch_flags(parser: ArgumentParser, *, listed: bool = False, model_help
             metavar="|".join(rules.choices) or ("JSON" if rules.is_json else "VALUE" if rules.low is None else "N"),
             help=rules.help if setting.default in (None, MISSING) else f"{rules.help} Default: {setting.default}.",
         )
-    for name in (*IGNORED, *UNSUPPORTED):
+    for name in OTHER_NAMES:
         if name.startswith(("enable_", "disable_", "skip_", "is_")) or "_disable_" in name:
             add(flag(name), action="store_true")
         else:
