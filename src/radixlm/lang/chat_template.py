@@ -13,6 +13,8 @@ from typing import Any
 
 from radixlm.lang.ir import MediaKind
 
+__all__ = ["ChatTemplate", "ChatTemplateStyle", "get_chat_template", "register_chat_template"]
+
 Message = dict[str, Any]  # {role, content}; content is a string, or a list of text, image and video parts
 
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+__all__ = ["ChoicesDecision", "ChoicesSamplingMethod"]
+
 Rows = list[list[Any]]  # for each choice, its tokens' [logprob, token id, text]
 
 
