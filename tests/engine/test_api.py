@@ -122,6 +122,9 @@ def test_bad_input_is_a_value_error(engine):
         engine.generate("Hello", retrun_logprob=True)
     with pytest.raises(ValueError, match="surrogate"):
         engine.generate("\ud800")
+    with pytest.raises(ValueError, match=r"rid.*surrogate"):  # no frame to a replica or a rank could hold these
+        engine.generate("Hello", rid="file\udcff")
+    assert "surrogate" in engine.update_weights_from_disk("folder\udcff")[1]
     with pytest.raises(ValueError, match="temperature"):
         engine.generate("Hello", {"temperature": float("nan")}, stream=True)
 

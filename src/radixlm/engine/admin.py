@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from radixlm import errands, hub
 from radixlm.config import ServerArgs
@@ -129,7 +129,7 @@ class Admin:
         if renaming.abort_all_requests:
             self._router.abort(None)
         with self._lock:
-            self._ask(errands.Rename(renaming.new_version))
+            self._insist("new_version", errands.Rename(renaming.new_version))
             self.weight_version = renaming.new_version
         return Outcome(True, f"The weight version is {renaming.new_version}.")
 
@@ -152,6 +152,10 @@ class Admin:
         return done.value
 
     def _ask(self, task: errands.Task) -> Done:
+        try:
+            msgpack.encode(task, enc_hook=lambda _: None)  # as it will be for a replica or another rank
+        except UnicodeEncodeError:
+            return Done(0, "a name or a path holds a lone surrogate, which is not text; rename it")
         done: Done = self._router.ask(lambda ticket: Errand(ticket, task)).result()
         return done
 

@@ -19,7 +19,7 @@ from radixlm.engine.attachments import Attachments, send_files_once
 from radixlm.engine.bootstrap import read_bootstraps
 from radixlm.engine.call import Call
 from radixlm.engine.params import Params, reseed
-from radixlm.engine.prompts import Prompts, split_prompts
+from radixlm.engine.prompts import Prompts, check_unicode, split_prompts
 from radixlm.errors import RequestError
 from radixlm.text.tokenizer import Tokenizer
 from radixlm.types import Ready, Request, Stopping
@@ -185,7 +185,7 @@ def _identify(call: Call, num_prompts: int, is_batch: bool) -> tuple[str, list[s
     names = call.rid if isinstance(call.rid, list) else _numbered(call_id, num_prompts, is_batch)
     keys = (_spread(name, getattr(call, name), num_prompts) for name in ("extra_key", "cache_salt"))
     salts = [repr(pair) if any(pair) else "" for pair in zip(*keys, strict=True)]
-    return call_id, _spread("rid", names, num_prompts), salts
+    return call_id, [check_unicode("rid", name) for name in _spread("rid", names, num_prompts)], salts
 
 
 def _chosen_tokens(value: list[Any] | None, num_prompts: int) -> list[Any]:

@@ -49,6 +49,7 @@ def spawn(
 class LoopProcess:
     def __init__(self, args: ServerArgs, launch: Callable[[socket.socket], Child] = spawn) -> None:
         """Start the child at once: it imports PyTorch while this process loads the tokenizer."""
+        self.ready: Ready | None = None
         self._args = args
         self._outbox: SimpleQueue[list[Command] | None] = SimpleQueue()
         ours, theirs = socket.socketpair()
@@ -61,6 +62,7 @@ class LoopProcess:
         message = self._channel.receive()
         if not isinstance(message, Ready):
             raise StartupError(self._last_words(message))
+        self.ready = message
         threading.Thread(target=self._write, name="radixlm-writer", daemon=True).start()
         self._reader = threading.Thread(target=self._read, args=(router,), name="radixlm-reader", daemon=True)
         self._reader.start()

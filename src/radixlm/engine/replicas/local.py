@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import psutil
 
@@ -12,6 +13,8 @@ from radixlm import cgroups
 from radixlm.config import ServerArgs
 from radixlm.engine.process import LoopProcess, spawn
 from radixlm.errors import StartupError
+
+SIZES = ("max_running_requests", "max_mamba_cache_size")  # that a replica chooses by its share of the memory
 
 
 class Machine:
@@ -23,12 +26,20 @@ class Machine:
             )
         self._args = args
         self._num_cores = count_cores()
+        self._firsts: dict[int, LoopProcess] = {}  # by rank
 
     def launch(self, rank: int) -> LoopProcess:
         args = self._args
         num_threads = len(range(rank, self._num_cores, args.dp_size))
         own = replace(args, dp_size=1, base_gpu_id=args.base_gpu_id + rank * args.num_ranks)
-        return LoopProcess(own, partial(spawn, environment=describe_share(num_threads, 1 / args.dp_size)))
+        share, first = 1 / args.dp_size, self._firsts.get(rank)
+        if first and (ready := first.ready) and ready.chosen["device"] == "cpu":
+            # A share of what the others have left would be less than it had, so it asks for the same sizes instead.
+            sizes: dict[str, Any] = {name: ready.chosen.get(name) for name in SIZES}
+            share, own = 1.0, replace(own, max_total_tokens=ready.num_pool_tokens, **sizes)
+        process = LoopProcess(own, partial(spawn, environment=describe_share(num_threads, share)))
+        self._firsts.setdefault(rank, process)
+        return process
 
 
 def describe_share(num_threads: int, memory_share: float) -> dict[str, str]:
