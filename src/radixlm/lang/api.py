@@ -11,7 +11,7 @@ from typing import Any, overload
 
 from radixlm.global_config import global_config
 from radixlm.lang import reasoning
-from radixlm.lang.backend.base_backend import find_backend
+from radixlm.lang.backend.find import find_backend
 from radixlm.lang.choices import ChoicesSamplingMethod, token_length_normalized
 from radixlm.lang.ir import (
     Attach,

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from radixlm.lang import ir
-from radixlm.lang.backend.base_backend import find_backend
+from radixlm.lang.backend.find import find_backend
 from radixlm.lang.executor import Executor, Slot
 from radixlm.lang.interpreter import ProgramState
 from radixlm.lang.tracer import Argument, Assign, Fork, ForkItem, Join, Node, Start, TracedState, Variable, names_set_by

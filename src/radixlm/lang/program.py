@@ -14,7 +14,8 @@ from functools import update_wrapper
 from typing import Any
 
 from radixlm.global_config import global_config
-from radixlm.lang.backend.base_backend import BaseBackend, find_backend
+from radixlm.lang.backend.base_backend import BaseBackend
+from radixlm.lang.backend.find import find_backend
 from radixlm.lang.compiler import Replay, describe
 from radixlm.lang.executor import Executor, Run, is_failure
 from radixlm.lang.interpreter import Outcome, ProgramState

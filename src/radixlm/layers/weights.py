@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor
 
@@ -25,6 +25,7 @@ class WeightSource(Protocol):
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
 
+@runtime_checkable
 class QuantizedSource(WeightSource, Protocol):
     """Its `read` widens a quantized matrix."""
 
@@ -74,7 +75,7 @@ def read_matrix(source: WeightSource, part: Part, num_outputs: int, num_inputs: 
     """A module's weight, which stays quantized if it is."""
     view = View(part) if isinstance(part, str) else part
     shape = (view.num_rows or num_outputs, num_inputs)
-    if (quantized := _read_quantized(source, f"{view.module}.weight", shape, view.transposed)) is not None:
+    if (quantized := read_quantized(source, f"{view.module}.weight", shape, view.transposed)) is not None:
         return _select(quantized, view.rows)
     return read_part(source, part, "weight", (num_outputs, num_inputs))
 
@@ -82,7 +83,7 @@ def read_matrix(source: WeightSource, part: Part, num_outputs: int, num_inputs: 
 def read_stack(source: WeightSource, name: str, shape: tuple[int, int, int], transposed: bool = False) -> list[Weight]:
     """The matrices of a tensor that is [matrix, outputs, inputs], or else has the last two `transposed`."""
     count, num_outputs, num_inputs = shape
-    if (quantized := _read_quantized(source, name, shape, transposed)) is not None:
+    if (quantized := read_quantized(source, name, shape, transposed)) is not None:
         return [quantized[index * num_outputs : (index + 1) * num_outputs] for index in range(count)]
     return list(source.read(name, (count, num_inputs, num_outputs)).mT if transposed else source.read(name, shape))
 
@@ -102,9 +103,9 @@ def warn_of_widening() -> None:
     logger.warning("Some matrices that are computed as one are not quantized alike, and so are held as floats")
 
 
-def _read_quantized(source: WeightSource, name: str, shape: tuple[int, ...], transposed: bool) -> Quantized | None:
-    read = getattr(source, "read_quantized", None)
-    return read(name, shape, transposed) if read else None
+def read_quantized(source: WeightSource, name: str, shape: tuple[int, ...], transposed: bool) -> Quantized | None:
+    """None if it is floats, as everything is in a plain source."""
+    return source.read_quantized(name, shape, transposed) if isinstance(source, QuantizedSource) else None
 
 
 def _select(matrix: W, rows: Sequence[int] | None) -> W:

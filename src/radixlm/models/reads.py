@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels.quantized import Quantized
-from radixlm.layers.weights import Part, Weighted, WeightSource
+from radixlm.layers.weights import Part, Weighted, WeightSource, read_quantized
 
 
 class Read(NamedTuple):
@@ -40,10 +40,7 @@ class Reads:
         return tensor
 
     def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
-        """None if it is floats, as it is in any source without this method."""
-        read = getattr(self._source, "read_quantized", None)
-        quantized: Quantized | None = read(name, shape, transposed) if read else None
-        if quantized is not None:
+        if (quantized := read_quantized(self._source, name, shape, transposed)) is not None:
             self.tensors[name] = Read(shape, describe(quantized), transposed)
         return quantized
 

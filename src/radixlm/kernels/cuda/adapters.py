@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 from math import gcd
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,12 +11,10 @@ from torch import Tensor
 
 from radixlm.kernels.adapters import COLUMN_BLOCK, NO_SEAT, RANK_BLOCK, Adapters, Stack
 from radixlm.kernels.cuda import lowrank
+from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.tiling import choose_carveout
 from radixlm.kernels.operands import Ints
-
-if TYPE_CHECKING:
-    from radixlm.kernels.cuda.backend import CudaKernels
 
 TILE_ROWS = 16
 SHARE = 512  # the inputs that one program sums

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from radixlm.kernels.cuda import grouped
+from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
 from radixlm.kernels.cuda.quantized import Codes
 from radixlm.kernels.cuda.tiling import choose_carveout
 from radixlm.kernels.experts import Bank, Experts, Scorer
 from radixlm.kernels.operands import Matrix, Norm, size_class
-
-if TYPE_CHECKING:
-    from radixlm.kernels.cuda.backend import CudaKernels
 
 
 class GroupTile(NamedTuple):
@@ -34,7 +32,7 @@ class CudaExperts(Experts):
     def tile(self, num_rows: int, scorer: Scorer, matrix: Matrix) -> GroupTile:
         load = size_class(num_rows) * scorer.routing.top_k / scorer.routing.num_routed
         width = matrix.num_inputs if isinstance(matrix, Codes) else matrix.weight.shape[1]
-        tile = tile_groups(self.kernels.gpu, load, width, bool(matrix.gate), self.kernels.dtype.itemsize)
+        tile = tile_groups(self.kernels.gpu, load, width, self.kernels.dtype.itemsize)
         return tile._replace(block_n=min(tile.block_n, 128)) if isinstance(matrix, Codes) else tile
 
     def apply(
@@ -98,7 +96,7 @@ class CudaExperts(Experts):
 
 
 @cache
-def tile_groups(gpu: Gpu, load: float, num_inputs: int, is_gated: bool, itemsize: int) -> GroupTile:
+def tile_groups(gpu: Gpu, load: float, num_inputs: int, itemsize: int) -> GroupTile:
     """For experts that get `load` rows each on average. Measured on an H200, and shrunk to fit smaller GPUs."""
     if itemsize != 2 or gpu.capability < 80:
         return GroupTile(16 if load <= 8 else 32, 64, 32, 4, 2)

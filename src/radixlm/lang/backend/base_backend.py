@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from radixlm.global_config import global_config
 from radixlm.lang.chat_template import ChatTemplate, get_chat_template
 from radixlm.lang.choices import ChoicesDecision, ChoicesSamplingMethod
 from radixlm.lang.ir import Sampling
@@ -53,18 +51,3 @@ class BaseBackend(ABC):
 
     def shutdown(self) -> None:  # noqa: B027
         """Free what the backend holds."""
-
-
-def find_backend(given: Any) -> BaseBackend:
-    """The backend for what a user named, or else for the default."""
-    given = global_config.default_backend if given is None else given
-    if given is None:
-        raise ValueError("there is no backend: pass backend=, or call set_default_backend() first")
-    if isinstance(backend := getattr(given, "endpoint", given), BaseBackend):
-        return backend
-    engines = sys.modules.get("radixlm.engine.api")  # it is loaded if this is an engine
-    if engines and isinstance(given, engines.Engine):
-        from radixlm.lang.backend.engine import EngineBackend
-
-        return EngineBackend.of(given)
-    raise TypeError(f"a backend is an Engine, a RuntimeEndpoint, a Runtime or a provider's, not {given!r:.80}")
