@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SPECIALS = ["<|im_start|>", "<|im_end|>"]
@@ -45,6 +45,15 @@ def make_checkpoint(folder, family="llama", *, dtype=torch.float32, max_shard_si
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=SPECIALS[1], chat_template=CHATML)
     wrapped.save_pretrained(folder)
     return Path(folder)
+
+
+def add_first_token(folder):
+    """Make the tokenizer add a first token, which its chat template also writes."""
+    path = str(folder / "tokenizer.json")
+    backend = Tokenizer.from_file(path)
+    backend.post_processor = processors.TemplateProcessing(f"{SPECIALS[0]} $A", special_tokens=[(SPECIALS[0], 256)])
+    backend.save(path)
+    return folder
 
 
 def load_oracle(folder):

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -34,6 +36,15 @@ def make_triton():
         return backend(cpu, dtype, Interpreter(Gpu(90, 8, 227 << 10), cpu))
 
     return make
+
+
+@pytest.fixture
+def run_as_script(request):
+    """Runs the test's own file in a process where Triton compiles kernels instead of interpreting them."""
+    pytest.importorskip("triton")
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the tests' own helpers
+    return lambda *words: subprocess.run([sys.executable, request.path, *map(str, words)], env=env, check=True)
 
 
 @pytest.fixture

@@ -1,9 +1,5 @@
 """The tuned adapters against their PyTorch twin, which computes in float32."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -125,10 +121,8 @@ def compile_all(capability, shared_kib, dtype):
 
 
 @pytest.mark.slow
-def test_compiles():
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, __file__], env=environment, check=True)
+def test_compiles(run_as_script):
+    run_as_script()
 
 
 if __name__ == "__main__":

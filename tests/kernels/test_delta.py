@@ -1,8 +1,5 @@
 """The tuned kernels of the gated delta rule against their PyTorch twin, through a few steps of several sequences."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -111,10 +108,8 @@ def compile_for(capability, dtype):
 
 
 @pytest.mark.slow
-def test_triton_compiles_for_every_gpu():
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, __file__], env=environment, check=True)
+def test_triton_compiles_for_every_gpu(run_as_script):
+    run_as_script()
 
 
 if __name__ == "__main__":

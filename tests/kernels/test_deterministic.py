@@ -4,10 +4,8 @@ On a GPU this tests the hardware and the compiler. The interpreter gets a produc
 the tensor cores' should, and so tests everything else: the cuts, the masks and the order of folding.
 """
 
-import os
 import random
 import re
-import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -246,10 +244,8 @@ def check_compiled(capability, shared_kib):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["90 227", "89 99"])
-def test_compiled_code_keeps_the_order(gpu):
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, __file__, *gpu.split()], env=environment, check=True)
+def test_compiled_code_keeps_the_order(gpu, run_as_script):
+    run_as_script(*gpu.split())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """The tuned mixtures of experts against their PyTorch twin, which computes in float32."""
 
-import os
-import subprocess
 import sys
 
 import pytest
@@ -140,10 +138,8 @@ def compile_all(capability, shared_kib):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", [(75, 64), (89, 99), (90, 227)], ids=str)
-def test_compiles(gpu):
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, __file__, *map(str, gpu)], env=environment, check=True)
+def test_compiles(gpu, run_as_script):
+    run_as_script(*gpu)
 
 
 if __name__ == "__main__":

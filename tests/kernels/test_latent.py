@@ -1,8 +1,5 @@
 """Latent attention on each backend, against the paper's equations, which expand every key and value."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -226,11 +223,8 @@ def compile_all(capability, dtype, *all_heads):
 
 
 @pytest.mark.slow
-def test_compiles_within_shared_memory():
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the tests' own helpers
-    subprocess.run([sys.executable, __file__], env=environment, check=True)
+def test_compiles_within_shared_memory(run_as_script):
+    run_as_script()
 
 
 TARGETS = [

@@ -1,7 +1,5 @@
 """Quantized matrices and the FP8 cache on both tuned backends, against float32 arithmetic on the widened weights."""
 
-import os
-import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
@@ -263,10 +261,8 @@ def compile_all(capability, shared_kib, dtype, row_counts, names):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["75 64 float16 1 fp8", "90 227 bfloat16 1,32,512 fp8,int4"])
-def test_compiles(case):
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, __file__, *case.split()], env=environment, check=True)
+def test_compiles(case, run_as_script):
+    run_as_script(*case.split())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 import pytest
 from serving import KEY, serve
-from tiny import make_checkpoint
-from tokenizers.processors import TemplateProcessing
+from tiny import add_first_token, make_checkpoint
 from transformers import AutoTokenizer
 
 import radixlm as sgl
@@ -9,12 +8,7 @@ import radixlm as sgl
 
 @pytest.fixture(scope="package")
 def checkpoint(tmp_path_factory):
-    """Its tokenizer adds a first token, which its chat template also writes."""
-    folder = make_checkpoint(tmp_path_factory.mktemp("programs"), max_position_embeddings=4096)
-    backend = AutoTokenizer.from_pretrained(folder).backend_tokenizer
-    backend.post_processor = TemplateProcessing(single="<|im_start|> $A", special_tokens=[("<|im_start|>", 256)])
-    backend.save(str(folder / "tokenizer.json"))
-    return folder
+    return add_first_token(make_checkpoint(tmp_path_factory.mktemp("programs"), max_position_embeddings=4096))
 
 
 @pytest.fixture(scope="package")

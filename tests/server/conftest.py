@@ -1,20 +1,14 @@
 import pytest
 from serving import serve
 from thinking import make_thinker
-from tiny import load_oracle, make_checkpoint
-from tokenizers.processors import TemplateProcessing
+from tiny import add_first_token, load_oracle, make_checkpoint
 from transformers import AutoTokenizer
 
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Its tokenizer adds a first token that its chat template also writes, and its context outlasts any test."""
-    folder = make_checkpoint(tmp_path_factory.mktemp("served"), max_position_embeddings=65536)
-    path = str(folder / "tokenizer.json")
-    backend = AutoTokenizer.from_pretrained(folder).backend_tokenizer
-    backend.post_processor = TemplateProcessing(single="<|im_start|> $A", special_tokens=[("<|im_start|>", 256)])
-    backend.save(path)
-    return folder
+    """Its context outlasts any test."""
+    return add_first_token(make_checkpoint(tmp_path_factory.mktemp("served"), max_position_embeddings=65536))
 
 
 @pytest.fixture(scope="session")
