@@ -135,3 +135,13 @@ def test_a_config_that_ships_as_code_and_a_processors_template(tiny_llama, tmp_p
     (folder / "chat_template.jinja").unlink()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}!"}))
     assert Tokenizer(ServerArgs(model_path=folder)).chat.render([Message(role="user", content="a")]) == "a!"
+
+
+def test_a_byte_level_vocabulary_that_names_llamas_class(tiny_llama, tmp_path):
+    """As DeepSeek-R1-Distill-Llama's and DeepSeek-Coder's do."""
+    path = shutil.copytree(tiny_llama, tmp_path / "model") / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}))
+    oracle = tokenizers.Tokenizer.from_file(str(tiny_llama / "tokenizer.json"))
+    tokenizer, text = Tokenizer(ServerArgs(model_path=path.parent)), "two words\n你好"
+    assert next(tokenizer.encode([text])) == oracle.encode(text).ids
+    assert tokenizer.decode(oracle.encode(text).ids, skip_special_tokens=True) == text

@@ -78,6 +78,22 @@ class Tokenizer:
         return text
 
 
+def load_auto(folder: Path, *, trust_remote_code: bool) -> Any:
+    """`AutoTokenizer`'s choice, unless that is `mistral_common`, which it prefers if installed, or is wrong."""
+    import transformers
+
+    loaded = transformers.AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=trust_remote_code, mistral_format=False
+    )
+    # DeepSeek's Llamas name this class for a byte-level vocabulary, with which it would drop every space. Older
+    # releases of transformers correct that only by the model's id, which a folder does not have.
+    if type(loaded) is transformers.LlamaTokenizer:
+        decoder = _read_settings(folder / "tokenizer.json").get("decoder") or {}
+        if decoder.get("type") == "ByteLevel":
+            return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    return loaded
+
+
 def _load(folder: Path, *, trust_remote_code: bool) -> tuple[Any, Template | None]:
     """transformers' tokenizer, and the chat template to use if it has none."""
     import transformers
@@ -90,7 +106,7 @@ def _load(folder: Path, *, trust_remote_code: bool) -> tuple[Any, Template | Non
 
     code = settings.get("auto_map") or {}
     if trust_remote_code or not (isinstance(code, list) or "AutoTokenizer" in code) or hasattr(transformers, kind):
-        loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        loaded = load_auto(folder, trust_remote_code=trust_remote_code)
     elif (folder / "tokenizer.json").is_file():
         loaded = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     else:

@@ -89,14 +89,12 @@ class Runtime:
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for the model."""
-        from transformers import AutoTokenizer
-
         from radixlm.hub import fetch
-        from radixlm.text.tokenizer import FILES
+        from radixlm.text.tokenizer import FILES, load_auto
 
         args = self.server_args
         folder = fetch(args.tokenizer_path or args.model_path, FILES, args)
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=args.trust_remote_code)
+        return load_auto(folder, trust_remote_code=args.trust_remote_code)
 
     def cache_prefix(self, prefix: str) -> None:
         self.endpoint.cache_prefix(prefix)
