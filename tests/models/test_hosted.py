@@ -185,3 +185,11 @@ def test_an_extra_tensor_is_named(folder, caplog):
     save_file(weights | {"model.layers.0.mlp.up_proj.bias": torch.ones(96)}, folder / "model.safetensors")
     with Harness(folder, **FORCED):
         assert "up_proj.bias', in a layer that is in use" in caplog.text
+
+
+def test_no_code_comes_from_the_hub(tiny_llama, monkeypatch):
+    asked = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *args, **_: asked.append(args), raising=False)
+    with Harness(tiny_llama, **FORCED) as engine:
+        assert len(engine.run(request(0, [1], 2))[0].token_ids) == 2
+    assert not asked

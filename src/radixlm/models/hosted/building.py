@@ -88,6 +88,7 @@ def fill(kind: Any, config: Any, dtype: torch.dtype, files: WeightFiles | None) 
             return kind._from_config(deepcopy(config), **options).eval()
 
     tensors = {name: stored.read() for name, stored in files.tensors.items() if isinstance(stored.dtype, torch.dtype)}
+    options["use_kernels"] = False  # by default, newer releases download layers' code from the hub and run it
     model, report = kind.from_pretrained(
         None, config=config, state_dict=tensors, ignore_mismatched_sizes=True, output_loading_info=True, **options
     )
