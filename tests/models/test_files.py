@@ -10,6 +10,7 @@ import pytest
 import torch
 from harness import ALL_LOGPROBS, Harness, request
 from safetensors.torch import load_file, save_file
+from tiny import make_checkpoint
 
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
@@ -54,6 +55,19 @@ def test_bin_files_give_what_safetensors_do(tiny_llama, folder, weights, save):
     assert answer(folder) == answer(tiny_llama)
     with pytest.raises(StartupError, match=r"no \.safetensors weights"):
         answer(folder, load_format="safetensors")
+
+
+def test_a_variant_does_not_replace_the_usual_files_tensors(folder):
+    save_file({"x": torch.zeros(1)}, folder / "model.safetensors")
+    save_file({"x": torch.ones(1), "y": torch.ones(1)}, folder / "model_ema.safetensors")
+    source = files.open_weights(ServerArgs(model_path=folder))
+    assert (source.read("x", (1,)), source.read("y", (1,))) == (0, 1)
+
+
+def test_one_file_saved_over_shards_is_found(tiny_llama, tmp_path):
+    make_checkpoint(tmp_path, max_shard_size="100KB")
+    make_checkpoint(tmp_path)
+    assert answer(tmp_path) == answer(tiny_llama)
 
 
 def test_the_load_format_chooses_among_both(folder):

@@ -16,7 +16,10 @@ import torch
 from harness import Harness, request
 from safetensors.torch import load_file
 
+from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
+from radixlm.models.files import open_weights
+from radixlm.text.tokenizer import Tokenizer
 
 COMMIT = "c" * 40
 SETTINGS = {"attention_backend": "torch_native", "max_total_tokens": 64}
@@ -85,6 +88,30 @@ def test_one_format_of_a_revision_goes_to_the_download_dir(hub, tmp_path, expect
         assert len(engine.run(request(0, [1]))[0].token_ids) == 8
     downloaded = {path.name for path in tmp_path.glob(f"*/snapshots/{COMMIT}/*")}
     assert downloaded == {"config.json", "generation_config.json", expected}
+
+
+def test_only_the_shards_of_an_index_are_downloaded(hub, tmp_path):
+    hub.files["part.safetensors"] = hub.files["model.safetensors"]
+    hub.files["model.safetensors.index.json"] = json.dumps({"weight_map": {"x": "part.safetensors"}}).encode()
+    assert "lm_head.weight" in open_weights(ServerArgs(model_path="org/open", revision="v2", download_dir=tmp_path))
+    assert [path.name for path in tmp_path.glob("*/snapshots/*/*.safetensors")] == ["part.safetensors"]
+
+
+@pytest.mark.parametrize("outage", ["HF_HUB_OFFLINE", "503"])
+def test_without_the_hub_the_cache_serves(hub, tmp_path, monkeypatch, outage):
+    def start(revision, cache):
+        Tokenizer(ServerArgs(model_path="org/open", revision=revision, download_dir=cache))
+        with Harness("org/open", revision=revision, download_dir=cache, **SETTINGS) as engine:
+            return engine.run(request(0, [1]))[0].token_ids
+
+    expected = start("v2", tmp_path)
+    if outage == "503":
+        monkeypatch.setattr(Hub, "do_GET", lambda handler: handler.reply(503, {}))
+    else:
+        monkeypatch.setattr(huggingface_hub.constants, outage, True)
+    assert start("v2", tmp_path) == start(COMMIT, tmp_path) == expected
+    with pytest.raises(StartupError, match=f"could not be fetched .*{outage}"):
+        start("v2", tmp_path / "empty")
 
 
 @pytest.mark.parametrize(

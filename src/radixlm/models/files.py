@@ -76,13 +76,15 @@ def open_weights(args: ServerArgs, subfolder: str = "") -> WeightFiles:
         return hub.fetch(args.model_path, ["config.json", *within], args) / subfolder
 
     for index, pattern in (FORMATS[kind] for kind in kinds):
-        folder = fetch(index, pattern)
+        folder, whole = fetch(index), pattern.replace("*", "")
         if (folder / index).is_file():
             shards = _list_shards(folder / index)
-            if absent := [escape(path.name) for path in shards if not path.exists()]:  # the index has other names
-                fetch(*absent)
-            return WeightFiles(shards)
-        if shards := sorted(folder.glob(pattern)):
+            fetch(*(escape(path.name) for path in shards))
+            # Saving one file over shards removes them, and leaves their index.
+            if any(path.exists() for path in shards) or not (fetch(whole) / whole).is_file():
+                return WeightFiles(shards)
+        # Others may add tensors to the usual file, but a variant such as model_ema does not replace its own.
+        if shards := sorted(fetch(pattern).glob(pattern), key=lambda path: (path.name == whole, path)):
             return WeightFiles(shards)
     if shards := sorted(folder.glob("*.pt" if args.load_format == "pt" else "*.safetensors")):
         return WeightFiles(shards)
