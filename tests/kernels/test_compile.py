@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from radixlm.errors import StartupError
+
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
 
 
@@ -56,16 +58,18 @@ def exercise(kernels):
 
 def compile_all(capability, dtype):
     from radixlm.kernels.cuda import CudaKernels
-    from radixlm.kernels.cuda.launcher import Gpu, Launcher
+    from radixlm.kernels.cuda.launcher import Gpu, Launcher, check_launchable
 
     device, has_gluon = torch.device("meta"), capability == 90 and version("triton").startswith("3.6.")
     launcher = Launcher(Gpu(capability, 100, SHARED_KIB[capability] << 10, has_gluon), device)
     wanted = launcher.collect(lambda: exercise(CudaKernels(device, dtype, launcher)))
     assert {"extend", "shared", "decode", "choose"} <= {key.name for key in wanted}
     for key, kernel in wanted.items():
-        facts = launcher.compile(key, kernel).metadata
-        assert facts.shared <= launcher.gpu.shared_bytes, (key, facts.shared)
-        assert not facts.global_scratch_size, key
+        compiled = launcher.compile(key, kernel)
+        assert compiled.metadata.shared <= launcher.gpu.shared_bytes, (key, compiled.metadata.shared)
+    for types in ((int, *key.types), (*key.types, int), ()):  # parameters other than the kernel's
+        with pytest.raises(StartupError, match="parameters or scratch memory"):
+            check_launchable(key._replace(types=types), compiled)
 
 
 @pytest.mark.slow

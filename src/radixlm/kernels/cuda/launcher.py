@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,9 +19,9 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
 
-from radixlm.kernels.cuda.driver import Function
+from radixlm.errors import StartupError
+from radixlm.kernels.cuda.driver import NUM_HIDDEN_PARAMETERS, Function
 
 logger = logging.getLogger(__name__)
 
@@ -131,8 +132,10 @@ class Launcher:
             elif kind not in (int, float):
                 hints[(index,)] = [["tt.divisibility", 16]]
         target = GPUTarget("cuda", self.gpu.capability, 32)
-        source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
-        return triton.compile(source, target, options | {"enable_fp_fusion": self.contracts})
+        source = _choose_source(kernel)(kernel, signature, constants, hints)
+        compiled = triton.compile(source, target, options | {"enable_fp_fusion": self.contracts})
+        check_launchable(key, compiled)
+        return compiled
 
     def _load(self, key: Specialization, compiled: Any, carveout: int | None = None) -> Function:
         formats = [PARAMETER_TYPES[kind][1] for kind in key.types if kind is not type(None)]
@@ -140,3 +143,25 @@ class Launcher:
         function = Function(compiled.kernel, facts.name, 32 * facts.num_warps, facts.shared, carveout, formats)
         self._functions[key] = function
         return function
+
+
+def check_launchable(key: Specialization, compiled: Any) -> None:
+    """`driver.py` passes our arguments, then null pointers. Triton does not promise that its kernels expect that."""
+    header = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    found = [int(bits) for bits in re.findall(r"\.param\s+\.[a-z]+(\d+)", header)]
+    given = [64 if isinstance(kind, torch.dtype) else 32 for kind in key.types if kind is not type(None)]
+    fits = found[: len(given)] == given and len(found) <= len(given) + NUM_HIDDEN_PARAMETERS
+    needs = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid")
+    if not fits or any(getattr(compiled.metadata, name, None) for name in needs):
+        raise StartupError(
+            f"Triton {triton.__version__} compiled {key.name} to need parameters or scratch memory that radixlm does "
+            "not pass; install a release that docs/deploy.md lists, or use --attention-backend torch_native"
+        )
+
+
+def _choose_source(kernel: Any) -> Any:
+    if not kernel.is_gluon():
+        return ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource  # private, so only for the release in `Gpu.of`
+
+    return GluonASTSource
