@@ -1,11 +1,16 @@
 # Each target sets up what it needs in .venv. For example: make serve MODEL=Qwen/Qwen3-0.6B FLAGS="--port 8000"
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# The ends of the supported range of Pythons: a version, which uv finds or downloads, or a path.
+OLDEST ?= 3.11
+NEWEST ?= 3.15
 BIN := .venv/bin
+UV := .venv/uv/bin/uv
 # A process for each of two cores, with one thread each unless a test asks for more.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: serve test test-slow test-all test-ray lint
+.PHONY: serve test test-slow test-all test-ray test-install test-oldest test-newest lint
+.PHONY: environment-oldest environment-newest
 
 serve: .venv/.runtime
 	$(BIN)/radixlm serve $(MODEL) $(FLAGS)
@@ -23,16 +28,24 @@ test-ray: .venv/.dev
 	test -d .venv/ray || $(BIN)/pip install --no-compile --target .venv/ray ray
 	$(BIN)/pytest -m slow tests/replicas/test_ray.py
 
+test-install: .venv/.dev
+	$(BIN)/pytest tests/check_install.py
+
+test-oldest test-newest: test-%: environment-%
+	$(PYTEST)
+test-oldest: BIN := .venv/oldest/bin
+test-newest: BIN := .venv/newest/bin
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Without an NVIDIA driver, take the PyTorch release that the CPU path is tested with.
+# Without an NVIDIA driver, take the PyTorch release that the CPU path is measured with, if this Python has it.
 .venv/.runtime: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	command -v nvidia-smi >/dev/null || $(BIN)/pip install torch==2.13.0
+	command -v nvidia-smi >/dev/null || $(BIN)/pip install "torch==2.13.0; python_version < '3.15'"
 	$(BIN)/pip install -e .
 	touch $@
 
@@ -40,7 +53,8 @@ lint: .venv/.dev
 # 3.9 mistypes scalar masks.
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip install -e ".[dev]"
-	command -v nvidia-smi >/dev/null || test "$$(uname)" != Linux || $(BIN)/pip install triton==3.6.0
+	command -v nvidia-smi >/dev/null || test "$$(uname)" != Linux || $(BIN)/pip install \
+		"triton==3.6.0; python_version < '3.15'" "numpy<2.4; python_version < '3.15'"
 	touch $@
 
 # Clients that the slow tests run in processes of their own, since they want other versions of our dependencies. SGLang
@@ -50,3 +64,18 @@ lint: .venv/.dev
 	$(BIN)/pip install --no-compile --target .venv/clients google-genai litellm aiohttp ipython pybase64 requests
 	$(BIN)/pip install --no-compile --target .venv/clients --no-deps sglang==0.5.3rc2
 	touch $@
+
+# Every dependency, with those of two extras, at its lower bound. UV_TORCH_BACKEND=cpu leaves out CUDA's libraries.
+environment-oldest: $(UV)
+	$(UV) venv --clear --python $(OLDEST) .venv/oldest
+	$(UV) pip compile --python .venv/oldest --resolution lowest-direct --no-deps --extra tools --extra video \
+		pyproject.toml > .venv/oldest/bounds.txt
+	$(UV) pip install --python .venv/oldest --constraints .venv/oldest/bounds.txt -e ".[dev]"
+
+environment-newest: $(UV)
+	$(UV) venv --clear --python $(NEWEST) .venv/newest
+	$(UV) pip install --python .venv/newest -e ".[dev]"
+
+$(UV):
+	$(PYTHON) -m venv .venv/uv
+	.venv/uv/bin/pip install uv
