@@ -96,6 +96,7 @@ def test_what_only_the_published_code_says(tmp_path):
         ("ChatGLMModel", {"padded_vocab_size": 9, "quantization_bit": 4}, "quantization_bit = 4"),
         ("QWenLMHeadModel", {"seq_length": 9, "visual": {"layers": 1}}, "visual = "),
         ("MiniCPMForCausalLM", {"num_experts": 8}, "num_experts = 8"),
+        ("LlamaForCausalLM", {"model_type": "llama", "per_layer_config": {"1": {"mlp_bias": True}}}, "one mlp_bias"),
         ("NovelForCausalLM", {"model_type": "novel"}, "model_type 'novel' of the architecture 'NovelForCausalLM'"),
     ],
 )

@@ -155,7 +155,7 @@ def check_launchable(key: Specialization, compiled: Any) -> None:
     if not fits or any(getattr(compiled.metadata, name, None) for name in needs):
         raise StartupError(
             f"Triton {triton.__version__} compiled {key.name} to need parameters or scratch memory that radixlm does "
-            "not pass; install a release that docs/deploy.md lists, or use --attention-backend torch_native"
+            "not pass; install a release that docs/install.md lists, or use --attention-backend torch_native"
         )
 
 
