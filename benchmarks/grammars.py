@@ -16,12 +16,12 @@ from unittest import mock
 import workloads
 
 import radixlm
-from radixlm.engine.loop import Loop
+from radixlm.engine.core.grammars import Masker
 from radixlm.grammar import compiler
 from radixlm.grammar.guide import Guide
 from radixlm.kernels.cpu import CpuKernels
 
-GRAMMAR_WORK = [(Guide, "advance"), (Loop, "_compute_masks"), (CpuKernels, "mask")]
+GRAMMAR_WORK = [(Guide, "advance"), (Masker, "__call__"), (CpuKernels, "mask")]
 
 
 def timed(function, seconds):

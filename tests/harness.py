@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from radixlm.config import ServerArgs
-from radixlm.engine.loop import Loop
+from radixlm.engine.core.assembly import build_loop
 from radixlm.types import Finish, LogprobQuery, Output, Probe, Request, Sampling, Shutdown, Stopping
 
 GREEDY = Sampling(temperature=0)
@@ -38,7 +38,7 @@ class Harness:
     def __init__(self, folder, **settings):
         self.events = SimpleQueue()
         self.on_output = lambda output: None  # runs on the loop's thread, between two steps
-        self.loop = Loop(ServerArgs(model_path=str(folder), **settings), None, self._emit)
+        self.loop = build_loop(ServerArgs(model_path=str(folder), **settings), None)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -85,6 +85,6 @@ class Harness:
 
     def _run(self):
         try:
-            self.loop.run()
+            self.loop.run(self._emit)
         except Exception as error:
             self.events.put(error)

@@ -58,7 +58,7 @@ def test_replies_do_not_depend_on_how_they_were_scheduled(model, seed):
     with Harness(folder, dtype="float32", **settings) as engine:
 
         def between_steps(output):
-            for pool in engine.loop._scheduler.cache.pools:
+            for pool in engine.loop.scheduler.cache.pools:
                 assert pool.num_available + (pool.num_readers > 0).sum() == pool.num_pages
             if output.rid.startswith("victim") and rng.random() < 0.3:
                 engine.loop.send([Abort(output.rid)])

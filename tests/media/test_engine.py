@@ -10,6 +10,7 @@ from serving import wait_for
 from tiny import make_checkpoint
 
 import radixlm as sgl
+from radixlm.engine.core.lobby import Lobby
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import video
 
@@ -23,7 +24,8 @@ class Watched:
     """An engine whose tower counts its work, and encodes only while the gate is open."""
 
     def __init__(self, engine):
-        self.engine, self.gallery = engine, engine._frontend._transport._loop._gallery
+        (lobby,) = (part for part in engine._frontend._transport._loop.parts if isinstance(part, Lobby))
+        self.engine, self.gallery = engine, lobby.stages[0]
         self.gate, self.calls, self.fault = threading.Event(), [], None
         tower = self.gallery._encoder.tower
         prepare, encode = tower.prepare, tower.encode

@@ -67,8 +67,8 @@ def test_speculation(algorithm, target, layout, tmp_path):
         expected = engine.run(*requests)
     options = SETTINGS | drafter | layout | {"disable_adaptive_speculation": True}
     with other_ranks(folder, **options) as settings, Harness(folder, **settings) as engine:
-        plans, forward = [], engine.loop._steps.forward
-        engine.loop._steps.forward = lambda plan: plans.append(plan) or forward(plan)
+        plans, forward = [], engine.loop.pipeline.steps.forward
+        engine.loop.pipeline.steps.forward = lambda plan: plans.append(plan) or forward(plan)
         assert_alike(engine.run(*requests), expected)
     assert any(plan.drafts for plan in plans)
 

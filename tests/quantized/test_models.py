@@ -11,7 +11,7 @@ from tiny import load_oracle, make_checkpoint, oracle_logprobs
 
 from radixlm import Engine
 from radixlm.config import ServerArgs
-from radixlm.engine.loop import Loop
+from radixlm.engine.core.assembly import build_loop
 from radixlm.errors import StartupError
 
 PROMPT = random_tokens(0, 24)
@@ -95,7 +95,7 @@ def score(folder, **settings):
     with Harness(folder, **(SMALL | settings)) as harness:
         (reply,) = harness.run(request(0, PROMPT, 3, logprobs=ALL_LOGPROBS))
         assert len(reply.token_ids) == 3
-        return torch.tensor([entry.value for entry in reply.prompt_logprobs]), harness.loop._setup.memory_bytes
+        return torch.tensor([entry.value for entry in reply.prompt_logprobs]), harness.loop.ready.memory_bytes
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -164,4 +164,4 @@ def test_settings_that_cannot_work_are_refused(tmp_path, tiny_llama, case, setti
         quantize_checkpoint(tmp_path, case)
     with pytest.raises(StartupError, match=named):
         path = str(tmp_path if case else tiny_llama)
-        Loop(ServerArgs(model_path=path, attention_backend="torch_native", **SMALL, **settings), None, print)
+        build_loop(ServerArgs(model_path=path, attention_backend="torch_native", **SMALL, **settings), None)

@@ -119,9 +119,9 @@ def test_drafts_stop_where_rope_changes(tmp_path):
 
 def test_ngrams_come_from_earlier_requests_with_the_same_salt(tiny_llama):
     def count_accepted(salt):
-        before = engine.loop._planner.tally.num_accepted
+        before = engine.loop.pipeline.plans.tally.num_accepted
         engine.run(request(0, random_tokens(0, 9), 40, Sampling(5.0, seed=1), cache_salt=salt))
-        return engine.loop._planner.tally.num_accepted - before
+        return engine.loop.pipeline.plans.tally.num_accepted - before
 
     with Harness(tiny_llama, device="cpu", speculative_algorithm="NGRAM", **SMALL) as engine:
         assert count_accepted("a") == count_accepted("b") == 0
@@ -129,7 +129,7 @@ def test_ngrams_come_from_earlier_requests_with_the_same_salt(tiny_llama):
         assert engine.ask(Flush(0)).success and count_accepted("a") == 0
         metrics = Metrics("tiny", 1)
         metrics.status = engine.status()
-        assert not engine.loop._planner._forecaster._trails  # an idle engine remembers no request
+        assert not engine.loop.pipeline.plans._forecaster._trails  # an idle engine remembers no request
     (gauge,) = (metric for metric in metrics.collect() if metric.name == "sglang:spec_accept_length")
     assert gauge.samples[0].value > 1.1
 

@@ -71,7 +71,7 @@ def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
     with Harness(folder, **SMALL, **drafter, **settings) as engine:
 
         def between_steps(output):
-            for pool in engine.loop._scheduler.cache.pools:
+            for pool in engine.loop.scheduler.cache.pools:
                 assert pool.num_available + (pool.num_readers > 0).sum() == pool.num_pages
             if output.rid.startswith("victim") and rng.random() < 0.2:
                 engine.loop.send([Abort(output.rid)])
@@ -83,7 +83,7 @@ def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
             requests += [request(f"victim{i}", r.prompt, 60, stream_interval=1) for i, r in enumerate(requests[:4])]
             rng.shuffle(requests)
             replies += zip(requests, engine.run(*requests), strict=True)
-        status, cache = engine.status(), engine.loop._scheduler.cache
+        status, cache = engine.status(), engine.loop.scheduler.cache
 
     assert (status.num_running, status.num_waiting, status.num_used_tokens) == (0, 0, 0)
     assert all(pool.num_available == pool.num_pages for pool in cache.pools) and not cache.tree.locked

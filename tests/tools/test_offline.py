@@ -14,7 +14,7 @@ from tiny import load_oracle
 
 from radixlm import Engine, RequestError, utils
 from radixlm.cache import Cache, PagePool
-from radixlm.engine.survey import MAX_BRANCHES, list_branches
+from radixlm.engine.core.survey import MAX_BRANCHES, list_branches
 from radixlm.tools import batch, check_env
 
 SMALL = "--device cpu --max-total-tokens 256"

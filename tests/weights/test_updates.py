@@ -172,7 +172,7 @@ def test_release_and_resume(engine, tiny_llama, trained, new):
     held = torch.cuda.memory_allocated() if on_gpu else 0
     for _ in range(2):
         engine.release_memory_occupation()
-    (pool, *_), *_ = engine._frontend._transport._loop._runner._forward.pools
+    (pool, *_), *_ = engine._frontend._transport._loop.pipeline.steps._forward.pools
     num_bytes = pool.untyped_storage().nbytes()
     assert num_bytes == 0
     assert not on_gpu or torch.cuda.memory_allocated() < held - (1 << 19)

@@ -40,14 +40,13 @@ class Decode(Handover):
     def num_waiting(self) -> int:
         return len(self._held) + len(self._ready)
 
-    def add(self, request: Request, refusal: Finish | None) -> None:
+    def add(self, request: Request) -> None:
         assert request.bootstrap is not None and request.bootstrap.peer is not None
         room, peer, namespace = request.bootstrap.room, request.bootstrap.peer, self._local.find_namespace(request)
         key = peer, room, self._digest(request, namespace)
         self._links = {address: link for address, link in self._links.items() if link.thread.is_alive()}
         if peer not in self._links and len(self._links) >= MAX_LINKS:
             refusal = Finish("abort", message="too many prefill servers are connected; try again", status_code=503)
-        if refusal:
             self._ready.append((request, refusal))
             return
         if key not in self._fetches:

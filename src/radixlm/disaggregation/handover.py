@@ -6,7 +6,7 @@ import hashlib
 import json
 import threading
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from radixlm.config import ServerArgs
 from radixlm.disaggregation.channel import Identity
 from radixlm.runner import Setup
 from radixlm.runner.copier import Copier
-from radixlm.scheduler import Sequence
+from radixlm.scheduler.stage import Stage
 from radixlm.types import Event, Finish, Output, Request
 from radixlm.version import __version__
 
@@ -53,7 +53,7 @@ def describe_server(args: ServerArgs, checkpoint: Checkpoint, setup: Setup) -> I
 _PLACES = ("origin", "_name_or_path", "_commit_hash", "transformers_version")  # in a config, but not of the model
 
 
-class Handover(ABC):
+class Handover(Stage):
     """For the loop's thread, which alone touches the cache. Other threads read or fill only pinned host pages."""
 
     def __init__(self, local: Local) -> None:
@@ -70,29 +70,21 @@ class Handover(ABC):
     def num_waiting(self) -> int:
         return len(self._ready)
 
-    @abstractmethod
-    def add(self, request: Request, refusal: Finish | None) -> None:
-        """Take a request that has a `bootstrap`. It comes back from `take_ready`, unless it is cancelled."""
-
-    @abstractmethod
-    def watch(self, seq: Sequence) -> None:
-        """Such a request has been scheduled."""
+    def wants(self, request: Request) -> bool:
+        return request.bootstrap is not None
 
     def take_ready(self) -> list[tuple[Request, Finish | None]]:
-        """The requests that can go on, or have failed. Call it before every step, and before sleeping."""
         if (now := time.monotonic()) >= self._swept_at + SWEEP_SECONDS / 2:
             self._swept_at, self._has_deadlines = now, self._sweep(now - self._seconds)
         ready, self._ready = self._ready, []
         return ready
 
     def cancel(self, rid: str | None) -> list[str]:
-        """Let go of one request that is held here, or of all. Returns their ids."""
         cancelled = [request.rid for request, _ in self._ready if rid in (None, request.rid)]
         self._ready = [entry for entry in self._ready if rid not in (None, entry[0].rid)]
         return cancelled
 
     def release(self, events: Iterable[Event]) -> None:
-        """Take note of the requests that have ended. The scheduler must have settled."""
         for event in events:
             if isinstance(event, Output) and event.finish:
                 self._end(event.rid, event.finish)

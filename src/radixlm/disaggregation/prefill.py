@@ -17,6 +17,7 @@ from radixlm.types import Finish, Request, Stopping
 
 logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.02  # a request that reaches the decode server during a poll is asked for in the next
+IN_USE = Finish("abort", message="the room is in use", status_code=400, field="bootstrap_room")
 
 
 @dataclass(eq=False)
@@ -40,16 +41,13 @@ class Prefill(Handover):
         self._listener = Listener(*address, args.disaggregation_timeout, self._serve)
         super().__init__(local)
 
-    def add(self, request: Request, refusal: Finish | None) -> None:
-        assert request.bootstrap is not None
-        if request.bootstrap.is_first:
-            with self._changed:
-                if request.bootstrap.room in self._offers:
-                    refusal = Finish("abort", message="the room is in use", status_code=400, field="bootstrap_room")
-                else:
-                    self._offers[request.bootstrap.room] = self._running[request.rid] = Offer()
+    def add(self, request: Request) -> None:
+        refusal = None if self._open_room(request) else IN_USE
         stopping = Stopping(min(request.stopping.max_new_tokens, 1))
         self._ready.append((structs.replace(request, stopping=stopping, grammar=None, hidden_states=None), refusal))
+
+    def turn_away(self, request: Request) -> None:
+        self._open_room(request)  # where the decode server hears of the refusal
 
     def watch(self, seq: Sequence) -> None:
         if offer := self._running.get(seq.request.rid):
@@ -64,6 +62,15 @@ class Prefill(Handover):
     def close(self) -> None:
         super().close()
         self._listener.close()
+
+    def _open_room(self, request: Request) -> bool:
+        assert request.bootstrap is not None
+        if request.bootstrap.is_first:
+            with self._changed:
+                if request.bootstrap.room in self._offers:
+                    return False
+                self._offers[request.bootstrap.room] = self._running[request.rid] = Offer()
+        return True
 
     def _end(self, rid: str, finish: Finish) -> None:
         offer = self._running.pop(rid, None)

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from radixlm.config import ServerArgs
+from radixlm.engine.attachments import restore_files
 from radixlm.engine.router import Sink
 from radixlm.errors import EngineError
 from radixlm.text.stream import Detokenizer
@@ -18,7 +19,7 @@ from radixlm.types import Command, Ready, Shutdown
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from radixlm.engine.loop import Loop
+    from radixlm.engine.core.loop import Loop
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class LoopThread:
 
     def send(self, commands: list[Command]) -> None:
         if (loop := self._loop) is not None:
-            loop.send(commands)
+            loop.send(restore_files(commands))
 
     def close(self) -> None:
         self._stop()
@@ -60,12 +61,12 @@ class LoopThread:
 
     def _main(self, detokenizer: Detokenizer | None, router: Sink, ready: Future[Ready]) -> None:
         try:
-            from radixlm.engine.loop import Loop
+            from radixlm.engine.core.assembly import build_loop
 
-            self._loop = Loop(self._args, detokenizer, router.dispatch)
+            self._loop = build_loop(self._args, detokenizer)
             ready.set_result(self._loop.ready)
             if not self._closed:
-                self._loop.run()
+                self._loop.run(router.dispatch)
         except BaseException as error:
             if ready.done() and isinstance(error, EngineError):
                 logger.error("The engine stopped: %s", error)

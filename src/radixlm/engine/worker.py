@@ -12,13 +12,14 @@ import threading
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NoReturn
 
+from radixlm.engine.attachments import restore_files
 from radixlm.engine.channel import Channel, Failed, Setup, ToLoop
 from radixlm.errors import EngineError, StartupError
 from radixlm.logs import configure_logging, download_progress, logger
 from radixlm.text.stream import Detokenizer
 
 if TYPE_CHECKING:
-    from radixlm.engine.loop import Loop
+    from radixlm.engine.core.loop import Loop
 
 
 def main(descriptor: int) -> NoReturn:
@@ -33,7 +34,7 @@ def main(descriptor: int) -> NoReturn:
         loop = _load(channel, setup)
         started.set_result(loop)
         channel.send(loop.ready)
-        loop.run()
+        loop.run(channel.send)
     except (StartupError, EngineError) as error:
         channel.send(Failed(str(error)))
     except Exception as error:
@@ -47,7 +48,7 @@ def _load(channel: Channel, pending: Future[Setup]) -> Loop:
     gc.disable()  # what start-up allocates stays, so searching it for garbage is wasted, now and later
     from tokenizers import Tokenizer
 
-    from radixlm.engine.loop import Loop
+    from radixlm.engine.core.assembly import build_loop
 
     setup = pending.result()
     configure_logging(setup.args.log_level)
@@ -55,7 +56,7 @@ def _load(channel: Channel, pending: Future[Setup]) -> Loop:
     gc.freeze()
     gc.enable()
     with download_progress():
-        loop = Loop(setup.args, detokenizer, channel.send)
+        loop = build_loop(setup.args, detokenizer)
     gc.collect()
     gc.freeze()
     return loop
@@ -68,7 +69,7 @@ def _listen(channel: Channel, setup: Future[Setup], started: Future[Loop]) -> No
             if isinstance(message, Setup):
                 setup.set_result(message)
             else:
-                started.result().send(message)
+                started.result().send(restore_files(message))
     except Exception:
         logger.exception("The engine could not read a command")
         os._exit(1)

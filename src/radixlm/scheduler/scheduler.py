@@ -86,6 +86,10 @@ class Scheduler:
             self._free_slots.append(lease.slot)
         self._unsettled.clear()
 
+    def flush(self) -> None:
+        self.settle()
+        self.cache.flush()
+
     def plan(self, amend: Amend | None = None) -> Plan | None:
         """The next step, or None if nothing can be computed before a commit or a new request.
 

@@ -7,9 +7,8 @@ A source of drafts has a half on each side: a `Forecaster` says how likely they 
 the device's token table, after the sequence's last token.
 """
 
-from radixlm.speculative.masks import mask_drafts
+from radixlm.speculative.masks import DraftMasker
 from radixlm.speculative.planner import Planner, Tally
 from radixlm.speculative.startup import Speculation
-from radixlm.speculative.verifier import Drafted
 
-__all__ = ["Drafted", "Planner", "Speculation", "Tally", "mask_drafts"]
+__all__ = ["DraftMasker", "Planner", "Speculation", "Tally"]

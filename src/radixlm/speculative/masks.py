@@ -6,17 +6,30 @@ as far as the masks go, so a jump can follow only a step's last token, as it doe
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import numpy as np
 
 from radixlm.grammar.guide import Guide, compute_masks
+from radixlm.runner import Launched
 from radixlm.sampling import Masks
+from radixlm.speculative.planner import Planner
 from radixlm.speculative.verifier import Drafted
 
 
-def mask_drafts(guides: Mapping[int, object], launched: Drafted, vocab_size: int) -> Masks | None:
+class DraftMasker:
+    def __init__(self, planner: Planner, mask_plain: Callable[[Launched], Masks | None], vocab_size: int) -> None:
+        self._planner, self._mask_plain, self._vocab_size = planner, mask_plain, vocab_size
+
+    def __call__(self, launched: Launched) -> Masks | None:
+        if not isinstance(launched, Drafted):
+            return self._mask_plain(launched)
+        guides = self._planner.find_guides()
+        return _mask_drafts(guides, launched, self._vocab_size) if guides else None
+
+
+def _mask_drafts(guides: Mapping[int, object], launched: Drafted, vocab_size: int) -> Masks | None:
     """`guides` go by slot. A slot with None is to accept no drafts, and may sample anything."""
     current = {slot: cast(Guide, guide) for slot, guide in guides.items() if guide is not None}
     firsts = dict(zip(current, compute_masks(list(current.values()), vocab_size), strict=True)) if current else {}
@@ -35,4 +48,4 @@ def mask_drafts(guides: Mapping[int, object], launched: Drafted, vocab_size: int
                 break
             slots.append(slot)
             rows.append(compute_masks([ahead], vocab_size)[0])
-    return Masks(slots, np.stack(rows)) if slots else None
+    return Masks(slots, np.stack(rows))

@@ -119,6 +119,8 @@ class Planner:
 
     def find_guides(self) -> dict[int, Guide | None]:
         """By slot, for the latest plan; None where a jump has overtaken it. Every earlier plan must be committed."""
+        if not self._scheduler.num_guided:
+            return {}
         step = self._in_flight[-1]
         return {
             lease.slot: seq.guide if len(seq.tokens) == seq.num_computed + 1 else None
@@ -132,6 +134,7 @@ class Planner:
             self._forecaster.admit([])
 
     def flush(self) -> None:
+        self._scheduler.flush()
         self._forecaster.forget()
 
     def abandon(self) -> list[Sequence]:

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 
 from radixlm.config import ServerArgs
-from radixlm.engine.loop import create_scheduler
-from radixlm.engine.profiler import Profiler
+from radixlm.engine.core.assembly import create_scheduler
+from radixlm.engine.core.profiler import Profiler
 from radixlm.errors import StartupError
 from radixlm.models import open_model
 from radixlm.runner import start

@@ -1,15 +1,16 @@
-"""Turns what sequences have generated into `Output` events: text, stop strings and the streaming interval."""
+"""Gathers the events that go out after a step. It turns tokens into `Output`s: text, stop strings and the interval."""
 
 from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from radixlm.errands import DEFAULT_VERSION
 from radixlm.scheduler import Scheduler, Sequence
 from radixlm.text.stream import Detokenizer, TextStream
-from radixlm.types import Finish, Output
+from radixlm.types import Event, Finish, Output
 
 logger = logging.getLogger(__name__)
 
@@ -26,12 +27,27 @@ class _Reply:
 class Emitter:
     def __init__(self, scheduler: Scheduler, detokenizer: Detokenizer | None) -> None:
         self.weight_version = DEFAULT_VERSION
+        self.events: list[Event] = []
         self._scheduler = scheduler
         self._detokenizer = detokenizer
         self._replies: dict[Sequence, _Reply] = {}
 
-    def report(self, seq: Sequence) -> Output | None:
-        """Catch up with a sequence that got tokens or ended. It is ended here if a stop string appears."""
+    def post(self, event: Event) -> None:
+        self.events.append(event)
+
+    def refuse(self, rid: str, finish: Finish) -> None:
+        """End a request that the scheduler has never seen."""
+        self.post(Output(rid, [], "", finish=finish, weight_version=self.weight_version))
+
+    def report(self, sequences: Iterable[Sequence]) -> None:
+        """Catch up with sequences that got tokens or ended. One is ended here if a stop string appears."""
+        self.events += filter(None, map(self._catch_up, sequences))
+
+    def take_events(self) -> list[Event]:
+        events, self.events = self.events, []
+        return events
+
+    def _catch_up(self, seq: Sequence) -> Output | None:
         reply = self._replies.get(seq)
         if reply is None:
             reply = self._replies[seq] = _Reply(None, seq.num_prompt_tokens, seq.num_prompt_tokens)

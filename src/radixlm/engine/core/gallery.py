@@ -9,18 +9,22 @@ from __future__ import annotations
 import itertools
 import logging
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
+from typing import Any
 
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from radixlm.engine.core.emitter import Emitter
+from radixlm.engine.core.part import Part
 from radixlm.media import MediaError
 from radixlm.models.vision.tower import Encoded, Prepared
 from radixlm.runner.encoder import Encoder
 from radixlm.runner.features import VisionRunner
+from radixlm.scheduler.stage import Stage
 from radixlm.types import Event, Examine, Examined, Finish, Media, Output, Placed, Request
 
 logger = logging.getLogger(__name__)
@@ -37,11 +41,39 @@ class _Entry:
     holders: set[str] = field(default_factory=set)  # request ids
 
 
-class Gallery:
-    def __init__(self, encoder: Encoder, runner: VisionRunner, wake: Callable[[], None]) -> None:
-        """`wake` is called, on any thread, when `take_answers` or `take_ready` may have something new."""
-        self._encoder, self._runner, self._wake = encoder, runner, wake
+class Examiner(Part):
+    """Says how a file is laid out in tokens, which the caller needs in order to make its request."""
+
+    def __init__(self, encoder: Encoder, emitter: Emitter, wake: Callable[[], None]) -> None:
+        self._encoder, self._emitter, self._wake = encoder, emitter, wake
         self._answers: SimpleQueue[Examined] = SimpleQueue()
+
+    def list_handlers(self) -> Mapping[type, Callable[[Any], None]]:
+        return {Examine: self._examine}
+
+    def attend(self) -> None:
+        for _ in range(self._answers.qsize()):
+            self._emitter.post(self._answers.get())
+
+    def _examine(self, question: Examine) -> None:
+        ticket = question.ticket
+
+        def answer(future: Future[Prepared]) -> None:
+            if future.cancelled():
+                return
+            if error := future.exception():
+                self._answers.put(Examined(ticket, [], _describe(error)))
+            else:
+                self._answers.put(Examined(ticket, future.result().pieces))
+            self._wake()
+
+        self._encoder.prepare(question.media).add_done_callback(answer)
+
+
+class Gallery(Stage):
+    def __init__(self, encoder: Encoder, runner: VisionRunner, wake: Callable[[], None]) -> None:
+        """`wake` is called, on any thread, when `take_ready` may have something new."""
+        self._encoder, self._runner, self._wake = encoder, runner, wake
         self._queued: dict[str, Request] = {}  # by request id, like the next two
         self._started: dict[str, Request] = {}
         self._held: dict[str, set[bytes]] = {}
@@ -56,22 +88,8 @@ class Gallery:
     def num_waiting(self) -> int:
         return len(self._queued) + len(self._started)
 
-    def examine(self, question: Examine) -> None:
-        ticket = question.ticket
-
-        def answer(future: Future[Prepared]) -> None:
-            if future.cancelled():
-                return
-            if error := future.exception():
-                self._answers.put(Examined(ticket, [], _describe(error)))
-            else:
-                self._answers.put(Examined(ticket, future.result().pieces))
-            self._wake()
-
-        self._encoder.prepare(question.media).add_done_callback(answer)
-
-    def take_answers(self) -> list[Examined]:
-        return [self._answers.get() for _ in range(self._answers.qsize())]
+    def wants(self, request: Request) -> bool:
+        return bool(request.media)
 
     def add(self, request: Request) -> None:
         self._queued[request.rid] = request
@@ -98,13 +116,11 @@ class Gallery:
                 yield request, _refusal("the video lasts too long for the model's context; send a shorter one")
 
     def cancel(self, rid: str | None) -> list[str]:
-        """Stop waiting for a request, or for all if `rid` is None. Returns the ids of those that were here."""
         rids = [*self._queued, *self._started] if rid is None else [rid]
         self._has_news = True
         return [rid for rid in rids if self._queued.pop(rid, None) or self._started.pop(rid, None)]
 
     def release(self, events: Iterable[Event]) -> None:
-        """Let go of what was held for the requests that end with these events."""
         for event in events if self._held else ():
             if isinstance(event, Output) and event.finish:
                 for digest in self._held.pop(event.rid, ()):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
@@ -22,7 +22,8 @@ from msgspec import structs
 
 from radixlm import errands
 from radixlm.config import ServerArgs
-from radixlm.engine.emitter import Emitter
+from radixlm.engine.core.loop import Loop
+from radixlm.engine.core.part import Part
 from radixlm.engine.group.leader import Leader
 from radixlm.engine.group.orders import Keep
 from radixlm.errors import StartupError
@@ -32,19 +33,12 @@ from radixlm.models.readback import read_back
 from radixlm.models.updates import Patch, Tensors, Weights
 from radixlm.runner import Setup
 from radixlm.runner.origins import Origins
-from radixlm.scheduler import Scheduler, TieredScheduler
+from radixlm.scheduler import Sequence, TieredScheduler
 from radixlm.scheduler.gate import GatedQueue
-from radixlm.types import Done, Errand, Finish, Request
+from radixlm.scheduler.sequence import Guide
+from radixlm.types import Done, Errand, Event, Finish, Output, Request
 
 logger = logging.getLogger(__name__)
-
-
-class Hooks(NamedTuple):
-    """What only the loop can do."""
-
-    wake: Callable[[], None]  # from any thread
-    flush: Callable[[], None]
-    abort_all: Callable[[], None]
 
 
 class Work(NamedTuple):
@@ -56,23 +50,15 @@ class Work(NamedTuple):
     tensors: Tensors | None = None  # of an update, if other ranks cannot fetch them
 
 
-class Steward:
-    def __init__(
-        self,
-        args: ServerArgs,
-        config: Any,
-        setup: Setup,
-        scheduler: Scheduler,
-        emitter: Emitter,
-        hooks: Hooks,
-        ranks: Leader | None = None,
-    ) -> None:
-        self._ranks = ranks
-        self.errands: deque[Errand] = deque()
-        self.is_halted = False  # nothing can be computed: memory is released, or an update broke off
-        self._args, self._setup, self._scheduler, self._emitter, self._hooks = args, setup, scheduler, emitter, hooks
+class Steward(Part):
+    """It also schedules the requests, since it knows which weights and adapters they are computed with."""
+
+    def __init__(self, loop: Loop, args: ServerArgs, config: Any, setup: Setup, ranks: Leader | None) -> None:
+        self._loop, self._scheduler, self._emitter = loop, loop.scheduler, loop.emitter
+        self._args, self._setup, self._ranks = args, setup, ranks
+        self._errands: deque[Errand] = deque()
         self._seats, self._residency = setup.seats, setup.residency
-        self._queue = cast(GatedQueue, scheduler.waiting)
+        self._queue = cast(GatedQueue, loop.scheduler.waiting)
         self._origins = Origins(args, config, setup.device, setup.weights)
         self._work: Future[Work] | None = None  # of the first errand
         self._num_updates = 0
@@ -81,43 +67,51 @@ class Steward:
         self._successors: dict[int, int] = {}  # the load that replaced each one
         self._sweep()
 
-    def key(self, request: Request) -> Hashable:
-        """What shapes a request's KV, besides its tokens and their positions."""
-        return request.cache_salt, request.adapter, self._num_updates
+    def list_handlers(self) -> Mapping[type, Callable[[Any], None]]:
+        return {Errand: self._errands.append}
 
-    def renew(self, request: Request) -> Request:
-        """With the latest load of its adapter, which may have been replaced since the request was checked."""
-        while successor := self._successors.get(request.adapter):
+    def attend(self) -> None:
+        while self._errands:
+            if self._work is None:
+                self._work = Future()
+                arguments = (self._errands[0].task, self._work)
+                threading.Thread(target=self._think, args=arguments, name="radixlm-errand", daemon=True).start()
+            if not self._work.done() or not (self._work.exception() or self._clear()):
+                break
+            work, self._work = self._work, None
+            self._emitter.post(self._conclude(self._errands.popleft(), work))
+            self._share_adapters()
+            self._queue.is_closed = False
+            self._loop.is_halted = bool(self._residency.released or self._stale)
+
+    def release(self, events: list[Event]) -> None:
+        if self._seats and len(self._seats.adapters) > len(self._loaded) and any(map(_is_last, events)):
+            self._sweep()
+            self._share_adapters()
+
+    def schedule(self, request: Request, guide: Guide | None) -> Sequence | Finish:
+        while successor := self._successors.get(request.adapter):  # replaced since the request was checked
             request = structs.replace(request, adapter=successor)
-        return request
-
-    def find_fault(self, request: Request, is_paused: bool) -> Finish | None:
-        """The reason not to queue a request, if there is one."""
         if request.adapter and request.adapter not in self._loaded:
             return Finish("abort", message="the adapter has been unloaded", status_code=400, field="lora_path")
         if self._stale:
             return Finish("abort", message="a weight update broke off; send it again", status_code=503)
-        if self.is_halted and not is_paused:
+        if self._loop.is_halted and not self._loop.is_paused:
             return Finish("abort", message="memory is released; call resume_memory_occupation", status_code=503)
-        return None
+        rope, (key, row) = self._setup.rope, self.find_namespace(request)
+        restart = (rope.switch, (key, 1)) if rope.restarts and row == 0 else None
+        return self._scheduler.add(request, (key, row), guide, restart)
 
-    def attend(self, is_paused: bool, is_stepping: bool) -> list[Done]:
-        """Get on with the errands. The loop calls this before every step, and before it sleeps."""
-        answers = []
-        while self.errands:
-            if self._work is None:
-                self._work = Future()
-                arguments = (self.errands[0].task, self._work)
-                threading.Thread(target=self._think, args=arguments, name="radixlm-errand", daemon=True).start()
-            if not self._work.done() or not (self._work.exception() or self._clear(is_paused, is_stepping)):
-                break
-            work, self._work = self._work, None
-            answers.append(self._conclude(self.errands.popleft(), work))
-            if self._ranks and self._seats:
-                self._ranks.order(Keep(list(self._seats.adapters)))
-            self._queue.is_closed = False
-            self.is_halted = bool(self._residency.released or self._stale)
-        return answers
+    def find_namespace(self, request: Request) -> tuple[Hashable, int]:
+        """What shapes a request's KV, besides its tokens. Keys rotated with other frequencies are other keys."""
+        return self._key(request), self._setup.rope.row(len(request.prompt))
+
+    def _key(self, request: Request) -> Hashable:
+        return request.cache_salt, request.adapter, self._num_updates
+
+    def _share_adapters(self) -> None:
+        if self._ranks and self._seats:
+            self._ranks.order(Keep(list(self._seats.adapters)))
 
     def _think(self, task: errands.Task, work: Future[Work]) -> None:
         try:
@@ -126,18 +120,18 @@ class Steward:
             work.set_result(self._prepare(task))
         except Exception as error:
             work.set_exception(error)
-        self._hooks.wake()
+        self._loop.wake()
 
-    def _clear(self, is_paused: bool, is_stepping: bool) -> bool:
+    def _clear(self) -> bool:
         """Make way for the first errand. Says whether it can finish now."""
         assert self._work is not None
-        work = self._work.result()
+        work, loop = self._work.result(), self._loop
         if not work.is_exclusive:
             return True
         self._queue.is_closed = True
         if work.aborts:
-            self._hooks.abort_all()
-        return not is_stepping and (is_paused or self.is_halted or not self._queue.has_started)
+            loop.cancel(None, "the weights were updated")
+        return not loop.is_stepping and (loop.is_paused or loop.is_halted or not self._queue.has_started)
 
     def _conclude(self, errand: Errand, work: Future[Work]) -> Done:
         ticket = errand.ticket
@@ -223,7 +217,7 @@ class Steward:
         num_paused = self._empty()
         self._num_updates += 1
         for seq in self._scheduler.sequences.values():
-            key = self.key(seq.request)
+            key = self._key(seq.request)
             seq.namespace = _rekey(seq.namespace, key)
             seq.restart = seq.restart and (seq.restart[0], _rekey(seq.restart[1], key))
         layers, weights = {patch.loaded.layer for patch in patches}, self._find_weights()
@@ -245,10 +239,13 @@ class Steward:
     def _empty(self) -> int:
         """Leave no KV anywhere. Returns the number of sequences that had begun."""
         self._scheduler.retract_all()
-        self._hooks.flush()
+        self._loop.flush()
         return sum(seq.num_retractions > 0 for seq in self._scheduler.sequences.values())
 
 
+def _is_last(event: Event) -> bool:
+    return isinstance(event, Output) and event.finish is not None
+
+
 def _rekey(namespace: Any, key: Hashable) -> Hashable:
-    """The loop's namespaces begin with a key."""
     return key, *namespace[1:]

@@ -1,0 +1,1 @@
+"""All that runs on the loop's thread. `assembly` builds a `Loop` and attaches a `Part` for each feature in use."""
