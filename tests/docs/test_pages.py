@@ -142,7 +142,7 @@ def test_every_route_is_documented():
 
 
 def test_every_extra_is_documented():
-    assert set(names_in(row[0] for row in PAGES["docs/start.md"].rows("Install"))) == EXTRAS
+    assert set(names_in(row[0] for row in PAGES["docs/install.md"].rows("Extras"))) == EXTRAS
 
 
 @pytest.mark.parametrize("name", re.findall(r"^## `(.*)`", PAGES["docs/api.md"].text, re.M))

@@ -41,7 +41,12 @@ from radixlm.utils import terminate_process
 pytestmark = pytest.mark.slow
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"  # behind `client` and `engine`, until a page starts its own
-AS_NAMED = (DEFAULT, "HuggingFaceTB/SmolVLM-256M-Instruct", "sentence-transformers/all-MiniLM-L6-v2")
+AS_NAMED = (
+    DEFAULT,
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+)
 SMALL = ("--max-total-tokens", "4096", "--random-seed", "0", "--preferred-sampling-params", '{"max_new_tokens": 32}')
 # Added to a client's flags, which they override.
 BRIEF = {
@@ -161,6 +166,9 @@ class Reader:
             )
         if "engine." in block.text and "Engine(" not in block.text and "engine" not in self.names:
             self.names["engine"] = self.default_engine()
+        assert set(re.findall(r'model_path="(.*?)"', block.text)) <= {*AS_NAMED, "MODEL"}, "it may be a large download"
+        for call in re.findall(r"\b(?:OpenAI|Anthropic|LiteLLM|VertexAI|Runtime|RuntimeEndpoint)\(.*", block.text):
+            assert ADDRESS.search(call), f"{call} would use an address that is not the test's"
         text = self.localise(block.text)
         if "with Engine(" in text:  # which leaves no engine for later blocks
             return exec(compile(text, block.place, "exec"), dict(self.names))

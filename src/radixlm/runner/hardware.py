@@ -33,7 +33,9 @@ def choose_device(args: ServerArgs) -> torch.device:
         device = torch.device(name)
         if device.type == "cuda":
             device = torch.device("cuda", args.base_gpu_id if device.index is None else device.index)
-            if 0 < (count := torch.cuda.device_count()) <= device.index:
+            if not (count := torch.cuda.device_count()):
+                raise RuntimeError("PyTorch sees no GPU, and `radixlm check-env` says why")
+            if count <= device.index:
                 raise StartupError(
                     f"GPU {device.index} is needed, counting from 0, and only {count} can be seen; lower --tp-size, "
                     "--pp-size, --dp-size or --base-gpu-id, or check --device and CUDA_VISIBLE_DEVICES"

@@ -42,6 +42,10 @@ class Tokenizer:
         except StartupError:
             raise
         except Exception as error:  # each file format fails in its own way
+            if name == args.model_path and not (folder / "config.json").is_file():
+                raise StartupError(
+                    f"{name!r} has no config.json; give a checkpoint in the Hugging Face format"
+                ) from None
             cause = " ".join(str(error).split())[:300]
             raise StartupError(f"the tokenizer of {name!r} could not be loaded; {advice} ({cause})") from error
         if not hasattr(loaded, "backend_tokenizer"):
