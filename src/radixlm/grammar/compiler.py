@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -39,7 +40,7 @@ class Compiler:
         self._vocab_size = vocab_size
         self._wake = wake
         self._jumps = jumps
-        self._queued: dict[str, tuple[Request, Grammar]] = {}  # by request id, like the next
+        self._queued: OrderedDict[str, tuple[Request, Grammar]] = OrderedDict()  # by request id, like the next
         self._started: dict[str, tuple[Request, Grammar, Future[LLMatcher]]] = {}
         self._cache: dict[Grammar, Future[str]] = {}  # least recently used first
         self._checking = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="radixlm-grammar-check")
@@ -105,21 +106,22 @@ class Compiler:
         if len(self._cache) > MAX_CACHED:
             del self._cache[next(iter(self._cache))]
         matcher: Future[LLMatcher] = Future()
+        unbuilt = [matcher]  # a future keeps its callbacks, and the cached one must not keep matchers through them
 
-        def build() -> None:
-            if matcher.set_running_or_notify_cancel():
-                try:
-                    matcher.set_result(self._build(lark.result(), grammar))
-                except BaseException as error:  # a panic in llguidance is no Exception
-                    matcher.set_exception(error)
-                self._wake()
-
-        def after_check(_: object) -> None:
+        def after_check(checked: Future[str]) -> None:
             with suppress(RuntimeError):  # the engine has shut down
-                self._building.submit(build)
+                self._building.submit(self._fill, unbuilt.pop(), checked, grammar)
 
         lark.add_done_callback(after_check)
         return matcher
+
+    def _fill(self, matcher: Future[LLMatcher], lark: Future[str], grammar: Grammar) -> None:
+        if matcher.set_running_or_notify_cancel():
+            try:
+                matcher.set_result(self._build(lark.result(), grammar))
+            except BaseException as error:  # a panic in llguidance is no Exception
+                matcher.set_exception(error)
+            self._wake()
 
     def _check(self, grammar: Grammar) -> str:
         checker = self._idle_checkers.get()
