@@ -21,7 +21,7 @@ TOKEN_BYTES = 4
 class Node:
     parent: Node | None
     label: Hashable  # under which the parent lists it
-    key: bytes  # its tokens, as int32
+    key: bytearray  # its tokens, as int32; eviction shortens it in place
     pages: Pages  # [group, page], with holes
     end: int  # pages from the root to its end
     num_locks: int = 0
@@ -42,7 +42,7 @@ class Node:
 class RadixTree:
     def __init__(self, page_size: int, num_groups: int) -> None:
         self._page_bytes = page_size * TOKEN_BYTES
-        self.root = Node(None, None, b"", np.empty((num_groups, 0), np.int32), 0)
+        self.root = Node(None, None, bytearray(), np.empty((num_groups, 0), np.int32), 0)
         self.idle: OrderedDict[Node, None] = OrderedDict()
         self.locked: dict[Node, None] = {}
 
@@ -59,7 +59,7 @@ class RadixTree:
     def attach(self, parent: Node, namespace: Hashable, key: bytes, pages: Pages) -> Node:
         """A new leaf, which the caller must lock."""
         label = self._label(parent, namespace, key, 0)
-        leaf = parent.children[label] = Node(parent, label, key, pages, parent.end + pages.shape[1])
+        leaf = parent.children[label] = Node(parent, label, bytearray(key), pages, parent.end + pages.shape[1])
         return leaf
 
     def split(self, node: Node, num_pages: int) -> Node:
@@ -72,7 +72,7 @@ class RadixTree:
         upper = Node(node.parent, node.label, node.key[:cut], head, node.start + num_pages, node.num_locks)
         node.parent.children[node.label] = upper
         node.parent, node.key, node.pages = upper, node.key[cut:], tail
-        node.label = node.key[: self._page_bytes]
+        node.label = bytes(node.key[: self._page_bytes])
         upper.children[node.label] = node
         return upper
 
@@ -82,7 +82,8 @@ class RadixTree:
         num_kept = max(leaf.pages.shape[1] - num_pages, 0)
         removed = leaf.pages[:, num_kept:]
         leaf.end = leaf.start + num_kept
-        leaf.key, leaf.pages = leaf.key[: num_kept * self._page_bytes], leaf.pages[:, :num_kept]
+        leaf.pages = leaf.pages[:, :num_kept]
+        del leaf.key[num_kept * self._page_bytes :]
         if not num_kept:
             del leaf.parent.children[leaf.label], self.idle[leaf]
         return removed
@@ -104,7 +105,7 @@ class RadixTree:
         first_page = key[offset : offset + self._page_bytes]
         return (namespace, first_page) if parent is self.root else first_page
 
-    def _count_equal_pages(self, a: bytes, b: bytes) -> int:
+    def _count_equal_pages(self, a: bytearray, b: bytes) -> int:
         size = min(len(a), len(b))
         differs = np.frombuffer(a, np.uint8, size) != np.frombuffer(b, np.uint8, size)
         return (int(differs.argmax()) if differs.any() else size) // self._page_bytes
