@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -45,15 +46,19 @@ class Sink(Protocol):
 class Job:
     """The requests of one call, in flight. It has one consumer, who calls `close` when done with it."""
 
-    def __init__(self, router: Router, name: str, requests: Sequence[Request]) -> None:
+    def __init__(self, router: Router, name: str, requests: Sequence[Request], max_unread: float) -> None:
         self.name = name
         self._router = router
         self._requests = requests
         self._streaming = any(request.stream_interval for request in requests)
-        self._started: set[int] = set()
+        self._max_unread = max_unread
         # The router's lock guards the rest.
         self._num_unfinished = len(requests)
-        self._updates: list[Update] = []
+        self._started: set[int] = set()
+        # A request's first output stays apart, since benchmarks time it. Later ones that queue up become one.
+        self._firsts: list[Update] = []
+        self._later: dict[int, list[Output]] = {}
+        self._num_unread = 0  # tokens and logprobs that queue behind other outputs
         self._error: EngineError | RequestError | None = None
         self._waiter: threading.Event | asyncio.Future[None] | None = None
 
@@ -74,12 +79,39 @@ class Job:
         """Abort the requests that are still running. Each then ends with an output that says so."""
         with self._router._lock:
             if self._num_unfinished:
-                routes = self._router._routes
-                mine = [request.rid for request in self._requests if routes.get(request.rid, (None,))[0] is self]
-                self._router._send([Abort(rid) for rid in mine])
+                self._router._send([Abort(rid) for rid in self._list_unfinished()])
+
+    def _list_unfinished(self) -> list[str]:
+        routes = self._router._routes
+        return [request.rid for request in self._requests if routes.get(request.rid, (None,))[0] is self]
+
+    def _add(self, index: int, output: Output) -> None:
+        if self._num_unread > self._max_unread:
+            return
+        if index not in self._started:
+            self._started.add(index)
+            self._firsts.append((index, output))
+        elif index not in self._later:
+            self._later[index] = [output]
+        else:
+            self._queue_up(index, output)
+
+    def _queue_up(self, index: int, output: Output) -> None:
+        """The consumer is behind. Outputs of like size merge, so that there are few and each token is seldom copied."""
+        outputs, query = self._later[index], self._requests[index].logprobs
+        outputs.append(output)
+        while len(outputs) > 1 and len(outputs[-2].token_ids) < 2 * len(outputs[-1].token_ids):
+            outputs[-2:] = [_merged(outputs[-2:])]
+        self._num_unread += len(output.token_ids) * (1 + query.num_top + len(query.token_ids) if query else 1)
+        if self._num_unread > self._max_unread:
+            self._firsts, self._later = [], {}
+            problem = f"over {self._max_unread} tokens and logprobs were left unread; read sooner, or do not stream"
+            self._error = RequestError("stream", problem)
+            self.close()
 
     def _has_news(self) -> bool:
-        return (self._streaming and bool(self._updates)) or not self._num_unfinished or self._error is not None
+        has_outputs = bool(self._later or self._firsts)
+        return (self._streaming and has_outputs) or not self._num_unfinished or self._error is not None
 
     def _must_wait(self, waiter: threading.Event | asyncio.Future[None]) -> bool:
         with self._router._lock:
@@ -90,21 +122,10 @@ class Job:
 
     def _drain(self) -> list[Update]:
         with self._router._lock:
-            updates, self._updates = self._updates, []
-            if self._error is not None and not (updates and self._streaming):
+            firsts, later, self._firsts, self._later = self._firsts, self._later, [], {}
+            if self._error is not None and not ((firsts or later) and self._streaming):
                 raise self._error
-        if len(updates) == 1:
-            self._started.add(updates[0][0])
-            return updates
-        # A request's first output stays apart, since benchmarks time it. Later ones that queued up become one.
-        firsts: list[Update] = []
-        later: dict[int, list[Output]] = defaultdict(list)
-        for index, output in updates:
-            if index in self._started:
-                later[index].append(output)
-            else:
-                self._started.add(index)
-                firsts.append((index, output))
+            self._num_unread = 0
         return firsts + [(index, _merged(outputs)) for index, outputs in later.items()]
 
 
@@ -120,6 +141,7 @@ class Router:
         self._log_requests = log_requests
         self._lock = threading.RLock()  # re-entrant, as the garbage collector may close a job at any point
         self._routes: dict[str, tuple[Job, int]] = {}
+        self._jobs: dict[str, set[Job]] = {}  # that have routes, by name
         self._questions: dict[int, Future[Any]] = {}
         self._tickets = itertools.count()
 
@@ -131,14 +153,16 @@ class Router:
         with self._lock:
             self.observer = observer
 
-    def submit(self, name: str, requests: Sequence[Request]) -> Job:
-        job = Job(self, name, requests)
+    def submit(self, name: str, requests: Sequence[Request], max_unread: float = math.inf) -> Job:
+        """A stream fails, and its requests end, once its consumer is `max_unread` tokens and logprobs behind."""
+        job = Job(self, name, requests, max_unread)
         routes = {request.rid: (job, index) for index, request in enumerate(requests)}
         with self._lock:
             self._check_running()
             if len(routes) < len(requests) or not self._routes.keys().isdisjoint(routes):
                 raise RequestError("rid", "another request that has not finished has the same id")
             self._routes |= routes
+            self._jobs.setdefault(name, set()).add(job)
             if self.observer:
                 self.observer.submitted(requests)
             self._send(list(requests))
@@ -151,8 +175,11 @@ class Router:
     def abort(self, name: str | None) -> None:
         """End the request or the job of this name, or every request if it is None."""
         with self._lock:
-            rids = [rid for rid, (job, _) in list(self._routes.items()) if name in (rid, job.name)]
-            self._send([Abort(None)] if name is None else [Abort(rid) for rid in rids])
+            if name is None:
+                self._send([Abort(None)])
+                return
+            rids = [rid for job in self._jobs.get(name, ()) for rid in job._list_unfinished() if rid != name]
+            self._send([Abort(rid) for rid in (name, *rids) if rid in self._routes])
 
     def pause(self, mode: Literal["abort", "retract", "in_place"]) -> None:
         """Hold every request until `resume`. The mode says what becomes of those that are already there."""
@@ -204,6 +231,7 @@ class Router:
             for answer in self._questions.values():
                 answer.set_exception(EngineError(reason, 503))
             self._routes.clear()
+            self._jobs.clear()
             self._questions.clear()
             _wake(jobs)
 
@@ -215,12 +243,16 @@ class Router:
         if finish := output.finish:
             del self._routes[output.rid]
             job._num_unfinished -= 1
+            if not job._num_unfinished:
+                self._jobs[job.name].remove(job)
+                if not self._jobs[job.name]:
+                    del self._jobs[job.name]
             if self._log_requests:
                 logger.info("Request %r ended: %r", output.rid, finish)
             if finish.status_code is not None:
                 job._error = job._error or _as_error(finish, finish.status_code)
                 return
-        job._updates.append((index, output))
+        job._add(index, output)
 
 
 def _as_error(finish: Finish, status_code: int) -> EngineError | RequestError:
@@ -254,7 +286,7 @@ def _merged(outputs: list[Output]) -> Output:
         return outputs[0]
     return replace(
         outputs[-1],
-        token_ids=[token for output in outputs for token in output.token_ids],
+        token_ids=list(itertools.chain.from_iterable(output.token_ids for output in outputs)),
         text="".join(output.text for output in outputs),
-        logprobs=[entry for output in outputs for entry in output.logprobs or ()] or None,
+        logprobs=list(itertools.chain.from_iterable(output.logprobs or () for output in outputs)) or None,
     )
