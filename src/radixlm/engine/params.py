@@ -118,9 +118,9 @@ class Params:
             raise RequestError("logprob_start_len", f"must be below the prompt's {num_prompt_tokens} tokens")
         if (num_top or 0) > self._ready.vocab_size:
             raise RequestError("top_logprobs_num", f"the vocabulary has only {self._ready.vocab_size} tokens")
-        token_ids = self._token_ids("token_ids_logprob", [] if chosen is None else chosen)
-        if len(token_ids) > MAX_CHOSEN_TOKENS:
+        if isinstance(chosen, list) and len(chosen) > MAX_CHOSEN_TOKENS:
             raise RequestError("token_ids_logprob", f"may name at most {MAX_CHOSEN_TOKENS} tokens")
+        token_ids = self._token_ids("token_ids_logprob", [] if chosen is None else chosen)
         return LogprobQuery(start, num_top or 0, tuple(token_ids))
 
     def _token_ids(self, field: str, ids: Any) -> array[int]:

@@ -16,6 +16,9 @@ from radixlm.text.tokenizer import Tokenizer
 from radixlm.types import Placed, Ready
 
 MAX_CHARS_PER_TOKEN = 32  # a longer text is not tokenised just to be found too long
+USUAL_CHARS_PER_TOKEN = 4  # a longer text is first counted a part at a time, and only until it proves too long
+PART_CHARS = 1 << 14
+TOKENS_PER_CUT = 256  # more than cutting a text in two can add
 
 
 class Prompt(NamedTuple):
@@ -79,18 +82,33 @@ class Prompts:
         if self._tokenizer is None:
             raise RequestError("text", "there is no tokenizer (--skip-tokenizer-init); send input_ids")
         limit = self._ready.max_length * MAX_CHARS_PER_TOKEN
-        if (longest := max(map(len, texts))) > limit and not self._truncates:
-            raise self._too_long("text", f"{longest} characters")
+        for text in () if self._truncates else texts:
+            if len(text) > limit or self._overflows(text):
+                raise self._too_long("text", f"{len(text)} characters")
         return [check_unicode("text", text[:limit]) for text in texts]
 
     def check(self, field: str, ids: Any) -> array[int]:
+        ids = _as_list(field, ids)
+        if len(ids) > self._ready.max_prompt_length and not self._truncates:
+            raise self._too_long(field, f"{len(ids)} tokens")
         prompt = check_token_ids(field, ids, self._ready.vocab_size)
         if not prompt:
             raise RequestError(field, "must not be empty")
-        if len(prompt) > self._ready.max_prompt_length and not self._truncates:
-            raise self._too_long(field, f"{len(prompt)} tokens")
         del prompt[self._ready.max_prompt_length :]
         return prompt
+
+    def _overflows(self, text: str) -> bool:
+        """True only if it is certain."""
+        assert self._tokenizer is not None
+        room = self._ready.max_length
+        if len(text) <= max(USUAL_CHARS_PER_TOKEN * room, PART_CHARS):
+            return False
+        for start in range(0, len(text), PART_CHARS):
+            (ids,) = self._tokenizer.encode([check_unicode("text", text[start : start + PART_CHARS])])
+            room -= len(ids) - TOKENS_PER_CUT
+            if room < 0:
+                return True
+        return False
 
     def _too_long(self, field: str, size: str) -> RequestError:
         # Clients recognise an overflow by these words.

@@ -60,11 +60,14 @@ class Grammars:
             raise RequestError(kinds[1], f"cannot be given together with {kinds[0]}; choose one")
         kind, value = kinds[0], given[kinds[0]]
         text = value if isinstance(value, str) else _encode(kind, value)
-        if len(text) > MAX_CHARS:
-            raise RequestError(kind, f"may be at most {MAX_CHARS} characters long")
+        self.check_length(kind, len(text))
         if not self._eos_token_ids:
             raise RequestError(kind, "the model has no end-of-text token, which structured output needs")
         return self._write(kind, text)
+
+    def check_length(self, field: str, num_chars: int) -> None:
+        if num_chars > MAX_CHARS:
+            raise RequestError(field, f"may be at most {MAX_CHARS} characters long")
 
     def json(self, schema: dict[str, Any], field: str) -> str:
         """The Lark for a JSON value. It must be the whole right side of a rule."""

@@ -66,6 +66,9 @@ def _tokenize(frontend: Frontend, body: dict[str, Any]) -> dict[str, Any]:
 
 
 def _detokenize(frontend: Frontend, body: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(given := body.get("tokens"), list):  # before each id is checked
+        is_batch = len(given) <= MAX_ROWS and all(isinstance(row, list) for row in given)
+        _check_length("tokens", given if is_batch else [given], "token ids")
     own, tokenizer = parse(body, DetokenizeBody), tokenizer_of(frontend)
     kinds = set(map(type, own.tokens))
     if len(kinds) > 1:

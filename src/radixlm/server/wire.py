@@ -7,6 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 import msgspec
+import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -15,6 +16,8 @@ from radixlm.errors import EngineError, RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 128  # of arrays and objects, so that code which recurses into a body has stack to spare
+MAX_STRUCTURES = 1 << 20  # arrays, objects and strings: no other thread runs while they are built
+UNSTRUCTURED = bytes(set(range(256)) - set(b'"[]{}'))
 
 encode = msgspec.json.Encoder().encode
 
@@ -47,23 +50,29 @@ async def read_body(request: Request) -> bytes:
 
 
 def decode_object(body: bytes) -> dict[str, Any]:
+    _check_structure(body)
     try:
-        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-        if body.count(b"[") + body.count(b"{") <= MAX_DEPTH or _is_shallow(fields):
-            return fields
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (ValueError, msgspec.DecodeError) as error:
         raise RequestError("body", f"expected a JSON object in UTF-8 ({error})") from None
-    except RecursionError:
-        pass
-    raise RequestError("body", f"arrays and objects may be nested at most {MAX_DEPTH} deep")
 
 
-def _is_shallow(fields: dict[str, Any]) -> bool:
-    level: list[Any] = [fields]
-    for _ in range(MAX_DEPTH):
-        groups = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [value for group in groups for value in group if type(value) is dict or type(value) is list]
-    return not level
+def _check_structure(body: bytes) -> None:
+    """From the punctuation outside strings, before any value is built."""
+    punctuation = body.translate(None, UNSTRUCTURED)
+    if len(punctuation) <= MAX_DEPTH:
+        return
+    if b'\\"' in body:
+        punctuation = body.replace(b"\\\\", b"  ").replace(b'\\"', b"  ").translate(None, UNSTRUCTURED)
+    marks = np.frombuffer(punctuation, np.uint8)
+    is_quote = marks == ord('"')
+    num_strings = np.count_nonzero(is_quote) // 2
+    marks = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+    opens = (marks == ord("[")) | (marks == ord("{"))
+    if num_strings + max(int(np.count_nonzero(opens)), len(marks) // 2) > MAX_STRUCTURES:
+        raise RequestError("body", f"may hold at most {MAX_STRUCTURES} arrays, objects and strings; split it")
+    if np.cumsum(np.where(opens, 1, -1)).max(initial=0) > MAX_DEPTH:
+        raise RequestError("body", f"arrays and objects may be nested at most {MAX_DEPTH} deep")
 
 
 def describe(error: Exception) -> dict[str, Any]:

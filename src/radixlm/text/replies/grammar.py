@@ -9,6 +9,8 @@ import json
 import re
 from typing import Any, Protocol
 
+import msgspec
+
 from radixlm.text.replies.formats import FINAL_CHANNEL, NEXT_MESSAGE
 from radixlm.text.replies.outline import Outline, Start, Tool
 
@@ -19,6 +21,8 @@ NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 class Expressions(Protocol):
     """The Lark that depends on the server's settings and its tokenizer."""
+
+    def check_length(self, field: str, num_chars: int) -> None: ...
 
     def json(self, schema: dict[str, Any], field: str) -> str: ...
 
@@ -35,6 +39,7 @@ class _Writer:
         self._outline = outline
         self._expressions = expressions
         self._rules: list[str] = []
+        self._num_schema_chars = 0
 
     def grammar(self, schema_field: str) -> str:
         outline, calls = self._outline, self._outline.dialect.calls
@@ -49,7 +54,7 @@ class _Writer:
         if outline.must_call:
             answers = [f"{trigger} {self._calls()}"]
         elif outline.schema is not None:
-            answers = [f"{final} {self._rule(self._expressions.json(outline.schema, schema_field))}"]
+            answers = [f"{final} {self._json(outline.schema, schema_field)}"]
             answers += [f"{trigger} {self._calls()}"] if outline.tools else []
         elif outline.dialect.has_channels:
             answers = [f"{final} {ANY_TEXT}", f"{trigger} {self._calls()}"]
@@ -87,12 +92,18 @@ class _Writer:
     def _call(self, tool: Tool) -> str:
         format = self._outline.dialect.calls
         schema = (tool.parameters or NO_PARAMETERS) if tool.strict or self._outline.must_call else {}
-        arguments = self._rule(self._expressions.json({**schema, "type": "object"}, "tools"))
+        arguments = self._json({**schema, "type": "object"}, "tools")
         before, after = format.around(tool.name, 0)
         head = self._text(before)
         if format.is_numbered:
             head = f"{self._text(tool.name + ':')} /[0-9]{{1,4}}/ {self._text(format.middle)}"
         return f"{head} {arguments} {self._text(after + format.tail)}"
+
+    def _json(self, schema: dict[str, Any], field: str) -> str:
+        """Schemas are measured before they are rewritten, which takes far longer."""
+        self._num_schema_chars += len(msgspec.json.encode(schema).decode())
+        self._expressions.check_length(field, self._num_schema_chars)
+        return self._rule(self._expressions.json(schema, field))
 
     def _through(self, marker: str, text: str) -> str:
         """`text` and then a marker, whether that is a special token or spelled out: the parser cannot tell."""
