@@ -9,7 +9,7 @@ UV := .venv/uv/bin/uv
 # A process for each of two cores, with one thread each unless a test asks for more.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: serve test test-slow test-all test-ray test-install test-oldest test-newest lint
+.PHONY: serve soak test test-slow test-all test-ray test-install test-oldest test-newest lint
 .PHONY: environment-oldest environment-newest
 
 serve: .venv/.runtime
@@ -35,6 +35,13 @@ test-oldest test-newest: test-%: environment-%
 	$(PYTEST)
 test-oldest: BIN := .venv/oldest/bin
 test-newest: BIN := .venv/newest/bin
+
+# For example: make soak MINUTES=5 SEED=7 DEVICE=cuda FLAGS=--deterministic
+MINUTES ?= 30
+SEED ?= 0
+DEVICE ?= cpu
+soak: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m soak --minutes $(MINUTES) --seed $(SEED) --device $(DEVICE) $(FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -47,7 +47,7 @@ async def send(session, ask, rid, **fields):
             for frame in frames:
                 number += 1
                 if (event := frame.partition(b"data: ")[2]) != b"[DONE]":
-                    _read(ask.path, json.loads(event), reply)
+                    read_event(ask.path, json.loads(event), reply)
                 if number == 1 and ask.conduct == "disconnects":
                     reply.counts["disconnects in a stream"] += 1
                     return response.close()
@@ -67,7 +67,7 @@ async def send(session, ask, rid, **fields):
             else:
                 whole = await response.json()
                 for index, each in enumerate(whole if isinstance(whole, list) else [whole]):
-                    _read(ask.path, {"index": index} | each, reply)
+                    read_event(ask.path, {"index": index} | each, reply)
                 reply.status = 200
 
     if ask.conduct == "disconnects" and not ask.body["stream"]:
@@ -81,7 +81,7 @@ async def send(session, ask, rid, **fields):
     return reply
 
 
-def _read(path, event, reply):
+def read_event(path, event, reply):
     """Add an event, or a whole reply."""
     if error := event.get("error"):
         reply.status, reply.error = error.get("code", 500), error["message"]

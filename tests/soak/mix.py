@@ -86,7 +86,7 @@ def _make_ask(rng, conduct, text, has_pictures):
         body["sampling_params"] = params | {"max_new_tokens": limit, "sampling_seed": seed}
     else:
         body |= params | {"max_output_tokens" if path == RESPONSES else "max_tokens": limit, "seed": seed}
-        body |= _prompt(path, text, picture)
+        body |= make_prompt(path, text, picture)
     if path == COMPLETIONS and has_logprobs:
         body |= {"logprobs": 3, "echo": scores_prompt}
     elif path == CHAT and has_logprobs:
@@ -94,7 +94,7 @@ def _make_ask(rng, conduct, text, has_pictures):
     return Ask(path, body, conduct, rng.uniform(0, 1.0 if conduct == "reads slowly" else 0.3), features)
 
 
-def _prompt(path, text, picture):
+def make_prompt(path, text, picture=""):
     if path == COMPLETIONS:
         return {"prompt": text}
     shown = {
@@ -131,7 +131,7 @@ def _grammar(rng):
 def _break(rng, ask):
     """Give it one fault that the server must refuse."""
     body, params = ask.body, ask.body.get("sampling_params", ask.body)
-    prompt = "text" if ask.path == GENERATE else next(iter(_prompt(ask.path, "", "")))
+    prompt = "text" if ask.path == GENERATE else next(iter(make_prompt(ask.path, "")))
     too_long, damaged = "long " * 2000, _picture(0)[:122]
     match rng.randrange(8):
         case 0:
@@ -145,11 +145,11 @@ def _break(rng, ask):
         case 4:
             body["lora_path"] = "nobody"
         case 5:
-            body |= {"text": too_long} if ask.path == GENERATE else _prompt(ask.path, too_long, "")
+            body |= {"text": too_long} if ask.path == GENERATE else make_prompt(ask.path, too_long)
         case 6 if ask.path == GENERATE:
             body |= {"text": "<image>", "image_data": damaged}
         case 6 if ask.path != COMPLETIONS:
-            body |= _prompt(ask.path, "what?", damaged)
+            body |= make_prompt(ask.path, "what?", damaged)
         case _:
             body[prompt] = 7
 

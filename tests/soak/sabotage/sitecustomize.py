@@ -1,0 +1,38 @@
+"""On the path of a server's processes, this gives it a fault for each of the soak's checks to find."""
+
+import itertools
+import sys
+
+numbers, hoard = itertools.count(), []
+
+if "radixlm.launch_server" in sys.orig_argv:
+    from msgspec.structs import replace
+
+    from radixlm.engine.router import Router
+
+    submit = Router.submit
+
+    def submit_badly(router, name, requests, *rest):
+        hoard.append(b"x" * (1 << 20))
+        if (number := next(numbers)) == 0:
+            raise ZeroDivisionError
+        if number == 1:  # the loop never hears of it
+            return submit(Router(lambda commands: None), name, requests)
+        if requests[0].adapter and not requests[0].cache_salt:  # not alone
+            requests = [replace(request, adapter=0) for request in requests]
+        return submit(router, name, requests, *rest)
+
+    Router.submit = submit_badly
+
+if "radixlm.engine.worker" in sys.orig_argv:
+    from radixlm.cache import Cache
+
+    release = Cache.release
+
+    def release_badly(cache, lease):
+        torch = sys.modules["torch"]
+        hoard.append(torch.ones(1 << 18, device="cuda" if torch.cuda.is_initialized() else "cpu"))
+        if next(numbers) != 5:
+            release(cache, lease)
+
+    Cache.release = release_badly
