@@ -17,6 +17,7 @@ from radixlm import Engine, ServerArgs
 from radixlm.cli import COMMANDS, parse
 from radixlm.config import resolve
 from radixlm.config.args import flag
+from radixlm.config.compat import UNSUPPORTED
 from radixlm.config.file import read_options
 from radixlm.server.app import ROUTERS
 
@@ -134,6 +135,11 @@ def test_the_flags_defaults_are_true():
             assert float(shown[name]) == default, name
         elif default not in (None, False, MISSING, "{}"):
             assert shown[name] == default, name
+
+
+def test_the_flags_that_are_called_refused_are():
+    listed = PAGES["docs/flags.md"].text.partition("names it:")[2].partition("A value")[0]
+    assert flags_in(listed) == set(map(flag, UNSUPPORTED))
 
 
 def test_every_route_is_documented():

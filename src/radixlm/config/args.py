@@ -90,24 +90,28 @@ class ServerArgs:
     device: str | None = option(None, "A PyTorch device type, such as cuda or cpu.")
     base_gpu_id: int = option(0, "The index of the GPU to use.", low=0)
     tp_size: int = option(
-        1, "The ranks that divide each layer.", aliases=("tp", "tensor_parallel_size"), low=1, high=1024
+        1,
+        "Tensor parallelism: the devices that split each layer.",
+        aliases=("tp", "tensor_parallel_size"),
+        low=1,
+        high=1024,
     )
     pp_size: int = option(
         1,
-        "The stages that divide the layers, each of --tp-size ranks.",
+        "Pipeline parallelism: the stages that split the layers, each with --tp-size devices.",
         aliases=("pp", "pipeline_parallel_size"),
         low=1,
         high=1024,
     )
     ep_size: int = option(
         1,
-        "The teams of ranks that divide the experts; it divides --tp-size.",
+        "Expert parallelism: the teams of devices that split the experts; a divisor of --tp-size.",
         aliases=("ep", "expert_parallel_size"),
         low=1,
     )
     moe_dense_tp_size: int | None = option(None, "1 keeps the dense MLPs of a model with experts whole.", low=1, high=1)
-    nnodes: int = option(1, "The machines that divide the ranks.", low=1)
-    node_rank: int = option(0, "Which of them this is; 0 serves.", low=0)
+    nnodes: int = option(1, "The number of machines that the model runs across.", low=1)
+    node_rank: int = option(0, "This machine's index among them; 0 serves HTTP.", low=0)
     dist_init_addr: str | None = option(
         None, "The host:port on the first machine where ranks meet.", aliases=("nccl_init_addr",)
     )
@@ -137,13 +141,13 @@ class ServerArgs:
     max_mamba_cache_size: int | None = option(
         None, "The states that a model with recurrent layers holds: running requests' and snapshots.", low=1
     )
-    mamba_full_memory_ratio: float = option(0.9, "The memory for those states over that for the KV pool.", low=0.001)
+    mamba_full_memory_ratio: float = option(0.9, "The ratio of recurrent states' memory to the KV pool's.", low=0.001)
     mamba_track_interval: int = option(32, "Tokens of output between two snapshots of a recurrent state.", low=1)
 
     # Host memory
     enable_hierarchical_cache: bool = option(False, "Keep a larger copy of the prefix cache in host memory.")
-    hicache_ratio: float | None = option(None, "The size of that copy over the KV pool's.", low=0.001)
-    hicache_size: float = option(0.0, "Its size in GB, in place of the ratio.", low=0)
+    hicache_ratio: float | None = option(None, "The ratio of the host cache's size to the KV pool's.", low=0.001)
+    hicache_size: float = option(0.0, "The host cache's size in GB, in place of the ratio.", low=0)
     cpu_offload_gb: float = option(0.0, "GB of weights that stay in host memory and are copied in each step.", low=0)
 
     # Prefill and decode on separate servers
@@ -157,7 +161,7 @@ class ServerArgs:
     disaggregation_allowed_hosts: tuple[str, ...] | None = option(
         None, "The prefill servers, with or without a port, that requests may name besides loopback addresses."
     )
-    disaggregation_timeout: float = option(30.0, "Give up a silent peer after this long, in seconds.", low=0.5)
+    disaggregation_timeout: float = option(30.0, "Give up on a silent peer after this long, in seconds.", low=0.5)
 
     # Scheduling
     max_running_requests: int | None = option(None, "The most requests in a batch.", low=1)
@@ -182,9 +186,9 @@ class ServerArgs:
     speculative_draft_model_path: str | None = option(
         None, "The folder or Hugging Face id of the draft model or head.", aliases=("speculative_draft_model",)
     )
-    speculative_draft_model_revision: str | None = option(None, "Its branch, tag or commit.")
+    speculative_draft_model_revision: str | None = option(None, "The draft model's branch, tag or commit.")
     speculative_num_steps: int | None = option(None, "The most drafts for a request in a step.", low=1, high=31)
-    speculative_num_draft_tokens: int | None = option(None, "The most tokens to verify: the drafts and one.", low=2)
+    speculative_num_draft_tokens: int | None = option(None, "The most tokens to verify: the drafts plus one.", low=2)
     speculative_eagle_topk: int | None = option(None, "Branches of a tree of drafts; always 1 here.", low=1)
     disable_adaptive_speculation: bool = option(False, "Draft as much as the flags allow, whether it pays or not.")
 
@@ -209,7 +213,7 @@ class ServerArgs:
         "model", "Whether chat requests default to the model's generation config.", choices=("model", "openai")
     )
     allow_auto_truncate: bool = option(False, "Cut the end off a request that is too long, instead of refusing it.")
-    random_seed: int | None = option(None, "Seeds the requests that bring no seed.", low=0, high=2**64 - 1)
+    random_seed: int | None = option(None, "Seeds the requests that have no seed of their own.", low=0, high=2**64 - 1)
     stream_interval: int = option(1, "Tokens per streamed event.", low=1)
     incremental_streaming_output: bool = option(False, "Stream /generate as deltas, not as the whole text so far.")
     enable_return_hidden_states: bool = option(False, "Let requests ask for hidden states.")
@@ -221,7 +225,7 @@ class ServerArgs:
         "{}", "A JSON object with the most files of each kind in a prompt.", is_json=True
     )
     media_cache_mb: int | None = option(None, "The most MiB of encoded pictures and video to keep.", low=1)
-    media_timeout: float | None = option(None, "Give up a download that stalls this long, in seconds.", low=0.1)
+    media_timeout: float | None = option(None, "Give up on a download that stalls this long, in seconds.", low=0.1)
     allowed_private_media_hosts: tuple[str, ...] | None = option(
         None, "Hosts, with or without a port, whose URLs are fetched even if their addresses are not public."
     )

@@ -41,7 +41,11 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.usage = f"{parser.prog} MODEL -i FILE -o FILE [flags]"
     parser.add_argument("-i", "--input", required=True, metavar="FILE", help="{custom_id, body} on each line.")
     parser.add_argument(
-        "-o", "--output", required=True, metavar="FILE", help="The results. What it has is not run again."
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="The results. Requests that it already answers are skipped.",
     )
 
 

@@ -28,7 +28,7 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.add_launch_flags(parser, model_help=target)
     parser.add_argument("--system", metavar="TEXT", help="The system message.")
     flags.add_number(parser, "--temperature", None, "Default: the server's.", low=0.0)
-    flags.add_number(parser, "--max-tokens", None, "The most in a reply.")
+    flags.add_number(parser, "--max-tokens", None, "The most tokens in a reply.")
     flags.add_extra_body(parser)
 
 

@@ -93,7 +93,7 @@ def settle(options: Namespace, **defaults: Any) -> ServerArgs:
 
 def add_address_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("server")
-    group.add_argument("--base-url", "--url", metavar="URL", help="Its address, in place of --host and --port.")
+    group.add_argument("--base-url", "--url", metavar="URL", help="The server's URL, in place of --host and --port.")
     group.add_argument("--host", default="127.0.0.1", help="Default: %(default)s.")
     add_number(group, "--port", None, "Default: 30000, or the backend's usual one.", high=65535)
     group.add_argument("--api-key", metavar="KEY", help="Default: $OPENAI_API_KEY, else $API_KEY as the whole header.")

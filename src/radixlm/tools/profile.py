@@ -21,7 +21,7 @@ POLL_SECONDS = 0.2
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--output-dir", metavar="DIR", help="Default: $SGLANG_TORCH_PROFILER_DIR, or a temporary one.")
-    parser.add_argument("--profile-name", metavar="NAME", help="A folder within that, for related profiles.")
+    parser.add_argument("--profile-name", metavar="NAME", help="A subfolder of --output-dir, for related profiles.")
     flags.add_number(parser, "--num-steps", 5, "Steps in each trace.")
     for name, default, meaning in (
         ("--profile-by-stage", False, "Make one trace of prompts and one of decoding."),

@@ -44,29 +44,31 @@ class Prompt(NamedTuple):
 def add_dataset_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("dataset")
     add_source_flags(group, "sharegpt", list(DATASETS), seed=1)
-    flags.add_number(group, "--num-prompts", 1000, "How many to send.")
+    flags.add_number(group, "--num-prompts", 1000, "How many prompts to send.")
     flags.add_switch(group, "--apply-chat-template", "Send each text as a user's turn.")
     flags.add_switch(group, "--tokenize-prompt", "Send token ids instead of text.")
-    flags.add_number(group, "--sharegpt-output-len", None, "In place of the length of each reply.", low=4)
-    flags.add_number(group, "--sharegpt-context-len", None, "Leave out what is longer, with its output.")
+    flags.add_number(group, "--sharegpt-output-len", None, "A fixed length for every output.", low=4)
+    flags.add_number(group, "--sharegpt-context-len", None, "Leave out prompts that are longer with their output.")
     flags.add_number(group, "--random-input-len", 1024, "The longest prompt.")
     flags.add_number(group, "--random-output-len", 1024, "The longest output.")
-    flags.add_number(group, "--random-range-ratio", 0.0, "The shortest over the longest; 1 fixes both.", 0.0, 1)
-    flags.add_number(group, "--random-image-num-images", 1, "In each prompt.")
+    flags.add_number(
+        group, "--random-range-ratio", 0.0, "The shortest length as a share of the longest; 1 fixes it.", 0.0, 1
+    )
+    flags.add_number(group, "--random-image-num-images", 1, "Pictures in each prompt.")
     sizes = f"{', '.join(RESOLUTIONS)} or HEIGHTxWIDTH. Default: 1080p."
     group.add_argument("--random-image-resolution", type=_resolution, default="1080p", metavar="SIZE", help=sizes)
-    flags.add_number(group, "--gsp-num-groups", 64, "Shared prefixes.")
-    flags.add_number(group, "--gsp-prompts-per-group", 16, "Prompts that share each.")
+    flags.add_number(group, "--gsp-num-groups", 64, "The number of shared prefixes.")
+    flags.add_number(group, "--gsp-prompts-per-group", 16, "Prompts that share each prefix.")
     flags.add_number(group, "--gsp-system-prompt-len", 2048, "Tokens of a prefix.")
-    flags.add_number(group, "--gsp-question-len", 128, "Tokens after it.")
+    flags.add_number(group, "--gsp-question-len", 128, "Tokens after the prefix.")
     flags.add_number(group, "--gsp-output-len", 256, "Tokens of output.")
 
 
 def add_source_flags(group: Any, default: str, names: list[str], seed: int) -> None:
     meaning = f"One of {', '.join(names)}. Default: {default}."
     group.add_argument("--dataset-name", choices=names, default=default, metavar="NAME", help=meaning)
-    group.add_argument("--dataset-path", metavar="FILE", help="Its data, if not from Hugging Face.")
-    flags.add_number(group, "--seed", seed, "Of the prompts and their arrivals.", low=0)
+    group.add_argument("--dataset-path", metavar="FILE", help="Read this instead of downloading.")
+    flags.add_number(group, "--seed", seed, "Seeds the prompts and their arrival times.", low=0)
 
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:

@@ -37,7 +37,7 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.add_launch_flags(parser)
     backends = "engine (the default) runs in this process, and runtime behind HTTP."
     parser.add_argument("--backend", choices=("engine", "runtime"), default="engine", help=backends)
-    parser.add_argument("--result-filename", metavar="FILE", help="Gets a line of JSON.")
+    parser.add_argument("--result-filename", metavar="FILE", help="Append the result here, as a line of JSON.")
     flags.add_switch(parser, "--disable-ignore-eos", "Let replies end early.")
     flags.add_extra_body(parser, "A JSON object of sampling parameters to add, or to replace.")
     flags.add_switch(parser, "--skip-warmup", "Do not run a few short requests first.")

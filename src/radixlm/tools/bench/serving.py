@@ -62,28 +62,28 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.usage = f"{parser.prog} [flags]"
     names = f"The form of the requests: {', '.join(BACKENDS)}. Default: sglang, which radixlm speaks."
     parser.add_argument("--backend", choices=BACKENDS, default="sglang", metavar="NAME", help=names)
-    parser.add_argument("--model", help="Its name in the API. Default: the server's first.")
+    parser.add_argument("--model", help="The model's name in the API. Default: the server's first.")
     parser.add_argument("--tokenizer", "--tokenizer-path", metavar="MODEL", help="Default: the model's.")
     flags.add_switch(parser, "--trust-remote-code", "Run the code that the tokenizer ships with.")
     flags.add_address_flags(parser)
 
     load = parser.add_argument_group("load")
-    flags.add_number(load, "--request-rate", [math.inf], "A second, as a Poisson process.", 1e-6, math.inf)
+    flags.add_number(load, "--request-rate", [math.inf], "Requests a second, as a Poisson process.", 1e-6, math.inf)
     flags.add_number(load, "--max-concurrency", [None], "The most requests at a time. Several values make a sweep.")
     flags.add_switch(load, "--use-trace-timestamps", "mooncake: send each request at the trace's time.")
-    flags.add_number(load, "--mooncake-slowdown-factor", 1.0, "Multiplies those times.", low=0.0)
-    flags.add_number(load, "--warmup-requests", 1, "Sent first, and not counted.", low=0)
-    flags.add_switch(load, "--flush-cache", "Empty the prefix cache after them. A sweep always does.")
+    flags.add_number(load, "--mooncake-slowdown-factor", 1.0, "mooncake: multiplies the trace's times.", low=0.0)
+    flags.add_number(load, "--warmup-requests", 1, "Requests that are sent first, and not counted.", low=0)
+    flags.add_switch(load, "--flush-cache", "Empty the prefix cache after the warm-up. A sweep always does.")
     flags.add_switch(load, "--disable-stream", "Ask for whole replies.")
     flags.add_switch(load, "--disable-ignore-eos", "Let replies end early.")
     flags.add_switch(load, "--return-logprob", "Ask for the output's logprobs.")
-    load.add_argument("--lora-name", nargs="*", default=[], metavar="NAME", help="Each request names one, at random.")
+    load.add_argument("--lora-name", nargs="*", default=[], metavar="NAME", help="Adapters to pick from at random.")
     flags.add_extra_body(load)
     add_dataset_flags(parser)
 
     output = parser.add_argument_group("output")
     output.add_argument(
-        "--output-file", metavar="FILE", help="Gets a line for each run. Default: BACKEND_DATE_....jsonl."
+        "--output-file", metavar="FILE", help="Append each run's result here. Default: BACKEND_DATE_....jsonl."
     )
     flags.add_switch(output, "--output-details", "Add each request's lengths, times, text and error.")
     output.add_argument("--plot", metavar="FILE", help="Draw the runs here. A sweep's default is beside its results.")

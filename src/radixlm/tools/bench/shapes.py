@@ -17,11 +17,13 @@ class Shape(NamedTuple):
 
 def add_shape_flags(parser: ArgumentParser) -> None:
     flags.add_launch_flags(parser)
-    flags.add_number(parser, "--batch-size", [1], "Sequences. This and the next two take lists, which are crossed.")
+    flags.add_number(
+        parser, "--batch-size", [1], "Sequences in the batch. Several sizes and lengths run in every combination."
+    )
     flags.add_number(parser, "--input-len", [1024], "Tokens of each prompt.")
     flags.add_number(parser, "--output-len", [16], "Tokens of each output.")
     parser.add_argument("--run-name", default="default", metavar="NAME", help="Tells runs apart in a result file.")
-    lines = "Gets a line of JSON for each shape. Default: result.jsonl."
+    lines = "Append each shape's result here, as JSON. Default: result.jsonl."
     parser.add_argument("--result-filename", default="result.jsonl", metavar="FILE", help=lines)
 
 
