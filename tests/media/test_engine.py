@@ -1,18 +1,24 @@
 """What happens around the tower: its cache, waiting for it, and what is refused."""
 
+import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from seeing import Oracle, as_file, as_uri, as_video, noise
 from serving import wait_for
 from tiny import make_checkpoint
 
 import radixlm as sgl
+from radixlm.engine.attachments import MAX_EXAMINED
 from radixlm.engine.core.lobby import Lobby
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import video
+from radixlm.media.visits import Allowance, Visit
+from radixlm.server import exchange
+from radixlm.server.app import create_app
 
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
 TEXT = "<|vision_start|><|image_pad|><|vision_end|>What?"
@@ -96,6 +102,8 @@ def test_streams_go_on_while_a_picture_is_encoded(watched):
         assert not kept.done()
         watched.gate.set()
         assert len(kept.result()["output_ids"]) == 4
+    watched.ask(noise(20, 30, 30))  # pictures are encoded in order
+    assert watched.calls.count("encode") == 2  # and not the one that nobody was left to want
 
 
 def test_requests_take_turns_in_a_small_cache(watched, oracle):
@@ -152,6 +160,68 @@ def test_no_picture_waits_for_videos_to_decode(watched, monkeypatch):
         finally:
             release.set()
         assert len(stuck.result()) == 4
+
+
+def test_a_caller_who_leaves_takes_its_files_out_of_the_queue(watched, monkeypatch):
+    release, clip, decoded = threading.Event(), video.Clip([noise(0, 8, 8)] * 2, [0, 1], 2), []
+    monkeypatch.setattr(video, "decode", lambda data, _: decoded.append(data) or (release.wait(120) and clip))
+    files, visit, checks = [b"%d" % index for index in range(MAX_EXAMINED)], Visit(), []
+    monkeypatch.setattr(visit, "hold", checks.append)
+    with ThreadPoolExecutor(2) as threads:
+        stuck = threads.submit(watched.ask, None, ["<|video_pad|>"] * len(files), video_data=files)
+        try:
+            wait_for(lambda: len(watched.engine._frontend.router._questions) >= len(files))
+            left = threads.submit(visit.run, lambda: watched.ask(None, "<|video_pad|>", video_data=b"unwanted"))
+            wait_for(lambda: checks)
+            visit.close()
+        finally:
+            release.set()
+        assert len(stuck.result()) == len(files) and "aborted" in str(left.exception())
+    assert sorted(decoded) == files
+
+
+def test_the_files_of_all_requests_share_a_limit_until_each_ends(watched, monkeypatch):
+    monkeypatch.setattr(exchange, "_file_allowance", Allowance(len(PICTURE) * 3 // 2))
+    app = create_app(watched.engine.server_args)
+    app.state.frontend = frontend = watched.engine._frontend
+    parts = [{"type": "input_image", "image_url": as_uri(PICTURE)}, {"type": "input_text", "text": TEXT}]
+    shown = [{"role": "user", "content": parts}]
+
+    async def run(http):
+        async def post(**fields):  # in a task of its own, as under a server
+            body = {"text": TEXT, "image_data": as_uri(PICTURE), "sampling_params": GREEDY, **fields}
+            return (await asyncio.create_task(http.post("/generate", json=body))).status_code
+
+        assert [await post(), await post(text="No placeholder"), await post()] == [200, 400, 200]
+        frontend.router.pause("in_place")
+        try:
+            body = {"input": shown, "max_output_tokens": 1, "background": True}
+            held = (await asyncio.create_task(http.post("/v1/responses", json=body))).json()
+            assert held.get("status") == "queued", held
+            assert await asyncio.wait_for(post(), 60) == 503
+            await http.post(f"/v1/responses/{held['id']}/cancel")
+        finally:
+            frontend.router.resume()
+        assert await post() == 200
+
+    asyncio.run(run(httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")))
+
+
+@pytest.mark.parametrize(
+    ("family", "option", "refused"),
+    [
+        ("qwen2_vl", "do_resize", [(30, 21), (96, 96)]),
+        ("gemma3", "do_resize", [(30, 21), (32, 32)]),
+        ("llava", "do_center_crop", [(30, 21)]),
+    ],
+)
+def test_a_processor_that_does_not_fit_pictures_refuses_those_that_do_not_fit(tmp_path, family, option, refused):
+    oracle = Oracle(tmp_path, family)
+    with sgl.Engine(model_path=oracle.folder, mm_process_config={"image": {option: False}}, **SIZES) as engine:
+        for size in refused:
+            with pytest.raises(RequestError, match=r"image_data: .*send (one|a picture)"):
+                engine.generate(oracle.case.image, GREEDY, image_data=noise(0, *size))
+        assert engine.generate(oracle.case.image, GREEDY, image_data=noise(0, 16, 16))["output_ids"]
 
 
 PICTURE = as_file(noise(7, 30, 30))

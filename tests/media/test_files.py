@@ -4,6 +4,7 @@ import base64
 import random
 import ssl
 import struct
+import sys
 import threading
 import time
 import zlib
@@ -241,6 +242,15 @@ def test_a_video_cannot_last_for_ever():
     frames = pytest.importorskip("radixlm.media.frames")
     with pytest.raises(MediaError, match="days"):
         frames.decode(as_video(numbered(4), Fraction(1, 10**6), format="avi"), video.Selection(2, 4, 64))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the limit")
+def test_a_video_cannot_take_all_the_memory(monkeypatch):
+    pytest.importorskip("av")
+    monkeypatch.setattr(video, "MAX_BYTES", 256 << 20)
+    large = as_file(Image.new("L", (8000, 8000)), compress_level=1)
+    with pytest.raises(MediaError, match="256 MiB"):
+        video.decode(large, video.Selection(0, 1, 1))
 
 
 def test_older_clients_send_frames_in_a_row():

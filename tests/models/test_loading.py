@@ -2,9 +2,12 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
+import torch
 from harness import Harness, request
+from tiny import make_checkpoint
 
 from radixlm.checkpoint import open_checkpoint
 from radixlm.config import ServerArgs
@@ -89,6 +92,14 @@ def test_a_bad_checkpoint_gets_one_line(folder, damage, message):
 def test_impossible_settings_get_one_line(tiny_llama, settings, message):
     with pytest.raises(StartupError, match=message):
         Harness(tiny_llama, **settings)
+
+
+@pytest.mark.parametrize(("dtype", "fits"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_weights_are_counted_in_the_type_that_a_cpu_keeps(tiny_llama, tmp_path, monkeypatch, dtype, fits):
+    free = iter([(tiny_llama / "model.safetensors").stat().st_size * 3 // 4])
+    monkeypatch.setattr("radixlm.runner.startup.measure_memory", lambda _: (next(free, 1 << 30), 1 << 34))
+    with nullcontext() if fits else pytest.raises(StartupError, match="the weights need"):
+        Harness(make_checkpoint(tmp_path, dtype=dtype), device="cpu").__exit__()
 
 
 def test_the_pool_is_sized_by_the_memory_there_is(tiny_llama, monkeypatch):

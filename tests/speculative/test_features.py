@@ -184,3 +184,12 @@ def test_what_cannot_work_is_refused(tmp_path):
     ]:
         with pytest.raises(StartupError, match=message):
             Harness(folder, **SMALL, **settings)
+
+
+@pytest.mark.parametrize("name", ["speculative_accept_threshold_single", "speculative_accept_threshold_acc"])
+def test_a_threshold_is_accepted_only_if_it_changes_nothing(name):
+    for value in 1, 1.0, "1", "1.00":
+        assert resolve({"model_path": "m", name: value})[1] == []
+    for value in 0.9, "0", "high", [1]:
+        with pytest.raises(StartupError, match="accepting drafts"):
+            resolve({"model_path": "m", name: value})

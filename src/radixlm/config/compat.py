@@ -61,10 +61,10 @@ _FEATURES = {
 UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in names.split()}
 
 # The values of flags that ask for nothing, other than None and false.
-_NEUTRAL = {
+_NEUTRAL: dict[str, Any] = {
     "tokenizer_mode": "auto",
     "torchao_config": "",
-    **dict.fromkeys(("speculative_accept_threshold_single", "speculative_accept_threshold_acc"), "1.0"),
+    **dict.fromkeys(("speculative_accept_threshold_single", "speculative_accept_threshold_acc"), 1.0),
 }
 
 _FIELDS = {
@@ -85,7 +85,7 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
     for spelling, value in options.items():
         name = canonical(spelling)
         if name in _FIELDS:
-            if value is not None and str(value) != _NEUTRAL.get(name):
+            if value is not None and not _is_neutral(name, value):
                 settings[name] = value
         elif name in IGNORED:
             notices.append(f"{flag(name)} has no effect in radixlm")
@@ -96,7 +96,7 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
             similar = difflib.get_close_matches(name, _FIELDS, n=1)
             hint = f"did you mean {flag(similar[0])}?" if similar else "`radixlm serve --help` lists them"
             raise StartupError(f"{spelling!r} is not a setting; {hint}")
-        elif value is not None and value is not False and str(value) != _NEUTRAL.get(name):
+        elif value is not None and value is not False and not _is_neutral(name, value):
             raise StartupError(f"remove {flag(name)}: {UNSUPPORTED[name]} is not supported yet")
     if settings.get("attention_backend") not in (None, "triton", "torch_native"):
         notices.append(f"--attention-backend {settings.pop('attention_backend')} has no effect in radixlm")
@@ -112,3 +112,12 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
         idle = (name for name in ("hicache_ratio", "hicache_size") if getattr(args, name))
         notices += [f"{flag(name)} has no effect without --enable-hierarchical-cache" for name in idle]
     return args, notices
+
+
+def _is_neutral(name: str, value: Any) -> bool:
+    if (neutral := _NEUTRAL.get(name)) is None:
+        return False
+    try:
+        return bool(type(neutral)(value) == neutral)
+    except (TypeError, ValueError):
+        return False

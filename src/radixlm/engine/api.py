@@ -25,6 +25,7 @@ from radixlm.engine.sessions import Opening, TurnResults
 from radixlm.engine.thread import LoopThread
 from radixlm.errors import RequestError
 from radixlm.logs import configure_logging
+from radixlm.media.visits import Visit
 from radixlm.types import Flush, Probe, Tracing
 
 logger = logging.getLogger(__name__)
@@ -88,7 +89,8 @@ class Engine(Controls):
     ) -> Any:
         """`generate` for an event loop. With `stream=True`, awaiting it gives an async iterator."""
         call = _call(prompt, sampling_params, input_ids, fields)
-        results = await asyncio.to_thread(self._frontend.results, call)
+        with closing(Visit()) as visit:
+            results = await asyncio.to_thread(visit.run, self._frontend.results, call)
         if call.stream:
             return self._stream_async(results)
         with self._submit(results.order) as job:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
@@ -24,6 +25,7 @@ from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import MediaError
 from radixlm.media.prompts import Item, Items, Placer, Prompt
 from radixlm.media.sources import Access, Reader
+from radixlm.media.visits import Visit
 from radixlm.types import Command, Examine, Examined, Marker, Media, MediaKind, Request
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ FIELDS: dict[MediaKind, str] = {"image": "image_data", "video": "video_data"}
 TIMEOUT_VARIABLE = "REQUEST_TIMEOUT"
 MAX_REMEMBERED = 4096
 NUM_THREADS = 4  # for one call's files
+MAX_EXAMINED = 4  # of each kind at once, over all calls; the others wait here, where a caller can still leave
 # Of one call over HTTP.
 MAX_FILES = 1024
 MAX_BYTES = 256 << 20
@@ -68,6 +71,7 @@ class Attachments:
         self._placer = Placer(markers, self._encode, tokenizer.backend.token_to_id if tokenizer else None)
         self._lock = threading.Lock()
         self._answers = LRUCache[bytes, Future[Examined]](MAX_REMEMBERED)
+        self._turns = {kind: threading.Semaphore(MAX_EXAMINED) for kind in FIELDS}
 
     def gather(self, call: Call, num_prompts: int, is_batch: bool) -> list[Items]:
         """Each prompt's files, read and examined. It blocks, and refuses what it can before it reads any."""
@@ -90,7 +94,7 @@ class Attachments:
             for each in wanted:  # older clients send videos among the pictures
                 kinds = [files[key].kind for keys in each.values() for key in keys]
                 self._check_count("video", kinds.count("video"))
-            items = dict(zip(files, threads.map(self._examine, files.values()), strict=True))
+            items = dict(zip(files, threads.map(partial(self._examine, Visit.current()), files.values()), strict=True))
         return [{kind: [items[key] for key in keys] for kind, keys in each.items() if keys} for each in wanted]
 
     def place(self, prompt: str | list[int], items: Items, add_special_tokens: bool) -> Prompt:
@@ -122,19 +126,25 @@ class Attachments:
         with _blaming(kind):
             return reader.read(value, kind, is_alone=is_alone and self._markers[kind].minds_company)
 
-    def _examine(self, media: Media) -> Item:
-        answer = self._ask(media)
+    def _examine(self, visit: Visit, media: Media) -> Item:
+        answer = self._ask(visit, media)
         if (failure := answer.failure) is None:
             return Item(media, answer.pieces)
         with self._lock:  # it may only have met a busy machine
             self._answers.pop(media.digest, None)
         raise RequestError(FIELDS[media.kind], failure.message) if failure.field else EngineError(failure.message)
 
-    def _ask(self, media: Media) -> Examined:
+    def _ask(self, visit: Visit, media: Media) -> Examined:
         with self._lock:
-            if (answer := self._answers.get(media.digest)) is None:
-                answer = self._answers[media.digest] = self._router.ask(lambda ticket: Examine(ticket, media))
-        return answer.result()
+            answer = self._answers.get(media.digest)
+        if answer is not None:
+            return answer.result()
+        with self._turns[media.kind]:
+            visit.check()
+            with self._lock:
+                if (answer := self._answers.get(media.digest)) is None:
+                    answer = self._answers[media.digest] = self._router.ask(lambda ticket: Examine(ticket, media))
+            return answer.result()
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._tokenizer is None:

@@ -19,8 +19,14 @@ __all__ = ["Kernels", "choose_kernels"]
 logger = logging.getLogger(__name__)
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs, scheme: Scheme | None = None) -> Kernels:
-    """`scheme` is the checkpoint's."""
+def choose_kernels(
+    device: torch.device,
+    dtype: torch.dtype,
+    args: ServerArgs,
+    scheme: Scheme | None = None,
+    stored: torch.dtype | None = None,
+) -> Kernels:
+    """`scheme` is the checkpoint's, and `stored` the type that its config names for the weights."""
     recipe, cache_dtype = choose_recipe(args, scheme), CACHE_TYPES.get(args.kv_cache_dtype, dtype)
     is_tuned, kernels = args.attention_backend != "torch_native", None
     if device.type == "cpu" and is_tuned:
@@ -40,6 +46,8 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs, s
         kernels = Kernels(device, dtype)
     elif recipe or scheme:
         kernels.bytes_per_weight = scheme.bits / 8 if scheme else cast(Recipe, recipe).bytes_per_weight
+    elif dtype == stored == torch.float32:  # a CPU keeps the checkpoint's type, which is otherwise of 16 bits
+        kernels.bytes_per_weight = dtype.itemsize
     kernels.recipe, kernels.cache_dtype = recipe, cache_dtype
     return kernels
 

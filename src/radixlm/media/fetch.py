@@ -6,6 +6,7 @@ A host is resolved once. Every address that it has is checked, and the connectio
 from __future__ import annotations
 
 import http.client
+import io
 import ipaddress
 import socket
 import ssl
@@ -18,10 +19,12 @@ from functools import cache
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
 from radixlm.media import MediaError
+from radixlm.media.visits import Visit
 from radixlm.version import __version__
 
 PORTS = {"http": 80, "https": 443}
 MAX_REDIRECTS = 5
+CHUNK_BYTES = 1 << 20
 REDIRECTS = (301, 302, 303, 307, 308)
 HEADERS = {"User-Agent": f"radixlm/{__version__}", "Accept": "image/*, video/*, */*;q=0.1"}
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
@@ -44,18 +47,22 @@ def is_public(text: str) -> bool:
 class Downloader:
     """For the files of one call, which share its deadline."""
 
-    def __init__(self, trusts: Callable[[str, int], bool], stall_seconds: float, total_seconds: float) -> None:
+    def __init__(
+        self, trusts: Callable[[str, int], bool], stall_seconds: float, total_seconds: float, visit: Visit | None = None
+    ) -> None:
         """`trusts` says whether a host and port may be reached whatever its addresses."""
         self._trusts = trusts
+        self._visit = visit or Visit()
         self._stall_seconds = stall_seconds
         self._deadline = time.monotonic() + total_seconds
 
-    def download(self, url: str, max_bytes: int) -> bytes:
+    def download(self, url: str, max_bytes: int, on_chunk: Callable[[int], None] = lambda _: None) -> bytes:
+        """`on_chunk` is told the size of each piece that arrives, and may raise."""
         try:
             for _ in range(MAX_REDIRECTS + 1):
                 with self._get(urlsplit(url)) as response:
                     if response.status not in REDIRECTS:
-                        return self._read(response, max_bytes)
+                        return self._read(response, max_bytes, on_chunk)
                     url = urljoin(url, response.getheader("Location", ""))
         except MediaError:
             raise
@@ -109,21 +116,26 @@ class Downloader:
         timer.daemon = True
         with connection.dup() as twin:
             timer.start()
+            self._visit.when_over(cut)
             try:
                 yield
             finally:
                 timer.cancel()
 
-    def _read(self, response: http.client.HTTPResponse, max_bytes: int) -> bytes:
+    def _read(self, response: http.client.HTTPResponse, max_bytes: int, on_chunk: Callable[[int], None]) -> bytes:
         self._count_seconds_left()
         if response.status != 200:
             raise MediaError(f"the URL answered with status {response.status}")
-        if (response.length or 0) > max_bytes or len(data := response.read(max_bytes + 1)) > max_bytes:
+        file = io.BytesIO()
+        while file.tell() + (response.length or 0) <= max_bytes and (chunk := response.read(CHUNK_BYTES)):
+            on_chunk(file.write(chunk))
+        if file.tell() + (response.length or 0) > max_bytes:
             raise MediaError(f"the file is larger than {max_bytes >> 20} MiB; send a smaller one")
         self._count_seconds_left()  # a cut looks like the end of the file
-        return data
+        return file.getvalue()
 
     def _count_seconds_left(self) -> float:
+        self._visit.check()
         if (seconds := self._deadline - time.monotonic()) <= 0:
             raise TimeoutError
         return seconds

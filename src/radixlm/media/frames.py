@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import math
+import resource
 import signal
 import sys
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 
 import av
 from av.container import InputContainer
@@ -92,11 +94,17 @@ def _open(data: bytes) -> InputContainer:
 
 def main() -> None:
     signal.alarm(2 * MAX_SECONDS)  # in case the parent has died, and so cannot end it
+    max_bytes = int(sys.argv[2])
+    for limit, size in (resource.RLIMIT_DATA, max_bytes), (resource.RLIMIT_CORE, 0):
+        with suppress(ValueError, OSError):  # a lower one is in force, or the system has none
+            resource.setrlimit(limit, (size, size))
     result: Decoded | str
     try:
         result = decode(sys.stdin.buffer.read(), json.decode(sys.argv[1], type=Selection))
     except MediaError as error:
         result = str(error)
+    except MemoryError:
+        result = f"the video takes over {max_bytes >> 20} MiB to decode; send a smaller one"
     sys.stdout.buffer.write(msgpack.encode(result))
 
 

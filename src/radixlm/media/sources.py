@@ -6,6 +6,7 @@ import binascii
 import hashlib
 import os
 import re
+import threading
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from PIL import Image
 
 from radixlm.media import MediaError, images
 from radixlm.media.fetch import Downloader
+from radixlm.media.visits import Visit
 from radixlm.types import Media, MediaKind
 
 MAX_FILE_BYTES = {"image": 32 << 20, "video": 256 << 20}
@@ -53,30 +55,34 @@ class Reader:
 
     def __init__(self, access: Access, max_bytes: int) -> None:
         self._access = access
-        self._create_downloader = partial(Downloader, access.trusts, access.timeout, STALLS_PER_CALL * access.timeout)
+        self._visit = Visit.current()
+        seconds = access.timeout, STALLS_PER_CALL * access.timeout
+        self._create_downloader = partial(Downloader, access.trusts, *seconds, self._visit)
         self._shared_downloader = None if access.is_unlimited else self._create_downloader()
         self._max_bytes = self._num_bytes_left = max_bytes
+        self._lock = threading.Lock()
 
     def read(self, item: Any, kind: MediaKind, *, is_alone: bool) -> Media:
+        self._visit.check()
         try:
             source = msgspec.convert(item, Source) if isinstance(item, dict) else Source(item)
         except msgspec.ValidationError as error:
             raise MediaError(f"expected {{url, detail}} ({str(error)[:200]})") from None
         value, num_frames = source.url, source.num_frames
         if isinstance(value, str) and value.startswith("video:"):  # SGLang's older clients send PNG frames in a row
-            kind, data = "video", _decode_base64(value.removeprefix("video:"))
+            kind, data = "video", self._counted(_decode_base64(value.removeprefix("video:")))
             num_frames = data.count(PNG_SIGNATURE)
         elif isinstance(value, str) and value[:5].lower() == "data:":
             header, _, payload = value.partition(",")
-            data = _decode_base64(unquote(payload))
+            data = self._counted(_decode_base64(unquote(payload)))
             if given := re.search(r";num_frames=(\d{1,9})", header):
                 num_frames = int(given[1])
+        elif isinstance(value, str) and re.match(r"(?i)(?!file:)[a-z][a-z0-9+.-]{1,15}://", value):
+            downloader = self._shared_downloader or self._create_downloader()
+            data = downloader.download(value, MAX_FILE_BYTES[kind], self._count)
         else:
-            data = self._load(value, kind)
+            data = self._counted(self._load(value, kind))
 
-        self._num_bytes_left -= len(data)
-        if self._num_bytes_left < 0:
-            raise MediaError(f"the files of a call may hold {self._max_bytes >> 20} MiB in all; split it")
         if num_frames is not None and not (kind == "video" and 1 <= num_frames <= MAX_FRAMES):
             raise MediaError(f"num_frames is for videos, and must be from 1 to {MAX_FRAMES}")
         if kind == "image":
@@ -84,6 +90,17 @@ class Reader:
         options = source.detail == "low", is_alone, num_frames
         digest = hashlib.sha256(repr((kind, *options)).encode() + hashlib.sha256(data).digest()).digest()
         return Media(digest, kind, data, *options)
+
+    def _count(self, num_bytes: int) -> None:
+        with self._lock:
+            self._num_bytes_left -= num_bytes
+            if self._num_bytes_left < 0:
+                raise MediaError(f"the files of a call may hold {self._max_bytes >> 20} MiB in all; split it")
+        self._visit.hold(num_bytes)
+
+    def _counted(self, data: bytes) -> bytes:
+        self._count(len(data))
+        return data
 
     def _load(self, value: Any, kind: MediaKind) -> bytes:
         if isinstance(value, bytes | bytearray | memoryview):
@@ -96,8 +113,6 @@ class Reader:
             raise MediaError(f"expected a URL, a data: URI or base64, got `{type(value).__name__}`")
         if value[:7].lower() == "file://":
             return self._read_file(unquote(urlsplit(value).path), kind)
-        if re.match(r"[A-Za-z][A-Za-z0-9+.-]{1,15}://", value):
-            return (self._shared_downloader or self._create_downloader()).download(value, MAX_FILE_BYTES[kind])
         # Base64 has no dots, but that of every JPEG begins like an absolute path.
         if len(value) <= MAX_PATH_LENGTH and ("." in value or (value[0] in "/~" and not value.startswith("/9j/"))):
             return self._read_file(value, kind)

@@ -1,4 +1,4 @@
-"""Takes frames from a video. FFmpeg runs in a child process, so no file can crash or hang the engine."""
+"""Takes frames from a video. FFmpeg runs in a child process, so no file can crash, hang or bloat the engine."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from PIL import Image
 from radixlm.media import MediaError
 
 MAX_SECONDS = 60
+MAX_BYTES = 4 << 30  # of the child's memory
 
 
 class Selection(Struct, frozen=True):
@@ -44,11 +45,11 @@ def decode(data: bytes, selection: Selection) -> Clip:
         raise MediaError("video needs PyAV; install radixlm[video] on the server")
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-m", "radixlm.media.frames", json.encode(selection).decode()],
+            [sys.executable, "-P", "-m", "radixlm.media.frames", json.encode(selection).decode(), str(MAX_BYTES)],
             input=data,
             capture_output=True,
             timeout=MAX_SECONDS,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,
         )
     except subprocess.TimeoutExpired:

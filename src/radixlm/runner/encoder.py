@@ -73,7 +73,7 @@ class Encoder:
         return encoded
 
     def _rehearse(self) -> int:
-        device, side = self.tower.device, 896 if self._stream else 64
+        device, side = self.tower.device, self.tower.choose_sample_side(896 if self._stream else 64)
         try:
             prepared = self.tower.prepare(Media(b"", "image", images.serialize(Image.new("RGB", (side, side), "red"))))
             if self._stream is None:

@@ -95,7 +95,7 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension, shard
             "where PyTorch adds in an order that depends on the step; leave it out"
         )
     dtype = choose_dtype(args, checkpoint.config, device)
-    kernels = shard.connect(choose_kernels(device, dtype, args, checkpoint.scheme))
+    kernels = shard.connect(choose_kernels(device, dtype, args, checkpoint.scheme, checkpoint.config.dtype))
     free_at_start, total_bytes = measure_memory(device)
     (total_bytes,) = shard.least(total_bytes // shard.num_sharers)
     sizes = choose_sizes(args, context_length, device, total_bytes)

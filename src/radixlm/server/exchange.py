@@ -23,12 +23,14 @@ from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
 from radixlm.engine.router import Job, Router, Update
 from radixlm.errors import EngineError, RequestError
+from radixlm.media.visits import Allowance, Visit
 from radixlm.server.wire import Json, decode_object, describe, encode, read_body
 from radixlm.types import Output, Probe, Status
 
 T = TypeVar("T")
 
 FILE_FIELDS = re.compile(rb'"(?:(?:image|video)_(?:url|data)|source|previous_response_id)":')
+MAX_HELD_FILE_BYTES = 2 << 30  # of all the requests in flight
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -39,6 +41,7 @@ STREAM_HEADERS = [
 _workers = ThreadPoolExecutor(max(2, min(4, os.cpu_count() or 1)), thread_name_prefix="radixlm-intake")
 # A request with files mostly waits, for downloads and for the processors, and must not keep others waiting.
 _file_workers = ThreadPoolExecutor(32, thread_name_prefix="radixlm-intake-files")
+_file_allowance = Allowance(MAX_HELD_FILE_BYTES)
 
 
 class Reply(Protocol):
@@ -85,16 +88,33 @@ async def respond(
 
 async def prepare(request: Request, read: Callable[[Frontend, dict[str, Any]], T]) -> T:
     """What `read` makes of the body, on a worker thread."""
-    frontend = frontend_of(request)
-    return await read_off_loop(frontend, await read_body(request), read)
-
-
-async def read_off_loop(frontend: Frontend, body: bytes, read: Callable[[Frontend, dict[str, Any]], T]) -> T:
+    frontend, body = frontend_of(request), await read_body(request)
     if not frontend.ready.markers:
+        return await read_off_loop(frontend, body, read, None)
+    request.state.visit = visit = begin_visit()
+    watcher = asyncio.create_task(_close_on_disconnect(request.receive, visit))
+    try:
+        return await read_off_loop(frontend, body, read, visit)
+    finally:
+        watcher.cancel()
+
+
+def begin_visit() -> Visit:
+    """For the files of the request that the current task answers."""
+    visit = Visit(_file_allowance)
+    visit.last_for(asyncio.current_task())
+    return visit
+
+
+async def read_off_loop(
+    frontend: Frontend, body: bytes, read: Callable[[Frontend, dict[str, Any]], T], visit: Visit | None
+) -> T:
+    """`visit` is None if the model takes no files."""
+    if visit is None:
         return await off_loop(lambda: read(frontend, decode_object(body)))
     fields = await off_loop(decode_object, body)
     workers = _file_workers if await off_loop(_may_have_files, fields) else _workers
-    return await asyncio.get_running_loop().run_in_executor(workers, read, frontend, fields)
+    return await asyncio.get_running_loop().run_in_executor(workers, visit.run, read, frontend, fields)
 
 
 def _may_have_files(fields: dict[str, Any]) -> bool:
@@ -142,7 +162,7 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         order = self._reply.order
         with closing(self._router.submit(order.id, order.requests)) as job:
-            watcher = asyncio.create_task(_abort_on_disconnect(receive, job))
+            watcher = asyncio.create_task(_close_on_disconnect(receive, job))
             try:
                 # Nothing is sent before the first output, so a full queue is a 503 even for a stream.
                 updates = await job.take_async()
@@ -181,10 +201,10 @@ def _named_frame(event: Any) -> bytes:
     return b"event: %b\n%b" % (event["type"].encode(), _frame(event))
 
 
-async def _abort_on_disconnect(receive: Receive, job: Job) -> None:
+async def _close_on_disconnect(receive: Receive, work: Job | Visit) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    job.close()
+    work.close()
 
 
 async def off_loop(work: Callable[..., T], *arguments: Any) -> T:

@@ -29,13 +29,17 @@ class GemmaTower(Tower):
 
     def prepare(self, media: Media) -> Prepared:
         options = self._crops | ({"do_pan_and_scan": False} if media.is_coarse else {})
-        tiles = np.stack(self._processor([[images.decode(media.data)]], **options)["pixel_values"])
+        self._check_tiles(pixels := self._processor([[images.decode(media.data)]], **options)["pixel_values"])
+        tiles = np.stack(pixels)
         tile: Pieces = [f"\n\n{START}", self.two_way_tokens, f"{END}\n\n"]
         if len(tiles) == 1:
             return Prepared(tile, tiles)
         crops = [*tile, " "] * (len(tiles) - 1)
         words = "Here is the original image ", " and here are some crops to help you see better "  # as it was trained
         return Prepared([words[0], *tile, words[1], *crops[:-1]], tiles)
+
+    def choose_sample_side(self, wanted: int) -> int:
+        return int(self.config.vision_config.image_size)
 
     def encode(self, prepared: Prepared) -> Encoded:
         def compute(tiles: Tensor) -> Any:

@@ -94,8 +94,7 @@ class LlavaTower(Tower):
         return Prepared([len(frames) * side**2 + self._is_onevision], pixels, "video")
 
     def _check(self, tiles: NDArray[np.float32]) -> NDArray[np.float32]:
-        if tiles.shape[2:] != (size := self.config.vision_config.image_size, size):
-            raise ValueError(f"its tiles are {tiles.shape[2:]}, and the tower takes {size} pixels a side")
+        self._check_tiles(tiles)
         return tiles
 
     def _look(self, tiles: Tensor) -> Tensor:

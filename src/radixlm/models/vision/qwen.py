@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from radixlm.errors import StartupError
 from radixlm.layers import Attention, Block, Decoder
-from radixlm.media import images, video
+from radixlm.media import MediaError, images, video
 from radixlm.models import qwen, qwen_next
 from radixlm.models.family import Family, decoder, head_dim, heads, mlp, rms
 from radixlm.models.vision.settings import Settings
@@ -32,7 +33,8 @@ class QwenTower(Tower):
         c, vision = self.config, self.config.vision_config
         self._is_third = c.model_type.startswith("qwen3")
         self._merge, self._depth = vision.spatial_merge_size, vision.temporal_patch_size
-        self._feature_pixels = (self._merge * vision.patch_size) ** 2
+        self._feature_side: int = self._merge * vision.patch_size
+        self._feature_pixels = self._feature_side**2
         self._num_stacked = len(vision.deepstack_visual_indexes) if c.model_type == "qwen3_vl" else 0
         if self._num_stacked >= c.get_text_config().num_hidden_layers:
             raise StartupError("the model needs more layers than deepstack_visual_indexes; fix config.json")
@@ -48,10 +50,15 @@ class QwenTower(Tower):
     def prepare(self, media: Media) -> Prepared:
         if media.kind == "video":
             return self._prepare_video(media)
-        least, most = self._bounds
-        pixels, grid = self._cut(
-            images.decode(media.data), least, min(most, COARSE_PIXELS) if media.is_coarse else most
-        )
+        image, (least, most) = images.decode(media.data), self._bounds
+        resizes = self._processor.do_resize or media.is_coarse
+        unit = self._feature_side
+        if not resizes and (image.width % unit or image.height % unit or image.width * image.height > most):
+            raise MediaError(
+                f"the server does not resize pictures (do_resize); send one whose sides are multiples of {unit}, "
+                f"with at most {most} pixels"
+            )
+        pixels, grid = self._cut(image, least, min(most, COARSE_PIXELS) if media.is_coarse else most, resizes)
         coordinates = self._locate(1, grid, 1)
         return Prepared([coordinates.shape[1]], pixels, grid, coordinates)
 
@@ -70,6 +77,9 @@ class QwenTower(Tower):
 
     def count_kept_bytes(self, num_features: int) -> int:
         return super().count_kept_bytes(num_features) * (1 + self._num_stacked) + 24 * num_features
+
+    def choose_sample_side(self, wanted: int) -> int:
+        return max(min(wanted, math.isqrt(int(self._bounds[1]))) // self._feature_side, 1) * self._feature_side
 
     def scale_scratch(self, prepared: Prepared) -> float:
         return max(self._count_max_patches() / len(prepared.pixels), 1)
@@ -107,10 +117,12 @@ class QwenTower(Tower):
         coordinates = self._locate(num_steps, grid, rate * clip.duration / num_steps if rate else 1)
         return Prepared([coordinates.shape[1]], pixels, grid, coordinates)
 
-    def _cut(self, image: Any, least: int, most: int) -> tuple[NDArray[np.float32], tuple[int, int]]:
+    def _cut(
+        self, image: Any, least: int, most: int, resizes: bool = True
+    ) -> tuple[NDArray[np.float32], tuple[int, int]]:
         """The patches of a picture scaled to within these numbers of pixels, and how many rows and columns it has."""
         size = {"shortest_edge": min(least, most), "longest_edge": most}
-        inputs = self._processor([image], size=size, return_tensors="np")
+        inputs = self._processor([image], size=size, do_resize=resizes, return_tensors="np")
         _, height, width = inputs["image_grid_thw"][0].tolist()
         return inputs["pixel_values"], (height, width)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,6 +18,7 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers import Decoder
 from radixlm.layers.weights import Part, Weighted, WeightSource
+from radixlm.media import MediaError
 from radixlm.models.family import Family, Names
 from radixlm.models.naming import Naming
 from radixlm.models.vision.settings import Settings
@@ -75,6 +76,10 @@ class Tower(Weighted):
         """Of what `encode` returns."""
         return int(num_features * self.config.get_text_config().hidden_size * self.dtype.itemsize)
 
+    def choose_sample_side(self, wanted: int) -> int:
+        """The side of a square picture that the tower takes, even if its processor does not resize."""
+        return wanted
+
     def scale_scratch(self, prepared: Prepared) -> float:
         """How many times the scratch memory for `prepared` that for any file may be."""
         return max(self._tiles_per_call / len(prepared.pixels), 1)
@@ -102,6 +107,15 @@ class Tower(Weighted):
     @property
     def _tiles_per_call(self) -> int:
         return TILES_PER_CALL.get(self.device.type, 1)
+
+    def _check_tiles(self, tiles: Iterable[NDArray[np.float32]]) -> None:
+        """A processor may have been told not to resize or crop."""
+        side = self.config.vision_config.image_size
+        if shape := next((tile.shape[1:] for tile in tiles if tile.shape[1:] != (side, side)), None):
+            raise MediaError(
+                f"the server's image processor gives tiles of {shape[1]}x{shape[0]} pixels, and the tower takes "
+                f"{side}x{side}; send a picture of that size"
+            )
 
     def _upload(self, pixels: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(pixels).to(self.device).to(self.dtype)

@@ -17,7 +17,7 @@ from radixlm.server.batches.lines import Line, Result
 from radixlm.server.batches.objects import Batch
 from radixlm.server.batches.storage import Storage
 from radixlm.server.batches.store import Store, Work
-from radixlm.server.exchange import Reply, off_loop, read_off_loop
+from radixlm.server.exchange import Reply, begin_visit, off_loop, read_off_loop
 from radixlm.server.openai.chat import ChatReply
 from radixlm.server.openai.completions import CompletionReply
 from radixlm.server.pooling import EmbeddingReply
@@ -92,7 +92,7 @@ class Runner:
 async def answer_line(frontend: Frontend, endpoint: str, line: Line) -> Result:
     """It tries again for as long as the line is turned away."""
     try:
-        while (result := await _attempt(frontend, endpoint, line)) is None:
+        while (result := await asyncio.create_task(_attempt(frontend, endpoint, line))) is None:
             await asyncio.sleep(RETRY_SECONDS)
     except Exception as error:
         if not isinstance(error, RequestError | EngineError):
@@ -102,13 +102,13 @@ async def answer_line(frontend: Frontend, endpoint: str, line: Line) -> Result:
 
 
 async def _attempt(frontend: Frontend, endpoint: str, line: Line) -> Result | None:
-    """None if the line was turned away or cut short through no fault of its own."""
-    reply = await read_off_loop(frontend, line.body, ENDPOINTS[endpoint])
-    limit = frontend.args.max_queued_requests
-    if limit is not None and len(reply.order.requests) > limit:
-        field, unit = ("input", "inputs") if frontend.ready.pooling else ("n", "completions")
-        raise RequestError(field, f"the queue holds {limit} {unit} (--max-queued-requests); ask for fewer")
+    """None if the line was turned away or cut short through no fault of its own. Its files go with its task."""
+    visit, limit = begin_visit() if frontend.ready.markers else None, frontend.args.max_queued_requests
     try:
+        reply = await read_off_loop(frontend, line.body, ENDPOINTS[endpoint], visit)
+        if limit is not None and len(reply.order.requests) > limit:
+            field, unit = ("input", "inputs") if frontend.ready.pooling else ("n", "completions")
+            raise RequestError(field, f"the queue holds {limit} {unit} (--max-queued-requests); ask for fewer")
         with closing(frontend.router.submit(reply.order.id, reply.order.requests)) as job:
             updates = await job.take_async()
     except EngineError as error:

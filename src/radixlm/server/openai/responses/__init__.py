@@ -71,6 +71,8 @@ async def create_response(request: Request) -> Response:
     if not reply.own.background:
         return Exchange(router, reply)
     responses.start(router, reply)
+    if visit := getattr(request.state, "visit", None):
+        visit.last_for(responses.running[reply.id].task)
     return Json(reply.snapshot("queued"))
 
 
