@@ -3,8 +3,10 @@
 import itertools
 import random
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +16,8 @@ from tiny import make_checkpoint
 from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.disaggregation import Handover
+from radixlm.disaggregation.channel import Channel
+from radixlm.disaggregation.handover import SWEEP_SECONDS
 from radixlm.engine.bootstrap import check_peer
 from radixlm.errors import EngineError, RequestError, StartupError
 
@@ -166,6 +170,26 @@ def test_a_peer_that_never_comes_times_out_and_frees_its_pages(tiny_llama):
             pair.decode.generate(input_ids=prompt(5), **pair.fields())
         pair.wait_until_free()
         assert pair.decode.generate(input_ids=prompt(5), sampling_params=GREEDY)["output_ids"]
+
+
+def test_a_transfer_that_outlasts_the_timeout_does_not_fail_the_prompts_behind_it(tiny_llama, monkeypatch):
+    skipped, send = [], Channel.send_pages
+
+    def send_slowly(*given):
+        if not skipped:
+            skipped.append(1000)
+            time.sleep(3 * SWEEP_SECONDS)
+        send(*given)
+
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped))
+    for module in "handover", "link", "prefill":
+        monkeypatch.setattr(f"radixlm.disaggregation.{module}.time", clock)
+    monkeypatch.setattr(Channel, "send_pages", send_slowly)
+    with start_pair(tiny_llama, page_size=1, disaggregation_timeout=60) as pair:
+        call = {"input_ids": [prompt(0), prompt(1)], "sampling_params": GREEDY, **pair.fields()}
+        pair.prefill.generate(**call)
+        assert [reply["meta_info"]["cached_tokens"] for reply in pair.decode.generate(**call)] == [49, 49]
+        pair.wait_until_free()
 
 
 @pytest.mark.slow

@@ -135,11 +135,11 @@ class Decode(Handover):
         if arrival := self._arrivals.pop(rid, None):
             self._host.release(arrival.lease)
 
-    def _sweep(self, oldest: float) -> bool:
+    def _sweep(self, now: float) -> bool:
         for rid in [rid for rid, arrival in self._arrivals.items() if arrival.seq and arrival.seq.admitted_at]:
             self._host.release(self._arrivals.pop(rid).lease)
-        for fetch in [fetch for fetch in self._fetches.values() if fetch.heard_at < oldest]:
-            if fetch.link.withdraw(fetch):
+        for fetch in list(self._fetches.values()):
+            if (fetch.link.polled_at or now) - fetch.heard_at > self._seconds and fetch.link.withdraw(fetch):
                 self._conclude(
                     fetch, Cargo(f"the prefill server said nothing of this room for {self._seconds:g} s"), 504
                 )

@@ -45,6 +45,9 @@ def describe_server(args: ServerArgs, checkpoint: Checkpoint, setup: Setup) -> I
         "--device": setup.device.type,
         "--dtype": str(setup.dtype),
         "--quantization": str(args.quantization),
+        "--torchao-config": str(args.torchao_config),
+        "--load-format dummy": str(args.load_format == "dummy"),
+        "--model-impl transformers": str(args.model_impl == "transformers"),
         "--page-size": str(setup.sizes.page_size),
         "the cache's layout": str([(pool.dtype, *pool.shape[1:]) for pool in setup.pages]),
     }
@@ -75,7 +78,7 @@ class Handover(Stage):
 
     def take_ready(self) -> list[tuple[Request, Finish | None]]:
         if (now := time.monotonic()) >= self._swept_at + SWEEP_SECONDS / 2:
-            self._swept_at, self._has_deadlines = now, self._sweep(now - self._seconds)
+            self._swept_at, self._has_deadlines = now, self._sweep(now)
         ready, self._ready = self._ready, []
         return ready
 
@@ -96,8 +99,11 @@ class Handover(Stage):
     def _end(self, rid: str, finish: Finish) -> None: ...
 
     @abstractmethod
-    def _sweep(self, oldest: float) -> bool:
-        """Give up whatever has not been heard of since `oldest`. Says whether anything is left."""
+    def _sweep(self, now: float) -> bool:
+        """Give up whatever has not been heard of for too long. Says whether anything is left.
+
+        A connection says nothing of other rooms while it carries pages, so its time is that of its last poll.
+        """
 
     def _digest(self, request: Request, namespace: Hashable) -> bytes:
         """Of all that shapes a prompt's pages and logprobs, so that a room cannot deliver those of another."""

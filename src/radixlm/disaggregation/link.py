@@ -39,6 +39,7 @@ class Link:
     def __init__(self, local: Local, peer: tuple[str, int], arrive: Callable[[Fetch, Cargo], None]) -> None:
         self.peer = peer
         self.is_open = True
+        self.polled_at: float | None = None
         self._local, self._arrive = local, arrive
         self._seconds = local.args.disaggregation_timeout
         self._changed = threading.Condition()  # guards `is_open` and `_fetches`
@@ -97,6 +98,7 @@ class Link:
             known, ready, now = set(answer.known), set(answer.ready), time.monotonic()
             for fetch in fetches:
                 fetch.heard_at = now if fetch.room in known else fetch.heard_at
+            self.polled_at = now
             # One at a time, since only polls keep the others alive.
             first = next((fetch for fetch in fetches if fetch.pull and fetch.room in ready), None)
             if first and self.withdraw(first):

@@ -36,6 +36,7 @@ class Prefill(Handover):
         self._offers: dict[int, Offer] = {}  # by room
         self._running: dict[str, Offer] = {}  # by request id
         self._spent: list[Offer] = []
+        self._polled_at: dict[Channel, float] = {}  # `_changed` guards it too
         args = local.args
         address = args.disaggregation_host, args.disaggregation_bootstrap_port
         self._listener = Listener(*address, args.disaggregation_timeout, self._serve)
@@ -85,8 +86,9 @@ class Prefill(Handover):
             offer.cargo, offer.heard_at, self._has_deadlines = cargo, time.monotonic(), True
             self._changed.notify_all()
 
-    def _sweep(self, oldest: float) -> bool:
+    def _sweep(self, now: float) -> bool:
         with self._changed:
+            oldest = min(self._polled_at.values(), default=now) - self._seconds
             lost = [room for room, offer in self._offers.items() if offer.cargo and offer.heard_at < oldest]
             leases = [lease for room in lost if (lease := self._offers.pop(room).lease)]
         for lease in leases:
@@ -99,22 +101,27 @@ class Prefill(Handover):
         """On a decode server's thread, like the methods below."""
         theirs: Identity = channel.receive(Identity)
         channel.send(self._local.identity)
-        while theirs == self._local.identity and not self._closed.is_set():
-            message: Poll | Pull = channel.receive(Poll | Pull)
-            if isinstance(message, Poll):
-                channel.send(self._answer(message))
-            else:
-                self._deliver(channel, message)
+        try:
+            while theirs == self._local.identity and not self._closed.is_set():
+                message: Poll | Pull = channel.receive(Poll | Pull)
+                if isinstance(message, Poll):
+                    channel.send(self._answer(channel, message))
+                else:
+                    self._deliver(channel, message)
+        finally:
+            with self._changed:
+                self._polled_at.pop(channel, None)
 
-    def _answer(self, poll: Poll) -> Answer:
+    def _answer(self, channel: Channel, poll: Poll) -> Answer:
         def find_ready() -> list[int]:
             return [room for room in poll.rooms if room in self._offers and self._offers[room].cargo]
 
         with self._changed:
             ready = self._changed.wait_for(find_ready, POLL_SECONDS)
             known = [room for room in poll.rooms + poll.later if room in self._offers]
+            now = self._polled_at[channel] = time.monotonic()
             for room in known:
-                self._offers[room].heard_at = time.monotonic()
+                self._offers[room].heard_at = now
         return Answer(known, ready)
 
     def _deliver(self, channel: Channel, pull: Pull) -> None:
