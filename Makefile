@@ -9,7 +9,7 @@ UV := .venv/uv/bin/uv
 # A process for each of two cores, with one thread each unless a test asks for more.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: serve soak test test-slow test-all test-ray test-install test-oldest test-newest lint
+.PHONY: serve soak test test-slow test-all test-install test-oldest test-newest lint
 .PHONY: environment-oldest environment-newest
 
 serve: .venv/.runtime
@@ -18,15 +18,11 @@ serve: .venv/.runtime
 test: .venv/.dev
 	$(PYTEST)
 
-test-slow: .venv/.clients
+test-slow: .venv/.clients .venv/.cluster
 	$(PYTEST) -m slow
 
-test-all: .venv/.clients
+test-all: .venv/.clients .venv/.cluster
 	$(PYTEST) -m ""
-
-test-ray: .venv/.dev
-	test -d .venv/ray || $(BIN)/pip install --no-compile --target .venv/ray ray
-	$(BIN)/pytest -m slow tests/replicas/test_ray.py
 
 test-install: .venv/.dev
 	$(BIN)/pytest tests/check_install.py
@@ -70,6 +66,13 @@ lint: .venv/.dev
 	rm -rf .venv/clients
 	$(BIN)/pip install --no-compile --target .venv/clients google-genai litellm aiohttp ipython pybase64 requests
 	$(BIN)/pip install --no-compile --target .venv/clients --no-deps sglang==0.5.3rc2
+	touch $@
+
+# Likewise Ray and SGLang's router, in the releases that the docs name.
+.venv/.cluster: .venv/.dev
+	rm -rf .venv/ray .venv/router
+	$(BIN)/pip install --no-compile --target .venv/ray "ray==2.61.0; python_version < '3.15'"
+	$(BIN)/pip install --no-compile --target .venv/router "sglang-router==0.3.2; python_version < '3.15'"
 	touch $@
 
 # Every dependency, with those of two extras, at its lower bound. UV_TORCH_BACKEND=cpu leaves out CUDA's libraries.

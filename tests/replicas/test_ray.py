@@ -1,6 +1,6 @@
 """A real Ray cluster. Ray looks for the internet and for clouds, so all of it runs where there is only loopback.
 
-Ray must be installed, or be in the folder `ray` of the virtual environment; RADIXLM_RAY may name another.
+`make test-slow` installs Ray in the folder `ray` of the virtual environment; RADIXLM_RAY may name another.
 """
 
 import os

@@ -1,5 +1,6 @@
-"""Real servers behind the real sglang-router, against one server alone. Skipped unless that package is installed.
+"""Real servers behind the real sglang-router, against one server alone.
 
+`make test-slow` installs it in the folder `router` of the virtual environment; RADIXLM_ROUTER may name another.
 `RADIXLM_ROUTED_MODELS=smollm2,qwen3-moe,deepseek-v3` chooses the models, each of which starts two servers.
 """
 
@@ -11,6 +12,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
 
 import httpx
 import pytest
@@ -19,8 +22,10 @@ from huggingface_hub import snapshot_download
 from serving import KEY, events, serve, wait_for
 from tiers.test_disaggregation import GREEDY, assert_same, free_port, prompt
 
-pytest.importorskip("sglang_router")
-pytestmark = pytest.mark.slow
+FOLDER = os.environ.get("RADIXLM_ROUTER", str(Path(sys.prefix, "router")))
+IS_INSTALLED = Path(FOLDER, "sglang_router").is_dir() or find_spec("sglang_router")
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not IS_INSTALLED, reason="run `make test-slow`")]
 
 MODELS = os.environ.get("RADIXLM_ROUTED_MODELS", "deepseek-v3").split(",")
 FLAGS = ("--dtype", "float32", "--max-total-tokens", 2048, "--max-running-requests", 8, "--enable-cache-report")
@@ -45,7 +50,8 @@ def deploy(folder, num_prefills=1):
         command += ["--host", "127.0.0.1", "--port", port := free_port(), "--log-level", "error"]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         command = [sys.executable, "-m", "sglang_router.launch_router", *map(str, command)]
-        router = stack.enter_context(subprocess.Popen(command, env={**os.environ, "HF_HUB_OFFLINE": "1"}))
+        env = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": FOLDER}
+        router = stack.enter_context(subprocess.Popen(command, env=env))
         stack.callback(router.kill)
         headers = {"Authorization": f"Bearer {KEY}"}
         http = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120))
@@ -109,7 +115,7 @@ def test_a_prefill_server_is_killed_under_load_and_another_hangs(tiny_llama):
 
         pending = [clients.submit(ask, seed) for seed in range(200)]
         pending[60].result()
-        num_in_flight = wait_for(victim.num_requests)
+        num_in_flight = victim.num_requests()
         victim.worker.kill()
         victim.process.kill()
         bodies, responses, seconds = zip(*(one.result() for one in pending), strict=True)
