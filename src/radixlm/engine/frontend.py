@@ -14,6 +14,7 @@ from radixlm.config import ServerArgs
 from radixlm.engine.admin import Admin
 from radixlm.engine.attachments import Attachments, Policy
 from radixlm.engine.call import Call
+from radixlm.engine.headstart import importing
 from radixlm.engine.intake import Intake, Limits
 from radixlm.engine.params import preferred_params
 from radixlm.engine.pooling import Pooler
@@ -58,7 +59,8 @@ class Frontend:
         preferred_params(args)
         policy = Policy.of(args, is_local=limits.is_local)
         with download_progress():
-            self.tokenizer = None if args.skip_tokenizer_init else Tokenizer(args)
+            with importing():
+                self.tokenizer = None if args.skip_tokenizer_init else Tokenizer(args)
             self.ready = transport.start(self.tokenizer.backend if self.tokenizer else None, self.router)
         attachments = Attachments(policy, self.ready.markers, self.tokenizer, self.router)
         self.intake = Intake(args, self.ready, self.tokenizer, limits, attachments, self.admin.find_adapter)

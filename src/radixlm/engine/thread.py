@@ -7,10 +7,12 @@ import logging
 import sys
 import threading
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from radixlm.config import ServerArgs
 from radixlm.engine.attachments import restore_files
+from radixlm.engine.headstart import importing, opening_gpu
 from radixlm.engine.router import Sink
 from radixlm.errors import EngineError
 from radixlm.text.stream import Detokenizer
@@ -32,6 +34,8 @@ class LoopThread:
         self._loop: Loop | None = None
         self._thread: threading.Thread | None = None
         self._closed = False
+        self._early = ExitStack()
+        self._early.enter_context(opening_gpu(args))  # while the caller loads the tokenizer
 
     def start(self, tokenizer: Tokenizer | None, router: Sink) -> Ready:
         ready: Future[Ready] = Future()
@@ -52,6 +56,7 @@ class LoopThread:
 
     def close(self) -> None:
         self._stop()
+        self._early.close()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(EXIT_TIMEOUT)
 
@@ -61,9 +66,10 @@ class LoopThread:
 
     def _main(self, detokenizer: Detokenizer | None, router: Sink, ready: Future[Ready]) -> None:
         try:
-            from radixlm.engine.core.assembly import build_loop
-
-            self._loop = build_loop(self._args, detokenizer)
+            with self._early.pop_all():
+                with importing():
+                    from radixlm.engine.core.assembly import build_loop
+                self._loop = build_loop(self._args, detokenizer)
             ready.set_result(self._loop.ready)
             if not self._closed:
                 self._loop.run(router.dispatch)

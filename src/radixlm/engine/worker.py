@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from radixlm.engine.attachments import restore_files
 from radixlm.engine.channel import Channel, Failed, Setup, ToLoop
+from radixlm.engine.headstart import opening_gpu
 from radixlm.errors import EngineError, StartupError
 from radixlm.logs import configure_logging, download_progress, logger
 from radixlm.text.stream import Detokenizer
@@ -55,7 +56,7 @@ def _load(channel: Channel, pending: Future[Setup]) -> Loop:
     detokenizer = None if setup.tokenizer is None else Detokenizer(Tokenizer.from_str(setup.tokenizer))
     gc.freeze()
     gc.enable()
-    with download_progress():
+    with download_progress(), opening_gpu(setup.args):
         loop = build_loop(setup.args, detokenizer)
     gc.collect()
     gc.freeze()

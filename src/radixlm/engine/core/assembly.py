@@ -25,6 +25,7 @@ from radixlm.engine.core.profiler import Profiler
 from radixlm.engine.core.steward import Steward
 from radixlm.engine.core.tiers import create_copier
 from radixlm.engine.group.leader import Leader
+from radixlm.engine.headstart import importing
 from radixlm.grammar.compiler import Compiler
 from radixlm.models import open_model
 from radixlm.runner import Setup, start
@@ -40,7 +41,8 @@ from radixlm.types import Command, Ready
 
 @torch.inference_mode()
 def build_loop(args: ServerArgs, detokenizer: Detokenizer | None) -> Loop:
-    checkpoint = open_model(args)
+    with importing():
+        checkpoint = open_model(args)
     inbox: SimpleQueue[list[Command]] = SimpleQueue()
     ranks = Leader(args, partial(inbox.put, [])) if args.num_ranks > 1 else None
     with ranks.guard() if ranks else nullcontext():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import os
 import re
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -83,6 +84,9 @@ class Launcher:
         self._functions: dict[Specialization, Function] = {}
         self._wanted: dict[Specialization, Any] | None = None
         self._is_prepared = False
+        if device.type == "cuda" and (find_key := getattr(triton.runtime.cache, "triton_key", None)):
+            # Triton hashes its own 400 MB before it first looks into its cache. Let it do so while the weights load.
+            threading.Thread(target=find_key, name="radixlm-triton", daemon=True).start()
 
     def __call__(self, kernel: Any, grid: tuple[int, int], *args: Any, overlap: bool = True, **constants: Any) -> None:
         types = tuple([arg.dtype if isinstance(arg, Tensor) else type(arg) for arg in args])

@@ -1,0 +1,61 @@
+"""Shortens start-up, most of which is Python importing PyTorch and transformers on one core."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+from radixlm.config import ServerArgs
+
+MANY_OBJECTS = 100_000
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For a block that may import a large library, whose objects the collector would search again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            if gc.get_count()[0] > MANY_OBJECTS:
+                gc.collect()  # once now, instead of once for each generation while serving
+            gc.enable()
+
+
+@contextmanager
+def opening_gpu(args: ServerArgs) -> Iterator[None]:
+    """Create the GPU's context beside this block, in which PyTorch will take a share of it.
+
+    PyTorch would do so only after the imports, and holding the interpreter's lock. Failures are left for it to report.
+    """
+    kind, _, index = (args.device or "cuda").partition(":")
+    index = index or str(args.base_gpu_id)
+    if kind != "cuda" or not index.isdecimal():
+        yield
+        return
+    os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")  # as PyTorch does before it starts the driver
+    with ThreadPoolExecutor(1, "radixlm-driver") as thread:
+        retained = thread.submit(_retain_context, int(index))
+        try:
+            yield
+        finally:
+            if retained.exception() is None and (release := retained.result()):
+                release()
+
+
+def _retain_context(index: int) -> Callable[[], int] | None:
+    """Returns what gives this share back. Raises if there is no driver."""
+    driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
+    failed = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), index)
+        or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    )
+    return None if failed else partial(driver.cuDevicePrimaryCtxRelease_v2, device)
