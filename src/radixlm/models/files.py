@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import pickle
 import re
 import zipfile
 from collections.abc import Callable, Iterable
@@ -144,11 +143,10 @@ def _map(path: Path, data_offset: int, entry: dict[str, Any]) -> Tensor:
 def _open_pytorch(path: Path) -> dict[str, Stored]:
     try:  # files from before PyTorch 1.6 are not archives, and cannot be mapped
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        raise StartupError(
-            f"{path} is damaged or holds objects other than tensors, which are never loaded; use safetensors weights"
-        ) from error
-    except Exception as error:  # the archive's reader and the unpickler each fail in their own ways
+    except Exception as error:  # the archive's reader and the restricted loader each fail in their own ways
+        if "weights_only" in str(error):
+            problem = "is damaged or holds objects other than tensors, which are never loaded"
+            raise StartupError(f"{path} {problem}; use safetensors weights") from error
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise StartupError(f"{path} cannot be read ({cause}); download it again") from error
     if not isinstance(state, dict):
