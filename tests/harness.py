@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 from radixlm.config import ServerArgs
 from radixlm.engine.core.assembly import build_loop
-from radixlm.types import Finish, LogprobQuery, Output, Probe, Request, Sampling, Shutdown, Stopping
+from radixlm.types import Abort, Finish, LogprobQuery, Output, Probe, Request, Sampling, Shutdown, Stopping
 
 GREEDY = Sampling(temperature=0)
 ALL_LOGPROBS = LogprobQuery(prompt_start=0, num_top=3, token_ids=(5, 9))
@@ -63,6 +63,23 @@ class Harness:
             reply.num_cached_tokens, reply.num_retractions = output.num_cached_tokens, output.num_retractions
             reply.finish = output.finish
         return list(replies.values())
+
+    def run_among_victims(self, make_requests, rng, num_victims, abort_chance):
+        """(request, reply) for two shuffled rounds, the second with a warm cache. Pages are counted at every output."""
+
+        def between_steps(output):
+            for pool in self.loop.scheduler.cache.pools:
+                assert pool.num_available + (pool.num_readers > 0).sum() == pool.num_pages
+            if output.rid.startswith("victim") and rng.random() < abort_chance:
+                self.loop.send([Abort(output.rid)])
+
+        self.on_output, replies = between_steps, []
+        for _ in range(2):
+            requests = make_requests()
+            requests += [request(f"victim{i}", requests[i].prompt, 60, stream_interval=1) for i in range(num_victims)]
+            rng.shuffle(requests)
+            replies += zip(requests, self.run(*requests), strict=True)
+        return replies
 
     def ask(self, command):
         self.loop.send([command])

@@ -7,7 +7,7 @@ from harness import GREEDY, Harness, random_tokens, request
 from tiny import make_checkpoint
 
 from radixlm.runner import Runner
-from radixlm.types import Abort, Flush, LogprobQuery, Sampling, Stopping
+from radixlm.types import Flush, LogprobQuery, Sampling, Stopping
 
 ALONE = {"disable_radix_cache": True, "disable_overlap_schedule": True, "max_running_requests": 1}
 
@@ -56,20 +56,7 @@ def test_replies_do_not_depend_on_how_they_were_scheduled(model, seed):
         "schedule_policy": rng.choice(["fcfs", "lpm"]),
     }
     with Harness(folder, dtype="float32", **settings) as engine:
-
-        def between_steps(output):
-            for pool in engine.loop.scheduler.cache.pools:
-                assert pool.num_available + (pool.num_readers > 0).sum() == pool.num_pages
-            if output.rid.startswith("victim") and rng.random() < 0.3:
-                engine.loop.send([Abort(output.rid)])
-
-        engine.on_output = between_steps
-        replies = []
-        for _ in range(2):  # the second time, the cache is warm
-            requests = make_requests()
-            requests += [request(f"victim{i}", r.prompt, 60, stream_interval=1) for i, r in enumerate(requests[:5])]
-            rng.shuffle(requests)
-            replies += zip(requests, engine.run(*requests), strict=True)
+        replies = engine.run_among_victims(make_requests, rng, num_victims=5, abort_chance=0.3)
         status = engine.status()
 
     assert (status.num_running, status.num_waiting, status.num_used_tokens) == (0, 0, 0)

@@ -1,7 +1,5 @@
 """Every kernel compiles for every supported GPU and fits its shared memory. No GPU is needed."""
 
-import os
-import subprocess
 import sys
 from dataclasses import replace
 from importlib.metadata import version
@@ -76,10 +74,8 @@ def compile_all(capability, dtype):
 @pytest.mark.parametrize(
     ("capability", "dtype"), [(75, "float16"), (80, "bfloat16"), (89, "float16"), (89, "float32"), (90, "bfloat16")]
 )
-def test_compiles(capability, dtype):
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, __file__, str(capability), dtype], env=environment, check=True)
+def test_compiles(capability, dtype, run_as_script):
+    run_as_script(capability, dtype)
 
 
 if __name__ == "__main__":

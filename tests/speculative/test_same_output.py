@@ -12,7 +12,7 @@ from harness import GREEDY, Harness, random_tokens, request
 
 from radixlm.speculative import startup
 from radixlm.speculative.verifier import Verifier
-from radixlm.types import Abort, LogprobQuery, Sampling, Stopping
+from radixlm.types import LogprobQuery, Sampling, Stopping
 
 IS_EXACT = not torch.cuda.is_available()
 SMALL = {"dtype": "float32", "context_length": 160, "max_running_requests": 8}
@@ -69,20 +69,7 @@ def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
         "speculative_num_steps": rng.choice([2, 4, 5]),
     }
     with Harness(folder, **SMALL, **drafter, **settings) as engine:
-
-        def between_steps(output):
-            for pool in engine.loop.scheduler.cache.pools:
-                assert pool.num_available + (pool.num_readers > 0).sum() == pool.num_pages
-            if output.rid.startswith("victim") and rng.random() < 0.2:
-                engine.loop.send([Abort(output.rid)])
-
-        engine.on_output = between_steps
-        replies = []
-        for _ in range(2):  # the second time, the cache is warm
-            requests = make_requests()
-            requests += [request(f"victim{i}", r.prompt, 60, stream_interval=1) for i, r in enumerate(requests[:4])]
-            rng.shuffle(requests)
-            replies += zip(requests, engine.run(*requests), strict=True)
+        replies = engine.run_among_victims(make_requests, rng, num_victims=4, abort_chance=0.2)
         status, cache = engine.status(), engine.loop.scheduler.cache
 
     assert (status.num_running, status.num_waiting, status.num_used_tokens) == (0, 0, 0)
