@@ -1,7 +1,6 @@
 """Adapters and updates over HTTP."""
 
 import base64
-import pickle
 
 import pytest
 import torch
@@ -71,7 +70,7 @@ def test_updates(server, tiny_llama):
         return server.http.post("/update_weights_from_tensor", content=content, params=query, headers=headers)
 
     oracle, ones = load_oracle(tiny_llama), torch.ones(32, 64)
-    for content in pickle.dumps([(NAME, ones)]), save({NAME: ones})[:-1], b"":
+    for content in b"\x80\x04]\x94.", save({NAME: ones})[:-1], b"":  # the first is a pickled list
         encoded = [base64.b64encode(content).decode()]
         for reply in upload(content), post("/update_weights_from_tensor", serialized_named_tensors=encoded):
             assert reply.status_code == 400 and "safetensors" in reply.json()["message"]
