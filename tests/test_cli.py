@@ -21,7 +21,8 @@ def settings(line, *more):
 def test_sglangs_spellings_and_prefixes_are_understood():
     args, notices = settings(
         "--model m --tp 1 --dp 1 --mem-frac 0.7 --context-len 4096 --quant int8 --trust-remote --cuda-graph-bs 1 8 "
-        "--chunked-prefill-size -1 --kv-cache-dtype auto --nnodes 1 --log-level WARNING"
+        "--chunked-prefill-size -1 --kv-cache-dtype auto --nnodes 1 --log-level WARNING "
+        "--tool-call-parser auto --reasoning-parser auto"
     )
     assert notices == []
     assert args == ServerArgs(
@@ -94,6 +95,14 @@ def test_a_bad_config_file_is_explained(tmp_path, content, message):
     (tmp_path / "server.yaml").write_text(content)
     with pytest.raises(StartupError, match=message):
         settings("m --config", str(tmp_path / "server.yaml"))
+
+
+def test_a_variable_that_would_change_logprobs_is_refused(monkeypatch):
+    monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", "0")
+    settings("m")
+    monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", "true")
+    with pytest.raises(StartupError, match="unset SGLANG_RETURN_ORIGINAL_LOGPROB"):
+        settings("m")
 
 
 def test_version(capsys):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from radixlm import Engine, RequestError
+
 BODIES = {
     "/generate": {"text": "a", "sampling_params": {"max_new_tokens": 1}},
     "/v1/completions": {"prompt": "a", "max_tokens": 1},
@@ -30,3 +32,8 @@ def test_a_chats_own_token_ids_are_not_passed_over(server):
 
 def test_the_weight_version_has_both_routes(server):
     assert server.http.get("/weight_version").json() == {"weight_version": "default"}
+
+
+def test_the_engine_takes_routed_dp_rank_too(tiny_llama):
+    with Engine(model_path=tiny_llama, max_total_tokens=64) as engine, pytest.raises(RequestError, match="--dp-size"):
+        engine.generate("a", routed_dp_rank=1)

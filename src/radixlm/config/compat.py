@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -64,6 +65,7 @@ UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in
 _NEUTRAL: dict[str, Any] = {
     "tokenizer_mode": "auto",
     "torchao_config": "",
+    **dict.fromkeys(("tool_call_parser", "reasoning_parser"), "auto"),
     **dict.fromkeys(("speculative_accept_threshold_single", "speculative_accept_threshold_acc"), 1.0),
 }
 
@@ -93,13 +95,16 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
             if value not in (None, "float32"):
                 notices.append(f"{flag(name)} {value} has no effect in radixlm: recurrent states stay in float32")
         elif name not in UNSUPPORTED:
-            similar = difflib.get_close_matches(name, _FIELDS, n=1)
+            similar = difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0.75)
             hint = f"did you mean {flag(similar[0])}?" if similar else "`radixlm serve --help` lists them"
             raise StartupError(f"{spelling!r} is not a setting; {hint}")
         elif value is not None and value is not False and not _is_neutral(name, value):
             raise StartupError(f"remove {flag(name)}: {UNSUPPORTED[name]} is not supported yet")
     if settings.get("attention_backend") not in (None, "triton", "torch_native"):
         notices.append(f"--attention-backend {settings.pop('attention_backend')} has no effect in radixlm")
+    for name in ("SGLANG_RETURN_ORIGINAL_LOGPROB", "RETURN_ORIGINAL_LOGPROB"):
+        if os.environ.get(name, "").lower() in ("1", "true", "y", "yes"):
+            raise StartupError(f"unset {name}: output logprobs that leave out the temperature are not supported yet")
     if "model_path" not in settings:
         raise StartupError("name a model: a checkpoint folder or a Hugging Face id (--model-path)")
     args = ServerArgs(**settings)

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from radixlm.config import ServerArgs, resolve
-from radixlm.engine.call import UNSUPPORTED, Call, parse
+from radixlm.engine.call import RENAMED, UNSUPPORTED, Call, parse
 from radixlm.engine.controls import Controls
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Limits, Order
@@ -224,5 +224,5 @@ def _call(prompt: str | list[str] | None, sampling_params: Params, input_ids: An
 
 def _refuse_unknown(method: str, names: set[str]) -> None:
     # HTTP ignores unknown fields, because proxies add their own. In Python, one is a slip of the pen.
-    if unknown := names - UNSUPPORTED.keys():
+    if unknown := names - UNSUPPORTED.keys() - RENAMED.keys():
         raise RequestError(min(unknown), f"{method}() has no such argument")
