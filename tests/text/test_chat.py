@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from radixlm import RequestError, ServerArgs, StartupError
 from radixlm.text.chat import ChatTemplate
 from radixlm.text.messages import Conversation
-from radixlm.text.templates import Template
+from radixlm.text.templates import Template, read_template
 from radixlm.text.tokenizer import Tokenizer
 
 JOINING = "{% for m in messages %}{{ '[' + m.role + ']' + m.content }}{% endfor %}"
@@ -154,3 +154,12 @@ def test_bad_files_fail_at_start_up(tiny_llama, tmp_path):
         Tokenizer(ServerArgs(model_path=tiny_llama, tool_call_parser="other"))
     with pytest.raises(StartupError, match="--tokenizer-path"):
         Tokenizer(ServerArgs(model_path=tmp_path))
+
+
+@pytest.mark.parametrize("template", [None, "", [{"name": "default", "template": JOINING}]])
+def test_a_json_file_must_hold_one_template(tmp_path, template):
+    (tmp_path / "GOOD.JSON").write_text(json.dumps({"chat_template": JOINING}), encoding="utf-8-sig")
+    (tmp_path / "bad.json").write_text(json.dumps({"chat_template": template}))
+    assert read_template(str(tmp_path / "GOOD.JSON")).source == JOINING
+    with pytest.raises(StartupError, match="one template"):
+        read_template(str(tmp_path / "bad.json"))

@@ -86,7 +86,10 @@ def read_template(name: str) -> Template:
         return NAMED[name]
     try:
         text = Path(name).expanduser().read_text(encoding="utf-8-sig")
-        return Template(str(json.loads(text)["chat_template"]) if name.endswith(".json") else text)
+        source = json.loads(text)["chat_template"] if name.lower().endswith(".json") else text
+        if not isinstance(source, str) or not source.strip():
+            raise ValueError("expected the text of one template")
+        return Template(source)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise StartupError(
             f"--chat-template takes a Jinja file, a JSON file with a chat_template key, or one of {', '.join(NAMED)}; "
