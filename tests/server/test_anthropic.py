@@ -79,6 +79,26 @@ def test_a_last_assistant_message_is_continued_and_any_length_is_counted(thinker
     assert count({"role": "user", "content": "x" * 40_000}) > 40_000
 
 
+def test_fields_that_change_the_prompt(thinker):
+    def count(*messages, **fields):
+        return thinker.http.post("/v1/messages/count_tokens", json={"messages": messages, **fields}).json()[
+            "input_tokens"
+        ]
+
+    def result(**fields):
+        return {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "down", **fields}]}
+
+    assert count(result(status="failed")) == count(result(is_error=True)) > count(result(status="completed"))
+    note, answer = {"role": "system", "content": "Now"}, {"role": "assistant", "content": "Yes"}
+    passing = note | {"clear_at": "next_user_message"}
+    assert count(*QUESTION, passing) == count(*QUESTION, note)
+    assert count(*QUESTION, passing, answer, *QUESTION) == count(*QUESTION, answer, *QUESTION)
+    described = TOOL | {"description": 'The sky.\nExample input: {"city": "Bern"}'}
+    assert count(*QUESTION, tools=[TOOL | {"input_examples": [{"city": "Bern"}]}]) == count(
+        *QUESTION, tools=[described]
+    )
+
+
 def test_the_tool_runner_is_told_to_send_its_whole_history(thinker):
     asked = []
 
@@ -117,6 +137,11 @@ def test_an_aborted_stream_ends_in_an_error(thinker):
         ("stop_sequences", ["x" * 300]),
         ("output_config", {"format": {"type": "json_schema", "schema": {"type": "x"}}}),
         ("thread", {"type": "create"}),
+        ("compaction", {}),
+        ("resumption", {"type": "enabled"}),
+        ("context_management", {"edits": [{"type": "clear_tool_uses_20250919"}]}),
+        ("output_config", {"task_budget": {"type": "tokens", "total": 9}}),
+        ("tools", [TOOL | {"allowed_callers": ["code_execution_20250825"]}]),
     ],
 )
 def test_a_refusal_has_anthropics_shape_and_names_the_field(thinker, field, value):

@@ -63,6 +63,27 @@ def test_a_stored_conversation_is_the_replayed_one_and_the_chat_one(thinker):
     assert stored.usage.input_tokens == replayed.usage.input_tokens == counted
 
 
+def test_earlier_reasoning_can_be_left_out(thinker):
+    def count(*items, **fields):
+        return thinker.openai.responses.input_tokens.count(input=[*QUESTION, *items], **fields).input_tokens
+
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm"}]}
+    answer, current = {"role": "assistant", "content": "Yes"}, {"reasoning": {"context": "current_turn"}}
+    assert count(thought, answer, *QUESTION, **current) == count(answer, *QUESTION) < count(thought, answer, *QUESTION)
+    assert count(thought, answer, **current) == count(thought, answer)
+    assert count() == thinker.openai.responses.create(**ENDLESS, max_output_tokens=1).usage.input_tokens
+
+
+def test_only_the_allowed_tools_are_shown_and_called(thinker):
+    def create(tools, choice):
+        return thinker.openai.responses.create(input="Hi", tools=tools, tool_choice=choice, extra_body=steered(EOS))
+
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "get_sky"}]}
+    narrowed, alone = create([TOOL | {"name": "a"}, TOOL], allowed), create([TOOL], "required")
+    assert (without_ids(narrowed), narrowed.usage) == (without_ids(alone), alone.usage)
+    assert (narrowed.output[-1].name, narrowed.tool_choice.to_dict()) == ("get_sky", allowed)
+
+
 def test_storing_getting_and_deleting(thinker):
     responses = thinker.openai.responses
     kept, passing = (responses.create(**ENDLESS, max_output_tokens=2, store=store) for store in (True, False))
@@ -127,6 +148,10 @@ def test_an_aborted_stream_does_not_pass_for_a_complete_one(thinker):
         ("conversation", "conv_1"),
         ("top_logprobs", 2),
         ("n", 2),
+        ("reasoning", {"mode": "pro"}),
+        ("prompt_cache_options", {"prewarm": True}),
+        ("tools", [TOOL | {"allowed_callers": ["programmatic"]}]),
+        ("tool_choice", {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]}),
     ],
 )
 def test_a_refusal_names_the_field(thinker, field, value):

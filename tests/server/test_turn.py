@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from radixlm import ServerArgs
 from radixlm.engine.admin import Admin
 from radixlm.engine.intake import Intake, Limits
+from radixlm.server.anthropic.reply import MessageReply
 from radixlm.server.openai.turn import ChatTurn
 from radixlm.text.tokenizer import Tokenizer
 from radixlm.types import Finish, Output, Ready
@@ -24,20 +25,30 @@ READY = Ready(
 )
 
 
-def turn(folder, fields, **flags):
+def turn(folder, fields, kind=ChatTurn, **flags):
     args = ServerArgs(model_path=folder, **flags)
     tokenizer = Tokenizer(args)
     intake = Intake(args, READY, tokenizer, Limits(8, 10_000))
     frontend = SimpleNamespace(
         args=args, ready=READY, tokenizer=tokenizer, intake=intake, admin=Admin(args, None), model_name="m"
     )
-    return ChatTurn(frontend, {"messages": [{"role": "user", "content": "Hi"}], **fields})
+    return kind(frontend, {"messages": [{"role": "user", "content": "Hi"}], **fields})
 
 
 def test_a_named_template_adds_its_stops_and_the_model_its_defaults(tiny_llama):
     (request,) = turn(tiny_llama, {"stop": "END", "stop_token_ids": [5]}, chat_template="chatml").order().requests
     assert (request.stopping.strings, request.stopping.token_ids) == (("END", "<|endoftext|>"), {5, 257})
     assert request.sampling.top_k == 7
+
+
+def test_a_templates_end_of_a_turn_is_not_the_callers_stop_sequence(tiny_llama):
+    reply = turn(tiny_llama, {"max_tokens": 9}, MessageReply, chat_template="yi-vl")
+    message = reply.whole([(0, Output("r", [], "Yes", finish=Finish("stop", "###")))])
+    assert (message["stop_reason"], message["stop_sequence"]) == ("end_turn", None)
+
+
+def test_a_refusal_in_the_history_is_shown(tiny_llama):
+    assert "I cannot" in turn(tiny_llama, {"messages": [{"role": "assistant", "refusal": "I cannot"}]}).prompt
 
 
 def test_the_parser_flags_override_the_template(tiny_llama):

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from radixlm.server import anthropic
 from radixlm.server.wire import Json, error_body
 
 PUBLIC_PATHS = frozenset({"/health", "/health_generate", "/ping", "/ready", "/metrics", "/"})
@@ -45,7 +46,8 @@ class RequireKey:
                 return None
         elif has_user_key:
             return Json(error_body(HTTPException(403, "this route needs the server's --admin-api-key")), 403)
-        body = error_body(HTTPException(401, "the key is missing or wrong; send it as `Authorization: Bearer KEY`"))
+        error = HTTPException(401, "the key is missing or wrong; send it as `Authorization: Bearer KEY`")
+        body = (anthropic.reply.error_body if path.startswith(anthropic.routes.prefix) else error_body)(error)
         if not path.startswith(USER_PREFIX):
             body["error"] = "Unauthorized"  # as SGLang words it
         return Json(body, 401, {"WWW-Authenticate": "Bearer"})

@@ -87,6 +87,7 @@ BODIES: dict[Endpoint, type[Struct]] = {
     ),
     openai.chat_completions: _joined("ChatBody", ChatBody, *_OPENAI),
     responses.create_response: ResponseBody,
+    responses.count_input_tokens: ResponseBody,
     anthropic.create_message: MessageBody,
     anthropic.count_tokens: CountBody,
     tokens.tokenize: tokens.TokenizeBody,

@@ -62,11 +62,20 @@ class Message(Struct):
     reasoning: str | None = None  # another name for the same
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    function_call: Any = None
+    audio: Any = None
+
+    def __post_init__(self) -> None:
+        if self.function_call:
+            raise RequestError("messages", "function_call is not supported; use tool_calls")
+        if self.audio:
+            raise RequestError("messages", "audio is not supported; send its transcript as content")
 
     @property
     def text(self) -> str:
         if not isinstance(self.content, list):
-            return self.content or ""
+            return self.content or self.refusal or ""
         return "".join(part.words for part in self.content)
 
 

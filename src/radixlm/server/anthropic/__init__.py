@@ -8,14 +8,11 @@ from fastapi import APIRouter, Request, Response
 
 from radixlm.engine.call import parse
 from radixlm.engine.frontend import Frontend
-from radixlm.errors import RequestError
 from radixlm.server.anthropic.body import SPELLINGS, CountBody
 from radixlm.server.anthropic.reply import MessageReply, error_body
 from radixlm.server.exchange import answer, respond
 from radixlm.server.openai.turn import ChatTurn
 from radixlm.server.wire import Json, describe
-
-MAX_COUNTED = 2**23  # characters
 
 routes = APIRouter(prefix="/v1/messages")
 
@@ -35,8 +32,5 @@ async def error_response(request: Request, error: Exception) -> Response:
 
 
 def _count(frontend: Frontend, body: dict[str, Any]) -> dict[str, int]:
-    """A prompt that is too long for the model is counted too: that is how a client finds out."""
     turn = ChatTurn(frontend, body | parse(body, CountBody).chat_fields(), SPELLINGS)
-    if len(turn.prompt) > MAX_COUNTED:
-        raise RequestError("messages", f"the prompt is too long to count: it must be under {MAX_COUNTED} characters")
-    return {"input_tokens": len(turn.tokenize())}
+    return {"input_tokens": turn.count_tokens()}

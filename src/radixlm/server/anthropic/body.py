@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
@@ -37,12 +38,16 @@ class Block(Struct):
     tool_use_id: str = ""
     content: str | list[Block] | None = None
     is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
     source: Source | None = None
+    transformations: dict[str, Literal["downsize"]] | None = None
 
 
 class Turn(Struct):
     role: Literal["system", "user", "assistant"]
     content: str | list[Block]
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: Annotated[dict[str, Any], Meta(max_length=0)] | None = None
 
 
 class Tool(Struct):
@@ -51,6 +56,8 @@ class Tool(Struct):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+    input_examples: list[dict[str, Any]] | None = None
+    allowed_callers: list[str] | None = None
 
 
 class ToolChoice(Struct):
@@ -71,6 +78,15 @@ class OutputFormat(Struct):
 class OutputConfig(Struct):
     format: OutputFormat | None = None
     effort: str | None = None
+    task_budget: None = None
+
+
+class Edit(Struct):
+    type: str
+
+
+class ContextManagement(Struct):
+    edits: list[Edit] = []
 
 
 class CountBody(Struct, kw_only=True):
@@ -89,12 +105,18 @@ class CountBody(Struct, kw_only=True):
     previous_message_id: Any = None
     container: Any = None
     mcp_servers: Any = None
+    context_management: ContextManagement | None = None
 
     def __post_init__(self) -> None:
         if self.thread is not None or self.previous_message_id is not None:
             raise RequestError("thread", "the server keeps no conversations; send the whole history")
         if any(tool.type not in (None, "custom") or tool.input_schema is None for tool in self.tools):
             raise RequestError("tools", "the server runs no tools of its own; give each a name and an input_schema")
+        if any("direct" not in (tool.allowed_callers or ["direct"]) for tool in self.tools):
+            raise RequestError("tools", 'the server runs no code; allowed_callers must hold "direct"')
+        edits = self.context_management.edits if self.context_management else []
+        if any(not edit.type.startswith("clear_thinking") for edit in edits):  # which is up to the chat template
+            raise RequestError("context_management", "the server edits no conversations; shorten it yourself")
         if self.container or self.mcp_servers:
             field = "container" if self.container else "mcp_servers"
             raise RequestError(field, "the server runs no tools of its own; list them in tools and run them yourself")
@@ -102,7 +124,9 @@ class CountBody(Struct, kw_only=True):
     def chat_fields(self) -> dict[str, Any]:
         """The fields that a chat completion spells differently."""
         messages = [{"role": "system", "content": _text(_blocks(self.system, "system"))}] if self.system else []
-        for role, turns in groupby(self.messages, key=lambda turn: turn.role):  # the API joins these too
+        asked = max((at for at, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        shown = [turn for at, turn in enumerate(self.messages) if at >= asked or turn.clear_at != "next_user_message"]
+        for role, turns in groupby(shown, key=lambda turn: turn.role):  # the API joins these too
             messages += _messages(role, [block for turn in turns for block in _blocks(turn.content, role)])
         choice, config = self.tool_choice or ToolChoice("auto"), self.output_config or OutputConfig()
         choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
@@ -123,12 +147,22 @@ class CountBody(Struct, kw_only=True):
 
 class MessageBody(CountBody, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=0)]
+    compaction: Any = None
+    resumption: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.compaction is not None:
+            raise RequestError("compaction", "is not supported; ask the model for a summary instead")
+        if self.resumption.get("type", "disabled") != "disabled":
+            raise RequestError("resumption", "is not supported; send the reply so far as a last assistant message")
 
 
 def _messages(role: str, blocks: list[Block]) -> Iterator[dict[str, Any]]:
     results = [block for block in blocks if block.type == "tool_result"]
     for result in results:
-        content = _content(_blocks(result.content or "", "tool"), "Error: " if result.is_error else "")
+        prefix = "Error: " if result.is_error or result.status == "failed" else ""
+        content = _content(_blocks(result.content or "", "tool"), prefix)
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
     message: dict[str, Any] = {"role": role, "content": _content(blocks)}
     if thoughts := [block.thinking for block in blocks if block.type == "thinking"]:
@@ -169,9 +203,10 @@ def _image(block: Block) -> dict[str, Any]:
 
 
 def _function(tool: Tool) -> dict[str, Any]:
+    examples = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in tool.input_examples or ()]
     fields = {
         "name": tool.name,
-        "description": tool.description,
+        "description": "\n".join(filter(None, (tool.description, *examples))) if examples else tool.description,
         "parameters": tool.input_schema,
         "strict": tool.strict,
     }

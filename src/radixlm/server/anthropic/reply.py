@@ -6,15 +6,13 @@ import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import msgspec
-
 from radixlm.engine.call import parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.router import Update
-from radixlm.errors import EngineError
+from radixlm.errors import EngineError, RequestError
 from radixlm.server.anthropic.body import SPELLINGS, MessageBody
 from radixlm.server.openai.turn import ChatTurn
-from radixlm.server.wire import describe
+from radixlm.server.wire import decode_object, describe
 from radixlm.text.replies import Piece
 from radixlm.types import Finish, Output
 
@@ -25,7 +23,13 @@ DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "arguments": ("input_json_delta", "partial_json"),
 }
-ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class MessageReply:
@@ -34,6 +38,7 @@ class MessageReply:
         self._turn = ChatTurn(frontend, body | own.chat_fields(), SPELLINGS)
         self.order = self._turn.order()
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": own.model}
+        self._stop_sequences = own.stop_sequences  # a named template adds ends of a turn to them
         self._reports_cache = frontend.args.enable_cache_report
         self._has_begun = False
         self._num_new_tokens = 0
@@ -89,7 +94,7 @@ class MessageReply:
             return {"stop_reason": "max_tokens", "stop_sequence": None}
         if self._turn.has_called(0):
             return {"stop_reason": "tool_use", "stop_sequence": None}
-        sequence = finish.matched if isinstance(finish.matched, str) else None
+        sequence = finish.matched if finish.matched in self._stop_sequences else None
         return {"stop_reason": "stop_sequence" if sequence else "end_turn", "stop_sequence": sequence}
 
     def _usage(self, output: Output) -> Object:
@@ -121,6 +126,6 @@ def _block(piece: Piece) -> Object:
 def _input(arguments: str) -> Object:
     """The protocol has room only for an object, so text that is none is wrapped in one."""
     try:
-        return msgspec.json.decode(arguments, type=Object)
-    except (msgspec.DecodeError, RecursionError):
+        return decode_object(arguments.encode())
+    except RequestError:
         return {"INVALID_JSON": arguments}

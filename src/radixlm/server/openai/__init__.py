@@ -7,11 +7,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from radixlm.engine.frontend import Frontend
 from radixlm.server.exchange import frontend_of, respond
 from radixlm.server.openai.chat import ChatReply
 from radixlm.server.openai.completions import CompletionReply
 from radixlm.server.wire import Json
+
+UNKNOWN_DATE = "1970-01-01T00:00:00Z"
 
 routes = APIRouter(prefix="/v1")
 
@@ -28,13 +29,13 @@ async def chat_completions(request: Request) -> Response:
 
 @routes.get("/models")
 async def models(request: Request) -> Response:
-    return Json({"object": "list", "data": _list_cards(frontend_of(request))})
+    return Json({"object": "list", "data": _list_cards(request), "has_more": False})
 
 
 @routes.get("/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
     frontend = frontend_of(request)
-    for card in _list_cards(frontend):
+    for card in _list_cards(request):
         if name == card["id"]:
             return Json(card)
     message = f"the model {name!r} is not served here; {frontend.model_name!r} is"
@@ -42,8 +43,9 @@ async def model(request: Request, name: str) -> Response:
     return Json({"error": error}, 404)
 
 
-def _list_cards(frontend: Frontend) -> list[dict[str, Any]]:
-    """The model's, then its adapters'."""
+def _list_cards(request: Request) -> list[dict[str, Any]]:
+    """The model's, then its adapters'. Anthropic's clients ask at the same path, and read other fields."""
+    frontend = frontend_of(request)
     base = {
         "id": frontend.model_name,
         "object": "model",
@@ -53,4 +55,8 @@ def _list_cards(frontend: Frontend) -> list[dict[str, Any]]:
         "max_model_len": frontend.ready.context_length,
     }
     paths = frontend.admin.adapter_paths.items()
-    return [base, *(base | {"id": name, "root": path, "parent": frontend.model_name} for name, path in paths)]
+    cards = [base, *(base | {"id": name, "root": path, "parent": frontend.model_name} for name, path in paths)]
+    if "anthropic-version" not in request.headers:
+        return cards
+    more = {"type": "model", "lifecycle": "active", "max_input_tokens": frontend.ready.max_prompt_length}
+    return [card | more | {"display_name": card["id"], "created_at": UNKNOWN_DATE} for card in cards]

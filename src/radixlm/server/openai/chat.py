@@ -12,7 +12,6 @@ from radixlm.errors import RequestError
 from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, OpenAIReply, choice
 from radixlm.server.openai.turn import ChatTurn
 from radixlm.text.replies import Piece, texts_of
-from radixlm.text.stream import REPLACEMENT
 from radixlm.types import Output
 
 TEXT_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
@@ -73,9 +72,9 @@ class ChatReply(OpenAIReply):
         return {"top_logprobs": [self._entry(*pair) for pair in top]}
 
     def _entry(self, logprob: float, token_id: int) -> dict[str, Any]:
-        text = self._tokenizer.pieces[token_id]
-        encoded = None if REPLACEMENT in text else list(text.encode())  # unknown for a part of a character
-        return {"token": text, "logprob": max(logprob, LOWEST_LOGPROB), "bytes": encoded}
+        pieces = self._tokenizer.pieces
+        encoded = list(pieces.as_bytes(token_id))
+        return {"token": pieces[token_id], "logprob": max(logprob, LOWEST_LOGPROB), "bytes": encoded}
 
 
 def _call(name: str, arguments: str) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from radixlm.text.messages import Conversation
 from radixlm.text.replies import Outline, Piece, ReplyParser, Start, Tool, joined, reply_grammar
 from radixlm.types import MediaKind, Output
 
+MAX_COUNTED = 2**23  # characters
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
 SPELLINGS = {**dict.fromkeys(("text", *FIELDS.values()), "messages"), "top_logprobs_num": "top_logprobs"}
 
@@ -36,14 +37,33 @@ class FunctionTool(Struct):
 Tools = Annotated[list[FunctionTool], Meta(max_length=1024)]
 
 
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[FunctionTool], Meta(min_length=1, max_length=1024)]
+
+
+class ToolChoice(Struct):
+    """One function, or a subset of the tools."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Tool | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def __post_init__(self) -> None:
+        if getattr(self, self.type) is None or (self.function and self.allowed_tools):
+            raise RequestError("tool_choice", f"this type needs the field {self.type}, and no other")
+
+
 class ChatBody(Struct):
     messages: Conversation
     tools: Tools = []
-    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     functions: list[Any] | None = None
     modalities: list[str] | None = None
     web_search_options: dict[str, Any] | None = None
+    moderation: dict[str, Any] | None = None
+    verbosity: str = "medium"
     logprobs: bool = False
     top_logprobs: NumTop = 0
     chat_template_kwargs: dict[str, Any] = {}
@@ -60,6 +80,10 @@ class ChatBody(Struct):
             raise RequestError("modalities", "only text can be generated")
         if self.web_search_options is not None:
             raise RequestError("web_search_options", "the server runs no tools; offer a function and run it yourself")
+        if self.moderation is not None:
+            raise RequestError("moderation", "the server moderates nothing; leave it out")
+        if self.verbosity != "medium":
+            raise RequestError("verbosity", "is not supported; ask for the length in the prompt")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
 
@@ -109,6 +133,13 @@ class ChatTurn:
             token_ids, _ = next(self._frontend.intake.prompts.expand(call, "text", [self.prompt], is_batch=False))
         return list(token_ids)
 
+    def count_tokens(self) -> int:
+        """A prompt that is too long for the model is counted too: that is how a client finds out."""
+        if len(self.prompt) > MAX_COUNTED:
+            problem = f"the prompt is too long to count: it must be under {MAX_COUNTED} characters"
+            raise RequestError(self._spellings.get("messages", "messages"), problem)
+        return len(self.tokenize())
+
     def read(self, index: int, output: Output) -> list[Piece]:
         """What an output adds to its request's reply."""
         pieces = self._parsers[index].feed(output.text, is_last=output.finish is not None)
@@ -144,14 +175,17 @@ class ChatTurn:
     def _render(self) -> tuple[str, Outline]:
         own, template, constraint = self._own, self._tokenizer.chat, self._constraint
         tools, last = self._callable_tools(), own.messages[-1]
-        prompt = self._write_prompt(self._body["tools"] if tools else None)
+        choice, shown = own.tool_choice, self._body["tools"] if tools else []
+        if isinstance(choice, ToolChoice) and choice.allowed_tools:
+            choice, shown = choice.allowed_tools.mode, [tool for tool in shown if tool["function"]["name"] in tools]
+        prompt = self._write_prompt(shown or None)
         begun = last.text if own.continue_final_message and last.role == "assistant" else None
-        is_named = isinstance(own.tool_choice, FunctionTool)
+        is_named = isinstance(choice, ToolChoice)
         outline = Outline(
             template.dialect,
             Start.after(prompt, template.dialect, begun),
             tools,
-            must_call=is_named or own.tool_choice == "required",
+            must_call=is_named or choice == "required",
             one_call=is_named or not own.parallel_tool_calls,
         )
         if constraint is None:
@@ -168,10 +202,12 @@ class ChatTurn:
         choice, tools = self._own.tool_choice, {each.function.name: each.function for each in self._own.tools}
         if len(tools) < len(self._own.tools):
             raise RequestError("tools", "two tools have the same name")
-        if isinstance(choice, FunctionTool):
-            if (name := choice.function.name) not in tools:
-                raise RequestError("tool_choice", f"{name!r} is not among the tools")
-            return {name: tools[name]}
+        if isinstance(choice, ToolChoice):
+            names = [each.function.name for each in (choice.allowed_tools.tools if choice.allowed_tools else ())]
+            names += [choice.function.name] if choice.function else []
+            if unknown := set(names) - tools.keys():
+                raise RequestError("tool_choice", f"{min(unknown)!r} is not among the tools")
+            return {name: tools[name] for name in names}
         if choice == "required" and not tools:
             raise RequestError("tool_choice", "a call is required, but there are no tools")
         return {} if choice == "none" else tools

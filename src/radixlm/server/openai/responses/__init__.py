@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 
 from radixlm.engine.router import Job, Router
 from radixlm.errors import EngineError, RequestError
-from radixlm.server.exchange import Exchange, frontend_of, off_loop, prepare
-from radixlm.server.openai.responses.reply import ResponseReply
+from radixlm.server.exchange import Exchange, answer, frontend_of, off_loop, prepare
+from radixlm.server.openai.responses.reply import ResponseReply, count_input
 from radixlm.server.openai.responses.store import ResponseStore
 from radixlm.server.wire import Json
 
@@ -74,6 +74,11 @@ async def create_response(request: Request) -> Response:
     if visit := getattr(request.state, "visit", None):
         visit.last_for(responses.running[reply.id].task)
     return Json(reply.snapshot("queued"))
+
+
+@routes.post("/input_tokens")
+async def count_input_tokens(request: Request) -> Response:
+    return await answer(request, partial(count_input, _responses_of(request).store))
 
 
 @routes.get("/{response_id}")

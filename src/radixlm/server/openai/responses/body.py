@@ -29,15 +29,19 @@ class Item(Struct):
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[Part] | None = None
     summary: list[Part] | None = None
-    call_id: str = ""
+    call_id: str | None = None
     name: str | None = None
     arguments: str = ""
     output: str | list[Part] = ""
 
 
-class NamedChoice(Struct):
-    type: Literal["function"]
+class NamedChoice(Struct, tag="function"):
     name: str
+
+
+class AllowedChoice(Struct, tag="allowed_tools"):
+    mode: Literal["auto", "required"]
+    tools: list[NamedChoice]
 
 
 class TextOptions(Struct):
@@ -47,14 +51,21 @@ class TextOptions(Struct):
 
 class ReasoningOptions(Struct):
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: Literal["standard"] | None = None
+    experimental: None = None
+
+
+class CacheOptions(Struct):
+    prewarm: bool = False
 
 
 class ResponseBody(Struct):
-    input: str | list[Item]
+    input: str | list[Item] = []
     model: Label = "default"
     instructions: str | None = None
     tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
@@ -74,9 +85,18 @@ class ResponseBody(Struct):
     prompt: Any = None
     context_management: Any = None
     moderation: Any = None
+    personality: Any = None
+    prompt_cache_options: CacheOptions | None = None
 
     def __post_init__(self) -> None:
-        for field in "conversation", "prompt", "context_management", "moderation":
+        for field in "moderation", "personality":
+            if getattr(self, field):
+                raise RequestError(field, "is not supported; leave it out")
+        if self.prompt_cache_options and self.prompt_cache_options.prewarm:
+            raise RequestError("prompt_cache_options", "prewarm is not supported; ask for one token instead")
+        if any(tool.get("allowed_callers") == ["programmatic"] for tool in self.tools):
+            raise RequestError("tools", 'the server runs no programs; allowed_callers must hold "direct"')
+        for field in "conversation", "prompt", "context_management":
             if getattr(self, field):
                 raise RequestError(field, "is not supported; send the whole input, or use previous_response_id")
         if self.truncation != "disabled":
@@ -95,16 +115,26 @@ class ResponseBody(Struct):
 
     def chat_fields(self, history: list[Message]) -> dict[str, Any]:
         """The fields that a chat completion spells differently. `history` ends with this request's input."""
-        choice, format = self.tool_choice, self.text.format if self.text else None
-        functions = [{key: value for key, value in tool.items() if key != "type"} for tool in self.tools]
+        format = self.text.format if self.text else None
+        functions = [{key: tool[key] for key in tool if key != "type" and tool[key] is not None} for tool in self.tools]
+        if self.reasoning and self.reasoning.context == "current_turn":
+            asked = max((at for at, message in enumerate(history) if message["role"] == "user"), default=0)
+            history = [message | {"reasoning_content": None} for message in history[:asked]] + history[asked:]
         return {
             "messages": [{"role": "system", "content": self.instructions}, *history] if self.instructions else history,
             "tools": [{"type": "function", "function": function} for function in functions],
-            "tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}},
+            "tool_choice": _choice(self.tool_choice),
             "response_format": {"json_schema": format, **format} if format and "schema" in format else format,
             "reasoning_effort": self.reasoning and self.reasoning.effort,
             "max_tokens": self.max_output_tokens,
         }
+
+
+def _choice(choice: str | NamedChoice | AllowedChoice) -> Any:
+    if isinstance(choice, AllowedChoice):
+        allowed = {"mode": choice.mode, "tools": list(map(_choice, choice.tools))}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+    return choice if isinstance(choice, str) else {"function": {"name": choice.name}}
 
 
 def to_messages(items: Iterable[Item]) -> list[Message]:

@@ -35,12 +35,7 @@ class ResponseReply:
         self.id = _new_id("resp")
         self._store = store
         self._frontend = frontend
-        earlier = [] if own.previous_response_id is None else store.history(own.previous_response_id)
-        if earlier is None:
-            problem = "there is no such response: it is still running, was not stored, or has been dropped"
-            raise RequestError("previous_response_id", f"{problem}; send the whole conversation as input")
-        self._history = earlier + to_messages(own.items)
-        self._turn = ChatTurn(frontend, body | own.chat_fields(self._history), SPELLINGS)
+        self._history, self._turn = _open_turn(store, frontend, body, own)
         self.order = self._turn.order()
         self._head = {
             "id": self.id,
@@ -94,7 +89,8 @@ class ResponseReply:
             status = STATUSES[output.finish.reason]
             yield from self._close("completed" if status == "completed" else "incomplete")
             details = {"reason": "max_output_tokens"} if status == "incomplete" else None
-            response = self._keep(self.snapshot(status, incomplete_details=details, usage=self._usage(output)))
+            ending = {"completed_at": int(time.time()) if status == "completed" else None, "usage": self._usage(output)}
+            response = self._keep(self.snapshot(status, incomplete_details=details, **ending))
             yield {
                 "type": "response.completed" if status == "completed" else "response.incomplete",
                 "response": response,
@@ -126,6 +122,23 @@ class ResponseReply:
 
     def _numbered(self, events: Iterable[Object]) -> list[Object]:
         return [{**event, "sequence_number": next(self._numbers)} for event in events]
+
+
+def count_input(store: ResponseStore, frontend: Frontend, body: Object) -> Object:
+    _, turn = _open_turn(store, frontend, body, parse(body, ResponseBody))
+    return {"object": "response.input_tokens", "input_tokens": turn.count_tokens()}
+
+
+def _open_turn(
+    store: ResponseStore, frontend: Frontend, body: Object, own: ResponseBody
+) -> tuple[list[Object], ChatTurn]:
+    """The whole conversation, and the turn that answers it."""
+    earlier = [] if own.previous_response_id is None else store.history(own.previous_response_id)
+    if earlier is None:
+        problem = "there is no such response: it is still running, was not stored, or has been dropped"
+        raise RequestError("previous_response_id", f"{problem}; send the whole conversation as input")
+    history = earlier + to_messages(own.items)
+    return history, ChatTurn(frontend, body | own.chat_fields(history), SPELLINGS)
 
 
 class _OpenItem:
