@@ -55,9 +55,9 @@ def check_any_reply(rng, name):
     assert feed_in_chunks(rng, ReplyParser(shape, hidden, separate_reasoning=separates), text) == whole, text
     assert re.fullmatch("(re|co|caar)*", "".join(piece.kind[:2] for piece in whole)), text
     assert all(piece.text for piece in whole) and set(texts_of(whole, "call")) <= set(tools), text
-    # Headers, and a call's own type, id or number, are markup whatever they hold.
+    # Headers, and a call's own type or id, are markup whatever they hold.
     markup = r"(?:<\|(?:start|channel|constrain)\|>|t\s*o\s*=).*?(?:<\|message\|>|$)" if name == "gpt-oss" else "(?!)"
-    markup += r'|"(?:id|type)"\s*:.*|:[^:]*?<\|tool_call_argument_begin\|>'
+    markup += r'|"(?:id|type)"\s*:.*'
     shown = "".join(piece.text for piece in whole)
     for mark in re.findall("[\u4e00-\u4eff]", re.sub(markup, "", text, flags=re.DOTALL)):
         assert shown.count(mark) == 1, text

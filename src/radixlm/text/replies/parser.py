@@ -121,7 +121,7 @@ class ReplyParser:
             raise Mismatch
         if format.is_numbered:
             number, marker = yield from scanner.read_until(format.middle, format.tail)
-            if marker != format.middle or len(number.split()) > 1:
+            if marker != format.middle or not re.fullmatch(r"\w*", number.strip(), re.ASCII):
                 raise Mismatch
         name = self._names[spelling]
         yield from format.read(scanner, self._outline.tools[name].parameters or {}, self._call(name))
