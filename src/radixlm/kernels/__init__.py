@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, cast
+from typing import Literal
 
 import torch
 
 from radixlm.checkpoint.schemes import Scheme
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
-from radixlm.kernels.quantized import Recipe
 from radixlm.kernels.recipes import CACHE_TYPES, choose_recipe
 from radixlm.kernels.reference import Kernels
 
 __all__ = ["Kernels", "choose_kernels"]
 
 logger = logging.getLogger(__name__)
+
+OwnQuantization = Literal["int8", "int4"]  # which the CPU's kernels do themselves, in finer groups
+CPU_QUANTIZATIONS: tuple[OwnQuantization, ...] = ("int8", "int4")
 
 
 def choose_kernels(
@@ -30,7 +32,7 @@ def choose_kernels(
     recipe, cache_dtype = choose_recipe(args, scheme), CACHE_TYPES.get(args.kv_cache_dtype, dtype)
     is_tuned, kernels = args.attention_backend != "torch_native", None
     if device.type == "cpu" and is_tuned:
-        own = args.quantization if args.quantization in ("int8", "int4") else None  # in the CPU's own, finer groups
+        own = next((kind for kind in CPU_QUANTIZATIONS if kind == args.quantization), None)
         if (kernels := _load_cpu_kernels(dtype, own, cache_dtype)) and own:
             return kernels
     elif device.type == "cuda" and is_tuned:
@@ -44,8 +46,10 @@ def choose_kernels(
         if scheme:
             logger.warning("PyTorch's kernels hold a quantized checkpoint's weights as %s", dtype)
         kernels = Kernels(device, dtype)
-    elif recipe or scheme:
-        kernels.bytes_per_weight = scheme.bits / 8 if scheme else cast(Recipe, recipe).bytes_per_weight
+    elif scheme:
+        kernels.bytes_per_weight = scheme.bits / 8
+    elif recipe:
+        kernels.bytes_per_weight = recipe.bytes_per_weight
     elif dtype == stored == torch.float32:  # a CPU keeps the checkpoint's type, which is otherwise of 16 bits
         kernels.bytes_per_weight = dtype.itemsize
     kernels.recipe, kernels.cache_dtype = recipe, cache_dtype
@@ -67,11 +71,13 @@ def _load_cuda_kernels(device: torch.device, dtype: torch.dtype, args: ServerArg
     return DeterministicKernels(device, dtype)
 
 
-def _load_cpu_kernels(dtype: torch.dtype, quantization: str | None, cache_dtype: torch.dtype) -> Kernels | None:
+def _load_cpu_kernels(
+    dtype: torch.dtype, quantization: OwnQuantization | None, cache_dtype: torch.dtype
+) -> Kernels | None:
     try:
         from radixlm.kernels.cpu import CpuKernels
 
-        return CpuKernels(dtype, cast(Any, quantization), cache_dtype=cache_dtype)
+        return CpuKernels(dtype, quantization, cache_dtype=cache_dtype)
     except Exception as error:  # Numba, LLVM and the system each have their own ways to fail
         cause = str(error).strip().partition("\n")[0][:200]
         logger.warning("The tuned CPU kernels cannot be loaded (%s); using PyTorch's, which are much slower", cause)

@@ -19,6 +19,7 @@ from radixlm.kernels import Kernels
 from radixlm.layers import Decoder
 from radixlm.layers.weights import Part, Weighted, WeightSource
 from radixlm.media import MediaError
+from radixlm.models import list_families
 from radixlm.models.family import Family, Names
 from radixlm.models.naming import Naming
 from radixlm.models.vision.settings import Settings
@@ -175,12 +176,9 @@ def vision_family(
     def find_text_family(c: Any) -> Family:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
 
-        from radixlm.models import list_families
-
         kind = c.get_text_config().model_type
-        if (
-            family := text_families.get(kind) if text_families else list_families().get(ARCHITECTURES.get(kind))
-        ) is None:
+        family = text_families.get(kind) if text_families else list_families().get(ARCHITECTURES.get(kind))
+        if family is None:
             raise StartupError(f"a language model of type {kind!r} is not supported; see docs/models.md")
         return family
 
