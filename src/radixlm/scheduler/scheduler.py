@@ -124,7 +124,8 @@ class Scheduler:
             if seq.lease is not lease:
                 continue
             seq.num_computed = end = start + length
-            if length > 1 or start < seq.num_prompt_tokens:
+            # Not after a jump: a node for each would make the path, which every step walks, as long as the output.
+            if start < seq.num_prompt_tokens or (length > 1 and end < len(seq.tokens)):
                 self.cache.publish(lease, seq.tokens, seq.num_computed)
                 seq.prompt_logprobs += result.prompt_logprobs.get(slot, ())
             if slot in result.hidden_states:
