@@ -4,9 +4,9 @@ import random
 
 import pytest
 from harness import GREEDY, Harness, random_tokens, request
-from tiny import make_checkpoint
+from tiny import load_oracle, make_checkpoint, oracle_logprobs
 
-from radixlm.runner import Runner
+from radixlm.runner import Runner, runner
 from radixlm.types import Flush, LogprobQuery, Sampling, Stopping
 
 ALONE = {"disable_radix_cache": True, "disable_overlap_schedule": True, "max_running_requests": 1}
@@ -80,6 +80,19 @@ def test_a_failed_step_ends_only_its_own_requests(tiny_llama, monkeypatch):
         assert (failed.finish.reason, failed.finish.status_code) == ("abort", 500)
         assert waiting.token_ids == expected.token_ids
         assert engine.status().num_used_tokens == 0
+
+
+def test_long_prompts_are_scored_a_slice_at_a_time(tiny_llama, monkeypatch):
+    heights, readout = [], runner.Readout
+    monkeypatch.setattr(runner, "count_slice_rows", lambda *_: 50)
+    monkeypatch.setattr(runner, "Readout", lambda logits, *rest: heights.append(len(logits)) or readout(logits, *rest))
+    prompts, oracle = [random_tokens(seed, 510) for seed in range(4)], load_oracle(tiny_llama)
+    with Harness(tiny_llama, dtype="float32", chunked_prefill_size=2048) as engine:
+        replies = engine.run(*(request(i, prompt, 1, logprobs=LogprobQuery(0)) for i, prompt in enumerate(prompts)))
+    assert max(heights) == 50
+    for prompt, reply in zip(prompts, replies, strict=True):
+        expected = oracle_logprobs(oracle, prompt)[range(509), prompt[1:]].tolist()
+        assert [entry.value for entry in reply.prompt_logprobs] == pytest.approx(expected, abs=1e-3)
 
 
 def test_flush_and_salt_prevent_hits(tiny_llama):

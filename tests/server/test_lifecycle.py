@@ -1,10 +1,12 @@
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
+from routes import ENGINE, ROUTES, Client
 from serving import serve, wait_for
 
 ENDLESS = {"text": "Hi", "sampling_params": {"max_new_tokens": None, "ignore_eos": True}}
@@ -70,6 +72,19 @@ def test_a_stuck_worker_is_a_503_then_an_error_and_an_exit(checkpoint):
         assert "stuck" in last["error"]["message"]
         assert server.process.wait() == 1
         assert is_gone(server.worker)
+
+
+@pytest.mark.slow
+def test_a_stuck_worker_fails_those_who_wait_on_every_route(checkpoint):
+    routes = [route for route in ROUTES if route.path != ENGINE and route.mode in ("whole", "stream")]
+    with serve(checkpoint, *SMALL, "--watchdog-timeout", "10") as server, ThreadPoolExecutor(len(routes)) as threads:
+        client = Client(server, None, lambda _: {"input_ids": [1]})
+        asked = [
+            threads.submit(client.ask, route, "Hi", {"max_new_tokens": 60_000, "ignore_eos": True}) for route in routes
+        ]
+        wait_for(lambda: server.num_requests() == len(routes))
+        server.worker.suspend()
+        assert ["the engine is stuck" in str(each.exception()) for each in asked] == [True] * len(routes)
 
 
 @pytest.mark.slow

@@ -88,6 +88,32 @@ def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
             assert ours == theirs or not IS_EXACT
 
 
+def test_pages_add_up_when_a_third_of_a_crowd_is_aborted(tiny_llama, monkeypatch):
+    monkeypatch.setattr(startup, "_can_overlap", lambda kernels: True)
+    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_llama}
+    settings = {"page_size": 16, "max_total_tokens": 384, "chunked_prefill_size": 24, "schedule_conservativeness": 0.0}
+    rng, penalized = random.Random(0), Sampling(0, presence_penalty=2)  # which the drafter does not know of
+    requests = [
+        request(i, random_tokens(i % 9, rng.randint(1, 60)), rng.randint(8, 40), penalized, stream_interval=1)
+        for i in range(200)
+    ]
+    victims = {sent.rid for sent in rng.sample(requests, 67)}
+    with Harness(tiny_llama, **SMALL, **drafter, **settings, disable_adaptive_speculation=True) as engine:
+
+        def abort_some(output):  # itself while it decodes, or a later one that waits or is part of the way in
+            rids = (output.rid, str(int(output.rid) + rng.randint(1, 12)))
+            engine.loop.send([Abort(rid) for rid in rids if rid in victims and rng.random() < 0.5])
+
+        engine.on_output = abort_some
+        replies = dict(zip((sent.rid for sent in requests), engine.run(*requests), strict=True))
+        status, cache = engine.status(), engine.loop.scheduler.cache
+        assert not engine.loop.scheduler.sequences
+    aborted = {rid for rid, reply in replies.items() if reply.finish.reason == "abort"}
+    assert aborted <= victims and {bool(replies[rid].token_ids) for rid in aborted} == {False, True}
+    assert all(pool.num_available == pool.num_pages for pool in cache.pools) and not cache.tree.locked
+    assert status.num_used_tokens == 0 and status.accept_lengths[0] > 1
+
+
 def test_a_next_turn_resumes_from_a_state_that_saw_no_rejected_draft(tmp_path, monkeypatch):
     folder, drafter = make_pair(tmp_path, "NEXTN", "qwen3.5")
     monkeypatch.setattr(startup, "_can_overlap", lambda kernels: True)

@@ -13,6 +13,7 @@ from tiny import load_oracle
 
 from radixlm import Engine
 from radixlm.config import ServerArgs
+from radixlm.engine.core.steward import Steward
 from radixlm.errors import RequestError, StartupError
 
 OPTIONS = {
@@ -77,6 +78,9 @@ def test_requests_keep_an_adapter_that_is_unloaded_under_them(engine, folder, or
     last = {event["index"]: event for event in stream}
     assert len(last[2]["output_ids"]) == 150
     assert_matches(last[2], PROMPT, oracles["up"])
+    (seats,) = (part._seats for part in engine._frontend._transport._loop.parts if isinstance(part, Steward))
+    engine.get_server_info()  # the loop has finished its turn when it answers
+    assert len(seats.adapters) == len(OPTIONS)  # it went with its last request
 
 
 def test_a_pinned_adapter_leaves_a_seat_for_the_others(engine, folder, oracles):
