@@ -12,7 +12,7 @@ from harness import GREEDY, Harness, random_tokens, request
 
 from radixlm.speculative import startup
 from radixlm.speculative.verifier import Verifier
-from radixlm.types import LogprobQuery, Sampling, Stopping
+from radixlm.types import Abort, LogprobQuery, Sampling, Stopping
 
 IS_EXACT = not torch.cuda.is_available()
 SMALL = {"dtype": "float32", "context_length": 160, "max_running_requests": 8}

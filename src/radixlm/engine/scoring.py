@@ -46,6 +46,8 @@ class Scoring:
             raise RequestError("items", "the query and the items must be all texts, or all lists of token ids")
         if len(query) * len(items) > MAX_REPEATED:
             raise RequestError("items", f"the query's length times their number may be {MAX_REPEATED}; split the call")
+        if query and isinstance(query, list):
+            intake.prompts.check("query", query)
         prompts = [item + query if call.item_first else query + item for item in items]
         fields: dict[str, Any] = {"text" if isinstance(query, str) else "input_ids": prompts}
         fields["lora_path"] = call.lora_path
