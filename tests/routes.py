@@ -36,6 +36,8 @@ MODES = {
 }
 ROUTES = [Route(path, mode) for path, more in MODES.items() for mode in ("whole", "stream", *more)]
 CHATS = [route for route in ROUTES if route.path in (CHAT, RESPONSES, MESSAGES)]
+# The routes that count a conversation's tokens, and whose bodies they take.
+COUNTERS = {"/tokenize": CHAT, f"{RESPONSES}/input_tokens": RESPONSES, f"{MESSAGES}/count_tokens": MESSAGES}
 REASONS = {"tool_calls": "stop", "completed": "stop", "incomplete": "length", "max_tokens": "length"}
 REASONS |= dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "stop")
 
@@ -85,6 +87,11 @@ class Client:
         if route.path == COMPLETIONS:
             return _as_chat(body) | {"prompt": self._render(messages)["input_ids"]}
         return WRITERS[route.path](body | {"messages": messages})
+
+    def count_tokens(self, path, messages, **fields):
+        body = self.write(Route(COUNTERS[path], "whole"), messages, {}, **fields)
+        reply = _checked(self.server.http.post(path, json=body))
+        return reply.get("count") or reply["input_tokens"]
 
     def count_requests(self):
         return sum(state["num_running_reqs"] + state["num_waiting_reqs"] for state in self._list_states())

@@ -4,6 +4,7 @@ import base64
 import random
 import ssl
 import struct
+import subprocess
 import sys
 import threading
 import time
@@ -251,6 +252,15 @@ def test_a_video_cannot_take_all_the_memory(monkeypatch):
     large = as_file(Image.new("L", (8000, 8000)), compress_level=1)
     with pytest.raises(MediaError, match="256 MiB"):
         video.decode(large, video.Selection(0, 1, 1))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only its alarm may end it")
+def test_the_decoder_does_not_outlive_its_parent():
+    pytest.importorskip("av")
+    command = [sys.executable, "-m", "radixlm.media.frames", "{}", str(video.MAX_BYTES)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.close()  # as the parent's death would, while the child has work left
+        assert (child.wait(video.MAX_SECONDS), child.stderr.read()) == (1, b"")
 
 
 def test_older_clients_send_frames_in_a_row():

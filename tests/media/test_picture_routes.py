@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 from PIL import Image
-from routes import CHAT, COMPLETIONS, ENGINE, MESSAGES, ROUTES, Client, Refused
+from routes import COMPLETIONS, COUNTERS, ENGINE, ROUTES, Client, Refused
 from seeing import Oracle, as_file, as_uri, mock_site, noise
 from serving import serve, wait_for
 
@@ -109,12 +109,11 @@ def test_a_bad_or_forbidden_file_is_refused(client, route, refusals):
             client.ask(route, showing(url), GREEDY)
 
 
-@pytest.mark.parametrize("path", ["/tokenize", "/v1/tokenize", f"{MESSAGES}/count_tokens"])
+@pytest.mark.parametrize("path", COUNTERS)
 def test_counting_tokens_reads_files_by_the_same_rules(client, path, refusals):
-    like = next(route for route in REMOTE if route.path == (MESSAGES if path.startswith(MESSAGES) else CHAT))
     for url, problem in (refusals[0] | refusals[1]).items():
-        response = client.server.http.post(path, json=client.write(like, showing(url), {}))
-        assert (response.status_code, problem in response.text) == (400, True)
+        with pytest.raises(Refused, match=f"^400 .*{problem}"):
+            client.count_tokens(path, showing(url))
 
 
 @pytest.mark.parametrize("route", [route for route in SEEING if route.mode != "background"], ids=str)

@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 import pytest
 from jsonschema import Draft202012Validator
 from pooled import write_model, write_tokenizer
-from routes import MODES
+from routes import COUNTERS, MODES
 from serving import KEY, serve, wait_for
 from transformers import AutoModelForSequenceClassification
 
@@ -166,7 +166,7 @@ def changed(body, place, value):
 def test_the_tables_leave_no_route_out(document):
     assert {READERS[path] for path in EXAMPLES | UNSENT} == set(READERS.values())
     streaming = {path for path in READERS if "stream" in list_fields(document, describe(document, path))}
-    assert streaming <= MODES.keys()
+    assert streaming - COUNTERS.keys() <= MODES.keys()
     assert batches.runner.ENDPOINTS.keys() - POOLING.keys() == {path for path in MODES if "batch" in MODES[path]}
 
 

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import torch
 from adapting import make_adapter
-from routes import CHATS, ENGINE, MESSAGES, NATIVE, ROUTES, Client, Refused, Route
+from routes import CHATS, COUNTERS, ENGINE, NATIVE, ROUTES, Client, Refused, Route
 from serving import serve, wait_for
 from thinking import SCHEMA, call_text, make_thinker, scripted, steered
 from tiny import add_first_token, load_oracle, make_checkpoint, oracle_logprobs
@@ -225,8 +225,7 @@ def test_a_conversation_takes_the_shape_that_the_template_wants(client, model, n
     assert [gist(client.ask(route, sent, GREEDY, tools=TOOLS)) for route in CHATS] == [expected] * len(CHATS)
     tokens = http.post("/tokenize", json={"messages": sent, "tools": TOOLS}).json()["tokens"]
     assert tokens == model.render(wanted, tools=TOOLS)
-    body = client.write(Route(MESSAGES, "whole"), sent, {}, tools=TOOLS)
-    assert http.post(f"{MESSAGES}/count_tokens", json=body).json() == {"input_tokens": len(tokens)}
+    assert {client.count_tokens(path, sent, tools=TOOLS) for path in COUNTERS} == {len(tokens)}
 
 
 @only_roomy
@@ -237,9 +236,9 @@ def test_a_template_that_fails_or_reaches_for_python_is_a_400(client, text, prob
     for route in CHATS:
         with pytest.raises(Refused, match=f"^400 .*{problem}"):
             client.ask(route, text, GREEDY)
-    for path in "/tokenize", f"{MESSAGES}/count_tokens":
-        response = client.server.http.post(path, json={"messages": [{"role": "user", "content": text}]})
-        assert (response.status_code, problem in response.text) == (400, True)
+    for path in COUNTERS:
+        with pytest.raises(Refused, match=f"^400 .*{problem}"):
+            client.count_tokens(path, text)
 
 
 @only_roomy

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import io
 import math
+import os
 import resource
+import select
 import signal
 import sys
+import threading
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
@@ -92,8 +95,17 @@ def _open(data: bytes) -> InputContainer:
     return av.open(io.BytesIO(data), "r", options=OPTIONS, metadata_errors="ignore")
 
 
+def _exit_with_parent() -> None:
+    """A pipe reports an error once nobody is left to read it."""
+    watcher = select.poll()
+    watcher.register(sys.stdout, select.POLLERR)
+    watcher.poll()
+    os._exit(1)
+
+
 def main() -> None:
-    signal.alarm(2 * MAX_SECONDS)  # in case the parent has died, and so cannot end it
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    signal.alarm(2 * MAX_SECONDS)  # on a system whose pipes do not tell
     max_bytes = int(sys.argv[2])
     for limit, size in (resource.RLIMIT_DATA, max_bytes), (resource.RLIMIT_CORE, 0):
         with suppress(ValueError, OSError):  # a lower one is in force, or the system has none
