@@ -1,15 +1,19 @@
 """What the runner does around a CUDA graph. Without a GPU, a stand-in replays by running the kernels again."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from families import list_cases
+from harness import request
 
 from radixlm.checkpoint import open_checkpoint
 from radixlm.config import ServerArgs
 from radixlm.kernels.operands import Layout
 from radixlm.models import find_family
 from radixlm.models.loader import load_weights
+from radixlm.parallel.teams import TeamSummed
 from radixlm.plan import StateMoves
 from radixlm.runner.forward import Forward
 from radixlm.runner.graphs import Graphs
@@ -17,6 +21,7 @@ from radixlm.runner.groups import form_groups
 from radixlm.runner.rehearsal import decode_layouts
 from radixlm.runner.states import allocate_states, find_recurrent
 from radixlm.runner.tables import create_tables
+from radixlm.runner.teams import TeamForward
 
 
 def make_forward(folder, kernels):
@@ -63,3 +68,37 @@ def test_a_graph_restores_advances_and_saves_recurrent_states(tmp_path, make_tri
     steps = [span(1, 2, 3, {1: 4}, {1: [(4, 5)]}), span(1, 5, 1, {}, {}), span(2, 4, 1, {2: 5}, {})]
     replayed = torch.cat([graphs(step).clone() for step in steps])
     torch.testing.assert_close(replayed, expected[[2, 3, 4, 5, 4]], atol=1e-4, rtol=0)
+
+
+def lay_out(*spans):
+    slots, starts, lengths = np.array(spans, np.int32).T.copy()
+    return Layout(slots, starts, lengths, lengths.cumsum(dtype=np.int32) - lengths, [], None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["deepseek-v2-lite-biased", "llama-biased-tied"])
+def test_one_graph_serves_whichever_rows_are_the_teams(case, tmp_path, make_triton, graphs_anywhere, monkeypatch):
+    """Data-parallel attention. One team runs alone, so only its own rows come out right."""
+    list_cases()[case](tmp_path)
+    whole = make_forward(tmp_path, make_triton(torch.float32))
+    tables = whole.tables
+    tables.tokens[:], tables.num_tokens[:] = torch.arange(4 * 65).view(4, 65) % 256, 20
+    tables.pages[0] = torch.arange(16).view(4, 4)
+    expected = whole(lay_out((1, 0, 3), (3, 0, 1)))
+
+    for block in whole.model.blocks:
+        block.mixer = TeamSummed(block.mixer, SimpleNamespace(add_up=lambda y: None))
+    forward = TeamForward(whole.model, whole.kernels, tables, whole.groups, whole.rope, team=1)
+    forward.allocate_pools([16], 16)
+    graphs = Graphs(forward, decode_layouts([4], 1))
+    for slot in range(4):
+        forward.admit(slot, request(slot, [0], replica=slot % 2))
+    for pool in forward.pools[0]:
+        pool.fill_(torch.nan)
+
+    monkeypatch.delattr(Forward, "__call__")
+    assert graphs(lay_out((0, 0, 2), (2, 0, 1))).isfinite().all()
+    assert all(pool.isnan().all() for pool in forward.pools[0])
+    first = graphs(lay_out((0, 2, 1), (1, 0, 2)))[1:].clone()
+    second = graphs(lay_out((1, 2, 1), (2, 1, 1), (3, 0, 1), (0, 3, 1)))[[0, 2]]
+    torch.testing.assert_close(torch.cat([first, second]), expected, atol=1e-4, rtol=0)

@@ -46,6 +46,11 @@ class Cache:
         self.tree = RadixTree(page_size, len(pools))
         self._writes: list[PageWrite] = []
 
+    @property
+    def parts(self) -> list[Cache]:
+        """The caches whose trees and pools make up this one."""
+        return [self]
+
     def count_pages(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
@@ -78,6 +83,10 @@ class Cache:
             pool.hold(held)
             self._writes.append(PageWrite(group, slot, index, held.tolist()))
         return Lease(slot, namespace, node, pages, first, num_pages, num_pages)
+
+    def count_available(self, lease: Lease) -> int:
+        """The pages by which `lease` could grow."""
+        return min(pool.num_available for pool in self.pools)
 
     def grow(self, lease: Lease, num_tokens: int) -> None:
         """Give `lease` room for `num_tokens`. The caller has checked that the pages are available."""

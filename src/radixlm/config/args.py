@@ -118,6 +118,9 @@ class ServerArgs:
     dist_timeout: float = option(600.0, "Wait this long for all ranks to start, in seconds.", low=0.1)
     rank_timeout: float = option(10.0, "Stop the engine if a rank is silent this long, in seconds.", low=1)
     dp_size: int = option(1, "Replicas of the model.", aliases=("dp", "data_parallel_size"), low=1, high=1024)
+    enable_dp_attention: bool = option(
+        False, "--dp-size then counts teams among the --tp-size ranks. Each attends to its own requests."
+    )
     load_balance_method: str = option("cache_aware", "How a request's replica is chosen.", choices=BALANCE_METHODS)
     use_ray: bool = option(False, "Place the replicas and their ranks on a running Ray cluster.")
     attention_backend: str | None = option(None, "torch_native selects the plain PyTorch kernels.")
@@ -284,6 +287,15 @@ class ServerArgs:
     def num_ranks(self) -> int:
         """Of one replica."""
         return self.tp_size * self.pp_size
+
+    @property
+    def num_replicas(self) -> int:
+        return 1 if self.enable_dp_attention else self.dp_size
+
+    @property
+    def num_teams(self) -> int:
+        """Of ranks, which divide the sequences' attention."""
+        return self.dp_size if self.enable_dp_attention else 1
 
     @property
     def uses_adapters(self) -> bool:

@@ -19,6 +19,7 @@ IGNORED = (
     "disable_mla",
     "disaggregation_ib_device",
     "disaggregation_transfer_backend",
+    "enable_dp_lm_head",
     "enable_memory_saver",
     "enable_overlap_schedule",
     "enable_p2p_check",
@@ -52,7 +53,6 @@ IGNORED = (
 _FEATURES = {
     "accepting drafts that the model did not choose": "speculative_accept_threshold_single "
     "speculative_accept_threshold_acc",
-    "data-parallel attention": "enable_dp_attention",
     "a prefix cache on disk or on other machines": "hicache_storage_backend",
     "a custom logit processor": "enable_custom_logit_processor",
     "exporting traces": "enable_trace",
@@ -113,6 +113,10 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
         notices += [f"{flag(name)} has no effect without --speculative-algorithm" for name in idle]
     elif (args.speculative_eagle_topk or 1) > 1:
         notices.append("--speculative-eagle-topk has no effect in radixlm, which drafts a chain and not a tree")
+    if args.enable_dp_attention and args.dp_size == 1:
+        notices.append("--enable-dp-attention has no effect without --dp-size")
+    elif args.enable_dp_attention and "load_balance_method" in settings:
+        notices.append("--load-balance-method has no effect with --enable-dp-attention")
     if not args.has_host_tier:
         idle = (name for name in ("hicache_ratio", "hicache_size") if getattr(args, name))
         notices += [f"{flag(name)} has no effect without --enable-hierarchical-cache" for name in idle]

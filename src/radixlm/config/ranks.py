@@ -26,10 +26,19 @@ def check_ranks(args: ServerArgs) -> None:
         split_address(args.dist_init_addr)
     elif args.nnodes > 1:
         raise StartupError("--nnodes needs --dist-init-addr: the first machine's address, and a free port on it")
-    if args.dp_size > 1 and args.dist_init_addr:
+    if args.num_replicas > 1 and args.dist_init_addr:
         raise StartupError("--dp-size replicas cannot meet at one --dist-init-addr; start a server for each instead")
     if args.tp_size % args.ep_size:
         raise StartupError(f"--ep-size {args.ep_size} must divide --tp-size, which is {args.tp_size}")
+    if args.tp_size % args.num_teams:
+        raise StartupError(
+            f"with --enable-dp-attention, --dp-size {args.dp_size} must divide --tp-size, which is {args.tp_size}"
+        )
+    if args.num_teams > 1 and args.speculative_algorithm == "STANDALONE":
+        raise StartupError(
+            "--enable-dp-attention would leave every rank all keys of a STANDALONE draft model; "
+            "use NEXTN, EAGLE, EAGLE3 or NGRAM"
+        )
     if args.enable_deterministic_inference and args.tp_size > 2:
         raise StartupError(
             "--enable-deterministic-inference allows --tp-size 2 at most: more ranks add in an order that depends on "
@@ -60,7 +69,7 @@ def follow_torchrun(args: ServerArgs) -> ServerArgs:
     """Under torchrun, each process is one rank, and so counts as a machine."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or (count := int(os.environ.get("WORLD_SIZE", 1))) == 1:
         return args
-    if count != args.num_ranks or args.nnodes > 1 or args.dp_size > 1:
+    if count != args.num_ranks or args.nnodes > 1 or args.num_replicas > 1:
         raise StartupError(
             f"torchrun started {count} processes; make --tp-size times --pp-size {count}, "
             "and leave out --nnodes and --dp-size"

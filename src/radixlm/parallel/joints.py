@@ -33,13 +33,15 @@ class Summed:
         return cache
 
     def __call__(self, x: Tensor, batch: Batch, *rest: Any) -> Tensor:
-        """The stream joins last. Inside the sum it would be rounded once for every rank."""
         *arguments, add_to = rest
-        y: Tensor = self.piece(x, batch, *arguments, None)
+        return self._sum(batch.kernels, self.piece(x, batch, *arguments, None), add_to)
+
+    def _sum(self, kernels: Kernels, y: Tensor, add_to: Tensor | None) -> Tensor:
+        """The stream joins last. Inside the sum it would be rounded once for every rank."""
         if add_to is None:
-            batch.kernels.interject(self.circle.add_up, y)
+            kernels.interject(self.circle.add_up, y)
         else:
-            batch.kernels.interject(self._add_to, y, add_to)
+            kernels.interject(self._add_to, y, add_to)
         return y if add_to is None else add_to
 
     def _add_to(self, y: Tensor, stream: Tensor) -> None:

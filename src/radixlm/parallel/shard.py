@@ -13,7 +13,7 @@ import torch
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers import Decoder
-from radixlm.layers.caches import Elsewhere
+from radixlm.layers.caches import Elsewhere, Recurrent
 from radixlm.layers.experts import Mixture
 from radixlm.models.family import Names
 from radixlm.models.hosted import HostedDecoder
@@ -24,6 +24,7 @@ from radixlm.parallel.group import Circle, Group
 from radixlm.parallel.joints import AbsentBlock, Handover, JoinedKernels, Summed, WideNormAttention
 from radixlm.parallel.pieces import VocabularyPiece
 from radixlm.parallel.shares import Seat
+from radixlm.parallel.teams import TeamSummed
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Whole:
     is_first = True
     can_capture = True  # whether the collectives fit in a CUDA graph
     num_sharers = 1  # the ranks on this device
+    team: int | None = None  # with data-parallel attention: the one that this rank is in
 
     def cut(self, model: Decoder, names: Names) -> Names:
         """Leave the model only this rank's share. Returns the names to load it by."""
@@ -59,11 +61,16 @@ class Shard(Whole):
         self.is_first = group.rank == 0
         self._stage, place = divmod(group.rank, self._args.tp_size)
         self._seat = Seat(place, self._args.tp_size)
+        team_size = self._args.tp_size // self._args.num_teams
+        self.team = place // team_size if self._args.num_teams > 1 else None
+        self._seats = {"mixer": Seat(place % team_size, team_size), "ffn": self._seat}  # by a block's field
         self._branches: list[tuple[Any, str]] = []  # that have been cut: the block, and its field
         self._stages: list[range] = []  # their blocks
         self._vocabularies: list[VocabularyPiece] = []
+        self._has_wide_norms = False
         self._within: Circle  # the stage
         self._across: Circle  # the stages
+        self._heads: Circle  # the ranks that divide attention's heads, if its norms span them
 
     def cut(self, model: Decoder, names: Names) -> Names:
         args, count = self._args, len(model.blocks)
@@ -74,11 +81,13 @@ class Shard(Whole):
             keeps_ffn = args.moe_dense_tp_size and not isinstance(block.ffn, Mixture)
             divided = [] if args.tp_size == 1 else ["mixer"] if keeps_ffn else ["mixer", "ffn"]
             for name in divided:
-                setattr(block, name, cut_branch(getattr(block, name), self._seat, args.ep_size))
+                if self._seats[name].count > 1:
+                    setattr(block, name, cut_branch(getattr(block, name), self._seats[name], args.ep_size))
             if layer in self._stages[self._stage]:
                 self._branches += [(block, name) for name in divided]
             else:
                 blocks[layer] = AbsentBlock(Elsewhere(block.mixer.cache))
+        self._has_wide_norms = any(isinstance(block.mixer, WideNormAttention) for block in model.blocks)
         model.blocks = blocks
 
         everyone = Seat(self._group.rank, self._group.size)
@@ -107,6 +116,10 @@ class Shard(Whole):
         if 1 < tp_size < group.size:
             self._within = form(range(self._stage * tp_size, (self._stage + 1) * tp_size))
             self._across = form(range(self._seat.place, group.size, tp_size))
+        self._heads = self._within
+        if self.team is not None and self._has_wide_norms:
+            place, count = self._seats["mixer"]
+            self._heads = form(range(group.rank - place, group.rank - place + count))
         return cast(Kernels, JoinedKernels(kernels, self._vocabularies, everyone))
 
     def least(self, *numbers: int) -> list[int]:
@@ -117,8 +130,9 @@ class Shard(Whole):
         self._group.poll(None, None)  # so that no device waits for a rank that is still loading
         for block, name in self._branches:
             if isinstance(piece := getattr(block, name), WideNormAttention):
-                piece.circle = self._within
-            setattr(block, name, Summed(piece, self._within))
+                piece.circle = self._heads
+            joint = TeamSummed if self.team is not None and name == "mixer" else Summed
+            setattr(block, name, joint(piece, self._within))
         blocks = list(model.blocks)
         for stage, layers in enumerate(self._stages if len(self._stages) > 1 else ()):
             blocks[layers[-1]] = Handover(blocks[layers[-1]], stage, self._across)
@@ -130,6 +144,8 @@ class Shard(Whole):
             raise StartupError("transformers' layers cannot be divided among ranks; remove --tp-size and --pp-size")
         if isinstance(model, VisionDecoder) and model.tower.keeps_on_device:
             raise StartupError("cross-attention cannot be divided among ranks; remove --tp-size and --pp-size")
+        if self.team is not None and any(isinstance(block.mixer.cache, Recurrent) for block in model.blocks):
+            raise StartupError("--enable-dp-attention does not cover recurrent layers; remove it and --dp-size")
         has_experts = any(isinstance(getattr(block, "ffn", None), Mixture) for block in model.blocks)
         if not has_experts and (args.ep_size > 1 or args.moe_dense_tp_size):
             raise StartupError("this model has no experts; remove --ep-size and --moe-dense-tp-size")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from radixlm.runner.coordinates import MultimodalRope, Turns
 from radixlm.runner.groups import Group
 from radixlm.runner.seats import Seats
 from radixlm.runner.states import schedule_states
+from radixlm.types import Request
 
 Inputs = dict[tuple[int, str], Ints]  # by (cache group, name)
 ROWS = -1  # the "group" of the arrays that describe the rows
@@ -47,6 +49,15 @@ class Forward:
             for group, count in zip(self.groups, num_pages, strict=True)
         ]
 
+    def admit(self, slot: int, request: Request) -> None:
+        if self.seats:
+            self.seats.admit(slot, request.adapter)
+
+    def vacate(self) -> None:
+        """While nothing runs: let made-up steps use any slot."""
+        if self.seats:
+            self.seats.vacate()
+
     def __call__(self, layout: Layout, embeddings: Embeddings | None = None, turns: Turns | None = None) -> Tensor:
         """The final hidden states of the layout's output rows."""
         inputs = self.prepare(layout)
@@ -69,8 +80,7 @@ class Forward:
             inputs[ROWS, "shifted"] = offsets + self.multimodal_rope.shifts[slots]
         if layout.output_rows is not None:
             inputs[ROWS, "outputs"] = layout.output_rows
-        for index, group in enumerate(self.groups):
-            inputs |= {(index, name): work for name, work in group.cache.schedule(self.kernels, layout).items()}
+        inputs |= self._schedule(layout)
         if self.states:
             inputs |= {(STATES, name): work for name, work in schedule_states(layout).items()}
         if self.seats:
@@ -81,9 +91,9 @@ class Forward:
         self, inputs: Inputs, joined: Tensor, embeddings: Embeddings | None = None, turns: Turns | None = None
     ) -> Tensor:
         """`joined` is the device's copy of `inputs`, of which only names and shapes are read here."""
-        tensors: dict[int, dict[str, Tensor]] = {}
+        tensors: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for (index, name), tensor in zip(inputs, split(joined, list(inputs.values())), strict=True):
-            tensors.setdefault(index, {})[name] = tensor
+            tensors[index][name] = tensor
         given = tensors[ROWS]
         rows = self._locate(given)
         caches = {
@@ -101,7 +111,20 @@ class Forward:
             rotations.index_copy_(0, *turns)
         local = self.kernels.rotations(rows, self.local_rope) if self.local_rope else None
         kernels = self.seats.adapt(tensors[ADAPTERS], given.get("outputs")) if self.seats else self.kernels
-        return self.run(Batch(kernels, rows, rotations, caches, given.get("outputs"), embeddings, local))
+        batch = Batch(kernels, rows, rotations, caches, given.get("outputs"), embeddings, local)
+        return self.run(self._complete(batch, tensors))
+
+    def _schedule(self, layout: Layout) -> Inputs:
+        """Attention's work lists."""
+        return {
+            (index, name): work
+            for index, group in enumerate(self.groups)
+            for name, work in group.cache.schedule(self.kernels, layout).items()
+        }
+
+    def _complete(self, batch: Batch, tensors: dict[int, dict[str, Tensor]]) -> Batch:
+        """For a subclass that has added inputs of its own."""
+        return batch
 
     def _locate(self, given: dict[str, Tensor]) -> Rows:
         return self.kernels.locate(self._located, given["slots"], given["starts"], given["offsets"])

@@ -86,11 +86,13 @@ class Graphs:
         size = self._sizes[bisect_left(self._sizes, count)]
         singles = layout if count == len(layout.slots) else as_single_rows(layout)
         inputs = self._forward.prepare(replace(singles, output_rows=None, num_padded_rows=size))
-        captured = self._graphs.get((size, tuple(inputs)))
-        if captured is None:
-            return self._forward(layout)
-        captured.inputs.copy_(stage(join(list(inputs.values())), self._device), non_blocking=True)
-        captured.graph.replay()
+        joined = join(list(inputs.values()))
+        if captured := self._graphs.get((size, tuple(inputs))):
+            captured.inputs.copy_(stage(joined, self._device), non_blocking=True)
+            captured.graph.replay()
+            hidden = captured.hidden
+        else:  # still padded: other ranks, whose work lists differ, may have a graph and add up that many rows
+            hidden = self._forward.compute(inputs, upload(joined, self._device))
         if layout.output_rows is None:
-            return captured.hidden[:count]
-        return captured.hidden.index_select(0, upload(layout.output_rows, self._device))
+            return hidden[:count]
+        return hidden.index_select(0, upload(layout.output_rows, self._device))

@@ -68,8 +68,7 @@ class Residency:
                 states.zero_()
         if self.released and self.released.issubset(tags):
             self._forward.tables.pages.zero_()  # graphs are captured on made-up steps; see `rehearsal`
-            if self._forward.seats:
-                self._forward.seats.vacate()
+            self._forward.vacate()
             self._runner.execute_with(self._accelerate())
         self.released.difference_update(tags)
 

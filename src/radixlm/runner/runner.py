@@ -156,8 +156,7 @@ class Runner:
             self.sampler.admit(slot, request)
             self._vectors.admit(slot, request)
             self._queries[slot] = request.logprobs
-            if self._forward.seats:
-                self._forward.seats.admit(slot, request.adapter)
+            self._forward.admit(slot, request)
         if plan.page_writes:
             write_pages(self._tables, plan.page_writes)
         if plan.jumps:

@@ -42,6 +42,7 @@ from radixlm.runner.seats import Seats
 from radixlm.runner.sizing import Sizes, choose_sizes, divide_memory, fit_states
 from radixlm.runner.states import allocate_states, count_state_bytes, find_recurrent
 from radixlm.runner.tables import create_tables
+from radixlm.runner.teams import TeamForward
 
 logger = logging.getLogger(__name__)
 
@@ -142,7 +143,8 @@ def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension, shard
     own_groups = form_groups(model)
     groups = own_groups + extension.groups
     tables = create_tables(sizes.num_slots, sizes.context_length, len(groups), sizes.page_size, device)
-    forward = Forward(model, kernels, tables, own_groups, model.rope.frequencies(sizes.context_length, device))
+    given = model, kernels, tables, own_groups, model.rope.frequencies(sizes.context_length, device)
+    forward = Forward(*given) if shard.team is None else TeamForward(*given, team=shard.team)
     forward.seats = seats
     if offload:
         forward.run = partial(model, tap=offload)

@@ -184,12 +184,17 @@ class Scheduler:
 
             ends = [(self.running[seq], seq.num_planned + chunks.get(seq, 1)) for seq in (*decoding, *chunks)]
             growing = [(lease, end) for lease, end in ends if end > lease.num_pages * cache.page_size]
-            num_needed = sum(cache.count_pages(end) - lease.num_pages for lease, end in growing)
-            if all(num_needed <= pool.num_available for pool in cache.pools):
+            if (victim := self._choose_victim(growing)) is None:
                 for lease, end in growing:
                     cache.grow(lease, end)
                 return decoding, chunks, budget
-            self._retract(next(reversed(self.running)))
+            self._retract(victim)
+
+    def _choose_victim(self, growing: list[tuple[Lease, int]]) -> Sequence | None:
+        """The sequence to retract, unless the leases can all grow to their ends."""
+        cache = self.cache
+        num_needed = sum(cache.count_pages(end) - lease.num_pages for lease, end in growing)
+        return next(reversed(self.running)) if any(num_needed > pool.num_available for pool in cache.pools) else None
 
     def _admit(self, chunks: dict[Sequence, int], budget: int) -> list[Admission]:
         """Start waiting sequences while slots, pages and the budget last, adding their first chunks to `chunks`."""
@@ -203,7 +208,7 @@ class Scheduler:
             if seq.num_computed < seq.num_prompt_tokens
         }
         for seq in self._offers():
-            hit = cache.match(seq.namespace, seq.tokens, seq.first_logit)
+            hit = self._match(seq)
             block = self._next_block(seq, hit.num_tokens)
             if block is not None and block in upcoming and self._awaits(seq, upcoming[block]):
                 continue
@@ -223,6 +228,9 @@ class Scheduler:
 
     def _offers(self) -> Iterator[Sequence]:
         return self.waiting.offers()
+
+    def _match(self, seq: Sequence) -> Hit:
+        return self.cache.match(seq.namespace, seq.tokens, seq.first_logit)
 
     def _start(self, seq: Sequence, hit: Hit) -> Lease:
         self.waiting.remove(seq)
@@ -261,11 +269,14 @@ class Scheduler:
         return self.cache.count_pages(int(num_tokens * self.limits.conservativeness))
 
     def _fits(self, seq: Sequence, hit: Hit, num_reserved: int) -> bool:
-        for pool, num_revived in zip(self.cache.pools, self.cache.count_revived(hit), strict=True):
+        return self._fits_in(self.cache, seq, hit, num_reserved)
+
+    def _fits_in(self, cache: Cache, seq: Sequence, hit: Hit, num_reserved: int) -> bool:
+        for pool, num_revived in zip(cache.pools, cache.count_revived(hit), strict=True):
             num_tokens = len(seq.tokens) - hit.num_tokens
             if pool.window:
                 num_tokens = min(num_tokens, pool.window + 2 * self.limits.chunk_tokens)
-            if num_revived + self.cache.count_pages(num_tokens) + num_reserved > pool.num_available:
+            if num_revived + cache.count_pages(num_tokens) + num_reserved > pool.num_available:
                 return False
         return True
 

@@ -176,7 +176,7 @@ class Planner:
 
     def _order(self, index: int, seq: Sequence, lease: Lease, count: int) -> Draft | None:
         cache = self._cache
-        num_spare = min(pool.num_available for pool in cache.pools) - 2 * len(self._scheduler.running)
+        num_spare = cache.count_available(lease) - 2 * len(self._scheduler.running)
         count = min(count, (lease.num_pages + max(num_spare, 0)) * cache.page_size - seq.num_planned)
         draft = Draft(index, count, seq.num_computed, seq.guide is not None)
         ordered = self._forecaster.order(seq, lease, draft) if count else None

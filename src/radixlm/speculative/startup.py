@@ -82,7 +82,8 @@ class Speculation(Extension):
             return None
         self._blueprint = read_blueprint(self._algorithm, self._args, self._checkpoint, model)
         groups = form_groups(self._blueprint.body)
-        self.groups = [Group(DraftKeys(sum(g.cache.count_values() * len(g.layers) for g in groups)), [0])]
+        num_values = sum(group.cache.count_values() * len(group.layers) for group in groups)
+        self.groups = [Group(DraftKeys(num_values * self._args.num_teams), [0])]  # a rank drafts for every team
         return self._blueprint.layers
 
     def resize(self, sizes: Sizes, kernels: Kernels) -> Sizes:
@@ -139,7 +140,7 @@ class Speculation(Extension):
             self._forward.tables.tokens[: len(plan.spans)].zero_()  # kernels that only compile leave garbage
 
     def allocate(self, num_pages: int) -> int:
-        return self._drafter.allocate(num_pages)
+        return self._drafter.allocate(num_pages * self._args.num_teams)
 
     def capture(self) -> None:
         self._drafter.capture()

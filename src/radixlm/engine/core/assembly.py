@@ -9,6 +9,7 @@ from queue import SimpleQueue
 import torch
 
 from radixlm.cache import Cache, PagePool, SnapshotCache
+from radixlm.cache.teams import TeamCaches
 from radixlm.cache.tiers import TieredCache
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
@@ -34,6 +35,7 @@ from radixlm.runner.features import VisionRunner
 from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler, TieredScheduler
 from radixlm.scheduler.gate import GatedQueue
 from radixlm.scheduler.stage import Stage
+from radixlm.scheduler.teams import TeamScheduler
 from radixlm.speculative import DraftMasker, Speculation
 from radixlm.text.stream import Detokenizer
 from radixlm.types import Command, Ready
@@ -59,7 +61,7 @@ def _build(
     speculation = Speculation(args, checkpoint) if args.speculative_algorithm else None
     runner, setup = start(args, checkpoint, speculation, ranks.join() if ranks else None)
     copier = create_copier(args, setup) if args.has_host_tier else None
-    scheduler, ready, tally = create_scheduler(args, setup, copier), _describe(checkpoint, setup), None
+    scheduler, ready, tally = create_scheduler(args, setup, copier), _describe(args, checkpoint, setup), None
 
     # What a step calls, from the inside out.
     pipeline = Pipeline(scheduler, runner, Masker(scheduler, ready.vocab_size), not args.disable_overlap_schedule)
@@ -115,6 +117,11 @@ def create_scheduler(args: ServerArgs, setup: Setup, copier: Copier | None = Non
     elif copier:
         host_pools = [PagePool(count, pool.window) for count, pool in zip(copier.num_pages, pools, strict=True)]
         scheduler = TieredScheduler(TieredCache(pools, setup.sizes.page_size, host_pools), limits, policy)
+    elif args.num_teams > 1:
+        copies = ([PagePool(*shape) for shape in setup.pools] for _ in range(args.num_teams))
+        caches = [Cache(own, setup.sizes.page_size, reuse=reuse) for own in copies]
+        has_drafter = args.speculative_algorithm not in (None, "NGRAM")  # whose keys are the last group
+        scheduler = TeamScheduler(TeamCaches(caches, len(pools) - 1 if has_drafter else None), limits, policy)
     else:
         scheduler = Scheduler(Cache(pools, setup.sizes.page_size, reuse=reuse), limits, policy)
     num_seats = args.max_loras_per_batch if args.uses_adapters else 0
@@ -122,7 +129,7 @@ def create_scheduler(args: ServerArgs, setup: Setup, copier: Copier | None = Non
     return scheduler
 
 
-def _describe(checkpoint: Checkpoint, setup: Setup) -> Ready:
+def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: Setup) -> Ready:
     config, sizes = checkpoint.config, setup.sizes
     num_pool_tokens = max(num_pages for num_pages, _ in setup.pools) * sizes.page_size
     return Ready(
@@ -134,7 +141,7 @@ def _describe(checkpoint: Checkpoint, setup: Setup) -> Ready:
         sampling_defaults=checkpoint.sampling_defaults,
         context_length=sizes.context_length,
         max_length=min(sizes.context_length, num_pool_tokens),
-        num_pool_tokens=num_pool_tokens,
+        num_pool_tokens=num_pool_tokens * args.num_teams,
         memory_bytes=setup.memory_bytes,
         pooling=setup.pooling.description if setup.pooling else None,
         markers=setup.encoder.tower.markers if setup.encoder else {},

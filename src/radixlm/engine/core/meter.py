@@ -47,8 +47,9 @@ class Meter:
     def status(self, ticket: int, num_compiling: int = 0) -> Status:
         self._scheduler.settle()
         scheduler, page_size = self._scheduler, self._scheduler.cache.page_size
-        pool = max(scheduler.cache.pools, key=lambda pool: pool.num_pages)
-        num_used, num_cached = (pool.num_pages - pool.num_available) * page_size, pool.num_evictable * page_size
+        pools = [max(cache.pools, key=lambda pool: pool.num_pages) for cache in scheduler.cache.parts]
+        num_used = sum(pool.num_pages - pool.num_available for pool in pools) * page_size
+        num_cached = sum(pool.num_evictable for pool in pools) * page_size
         return Status(
             ticket=ticket,
             num_running=len(scheduler.running),

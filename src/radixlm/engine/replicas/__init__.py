@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def open_transport(args: ServerArgs, single: Callable[[ServerArgs], Transport]) -> Transport:
     """`single`, unless the settings ask for replicas or for Ray. Only then is the rest of this package imported."""
-    if args.dp_size == 1 and not args.use_ray:
+    if args.num_replicas == 1 and not args.use_ray:
         return single(args)
     from radixlm.engine.replicas.fleet import Fleet
 

@@ -49,7 +49,7 @@ class Balancer:
     def __init__(self, args: ServerArgs) -> None:
         self._method = SYNONYMS.get(args.load_balance_method, args.load_balance_method)
         self._follows_prefixes = self._method == "cache_aware" and not args.disable_radix_cache
-        self._num_ranks = args.dp_size
+        self._num_ranks = args.num_replicas
         self._last_rank = -1
 
     def assign(self, request: Request, loads: Sequence[Load]) -> Load:

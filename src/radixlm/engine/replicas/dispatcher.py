@@ -193,7 +193,7 @@ class Dispatcher:
         prompt = [each.load for each in replicas if not each.is_late] or [each.load for each in replicas]
         batches: dict[int, list[Request]] = {}
         for request, num_retries in requests:
-            chosen = request.replica
+            chosen = request.replica if self._args.num_teams == 1 else None  # else it names a team
             loads = prompt if chosen is None else [each.load for each in replicas if each.load.rank == chosen]
             if not loads:
                 problem = f"replica {chosen} is down; try again later, or leave out data_parallel_rank"
@@ -244,10 +244,10 @@ class Dispatcher:
         """A trainer's group needs every replica, and a file of this machine needs them here."""
         if self._args.use_ray and isinstance(task, errands.Update) and isinstance(task.origin, errands.FromFile):
             return "tensors cannot be uploaded to a Ray cluster; update from a shared folder, or through a group"
-        if isinstance(task, errands.Join) and task.rank_offset + self._args.dp_size > task.world_size:
-            return f"the replicas take {self._args.dp_size} ranks from rank_offset on; raise world_size"
+        if isinstance(task, errands.Join) and task.rank_offset + self._args.num_replicas > task.world_size:
+            return f"the replicas take {self._args.num_replicas} ranks from rank_offset on; raise world_size"
         is_broadcast = isinstance(task, errands.Update) and isinstance(task.origin, errands.FromGroup)
-        if (is_broadcast or isinstance(task, errands.Join)) and len(self.serving) < self._args.dp_size:
+        if (is_broadcast or isinstance(task, errands.Join)) and len(self.serving) < self._args.num_replicas:
             return "a replica is down; destroy the group, update the weights from disk, and let it come back"
         return None
 

@@ -77,7 +77,7 @@ class Fleet:
         self._lives: dict[int, _Life] = {}
         self._links: dict[int, Transport] = {}
         try:
-            for rank in range(args.dp_size):
+            for rank in range(args.num_replicas):
                 self._links[rank] = launch(rank)
         except BaseException:
             self.close()

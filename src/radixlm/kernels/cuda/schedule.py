@@ -27,7 +27,7 @@ def schedule(layout: Layout, heads: Heads, tiling: AttentionTiling) -> dict[str,
     num_single = np.count_nonzero(is_single)
     if num_single < len(is_single):
         work["tiles"] = _cut_spans(layout, ~is_single, heads, tiling)
-    if num_single:
+    if num_single or layout.num_padded_rows:
         work |= _cut_contexts(layout, is_single, heads, tiling)
     return work
 
