@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import logging
 from array import array
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -38,7 +39,7 @@ FAILED = "the file could not be processed; see the server's log"
 class _Entry:
     future: Future[Encoded]
     num_bytes: int
-    holders: set[str] = field(default_factory=set)  # request ids
+    holders: dict[str, None] = field(default_factory=dict)  # request ids, oldest first
 
 
 class Examiner(Part):
@@ -74,11 +75,14 @@ class Gallery(Stage):
     def __init__(self, encoder: Encoder, runner: VisionRunner, wake: Callable[[], None]) -> None:
         """`wake` is called, on any thread, when `take_ready` may have something new."""
         self._encoder, self._runner, self._wake = encoder, runner, wake
-        self._queued: dict[str, Request] = {}  # by request id, like the next two
+        self._queued: OrderedDict[str, Request] = OrderedDict()  # by request id, like the next two
         self._started: dict[str, Request] = {}
         self._held: dict[str, set[bytes]] = {}
-        self._entries: dict[bytes, _Entry] = {}  # by digest; least recently used first
+        self._due: dict[str, None] = {}  # the started requests that may have become ready
+        self._encoded: SimpleQueue[bytes] = SimpleQueue()  # digests, as their futures end
+        self._entries: dict[bytes, _Entry] = {}  # by digest
         self._num_bytes = 0  # of them all
+        self._idle: OrderedDict[bytes, None] = OrderedDict()  # those that nobody holds, least recently used first
         self._has_news = False
         # The prefix cache sees a file's positions as a negative token that no other file gets under the same salt.
         self._keys = LRUCache[bytes, int](MAX_KEYS)
@@ -101,7 +105,11 @@ class Gallery(Stage):
             return
         self._has_news = False
         yield from self._start()
-        for request in list(self._started.values()):
+        due, self._due = self._due, {}
+        for _ in range(self._encoded.qsize()):
+            if entry := self._entries.get(self._encoded.get()):
+                due |= entry.holders
+        for request in filter(None, map(self._started.get, due)):
             futures = {digest: self._entries[digest].future for digest in self._held[request.rid]}
             if not all(future.done() for future in futures.values()):
                 continue
@@ -125,14 +133,16 @@ class Gallery(Stage):
             if isinstance(event, Output) and event.finish:
                 for digest in self._held.pop(event.rid, ()):
                     entry = self._entries[digest]
-                    entry.holders.remove(event.rid)
+                    del entry.holders[event.rid]
                     future = entry.future
-                    if not entry.holders and (future.cancel() or (future.done() and future.exception())):
-                        self._evict(digest)
+                    if not entry.holders:
+                        self._idle[digest] = None
+                        if future.cancel() or (future.done() and future.exception()):
+                            self._evict(digest)
                     self._has_news = True
 
     def flush(self) -> None:
-        for digest in [digest for digest, entry in self._entries.items() if not entry.holders]:
+        for digest in list(self._idle):
             self._evict(digest)
 
     def close(self) -> None:
@@ -141,7 +151,7 @@ class Gallery(Stage):
     def _start(self) -> Iterator[tuple[Request, Finish]]:
         """Begin on the oldest requests, as long as their features fit."""
         limit = self._encoder.cache_bytes
-        for request in list(self._queued.values()):
+        while request := next(iter(self._queued.values()), None):
             files = {placed.media.digest: placed for placed in request.media}
             sizes = {digest: self._count_bytes(placed) for digest, placed in files.items()}
             if sum(sizes.values()) > limit:
@@ -152,12 +162,12 @@ class Gallery(Stage):
             if not self._make_room(sizes):
                 return
             for digest, placed in files.items():
-                if (entry := self._entries.pop(digest, None)) is None:
-                    entry = _Entry(self._encode(placed.media), sizes[digest])
+                if (entry := self._entries.get(digest)) is None:
+                    entry = self._entries[digest] = _Entry(self._encode(placed.media), sizes[digest])
                     self._num_bytes += entry.num_bytes
-                entry.holders.add(request.rid)
-                self._entries[digest] = entry
-            self._held[request.rid] = set(files)
+                entry.holders[request.rid] = None
+                self._idle.pop(digest, None)
+            self._held[request.rid], self._due[request.rid] = set(files), None
             self._started[request.rid] = self._queued.pop(request.rid)
 
     def _count_bytes(self, placed: Placed) -> int:
@@ -166,18 +176,21 @@ class Gallery(Stage):
     def _make_room(self, sizes: dict[bytes, int]) -> bool:
         room = self._encoder.cache_bytes - sum(size for digest, size in sizes.items() if digest not in self._entries)
         while self._num_bytes > room:
-            idle = (digest for digest, entry in self._entries.items() if not entry.holders and digest not in sizes)
-            if (oldest := next(idle, None)) is None:
+            if (oldest := next((digest for digest in self._idle if digest not in sizes), None)) is None:
                 return False
             self._evict(oldest)
         return True
 
     def _evict(self, digest: bytes) -> None:
+        del self._idle[digest]
         self._num_bytes -= self._entries.pop(digest).num_bytes
         self._runner.encoded.pop(digest, None)
 
     def _encode(self, media: Media) -> Future[Encoded]:
+        digest = media.digest
+
         def announce(_: object) -> None:
+            self._encoded.put(digest)
             self._has_news = True
             self._wake()
 
