@@ -31,6 +31,12 @@ T = TypeVar("T")
 
 FILE_FIELDS = re.compile(rb'"(?:(?:image|video)_(?:url|data)|source|previous_response_id)":')
 MAX_HELD_FILE_BYTES = 2 << 30  # of all the requests in flight
+MAX_UNREAD = 1 << 22  # tokens and logprobs of a stream; one completion never has more
+MAX_RENDERED_ON_LOOP = 2048  # logprobs
+# A stream whose events repeat all that came before rests after a large one, and the tokens that come meanwhile share
+# the next. Its cost then grows with its duration, and not with the square of its length.
+LARGE_EVENT_BYTES = 64 << 10
+BYTES_PER_SECOND = 32 << 20
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -157,11 +163,12 @@ class Exchange(Response):
         self._router = router
         self._reply = reply
         self._named = reply if isinstance(reply, NamedEvents) else None
+        self._is_cumulative: bool = getattr(reply, "is_cumulative", False)
         self._frame = _named_frame if self._named else _frame
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         order = self._reply.order
-        with closing(self._router.submit(order.id, order.requests)) as job:
+        with closing(self._router.submit(order.id, order.requests, MAX_UNREAD)) as job:
             watcher = asyncio.create_task(_close_on_disconnect(receive, job))
             try:
                 # Nothing is sent before the first output, so a full queue is a 503 even for a stream.
@@ -178,9 +185,11 @@ class Exchange(Response):
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
             while updates:
-                is_large = any(output.prompt_logprobs for _, output in updates)
+                is_large = _is_large(updates)
                 if body := await off_loop(self._render, updates) if is_large else self._render(updates):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
+                if self._is_cumulative and len(body) > LARGE_EVENT_BYTES * len(updates) and not updates[-1][1].finish:
+                    await asyncio.sleep(len(body) / BYTES_PER_SECOND)
                 updates = await job.take_async()
             ending = self._reply.last_events()
         except (EngineError, RequestError) as error:
@@ -191,6 +200,15 @@ class Exchange(Response):
 
     def _render(self, updates: list[Update]) -> bytes:
         return b"".join([self._frame(event) for update in updates for event in self._reply.events(*update)])
+
+
+def _is_large(updates: list[Update]) -> bool:
+    count = 0
+    for _, output in updates:
+        for positions in output.prompt_logprobs, output.logprobs:
+            if positions:
+                count += len(positions) * (1 + len(positions[0].top) + len(positions[0].chosen))
+    return count > MAX_RENDERED_ON_LOOP
 
 
 def _frame(event: Any) -> bytes:

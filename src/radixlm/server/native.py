@@ -29,6 +29,7 @@ class GenerateReply:
         self._results = frontend.results(parse(body, Call))
         self.order = self._results.order
         self.whole = self._results.whole
+        self.is_cumulative = not frontend.args.incremental_streaming_output
 
     def events(self, index: int, output: Output) -> Iterable[Any]:
         return (self._results.event(index, output),)
