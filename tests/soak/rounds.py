@@ -7,6 +7,7 @@ burst's requests is sent again one at a time.
 import asyncio
 import itertools
 import random
+import re
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -256,8 +257,10 @@ class Soak:
             if not self.counts[name]:
                 self.fail("coverage", f"never happened: {name}")
         log = self.server.log()
-        if "Traceback" in log or self.server.process.poll() is not None:
-            self.fail("log", log[log.find("Traceback") :][:3000] if "Traceback" in log else log[-3000:])
+        for traceback in re.findall(r"Traceback .*\n(?: .*\n)*.*", log):
+            self.fail("log", traceback[-2000:])
+        if self.server.process.poll() is not None:
+            self.fail("log", f"the server has gone: {log[-2000:]}")
 
     def fail(self, check, problem, ask=None):
         about = f"; a client that {ask.conduct} sent {ask.path} {ask.raw or ask.body}" if ask else ""

@@ -1,0 +1,171 @@
+"""The host's work, without a model, at a size that the caller chooses.
+
+Each case prepares `size` of something, and returns the work to measure with its number of units. The cost of a unit
+must not depend on the size. Tests count the lines that run, and benchmarks/load.py takes the time.
+"""
+
+import random
+from array import array
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+from types import SimpleNamespace
+
+from msgspec.structs import replace
+from seeing import make_tokenizer
+
+from radixlm.cache import Cache, PagePool, SnapshotCache
+from radixlm.engine.core.gallery import Gallery
+from radixlm.engine.core.survey import list_branches
+from radixlm.engine.intake import Order
+from radixlm.engine.results import Results
+from radixlm.engine.router import Router
+from radixlm.plan import Result
+from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler
+from radixlm.server.metrics import Metrics
+from radixlm.text.stream import Detokenizer
+from radixlm.types import Finish, Logprob, LogprobQuery, Media, Output, Placed, Request, Stopping
+
+DONE = Finish("length")
+
+
+class Jumper:
+    """Forces two tokens after each."""
+
+    def advance(self, token_id):
+        return [1, 2], None
+
+
+def make_requests(count, num_prompt_tokens, num_new_tokens, seed=0, **fields):
+    rng, stopping = random.Random(seed), Stopping(num_new_tokens)
+    prompts = (array("i", rng.choices(range(256), k=num_prompt_tokens)) for _ in range(count))
+    return [Request(f"{seed}-{i}", p, stopping=stopping, priority=p[0], **fields) for i, p in enumerate(prompts)]
+
+
+def make_scheduler(num_pages, policy="fcfs", num_slots=8):
+    return Scheduler(Cache([PagePool(num_pages)], 1), Limits(num_slots, 2048), policy)
+
+
+def finish_all(scheduler, requests, guide=None):
+    for request in requests:
+        scheduler.add(request, None, guide)
+    while plan := scheduler.plan():
+        scheduler.commit(plan, Result({span.slot: 0 for span in plan.spans if span.num_logits}, {}, {}))
+    assert not scheduler.has_work
+
+
+def grow_tree(size):
+    """A full pool, in about that many nodes."""
+    scheduler = make_scheduler(8 * size, num_slots=64)
+    finish_all(scheduler, make_requests(size + 64, 8, 1, seed=1))
+    return scheduler
+
+
+def prompt(size):
+    return partial(finish_all, make_scheduler(4 * size), make_requests(16, size, 1)), 16 * size
+
+
+def output(size, guide=None):
+    return partial(finish_all, make_scheduler(8 * size), make_requests(4, 16, size), guide), 4 * size
+
+
+def recurrent_output(size):
+    scheduler = RecurrentScheduler(SnapshotCache([PagePool(8 * size)], 1, range(4, 64)), Limits(4, 2048), "fcfs", 32)
+    return partial(finish_all, scheduler, make_requests(4, 16, size)), 4 * size
+
+
+def queue(policy, size):
+    return partial(finish_all, make_scheduler(4096, policy), make_requests(size, 8, 1)), size
+
+
+def tree(size):
+    return partial(finish_all, grow_tree(size), make_requests(1000, 8, 4)), 1000
+
+
+def eviction(size):
+    """Of a prompt of that many tokens, a page at a time."""
+    scheduler = make_scheduler(size)
+    finish_all(scheduler, make_requests(1, size, 1, seed=1))
+    return partial(finish_all, scheduler, make_requests(1, 1, 400)), 400
+
+
+def pictures(size):
+    """That many requests wait for a picture each, of which half fit the cache."""
+    futures, requests = deque(), make_requests(size, 2, 1)
+    tower = SimpleNamespace(count_kept_bytes=int, shapes_earlier_text=False, two_way_tokens=False)
+    encoder = SimpleNamespace(tower=tower, cache_bytes=size // 2)
+    encoder.encode = lambda media: futures.append(Future()) or futures[-1]
+    gallery = Gallery(encoder, SimpleNamespace(encoded={}, fits=bool), lambda: None)
+
+    def work():
+        for request in requests:
+            gallery.add(replace(request, media=(Placed(Media(request.rid.encode(), "image", b""), ((0, 1),), 0),)))
+        assert not list(gallery.take_ready())
+        for _ in requests:
+            futures.popleft().set_result(None)
+            ((request, _),) = gallery.take_ready()
+            gallery.release([Output(request.rid, [], "", finish=DONE)])
+
+    return work, size
+
+
+def survey(size):
+    return partial(list_branches, grow_tree(size).cache), 1
+
+
+def aborts(size):
+    """Each of that many calls is counted for the metrics, and aborted by its name."""
+    router, requests = Router(lambda commands: None), make_requests(size, 1, 1)
+    router.observe(Metrics("model", 1))
+
+    def work():
+        jobs = [router.submit(request.rid, [request]) for request in requests]
+        for job in jobs:
+            router.abort(job.name)
+            router.dispatch([Output(job.name, [], "", finish=Finish("abort"))])
+
+    return work, size
+
+
+def stream(size, lag):
+    """With logprobs, to a reader who looks after each `lag` tokens."""
+    requests = make_requests(1, 1, size, stream_interval=1, logprobs=LogprobQuery(num_top=2))
+    results = Results(Order("", requests, 1, False), None, hidden_size=1, has_text=True, incremental=True)
+    router = Router(lambda commands: None)
+
+    def work():
+        job = router.submit("", requests)
+        for count in range(1, size + 1):
+            logprobs, finish = [Logprob(1, -1.0, [(-1.0, 1), (-2.0, 2)], [])], DONE if count == size else None
+            router.dispatch([Output(requests[0].rid, [1], "a", logprobs=logprobs, finish=finish)])
+            for update in job.take() if finish or not count % lag else ():
+                results.event(*update)
+
+    return work, size
+
+
+def text(size):
+    """Whole characters, bytes that make none, and what may be the start of any of 64 stop strings."""
+    tokenizer = make_tokenizer().backend_tokenizer
+    tokens = tokenizer.encode("a" * 15 + "🌊").ids + tokenizer.encode("é").ids[1:] * 6
+    stopping = Stopping(strings=tuple("a" * count + "b" for count in range(1, 65)))
+    opened = Detokenizer(tokenizer).open(Request("", array("i"), stopping=stopping))
+    return lambda: list(map(opened.push, tokens * (size // len(tokens)))), size // len(tokens) * len(tokens)
+
+
+# With the usual size, and the unit.
+CASES = {
+    "Prompt, in tokens": (prompt, 4000, "token"),
+    "Output, in tokens": (output, 1000, "token"),
+    "Output with jumps": (partial(output, guide=Jumper()), 1000, "token"),
+    "Output with recurrent layers": (recurrent_output, 1000, "token"),
+    **{f"Queue under `{policy}`": (partial(queue, policy), 2000, "request") for policy in ("fcfs", "lpm", "priority")},
+    "Queue for pictures": (pictures, 500, "request"),
+    "Tree, in nodes": (tree, 5000, "request"),
+    "Evicted prompt, in tokens": (eviction, 12_000, "page"),
+    "Tree under the live page": (survey, 5000, "reading"),
+    "Calls, with metrics and aborts": (aborts, 1000, "call"),
+    "Stream with logprobs, in tokens": (partial(stream, lag=1), 1000, "token"),
+    "The same, read at its end": (partial(stream, lag=10**9), 1000, "token"),
+    "Text under 64 stop strings": (text, 1000, "token"),
+}
