@@ -70,6 +70,18 @@ def test_a_frozen_rank_ends_the_engine(tiny_llama):
         wait_for(lambda: has_ended(rank), 20)
 
 
+def test_a_frozen_rank_0_ends_the_server(tiny_llama):
+    with serve(tiny_llama, "--tp", 2, "--rank-timeout", 4, *FLAGS) as server:
+        everyone = [server.worker, *find_ranks(server.worker)]
+        time.sleep(5)  # an idle one is not taken for frozen
+        assert server.health() == 200
+        server.worker.suspend()
+        answer = server.http.post("/generate", json=ENDLESS)
+        assert answer.status_code == 503 and "rank 0 has not answered for 4 s" in answer.text
+        assert server.process.wait(30) == 1
+        wait_for(lambda: all(map(has_ended, everyone)), 20)
+
+
 def test_a_killed_rank_ends_the_server_and_fails_every_request(tiny_llama):
     with serve(tiny_llama, "--tp", 2, *FLAGS) as server, ThreadPoolExecutor(12) as clients:
         (rank,) = find_ranks(server.worker)

@@ -65,6 +65,10 @@ def describe_death(rank: int) -> str:
     return f"rank {rank} ended unexpectedly, and with it the engine; if memory ran out, lower --mem-fraction-static"
 
 
+def describe_silence(rank: int, seconds: float) -> str:
+    return f"rank {rank} has not answered for {seconds:g} s (--rank-timeout); check its machine and the network"
+
+
 def follow_torchrun(args: ServerArgs) -> ServerArgs:
     """Under torchrun, each process is one rank, and so counts as a machine."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or (count := int(os.environ.get("WORLD_SIZE", 1))) == 1:

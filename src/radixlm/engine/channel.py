@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import struct
+import threading
 from array import array
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ from radixlm.config import ServerArgs
 from radixlm.types import Command, Event, Ready
 
 LENGTH = struct.Struct("<Q")
+BEATS = 8  # empty frames from a loop with several ranks, in each --rank-timeout
 
 
 class Setup(Struct, frozen=True, tag=True):
@@ -34,11 +36,11 @@ FromLoop = Ready | Failed | list[Event]
 
 
 class Channel:
-    """One end of a socket pair. One thread may send while another receives."""
+    """One end of a socket pair. Any thread may send, and one receives."""
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
         """`incoming` is the type of what the other end sends."""
-        self._connection = connection
+        self._connection, self._sending = connection, threading.Lock()
         self._reader = connection.makefile("rb", buffering=1 << 18)
         self._encoder = msgpack.Encoder(enc_hook=array.tobytes)  # prompts are the only values of a foreign type
         self._decoder = msgpack.Decoder(incoming, dec_hook=lambda _, data: array("i", data))
@@ -48,7 +50,7 @@ class Channel:
         frame = bytearray(LENGTH.size)
         self._encoder.encode_into(message, frame, LENGTH.size)
         LENGTH.pack_into(frame, 0, len(frame) - LENGTH.size)
-        with suppress(OSError):
+        with self._sending, suppress(OSError):
             self._connection.sendall(frame)
 
     def close(self) -> None:

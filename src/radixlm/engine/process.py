@@ -7,12 +7,14 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Protocol
 
 from radixlm.config import ServerArgs
-from radixlm.engine.channel import Channel, Failed, FromLoop, Setup
+from radixlm.config.ranks import describe_silence
+from radixlm.engine.channel import BEATS, Channel, Failed, FromLoop, Setup
 from radixlm.errors import StartupError
 from radixlm.types import Command, Ready, Shutdown
 
@@ -56,6 +58,7 @@ class LoopProcess:
         self._child = launch(theirs)
         self._channel = Channel(ours, FromLoop)
         self._reader: threading.Thread | None = None
+        self._num_missed = 0  # beats since the last frame
 
     def start(self, tokenizer: Tokenizer | None, router: Sink) -> Ready:
         self._channel.send(Setup(self._args, None if tokenizer is None else tokenizer.to_str()))
@@ -66,6 +69,8 @@ class LoopProcess:
         threading.Thread(target=self._write, name="radixlm-writer", daemon=True).start()
         self._reader = threading.Thread(target=self._read, args=(router,), name="radixlm-reader", daemon=True)
         self._reader.start()
+        if self._args.num_ranks > 1:
+            threading.Thread(target=self._count_beats, args=(router,), name="radixlm-beat", daemon=True).start()
         return message
 
     def send(self, commands: list[Command]) -> None:
@@ -86,8 +91,20 @@ class LoopProcess:
 
     def _read(self, router: Sink) -> None:
         while isinstance(message := self._channel.receive(), list):
-            router.dispatch(message)
+            self._num_missed = 0
+            if message:
+                router.dispatch(message)
         router.stop(self._last_words(message))
+
+    def _count_beats(self, router: Sink) -> None:
+        """Counted, not timed, so that this process's own pauses are not held against the child."""
+        timeout = self._args.rank_timeout
+        while self._reader and self._reader.is_alive():
+            time.sleep(timeout / BEATS)
+            self._num_missed += 1
+            if self._num_missed > BEATS:
+                router.stop(describe_silence(0, timeout))
+                return
 
     def _last_words(self, message: Failed | None) -> str:
         if message is not None:

@@ -6,12 +6,13 @@ import gc
 import logging
 import sys
 import threading
-from concurrent.futures import Future
-from contextlib import ExitStack
+from concurrent.futures import Future, InvalidStateError
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from radixlm.config import ServerArgs
 from radixlm.engine.attachments import restore_files
+from radixlm.engine.group.overseer import Overseer
 from radixlm.engine.headstart import importing, opening_gpu
 from radixlm.engine.router import Sink
 from radixlm.errors import EngineError
@@ -57,22 +58,30 @@ class LoopThread:
     def close(self) -> None:
         self._stop()
         self._early.close()
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(EXIT_TIMEOUT)
+        if (thread := self._thread) is not None and thread is not threading.current_thread():
+            thread.join(EXIT_TIMEOUT)
 
     def _stop(self) -> None:
         self._closed = True
         self.send([Shutdown()])
 
     def _main(self, detokenizer: Detokenizer | None, router: Sink, ready: Future[Ready]) -> None:
+        def give_up(reason: str) -> None:
+            self._thread = None  # nobody is to wait for it
+            with suppress(InvalidStateError):
+                ready.set_exception(EngineError(reason, 503))
+            router.stop(reason)
+
+        overseer = Overseer(give_up)
         try:
             with self._early.pop_all():
                 with importing():
                     from radixlm.engine.core.assembly import build_loop
-                self._loop = build_loop(self._args, detokenizer)
+                self._loop = build_loop(self._args, detokenizer, overseer)
             ready.set_result(self._loop.ready)
-            if not self._closed:
-                self._loop.run(router.dispatch)
+            if self._closed:  # while it loaded. Running it is what ends its ranks and closes its ports
+                self._loop.send([Shutdown()])
+            self._loop.run(router.dispatch)
         except BaseException as error:
             if ready.done() and isinstance(error, EngineError):
                 logger.error("The engine stopped: %s", error)
@@ -84,5 +93,6 @@ class LoopThread:
                 ready.set_exception(error)
         self._loop = None
         gc.collect()
+        overseer.close()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()  # does nothing where CUDA was never used

@@ -9,11 +9,15 @@ import signal
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
+from radixlm.config.ranks import SHUT_DOWN
 from radixlm.engine.attachments import restore_files
-from radixlm.engine.channel import Channel, Failed, Setup, ToLoop
+from radixlm.engine.channel import BEATS, Channel, Failed, Setup, ToLoop
+from radixlm.engine.group.overseer import Overseer
 from radixlm.engine.headstart import opening_gpu
 from radixlm.errors import EngineError, StartupError
 from radixlm.logs import configure_logging, download_progress, logger
@@ -35,12 +39,19 @@ def main(descriptor: int) -> NoReturn:
         loop = _load(channel, setup)
         started.set_result(loop)
         channel.send(loop.ready)
+        if (args := setup.result().args).num_ranks > 1:
+            threading.Thread(target=_beat, args=(channel, args.rank_timeout), name="radixlm-beat", daemon=True).start()
         loop.run(channel.send)
     except (StartupError, EngineError) as error:
-        channel.send(Failed(str(error)))
+        _leave(channel, str(error))
     except Exception as error:
         logger.exception("The engine failed")
-        channel.send(Failed(f"the engine failed: {error}"))
+        _leave(channel, f"the engine failed: {error}")
+    _leave(channel, SHUT_DOWN)
+
+
+def _leave(channel: Channel, reason: str) -> NoReturn:
+    channel.send(Failed(reason))
     logging.shutdown()
     os._exit(1)  # the reader is still blocked, and the device may be in no state to be torn down
 
@@ -57,10 +68,17 @@ def _load(channel: Channel, pending: Future[Setup]) -> Loop:
     gc.freeze()
     gc.enable()
     with download_progress(), opening_gpu(setup.args):
-        loop = build_loop(setup.args, detokenizer)
+        loop = build_loop(setup.args, detokenizer, Overseer(partial(_leave, channel)))
     gc.collect()
     gc.freeze()
     return loop
+
+
+def _beat(channel: Channel, timeout: float) -> NoReturn:
+    """Show that this process has not frozen. The other ranks would notice, but cannot tell the server."""
+    while True:
+        time.sleep(timeout / BEATS)
+        channel.send([])
 
 
 def _listen(channel: Channel, setup: Future[Setup], started: Future[Loop]) -> NoReturn:

@@ -23,6 +23,7 @@ from radixlm.parallel.rendezvous import Meeting, meet
 T = TypeVar("T")
 LENGTH = struct.Struct("<Q")
 SMALL_BYTES = 1 << 16  # up to which gloo gathers sooner than it adds up, which takes it more round trips
+ABORT_SECONDS = 5.0
 HEAD_BYTES = 4096  # of a message's first broadcast, which for most steps is the only one
 
 
@@ -70,7 +71,7 @@ class Circle:
 
 
 class Group:
-    """All of its methods but `close` are for one thread, and every rank calls them in the same order."""
+    """But for those that end it, its methods are for one thread, and every rank calls them in the same order."""
 
     def __init__(self, args: ServerArgs, rank: int, on_end: Callable[[str], None]) -> None:
         """`on_end` is called once, on any thread, with the reason why the group has ended."""
@@ -78,6 +79,7 @@ class Group:
         self.pulse = Pulse(rank, args.rank_timeout, self._end)
         self._on_end = on_end
         self._circles: list[Circle] = []
+        self._aborting: list[threading.Thread] = []
         self._meeting: Meeting
         self._hosts: Circle
 
@@ -130,8 +132,18 @@ class Group:
         self.pulse.end(f"rank {self.rank} failed: {cause}" if error else SHUT_DOWN)
         self.pulse.flush()
 
+    def disconnect(self) -> None:
+        """After `close`. NCCL lets go of a connection only once every CUDA graph that uses it has been freed."""
+        for thread in self._aborting:
+            thread.join(ABORT_SECONDS)
+        for circle in self._circles:
+            if circle.is_nccl and not self._aborting:
+                circle.backend.abort()
+
     def _end(self, reason: str) -> None:
         self._on_end(reason)
         for circle in self._circles:
             if circle.is_nccl and reason != SHUT_DOWN:  # its kernels would wait for the lost rank for ever
-                threading.Thread(target=circle.backend.abort, name="radixlm-abort", daemon=True).start()
+                thread = threading.Thread(target=circle.backend.abort, name="radixlm-abort", daemon=True)
+                thread.start()
+                self._aborting.append(thread)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from radixlm.config.ranks import describe_death
+from radixlm.config.ranks import describe_death, describe_silence
 from radixlm.errors import EngineError
 
 PERIOD = 0.25  # seconds
@@ -50,6 +50,11 @@ class Pulse:
         if self.reason is not None:
             raise EngineError(self.reason, 503)
 
+    def wait(self) -> str:
+        """Until it has ended. Returns the reason."""
+        self._ended.wait()
+        return str(self.reason)
+
     def explain(self, error: Exception) -> EngineError:
         """For a collective that broke. That is a symptom, and the cause is about to be known."""
         self._ended.wait(8 * PERIOD)
@@ -75,7 +80,7 @@ class Pulse:
                         return
         except TimeoutError as error:
             abandon(pair)
-            self.end(f"rank {other} has not answered for {error} s (--rank-timeout); check its machine and the network")
+            self.end(describe_silence(other, *error.args))
         except RuntimeError:
             self.end(describe_death(other))
 
@@ -85,7 +90,7 @@ class Pulse:
         while not wait_briefly(work):  # counted, not timed, so that this rank's own pauses are not held against others
             num_waits += 1
             if num_waits * PERIOD >= (patience := self._timeout * (STARTING_PATIENCE if self.is_starting else 1)):
-                raise TimeoutError(f"{patience:g}")
+                raise TimeoutError(patience)
         return frame.rstrip(b"\0").decode(errors="replace")
 
 

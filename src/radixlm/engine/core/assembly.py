@@ -26,6 +26,7 @@ from radixlm.engine.core.profiler import Profiler
 from radixlm.engine.core.steward import Steward
 from radixlm.engine.core.tiers import create_copier
 from radixlm.engine.group.leader import Leader
+from radixlm.engine.group.overseer import Overseer
 from radixlm.engine.headstart import importing
 from radixlm.grammar.compiler import Compiler
 from radixlm.models import open_model
@@ -42,11 +43,11 @@ from radixlm.types import Command, Ready
 
 
 @torch.inference_mode()
-def build_loop(args: ServerArgs, detokenizer: Detokenizer | None) -> Loop:
+def build_loop(args: ServerArgs, detokenizer: Detokenizer | None, overseer: Overseer | None = None) -> Loop:
     with importing():
         checkpoint = open_model(args)
     inbox: SimpleQueue[list[Command]] = SimpleQueue()
-    ranks = Leader(args, partial(inbox.put, [])) if args.num_ranks > 1 else None
+    ranks = Leader(args, partial(inbox.put, []), overseer) if args.num_ranks > 1 else None
     with ranks.guard() if ranks else nullcontext():
         return _build(args, checkpoint, detokenizer, inbox, ranks)
 

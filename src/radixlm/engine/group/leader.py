@@ -13,6 +13,7 @@ from radixlm.config import ServerArgs
 from radixlm.config.ranks import list_own_ranks
 from radixlm.engine.group import orders
 from radixlm.engine.group.orders import Order, Prepare, Sample, Step
+from radixlm.engine.group.overseer import Overseer
 from radixlm.engine.group.processes import RankProcesses
 from radixlm.errors import StartupError
 from radixlm.models.updates import Tensors
@@ -28,7 +29,7 @@ from radixlm.sampling import Masks
 class Leader:
     """It starts this machine's other ranks, and is a `Stepper` once it has been given one to `lead`."""
 
-    def __init__(self, args: ServerArgs, wake: Callable[[], None]) -> None:
+    def __init__(self, args: ServerArgs, wake: Callable[[], None], overseer: Overseer | None) -> None:
         """`wake` is called when the group ends."""
         if args.node_rank:
             raise StartupError("only --node-rank 0 can hold an engine; start the other machines with `radixlm serve`")
@@ -38,6 +39,8 @@ class Leader:
         self.group = Group(args, 0, lambda _: wake())
         self._listener = listener
         self._processes = RankProcesses(args, list_own_ranks(args)[1:], self.group.pulse.end)
+        if overseer:
+            overseer.watch(self.group, self._processes)
         self._encoded: dict[bytes, Encoded] = {}
         self._sent: set[bytes] = set()
         self._steps: Stepper

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import socket
 import threading
 from collections.abc import Callable, Iterable
@@ -13,6 +14,8 @@ from radixlm.config.ranks import SHUT_DOWN, describe_death, list_own_ranks
 from radixlm.engine.channel import Channel, Failed, Setup
 from radixlm.engine.process import spawn
 from radixlm.errors import EngineError
+
+logger = logging.getLogger(__name__)
 
 
 class RankProcesses:
@@ -37,7 +40,9 @@ class RankProcesses:
 def host_ranks(args: ServerArgs) -> None:
     """On any machine but the first: run its ranks until the group ends. Raises unless it was shut down."""
     reasons: SimpleQueue[str] = SimpleQueue()
-    processes = RankProcesses(args, list_own_ranks(args), reasons.put)
+    ranks = list_own_ranks(args)
+    logger.info("Running ranks %d to %d, which meet the others at %s", ranks[0], ranks[-1], args.dist_init_addr)
+    processes = RankProcesses(args, ranks, reasons.put)
     try:
         if (reason := reasons.get()) != SHUT_DOWN:
             raise EngineError(reason, 503)
