@@ -15,9 +15,26 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 
+def type_comparisons():
+    """The interpreter gives a comparison its operands' type. Spread over a block, that is a mask which 3.9 refuses."""
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    original = InterpreterBuilder.binary_op
+
+    def binary_op(*args):
+        result = original(*args)
+        if result.data.dtype == bool:
+            result.dtype = int1
+        return result
+
+    InterpreterBuilder.binary_op = binary_op
+
+
 @pytest.fixture(scope="session")
 def make_triton():
     pytest.importorskip("triton")
+    type_comparisons()
     from radixlm.kernels.cuda import CudaKernels
     from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
 
