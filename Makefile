@@ -52,8 +52,8 @@ lint: .venv/.dev
 	$(BIN)/pip install -e .
 	touch $@
 
-# Without a GPU the kernels run in Triton's interpreter. Take the release that they have run on: the interpreter of
-# 3.9 mistypes scalar masks.
+# Without a GPU the kernels run in Triton's interpreter. Take the release that has run them on a GPU, and a NumPy
+# that its interpreter works with.
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip install -e ".[dev]"
 	command -v nvidia-smi >/dev/null || test "$$(uname)" != Linux || $(BIN)/pip install \

@@ -1,7 +1,14 @@
+import os
+
 import pytest
-from tiny import make_checkpoint
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported, which importing transformers may do
 
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
+    from tiny import make_checkpoint
+
     return make_checkpoint(tmp_path_factory.mktemp("tiny-llama"))

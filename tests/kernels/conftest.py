@@ -11,8 +11,6 @@ import torch
 from radixlm.runner.forward import Forward
 
 HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 
 def type_comparisons():

@@ -57,7 +57,15 @@ def choose_kernels(
 
 
 def _load_cuda_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs, is_quantized: bool) -> Kernels:
-    from radixlm.kernels.cuda import CudaKernels
+    advice = "use --attention-backend torch_native, which is much slower"
+    if torch.version.hip:
+        raise StartupError(f"the GPU kernels are for NVIDIA's cards; {advice}")
+    try:
+        from radixlm.kernels.cuda import CudaKernels
+    except ImportError as error:
+        raise StartupError(
+            f"the GPU kernels need Triton 3.6 or later ({error}); install the one that PyTorch asks for, or {advice}"
+        ) from error
 
     if not args.enable_deterministic_inference:
         return CudaKernels(device, dtype)
