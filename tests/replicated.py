@@ -1,6 +1,5 @@
 """What the tests of real replicas share."""
 
-import psutil
 import pytest
 from harness import random_tokens
 
@@ -22,10 +21,3 @@ def assert_same_as_alone(server, model):
         assert ours == pytest.approx(theirs, abs=1e-3)
     states = server.http.get("/server_info").json()["internal_states"]
     assert [state["num_cached_tokens"] > 64 for state in states] == [True, True]
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

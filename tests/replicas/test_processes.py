@@ -7,8 +7,8 @@ import psutil
 import pytest
 from adapting import assert_matches, generate, make_adapter
 from harness import random_tokens
-from replicated import FLAGS, PROMPTS, assert_same_as_alone, is_gone
-from serving import serve, wait_for
+from replicated import FLAGS, PROMPTS, assert_same_as_alone
+from serving import is_gone, serve, wait_for
 from tiny import load_oracle, make_checkpoint
 
 from radixlm import Engine, cgroups

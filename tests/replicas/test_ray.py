@@ -35,8 +35,8 @@ def test_replicas_and_their_ranks_on_a_cluster(tiny_llama):
 def run_on_cluster(model):
     import psutil
     from ray.cluster_utils import Cluster
-    from replicated import FLAGS, PROMPTS, assert_same_as_alone, is_gone
-    from serving import serve, wait_for
+    from replicated import FLAGS, PROMPTS, assert_same_as_alone
+    from serving import is_gone, serve, wait_for
 
     def find(module):
         return [each for each in psutil.process_iter(["cmdline"]) if module in (each.info["cmdline"] or ())]

@@ -4,20 +4,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 from routes import ENGINE, ROUTES, Client
-from serving import serve, wait_for
+from serving import is_gone, serve, wait_for
 
 ENDLESS = {"text": "Hi", "sampling_params": {"max_new_tokens": None, "ignore_eos": True}}
 SMALL = "--max-total-tokens", "131072"
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def failure(*arguments):
