@@ -85,5 +85,6 @@ def graphs_anywhere(monkeypatch):
 
     monkeypatch.setattr(Forward, "compute", record)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    for name in ("graph_pool_handle", "Stream", "synchronize", "stream"):
+    monkeypatch.setattr(torch.cuda, "Stream", contextlib.nullcontext)  # a class: later imports use it in annotations
+    for name in ("graph_pool_handle", "synchronize", "stream"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())

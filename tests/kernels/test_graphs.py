@@ -86,8 +86,9 @@ def test_one_graph_serves_whichever_rows_are_the_teams(case, tmp_path, make_trit
     tables.pages[0] = torch.arange(16).view(4, 4)
     expected = whole(lay_out((1, 0, 3), (3, 0, 1)))
 
+    summed = []
     for block in whole.model.blocks:
-        block.mixer = TeamSummed(block.mixer, SimpleNamespace(add_up=lambda y: None))
+        block.mixer = TeamSummed(block.mixer, SimpleNamespace(add_up=lambda y: summed.append(len(y))))
     forward = TeamForward(whole.model, whole.kernels, tables, whole.groups, whole.rope, team=1)
     forward.allocate_pools([16], 16)
     graphs = Graphs(forward, decode_layouts([4], 1))
@@ -102,3 +103,8 @@ def test_one_graph_serves_whichever_rows_are_the_teams(case, tmp_path, make_trit
     first = graphs(lay_out((0, 2, 1), (1, 0, 2)))[1:].clone()
     second = graphs(lay_out((1, 2, 1), (2, 1, 1), (3, 0, 1), (0, 3, 1)))[[0, 2]]
     torch.testing.assert_close(torch.cat([first, second]), expected, atol=1e-4, rtol=0)
+
+    graphs._graphs.clear()  # a rank without the graph must still add up as many rows as those that have it
+    summed.clear()
+    torch.testing.assert_close(graphs(lay_out((1, 0, 3))), expected[:3], atol=1e-4, rtol=0)
+    assert summed == [4, 4]
