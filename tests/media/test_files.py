@@ -239,6 +239,13 @@ def test_frames_are_evenly_spaced(encoding, count, selection, expected):
     assert (*decoded.times, decoded.duration) == pytest.approx([index / 10 for index in (*expected, count)])
 
 
+def test_a_videos_tags_need_not_be_utf_8():
+    frames = pytest.importorskip("radixlm.media.frames")
+    data = as_video(numbered(4), 4)
+    assert b"Lavf" in data  # the encoder's name
+    assert len(frames.decode(data.replace(b"Lavf", b"L\xe9\xff "), video.Selection(0, 2, 2)).frames) == 2
+
+
 def test_a_video_cannot_last_for_ever():
     frames = pytest.importorskip("radixlm.media.frames")
     with pytest.raises(MediaError, match="days"):

@@ -13,6 +13,7 @@ import threading
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -77,7 +78,7 @@ def _pick(data: bytes, indices: list[int], stamps: list[int]) -> Iterator[av.Vid
     """With the time stamps of all frames, it seeks. Should the frames run out, the last stands in."""
     with _open(data) as container:
         stream = container.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         stream.codec_context.options = {"max_pixels": OPTIONS["max_pixels"]}
         frames = container.decode(stream)
         frame, at = next(frames), 0
@@ -92,7 +93,9 @@ def _pick(data: bytes, indices: list[int], stamps: list[int]) -> Iterator[av.Vid
 
 
 def _open(data: bytes) -> InputContainer:
-    return av.open(io.BytesIO(data), "r", options=OPTIONS, metadata_errors="ignore")
+    # Tags need not be UTF-8. PyAV 19 allows that by itself, and no longer has the option.
+    leniency: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(io.BytesIO(data), "r", options=OPTIONS, **leniency)
 
 
 def _exit_with_parent() -> None:
