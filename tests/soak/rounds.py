@@ -75,7 +75,7 @@ def soak(settings, log=print):
             modules = r"(?!.*vision_tower).*layers.*_proj"
             make_adapter(getattr(base, "model", base), folder, number, r=4 + 2 * number, target_modules=modules)
         flags = f"""
-            --device {settings.device} --max-total-tokens {settings.pool_tokens} --schedule-conservativeness 0.1
+            --device {settings.device} --max-total-tokens {settings.pool_tokens} --schedule-conservativeness 0
             --max-running-requests 16 --chunked-prefill-size 64 --enable-metrics
             --speculative-algorithm NGRAM --speculative-num-draft-tokens 4 --disable-adaptive-speculation
             --enable-lora --max-lora-rank 16 --lora-target-modules all --max-loras-per-batch 3
