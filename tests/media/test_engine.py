@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx
 import pytest
@@ -19,6 +20,8 @@ from radixlm.media import video
 from radixlm.media.visits import Allowance, Visit
 from radixlm.server import exchange
 from radixlm.server.app import create_app
+from radixlm.server.batches import runner
+from radixlm.server.batches.lines import Line
 
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
 TEXT = "<|vision_start|><|image_pad|><|vision_end|>What?"
@@ -178,6 +181,24 @@ def test_a_caller_who_leaves_takes_its_files_out_of_the_queue(watched, monkeypat
             release.set()
         assert len(stuck.result()) == len(files) and "aborted" in str(left.exception())
     assert sorted(decoded) == files
+
+
+def test_a_line_of_a_batch_waits_for_room_for_its_files(watched, monkeypatch):
+    monkeypatch.setattr(exchange, "_file_allowance", allowance := Allowance(len(PICTURE)))
+    monkeypatch.setattr(runner, "RETRY_SECONDS", 0)
+    other, take, attempts = Visit(allowance), allowance.take, []
+    other.hold(1)
+
+    def take_and_then_make_room(num_bytes):
+        attempts.append(num_bytes)
+        with closing(other):
+            take(num_bytes)
+
+    monkeypatch.setattr(allowance, "take", take_and_then_make_room)
+    parts = [{"type": "image_url", "image_url": {"url": as_uri(PICTURE)}}, {"type": "text", "text": TEXT}]
+    line = Line(1, "a", json.dumps({"messages": [{"role": "user", "content": parts}], "max_tokens": 1}).encode())
+    result = asyncio.run(runner.answer_line(watched.engine._frontend, "/v1/chat/completions", line))
+    assert (result.failed, len(attempts)) == (False, 2)
 
 
 def test_the_files_of_all_requests_share_a_limit_until_each_ends(watched, monkeypatch):

@@ -213,6 +213,14 @@ def test_an_unknown_name_in_a_path_is_a_404(served, route):
             assert served.http.request(method, re.sub("{.*}", name, route.path)).status_code == 404, name[:20]
 
 
+@pytest.mark.parametrize(("path", "field"), [("/update_weights", "model_path"), ("/start_profile", "output_dir")])
+def test_a_folder_that_cannot_exist_is_a_400(served, tmp_path, path, field):
+    (tmp_path / "file").touch()
+    for name in "\0", "x" * 300, "file/below":
+        reply = served.http.post(path, json={field: f"{tmp_path}/{name}"})
+        assert reply.status_code == 400, (name, reply.text)
+
+
 IDS = {  # where token ids go
     "/generate": [("input_ids", 0, 1), ("token_ids_logprob", 0), ("sampling_params", "stop_token_ids", 0)],
     "/v1/score": [("query", 0), ("items", 0, 0), ("label_token_ids", 0)],
