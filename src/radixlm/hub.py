@@ -15,10 +15,10 @@ USE_MODELSCOPE = "SGLANG_USE_MODELSCOPE"
 
 def fetch(name: str, patterns: Sequence[str], args: ServerArgs) -> Path:
     """The folder that holds `name`'s files matching `patterns`, downloaded with a progress bar if need be."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists() or name.startswith(("/", ".", "~")):
+    folder = os.path.expanduser(name)  # unlike `Path`, these do not raise for a name that cannot exist
+    if os.path.isdir(folder):
+        return Path(folder)
+    if os.path.exists(folder) or name.startswith(("/", ".", "~")):
         raise StartupError(f"{name!r} is not a folder; give a checkpoint folder or a Hugging Face id such as org/model")
     download = _from_modelscope if os.environ.get(USE_MODELSCOPE, "").lower() in ("1", "true") else _from_hugging_face
     cache = os.path.expanduser(args.download_dir) if args.download_dir else None

@@ -129,11 +129,11 @@ def served(request, path):
             return server.http.post("/encode", json={"text": "Hi"}).json()["embedding"]
         return server.generate(text="Hi", sampling_params={"temperature": 0, "max_new_tokens": 4})["output_ids"]
 
-    usual = ask()
+    usual, logged = ask(), len(server.log())
     yield server
     assert ask() == usual
     wait_for(lambda: not server.num_requests())
-    assert "Traceback" not in server.log()
+    assert "Traceback" not in server.log()[logged:]
 
 
 @pytest.fixture(scope="module")
@@ -256,6 +256,7 @@ def test_a_million_alternatives_are_refused_by_name(served, path, field):
     assert (reply["code"], reply["param"]) == (400, field)
 
 
+@pytest.mark.slow
 def test_an_engine_refuses_the_same(checkpoint, ranking_folder):
     with (
         Engine(model_path=checkpoint, max_total_tokens=256) as engine,

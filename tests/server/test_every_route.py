@@ -162,6 +162,7 @@ def test_a_caller_who_leaves_is_forgotten(client, route):
     wait_for(lambda: count_running() == 0, seconds=20)
 
 
+@pytest.mark.slow
 @only_roomy
 @every_route
 def test_a_caller_who_leaves_the_queue_is_forgotten(client, route):
@@ -184,6 +185,7 @@ def test_a_stop_string_is_never_shown_and_what_was_held_back_is(client, route):
         assert (answer.text, answer.reason) == (shown, "stop")
 
 
+@only_cramped
 @every_route
 def test_nothing_is_counted_past_a_stop_that_comes_before_the_limit(client, route):
     answer = client.ask(route, "ab!cde" * 3, scripted("ab!cde") | {"stop": ["!"], "max_new_tokens": 5})
@@ -261,6 +263,7 @@ def test_an_object_closes_although_the_model_prefers_newlines(client, route):
     jsonschema.validate(json.loads(answer.text), SCHEMA)
 
 
+@only_cramped
 @every_route
 def test_a_list_of_long_strings_is_no_hard_grammar(client, route):
     schema = {"type": "array", "maxItems": 15, "minItems": 1, "items": {"type": "string", "maxLength": 200}}
@@ -301,6 +304,7 @@ def test_prompt_logprobs_belong_to_their_own_request(client, model):
 QUESTION = "A question that is long enough to fill some pages of the cache"
 
 
+@only_cramped
 def test_an_adapter_that_is_replaced_leaves_nothing_in_the_cache(client, model):
     for name, path in model.adapters.items():
         assert client.engine.load_lora_adapter("x", path).success
@@ -311,6 +315,7 @@ def test_an_adapter_that_is_replaced_leaves_nothing_in_the_cache(client, model):
         assert answers == [model.expect(QUESTION, name)] * len(ROUTES)
 
 
+@only_cramped
 def test_weights_that_are_replaced_leave_nothing_in_the_cache(client, model, tmp_path):
     other = make_checkpoint(tmp_path, vocab_size=262, max_position_embeddings=32768, initializer_range=0.3)
     expected = {folder: model.expect(QUESTION, load_oracle(folder)) for folder in (model.folder, other)}
