@@ -116,6 +116,11 @@ def change_tensor(name, tensor):
     return damage
 
 
+def save_as_pickle(folder):
+    torch.save(load_file(folder / "adapter_model.safetensors"), folder / "adapter_model.bin")
+    (folder / "adapter_model.safetensors").unlink()
+
+
 QUERY = "model.layers.0.self_attn.q_proj"
 DAMAGE = {
     "use_dora": change_config(use_dora=True),
@@ -132,6 +137,7 @@ DAMAGE = {
     "lm_head.lora_A.weight cannot be applied": change_tensor("lm_head.lora_A.weight", torch.zeros(3, 64)),
     "not finite": change_tensor(f"{QUERY}.lora_A.weight", torch.full((3, 64), torch.nan)),
     "cannot be read": lambda folder: (folder / "adapter_model.safetensors").write_bytes(b"junk"),
+    "is a pickle": save_as_pickle,
     "no adapter_config.json": lambda folder: (folder / "adapter_config.json").unlink(),
     "not a folder": shutil.rmtree,
 }

@@ -1,7 +1,9 @@
 """Live updates in an `Engine`. Afterwards it must answer as a fresh model with those weights would."""
 
+import json
 import random
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -73,6 +75,21 @@ def test_from_disk(engine, trained):
     assert_serves(engine, load_oracle(trained), "new")
     assert engine.update_weight_version("newer")[0]
     assert_serves(engine, load_oracle(trained), "newer")
+
+
+@pytest.mark.parametrize("load_format", ["auto", "pt", "safetensors"])
+def test_a_pickle_on_disk_needs_the_operators_consent(engine, trained, tmp_path, load_format):
+    weights = load_file(trained / "model.safetensors")
+    shutil.copytree(trained, tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    torch.save(weights, tmp_path / "pytorch_model.bin")
+    if load_format == "safetensors":  # whose index can name any file
+        index = {"weight_map": dict.fromkeys(weights, "pytorch_model.bin")}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    success, message, _ = engine.update_weights_from_disk(tmp_path, load_format)
+    assert not success and "is a pickle" in message
+    if load_format == "pt":
+        with Engine(model_path=tmp_path, load_format="pt", **SETTINGS) as willing:
+            assert willing.update_weights_from_disk(tmp_path)[0]
 
 
 def test_made_up_weights_give_way_to_real_ones_in_full_precision(tiny_llama):

@@ -41,11 +41,14 @@ class Stored(NamedTuple):
 class WeightFiles:
     """A `WeightSource` that knows which of its tensors have not been read."""
 
-    def __init__(self, paths: list[Path]) -> None:
+    def __init__(self, paths: list[Path], *, is_trusted: bool = False) -> None:
+        """PyTorch's files are pickles, so only those that the operator has vouched for are opened."""
         self.tensors: dict[str, Stored] = {}
         for path in paths:
             if not path.is_file():
                 raise StartupError(f"the shard {path} is missing; download it again")
+            if path.suffix != ".safetensors" and not is_trusted:
+                raise StartupError(f"{path} is a pickle, which a request may not load; save it as safetensors")
             self.tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pytorch(path)
         self.unread = set(self.tensors)
 
@@ -66,7 +69,7 @@ class WeightFiles:
         return stored.read()
 
 
-def open_weights(args: ServerArgs, subfolder: str = "") -> WeightFiles:
+def open_weights(args: ServerArgs, subfolder: str = "", *, is_trusted: bool = True) -> WeightFiles:
     """The weights of the model, or of a module in one of its folders. Only one format is downloaded."""
     kinds = list(FORMATS) if args.load_format not in FORMATS else [args.load_format]
 
@@ -81,12 +84,12 @@ def open_weights(args: ServerArgs, subfolder: str = "") -> WeightFiles:
             fetch(*(escape(path.name) for path in shards))
             # Saving one file over shards removes them, and leaves their index.
             if any(path.exists() for path in shards) or not (fetch(whole) / whole).is_file():
-                return WeightFiles(shards)
+                return WeightFiles(shards, is_trusted=is_trusted)
         # Others may add tensors to the usual file, but a variant such as model_ema does not replace its own.
         if shards := sorted(fetch(pattern).glob(pattern), key=lambda path: (path.name == whole, path)):
-            return WeightFiles(shards)
+            return WeightFiles(shards, is_trusted=is_trusted)
     if shards := sorted(folder.glob("*.pt" if args.load_format == "pt" else "*.safetensors")):
-        return WeightFiles(shards)
+        return WeightFiles(shards, is_trusted=is_trusted)
     wanted = " or ".join(Path(FORMATS[kind][1]).suffix for kind in kinds)
     raise StartupError(f"{folder} has no {wanted} weights; add them, or choose another --load-format")
 

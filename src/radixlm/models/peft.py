@@ -45,14 +45,14 @@ class Scaling(Struct):
 class PeftAdapter:
     """A `WeightSource` of `MODULE.lora_A.weight` and `MODULE.lora_B.weight`. The latter comes scaled."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, is_trusted: bool = False) -> None:
         if not (folder / "adapter_config.json").is_file():
             raise StartupError(f"{folder} has no adapter_config.json; give the folder that PEFT saved")
         self._scaling = _check_config(read_json(folder / "adapter_config.json"))
         files = [path for kind in ("safetensors", "bin") if (path := folder / f"adapter_model.{kind}").is_file()]
         if not files:
             raise StartupError(f"{folder} has no adapter_model.safetensors; give the folder that PEFT saved")
-        self._files = WeightFiles(files[:1])
+        self._files = WeightFiles(files[:1], is_trusted=is_trusted)
         self._names = {name.removeprefix(PREFIX): name for name in self._files.tensors}
         self.ranks = {
             module: _look_up(self._scaling.rank_pattern, module, self._scaling.r)

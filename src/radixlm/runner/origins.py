@@ -96,7 +96,7 @@ class Origins:
                     f"the checkpoint has {name}={settings[name]!r:.100}, and the running model "
                     f"{self._settings[name]!r:.100}; only weights can be updated, so restart instead"
                 )
-        files = open_weights(args)
+        files = open_weights(args, is_trusted=self._args.load_format == "pt")
         return self._weights.unpack(files, checkpoint.scheme) if checkpoint.scheme and self._weights else files.tensors
 
     def _receive(self, origin: FromGroup) -> list[Tensor]:

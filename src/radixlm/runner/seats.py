@@ -44,7 +44,7 @@ class Seats:
         paths = parse_paths(args.lora_paths)
         for number, path in paths.items():
             try:
-                self.adapters[number] = self.read(hub.fetch_adapter(path.lora_path, args), path.pinned)
+                self.adapters[number] = self.read(hub.fetch_adapter(path.lora_path, args), path.pinned, is_trusted=True)
             except StartupError as error:
                 raise StartupError(f"--lora-paths {path.lora_name}: {error}") from error
 
@@ -71,9 +71,9 @@ class Seats:
     def count_bytes(self) -> int:
         return sum(stack.down.nbytes + stack.up.nbytes for stack in self.stacks.values())
 
-    def read(self, folder: Path, is_pinned: bool) -> Adapter:
+    def read(self, folder: Path, is_pinned: bool, *, is_trusted: bool = False) -> Adapter:
         """On any thread."""
-        adapter = self._targets.fit(PeftAdapter(folder), self._kit.dtype, is_pinned)
+        adapter = self._targets.fit(PeftAdapter(folder, is_trusted=is_trusted), self._kit.dtype, is_pinned)
         if self._kernels.device.type != "cuda":
             return adapter
         staged = {layer: Factors(*(t.pin_memory() for t in factors)) for layer, factors in adapter.factors.items()}
