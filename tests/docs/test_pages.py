@@ -24,7 +24,7 @@ from radixlm.server.app import ROUTERS
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()
 ROUTES = {re.sub(r"\{.*?\}", "{}", route.path) for routes in ROUTERS for route in routes.routes}
 OTHER_PROGRAMS = ("docker", "kubectl", "sky", "echo", "export", "python -m sglang_router.")
-OTHER_FLAGS = {"--cb-failure-threshold", "--cpus", "--cpuset-cpus", "--gpus", "--health-cmd", "--strict"}
+OTHER_FLAGS = {"--cb-failure-threshold", "--cpus", "--cpuset-cpus", "--gpus", "--health-cmd", "--shm-size", "--strict"}
 
 every_page = pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 
