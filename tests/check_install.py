@@ -81,7 +81,8 @@ class Installation:
         outside = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
         run(sys.executable, "-m", "pip", "--python", self.prefix, "install", source, env=outside, cwd=self.home)
         own = {"PATH": self.prefix / "bin", "HF_HOME": HF_HOME, "XDG_CACHE_HOME": cache, "PYTHONPYCACHEPREFIX": cache}
-        self.options = {"cwd": self.home, "env": outside | own | {"OMP_NUM_THREADS": "1"}}
+        env = outside | {name: str(value) for name, value in own.items()} | {"OMP_NUM_THREADS": "1"}
+        self.options = {"cwd": self.home, "env": env}
         self.installed = self.list_stamps()
 
     def list_stamps(self):
