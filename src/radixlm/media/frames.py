@@ -95,7 +95,8 @@ def _pick(data: bytes, indices: list[int], stamps: list[int]) -> Iterator[av.Vid
 def _open(data: bytes) -> InputContainer:
     # Tags need not be UTF-8. PyAV 19 allows that by itself, and no longer has the option.
     leniency: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    return av.open(io.BytesIO(data), "r", options=OPTIONS, **leniency)
+    container: InputContainer = av.open(io.BytesIO(data), "r", options=OPTIONS, **leniency)
+    return container
 
 
 def _exit_with_parent() -> None:
