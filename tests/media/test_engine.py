@@ -94,14 +94,15 @@ def test_another_picture_shares_nothing(watched):
 def test_streams_go_on_while_a_picture_is_encoded(watched):
     watched.gate.clear()
     with ThreadPoolExecutor(3) as threads:
-        kept, dropped, queued = (
-            threads.submit(watched.ask, noise(seed, 30, 30), rid=rid) for seed, rid in ((2, "a"), (2, "b"), (3, "c"))
-        )
-        wait_for(lambda: watched.gallery.num_waiting == 3 and "encode" in watched.calls)
+        kept = threads.submit(watched.ask, noise(2, 30, 30))
+        wait_for(lambda: "encode" in watched.calls)
+        dropped, queued = (threads.submit(watched.ask, noise(n, 30, 30), rid=rid) for n, rid in ((2, "b"), (3, "c")))
+        wait_for(lambda: watched.gallery.num_waiting == 3)
         assert len(watched.ask(None, "Only text")["output_ids"]) == 4
         for rid, future in ("b", dropped), ("c", queued):
             watched.engine.abort_request(rid)
             assert future.result()["meta_info"]["finish_reason"]["type"] == "abort"
+        watched.engine.get_server_info()  # the loop has finished its turn when it answers
         assert not kept.done()
         watched.gate.set()
         assert len(kept.result()["output_ids"]) == 4
