@@ -121,3 +121,24 @@ def test_a_full_team_retracts_only_its_own():
     sequences = [rig.add([token] * 5, 30, replica=team) for token, team in enumerate((0, 0, 1))]
     rig.drain()
     assert [seq.num_retractions > 0 for seq in sequences] == [False, True, False]
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "lpm", "priority"])
+def test_a_request_for_a_full_team_holds_up_only_that_team(policy):
+    rig = Rig([PagePool(100)], policy=policy)
+    first = rig.add([1] * 10, 70, replica=0)
+    rig.step()
+    blocked = rig.add([2] * 80, replica=0)
+    small = rig.add([3], replica=0)  # it would fit, but a stream of such would keep the team from ever having room
+    others = [rig.add([4 + index] * 5, 2, replica=(None, 1)[index % 2]) for index in range(40)]
+    rig.drain()
+    assert rig.admitted == [first, *others, blocked, small]
+    assert rig.list_homes() == [0, *[1] * 40, 0, 0]
+
+
+def test_a_team_keeps_room_for_the_rest_of_a_prompt():
+    rig = Rig([PagePool(100)], limits=Limits(4, 16))
+    sequences = [rig.add([token] * 80, replica=0) for token in (1, 2)]
+    rig.drain()
+    assert [seq.num_retractions for seq in sequences] == [0, 0]
+    assert rig.device.num_computed == 160

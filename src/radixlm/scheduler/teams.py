@@ -7,6 +7,7 @@ request's `replica`. A team that runs out of pages retracts its own newest seque
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -29,7 +30,7 @@ class Load:
 
     num_sequences: int = 0
     num_tokens: int = 0  # that its attention reads in a step
-    num_reserved: int = 0  # pages of headroom
+    num_reserved: int = 0  # pages: headroom, and those that prompts have yet to take
 
 
 class TeamScheduler(Scheduler):
@@ -38,6 +39,7 @@ class TeamScheduler(Scheduler):
     def __init__(self, cache: TeamCaches, limits: Limits, policy: str = "fcfs") -> None:
         super().__init__(cache, limits, policy)
         self._loads: list[Load] = []  # by team; they hold during admission only
+        self._open: list[int] = []  # likewise: the teams that no earlier request is waiting for
         self._num_missed = [0] * len(cache.parts)  # tokens, ever; it spreads new prefixes over equally busy teams
         self._max_chunk = limits.chunk_tokens
 
@@ -64,16 +66,28 @@ class TeamScheduler(Scheduler):
     def _admit(self, chunks: dict[Sequence, int], budget: int) -> list[Admission]:
         self._loads = [Load() for _ in self.cache.parts]
         for seq, lease in self.running.items() if self._free_slots else ():
-            self._count(seq, self.cache.homes[lease.slot])
+            self._count(seq, self.cache.homes[lease.slot], lease.num_pages)
         return [
             Admission(slot, structs.replace(request, replica=self.cache.homes[slot]), tokens)
             for slot, request, tokens in super()._admit(chunks, budget)
         ]
 
+    def _offers(self) -> Iterator[Sequence]:
+        """One that insists on a full team is passed over. That team takes nobody after it, and so makes room."""
+        self._open = list(range(len(self.cache.parts)))
+        for seq in super()._offers():
+            team = seq.request.replica
+            if team is None or (team in self._open and self._fits(seq, self._match(seq), 0)):
+                yield seq
+            elif team in self._open:
+                self._open.remove(team)
+                if not self._open:
+                    return
+
     def _match(self, seq: Sequence) -> Hit:
         """In the best team that has room for it, or else in the best."""
         caches, loads = self.cache.parts, self._loads
-        teams = range(len(caches)) if seq.request.replica is None else [seq.request.replica]
+        teams = self._open if seq.request.replica is None else [seq.request.replica]
         hits = {team: caches[team].match(seq.namespace, seq.tokens, seq.first_logit) for team in teams}
         limit = min(loads[team].num_sequences for team in teams) * OVERLOAD_RATIO + OVERLOAD_MARGIN
         calm = {team for team in teams if loads[team].num_sequences <= limit}
@@ -93,12 +107,13 @@ class TeamScheduler(Scheduler):
 
     def _start(self, seq: Sequence, hit: Hit) -> Lease:
         team = self.cache.find_team(hit)
-        self._count(seq, team)
+        self._count(seq, team, self.cache.count_pages(hit.num_tokens + self._max_chunk))
         self._num_missed[team] += len(seq.tokens) - hit.num_tokens
         return super()._start(seq, hit)
 
-    def _count(self, seq: Sequence, team: int) -> None:
+    def _count(self, seq: Sequence, team: int, num_pages: int) -> None:
+        """It has `num_pages` once this step's are taken."""
         load = self._loads[team]
         load.num_sequences += 1
         load.num_tokens += len(seq.tokens)
-        load.num_reserved += self._count_headroom(seq)
+        load.num_reserved += self._count_headroom(seq) + max(self.cache.count_pages(len(seq.tokens)) - num_pages, 0)
