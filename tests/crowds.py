@@ -105,7 +105,7 @@ def list_excesses(context, size=FULL):
         "Chosen logprobs": (
             GENERATE,
             filled('{"text":"a","return_logprob":true,"token_ids_logprob":[', "1,", "1]}"),
-            "1024",
+            "token_ids_logprob",
         ),
         "Logit biases": (GENERATE, sampled(logit_bias=dict.fromkeys(range(4097), 1)), "4096"),
         "A regex": (GENERATE, filled('{"text":"a","sampling_params":{"regex":"', "a", '"}}'), "characters"),

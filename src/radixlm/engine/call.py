@@ -37,6 +37,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Priority = Annotated[int, Meta(ge=-(2**62), le=2**62)]
 Stop = Annotated[str, Meta(max_length=256)]
+TokenIds = Annotated[list[int], Meta(max_length=1024)]
 Start = Annotated[int, Meta(ge=-1)]
 NumTop = Annotated[int, Meta(ge=0, le=128)]
 # The largest bias, divided by the smallest temperature and repetition penalty, is still finite in float32.
@@ -96,7 +97,7 @@ class Call(Struct, frozen=True):
     return_logprob: bool | list[bool | None] = False
     logprob_start_len: Start | list[Start | None] = -1
     top_logprobs_num: NumTop | list[NumTop | None] = 0
-    token_ids_logprob: list[int | list[int] | None] | None = None
+    token_ids_logprob: Annotated[list[int | TokenIds | None], Meta(max_length=2**22)] | None = None
     return_text_in_logprobs: bool = False
     return_hidden_states: bool | Literal["last"] | list[bool | Literal["last"] | None] = False
     priority: Priority = 0
