@@ -198,7 +198,7 @@ def test_a_missing_extra_is_named(base, http, line):
     assert complaint.endswith("pip install 'radixlm[tools]'")
 
 
-def test_every_module_imports_but_those_for_triton_and_ray(base):
+def test_every_module_imports_but_those_for_triton_and_extras(base):
     script = """
 import importlib, pkgutil, radixlm
 for module in pkgutil.walk_packages(radixlm.__path__, "radixlm."):
@@ -207,7 +207,7 @@ for module in pkgutil.walk_packages(radixlm.__path__, "radixlm."):
     except ModuleNotFoundError as error:
         print(error.name)
 """
-    assert set(base.run(f"python -c {shlex.quote(script)}").split()) - {"ray"} == {"triton"}
+    assert set(base.run(f"python -c {shlex.quote(script)}").split()) - {"av", "ray"} == {"triton"}
 
 
 def test_nothing_was_written_to_the_environment(base, http):

@@ -46,7 +46,6 @@ def save_shards(weights, folder):
     "save",
     [
         lambda weights, folder: torch.save(weights, folder / "pytorch_model.bin"),
-        lambda weights, folder: torch.save(weights, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False),
         save_shards,
     ],
 )
@@ -55,6 +54,17 @@ def test_bin_files_give_what_safetensors_do(tiny_llama, folder, weights, save):
     assert answer(folder) == answer(tiny_llama)
     with pytest.raises(StartupError, match=r"no \.safetensors weights"):
         answer(folder, load_format="safetensors")
+
+
+def test_the_oldest_bin_files_load_if_pytorch_can_do_so_safely(tiny_llama, folder, weights):
+    torch.save(weights, path := folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except Exception:
+        with pytest.raises(StartupError, match=r"before PyTorch 1\.6"):
+            answer(folder)
+    else:
+        assert answer(folder) == answer(tiny_llama)
 
 
 def test_a_variant_does_not_replace_the_usual_files_tensors(folder):

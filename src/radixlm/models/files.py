@@ -147,6 +147,11 @@ def _open_pytorch(path: Path) -> dict[str, Stored]:
     try:  # files from before PyTorch 1.6 are not archives, and cannot be mapped
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # the archive's reader and the restricted loader each fail in their own ways
+        if "weights_only" in str(error) and not zipfile.is_zipfile(path):
+            raise StartupError(
+                f"{path} cannot be read: it is damaged, or in the format before PyTorch 1.6, which newer releases "
+                "do not load safely; download it again, or use safetensors weights"
+            ) from error
         if "weights_only" in str(error):
             problem = "is damaged or holds objects other than tensors, which are never loaded"
             raise StartupError(f"{path} {problem}; use safetensors weights") from error
