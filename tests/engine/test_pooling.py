@@ -19,7 +19,7 @@ def embedder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("embedder")
     oracle = CASES["Qwen3Model"][0](folder)
     write_tokenizer(folder)
-    with Engine(model_path=folder, dtype="float32", max_total_tokens=256) as engine:
+    with Engine(model_path=folder, dtype="float32", max_total_tokens=256, page_size=1) as engine:
         yield engine, oracle
 
 

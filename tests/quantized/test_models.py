@@ -111,9 +111,8 @@ def test_checkpoints_stay_small_on_the_tuned_kernels(tmp_path, case):
     expected = quantize_checkpoint(tmp_path, case)
     on_gpu = {"device": "cuda", "dtype": "float16", "max_running_requests": 2, "chunked_prefill_size": 32}
     found, memory = score(tmp_path, **(on_gpu if torch.cuda.is_available() else {"dtype": "float32"}))
-    on_gpu_error = (
-        0.05 if case == "latent" else 0.02
-    )  # its narrow matrices have one scale a row, and round their inputs
+    # Matrices as narrow as "latent" has get one scale a row, and so round their inputs to FP8: 0.024, against 0.001.
+    on_gpu_error = 0.05 if case == "latent" else 0.02
     assert (found - expected).abs().median() < (on_gpu_error if torch.cuda.is_available() else 1e-3)
     assert memory["weight"] < 2.2 * (tmp_path / "model.safetensors").stat().st_size
 
