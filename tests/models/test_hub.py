@@ -110,7 +110,7 @@ def test_without_the_hub_the_cache_serves(hub, tmp_path, monkeypatch, outage):
     else:
         monkeypatch.setattr(huggingface_hub.constants, outage, True)
     assert start("v2", tmp_path) == start(COMMIT, tmp_path) == expected
-    with pytest.raises(StartupError, match=f"could not be fetched .*{outage}"):
+    with pytest.raises(StartupError, match="the network" if outage == "503" else outage):
         start("v2", tmp_path / "empty")
 
 
