@@ -5,6 +5,7 @@ from drafting import make_pair, make_target
 from harness import Harness, random_tokens, request
 from seeing import Oracle, noise
 from tiny import make_checkpoint
+from transformers import AutoTokenizer
 
 from radixlm import Engine
 from radixlm.config.compat import resolve
@@ -91,13 +92,24 @@ def test_grammars_give_the_same_replies(tmp_path, monkeypatch, algorithm, name, 
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", pytest.param("mllama", marks=pytest.mark.slow)])
-def test_pictures_give_the_same_replies(tmp_path, monkeypatch, family):
+@pytest.mark.parametrize("as_in_graphs", [False, True])
+def test_pictures_give_the_same_replies(tmp_path, monkeypatch, family, as_in_graphs):
     mark = Oracle(tmp_path, family).case.image
     prompts, images = [f"<|im_start|>ab{mark}cd ab{mark} ab"] * 2, [[noise(1, 60, 34)] * 2] * 2
     params = [{"temperature": 0, "max_new_tokens": 20}, {"temperature": 1, "sampling_seed": 1, "max_new_tokens": 20}]
-    monkeypatch.setattr(startup, "_can_overlap", lambda kernels: True)
-    with Engine(model_path=tmp_path, device="cpu", speculative_algorithm="NGRAM", **SMALL, **ALWAYS) as engine:
+    monkeypatch.setattr(startup, "_can_overlap", lambda kernels: not as_in_graphs)  # else no first step has drafts
+    monkeypatch.setattr(startup, "Verifier", lambda *args, has_graphs: Verifier(*args, has_graphs=as_in_graphs))
+    backend = {"attention_backend": "torch_native"} if as_in_graphs else {}
+    with Engine(
+        model_path=tmp_path, device="cpu", speculative_algorithm="NGRAM", **SMALL, **ALWAYS, **backend
+    ) as engine:
         runs = [generate(engine, prompts, params, image_data=images) for _ in range(2)]
+        # Here drafts follow right upon the step that computed the picture.
+        (letter,) = AutoTokenizer.from_pretrained(tmp_path).encode("a", add_special_tokens=False)
+        droning = generate(
+            engine, mark + "a" * 20, params[0] | {"logit_bias": {str(letter): 100}}, image_data=noise(2, 60, 34)
+        )
+        assert droning["output_ids"] == [letter] * 20 and droning["meta_info"]["spec_accept_length"] > 3
     with Engine(model_path=tmp_path, device="cpu", **SMALL) as engine:
         expected = generate(engine, prompts, params, image_data=images)
     assert [[result["output_ids"] for result in run] for run in runs] == [[r["output_ids"] for r in expected]] * 2

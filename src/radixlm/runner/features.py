@@ -115,7 +115,8 @@ class VisionRunner(Runner):
         spans = []
         for index in np.isin(layout.slots, list(self._prompts)).nonzero()[0] if self._prompts else ():
             slot, start = int(layout.slots[index]), int(layout.starts[index])
-            prompt = self._prompts[slot]
+            if (prompt := self._prompts.get(slot)) is None:  # in a graph, each of a sequence's drafts is a span
+                continue
             if start < prompt.runs[-1].end or isinstance(self._tower, MllamaTower):
                 spans.append(_Span(prompt, start, start + int(layout.lengths[index]), int(layout.first_rows[index])))
             else:
