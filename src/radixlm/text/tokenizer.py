@@ -42,7 +42,7 @@ class Tokenizer:
         except StartupError:
             raise
         except Exception as error:  # each file format fails in its own way
-            if name == args.model_path and not (folder / "config.json").is_file():
+            if name == args.model_path and not any(folder.glob("*config.json")):
                 raise StartupError(
                     f"{name!r} has no config.json; give a checkpoint in the Hugging Face format"
                 ) from None

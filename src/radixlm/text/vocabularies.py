@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from base64 import b64decode
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -111,7 +112,11 @@ def _read_sentencepiece(path: Path, added: Mapping[int, AddedToken]) -> Tokenize
     """`added` tokens take the places of the pieces that have their ids."""
     from transformers.convert_slow_tokenizer import import_protobuf
 
-    model = import_protobuf().ModelProto.FromString(path.read_bytes())
+    try:
+        schema = import_protobuf()
+    except Exception:  # it prefers the sentencepiece package's, which may need a newer protobuf than is installed
+        schema = import_module("transformers.utils.sentencepiece_model_pb2_new")
+    model = schema.ModelProto.FromString(path.read_bytes())
     trainer, spec, kinds = model.trainer_spec, model.normalizer_spec, model.SentencePiece
     if trainer.model_type != trainer.BPE or trainer.treat_whitespace_as_suffix or not spec.escape_whitespaces:
         raise ValueError(f"{path.name} is not a SentencePiece BPE model of the usual kind")
