@@ -38,10 +38,14 @@ class Archive:
     """A ring of finished sequences, and the latest place of each run of KEY_TOKENS in it. Namespaces stay apart."""
 
     def __init__(self) -> None:
-        self._tokens = np.zeros(ARCHIVE_TOKENS, np.int32)
-        self._owners = np.zeros(ARCHIVE_TOKENS, np.int64)  # the hash of each token's namespace
-        self._ends = np.zeros(ARCHIVE_TOKENS, np.int32)  # by the hash of a run: the place after it
-        self._cursor = 0
+        self._tokens = np.empty(ARCHIVE_TOKENS, np.int32)
+        self._owners = np.empty(ARCHIVE_TOKENS, np.int64)  # the hash of each token's namespace
+        self._ends = np.empty(ARCHIVE_TOKENS, np.int32)  # by the hash of a run: the place after it
+        self.clear()
+
+    def clear(self) -> None:
+        """In place, so that the process holds the same 16 MiB from its start on."""
+        self._tokens[:] = self._owners[:] = self._ends[:] = self._cursor = 0
 
     def add(self, namespace: Hashable, tokens: array[int]) -> None:
         new = np.append(np.frombuffer(tokens[1 - ARCHIVE_TOKENS :], np.int32), -1)  # which no draft goes past
@@ -134,7 +138,8 @@ class NgramForecaster(Forecaster):
 
     def forget(self) -> None:
         self.admit([])
-        self._archive = self._archive and Archive()
+        if self._archive:
+            self._archive.clear()
 
     def _advance(self, trail: Trail) -> None:
         """Hold the guess against the new tokens."""
