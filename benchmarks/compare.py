@@ -17,10 +17,19 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 STREAMS = {"Llama-3.1-8B": 64, "Qwen3-0.6B": 128}
-WORKLOADS = ["single", "batch32", "prefill", "mixed", "sampled", "prefix", "json"]
+WORKLOADS = {  # each with its name in the chart
+    "single": "One request",
+    "batch32": "32 requests",
+    "prefill": "Long prompts",
+    "mixed": "256 mixed",
+    "sampled": "256 mixed, sampled",
+    "prefix": "Shared prefixes",
+    "json": "JSON schema",
+}
+THROUGHPUT = "Output token throughput (tok/s)"
 ONLINE = [
     "Successful requests",
-    "Output token throughput (tok/s)",
+    THROUGHPUT,
     "Median TTFT (ms)",
     "Median ITL (ms)",
     "P99 ITL (ms)",
@@ -80,10 +89,11 @@ def draw_chart(results, path):
     from matplotlib import pyplot, rcParams
 
     rcParams["svg.fonttype"] = "none"
-    figure, panels = pyplot.subplots(1, len(results), figsize=(9, 2.8), sharey=True, squeeze=False)
+    bars = WORKLOADS | {THROUGHPUT: "Streams over HTTP"}
+    figure, panels = pyplot.subplots(1, len(results), figsize=(9, 3), sharey=True, squeeze=False)
     for panel, (shape, figures) in zip(panels[0], results.items(), strict=True):
-        ratios = [figures[name]["radixlm"] / figures[name]["sglang"] for name in reversed(WORKLOADS)]
-        panel.bar_label(panel.barh(WORKLOADS[::-1], ratios, color="#3465a4"), fmt=" %.2f")
+        ratios = [figures[name]["radixlm"] / figures[name]["sglang"] for name in reversed(bars)]
+        panel.bar_label(panel.barh([*reversed(bars.values())], ratios, color="#3465a4"), fmt=" %.2f")
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(title=shape, xlabel="throughput, as a multiple of SGLang's", xlim=(0, 1.15 * max(ratios)))
         panel.spines[["top", "right"]].set_visible(False)
