@@ -77,6 +77,8 @@ def test_retracted_requests_get_their_pictures_back(tmp_path, family):
     text, images = f"<|im_start|>{oracle.case.image}?", [noise(seed, 30, 30) for seed in range(3)]
     params = GREEDY | {"max_new_tokens": 60}
     with start(tmp_path, max_total_tokens=128, schedule_conservativeness=0) as engine:
+        # Once their features are cached, the three start together. Otherwise one may end before the next is encoded.
+        engine.generate([text] * 3, GREEDY, image_data=images)
         results = engine.generate([text] * 3, params, image_data=images)
     assert any(result["meta_info"]["num_retractions"] for result in results)
     for result, image in zip(results, images, strict=True):
