@@ -11,7 +11,7 @@ from radixlm import ServerArgs, StartupError, __version__
 from radixlm.cli import COMMANDS, main, parse
 from radixlm.config import resolve
 from radixlm.config.args import flag
-from radixlm.config.compat import IGNORED
+from radixlm.config.internals import IGNORED
 
 
 def settings(line, *more):
@@ -47,6 +47,20 @@ def test_flags_for_another_engines_internals_get_a_notice():
     ]
 
 
+def test_a_tuned_launch_line_gets_a_notice_for_each_flag():
+    line = "--sleep-on-idle m --gc-threshold 700 10 10 --moe-a2a deepep --tokenizer-worker-num=4 --stream-output"
+    args, notices = settings(line)
+    assert args == ServerArgs(model_path="m", incremental_streaming_output=True)
+    named = [notice.split()[0] for notice in notices]
+    assert named == ["--sleep-on-idle", "--gc-threshold", "--moe-a2a-backend", "--tokenizer-worker-num"]
+
+
+def test_flags_without_effect_spoil_no_abbreviation():
+    args, notices = settings("m --decode 7 --disable-cuda --tokenizer-p t")
+    assert notices == []
+    assert (args.decode_log_interval, args.disable_cuda_graph, args.tokenizer_path) == (7, True, "t")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -64,6 +78,7 @@ def test_flags_for_another_engines_internals_get_a_notice():
         ("m --json-model-override-args [1]", "a JSON object"),
         ("m --api-key=", "--api-key must not be empty"),
         ("m --frobnicate", "no flag --frobnicate; remove it (see `radixlm serve --help`)"),
+        ("m --enable-fp32-lm-head", "no flag --enable-fp32-lm-head"),
         ("m --prot 1", "no flag --prot; remove it, unless you meant --port"),
         ("m --api_key=secret", "no flag --api_key; remove it, unless you meant --api-key"),
         ("m --enable-metrics true", "'true'; a switch takes no value"),

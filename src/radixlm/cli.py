@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
+from radixlm.config.internals import IGNORED
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.tools.flags import read_launch_options
 from radixlm.version import __version__
@@ -57,6 +58,11 @@ def parse(argv: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message} (see `{self.prog} --help`)")
+
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """The flags that an abbreviation may stand for. One without effect does not make it ambiguous."""
+        matches = super()._get_option_tuples(option_string)
+        return [match for match in matches if match[0].dest not in IGNORED] or matches
 
     def refuse(self, word: str) -> NoReturn:
         """An argument that it does not take, with the flag that was perhaps meant."""

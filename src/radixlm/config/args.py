@@ -218,7 +218,9 @@ class ServerArgs:
     allow_auto_truncate: bool = option(False, "Cut the end off a request that is too long, instead of refusing it.")
     random_seed: int | None = option(None, "Seeds the requests that have no seed of their own.", low=0, high=2**64 - 1)
     stream_interval: int = option(1, "Tokens per streamed event.", low=1)
-    incremental_streaming_output: bool = option(False, "Stream /generate as deltas, not as the whole text so far.")
+    incremental_streaming_output: bool = option(
+        False, "Stream /generate as deltas, not as the whole text so far.", aliases=("stream_output",)
+    )
     enable_return_hidden_states: bool = option(False, "Let requests ask for hidden states.")
     enable_cache_report: bool = option(False, "Report cached prompt tokens in OpenAI usage.")
 

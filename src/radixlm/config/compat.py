@@ -9,46 +9,8 @@ from dataclasses import fields
 from typing import Any
 
 from radixlm.config.args import ServerArgs, flag
+from radixlm.config.internals import IGNORED
 from radixlm.errors import StartupError
-
-# They choose among SGLang's internals, or tune a feature that is refused anyway. No result depends on them.
-IGNORED = (
-    "disable_custom_all_reduce",
-    "disable_flashinfer",
-    "disable_flashinfer_sampling",
-    "disable_mla",
-    "disaggregation_ib_device",
-    "disaggregation_transfer_backend",
-    "enable_dp_lm_head",
-    "enable_memory_saver",
-    "enable_overlap_schedule",
-    "enable_p2p_check",
-    "enable_torch_compile",
-    "enable_weights_cpu_backup",
-    "grammar_backend",
-    "hicache_io_backend",
-    "hicache_mem_layout",
-    "hicache_write_policy",
-    "linear_attn_backend",
-    "linear_attn_decode_backend",
-    "linear_attn_prefill_backend",
-    "lora_backend",
-    "mamba_backend",
-    "mamba_radix_cache_strategy",
-    "mamba_scheduler_strategy",
-    "sampling_backend",
-    "skip_server_warmup",
-    "speculative_attention_mode",
-    "speculative_draft_attention_backend",
-    "speculative_ngram_branch_length",
-    "speculative_ngram_capacity",
-    "speculative_ngram_match_type",
-    "speculative_ngram_max_bfs_breadth",
-    "speculative_ngram_max_match_window_size",
-    "speculative_ngram_min_bfs_breadth",
-    "speculative_ngram_min_match_window_size",
-    "speculative_token_map",
-)
 
 _FEATURES = {
     "accepting drafts that the model did not choose": "speculative_accept_threshold_single "

@@ -12,14 +12,15 @@ from typing import Any
 
 from radixlm.config import ServerArgs, resolve
 from radixlm.config.args import TYPES, Option, flag
-from radixlm.config.compat import IGNORED, UNSUPPORTED
+from radixlm.config.compat import UNSUPPORTED
 from radixlm.config.file import read_options
+from radixlm.config.internals import IGNORED, LISTS, SWITCHES
 from radixlm.errors import StartupError
 from radixlm.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
-OTHER_NAMES = (*IGNORED, *UNSUPPORTED, "mamba_ssm_dtype")  # SGLang's, which `resolve` answers for
+OTHER_NAMES = (*sorted(IGNORED), *UNSUPPORTED, "mamba_ssm_dtype")  # SGLang's, which `resolve` answers for
 LAUNCH_NAMES = (*(setting.name for setting in fields(ServerArgs)), *OTHER_NAMES)
 # The sections of the help, each under the setting that it begins with.
 HEADINGS = {
@@ -68,10 +69,10 @@ def add_launch_flags(parser: ArgumentParser, *, listed: bool = False, model_help
             help=rules.help if setting.default in (None, MISSING) else f"{rules.help} Default: {setting.default}.",
         )
     for name in OTHER_NAMES:
-        if name.startswith(("enable_", "disable_", "skip_", "is_")) or "_disable_" in name:
+        if name in SWITCHES or name.startswith("enable_"):
             add(flag(name), action="store_true")
         else:
-            add(flag(name))
+            add(flag(name), nargs="+" if name in LISTS else None)
 
 
 def read_launch_options(options: Namespace) -> dict[str, Any]:
