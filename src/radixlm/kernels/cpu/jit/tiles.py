@@ -57,8 +57,7 @@ def group_lines(e: Emitter, panels: Operand) -> ir.Value:
 
 @primitive(INT, PointerType)
 def streaming_lead(e: Emitter, panels: Operand) -> ir.Value:
-    """How far to prefetch ahead of a single row. Floats need so little work that they are best read just in time."""
-    return I64(12288 if panels.element in QUANTIZED else 512)
+    return I64(_plan_streaming(panels.element)[0])
 
 
 @primitive(INT, PointerType)
@@ -132,6 +131,19 @@ def accumulate(
     e.b.position_at_end(done)
 
 
+def _plan_streaming(element: Element) -> tuple[int, int]:
+    """How many bytes to prefetch ahead of a single row, and into which level of the cache.
+
+    Floats need so little work that they are best read just in time. The choices for AVX-512 are the fastest on Zen 4,
+    and the rest on Zen 3.
+    """
+    if TARGET.name == "avx512" and element in QUANTIZED:
+        return (4096, 1) if BITS[element] == 4 else (2048, 2)
+    if TARGET.name == "avx512" and BITS[element] == 16:
+        return 1024, 2
+    return (12288, 2) if element in QUANTIZED else (512, 1)
+
+
 def _define_tile(module: ir.Module, element: Element, num_rows: int, operands: Sequence[ir.Value]) -> ir.Function:
     """A function of its own for each height, so that it has all the registers to itself."""
     name = f"tile_{element}_{num_rows}"
@@ -182,7 +194,7 @@ class Tile(ABC):
         e, b, num_planes = self.e, self.e.b, count_planes(self.element)
         num_bytes = num_inputs * self.num_vectors * LANES * BITS[self.element] // (8 * num_planes)  # of each plane
         stride = self.pace if num_bytes >= LINE else b.lshr(b.add(self.pace, I64(1)), I64(1))  # for half a line
-        level = 1 if len(self.rows) == 1 and self.element not in QUANTIZED else 2  # see `streaming_lead`
+        level = _plan_streaming(self.element)[1] if len(self.rows) == 1 else 2
         for _ in range(0, num_bytes, LINE):
             for plane in range(num_planes):
                 e.prefetch(e.at(b.load(self.ahead), self.plane_bytes, plane), level)
