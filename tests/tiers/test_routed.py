@@ -48,6 +48,7 @@ def deploy(folder, num_prefills=1):
             part for server, port in zip(prefills, ports, strict=True) for part in ("--prefill", server.url, port)
         ]
         command += ["--host", "127.0.0.1", "--port", port := free_port(), "--log-level", "error"]
+        command += ["--cb-failure-threshold", 64]  # as in the docs: a lost prefill server must not bar the decode one
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         command = [sys.executable, "-m", "sglang_router.launch_router", *map(str, command)]
         env = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": FOLDER}
