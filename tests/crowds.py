@@ -76,6 +76,10 @@ def list_excesses(context, size=FULL):
     def sampled(**params):
         return given(text="a", sampling_params=params)
 
+    def batch():
+        fitting = ["a " * (context // 4)] * (2 * size // context - 3)
+        return json.dumps({"text": [*fitting, "a " * (context // 2)]}).encode()
+
     def keys():
         return b'{"text":"a",%b"z":0}' % b"".join(b'"%x":0,' % number for number in range(max(size // 11, 1 << 20)))
 
@@ -88,6 +92,7 @@ def list_excesses(context, size=FULL):
         "Keys": (GENERATE, keys, "arrays, objects and strings"),
         "The context, in text": (GENERATE, given(text="word " * (32 * context // 5 - 1)), too_long),
         "The context, by one token": (GENERATE, given(text="a " * (context // 2)), too_long),
+        "The context, late in a batch": (GENERATE, batch, too_long),
         "The context, in ids": (COMPLETIONS, filled('{"prompt":[', "1,", "1]}"), too_long),
         "The context, in a chat": (
             MESSAGES,

@@ -55,6 +55,11 @@ def test_bad_calls_name_their_field(embedder, field, call):
     assert caught.value.field == field
 
 
+def test_a_large_batch_is_judged_by_its_longest_text_first(embedder):
+    with pytest.raises(RequestError, match="402 tokens"):
+        embedder[0].encode(["A" * 300] * 2000 + ["A" * 400])
+
+
 def test_a_model_that_generates_does_not_pool(tmp_path):
     with Engine(model_path=make_checkpoint(tmp_path), max_total_tokens=64) as engine:
         for call in lambda: engine.encode("Hi"), lambda: engine.rerank([["a", "b"]]):

@@ -158,6 +158,18 @@ def test_a_long_text_of_few_tokens_fits(app):
     assert len(ids) == CONTEXT - 1
 
 
+def test_a_batch_is_tokenised_a_bounded_part_at_a_time(app, monkeypatch):
+    rng, tokenizer = random.Random(0), app.state.frontend.tokenizer
+    texts = ["a" * rng.choice([0, 1, 2, 30, 99, 101]) for _ in range(300)] + ["b"] * 200
+    expected = [tokenizer.backend.encode(text).ids for text in texts]
+    monkeypatch.setattr("radixlm.text.tokenizer.CHARS_PER_CALL", 100)
+    monkeypatch.setattr(tokenizer, "backend", mock.Mock(wraps=tokenizer.backend))
+    assert list(tokenizer.encode(texts)) == expected
+    parts = [call.args[0] for call in tokenizer.backend.encode_batch_fast.call_args_list]
+    assert max(map(len, parts)) == 64
+    assert all(len(part) == 1 or len("".join(part)) <= 100 for part in parts)
+
+
 def test_a_body_is_judged_by_its_structure_and_not_by_its_strings(monkeypatch):
     rng, outcomes = random.Random(0), Counter()
 

@@ -12,7 +12,7 @@ from radixlm.engine.attachments import Attachments
 from radixlm.engine.call import Call
 from radixlm.engine.embeddings import check_embeddings, split_embeddings
 from radixlm.errors import RequestError
-from radixlm.text.tokenizer import Tokenizer
+from radixlm.text.tokenizer import CHARS_PER_CALL, Tokenizer
 from radixlm.types import Placed, Ready
 
 MAX_CHARS_PER_TOKEN = 32  # a longer text is not tokenised just to be found too long
@@ -75,7 +75,15 @@ class Prompts:
     def encode(self, texts: list[str], add_special_tokens: bool) -> Iterable[list[int]]:
         texts = self.check_texts(texts)
         assert self._tokenizer is not None
+        if (suspect := self.find_suspect(list(map(len, texts)))) is not None:
+            self.check("text", next(self._tokenizer.encode([texts[suspect]], add_special_tokens=add_special_tokens)))
         return self._tokenizer.encode(texts, add_special_tokens=add_special_tokens)
+
+    def find_suspect(self, lengths: list[int]) -> int | None:
+        """Which text of a large batch to check first, so that its refusal does not wait for all the others."""
+        if self._truncates or len(lengths) < 2 or sum(lengths) <= CHARS_PER_CALL:
+            return None
+        return lengths.index(max(lengths))
 
     def check_texts(self, texts: list[str]) -> list[str]:
         """`texts`, fit to be tokenised."""

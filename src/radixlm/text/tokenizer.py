@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,9 @@ FILES = (
     "chat_template.*",
     "additional_chat_templates/*",
 )
-TEXTS_PER_CALL = 64  # encodings are far larger than their ids, so only this many exist at a time
+# Encodings are far larger than their ids, and a caller may refuse the first, so only so much is tokenised at a time.
+TEXTS_PER_CALL = 64
+CHARS_PER_CALL = 1 << 19
 
 
 class Tokenizer:
@@ -71,15 +73,25 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> Iterator[list[int]]:
         """The ids of each text. Other threads run meanwhile."""
-        for start in range(0, len(texts), TEXTS_PER_CALL):
-            batch = texts[start : start + TEXTS_PER_CALL]
-            for encoding in self.backend.encode_batch_fast(batch, add_special_tokens=add_special_tokens):
+        for group in group_by_length(map(len, texts)):
+            for encoding in self.backend.encode_batch_fast(texts[group], add_special_tokens=add_special_tokens):
                 yield encoding.ids
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         """A whole document's text. Other threads run meanwhile."""
         text: str = self.backend.decode_batch([list(token_ids)], skip_special_tokens)[0]
         return text
+
+
+def group_by_length(lengths: Iterable[int]) -> Iterator[slice]:
+    """The runs of texts to tokenise together, given the characters in each. A very long text goes alone."""
+    start = end = num_chars = 0
+    for length in lengths:
+        if end - start == TEXTS_PER_CALL or (end > start and num_chars + length > CHARS_PER_CALL):
+            yield slice(start, end)
+            start, num_chars = end, 0
+        end, num_chars = end + 1, num_chars + length
+    yield slice(start, end)
 
 
 def load_auto(folder: Path, *, trust_remote_code: bool) -> Any:
