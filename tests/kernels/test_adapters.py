@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.adapters import Adapters
@@ -116,8 +117,7 @@ def compile_all(capability, shared_kib, dtype):
     wanted = launcher.collect(exercise)
     assert {key.name for key in wanted} == {"shrink", "expand"}
     for key, kernel in wanted.items():
-        facts = launcher.compile(key, kernel).metadata
-        assert facts.shared <= launcher.gpu.shared_bytes and not facts.global_scratch_size, key
+        compile_safely(launcher, key, kernel)
 
 
 @pytest.mark.slow

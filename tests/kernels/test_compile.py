@@ -7,6 +7,7 @@ from importlib.metadata import version
 import numpy as np
 import pytest
 import torch
+from machine_code import compile_safely, find_races
 
 from radixlm.errors import StartupError
 
@@ -63,8 +64,7 @@ def compile_all(capability, dtype):
     wanted = launcher.collect(lambda: exercise(CudaKernels(device, dtype, launcher)))
     assert {"extend", "shared", "decode", "choose"} <= {key.name for key in wanted}
     for key, kernel in wanted.items():
-        compiled = launcher.compile(key, kernel)
-        assert compiled.metadata.shared <= launcher.gpu.shared_bytes, (key, compiled.metadata.shared)
+        compiled = compile_safely(launcher, key, kernel)
     for types in ((int, *key.types), (*key.types, int), ()):  # parameters other than the kernel's
         with pytest.raises(StartupError, match="parameters or scratch memory"):
             check_launchable(key._replace(types=types), compiled)
@@ -76,6 +76,19 @@ def compile_all(capability, dtype):
 )
 def test_compiles(capability, dtype, run_as_script):
     run_as_script(capability, dtype)
+
+
+@pytest.mark.parametrize(
+    ("pending", "written", "is_race"), [(1, "R41", True), (0, "R41", False), (1, "R44", False), (1, "R39", False)]
+)
+def test_an_operand_overwritten_in_a_loops_next_turn_is_found(pending, written, is_race):
+    listing = f""".L_x_0:
+        /*0000*/      HADD2.BF16_V2 {written}, R19, -R16 ;
+        /*0010*/      HGMMA.64x32x16.F32.BF16 R24, R40, gdesc[UR8], R24, gsb0 ;
+        /*0020*/      WARPGROUP.DEPBAR.LE gsb0, 0x{pending} ;
+        /*0030*/ @!P0 BRA `(.L_x_0) ;
+        /*0040*/      EXIT ;"""
+    assert find_races(listing) == [f"HADD2.BF16_V2 {written}, R19, -R16"] * is_race
 
 
 if __name__ == "__main__":

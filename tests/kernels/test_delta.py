@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.delta import Delta, DeltaHeads, DeltaWeights
@@ -103,8 +104,7 @@ def compile_for(capability, dtype):
     wanted = launcher.collect(lambda: delta.gate(delta.mix(x, heads, weights, states), x))
     assert len(wanted) == 4
     for key, kernel in wanted.items():
-        facts = launcher.compile(key, kernel).metadata
-        assert facts.shared <= launcher.gpu.shared_bytes and not facts.global_scratch_size, key
+        compile_safely(launcher, key, kernel)
 
 
 @pytest.mark.slow

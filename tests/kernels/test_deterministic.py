@@ -14,6 +14,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from machine_code import compile_safely
 
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
@@ -231,8 +232,7 @@ def check_compiled(capability, shared_kib):
             kernels.linear(empty(count, 4096), Matrix(empty(28672, 4096), None, "gelu_tanh"))
 
     for key, kernel in launcher.collect(exercise).items():
-        compiled = launcher.compile(key, kernel)
-        assert compiled.metadata.shared <= launcher.gpu.shared_bytes, key
+        compiled = compile_safely(launcher, key, kernel)
         ptx = compiled.asm["ptx"]
         assert not re.search(r"\b(add|sub|mul)(\.ftz)?\.f32", ptx), "without .rn, the assembler may fuse these"
         assert set(re.findall(r"mma\S*\.m\d+n\d+k(\d+)", ptx)) == {"16"}, key

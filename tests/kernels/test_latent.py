@@ -7,6 +7,7 @@ import pytest
 import torch
 from families import list_cases
 from harness import ALL_LOGPROBS, Harness, random_tokens, request
+from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.latent import Latent, LatentHeads
@@ -219,7 +220,8 @@ def compile_all(capability, dtype, *all_heads):
                 kit.attend(x, empty(9, heads.cached_dim, dtype=dtype), heads, Norm(floats, 0.1), up, floats, rows, view)
 
     for key, kernel in launcher.collect(exercise).items():
-        yield key, launcher.compile(key, kernel)
+        compile_safely(launcher, key, kernel)
+        yield key.name
 
 
 @pytest.mark.slow
@@ -237,6 +239,4 @@ TARGETS = [
 
 if __name__ == "__main__":
     for target in TARGETS:
-        sizes = {key: compiled.metadata.shared for key, compiled in compile_all(*target)}
-        assert {key.name for key in sizes} >= {"extend", "decode", "attend"}
-        assert max(sizes.values()) <= SHARED_KIB[target[0]] << 10, sizes
+        assert set(compile_all(*target)) >= {"extend", "decode", "attend"}

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.experts import Routing
@@ -255,8 +256,7 @@ def compile_all(capability, shared_kib, dtype, row_counts, names):
     ours = ("scaled_matvec", "scaled_matmul", "expand", "round_rows", "rescale", "reorder", "multiply_groups")
     for key, kernel in launcher.collect(exercise).items():
         if key.name in (*ours, "rotate_and_store", "decode") or (key.name == "extend" and len(names) > 3):
-            facts = launcher.compile(key, kernel).metadata
-            assert facts.shared <= launcher.gpu.shared_bytes and not facts.global_scratch_size, (key, facts.shared)
+            compile_safely(launcher, key, kernel)
 
 
 @pytest.mark.slow

@@ -45,6 +45,18 @@ def prefetch(pointers, wanted, num_bytes, OVERLAP: tl.constexpr):
 
 
 @triton.jit
+def finish_product(y, OVERLAP: tl.constexpr):
+    """Wait for a loop's `tl.dot` whose first operand was computed in registers, by pretending to read its sums.
+
+    On Hopper, Triton would leave it running into the next turn, and `ptxas` before 13.3 lets that turn overwrite the
+    operand (triton-lang/triton#9433). The sums are then wrong, now and then.
+    """
+    if OVERLAP:
+        y = tl.inline_asm_elementwise("", "=f,0", [y], tl.float32, False, 1)
+    return y
+
+
+@triton.jit
 def is_last(counter, count):
     """Whether the other `count` - 1 programs have been here. The last one resets the counter for the next kernel.
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from radixlm.kernels.cuda.codes import load_weights
-from radixlm.kernels.cuda.common import gated, release_next, wait_for_inputs
+from radixlm.kernels.cuda.common import finish_product, gated, release_next, wait_for_inputs
 
 NEVER = tl.constexpr(float("-inf"))
 
@@ -136,7 +136,7 @@ def multiply_groups(
         for first in range(0, INPUTS, BLOCK_K):
             v = tl.load(x_at + first, is_member[:, None], other=0.0)
             w = load_weights(weight, scales, long_rows, first, INPUTS, KIND, GROUP, NATIVE, BLOCK_K, v.dtype, OVERLAP)
-            sums = tl.dot(w, tl.trans(v), sums, input_precision="ieee")
+            sums = finish_product(tl.dot(w, tl.trans(v), sums, input_precision="ieee"), OVERLAP)
         y = tl.trans(sums)
 
     if bias is not None:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from radixlm.kernels.cuda.codes import BOOST, FP8_MAX, as_tiny_floats, load_weights, load_words, split_scales, to_fp8
-from radixlm.kernels.cuda.common import is_last, prefetch, release_next, wait_for_inputs
+from radixlm.kernels.cuda.common import finish_product, is_last, prefetch, release_next, wait_for_inputs
 from radixlm.kernels.cuda.matmul import _finish, _weight_rows
 
 
@@ -114,9 +114,10 @@ def scaled_matmul(
             w = load_weights(
                 weight, scales, rows, start + first, INPUTS, KIND, GROUP, NATIVE, BLOCK_K, v.dtype, OVERLAP
             )
+            y = finish_product(tl.dot(w, v, y, input_precision="ieee"), OVERLAP)
         else:
             w = tl.load(weight + rows[:, None] * INPUTS + k[None, :] + first)
-        y = tl.dot(w, v, y, input_precision="ieee")
+            y = tl.dot(w, v, y, input_precision="ieee")
     if SPLITS > 1:
         SIZE: tl.constexpr = BLOCK_M * BLOCK_N
         partials += tile * SPLITS * SIZE + tl.arange(0, BLOCK_N)[:, None] * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
