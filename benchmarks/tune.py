@@ -287,6 +287,13 @@ def quantized_tiles(name, num_rows):
     if num_rows == 32:
         sizes = itertools.product((64, 128), (1, 2, 4))
         return [MatmulTile(32, n, 256 if name == "fp8" else 128, 4, 4, 1024, splits) for n, splits in sizes]
+    if name != "fp8":  # the codes are widened to 16 bits
+        shapes = [(64, 128, 4, 3), (64, 64, 4, 4), (128, 128, 8, 3), (128, 64, 8, 4), (128, 64, 4, 4)]
+        return [None] + [
+            MatmulTile(m, *shape, 1024, splits)
+            for m, shape, splits in itertools.product((num_rows // 2, num_rows), shapes, (1, 2, 4))
+            if m >= 64 and m * shape[0] <= 4096 * shape[2]
+        ]
     return [
         None,
         MatmulTile(128, 128, 128, 8, 3, 0),
@@ -325,7 +332,7 @@ def tune_quantized(name, row_counts, hidden=4096, inner=14336, num_layers=2):
 
 def tune(parts):
     if "quantized" in parts:
-        tune_quantized("int4", (1, 32))
+        tune_quantized("int4", (1, 32, 64, 128, 256))
         tune_quantized("fp8", (1, 32, 256, 8192))
     if "experts" in parts:
         tune_experts(Routing(128, 8, True), 2048, 768)  # Qwen3-30B-A3B

@@ -149,18 +149,18 @@ class Mixed:
         return form and make_matrix(form, *shape, "cpu", sum(owner.encode()))
 
 
-def check_mixture(kernels, routed, shared, dtype, tolerance):
+def check_mixture(kernels, routed, shared, dtype, tolerance, width=128):
     def run(kernels, x):
         routing = Routing(3, 2, True, num_shared=2, gates_shared=routed != "int8")
-        mixture = Mixture(Router(128, routing), ExpertBank(128, 128, 3, "silu", 256))
+        mixture = Mixture(Router(width, routing), ExpertBank(width, width, 3, "silu", 2 * width))
         for layer in mixture.router, mixture.experts:
             layer.load(kernels, Mixed(routed, shared, kernels.device), ["routed", "shared"])
         assert (mixture.experts.apart is None) == (routed == shared)
         batch = SimpleNamespace(kernels=kernels, output_rows=())
-        return mixture(x, batch, Norm(torch.ones(128, device=kernels.device), 0.0), x)
+        return mixture(x, batch, Norm(torch.ones(width, device=kernels.device), 0.0), x)
 
-    for count in (1, 200) if HAS_GPU else (3,):
-        x = torch.randn(count, 128, device=kernels.device).sign() / 64
+    for count in (1, 40, 200, 2000) if HAS_GPU else (3,):
+        x = torch.randn(count, width, device=kernels.device).sign() / 64
         errors = run(kernels, x.to(dtype, copy=True)) - (expected := run(Kernels(kernels.device, torch.float32), x))
         assert (errors.norm(dim=1) / expected.norm(dim=1) > tolerance).sum() <= count // 20  # picks can tie
 
@@ -172,6 +172,12 @@ MIXTURES = [("int4-ordered", "int4-ordered"), ("fp8-blocks", "fp8-blocks"), ("fp
 def test_triton_experts(triton, routed, shared):
     dtype = torch.bfloat16 if HAS_GPU else torch.float16
     check_mixture(triton(dtype), routed, shared, dtype, 2 * TOLERANCE[dtype])
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="only a long loop on a GPU overlaps its turns")
+@pytest.mark.parametrize("name", ["int4", "int8", "fp4", "fp8-blocks"])
+def test_wide_triton_experts(triton, name):
+    check_mixture(triton(torch.bfloat16), name, name, torch.bfloat16, 2 * TOLERANCE[torch.bfloat16], 2048)
 
 
 @pytest.mark.slow
