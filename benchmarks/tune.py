@@ -248,16 +248,19 @@ def tune_attention(heads):
     print(f"{heads.num_query} heads, 2 prompts of 4096: cuDNN {time:.1f}")
 
 
-def tune_experts(routing, hidden, inner):
+def tune_experts(routing, hidden, inner, recipe=None, row_counts=(1, 4, 32, 128, 256, 512, 1024, 2048, 8192)):
     """The time is the whole mixture's, with the other matrix at its best tile so far."""
     count, kit, norm = routing.num_experts, TrialExperts(KERNELS), Norm(torch.ones(hidden, device=DEVICE), 1e-6)
     scorer = Scorer(routing, random_matrix(count, hidden), None, None)
-    bank = Bank(random_matrix(2 * count * inner, hidden, "silu"), random_matrix(count * hidden, inner), inner, hidden)
+    matrices = [random_matrix(2 * count * inner, hidden, "silu"), random_matrix(count * hidden, inner)]
+    if recipe:
+        matrices = [KERNELS.pack([RECIPES[recipe].apply(m.weight, DEVICE)], None, m.gate) for m in matrices]
+    bank = Bank(*matrices, inner, hidden)
 
     def mix(inputs, index):
         kit.apply(inputs[index], norm, scorer, bank, None, None)
 
-    for num_rows in (1, 4, 32, 128, 256, 512, 1024, 2048, 8192):
+    for num_rows in row_counts:
         load = num_rows * routing.top_k / routing.num_routed
         bind = partial(partial, mix, [torch.randn(num_rows, hidden, dtype=DTYPE, device=DEVICE) for _ in range(4)])
         tiles = [
@@ -267,6 +270,11 @@ def tune_experts(routing, hidden, inner):
             and m <= n <= 8 * m
             and 30 << 10 <= (m + n) * k * 2 * stages <= 200 << 10
         ]
+        if recipe:  # the product is transposed
+            shapes = itertools.product((16, 32, 64, 128), [(64, 4), (128, 4), (128, 8)], [(64, 4), (128, 3)])
+            tiles = [
+                GroupTile(m, n, k, w, s) for m, (n, w), (k, s) in shapes if min(load, 64) <= m <= max(4 * load, 16)
+            ]
         for name, matrix in ("up", bank.up), ("down", bank.down):
             results = measure(matrix.weight.shape, [None, *tiles], bind, 4)
             KERNELS.choices[matrix.weight.shape] = results[0][1]
@@ -291,8 +299,8 @@ def quantized_tiles(name, num_rows):
         shapes = [(64, 128, 4, 3), (64, 64, 4, 4), (128, 128, 8, 3), (128, 64, 8, 4), (128, 64, 4, 4)]
         return [None] + [
             MatmulTile(m, *shape, 1024, splits)
-            for m, shape, splits in itertools.product((num_rows // 2, num_rows), shapes, (1, 2, 4))
-            if m >= 64 and m * shape[0] <= 4096 * shape[2]
+            for m, shape, splits in itertools.product((64, 128), shapes, (1, 2, 4))
+            if m <= num_rows
         ]
     return [
         None,
@@ -332,8 +340,9 @@ def tune_quantized(name, row_counts, hidden=4096, inner=14336, num_layers=2):
 
 def tune(parts):
     if "quantized" in parts:
-        tune_quantized("int4", (1, 32, 64, 128, 256))
+        tune_quantized("int4", (1, 32, 64, 128, 192, 256))
         tune_quantized("fp8", (1, 32, 256, 8192))
+        tune_experts(Routing(128, 8, True), 2048, 768, "int4", (32, 256, 512, 1024, 8192))
     if "experts" in parts:
         tune_experts(Routing(128, 8, True), 2048, 768)  # Qwen3-30B-A3B
     for heads, *sizes in MODELS:

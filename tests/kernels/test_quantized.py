@@ -106,9 +106,9 @@ def make_cpu(cache_dtype=None):
 @pytest.mark.parametrize("name", FORMATS)
 def test_triton_linear(triton, name, dtype):
     kernels = triton(dtype)
-    if HAS_GPU and dtype == torch.bfloat16 and name in ("int4", "fp8"):
-        check_linear(kernels, name, (4096, 14336), (1, 32, 128, 300), dtype, TOLERANCE[dtype])
-        check_linear(kernels, name, (14336, 4096), (1, 32, 128, 300), dtype, TOLERANCE[dtype])
+    if HAS_GPU and dtype == torch.bfloat16:
+        check_linear(kernels, name, (4096, 14336), (1, 32, 60, 128, 190, 250, 300), dtype, TOLERANCE[dtype])
+        check_linear(kernels, name, (14336, 4096), (1, 32, 60, 128, 190, 250, 300), dtype, TOLERANCE[dtype])
     check_linear(
         kernels, name, *(((48, 640), (1, 5, 300)) if HAS_GPU else ((16, 256), (1, 5))), dtype, TOLERANCE[dtype]
     )

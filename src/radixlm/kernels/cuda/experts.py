@@ -32,8 +32,7 @@ class CudaExperts(Experts):
     def tile(self, num_rows: int, scorer: Scorer, matrix: Matrix) -> GroupTile:
         load = size_class(num_rows) * scorer.routing.top_k / scorer.routing.num_routed
         width = matrix.num_inputs if isinstance(matrix, Codes) else matrix.weight.shape[1]
-        tile = tile_groups(self.kernels.gpu, load, width, self.kernels.dtype.itemsize)
-        return tile._replace(block_n=min(tile.block_n, 128)) if isinstance(matrix, Codes) else tile
+        return tile_groups(self.kernels.gpu, load, width, self.kernels.dtype.itemsize, isinstance(matrix, Codes))
 
     def apply(
         self, x: Tensor, norm: Norm | None, scorer: Scorer, bank: Bank, slots: Tensor | None, add_to: Tensor | None
@@ -96,7 +95,7 @@ class CudaExperts(Experts):
 
 
 @cache
-def tile_groups(gpu: Gpu, load: float, num_inputs: int, itemsize: int) -> GroupTile:
+def tile_groups(gpu: Gpu, load: float, num_inputs: int, itemsize: int, is_quantized: bool) -> GroupTile:
     """For experts that get `load` rows each on average. Measured on an H200, and shrunk to fit smaller GPUs."""
     if itemsize != 2 or gpu.capability < 80:
         return GroupTile(16 if load <= 8 else 32, 64, 32, 4, 2)
@@ -104,8 +103,10 @@ def tile_groups(gpu: Gpu, load: float, num_inputs: int, itemsize: int) -> GroupT
         tile = GroupTile(16, 64, 128, 4, 4)
     elif load <= 16:
         tile = GroupTile(32, 128, 128, 4, 3)
-    elif load <= 32:
+    elif load <= (64 if is_quantized else 32):
         tile = GroupTile(64, 128, 64, 4, 4)
+    elif is_quantized:
+        tile = GroupTile(128, 128, 64, 4 if gpu.capability == 90 else 8, 4)
     else:
         tile = GroupTile(128, 256 if gpu.capability == 90 else 128, 64, 8, 4)
     block_k = min(tile.block_k, max(num_inputs & -num_inputs, 32))

@@ -153,14 +153,17 @@ def tile_scaled(gpu: Gpu, num_rows: int, height: int, width: int, kind: Kind, it
     if itemsize == 4 or gpu.capability < 80:
         return MatmulTile(16, 64, 32, 4, 2, 0) if num_rows <= 32 else None
     block_m = min(max(num_rows, 16), 128 if num_rows != 192 else 64)
-    block_n = 128 if num_rows > 32 and height >= 128 * gpu.num_multiprocessors else 64
+    # Widening takes arithmetic, and so wants more programs on a multiprocessor than reading does: one widens while
+    # another multiplies. With many rows, only narrow programs leave room for that.
+    is_heavy = itemsize == 2 and block_m == 128
+    block_n = 128 if num_rows > 32 and height >= 128 * gpu.num_multiprocessors and not is_heavy else 64
     num_tiles = ceil_div(num_rows, block_m) * ceil_div(height, block_n)
-    block_k = min(256 if itemsize == 1 and block_m <= 32 else 128, width & -width)
-    # Widening takes arithmetic, and so wants more programs on a multiprocessor than reading does.
-    room = gpu.num_multiprocessors * (4 if itemsize == 2 and block_m <= 32 else 2 if block_m <= 64 else 1)
+    block_k = 64 if is_heavy and num_tiles > 4 * gpu.num_multiprocessors else 128
+    block_k = min(256 if itemsize == 1 and block_m <= 32 else block_k, width & -width)
+    room = gpu.num_multiprocessors * (4 if itemsize == 2 and block_m <= 32 else 2 if block_m <= 64 or is_heavy else 1)
     splits = next((n for n in (8, 4, 2) if n * num_tiles <= room and width % (2 * n * block_k) == 0), 1)
     stage_bytes = block_k * (block_m * itemsize + block_n * CODE_BITS[kind] // 8)
-    num_stages = min(max(min(gpu.shared_bytes * 3 // 4, 100 << 10) // stage_bytes, 2), 4)
+    num_stages = min(max(min(gpu.shared_bytes * 3 // 4, (120 if is_heavy else 100) << 10) // stage_bytes, 2), 4)
     return MatmulTile(block_m, block_n, block_k, 8 if block_n == 128 else 4, num_stages, 1024, splits)
 
 
