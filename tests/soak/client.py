@@ -33,7 +33,7 @@ class Reply:
 
 
 async def send(session, ask, rid, **fields):
-    reply, data = Reply(), ask.raw or json.dumps(ask.body | {"rid": rid} | fields)
+    reply, data = Reply(), json.dumps(ask.body | {"rid": rid} | fields) if ask.raw is None else ask.raw
 
     async def abort(delay):
         await asyncio.sleep(delay)

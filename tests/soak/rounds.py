@@ -263,5 +263,6 @@ class Soak:
             self.fail("log", f"the server has gone: {log[-2000:]}")
 
     def fail(self, check, problem, ask=None):
-        about = f"; a client that {ask.conduct} sent {ask.path} {ask.raw or ask.body}" if ask else ""
+        sent = ask and (ask.body if ask.raw is None else ask.raw)
+        about = f"; a client that {ask.conduct} sent {ask.path} {sent}" if ask else ""
         self.report.failures[check].append(problem[:3000] + about[:1500])

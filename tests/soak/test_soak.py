@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from aiohttp import test_utils, web
 
-from soak.client import Choice, Reply
+from soak.client import Choice, Reply, send
 from soak.mix import CHAT, Ask
 from soak.rounds import MAX_GROWTH, NUDGE, Settings, Soak, find_growth, soak
 
@@ -45,6 +46,19 @@ def test_only_a_near_tie_on_a_gpu_excuses_another_token(device, margin, is_equal
     toy = Toy(Settings(device=device), None, [], print)
     asyncio.run(toy.compare(Ask(CHAT, {}), Reply(choices={0: Choice("b")}), ()))
     assert (toy.counts["near-ties"], "equality" not in toy.report.failures) == (is_equal, is_equal)
+
+
+def test_a_body_cut_down_to_nothing_is_sent_empty():
+    async def refuse(request):
+        return web.Response(status=400, text=f"{len(await request.read())} bytes")
+
+    async def exchange():
+        app = web.Application()
+        app.router.add_post(CHAT, refuse)
+        async with test_utils.TestClient(test_utils.TestServer(app)) as session:
+            return await send(session, Ask(CHAT, {"stream": False}, "is malformed", raw=b""), "0")
+
+    assert asyncio.run(exchange()).error == "0 bytes"
 
 
 def test_a_warm_up_or_a_peak_is_no_growth():
