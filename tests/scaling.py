@@ -94,7 +94,7 @@ def pictures(size):
     futures, requests = deque(), make_requests(size, 2, 1)
     tower = SimpleNamespace(count_kept_bytes=int, shapes_earlier_text=False, two_way_tokens=False)
     encoder = SimpleNamespace(tower=tower, cache_bytes=size // 2)
-    encoder.encode = lambda media: futures.append(Future()) or futures[-1]
+    encoder.encode = lambda media, scope: futures.append(Future()) or futures[-1]
     gallery = Gallery(encoder, SimpleNamespace(encoded={}, fits=bool), lambda: None)
 
     def work():

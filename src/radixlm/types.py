@@ -67,6 +67,7 @@ class Media(Struct, frozen=True):
     is_coarse: bool = False  # OpenAI's `detail: "low"`
     is_alone: bool = False  # its prompt has no other picture, and the model minds
     num_frames: int | None = None
+    num_pixels: int = 0  # of a picture, as its header gives them
 
 
 class Placed(Struct, frozen=True):
@@ -148,6 +149,7 @@ class Examine(Struct, frozen=True, tag=True):
 
     ticket: int
     media: Media
+    stop: bool = False  # cancel the work on this file instead: nobody waits for it any more
 
 
 class Errand(Struct, frozen=True, tag=True):

@@ -8,16 +8,16 @@ from contextlib import closing
 
 import httpx
 import pytest
+from PIL import Image
 from seeing import Oracle, as_file, as_uri, as_video, noise
 from serving import wait_for
 from tiny import make_checkpoint
 
 import radixlm as sgl
-from radixlm.engine.attachments import MAX_EXAMINED
+from radixlm.cancellation import Budget, CancelScope
 from radixlm.engine.core.lobby import Lobby
 from radixlm.errors import EngineError, RequestError, StartupError
-from radixlm.media import video
-from radixlm.media.visits import Allowance, Visit
+from radixlm.media import images, video
 from radixlm.server import exchange
 from radixlm.server.app import create_app
 from radixlm.server.batches import runner
@@ -166,28 +166,71 @@ def test_no_picture_waits_for_videos_to_decode(watched, monkeypatch):
         assert len(stuck.result()) == 4
 
 
-def test_a_caller_who_leaves_takes_its_files_out_of_the_queue(watched, monkeypatch):
-    release, clip, decoded = threading.Event(), video.Clip([noise(0, 8, 8)] * 2, [0, 1], 2), []
-    monkeypatch.setattr(video, "decode", lambda data, _: decoded.append(data) or (release.wait(120) and clip))
-    files, visit, checks = [b"%d" % index for index in range(MAX_EXAMINED)], Visit(), []
-    monkeypatch.setattr(visit, "hold", checks.append)
-    with ThreadPoolExecutor(2) as threads:
-        stuck = threads.submit(watched.ask, None, ["<|video_pad|>"] * len(files), video_data=files)
+def test_large_pictures_are_decoded_one_at_a_time_and_only_for_callers_who_stay(watched, monkeypatch):
+    """Three callers wait for a large picture each, and a fourth shares the last. Only the first and the fourth stay."""
+
+    def decode_slowly(data):
+        if data in files:
+            decoded.append(files.index(data))
+            assert release.wait(120)
+        return decode(PICTURE if data in files else data)
+
+    files = [as_file(Image.new("1", (4100, 4100 + index))) for index in range(3)]
+    release, decoded, decode, scope = threading.Event(), [], images.decode, CancelScope()
+    waiting = watched.engine._frontend.intake.prompts._attachments._num_waiting
+    monkeypatch.setattr(images, "decode", decode_slowly)
+    with ThreadPoolExecutor(4) as threads:
         try:
-            wait_for(lambda: len(watched.engine._frontend.router._questions) >= len(files))
-            left = threads.submit(visit.run, lambda: watched.ask(None, "<|video_pad|>", video_data=b"unwanted"))
-            wait_for(lambda: checks)
-            visit.close()
+            first = threads.submit(watched.ask, files[0])
+            wait_for(lambda: decoded)
+            leaving = [threads.submit(scope.run, watched.ask, file) for file in files[1:]]
+            sharing = threads.submit(watched.ask, files[2])
+            wait_for(lambda: waiting.total() == 4)
+            assert watched.ask(noise(21, 30, 30))["output_ids"] and decoded == [0]
+            scope.close()
+            assert all("aborted" in str(future.exception()) for future in leaving)
+            watched.engine.get_server_info()  # the loop has heard of it when it answers
         finally:
             release.set()
-        assert len(stuck.result()) == len(files) and "aborted" in str(left.exception())
-    assert sorted(decoded) == files
+        assert first.result()["output_ids"] and sharing.result()["output_ids"]
+    assert decoded == [0, 2] and not waiting
+    assert watched.ask(files[1])["output_ids"]
+
+
+def test_a_picture_that_is_decoded_again_for_the_tower_still_waits_its_turn(watched, monkeypatch):
+    watched.ask(image := noise(22, 30, 30))
+    watched.engine.flush_cache()
+    names, decode = [], images.decode
+    monkeypatch.setattr(images, "decode", lambda data: names.append(threading.current_thread().name) or decode(data))
+    watched.ask(image)
+    assert [name.partition("_")[0] for name in names] == ["radixlm-image"]
+
+
+def test_the_tower_stops_at_its_next_layer_once_nobody_waits(watched):
+    release, layers = threading.Event(), []
+    hooks = [
+        layer.register_forward_hook(lambda *_, index=index: layers.append(index) or (release.wait(120) and None))
+        for index, layer in enumerate(watched.gallery._encoder.tower.module.visual.blocks)
+    ]
+    with ThreadPoolExecutor(1) as threads:
+        try:
+            left = threads.submit(watched.ask, noise(23, 30, 30), rid="left")
+            wait_for(lambda: layers)
+            watched.engine.abort_request("left")
+            assert left.result()["meta_info"]["finish_reason"]["type"] == "abort"
+            watched.engine.get_server_info()
+        finally:
+            release.set()
+    assert watched.ask(noise(23, 30, 30))["output_ids"]
+    assert layers == [0, 0, 1]
+    for hook in hooks:
+        hook.remove()
 
 
 def test_a_line_of_a_batch_waits_for_room_for_its_files(watched, monkeypatch):
-    monkeypatch.setattr(exchange, "_file_allowance", allowance := Allowance(len(PICTURE)))
+    monkeypatch.setattr(exchange, "_file_budget", allowance := Budget(len(PICTURE), "files"))
     monkeypatch.setattr(runner, "RETRY_SECONDS", 0)
-    other, take, attempts = Visit(allowance), allowance.take, []
+    other, take, attempts = CancelScope(allowance), allowance.take, []
     other.hold(1)
 
     def take_and_then_make_room(num_bytes):
@@ -203,7 +246,7 @@ def test_a_line_of_a_batch_waits_for_room_for_its_files(watched, monkeypatch):
 
 
 def test_the_files_of_all_requests_share_a_limit_until_each_ends(watched, monkeypatch):
-    monkeypatch.setattr(exchange, "_file_allowance", Allowance(len(PICTURE) * 3 // 2))
+    monkeypatch.setattr(exchange, "_file_budget", Budget(len(PICTURE) * 3 // 2, "files"))
     app = create_app(watched.engine.server_args)
     app.state.frontend = frontend = watched.engine._frontend
     parts = [{"type": "input_image", "image_url": as_uri(PICTURE)}, {"type": "input_text", "text": TEXT}]

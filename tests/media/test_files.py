@@ -2,6 +2,7 @@
 
 import base64
 import random
+import signal
 import ssl
 import struct
 import subprocess
@@ -17,6 +18,8 @@ import pytest
 from PIL import Image
 from seeing import as_file, as_uri, as_video, mock_site, noise
 
+from radixlm.cancellation import CancelScope
+from radixlm.errors import EngineError
 from radixlm.media import MediaError, fetch, images, video
 from radixlm.media.sources import Access, Reader
 
@@ -252,13 +255,31 @@ def test_a_video_cannot_last_for_ever():
         frames.decode(as_video(numbered(4), Fraction(1, 10**6), format="avi"), video.Selection(2, 4, 64))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the limit")
-def test_a_video_cannot_take_all_the_memory(monkeypatch):
+@pytest.mark.parametrize("is_enforced", [True, False])
+def test_a_video_cannot_take_all_the_memory(monkeypatch, tmp_path, is_enforced):
+    """Whether or not the system enforces `RLIMIT_DATA`."""
     pytest.importorskip("av")
+    if not is_enforced:
+        (tmp_path / "sitecustomize.py").write_text("import resource\nresource.setrlimit = lambda *_: None")
+        monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(video, "MAX_BYTES", 256 << 20)
     large = as_file(Image.new("L", (8000, 8000)), compress_level=1)
     with pytest.raises(MediaError, match="256 MiB"):
         video.decode(large, video.Selection(0, 1, 1))
+
+
+def test_a_caller_who_leaves_kills_the_decoder(monkeypatch):
+    def leave_and_communicate(child, *arguments):
+        children.append(child)
+        scope.close()
+        return communicate(child, *arguments)
+
+    pytest.importorskip("av")
+    scope, children, communicate = CancelScope(), [], subprocess.Popen.communicate
+    monkeypatch.setattr(subprocess.Popen, "communicate", leave_and_communicate)
+    with pytest.raises(EngineError, match="aborted"):
+        scope.run(video.decode, as_video(numbered(2), 2), video.Selection(0, 2, 2))
+    assert [child.returncode for child in children] == [-signal.SIGKILL]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only its alarm may end it")

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -18,6 +19,7 @@ import msgspec
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs
 from radixlm.engine.call import Call
 from radixlm.engine.router import Router
@@ -25,7 +27,6 @@ from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import MediaError
 from radixlm.media.prompts import Item, Items, Placer, Prompt
 from radixlm.media.sources import Access, Reader
-from radixlm.media.visits import Visit
 from radixlm.types import Command, Examine, Examined, Marker, Media, MediaKind, Request
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ FIELDS: dict[MediaKind, str] = {"image": "image_data", "video": "video_data"}
 TIMEOUT_VARIABLE = "REQUEST_TIMEOUT"
 MAX_REMEMBERED = 4096
 NUM_THREADS = 4  # for one call's files
-MAX_EXAMINED = 4  # of each kind at once, over all calls; the others wait here, where a caller can still leave
 # Of one call over HTTP.
 MAX_FILES = 1024
 MAX_BYTES = 256 << 20
@@ -71,7 +71,7 @@ class Attachments:
         self._placer = Placer(markers, self._encode, tokenizer.backend.token_to_id if tokenizer else None)
         self._lock = threading.Lock()
         self._answers = LRUCache[bytes, Future[Examined]](MAX_REMEMBERED)
-        self._turns = {kind: threading.Semaphore(MAX_EXAMINED) for kind in FIELDS}
+        self._num_waiting = Counter[bytes]()  # the callers that wait for each file's answer
 
     def gather(self, call: Call, num_prompts: int, is_batch: bool) -> list[Items]:
         """Each prompt's files, read and examined. It blocks, and refuses what it can before it reads any."""
@@ -94,7 +94,9 @@ class Attachments:
             for each in wanted:  # older clients send videos among the pictures
                 kinds = [files[key].kind for keys in each.values() for key in keys]
                 self._check_count("video", kinds.count("video"))
-            items = dict(zip(files, threads.map(partial(self._examine, Visit.current()), files.values()), strict=True))
+            items = dict(
+                zip(files, threads.map(partial(self._examine, CancelScope.current()), files.values()), strict=True)
+            )
         return [{kind: [items[key] for key in keys] for kind, keys in each.items() if keys} for each in wanted]
 
     def place(self, prompt: str | list[int], items: Items, add_special_tokens: bool) -> Prompt:
@@ -126,25 +128,30 @@ class Attachments:
         with _blaming(kind):
             return reader.read(value, kind, is_alone=is_alone and self._markers[kind].minds_company)
 
-    def _examine(self, visit: Visit, media: Media) -> Item:
-        answer = self._ask(visit, media)
+    def _examine(self, scope: CancelScope, media: Media) -> Item:
+        answer = self._ask(scope, media)
         if (failure := answer.failure) is None:
             return Item(media, answer.pieces)
         with self._lock:  # it may only have met a busy machine
             self._answers.pop(media.digest, None)
         raise RequestError(FIELDS[media.kind], failure.message) if failure.field else EngineError(failure.message)
 
-    def _ask(self, visit: Visit, media: Media) -> Examined:
+    def _ask(self, scope: CancelScope, media: Media) -> Examined:
+        """Callers with the same file share one question, which the last to leave withdraws."""
+        digest = media.digest
+        scope.check()
         with self._lock:
-            answer = self._answers.get(media.digest)
-        if answer is not None:
-            return answer.result()
-        with self._turns[media.kind]:
-            visit.check()
-            with self._lock:
-                if (answer := self._answers.get(media.digest)) is None:
-                    answer = self._answers[media.digest] = self._router.ask(lambda ticket: Examine(ticket, media))
-            return answer.result()
+            if (answer := self._answers.get(digest)) is None:
+                answer = self._answers[digest] = self._router.ask(lambda ticket: Examine(ticket, media))
+            self._num_waiting[digest] += 1
+        try:
+            return scope.wait(answer)
+        finally:
+            with self._lock, suppress(EngineError):  # the engine has stopped
+                self._num_waiting -= Counter([digest])
+                if not (answer.done() or self._num_waiting[digest]):
+                    self._answers.pop(digest, None)
+                    self._router.ask(lambda ticket: Examine(ticket, replace(media, data=b""), stop=True))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._tokenizer is None:

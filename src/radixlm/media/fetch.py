@@ -18,8 +18,8 @@ from contextlib import closing, contextmanager, suppress
 from functools import cache
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
+from radixlm.cancellation import CancelScope
 from radixlm.media import MediaError
-from radixlm.media.visits import Visit
 from radixlm.version import __version__
 
 PORTS = {"http": 80, "https": 443}
@@ -48,11 +48,15 @@ class Downloader:
     """For the files of one call, which share its deadline."""
 
     def __init__(
-        self, trusts: Callable[[str, int], bool], stall_seconds: float, total_seconds: float, visit: Visit | None = None
+        self,
+        trusts: Callable[[str, int], bool],
+        stall_seconds: float,
+        total_seconds: float,
+        scope: CancelScope | None = None,
     ) -> None:
         """`trusts` says whether a host and port may be reached whatever its addresses."""
         self._trusts = trusts
-        self._visit = visit or Visit()
+        self._scope = scope or CancelScope()
         self._stall_seconds = stall_seconds
         self._deadline = time.monotonic() + total_seconds
 
@@ -116,7 +120,7 @@ class Downloader:
         timer.daemon = True
         with connection.dup() as twin:
             timer.start()
-            self._visit.when_over(cut)
+            self._scope.on_close(cut)
             try:
                 yield
             finally:
@@ -135,7 +139,7 @@ class Downloader:
         return file.getvalue()
 
     def _count_seconds_left(self) -> float:
-        self._visit.check()
+        self._scope.check()
         if (seconds := self._deadline - time.monotonic()) <= 0:
             raise TimeoutError
         return seconds

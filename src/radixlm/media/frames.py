@@ -16,13 +16,14 @@ from contextlib import suppress
 from typing import Any
 
 import av
+import psutil
 from av.container import InputContainer
 from msgspec import json, msgpack
 from PIL import Image
 
 from radixlm.media import MediaError
 from radixlm.media.images import MAX_PIXELS, check_size
-from radixlm.media.video import MAX_SECONDS, Decoded, Selection
+from radixlm.media.video import MAX_SECONDS, OUT_OF_MEMORY, Decoded, Selection
 
 # Playlists and the like name other files and URLs, which FFmpeg would open.
 OPTIONS = {
@@ -33,6 +34,8 @@ OPTIONS = {
 MAX_FRAME_PIXELS = 1920 * 1088  # no tower takes more of a frame
 MAX_CLIP_PIXELS = 1 << 26
 MAX_DAYS = 30  # a longer time comes of damaged stamps, and could overflow positions
+MAX_THREADS = 4  # each holds frames of its own
+WATCH_MILLISECONDS = 10
 SEEK_FRAMES = 300  # a shorter gap is decoded through
 
 
@@ -79,6 +82,7 @@ def _pick(data: bytes, indices: list[int], stamps: list[int]) -> Iterator[av.Vid
     with _open(data) as container:
         stream = container.streams.video[0]
         stream.codec_context.thread_type = "AUTO"
+        stream.codec_context.thread_count = MAX_THREADS
         stream.codec_context.options = {"max_pixels": OPTIONS["max_pixels"]}
         frames = container.decode(stream)
         frame, at = next(frames), 0
@@ -99,29 +103,30 @@ def _open(data: bytes) -> InputContainer:
     return container
 
 
-def _exit_with_parent() -> None:
-    """A pipe reports an error once nobody is left to read it."""
-    watcher = select.poll()
-    watcher.register(sys.stdout, select.POLLERR)
-    watcher.poll()
+def _watch(max_bytes: int) -> None:
+    """Exit once the parent has gone, or too much memory is resident: macOS and gVisor do not enforce `RLIMIT_DATA`."""
+    output, process = select.poll(), psutil.Process()
+    output.register(sys.stdout, select.POLLERR)  # a pipe reports an error once nobody is left to read it
+    while not output.poll(WATCH_MILLISECONDS):
+        if process.memory_info().rss > max_bytes:
+            os._exit(OUT_OF_MEMORY)
     os._exit(1)
 
 
 def main() -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    signal.alarm(2 * MAX_SECONDS)  # on a system whose pipes do not tell
     max_bytes = int(sys.argv[2])
+    threading.Thread(target=_watch, args=(max_bytes,), daemon=True).start()
+    signal.alarm(2 * MAX_SECONDS)  # on a system whose pipes do not tell
     for limit, size in (resource.RLIMIT_DATA, max_bytes), (resource.RLIMIT_CORE, 0):
         with suppress(ValueError, OSError):  # a lower one is in force, or the system has none
             resource.setrlimit(limit, (size, size))
-    result: Decoded | str
     try:
-        result = decode(sys.stdin.buffer.read(), json.decode(sys.argv[1], type=Selection))
+        output = msgpack.encode(decode(sys.stdin.buffer.read(), json.decode(sys.argv[1], type=Selection)))
     except MediaError as error:
-        result = str(error)
+        output = msgpack.encode(str(error))
     except MemoryError:
-        result = f"the video takes over {max_bytes >> 20} MiB to decode; send a smaller one"
-    sys.stdout.buffer.write(msgpack.encode(result))
+        sys.exit(OUT_OF_MEMORY)
+    sys.stdout.buffer.write(output)
 
 
 if __name__ == "__main__":

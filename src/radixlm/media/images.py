@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 import re
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from radixlm.cancellation import CancelScope
 from radixlm.media import MediaError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
@@ -47,6 +49,7 @@ def decode(data: bytes) -> Image.Image:
     """An animation gives its first frame."""
     image = _as_seen(open_header(data))
     image.thumbnail((MAX_SIDE, MAX_SIDE))
+    CancelScope.current().check()  # before the caller spends longer still on the pixels
     return image
 
 
@@ -54,20 +57,19 @@ def serialize(image: Image.Image) -> bytes:
     """A caller's own image as a file, in a format that costs nothing to write."""
     check_size(*image.size)
     file = io.BytesIO()
-    _as_seen(image).save(file, "BMP")
+    _as_seen(image, is_borrowed=True).save(file, "BMP")
     return file.getvalue()
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
-    """A copy that is upright, in 8 bits a channel, and on white where it is transparent."""
+def _as_seen(image: Image.Image, *, is_borrowed: bool = False) -> Image.Image:
+    """Upright, in 8 bits a channel, and on white where it is transparent. A borrowed image is left as it is."""
     try:
         image.load()
     except Exception as error:
         raise MediaError(f"the picture is damaged ({str(error)[:100]})") from None
-    try:
-        image = ImageOps.exif_transpose(image)
-    except Exception:  # viewers show a picture whose metadata is damaged
-        image = image.copy()
+    image = image.copy() if is_borrowed else image
+    with suppress(Exception):  # viewers show a picture whose metadata is damaged
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:

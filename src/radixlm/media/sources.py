@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import binascii
 import hashlib
+import math
 import os
 import re
 import threading
@@ -16,9 +17,9 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 from PIL import Image
 
+from radixlm.cancellation import CancelScope
 from radixlm.media import MediaError, images
 from radixlm.media.fetch import Downloader
-from radixlm.media.visits import Visit
 from radixlm.types import Media, MediaKind
 
 MAX_FILE_BYTES = {"image": 32 << 20, "video": 256 << 20}
@@ -55,15 +56,15 @@ class Reader:
 
     def __init__(self, access: Access, max_bytes: int) -> None:
         self._access = access
-        self._visit = Visit.current()
+        self._scope = CancelScope.current()
         seconds = access.timeout, STALLS_PER_CALL * access.timeout
-        self._create_downloader = partial(Downloader, access.trusts, *seconds, self._visit)
+        self._create_downloader = partial(Downloader, access.trusts, *seconds, self._scope)
         self._shared_downloader = None if access.is_unlimited else self._create_downloader()
         self._max_bytes = self._num_bytes_left = max_bytes
         self._lock = threading.Lock()
 
     def read(self, item: Any, kind: MediaKind, *, is_alone: bool) -> Media:
-        self._visit.check()
+        self._scope.check()
         try:
             source = msgspec.convert(item, Source) if isinstance(item, dict) else Source(item)
         except msgspec.ValidationError as error:
@@ -85,18 +86,17 @@ class Reader:
 
         if num_frames is not None and not (kind == "video" and 1 <= num_frames <= MAX_FRAMES):
             raise MediaError(f"num_frames is for videos, and must be from 1 to {MAX_FRAMES}")
-        if kind == "image":
-            images.open_header(data)
+        num_pixels = math.prod(images.open_header(data).size) if kind == "image" else 0
         options = source.detail == "low", is_alone, num_frames
         digest = hashlib.sha256(repr((kind, *options)).encode() + hashlib.sha256(data).digest()).digest()
-        return Media(digest, kind, data, *options)
+        return Media(digest, kind, data, *options, num_pixels)
 
     def _count(self, num_bytes: int) -> None:
         with self._lock:
             self._num_bytes_left -= num_bytes
             if self._num_bytes_left < 0:
                 raise MediaError(f"the files of a call may hold {self._max_bytes >> 20} MiB in all; split it")
-        self._visit.hold(num_bytes)
+        self._scope.hold(num_bytes)
 
     def _counted(self, data: bytes) -> bytes:
         self._count(len(data))

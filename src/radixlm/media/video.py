@@ -11,10 +11,12 @@ from typing import NamedTuple
 from msgspec import Struct, json, msgpack
 from PIL import Image
 
+from radixlm.cancellation import CancelScope
 from radixlm.media import MediaError
 
 MAX_SECONDS = 60
-MAX_BYTES = 4 << 30  # of the child's memory
+MAX_BYTES = 1536 << 20  # of the child's memory
+OUT_OF_MEMORY = 3  # the child's exit status
 
 
 class Selection(Struct, frozen=True):
@@ -43,20 +45,29 @@ class Clip(NamedTuple):
 def decode(data: bytes, selection: Selection) -> Clip:
     if importlib.util.find_spec("av") is None:
         raise MediaError("video needs PyAV; install radixlm[video] on the server")
-    try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", "radixlm.media.frames", json.encode(selection).decode(), str(MAX_BYTES)],
-            input=data,
-            capture_output=True,
-            timeout=MAX_SECONDS,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        raise MediaError(f"the video took over {MAX_SECONDS} s to decode; send a shorter or smaller one") from None
+    scope = CancelScope.current()
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "radixlm.media.frames", json.encode(selection).decode(), str(MAX_BYTES)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,
+    ) as child:
+        try:
+            with scope.interrupting(child.kill):
+                output, _ = child.communicate(data, MAX_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise MediaError(f"the video took over {MAX_SECONDS} s to decode; send a shorter or smaller one") from None
+        finally:
+            child.kill()
+    scope.check()
+    if child.returncode == OUT_OF_MEMORY:
+        raise MediaError(f"the video takes over {MAX_BYTES >> 20} MiB to decode; send a smaller one")
     if child.returncode:
         raise MediaError("the video is damaged, or is not MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, Ogg or GIF")
-    decoded: Decoded | str = msgpack.decode(child.stdout, type=Decoded | str)
+    decoded: Decoded | str = msgpack.decode(output, type=Decoded | str)
+    del output, child  # each holds a copy of the frames
     if isinstance(decoded, str):
         raise MediaError(decoded)
     frames = [Image.frombytes("RGB", (width, height), pixels) for width, height, pixels in decoded.frames]

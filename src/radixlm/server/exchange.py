@@ -18,12 +18,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from radixlm.cancellation import Budget, CancelScope
 from radixlm.engine.call import parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
 from radixlm.engine.router import Job, Router, Update
 from radixlm.errors import EngineError, RequestError
-from radixlm.media.visits import Allowance, Visit
 from radixlm.server.wire import Json, decode_object, describe, encode, read_body
 from radixlm.types import Output, Probe, Status
 
@@ -47,7 +47,7 @@ STREAM_HEADERS = [
 _workers = ThreadPoolExecutor(max(2, min(4, os.cpu_count() or 1)), thread_name_prefix="radixlm-intake")
 # A request with files mostly waits, for downloads and for the processors, and must not keep others waiting.
 _file_workers = ThreadPoolExecutor(32, thread_name_prefix="radixlm-intake-files")
-_file_allowance = Allowance(MAX_HELD_FILE_BYTES)
+_file_budget = Budget(MAX_HELD_FILE_BYTES, "files")
 
 
 class Reply(Protocol):
@@ -105,15 +105,15 @@ async def prepare(request: Request, read: Callable[[Frontend, dict[str, Any]], T
         watcher.cancel()
 
 
-def begin_visit() -> Visit:
+def begin_visit() -> CancelScope:
     """For the files of the request that the current task answers."""
-    visit = Visit(_file_allowance)
+    visit = CancelScope(_file_budget)
     visit.last_for(asyncio.current_task())
     return visit
 
 
 async def read_off_loop(
-    frontend: Frontend, body: bytes, read: Callable[[Frontend, dict[str, Any]], T], visit: Visit | None
+    frontend: Frontend, body: bytes, read: Callable[[Frontend, dict[str, Any]], T], visit: CancelScope | None
 ) -> T:
     """`visit` is None if the model takes no files."""
     if visit is None:
@@ -219,7 +219,7 @@ def _named_frame(event: Any) -> bytes:
     return b"event: %b\n%b" % (event["type"].encode(), _frame(event))
 
 
-async def _close_on_disconnect(receive: Receive, work: Job | Visit) -> None:
+async def _close_on_disconnect(receive: Receive, work: Job | CancelScope) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     work.close()

@@ -19,6 +19,7 @@ from typing import Any
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from radixlm.cancellation import CancelScope
 from radixlm.engine.core.emitter import Emitter
 from radixlm.engine.core.part import Part
 from radixlm.media import MediaError
@@ -33,11 +34,13 @@ logger = logging.getLogger(__name__)
 MAX_KEYS = 1 << 16
 NUM_TOKENS = 1 << 31  # that are negative
 FAILED = "the file could not be processed; see the server's log"
+ABORTED = Finish("abort", message="the request was aborted", status_code=503)
 
 
 @dataclass(eq=False)
 class _Entry:
     future: Future[Encoded]
+    scope: CancelScope  # of its encoding
     num_bytes: int
     holders: dict[str, None] = field(default_factory=dict)  # request ids, oldest first
 
@@ -48,27 +51,43 @@ class Examiner(Part):
     def __init__(self, encoder: Encoder, emitter: Emitter, wake: Callable[[], None]) -> None:
         self._encoder, self._emitter, self._wake = encoder, emitter, wake
         self._answers: SimpleQueue[Examined] = SimpleQueue()
+        self._running: dict[int, tuple[bytes, CancelScope]] = {}  # by ticket: the file's digest, and its scope
 
     def list_handlers(self) -> Mapping[type, Callable[[Any], None]]:
         return {Examine: self._examine}
 
     def attend(self) -> None:
         for _ in range(self._answers.qsize()):
-            self._emitter.post(self._answers.get())
+            answer = self._answers.get()
+            self._running.pop(answer.ticket, None)
+            self._emitter.post(answer)
+
+    def close(self, error: BaseException | None) -> None:
+        for _, scope in self._running.values():
+            scope.close()
 
     def _examine(self, question: Examine) -> None:
-        ticket = question.ticket
+        ticket, media = question.ticket, question.media
+        if question.stop:
+            for digest, running in self._running.values():
+                if digest == media.digest:
+                    running.close()
+            self._emitter.post(Examined(ticket, []))
+            return
 
         def answer(future: Future[Prepared]) -> None:
             if future.cancelled():
                 return
-            if error := future.exception():
+            if scope.is_closed:
+                self._answers.put(Examined(ticket, [], ABORTED))
+            elif error := future.exception():
                 self._answers.put(Examined(ticket, [], _describe(error)))
             else:
                 self._answers.put(Examined(ticket, future.result().pieces))
             self._wake()
 
-        self._encoder.prepare(question.media).add_done_callback(answer)
+        self._running[ticket] = media.digest, (scope := CancelScope())
+        self._encoder.prepare(media, scope).add_done_callback(answer)
 
 
 class Gallery(Stage):
@@ -137,7 +156,7 @@ class Gallery(Stage):
                     future = entry.future
                     if not entry.holders:
                         self._idle[digest] = None
-                        if future.cancel() or (future.done() and future.exception()):
+                        if not future.done() or future.exception():
                             self._evict(digest)
                     self._has_news = True
 
@@ -146,6 +165,8 @@ class Gallery(Stage):
             self._evict(digest)
 
     def close(self) -> None:
+        for entry in self._entries.values():
+            entry.scope.close()
         self._encoder.close()
 
     def _start(self) -> Iterator[tuple[Request, Finish]]:
@@ -163,7 +184,7 @@ class Gallery(Stage):
                 return
             for digest, placed in files.items():
                 if (entry := self._entries.get(digest)) is None:
-                    entry = self._entries[digest] = _Entry(self._encode(placed.media), sizes[digest])
+                    entry = self._entries[digest] = self._encode(placed.media, sizes[digest])
                     self._num_bytes += entry.num_bytes
                 entry.holders[request.rid] = None
                 self._idle.pop(digest, None)
@@ -183,20 +204,22 @@ class Gallery(Stage):
 
     def _evict(self, digest: bytes) -> None:
         del self._idle[digest]
-        self._num_bytes -= self._entries.pop(digest).num_bytes
+        entry = self._entries.pop(digest)
+        entry.scope.close()
+        self._num_bytes -= entry.num_bytes
         self._runner.encoded.pop(digest, None)
 
-    def _encode(self, media: Media) -> Future[Encoded]:
-        digest = media.digest
+    def _encode(self, media: Media, num_bytes: int) -> _Entry:
+        digest, scope = media.digest, CancelScope()
 
         def announce(_: object) -> None:
             self._encoded.put(digest)
             self._has_news = True
             self._wake()
 
-        future = self._encoder.encode(media)
+        future = self._encoder.encode(media, scope)
         future.add_done_callback(announce)
-        return future
+        return _Entry(future, scope, num_bytes)
 
     def _with_keys(self, request: Request) -> Request:
         tower, prompt, salt = self._encoder.tower, request.prompt[:], request.cache_salt
