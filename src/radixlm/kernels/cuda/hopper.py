@@ -18,6 +18,9 @@ ROWS = gl.constexpr(64)  # of one reader
 BLOCK_N = gl.constexpr(128)
 STAGES = gl.constexpr(2)
 
+# Triton 3.8 renamed it, and 3.9 refuses the old name.
+async_load = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+
 
 @gluon.constexpr_function
 def _product_layout(width):
@@ -83,7 +86,7 @@ def _fill(buffers, ready, free, count, source, runs, num_rows):
     inside = None if num_rows is None else gl.arange(0, BLOCK_N, gl.SliceLayout(1, BLOCK))[:, None] < num_rows
     stage = count % STAGES
     mbarrier.wait(free.index(stage), (count // STAGES + 1) % 2)
-    async_copy.async_copy_global_to_shared(buffers.index(stage), at, inside)
+    async_load(buffers.index(stage), at, inside)
     async_copy.mbarrier_arrive(ready.index(stage), increment_count=False)
 
 
@@ -112,7 +115,7 @@ def _copy(
             head = (first_row + pair // GROUP) * (HEADS + 2 * KV_HEADS) + kv_head * GROUP + pair % GROUP
             source = qkv + head.to(gl.int64) * DIM + gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))[None, :]
             mbarrier.wait(q_free.index(reader), (turn + 1) % 2)
-            async_copy.async_copy_global_to_shared(q_buffers.index(reader), source, pair < length * GROUP)
+            async_load(q_buffers.index(reader), source, pair < length * GROUP)
             async_copy.mbarrier_arrive(q_ready.index(reader), increment_count=False)
         for first in range(last, -1, -BLOCK_N):
             later_runs = _locate(table, first - 2 * BLOCK_N, end, KV_HEADS, DIM, PAGE)
@@ -135,8 +138,10 @@ def _take(buffers, ready, count):
 def _softmax(scores, best, total, visible, FACTOR: gl.constexpr):
     """With `visible`, each row sees only the block's keys up to that index."""
     if visible is not None:
-        n = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-        scores = gl.where(n[None, :] <= visible[:, None], scores, float("-inf"))
+        # This is n <= visible. Only bits 1 and 2 of n depend on the thread, so moving them to the right leaves a
+        # constant on the left. Otherwise Triton 3.9 keeps each of a thread's 32 columns in a register, and spills.
+        n = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+        scores = gl.where((n & ~6) <= visible[:, None] - (n & 6), scores, float("-inf"))
     new_best = gl.maximum(best, gl.max(scores, 1) * FACTOR)
     weights = gl.exp2(scores * FACTOR - new_best[:, None])
     decay = gl.exp2(best - new_best)
