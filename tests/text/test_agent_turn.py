@@ -14,6 +14,7 @@ from replies import parse, summary
 from transformers import AutoTokenizer
 
 from radixlm.text.chat import ChatTemplate
+from radixlm.text.history import NO_RESULT
 from radixlm.text.messages import Conversation
 from radixlm.text.replies import Outline, Start, Tool
 from radixlm.text.templates import NAMED, Template
@@ -108,6 +109,19 @@ def test_nothing_of_an_agents_conversation_is_lost(template):
         assert prompt.count(mark) == 1, mark
     prompt = render(template, QUESTION, ASKING, *RESULTS)
     assert "None" not in prompt and '\\"zip' not in prompt and "'zip'" not in prompt
+
+
+def test_results_are_shown_in_the_order_of_their_calls(template):
+    expected = render(template, QUESTION, ASKING, *RESULTS)
+    assert expected.index("RESULT0") < expected.index("RESULT1")
+    assert render(template, QUESTION, ASKING, *RESULTS[::-1]) == expected
+    named = [result | {"name": name, "tool_call_id": "x"} for result, (name, _) in zip(RESULTS, CALLS, strict=True)]
+    assert render(template, QUESTION, ASKING, *named[::-1]) == render(template, QUESTION, ASKING, *named)
+
+
+def test_a_result_does_not_take_the_place_of_a_missing_one(template):
+    stand_in = RESULTS[0] | {"content": NO_RESULT}
+    assert render(template, QUESTION, ASKING, RESULTS[1]) == render(template, QUESTION, ASKING, stand_in, RESULTS[1])
 
 
 def test_calls_and_reasoning_parse_back(template):

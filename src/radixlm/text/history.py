@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -27,6 +29,7 @@ If no tool is needed, just answer. A tool's result comes back to you in the next
 
 {example}"""
 RESULT = "The tool returned: {}\nUse this to answer the question."
+NO_RESULT = "This call has not returned a result."
 
 Tools = list[dict[str, Any]]
 
@@ -39,7 +42,7 @@ class History:
     def reshape(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[Turn], Tools | None]:
         """The turns and the tools to hand to the template."""
         habits, call_ids = self._habits, dict[str, str]()
-        turns = [self._convert(message, call_ids) for message in messages]
+        turns = [self._convert(message, call_ids) for message in _results_in_call_order(messages)]
         if any("tool_calls" in each for each in turns) and not habits.shows_parallel_calls:
             turns = list(_one_call_a_turn(turns))
         if tools and not habits.shows_tools:
@@ -129,6 +132,39 @@ class History:
         return placed
 
 
+def _results_in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
+    """Most templates show no call ids, so the model pairs the n-th result with the n-th call."""
+    calls: list[ToolCall] = []
+    for is_assistant, group in groupby(messages, key=lambda message: message.role == "assistant"):
+        run = list(group)
+        if is_assistant:
+            calls = [each for message in run for each in message.tool_calls or ()]
+        elif len(calls) > 1:
+            results = [message for message in run if message.role == "tool"]
+            run = _sort_results(results, calls) + [message for message in run if message.role != "tool"]
+        yield from run
+
+
+def _sort_results(results: list[Message], calls: list[ToolCall]) -> list[Message]:
+    """A result is matched by its id, or else by its tool's name, or else takes the first call that has no result."""
+    by_id, by_name = _unique([each.id for each in calls]), _unique([each.function.name for each in calls])
+    matches = [by_id.get(result.tool_call_id, by_name.get(result.name)) for result in results]
+    unanswered = iter(sorted(set(range(len(calls))).difference(matches)))
+    placed = [
+        (next(unanswered, len(calls)) if at is None else at, result)
+        for at, result in zip(matches, results, strict=True)
+    ]
+    last = max((at for at, _ in placed), default=0)
+    placed += [(at, Message("tool", NO_RESULT, tool_call_id=calls[at].id)) for at in unanswered if at < last]
+    return [result for _, result in sorted(placed, key=itemgetter(0))]
+
+
+def _unique(keys: list[str | None]) -> dict[str | None, int]:
+    """The index of each key that occurs once."""
+    counts = Counter(keys)
+    return {key: at for at, key in enumerate(keys) if key and counts[key] == 1}
+
+
 def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
     """Calls that were made together as a series, each followed by its result."""
     at = 0
@@ -139,8 +175,6 @@ def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
             continue
         results = list(takewhile(lambda each: each["role"] == "tool", turns[at:]))
         at += len(results)
-        order = {each["id"]: number for number, each in enumerate(calls)}
-        results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(order)))
         for number, each in enumerate(calls):
             yield (turn("assistant", "") if number else asking) | {"tool_calls": [each]}
             yield from results[number : number + 1]
