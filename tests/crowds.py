@@ -103,8 +103,9 @@ def list_excesses(context, size=FULL):
         "Messages, as input": (RESPONSES, lambda: f'{{"input":[{",".join([said] * 200_000)}]}}'.encode(), "16384"),
         "Completions": (GENERATE, given(text=["a"] * 1_000_000), "8192 completions"),
         "`n`": (GENERATE, sampled(n=1025), "1024"),
-        "Values in a call": (GENERATE, given(input_ids=[ids] * 100, **scored), "a call may hold"),
+        "Values in a call": (GENERATE, given(input_ids=ids * 10, sampling_params={"n": 1024}), "a call may hold"),
         "Logprobs": (GENERATE, given(input_ids=ids * 10, **scored), "logprobs are asked for"),
+        "Logprobs, in a batch": (GENERATE, given(input_ids=[ids] * 100, **scored), "logprobs are asked for"),
         "Stop strings": (GENERATE, sampled(stop=["a"] * 1_000_000), "64"),
         "Stop tokens": (GENERATE, filled('{"text":"a","sampling_params":{"stop_token_ids":[', "1,", "1]}}"), "1024"),
         "Chosen logprobs": (

@@ -136,7 +136,7 @@ def stream(size, lag):
     def work():
         job = router.submit("", requests)
         for count in range(1, size + 1):
-            logprobs, finish = [Logprob(1, -1.0, [(-1.0, 1), (-2.0, 2)], [])], DONE if count == size else None
+            logprobs, finish = [Logprob.of(1, -1.0, [(-1.0, 1), (-2.0, 2)], [])], DONE if count == size else None
             router.dispatch([Output(requests[0].rid, [1], "a", logprobs=logprobs, finish=finish)])
             for update in job.take() if finish or not count % lag else ():
                 results.event(*update)

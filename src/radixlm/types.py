@@ -6,7 +6,9 @@ The loop trusts a `Request`: every field was checked when it was built.
 
 from __future__ import annotations
 
+import struct
 from array import array
+from itertools import starmap
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -204,15 +206,33 @@ Command = Request | Abort | Flush | Probe | Survey | Profile | Examine | Errand 
 
 
 RULED_OUT = -(2.0**100)  # the logprob of a token that a grammar forbids: finite for JSON, and exact in float32
+RANKED = struct.Struct("=fi")  # a logprob and its token id
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):
-    """The distribution at one position, as far as a `LogprobQuery` asked for it."""
+    """The distribution at one position, as far as a `LogprobQuery` asked for it.
+
+    Its lists are packed, because a request may hold millions of entries, and as Python objects each takes 120 bytes.
+    """
 
     token_id: int
     value: float
-    top: list[tuple[float, int]]  # (logprob, token id), best first; without those that are ruled out
-    chosen: list[float]  # of `LogprobQuery.token_ids`, in that order
+    packed_top: bytes = b""
+    packed_chosen: bytes = b""
+
+    @classmethod
+    def of(cls, token_id: int, value: float, top: list[tuple[float, int]], chosen: list[float]) -> Logprob:
+        return cls(token_id, value, b"".join(starmap(RANKED.pack, top)), array("f", chosen).tobytes())
+
+    @property
+    def top(self) -> list[tuple[float, int]]:
+        """(logprob, token id), best first; without those that are ruled out."""
+        return list(RANKED.iter_unpack(self.packed_top))
+
+    @property
+    def chosen(self) -> list[float]:
+        """The logprobs of `LogprobQuery.token_ids`, in that order."""
+        return array("f", self.packed_chosen).tolist()
 
 
 class Finish(Struct, frozen=True, gc=False):

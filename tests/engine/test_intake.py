@@ -70,6 +70,12 @@ def test_what_overflows_the_context_is_refused_or_truncated():
         assert len(cut.prompt) + cut.stopping.max_new_tokens == 8_000
 
 
+def test_an_open_ended_call_shares_the_limit_on_logprobs_between_its_samples(monkeypatch):
+    monkeypatch.setattr("radixlm.engine.intake.MIN_LOWERED_LIMIT", 1000)
+    requests = order({"return_logprob": True, "token_ids_logprob": [2] * 255}, n=8, max_new_tokens=None).requests
+    assert [each.stopping.max_new_tokens for each in requests] == [2**22 // 8 // 256] * 8
+
+
 def test_low_priority_values_can_go_first():
     assert request({"priority": 3}).priority == 3
     assert request({"priority": 3}, settings={"schedule_low_priority_values_first": True}).priority == -3

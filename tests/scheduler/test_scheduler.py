@@ -92,7 +92,7 @@ class FakeDevice:
                 for position in range(max(start - pool.window + 1, 0) if pool.window else 0, end):
                     assert self.memory[self.cell(group, slot, position)] == fingerprint(salt, tokens[: position + 1])
             scored = [p for p in range(end - num_logits, end) if p + 1 < len(tokens)]
-            result.prompt_logprobs[slot] = [Logprob(tokens[p + 1], p, [], []) for p in scored]
+            result.prompt_logprobs[slot] = [Logprob.of(tokens[p + 1], p, [], []) for p in scored]
             if end == len(tokens):
                 assert num_logits
                 tokens.append(next_token(salt, tokens))

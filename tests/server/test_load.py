@@ -5,6 +5,7 @@ import gc
 import json
 import random
 import resource
+import tempfile
 import tracemalloc
 from collections import Counter
 from unittest import mock
@@ -13,7 +14,7 @@ import crowds
 import pytest
 from serving import serve, wait_for
 from soak.client import Reply, read_event
-from soak.mix import CHAT, GENERATE, ROUTES
+from soak.mix import CHAT, COMPLETIONS, GENERATE, ROUTES
 from starlette.testclient import TestClient
 
 from radixlm.config import ServerArgs
@@ -69,7 +70,7 @@ class Stream:
             assert not self._task.done()
             await asyncio.sleep(0.001)
         for number in range(1, count + 1):
-            logprobs = request.logprobs and [Logprob(64, -1.0, [(-1.0, 64)] * request.logprobs.num_top, [])]
+            logprobs = request.logprobs and [Logprob.of(64, -1.0, [(-1.0, 64)] * request.logprobs.num_top, [])]
             ending = finish if number == count else None
             self._router.dispatch([Output(request.rid, [64], "a", logprobs=logprobs, finish=ending)])
             await asyncio.sleep(0)
@@ -139,6 +140,49 @@ def test_a_cumulative_stream_rests_after_large_events(app, monkeypatch):
     sleep, has_ended = asyncio.sleep, asyncio.Event()
     monkeypatch.setattr(asyncio, "sleep", rest)
     asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (GENERATE, {"text": "a", "return_logprob": True, "top_logprobs_num": 128}),
+        (COMPLETIONS, {"prompt": "a", "logprobs": 128}),
+        (CHAT, {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 128}),
+    ],
+)
+def test_logprobs_are_held_packed_and_rendered_a_chunk_at_a_time(app, path, fields, monkeypatch):
+    """As Python objects, each would take over 100 bytes."""
+
+    async def receive():
+        return incoming.pop() if incoming else await asyncio.Future()
+
+    async def send(message):
+        reply.write(message.get("body", b""))
+
+    async def main():
+        task = asyncio.create_task(app(scope, receive, send))
+        while not commands:
+            await asyncio.sleep(0.001)
+        tracemalloc.start()
+        logprobs = [Logprob.of(64, -1.0, [(-1.0 - token, token) for token in range(128)], []) for _ in range(count)]
+        output = Output(commands[0].rid, [64] * count, "a" * count, logprobs=logprobs, finish=Finish("length"))
+        app.state.frontend.router.dispatch([output])
+        await task
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak
+
+    count, commands = 600, app.state.puppet.commands
+    commands.clear()
+    monkeypatch.setattr(exchange, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr(wire, "ITEMS_PER_SLICE", 4)
+    limit = {"sampling_params": {"max_new_tokens": count}} if path == GENERATE else {"max_tokens": count}
+    incoming = [{"type": "http.request", "body": json.dumps(fields | limit).encode()}]
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+    with tempfile.TemporaryFile() as reply:
+        assert asyncio.run(main()) < 24 * 129 * count
+        reply.seek(0)
+        assert json.dumps(json.load(reply)).count("-41.0") == count
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in EXCESSES])

@@ -22,11 +22,12 @@ from radixlm.engine.params import Params, reseed
 from radixlm.engine.prompts import Prompts, check_unicode, split_prompts
 from radixlm.errors import RequestError
 from radixlm.text.tokenizer import Tokenizer
-from radixlm.types import Ready, Request, Stopping
+from radixlm.types import LogprobQuery, Ready, Request, Stopping
 
 INPUTS = ("text", "input_ids", "input_embeds")  # the first that is given counts
-MAX_LOGPROBS = 2**22  # of one request: positions times the values at each
-MAX_HIDDEN_VALUES = 2**23  # likewise
+MAX_LOGPROBS = 2**22  # of one call over HTTP: positions times the values at each
+MIN_LOWERED_LIMIT = 8192  # tokens; a call whose logprobs leave room for fewer must set its own limit
+MAX_HIDDEN_VALUES = 2**23  # of one request
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Limits:
     """Bounds on one call."""
 
     num_requests: int
-    num_values: int  # prompt tokens and logprobs, over all its requests
+    num_values: int  # prompt tokens, and numbers in embeddings and hidden states, over all its requests
     is_local: bool = False  # the caller is in this process, and may name any file or URL
 
 
@@ -46,6 +47,7 @@ class Order:
     requests: list[Request]
     num_samples: int
     is_batch: bool  # the caller expects a list
+    is_local: bool = False
 
 
 class Intake:
@@ -88,7 +90,7 @@ class Intake:
         chosen = _chosen_tokens(call.token_ids_logprob, len(inputs))
         bootstraps = read_bootstraps(self._args, call, len(inputs), num_samples)
         requests: list[Request] = []
-        num_values = 0
+        num_values = num_logprobs = 0
         states, adapters = each("return_hidden_states"), list(map(self._find_adapter, each("lora_path")))
         for i, prompt in enumerate(self.prompts.read(call, field, inputs, is_batch)):
             length, is_explicit = len(prompt.tokens), given[i].get("max_new_tokens") is not None
@@ -115,11 +117,16 @@ class Intake:
                 replica=self._replica(call),
                 adapter=adapters[i],
             )
-            num_values += num_samples * (length + _count_logprobs(request) + self._count_vectors(request))
+            if query and not self._limits.is_local:
+                share = MAX_LOGPROBS // (len(inputs) * num_samples) if params[i].max_new_tokens is None else 0
+                request, count = self._fit_logprobs(request, query, share, is_native=defaults is None)
+                num_logprobs += num_samples * count
+                _check_logprobs(num_logprobs, query)
+            num_values += num_samples * (length + self._count_vectors(request))
             self._check_values(field, num_values)
             requests += _samples(request, num_samples)
         requests = send_files_once(requests) if call.has_files else requests
-        return Order(call_id, requests, num_samples, is_batch or num_samples > 1)
+        return Order(call_id, requests, num_samples, is_batch or num_samples > 1, self._limits.is_local)
 
     def order_pooled(
         self, call: Call, field: str, prompts: Iterable[array[int]], count: int, *, is_batch: bool
@@ -148,7 +155,7 @@ class Intake:
 
     def _check_values(self, field: str, num_values: int) -> None:
         if num_values > (limit := self._limits.num_values):
-            raise RequestError(field, f"a call may hold {limit} prompt tokens, logprobs and numbers; split it")
+            raise RequestError(field, f"a call may hold {limit} prompt tokens and numbers; split it")
 
     def _priority(self, call: Call) -> int:
         return -call.priority if self._args.schedule_low_priority_values_first else call.priority
@@ -157,6 +164,20 @@ class Intake:
         if (call.data_parallel_rank or 0) >= self._args.dp_size:
             raise RequestError("data_parallel_rank", f"must be less than --dp-size, which is {self._args.dp_size}")
         return call.data_parallel_rank
+
+    def _fit_logprobs(self, request: Request, query: LogprobQuery, share: int, is_native: bool) -> tuple[Request, int]:
+        """Lower an open-ended request's token limit to its `share` of the logprobs. Also count the most it can report.
+
+        The count is weighted by memory: a position costs as much as four packed values, and a stream whose events
+        repeat all that came before keeps its values unpacked.
+        """
+        is_cumulative = request.stream_interval and is_native and not self._args.incremental_streaming_output
+        weight = max((1 + query.num_top + len(query.token_ids)) * (4 if is_cumulative else 1), 4)
+        num_scored = 0 if query.prompt_start is None else len(request.prompt) - query.prompt_start
+        stopping, limit = request.stopping, share // weight - num_scored
+        if max(MIN_LOWERED_LIMIT, stopping.min_new_tokens) <= limit < stopping.max_new_tokens:
+            request = replace(request, stopping=replace(stopping, max_new_tokens=limit))
+        return request, (num_scored + request.stopping.max_new_tokens) * weight
 
     def _count_vectors(self, request: Request) -> int:
         """The numbers in a request's embeddings, and the most in its hidden states."""
@@ -199,18 +220,11 @@ def _numbered(name: str, count: int, several: bool) -> list[str]:
     return [f"{name}_{i}" for i in range(count)] if several else [name]
 
 
-def _count_logprobs(request: Request) -> int:
-    """The most values that a request can report, which must be few enough to hold and send."""
-    if (query := request.logprobs) is None:
-        return 0
-    num_scored = 0 if query.prompt_start is None else len(request.prompt) - query.prompt_start
-    count = (num_scored + request.stopping.max_new_tokens) * (1 + query.num_top + len(query.token_ids))
+def _check_logprobs(count: int, query: LogprobQuery) -> None:
     if count > MAX_LOGPROBS:
-        problem = (
-            f"up to {count} logprobs are asked for, and the limit is {MAX_LOGPROBS}; ask for fewer, or fewer tokens"
-        )
-        raise RequestError("top_logprobs_num" if query.num_top else "token_ids_logprob", problem)
-    return count
+        problem = f"over {MAX_LOGPROBS} logprobs are asked for; ask for fewer, limit the new tokens, or split the call"
+        field = "top_logprobs_num" if query.num_top else "token_ids_logprob" if query.token_ids else "return_logprob"
+        raise RequestError(field, problem)
 
 
 def _samples(request: Request, count: int) -> list[Request]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from radixlm.engine.router import Update
 from radixlm.types import Finish, Logprob, LogprobQuery, Output, Request
 
 Result = dict[str, Any]
+Columns = dict[str, Iterable[Any]]  # over HTTP, iterators that are consumed as the reply is sent
 Triple = tuple[float | None, int, str | None]  # logprob, token id, text
 
 
@@ -54,7 +56,8 @@ class Results:
         progress.num_tokens += len(output.token_ids)
         if request.logprobs is not None:
             for key, entries in self._logprobs(request, request.logprobs, output, is_first).items():
-                progress.logprobs[key] = progress.logprobs.get(key, []) + entries
+                is_lazy = not self.order.is_local and (self._incremental or not request.stream_interval)
+                progress.logprobs[key] = entries if is_lazy else [*progress.logprobs.get(key, ()), *entries]
 
         meta_info: dict[str, Any] = {
             "id": request.rid,
@@ -84,14 +87,13 @@ class Results:
         rows = vectors.reshape(-1, self._hidden_size).tolist()
         return [rows[: len(request.prompt)], *rows[len(request.prompt) :]]
 
-    def _logprobs(self, request: Request, query: LogprobQuery, output: Output, is_first: bool) -> dict[str, list[Any]]:
+    def _logprobs(self, request: Request, query: LogprobQuery, output: Output, is_first: bool) -> Columns:
         """The entries that an output adds to each logprob list."""
         inputs = self._columns("input", query, output.prompt_logprobs or [])
         if is_first and query.prompt_start is not None:
             # Nothing predicts the first token that is reported.
             first = self._triple(None, request.prompt[query.prompt_start])
-            for key, entries in inputs.items():
-                entries.insert(0, first if key == "input_token_logprobs" else None)
+            inputs = {key: chain([first if key == "input_token_logprobs" else None], inputs[key]) for key in inputs}
         if request.bootstrap and request.bootstrap.peer is None:
             inputs = {key: [] for key in inputs}  # they travel with the pages, and the router joins both replies' lists
         outputs = self._columns("output", query, output.logprobs or [])
@@ -99,13 +101,13 @@ class Results:
             outputs["output_token_logprobs"] = []  # the next position may be described, but no token took it
         return inputs | outputs
 
-    def _columns(self, side: str, query: LogprobQuery, positions: list[Logprob]) -> dict[str, list[Any]]:
+    def _columns(self, side: str, query: LogprobQuery, positions: list[Logprob]) -> Columns:
         triple = self._triple
-        columns: dict[str, list[Any]] = {f"{side}_token_logprobs": [triple(at.value, at.token_id) for at in positions]}
+        columns: Columns = {f"{side}_token_logprobs": (triple(at.value, at.token_id) for at in positions)}
         if query.num_top:
-            columns[f"{side}_top_logprobs"] = [[triple(*pair) for pair in at.top] for at in positions]
+            columns[f"{side}_top_logprobs"] = (list(starmap(triple, at.top)) for at in positions)
         if query.token_ids:
-            columns[f"{side}_token_ids_logprobs"] = [list(map(triple, at.chosen, query.token_ids)) for at in positions]
+            columns[f"{side}_token_ids_logprobs"] = (list(map(triple, at.chosen, query.token_ids)) for at in positions)
         return columns
 
     def _triple(self, logprob: float | None, token_id: int) -> Triple:
@@ -119,7 +121,7 @@ class _Progress:
         self.text = ""
         self.token_ids: list[int] = []
         self.num_tokens = 0
-        self.logprobs: dict[str, list[Any]] = {}
+        self.logprobs: Columns = {}
 
 
 def _finish_reason(finish: Finish, request: Request) -> dict[str, Any]:

@@ -36,11 +36,13 @@ class Readout:
         token_ids, values, top_values, top_ids, wanted = (column.numpy() for column in self._columns)
         if top_ids.shape[1] > 1:
             top_ids = np.take_along_axis(top_ids, np.lexsort((top_ids, -top_values)), axis=1)  # ties go by id
-        columns = (column.tolist() for column in (token_ids, values, top_values, top_ids, wanted))
-        rows = zip(self._queries, *columns, strict=True)
+        top = np.empty(top_ids.shape, "f4,i4")  # laid out as `types.RANKED`
+        top["f0"], top["f1"] = top_values, top_ids
+        counts, wanted = (top_values > RULED_OUT).sum(axis=1).tolist(), wanted.astype(np.float32, copy=False)
+        rows = zip(self._queries, token_ids.tolist(), values.tolist(), top, counts, wanted, strict=True)
         return [
-            Logprob(token_id, value, _list_best(best, ids, query.num_top), chosen[: len(query.token_ids)])
-            for query, token_id, value, best, ids, chosen in rows
+            Logprob(token, value, best[: min(count, query.num_top)].tobytes(), chosen[: len(query.token_ids)].tobytes())
+            for query, token, value, best, count, chosen in rows
         ]
 
 
@@ -63,7 +65,3 @@ def _find_best(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
         num_above = int((values[row] > last).sum())
         ids[row, num_above:] = (logprobs[row] == last).nonzero()[: count + 1 - num_above, 0]
     return values[:, :count], ids[:, :count]
-
-
-def _list_best(values: list[float], token_ids: list[int], count: int) -> list[tuple[float, int]]:
-    return [pair for pair in zip(values[:count], token_ids, strict=False) if pair[0] > RULED_OUT]

@@ -74,7 +74,7 @@ class Sequence:
                 break
             if query := self.request.logprobs:  # what the mask would have left
                 chosen = [0.0 if other == token_id else RULED_OUT for other in query.token_ids]
-                self.logprobs.append(Logprob(token_id, 0.0, [(0.0, token_id)][: query.num_top], chosen))
+                self.logprobs.append(Logprob.of(token_id, 0.0, [(0.0, token_id)][: query.num_top], chosen))
             finish = self._take(token_id)
         return ending if ending and ending.reason == "abort" else finish or ending
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 import asyncio
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import chain
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from starlette.requests import Request
@@ -24,7 +25,7 @@ from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
 from radixlm.engine.router import Job, Router, Update
 from radixlm.errors import EngineError, RequestError
-from radixlm.server.wire import Json, decode_object, describe, encode, read_body
+from radixlm.server.wire import Json, decode_object, describe, encode, encode_in_slices, read_body
 from radixlm.types import Output, Probe, Status
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ FILE_FIELDS = re.compile(rb'"(?:(?:image|video)_(?:url|data)|source|previous_res
 MAX_HELD_FILE_BYTES = 2 << 30  # of all the requests in flight
 MAX_UNREAD = 1 << 22  # tokens and logprobs of a stream; one completion never has more
 MAX_RENDERED_ON_LOOP = 2048  # logprobs
+CHUNK_BYTES = 1 << 20  # a larger reply is rendered and sent in chunks
 # A stream whose events repeat all that came before rests after a large one, and the tokens that come meanwhile share
 # the next. Its cost then grows with its duration, and not with the square of its length.
 LARGE_EVENT_BYTES = 64 << 10
@@ -176,20 +178,31 @@ class Exchange(Response):
                 if order.requests[0].stream_interval:
                     await self._stream(job, updates, send)
                 else:
-                    response = await off_loop(lambda: Json(self._reply.whole(updates)))
-                    await response(scope, receive, send)
+                    await self._send_whole(updates, send)
             finally:
                 watcher.cancel()
+
+    async def _send_whole(self, updates: list[Update], send: Send) -> None:
+        pieces = self._render_whole(updates)
+        body = await off_loop(_next_chunk, pieces)  # a reply that fails does so here, before the status is sent
+        has_more = len(body) >= CHUNK_BYTES
+        headers = [(b"content-type", b"application/json"), *[(b"content-length", b"%d" % len(body))] * (not has_more)]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body, "more_body": has_more})
+        if has_more:
+            await _send_chunks(pieces, send)
+            await send({"type": "http.response.body"})
 
     async def _stream(self, job: Job, updates: list[Update], send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
             while updates:
-                is_large = _is_large(updates)
-                if body := await off_loop(self._render, updates) if is_large else self._render(updates):
+                if _is_large(updates):
+                    size = await _send_chunks(self._render_large(updates), send)
+                elif size := len(body := self._render(updates)):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-                if self._is_cumulative and len(body) > LARGE_EVENT_BYTES * len(updates) and not updates[-1][1].finish:
-                    await asyncio.sleep(len(body) / BYTES_PER_SECOND)
+                if self._is_cumulative and size > LARGE_EVENT_BYTES * len(updates) and not updates[-1][1].finish:
+                    await asyncio.sleep(size / BYTES_PER_SECOND)
                 updates = await job.take_async()
             ending = self._reply.last_events()
         except (EngineError, RequestError) as error:
@@ -200,6 +213,31 @@ class Exchange(Response):
 
     def _render(self, updates: list[Update]) -> bytes:
         return b"".join([self._frame(event) for update in updates for event in self._reply.events(*update)])
+
+    def _render_large(self, updates: list[Update]) -> Iterator[bytes]:
+        for event in (event for update in updates for event in self._reply.events(*update)):
+            yield from (self._frame(event),) if self._named else chain([b"data: "], encode_in_slices(event), [b"\n\n"])
+
+    def _render_whole(self, updates: list[Update]) -> Iterator[bytes]:
+        yield from encode_in_slices(self._reply.whole(updates))
+
+
+async def _send_chunks(pieces: Iterator[bytes], send: Send) -> int:
+    """Renders on a worker thread, no faster than the client reads. Returns the number of bytes."""
+    size = 0
+    while body := await off_loop(_next_chunk, pieces):
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        size += len(body)
+    return size
+
+
+def _next_chunk(pieces: Iterator[bytes]) -> bytes:
+    """At least `CHUNK_BYTES`, unless the pieces run out."""
+    taken, size = [], 0
+    while size < CHUNK_BYTES and (piece := next(pieces, None)) is not None:
+        taken.append(piece)
+        size += len(piece)
+    return b"".join(taken)
 
 
 def _is_large(updates: list[Update]) -> bool:

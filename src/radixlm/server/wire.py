@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from http import HTTPStatus
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -18,8 +19,27 @@ MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 128  # of arrays and objects, so that code which recurses into a body has stack to spare
 MAX_STRUCTURES = 1 << 20  # arrays, objects and strings: no other thread runs while they are built
 UNSTRUCTURED = bytes(set(range(256)) - set(b'"[]{}'))
+ITEMS_PER_SLICE = 64
 
-encode = msgspec.json.Encoder().encode
+encode = msgspec.json.Encoder(enc_hook=list).encode  # an iterator is written as an array
+
+
+def encode_in_slices(content: Any) -> Iterator[bytes]:
+    """The same JSON as `encode`, in pieces. The items of an iterator in `content` are never all in memory at once."""
+    iterators: list[Iterator[Any]] = []
+
+    def postpone(items: Iterator[Any]) -> msgspec.Raw:
+        iterators.append(items)
+        return msgspec.Raw(b"[\0]")  # JSON never holds this byte
+
+    first, *rest = msgspec.json.encode(content, enc_hook=postpone).split(b"\0")
+    yield first
+    for items, after in zip(iterators, rest, strict=True):
+        separator = b""
+        while some := list(islice(items, ITEMS_PER_SLICE)):
+            yield separator + encode(some)[1:-1]
+            separator = b","
+        yield after
 
 
 class Json(Response):

@@ -66,7 +66,7 @@ class ChatReply(OpenAIReply):
         if self.order.requests[index].logprobs is None:
             return None
         positions = (output.logprobs or [])[: len(output.token_ids)]
-        return {"content": [self._entry(at.value, at.token_id) | self._alternatives(at.top) for at in positions]}
+        return {"content": (self._entry(at.value, at.token_id) | self._alternatives(at.top) for at in positions)}
 
     def _alternatives(self, top: Iterable[tuple[float, int]]) -> dict[str, Any]:
         return {"top_logprobs": [self._entry(*pair) for pair in top]}

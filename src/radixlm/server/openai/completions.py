@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -40,7 +41,9 @@ class CompletionReply(OpenAIReply):
             "top_logprobs_num": own.logprobs,
         }
         constraint, defaults = read_constraint(body), {"max_new_tokens": 16}
-        with respelled({"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs"}):
+        with respelled(
+            {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs", "return_logprob": "logprobs"}
+        ):
             order = make_order(self._frontend, body, fields, constraint, defaults)
         if own.best_of not in (None, 1, order.num_samples):
             raise RequestError("best_of", "choosing among samples is not supported; use n")
@@ -69,16 +72,18 @@ class CompletionReply(OpenAIReply):
         delta = self._choice(index, output, is_first)
         return (delta,) if delta["text"] or delta["logprobs"] or output.finish else ()
 
-    def _logprobs(self, first_token: int | None, positions: list[Logprob]) -> dict[str, list[Any]]:
+    def _logprobs(self, first_token: int | None, positions: list[Logprob]) -> dict[str, Iterable[Any]]:
         """OpenAI's legacy columns. An echoed prompt begins with `first_token`, which nothing predicts."""
-        pieces = self._tokenizer.pieces
-        rows: list[tuple[str, float | None, dict[str, float] | None]] = []
-        if first_token is not None:
-            rows.append((pieces[first_token], None, None))
-        for at in positions:
-            top: dict[str, float] = {}
-            for value, token in at.top:
-                top.setdefault(pieces[token], max(value, LOWEST_LOGPROB))  # of tokens that read alike, the best
-            rows.append((pieces[at.token_id], max(at.value, LOWEST_LOGPROB), top))
-        columns = {key: [row[i] for row in rows] for i, key in enumerate(("tokens", "token_logprobs", "top_logprobs"))}
-        return {**columns, "text_offset": [-1] * len(rows)}
+        pieces, first = self._tokenizer.pieces, [] if first_token is None else [first_token]
+        return {
+            "tokens": [pieces[token] for token in (*first, *(at.token_id for at in positions))],
+            "token_logprobs": [None] * len(first) + [max(at.value, LOWEST_LOGPROB) for at in positions],
+            "top_logprobs": chain([None] * len(first), map(self._alternatives, positions)),
+            "text_offset": [-1] * (len(first) + len(positions)),
+        }
+
+    def _alternatives(self, position: Logprob) -> dict[str, float]:
+        pieces, top = self._tokenizer.pieces, dict[str, float]()
+        for value, token in position.top:
+            top.setdefault(pieces[token], max(value, LOWEST_LOGPROB))  # of tokens that read alike, the best
+        return top

@@ -27,6 +27,7 @@ from radixlm.types import MediaKind, Output
 MAX_COUNTED = 2**23  # characters
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
 SPELLINGS = {**dict.fromkeys(("text", *FIELDS.values()), "messages"), "top_logprobs_num": "top_logprobs"}
+SPELLINGS["return_logprob"] = "logprobs"
 
 
 class FunctionTool(Struct):
