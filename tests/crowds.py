@@ -11,9 +11,26 @@ from soak.client import send
 from soak.mix import CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSES, ROUTES, Ask, make_prompt
 
 from radixlm.server.launch import allow_many_connections
+from radixlm.types import Ready
 
 LETTER = "64"  # the id of "a"
 FULL = (32 << 20) - 1000  # bytes that just fit a body
+
+
+class Puppet:
+    """A transport to no model: the test gives the outputs."""
+
+    def __init__(self, context):
+        self.context, self.commands = context, []
+
+    def start(self, tokenizer, router):
+        return Ready("llama", [], 258, 8, [257], {}, *[self.context] * 3, {}, {})
+
+    def send(self, commands):
+        self.commands += commands
+
+    def close(self):
+        pass
 
 
 def make_body(path, text, num_tokens, num_top=0):
@@ -76,9 +93,13 @@ def list_excesses(context, size=FULL):
     def sampled(**params):
         return given(text="a", sampling_params=params)
 
-    def batch():
+    def batch(last):
         fitting = ["a " * (context // 4)] * (2 * size // context - 3)
-        return json.dumps({"text": [*fitting, "a " * (context // 2)]}).encode()
+        return lambda: json.dumps({"text": [*fitting, last]}).encode()
+
+    def many_samples():
+        texts = ["a " * (context // 4)] * (2 * size // context - 3)
+        return json.dumps({"text": texts, "sampling_params": {"n": 2 + (48 << 20) // size}}).encode()
 
     def keys():
         return b'{"text":"a",%b"z":0}' % b"".join(b'"%x":0,' % number for number in range(max(size // 11, 1 << 20)))
@@ -92,7 +113,9 @@ def list_excesses(context, size=FULL):
         "Keys": (GENERATE, keys, "arrays, objects and strings"),
         "The context, in text": (GENERATE, given(text="word " * (32 * context // 5 - 1)), too_long),
         "The context, by one token": (GENERATE, given(text="a " * (context // 2)), too_long),
-        "The context, late in a batch": (GENERATE, batch, too_long),
+        "The context, late in a batch": (GENERATE, batch("a " * (context // 2)), too_long),
+        "The context, in a batch's shortest text": (GENERATE, batch("水" * (context // 3 + 1)), too_long),
+        "Values in a batch of texts": (GENERATE, many_samples, "a call may hold"),
         "The context, in ids": (COMPLETIONS, filled('{"prompt":[', "1,", "1]}"), too_long),
         "The context, in a chat": (
             MESSAGES,
@@ -117,6 +140,7 @@ def list_excesses(context, size=FULL):
         "A regex": (GENERATE, filled('{"text":"a","sampling_params":{"regex":"', "a", '"}}'), "characters"),
         "A schema": (CHAT, filled(f'{{"messages":[{said}],"json_schema":{{"enum":[', "1,", "1]}}"), "characters"),
         "Text to tokenize": ("/tokenize", given(prompt=["a" * 25] * 1_000_000), "split it"),
+        "One text to tokenize": ("/tokenize", given(prompt="水" * 3_000_000), "split it"),
         "Ids to detokenize": (
             "/detokenize",
             lambda: b'{"tokens":[%b1]}' % (b"1," * max(size // 2, 1 << 23)),

@@ -19,34 +19,22 @@ from starlette.testclient import TestClient
 
 from radixlm.config import ServerArgs
 from radixlm.engine.frontend import Frontend
+from radixlm.engine.prompts import Prompts
 from radixlm.errors import RequestError
 from radixlm.server import exchange, wire
 from radixlm.server.app import create_app
 from radixlm.server.service import LIMITS
-from radixlm.types import Abort, Finish, Logprob, Output, Ready, Request
+from radixlm.types import Abort, Finish, Logprob, Output, Request
 
 CONTEXT = 50_000
-EXCESSES = crowds.list_excesses(CONTEXT, size=3 << 20)
-
-
-class Puppet:
-    """A transport to no model: the test gives the outputs."""
-
-    def start(self, tokenizer, router):
-        self.commands = []
-        return Ready("llama", [], 258, 8, [257], {}, CONTEXT, CONTEXT, CONTEXT, {}, {})
-
-    def send(self, commands):
-        self.commands += commands
-
-    def close(self):
-        pass
+SIZE = 3 << 20
+EXCESSES = crowds.list_excesses(CONTEXT, SIZE)
 
 
 @pytest.fixture(scope="module")
 def app(tiny_llama):
     app = create_app(args := ServerArgs(model_path=tiny_llama))
-    app.state.frontend = Frontend(args, puppet := Puppet(), LIMITS)
+    app.state.frontend = Frontend(args, puppet := crowds.Puppet(CONTEXT), LIMITS)
     app.state.puppet = puppet
     yield app
     app.state.frontend.close()
@@ -185,14 +173,16 @@ def test_logprobs_are_held_packed_and_rendered_a_chunk_at_a_time(app, path, fiel
         assert json.dumps(json.load(reply)).count("-41.0") == count
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in EXCESSES])
+@pytest.mark.parametrize(
+    "name", [name if "batch" in name else pytest.param(name, marks=pytest.mark.slow) for name in EXCESSES]
+)
 def test_input_past_a_limit_is_refused_having_cost_little(app, name):
     path, make, words = EXCESSES[name]
     tokenizer, app.state.puppet.commands[:] = app.state.frontend.tokenizer, []
     with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
         response = TestClient(app).post(path, content=make())
     assert response.status_code in (400, 413) and words in response.text
-    assert sum(len(text) for call in encode.call_args_list for text in call.args[0]) < 2 * CONTEXT
+    assert sum(len(text) for call in encode.call_args_list for text in call.args[0]) < 2 * CONTEXT + SIZE // 16
     assert not app.state.puppet.commands
 
 
@@ -202,11 +192,21 @@ def test_a_long_text_of_few_tokens_fits(app):
     assert len(ids) == CONTEXT - 1
 
 
+def test_a_text_is_tokenised_little_further_than_truncation_keeps(app):
+    frontend, text = app.state.frontend, "水車" * 400_000
+    prompts = Prompts(frontend.ready, frontend.tokenizer, None, truncates=True)
+    (ids,) = prompts.encode([text], True)
+    assert (
+        CONTEXT < len(ids) < 3 * CONTEXT
+        and ids[:CONTEXT] == frontend.tokenizer.backend.encode(text[:20_000]).ids[:CONTEXT]
+    )
+
+
 def test_a_batch_is_tokenised_a_bounded_part_at_a_time(app, monkeypatch):
     rng, tokenizer = random.Random(0), app.state.frontend.tokenizer
     texts = ["a" * rng.choice([0, 1, 2, 30, 99, 101]) for _ in range(300)] + ["b"] * 200
     expected = [tokenizer.backend.encode(text).ids for text in texts]
-    monkeypatch.setattr("radixlm.text.tokenizer.CHARS_PER_CALL", 100)
+    monkeypatch.setattr("radixlm.text.tokenizer.BYTES_PER_CALL", 100)
     monkeypatch.setattr(tokenizer, "backend", mock.Mock(wraps=tokenizer.backend))
     assert list(tokenizer.encode(texts)) == expected
     parts = [call.args[0] for call in tokenizer.backend.encode_batch_fast.call_args_list]

@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs, resolve
 from radixlm.engine.call import RENAMED, UNSUPPORTED, Call, parse
 from radixlm.engine.controls import Controls
@@ -25,7 +26,6 @@ from radixlm.engine.sessions import Opening, TurnResults
 from radixlm.engine.thread import LoopThread
 from radixlm.errors import RequestError
 from radixlm.logs import configure_logging
-from radixlm.media.visits import Visit
 from radixlm.types import Flush, Probe, Tracing
 
 logger = logging.getLogger(__name__)
@@ -89,8 +89,8 @@ class Engine(Controls):
     ) -> Any:
         """`generate` for an event loop. With `stream=True`, awaiting it gives an async iterator."""
         call = _call(prompt, sampling_params, input_ids, fields)
-        with closing(Visit()) as visit:
-            results = await asyncio.to_thread(visit.run, self._frontend.results, call)
+        with closing(CancelScope()) as scope:
+            results = await asyncio.to_thread(scope.run, self._frontend.results, call)
         if call.stream:
             return self._stream_async(results)
         with self._submit(results.order) as job:

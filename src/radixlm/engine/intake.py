@@ -84,6 +84,7 @@ class Intake:
         if any(own.n != num_samples for own in params):
             raise RequestError("n", "must be the same for every prompt")
         self._check_count("n", len(inputs) * num_samples)
+        self._check_values(field, num_samples * self.prompts.estimate_least_tokens(field, inputs))
 
         call_id, names, salts = _identify(call, len(inputs), is_batch)
         wanted, starts, tops = each("return_logprob"), each("logprob_start_len"), each("top_logprobs_num")

@@ -19,7 +19,7 @@ from radixlm.engine.prompts import split_prompts
 from radixlm.engine.results import Result
 from radixlm.engine.router import Update
 from radixlm.errors import EngineError, RequestError
-from radixlm.text.tokenizer import Tokenizer, group_by_length
+from radixlm.text.tokenizer import Tokenizer, encode_in_groups
 from radixlm.types import Pooling, Ready
 
 MAX_PAIR_CHARS = 2**27  # of one call, in which a query counts once for each document
@@ -165,16 +165,16 @@ class Pooler:
         if model.lowercases:
             columns = [[text.lower() for text in texts] for texts in columns]
         rows: list[Any] = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
-        lengths = [sum(map(len, row)) for row in zip(*columns, strict=True)]
-        if (suspect := self._intake.prompts.find_suspect(lengths)) is not None:
-            self._check("text", self._backend.encode_batch_fast([rows[suspect]])[0].ids)
-        for group in group_by_length(lengths):
-            for encoding in self._backend.encode_batch_fast(rows[group]):
-                prompt = self._check("text", encoding.ids)
-                if model.has_segments and len(columns) > 1:
-                    ids = np.frombuffer(prompt, np.intc)
-                    ids[np.array(encoding.type_ids[: len(ids)]) > 0] += self._ready.vocab_size
-                yield prompt
+        for encoding in encode_in_groups(
+            self._backend, [rows[i] for i in self._intake.prompts.find_suspects(*columns)]
+        ):
+            self._check("text", encoding.ids)
+        for encoding in encode_in_groups(self._backend, rows):
+            prompt = self._check("text", encoding.ids)
+            if model.has_segments and len(columns) > 1:
+                ids = np.frombuffer(prompt, np.intc)
+                ids[np.array(encoding.type_ids[: len(ids)]) > 0] += self._ready.vocab_size
+            yield prompt
 
     def _check(self, field: str, ids: Any) -> array[int]:
         prompt = self._intake.prompts.check(field, ids)

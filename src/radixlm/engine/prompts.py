@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import random
 from array import array
 from collections.abc import Iterable, Iterator
+from heapq import nlargest
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +15,20 @@ from radixlm.engine.attachments import Attachments
 from radixlm.engine.call import Call
 from radixlm.engine.embeddings import check_embeddings, split_embeddings
 from radixlm.errors import RequestError
-from radixlm.text.tokenizer import CHARS_PER_CALL, Tokenizer
+from radixlm.text.tokenizer import BYTES_PER_CALL, Tokenizer, count_bytes
 from radixlm.types import Placed, Ready
 
 MAX_CHARS_PER_TOKEN = 32  # a longer text is not tokenised just to be found too long
-USUAL_CHARS_PER_TOKEN = 4  # a longer text is first counted a part at a time, and only until it proves too long
+USUAL_BYTES_PER_TOKEN = 4  # a longer text is first counted a part at a time, and only until it proves too long
+MAX_COUNTED_BYTES = 8 << 20
 PART_CHARS = 1 << 14
 TOKENS_PER_CUT = 256  # more than cutting a text in two can add
+# A large batch's tokens are estimated from one snippet in each stride of its texts.
+SNIPPET_CHARS = 128
+STRIDE_CHARS = 32 * SNIPPET_CHARS
+MIN_ESTIMATED_CHARS = 1 << 21  # of a batch; a smaller one is soon counted exactly
+ESTIMATE_MARGIN = 0.75
+MAX_SUSPECTS = 4
 
 
 class Prompt(NamedTuple):
@@ -75,25 +85,44 @@ class Prompts:
     def encode(self, texts: list[str], add_special_tokens: bool) -> Iterable[list[int]]:
         texts = self.check_texts(texts)
         assert self._tokenizer is not None
-        if (suspect := self.find_suspect(list(map(len, texts)))) is not None:
-            self.check("text", next(self._tokenizer.encode([texts[suspect]], add_special_tokens=add_special_tokens)))
+        for index in self.find_suspects(texts):
+            self.check("text", next(self._tokenizer.encode([texts[index]], add_special_tokens=add_special_tokens)))
         return self._tokenizer.encode(texts, add_special_tokens=add_special_tokens)
 
-    def find_suspect(self, lengths: list[int]) -> int | None:
-        """Which text of a large batch to check first, so that its refusal does not wait for all the others."""
-        if self._truncates or len(lengths) < 2 or sum(lengths) <= CHARS_PER_CALL:
-            return None
-        return lengths.index(max(lengths))
+    def find_suspects(self, *columns: list[str]) -> list[int]:
+        """The rows of a large batch that are likeliest to have too many tokens, likeliest first.
+
+        They are checked ahead of the rest, so that their refusal does not wait for all the rows before them.
+        """
+        if self._truncates or len(columns[0]) < 2 or sum(map(count_bytes, chain(*columns))) <= BYTES_PER_CALL:
+            return []
+        room = self._ready.max_prompt_length * ESTIMATE_MARGIN
+        rows = {index: row for index, row in enumerate(zip(*columns, strict=True)) if sum(map(count_bytes, row)) > room}
+        estimates = dict(zip(rows, self._estimate_tokens(list(map("".join, rows.values()))), strict=True))
+        return [index for index in nlargest(MAX_SUSPECTS, rows, estimates.__getitem__) if estimates[index] > room]
+
+    def estimate_least_tokens(self, field: str, inputs: list[Any]) -> int:
+        """Well under the tokens of a huge batch of texts, found without tokenising it all. For other inputs, 0."""
+        if field != "text" or self._tokenizer is None or sum(map(len, inputs)) < MIN_ESTIMATED_CHARS:
+            return 0
+        room = self._ready.max_prompt_length
+        return int(ESTIMATE_MARGIN * sum(min(count, room) for count in self._estimate_tokens(inputs)))
 
     def check_texts(self, texts: list[str]) -> list[str]:
-        """`texts`, fit to be tokenised."""
+        """`texts`, fit to be tokenised. Under truncation, each is cut a little past the tokens that can be used."""
         if self._tokenizer is None:
             raise RequestError("text", "there is no tokenizer (--skip-tokenizer-init); send input_ids")
         limit = self._ready.max_length * MAX_CHARS_PER_TOKEN
-        for text in () if self._truncates else texts:
-            if len(text) > limit or self._overflows(text):
+        if not self._truncates and (longest := max(map(len, texts), default=0)) > limit:
+            raise self._too_long("text", f"{longest} characters")
+        texts = [check_unicode("text", text[:limit]) for text in texts]
+        if self._truncates:
+            return [text[: self._find_overflow(text)] for text in texts]
+        long = [text for text in texts if self._is_long(text)]
+        for text in [*(long[index] for index in self.find_suspects(long)), *long]:
+            if self._find_overflow(text):
                 raise self._too_long("text", f"{len(text)} characters")
-        return [check_unicode("text", text[:limit]) for text in texts]
+        return texts
 
     def check(self, field: str, ids: Any) -> array[int]:
         ids = _as_list(field, ids)
@@ -105,18 +134,32 @@ class Prompts:
         del prompt[self._ready.max_prompt_length :]
         return prompt
 
-    def _overflows(self, text: str) -> bool:
-        """True only if it is certain."""
+    def _is_long(self, text: str) -> bool:
+        return count_bytes(text) > max(USUAL_BYTES_PER_TOKEN * self._ready.max_length, PART_CHARS)
+
+    def _find_overflow(self, text: str) -> int | None:
+        """The length of a prefix of a long text that is certain to pass the context, if one is found."""
         assert self._tokenizer is not None
         room = self._ready.max_length
-        if len(text) <= max(USUAL_CHARS_PER_TOKEN * room, PART_CHARS):
-            return False
-        for start in range(0, len(text), PART_CHARS):
-            (ids,) = self._tokenizer.encode([check_unicode("text", text[start : start + PART_CHARS])])
+        for start in range(0, len(text), PART_CHARS) if self._is_long(text) else ():
+            (ids,) = self._tokenizer.encode([text[start : start + PART_CHARS]])
             room -= len(ids) - TOKENS_PER_CUT
             if room < 0:
-                return True
-        return False
+                return start + PART_CHARS
+        return None
+
+    def _estimate_tokens(self, texts: list[str]) -> list[float]:
+        assert self._tokenizer is not None
+        rng = random.Random(0)  # evenly spaced snippets could fall in step with a text that repeats
+
+        def sample(text: str) -> str:
+            strides = (text[at : at + STRIDE_CHARS] for at in range(0, len(text), STRIDE_CHARS))
+            starts = ((stride, rng.randint(0, max(len(stride) - SNIPPET_CHARS, 0))) for stride in strides)
+            return "".join(stride[start : start + SNIPPET_CHARS] for stride, start in starts)
+
+        samples = [check_unicode("text", sample(text)) for text in texts]
+        counts = map(len, self._tokenizer.encode(samples, add_special_tokens=False))
+        return [count * len(text) / (len(part) or 1) for count, text, part in zip(counts, texts, samples, strict=True)]
 
     def _too_long(self, field: str, size: str) -> RequestError:
         # Clients recognise an overflow by these words.
@@ -153,6 +196,13 @@ def check_token_ids(field: str, ids: Any, vocab_size: int) -> array[int]:
         if view.max() >= vocab_size or (view.min() <= 1 and bool in map(type, ids)):
             raise RequestError(field, problem)
     return array("i", unsigned.tobytes())
+
+
+def check_countable(field: str, text: str) -> None:
+    """For a text that is tokenised whole, however far past the context it runs."""
+    if count_bytes(text) > MAX_COUNTED_BYTES:
+        problem = f"the prompt is too long to count: a text may have {MAX_COUNTED_BYTES >> 20} MiB in UTF-8; split it"
+        raise RequestError(field, problem)
 
 
 def check_unicode(field: str, text: str) -> str:

@@ -7,10 +7,9 @@ grows with the input runs on a worker thread. A streamed token costs one wake-up
 from __future__ import annotations
 
 import asyncio
-import os
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain
 from typing import Any, Protocol, TypeVar, runtime_checkable
@@ -25,12 +24,18 @@ from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
 from radixlm.engine.router import Job, Router, Update
 from radixlm.errors import EngineError, RequestError
-from radixlm.server.wire import Json, decode_object, describe, encode, encode_in_slices, read_body
+from radixlm.pools import FEW_THREADS, PoolsBySize
+from radixlm.server.bodies import SMALL_BODY_BYTES, Body
+from radixlm.server.wire import Json, decode_object, describe, encode, encode_in_slices
 from radixlm.types import Output, Probe, Status
 
 T = TypeVar("T")
 
-FILE_FIELDS = re.compile(rb'"(?:(?:image|video)_(?:url|data)|source|previous_response_id)":')
+# With these fields, even a small body can keep its thread for long: they name files, or stand for much more text.
+# A name may be spelled with escapes, which ordinary clients do not write for letters.
+SLOW_FIELDS = re.compile(
+    rb'"(?:(?:image|video)_(?:url|data)|source|previous_response_id|documents|label_token_ids)"\s*:|\\u00[5-7]'
+)
 MAX_HELD_FILE_BYTES = 2 << 30  # of all the requests in flight
 MAX_UNREAD = 1 << 22  # tokens and logprobs of a stream; one completion never has more
 MAX_RENDERED_ON_LOOP = 2048  # logprobs
@@ -45,10 +50,10 @@ STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx would hold events back
 ]
 
-# Few enough threads that a burst of requests cannot crowd the event loop out of the interpreter.
-_workers = ThreadPoolExecutor(max(2, min(4, os.cpu_count() or 1)), thread_name_prefix="radixlm-intake")
-# A request with files mostly waits, for downloads and for the processors, and must not keep others waiting.
-_file_workers = ThreadPoolExecutor(32, thread_name_prefix="radixlm-intake-files")
+# By the bytes of a body. The threads are few, so that a burst of requests cannot starve the event loop of the GIL.
+_workers = PoolsBySize("intake", {SMALL_BODY_BYTES: FEW_THREADS, 1 << 20: FEW_THREADS, math.inf: 2})
+# These requests mostly wait, for downloads, the processors or the tokenizer, and must not keep others waiting.
+_waiting_workers = PoolsBySize("intake-waiting", {SMALL_BODY_BYTES: 32, 4 << 20: 16, math.inf: 4})
 _file_budget = Budget(MAX_HELD_FILE_BYTES, "files")
 
 
@@ -95,38 +100,34 @@ async def respond(
 
 
 async def prepare(request: Request, read: Callable[[Frontend, dict[str, Any]], T]) -> T:
-    """What `read` makes of the body, on a worker thread."""
-    frontend, body = frontend_of(request), await read_body(request)
-    if not frontend.ready.markers:
-        return await read_off_loop(frontend, body, read, None)
-    request.state.visit = visit = begin_visit()
-    watcher = asyncio.create_task(_close_on_disconnect(request.receive, visit))
-    try:
-        return await read_off_loop(frontend, body, read, visit)
-    finally:
-        watcher.cancel()
+    """What `read` makes of the body, on a worker thread. It stops if the client disconnects."""
+    frontend = frontend_of(request)
+    with closing(Body()) as body:
+        await body.receive(request)
+        request.state.scope = scope = begin_scope()
+        scope.on_close(body.close)
+        watcher = asyncio.create_task(_close_on_disconnect(request.receive, scope))
+        try:
+            return await read_off_loop(frontend, body.take() if body.size <= SMALL_BODY_BYTES else body, read, scope)
+        finally:
+            watcher.cancel()
 
 
-def begin_visit() -> CancelScope:
-    """For the files of the request that the current task answers."""
-    visit = CancelScope(_file_budget)
-    visit.last_for(asyncio.current_task())
-    return visit
+def begin_scope() -> CancelScope:
+    """For the request that the current task answers."""
+    scope = CancelScope(_file_budget)
+    scope.last_for(asyncio.current_task())
+    return scope
 
 
 async def read_off_loop(
-    frontend: Frontend, body: bytes, read: Callable[[Frontend, dict[str, Any]], T], visit: CancelScope | None
+    frontend: Frontend, body: bytes | Body, read: Callable[[Frontend, dict[str, Any]], T], scope: CancelScope
 ) -> T:
-    """`visit` is None if the model takes no files."""
-    if visit is None:
-        return await off_loop(lambda: read(frontend, decode_object(body)))
-    fields = await off_loop(decode_object, body)
-    workers = _file_workers if await off_loop(_may_have_files, fields) else _workers
-    return await asyncio.get_running_loop().run_in_executor(workers, visit.run, read, frontend, fields)
-
-
-def _may_have_files(fields: dict[str, Any]) -> bool:
-    return FILE_FIELDS.search(encode(fields)) is not None
+    """A body is decoded only once it has its thread, since its values can take ten times its bytes."""
+    size, load = (body.size, body.take) if isinstance(body, Body) else (len(body), lambda: body)
+    may_wait = SLOW_FIELDS.search(load()) if size <= SMALL_BODY_BYTES else frontend.ready.markers
+    workers = _waiting_workers if may_wait else _workers
+    return await asyncio.wrap_future(workers.submit(size, scope.run, lambda: read(frontend, decode_object(load()))))
 
 
 async def answer(request: Request, work: Callable[[Frontend, dict[str, Any]], Any]) -> Response:
@@ -136,8 +137,9 @@ async def answer(request: Request, work: Callable[[Frontend, dict[str, Any]], An
 
 async def read_fields(request: Request, kind: type[T]) -> T:
     """A body as the struct `kind`. No body stands for the defaults."""
-    body = await read_body(request)
-    return await off_loop(lambda: parse(decode_object(body or b"{}"), kind))
+    with closing(Body()) as body:
+        await body.receive(request)
+        return await off_loop(lambda: parse(decode_object(body.take() or b"{}"), kind), size=body.size)
 
 
 async def status_of(frontend: Frontend) -> Status:
@@ -263,5 +265,6 @@ async def _close_on_disconnect(receive: Receive, work: Job | CancelScope) -> Non
     work.close()
 
 
-async def off_loop(work: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_workers, work, *arguments)
+async def off_loop(work: Callable[..., T], *arguments: Any, size: int = 0) -> T:
+    """`size` is roughly the bytes of JSON that `work` reads or writes."""
+    return await asyncio.wrap_future(_workers.submit(size, work, *arguments))

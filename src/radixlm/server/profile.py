@@ -8,8 +8,9 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from radixlm.engine.profiling import ask_to_start, ask_to_stop, check_answer
+from radixlm.server.bodies import read_body
 from radixlm.server.exchange import frontend_of, off_loop
-from radixlm.server.wire import Json, decode_object, read_body
+from radixlm.server.wire import Json, decode_object
 from radixlm.types import Profile, Profiled
 
 routes = APIRouter()

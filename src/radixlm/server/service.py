@@ -20,6 +20,7 @@ from radixlm.engine.intake import Limits
 from radixlm.errors import EngineError
 from radixlm.server.app import create_app
 from radixlm.server.batches import Runner, Storage
+from radixlm.server.connections import BoundedProtocol
 from radixlm.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Service(uvicorn.Server):
         config = uvicorn.Config(
             self._app,
             lifespan="off",
+            http=BoundedProtocol,
             ws="none",
             log_level="error",
             access_log=False,

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from radixlm.engine.call import Count, parse
 from radixlm.engine.frontend import Frontend
+from radixlm.engine.prompts import check_countable
 from radixlm.errors import RequestError
 from radixlm.server.exchange import answer, frontend_of
 from radixlm.server.openai.order import tokenizer_of
@@ -55,11 +56,13 @@ def _tokenize(frontend: Frontend, body: dict[str, Any]) -> dict[str, Any]:
         raise RequestError("prompt", "give either prompt or messages")
     if own.prompt is None:
         turn = ChatTurn(frontend, body)
-        _check_length("messages", [turn.prompt], "characters")
+        check_countable("messages", turn.prompt)
         rows = [turn.tokenize()]
     else:
         texts = [own.prompt] if isinstance(own.prompt, str) else own.prompt
         _check_length("prompt", texts, "characters")
+        for text in texts:
+            check_countable("prompt", text)
         rows = list(tokenizer.encode(texts, add_special_tokens=own.add_special_tokens))
     tokens, count = (rows, list(map(len, rows))) if isinstance(own.prompt, list) else (rows[0], len(rows[0]))
     return {"tokens": tokens, "count": count, "max_model_len": frontend.ready.context_length}

@@ -19,8 +19,9 @@ from radixlm.config.adapters import AdapterName, AdapterPath
 from radixlm.engine.admin import AdapterResult, Admin, Outcome, Renaming, Tags, TensorOptions, UpdateOptions
 from radixlm.engine.call import parse
 from radixlm.errors import RequestError
+from radixlm.server.bodies import MAX_BODY_BYTES, read_body, stream_body
 from radixlm.server.exchange import frontend_of, off_loop, read_fields
-from radixlm.server.wire import MAX_BODY_BYTES, Json, decode_object, read_body, stream_body
+from radixlm.server.wire import Json, decode_object
 
 T = TypeVar("T")
 

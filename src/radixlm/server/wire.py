@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from http import HTTPStatus
 from itertools import islice
 from typing import Any
@@ -10,12 +10,11 @@ from typing import Any
 import msgspec
 import numpy as np
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from radixlm.errors import EngineError, RequestError
 
-MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 128  # of arrays and objects, so that code which recurses into a body has stack to spare
 MAX_STRUCTURES = 1 << 20  # arrays, objects and strings: no other thread runs while they are built
 UNSTRUCTURED = bytes(set(range(256)) - set(b'"[]{}'))
@@ -47,26 +46,6 @@ class Json(Response):
 
     def render(self, content: Any) -> bytes:
         return encode(content)
-
-
-async def stream_body(request: Request, limit: int) -> AsyncGenerator[bytes]:
-    """The body in chunks. One that declares more than `limit` bytes is refused unread."""
-    too_large = HTTPException(413, f"the request body is over {limit >> 20} MiB; split it")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    size = 0
-    try:
-        async for chunk in request.stream():
-            size += len(chunk)
-            if size > limit:
-                raise too_large
-            yield chunk
-    except ClientDisconnect:
-        raise HTTPException(400, "the request body is incomplete") from None
-
-
-async def read_body(request: Request) -> bytes:
-    return b"".join([chunk async for chunk in stream_body(request, MAX_BODY_BYTES)])
 
 
 def decode_object(body: bytes) -> dict[str, Any]:

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.hub import fetch
+from radixlm.pools import FEW_THREADS, PoolsBySize
 from radixlm.text.chat import ChatTemplate
 from radixlm.text.stream import Pieces
 from radixlm.text.templates import NAMED, Template, read_template
 from radixlm.text.vocabularies import RECIPES, rebuild
+
+T = TypeVar("T")
+Row = str | tuple[str, str]
 
 FILES = (
     "config.json",
@@ -28,7 +35,11 @@ FILES = (
 )
 # Encodings are far larger than their ids, and a caller may refuse the first, so only so much is tokenised at a time.
 TEXTS_PER_CALL = 64
-CHARS_PER_CALL = 1 << 19
+BYTES_PER_CALL = 1 << 19
+# The library takes up to about 150 bytes for each byte of text, and cannot be interrupted. So calls with more than a
+# little text share a few threads, and a caller who leaves does not wait for its call to end.
+MAX_INLINE_BYTES = 1 << 16
+_pools = PoolsBySize("tokenizer", {1 << 20: FEW_THREADS, math.inf: 1})
 
 
 class Tokenizer:
@@ -73,25 +84,48 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> Iterator[list[int]]:
         """The ids of each text. Other threads run meanwhile."""
-        for group in group_by_length(map(len, texts)):
-            for encoding in self.backend.encode_batch_fast(texts[group], add_special_tokens=add_special_tokens):
-                yield encoding.ids
+        return (encoding.ids for encoding in encode_in_groups(self.backend, texts, add_special_tokens))
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         """A whole document's text. Other threads run meanwhile."""
-        text: str = self.backend.decode_batch([list(token_ids)], skip_special_tokens)[0]
+        text: str = _call(len(token_ids), self.backend.decode_batch, [list(token_ids)], skip_special_tokens)[0]
         return text
 
 
-def group_by_length(lengths: Iterable[int]) -> Iterator[slice]:
-    """The runs of texts to tokenise together, given the characters in each. A very long text goes alone."""
-    start = end = num_chars = 0
-    for length in lengths:
-        if end - start == TEXTS_PER_CALL or (end > start and num_chars + length > CHARS_PER_CALL):
-            yield slice(start, end)
-            start, num_chars = end, 0
-        end, num_chars = end + 1, num_chars + length
-    yield slice(start, end)
+def encode_in_groups(backend: Any, rows: Sequence[Row], add_special_tokens: bool = True) -> Iterator[Any]:
+    """The library's `Encoding` of each text, or pair of texts."""
+    encode = partial(backend.encode_batch_fast, add_special_tokens=add_special_tokens)
+    for group, num_bytes in _group(rows):
+        yield from _call(num_bytes, encode, group)
+
+
+def count_bytes(row: Row) -> int:
+    """In UTF-8."""
+    if not isinstance(row, str):
+        return sum(map(count_bytes, row))
+    return len(row) if row.isascii() else len(row.encode(errors="replace"))
+
+
+def _group(rows: Iterable[Row]) -> Iterator[tuple[list[Row], int]]:
+    """The runs of rows to tokenise together, each with its size in bytes. A very long row goes alone."""
+    group: list[Row] = []
+    total = 0
+    for row in rows:
+        size = count_bytes(row)
+        if len(group) == TEXTS_PER_CALL or (group and total + size > BYTES_PER_CALL):
+            yield group, total
+            group, total = [], 0
+        group.append(row)
+        total += size
+    if group:
+        yield group, total
+
+
+def _call(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    scope = CancelScope.current()
+    if size <= MAX_INLINE_BYTES:
+        return scope.run(work, *arguments)
+    return scope.wait(_pools.submit(size, scope.run, work, *arguments))
 
 
 def load_auto(folder: Path, *, trust_remote_code: bool) -> Any:

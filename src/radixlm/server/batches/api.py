@@ -19,8 +19,9 @@ from radixlm.errors import RequestError
 from radixlm.server.batches.objects import Batch, File
 from radixlm.server.batches.runner import ENDPOINTS
 from radixlm.server.batches.storage import Storage
+from radixlm.server.bodies import stream_body
 from radixlm.server.exchange import frontend_of, read_fields
-from radixlm.server.wire import Json, stream_body
+from radixlm.server.wire import Json
 
 T = TypeVar("T", File, Batch)
 Q = TypeVar("Q")

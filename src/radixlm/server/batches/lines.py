@@ -13,7 +13,8 @@ from msgspec import Meta, Struct
 from radixlm.engine.call import parse
 from radixlm.errors import RequestError
 from radixlm.server.batches.objects import new_id
-from radixlm.server.wire import MAX_BODY_BYTES, decode_object, encode, error_body
+from radixlm.server.bodies import MAX_BODY_BYTES
+from radixlm.server.wire import decode_object, encode, error_body
 
 MAX_LINES = 50_000
 

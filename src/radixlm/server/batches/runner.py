@@ -17,7 +17,7 @@ from radixlm.server.batches.lines import Line, Result
 from radixlm.server.batches.objects import Batch
 from radixlm.server.batches.storage import Storage
 from radixlm.server.batches.store import Store, Work
-from radixlm.server.exchange import Reply, begin_visit, off_loop, read_off_loop
+from radixlm.server.exchange import Reply, begin_scope, off_loop, read_off_loop
 from radixlm.server.openai.chat import ChatReply
 from radixlm.server.openai.completions import CompletionReply
 from radixlm.server.pooling import EmbeddingReply
@@ -103,9 +103,9 @@ async def answer_line(frontend: Frontend, endpoint: str, line: Line) -> Result:
 
 async def _attempt(frontend: Frontend, endpoint: str, line: Line) -> Result | None:
     """None if the line was turned away or cut short through no fault of its own. Its files go with its task."""
-    visit, limit = begin_visit() if frontend.ready.markers else None, frontend.args.max_queued_requests
+    limit = frontend.args.max_queued_requests
     try:
-        reply = await read_off_loop(frontend, line.body, ENDPOINTS[endpoint], visit)
+        reply = await read_off_loop(frontend, line.body, ENDPOINTS[endpoint], begin_scope())
         if limit is not None and len(reply.order.requests) > limit:
             field, unit = ("input", "inputs") if frontend.ready.pooling else ("n", "completions")
             raise RequestError(field, f"the queue holds {limit} {unit} (--max-queued-requests); ask for fewer")

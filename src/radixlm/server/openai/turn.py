@@ -18,13 +18,13 @@ from radixlm.engine.attachments import FIELDS, refuse_kind
 from radixlm.engine.call import Call, NumTop, parse
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Order
+from radixlm.engine.prompts import check_countable
 from radixlm.errors import RequestError
 from radixlm.server.openai.order import Constraint, make_order, read_constraint, respelled, tokenizer_of
 from radixlm.text.messages import Conversation
 from radixlm.text.replies import Outline, Piece, ReplyParser, Start, Tool, joined, reply_grammar
 from radixlm.types import MediaKind, Output
 
-MAX_COUNTED = 2**23  # characters
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
 SPELLINGS = {**dict.fromkeys(("text", *FIELDS.values()), "messages"), "top_logprobs_num": "top_logprobs"}
 SPELLINGS["return_logprob"] = "logprobs"
@@ -136,9 +136,7 @@ class ChatTurn:
 
     def count_tokens(self) -> int:
         """A prompt that is too long for the model is counted too: that is how a client finds out."""
-        if len(self.prompt) > MAX_COUNTED:
-            problem = f"the prompt is too long to count: it must be under {MAX_COUNTED} characters"
-            raise RequestError(self._spellings.get("messages", "messages"), problem)
+        check_countable(self._spellings.get("messages", "messages"), self.prompt)
         return len(self.tokenize())
 
     def read(self, index: int, output: Output) -> list[Piece]:

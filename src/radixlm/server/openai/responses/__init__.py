@@ -71,8 +71,7 @@ async def create_response(request: Request) -> Response:
     if not reply.own.background:
         return Exchange(router, reply)
     responses.start(router, reply)
-    if visit := getattr(request.state, "visit", None):
-        visit.last_for(responses.running[reply.id].task)
+    request.state.scope.last_for(responses.running[reply.id].task)
     return Json(reply.snapshot("queued"))
 
 

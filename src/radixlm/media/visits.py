@@ -1,3 +1,0 @@
-from radixlm.cancellation import CancelScope as Visit
-
-__all__ = ["Visit"]
