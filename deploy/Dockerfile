@@ -18,6 +18,8 @@ RUN pip install ".${EXTRAS}" && useradd --uid 1000 --home-dir /data radixlm && i
 # Downloaded models, compiled kernels, and stored files and batches all go under /data.
 USER 1000
 ENV HOME=/data NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver's libraries and nvidia-smi here, and leaves it to the image to find them.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH="${PATH}:/usr/local/nvidia/bin"
 WORKDIR /data
 VOLUME /data
 

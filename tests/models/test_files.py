@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from contextlib import nullcontext
 from fractions import Fraction
 from pathlib import Path
 
@@ -106,18 +107,34 @@ def test_bad_weights_get_one_line(folder, weights, write, message):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize("extra", ["model.layers.1.self_attn.k_scale", "model.norm.bias"])
-def test_an_extra_tensor_in_a_layer_is_named_and_left_out(tiny_llama, folder, weights, extra, caplog):
-    caplog.set_level(logging.WARNING, "radixlm")
+@pytest.mark.parametrize("model_impl", ["auto", "transformers"])
+@pytest.mark.parametrize("extra", ["model.layers.1.self_attn.q_proj.bias", "model.norm.bias", "lm_head.bias"])
+def test_an_unused_tensor_in_a_layer_stops_the_start(folder, weights, extra, model_impl):
     save_shards(weights | {extra: torch.ones(64)}, folder)
+    with pytest.raises(StartupError, match=f"no place for '{extra}'"):
+        answer(folder, model_impl=model_impl)
+
+
+def test_harmless_tensors_are_left_out_in_silence(tiny_llama, folder, weights, caplog):
+    harmless = dict.fromkeys(("k_scale", "rotary_emb.inv_freq", "rotary_emb.cos_cached", "masked_bias"), 1.0)
+    harmless["q_proj.bias"] = 0.0
+    extra = {f"model.layers.1.self_attn.{name}": torch.full((64,), value) for name, value in harmless.items()}
+    save_shards(weights | extra, folder)
     assert answer(folder) == answer(tiny_llama)
-    assert f"{extra!r}, in a layer that is in use; results may be wrong" in caplog.text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("scale", "cache", "fits"), [(0.5, "e4m3", True), (2.0, "e4m3", False), (2.0, "e5m2", True)])
+def test_a_cache_too_narrow_for_the_stored_scales_stops_the_start(folder, weights, scale, cache, fits):
+    save_shards(weights | {"model.layers.1.self_attn.k_scale": torch.tensor(scale)}, folder)
+    with nullcontext() if fits else pytest.raises(StartupError, match=r"reach 896, .* at 448"):
+        answer(folder, kv_cache_dtype=f"fp8_{cache}")
 
 
 def test_layers_that_are_cut_off_get_a_warning(tiny_llama, caplog):
     caplog.set_level(logging.WARNING, "radixlm")  # an earlier engine may have raised it
     assert len(answer(tiny_llama, json_model_override_args='{"num_hidden_layers": 1}').token_ids) == 3
-    assert "no place for 9 of the checkpoint's tensors, such as 'model.layers.1." in caplog.text
+    assert "no layer for 'model.layers.1." in caplog.text and "4 more tensors" in caplog.text
 
 
 def test_a_family_may_name_other_prefixes_and_unread_tensors(tmp_path):

@@ -60,7 +60,7 @@ def test_two_ranks(case, tmp_path):
 )
 def test_other_layouts(case, layout, tmp_path, caplog):
     compare(case, tmp_path, **layout)
-    assert "no place for" not in caplog.text
+    assert "no layer for" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["BertModel", "LlamaForCausalLM"])

@@ -153,7 +153,7 @@ def test_check_env_names_what_is_wrong(radixlm, capsys, monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", "file")
     monkeypatch.setattr(check_env.metadata, "requires", lambda _: ["numpy<1"])
-    monkeypatch.setattr(check_env, "_ask_nvidia", lambda *_: "550.1")
+    monkeypatch.setattr("radixlm.config.gpus.SIGNS", ["file"])  # a card, and no nvidia-smi
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(SystemExit, match="1"):

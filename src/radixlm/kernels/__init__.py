@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 OwnQuantization = Literal["int8", "int4"]  # which the CPU's kernels do themselves, in finer groups
 CPU_QUANTIZATIONS: tuple[OwnQuantization, ...] = ("int8", "int4")
+SLOW_ALTERNATIVE = "use --attention-backend torch_native, which is much slower"
 
 
 def choose_kernels(
@@ -33,7 +34,8 @@ def choose_kernels(
     is_tuned, kernels = args.attention_backend != "torch_native", None
     if device.type == "cpu" and is_tuned:
         own = next((kind for kind in CPU_QUANTIZATIONS if kind == args.quantization), None)
-        if (kernels := _load_cpu_kernels(dtype, own, cache_dtype)) and own:
+        kernels = _load_cpu_kernels(dtype, own, cache_dtype)
+        if own:
             return kernels
     elif device.type == "cuda" and is_tuned:
         kernels = _load_cuda_kernels(device, dtype, args, bool(recipe or scheme or cache_dtype != dtype))
@@ -57,14 +59,14 @@ def choose_kernels(
 
 
 def _load_cuda_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs, is_quantized: bool) -> Kernels:
-    advice = "use --attention-backend torch_native, which is much slower"
     if torch.version.hip:
-        raise StartupError(f"the GPU kernels are for NVIDIA's cards; {advice}")
+        raise StartupError(f"the GPU kernels are for NVIDIA's cards; {SLOW_ALTERNATIVE}")
     try:
         from radixlm.kernels.cuda import CudaKernels
     except ImportError as error:
         raise StartupError(
-            f"the GPU kernels need Triton 3.6 or later ({error}); install the one that PyTorch asks for, or {advice}"
+            f"the GPU kernels need Triton 3.6 or later ({error}); install the one that PyTorch asks for, "
+            f"or {SLOW_ALTERNATIVE}"
         ) from error
 
     if not args.enable_deterministic_inference:
@@ -79,14 +81,11 @@ def _load_cuda_kernels(device: torch.device, dtype: torch.dtype, args: ServerArg
     return DeterministicKernels(device, dtype)
 
 
-def _load_cpu_kernels(
-    dtype: torch.dtype, quantization: OwnQuantization | None, cache_dtype: torch.dtype
-) -> Kernels | None:
+def _load_cpu_kernels(dtype: torch.dtype, quantization: OwnQuantization | None, cache_dtype: torch.dtype) -> Kernels:
     try:
         from radixlm.kernels.cpu import CpuKernels
 
         return CpuKernels(dtype, quantization, cache_dtype=cache_dtype)
     except Exception as error:  # Numba, LLVM and the system each have their own ways to fail
         cause = str(error).strip().partition("\n")[0][:200]
-        logger.warning("The tuned CPU kernels cannot be loaded (%s); using PyTorch's, which are much slower", cause)
-        return None
+        raise StartupError(f"the CPU kernels cannot be loaded ({cause}); repair that, or {SLOW_ALTERNATIVE}") from error

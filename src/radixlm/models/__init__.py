@@ -16,8 +16,11 @@ from typing import Any
 from radixlm.checkpoint import Checkpoint, open_checkpoint
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
+from radixlm.layers import Decoder
 from radixlm.models.family import Family, find_two_way_option
+from radixlm.models.files import open_weights
 from radixlm.models.hosted import HostedDecoder
+from radixlm.models.tying import use_stored_head
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +53,8 @@ def choose_family(args: ServerArgs, checkpoint: Checkpoint) -> Family:
         )
     architecture = _find_architecture(checkpoint.config)
     if args.model_impl == "sglang" or (args.model_impl == "auto" and architecture in list_families()):
-        return find_family(checkpoint.config)
+        family = find_family(checkpoint.config)
+        return family if args.load_format == "dummy" else family._replace(build=partial(_build_as_stored, family, args))
     if args.model_impl == "auto":
         logger.warning("radixlm has no family for %r; trying transformers' layers, which are slower", architecture)
     build = partial(HostedDecoder, args=args, context_length=checkpoint.context_length)
@@ -67,6 +71,13 @@ def find_family(config: Any) -> Family:
     if varying := config.get_text_config().per_layer_attributes:
         raise StartupError(f"{architecture} needs one {min(varying)} for all layers; remove it from per_layer_config")
     return family
+
+
+def _build_as_stored(family: Family, args: ServerArgs, config: Any) -> Decoder:
+    model = family.build(config)
+    if model.head is None:  # only then are the weights needed this early
+        use_stored_head(model, family.find_names(config), open_weights(args).tensors)
+    return model
 
 
 def _find_architecture(config: Any) -> str:

@@ -42,6 +42,7 @@ def derive(fields: Fields) -> Fields:
         "eos_token_id": CHATGLM3_STOPS if (size, stops) == (CHATGLM3_VOCAB_SIZE, 2) else stops,
         "num_key_value_heads": fields["multi_query_group_num"] if fields["multi_query_attention"] else None,
         "tie_word_embeddings": False,
+        "overflows_float16": size > CHATGLM3_VOCAB_SIZE,  # GLM-4; the earlier ones were trained in float16
     }
 
 

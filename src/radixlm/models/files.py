@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import logging
-import re
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from glob import escape
 from pathlib import Path
@@ -21,7 +19,6 @@ from radixlm.checkpoint import read_json
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 
-logger = logging.getLogger(__name__)
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 DTYPES |= {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn}
@@ -92,24 +89,6 @@ def open_weights(args: ServerArgs, subfolder: str = "", *, is_trusted: bool = Tr
         return WeightFiles(shards, is_trusted=is_trusted)
     wanted = " or ".join(Path(FORMATS[kind][1]).suffix for kind in kinds)
     raise StartupError(f"{folder} has no {wanted} weights; add them, or choose another --load-format")
-
-
-def report_extra(extra: list[str], read: Iterable[str]) -> None:
-    """Within a block or module in use, an extra tensor may be a buffer, or mean arithmetic that is left out."""
-    in_use = {_find_owner(name) for name in read} if extra else set()
-    if misplaced := [name for name in extra if _find_owner(name) in in_use]:
-        logger.warning(
-            "the config has no place for %d of the checkpoint's tensors, such as %r, in a layer that is in use; "
-            "results may be wrong, so check that config.json belongs to it",
-            *(len(extra), misplaced[0]),
-        )
-    elif extra:
-        logger.warning("the config has no place for %d of the checkpoint's tensors, such as %r", len(extra), extra[0])
-
-
-def _find_owner(tensor: str) -> str:
-    block = re.match(r".*?\.\d+\.", tensor)
-    return block[0] if block else tensor.rpartition(".")[0] or tensor
 
 
 def _list_shards(index: Path) -> list[Path]:

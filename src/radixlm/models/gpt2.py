@@ -51,8 +51,7 @@ def names(c: Any) -> Names:
         "norm": ("ln_f",),
         "head": ("lm_head",),
     }
-    masks = ("*.attn.bias", "*.attn.masked_bias", "transformer.bias")
-    return Naming(table, prefixes={"": ("transformer.",)}, unread=masks)
+    return Naming(table, prefixes={"": ("transformer.",)}, unread=("transformer.bias",))  # a causal mask
 
 
 FAMILIES = {"GPT2LMHeadModel": Family("gpt2", gpt2, names), "GPTBigCodeForCausalLM": Family("gpt_bigcode", gpt2, names)}

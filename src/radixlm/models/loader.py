@@ -16,11 +16,12 @@ from radixlm.config import ServerArgs
 from radixlm.kernels import Kernels
 from radixlm.layers.weights import Part, Path, Weighted, WeightSource, find_weighted
 from radixlm.models.family import Names
-from radixlm.models.files import open_weights, report_extra
+from radixlm.models.files import open_weights
 from radixlm.models.hosted import HostedDecoder
 from radixlm.models.naming import Naming, Prefixed
 from radixlm.models.reads import Loaded, Reads
-from radixlm.models.unpacker import CACHE_SCALES, UNUSED, Unpacker
+from radixlm.models.unpacker import Unpacker
+from radixlm.models.unused import check_cache_scales, check_unread
 
 logger = logging.getLogger(__name__)
 NUM_COPY_THREADS = 8  # one thread cannot fill the bus to a GPU
@@ -61,12 +62,11 @@ def load_weights(
     if args.load_format == "dummy":
         return fill(model, names, kernels, RandomWeights(kernels.device, stored), on_loaded)
     files = open_weights(args)
-    naming = Naming(names, unread=UNUSED if scheme else ())
+    naming = Naming(names)
     source = Unpacker(files, naming.prefixes, scheme, kernels.device) if scheme else Prefixed(files, naming.prefixes)
+    check_cache_scales(files, kernels)
     layers = fill(model, names, kernels, source, on_loaded)
-    if kernels.cache_dtype != kernels.dtype and any(name.endswith(CACHE_SCALES) for name in files.unread):
-        logger.warning("The checkpoint's scales for keys and values are not used: the FP8 cache has a scale of 1")
-    report_extra(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread)
+    check_unread(files, naming)
     return layers
 
 

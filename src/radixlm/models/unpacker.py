@@ -25,11 +25,6 @@ from radixlm.models.naming import find_spelling
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's outputs, in order
 BYTES = (torch.float8_e4m3fn, torch.int8)
 SCALE_TYPES = tuple(FLOATS.values())
-CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
-# Scales of activations and of the cache. Where those are rounded at all, it is by scales of their own.
-UNUSED = tuple(
-    f"*.{of}_{what}" for of in ("input", "output", "q", "k", "v", "kv", "prob") for what in ("scale", "zero_point")
-)
 
 
 class Unpacker:
@@ -79,9 +74,6 @@ class Unpacker:
             words = words + (0x11111111 if bits == 4 else 0x01010101)
         zeros = _split_awq(words) if is_awq else _split(words, bits)
 
-        bias = self._resolve(_beside(name, "bias"))
-        if bias in self._files and not self._files.tensors[bias].read().any():  # AutoGPTQ gave every module one
-            self._files.unread.discard(bias)
         matrix = Quantized(_integers(bits), codes, scales, zeros.T)
         return self._group_columns(name, matrix, _beside(name, "g_idx"), -(-num_inputs // num_groups))
 

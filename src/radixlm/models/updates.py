@@ -21,11 +21,14 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Matrix
 from radixlm.kernels.quantized import Quantized
 from radixlm.kernels.stored import Stored
+from radixlm.layers import Decoder
 from radixlm.models import files
 from radixlm.models.family import Names
 from radixlm.models.naming import Naming, find_spelling
 from radixlm.models.reads import Loaded, Reads, describe
-from radixlm.models.unpacker import UNUSED, Unpacker
+from radixlm.models.tying import find_matrix, find_other_head, sum_rows
+from radixlm.models.unpacker import Unpacker
+from radixlm.models.unused import check_unread, check_unused
 from radixlm.models.vision.tower import Tower
 
 SLICE_VALUES = 1 << 24  # merged at once
@@ -60,9 +63,10 @@ class Patch:
 
 
 class Weights:
-    def __init__(self, model: object, layers: list[Loaded], names: Names, kernels: Kernels) -> None:
+    def __init__(self, model: Decoder, layers: list[Loaded], names: Names, kernels: Kernels) -> None:
         self.layers, self.naming, self.kernels = layers, Naming(names), kernels
         self._model = model
+        self._embedding_sums: Tensor | None = None  # of a tied embedding, as the last update gave it
 
     def unpack(self, checkpoint: files.WeightFiles, scheme: Scheme) -> Tensors:
         """A quantized checkpoint's tensors as the layers ask for them. Those that stay quantized read as such."""
@@ -77,8 +81,8 @@ class Weights:
                     raise StartupError(f"{name} has scales that are NaN or infinite; quantize it again")
                 kind = describe(found) if isinstance(found, Quantized) else getattr(found, "dtype", "not quantized")
                 tensors[name] = files.Stored(kind, shape, read)
-        extra = Naming(self.naming, unread=UNUSED).find_unexpected(checkpoint.unread)
-        files.report_extra(extra, checkpoint.tensors.keys() - checkpoint.unread)
+        self._check_tie(checkpoint.tensors)
+        check_unread(checkpoint, self.naming)
         return tensors
 
     def check(self, tensors: Tensors, *, is_checkpoint: bool) -> list[Patch]:
@@ -95,11 +99,12 @@ class Weights:
                 patches.append(patch)
         unexpected = self.naming.find_unexpected(tensors.keys() - used)
         if is_checkpoint:
-            files.report_extra(unexpected, used)
+            check_unused(unexpected, used, tensors)
         elif unexpected:
             raise StartupError(f"the model has no tensor {unexpected[0][:200]}; use the names in its checkpoint")
         for patch in patches:
             self._check_patch(patch)
+        self._check_tie(tensors)
         return [patch for patch in patches if not isinstance(patch.loaded.layer, Tower)]
 
     def match(self, loaded: Loaded, given: Container[str]) -> dict[str, str]:
@@ -118,10 +123,27 @@ class Weights:
             for target, values in zip(old.split(step), new.split(step), strict=True):
                 target.copy_(target.where(values.isnan(), values) if is_partial else values)
         vars(self._model).pop("_scaled_norm", None)  # `Decoder` derives it again
+        if layer is self._model.embedding and self._model.head is None:
+            (given,) = patch.tensors.values()
+            self._embedding_sums = sum_rows(given.read())
 
     def list_tensors(self) -> list[Tensor]:
         """All but a vision tower's."""
         return [tensor for loaded in self.layers for tensor in self._list_values(loaded.layer)]
+
+    def _check_tie(self, tensors: Tensors) -> None:
+        """A tied model has no room for a head, so one may come only as a copy of the embedding."""
+        if self._model.head is not None or (name := find_other_head(self.naming, tensors)) is None:
+            return
+        head, sums = tensors[name], self._embedding_sums
+        shape = (*self._model.embedding.num_outputs, self._model.embedding.num_inputs)
+        is_alone = find_matrix(self.naming, "embedding", tensors) is None  # a trainer sends its tensors in buckets
+        can_compare = head.shape == shape and head.dtype in files.FLOATS.values()
+        if not (is_alone and can_compare and sums is not None and torch.equal(sum_rows(head.read()), sums)):
+            raise StartupError(
+                f"the model's head is tied to its embedding, and {name} is not a copy of the embedding in this update "
+                "or the last; leave it out or, if the two differ, restart with a checkpoint that has both"
+            )
 
     def _check_patch(self, patch: Patch) -> None:
         layer, reads = patch.loaded.layer, patch.loaded.reads

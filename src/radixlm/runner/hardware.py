@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 
 from radixlm import cgroups
 from radixlm.config import ServerArgs
+from radixlm.config.gpus import has_nvidia_gpu
 from radixlm.errors import StartupError
 
+logger = logging.getLogger(__name__)
 GIB = 1 << 30
 DTYPES = {
     "half": torch.float16,
@@ -20,6 +23,8 @@ DTYPES = {
     "float": torch.float32,
     "float32": torch.float32,
 }
+# The beginnings of the model types whose activations exceed 65,504. A dialect may set `overflows_float16` instead.
+FLOAT16_OVERFLOWS = ("gemma2", "gemma3", "glm", "plamo2")
 # A control group's files in versions 2 and 1: limit, usage, and the line of memory.stat that counts reclaimable cache.
 CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -28,13 +33,14 @@ CGROUP_FILES = (
 
 
 def choose_device(args: ServerArgs) -> torch.device:
-    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    """A machine with a GPU serves from its CPU only when told to."""
+    name = args.device or ("cuda" if torch.cuda.is_available() or has_nvidia_gpu() else "cpu")
     try:
         device = torch.device(name)
         if device.type == "cuda":
             device = torch.device("cuda", args.base_gpu_id if device.index is None else device.index)
             if not (count := torch.cuda.device_count()):
-                raise RuntimeError("PyTorch sees no GPU, and `radixlm check-env` says why")
+                torch.cuda.init()  # which raises with the cause
             if count <= device.index:
                 raise StartupError(
                     f"GPU {device.index} is needed, counting from 0, and only {count} can be seen; lower --tp-size, "
@@ -46,19 +52,31 @@ def choose_device(args: ServerArgs) -> torch.device:
         raise
     except Exception as error:  # each backend has its own way of being absent
         cause = str(error).strip().partition("\n")[0][:200]
-        raise StartupError(f"the device {name!r} cannot be used ({cause}); leave out --device, or use cpu") from error
+        raise StartupError(
+            f"the device {name!r} cannot be used ({cause}); `radixlm check-env` says how to repair it, "
+            "and --device cpu serves without it"
+        ) from error
     return device
 
 
 def choose_dtype(args: ServerArgs, config: Any, device: torch.device) -> torch.dtype:
     has_bfloat16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
     if args.dtype == "bfloat16" and not has_bfloat16:
-        raise StartupError("this GPU has no bfloat16; use --dtype float16")
+        raise StartupError("this GPU has no bfloat16; leave out --dtype")
     if args.dtype != "auto":
-        return DTYPES[args.dtype]
-    if device.type == "cpu":
-        return torch.float32
-    return torch.bfloat16 if has_bfloat16 and config.dtype != torch.float16 else torch.float16
+        dtype = DTYPES[args.dtype]
+    elif device.type == "cpu":
+        dtype = torch.float32
+    else:
+        dtype = torch.bfloat16 if has_bfloat16 and config.dtype != torch.float16 else torch.float16
+    if dtype == torch.float16 and _overflows_float16(config.get_text_config()):
+        dtype = torch.bfloat16 if has_bfloat16 else torch.float32
+        logger.warning("This model overflows in float16, so it runs in %s", str(dtype).removeprefix("torch."))
+    return dtype
+
+
+def _overflows_float16(text_config: Any) -> bool:
+    return bool(getattr(text_config, "overflows_float16", text_config.model_type.startswith(FLOAT16_OVERFLOWS)))
 
 
 def measure_memory(device: torch.device) -> tuple[int, int]:

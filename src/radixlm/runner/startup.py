@@ -73,7 +73,8 @@ def start(
 
 
 def _start(args: ServerArgs, checkpoint: Checkpoint, extension: Extension, shard: Whole) -> tuple[Runner, Setup]:
-    purpose, device = build_model(args, checkpoint, shard), choose_device(args)
+    device = choose_device(args)  # first, since building a tied model downloads its weights
+    purpose = build_model(args, checkpoint, shard)
     purpose.check(args, device)
     model, dtype = purpose.model, choose_dtype(args, checkpoint.config, device)
     kernels = shard.connect(choose_kernels(device, dtype, args, checkpoint.scheme, checkpoint.config.dtype))

@@ -19,10 +19,12 @@ from radixlm.layers import Attention, Block, Decoder, Linear, Rope, Vocabulary
 from radixlm.layers.weights import Part, WeightSource
 from radixlm.models import find_family, llama, open_model
 from radixlm.models.family import Names, head_dim, heads, mlp, require, rms
-from radixlm.models.files import WeightFiles, open_weights, report_extra
+from radixlm.models.files import WeightFiles, open_weights
 from radixlm.models.loader import RandomWeights, fill
 from radixlm.models.naming import Naming, Prefixed
-from radixlm.models.unpacker import UNUSED, Unpacker
+from radixlm.models.tying import use_stored_head
+from radixlm.models.unpacker import Unpacker
+from radixlm.models.unused import check_unread
 from radixlm.runner.states import find_recurrent
 from radixlm.speculative.heads import Columns, Eagle3Head, FusingHead, Head
 
@@ -79,14 +81,14 @@ class Blueprint:
         return self.layers.body if isinstance(self.layers, Head) else self.layers
 
     def load(self, kernels: Kernels, *, stays_quantized: bool) -> None:
-        naming, files, scheme = Naming(self.names, unread=UNUSED if self.scheme else ()), self.files, self.scheme
+        naming, files, scheme = Naming(self.names), self.files, self.scheme
         if files is None:
             fill(self.layers, naming, kernels, RandomWeights(kernels.device))
         else:
             prefixes = naming.prefixes
             source = Unpacker(files, prefixes, scheme, kernels.device) if scheme else Prefixed(files, prefixes)
             fill(self.layers, naming, kernels, Refitted(source, self.first_block, self.vocabulary, stays_quantized))
-            report_extra(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread)
+            check_unread(files, naming)
         if isinstance(self.layers, Head) and self.layers.token_ids is not None:
             self.layers.token_ids = self.layers.token_ids.to(kernels.device)
 
@@ -129,7 +131,9 @@ def _standalone(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
         raise StartupError(
             "it has recurrent layers or a vision tower; choose a plain text model, or use NEXTN or NGRAM"
         )
-    return Blueprint(draft, family.find_names(c), files, vocabulary=(stored, wanted))
+    names = family.find_names(c)
+    use_stored_head(draft, names, files.tensors if files else {})
+    return Blueprint(draft, names, files, vocabulary=(stored, wanted))
 
 
 def _check_sizes(c: Any, model: Decoder, hidden_size: int) -> None:
@@ -164,7 +168,8 @@ def _eagle(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
     head = FusingHead(Columns.split(2, c.hidden_size, (c.hidden_size,), bias=has("fc.bias")), blocks)
     head.body = Decoder(model.embedding, Rope(c, head_dim(c)), blocks, model.norm, model.head)
     names = _block_names("layers.{}.") | {"fuse.{}": ("fc",)}
-    return Blueprint(head, Naming(names, prefixes={"": ("model.",)}, unread=BORROWED), files)
+    unread = (*BORROWED, "*layers.0.input_layernorm.weight")  # which EAGLE skips, and some trainers save
+    return Blueprint(head, Naming(names, prefixes={"": ("model.",)}, unread=unread), files)
 
 
 def _eagle3(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from radixlm.config.gpus import has_nvidia_gpu
 from radixlm.version import __version__
 
 Line = tuple[str, object]
@@ -79,13 +80,12 @@ def _devices() -> Iterator[Line]:
     yield "CUDA", torch.version.cuda or "not in this build of PyTorch"
     driver = _ask_nvidia("--query-gpu=driver_version", "--format=csv,noheader").partition("\n")[0]
     yield "Driver", driver or "none"
-    yield "Default device", "cuda" if torch.cuda.is_available() else "cpu"
+    yield "Default device", "cuda" if torch.cuda.is_available() or has_nvidia_gpu() else "cpu"
     if torch.cuda.is_available():
         yield from _attempt(_gpu_kernels)
-    elif driver and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
-        advice = (
-            "update the driver, or check CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of it"
-        )
+    elif has_nvidia_gpu():
+        repair = "update the driver, put its libcuda.so.1 on LD_LIBRARY_PATH, or check CUDA_VISIBLE_DEVICES"
+        advice = repair if torch.version.cuda else "install a CUDA build of it"
         yield PROBLEM, f"there is an NVIDIA GPU, and PyTorch cannot use it; {advice}"
     yield from _attempt(_cpu_kernels)
     if torch.cuda.device_count() > 1:
@@ -119,8 +119,8 @@ def _cpu_kernels() -> Iterator[Line]:
         if not TARGET.runs_here:
             raise RuntimeError(f"{OVERRIDE} asks for {TARGET.name}, which this processor cannot run")
     except Exception as error:  # Numba, LLVM and the system each have their own ways to fail
-        yield "CPU kernels", "PyTorch's"
-        yield PROBLEM, f"the tuned CPU kernels cannot be used, and PyTorch's are much slower: {_cause(error)}"
+        yield "CPU kernels", "none"
+        yield PROBLEM, f"the CPU kernels cannot be loaded, so only the slow torch_native backend works: {_cause(error)}"
         return
     yield "CPU kernels", f"tuned, for {TARGET.name} ({TARGET.cpu})"
     yield "CPU threads", count_cores()

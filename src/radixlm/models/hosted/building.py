@@ -13,12 +13,12 @@ import torch
 from radixlm.checkpoint.code import import_class
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
-from radixlm.models.files import WeightFiles, report_extra
+from radixlm.models.files import WeightFiles
 from radixlm.models.hosted.attention import MaskRule
 from radixlm.models.hosted.probe import refuse
+from radixlm.models.unused import check_unused
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
-BUFFERS = ("inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")  # that older releases saved
 
 
 @contextmanager
@@ -100,5 +100,5 @@ def fill(kind: Any, config: Any, dtype: torch.dtype, files: WeightFiles | None) 
             f"{name} has the shape {list(found)}, but the config needs {list(wanted)}; "
             "check that config.json belongs to this checkpoint"
         )
-    report_extra(sorted(name for name in report["unexpected_keys"] if not name.endswith(BUFFERS)), model.state_dict())
+    check_unused(report["unexpected_keys"], model.state_dict(), files.tensors)
     return model
