@@ -20,8 +20,8 @@ from radixlm.config import ServerArgs
 from radixlm.kernels import choose_kernels
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import Fence
+from radixlm.model_loader.loader import load_weights
 from radixlm.models import llama
-from radixlm.models.loader import load_weights
 from radixlm.parallel import Shard
 from radixlm.runner.forward import Forward
 from radixlm.runner.groups import form_groups

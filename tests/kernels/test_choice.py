@@ -12,7 +12,7 @@ from tiny import load_oracle, make_checkpoint, oracle_logprobs
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import choose_kernels
-from radixlm.models import open_model
+from radixlm.models.registry import open_model
 from radixlm.runner.hardware import choose_device, choose_dtype
 
 

@@ -9,7 +9,7 @@ from machine_code import compile_safely
 from radixlm.kernels import Kernels
 from radixlm.kernels.experts import Experts, Routing
 from radixlm.kernels.operands import Norm
-from radixlm.layers.experts import Expert, ExpertBank, Router
+from radixlm.layers.moe import Expert, FusedExperts, Router
 
 HAS_GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -49,7 +49,7 @@ def read_biased(source, module, count, hidden, inner):
 def make_mixture(kernels, name):
     routing, hidden, inner, clamped = MIXTURES[name]
     router = Router(hidden, routing, bias=bool(clamped), choice_bias=routing.scoring == "sigmoid")
-    bank = ExpertBank(hidden, inner, routing.num_routed, "silu", routing.num_shared * inner, clamped=clamped)
+    bank = FusedExperts(hidden, inner, routing.num_routed, "silu", routing.num_shared * inner, clamped=clamped)
     if clamped:
         bank.num_routed, bank.shared_inner, bank.read = routing.num_experts, 0, read_biased
     source = Seeded(kernels.device)

@@ -11,8 +11,8 @@ from harness import request
 from radixlm.checkpoint import open_checkpoint
 from radixlm.config import ServerArgs
 from radixlm.kernels.operands import Layout
-from radixlm.models import find_family
-from radixlm.models.loader import load_weights
+from radixlm.model_loader.loader import load_weights
+from radixlm.models.registry import find_family
 from radixlm.parallel.teams import TeamSummed
 from radixlm.plan import StateMoves
 from radixlm.runner.forward import Forward

@@ -4,15 +4,15 @@ import torch
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.experts import Experts, Routing
-from radixlm.layers.experts import ExpertBank, Router
-from radixlm.models.loader import RandomWeights
+from radixlm.layers.moe import FusedExperts, Router
+from radixlm.model_loader.loader import DummyWeights
 from radixlm.parallel.pieces import BankPiece
 from radixlm.parallel.shares import Seat
 
 
 def test_teams_add_up_to_the_whole(make_triton):
     tuned = make_triton(torch.float32)
-    source, whole = RandomWeights(tuned.device), ExpertBank(64, 32, 5, "silu", shared_inner=32)
+    source, whole = DummyWeights(tuned.device), FusedExperts(64, 32, 5, "silu", shared_inner=32)
     x = 8 * torch.randn(5, 64, generator=torch.Generator().manual_seed(0)).to(tuned.device)
 
     def apply(kernels, bank):

@@ -14,7 +14,7 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.experts import Routing
 from radixlm.kernels.operands import Heads, KVView, Layout, Norm, Rows
 from radixlm.kernels.quantized import CODE_BITS, Quantized
-from radixlm.layers.experts import ExpertBank, Mixture, Router
+from radixlm.layers.moe import FusedExperts, MoE, Router
 from radixlm.plan import SharedPrefix
 
 HAS_GPU = torch.cuda.is_available()
@@ -152,7 +152,7 @@ class Mixed:
 def check_mixture(kernels, routed, shared, dtype, tolerance, width=128):
     def run(kernels, x):
         routing = Routing(3, 2, True, num_shared=2, gates_shared=routed != "int8")
-        mixture = Mixture(Router(width, routing), ExpertBank(width, width, 3, "silu", 2 * width))
+        mixture = MoE(Router(width, routing), FusedExperts(width, width, 3, "silu", 2 * width))
         for layer in mixture.router, mixture.experts:
             layer.load(kernels, Mixed(routed, shared, kernels.device), ["routed", "shared"])
         assert (mixture.experts.apart is None) == (routed == shared)

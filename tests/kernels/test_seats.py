@@ -11,8 +11,8 @@ from radixlm.config import ServerArgs
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import join, upload
-from radixlm.models import find_family
-from radixlm.models.loader import load_weights
+from radixlm.model_loader.loader import load_weights
+from radixlm.models.registry import find_family
 from radixlm.runner.forward import Forward
 from radixlm.runner.groups import form_groups
 from radixlm.runner.seats import Seats

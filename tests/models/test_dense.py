@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
-from radixlm.models import list_families, open_model
+from radixlm.models.registry import list_families, open_model
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 SETTINGS = {"dtype": "float32", "max_total_tokens": 1024, "max_running_requests": 2}

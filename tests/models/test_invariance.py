@@ -8,7 +8,9 @@ from harness import ALL_LOGPROBS, Harness, random_tokens, request
 
 from radixlm.types import LogprobQuery, Sampling
 
-CASES = {name: case for name, case in list_cases().items() if not name.startswith("hosted")}  # those refuse the flag
+CASES = {
+    name: case for name, case in list_cases().items() if not name.startswith("transformers")
+}  # those refuse the flag
 
 
 def make_requests(logprobs):

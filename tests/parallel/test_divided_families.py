@@ -10,7 +10,7 @@ from ranks import assert_alike, other_ranks
 from radixlm import Engine
 from radixlm.types import LogprobQuery, Sampling
 
-CASES = {name: case for name, case in list_cases().items() if not name.startswith("hosted")}
+CASES = {name: case for name, case in list_cases().items() if not name.startswith("transformers")}
 # Between them and `test_other_layouts`, these have every kind of block.
 QUICK = {"llama-odd-shapes", "gpt2", "phi3", "command-r-plus", "stablelm-12b", "internlm2", "baichuan-13b", "dbrx"}
 QUICK |= {"deepseek-v2-lite", "deepseek-v2-lite-biased", "qwen3.5-moe"}

@@ -88,7 +88,7 @@ def test_speculation(algorithm, target, layout, tmp_path):
 )
 def test_quantization(case, layout, tmp_path):
     if case:
-        runpy.run_path(Path(__file__).parents[1] / "quantized" / "test_models.py")["quantize_checkpoint"](
+        runpy.run_path(Path(__file__).parents[1] / "model_loader/quantized/test_models.py")["quantize_checkpoint"](
             tmp_path, case
         )
     else:

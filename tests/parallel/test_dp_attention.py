@@ -192,7 +192,7 @@ def test_grammars_adapters_and_updates(tiny_llama, tmp_path):
 
 @slow
 def test_quantization(tmp_path):
-    runpy.run_path(Path(__file__).parents[1] / "quantized" / "test_models.py")["quantize_checkpoint"](
+    runpy.run_path(Path(__file__).parents[1] / "model_loader/quantized/test_models.py")["quantize_checkpoint"](
         tmp_path, "latent"
     )
     compare(tmp_path, start(tmp_path, **SMALL_POOL))

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from radixlm import hub
-from radixlm.checkpoint.code import import_class
-from radixlm.checkpoint.dialect import Dialect, Fields
-from radixlm.checkpoint.schemes import Scheme, parse_scheme
+from radixlm.checkpoint.custom_config import CustomConfig, Fields
+from radixlm.checkpoint.quantization import Scheme, parse_scheme
+from radixlm.checkpoint.remote_code import import_class
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 
@@ -37,7 +37,7 @@ class Checkpoint:
     scheme: Scheme | None = None  # if it is quantized
 
 
-def open_checkpoint(args: ServerArgs, dialects: Mapping[str, Dialect] | None = None) -> Checkpoint:
+def open_checkpoint(args: ServerArgs, dialects: Mapping[str, CustomConfig] | None = None) -> Checkpoint:
     """`dialects` go by model type and, for configs that name none, by architecture."""
     folder = hub.fetch(args.model_path, ["config.json", "generation_config.json"], args)
     if not (folder / "config.json").is_file():
@@ -88,7 +88,7 @@ def _untag(entry: dict[str, Any]) -> Any:
     return float(str(entry["__float__"])) if entry.keys() == {"__float__"} else entry
 
 
-def _parse_config(stored: Fields, args: ServerArgs, dialects: Mapping[str, Dialect]) -> Any:
+def _parse_config(stored: Fields, args: ServerArgs, dialects: Mapping[str, CustomConfig]) -> Any:
     fields, overrides = _respell(stored), _respell(json.loads(args.json_model_override_args))
     text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
     if text is not fields:  # an override is for the text part, unless only the whole has such a field
@@ -111,7 +111,7 @@ def _parse_config(stored: Fields, args: ServerArgs, dialects: Mapping[str, Diale
 
 
 def _create_config(
-    fields: Fields, args: ServerArgs, dialects: Mapping[str, Dialect], rope: Fields | None = None
+    fields: Fields, args: ServerArgs, dialects: Mapping[str, CustomConfig], rope: Fields | None = None
 ) -> Any:
     from transformers import CONFIG_MAPPING
 

@@ -14,10 +14,10 @@ from radixlm.config import ServerArgs
 from radixlm.engine.admin import Admin
 from radixlm.engine.attachments import Attachments, Policy
 from radixlm.engine.call import Call
-from radixlm.engine.headstart import importing
 from radixlm.engine.intake import Intake, Limits
 from radixlm.engine.params import preferred_params
 from radixlm.engine.pooling import Pooler
+from radixlm.engine.preload import importing
 from radixlm.engine.results import Results
 from radixlm.engine.router import Router, Sink
 from radixlm.engine.sessions import Sessions, TurnResults

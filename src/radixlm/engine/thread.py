@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from radixlm.config import ServerArgs
 from radixlm.engine.attachments import restore_files
 from radixlm.engine.group.overseer import Overseer
-from radixlm.engine.headstart import importing, opening_gpu
+from radixlm.engine.preload import importing, opening_gpu
 from radixlm.engine.router import Sink
 from radixlm.errors import EngineError
 from radixlm.text.stream import Detokenizer

@@ -18,7 +18,7 @@ from radixlm.config.ranks import SHUT_DOWN
 from radixlm.engine.attachments import restore_files
 from radixlm.engine.channel import BEATS, Channel, Failed, Setup, ToLoop
 from radixlm.engine.group.overseer import Overseer
-from radixlm.engine.headstart import opening_gpu
+from radixlm.engine.preload import opening_gpu
 from radixlm.errors import EngineError, StartupError
 from radixlm.logs import configure_logging, download_progress, logger
 from radixlm.text.stream import Detokenizer

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from radixlm.checkpoint.schemes import Scheme
+from radixlm.checkpoint.quantization import Scheme
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels.recipes import CACHE_TYPES, choose_recipe

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from radixlm.checkpoint.schemes import SPELLINGS, Scheme
+from radixlm.checkpoint.quantization import SPELLINGS, Scheme
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels.quantized import Recipe

@@ -1,8 +1,10 @@
 """The blocks that families are assembled from. They hold weights and call kernels, and keep no state of a step."""
 
+from radixlm.layers.attention import Attention, Sinks
 from radixlm.layers.batch import Batch, Embeddings
-from radixlm.layers.blocks import MLP, Attention, Block, Decoder, GatedMLP, ParallelBlock, PostNormBlock
-from radixlm.layers.parameters import GroupNorm, LayerNorm, Linear, RMSNorm, Sinks, Vocabulary
+from radixlm.layers.blocks import MLP, Block, Decoder, GatedMLP, ParallelBlock, PostNormBlock
+from radixlm.layers.linear import Linear, VocabEmbedding
+from radixlm.layers.norms import GroupNorm, LayerNorm, RMSNorm
 from radixlm.layers.rope import NoRope, Rope
 from radixlm.layers.weights import View
 
@@ -24,5 +26,5 @@ __all__ = [
     "Rope",
     "Sinks",
     "View",
-    "Vocabulary",
+    "VocabEmbedding",
 ]

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from radixlm.layers.attention import Attention
 from radixlm.layers.batch import Batch
-from radixlm.layers.blocks import MLP, Attention, Decoder
-from radixlm.layers.parameters import Linear, Normalization
+from radixlm.layers.blocks import MLP, Decoder
+from radixlm.layers.linear import Linear
+from radixlm.layers.norms import Normalization
 
 
 @dataclass(eq=False)
@@ -26,7 +28,7 @@ class EncoderBlock:
 
 
 @dataclass(eq=False, kw_only=True)
-class Encoder(Decoder):
+class BertEncoder(Decoder):
     """Its `norm` comes before the first block, and none follows the last. Every span is a whole prompt."""
 
     segments: Linear

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor
 
@@ -127,6 +127,12 @@ class Weighted(ABC):
     def count_bytes(self) -> int:
         """What they take, once loaded."""
         return 0
+
+
+class FrozenModule(Weighted):
+    """A layer that wraps a PyTorch module, such as a vision tower. Weight updates cannot change it."""
+
+    module: Any
 
 
 def find_weighted(layer: object, path: Path = ()) -> Iterator[tuple[Path, Weighted]]:

@@ -12,19 +12,20 @@ from typing import Any
 from torch.nn import functional
 
 from radixlm.checkpoint import read_code
-from radixlm.checkpoint.dialect import Dialect, Fields
+from radixlm.checkpoint.custom_config import CustomConfig, Fields
 from radixlm.kernels import Kernels
-from radixlm.layers import Attention, Block, Decoder, NoRope, Vocabulary
+from radixlm.layers import Attention, Block, Decoder, NoRope, VocabEmbedding
 from radixlm.layers.weights import Part, WeightSource, read_part, unfuse
+from radixlm.model_loader.weight_names import Names
 from radixlm.models import llama
-from radixlm.models.family import Family, Names, decoder, heads, mlp, rms
+from radixlm.models.family import Family, decoder, heads, mlp, rms
 
 HIDDEN_SIZE_13B = 5120
 VOCAB_SIZE_2 = 125696  # the first Baichuan has 64,000
 
 
 @dataclass(eq=False)
-class UnitVocabulary(Vocabulary):
+class NormHead(VocabEmbedding):
     """An output head whose rows have length 1."""
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
@@ -48,12 +49,12 @@ def baichuan(c: Any) -> Decoder:
         return Block(mixer, mlp(c, c.hidden_act), rms(c), rms(c))
 
     model = decoder(c, block, rms(c), NoRope() if alibi else None)
-    return replace(model, head=UnitVocabulary(c.hidden_size, (c.vocab_size,))) if has_unit_head else model
+    return replace(model, head=NormHead(c.hidden_size, (c.vocab_size,))) if has_unit_head else model
 
 
 def names(c: Any) -> Names:
     return llama.NAMES | {"blocks.{}.mixer.qkv": unfuse("model.layers.{}.self_attn.W_pack", *[c.hidden_size] * 3)}
 
 
-DIALECTS = [Dialect("baichuan", {"model_max_length": 4096}, derive=derive, like="llama")]
+CUSTOM_CONFIGS = [CustomConfig("baichuan", {"model_max_length": 4096}, derive=derive, like="llama")]
 FAMILIES = dict.fromkeys(("BaichuanForCausalLM", "BaiChuanForCausalLM"), Family("baichuan", baichuan, names))

@@ -7,12 +7,12 @@ from typing import Any
 
 from radixlm.errors import StartupError
 from radixlm.kernels.operands import Heads
-from radixlm.layers import MLP, Attention, LayerNorm, NoRope, Vocabulary
-from radixlm.layers.encoder import Encoder, EncoderBlock
+from radixlm.layers import MLP, Attention, LayerNorm, NoRope, VocabEmbedding
+from radixlm.layers.encoder import BertEncoder, EncoderBlock
+from radixlm.model_loader.weight_names import WeightNames
 from radixlm.models.family import Family, find_activation, require
-from radixlm.models.naming import Naming
 
-NAMES = Naming(
+NAMES = WeightNames(
     {
         "embedding": ("embeddings.word_embeddings",),
         "positions": ("embeddings.position_embeddings",),
@@ -30,7 +30,7 @@ NAMES = Naming(
 )
 
 
-def bert(c: Any) -> Encoder:
+def bert(c: Any) -> BertEncoder:
     require(c, position_embedding_type="absolute", is_decoder=False)
     hidden, num_heads = c.hidden_size, c.num_attention_heads
     if hidden % num_heads:
@@ -42,10 +42,10 @@ def bert(c: Any) -> Encoder:
         ffn = MLP.of(hidden, c.intermediate_size, find_activation(c.hidden_act), bias=True)
         return EncoderBlock(mixer, ffn, LayerNorm(hidden, c.layer_norm_eps), LayerNorm(hidden, c.layer_norm_eps))
 
-    return Encoder(
-        embedding=Vocabulary(hidden, (c.vocab_size,)),
-        positions=Vocabulary(hidden, (c.max_position_embeddings,)),
-        segments=Vocabulary(hidden, (c.type_vocab_size,)),
+    return BertEncoder(
+        embedding=VocabEmbedding(hidden, (c.vocab_size,)),
+        positions=VocabEmbedding(hidden, (c.max_position_embeddings,)),
+        segments=VocabEmbedding(hidden, (c.type_vocab_size,)),
         rope=NoRope(c.max_position_embeddings),
         blocks=[block() for _ in range(c.num_hidden_layers)],
         norm=LayerNorm(hidden, c.layer_norm_eps),
@@ -53,7 +53,7 @@ def bert(c: Any) -> Encoder:
     )
 
 
-def roberta(c: Any) -> Encoder:
+def roberta(c: Any) -> BertEncoder:
     pad = c.pad_token_id
     if not isinstance(pad, int) or not 0 <= pad < c.max_position_embeddings - 2:
         raise StartupError("this model numbers its positions from pad_token_id, which is unfit; fix config.json")

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from radixlm.checkpoint import read_code
-from radixlm.checkpoint.dialect import Dialect, Fields
+from radixlm.checkpoint.custom_config import CustomConfig, Fields
 from radixlm.errors import StartupError
 from radixlm.layers import Attention, Block, Decoder, Rope
 from radixlm.layers.weights import unfuse
-from radixlm.models.family import Family, Names, decoder, heads, mlp, require, rms
+from radixlm.model_loader.weight_names import Names
+from radixlm.models.family import Family, decoder, heads, mlp, require, rms
 
 LAYER = "transformer.encoder.layers.{}."
 DEFAULTS = {
@@ -79,5 +80,5 @@ def names(c: Any) -> Names:
     }
 
 
-DIALECTS = [Dialect("chatglm", DEFAULTS, RENAMES, derive, like="llama")]
+CUSTOM_CONFIGS = [CustomConfig("chatglm", DEFAULTS, RENAMES, derive, like="llama")]
 FAMILIES = dict.fromkeys(("ChatGLMModel", "ChatGLMForConditionalGeneration"), Family("chatglm", chatglm, names))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from radixlm.checkpoint.dialect import Dialect
+from radixlm.checkpoint.custom_config import CustomConfig
 from radixlm.layers import Attention, Decoder, LayerNorm, ParallelBlock
 from radixlm.models import qwen
 from radixlm.models.family import Family, decoder, heads, mlp, with_head_norms
@@ -26,5 +26,5 @@ def cohere(c: Any) -> Decoder:
 
 
 # The first releases give their context as `model_max_length`, and 8,192 as `max_position_embeddings`.
-DIALECTS = [Dialect("cohere", renames={"model_max_length": "longest_context"}, like="cohere")]
+CUSTOM_CONFIGS = [CustomConfig("cohere", renames={"model_max_length": "longest_context"}, like="cohere")]
 FAMILIES = {"CohereForCausalLM": Family("cohere", cohere, qwen.NAMES)}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from radixlm.checkpoint.dialect import Dialect, Fields
+from radixlm.checkpoint.custom_config import CustomConfig, Fields
 from radixlm.errors import StartupError
 from radixlm.layers import Attention, Block, Decoder, LayerNorm
-from radixlm.layers.experts import Expert, ExpertBank
+from radixlm.layers.moe import Expert, FusedExperts
 from radixlm.layers.weights import WeightSource, unfuse
-from radixlm.models.family import Family, Names, decoder, find_activation, head_dim, heads
-from radixlm.models.mixtures import mixture
+from radixlm.model_loader.weight_names import Names
+from radixlm.models.family import Family, decoder, find_activation, head_dim, heads
+from radixlm.models.moe_blocks import mixture
 
 RENAMES = {
     "d_model": "hidden_size",
@@ -56,12 +57,14 @@ def dbrx(c: Any) -> Decoder:
 
     def block(layer: int) -> Block:
         gate = find_activation(c.hidden_act)
-        bank = ExpertBank(c.hidden_size, c.ffn_hidden_size, c.moe_num_experts, gate, read=read_experts)
+        bank = FusedExperts(c.hidden_size, c.ffn_hidden_size, c.moe_num_experts, gate, read=read_experts)
         ffn = mixture(bank, c.moe_top_k, normalized=bool(c.moe_normalize_expert_weights))
         return Block(Attention.of(c.hidden_size, heads(c, clip=c.clip_qkv)), ffn, norm(), norm())
 
     return decoder(c, block, norm())
 
 
-DIALECTS = [Dialect("dbrx", {"attn_config": {}, "ffn_config": {}, "tie_word_embeddings": False}, RENAMES, flatten)]
+CUSTOM_CONFIGS = [
+    CustomConfig("dbrx", {"attn_config": {}, "ffn_config": {}, "tie_word_embeddings": False}, RENAMES, flatten)
+]
 FAMILIES = {"DbrxForCausalLM": Family("dbrx", dbrx, names)}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from radixlm.checkpoint.dialect import Dialect
+from radixlm.checkpoint.custom_config import CustomConfig
 from radixlm.layers import Attention, Block, Decoder
 from radixlm.models import llama
 from radixlm.models.family import Family, decoder, heads, rms
-from radixlm.models.mixtures import DEEPSEEK_NAMES, deepseek_ffn
+from radixlm.models.moe_blocks import DEEPSEEK_NAMES, deepseek_ffn
 
 DEFAULTS = {"n_routed_experts": 0, "n_shared_experts": 0, "first_k_dense_replace": 0, "norm_topk_prob": False}
 
@@ -21,5 +21,5 @@ def deepseek(c: Any) -> Decoder:
     return decoder(c, block, rms(c))
 
 
-DIALECTS = [Dialect("deepseek", DEFAULTS, like="llama")]
+CUSTOM_CONFIGS = [CustomConfig("deepseek", DEFAULTS, like="llama")]
 FAMILIES = {"DeepseekForCausalLM": Family("deepseek", deepseek, llama.NAMES | DEEPSEEK_NAMES)}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from radixlm.checkpoint.dialect import Dialect
-from radixlm.models.family import Family, Names
+from radixlm.checkpoint.custom_config import CustomConfig
+from radixlm.model_loader.weight_names import Names
+from radixlm.models.family import Family
 from radixlm.models.llama import llama
 
 LAYER = "transformer.h.{}."
@@ -21,5 +22,5 @@ NAMES: Names = {
 DEFAULTS = {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
 RENAMES = {"num_layers": "num_hidden_layers", "activation_function": "hidden_act", "layer_norm_epsilon": "rms_norm_eps"}
 
-DIALECTS = [Dialect("exaone", DEFAULTS, RENAMES, like="llama")]
+CUSTOM_CONFIGS = [CustomConfig("exaone", DEFAULTS, RENAMES, like="llama")]
 FAMILIES = {"ExaoneForCausalLM": Family("exaone", llama, NAMES)}

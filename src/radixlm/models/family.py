@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from radixlm.errors import StartupError
 from radixlm.kernels.operands import Activation, Heads
-from radixlm.layers import Attention, Block, Decoder, GatedMLP, GroupNorm, NoRope, RMSNorm, Rope, Vocabulary
+from radixlm.layers import Attention, Block, Decoder, GatedMLP, GroupNorm, NoRope, RMSNorm, Rope, VocabEmbedding
 from radixlm.layers.blocks import Layer
-from radixlm.layers.parameters import Normalization
-from radixlm.layers.weights import Part
+from radixlm.layers.norms import Normalization
+from radixlm.model_loader.weight_names import Names
 
-# From a layer's path in the `Decoder` to its checkpoint modules; {} stands for the block's index.
-Names = Mapping[str, tuple[Part, ...]]
 GATES: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
@@ -87,11 +85,11 @@ def require(c: Any, **supported: object) -> None:
 
 def decoder(c: Any, block: Callable[[int], Layer], norm: Normalization, rope: Rope | NoRope | None = None) -> Decoder:
     return Decoder(
-        embedding=Vocabulary(c.hidden_size, (c.vocab_size,)),
+        embedding=VocabEmbedding(c.hidden_size, (c.vocab_size,)),
         rope=rope or Rope(c, head_dim(c)),
         blocks=[block(layer) for layer in range(c.num_hidden_layers)],
         norm=norm,
-        head=None if c.tie_word_embeddings else Vocabulary(c.hidden_size, (c.vocab_size,)),
+        head=None if c.tie_word_embeddings else VocabEmbedding(c.hidden_size, (c.vocab_size,)),
     )
 
 

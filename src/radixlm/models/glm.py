@@ -6,8 +6,9 @@ from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder, Rope
 from radixlm.layers.weights import unfuse
+from radixlm.model_loader.weight_names import Names
 from radixlm.models import llama
-from radixlm.models.family import Family, Names, decoder, head_dim, heads, mlp, rms
+from radixlm.models.family import Family, decoder, head_dim, heads, mlp, rms
 
 
 def glm(c: Any) -> Decoder:

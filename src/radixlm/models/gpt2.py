@@ -7,10 +7,10 @@ from typing import Any
 
 from radixlm.errors import StartupError
 from radixlm.kernels.operands import Heads
-from radixlm.layers import MLP, Attention, Block, Decoder, LayerNorm, NoRope, View, Vocabulary
+from radixlm.layers import MLP, Attention, Block, Decoder, LayerNorm, NoRope, View, VocabEmbedding
 from radixlm.layers.weights import Part, unfuse
-from radixlm.models.family import Family, Names, decoder, find_activation, require
-from radixlm.models.naming import Naming
+from radixlm.model_loader.weight_names import Names, WeightNames
+from radixlm.models.family import Family, decoder, find_activation, require
 
 
 def _geometry(c: Any) -> Heads:
@@ -32,7 +32,7 @@ def gpt2(c: Any) -> Decoder:
         return Block(Attention.of(c.n_embd, _geometry(c), bias=True, out_bias=True), ffn, norm(), norm())
 
     model = decoder(c, block, norm(), NoRope(c.n_positions))
-    return replace(model, positions=Vocabulary(c.n_embd, (c.n_positions,)))
+    return replace(model, positions=VocabEmbedding(c.n_embd, (c.n_positions,)))
 
 
 def names(c: Any) -> Names:
@@ -51,7 +51,7 @@ def names(c: Any) -> Names:
         "norm": ("ln_f",),
         "head": ("lm_head",),
     }
-    return Naming(table, prefixes={"": ("transformer.",)}, unread=("transformer.bias",))  # a causal mask
+    return WeightNames(table, prefixes={"": ("transformer.",)}, unread=("transformer.bias",))  # a causal mask
 
 
 FAMILIES = {"GPT2LMHeadModel": Family("gpt2", gpt2, names), "GPTBigCodeForCausalLM": Family("gpt_bigcode", gpt2, names)}

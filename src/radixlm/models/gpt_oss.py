@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder
-from radixlm.layers.experts import Expert, ExpertBank
-from radixlm.layers.parameters import Sinks
+from radixlm.layers.attention import Sinks
+from radixlm.layers.moe import Expert, FusedExperts
 from radixlm.layers.weights import WeightSource, read_stack
 from radixlm.models import llama
 from radixlm.models.family import Family, decoder, heads, layer_window, rms
-from radixlm.models.mixtures import mixture
+from radixlm.models.moe_blocks import mixture
 
 NAMES = llama.NAMES | {
     "blocks.{}.mixer.sinks": ("model.layers.{}.self_attn.sinks",),
@@ -34,7 +34,7 @@ def gpt_oss(c: Any) -> Decoder:
         geometry = heads(c, layer_window(c, layer))
         mixer = Attention.of(c.hidden_size, geometry, bias=c.attention_bias, out_bias=c.attention_bias)
         clamped = (float(getattr(c, "swiglu_limit", 7)), float(getattr(c, "swiglu_alpha", 1.702)))
-        bank = ExpertBank(c.hidden_size, c.intermediate_size, c.num_local_experts, "silu", 0, read_experts, clamped)
+        bank = FusedExperts(c.hidden_size, c.intermediate_size, c.num_local_experts, "silu", 0, read_experts, clamped)
         ffn = mixture(bank, c.num_experts_per_tok, normalized=True, bias=True)
         return Block(replace(mixer, sinks=Sinks(c.num_attention_heads)), ffn, rms(c), rms(c))
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from radixlm.checkpoint.dialect import Dialect
+from radixlm.checkpoint.custom_config import CustomConfig
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Norm
 from radixlm.layers import Attention, Block, Decoder
-from radixlm.layers.experts import ExpertBank, separately
-from radixlm.layers.parameters import Normalization
+from radixlm.layers.moe import FusedExperts, read_per_expert
+from radixlm.layers.norms import Normalization
 from radixlm.layers.weights import Part, WeightSource, read_part
 from radixlm.models import llama
 from radixlm.models.family import Family, decoder, heads
-from radixlm.models.mixtures import mixture
+from radixlm.models.moe_blocks import mixture
 
 DEFAULTS = {"rope_theta": 10000.0, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
 NAMES = llama.NAMES | {
@@ -40,8 +40,8 @@ class ScaleNorm(Normalization):
 def grok(c: Any) -> Decoder:
     def block(layer: int) -> Block:
         geometry = replace(heads(c), scale=c.attn_output_multiplier, logit_cap=c.max_attn_value)
-        read = separately(("linear", "linear_v", "linear_1"))
-        bank = ExpertBank(c.hidden_size, c.intermediate_size, c.num_experts, "gelu", read=read)
+        read = read_per_expert(("linear", "linear_v", "linear_1"))
+        bank = FusedExperts(c.hidden_size, c.intermediate_size, c.num_experts, "gelu", read=read)
         norms = (ScaleNorm(c.hidden_size, c.rms_norm_eps) for _ in range(4))
         ffn = mixture(bank, c.num_experts_per_tok, normalized=False)
         return Block(Attention.of(c.hidden_size, geometry), ffn, *norms)
@@ -50,5 +50,5 @@ def grok(c: Any) -> Decoder:
     return replace(model, embedding_scale=c.embedding_multiplier_scale, logit_scale=c.output_multiplier_scale)
 
 
-DIALECTS = [Dialect("grok-1", DEFAULTS)]
+CUSTOM_CONFIGS = [CustomConfig("grok-1", DEFAULTS)]
 FAMILIES = {"Grok1ModelForCausalLM": Family("grok-1", grok, NAMES)}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from radixlm.checkpoint.dialect import Dialect
+from radixlm.checkpoint.custom_config import CustomConfig
 from radixlm.layers.weights import unfuse
-from radixlm.models.family import Family, Names, head_dim
+from radixlm.model_loader.weight_names import Names
+from radixlm.models.family import Family, head_dim
 from radixlm.models.llama import llama
 
 LAYER = "model.layers.{}."
@@ -27,5 +28,5 @@ def names(c: Any) -> Names:
     }
 
 
-DIALECTS = [Dialect("internlm2", {"bias": True}, {"bias": "attention_bias"}, like="llama")]
+CUSTOM_CONFIGS = [CustomConfig("internlm2", {"bias": True}, {"bias": "attention_bias"}, like="llama")]
 FAMILIES = {"InternLM2ForCausalLM": Family("internlm2", llama, names)}

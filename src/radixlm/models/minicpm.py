@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from radixlm.checkpoint.dialect import Dialect
+from radixlm.checkpoint.custom_config import CustomConfig
 from radixlm.layers import Decoder
 from radixlm.models import llama
 from radixlm.models.family import Family, require, scale_branches
@@ -19,5 +19,5 @@ def minicpm(c: Any) -> Decoder:
     return scale_branches(model, c.scale_depth / c.num_hidden_layers**0.5)
 
 
-DIALECTS = [Dialect("minicpm", DEFAULTS, like="llama")]
+CUSTOM_CONFIGS = [CustomConfig("minicpm", DEFAULTS, like="llama")]
 FAMILIES = {"MiniCPMForCausalLM": Family("minicpm", minicpm, llama.NAMES)}

@@ -12,12 +12,13 @@ from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.layers import Attention, Decoder, NoRope
-from radixlm.layers.encoder import Encoder
-from radixlm.layers.heads import Dense
-from radixlm.models import bert, find_family, list_families
-from radixlm.models.family import Family, Names, find_two_way_option
-from radixlm.models.naming import Naming
-from radixlm.models.sentence import Mode, Recipe, follow_files, name_activation
+from radixlm.layers.encoder import BertEncoder
+from radixlm.layers.pooling_head import Dense
+from radixlm.model_loader.weight_names import Names, WeightNames
+from radixlm.models import bert
+from radixlm.models.family import Family, find_two_way_option
+from radixlm.models.registry import find_family, list_families
+from radixlm.models.sentence_transformers import EmbeddingPipeline, Mode, apply_files, name_activation
 from radixlm.types import Pooling
 
 # Any decoder may come bare or with transformers' classification head. Reward heads are each publisher's own.
@@ -49,15 +50,17 @@ def build_pooling(args: ServerArgs, checkpoint: Checkpoint) -> PoolingModel | No
     if (family := _find_body(architecture, config, args)) is None:
         return None
     body = replace(family.build(config), head=None)
-    is_encoder = isinstance(body, Encoder)
+    is_encoder = isinstance(body, BertEncoder)
     is_two_way = is_encoder or find_two_way_option(c) is not None
     if is_encoder and config.dtype != torch.bfloat16:
         config.dtype = torch.float16  # for a GPU: their states are small, and bfloat16 would only round them more
 
     head = _build_head(architecture, config, c.hidden_size)
-    recipe = Recipe(("cls",) if is_encoder else ("lasttoken",), head, not head, activation=_find_activation(config))
+    recipe = EmbeddingPipeline(
+        ("cls",) if is_encoder else ("lasttoken",), head, not head, activation=_find_activation(config)
+    )
     labels = tuple(str(config.id2label.get(i, f"LABEL_{i}")) for i in range(head[-1].num_outputs)) if head else ()
-    follow_files(config, args, recipe, is_classifier=bool(labels))
+    apply_files(config, args, recipe, is_classifier=bool(labels))
     activation = name_activation(recipe.activation) if labels and recipe.activation else "Identity"
     if activation not in ("Identity", "Sigmoid"):
         raise StartupError(f"scores that pass through {activation} are not supported; use Identity or Sigmoid")
@@ -127,11 +130,11 @@ def _look_both_ways(body: Decoder, context_length: int) -> None:
         mixer.heads = replace(mixer.heads, window=None, two_way=True)
 
 
-def _rename(names: Names) -> Naming:
+def _rename(names: Names) -> WeightNames:
     """A family's names, for its place in a `PoolingModel`."""
-    own = Naming(names)
+    own = WeightNames(names)
     output_head = [f"{part}.*" for part in own.get("head", ()) if isinstance(part, str)]
-    return Naming(
+    return WeightNames(
         {f"body.{path}": parts for path, parts in own.items()} | {"head.{}": ()},
         prefixes={**own.prefixes, **{prefix: (*own.prefixes.get(prefix, ()), "") for prefix in BARE_PREFIXES}},
         unread=(*own.unread, *output_head),

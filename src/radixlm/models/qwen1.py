@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from radixlm.checkpoint.dialect import Dialect, Fields
+from radixlm.checkpoint.custom_config import CustomConfig, Fields
 from radixlm.layers import Attention, Block, Decoder, GatedMLP, Rope
 from radixlm.layers.weights import unfuse
-from radixlm.models.family import Family, Names, decoder, head_dim, heads, require, rms
+from radixlm.model_loader.weight_names import Names
+from radixlm.models.family import Family, decoder, head_dim, heads, require, rms
 
 LAYER = "transformer.h.{}."
 DEFAULTS = {
@@ -55,5 +56,5 @@ def names(c: Any) -> Names:
     }
 
 
-DIALECTS = [Dialect("qwen", DEFAULTS, RENAMES, derive, like="llama")]
+CUSTOM_CONFIGS = [CustomConfig("qwen", DEFAULTS, RENAMES, derive, like="llama")]
 FAMILIES = {"QWenLMHeadModel": Family("qwen", qwen1, names)}

@@ -7,7 +7,7 @@ from typing import Any
 from radixlm.layers import Attention, Block, Decoder
 from radixlm.models import qwen
 from radixlm.models.family import Family, decoder, heads, layer_window, rms
-from radixlm.models.mixtures import QWEN_NAMES, qwen_ffn
+from radixlm.models.moe_blocks import QWEN_NAMES, qwen_ffn
 
 NAMES = qwen.NAMES | QWEN_NAMES
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from radixlm.errors import StartupError
 from radixlm.layers import MLP, Attention, GatedMLP, GroupNorm
-from radixlm.layers.delta import GatedAttention, GatedDeltaNet
-from radixlm.layers.experts import Mixture
-from radixlm.layers.latent import LatentAttention
+from radixlm.layers.gated_delta_net import GatedAttention, GatedDeltaNet
+from radixlm.layers.mla import LatentAttention
+from radixlm.layers.moe import MoE
 from radixlm.parallel.joints import WideNormAttention
 from radixlm.parallel.pieces import BankPiece, ExpansionPiece, LinearPiece, NormPiece, RulePiece, SinksPiece
 from radixlm.parallel.shares import Seat, shift, spread
@@ -35,8 +35,8 @@ def cut_branch(branch: object, seat: Seat, ep_size: int = 1) -> Any:
             inner = seat.take_features(down.num_inputs)
             halves = [inner] * len(up.num_outputs)
             return type(branch)(LinearPiece.of_outputs(up, *halves), LinearPiece.of_inputs(down, inner))
-        case Mixture(router, experts):
-            return Mixture(router, BankPiece.of(experts, seat, ep_size))
+        case MoE(router, experts):
+            return MoE(router, BankPiece.of(experts, seat, ep_size))
     raise StartupError(f"this model's {type(branch).__name__} cannot be divided among ranks; remove --tp-size")
 
 

@@ -21,10 +21,12 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.experts import ALIGNMENT, Bank
 from radixlm.kernels.operands import Activation, Matrix
 from radixlm.kernels.quantized import MIN_GROUP, Quantized, Weight, widen
-from radixlm.layers.delta import DeltaRule
-from radixlm.layers.experts import Expert, ExpertBank
-from radixlm.layers.latent import Expansion
-from radixlm.layers.parameters import GroupNorm, Linear, Sinks
+from radixlm.layers.attention import Sinks
+from radixlm.layers.gated_delta_net import DeltaRule
+from radixlm.layers.linear import Linear
+from radixlm.layers.mla import KVUpProjection
+from radixlm.layers.moe import Expert, FusedExperts
+from radixlm.layers.norms import GroupNorm
 from radixlm.layers.weights import Part, View, WeightSource
 from radixlm.parallel.shares import Seat
 
@@ -101,7 +103,7 @@ class VocabularyPiece(LinearPiece):
 
 
 @dataclass(eq=False, kw_only=True)
-class BankPiece(ExpertBank):
+class BankPiece(FusedExperts):
     """The ranks form teams. Those divide the experts, and a team's ranks divide each expert's inner features."""
 
     seat: Seat
@@ -109,7 +111,7 @@ class BankPiece(ExpertBank):
     held: range  # the last team also has the shared experts
 
     @classmethod
-    def of(cls, whole: ExpertBank, seat: Seat, num_teams: int) -> BankPiece:
+    def of(cls, whole: FusedExperts, seat: Seat, num_teams: int) -> BankPiece:
         size = seat.count // num_teams
         team, member = Seat(seat.place // size, num_teams), Seat(seat.place % size, size)
         routed = team.take(whole.num_routed, "experts", "--ep-size")
@@ -144,7 +146,7 @@ def _cut_experts(
 
 
 @dataclass(eq=False)
-class ExpansionPiece(Expansion):
+class ExpansionPiece(KVUpProjection):
     """`heads` are this rank's."""
 
     rows: range = field(kw_only=True)

@@ -14,10 +14,9 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers import Decoder
 from radixlm.layers.caches import Elsewhere, Recurrent
-from radixlm.layers.experts import Mixture
-from radixlm.models.family import Names
-from radixlm.models.hosted import HostedDecoder
-from radixlm.models.naming import Naming
+from radixlm.layers.moe import MoE
+from radixlm.model_loader.weight_names import Names, WeightNames
+from radixlm.models.transformers_backend import TransformersDecoder
 from radixlm.models.vision.tower import VisionDecoder
 from radixlm.parallel.cutting import cut_branch
 from radixlm.parallel.group import Circle, Group
@@ -78,7 +77,7 @@ class Shard(Whole):
         self._stages = [Seat(stage, args.pp_size).take(count, "layers", "--pp-size") for stage in range(args.pp_size)]
         blocks: list[Any] = list(model.blocks)
         for layer, block in enumerate(blocks):
-            keeps_ffn = args.moe_dense_tp_size and not isinstance(block.ffn, Mixture)
+            keeps_ffn = args.moe_dense_tp_size and not isinstance(block.ffn, MoE)
             divided = [] if args.tp_size == 1 else ["mixer"] if keeps_ffn else ["mixer", "ffn"]
             for name in divided:
                 if self._seats[name].count > 1:
@@ -94,7 +93,7 @@ class Shard(Whole):
         self._vocabularies = [VocabularyPiece.of(table, everyone) for table in (model.embedding, model.head) if table]
         model.embedding, model.head = self._vocabularies[0], self._vocabularies[1] if model.head else None
         absent = [layer for layer in range(count) if layer not in self._stages[self._stage]]
-        return Naming(names, elsewhere=[f"*{stem}.{layer}.*" for stem in _find_stems(names) for layer in absent])
+        return WeightNames(names, elsewhere=[f"*{stem}.{layer}.*" for stem in _find_stems(names) for layer in absent])
 
     def connect(self, kernels: Kernels) -> Kernels:
         group, device, tp_size = self._group, kernels.device, self._args.tp_size
@@ -140,13 +139,13 @@ class Shard(Whole):
 
     def _check(self, model: Decoder) -> None:
         args = self._args
-        if isinstance(model, HostedDecoder):
+        if isinstance(model, TransformersDecoder):
             raise StartupError("transformers' layers cannot be divided among ranks; remove --tp-size and --pp-size")
         if isinstance(model, VisionDecoder) and model.tower.keeps_on_device:
             raise StartupError("cross-attention cannot be divided among ranks; remove --tp-size and --pp-size")
         if self.team is not None and any(isinstance(block.mixer.cache, Recurrent) for block in model.blocks):
             raise StartupError("--enable-dp-attention does not cover recurrent layers; remove it and --dp-size")
-        has_experts = any(isinstance(getattr(block, "ffn", None), Mixture) for block in model.blocks)
+        has_experts = any(isinstance(getattr(block, "ffn", None), MoE) for block in model.blocks)
         if not has_experts and (args.ep_size > 1 or args.moe_dense_tp_size):
             raise StartupError("this model has no experts; remove --ep-size and --moe-dense-tp-size")
 

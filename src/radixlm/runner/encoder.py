@@ -19,8 +19,8 @@ from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.media import images
-from radixlm.models.vision.settings import explain
-from radixlm.models.vision.tower import Encoded, Prepared, Tower
+from radixlm.models.vision.processor_config import explain
+from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower
 from radixlm.pools import PoolsBySize
 from radixlm.runner.hardware import GIB, measure_host_memory, measure_memory
 from radixlm.types import Media
@@ -33,11 +33,11 @@ PICTURE_THREADS: dict[float, int] = {1 << 22: MAX_THREADS, 1 << 24: 2, images.MA
 
 
 class Encoder:
-    def __init__(self, tower: Tower, args: ServerArgs) -> None:
+    def __init__(self, tower: VisionTower, args: ServerArgs) -> None:
         """Tries the tower out. On a GPU, that measures its scratch memory."""
         self.tower = tower
         self._lock = threading.Lock()
-        self._prepared = LRUCache[bytes, Prepared](MAX_PREPARED_BYTES, lambda prepared: prepared.pixels.nbytes)
+        self._prepared = LRUCache[bytes, ProcessedMedia](MAX_PREPARED_BYTES, lambda prepared: prepared.pixels.nbytes)
         num_threads = min(max(torch.get_num_threads(), 2), MAX_THREADS)
         # A video may take a minute to decode, and no picture should wait for that.
         self._preparing = {
@@ -55,8 +55,8 @@ class Encoder:
         self.cache_bytes = args.media_cache_mb << 20 if args.media_cache_mb else default
         self.reserved_bytes = self._rehearse() + keeps_on_gpu * self.cache_bytes  # of a GPU's memory
 
-    def prepare(self, media: Media, scope: CancelScope) -> Future[Prepared]:
-        def work() -> Prepared:
+    def prepare(self, media: Media, scope: CancelScope) -> Future[ProcessedMedia]:
+        def work() -> ProcessedMedia:
             prepared = scope.run(self.tower.prepare, media)
             with self._lock, suppress(ValueError):  # larger than the whole cache
                 self._prepared[media.digest] = prepared
@@ -64,8 +64,8 @@ class Encoder:
 
         return self._preparing[media.kind].submit(media.num_pixels, work)
 
-    def encode(self, media: Media, scope: CancelScope) -> Future[Encoded]:
-        def work() -> Encoded:
+    def encode(self, media: Media, scope: CancelScope) -> Future[EncodedMedia]:
+        def work() -> EncodedMedia:
             with self._lock:
                 prepared = self._prepared.pop(media.digest, None)
             if prepared is None:
@@ -81,7 +81,7 @@ class Encoder:
         self._encoding.shutdown(wait=False, cancel_futures=True)
 
     @torch.inference_mode()
-    def _encode(self, prepared: Prepared) -> Encoded:
+    def _encode(self, prepared: ProcessedMedia) -> EncodedMedia:
         if self._stream is None:
             encoded = self.tower.encode(prepared)
         else:

@@ -17,8 +17,8 @@ from torch import Tensor
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import upload
 from radixlm.layers import Embeddings
-from radixlm.models.vision.mllama import Gaze, MllamaTower
-from radixlm.models.vision.tower import Encoded, Tower
+from radixlm.models.vision.mllama import CrossSpan, MllamaTower
+from radixlm.models.vision.tower import EncodedMedia, VisionTower
 from radixlm.plan import Admission, Plan
 from radixlm.runner.coordinates import Coordinates, lay_out
 from radixlm.runner.forward import Forward
@@ -47,9 +47,11 @@ class _Span(NamedTuple):
 
 
 class VisionRunner(Runner):
-    def __init__(self, forward: Forward, execute: Callable[[Layout], Tensor], tower: Tower) -> None:
+    def __init__(self, forward: Forward, execute: Callable[[Layout], Tensor], tower: VisionTower) -> None:
         super().__init__(forward, execute)
-        self.encoded: dict[bytes, Encoded] = {}  # by digest; the loop keeps here what every scheduled request needs
+        self.encoded: dict[
+            bytes, EncodedMedia
+        ] = {}  # by digest; the loop keeps here what every scheduled request needs
         self._tower = tower
         self._device = forward.kernels.device
         self._hidden_size = forward.model.embedding.num_inputs
@@ -135,7 +137,7 @@ class VisionRunner(Runner):
         between: Callable[[int, Tensor], None] | None = partial(_add_stack, rows, stack) if stack else None
         if isinstance(self._tower, MllamaTower):
             between = self._tower.look(
-                Gaze([(run.start, self.encoded[run.digest].memory) for run in prompt.runs], *rest)
+                CrossSpan([(run.start, self.encoded[run.digest].memory) for run in prompt.runs], *rest)
                 for prompt, *rest in spans
             )
         return Embeddings(rows, first, between)

@@ -12,9 +12,9 @@ from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers.weights import find_weighted
-from radixlm.models.hosted import HostedDecoder
-from radixlm.models.loader import load_weights
-from radixlm.models.updates import Weights
+from radixlm.model_loader.loader import load_weights
+from radixlm.model_loader.reload import WeightUpdater
+from radixlm.models.transformers_backend import TransformersDecoder
 from radixlm.runner.extension import Extension
 from radixlm.runner.forward import Forward
 from radixlm.runner.hardware import GIB
@@ -33,7 +33,9 @@ class Loading:
         model, self._whole = purpose.model, purpose.pooling or purpose.model
         self.seats = Seats(args, self._whole, purpose.names, kernels, num_slots) if args.uses_adapters else None
         self._weighted = [part for _, part in find_weighted([model, extension.declare(self._whole)])]
-        width = kernels.dtype.itemsize if isinstance(model, HostedDecoder) else kernels.bytes_per_weight  # not packed
+        width = (
+            kernels.dtype.itemsize if isinstance(model, TransformersDecoder) else kernels.bytes_per_weight
+        )  # not packed
         offloaded = args.cpu_offload_gb * 10**9
         self._offload = Offload(model, offloaded, width, kernels.device) if offloaded else None
         # On the device. An estimate until they are loaded.
@@ -48,7 +50,7 @@ class Loading:
                 f"free some, {'raise --cpu-offload-gb, ' * (device.type != 'cpu')}or use a smaller model"
             )
 
-    def load(self, checkpoint: Checkpoint) -> Weights | None:
+    def load(self, checkpoint: Checkpoint) -> WeightUpdater | None:
         """Returns the weights if they can be updated."""
         began, purpose, kernels, offload = time.monotonic(), self._purpose, self._kernels, self._offload
         on_loaded, stored = offload.take if offload else None, checkpoint.config.dtype
@@ -62,7 +64,7 @@ class Loading:
         seconds = time.monotonic() - began
         logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", self.num_bytes / GIB, kernels.device, seconds)
         can_update = layers and not purpose.pooling and not offload
-        return Weights(purpose.model, layers, purpose.names, kernels) if can_update else None
+        return WeightUpdater(purpose.model, layers, purpose.names, kernels) if can_update else None
 
     def connect(self, forward: Forward) -> None:
         forward.seats = self.seats

@@ -21,7 +21,7 @@ from radixlm.kernels.operands import Matrix
 from radixlm.kernels.transfer import Fence, Lane
 from radixlm.layers import Decoder
 from radixlm.layers.weights import Weighted, find_weighted
-from radixlm.models.hosted import HostedDecoder
+from radixlm.models.transformers_backend import TransformersDecoder
 from radixlm.runner.hardware import GIB, measure_host_memory
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class _Block:
 class Offload:
     def __init__(self, model: Decoder, num_bytes: float, bytes_per_weight: float, device: torch.device) -> None:
         """Chooses the fewest blocks that make up `num_bytes`, or all."""
-        if isinstance(model, HostedDecoder):
+        if isinstance(model, TransformersDecoder):
             raise StartupError("--cpu-offload-gb does not cover transformers' layers; leave it out for this model")
         if device.type == "cpu":
             logger.warning("--cpu-offload-gb only costs time and memory on a CPU")

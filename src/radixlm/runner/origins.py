@@ -19,9 +19,9 @@ from torch import Tensor
 from radixlm.config import ServerArgs
 from radixlm.errands import FromDisk, FromFile, FromGroup, FromMemory, Join, Origin
 from radixlm.errors import StartupError
-from radixlm.models import open_model
-from radixlm.models.files import Stored, WeightFiles, open_weights
-from radixlm.models.updates import Tensors, Weights
+from radixlm.model_loader.reload import Tensors, WeightUpdater
+from radixlm.model_loader.weight_files import StoredTensor, WeightFiles, open_weights
+from radixlm.models.registry import open_model
 from radixlm.runner.hardware import measure_memory
 
 # Training leaves these changed in a config, and the layers are built from none of them.
@@ -35,7 +35,7 @@ INCIDENTAL = frozenset(
 
 
 class Origins:
-    def __init__(self, args: ServerArgs, config: Any, device: torch.device, weights: Weights | None) -> None:
+    def __init__(self, args: ServerArgs, config: Any, device: torch.device, weights: WeightUpdater | None) -> None:
         self._args, self._device, self._weights = args, device, weights
         self._settings = _list_settings(config.to_dict())
         self._stream: torch.cuda.Stream | None = None  # for broadcasts, so that no step waits for the trainer
@@ -138,7 +138,7 @@ def _as_table(named_tensors: Sequence[tuple[str, Any]]) -> Tensors:
             raise StartupError(f"{name[:200]} is not a plain tensor with values; gather a sharded one first")
         if name in table:
             raise StartupError(f"{name[:200]} is given twice; give each tensor once")
-        table[name] = Stored(tensor.dtype, tuple(tensor.shape), tensor.detach)
+        table[name] = StoredTensor(tensor.dtype, tuple(tensor.shape), tensor.detach)
     return table
 
 

@@ -16,9 +16,9 @@ from torch.nn import functional
 
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import Fence, download, upload
-from radixlm.layers.encoder import Encoder
+from radixlm.layers.encoder import BertEncoder
 from radixlm.models.pooling import PoolingModel
-from radixlm.models.sentence import Mode
+from radixlm.models.sentence_transformers import Mode
 from radixlm.plan import Plan
 from radixlm.runner.forward import Forward
 from radixlm.runner.runner import Launched, Pending, Runner
@@ -68,7 +68,7 @@ class PoolingRunner(Runner):
         return Pending(launched, torch.zeros(len(launched.slots), dtype=torch.int32), [], Fence(self._kernels.device))
 
     def _add(self, states: Tensor, slots: Tensor, weights: Tensor) -> None:
-        if not isinstance(self._model, Encoder):
+        if not isinstance(self._model, BertEncoder):
             states = self._kernels.normalize(states, self._model.norm.norm)
         for mode, totals, column in zip(self._pooling.modes, self._totals, weights[:, :, None], strict=True):
             if mode == "max":

@@ -15,10 +15,10 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Layout
 from radixlm.layers import Decoder
-from radixlm.models import choose_family
-from radixlm.models.family import Names
-from radixlm.models.hosted import HostedDecoder
+from radixlm.model_loader.weight_names import Names
 from radixlm.models.pooling import PoolingModel, build_pooling
+from radixlm.models.registry import choose_family
+from radixlm.models.transformers_backend import TransformersDecoder
 from radixlm.models.vision.tower import VisionDecoder
 from radixlm.parallel import Whole
 from radixlm.runner.coordinates import MultimodalRope
@@ -38,7 +38,7 @@ class Purpose:
 
     def __init__(self, model: Decoder, names: Names, context_length: int) -> None:
         self.model, self.names, self.context_length = model, names, context_length
-        self.can_replay = not isinstance(model, HostedDecoder)
+        self.can_replay = not isinstance(model, TransformersDecoder)
 
     def check(self, args: ServerArgs, device: torch.device) -> None:
         if args.enable_deterministic_inference and device.type == "cuda" and self.unordered:

@@ -21,12 +21,12 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.adapters import NO_SEAT, Adapters
 from radixlm.kernels.operands import Ints
-from radixlm.layers.adapted import AdaptedKernels
-from radixlm.models.adapters import Adapter, Factors, Targets
-from radixlm.models.family import Names
-from radixlm.models.hosted import HostedDecoder
-from radixlm.models.peft import PeftAdapter
+from radixlm.layers.lora import LoraKernels
+from radixlm.model_loader.lora import LoraAdapter, LoraMatrices, LoraTargets
+from radixlm.model_loader.peft import PeftAdapter
+from radixlm.model_loader.weight_names import Names
 from radixlm.models.pooling import PoolingModel
+from radixlm.models.transformers_backend import TransformersDecoder
 
 WAITING = -2  # the seat of a slot whose adapter may have none
 
@@ -34,12 +34,12 @@ WAITING = -2  # the seat of a slot whose adapter may have none
 class Seats:
     def __init__(self, args: ServerArgs, model: object, names: Names, kernels: Kernels, num_slots: int) -> None:
         """Before the weights are loaded: the adapted layers lose their gates here, and are then packed without them."""
-        if isinstance(model, PoolingModel | HostedDecoder):
+        if isinstance(model, PoolingModel | TransformersDecoder):
             raise StartupError("LoRA needs a model that generates with our own layers; merge the adapter into it")
         self.count = args.max_loras_per_batch
-        self.adapters: dict[int, Adapter] = {}  # by the number of their load
+        self.adapters: dict[int, LoraAdapter] = {}  # by the number of their load
         self._kernels, self._kit = kernels, kernels.kit(Adapters)
-        self._targets = Targets(model, names)
+        self._targets = LoraTargets(model, names)
         layers = self._targets.select(args.lora_target_modules or ())
         paths = parse_paths(args.lora_paths)
         for number, path in paths.items():
@@ -71,15 +71,15 @@ class Seats:
     def count_bytes(self) -> int:
         return sum(stack.down.nbytes + stack.up.nbytes for stack in self.stacks.values())
 
-    def read(self, folder: Path, is_pinned: bool, *, is_trusted: bool = False) -> Adapter:
+    def read(self, folder: Path, is_pinned: bool, *, is_trusted: bool = False) -> LoraAdapter:
         """On any thread."""
         adapter = self._targets.fit(PeftAdapter(folder, is_trusted=is_trusted), self._kit.dtype, is_pinned)
         if self._kernels.device.type != "cuda":
             return adapter
-        staged = {layer: Factors(*(t.pin_memory() for t in factors)) for layer, factors in adapter.factors.items()}
+        staged = {layer: LoraMatrices(*(t.pin_memory() for t in factors)) for layer, factors in adapter.factors.items()}
         return replace(adapter, factors=staged)
 
-    def check(self, adapter: Adapter) -> None:
+    def check(self, adapter: LoraAdapter) -> None:
         if adapter.rank > self._rank:
             raise StartupError(f"the adapter has rank {adapter.rank}; start with --max-lora-rank {adapter.rank}")
         if layer := next((layer for layer in adapter.factors if layer not in self.stacks), None):
@@ -110,7 +110,7 @@ class Seats:
 
     def adapt(self, work: dict[str, Tensor], output_rows: Tensor | None) -> Kernels:
         stacks = {id(layer.matrix): stack for layer, stack in self.stacks.items()}
-        return cast(Kernels, AdaptedKernels(self._kernels, stacks, work, output_rows))
+        return cast(Kernels, LoraKernels(self._kernels, stacks, work, output_rows))
 
     def _seat(self, needed: set[int]) -> None:
         def rate(seat: int) -> tuple[bool, bool, bool, int]:

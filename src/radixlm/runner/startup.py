@@ -16,8 +16,8 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels, choose_kernels
 from radixlm.kernels.operands import Frequencies, Layout
 from radixlm.layers import Decoder
+from radixlm.model_loader.reload import WeightUpdater
 from radixlm.models.pooling import PoolingModel
-from radixlm.models.updates import Weights
 from radixlm.parallel import Whole
 from radixlm.runner.copier import view_pages
 from radixlm.runner.encoder import Encoder
@@ -53,7 +53,7 @@ class Setup:
     pooling: PoolingModel | None
     encoder: Encoder | None
     seats: Seats | None
-    weights: Weights | None  # if they can be updated
+    weights: WeightUpdater | None  # if they can be updated
     residency: Residency
     pages: list[torch.Tensor]  # the model's pools, by cache group: [page, layer, ...]; none with several ranks
 

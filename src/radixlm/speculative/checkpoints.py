@@ -10,21 +10,22 @@ import torch
 from torch import Tensor
 
 from radixlm.checkpoint import Checkpoint
-from radixlm.checkpoint.schemes import Scheme
+from radixlm.checkpoint.quantization import Scheme
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.quantized import Quantized
-from radixlm.layers import Attention, Block, Decoder, Linear, Rope, Vocabulary
+from radixlm.layers import Attention, Block, Decoder, Linear, Rope, VocabEmbedding
 from radixlm.layers.weights import Part, WeightSource
-from radixlm.models import find_family, llama, open_model
-from radixlm.models.family import Names, head_dim, heads, mlp, require, rms
-from radixlm.models.files import WeightFiles, open_weights
-from radixlm.models.loader import RandomWeights, fill
-from radixlm.models.naming import Naming, Prefixed
-from radixlm.models.tying import use_stored_head
-from radixlm.models.unpacker import Unpacker
-from radixlm.models.unused import check_unread
+from radixlm.model_loader.loader import DummyWeights, fill
+from radixlm.model_loader.quantized_weights import QuantizedWeights
+from radixlm.model_loader.tied_embeddings import use_stored_head
+from radixlm.model_loader.unused_weights import check_unread
+from radixlm.model_loader.weight_files import WeightFiles, open_weights
+from radixlm.model_loader.weight_names import Names, PrefixedSource, WeightNames
+from radixlm.models import llama
+from radixlm.models.family import head_dim, heads, mlp, require, rms
+from radixlm.models.registry import find_family, open_model
 from radixlm.runner.states import find_recurrent
 from radixlm.speculative.heads import Columns, Eagle3Head, FusingHead, Head
 
@@ -54,7 +55,7 @@ class Refitted:
         return torch.cat([rows, rows.mean(dim=0, keepdim=True).expand(wanted - len(rows), *shape[1:])])
 
     def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
-        if isinstance(self.source, Unpacker) and self.stays_quantized and not self._resizes(shape):
+        if isinstance(self.source, QuantizedWeights) and self.stays_quantized and not self._resizes(shape):
             return self.source.read_quantized(self._rename(name), shape, transposed)
         return None
 
@@ -81,12 +82,14 @@ class Blueprint:
         return self.layers.body if isinstance(self.layers, Head) else self.layers
 
     def load(self, kernels: Kernels, *, stays_quantized: bool) -> None:
-        naming, files, scheme = Naming(self.names), self.files, self.scheme
+        naming, files, scheme = WeightNames(self.names), self.files, self.scheme
         if files is None:
-            fill(self.layers, naming, kernels, RandomWeights(kernels.device))
+            fill(self.layers, naming, kernels, DummyWeights(kernels.device))
         else:
             prefixes = naming.prefixes
-            source = Unpacker(files, prefixes, scheme, kernels.device) if scheme else Prefixed(files, prefixes)
+            source = (
+                QuantizedWeights(files, prefixes, scheme, kernels.device) if scheme else PrefixedSource(files, prefixes)
+            )
             fill(self.layers, naming, kernels, Refitted(source, self.first_block, self.vocabulary, stays_quantized))
             check_unread(files, naming)
         if isinstance(self.layers, Head) and self.layers.token_ids is not None:
@@ -169,14 +172,14 @@ def _eagle(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
     head.body = Decoder(model.embedding, Rope(c, head_dim(c)), blocks, model.norm, model.head)
     names = _block_names("layers.{}.") | {"fuse.{}": ("fc",)}
     unread = (*BORROWED, "*layers.0.input_layernorm.weight")  # which EAGLE skips, and some trainers save
-    return Blueprint(head, Naming(names, prefixes={"": ("model.",)}, unread=unread), files)
+    return Blueprint(head, WeightNames(names, prefixes={"": ("model.",)}, unread=unread), files)
 
 
 def _eagle3(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
     prefixes = {"": ("model.",), "midlayer.": ("layers.0.", "model.layers.0.")}
 
     def has(name: str) -> bool:
-        return files is not None and name in Prefixed(files, prefixes)
+        return files is not None and name in PrefixedSource(files, prefixes)
 
     if files and not has("midlayer.hidden_norm.weight"):
         raise StartupError("it is not an EAGLE3 head; give another --speculative-algorithm")
@@ -201,8 +204,8 @@ def _eagle3(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
         rms(c),
         mlp(c, c.hidden_act),
         rms(c),
-        Vocabulary(hidden, (c.vocab_size,)) if owns_embedding else None,
-        Vocabulary(hidden, (num_tokens or c.vocab_size,)) if owns_head else None,
+        VocabEmbedding(hidden, (c.vocab_size,)) if owns_embedding else None,
+        VocabEmbedding(hidden, (num_tokens or c.vocab_size,)) if owns_head else None,
     )
     output = head.head or (None if head.embedding else model.head)
     block = Block(head, head.ffn, head.feature_norm, head.ffn_norm)  # type: ignore[arg-type]  # for its cache
@@ -220,7 +223,7 @@ def _eagle3(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
         "embedding": ("embed_tokens",),
         "head": ("lm_head",),
     }
-    return Blueprint(head, Naming(names, prefixes=prefixes, unread=BORROWED), files)
+    return Blueprint(head, WeightNames(names, prefixes=prefixes, unread=BORROWED), files)
 
 
 def _choose_layers(c: Any, num_layers: int) -> list[int]:
@@ -282,4 +285,4 @@ def _nextn(config: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
     head.body = Decoder(model.embedding, model.rope, [block], model.norm, model.head)
     own = {"fuse.{}": fuse, **dict(zip(("token_norm", "feature_norm", "norm"), norms, strict=True))}
     names = {**family.find_names(config), **{path: (name,) for path, name in own.items()}}
-    return Blueprint(head, Naming(names, unread=("*",)), files, first_block=prefix)
+    return Blueprint(head, WeightNames(names, unread=("*",)), files, first_block=prefix)

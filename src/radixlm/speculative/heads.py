@@ -17,7 +17,7 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Heads, Norm
 from radixlm.layers import Attention, Batch, Block, Decoder, GatedMLP, Linear, RMSNorm
 from radixlm.layers.caches import KeysAndValues, Paged
-from radixlm.layers.delta import GatedAttention
+from radixlm.layers.gated_delta_net import GatedAttention
 from radixlm.layers.weights import Part, WeightSource, read_part
 
 

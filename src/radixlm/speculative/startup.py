@@ -15,9 +15,9 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Ints, Layout
 from radixlm.layers import Decoder
-from radixlm.layers.experts import Mixture
+from radixlm.layers.moe import MoE
 from radixlm.layers.weights import find_weighted
-from radixlm.models.hosted import HostedDecoder
+from radixlm.models.transformers_backend import TransformersDecoder
 from radixlm.plan import Admission, Draft, Plan, Span
 from radixlm.runner import Runner
 from radixlm.runner.extension import Extension
@@ -75,7 +75,7 @@ class Speculation(Extension):
     def declare(self, model: object) -> object:
         if not isinstance(model, Decoder):
             raise StartupError("remove --speculative-algorithm: this model gives vectors, and generates nothing")
-        if isinstance(model, HostedDecoder):
+        if isinstance(model, TransformersDecoder):
             raise StartupError("remove --speculative-algorithm: it does not work with transformers' layers")
         self._model = model
         if self._algorithm == "NGRAM":
@@ -217,7 +217,7 @@ def _count_weights(layers: object, body: Decoder) -> tuple[float, float, float]:
     total: float = sum(part.count_weights() for part in (*parts, body.head or body.embedding))
     routed, odds = 0.0, 1.0
     for ffn in (getattr(block, "ffn", None) for block in body.blocks):
-        if isinstance(ffn, Mixture):
+        if isinstance(ffn, MoE):
             bank, odds = ffn.experts, ffn.router.routing.top_k / ffn.experts.num_routed
             count = 3 * bank.num_routed * bank.hidden * bank.inner
             total, routed = total - count * (1 - odds), routed + count * odds

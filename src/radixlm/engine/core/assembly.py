@@ -27,9 +27,9 @@ from radixlm.engine.core.steward import Steward
 from radixlm.engine.core.tiers import create_copier
 from radixlm.engine.group.leader import Leader
 from radixlm.engine.group.overseer import Overseer
-from radixlm.engine.headstart import importing
+from radixlm.engine.preload import importing
 from radixlm.grammar.compiler import Compiler
-from radixlm.models import open_model
+from radixlm.models.registry import open_model
 from radixlm.runner import Setup, start
 from radixlm.runner.copier import Copier, CopyingRunner
 from radixlm.runner.features import VisionRunner

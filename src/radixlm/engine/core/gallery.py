@@ -23,7 +23,7 @@ from radixlm.cancellation import CancelScope
 from radixlm.engine.core.emitter import Emitter
 from radixlm.engine.core.part import Part
 from radixlm.media import MediaError
-from radixlm.models.vision.tower import Encoded, Prepared
+from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia
 from radixlm.runner.encoder import Encoder
 from radixlm.runner.features import VisionRunner
 from radixlm.scheduler.stage import Stage
@@ -39,7 +39,7 @@ ABORTED = Finish("abort", message="the request was aborted", status_code=503)
 
 @dataclass(eq=False)
 class _Entry:
-    future: Future[Encoded]
+    future: Future[EncodedMedia]
     scope: CancelScope  # of its encoding
     num_bytes: int
     holders: dict[str, None] = field(default_factory=dict)  # request ids, oldest first
@@ -75,7 +75,7 @@ class Examiner(Part):
             self._emitter.post(Examined(ticket, []))
             return
 
-        def answer(future: Future[Prepared]) -> None:
+        def answer(future: Future[ProcessedMedia]) -> None:
             if future.cancelled():
                 return
             if scope.is_closed:

@@ -28,9 +28,9 @@ from radixlm.engine.group.leader import Leader
 from radixlm.engine.group.orders import Keep
 from radixlm.errors import StartupError
 from radixlm.kernels.transfer import Fence
-from radixlm.models.adapters import Adapter
-from radixlm.models.readback import read_back
-from radixlm.models.updates import Patch, Tensors, Weights
+from radixlm.model_loader.lora import LoraAdapter
+from radixlm.model_loader.readback import read_back
+from radixlm.model_loader.reload import LayerUpdate, Tensors, WeightUpdater
 from radixlm.runner import Setup
 from radixlm.runner.origins import Origins
 from radixlm.scheduler import Sequence, TieredScheduler
@@ -183,7 +183,7 @@ class Steward(Part):
                 return Work(partial(self._residency.reclaim, tags))
         return Work()
 
-    def _find_weights(self) -> Weights:
+    def _find_weights(self) -> WeightUpdater:
         if self._args.cpu_offload_gb:
             raise StartupError("weights cannot be read, updated or released with --cpu-offload-gb; restart instead")
         if self._setup.weights is None:
@@ -192,7 +192,7 @@ class Steward(Part):
             raise StartupError("the weights are released; call resume_memory_occupation first")
         return self._setup.weights
 
-    def _load(self, task: errands.LoadAdapter, adapter: Adapter) -> None:
+    def _load(self, task: errands.LoadAdapter, adapter: LoraAdapter) -> None:
         assert self._seats is not None
         if adapter.is_pinned and len(self._queue.pinned - {task.replaces}) + 1 >= self._seats.count:
             raise StartupError("pinned adapters must leave one of --max-loras-per-batch free; unload one, or raise it")
@@ -212,7 +212,7 @@ class Steward(Part):
             self._seats.keep(self._loaded | {seq.request.adapter for seq in self._scheduler.sequences.values()})
             self._queue.pinned = {number for number in self._loaded if self._seats.adapters[number].is_pinned}
 
-    def _update(self, patches: list[Patch], version: str | None) -> int:
+    def _update(self, patches: list[LayerUpdate], version: str | None) -> int:
         """Returns how many requests will go on under the new weights."""
         num_paused = self._empty()
         self._num_updates += 1
@@ -232,7 +232,7 @@ class Steward(Part):
     def _rename(self, version: str) -> None:
         self._emitter.weight_version = version
 
-    def _release(self, tags: list[errands.Tag], weights: Weights | None) -> None:
+    def _release(self, tags: list[errands.Tag], weights: WeightUpdater | None) -> None:
         self._empty()
         self._residency.release(tags, weights.list_tensors() if weights else [])
 

@@ -16,7 +16,7 @@ from radixlm.config import ServerArgs
 from radixlm.engine.group import orders
 from radixlm.engine.group.orders import Keep, Prepare, Sample, Step
 from radixlm.errors import EngineError, StartupError
-from radixlm.models import open_model
+from radixlm.models.registry import open_model
 from radixlm.parallel import Group, Shard
 from radixlm.parallel.pulse import summarize
 from radixlm.runner import Setup, Stepper, start

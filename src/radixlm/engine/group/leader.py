@@ -16,8 +16,8 @@ from radixlm.engine.group.orders import Order, Prepare, Sample, Step
 from radixlm.engine.group.overseer import Overseer
 from radixlm.engine.group.processes import RankProcesses
 from radixlm.errors import StartupError
-from radixlm.models.updates import Tensors
-from radixlm.models.vision.tower import Encoded
+from radixlm.model_loader.reload import Tensors
+from radixlm.models.vision.tower import EncodedMedia
 from radixlm.parallel import Group, Shard
 from radixlm.parallel.rendezvous import listen
 from radixlm.plan import Plan
@@ -41,7 +41,7 @@ class Leader:
         self._processes = RankProcesses(args, list_own_ranks(args)[1:], self.group.pulse.end)
         if overseer:
             overseer.watch(self.group, self._processes)
-        self._encoded: dict[bytes, Encoded] = {}
+        self._encoded: dict[bytes, EncodedMedia] = {}
         self._sent: set[bytes] = set()
         self._steps: Stepper
 

@@ -11,7 +11,7 @@ import torch
 from msgspec import Struct, msgpack
 
 from radixlm import errands
-from radixlm.models.vision.tower import Encoded
+from radixlm.models.vision.tower import EncodedMedia
 from radixlm.plan import Plan
 
 
@@ -49,16 +49,16 @@ def _decode(kind: Any, value: Any) -> Any:
     return range(*value) if kind is range else array("i", value)
 
 
-def save_features(encoded: Encoded) -> bytes:
+def save_features(encoded: EncodedMedia) -> bytes:
     tensors = {"features": encoded.features.contiguous()}
     if encoded.coordinates is not None:
         tensors["coordinates"] = torch.tensor(encoded.coordinates).contiguous()
     return safetensors.torch.save(tensors)
 
 
-def load_features(saved: bytes) -> Encoded:
+def load_features(saved: bytes) -> EncodedMedia:
     tensors = safetensors.torch.load(saved)
-    return Encoded(tensors["features"], tensors["coordinates"].numpy() if "coordinates" in tensors else None)
+    return EncodedMedia(tensors["features"], tensors["coordinates"].numpy() if "coordinates" in tensors else None)
 
 
 encode = msgpack.Encoder(enc_hook=_encode).encode

@@ -17,14 +17,14 @@ def open_transport(args: ServerArgs, single: Callable[[ServerArgs], Transport]) 
     """`single`, unless the settings ask for replicas or for Ray. Only then is the rest of this package imported."""
     if args.num_replicas == 1 and not args.use_ray:
         return single(args)
-    from radixlm.engine.replicas.fleet import Fleet
+    from radixlm.engine.replicas.replica_set import ReplicaSet
 
     if not args.use_ray:
-        from radixlm.engine.replicas.local import Machine
+        from radixlm.engine.replicas.local_launcher import LocalLauncher
 
-        return Fleet(args, Machine(args).launch)
+        return ReplicaSet(args, LocalLauncher(args).launch)
     if find_spec("ray") is None:
         raise StartupError("--use-ray needs Ray; in a clone of radixlm, run pip install '.[ray]'")
-    from radixlm.engine.replicas.cluster import Cluster
+    from radixlm.engine.replicas.ray_launcher import RayLauncher
 
-    return Fleet(args, Cluster(args).launch)
+    return ReplicaSet(args, RayLauncher(args).launch)

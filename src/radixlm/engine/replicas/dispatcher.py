@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from radixlm import errands
 from radixlm.config import ServerArgs
 from radixlm.engine.attachments import restore_files, send_files_once
-from radixlm.engine.replicas.balance import Balancer, Load
-from radixlm.engine.replicas.journal import Journal, can_repeat
-from radixlm.engine.replicas.merge import merge
+from radixlm.engine.replicas.admin_log import AdminLog, can_repeat
+from radixlm.engine.replicas.load_balancer import LoadBalancer, ReplicaLoad
+from radixlm.engine.replicas.merge_replies import merge
 from radixlm.engine.router import Sink
 from radixlm.types import (
     Abort,
@@ -53,7 +53,7 @@ Question = Flush | Probe | Survey | Profile | Examine | Errand
 class Replica:
     """One life of one rank."""
 
-    load: Load
+    load: ReplicaLoad
     send: Callable[[list[Command]], None]
     dismiss: Callable[[], None]  # ends its process
     backlog: deque[errands.Task] = field(default_factory=deque)  # what it must finish before it serves
@@ -62,7 +62,7 @@ class Replica:
 
 
 @dataclass(slots=True)
-class _Flight:
+class _InFlight:
     request: Request
     rank: int
     num_retries: int
@@ -71,22 +71,22 @@ class _Flight:
 
 
 @dataclass
-class _Poll:
+class _PendingQuery:
     question: Question
     awaited: set[int]
     answers: dict[int, Any] = field(default_factory=dict)
 
 
 class Dispatcher:
-    def __init__(self, args: ServerArgs, journal: Journal, sink: Sink) -> None:
+    def __init__(self, args: ServerArgs, journal: AdminLog, sink: Sink) -> None:
         self.serving: dict[int, Replica] = {}
         self._joining: dict[int, Replica] = {}
         self._args, self._journal, self._sink = args, journal, sink
-        self._balancer = Balancer(args)
+        self._balancer = LoadBalancer(args)
         self._patience = min(args.health_check_timeout, args.watchdog_timeout) / 4
         self._pools: dict[int, int] = {}
-        self._flights: dict[str, _Flight] = {}
-        self._polls: dict[int, _Poll] = {}
+        self._flights: dict[str, _InFlight] = {}
+        self._polls: dict[int, _PendingQuery] = {}
         self._pause: Pause | None = None
 
     @property
@@ -200,7 +200,7 @@ class Dispatcher:
                 self._sink.dispatch([_end(request, problem, 503)])
                 continue
             rank = self._balancer.assign(request, loads).rank
-            self._flights[request.rid] = _Flight(request, rank, num_retries)
+            self._flights[request.rid] = _InFlight(request, rank, num_retries)
             batches.setdefault(rank, []).append(request)
         for rank, batch in batches.items():
             self.serving[rank].send(list(send_files_once(batch) if any(each.media for each in batch) else batch))
@@ -228,7 +228,7 @@ class Dispatcher:
         self._open_poll(question)
 
     def _open_poll(self, question: Question) -> None:
-        self._polls[question.ticket] = _Poll(question, set(self.serving))
+        self._polls[question.ticket] = _PendingQuery(question, set(self.serving))
         for rank, replica in self.serving.items():
             replica.send([self._address(question, rank)])
 
@@ -255,7 +255,7 @@ class Dispatcher:
         for poll in list(self._polls.values()):
             self._settle(poll)
 
-    def _settle(self, poll: _Poll) -> None:
+    def _settle(self, poll: _PendingQuery) -> None:
         """Answer a question, if enough replicas have."""
         question, awaited = poll.question, poll.awaited
         if question.ticket not in self._polls or not self.serving:

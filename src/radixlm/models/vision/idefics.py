@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from radixlm.media import images
-from radixlm.models.vision.tower import Encoded, Prepared, Tower, create_module, vision_family
+from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
 from radixlm.types import Media, Pieces
 
 FENCE = "<fake_token_around_image>"
@@ -16,14 +16,14 @@ PROCESSORS = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 
 
 @dataclass(eq=False)
-class IdeficsTower(Tower):
+class IdeficsTower(VisionTower):
     def __post_init__(self) -> None:
         c = self.config
         self.module = create_module(c, "text_model")
         self.markers = {"image": self._mark("<image>", c.image_token_id)}
         self._processor = self.settings.create_processor(c.model_type, PROCESSORS[c.model_type])
 
-    def prepare(self, media: Media) -> Prepared:
+    def prepare(self, media: Media) -> ProcessedMedia:
         options: dict[str, Any] = {"do_image_splitting": False} if media.is_coarse else {}
         inputs = self._processor(
             [[images.decode(media.data)]], return_row_col_info=True, return_tensors="np", **options
@@ -35,13 +35,13 @@ class IdeficsTower(Tower):
             for column in range(num_columns):
                 pieces += [f"{FENCE}<row_{row + 1}_col_{column + 1}>", count]
             pieces.append("\n\n" if row == num_rows - 1 else "\n")
-        return Prepared([*pieces, f"{FENCE}<global-img>", count, FENCE], tiles)
+        return ProcessedMedia([*pieces, f"{FENCE}<global-img>", count, FENCE], tiles)
 
-    def encode(self, prepared: Prepared) -> Encoded:
+    def encode(self, prepared: ProcessedMedia) -> EncodedMedia:
         def compute(tiles: Tensor) -> Any:  # one picture's tiles have one size, so no pixel is padding
             return self.module.connector(self.module.vision_model(pixel_values=tiles).last_hidden_state)
 
-        return Encoded(self._map_tiles(compute, prepared.pixels).flatten(0, 1))
+        return EncodedMedia(self._map_tiles(compute, prepared.pixels).flatten(0, 1))
 
 
 FAMILIES = {f"{name}ForConditionalGeneration": vision_family(kind, IdeficsTower) for kind, name in PROCESSORS.items()}

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from radixlm.errors import StartupError
 from radixlm.media import images, video
-from radixlm.models.vision.settings import Options
-from radixlm.models.vision.tower import Encoded, Prepared, Tower, create_module, vision_family
+from radixlm.models.vision.processor_config import ProcessorOptions
+from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
 from radixlm.types import Media
 
 PROCESSORS = {
@@ -28,7 +28,7 @@ NUM_FRAMES = 16
 
 
 @dataclass(eq=False)
-class LlavaTower(Tower):
+class LlavaTower(VisionTower):
     def __post_init__(self) -> None:
         c, vision = self.config, self.config.vision_config
         if vision.model_type not in CLASS_TOKENS:
@@ -59,39 +59,41 @@ class LlavaTower(Tower):
             kind = "siglip", "Siglip"
         self._processor = self.settings.create_processor(*kind)
         stored = self._processor.to_dict() | {"do_center_crop": not self._is_onevision, "do_pad": False}
-        self._frame_processor = replace(self.settings, stored=stored, options=Options()).create_processor(
+        self._frame_processor = replace(self.settings, stored=stored, options=ProcessorOptions()).create_processor(
             "clip", "CLIP"
         )
 
-    def prepare(self, media: Media) -> Prepared:
+    def prepare(self, media: Media) -> ProcessedMedia:
         if media.kind == "video":
             return self._prepare_video(media)
         image = images.decode(media.data)
         if not self._has_grid:
-            return Prepared([self._count], self._check(self._processor([image], return_tensors="np")["pixel_values"]))
+            return ProcessedMedia(
+                [self._count], self._check(self._processor([image], return_tensors="np")["pixel_values"])
+            )
         if self._is_onevision and not media.is_alone:  # it gives no grid to a picture that is one of several
             tiles = self._processor([[image, image.resize((8, 8))]], return_tensors="np")["pixel_values"][0]
         else:
             tiles = self._processor([image], return_tensors="np")["pixel_values"][0]
         tiles, size = self._check(tiles[:1].copy() if media.is_coarse else tiles), [image.height, image.width]
-        return Prepared(
+        return ProcessedMedia(
             [len(self._arrange(torch.zeros(len(tiles), self._count, 1), size, torch.zeros(1)))], tiles, size
         )
 
-    def encode(self, prepared: Prepared) -> Encoded:
+    def encode(self, prepared: ProcessedMedia) -> EncodedMedia:
         is_video = prepared.facts == "video"
         features = self._map_tiles(self._encode_frames if is_video else self._encode_tiles, prepared.pixels)
         if is_video and self._is_onevision:
-            return Encoded(torch.cat([features.flatten(0, 1), self.module.image_newline.cpu()[None]]))
+            return EncodedMedia(torch.cat([features.flatten(0, 1), self.module.image_newline.cpu()[None]]))
         if is_video or not self._has_grid:
-            return Encoded(features.flatten(0, 1))
-        return Encoded(self._arrange(features, prepared.facts, self.module.image_newline.cpu()))
+            return EncodedMedia(features.flatten(0, 1))
+        return EncodedMedia(self._arrange(features, prepared.facts, self.module.image_newline.cpu()))
 
-    def _prepare_video(self, media: Media) -> Prepared:
+    def _prepare_video(self, media: Media) -> ProcessedMedia:
         frames = video.decode(media.data, self.settings.select_frames(media, default=self._num_frames)).frames
         pixels = np.concatenate([self._frame_processor([each], return_tensors="np")["pixel_values"] for each in frames])
         side = math.ceil(self._side / 2) if self._is_onevision else self._side // self.config.spatial_pool_stride
-        return Prepared([len(frames) * side**2 + self._is_onevision], pixels, "video")
+        return ProcessedMedia([len(frames) * side**2 + self._is_onevision], pixels, "video")
 
     def _check(self, tiles: NDArray[np.float32]) -> NDArray[np.float32]:
         self._check_tiles(tiles)

@@ -22,30 +22,31 @@ from radixlm.kernels.transfer import upload
 from radixlm.layers import Attention, Block, Decoder, View
 from radixlm.layers.weights import Part, WeightSource
 from radixlm.media import images
+from radixlm.model_loader.weight_names import Names
 from radixlm.models import llama
-from radixlm.models.family import Family, Names, decoder, heads, mlp, rms
-from radixlm.models.vision.tower import Encoded, Prepared, Tower, create_module, vision_family
+from radixlm.models.family import Family, decoder, heads, mlp, rms
+from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
 from radixlm.types import Media
 
 NUM_EXTRA_TOKENS = 8  # that have an embedding and no logit; the picture's is one
 CROSS = "cross_layers."
 
 
-class Memory(NamedTuple):
+class CrossKV(NamedTuple):
     pool: Tensor  # [cross layer, key or value, kv head, patch, dim]
     num_patches: int  # the rest are of tiles that pad the picture
 
 
-class Gaze(NamedTuple):
+class CrossSpan(NamedTuple):
     """A span of a sequence that has pictures."""
 
-    pictures: list[tuple[int, Memory]]  # by position
+    pictures: list[tuple[int, CrossKV]]  # by position
     start: int
     end: int
     first_row: int
 
 
-class Stretch(NamedTuple):
+class RowGroup(NamedTuple):
     """Rows that see the same."""
 
     rows: range
@@ -54,7 +55,7 @@ class Stretch(NamedTuple):
 
 
 @dataclass(eq=False)
-class MllamaTower(Tower):
+class MllamaTower(VisionTower):
     keeps_on_device = True
     shapes_earlier_text = True  # see `_divide`
 
@@ -83,14 +84,14 @@ class MllamaTower(Tower):
         table = source.read("model.embed_tokens.weight", (text.vocab_size + NUM_EXTRA_TOKENS, text.hidden_size))
         self._embedding = table[self.config.image_token_index][None].to("cpu", self.dtype, copy=True)
 
-    def prepare(self, media: Media) -> Prepared:
+    def prepare(self, media: Media) -> ProcessedMedia:
         image = images.decode(media.data)
         if media.is_coarse:
             image.thumbnail((self.config.vision_config.image_size,) * 2)
         inputs = self._processor([[image]], return_tensors="np")
-        return Prepared([1], inputs["pixel_values"], (inputs["aspect_ratio_ids"], inputs["aspect_ratio_mask"]))
+        return ProcessedMedia([1], inputs["pixel_values"], (inputs["aspect_ratio_ids"], inputs["aspect_ratio_mask"]))
 
-    def encode(self, prepared: Prepared) -> Encoded:
+    def encode(self, prepared: ProcessedMedia) -> EncodedMedia:
         ids, mask = (torch.from_numpy(facts).to(self.device) for facts in prepared.facts)
         tower = self.module.vision_model(self._upload(prepared.pixels), aspect_ratio_ids=ids, aspect_ratio_mask=mask)
         states = self.module.multi_modal_projector(tower.last_hidden_state).flatten(0, -2)
@@ -103,16 +104,16 @@ class MllamaTower(Tower):
         if pool.is_cuda:  # the loop may let go of it with a step in flight
             pool.record_stream(torch.cuda.default_stream(self.device))
         tiles = prepared.facts[1]
-        return Encoded(self._embedding, memory=Memory(pool, len(states) // tiles.size * int(tiles.sum())))
+        return EncodedMedia(self._embedding, memory=CrossKV(pool, len(states) // tiles.size * int(tiles.sum())))
 
     def count_kept_bytes(self, num_features: int) -> int:
         num_patches = self.config.vision_config.max_num_tiles * self.module.vision_model.num_patches
         return int(len(self._next_blocks) * 2 * np.prod(self._kv_shape) * num_patches * self.dtype.itemsize)
 
-    def scale_scratch(self, prepared: Prepared) -> float:
+    def scale_scratch(self, prepared: ProcessedMedia) -> float:
         return 1  # every picture is padded to the most tiles
 
-    def look(self, gazes: Iterable[Gaze]) -> Callable[[int, Tensor], None]:
+    def look(self, gazes: Iterable[CrossSpan]) -> Callable[[int, Tensor], None]:
         """A step's `Embeddings.between`."""
         stretches = sorted((each for gaze in gazes for each in _divide(gaze)), key=lambda each: not each.feeds_forward)
         rows = upload(np.array([row for each in stretches for row in each.rows], np.int64), self.device)
@@ -129,7 +130,7 @@ class MllamaTower(Tower):
 
         return between
 
-    def _attend(self, layer: Any, index: int, x: Tensor, stretches: list[Stretch]) -> Any:
+    def _attend(self, layer: Any, index: int, x: Tensor, stretches: list[RowGroup]) -> Any:
         attention, (num_heads, dim) = layer.cross_attn, self._kv_shape
         queries = attention.q_norm(attention.q_proj(layer.input_layernorm(x)).view(len(x), num_heads, -1, dim))
         out = []
@@ -147,7 +148,7 @@ class MllamaTower(Tower):
         return super()._read(source, name, shape)
 
 
-def _divide(gaze: Gaze) -> Iterator[Stretch]:
+def _divide(gaze: CrossSpan) -> Iterator[RowGroup]:
     """A position sees the last picture up to it, and those that came directly before that one.
 
     In transformers, text before the first picture attends to every tile of all of them, and skips only the MLP.
@@ -160,7 +161,7 @@ def _divide(gaze: Gaze) -> Iterator[Stretch]:
             seen = [*(seen if index and positions[index - 1] == first - 1 else ()), pool[:, :, :, :num_patches]]
         offset = gaze.first_row - gaze.start
         if rows := range(max(first, gaze.start) + offset, min(end, gaze.end) + offset):
-            yield Stretch(rows, seen or [memory.pool for _, memory in gaze.pictures], bool(seen))
+            yield RowGroup(rows, seen or [memory.pool for _, memory in gaze.pictures], bool(seen))
 
 
 def _list_cross_layers(c: Any) -> list[int]:

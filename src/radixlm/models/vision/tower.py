@@ -17,12 +17,12 @@ from torch import Tensor
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers import Decoder
-from radixlm.layers.weights import Part, Weighted, WeightSource
+from radixlm.layers.weights import FrozenModule, Part, WeightSource
 from radixlm.media import MediaError
-from radixlm.models import list_families
-from radixlm.models.family import Family, Names
-from radixlm.models.naming import Naming
-from radixlm.models.vision.settings import Settings
+from radixlm.model_loader.weight_names import Names, WeightNames
+from radixlm.models.family import Family
+from radixlm.models.registry import list_families
+from radixlm.models.vision.processor_config import ProcessorConfig
 from radixlm.types import Marker, Media, MediaKind, Pieces
 
 TILES_PER_CALL = {"cpu": 1, "cuda": 16}  # which bounds the scratch memory
@@ -35,7 +35,7 @@ PREFIXES = {
 
 
 @dataclass(frozen=True)
-class Prepared:
+class ProcessedMedia:
     """A file, ready for the tower."""
 
     pieces: Pieces
@@ -44,21 +44,21 @@ class Prepared:
     coordinates: NDArray[np.int64] | None = None  # [time, row or column; feature], each from the start of its run
 
 
-class Encoded(NamedTuple):
+class EncodedMedia(NamedTuple):
     features: Tensor  # [feature, hidden], on the host; wider if the tower also adds to later layers
     coordinates: NDArray[np.int64] | None = None
     memory: Any = None  # on the device, for cross-attention
 
 
 @dataclass(eq=False)
-class Tower(Weighted):
+class VisionTower(FrozenModule):
     """`prepare` may run on many threads at once, and `encode` on one. Neither is the loop's."""
 
     keeps_on_device: ClassVar[bool] = False  # what it encodes
     shapes_earlier_text: ClassVar[bool] = False  # so that a prefix is the same only before the same files
 
     config: Any
-    settings: Settings
+    settings: ProcessorConfig
     markers: dict[MediaKind, Marker] = field(init=False)
     module: Any = field(init=False, repr=False)
     two_way_tokens: int = field(init=False, default=0)  # the length of a run, if its positions all see each other
@@ -67,11 +67,11 @@ class Tower(Weighted):
     dtype: torch.dtype = field(init=False)
 
     @abstractmethod
-    def prepare(self, media: Media) -> Prepared:
+    def prepare(self, media: Media) -> ProcessedMedia:
         """Raises `MediaError` if the file is at fault."""
 
     @abstractmethod
-    def encode(self, prepared: Prepared) -> Encoded: ...
+    def encode(self, prepared: ProcessedMedia) -> EncodedMedia: ...
 
     def count_kept_bytes(self, num_features: int) -> int:
         """Of what `encode` returns."""
@@ -81,7 +81,7 @@ class Tower(Weighted):
         """The side of a square picture that the tower takes, even if its processor does not resize."""
         return wanted
 
-    def scale_scratch(self, prepared: Prepared) -> float:
+    def scale_scratch(self, prepared: ProcessedMedia) -> float:
         """How many times the scratch memory for `prepared` that for any file may be."""
         return max(self._tiles_per_call / len(prepared.pixels), 1)
 
@@ -162,12 +162,12 @@ def create_module(config: Any, language_model: str = "language_model") -> Any:
 
 @dataclass(eq=False)
 class VisionDecoder(Decoder):
-    tower: Tower = field(kw_only=True)
+    tower: VisionTower = field(kw_only=True)
 
 
 def vision_family(
     model_type: str,
-    create_tower: Callable[[Any, Settings], Tower],
+    create_tower: Callable[[Any, ProcessorConfig], VisionTower],
     text_families: Mapping[str, Family] | None = None,
     unread: Sequence[str] = (),
 ) -> Family:
@@ -190,10 +190,10 @@ def vision_family(
     def build(c: Any) -> Decoder:
         model = find_text_family(c).build(text_config(c))
         members = {member.name: getattr(model, member.name) for member in fields(model) if member.init}
-        return VisionDecoder(**members, tower=create_tower(c, Settings.of(c)))
+        return VisionDecoder(**members, tower=create_tower(c, ProcessorConfig.of(c)))
 
     def names(c: Any) -> Names:
-        naming = Naming(
+        naming = WeightNames(
             find_text_family(c).find_names(text_config(c)), prefixes=PREFIXES, unread=("*.position_ids", *unread)
         )
         naming["tower"] = ()

@@ -19,7 +19,7 @@ from radixlm.config import ServerArgs
 from radixlm.engine.core.assembly import create_scheduler
 from radixlm.engine.core.profiler import Profiler
 from radixlm.errors import StartupError
-from radixlm.models import open_model
+from radixlm.models.registry import open_model
 from radixlm.runner import start
 from radixlm.types import Request, Sampling, Stopping
 

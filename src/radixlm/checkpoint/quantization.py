@@ -1,0 +1,109 @@
+"""What a config's `quantization_config` says that the checkpoint's tensors do not.
+
+Which modules are quantized, and to how many bits, is plain from their tensors. So lists of modules to skip need no
+reading, and here is only what decides how to read them, and what must be refused.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from radixlm.checkpoint.custom_config import Fields
+from radixlm.errors import StartupError
+
+# For each quant_method, the values of --quantization that agree with it.
+SPELLINGS = {
+    "fp8": ("fp8", "w8a8_fp8"),
+    "awq": ("awq", "awq_marlin"),
+    "gptq": ("gptq", "gptq_marlin"),
+    "compressed-tensors": ("compressed-tensors", "w8a8_int8", "w8a8_fp8"),
+    "mxfp4": ("mxfp4",),
+}
+PACKINGS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    method: str
+    bits: int  # of its smallest codes
+    is_float: bool = False
+    blocks: tuple[tuple[int, int], ...] = ()  # the rows and columns that may share a scale, short of a whole matrix's
+    rounds_inputs: bool = False  # to FP8
+    lowers_zeros: bool = False  # GPTQ's first format stores each zero less one
+
+
+def parse_scheme(fields: Any) -> Scheme | None:
+    if not fields:
+        return None
+    try:
+        method = str(fields.get("quant_method")).lower().replace("_tensors", "-tensors")
+        if method not in SPELLINGS:
+            raise StartupError(
+                f"the quantization method {method!r} is not supported; use a checkpoint in 16 bits, or in one of "
+                + ", ".join(SPELLINGS)
+            )
+        if method == "mxfp4":
+            return Scheme(method, 4, is_float=True)
+        return {"fp8": _fp8, "awq": _awq, "gptq": _gptq}.get(method, _compressed)(fields)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise StartupError(f"quantization_config is malformed ({error!r}); fix config.json") from error
+
+
+def _require(method: str, fields: Fields, **allowed: tuple[object, ...]) -> None:
+    """A field that is absent, null or empty is fine too."""
+    for name, values in allowed.items():
+        value = fields.get(name)
+        if value not in (None, {}, [], *values) and str(value).lower() not in values:
+            advice = f"{name} = {' or '.join(map(str, values))}" if values else f"no {name}"
+            raise StartupError(f"{method} with {name} = {value!r:.80} is not supported; use a checkpoint with {advice}")
+
+
+def _read_block(sizes: Any) -> tuple[int, int]:
+    rows, columns = map(int, sizes.split("x") if isinstance(sizes, str) else sizes)
+    if min(rows, columns) < 1:
+        raise ValueError(f"blocks of {sizes}")
+    return rows, columns
+
+
+def _fp8(fields: Fields) -> Scheme:
+    _require("fp8", fields, fmt=("e4m3",), activation_scheme=("dynamic", "static"))
+    blocks = (_read_block(sizes),) if (sizes := fields.get("weight_block_size")) else ()
+    return Scheme("fp8", 8, is_float=True, blocks=blocks, rounds_inputs=True)
+
+
+def _awq(fields: Fields) -> Scheme:
+    gemm = ("gemm",)
+    _require("awq", fields, bits=(4,), version=gemm, format=gemm, checkpoint_format=gemm, zero_point=(True,))
+    _require("awq", fields, rotation=(), adapter=())
+    return Scheme("awq", 4)
+
+
+def _gptq(fields: Fields) -> Scheme:
+    formats = ("gptq", "gptq_v2")
+    _require("gptq", fields, bits=(4, 8), checkpoint_format=formats, format=formats, pack_dtype=("int32",))
+    _require("gptq", fields, is_marlin_format=(False,), rotation=(), adapter=())
+    stored = str(fields.get("checkpoint_format") or fields.get("format")).lower()
+    return Scheme("gptq", int(fields["bits"]), lowers_zeros=stored != "gptq_v2")
+
+
+def _compressed(fields: Fields) -> Scheme:
+    method = "compressed-tensors"
+    _require(method, fields, format=(*PACKINGS, "mixed-precision"), transform_config=())
+    _require(f"{method}' sparsity", fields.get("sparsity_config") or {}, format=("dense",))
+    groups = [group for group in fields["config_groups"].values() if group.get("weights")]
+    if not groups:
+        raise StartupError(f"{method} that quantizes no weights is not supported; use the original checkpoint")
+    blocks = []
+    for group in groups:
+        weights = group["weights"]
+        _require(method, group, format=PACKINGS)
+        _require(method, weights, type=("int", "float"), strategy=("tensor", "channel", "group", "block"))
+        _require(f"{method}' {weights['type']}", weights, num_bits=(8,) if weights["type"] == "float" else (4, 8))
+        if weights.get("block_structure"):
+            blocks.append(_read_block(weights["block_structure"]))
+        elif (weights.get("group_size") or 0) > 0:
+            blocks.append((1, int(weights["group_size"])))
+    floats = [group for group in groups if group["weights"]["type"] == "float"]
+    rounds = bool(floats) and all((group.get("input_activations") or {}).get("type") == "float" for group in floats)
+    return Scheme(method, min(g["weights"]["num_bits"] for g in groups), floats == groups, tuple(blocks), rounds)

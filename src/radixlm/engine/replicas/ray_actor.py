@@ -1,0 +1,72 @@
+"""The actor that Ray places on a node. It starts a replica's processes there, and passes their bytes on unread."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from contextlib import suppress
+
+import ray
+from msgspec import msgpack
+
+from radixlm.config import ServerArgs
+from radixlm.engine.group.processes import host_ranks
+from radixlm.engine.process import Child, spawn
+from radixlm.engine.replicas.local_launcher import describe_share
+from radixlm.errors import EngineError
+from radixlm.version import __version__
+
+CHUNK_BYTES = 1 << 20
+
+
+class ReplicaActor:
+    """Its children end when it does, since their sockets close. Ray ends it when the server has gone."""
+
+    _connection: socket.socket
+    _child: Child
+
+    def __init__(self, num_cpus: int) -> None:
+        node = ray.get_runtime_context().get_node_id()
+        (total,) = (each["Resources"]["CPU"] for each in ray.nodes() if each["NodeID"] == node)
+        os.environ.update(describe_share(num_cpus, num_cpus / total))
+
+    def get_version(self) -> str:
+        return __version__
+
+    def read_clock(self) -> float:
+        return time.monotonic()
+
+    def find_address(self) -> str:
+        """A free port of this node, where the ranks can meet."""
+        host = ray.util.get_node_ip_address()
+        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return f"{host}:{probe.getsockname()[1]}"
+
+    def host_ranks(self, args: bytes) -> None:
+        """On any node of a replica but its first."""
+        with suppress(EngineError):  # rank 0 reports it
+            host_ranks(msgpack.decode(args, type=ServerArgs))
+
+    def start_loop(self) -> None:
+        """On the first. The other methods then speak to it."""
+        self._connection, theirs = socket.socketpair()
+        self._child = spawn(theirs)
+
+    def write(self, data: bytes) -> None:
+        with suppress(OSError):  # `read` reports it
+            self._connection.sendall(data)
+
+    def read(self) -> bytes:
+        """Empty once the loop's process has gone."""
+        try:
+            return self._connection.recv(CHUNK_BYTES)
+        except OSError:
+            return b""
+
+    def wait(self) -> int:
+        return self._child.wait()
+
+    def kill(self) -> None:
+        self._child.kill()
+        self._child.wait()

@@ -1,0 +1,70 @@
+"""Multi-head and grouped-query attention over the paged KV cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from radixlm.kernels import Kernels
+from radixlm.kernels.operands import Heads, Norm
+from radixlm.layers.batch import Batch
+from radixlm.layers.caches import KeysAndValues, Paged
+from radixlm.layers.linear import Linear
+from radixlm.layers.norms import Normalization, RMSNorm
+from radixlm.layers.weights import Part, Weighted, WeightSource
+
+
+@dataclass(eq=False)
+class Sinks(Weighted):
+    """A score for each query head, which takes a share of its attention. Its name is a tensor's, not a module's."""
+
+    num_heads: int
+    scores: Tensor = field(init=False, repr=False)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        (name,) = parts
+        assert isinstance(name, str)
+        self.scores = source.read(name, (self.num_heads,)).to(kernels.device, torch.float32, copy=True)
+
+
+@dataclass(eq=False)
+class Attention:
+    heads: Heads
+    qkv: Linear
+    out: Linear
+    query_norm: Normalization | None = None  # an `RMSNorm` that the heads share, or a `GroupNorm`
+    key_norm: Normalization | None = None
+    rope: Literal["main", "local"] | None = "main"  # which of the decoder's
+    sinks: Sinks | None = None
+
+    @classmethod
+    def of(
+        cls, hidden: int, heads: Heads, *, bias: bool = False, out_bias: bool = False, qk_norm_eps: float | None = None
+    ) -> Attention:
+        q, kv = heads.num_query * heads.dim, heads.num_kv * heads.dim
+        query_norm, key_norm = (None if qk_norm_eps is None else RMSNorm(heads.dim, qk_norm_eps) for _ in "qk")
+        return cls(heads, Linear(hidden, (q, kv, kv), bias), Linear(q, (hidden,), out_bias), query_norm, key_norm)
+
+    @property
+    def cache(self) -> Paged:
+        return KeysAndValues(self.heads)
+
+    def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+        return batch.kernels.linear(self.attend(x, batch, layer, norm), self.out.matrix, add_to=add_to)
+
+    def attend(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None) -> Tensor:
+        """All but the last matrix."""
+        kernels, kv = batch.kernels, batch.caches[layer]
+        qkv, norms = self._project(x, kernels, norm)
+        rotations = batch.rotations if self.rope == "main" else batch.local_rotations if self.rope else None
+        kernels.rotate_and_store(qkv, self.heads, norms, rotations, batch.rows, kv)
+        return kernels.attend(qkv, self.heads, batch.rows, kv, self.sinks.scores if self.sinks else None)
+
+    def _project(self, x: Tensor, kernels: Kernels, norm: Norm | None) -> tuple[Tensor, tuple[Norm, Norm] | None]:
+        """Queries, keys and values, and the norms that the first two have yet to pass."""
+        norms = (self.query_norm.norm, self.key_norm.norm) if self.query_norm and self.key_norm else None
+        return kernels.linear(x, self.qkv.matrix, norm), norms

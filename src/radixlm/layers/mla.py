@@ -1,0 +1,101 @@
+"""Multi-head latent attention: the mixer, its cache, and the matrix that expands what is cached."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from radixlm.errors import StartupError
+from radixlm.kernels import Kernels
+from radixlm.kernels.latent import Latent, LatentHeads
+from radixlm.kernels.operands import Ints, Layout, Matrix, Norm
+from radixlm.layers.batch import Batch
+from radixlm.layers.caches import Paged
+from radixlm.layers.linear import Linear
+from radixlm.layers.norms import RMSNorm
+from radixlm.layers.weights import Part, Weighted, WeightSource, read_part
+
+
+@dataclass(frozen=True)
+class Latents:
+    """A latent and a rotary key for each position, whatever the number of heads."""
+
+    heads: LatentHeads
+
+    @property
+    def window(self) -> int | None:
+        return None
+
+    def count_values(self) -> int:
+        return self.heads.cached_dim
+
+    def allocate(self, kernels: Kernels, num_layers: int, num_pages: int, page_size: int) -> Tensor:
+        return kernels.kit(Latent).allocate_pool(num_layers, num_pages, page_size, self.heads)
+
+    def schedule(self, kernels: Kernels, layout: Layout) -> dict[str, Ints]:
+        return kernels.kit(Latent).schedule(layout, self.heads)
+
+
+@dataclass(eq=False)
+class KVUpProjection(Weighted):
+    """From a latent to each head's key and value."""
+
+    heads: LatentHeads
+    matrices: tuple[Matrix, ...] = field(init=False, repr=False)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        (part,) = parts
+        if kernels.cache_dtype != kernels.dtype:
+            raise StartupError("--kv-cache-dtype does not cover latent attention; leave it out")
+        weight = read_part(source, part, "weight", (self.count_weights() // self.heads.rank, self.heads.rank))
+        self.matrices = kernels.kit(Latent).pack(weight, self.heads)
+
+    def count_weights(self) -> int:
+        return self.heads.count * (self.heads.plain_dim + self.heads.value_dim) * self.heads.rank
+
+    def count_bytes(self) -> int:
+        return sum(matrix.weight.nbytes for matrix in self.matrices)
+
+
+@dataclass(eq=False)
+class LatentAttention:
+    heads: LatentHeads
+    down: Linear  # to the latent and the rotary key; without `query`, to the queries before them
+    query_down: Linear | None  # to a latent of the queries' own
+    query_norm: RMSNorm | None
+    query: Linear | None
+    latent_norm: RMSNorm
+    up: KVUpProjection
+    out: Linear
+
+    @classmethod
+    def of(cls, hidden: int, heads: LatentHeads, query_rank: int | None, eps: float, *, bias: bool) -> LatentAttention:
+        """The matrix that yields the queries never has a bias."""
+        num_queries = heads.count * heads.query_dim
+        is_apart = bool(query_rank or bias)
+        return cls(
+            heads,
+            down=Linear(hidden, (heads.cached_dim,) if is_apart else (num_queries, heads.cached_dim), bias),
+            query_down=Linear(hidden, (query_rank,), bias) if query_rank else None,
+            query_norm=RMSNorm(query_rank, eps) if query_rank else None,
+            query=Linear(query_rank or hidden, (num_queries,)) if is_apart else None,
+            latent_norm=RMSNorm(heads.rank, eps),
+            up=KVUpProjection(heads),
+            out=Linear(heads.count * heads.value_dim, (hidden,), bias),
+        )
+
+    @property
+    def cache(self) -> Paged:
+        return Latents(self.heads)
+
+    def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm, add_to: Tensor | None) -> Tensor:
+        kernels = batch.kernels
+        latents = kernels.linear(x, self.down.matrix, norm)
+        if self.query_down and self.query_norm:
+            x, norm = kernels.linear(x, self.query_down.matrix, norm), self.query_norm.norm
+        queries = kernels.linear(x, self.query.matrix, norm) if self.query else latents
+        kit, up, kv = kernels.kit(Latent), self.up.matrices, batch.caches[layer]
+        y = kit.attend(queries, latents, self.heads, self.latent_norm.norm, up, batch.rotations, batch.rows, kv)
+        return kernels.linear(y, self.out.matrix, add_to=add_to)

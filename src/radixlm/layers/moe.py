@@ -1,0 +1,205 @@
+"""A mixture of experts as a block's feed-forward network, and the ways in which checkpoints store one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from radixlm.errors import StartupError
+from radixlm.kernels import Kernels
+from radixlm.kernels.experts import ALIGNMENT, Bank, Experts, Routing, Scorer
+from radixlm.kernels.operands import Activation, Norm
+from radixlm.kernels.quantized import Quantized, Weight, are_alike, widen
+from radixlm.layers.batch import Batch
+from radixlm.layers.weights import (
+    Part,
+    Weighted,
+    WeightSource,
+    prepare_parts,
+    read_matrix,
+    read_part,
+    read_stack,
+    warn_of_widening,
+)
+
+
+class Expert(NamedTuple):
+    gate: Weight  # [inner, hidden], like the next
+    up: Weight
+    down: Weight  # [hidden, inner]
+    biases: tuple[Tensor, Tensor, Tensor] | None = None
+
+
+# From the module that holds the experts, their number, and the hidden and inner sizes.
+Reader = Callable[[WeightSource, str, int, int, int], list[Expert]]
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def read_per_expert(names: tuple[str, str, str] = PROJECTIONS) -> Reader:
+    """A module for each expert, with the matrices `names`. Else they are stacked, as transformers 5 holds them."""
+
+    def read(source: WeightSource, module: str, count: int, hidden: int, inner: int) -> list[Expert]:
+        if f"{module}.0.{names[0]}.weight" in source or f"{module}.gate_up_proj" not in source:
+            return [_read_mlp(source, f"{module}.{index}", names, hidden, inner) for index in range(count)]
+        both = read_stack(source, f"{module}.gate_up_proj", (count, 2 * inner, hidden))
+        downs = read_stack(source, f"{module}.down_proj", (count, hidden, inner))
+        return [Expert(up[:inner], up[inner:], down) for up, down in zip(both, downs, strict=True)]
+
+    return read
+
+
+def _read_mlp(source: WeightSource, module: str, names: tuple[str, str, str], hidden: int, inner: int) -> Expert:
+    gate, up = (read_matrix(source, f"{module}.{name}", inner, hidden) for name in names[:2])
+    return Expert(gate, up, read_matrix(source, f"{module}.{names[2]}", hidden, inner))
+
+
+@dataclass(eq=False)
+class Router(Weighted):
+    """Its parts are its own module, then that of the shared experts' gate if they have one."""
+
+    hidden: int
+    routing: Routing
+    bias: bool = False
+    choice_bias: bool = False
+    scorer: Scorer = field(init=False, repr=False)
+    halves: tuple[Scorer, Scorer] = field(init=False, repr=False)  # for a bank whose shared experts are apart
+
+    def __post_init__(self) -> None:
+        r = self.routing
+        per_group, rest = divmod(r.num_routed, max(r.num_groups, 1))
+        if rest or not 1 <= r.top_groups <= r.num_groups or not 1 <= r.top_k <= r.top_groups * per_group:
+            raise StartupError(
+                f"{r.top_k} of {r.num_routed} experts cannot be picked from {r.top_groups} of {r.num_groups} equal "
+                "groups; fix config.json"
+            )
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        def read_vector(member: str, wanted: bool) -> Tensor | None:
+            return read_part(source, parts[0], member, (count,)).to(kernels.device, torch.float32) if wanted else None
+
+        count = self.routing.num_routed
+        sizes = (count, 1) if self.routing.gates_shared else (count,)
+        rows = [read_part(source, part, "weight", (n, self.hidden)) for part, n in zip(parts, sizes, strict=False)]
+        matrix = kernels.pack_vocabulary(_pad(torch.cat(rows)))  # like a vocabulary, it is never worth 4 bits
+        biases = read_vector("bias", self.bias), read_vector("e_score_correction_bias", self.choice_bias)
+        self.scorer = Scorer(self.routing, matrix, *biases)
+        routed = replace(self.scorer, routing=replace(self.routing, num_shared=0, gates_shared=False))
+        alone = Routing(1, 1, normalized=len(rows) == 1, scoring="softmax" if len(rows) == 1 else "sigmoid")
+        self.halves = routed, Scorer(alone, kernels.pack_vocabulary(_pad(rows[1])) if rows[1:] else matrix, None, None)
+
+
+@dataclass(eq=False)
+class FusedExperts(Weighted):
+    """Its parts are the routed experts' module, then the shared MLP's, which is cut into experts of the same size."""
+
+    hidden: int
+    inner: int
+    num_routed: int
+    gate: Activation
+    shared_inner: int = 0
+    read: Reader = field(default_factory=read_per_expert)
+    clamped: tuple[float, float] | None = None
+    bank: Bank = field(init=False, repr=False)
+    apart: Bank | None = field(init=False, repr=False, default=None)  # the shared MLP, if it is quantized otherwise
+
+    @property
+    def num_shared(self) -> int:
+        return -(-self.shared_inner // self.inner)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        experts = list(map(_sort_inner, self.read(source, str(parts[0]), self.num_routed, self.hidden, self.inner)))
+        if self.shared_inner:
+            shared = _sort_inner(_read_mlp(source, str(parts[1]), PROJECTIONS, self.hidden, self.shared_inner))
+            if _can_join(shared, experts[0], self.inner):
+                experts += [_cut(shared, first, self.inner) for first in range(0, self.shared_inner, self.inner)]
+            else:
+                self.apart = self._pack(kernels, [shared], self.shared_inner)
+        self.bank = self._pack(kernels, experts, self.inner)
+
+    def count_weights(self) -> int:
+        return 3 * (self.num_routed + self.num_shared) * self.hidden * self.inner
+
+    def count_bytes(self) -> int:
+        return sum(bank.up.nbytes + bank.down.nbytes for bank in (self.bank, self.apart) if bank)
+
+    def _pack(self, kernels: Kernels, experts: list[Expert], size: int) -> Bank:
+        inner, height = (count + -count % ALIGNMENT for count in (size, self.hidden))
+        halves, orders = _take_orders([expert.gate for expert in experts], [expert.up for expert in experts])
+        ups = prepare_parts(kernels, [_pad_matrix(half, inner, self.hidden) for half in halves])
+        downs = prepare_parts(kernels, [_pad_matrix(expert.down, height, inner) for expert in experts])
+        up_bias = down_bias = None
+        if biases := [expert.biases for expert in experts if expert.biases]:
+            up_bias = torch.cat([_pad(three[side]) for side in (0, 1) for three in biases])
+            down_bias = torch.cat([_pad(three[2]) for three in biases])
+        matrices = kernels.pack(ups, up_bias, self.gate), kernels.pack(downs, down_bias)
+        bank = Bank(*matrices, inner, height, self.clamped, None if orders is None else orders.to(kernels.device))
+        kernels.kit(Experts).prepare(bank)
+        return bank
+
+
+def _sort_inner(expert: Expert) -> Expert:
+    """If the columns of `down` are in an order of their own, have the other two yield their outputs in that order."""
+    gate, up, down, biases = expert
+    if not isinstance(down, Quantized) or (order := down.order) is None:
+        return expert
+    biases = biases and (biases[0][order], biases[1][order], biases[2])
+    return Expert(gate[order], up[order], replace(down, order=None), biases)
+
+
+def _take_orders(gates: list[Weight], ups: list[Weight]) -> tuple[list[Weight], Tensor | None]:
+    """Both lists as one, and `Bank.orders` in place of each matrix's own order of columns."""
+    halves = gates + ups
+    orders = [half.order if isinstance(half, Quantized) else None for half in halves]
+    if all(order is None for order in orders):
+        return halves, None
+    if not all(map(are_alike, zip(gates, ups, strict=True))):
+        warn_of_widening()
+        return [widen(half) for half in halves], None
+    plain = torch.arange(gates[0].shape[1], dtype=torch.int32)
+    stacked = torch.stack([plain if order is None else order for order in orders[: len(gates)]])
+    return [replace(half, order=None) if isinstance(half, Quantized) else half for half in halves], stacked
+
+
+def _can_join(shared: Expert, routed: Expert, inner: int) -> bool:
+    """Whether the shared MLP can be cut into experts that are stored like the routed ones."""
+    kinds = [[getattr(matrix, "kind", None) for matrix in expert[:3]] for expert in (shared, routed)]
+    return kinds[0] == kinds[1] and (not isinstance(shared.down, Quantized) or shared.down.can_cut(inner))
+
+
+def _cut(mlp: Expert, first: int, count: int) -> Expert:
+    gate, up, down, _ = mlp
+    end = min(first + count, len(gate))
+    columns = down.take_columns(first, end) if isinstance(down, Quantized) else down[:, first:end]
+    return Expert(gate[first:end], up[first:end], columns)
+
+
+def _pad_matrix(matrix: Weight, num_rows: int, num_columns: int) -> Weight:
+    if matrix.shape == (num_rows, num_columns):
+        return matrix
+    if isinstance(matrix, Quantized):
+        return matrix.pad(num_rows, num_columns)
+    return functional.pad(matrix, (0, num_columns - matrix.shape[1], 0, num_rows - len(matrix)))
+
+
+def _pad(x: Tensor) -> Tensor:
+    """With rows of zeros, to the next multiple of the alignment."""
+    return functional.pad(x, (0, 0) * (x.ndim - 1) + (0, -len(x) % ALIGNMENT))
+
+
+@dataclass(eq=False)
+class MoE:
+    router: Router
+    experts: FusedExperts
+
+    def __call__(self, x: Tensor, batch: Batch, norm: Norm, add_to: Tensor | None) -> Tensor:
+        slots = batch.rows.slots if batch.output_rows is None else None  # else `x` may hold only some of the rows
+        apply, bank, apart = batch.kernels.kit(Experts).apply, self.experts.bank, self.experts.apart
+        if apart is None:
+            return apply(x, norm, self.router.scorer, bank, slots, add_to)
+        x, (routed, shared) = batch.kernels.normalize(x, norm), self.router.halves  # once, as `add_to` may be `x`
+        return apply(x, None, shared, apart, slots, apply(x, None, routed, bank, slots, add_to))

@@ -1,0 +1,59 @@
+"""RMSNorm, LayerNorm, and the norms of queries and keys. Each holds the weights that a kernel applies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from radixlm.kernels import Kernels
+from radixlm.kernels.operands import Norm
+from radixlm.layers.weights import Part, Weighted, WeightSource, read_part
+
+
+@dataclass(eq=False)
+class Normalization(Weighted):
+    size: int
+    eps: float
+    norm: Norm = field(init=False, repr=False)
+
+
+@dataclass(eq=False)
+class RMSNorm(Normalization):
+    offset: float = 0.0  # added to the checkpoint's weight
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        (part,) = parts
+        weight = read_part(source, part, "weight", (self.size,)).float() + self.offset
+        self.norm = Norm(weight.to(kernels.device), self.eps)
+
+
+@dataclass(eq=False)
+class LayerNorm(Normalization):
+    """It has no weights if its family's names give it no module."""
+
+    bias: bool = True
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        def read(member: str) -> torch.Tensor:
+            return read_part(source, parts[0], member, (self.size,)).to(kernels.device, torch.float32, copy=True)
+
+        weight = read("weight") if parts else torch.ones(self.size, device=kernels.device)
+        self.norm = Norm(weight, self.eps, read("bias") if parts and self.bias else None, centered=True)
+
+
+@dataclass(eq=False)
+class GroupNorm(Normalization):
+    """For all of a row's queries or keys, in groups of `size` with weights of their own: one group, or one a head.
+
+    The checkpoint has a module for each group, or one for all.
+    """
+
+    num_groups: int = 1
+    centered: bool = False
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        shape = (self.size,) if len(parts) == self.num_groups else (self.num_groups, self.size)
+        weight = torch.cat([read_part(source, part, "weight", shape) for part in parts]).view(-1, self.size)
+        self.norm = Norm(weight.to(kernels.device, torch.float32), self.eps, centered=self.centered)

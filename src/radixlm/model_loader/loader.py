@@ -1,0 +1,97 @@
+"""Fills a model's layers from a checkpoint's files, or with random numbers."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from radixlm.checkpoint.quantization import Scheme
+from radixlm.config import ServerArgs
+from radixlm.kernels import Kernels
+from radixlm.layers.weights import Part, Path, Weighted, WeightSource, find_weighted
+from radixlm.model_loader.quantized_weights import QuantizedWeights
+from radixlm.model_loader.read_log import LoadedLayer, ReadLog
+from radixlm.model_loader.unused_weights import check_cache_scales, check_unread
+from radixlm.model_loader.weight_files import open_weights
+from radixlm.model_loader.weight_names import Names, PrefixedSource, WeightNames
+
+logger = logging.getLogger(__name__)
+NUM_COPY_THREADS = 8  # one thread cannot fill the bus to a GPU
+
+OnLoaded = Callable[[Weighted], None] | None  # gets each layer as soon as it is filled, on any thread
+
+
+class DummyWeights:
+    """Updates are rounded to the types of these, so matrices have the checkpoint's and vectors float32."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        self._device = device
+        self._dtype = dtype if dtype in (torch.float16, torch.float32) else torch.bfloat16
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0
+        values = torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(mean, 0.02, generator=generator)
+        return values.to(torch.float32 if len(shape) == 1 else self._dtype)
+
+
+def load_weights(
+    model: object,
+    names: Names,
+    kernels: Kernels,
+    args: ServerArgs,
+    scheme: Scheme | None = None,
+    on_loaded: OnLoaded = None,
+    stored: torch.dtype | None = None,
+) -> list[LoadedLayer]:
+    """`stored` is the type that the config names for the weights."""
+    if isinstance(model, Weighted):  # the transformers backend, which loads itself
+        model.load(kernels, DummyWeights(kernels.device) if args.load_format == "dummy" else open_weights(args), ())
+        return []
+    if args.load_format == "dummy":
+        return fill(model, names, kernels, DummyWeights(kernels.device, stored), on_loaded)
+    files = open_weights(args)
+    naming = WeightNames(names)
+    source = (
+        QuantizedWeights(files, naming.prefixes, scheme, kernels.device)
+        if scheme
+        else PrefixedSource(files, naming.prefixes)
+    )
+    check_cache_scales(files, kernels)
+    layers = fill(model, names, kernels, source, on_loaded)
+    check_unread(files, naming)
+    return layers
+
+
+def list_layers(model: object, names: Names) -> Iterator[tuple[Path, Weighted, list[Part]]]:
+    """Each layer that owns weights, with its place in the model and its modules in the checkpoint."""
+    for path, layer in find_weighted(model):
+        pattern = ".".join("{}" if isinstance(part, int) else part for part in path)
+        indices = [part for part in path if isinstance(part, int)]
+        yield path, layer, [name.format(*indices) for name in names[pattern]]
+
+
+def fill(
+    model: object, names: Names, kernels: Kernels, source: WeightSource, on_loaded: OnLoaded = None
+) -> list[LoadedLayer]:
+    def load(entry: LoadedLayer) -> None:
+        entry.layer.load(kernels, entry.reads, entry.parts)
+        entry.reads.close()
+        if on_loaded:
+            on_loaded(entry.layer)
+
+    layers = [LoadedLayer(layer, parts, ReadLog(source)) for _, layer, parts in list_layers(model, names)]
+    with ThreadPoolExecutor(1 if kernels.device.type == "cpu" else NUM_COPY_THREADS) as threads:
+        quiet = not logger.isEnabledFor(logging.INFO)
+        for _ in tqdm(threads.map(load, layers), "Loading weights", len(layers), leave=False, disable=quiet):
+            pass
+    return layers

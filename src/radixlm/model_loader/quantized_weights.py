@@ -1,0 +1,184 @@
+"""Reads the layouts in which checkpoints store quantized matrices. For a matrix of N outputs and K inputs:
+
+AWQ                  qweight [K, N / 8], qzeros [group, N / 8], scales [group, N]; a word's outputs are interleaved
+GPTQ                 qweight [K / per word, N], qzeros [group, N / per word], scales [group, N], g_idx [K]
+compressed-tensors   weight_packed [N, K / per word], weight_scale, weight_zero_point [N / per word, group]
+FP8 and int8         weight [N, K], and weight_scale or weight_scale_inv, which both multiply
+MXFP4                NAME_blocks [N, K / 32, 16], and NAME_scales [N, K / 32], which are exponents
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from radixlm.checkpoint.quantization import Scheme
+from radixlm.errors import StartupError
+from radixlm.kernels.quantized import MIN_GROUP, Kind, Quantized, join_nibbles, split_nibbles
+from radixlm.model_loader.weight_files import FLOATS, WeightFiles
+from radixlm.model_loader.weight_names import find_spelling
+
+AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's outputs, in order
+BYTES = (torch.float8_e4m3fn, torch.int8)
+SCALE_TYPES = tuple(FLOATS.values())
+
+
+class QuantizedWeights:
+    """A `QuantizedSource`. Each quantized matrix goes by the name that it has in a checkpoint of floats."""
+
+    def __init__(
+        self, files: WeightFiles, prefixes: Mapping[str, Sequence[str]], scheme: Scheme, device: torch.device
+    ) -> None:
+        """`prefixes` are a `Naming`'s. Codes that must be rearranged are so on `device`."""
+        self._files, self._prefixes, self._scheme, self._device = files, prefixes, scheme, device
+
+    def __contains__(self, name: str) -> bool:
+        return any(map(self._has, (name, _beside(name, "qweight"), f"{name}_packed", f"{name}_blocks")))
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        quantized = self.read_quantized(name, shape) if len(shape) > 1 else None
+        return (
+            self._files.read(self._resolve(name), shape) if quantized is None else quantized.widen().cpu().view(shape)
+        )
+
+    def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
+        if self._has(_beside(name, "qweight")) and self._scheme.method in ("awq", "gptq"):
+            return self._read_words(name, *shape)
+        if self._has(f"{name}_blocks"):
+            return self._read_blocks(name, shape)
+        if transposed:  # the other layouts keep the floats' shape, so their groups would run along the outputs
+            return None
+        if self._has(f"{name}_packed"):
+            return self._read_packed(name, shape)
+        stored = self._files.tensors.get(self._resolve(name))
+        return self._read_bytes(name, shape) if stored and stored.dtype in BYTES else None
+
+    def _read_words(self, name: str, num_outputs: int, num_inputs: int) -> Quantized:
+        def take(member: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
+            return self._take(_beside(name, member), dtypes, *shapes).to(self._device)
+
+        num_groups, is_awq = self._peek(_beside(name, "scales"))[0], self._scheme.method == "awq"
+        scales = take("scales", SCALE_TYPES, (num_groups, num_outputs)).T
+        if is_awq:
+            words = take("qweight", (torch.int32,), (num_inputs, num_outputs // 8))
+            bits, codes = 4, join_nibbles(_split_awq(words).T).contiguous()
+        else:
+            words = take("qweight", (torch.int32,), *((num_inputs // n, num_outputs) for n in (8, 4)))
+            bits, codes = 32 * len(words) // num_inputs, words.T.contiguous().view(torch.uint8)
+        words = take("qzeros", (torch.int32,), (num_groups, num_outputs * bits // 32))
+        if self._scheme.lowers_zeros:  # from the whole word, so that a zero of 0 borrowed from the next
+            words = words + (0x11111111 if bits == 4 else 0x01010101)
+        zeros = _split_awq(words) if is_awq else _split(words, bits)
+
+        matrix = Quantized(_integers(bits), codes, scales, zeros.T)
+        return self._group_columns(name, matrix, _beside(name, "g_idx"), -(-num_inputs // num_groups))
+
+    def _read_packed(self, name: str, shape: tuple[int, ...]) -> Quantized:
+        *rows, num_inputs = shape
+        words = self._take(f"{name}_packed", (torch.int32,), *((*rows, num_inputs // n) for n in (8, 4)))
+        bits = 32 * words.shape[-1] // num_inputs
+        if self._has(f"{name}_shape"):
+            self._take(f"{name}_shape", (torch.int64, torch.int32), (len(shape),))
+        scales, size = self._read_scales(f"{name}_scale", shape)
+        zeros = torch.full_like(scales, 1 << bits - 1, dtype=torch.uint8)
+        if self._has(zero_points := f"{name}_zero_point"):
+            packed = (*rows[:-1], -(-rows[-1] * bits // 32), scales.shape[1])
+            by_group = _split(self._take(zero_points, (torch.int32,), packed).mT, bits)
+            zeros = by_group[..., : rows[-1]].mT.flatten(0, -2)
+        matrix = Quantized(_integers(bits), words.flatten(0, -2).contiguous().view(torch.uint8), scales, zeros)
+        return self._group_columns(name, matrix, f"{name}_g_idx", size)
+
+    def _read_bytes(self, name: str, shape: tuple[int, ...]) -> Quantized:
+        values = self._take(name, BYTES, shape).flatten(0, -2)
+        scale_name = f"{name}_scale_inv" if self._has(f"{name}_scale_inv") else f"{name}_scale"
+        scales, size = self._read_scales(scale_name, shape)
+        if values.dtype == torch.int8:
+            zeros = torch.full_like(scales, 128, dtype=torch.uint8)
+            if self._has(zero_points := f"{name}_zero_point"):
+                zeros = self._read_scales(zero_points, shape, (torch.int8,))[0].view(torch.uint8) ^ 128
+            matrix = Quantized("int8", values.view(torch.uint8) ^ 128, scales, zeros)
+        else:
+            matrix = Quantized("fp8", values.view(torch.uint8), scales, rounds_inputs=self._scheme.rounds_inputs)
+        return self._group_columns(name, matrix, f"{name}_g_idx", size)
+
+    def _read_blocks(self, name: str, shape: tuple[int, ...]) -> Quantized:
+        groups = (*shape[:-1], -(-shape[-1] // 32))
+        codes = self._take(f"{name}_blocks", (torch.uint8,), (*groups, 16)).flatten(-2).flatten(0, -2)
+        exponents = self._take(f"{name}_scales", (torch.uint8,), groups).flatten(0, -2)
+        return Quantized("fp4", codes, (exponents.to(torch.int16) << 7).view(torch.bfloat16))
+
+    def _read_scales(
+        self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = SCALE_TYPES
+    ) -> tuple[Tensor, int]:
+        """[row, group], from one for each matrix, row or block; and the columns in a group."""
+        *stack, num_outputs, num_inputs = shape
+        whole, row = (num_outputs, num_inputs), (1, num_inputs)
+        sizes = {(*stack,): whole, (*stack, 1): whole, (*stack, num_outputs): row}
+        for block in (*self._scheme.blocks, whole, row):
+            sizes[*stack, -(-num_outputs // block[0]), -(-num_inputs // block[1])] = block
+        scales = self._take(name, dtypes, *sizes)
+        rows, columns = sizes[tuple(scales.shape)]
+        grid = scales.reshape(math.prod(stack), -(-num_outputs // rows), -1)
+        return grid.repeat_interleave(rows, dim=1)[:, :num_outputs].flatten(0, 1), columns
+
+    def _group_columns(self, name: str, matrix: Quantized, index_name: str, size: int) -> Quantized:
+        """Make groups equal and contiguous. Each column's is in the tensor `index_name`; else they have `size`."""
+        num_inputs, num_groups = matrix.shape[1], matrix.scales.shape[1]
+        groups = torch.arange(num_inputs) // size
+        if self._has(index_name):
+            groups = self._take(index_name, (torch.int32, torch.int64), (num_inputs,)).long()
+            if groups.min() < 0 or groups.max() >= num_groups:
+                raise StartupError(f"{index_name} names groups that have no scales; download the checkpoint again")
+        size = math.gcd(*groups.bincount().tolist())
+        if size % MIN_GROUP and size < num_inputs:
+            raise StartupError(f"{name} has groups of {size} weights; use a checkpoint with a multiple of {MIN_GROUP}")
+        if (groups.diff() < 0).any():
+            groups, order = groups.sort(stable=True)
+            codes = replace(matrix, codes=matrix.codes.to(self._device)).unpack()[:, order]
+            codes = join_nibbles(codes) if matrix.kind == "int4" else codes
+            matrix = replace(matrix, codes=codes.to(matrix.scales.device), order=order.int())
+        zeros = None if matrix.zeros is None else matrix.zeros[:, groups[::size]]
+        return replace(matrix, scales=matrix.scales[:, groups[::size]], zeros=zeros)
+
+    def _resolve(self, name: str) -> str:
+        return find_spelling(name, self._files, self._prefixes)
+
+    def _has(self, name: str) -> bool:
+        return self._resolve(name) in self._files
+
+    def _peek(self, name: str) -> tuple[int, ...]:
+        if not self._has(name):
+            raise StartupError(f"the checkpoint lacks the tensor {name}; check that config.json belongs to it")
+        return self._files.tensors[self._resolve(name)].shape
+
+    def _take(self, name: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
+        shape, stored = self._peek(name), self._files.tensors[self._resolve(name)]
+        if shape not in shapes or stored.dtype not in dtypes:
+            raise StartupError(
+                f"{name} is {stored.dtype} {list(shape)}, but {self._scheme.method} needs {dtypes[0]} "
+                f"{' or '.join(str(list(each)) for each in shapes)} here; check that config.json belongs to it"
+            )
+        self._files.unread.discard(self._resolve(name))
+        return stored.read()
+
+
+def _beside(name: str, member: str) -> str:
+    return f"{name.removesuffix('.weight')}.{member}"
+
+
+def _integers(bits: int) -> Kind:
+    return "int4" if bits == 4 else "int8"
+
+
+def _split(words: Tensor, bits: int) -> Tensor:
+    """Each word's codes, from the lowest on."""
+    octets = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
+    return split_nibbles(octets) if bits == 4 else octets
+
+
+def _split_awq(words: Tensor) -> Tensor:
+    return _split(words, 4).view(len(words), -1, 8)[..., AWQ_NIBBLES].flatten(1)

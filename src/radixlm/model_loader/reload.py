@@ -1,0 +1,193 @@
+"""Changes a loaded model's weights in place, since graphs and recorded programs hold their addresses.
+
+A layer is loaded once more, beside itself, and its new tensors are copied over the old. In that load, a tensor that
+the update leaves out is all NaN. However the layer cuts, fuses and packs it, the NaNs then mark the values to keep.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, is_dataclass
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from radixlm.checkpoint.quantization import Scheme
+from radixlm.errors import StartupError
+from radixlm.kernels import Kernels
+from radixlm.kernels.operands import Matrix
+from radixlm.kernels.quantized import Quantized
+from radixlm.kernels.stored import Stored
+from radixlm.layers import Decoder
+from radixlm.layers.weights import FrozenModule
+from radixlm.model_loader.quantized_weights import QuantizedWeights
+from radixlm.model_loader.read_log import LoadedLayer, ReadLog, describe
+from radixlm.model_loader.tied_embeddings import find_matrix, find_other_head, sum_rows
+from radixlm.model_loader.unused_weights import check_unread, check_unused
+from radixlm.model_loader.weight_files import FLOATS, StoredTensor, WeightFiles
+from radixlm.model_loader.weight_names import Names, WeightNames, find_spelling
+
+SLICE_VALUES = 1 << 24  # merged at once
+Tensors = Mapping[str, StoredTensor]
+
+
+@dataclass(frozen=True)
+class LayerUpdate:
+    """One layer's share of a checked update. It is a `WeightSource` that answers as the checkpoint did."""
+
+    loaded: LoadedLayer
+    tensors: Tensors  # by the names that the layer asks for
+    device: torch.device
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.loaded.reads.tensors if name not in self.tensors]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.loaded.reads.present
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        dtype = self.loaded.reads.tensors[name].dtype  # which may have decided how the layer is packed
+        assert isinstance(dtype, torch.dtype)
+        if name in self.tensors:
+            return self.tensors[name].read().to(self.device, dtype)
+        return torch.full(shape, torch.nan, dtype=dtype, device=self.device)
+
+    def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
+        is_quantized = isinstance(self.loaded.reads.tensors[name].dtype, str)
+        return cast(Quantized, self.tensors[name].read()) if is_quantized else None
+
+
+class WeightUpdater:
+    def __init__(self, model: Decoder, layers: list[LoadedLayer], names: Names, kernels: Kernels) -> None:
+        self.layers, self.naming, self.kernels = layers, WeightNames(names), kernels
+        self._model = model
+        self._embedding_sums: Tensor | None = None  # of a tied embedding, as the last update gave it
+
+    def unpack(self, checkpoint: WeightFiles, scheme: Scheme) -> Tensors:
+        """A quantized checkpoint's tensors as the layers ask for them. Those that stay quantized read as such."""
+        source, tensors = QuantizedWeights(checkpoint, self.naming.prefixes, scheme, self.kernels.device), {}
+        for loaded in self.layers:
+            for name, (shape, dtype, transposed) in loaded.reads.tensors.items():
+                read: Any = partial(source.read, name, shape)
+                if isinstance(dtype, str):
+                    read = partial(source.read_quantized, name, shape, transposed)
+                found = read()
+                if isinstance(found, Quantized) and not found.scales.isfinite().all():
+                    raise StartupError(f"{name} has scales that are NaN or infinite; quantize it again")
+                kind = describe(found) if isinstance(found, Quantized) else getattr(found, "dtype", "not quantized")
+                tensors[name] = StoredTensor(kind, shape, read)
+        self._check_tie(checkpoint.tensors)
+        check_unread(checkpoint, self.naming)
+        return tensors
+
+    def check(self, tensors: Tensors, *, is_checkpoint: bool) -> list[LayerUpdate]:
+        """Raises unless all of the update can be applied. It changes nothing, and may run on any thread."""
+        patches = []
+        used: set[str] = set()
+        for loaded in self.layers:
+            spelled = self.match(loaded, tensors)
+            patch = LayerUpdate(loaded, {name: tensors[given] for name, given in spelled.items()}, self.kernels.device)
+            used.update(spelled.values())
+            if is_checkpoint and patch.missing:
+                raise StartupError(f"the checkpoint lacks the tensor {patch.missing[0]}; give a whole one")
+            if patch.tensors:
+                patches.append(patch)
+        unexpected = self.naming.find_unexpected(tensors.keys() - used)
+        if is_checkpoint:
+            check_unused(unexpected, used, tensors)
+        elif unexpected:
+            raise StartupError(f"the model has no tensor {unexpected[0][:200]}; use the names in its checkpoint")
+        for patch in patches:
+            self._check_patch(patch)
+        self._check_tie(tensors)
+        return [patch for patch in patches if not isinstance(patch.loaded.layer, FrozenModule)]
+
+    def match(self, loaded: LoadedLayer, given: Container[str]) -> dict[str, str]:
+        """For those of a layer's tensors that are among `given`, how they are spelled there."""
+        spellings = {name: find_spelling(name, given, self.naming.prefixes) for name in loaded.reads.tensors}
+        return {name: spelling for name, spelling in spellings.items() if spelling in given}
+
+    def apply(self, patch: LayerUpdate) -> None:
+        """On the loop's thread, between steps."""
+        layer, is_partial = patch.loaded.layer, bool(patch.missing)
+        fresh = copy.copy(layer)
+        fresh.load(self.kernels, patch, patch.loaded.parts)
+        for old, new in zip(self._list_values(layer), self._list_values(fresh), strict=True):
+            assert old.shape == new.shape and old.dtype == new.dtype
+            step = max(SLICE_VALUES * len(old) // max(old.numel(), 1), 1)
+            for target, values in zip(old.split(step), new.split(step), strict=True):
+                target.copy_(target.where(values.isnan(), values) if is_partial else values)
+        vars(self._model).pop("_scaled_norm", None)  # `Decoder` derives it again
+        if layer is self._model.embedding and self._model.head is None:
+            (given,) = patch.tensors.values()
+            self._embedding_sums = sum_rows(given.read())
+
+    def list_tensors(self) -> list[Tensor]:
+        """All but a vision tower's."""
+        return [tensor for loaded in self.layers for tensor in self._list_values(loaded.layer)]
+
+    def _check_tie(self, tensors: Tensors) -> None:
+        """A tied model has no room for a head, so one may come only as a copy of the embedding."""
+        if self._model.head is not None or (name := find_other_head(self.naming, tensors)) is None:
+            return
+        head, sums = tensors[name], self._embedding_sums
+        shape = (*self._model.embedding.num_outputs, self._model.embedding.num_inputs)
+        is_alone = find_matrix(self.naming, "embedding", tensors) is None  # a trainer sends its tensors in buckets
+        can_compare = head.shape == shape and head.dtype in FLOATS.values()
+        if not (is_alone and can_compare and sums is not None and torch.equal(sum_rows(head.read()), sums)):
+            raise StartupError(
+                f"the model's head is tied to its embedding, and {name} is not a copy of the embedding in this update "
+                "or the last; leave it out or, if the two differ, restart with a checkpoint that has both"
+            )
+
+    def _check_patch(self, patch: LayerUpdate) -> None:
+        layer, reads = patch.loaded.layer, patch.loaded.reads
+        for name, given in patch.tensors.items():
+            self._check_tensor(name, given, reads)
+        if isinstance(layer, FrozenModule):
+            for name, held in zip(reads.tensors, layer.module.state_dict().values(), strict=True):
+                if name in patch.tensors and not torch.equal(patch.read(name, held.shape).to(held), held):
+                    raise StartupError(f"{name} has changed, and a vision tower cannot be updated; freeze it")
+        elif patch.missing and (reads.is_quantized or not all(map(self._has_floats, _walk(layer)))):
+            raise StartupError(
+                f"{next(iter(patch.tensors))} is quantized together with {patch.missing[0]}; send them in one update"
+            )
+
+    def _check_tensor(self, name: str, given: StoredTensor, reads: ReadLog) -> None:
+        shape, dtype, _ = reads.tensors[name]
+        if isinstance(dtype, str):
+            if given.dtype != dtype:
+                raise StartupError(f"{name} is held quantized; update it from a checkpoint that is quantized alike")
+            return
+        if given.shape != shape or given.dtype not in (*FLOATS.values(), torch.float64):
+            raise StartupError(
+                f"{name} is {given.dtype} {list(given.shape)}, but the model needs floats of shape {list(shape)}"
+            )
+        limit = min(torch.finfo(dtype).max, torch.finfo(self.kernels.dtype).max)
+        if not all(abs(float(extreme)) <= limit for extreme in given.read().aminmax()):
+            raise StartupError(f"{name} has values that are NaN, infinite or too large; check the training run")
+
+    def _has_floats(self, item: Tensor | Matrix) -> bool:
+        return isinstance(item, Tensor) or self.kernels.kit(Stored).view_floats(item) is not None
+
+    def _list_values(self, layer: object) -> Iterator[Tensor]:
+        for item in _walk(layer):
+            if isinstance(item, Tensor):
+                yield item
+                continue
+            floats = self.kernels.kit(Stored).view_floats(item)
+            for tensor in _walk(list(vars(item).values())):
+                assert isinstance(tensor, Tensor)
+                yield floats if floats is not None and tensor is item.weight else tensor
+
+
+def _walk(value: object) -> Iterator[Tensor | Matrix]:
+    if isinstance(value, Tensor | Matrix):
+        yield value
+    elif isinstance(value, list | tuple) or (is_dataclass(value) and not isinstance(value, FrozenModule)):
+        for item in value if isinstance(value, list | tuple) else vars(value).values():
+            yield from _walk(item)

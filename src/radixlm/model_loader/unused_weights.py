@@ -1,0 +1,86 @@
+"""Decides what a stored tensor means when no layer has read it.
+
+In a block or module that is in use, such a tensor stands for arithmetic that would be left out, so the checkpoint is
+refused unless the tensor is known to be harmless. Other modules, such as blocks that an override cuts off, get a
+warning; transformers ignores them too.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+
+from radixlm.errors import StartupError
+from radixlm.kernels import Kernels
+from radixlm.model_loader.weight_files import FLOATS, StoredTensor, WeightFiles
+from radixlm.model_loader.weight_names import WeightNames, leave_out
+
+logger = logging.getLogger(__name__)
+MAX_NAMED = 5  # tensors in one message
+
+# Buffers that follow from the config, which older releases of transformers and other trainers saved.
+BUFFERS = (
+    *("*inv_freq", "*.cos_cached", "*.sin_cached", "*.position_ids", "*._extra_state"),
+    *("*.masked_bias", "*.attn.bias", "*.attention.bias", "*.causal_mask"),
+)
+# Scales of activations and of the cache. Where those are rounded at all, it is by scales of their own.
+ACTIVATION_SCALES = tuple(
+    f"*.{of}_{what}" for of in ("input", "output", "q", "k", "v", "kv", "prob") for what in ("scale", "zero_point")
+)
+CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
+
+
+def check_unread(files: WeightFiles, naming: WeightNames) -> None:
+    """For a checkpoint from which a model has been filled."""
+    check_unused(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread, files.tensors)
+
+
+def check_unused(unused: Iterable[str], used: Collection[str], tensors: Mapping[str, StoredTensor]) -> None:
+    names = sorted(leave_out(unused, (*BUFFERS, *ACTIVATION_SCALES)))
+    names = [name for name in names if not _adds_nothing(name, tensors)]
+    in_use = set(map(_find_owner, used)) if names else set()
+    # The output head is in use even when its matrix is the embedding.
+    if needed := [name for name in names if (owner := _find_owner(name)) in in_use or owner.endswith("lm_head")]:
+        raise StartupError(
+            f"the config has no place for {_list_some(needed)}, and without that the model would give other answers; "
+            "check that config.json belongs to this checkpoint, or correct it with --json-model-override-args"
+        )
+    if names:
+        logger.warning("The model has no layer for %s, which it leaves out", _list_some(names))
+
+
+def check_cache_scales(files: WeightFiles, kernels: Kernels) -> None:
+    """An FP8 cache has a scale of 1. A stored scale is the largest value in calibration over the largest of E4M3."""
+    if kernels.cache_dtype == kernels.dtype:
+        return
+    for name in sorted(name for name in files.unread if name.endswith(CACHE_SCALES)):
+        if files.tensors[name].dtype not in FLOATS.values():
+            continue
+        largest = float(files.tensors[name].read().max()) * torch.finfo(torch.float8_e4m3fn).max
+        if largest > (limit := torch.finfo(kernels.cache_dtype).max):
+            raise StartupError(
+                f"{name} says that keys or values reach {largest:.0f}, and this KV cache would cut them off at "
+                f"{limit:.0f}; leave out --kv-cache-dtype"
+            )
+
+
+def _adds_nothing(name: str, tensors: Mapping[str, StoredTensor]) -> bool:
+    """Some quantizers and converters give every module a bias or a zero point, and leave it at zero."""
+    stored = tensors.get(name)
+    if stored is None or isinstance(stored.dtype, str) or not name.endswith((".bias", "zero_point")):
+        return False
+    return not stored.read().float().any()
+
+
+def _find_owner(tensor: str) -> str:
+    """Its numbered block, or else its module."""
+    block = re.match(r".*?\.\d+\.", tensor)
+    return block[0] if block else tensor.rpartition(".")[0] or tensor
+
+
+def _list_some(names: list[str]) -> str:
+    more = f" and {len(names) - MAX_NAMED} more tensors" if len(names) > MAX_NAMED else ""
+    return ", ".join(repr(name[:200]) for name in names[:MAX_NAMED]) + more

@@ -1,0 +1,100 @@
+"""A transformers model in the place of a `Decoder`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, cast
+
+from torch import Tensor
+
+from radixlm.config.args import ServerArgs, flag
+from radixlm.errors import StartupError
+from radixlm.kernels import Kernels
+from radixlm.layers import Batch, Decoder, NoRope, VocabEmbedding
+from radixlm.layers.norms import Normalization
+from radixlm.layers.weights import Part, Weighted, WeightSource
+from radixlm.model_loader.weight_files import WeightFiles
+from radixlm.models.transformers_backend.attention import AttentionHook, PagedAttention
+from radixlm.models.transformers_backend.build import build_on_meta, explain_errors, find_class, load_model
+from radixlm.models.transformers_backend.probe import probe_and_split
+
+
+class IdentityNorm(Normalization):
+    def __init__(self) -> None:
+        self.norm = cast(Any, None)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        pass
+
+
+class TransformersDecoder(Decoder, Weighted):
+    """Its Python must run in every step, so it can be neither recorded nor captured in a graph."""
+
+    def __init__(self, config: Any, args: ServerArgs, context_length: int) -> None:
+        for name in ("quantization", "torchao_config", "enable_deterministic_inference"):
+            if getattr(args, name):
+                raise StartupError(f"{flag(name)} does not work with transformers' layers; leave it out")
+        if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+            raise StartupError("a quantized checkpoint does not work with transformers' layers; use one in 16 bits")
+        self._config, self._context_length = config, context_length
+        text = config.get_text_config()
+        for part in (config, text):  # what training may have left on
+            part.update({"return_dict": True, "output_router_logits": False, "output_hidden_states": False})
+        with explain_errors(config):
+            self._class = find_class(config, args)
+            self._model = build_on_meta(self._class, config)
+        _check_context(text, context_length)
+        super().__init__(VocabEmbedding(text.hidden_size, (text.vocab_size,)), NoRope(), [], IdentityNorm(), None)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        """The probe runs on the host, where a model's mistake cannot take the device with it."""
+        with explain_errors(self._config):
+            files = source if isinstance(source, WeightFiles) else None
+            self._model = load_model(self._class, self._config, kernels.dtype, files)
+            self._socket = AttentionHook(self._model)
+            self._body, self._head, self._calls = probe_and_split(self._model, self._socket, self._context_length)
+        self._model.to(kernels.device)
+        for call in self._calls:
+            call.sinks = None if call.sinks is None else call.sinks.to(kernels.device, copy=True)
+        self.blocks = cast(Any, self._calls)  # only their caches are looked at
+
+    def count_weights(self) -> int:
+        return sum(parameter.numel() for parameter in self._model.parameters())
+
+    def count_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self._model.parameters())
+
+    def __call__(self, batch: Batch, tap: object = None) -> Tensor:
+        """The hidden states of the batch's output rows, after the final norm."""
+        # While kernels are being collected for compiling, none runs, and the rows hold anything.
+        tokens = batch.rows.token_ids.long().clamp_(0, self.embedding.num_outputs[0] - 1)
+        positions = batch.rows.positions.long().clamp_(0, self._context_length - 1)
+        with self._socket.plug(PagedAttention(self._calls, batch)), ExitStack() as hooks:
+            if given := batch.embeddings:
+                hook = self._model.get_input_embeddings().register_forward_hook(
+                    lambda _, __, x: x.index_copy(1, given.rows, given.values[None].to(x.dtype))
+                )
+                hooks.enter_context(hook)
+            output = self._body(input_ids=tokens[None], position_ids=positions[None], use_cache=False)
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden if batch.output_rows is None else hidden.index_select(0, batch.output_rows)
+
+    def logits(self, kernels: Kernels, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._head(inputs_embeds=hidden[None], use_cache=False).logits[0]
+        return logits.float().contiguous()
+
+
+def _check_context(c: Any, context_length: int) -> None:
+    """transformers chooses changing frequencies by a step's last position, whichever sequence that belongs to."""
+    rope, longest = getattr(c, "rope_parameters", None), getattr(c, "max_position_embeddings", None)
+    if not rope and longest and context_length > longest:
+        raise StartupError(f"the model has weights for only {longest} positions; lower --context-length")
+    for parameters in [rope, *rope.values()] if rope else ():
+        if isinstance(parameters, dict) and (scaling := parameters.get("rope_type")) in ("dynamic", "longrope"):
+            switch = longest if scaling == "dynamic" else parameters.get("original_max_position_embeddings", longest)
+            if switch and context_length > switch:
+                raise StartupError(
+                    f"{scaling} RoPE past {switch} tokens does not work with transformers' layers; "
+                    f"set --context-length {switch}"
+                )

@@ -1,0 +1,89 @@
+"""How files are preprocessed: the checkpoint's own settings, with `--mm-process-config` over them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from radixlm.checkpoint import fetch_files, read_json
+from radixlm.errors import StartupError
+from radixlm.media import MediaError
+from radixlm.media.sources import MAX_FRAMES
+from radixlm.media.video import Selection
+from radixlm.types import Media
+
+FILES = ("preprocessor_config.json", "processor_config.json")
+NumFrames = Annotated[int, Meta(ge=1, le=MAX_FRAMES)]
+
+
+class VideoOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    num_frames: NumFrames | None = None
+    fps: Annotated[float, Meta(gt=0, le=1000)] | None = None
+    max_frames: NumFrames = 64
+    max_pixels: Annotated[int, Meta(ge=1)] | None = None  # of a frame
+
+
+class ProcessorOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    image: dict[str, Any] = {}
+    video: VideoOptions = VideoOptions()
+
+
+@dataclass(frozen=True)
+class ProcessorConfig:
+    stored: dict[str, Any]  # the checkpoint's, for its image processor
+    options: ProcessorOptions
+
+    @classmethod
+    def of(cls, c: Any) -> ProcessorConfig:
+        try:
+            options = msgspec.json.decode(c.origin["mm_process_config"], type=ProcessorOptions)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"--mm-process-config is not valid: {error}; see docs/media.md") from None
+        return cls(read_stored(fetch_files(c, *FILES)), options)
+
+    def create_processor(self, family: str, name: str) -> Any:
+        """transformers' image processor that is written over Pillow, and so needs no torchvision."""
+        if not self.stored:
+            raise StartupError(f"the checkpoint has no {FILES[0]}; copy it from the model that this one was made from")
+        module = import_module(f"transformers.models.{family}.image_processing_pil_{family}")
+        kind = getattr(module, f"{name}ImageProcessorPil")
+        known = kind.valid_kwargs.__annotations__.keys()
+        if unknown := self.options.image.keys() - known:
+            raise StartupError(
+                f"--mm-process-config: this model's processor has no option {min(unknown)!r}; "
+                f"it has {', '.join(sorted(known))}"
+            )
+        stored = self.stored
+        if "size" in self.options.image:  # these are older names for the same, and would win
+            stored = {key: value for key, value in stored.items() if key not in ("min_pixels", "max_pixels")}
+        try:
+            return kind(**{key: value for key, value in stored.items() if key in known} | self.options.image)
+        except Exception as error:  # transformers' validators raise many kinds
+            raise explain(error) from error
+
+    def select_frames(self, media: Media, *, default: int | None = None, multiple: int = 1) -> Selection:
+        """`default` is the model's number of frames; without one, it takes two a second."""
+        video = self.options.video
+        if (media.num_frames or 0) > (most := max(video.max_frames, video.num_frames or 0)):
+            raise MediaError(
+                f"num_frames may be at most {most}; ask for fewer, or raise max_frames in --mm-process-config"
+            )
+        if count := media.num_frames or video.num_frames or (not video.fps and default):
+            count = count if media.num_frames or video.num_frames else min(count, video.max_frames)
+            return Selection(0, count, count, multiple)
+        return Selection(video.fps or 2, min(4, video.max_frames), video.max_frames, multiple)
+
+
+def read_stored(folder: Path) -> dict[str, Any]:
+    alone, combined = (read_json(folder / name) if (folder / name).is_file() else {} for name in FILES)
+    return combined.get("image_processor") or alone
+
+
+def explain(error: Exception) -> StartupError:
+    cause = " ".join(str(error).split())[:300]
+    return StartupError(f"the image processor does not work ({cause}); fix --mm-process-config or {FILES[0]}")

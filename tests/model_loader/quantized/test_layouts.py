@@ -1,0 +1,106 @@
+"""Each layout against what its makers' own code wrote and read back (see freeze.py), and what is refused."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from radixlm.checkpoint.quantization import parse_scheme
+from radixlm.errors import StartupError
+from radixlm.kernels.quantized import Recipe
+from radixlm.layers.weights import View, read_matrix
+from radixlm.model_loader.quantized_weights import QuantizedWeights
+from radixlm.model_loader.weight_files import WeightFiles
+
+EXAMPLES = Path(__file__).with_name("examples.safetensors")
+with safe_open(EXAMPLES, "pt") as file:
+    CONFIGS = {name: json.loads(text) for name, text in sorted(file.metadata().items()) if name != "makers"}
+
+
+def open_example(name, path=EXAMPLES):
+    files = WeightFiles([path])
+    return files, QuantizedWeights(files, {}, parse_scheme(CONFIGS[name]), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_weights_are_exactly_their_makers(name):
+    files, source = open_example(name)
+    expected = files.read(f"{name}.expected", (32, 96))
+    matrix = read_matrix(source, name, 32, 96)
+    assert matrix.codes.nbytes * 8 == expected.numel() * parse_scheme(CONFIGS[name]).bits
+    assert torch.equal(matrix.widen(), expected) and torch.equal(source.read(f"{name}.weight", (32, 96)), expected)
+    assert not any(tensor.startswith(f"{name}.") for tensor in files.unread)
+    assert matrix.rounds_inputs == (name.startswith("fp8") and name != "fp8-ragged")
+
+    for rows in range(3, 20, 2), [30, 1, 7]:
+        assert torch.equal(read_matrix(source, View(name, rows, 32), len(rows), 96).widen(), expected[list(rows)])
+    assert matrix.can_cut(32) == (name != "gptq-act-order")
+    if matrix.can_cut(32):
+        assert torch.equal(matrix.take_columns(32, 96).pad(40, 96).widen()[:32, :64], expected[:, 32:])
+
+
+def group(**weights):
+    return {"config_groups": {"g": {"weights": {"type": "int", "num_bits": 4, "strategy": "channel"} | weights}}}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("awq", {"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ("awq", {"version": "GEMV"}, "GEMV"),
+        ("awq", {"zero_point": False}, "zero_point"),
+        ("gptq", {"bits": 3}, "bits = 3"),
+        ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
+        ("gptq", {"rotation": "hadamard"}, "rotation"),
+        ("fp8-blocks", {"fmt": "e5m2"}, "e5m2"),
+        ("fp8-blocks", {"weight_block_size": [0, 128]}, "malformed"),
+        ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        ("w4a16", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        ("w4a16", group(num_bits=2), "num_bits = 2"),
+        ("w4a16", group(type="float"), "float with num_bits = 4"),
+        ("w4a16", {"config_groups": 5}, "malformed"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(name, changes, named):
+    with pytest.raises(StartupError, match=named):
+        parse_scheme(CONFIGS[name] | changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "member", "change", "named"),
+    [
+        ("awq", "qzeros", None, "lacks the tensor awq.qzeros"),
+        ("awq", "qweight", lambda x: x[:64], r"awq.qweight is torch.int32 \[64, 4\]"),
+        ("gptq", "g_idx", lambda x: x + 1, "groups that have no scales"),
+        ("gptq", "g_idx", lambda x: x.roll(16).cummin(0).values, "groups of 16"),
+        ("fp8-channel", "weight_scale", lambda x: x[:5], "weight_scale is"),
+    ],
+)
+def test_damaged_tensors_are_named(tmp_path, name, member, change, named):
+    tensors = load_file(EXAMPLES)
+    tensor = tensors.pop(f"{name}.{member}")
+    save_file(tensors | ({f"{name}.{member}": change(tensor).clone()} if change else {}), tmp_path / "x.safetensors")
+    with pytest.raises(StartupError, match=named):
+        read_matrix(open_example(name, tmp_path / "x.safetensors")[1], name, 32, 96)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "error"),
+    [
+        (Recipe("int8"), 0.01),
+        (Recipe("int4", 128), 0.1),
+        (Recipe("fp8"), 0.03),
+        (Recipe("fp8", None, True, True), 0.03),
+    ],
+)
+def test_quantizing_at_load_is_close(recipe, error):
+    weight = torch.randn(64, 960, generator=torch.Generator().manual_seed(0))
+    weight[0], weight[1] = 0, weight[1].abs()
+    matrix = recipe.apply(weight, weight.device)
+    assert matrix.group_size == (64 if recipe.group_size else 960) and not matrix.widen()[0].any()
+    assert (matrix.widen() - weight).norm() < error * weight.norm()
+    assert (len(matrix.scales.unique()) == 1) == recipe.is_per_tensor
