@@ -12,6 +12,9 @@ x-server: &server
     - --model-path=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     - --dp-size=${DP_SIZE:-1}
     - --enable-metrics
+    - --allowed-hosts # besides localhost and addresses: other names may be a web page's own (DNS rebinding)
+    - cpu
+    - gpu
   environment:
     - HF_TOKEN
   ports:

@@ -11,6 +11,7 @@ from radixlm import ServerArgs, StartupError, __version__
 from radixlm.cli import COMMANDS, main, parse
 from radixlm.config import resolve
 from radixlm.config.args import flag
+from radixlm.config.file import read_options
 from radixlm.config.internals import IGNORED
 
 
@@ -77,6 +78,11 @@ def test_flags_without_effect_spoil_no_abbreviation():
         ("m --chunked-prefill-size 0", "positive, or -1"),
         ("m --json-model-override-args [1]", "a JSON object"),
         ("m --api-key=", "--api-key must not be empty"),
+        ("m --admin-api-key=", "--admin-api-key must not be empty"),
+        ("m --api-key=$(API_KEY)", "a variable that was not substituted"),
+        ("m --allowed-origins null", "--allowed-origins takes origins such as"),
+        ("m --allowed-origins example.com", "--allowed-origins takes origins such as"),
+        ("m --allowed-hosts http://example.com", "--allowed-hosts takes names such as"),
         ("m --frobnicate", "no flag --frobnicate; remove it (see `radixlm serve --help`)"),
         ("m --enable-fp32-lm-head", "no flag --enable-fp32-lm-head"),
         ("m --prot 1", "no flag --prot; remove it, unless you meant --port"),
@@ -95,7 +101,7 @@ def test_what_cannot_work_is_refused_in_one_line(line, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_command_line_overrides_a_config_file(tmp_path, encoding):
     path = tmp_path / "server.yaml"
-    lines = "model: m", "port: 1", "revision: 1.10", "log_requests: yes", "json-model-override-args: {a: 1}", "device:"
+    lines = "model: m", "port: 1", "revision: 1.10", "log_requests: yes", "json-model-override-args: {a: 1}", "tp: ~"
     path.write_text("\r\n".join(lines), encoding=encoding)
     assert settings("--port 2 --config", str(path))[0] == ServerArgs(
         model_path="m", port=2, revision="1.10", log_requests=True, json_model_override_args='{"a": 1}'
@@ -104,19 +110,50 @@ def test_the_command_line_overrides_a_config_file(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("prot: 1", "did you mean --port"), ("tp: 1\ntp-size: 1", "second time on line 2"), ("- a", "flag: value")],
+    [
+        ("prot: 1", "did you mean --port"),
+        ("tp: 1\ntp-size: 1", "second time on line 2"),
+        ("- a", "flag: value"),
+        ("\n", "sets nothing"),
+        *((f"api-key: {value}", "'api-key' empty on line 1") for value in ("", "null", "~", "#hunter2")),
+        ("admin_api_key: null", "empty on line 1"),
+        ("ssl-certfile: null", "empty on line 1"),
+        ("api-key: ''", "--api-key must not be empty"),
+        ("api-key: ' '", "a space at one end"),
+        ("api-key: |\n  hunter2\n", "a line break"),
+        ("api-key: ${API_KEY}", "not substituted"),
+        ("api-key: [hunter2]", "must be text"),
+        ("api-key: *hunter2", "not YAML at line 1"),
+        ("api-key: hunter2: 1", "not YAML at line 1"),
+        ("allowed-private-media-hosts: [a, '']", "must not be empty"),
+    ],
 )
 def test_a_bad_config_file_is_explained(tmp_path, content, message):
     (tmp_path / "server.yaml").write_text(content)
-    with pytest.raises(StartupError, match=message):
+    with pytest.raises(StartupError, match=message) as refusal:
         settings("m --config", str(tmp_path / "server.yaml"))
+    assert "hunter2" not in str(refusal.value)
 
 
-def test_a_variable_that_would_change_logprobs_is_refused(monkeypatch):
-    monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", "0")
+def test_no_setting_may_be_left_empty(tmp_path):
+    for setting in fields(ServerArgs):
+        (tmp_path / "server.yaml").write_text(f"{setting.name}:\n")
+        with pytest.raises(StartupError, match=f"'{setting.name}' empty"):
+            read_options(str(tmp_path / "server.yaml"))
+
+
+def test_a_list_of_one_needs_no_brackets():
+    assert resolve({"model": "m", "allowed-hosts": "llm.example"})[0].allowed_hosts == ("llm.example",)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("SGLANG_RETURN_ORIGINAL_LOGPROB", "true"), ("SGLANG_IMAGE_MAX_PIXELS", "1048576")]
+)
+def test_a_variable_that_would_change_results_is_refused(monkeypatch, name, value):
+    monkeypatch.setenv(name, "0")
     settings("m")
-    monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", "true")
-    with pytest.raises(StartupError, match="unset SGLANG_RETURN_ORIGINAL_LOGPROB"):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(StartupError, match=f"unset {name}"):
         settings("m")
 
 

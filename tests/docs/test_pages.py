@@ -70,7 +70,7 @@ def check_command(command):
 @every_page
 def test_every_block_is_valid(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "secrets.yaml").touch()
+    (tmp_path / "secrets.yaml").write_text("api-key: KEY")
     for block in page.blocks:
         print(block.place)
         if block.language in SHELLS:

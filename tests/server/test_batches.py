@@ -71,11 +71,12 @@ def test_a_bad_line_fails_alone(server):
         (line("hot", temperature=-1), "hot", "temperature"),
         (line("regex", regex="("), "regex", "regex"),
         (line("stream", stream=True), "stream", "stream"),
+        (line("peer", bootstrap_host="localhost", bootstrap_room=1), "peer", "bootstrap_host"),
         ('{"custom_id": "url", "url": "/v1/embeddings", "body": {}}', "url", "url"),
         ('{"custom_id": "get", "method": "GET", "body": {}}', "get", "method"),
     ]
     batch = ended(server, start(server, [line("first"), "", *(text for text, *_ in bad), line("last", max_tokens=2.0)]))
-    assert batch.request_counts.to_dict() == {"total": 10, "completed": 2, "failed": 8}
+    assert batch.request_counts.to_dict() == {"total": 11, "completed": 2, "failed": 9}
     assert [row["custom_id"] for row in rows(server, batch.output_file_id)] == ["first", "last"]
     assert [
         (row["error"]["line"], row["custom_id"], row["error"]["param"], row["response"]["status_code"])
@@ -108,7 +109,7 @@ def test_what_cannot_work_is_a_400_that_names_it(server):
     assert refused("/v1/files", content=b"junk", headers={"content-type": "multipart/form-data; boundary=x"}) == "body"
     whole = httpx.Request("POST", server.url, files=blank, data={"purpose": "batch"})
     cut = {"content": whole.read()[:-38], "headers": {"content-type": whole.headers["content-type"]}}
-    assert refused("/v1/files", **cut) == "file"
+    assert refused("/v1/files", **cut) == "body"
     assert refused("/v1/files", files={"other": b""}, data={"purpose": "batch"}) == "file"
     assert refused("/v1/files", files=blank, data={"purpose": "vision"}) == "purpose"
     assert refused("/v1/files", files=blank, data={"purpose": "batch", "expires_after[seconds]": 1}) == "expires_after"
@@ -140,3 +141,6 @@ def test_a_killed_server_resumes_with_no_line_lost_or_doubled(checkpoint, tmp_pa
         assert [row["custom_id"] for row in rows(server, batch.output_file_id)] == names
         assert server.log().count("ended: Finish(reason='length'") == len(names) - num_kept
         assert "--max-queued-requests" in rows(server, batch.error_file_id)[0]["error"]["message"]
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"index.sqlite3", "files"}

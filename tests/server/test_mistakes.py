@@ -34,7 +34,8 @@ def test_a_folder_that_is_no_checkpoint_is_not_blamed_on_its_tokenizer(tmp_path)
 @pytest.mark.parametrize(
     ("host", "keys", "warning"),
     [
-        ("0.0.0.0", {}, "can use and control this server"),
+        ("0.0.0.0", {"network_is_trusted": True}, "can use and control this server"),
+        ("0.0.0.0", {}, "can use this server"),
         ("::", {"admin_api_key": "k"}, "can use this server"),
         ("0.0.0.0", {"api_key": "k"}, None),
         ("127.0.0.1", {}, None),

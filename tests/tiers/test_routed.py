@@ -33,17 +33,19 @@ FLAGS += ("--disaggregation-timeout", 5)
 
 
 @contextmanager
-def deploy(folder, num_prefills=1):
+def deploy(folder, num_prefills=1, key=KEY):
     """The router's client, the prefill servers and the decode server."""
     with ExitStack() as stack:
         ports = [free_port() for _ in range(num_prefills)]
         roles = [("prefill", "--disaggregation-bootstrap-port", port) for port in ports] + [("decode",)]
-        servers = [stack.enter_context(serve(folder, *FLAGS, "--disaggregation-mode", *r, wait=False)) for r in roles]
+        starts = [serve(folder, *FLAGS, "--disaggregation-mode", *role, wait=False, key=key) for role in roles]
+        servers = [stack.enter_context(start) for start in starts]
         *prefills, decode = servers
         for server in servers:
             wait_for(lambda server=server: server.health() == 200)
 
-        command = ["--pd-disaggregation", "--decode", decode.url, "--policy", "round_robin", "--api-key", KEY]
+        command = ["--pd-disaggregation", "--decode", decode.url, "--policy", "round_robin"]
+        command += ["--api-key", key] if key else []
         command += [
             part for server, port in zip(prefills, ports, strict=True) for part in ("--prefill", server.url, port)
         ]
@@ -78,7 +80,7 @@ def test_a_routed_request_gets_what_one_server_gives(model, tmp_path):
         tmp_path = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
     else:
         list_cases()[model](tmp_path)
-    with deploy(tmp_path) as (http, (alone,), decode):
+    with deploy(tmp_path, key=None) as (http, (alone,), decode):
         call = {"sampling_params": GREEDY | {"max_new_tokens": 16}, "return_logprob": True, "logprob_start_len": 0}
         text = "The capital of France is Paris, and the capital of Italy is"
         reply, expected = post(http, "/generate", text=text, **call), alone.generate(text=text, cache_salt="x", **call)

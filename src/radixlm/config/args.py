@@ -9,6 +9,7 @@ from typing import Any, get_type_hints
 
 import msgspec
 
+from radixlm.config.access import check_access
 from radixlm.config.adapters import parse_paths, spell_paths
 from radixlm.config.ranks import check_ranks
 from radixlm.errors import StartupError
@@ -35,6 +36,7 @@ class Option:
     low: float | None = None
     high: float = 2**31 - 1
     is_json: bool = False  # holds the text of a JSON object; a mapping is accepted for it
+    is_secret: bool = False  # its value never appears in a message
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
@@ -245,13 +247,25 @@ class ServerArgs:
     # Server
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(30000, "The port to listen on; 0 picks a free one.", low=0, high=65535)
-    api_key: str | None = option(None, "Require this key on every route but the health checks and metrics.")
-    admin_api_key: str | None = option(None, "Require this key instead on the routes that control the server.")
+    api_key: str | None = option(
+        None, "Require this key on every route but the health checks and metrics.", is_secret=True
+    )
+    admin_api_key: str | None = option(
+        None, "Require this key instead on the routes that control the server.", is_secret=True
+    )
+    network_is_trusted: bool = option(False, "Let other machines use the routes that control the server without a key.")
+    allowed_origins: tuple[str, ...] | None = option(
+        None, "The web pages that may call the server, each as scheme://host[:port], or * for all."
+    )
+    allowed_hosts: tuple[str, ...] | None = option(
+        None, "The names that clients may use for the server besides localhost, or * for all."
+    )
     ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: str | None = option(None, "The certificate's private key, if it is in a file of its own.")
-    ssl_keyfile_password: str | None = option(None, "The password of an encrypted private key.")
+    ssl_keyfile_password: str | None = option(None, "The password of an encrypted private key.", is_secret=True)
     served_model_name: str | None = option(None, "The model's name in the API, if not its path.")
     file_storage_path: str | None = option(None, "The folder for files and batches, if not ./radixlm_storage.")
+    max_file_storage_gb: float = option(10.0, "The most GB that files and batches may take on disk.", low=0)
     watchdog_timeout: float = option(300.0, "Stop the engine if a step takes longer, in seconds.", low=0.1)
     health_check_timeout: float = option(20.0, "Answer /health with 503 after waiting this long, in seconds.", low=0.1)
 
@@ -265,6 +279,7 @@ class ServerArgs:
         for setting in fields(self):
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
         check_ranks(self)
+        check_access(self)
         if self.quantization and self.torchao_config:
             raise StartupError("give --quantization or --torchao-config, not both")
         if self.chunked_prefill_size == 0:
@@ -331,7 +346,7 @@ def _checked(setting: Field[Any], value: Any) -> Any:
     rules: Option = setting.metadata["option"]
 
     def refusal(expected: str) -> StartupError:
-        return StartupError(f"{flag(setting.name)} must be {expected}, not {value!r}")
+        return StartupError(f"{flag(setting.name)} must be {expected}" + f", not {value!r}" * (not rules.is_secret))
 
     if isinstance(value, PathLike):
         value = fspath(value)
@@ -341,6 +356,8 @@ def _checked(setting: Field[Any], value: Any) -> Any:
         value = json.dumps(value, default=str)
     elif rules.choices and isinstance(value, str):
         value = next((choice for choice in rules.choices if choice.lower() == value.lower()), value)
+    if isinstance(value, str) and "tuple" in str(setting.type):
+        value = (value,)
     try:
         value = msgspec.convert(value, TYPES[setting.name], strict=False)
     except msgspec.ValidationError:
@@ -349,8 +366,8 @@ def _checked(setting: Field[Any], value: Any) -> Any:
         raise refusal(kinds.get(str(setting.type).removesuffix(" | None"), "a list of whole numbers")) from None
     if value is None:
         return None
-    if value in ("", ()):
-        raise StartupError(f"{flag(setting.name)} must not be empty")
+    if value in ("", ()) or (isinstance(value, tuple) and "" in value):
+        raise StartupError(f"{flag(setting.name)} must not be empty; give it a value, or leave it out")
     if rules.choices and value not in rules.choices:
         raise refusal("one of " + ", ".join(rules.choices))
     if rules.low is not None:

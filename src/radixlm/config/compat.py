@@ -23,6 +23,18 @@ _FEATURES = {
 }
 UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in names.split()}
 
+# SGLang's environment variables that would change results.
+REFUSED_VARIABLES = {
+    **dict.fromkeys(
+        ("SGLANG_RETURN_ORIGINAL_LOGPROB", "RETURN_ORIGINAL_LOGPROB"),
+        "output logprobs that leave out the temperature are not supported yet",
+    ),
+    **dict.fromkeys(("SGLANG_IMAGE_MAX_PIXELS", "SGLANG_RESIZE_RESAMPLE"), "use --mm-process-config instead"),
+    "SGLANG_ENABLE_DETERMINISTIC_INFERENCE": "use --enable-deterministic-inference instead",
+    "SGLANG_TOOL_STRICT_LEVEL": 'set "strict": true on each tool instead',
+    "SGLANG_EMBEDDINGS_SPARSE_HEAD": "sparse embeddings are not supported yet",
+}
+
 # The values of flags that ask for nothing, other than None and false.
 _NEUTRAL: dict[str, Any] = {
     "tokenizer_mode": "auto",
@@ -64,9 +76,9 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
             raise StartupError(f"remove {flag(name)}: {UNSUPPORTED[name]} is not supported yet")
     if settings.get("attention_backend") not in (None, "triton", "torch_native"):
         notices.append(f"--attention-backend {settings.pop('attention_backend')} has no effect in radixlm")
-    for name in ("SGLANG_RETURN_ORIGINAL_LOGPROB", "RETURN_ORIGINAL_LOGPROB"):
-        if os.environ.get(name, "").lower() in ("1", "true", "y", "yes"):
-            raise StartupError(f"unset {name}: output logprobs that leave out the temperature are not supported yet")
+    for name, advice in REFUSED_VARIABLES.items():
+        if os.environ.get(name, "").lower() not in ("", "0", "false", "n", "no"):
+            raise StartupError(f"unset {name}: {advice}")
     if "model_path" not in settings:
         raise StartupError("name a model: a checkpoint folder or a Hugging Face id (--model-path)")
     args = ServerArgs(**settings)

@@ -11,6 +11,9 @@ import yaml
 from radixlm.config.compat import canonical
 from radixlm.errors import StartupError
 
+# Without these the server is open or unencrypted. Templates and `jq` write null for a value that is missing.
+NEVER_NULL = ("api_key", "admin_api_key", "ssl_certfile", "allowed_hosts")
+
 
 def read_options(path: str) -> dict[str, Any]:
     """The file's options, by their canonical names."""
@@ -18,17 +21,28 @@ def read_options(path: str) -> dict[str, Any]:
         source = Path(path).expanduser().read_bytes()  # as bytes, so that YAML detects the encoding
         document, values = yaml.compose(source, yaml.SafeLoader), yaml.safe_load(source)
     except (OSError, ValueError, yaml.YAMLError) as error:
-        raise StartupError(f"--config {path} could not be read: {' '.join(str(error).split())}") from error
+        raise StartupError(f"--config {path} could not be read: {_describe(error)}") from None
     if document is None:
-        return {}
+        raise StartupError(f"--config {path} sets nothing; write the flags in it, or leave --config out")
     if not isinstance(values, dict) or not all(isinstance(key, str) for key in values):
         raise StartupError(f"--config {path} must hold one `flag: value` on each line")
 
     options: dict[str, Any] = {}
     for key, node in document.value:
-        name, value = canonical(key.value), values.get(key.value)
+        name, value, line = canonical(key.value), values.get(key.value), key.start_mark.line + 1
         if name in options:
-            raise StartupError(f"--config {path} sets {key.value!r} a second time on line {key.start_mark.line + 1}")
+            raise StartupError(f"--config {path} sets {key.value!r} a second time on line {line}")
+        if value is None and (not node.value or name in NEVER_NULL):
+            raise StartupError(
+                f"--config {path} leaves {key.value!r} empty on line {line}; give it a value, or remove the line"
+            )
         # Numbers stay as typed, as on the command line: YAML would turn the revision 1.10 into 1.1.
         options[name] = node.value if type(value) in (int, float, date) else value
     return options
+
+
+def _describe(error: Exception) -> str:
+    """PyYAML's own message quotes the line, which may hold a key."""
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        return f"it is not YAML at line {mark.line + 1}, column {mark.column + 1}; indent with spaces, and quote text"
+    return " ".join(str(error).split())

@@ -1,4 +1,4 @@
-"""Assembles the application: routes, authentication, CORS and error replies."""
+"""Assembles the application: routes, access control and error replies."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 
 from radixlm.config import ServerArgs
 from radixlm.errors import EngineError, RequestError
@@ -27,7 +26,7 @@ from radixlm.server import (
     tokens,
     weights,
 )
-from radixlm.server.keys import RequireKey
+from radixlm.server.keys import AccessControl
 from radixlm.server.openai import responses
 from radixlm.server.wire import error_response
 
@@ -62,9 +61,7 @@ def create_app(args: ServerArgs) -> FastAPI:
         app.include_router(routes)
     for kind in (RequestError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    if args.api_key or args.admin_api_key:
-        app.add_middleware(RequireKey, user_key=args.api_key, admin_key=args.admin_api_key)
-    app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(AccessControl, args=args)
     return app
 
 

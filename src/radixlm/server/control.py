@@ -10,6 +10,7 @@ from fastapi.responses import PlainTextResponse
 from msgspec import Struct
 
 from radixlm.server.exchange import frontend_of, read_fields, status_of
+from radixlm.server.peers import require_trust
 from radixlm.server.wire import Json
 from radixlm.types import Flush
 
@@ -36,6 +37,8 @@ async def flush_cache(request: Request) -> Response:
 @routes.post("/abort_request")
 async def abort_request(request: Request) -> Response:
     body = await read_fields(request, AbortBody)
+    if body.abort_all:
+        require_trust(request.scope, "abort_all")
     frontend_of(request).router.abort(None if body.abort_all else body.rid)
     return Response()
 

@@ -26,6 +26,7 @@ from radixlm.engine.router import Job, Router, Update
 from radixlm.errors import EngineError, RequestError
 from radixlm.pools import FEW_THREADS, PoolsBySize
 from radixlm.server.bodies import SMALL_BODY_BYTES, Body
+from radixlm.server.peers import check_bootstrap_peers
 from radixlm.server.wire import Json, decode_object, describe, encode, encode_in_slices
 from radixlm.types import Output, Probe, Status
 
@@ -172,6 +173,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         order = self._reply.order
+        check_bootstrap_peers(scope, order.requests)
         with closing(self._router.submit(order.id, order.requests, MAX_UNREAD)) as job:
             watcher = asyncio.create_task(_close_on_disconnect(receive, job))
             try:

@@ -1,4 +1,7 @@
-"""Who may call what. A path is the administrator's unless it is listed here, so a new route starts out closed."""
+"""Who may call what. A path is the administrator's unless it is listed here, so a new route starts out closed.
+
+The administrator is whoever has the key. On a server with no key, it is a client on the same machine.
+"""
 
 from __future__ import annotations
 
@@ -6,54 +9,95 @@ import hmac
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from radixlm.config import ServerArgs
 from radixlm.server import anthropic
+from radixlm.server.origins import OriginPolicy
+from radixlm.server.peers import IS_TRUSTED, is_local, refuse_remote
 from radixlm.server.wire import Json, error_body
 
 PUBLIC_PATHS = frozenset({"/health", "/health_generate", "/ping", "/ready", "/metrics", "/"})
 PUBLIC_PREFIX = "/page/"  # the live page's own files
 USER_PREFIX = "/v1/"
-USER_PATHS = frozenset(
-    {
-        *("/generate", "/open_session", "/close_session", "/parse_function_call", "/separate_reasoning"),
-        *("/encode", "/classify", "/tokenize", "/detokenize", "/tokenizer_info", "/openapi.json", "/live"),
-        *("/model_info", "/get_model_info", "/server_info", "/get_server_info"),
-        *("/get_load", "/weight_version", "/get_weight_version"),
-    }
-)
+SESSION_PATHS = frozenset({"/open_session", "/close_session"})  # the only ones of a user's that act on a GET
+USER_PATHS = SESSION_PATHS | {
+    *("/generate", "/parse_function_call", "/separate_reasoning"),
+    *("/encode", "/classify", "/tokenize", "/detokenize", "/tokenizer_info", "/openapi.json", "/live"),
+    *("/model_info", "/get_model_info", "/server_info", "/get_server_info"),
+    *("/get_load", "/weight_version", "/get_weight_version"),
+}
+# The administrator's, but routers and benchmarks call them from other machines, so only a key closes them.
+ROUTER_PATHS = frozenset({"/flush_cache", "/abort_request"})
 
 
-class RequireKey:
-    """Plain ASGI, so that disconnects reach the routes. At least one of the keys is set."""
+class AccessControl:
+    """Checks a request's origin and host, answers CORS preflights, and then checks its key or its address.
 
-    def __init__(self, app: ASGIApp, user_key: str | None, admin_key: str | None) -> None:
+    It is plain ASGI, so that disconnects reach the routes.
+    """
+
+    def __init__(self, app: ASGIApp, args: ServerArgs) -> None:
         self._app = app
-        self._user_key = user_key
-        self._admin_key = admin_key or user_key
+        self._user_key = args.api_key
+        self._admin_key = args.admin_api_key or args.api_key
+        self._network_is_trusted = args.network_is_trusted
+        self._policy = OriginPolicy(args)
+        self._after_origin: ASGIApp = self._authorize
+        if origins := self._policy.origins:
+            self._after_origin = CORSMiddleware(self._authorize, origins, allow_methods=["*"], allow_headers=["*"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._refusal(scope) or self._app)(scope, receive, send)
+        path, headers, respond = scope["path"], Headers(scope=scope), self._after_origin
+        has_key = _offers(headers, self._user_key) or _offers(headers, self._admin_key)
+        scope[IS_TRUSTED] = has_key or self._network_is_trusted or is_local(scope, headers)
+        is_keyless = self._user_key is None if path in SESSION_PATHS else self._admin_key is None and _is_admin(path)
+        try:
+            self._policy.check(headers, has_key=has_key, is_public=_is_public(path), acts_without_key=is_keyless)
+        except HTTPException as error:
+            respond = _refusal(path, error)
+        await respond(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> Response | None:
+    async def _authorize(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = self._find_error(scope)
+        await (self._app if error is None else _refusal(scope["path"], error))(scope, receive, send)
+
+    def _find_error(self, scope: Scope) -> HTTPException | None:
         path, headers = scope["path"], Headers(scope=scope)
-        if path in PUBLIC_PATHS or path.startswith(PUBLIC_PREFIX) or _offers(headers, self._admin_key):
+        if _is_public(path) or _offers(headers, self._admin_key):
             return None
         has_user_key = _offers(headers, self._user_key)
-        if path in USER_PATHS or path.startswith(USER_PREFIX):
+        if not _is_admin(path):
             if has_user_key or self._user_key is None:
                 return None
+        elif self._admin_key is None:
+            return None if scope[IS_TRUSTED] or path in ROUTER_PATHS else refuse_remote(path[:100])
         elif has_user_key:
-            return Json(error_body(HTTPException(403, "this route needs the server's --admin-api-key")), 403)
-        error = HTTPException(401, "the key is missing or wrong; send it as `Authorization: Bearer KEY`")
-        body = (anthropic.reply.error_body if path.startswith(anthropic.routes.prefix) else error_body)(error)
-        if not path.startswith(USER_PREFIX):
-            body["error"] = "Unauthorized"  # as SGLang words it
-        return Json(body, 401, {"WWW-Authenticate": "Bearer"})
+            return HTTPException(403, "this route needs the server's --admin-api-key")
+        advice = "the key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        return HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+
+
+def _is_public(path: str) -> bool:
+    return path in PUBLIC_PATHS or path.startswith(PUBLIC_PREFIX)
+
+
+def _is_admin(path: str) -> bool:
+    return not (path.startswith(USER_PREFIX) or path in USER_PATHS or _is_public(path))
+
+
+def _refusal(path: str, error: HTTPException) -> Response:
+    body = (anthropic.reply.error_body if path.startswith(anthropic.routes.prefix) else error_body)(error)
+    if error.status_code == 401 and not path.startswith(USER_PREFIX):
+        body["error"] = "Unauthorized"  # as SGLang words it
+    return Json(body, error.status_code, error.headers)
 
 
 def _offers(headers: Headers, key: str | None) -> bool:
+    if key is None:
+        return False
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offers = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    return key is not None and any(hmac.compare_digest(offer.encode("latin-1"), key.encode()) for offer in offers)
+    return any(hmac.compare_digest(offer.encode("latin-1"), key.encode()) for offer in offers)

@@ -10,6 +10,7 @@ import logging
 import socket
 import threading
 from concurrent.futures import Future
+from contextlib import closing
 from typing import Any
 
 import uvicorn
@@ -35,7 +36,7 @@ class Service(uvicorn.Server):
         self._args = args
         self._transport = transport
         self._app = create_app(args)
-        self._app.state.storage = Storage(args.file_storage_path)
+        self._app.state.storage = Storage(args)
         self._loaded: Future[Frontend] = Future()
         self._failure: Exception | None = None
         config = uvicorn.Config(
@@ -55,7 +56,8 @@ class Service(uvicorn.Server):
     def run_on(self, listener: socket.socket) -> None:
         address = listener.getsockname()[:2]
         threading.Thread(target=self._supervise, args=address, name="radixlm-supervisor", daemon=True).start()
-        self.run([listener])
+        with closing(self._app.state.storage):  # after a signal, `run` ends by raising
+            self.run([listener])
         if self._failure is not None:
             raise self._failure
 
@@ -93,7 +95,7 @@ class Service(uvicorn.Server):
 
     def _announce(self, frontend: Frontend, host: str, port: int) -> None:
         if not (self._args.api_key or ipaddress.ip_address(host).is_loopback):
-            right = "use" if self._args.admin_api_key else "use and control"
+            right = "use and control" if self._args.network_is_trusted and not self._args.admin_api_key else "use"
             logger.warning("Whoever reaches port %d can %s this server; --api-key prevents that", port, right)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         scheme = "https" if self.config.is_ssl else "http"

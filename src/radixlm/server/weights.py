@@ -20,6 +20,7 @@ from radixlm.engine.admin import AdapterResult, Admin, Outcome, Renaming, Tags, 
 from radixlm.engine.call import parse
 from radixlm.errors import RequestError
 from radixlm.server.bodies import MAX_BODY_BYTES, read_body, stream_body
+from radixlm.server.disk import reporting_full_disk
 from radixlm.server.exchange import frontend_of, off_loop, read_fields
 from radixlm.server.wire import Json, decode_object
 
@@ -65,7 +66,10 @@ async def update_weights_from_distributed(request: Request) -> Response:
 async def update_weights_from_tensor(request: Request) -> Response:
     """The body is JSON, or else a safetensors file of any size, with the options in the query."""
     limit = MAX_GROWTH * frontend_of(request).ready.memory_bytes["weight"] + MAX_BODY_BYTES
-    with tempfile.TemporaryDirectory(prefix="radixlm-") as folder:
+    with (
+        reporting_full_disk(tempfile.gettempdir(), "make room, or start the server with another TMPDIR"),
+        tempfile.TemporaryDirectory(prefix="radixlm-") as folder,
+    ):
         path = Path(folder, "update.safetensors")
         if request.headers.get("content-type", "").startswith(RAW):
             options = _read_query(request, TensorOptions)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, BinaryIO, Literal, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
-from python_multipart.exceptions import FormParserError
 from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import StreamingResponse
 
 from radixlm.engine.call import Label, parse
@@ -19,6 +17,8 @@ from radixlm.errors import RequestError
 from radixlm.server.batches.objects import Batch, File
 from radixlm.server.batches.runner import ENDPOINTS
 from radixlm.server.batches.storage import Storage
+from radixlm.server.batches.store import Store
+from radixlm.server.batches.upload import UploadForm
 from radixlm.server.bodies import stream_body
 from radixlm.server.exchange import frontend_of, read_fields
 from radixlm.server.wire import Json
@@ -62,18 +62,25 @@ class BatchBody(Struct):
 
 @routes.post("/files")
 async def upload_file(request: Request) -> Response:
-    form = await _read_form(request)
+    storage, form = _storage(request), UploadForm(request.headers.get("content-type", ""))
+    if (num_declared_bytes := int(request.headers.get("content-length", 0))) <= MAX_UPLOAD_BYTES:
+        await storage.use(lambda store: store.require_room(num_declared_bytes))
+    name = await storage.use(Store.begin_upload)
     try:
-        if not isinstance(upload := form.get("file"), UploadFile):
+        async for chunk in stream_body(request, MAX_UPLOAD_BYTES):
+            await storage.use(partial(_receive, form, name, chunk))
+        if not form.is_complete:
+            raise RequestError("body", "the multipart form ends before its closing boundary; send all of it")
+        if (filename := form.filename) is None:
             raise RequestError("file", "send the content as a part named file, with a filename")
-        if form.get("purpose") != "batch":
+        if form.fields.get("purpose") != b"batch":
             raise RequestError("purpose", 'must be "batch": nothing else here reads files')
-        if any(name.startswith("expires_after") for name in form):
+        if any(field.startswith("expires_after") for field in form.fields):
             raise RequestError("expires_after", NO_EXPIRY)
-        filename = (upload.filename or "").encode(errors="replace").decode()
-        return Json(await _storage(request).use(lambda store: store.add_file(filename, upload.file)))
-    finally:
-        await form.close()
+        return Json(await storage.use(lambda store: store.finish_upload(name, filename)))
+    except BaseException:
+        await storage.use(lambda store: store.discard_upload(name))
+        raise
 
 
 @routes.get("/files")
@@ -96,6 +103,7 @@ async def get_file_content(request: Request, name: str) -> Response:
 @routes.delete("/files/{name}")
 async def delete_file(request: Request, name: str) -> Response:
     await _storage(request).use(lambda store: store.delete_file(name))
+    _storage(request).news.set()  # a batch may be waiting for room
     return Json({"id": name, "object": "file", "deleted": True})
 
 
@@ -115,7 +123,10 @@ async def list_batches(request: Request) -> Response:
 
 @routes.get("/batches/{name}")
 async def get_batch(request: Request, name: str) -> Response:
-    return Json(await _storage(request).use(lambda store: store.get(Batch, name)))
+    batch, shortage = await _storage(request).use(lambda store: (store.get(Batch, name), store.find_shortage()))
+    if shortage and batch.status == "in_progress":
+        batch.errors = {"object": "list", "data": [{"code": "storage_full", "message": shortage}]}
+    return Json(batch)
 
 
 @routes.post("/batches/{name}/cancel")
@@ -138,15 +149,8 @@ def _read_query(request: Request, kind: type[Q]) -> Q:
     return parse(fields, kind)
 
 
-async def _read_form(request: Request) -> FormData:
-    advice = "expected multipart/form-data with the parts file and purpose"
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise RequestError("body", advice)
-    parser = MultiPartParser(request.headers, stream_body(request, MAX_UPLOAD_BYTES), max_files=1, max_fields=16)
-    try:
-        return await parser.parse()
-    except (MultiPartException, FormParserError, UnicodeError) as error:
-        raise RequestError("body", f"{advice} ({error})") from None
+def _receive(form: UploadForm, name: str, chunk: bytes, store: Store) -> None:
+    store.extend_upload(name, form.feed(chunk))
 
 
 async def _page(request: Request, kind: type[T], label: str | None, query: Listing, limit: int) -> Response:

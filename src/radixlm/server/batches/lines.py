@@ -17,6 +17,7 @@ from radixlm.server.bodies import MAX_BODY_BYTES
 from radixlm.server.wire import decode_object, encode, error_body
 
 MAX_LINES = 50_000
+RESULT_PREFIX = b'{"id":"batch_req_'  # how every line of an output or error file begins
 
 
 class Result(NamedTuple):
@@ -93,6 +94,8 @@ def _check(own: _Envelope, endpoint: str) -> None:
         raise RequestError("url", f"must be the batch's endpoint, {endpoint}")
     if own.body.get("stream"):
         raise RequestError("stream", "a batch cannot stream; remove it")
+    if own.body.get("bootstrap_host") is not None:  # the line would connect there long after its client was checked
+        raise RequestError("bootstrap_host", "a batch is not split between a prefill and a decode server; remove it")
 
 
 def split_lines(path: Path) -> Iterator[tuple[int, bytes]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import uuid
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -47,7 +47,7 @@ class Batch(Struct, kw_only=True):
     status: Literal["in_progress", "cancelling"] | Ending = "in_progress"
     output_file_id: str | None = None
     error_file_id: str | None = None
-    errors: None = None  # a file that cannot run at all is refused when the batch is created
+    errors: dict[str, Any] | None = None  # never stored: a reply uses it to say why the batch is waiting
     created_at: int
     in_progress_at: int
     expires_at: int

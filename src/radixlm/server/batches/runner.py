@@ -42,6 +42,7 @@ class Runner:
         self._running: dict[asyncio.Task[Result], Work] = {}
         self._position = 0  # of the latest line that was started
         self._foreign: set[str] = set()  # batches that another model began
+        self._is_waiting = False  # for room in the store
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -70,7 +71,11 @@ class Runner:
         batches = list(filter(self._is_ours, await self._storage.use(Store.settle)))
         names = {batch.id for batch in batches}
         self._stop(lambda work: work.batch.id not in names)
-        room = self._max_running - len(self._running)
+        shortage = await self._storage.use(Store.find_shortage) if batches else None
+        if shortage and not self._is_waiting:
+            logger.warning("Batches are waiting for room for their results: %s", shortage)
+        self._is_waiting = shortage is not None
+        room = 0 if shortage else self._max_running - len(self._running)
         for work in await self._storage.use(lambda store: store.pending(batches, self._position, room)):
             task = asyncio.create_task(answer_line(self._frontend, work.batch.endpoint, work.line))
             task.add_done_callback(lambda _: self._storage.news.set())

@@ -11,8 +11,10 @@ from os.path import exists, expanduser
 from pathlib import Path
 from typing import TypeVar
 
+from radixlm.config import ServerArgs
 from radixlm.errors import EngineError, StartupError
 from radixlm.server.batches.store import INDEX, Store
+from radixlm.server.disk import reporting_full_disk
 
 T = TypeVar("T")
 
@@ -22,9 +24,10 @@ DEFAULT_FOLDER = "radixlm_storage"
 
 
 class Storage:
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, args: ServerArgs) -> None:
         """A folder that the operator names must work. The default one is not made until it is used."""
         self.news = asyncio.Event()  # set when the runner may have something to do
+        path, self._max_gb = args.file_storage_path, args.max_file_storage_gb
         self._folder = Path(expanduser(path or DEFAULT_FOLDER))
         self._store: Store | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="radixlm-storage")
@@ -44,10 +47,17 @@ class Storage:
             if was_closed and self._store:
                 self.news.set()
 
+    def close(self) -> None:
+        """Waits for the work that has been submitted, and then releases the folder."""
+        self._thread.shutdown()
+        if self._store:
+            self._store.close()
+
     def _use(self, work: Callable[[Store], T]) -> T:
         try:
-            self._store = self._store or Store(self._folder)
-            return work(self._store)
+            with reporting_full_disk(self._folder, "delete some files, or choose another --file-storage-path"):
+                self._store = self._store or Store(self._folder, self._max_gb)
+                return work(self._store)
         except (OSError, sqlite3.DatabaseError) as error:
             is_taken = getattr(error, "sqlite_errorname", None) == "SQLITE_BUSY"
             cause = "another server is using it" if is_taken else error

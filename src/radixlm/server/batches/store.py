@@ -1,19 +1,21 @@
 """Files and batches on disk: `index.sqlite3`, and each file's bytes in `files/` under its id.
 
 Every change is one transaction, so the process may be killed at any moment. A batch's lines are copied into the index,
-where each gets its result exactly once; when the batch ends they move to its output files. Bytes are written before the
-row that names them and removed after it, so a crash can only leave a file that nothing names, which opening removes.
+where each gets its result exactly once; when the batch ends they move to its output files.
+
+The index uses a rollback journal, not a write-ahead log, so `index.sqlite3` by itself holds every commit. A file that
+the index does not know (it was restored from an older copy, or a crash came before the commit) is added to it.
 
 A new format raises `VERSION`, and must upgrade every older one in `_prepare`.
 """
 
 from __future__ import annotations
 
-import os
+import logging
+import math
 import sqlite3
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
@@ -21,11 +23,14 @@ import msgspec
 from starlette.exceptions import HTTPException
 
 from radixlm.errors import RequestError
-from radixlm.server.batches.lines import Line, Result, read_lines
+from radixlm.server.batches.files import FileFolder
+from radixlm.server.batches.lines import RESULT_PREFIX, Line, Result, read_lines
 from radixlm.server.batches.objects import WINDOW_SECONDS, Batch, Ending, File, new_id, now
 from radixlm.server.wire import encode
 
 T = TypeVar("T", File, Batch)
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 INDEX = "index.sqlite3"
@@ -62,13 +67,15 @@ class Work(NamedTuple):
 class Store:
     """For one thread at a time. While it is open, no other process can open its folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._files = folder / "files"
+    def __init__(self, folder: Path, max_gb: float = math.inf) -> None:
+        self._max_gb = max_gb
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._db = sqlite3.connect(folder / INDEX, timeout=0, check_same_thread=False)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._prepare()
+            self._files = FileFolder(folder / "files")
+            self._index_unknown_files()
             on_failure.pop_all()
 
     def close(self) -> None:
@@ -95,22 +102,48 @@ class Store:
         )
         return [msgspec.json.decode(document, type=kind) for (document,) in rows]
 
-    def add_file(self, filename: str, source: BinaryIO) -> File:
+    def find_shortage(self, num_bytes: int = 0) -> str | None:
+        """The message for clients, if the store with this much more would be over its limit."""
+        (num_index_bytes,) = self._db.execute(
+            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        ).fetchone()
+        if self._files.num_bytes + num_index_bytes + num_bytes <= self._max_gb * 1e9:
+            return None
+        return f"files and batches may take {self._max_gb:g} GB; delete some files, or raise --max-file-storage-gb"
+
+    def require_room(self, num_bytes: int = 0) -> None:
+        if shortage := self.find_shortage(num_bytes):
+            raise HTTPException(413, shortage)
+
+    def begin_upload(self) -> str:
+        """The new file's id. The caller must finish or discard the upload."""
+        return self._files.create()
+
+    def extend_upload(self, name: str, content: bytes) -> None:
+        self.require_room(len(content))
+        self._files.append(name, [content])
+
+    def finish_upload(self, name: str, filename: str) -> File:
         with self._db:
-            return self._write(filename, "batch", iter(partial(source.read, 1 << 20), b""))
+            return self._add_file(name, filename, "batch")
+
+    def discard_upload(self, name: str) -> None:
+        """It does nothing to an upload that was finished."""
+        if not self._db.execute("SELECT 1 FROM objects WHERE id = ?", (name,)).fetchall():
+            self._files.remove(name)
 
     def open_file(self, name: str) -> BinaryIO:
-        return (self._files / self.get(File, name).id).open("rb")
+        return self._files.find(self.get(File, name).id).open("rb")
 
     def delete_file(self, name: str) -> None:
-        path = self._files / self.get(File, name).id
+        self._files.remove(self.get(File, name).id)  # first, since on a full disk the journal needs that room
         with self._db:
             self._db.execute("UPDATE objects SET label = NULL, document = NULL WHERE id = ?", (name,))
-        path.unlink(missing_ok=True)
 
     def add_batch(self, input_file_id: str, endpoint: str, model: str, metadata: dict[str, str] | None) -> Batch:
         if (file := self.get(File, input_file_id)).purpose != "batch":
             raise RequestError("input_file_id", 'must name a file that was uploaded with the purpose "batch"')
+        self.require_room(file.bytes)  # for the copy of its lines
         created_at = now()
         batch = Batch(
             id=new_id("batch_"),
@@ -123,12 +156,13 @@ class Store:
             metadata=metadata,
         )
         with self._db:
-            for line, failure in read_lines(self._files / file.id, endpoint):
+            for line, failure in read_lines(self._files.find(file.id), endpoint):
                 row = batch.id, line.number, line.custom_id, *(failure or (None, line.body))
                 self._db.execute("INSERT INTO lines VALUES (NULL, ?, ?, ?, ?, ?)", row)
                 batch.request_counts.total += 1
                 batch.request_counts.failed += failure is not None
             self._put(batch)
+            self.require_room()  # a bad line's error can be far longer than the line
         return batch
 
     def cancel_batch(self, name: str) -> Batch:
@@ -166,9 +200,7 @@ class Store:
         going_on = []
         for batch in self.find(Batch, "cancelling") + self.find(Batch, "in_progress"):
             if ending := batch.ending:
-                with self._db:
-                    self._end(batch, ending)
-                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # gives its lines' space back
+                self._end(batch, ending)
             else:
                 going_on.append(batch)
         return going_on
@@ -182,12 +214,27 @@ class Store:
             self._db.executescript(
                 f"PRAGMA auto_vacuum = FULL; VACUUM; BEGIN; {SCHEMA} PRAGMA user_version = 1; COMMIT"
             )
-        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
-        self._files.mkdir(exist_ok=True)
-        named = {file.id for file in self.find(File)}
-        for path in self._files.glob("file-" + "[0-9a-f]" * 32):
-            if path.name not in named:
-                path.unlink()
+        # Earlier releases used a write-ahead log. Leaving that mode moves what it holds into the index.
+        self._db.executescript("PRAGMA synchronous = FULL; PRAGMA journal_mode = DELETE; PRAGMA journal_size_limit = 0")
+
+    def _index_unknown_files(self) -> None:
+        labels = dict(self._db.execute("SELECT id, label FROM objects WHERE kind = 'file'"))
+        found = []
+        for name in self._files.list_ids():
+            if name not in labels:
+                with (path := self._files.find(name)).open("rb") as file:
+                    purpose = "batch_output" if file.read(len(RESULT_PREFIX)) == RESULT_PREFIX else "batch"
+                stat = path.stat()
+                found.append(
+                    File(id=name, bytes=stat.st_size, created_at=int(stat.st_mtime), filename=name, purpose=purpose)
+                )
+            elif labels[name] is None:  # a client deleted it, and the server stopped before the bytes were removed
+                self._files.remove(name)
+        with self._db:
+            for item in sorted(found, key=lambda item: item.created_at):
+                self._put(item)
+        if found:
+            logger.warning("Added %d stored files that %s did not list; their filenames are lost", len(found), INDEX)
 
     def _put(self, item: File | Batch) -> None:
         row = item.id, item.object, item.purpose if isinstance(item, File) else item.status, encode(item)
@@ -197,17 +244,9 @@ class Store:
             row,
         )
 
-    def _write(self, filename: str, purpose: str, chunks: Iterable[bytes]) -> File:
-        path = self._files / new_id("file-")
-        with ExitStack() as on_failure, path.open("xb") as target:
-            on_failure.callback(path.unlink)
-            target.writelines(chunks)
-            target.flush()
-            os.fsync(target.fileno())
-            _sync_folder(self._files)
-            file = File(id=path.name, bytes=target.tell(), filename=filename, purpose=purpose)
-            self._put(file)
-            on_failure.pop_all()
+    def _add_file(self, name: str, filename: str, purpose: str) -> File:
+        file = File(id=name, bytes=self._files.finish(name), filename=filename, purpose=purpose)
+        self._put(file)
         return file
 
     def _answer(self, batch: Batch, position: int, result: Result) -> None:
@@ -217,25 +256,24 @@ class Store:
             batch.request_counts.completed += not result.failed
 
     def _end(self, batch: Batch, ending: Ending) -> None:
+        """The output files may take the store over its limit for a moment, until the lines are deleted."""
+
         def export(suffix: str, failed: bool) -> str:
+            name = self._files.create()
+            on_failure.callback(self._files.remove, name)
             query = "SELECT content FROM lines WHERE batch = ? AND failed = ? ORDER BY position"
-            results = (content for (content,) in self._db.execute(query, (batch.id, failed)))
-            return self._write(f"{batch.id}_{suffix}.jsonl", "batch_output", results).id
+            self._files.append(name, (content for (content,) in self._db.execute(query, (batch.id, failed))))
+            return self._add_file(name, f"{batch.id}_{suffix}.jsonl", "batch_output").id
 
-        if ending == "expired":
-            for work in self.pending([batch], 0, batch.request_counts.total):
-                self._answer(batch, work.position, work.line.expiry())
-        batch.output_file_id = export("output", False) if batch.request_counts.completed else None
-        batch.error_file_id = export("error", True) if batch.request_counts.failed else None
-        batch.status = ending
-        setattr(batch, f"{ending}_at", now())
-        self._put(batch)
-        self._db.execute("DELETE FROM lines WHERE batch = ?", (batch.id,))
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        with ExitStack() as on_failure:
+            with self._db:
+                if ending == "expired":
+                    for work in self.pending([batch], 0, batch.request_counts.total):
+                        self._answer(batch, work.position, work.line.expiry())
+                batch.output_file_id = export("output", False) if batch.request_counts.completed else None
+                batch.error_file_id = export("error", True) if batch.request_counts.failed else None
+                batch.status = ending
+                setattr(batch, f"{ending}_at", now())
+                self._put(batch)
+                self._db.execute("DELETE FROM lines WHERE batch = ?", (batch.id,))
+            on_failure.pop_all()

@@ -15,6 +15,7 @@ from radixlm.errors import EngineError, RequestError
 from radixlm.server.exchange import Exchange, answer, frontend_of, off_loop, prepare
 from radixlm.server.openai.responses.reply import ResponseReply, count_input
 from radixlm.server.openai.responses.store import ResponseStore
+from radixlm.server.peers import check_bootstrap_peers
 from radixlm.server.wire import Json
 
 MAX_BACKGROUND = 1024
@@ -70,6 +71,7 @@ async def create_response(request: Request) -> Response:
     reply = await prepare(request, partial(ResponseReply, responses.store))
     if not reply.own.background:
         return Exchange(router, reply)
+    check_bootstrap_peers(request.scope, reply.order.requests)
     responses.start(router, reply)
     request.state.scope.last_for(responses.running[reply.id].task)
     return Json(reply.snapshot("queued"))

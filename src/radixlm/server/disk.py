@@ -1,0 +1,21 @@
+"""The one error that every route gives for a full disk."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from radixlm.errors import EngineError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def reporting_full_disk(folder: object, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if getattr(error, "errno", None) in NO_ROOM or getattr(error, "sqlite_errorname", None) == "SQLITE_FULL":
+            raise EngineError(f"the disk that holds {str(folder)!r} is full; {advice}", 507) from error
+        raise
