@@ -10,6 +10,8 @@ from msgspec import Struct
 
 from radixlm.types import Logprob, Request
 
+NOT_FINITE = -1  # reported in place of a token whose logits held NaN or infinity
+
 
 class Span(NamedTuple):
     """Compute `length` positions of the sequence in `slot`, and logits for the last `num_logits` of them.

@@ -126,6 +126,8 @@ class Request(Struct, frozen=True, tag=True):
     bootstrap: Bootstrap | None = None
     adapter: int = 0  # the number of an adapter's load; 0 for the base model
     replica: int | None = None  # the one that the caller insists on
+    call: str = ""  # shared by the prompts and samples of one API call; empty if it has only this request
+    index: int = 0  # among the requests of that call
 
 
 class Abort(Struct, frozen=True, tag=True):

@@ -11,7 +11,7 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.cpu import CpuKernels
 from radixlm.kernels.cpu.arguments import GROUP
 from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm, Rows
-from radixlm.plan import SharedPrefix
+from radixlm.plan import NOT_FINITE, SharedPrefix
 from radixlm.runner.tables import create_tables
 
 CPU = torch.device("cpu")
@@ -223,8 +223,16 @@ def test_sampling_chooses_the_twins_tokens(vocab_size, settings):
     torch.testing.assert_close(vars(tables), vars(twins))
 
 
-def test_sampling_survives_logits_that_are_not_finite():
-    logits, tables = torch.full((3, 40), torch.nan), create_tables(3, 4, 1, 1, CPU)
-    logits[1], logits[2] = -torch.inf, torch.inf
+def test_sampling_reports_logits_that_are_not_finite():
+    logits, tables = torch.zeros(5, 40), create_tables(5, 4, 1, 1, CPU)
+    logits[0], logits[1], logits[2], logits[3, 37], logits[4, 2] = (
+        torch.nan,
+        -torch.inf,
+        torch.inf,
+        torch.nan,
+        torch.inf,
+    )
     tables.sampling[:] = torch.tensor([1, 2, 0.5, 0])
-    assert all(0 <= token < 40 for token in CpuKernels(torch.float32).sample(logits, ints(range(3)), tables))
+    for kernels in CpuKernels(torch.float32), Kernels(CPU, torch.float32):
+        assert kernels.sample(logits, ints(range(5)), tables).tolist() == [NOT_FINITE] * 5
+        assert tables.tokens.min() >= 0 and tables.tokens.max() < 40

@@ -9,7 +9,7 @@ from turns import TURNS, rotate_and_store
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm, Rows
-from radixlm.plan import SharedPrefix
+from radixlm.plan import NOT_FINITE, SharedPrefix
 from radixlm.runner.tables import create_tables
 
 HAS_GPU = torch.cuda.is_available()
@@ -253,7 +253,8 @@ def sample_with(backend, logits, settings):
     tables.sampling[slots] = torch.tensor(settings, dtype=torch.float32, device=DEVICE)
     tables.seeds[slots], tables.num_tokens[slots] = ints(np.arange(len(logits)) * 77_777 - 99), slots % 90
     chosen = backend.sample(logits, slots, tables)
-    assert torch.equal(tables.tokens[slots, slots % 90], chosen)
+    assert torch.equal(tables.tokens[slots, slots % 90][chosen >= 0], chosen[chosen >= 0])
+    assert tables.tokens.min() >= 0 and tables.tokens.max() < logits.shape[1]
     assert torch.equal(tables.num_tokens[slots], slots % 90 + 1)
     return chosen
 
@@ -281,8 +282,8 @@ def test_sampling_picks_the_token_that_a_sort_would(make_triton, vocab_size):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-def test_sampling_stays_inside_the_vocabulary(make_triton, poison):
+def test_sampling_reports_logits_that_are_not_finite(make_triton, poison):
     logits = normal(2 * len(SETTINGS), 2100)
     logits[: len(SETTINGS)], logits[:, 7] = poison, poison
     chosen = sample_with(make_triton(torch.float32), logits, SETTINGS * 2)
-    assert chosen.min() >= 0 and chosen.max() < 2100
+    assert (chosen == NOT_FINITE).tolist() == [True] * len(SETTINGS) + [poison != -torch.inf] * len(SETTINGS)

@@ -19,6 +19,11 @@ from radixlm.scheduler.queue import PATIENCE
 from radixlm.types import Finish, Logprob, LogprobQuery, Request, Stopping
 
 
+@pytest.fixture(autouse=True)
+def no_clock(monkeypatch):
+    monkeypatch.setattr("radixlm.scheduler.grammar_budget.MAX_SHARE", float("inf"))
+
+
 def fingerprint(salt, tokens):
     return hash((len(salt), *tokens))
 
@@ -31,7 +36,7 @@ class FakeGuide:
     """Forces a few tokens now and then, as a function of the tokens so far."""
 
     def __init__(self, prompt):
-        self.tokens = list(prompt)
+        self.tokens, self.seconds = list(prompt), 0.0
 
     def advance(self, token_id):
         self.tokens.append(token_id)
@@ -203,11 +208,15 @@ def run_random_workload(seed, recurrent):
             prompt = source[: rng.randint(0, 32)] + [rng.randrange(2) for _ in range(rng.randint(1, 4))]
             query = LogprobQuery(rng.randrange(len(prompt))) if rng.random() < 0.25 else None
             fields = {"priority": rng.randrange(3), "cache_salt": rng.choice(["", "", "x"]), "logprobs": query}
+            fields |= {"call": rng.choice(["", "a", "a"]), "index": rng.choice([0, 0, 1, 5])}
             sequences.append(rig.add(prompt, rng.randint(0, 48 - len(prompt)), rng.random() < 0.3, **fields))
         if rig.scheduler.sequences and rng.random() < 0.08:
             rig.scheduler.finish(rng.choice(list(rig.scheduler.sequences.values())), Finish("abort"))
         if rng.random() < 0.01:
             rig.scheduler.retract_all()
+        for seq in rig.scheduler.sequences.values():
+            if seq.guide and rng.random() < 0.1:
+                seq.guide.seconds = rng.choice([0, 0, 0.03])
         if rng.random() < 0.01:
             rig.fail()
         if not rig.scheduler.running and rng.random() < 0.05:
@@ -399,3 +408,32 @@ def test_a_steady_flow_of_favoured_requests_starves_nobody(policy):
         rig.add([5] * 20, priority=1)
         rig.step()
     assert rig.admitted.index(unlucky) == 1 + PATIENCE
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "lpm", "priority"])
+@pytest.mark.parametrize(("num_pages", "num_new_tokens"), [(9000, 60), (1500, 60), (9000, 1)], ids=str)
+def test_a_large_call_gives_way_to_another(policy, num_pages, num_new_tokens):
+    """It is short of slots, of pages, or of the step's budget."""
+    rig = Rig([PagePool(num_pages)], limits=Limits(32, 64), policy=policy)
+    large = [rig.add([index] * 20, num_new_tokens, call="large", index=index) for index in range(128)]
+    for _ in range(20):
+        rig.step()
+    small = rig.add([999] * 20)
+    for _ in range(4):
+        rig.step()
+    assert small.finish and not large[-1].admitted_at
+    rig.drain()
+    assert all(len(seq.tokens) == 20 + num_new_tokens for seq in large)
+    assert sum(seq.num_retractions for seq in large) <= 2
+
+
+def test_slow_grammars_share_a_bounded_part_of_each_step():
+    rig = Rig([PagePool(9000)], limits=Limits(64, 512))
+    slow = [rig.add([index], 20, guided=True, call=f"call{index % 2}") for index in range(16)]
+    rig.step()
+    for seq in slow:
+        seq.guide.seconds = 0.02
+    plain = rig.add([99], 10)
+    rig.drain()
+    assert max(len(plan.spans) for plan in rig.plans[1:]) <= 3
+    assert all(seq.finish.reason == "length" for seq in [*slow, plain])

@@ -125,6 +125,14 @@ class Cache:
             self._drop(lease, group, lease.num_pages)
         self.tree.unlock(lease.node)
 
+    def forget(self, lease: Lease, tokens: array[int]) -> None:
+        """Evict what a released lease had of `tokens`, except for the prefixes that other sequences share."""
+        steps = self.tree.descend(self.tree.root, lease.namespace, self._key(tokens, 0, len(tokens) // self.page_size))
+        for node, _ in reversed(list(steps)):
+            if not node.children and not node.num_locks:
+                self.tree.idle.move_to_end(node, last=False)
+                self._evict_oldest(node.end)
+
     def take_writes(self) -> list[PageWrite]:
         """The page-table changes since the last call."""
         writes, self._writes = self._writes, []

@@ -54,6 +54,9 @@ class TeamCaches(Cache):
     def release(self, lease: Lease) -> None:
         self._find(lease).release(lease)
 
+    def forget(self, lease: Lease, tokens: array[int]) -> None:
+        self._find(lease).forget(lease, tokens)
+
     def take_writes(self) -> list[PageWrite]:
         return list(chain.from_iterable(map(self._take_writes, range(len(self._caches)))))
 

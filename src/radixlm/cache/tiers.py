@@ -105,6 +105,10 @@ class TieredCache(Tier):
         self.copies = []
         return copies
 
+    def forget(self, lease: Lease, tokens: array[int]) -> None:
+        super().forget(lease, tokens)
+        self.host.forget(lease, tokens)
+
     def flush(self) -> None:
         super().flush()
         self.host.flush()

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 NUM_THREADS = 4  # that check, and as many that build
 MAX_CACHED = 128
+NUM_RESERVED = 16
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -41,6 +42,7 @@ class Compiler:
         self._wake = wake
         self._jumps = jumps
         self._queued: OrderedDict[str, tuple[Request, Grammar]] = OrderedDict()  # by request id, like the next
+        self._firsts: dict[str, None] = {}  # those of them that are the first of their API call
         self._started: dict[str, tuple[Request, Grammar, Future[LLMatcher]]] = {}
         self._cache: dict[Grammar, Future[str]] = {}  # least recently used first
         self._checking = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="radixlm-grammar-check")
@@ -57,12 +59,19 @@ class Compiler:
 
     def add(self, request: Request, grammar: Grammar) -> None:
         self._queued[request.rid] = request, grammar
+        if not request.index:
+            self._firsts[request.rid] = None
 
     def start(self, max_matchers: int) -> None:
-        """Begin on the oldest requests, as long as no more than `max_matchers` are under way or untaken."""
-        for rid in list(islice(self._queued, max(max_matchers - len(self._started), 0))):
-            request, grammar = self._queued.pop(rid)
-            self._started[rid] = request, grammar, self._compile(grammar)
+        """Begin on the oldest requests, as long as no more than `max_matchers` are under way or untaken.
+
+        A few more are kept for the first request of each API call, so that one large call does not hold up the rest.
+        """
+        for rids, limit in (self._firsts, max_matchers + NUM_RESERVED), (self._queued, max_matchers):
+            for rid in list(islice(rids, max(limit - len(self._started), 0))):
+                request, grammar = self._queued.pop(rid)
+                self._firsts.pop(rid, None)
+                self._started[rid] = request, grammar, self._compile(grammar)
 
     def take_ready(self) -> Iterator[tuple[Request, Guide | Finish]]:
         """Each request whose grammar is done, with its guide or its failure."""
@@ -82,6 +91,8 @@ class Compiler:
     def cancel(self, rid: str | None) -> list[str]:
         """Forget a request, or all if `rid` is None. Returns the ids of those that were here."""
         rids = [*self._queued, *self._started] if rid is None else [rid]
+        for one in rids:
+            self._firsts.pop(one, None)
         return [rid for rid in rids if self._queued.pop(rid, None) or self._stop(rid)]
 
     def close(self) -> None:

@@ -18,6 +18,7 @@ from torch.nn import functional
 from radixlm.kernels import noise
 from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
 from radixlm.kernels.quantized import Recipe, Weight, widen
+from radixlm.plan import NOT_FINITE
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -201,17 +202,20 @@ class Kernels:
 
         The choice is the argmax of logit / temperature + noise over the tokens that pass all three filters. A token
         passes top-k and top-p by the count and probability of the strictly better ones, so ties pass together.
+
+        A row with NaN, +inf or only -inf returns NOT_FINITE. Its slot still gets some token of the vocabulary, because
+        the next step may already be queued.
         """
         positions = tables.num_tokens[slots]
-        chosen = logits.argmax(dim=1).int()
+        chosen, is_finite = logits.argmax(dim=1).int(), logits.amax(dim=1).isfinite()
         for row, (temperature, top_k, top_p, min_p) in enumerate(tables.sampling[slots].tolist()):
-            if temperature:
+            if temperature and is_finite[row]:
                 scaled = (logits[row] - logits[row].max()) / temperature
                 scores = scaled + noise.gumbel(int(tables.seeds[slots[row]]), int(positions[row]), scaled)
                 chosen[row] = scores.where(_passes(scaled, int(top_k), top_p, min_p), -torch.inf).argmax()
         tables.tokens[slots, positions] = chosen
         tables.num_tokens[slots] = positions + 1
-        return chosen
+        return chosen.where(is_finite, NOT_FINITE)
 
 
 def list_lookahead(layout: Layout, heads: Heads) -> dict[str, Ints]:

@@ -149,7 +149,7 @@ class JoinedKernels:
         self._circle.broadcast(chosen)
         if self._circle.rank:
             positions = tables.num_tokens[slots]
-            tables.tokens[slots, positions] = chosen.clamp_(0, logits.shape[1] - 1)  # garbage while kernels compile
+            tables.tokens[slots, positions] = chosen.clamp(0, logits.shape[1] - 1)  # or NOT_FINITE, or garbage
             tables.num_tokens[slots] = positions + 1
         return chosen
 

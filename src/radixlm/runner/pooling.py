@@ -19,7 +19,7 @@ from radixlm.kernels.transfer import Fence, download, upload
 from radixlm.layers.encoder import BertEncoder
 from radixlm.models.pooling import PoolingModel
 from radixlm.models.sentence_transformers import Mode
-from radixlm.plan import Plan
+from radixlm.plan import NOT_FINITE, Plan
 from radixlm.runner.forward import Forward
 from radixlm.runner.runner import Launched, Pending, Runner
 from radixlm.sampling import Masks
@@ -56,16 +56,21 @@ class PoolingRunner(Runner):
         is_read = weights.sum(axis=0) > 0
         is_read[first_rows] |= ~np.logical_or.reduceat(is_read, first_rows)  # so that no step is without rows
         rows = is_read.nonzero()[0].astype(np.int32)
-        states = self._run(plan, columns, None if is_read.all() else rows)
-        self._add(states, upload(row_slots[rows].astype(np.int64), device), upload(weights[:, rows].copy(), device))
+        hidden = self._run(plan, columns, None if is_read.all() else rows)
+        self._add(hidden, upload(row_slots[rows].astype(np.int64), device), upload(weights[:, rows].copy(), device))
 
         finished = slots[starts + lengths >= self._num_given[slots]]
-        vectors = download(self._finish(upload(finished.astype(np.int64), device))).split(1) if len(finished) else ()
-        return Launched(finished.tolist(), None, [], list(zip(finished.tolist(), vectors, strict=True)))
+        if not len(finished):
+            return Launched([], None, [], [])
+        vectors = self._finish(upload(finished.astype(np.int64), device))
+        states = list(zip(finished.tolist(), download(vectors).split(1), strict=True))
+        return Launched(finished.tolist(), vectors, [], states)
 
     def sample(self, launched: Launched, masks: Masks | None = None) -> Pending:
         """The scheduler ends a request when it gets a token, and keeps none of one that asked for none."""
-        return Pending(launched, torch.zeros(len(launched.slots), dtype=torch.int32), [], Fence(self._kernels.device))
+        vectors = launched.logits
+        token_ids = None if vectors is None else download(torch.where(vectors.isfinite().all(dim=1), 0, NOT_FINITE))
+        return Pending(launched, token_ids, [], Fence(self._kernels.device))
 
     def _add(self, states: Tensor, slots: Tensor, weights: Tensor) -> None:
         if not isinstance(self._model, BertEncoder):

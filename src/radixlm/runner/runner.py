@@ -13,7 +13,7 @@ from torch import Tensor
 from radixlm.kernels.operands import Ints, Layout
 from radixlm.kernels.transfer import Fence, download
 from radixlm.layers import Embeddings
-from radixlm.plan import Plan, Result
+from radixlm.plan import NOT_FINITE, Plan, Result
 from radixlm.runner.forward import Forward
 from radixlm.runner.tables import write_admissions, write_jumps, write_pages
 from radixlm.runner.vectors import Vectors
@@ -29,6 +29,7 @@ class Launched:
     logits: Tensor | None  # a row for each of them
     prompt_readouts: list[tuple[int, Readout]]
     hidden_states: list[tuple[int, Tensor]]  # by slot, in order of position
+    chunks: tuple[list[int], Tensor] | None = None  # slots that get no token yet, and whether their output is finite
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Pending:
     def wait(self) -> Result:
         self.fence.wait()  # the host waits for the device
         token_ids = [] if self.token_ids is None else self.token_ids.tolist()
+        tokens = dict(zip(self.launched.slots, token_ids, strict=True))
+        if chunks := self.launched.chunks:
+            tokens |= {slot: NOT_FINITE for slot, ok in zip(chunks[0], chunks[1].tolist(), strict=True) if not ok}
         logprobs: dict[int, Logprob] = {}
         for slots, readout in self.readouts:
             logprobs.update(zip(slots, readout.collect(), strict=True))
@@ -52,7 +56,7 @@ class Pending:
         states: dict[int, list[bytes]] = {}
         for slot, vectors in self.launched.hidden_states:
             states.setdefault(slot, []).extend(vector.tobytes() for vector in vectors.numpy())
-        return Result(dict(zip(self.launched.slots, token_ids, strict=True)), logprobs, prompt_logprobs, states)
+        return Result(tokens, logprobs, prompt_logprobs, states)
 
 
 class Stepper(Protocol):
@@ -85,11 +89,12 @@ class Runner:
         num_scored = num_logits - samples
         scoring = num_scored.nonzero()[0]
 
-        # The hidden states come back in this order: first those to sample from, then those that score prompts.
+        # The hidden states come back in this order: those to sample from, those that score prompts, and the last of
+        # each unfinished prompt. A NaN spreads to earlier rows of its chunk, which must then stay out of the cache.
         output_rows: Ints | None = None
         if len(scoring) or end_rows[-1] > samples.sum():
             scored_rows = [end_rows[i] - num_logits[i] + np.arange(num_scored[i], dtype=np.int32) for i in scoring]
-            output_rows = np.concatenate([end_rows[samples] - 1, *scored_rows])
+            output_rows = np.concatenate([end_rows[samples] - 1, *scored_rows, end_rows[~samples] - 1])
         hidden = self._run(plan, columns, output_rows)
 
         sampled_slots = slots[samples].tolist()
@@ -104,7 +109,10 @@ class Runner:
         for slot in self._vectors.readers and self._vectors.readers.intersection(sampled_slots):
             states.append((slot, self._vectors.read(hidden[sampled_slots.index(slot)][None])))
         logits = self._model.logits(self._kernels, hidden[: len(sampled_slots)]) if sampled_slots else None
-        return Launched(sampled_slots, logits, readouts, states)
+        chunks = None
+        if len(sampled_slots) < len(slots):
+            chunks = slots[~samples].tolist(), download(hidden[row:].isfinite().all(dim=1))
+        return Launched(sampled_slots, logits, readouts, states, chunks)
 
     def forward_drafts(self, plan: Plan, draft: Callable[[], Layout]) -> Launched:
         """For a plan with drafts: logits for every row. `draft` is called once the tables are up to date."""

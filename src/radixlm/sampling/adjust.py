@@ -41,6 +41,7 @@ class Adjustment:
 def adjust(logits: Tensor, slots: Tensor, lengths: Tensor, adjustments: Sequence[Adjustment], tables: Tables) -> None:
     """Each row follows the first `lengths` tokens of its slot."""
     device = logits.device
+    logits.nan_to_num_(torch.nan, posinf=torch.nan, neginf=-torch.inf)  # or the clamp below would hide an overflow
     if any(a.penalizes for a in adjustments):
         first = min(a.output_positions.start for a in adjustments)
         end = max(a.output_positions.stop for a in adjustments)

@@ -17,7 +17,6 @@ class GatedQueue(WaitingQueue):
     def __init__(self, policy: str, cache: Cache, running: Collection[Sequence], num_seats: int) -> None:
         """`running` is the scheduler's own. `num_seats` is 0 if there are no adapters."""
         super().__init__(policy, cache)
-        self.is_closed = False  # to the sequences that have never run
         self.pinned: set[int] = set()  # the adapters that keep a seat; fewer than there are seats
         self._running = running
         self._num_seats = num_seats
@@ -28,7 +27,7 @@ class GatedQueue(WaitingQueue):
         return bool(self._running or self._retracted)
 
     def offers(self) -> Iterator[Sequence]:
-        offers = iter(self._retracted[::-1]) if self.is_closed else super().offers()
+        offers = super().offers()
         return self._screen(offers) if self._num_seats else offers
 
     def _screen(self, offers: Iterator[Sequence]) -> Iterator[Sequence]:

@@ -1,7 +1,10 @@
 """The waiting sequences, and the order in which they are offered for admission.
 
-Retracted sequences go first. Under every policy the oldest of the others is overtaken at most `PATIENCE` times, so a
-request with k others ahead of it starts within (k + 1) * (PATIENCE + 1) admissions.
+The first few requests of an API call are ordered like separate ones. The rest queue behind every other call's first
+few, so a call with a large `n` or a long list of prompts delays nobody by more than that.
+
+Under every policy the oldest sequence is overtaken at most `PATIENCE` times, so a request with k others ahead of it
+starts within (k + 1) * (PATIENCE + 1) admissions. A retracted sequence counts as the oldest.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import islice
 
 from radixlm.cache import Cache
 from radixlm.scheduler.sequence import Sequence
@@ -20,58 +23,53 @@ MAX_OFFERS = 256  # bounds the work of one step, however long the queue
 
 class WaitingQueue:
     def __init__(self, policy: str, cache: Cache) -> None:
+        self.num_tokens = 0
+        self.is_closed = False  # to the sequences that have never run
         self._policy = policy
         self._cache = cache
-        # Oldest first, with their numbers. A dict would search for its first key past all that were deleted.
-        self._arrived: OrderedDict[Sequence, int] = OrderedDict()
-        self._numbers = count()
-        self._by_priority: list[Sequence] = []  # the same under that policy, best first
-        self._retracted: list[Sequence] = []  # most recently admitted first
+        self._by_age: OrderedDict[Sequence, None] = OrderedDict()  # a dict would scan past its deleted keys
+        self._by_rank: list[Sequence] = []
+        self._retracted: dict[Sequence, None] = {}
         self._num_overtakes = 0
-        self.num_tokens = 0
 
     def __len__(self) -> int:
-        return len(self._arrived) + len(self._retracted)
+        return len(self._by_age)
 
     def add(self, seq: Sequence) -> None:
         self.num_tokens += len(seq.tokens)
+        self._by_age[seq] = None
+        insort(self._by_rank, seq, key=self.rank)
         if seq.num_retractions:
-            self._retracted.append(seq)
-        else:
-            self._arrived[seq] = next(self._numbers)
-            if self._policy == "priority":
-                insort(self._by_priority, seq, key=self._rank)
+            self._retracted[seq] = None
+            self._by_age.move_to_end(seq, last=False)
 
     def remove(self, seq: Sequence) -> None:
         self.num_tokens -= len(seq.tokens)
-        if seq.num_retractions:
-            self._retracted.remove(seq)
-        else:
-            self._num_overtakes = 0 if seq is next(iter(self._arrived)) else self._num_overtakes + 1
-            if self._policy == "priority":
-                del self._by_priority[bisect_left(self._by_priority, self._rank(seq), key=self._rank)]
-            del self._arrived[seq]
+        self._num_overtakes = 0 if seq is next(iter(self._by_age)) else self._num_overtakes + 1
+        del self._by_age[seq], self._by_rank[bisect_left(self._by_rank, self.rank(seq), key=self.rank)]
+        self._retracted.pop(seq, None)
 
-    def oldest(self, count: int) -> Iterator[Sequence]:
-        """Of those that have never run."""
-        return islice(self._arrived, count)
+    def peek(self, count: int) -> list[Sequence]:
+        """The next few, if the cache is left out of account."""
+        return self._by_rank[:count]
 
     def offers(self) -> Iterator[Sequence]:
         """Candidates, best first. The caller may remove each one as it gets it."""
-        yield from self._retracted[::-1]
-        for seq in self._choose():
-            if self._num_overtakes >= PATIENCE and self._arrived:
-                yield next(iter(self._arrived))
-            if seq in self._arrived:
+        if self.is_closed:
+            yield from list(islice(reversed(self._retracted), MAX_OFFERS))
+            return
+        chosen = self.peek(MAX_OFFERS)
+        if self._policy == "lpm":
+            chosen.sort(key=lambda seq: (seq.round > 0, not seq.num_retractions, -self._count_cached(seq)))
+        for seq in chosen:
+            if self._num_overtakes >= PATIENCE and self._by_age:
+                yield next(iter(self._by_age))
+            if seq in self._by_age:
                 yield seq
 
-    def _choose(self) -> list[Sequence]:
-        if self._policy == "priority":
-            return self._by_priority[:MAX_OFFERS]
-        chosen, match = list(self.oldest(MAX_OFFERS)), self._cache.match
-        if self._policy == "lpm":
-            chosen.sort(key=lambda seq: -match(seq.namespace, seq.tokens, seq.first_logit).num_tokens)
-        return chosen
+    def rank(self, seq: Sequence) -> tuple[int, int, int]:
+        """Lower goes first."""
+        return -seq.request.priority if self._policy == "priority" else 0, seq.round, seq.arrival
 
-    def _rank(self, seq: Sequence) -> tuple[int, int]:
-        return -seq.request.priority, self._arrived[seq]
+    def _count_cached(self, seq: Sequence) -> int:
+        return self._cache.match(seq.namespace, seq.tokens, seq.first_logit).num_tokens

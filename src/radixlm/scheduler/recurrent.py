@@ -113,7 +113,7 @@ class RecurrentScheduler(Scheduler):
         if seq.num_prompt_tokens - hit.num_tokens >= 2 * QUESTION_TOKENS:
             self._mark(seq, seq.num_prompt_tokens - QUESTION_TOKENS)
         block = slice(hit.num_tokens, hit.num_tokens + MIN_GAIN_TOKENS)
-        alike = (other for other in self.waiting.oldest(MAX_PEEKS) if other.tokens[block] == seq.tokens[block])
+        alike = (other for other in self.waiting.peek(MAX_PEEKS) if other.tokens[block] == seq.tokens[block])
         for position in sorted({_count_common(other, seq) for other in alike}):
             self._mark(seq, position)
         return lease

@@ -13,19 +13,28 @@ what it samples is dropped too, and the next plan overwrites that on the device.
 
 from __future__ import annotations
 
+import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from itertools import count
 
 from radixlm.cache import Cache, Hit, Lease
-from radixlm.plan import Admission, Jump, Plan, Result, Span
+from radixlm.plan import NOT_FINITE, Admission, Jump, Plan, Result, Span
+from radixlm.scheduler.grammar_budget import DEADLINE_SECONDS, GrammarBudget
 from radixlm.scheduler.queue import WaitingQueue
 from radixlm.scheduler.sequence import Guide, Restart, Sequence
 from radixlm.types import Finish, Request
 
 HEADROOM_TOKENS = 256  # admission leaves each running sequence room for this much more output
 MIN_AWAITED_TOKENS = 16  # a shorter common prefix is cheaper to compute twice than to wait for
+MAX_CALL_SHARE = 8  # so many of an API call's requests are treated like separate ones; the rest give way to others
+OVERFLOW = Finish(
+    "abort",
+    message="the model's output is not finite; it may overflow in this --dtype, or its weights or adapter are damaged",
+    status_code=500,
+)
 
 Owners = list[tuple[Sequence, Lease]]  # of a plan's spans
 Amend = Callable[[Plan, Owners, int], Plan]  # the number is that of the first spans, which decode
@@ -50,7 +59,11 @@ class Scheduler:
         self.sequences: dict[str, Sequence] = {}  # every unfinished one, by request id
         self.waiting = WaitingQueue(policy, cache)
         self.running: dict[Sequence, Lease] = {}  # in order of admission
-        self.num_guided = 0  # of the sequences
+        self._grammars = GrammarBudget()
+        self._skipped: set[Sequence] = set()  # in the step that is being planned
+        self._arrivals = count()
+        self._call_share = max(min(limits.num_slots // 8, MAX_CALL_SHARE), 1)
+        self._lacked_pages = False  # at the last attempt to admit
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._in_flight: deque[Owners] = deque()
         self._jumps: dict[Sequence, Jump] = {}  # that the device has not been told of
@@ -60,11 +73,17 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.sequences)
 
+    @property
+    def num_guided(self) -> int:
+        return len(self._grammars.guided)
+
     def add(
         self, request: Request, namespace: Hashable, guide: Guide | None = None, restart: Restart | None = None
     ) -> Sequence:
         seq = self.sequences[request.rid] = Sequence(request, namespace, guide, restart)
-        self.num_guided += guide is not None
+        seq.arrival, seq.round = next(self._arrivals), request.index // self._call_share
+        if guide:
+            self._grammars.guided[seq] = None
         self.waiting.add(seq)
         return seq
 
@@ -72,7 +91,7 @@ class Scheduler:
         """The one way out, from any state. The slow part is left to `settle`, so that the reply need not wait."""
         seq.finish = finish
         del self.sequences[seq.request.rid]
-        self.num_guided -= seq.guide is not None
+        self._grammars.guided.pop(seq, None)
         if seq in self.running:
             self._release(seq)
         else:
@@ -83,6 +102,8 @@ class Scheduler:
         for seq, lease in self._unsettled:
             self.cache.publish(lease, seq.tokens, seq.num_computed)
             self.cache.release(lease)
+            if seq.finish is OVERFLOW:
+                self.cache.forget(lease, seq.tokens)
             self._free_slots.append(lease.slot)
         self._unsettled.clear()
 
@@ -96,6 +117,9 @@ class Scheduler:
         `amend` may lengthen its spans. Whoever does that must also give `commit` the spans as they turned out.
         """
         self.settle()
+        if self.waiting and (self._lacked_pages or not self._free_slots):
+            self._preempt()
+        self._skipped = self._grammars.choose_skipped(self.running)
         decoding, chunks, budget = self._continue_running()
         admissions = self._admit(chunks, budget) if budget and self.waiting else []
         if any(seq.num_planned < seq.num_prompt_tokens for seq in chunks):
@@ -119,15 +143,23 @@ class Scheduler:
 
     def commit(self, plan: Plan, result: Result) -> list[Sequence]:
         """Apply the oldest uncommitted plan. Returns the sequences that got a token or ended."""
-        advanced = []
+        advanced, grammar_seconds = [], 0.0
         for (slot, start, length, _), (seq, lease) in zip(plan.spans, self._in_flight.popleft(), strict=True):
             if seq.lease is not lease:
+                continue
+            scores = result.prompt_logprobs.get(slot, ())
+            if result.token_ids.get(slot) == NOT_FINITE or (scores and any(math.isnan(s.value) for s in scores)):
+                self.finish(seq, OVERFLOW)
+                advanced.append(seq)
+                continue
+            if seq.guide and grammar_seconds > DEADLINE_SECONDS:
+                self.postpone(seq)
                 continue
             seq.num_computed = end = start + length
             # Not after a jump: a node for each would make the path, which every step walks, as long as the output.
             if start < seq.num_prompt_tokens or (length > 1 and end < len(seq.tokens)):
                 self.cache.publish(lease, seq.tokens, seq.num_computed)
-                seq.prompt_logprobs += result.prompt_logprobs.get(slot, ())
+                seq.prompt_logprobs += scores
             if slot in result.hidden_states:
                 seq.add_hidden_states(result.hidden_states[slot])
             if self.cache.has_window:
@@ -136,7 +168,10 @@ class Scheduler:
                 advanced.append(seq)
                 if slot in result.logprobs:
                     seq.logprobs.append(result.logprobs[slot])
-                if finish := seq.append(result.token_ids[slot]):
+                began = time.thread_time() if seq.guide else 0.0
+                finish = seq.append(result.token_ids[slot])
+                grammar_seconds += time.thread_time() - began if seq.guide else 0.0
+                if finish:
                     self.finish(seq, finish)
                 elif seq.restart and len(seq.tokens) > seq.restart[0]:
                     self._retract(seq)  # which leaves what it has computed in the old namespace
@@ -145,10 +180,16 @@ class Scheduler:
                     self._jumps[seq] = Jump(slot, end + 1, seq.tokens[end + 1 :])
         return advanced
 
-    def find_guides(self) -> dict[int, Guide]:
-        """By slot, those of the sequences that the latest plan samples for. Every earlier plan must be committed."""
+    def postpone(self, seq: Sequence) -> None:
+        """Retract a sequence whose grammar the step has no time left for."""
+        assert seq.guide is not None
+        seq.guide.seconds = DEADLINE_SECONDS
+        self._retract(seq)
+
+    def find_guided(self) -> dict[int, Sequence]:
+        """By slot, the guided sequences that the latest plan samples for. Every earlier plan must be committed."""
         return {
-            lease.slot: seq.guide
+            lease.slot: seq
             for seq, lease in self._in_flight[-1]
             if seq.guide is not None and seq.lease is lease and seq.num_planned == len(seq.tokens)
         }
@@ -163,6 +204,18 @@ class Scheduler:
         self.cache.take_writes()
         return list(self.running)
 
+    def _preempt(self) -> None:
+        """Make room for another call's request, if one API call has more than its share of running sequences."""
+        (head,) = self.waiting.peek(1)
+        if head.round or self.waiting.is_closed:
+            return
+        for call, num_running in Counter(seq.call for seq in self.running).most_common(1):
+            if num_running > self._call_share and call != head.call:
+                victim = next(seq for seq in reversed(self.running) if seq.call == call)
+                if self.waiting.rank(head)[0] <= self.waiting.rank(victim)[0]:  # by priority
+                    victim.round = max(victim.round, 1)
+                    self._retract(victim)
+
     def _continue_running(self) -> tuple[list[Sequence], dict[Sequence, int], int]:
         """Find pages for the running sequences' next spans, retracting the newest until they suffice.
 
@@ -172,6 +225,8 @@ class Scheduler:
         while True:
             decoding, behind = [], []
             for seq in self.running:
+                if seq in self._skipped:
+                    continue
                 if seq.num_planned < seq.num_prompt_tokens or seq.num_planned < len(seq.tokens) - 1:
                     behind.append(seq)
                 elif seq.num_planned < seq.end:
@@ -200,21 +255,24 @@ class Scheduler:
         """Start waiting sequences while slots, pages and the budget last, adding their first chunks to `chunks`."""
         if not self._free_slots:
             return []
-        cache, admissions = self.cache, []
+        cache, admissions, self._lacked_pages = self.cache, [], False
         num_reserved = sum(self._count_headroom(seq) for seq in self.running)
         upcoming = {
             self._next_block(seq, self._count_offered(lease)): seq
             for seq, lease in self.running.items()
-            if seq.num_computed < seq.num_prompt_tokens
+            if seq.num_computed < seq.num_prompt_tokens and seq not in self._skipped
         }
         for seq in self._offers():
+            if seq in self._skipped:
+                continue
             hit = self._match(seq)
             block = self._next_block(seq, hit.num_tokens)
             if block is not None and block in upcoming and self._awaits(seq, upcoming[block]):
                 continue
             num_reserved += self._count_headroom(seq)
             length = self._cut_chunk(seq, hit.num_tokens, budget, is_first=not chunks)
-            if not length or (self.running and not self._fits(seq, hit, num_reserved)):
+            self._lacked_pages = bool(self.running) and not self._fits(seq, hit, num_reserved)
+            if not length or self._lacked_pages:
                 break
 
             lease = self._start(seq, hit)

@@ -10,6 +10,8 @@ from radixlm.types import RULED_OUT, Finish, Logprob, Request
 
 
 class Guide(Protocol):
+    seconds: float  # of host time that its last token took
+
     def advance(self, token_id: int) -> tuple[list[int], Finish | None]:
         """Take a sampled token. Returns the tokens that must follow it, and the reason to end after them, if any."""
 
@@ -24,6 +26,7 @@ class Sequence:
         self, request: Request, namespace: Hashable, guide: Guide | None = None, restart: Restart | None = None
     ) -> None:
         self.request = request
+        self.call = request.call or request.rid
         self.guide = guide
         self.namespace = namespace  # all that shapes its KV besides the tokens
         self.restart = restart
@@ -32,6 +35,8 @@ class Sequence:
         # The last token is chosen but never computed.
         self.end = self.num_prompt_tokens + max(request.stopping.max_new_tokens - 1, 0)
 
+        self.arrival = 0  # counts the scheduler's requests
+        self.round = 0  # 0 for the first few requests of its API call, 1 for the next few, and so on
         self.lease: Lease | None = None
         self.num_computed = 0  # positions whose step has been committed
         self.num_planned = 0  # the same, with the step in flight

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from radixlm.cache import Lease
 from radixlm.plan import Draft, PageWrite, Plan, Result, Span
 from radixlm.scheduler import Scheduler, Sequence
+from radixlm.scheduler.grammar_budget import SLOW_SECONDS
 from radixlm.scheduler.scheduler import Owners
-from radixlm.scheduler.sequence import Guide
 from radixlm.speculative.costs import Costs, choose_counts
 
 RECENT_STEPS = 64
@@ -117,13 +117,13 @@ class Planner:
             self._void_jumped(self._in_flight[0])
         return ended + advanced
 
-    def find_guides(self) -> dict[int, Guide | None]:
+    def find_guides(self) -> dict[int, Sequence | None]:
         """By slot, for the latest plan; None where a jump has overtaken it. Every earlier plan must be committed."""
         if not self._scheduler.num_guided:
             return {}
         step = self._in_flight[-1]
         return {
-            lease.slot: seq.guide if len(seq.tokens) == seq.num_computed + 1 else None
+            lease.slot: seq if len(seq.tokens) == seq.num_computed + 1 else None
             for seq, lease in step.owners
             if seq.guide is not None and seq.lease is lease
         }
@@ -169,7 +169,7 @@ class Planner:
         return plan._replace(page_writes=plan.page_writes + writes, spans=spans, drafts=drafts)
 
     def _find_limit(self, seq: Sequence) -> int:
-        if seq.request.hidden_states:
+        if seq.request.hidden_states or (seq.guide and seq.guide.seconds > SLOW_SECONDS):
             return 0
         end = min(seq.end, seq.restart[0]) if seq.restart else seq.end
         return max(min(end - seq.num_planned, self._reach.max_depth), 0)

@@ -33,12 +33,12 @@ class Rows(NamedTuple):
     drafts: Tensor  # the tokens there; of no meaning in a span's last row
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Followed(Launched):
     layout: Layout
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Drafted(Followed):
     rows: Rows
     preview: tuple[Tensor, Fence] | None  # the drafts on their way to the host, if a grammar needs them
@@ -177,7 +177,7 @@ class Verifier:
         num_accepted = ((chosen != rows.drafts)[span_rows] | is_last).argmax(dim=1)  # the first of them
         last_rows = span_rows[:, 0] + num_accepted
         positions = rows.positions[last_rows]
-        tables.tokens[slots, positions] = chosen[last_rows]
+        tables.tokens[slots, positions] = chosen[last_rows].clamp_(min=0)  # it may be NOT_FINITE
         tables.num_tokens[slots] = positions + 1
         if len(self._states):
             self._roll_back(layout, last_rows)

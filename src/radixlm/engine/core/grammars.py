@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import cast
 
 from radixlm.grammar.compiler import Compiler
-from radixlm.grammar.guide import Guide, compute_masks
 from radixlm.runner import Launched
 from radixlm.sampling import Masks
 from radixlm.scheduler import Scheduler
 from radixlm.scheduler.stage import Outcome, Stage
+from radixlm.speculative.masks import mask_in_time
 from radixlm.types import Request
 
 
@@ -46,5 +45,5 @@ class Masker:
         self._scheduler, self._vocab_size = scheduler, vocab_size
 
     def __call__(self, launched: Launched) -> Masks | None:
-        guides = cast(dict[int, Guide], self._scheduler.find_guides()) if self._scheduler.num_guided else {}
-        return Masks(list(guides), compute_masks(list(guides.values()), self._vocab_size)) if guides else None
+        guided = self._scheduler.find_guided() if self._scheduler.num_guided else {}
+        return Masks(list(guided), mask_in_time(self._scheduler, guided, self._vocab_size)) if guided else None

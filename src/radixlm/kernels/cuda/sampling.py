@@ -46,6 +46,7 @@ def scan(
     block, row = tl.program_id(0), tl.program_id(1)
     token, slot = block * BLOCK + tl.arange(0, BLOCK), tl.load(slots + row)
     x = tl.load(logits + row.to(tl.int64) * VOCAB + token, token < VOCAB, other=float("-inf"))
+    x = tl.where(x == x, x, float("inf"))  # a maximum skips NaN, and `choose` must see it
     temperature, at = tl.load(sampling + 4 * slot), row * tl.cdiv(VOCAB, BLOCK) + block
     peak = tl.max(x)
     winner = tl.min(tl.where(x == peak, token, VOCAB - 1))
@@ -88,7 +89,7 @@ def choose(
     logits, slots, sampling, seeds, num_tokens, summaries, winners, tokens, out, tokens_stride,
     VOCAB: tl.constexpr, NUM_BLOCKS: tl.constexpr, STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """The token is inside the vocabulary whatever the logits are, NaN included."""
+    """The token in `tokens` is inside the vocabulary whatever the logits are. `out` gets -1 if they are not finite."""
     wait_for_inputs(OVERLAP)
     row, block = tl.program_id(0), tl.arange(0, triton.next_power_of_2(NUM_BLOCKS))
     slot, at, inside = tl.load(slots + row), row * NUM_BLOCKS + block, block < NUM_BLOCKS
@@ -119,6 +120,6 @@ def choose(
                 higher = tl.load(logits + token)
                 in_doubt, pivot = (higher > pivot) & (higher < peak), higher
     tl.debug_barrier()  # every thread has read the length
-    tl.store(out + row, token)
+    tl.store(out + row, tl.where(tl.abs(peak) < float("inf"), token, -1))
     tl.store(tokens + slot.to(tl.int64) * tokens_stride + position, token)
     tl.store(num_tokens + slot, position + 1)

@@ -31,21 +31,25 @@ def sample(a: Sample, row: int, scratch: Pointer) -> None:
     slot, logits = a.slots[row], a.logits + row * a.vocab_size
     position = a.num_tokens[slot]
     token = _argmax(logits, a.vocab_size)
-    if a.sampling[4 * slot]:
+    if token >= 0 and a.sampling[4 * slot]:
         salt = _mix(a.seeds[slot])
         key = _mix(salt + _mix(position))
         token = _draw(logits, a.vocab_size, token, a.sampling + 4 * slot, salt, key, scratch)
-    a.chosen[row] = a.tokens[slot * a.tokens_stride + position] = token
+    a.chosen[row], a.tokens[slot * a.tokens_stride + position] = token, max(token, 0)
     a.num_tokens[slot] = position + 1
 
 
 @jit
 def _argmax(x: Pointer, size: int) -> int:
-    """The first of the largest."""
-    highest = splat(-math.inf)
+    """The first of the largest, or -1 if there is NaN, +inf or only -inf."""
+    highest, sums = splat(-math.inf), splat(0)
     for i in range(0, size, LANES):
-        highest = maximum(keep(load(x + i, size - i), 0, size - i, -math.inf), highest)
+        part = keep(load(x + i, size - i), 0, size - i, -math.inf)
+        highest = maximum(part, highest)
+        sums += part
     best = peak(highest)
+    if math.isinf(best) or math.isnan(total(sums)):
+        return -1
     for i in range(0, size, LANES):
         if total(where_above(best, load(x + i, size - i), 1)) < LANES:
             for token in range(i, min(i + LANES, size)):
