@@ -77,7 +77,7 @@ async def measure_loss(engine: Engine, args: argparse.Namespace) -> None:
     def count_replicas() -> int:
         return len(engine.get_server_info()["internal_states"])
 
-    victim = next(child for child in psutil.Process().children() if "radixlm.engine.worker" in child.cmdline())
+    victim = next(child for child in psutil.Process().children() if "radixlm.engine.core" in child.cmdline())
     asking = asyncio.gather(*(ask(prompt, index % 4 < 2) for index, prompt in enumerate(prompts)))
     for _ in range(len(prompts) // 2):
         await started.acquire()

@@ -17,17 +17,17 @@ import torch
 from transformers import LlamaConfig
 
 from radixlm.config import ServerArgs
+from radixlm.distributed import Shard
+from radixlm.hardware import choose_device
 from radixlm.kernels import choose_kernels
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import Fence
 from radixlm.model_loader.loader import load_weights
+from radixlm.model_runner.cpu_replay import accelerate
+from radixlm.model_runner.kv_pools import form_groups
+from radixlm.model_runner.model_runner import Forward
+from radixlm.model_runner.slot_tables import create_tables
 from radixlm.models import llama
-from radixlm.parallel import Shard
-from radixlm.runner.forward import Forward
-from radixlm.runner.groups import form_groups
-from radixlm.runner.hardware import choose_device
-from radixlm.runner.replay import accelerate
-from radixlm.runner.tables import create_tables
 
 SHAPE = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
 SHAPE |= {"num_hidden_layers": 80, "vocab_size": 128256, "max_position_embeddings": 8192}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from radixlm.config import ServerArgs
-from radixlm.engine.core.assembly import build_loop
-from radixlm.types import Abort, Finish, LogprobQuery, Output, Probe, Request, Sampling, Shutdown, Stopping
+from radixlm.engine.core.startup import build_core
+from radixlm.types import Abort, Finish, GetStatus, LogprobQuery, Output, Request, Sampling, Shutdown, Stopping
 
 GREEDY = Sampling(temperature=0)
 ALL_LOGPROBS = LogprobQuery(prompt_start=0, num_top=3, token_ids=(5, 9))
@@ -38,7 +38,7 @@ class Harness:
     def __init__(self, folder, **settings):
         self.events = SimpleQueue()
         self.on_output = lambda output: None  # runs on the loop's thread, between two steps
-        self.loop = build_loop(ServerArgs(model_path=str(folder), **settings), None)
+        self.loop = build_core(ServerArgs(model_path=str(folder), **settings), None)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -86,7 +86,7 @@ class Harness:
         return self._next()
 
     def status(self):
-        return self.ask(Probe(0))
+        return self.ask(GetStatus(0))
 
     def _next(self):
         event = self.events.get(timeout=300)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from radixlm.config import ServerArgs
-from radixlm.engine.group.follower import follow
+from radixlm.engine.ranks.worker_loop import follow
 from radixlm.errors import EngineError, StartupError
 
 

@@ -14,12 +14,12 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 from seeing import make_tokenizer
 
-from radixlm.cache import Cache, PagePool, SnapshotCache
-from radixlm.engine.core.gallery import Gallery
-from radixlm.engine.core.survey import list_branches
+from radixlm.engine.core.encoder_cache import Gallery
+from radixlm.engine.core.tree_report import list_branches
 from radixlm.engine.intake import Order
 from radixlm.engine.results import Results
 from radixlm.engine.router import Router
+from radixlm.kv_cache import Cache, PagePool, SnapshotCache
 from radixlm.plan import Result
 from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler
 from radixlm.server.metrics import Metrics

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from radixlm.errands import DEFAULT_VERSION, Task
+from radixlm.admin_tasks import DEFAULT_VERSION, Task
 
 
 class Sampling(Struct, frozen=True):
@@ -142,22 +142,22 @@ class Flush(Struct, frozen=True, tag=True):
     ticket: int
 
 
-class Probe(Struct, frozen=True, tag=True):
+class GetStatus(Struct, frozen=True, tag=True):
     """Answered by `Status` between two steps, which makes it the health check too."""
 
     ticket: int
 
 
-class Examine(Struct, frozen=True, tag=True):
-    """Preprocess a file for the requests to come. Answered by `Examined`."""
+class PreprocessMedia(Struct, frozen=True, tag=True):
+    """Preprocess a file for the requests to come. Answered by `MediaPreprocessed`."""
 
     ticket: int
     media: Media
     stop: bool = False  # cancel the work on this file instead: nobody waits for it any more
 
 
-class Errand(Struct, frozen=True, tag=True):
-    """Answered by `Done`."""
+class AdminCommand(Struct, frozen=True, tag=True):
+    """Answered by `AdminResult`."""
 
     ticket: int
     task: Task
@@ -177,8 +177,8 @@ class Shutdown(Struct, frozen=True, tag=True):
     """Abort every request and leave the loop."""
 
 
-class Survey(Struct, frozen=True, tag=True):
-    """Answered by `Surveyed`."""
+class DescribeTree(Struct, frozen=True, tag=True):
+    """Answered by `TreeDescription`."""
 
     ticket: int
 
@@ -204,7 +204,19 @@ class Profile(Struct, frozen=True, tag=True):
     replica: int | None = None  # goes into the names of the traces
 
 
-Command = Request | Abort | Flush | Probe | Survey | Profile | Examine | Errand | Pause | Resume | Shutdown
+Command = (
+    Request
+    | Abort
+    | Flush
+    | GetStatus
+    | DescribeTree
+    | Profile
+    | PreprocessMedia
+    | AdminCommand
+    | Pause
+    | Resume
+    | Shutdown
+)
 
 
 RULED_OUT = -(2.0**100)  # the logprob of a token that a grammar forbids: finite for JSON, and exact in float32
@@ -273,13 +285,13 @@ class Flushed(Struct, frozen=True, tag=True):
     success: bool
 
 
-class Done(Struct, frozen=True, tag=True):
+class AdminResult(Struct, frozen=True, tag=True):
     ticket: int
     error: str = ""
     value: Any = None
 
 
-class Examined(Struct, frozen=True, tag=True):
+class MediaPreprocessed(Struct, frozen=True, tag=True):
     ticket: int
     pieces: Pieces
     failure: Finish | None = None
@@ -315,7 +327,7 @@ class Branch(Struct, frozen=True, array_like=True):
     num_readers: int  # running requests
 
 
-class Surveyed(Struct, frozen=True, tag=True):
+class TreeDescription(Struct, frozen=True, tag=True):
     ticket: int
     status: Status
     num_generated: int  # tokens, since the start
@@ -374,4 +386,4 @@ class Ready(Struct, frozen=True, tag=True):
         return self.max_length - (self.pooling is None)
 
 
-Event = Output | Flushed | Examined | Done | Status | Surveyed | Profiled
+Event = Output | Flushed | MediaPreprocessed | AdminResult | Status | TreeDescription | Profiled

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from radixlm import Engine, EngineError, RequestError, StartupError
-from radixlm.engine.core.loop import Loop
+from radixlm.engine.core.core import Loop
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 ENDLESS = {"max_new_tokens": None, "ignore_eos": True}

@@ -6,8 +6,8 @@ import pytest
 from harness import GREEDY, Harness, random_tokens, request
 from tiny import load_oracle, make_checkpoint, oracle_logprobs
 
-from radixlm.runner import Runner, runner
 from radixlm.types import Flush, LogprobQuery, Sampling, Stopping
+from radixlm.worker import Runner, runner
 
 ALONE = {"disable_radix_cache": True, "disable_overlap_schedule": True, "max_running_requests": 1}
 

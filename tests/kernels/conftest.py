@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from radixlm.runner.forward import Forward
+from radixlm.model_runner.model_runner import Forward
 
 HAS_GPU = torch.cuda.is_available()
 

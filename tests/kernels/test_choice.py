@@ -11,9 +11,9 @@ from tiny import load_oracle, make_checkpoint, oracle_logprobs
 
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
+from radixlm.hardware import choose_device, choose_dtype
 from radixlm.kernels import choose_kernels
 from radixlm.models.registry import open_model
-from radixlm.runner.hardware import choose_device, choose_dtype
 
 
 @pytest.mark.parametrize(("hip", "message"), [("7.0", "for NVIDIA's cards"), (None, "need Triton 3.6")])

@@ -17,8 +17,8 @@ SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
 def exercise(kernels):
     """Ask for each kernel at a large model's sizes. The tensors have no memory."""
     from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm
+    from radixlm.model_runner.slot_tables import create_tables
     from radixlm.plan import SharedPrefix
-    from radixlm.runner.tables import create_tables
 
     def empty(*shape, dtype=kernels.dtype):
         return torch.empty(shape, dtype=dtype, device="meta")

@@ -11,8 +11,8 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.cpu import CpuKernels
 from radixlm.kernels.cpu.arguments import GROUP
 from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm, Rows
+from radixlm.model_runner.slot_tables import create_tables
 from radixlm.plan import NOT_FINITE, SharedPrefix
-from radixlm.runner.tables import create_tables
 
 CPU = torch.device("cpu")
 TWIN = Kernels(CPU, torch.float32)

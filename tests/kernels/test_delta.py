@@ -10,9 +10,9 @@ from machine_code import compile_safely
 from radixlm.kernels import Kernels
 from radixlm.kernels.delta import Delta, DeltaHeads, DeltaWeights
 from radixlm.kernels.operands import KVView, Layout, Norm
+from radixlm.model_runner.cuda_graphs import as_single_rows
+from radixlm.model_runner.recurrent_states import schedule_states
 from radixlm.plan import StateMoves
-from radixlm.runner.graphs import as_single_rows
-from radixlm.runner.states import schedule_states
 
 CPU, HAS_GPU = torch.device("cpu"), torch.cuda.is_available()
 ODD = DeltaHeads(num_keys=1, num_values=2, key_dim=48, value_dim=32, num_taps=4)

@@ -10,18 +10,18 @@ from harness import request
 
 from radixlm.checkpoint import open_checkpoint
 from radixlm.config import ServerArgs
+from radixlm.distributed.teams import TeamSummed
 from radixlm.kernels.operands import Layout
 from radixlm.model_loader.loader import load_weights
+from radixlm.model_runner.cuda_graphs import Graphs
+from radixlm.model_runner.dp_attention import TeamForward
+from radixlm.model_runner.kv_pools import form_groups
+from radixlm.model_runner.model_runner import Forward
+from radixlm.model_runner.recurrent_states import allocate_states, find_recurrent
+from radixlm.model_runner.slot_tables import create_tables
+from radixlm.model_runner.warmup import decode_layouts
 from radixlm.models.registry import find_family
-from radixlm.parallel.teams import TeamSummed
 from radixlm.plan import StateMoves
-from radixlm.runner.forward import Forward
-from radixlm.runner.graphs import Graphs
-from radixlm.runner.groups import form_groups
-from radixlm.runner.rehearsal import decode_layouts
-from radixlm.runner.states import allocate_states, find_recurrent
-from radixlm.runner.tables import create_tables
-from radixlm.runner.teams import TeamForward
 
 
 def make_forward(folder, kernels):

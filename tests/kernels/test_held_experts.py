@@ -2,12 +2,12 @@
 
 import torch
 
+from radixlm.distributed.partition import Seat
+from radixlm.distributed.sharded_layers import BankPiece
 from radixlm.kernels import Kernels
 from radixlm.kernels.experts import Experts, Routing
 from radixlm.layers.moe import FusedExperts, Router
 from radixlm.model_loader.loader import DummyWeights
-from radixlm.parallel.pieces import BankPiece
-from radixlm.parallel.shares import Seat
 
 
 def test_teams_add_up_to_the_whole(make_triton):

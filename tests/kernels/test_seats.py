@@ -12,11 +12,11 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import join, upload
 from radixlm.model_loader.loader import load_weights
+from radixlm.model_runner.kv_pools import form_groups
+from radixlm.model_runner.lora_slots import Seats
+from radixlm.model_runner.model_runner import Forward
+from radixlm.model_runner.slot_tables import create_tables
 from radixlm.models.registry import find_family
-from radixlm.runner.forward import Forward
-from radixlm.runner.groups import form_groups
-from radixlm.runner.seats import Seats
-from radixlm.runner.tables import create_tables
 
 
 @pytest.mark.slow

@@ -7,11 +7,11 @@ import torch
 from drafting import make_pair
 from harness import Harness, random_tokens, request
 
-from radixlm.runner import startup
-from radixlm.runner.forward import Forward
-from radixlm.speculative import startup as speculation
+from radixlm.model_runner.model_runner import Forward
+from radixlm.speculative import speculation
 from radixlm.speculative.verifier import Verifier
 from radixlm.types import LogprobQuery, Sampling
+from radixlm.worker import startup
 
 SMALL = {"max_total_tokens": 256, "context_length": 96, "max_running_requests": 2, "chunked_prefill_size": 80}
 ALWAYS = {"disable_adaptive_speculation": True, "speculative_num_steps": 2}

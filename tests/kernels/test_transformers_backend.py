@@ -24,7 +24,7 @@ def test_a_rehearsal_in_which_no_kernel_runs_and_then_a_request(make_triton, tmp
                 rehearse()
 
         kernels.prepare = prepare
-        monkeypatch.setattr("radixlm.runner.startup.choose_kernels", lambda *_: kernels)
+        monkeypatch.setattr("radixlm.worker.startup.choose_kernels", lambda *_: kernels)
     sizes = {"max_total_tokens": 128, "chunked_prefill_size": 16, "max_running_requests": 2, "context_length": 32}
     with Harness(folder, model_impl="transformers", dtype="float32", page_size=4, **sizes) as engine:
         (reply,) = engine.run(request(0, prompt, 3, logprobs=ALL_LOGPROBS))

@@ -9,8 +9,8 @@ from turns import TURNS, rotate_and_store
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm, Rows
+from radixlm.model_runner.slot_tables import create_tables
 from radixlm.plan import NOT_FINITE, SharedPrefix
-from radixlm.runner.tables import create_tables
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")

@@ -15,7 +15,7 @@ from tiny import make_checkpoint
 
 import radixlm as sgl
 from radixlm.cancellation import Budget, CancelScope
-from radixlm.engine.core.lobby import Lobby
+from radixlm.engine.core.pending_requests import Lobby
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import images, video
 from radixlm.server import exchange

@@ -11,7 +11,7 @@ from torch import nn
 
 from radixlm import Engine
 from radixlm.media import video
-from radixlm.runner.forward import Forward
+from radixlm.model_runner.model_runner import Forward
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 COUNT = 6

@@ -12,7 +12,7 @@ from tiny import make_checkpoint
 from radixlm.checkpoint import open_checkpoint
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
-from radixlm.runner.hardware import measure_host_memory
+from radixlm.hardware import measure_host_memory
 
 OLD = {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 4.0}, "torch_dtype": "float32"}
 NEW = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}, "dtype": "float32"}
@@ -97,13 +97,13 @@ def test_impossible_settings_get_one_line(tiny_llama, settings, message):
 @pytest.mark.parametrize(("dtype", "fits"), [(torch.float32, False), (torch.bfloat16, True)])
 def test_weights_are_counted_in_the_type_that_a_cpu_keeps(tiny_llama, tmp_path, monkeypatch, dtype, fits):
     free = iter([(tiny_llama / "model.safetensors").stat().st_size * 3 // 4])
-    monkeypatch.setattr("radixlm.runner.startup.measure_memory", lambda _: (next(free, 1 << 30), 1 << 34))
+    monkeypatch.setattr("radixlm.worker.startup.measure_memory", lambda _: (next(free, 1 << 30), 1 << 34))
     with nullcontext() if fits else pytest.raises(StartupError, match="the weights need"):
         Harness(make_checkpoint(tmp_path, dtype=dtype), device="cpu").__exit__()
 
 
 def test_the_pool_is_sized_by_the_memory_there_is(tiny_llama, monkeypatch):
-    monkeypatch.setattr("radixlm.runner.hardware.measure_host_memory", lambda: (4 << 20, 8 << 20))
+    monkeypatch.setattr("radixlm.hardware.measure_host_memory", lambda: (4 << 20, 8 << 20))
     with Harness(tiny_llama, device="cpu") as engine:
         assert engine.loop.ready.memory_bytes["kvcache"] == 2 << 20
     with pytest.raises(StartupError, match="no memory is left"):

@@ -13,7 +13,7 @@ from tiny import load_oracle
 
 from radixlm import Engine
 from radixlm.config import ServerArgs
-from radixlm.engine.core.steward import Steward
+from radixlm.engine.core.admin_commands import Steward
 from radixlm.errors import RequestError, StartupError
 
 OPTIONS = {

@@ -210,7 +210,7 @@ def test_release_and_resume(engine, tiny_llama, trained, new):
 
 
 def test_parked_tensors_hold_no_memory_and_come_back():
-    from radixlm.runner.residency import Parked
+    from radixlm.worker.sleep import Parked
 
     whole, parked = torch.arange(12.0), Parked(keeps_contents=True)
     view = whole.view(3, 4)[1]

@@ -11,7 +11,7 @@ from harness import Harness, random_tokens, request
 from radixlm import Engine
 from radixlm.config import ServerArgs, resolve
 from radixlm.errors import StartupError
-from radixlm.runner.sizing import Sizes, fit_states
+from radixlm.model_runner.sizing import Sizes, fit_states
 from radixlm.types import Flush, LogprobQuery, Stopping
 
 SETTINGS = {"dtype": "float32", "max_running_requests": 4, "chunked_prefill_size": 32, "mamba_track_interval": 8}

@@ -174,7 +174,7 @@ def test_bad_checkpoints_and_settings_get_their_cause(folder, fields, settings, 
 
 def test_float32_weights_are_counted_whole_on_a_cpu(folder, monkeypatch):
     size = sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
-    monkeypatch.setattr("radixlm.runner.startup.measure_memory", lambda device: (size * 3 // 4, 1 << 34))
+    monkeypatch.setattr("radixlm.worker.startup.measure_memory", lambda device: (size * 3 // 4, 1 << 34))
     with pytest.raises(StartupError, match="the weights need"):
         Harness(folder, **FORCED | {"attention_backend": None})
 

@@ -16,10 +16,10 @@ from tiny import load_oracle, make_checkpoint
 
 from radixlm import Engine
 from radixlm.config import ServerArgs
+from radixlm.distributed.partition import Seat
 from radixlm.errors import EngineError, StartupError
-from radixlm.parallel.shares import Seat
-from radixlm.runner import Runner
 from radixlm.types import LogprobQuery, Sampling
+from radixlm.worker import Runner
 
 SETTINGS = SETTINGS | {"device": "cpu"}
 PROMPT = random_tokens(0, 20)

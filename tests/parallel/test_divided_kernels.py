@@ -7,9 +7,9 @@ from ranks import other_ranks
 from tiny import load_oracle, make_checkpoint, oracle_logprobs
 from torch import distributed
 
-from radixlm.parallel.group import Circle
-from radixlm.parallel.pulse import Pulse
-from radixlm.parallel.rendezvous import Meeting
+from radixlm.distributed.heartbeat import Pulse
+from radixlm.distributed.process_group import Circle
+from radixlm.distributed.rendezvous import Meeting
 
 HAS_GPU = torch.cuda.is_available()
 # A dense layer, then experts. Every row takes them all, so that rounding breaks no tie. The KV head is replicated.

@@ -19,8 +19,8 @@ from tiny import load_oracle, make_checkpoint, oracle_logprobs
 from radixlm import Engine
 from radixlm.config import ServerArgs, resolve
 from radixlm.errors import EngineError, RequestError, StartupError
-from radixlm.runner.teams import TeamForward
-from radixlm.types import Abort, Flush, LogprobQuery, Sampling, Survey
+from radixlm.model_runner.dp_attention import TeamForward
+from radixlm.types import Abort, DescribeTree, Flush, LogprobQuery, Sampling
 
 slow = pytest.mark.slow
 CASES = list_cases()
@@ -111,7 +111,7 @@ def test_each_rank_holds_only_its_teams_latents(deepseek, monkeypatch):
         engine.run(*asked)
         written = {team: [int(pool[..., 0].isfinite().sum()) for pool in pools] for team, pools in ranks.items()}
         assert written == {0: [60, 60], 1: [44, 44]}
-        surveyed = engine.ask(Survey(0))
+        surveyed = engine.ask(DescribeTree(0))
         assert surveyed.status.num_cached_tokens == sum(branch.num_tokens for branch in surveyed.branches) == 104
         assert [reply.num_cached_tokens for reply in engine.run(*asked)] == [56, 40]
 

@@ -14,10 +14,10 @@ import torch
 from ranks import free_address
 
 from radixlm.config import ServerArgs
+from radixlm.distributed import Group
+from radixlm.distributed.rendezvous import listen, meet
 from radixlm.errors import StartupError
-from radixlm.parallel import Group
-from radixlm.parallel.rendezvous import listen, meet
-from radixlm.runner.hardware import choose_device
+from radixlm.hardware import choose_device
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 
@@ -33,7 +33,7 @@ def meet_both(args, threads):
 
 def test_a_rank_that_comes_and_cannot_be_connected_to_stops_the_start(monkeypatch):
     """As when a firewall opens only the port of --dist-init-addr."""
-    monkeypatch.setattr("radixlm.parallel.rendezvous.STARTING_PATIENCE", 0.3)
+    monkeypatch.setattr("radixlm.distributed.rendezvous.STARTING_PATIENCE", 0.3)
     args = settings(rank_timeout=1)
     with ThreadPoolExecutor() as threads:
         threads.submit(meet, replace(args, node_rank=1), 1, None, lambda: None)

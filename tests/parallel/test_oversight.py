@@ -12,11 +12,11 @@ from serving import wait_for
 from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import SHUT_DOWN
+from radixlm.distributed import Group, Shard
+from radixlm.engine.core_thread import CoreThread
 from radixlm.engine.router import Router
-from radixlm.engine.thread import LoopThread
 from radixlm.errors import EngineError
-from radixlm.parallel import Group, Shard
-from radixlm.runner import Runner
+from radixlm.worker import Runner
 
 SETTINGS = {"tp_size": 2, "device": "cpu", "attention_backend": "torch_native", "max_total_tokens": 64}
 
@@ -37,7 +37,7 @@ def test_a_failure_is_reported_while_rank_0_is_stuck(place, tiny_llama, monkeypa
         released.wait()
         return method(*given)
 
-    monkeypatch.setattr("radixlm.engine.group.overseer.GRACE", 0.1)
+    monkeypatch.setattr("radixlm.engine.supervisor.GRACE", 0.1)
     monkeypatch.setattr(*place, wait_or_fail)
 
     def generate(settings):
@@ -72,7 +72,7 @@ def test_the_connections_are_closed_only_after_the_graphs_are_freed(tiny_llama, 
 def test_the_ranks_end_if_the_start_was_interrupted(tiny_llama):
     reasons = []
     with other_ranks(tiny_llama, reasons, **SETTINGS) as settings:
-        transport = LoopThread(ServerArgs(model_path=tiny_llama, **settings))
+        transport = CoreThread(ServerArgs(model_path=tiny_llama, **settings))
         transport.close()  # what Ctrl-C does; the loading goes on
         transport.start(None, Router(transport.send))
         wait_for(partial(len, reasons), 50)

@@ -37,7 +37,7 @@ def has_ended(process):
 
 
 def find_ranks(parent):
-    return [child for child in parent.children(recursive=True) if "radixlm.engine.group" in " ".join(child.cmdline())]
+    return [child for child in parent.children(recursive=True) if "radixlm.engine.ranks" in " ".join(child.cmdline())]
 
 
 @pytest.mark.parametrize(

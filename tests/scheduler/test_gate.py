@@ -5,7 +5,7 @@ from array import array
 
 import pytest
 
-from radixlm.cache import Cache, PagePool
+from radixlm.kv_cache import Cache, PagePool
 from radixlm.plan import Result
 from radixlm.scheduler import Limits, Scheduler
 from radixlm.scheduler.gate import GatedQueue

@@ -10,12 +10,12 @@ from collections import Counter
 
 import pytest
 
-from radixlm.cache import Cache, PagePool, SnapshotCache
-from radixlm.cache.pool import HOLE
+from radixlm.kv_cache import Cache, PagePool, SnapshotCache
+from radixlm.kv_cache.page_pool import HOLE
+from radixlm.model_runner.sizing import count_window_tokens
 from radixlm.plan import Result
-from radixlm.runner.sizing import count_window_tokens
 from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler
-from radixlm.scheduler.queue import PATIENCE
+from radixlm.scheduler.waiting_queue import PATIENCE
 from radixlm.types import Finish, Logprob, LogprobQuery, Request, Stopping
 
 
@@ -260,7 +260,7 @@ def run_random_workload(seed, recurrent):
 )
 def test_output_is_right_and_pages_add_up_after_every_step(seeds, recurrent, monkeypatch):
     for name, value in {"MIN_GAIN_TOKENS": 3, "TAIL_TOKENS": 2, "QUESTION_TOKENS": 12, "MAX_MARKS": 3}.items():
-        monkeypatch.setattr(f"radixlm.scheduler.recurrent.{name}", value)  # in proportion to the short prompts
+        monkeypatch.setattr(f"radixlm.scheduler.snapshots.{name}", value)  # in proportion to the short prompts
     seen = Counter()
     for seed in seeds:
         try:

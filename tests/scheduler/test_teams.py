@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 from scheduler import test_scheduler as plain
 
-from radixlm.cache import Cache, PagePool
-from radixlm.cache.teams import TeamCaches
+from radixlm.kv_cache import Cache, PagePool
+from radixlm.kv_cache.teams import TeamCaches
 from radixlm.scheduler import Limits
-from radixlm.scheduler.teams import TeamScheduler
+from radixlm.scheduler.admission import TeamScheduler
 
 audit_one = plain.audit
 

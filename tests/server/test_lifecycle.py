@@ -47,7 +47,7 @@ def test_the_workers_refusal_is_passed_on(checkpoint, tmp_path):
 
 def test_it_is_unhealthy_while_loading_and_leaves_no_orphan(checkpoint):
     with serve(checkpoint, *SMALL, wait=False) as server:
-        assert wait_for(lambda: "radixlm.engine.worker" in server.worker.cmdline())  # until then its parent waits too
+        assert wait_for(lambda: "radixlm.engine.core" in server.worker.cmdline())  # until then its parent waits too
         server.worker.suspend()
         assert server.health() == server.http.post("/generate", json=ENDLESS).status_code == 503
         server.process.kill()

@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 from radixlm import Engine
 from radixlm.config.compat import resolve
 from radixlm.errors import StartupError
+from radixlm.scheduler.draft_costs import Costs, choose_counts
 from radixlm.server.metrics import Metrics
-from radixlm.speculative import startup
-from radixlm.speculative.costs import Costs, choose_counts
+from radixlm.speculative import speculation
 from radixlm.speculative.verifier import Verifier
 from radixlm.types import Flush, Sampling
 
@@ -82,7 +82,7 @@ def test_grammars_give_the_same_replies(tmp_path, monkeypatch, algorithm, name, 
     params = [
         {"temperature": 6, "sampling_seed": seed, "max_new_tokens": 60, **grammars[seed % 4]} for seed in range(8)
     ]
-    monkeypatch.setattr(startup, "_can_overlap", lambda kernels: True)
+    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
     runs = []
     for settings in ({}, drafter | ALWAYS):
         with Engine(model_path=folder, device="cpu", disable_jump_forward=not jumps, **SMALL, **settings) as engine:
@@ -97,8 +97,8 @@ def test_pictures_give_the_same_replies(tmp_path, monkeypatch, family, as_in_gra
     mark = Oracle(tmp_path, family).case.image
     prompts, images = [f"<|im_start|>ab{mark}cd ab{mark} ab"] * 2, [[noise(1, 60, 34)] * 2] * 2
     params = [{"temperature": 0, "max_new_tokens": 20}, {"temperature": 1, "sampling_seed": 1, "max_new_tokens": 20}]
-    monkeypatch.setattr(startup, "_can_overlap", lambda kernels: not as_in_graphs)  # else no first step has drafts
-    monkeypatch.setattr(startup, "Verifier", lambda *args, has_graphs: Verifier(*args, has_graphs=as_in_graphs))
+    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: not as_in_graphs)  # else no first step has drafts
+    monkeypatch.setattr(speculation, "Verifier", lambda *args, has_graphs: Verifier(*args, has_graphs=as_in_graphs))
     backend = {"attention_backend": "torch_native"} if as_in_graphs else {}
     with Engine(
         model_path=tmp_path, device="cpu", speculative_algorithm="NGRAM", **SMALL, **ALWAYS, **backend

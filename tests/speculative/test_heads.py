@@ -11,7 +11,7 @@ from harness import Harness, random_tokens, request
 from safetensors.torch import load_file
 from tiny import load_oracle
 
-from radixlm.speculative import startup
+from radixlm.speculative import speculation
 from radixlm.speculative.verifier import Drafted, Verifier
 from radixlm.types import Sampling
 
@@ -33,7 +33,7 @@ def proposals(monkeypatch):
         return sample(self, launched, masks)
 
     monkeypatch.setattr(Verifier, "sample", record)
-    monkeypatch.setattr(startup, "_can_overlap", lambda kernels: True)
+    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
     return seen
 
 

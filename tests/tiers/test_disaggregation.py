@@ -16,8 +16,8 @@ from tiny import make_checkpoint
 from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.disaggregation import Handover
+from radixlm.disaggregation.base import SWEEP_SECONDS
 from radixlm.disaggregation.channel import Channel
-from radixlm.disaggregation.handover import SWEEP_SECONDS
 from radixlm.engine.bootstrap import check_peer
 from radixlm.errors import EngineError, RequestError, StartupError
 

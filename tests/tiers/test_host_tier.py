@@ -10,8 +10,8 @@ from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.plan import Copies, Copy
-from radixlm.runner.copier import Copier
 from radixlm.types import Flush, LogprobQuery
+from radixlm.worker.host_pools import Copier
 
 CASES = list_cases()
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -32,8 +32,8 @@ def values(replies):
 def test_pages_come_back_from_the_host_as_they_went(shape, monkeypatch):
     pool = torch.randn(shape, device=DEVICE).bfloat16()
     pages, before = pool.movedim(2, 0), pool.movedim(2, 0).clone()
-    monkeypatch.setattr("radixlm.runner.copier.BLOCK_BYTES", 7 * pages[0].nbytes)
-    monkeypatch.setattr("radixlm.runner.copier.BUFFER_BYTES", 5 * pages[0].nbytes)
+    monkeypatch.setattr("radixlm.worker.host_pools.BLOCK_BYTES", 7 * pages[0].nbytes)
+    monkeypatch.setattr("radixlm.worker.host_pools.BUFFER_BYTES", 5 * pages[0].nbytes)
     copier = Copier([pages], [50])
     host, sources, targets = [*range(3, 20), 45, 30, 31], torch.randperm(20).tolist(), list(range(39, 19, -1))
     copier.launch(Copies(1, [Copy(0, False, host, sources)], 1))

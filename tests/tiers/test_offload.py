@@ -19,7 +19,7 @@ def run(folder, **settings):
 
 
 def test_any_share_of_the_blocks_gives_the_same_output(tmp_path, monkeypatch):
-    monkeypatch.setattr("radixlm.runner.offload.BLOCK_BYTES", 1 << 15)  # smaller than a matrix
+    monkeypatch.setattr("radixlm.worker.offload.BLOCK_BYTES", 1 << 15)  # smaller than a matrix
     folder = make_checkpoint(tmp_path, num_hidden_layers=6, dtype=torch.bfloat16)
     expected, all_bytes = run(folder, dtype="bfloat16")
     block_bytes = 2 * 64 * (128 + 64 + 3 * 96)

@@ -8,8 +8,8 @@ import pytest
 from msgspec import structs
 from scheduler import test_scheduler as plain
 
-from radixlm.cache import PagePool
-from radixlm.cache.tiers import TieredCache
+from radixlm.kv_cache import PagePool
+from radixlm.kv_cache.host_connector import TieredCache
 from radixlm.scheduler import Limits, TieredScheduler
 
 

@@ -13,8 +13,8 @@ from standins import jsonl, read_jsonl
 from tiny import load_oracle
 
 from radixlm import Engine, RequestError, utils
-from radixlm.cache import Cache, PagePool
-from radixlm.engine.core.survey import MAX_BRANCHES, list_branches
+from radixlm.engine.core.tree_report import MAX_BRANCHES, list_branches
+from radixlm.kv_cache import Cache, PagePool
 from radixlm.tools import batch, check_env
 
 SMALL = "--device cpu --max-total-tokens 256"

@@ -5,8 +5,8 @@ into its own, and only then schedules the request, which finds them there and co
 Neither scheduler knows of the other, and no page of a device is held while a peer is waited for.
 """
 
+from radixlm.disaggregation.base import Handover, Local, describe_server
 from radixlm.disaggregation.decode import Decode
-from radixlm.disaggregation.handover import Handover, Local, describe_server
 from radixlm.disaggregation.prefill import Prefill
 
 __all__ = ["Decode", "Handover", "Local", "Prefill", "describe_server"]

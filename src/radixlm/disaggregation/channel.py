@@ -24,8 +24,8 @@ from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store, TCP
 from torch.distributed import DistStoreError
 
 from radixlm.errors import StartupError
-from radixlm.runner.copier import HostPool
 from radixlm.types import Logprob
+from radixlm.worker.host_pools import HostPool
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ import logging
 from collections import deque
 from dataclasses import dataclass
 
-from radixlm.cache import Lease
+from radixlm.disaggregation.base import Handover, Local
 from radixlm.disaggregation.channel import Cargo, Pull, bind
-from radixlm.disaggregation.handover import Handover, Local
-from radixlm.disaggregation.link import Fetch, Link
+from radixlm.disaggregation.connection import Fetch, Link
+from radixlm.kv_cache import Lease
 from radixlm.scheduler import Sequence
 from radixlm.types import Finish, Request
 

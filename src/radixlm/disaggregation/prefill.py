@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from radixlm.cache import Lease
+from radixlm.disaggregation.base import Handover, Local
 from radixlm.disaggregation.channel import Answer, Cargo, Channel, Identity, Listener, Poll, Pull
-from radixlm.disaggregation.handover import Handover, Local
+from radixlm.kv_cache import Lease
 from radixlm.scheduler import Sequence
 from radixlm.types import Finish, Request, Stopping
 

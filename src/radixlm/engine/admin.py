@@ -1,4 +1,4 @@
-"""The caller's side of the errands: the names of the adapters and of the weights. Every method blocks."""
+"""Sends admin commands to the engine core, and names the adapters and the weights. Every method blocks."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
-from radixlm import errands, hub
+from radixlm import admin_tasks, hub
 from radixlm.config import ServerArgs
 from radixlm.config.adapters import AdapterPath, parse_paths
 from radixlm.engine.router import Router
 from radixlm.errors import RequestError, StartupError
-from radixlm.types import Done, Errand
+from radixlm.types import AdminCommand, AdminResult
 
 NOT_ENABLED = "LoRA is not enabled; start with --enable-lora or --lora-paths"
 
@@ -34,7 +34,7 @@ class Outcome(Struct, frozen=True):
 
 
 class UpdateOptions(Struct, frozen=True):
-    weight_version: errands.Name | None = None
+    weight_version: admin_tasks.Name | None = None
     abort_all_requests: bool = False
     flush_cache: bool = True  # the cache is emptied either way: its KV belongs to the old weights
 
@@ -44,12 +44,12 @@ class TensorOptions(UpdateOptions, frozen=True):
 
 
 class Renaming(Struct, frozen=True):
-    new_version: errands.Name
+    new_version: admin_tasks.Name
     abort_all_requests: bool = True
 
 
 class Tags(Struct, frozen=True):
-    tags: list[errands.Tag] | None = None
+    tags: list[admin_tasks.Tag] | None = None
 
 
 def refuse_adapter(name: str | None) -> int:
@@ -61,7 +61,7 @@ def refuse_adapter(name: str | None) -> int:
 
 class Admin:
     def __init__(self, args: ServerArgs, router: Router) -> None:
-        self.weight_version = errands.DEFAULT_VERSION
+        self.weight_version = admin_tasks.DEFAULT_VERSION
         self.model_path = args.model_path  # of the latest whole checkpoint
         self._args, self._router = args, router
         self._lock = threading.Lock()  # so that these names change in the order in which the loop's weights do
@@ -102,7 +102,9 @@ class Admin:
             return self._report(str(error))
         with self._lock:
             number, (replaced, _) = next(self._numbers), self._adapters.get(path.lora_name, (0, None))
-            if not (error_message := self._ask(errands.LoadAdapter(number, str(folder), path.pinned, replaced)).error):
+            if not (
+                error_message := self._ask(admin_tasks.LoadAdapter(number, str(folder), path.pinned, replaced)).error
+            ):
                 self._adapters = self._adapters | {path.lora_name: (number, path)}
             return self._report(error_message)
 
@@ -113,15 +115,15 @@ class Admin:
             if (entry := adapters.pop(name, None)) is None:
                 return self._report(f"no adapter is called {name!r}; choose one of those that are loaded")
             self._adapters = adapters
-            return self._report(self._ask(errands.UnloadAdapter(entry[0])).error)
+            return self._report(self._ask(admin_tasks.UnloadAdapter(entry[0])).error)
 
-    def update(self, origin: errands.Origin, options: UpdateOptions) -> Outcome:
+    def update(self, origin: admin_tasks.Origin, options: UpdateOptions) -> Outcome:
         with self._lock:
-            done = self._ask(errands.Update(origin, options.weight_version, options.abort_all_requests))
+            done = self._ask(admin_tasks.Update(origin, options.weight_version, options.abort_all_requests))
             if done.error:
                 return Outcome(False, done.error)
             self.weight_version = options.weight_version or self.weight_version
-            if isinstance(origin, errands.FromDisk):
+            if isinstance(origin, admin_tasks.FromDisk):
                 self.model_path = origin.model_path
             return Outcome(True, "The weights are updated.", done.value)
 
@@ -129,34 +131,36 @@ class Admin:
         if renaming.abort_all_requests:
             self._router.abort(None)
         with self._lock:
-            self._insist("new_version", errands.Rename(renaming.new_version))
+            self._insist("new_version", admin_tasks.Rename(renaming.new_version))
             self.weight_version = renaming.new_version
         return Outcome(True, f"The weight version is {renaming.new_version}.")
 
-    def arrange_group(self, task: errands.Join | errands.Leave) -> Outcome:
+    def arrange_group(self, task: admin_tasks.Join | admin_tasks.Leave) -> Outcome:
         error = self._ask(task).error
-        return Outcome(not error, error or f"The group is {'joined' if isinstance(task, errands.Join) else 'left'}.")
+        return Outcome(
+            not error, error or f"The group is {'joined' if isinstance(task, admin_tasks.Join) else 'left'}."
+        )
 
-    def read_weight(self, task: errands.ReadWeight) -> list[Any]:
+    def read_weight(self, task: admin_tasks.ReadWeight) -> list[Any]:
         return list(self._insist("name", task))
 
     def release(self, given: Tags) -> None:
-        self._insist("tags", errands.Release(given.tags or ["kv_cache", "weights"]))
+        self._insist("tags", admin_tasks.Release(given.tags or ["kv_cache", "weights"]))
 
     def reclaim(self, given: Tags) -> None:
-        self._insist("tags", errands.Reclaim(given.tags or ["kv_cache", "weights", "cuda_graph"]))
+        self._insist("tags", admin_tasks.Reclaim(given.tags or ["kv_cache", "weights", "cuda_graph"]))
 
-    def _insist(self, field: str, task: errands.Task) -> Any:
+    def _insist(self, field: str, task: admin_tasks.Task) -> Any:
         if (done := self._ask(task)).error:
             raise RequestError(field, done.error)
         return done.value
 
-    def _ask(self, task: errands.Task) -> Done:
+    def _ask(self, task: admin_tasks.Task) -> AdminResult:
         try:
             msgpack.encode(task, enc_hook=lambda _: None)  # as it will be for a replica or another rank
         except UnicodeEncodeError:
-            return Done(0, "a name or a path holds a lone surrogate, which is not text; rename it")
-        done: Done = self._router.ask(lambda ticket: Errand(ticket, task)).result()
+            return AdminResult(0, "a name or a path holds a lone surrogate, which is not text; rename it")
+        done: AdminResult = self._router.ask(lambda ticket: AdminCommand(ticket, task)).result()
         return done
 
     def _report(self, error_message: str) -> AdapterResult:

@@ -14,6 +14,7 @@ from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs, resolve
 from radixlm.engine.call import RENAMED, UNSUPPORTED, Call, parse
 from radixlm.engine.controls import Controls
+from radixlm.engine.core_thread import CoreThread
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.intake import Limits, Order
 from radixlm.engine.pooling import MEDIA, EncodeCall, PairsCall, Pooled, refuse_media
@@ -23,10 +24,9 @@ from radixlm.engine.results import Result, Results
 from radixlm.engine.router import Job
 from radixlm.engine.scoring import ScoreCall, Scoring
 from radixlm.engine.sessions import Opening, TurnResults
-from radixlm.engine.thread import LoopThread
 from radixlm.errors import RequestError
 from radixlm.logs import configure_logging
-from radixlm.types import Flush, Probe, Tracing
+from radixlm.types import Flush, GetStatus, Tracing
 
 logger = logging.getLogger(__name__)
 
@@ -52,13 +52,13 @@ class Engine(Controls):
         for notice in notices:
             logger.warning(notice)
         self.server_args = args
-        transport = open_transport(args, LoopThread)
+        transport = open_transport(args, CoreThread)
         try:
             self._frontend = Frontend(args, transport, LIMITS)
         except Exception:
             transport.close()
             raise
-        super().__init__(self._frontend.admin, shares_memory=isinstance(transport, LoopThread))
+        super().__init__(self._frontend.admin, shares_memory=isinstance(transport, CoreThread))
         self._close = weakref.finalize(self, self._frontend.close)  # also runs at exit
 
     def generate(
@@ -175,7 +175,7 @@ class Engine(Controls):
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in force, the pool's size and the current load."""
-        return self._frontend.server_info(self._frontend.router.ask(Probe).result())
+        return self._frontend.server_info(self._frontend.router.ask(GetStatus).result())
 
     def get_tokenizer_info(self) -> dict[str, Any]:
         """The special tokens and the chat template, with its stops and variables."""

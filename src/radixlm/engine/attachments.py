@@ -27,7 +27,7 @@ from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import MediaError
 from radixlm.media.prompts import Item, Items, Placer, Prompt
 from radixlm.media.sources import Access, Reader
-from radixlm.types import Command, Examine, Examined, Marker, Media, MediaKind, Request
+from radixlm.types import Command, Marker, Media, MediaKind, MediaPreprocessed, PreprocessMedia, Request
 
 if TYPE_CHECKING:
     from radixlm.text.tokenizer import Tokenizer
@@ -70,7 +70,7 @@ class Attachments:
         self._policy, self._markers, self._tokenizer, self._router = policy, markers, tokenizer, router
         self._placer = Placer(markers, self._encode, tokenizer.backend.token_to_id if tokenizer else None)
         self._lock = threading.Lock()
-        self._answers = LRUCache[bytes, Future[Examined]](MAX_REMEMBERED)
+        self._answers = LRUCache[bytes, Future[MediaPreprocessed]](MAX_REMEMBERED)
         self._num_waiting = Counter[bytes]()  # the callers that wait for each file's answer
 
     def gather(self, call: Call, num_prompts: int, is_batch: bool) -> list[Items]:
@@ -136,13 +136,13 @@ class Attachments:
             self._answers.pop(media.digest, None)
         raise RequestError(FIELDS[media.kind], failure.message) if failure.field else EngineError(failure.message)
 
-    def _ask(self, scope: CancelScope, media: Media) -> Examined:
+    def _ask(self, scope: CancelScope, media: Media) -> MediaPreprocessed:
         """Callers with the same file share one question, which the last to leave withdraws."""
         digest = media.digest
         scope.check()
         with self._lock:
             if (answer := self._answers.get(digest)) is None:
-                answer = self._answers[digest] = self._router.ask(lambda ticket: Examine(ticket, media))
+                answer = self._answers[digest] = self._router.ask(lambda ticket: PreprocessMedia(ticket, media))
             self._num_waiting[digest] += 1
         try:
             return scope.wait(answer)
@@ -151,7 +151,7 @@ class Attachments:
                 self._num_waiting -= Counter([digest])
                 if not (answer.done() or self._num_waiting[digest]):
                     self._answers.pop(digest, None)
-                    self._router.ask(lambda ticket: Examine(ticket, replace(media, data=b""), stop=True))
+                    self._router.ask(lambda ticket: PreprocessMedia(ticket, replace(media, data=b""), stop=True))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._tokenizer is None:

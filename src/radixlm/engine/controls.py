@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from radixlm import errands
+from radixlm import admin_tasks
 from radixlm.config.adapters import AdapterPath
 from radixlm.engine.admin import AdapterResult, Admin, Outcome, Renaming, Tags, TensorOptions, UpdateOptions
 from radixlm.engine.call import parse
@@ -37,7 +37,7 @@ class Controls:
         self, model_path: Location, load_format: str | None = None, **options: Any
     ) -> tuple[bool, str, int]:
         """Take all the weights of another checkpoint. The number is that of the paused requests, which go on."""
-        origin = parse({"model_path": _spell(model_path), "load_format": load_format}, errands.FromDisk)
+        origin = parse({"model_path": _spell(model_path), "load_format": load_format}, admin_tasks.FromDisk)
         outcome = self._admin.update(origin, _read_options(options, UpdateOptions))
         return outcome.success, outcome.message, outcome.num_paused_requests
 
@@ -59,7 +59,7 @@ class Controls:
         options |= {"load_format": load_format, "flush_cache": flush_cache}
         checked = _read_options(options, TensorOptions)
         if self._shares_memory:
-            return _judge(self._admin.update(errands.FromMemory(pairs), checked))
+            return _judge(self._admin.update(admin_tasks.FromMemory(pairs), checked))
         from safetensors.torch import save_file
 
         if len(dict(pairs)) < len(pairs) or not all(isinstance(tensor, torch.Tensor) for _, tensor in pairs):
@@ -67,20 +67,20 @@ class Controls:
         with tempfile.TemporaryDirectory(prefix="radixlm-") as folder:
             path = os.path.join(folder, "update.safetensors")
             save_file({name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in pairs}, path)
-            return _judge(self._admin.update(errands.FromFile(path), checked))
+            return _judge(self._admin.update(admin_tasks.FromFile(path), checked))
 
     def update_weights_from_distributed(
         self,
         names: Sequence[str],
         dtypes: Sequence[Any],
         shapes: Sequence[Sequence[int]],
-        group_name: str = errands.DEFAULT_GROUP,
+        group_name: str = admin_tasks.DEFAULT_GROUP,
         flush_cache: bool = True,
         **options: Any,
     ) -> Verdict:
         """Take the tensors that the group's rank 0 broadcasts meanwhile, in this order."""
         fields = {"names": names, "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
-        origin = parse(fields | {"group_name": group_name}, errands.FromGroup)
+        origin = parse(fields | {"group_name": group_name}, admin_tasks.FromGroup)
         return _judge(self._admin.update(origin, _read_options(options | {"flush_cache": flush_cache}, TensorOptions)))
 
     def init_weights_update_group(
@@ -89,16 +89,16 @@ class Controls:
         master_port: int,
         rank_offset: int,
         world_size: int,
-        group_name: str = errands.DEFAULT_GROUP,
+        group_name: str = admin_tasks.DEFAULT_GROUP,
         backend: str = "nccl",
     ) -> Verdict:
         """Join a trainer's torch.distributed group, as the rank `rank_offset`."""
         values = (master_address, master_port, rank_offset, world_size, group_name, backend)
-        fields = dict(zip(errands.Join.__struct_fields__, values, strict=True))
-        return _judge(self._admin.arrange_group(parse(fields, errands.Join)))
+        fields = dict(zip(admin_tasks.Join.__struct_fields__, values, strict=True))
+        return _judge(self._admin.arrange_group(parse(fields, admin_tasks.Join)))
 
-    def destroy_weights_update_group(self, group_name: str = errands.DEFAULT_GROUP) -> Verdict:
-        return _judge(self._admin.arrange_group(parse({"group_name": group_name}, errands.Leave)))
+    def destroy_weights_update_group(self, group_name: str = admin_tasks.DEFAULT_GROUP) -> Verdict:
+        return _judge(self._admin.arrange_group(parse({"group_name": group_name}, admin_tasks.Leave)))
 
     def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Verdict:
         """Give the weights the name that replies report."""
@@ -110,7 +110,7 @@ class Controls:
 
     def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
         """The first rows of a checkpoint's tensor, as the model now holds it."""
-        return self._admin.read_weight(parse({"name": name, "truncate_size": truncate_size}, errands.ReadWeight))
+        return self._admin.read_weight(parse({"name": name, "truncate_size": truncate_size}, admin_tasks.ReadWeight))
 
     def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """Free the device memory of the `kv_cache`, the `weights` or both, once the running requests have ended."""

@@ -24,7 +24,7 @@ from radixlm.engine.sessions import Sessions, TurnResults
 from radixlm.errors import EngineError, RequestError
 from radixlm.logs import download_progress
 from radixlm.text.tokenizer import Tokenizer
-from radixlm.types import Command, Probe, Ready, Share, Status
+from radixlm.types import Command, GetStatus, Ready, Share, Status
 from radixlm.version import __version__
 
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ class Frontend:
         while not self.router.stopped.wait(min(timeout, WATCHDOG_PERIOD)):
             try:
                 if not self.router.is_idle:
-                    self.router.ask(Probe).result(timeout)
+                    self.router.ask(GetStatus).result(timeout)
             except TimeoutError:
                 self.router.stop(f"the engine is stuck: a step took over {timeout:g} s (--watchdog-timeout)")
             except EngineError:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from radixlm.cache import Cache
-from radixlm.scheduler.queue import PATIENCE, WaitingQueue
+from radixlm.kv_cache import Cache
 from radixlm.scheduler.sequence import Sequence
+from radixlm.scheduler.waiting_queue import PATIENCE, WaitingQueue
 
 
 class GatedQueue(WaitingQueue):

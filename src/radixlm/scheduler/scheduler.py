@@ -20,11 +20,11 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from radixlm.cache import Cache, Hit, Lease
+from radixlm.kv_cache import Cache, Hit, Lease
 from radixlm.plan import NOT_FINITE, Admission, Jump, Plan, Result, Span
 from radixlm.scheduler.grammar_budget import DEADLINE_SECONDS, GrammarBudget
-from radixlm.scheduler.queue import WaitingQueue
 from radixlm.scheduler.sequence import Guide, Restart, Sequence
+from radixlm.scheduler.waiting_queue import WaitingQueue
 from radixlm.types import Finish, Request
 
 HEADROOM_TOKENS = 256  # admission leaves each running sequence room for this much more output

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Protocol
 
-from radixlm.cache import Lease
+from radixlm.kv_cache import Lease
 from radixlm.types import RULED_OUT, Finish, Logprob, Request
 
 

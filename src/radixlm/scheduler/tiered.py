@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from radixlm.cache.tiers import TieredCache
+from radixlm.kv_cache.host_connector import TieredCache
 from radixlm.plan import Plan, Result
 from radixlm.scheduler.scheduler import Amend, Limits, Scheduler
 from radixlm.scheduler.sequence import Sequence

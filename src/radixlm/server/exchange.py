@@ -28,7 +28,7 @@ from radixlm.pools import FEW_THREADS, PoolsBySize
 from radixlm.server.bodies import SMALL_BODY_BYTES, Body
 from radixlm.server.peers import check_bootstrap_peers
 from radixlm.server.wire import Json, decode_object, describe, encode, encode_in_slices
-from radixlm.types import Output, Probe, Status
+from radixlm.types import GetStatus, Output, Status
 
 T = TypeVar("T")
 
@@ -147,7 +147,7 @@ async def status_of(frontend: Frontend) -> Status:
     """The loop answers between two steps, so an answer proves that it is making progress."""
     timeout = frontend.args.health_check_timeout
     try:
-        status: Status = await asyncio.wait_for(asyncio.wrap_future(frontend.router.ask(Probe)), timeout)
+        status: Status = await asyncio.wait_for(asyncio.wrap_future(frontend.router.ask(GetStatus)), timeout)
     except TimeoutError:
         raise EngineError(f"the engine has not answered for {timeout:g} s", 503) from None
     return status

@@ -11,8 +11,8 @@ from contextlib import closing, suppress
 
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import follow_torchrun
-from radixlm.engine.group.processes import host_ranks
-from radixlm.engine.process import LoopProcess
+from radixlm.engine.core_process import CoreProcess
+from radixlm.engine.ranks.processes import host_ranks
 from radixlm.engine.replicas import open_transport
 from radixlm.errors import StartupError
 from radixlm.server.tls import check_tls
@@ -29,7 +29,7 @@ def serve(args: ServerArgs) -> None:
         host_ranks(args)
         return
     tls = check_tls(args)
-    with _listen(args.host, args.port) as listener, closing(open_transport(args, LoopProcess)) as transport:
+    with _listen(args.host, args.port) as listener, closing(open_transport(args, CoreProcess)) as transport:
         allow_many_connections()
         if not args.trust_remote_code:
             hide_torch()

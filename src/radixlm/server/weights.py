@@ -14,7 +14,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
-from radixlm import errands
+from radixlm import admin_tasks
 from radixlm.config.adapters import AdapterName, AdapterPath
 from radixlm.engine.admin import AdapterResult, Admin, Outcome, Renaming, Tags, TensorOptions, UpdateOptions
 from radixlm.engine.call import parse
@@ -54,12 +54,12 @@ async def unload_lora_adapter(request: Request) -> Response:
 @routes.post("/update_weights_from_disk")
 @routes.post("/update_weights")
 async def update_weights_from_disk(request: Request) -> Response:
-    return _reply(await _run(request, Admin.update, *await _read_both(request, errands.FromDisk, UpdateOptions)))
+    return _reply(await _run(request, Admin.update, *await _read_both(request, admin_tasks.FromDisk, UpdateOptions)))
 
 
 @routes.post("/update_weights_from_distributed")
 async def update_weights_from_distributed(request: Request) -> Response:
-    return _reply(await _run(request, Admin.update, *await _read_both(request, errands.FromGroup, TensorOptions)))
+    return _reply(await _run(request, Admin.update, *await _read_both(request, admin_tasks.FromGroup, TensorOptions)))
 
 
 @routes.post("/update_weights_from_tensor")
@@ -79,17 +79,17 @@ async def update_weights_from_tensor(request: Request) -> Response:
         else:
             serialized, options = await _read_both(request, Serialized, TensorOptions)
             await off_loop(_decode, serialized.serialized_named_tensors[0], path)
-        return _reply(await _run(request, Admin.update, errands.FromFile(str(path)), options))
+        return _reply(await _run(request, Admin.update, admin_tasks.FromFile(str(path)), options))
 
 
 @routes.post("/init_weights_update_group")
 async def init_weights_update_group(request: Request) -> Response:
-    return _reply(await _run(request, Admin.arrange_group, await read_fields(request, errands.Join)))
+    return _reply(await _run(request, Admin.arrange_group, await read_fields(request, admin_tasks.Join)))
 
 
 @routes.post("/destroy_weights_update_group")
 async def destroy_weights_update_group(request: Request) -> Response:
-    return _reply(await _run(request, Admin.arrange_group, await read_fields(request, errands.Leave)))
+    return _reply(await _run(request, Admin.arrange_group, await read_fields(request, admin_tasks.Leave)))
 
 
 @routes.post("/update_weight_version")
@@ -99,7 +99,7 @@ async def update_weight_version(request: Request) -> Response:
 
 @routes.api_route("/get_weights_by_name", methods=["GET", "POST"])
 async def get_weights_by_name(request: Request) -> Response:
-    kind = errands.ReadWeight
+    kind = admin_tasks.ReadWeight
     task = _read_query(request, kind) if request.query_params else await read_fields(request, kind)
     return await off_loop(Json, await _run(request, Admin.read_weight, task))
 
@@ -117,13 +117,13 @@ async def resume_memory_occupation(request: Request) -> Response:
 BODIES: dict[Callable[..., Any], tuple[type[Struct], ...]] = {  # the structs whose fields each body has
     load_lora_adapter: (AdapterPath,),
     unload_lora_adapter: (Unloading,),
-    update_weights_from_disk: (errands.FromDisk, UpdateOptions),
-    update_weights_from_distributed: (errands.FromGroup, UpdateOptions),
+    update_weights_from_disk: (admin_tasks.FromDisk, UpdateOptions),
+    update_weights_from_distributed: (admin_tasks.FromGroup, UpdateOptions),
     update_weights_from_tensor: (Serialized, UpdateOptions),
-    init_weights_update_group: (errands.Join,),
-    destroy_weights_update_group: (errands.Leave,),
+    init_weights_update_group: (admin_tasks.Join,),
+    destroy_weights_update_group: (admin_tasks.Leave,),
     update_weight_version: (Renaming,),
-    get_weights_by_name: (errands.ReadWeight,),
+    get_weights_by_name: (admin_tasks.ReadWeight,),
     release_memory_occupation: (Tags,),
     resume_memory_occupation: (Tags,),
 }

@@ -6,9 +6,3 @@ yields. `Planner` wraps the scheduler and `Verifier` wraps the runner; without s
 A source of drafts has a half on each side: a `Forecaster` says how likely they are, and a `Drafter` writes them into
 the device's token table, after the sequence's last token.
 """
-
-from radixlm.speculative.masks import DraftMasker
-from radixlm.speculative.planner import Planner, Tally
-from radixlm.speculative.startup import Speculation
-
-__all__ = ["DraftMasker", "Planner", "Speculation", "Tally"]

@@ -23,10 +23,10 @@ from radixlm.model_loader.tied_embeddings import use_stored_head
 from radixlm.model_loader.unused_weights import check_unread
 from radixlm.model_loader.weight_files import WeightFiles, open_weights
 from radixlm.model_loader.weight_names import Names, PrefixedSource, WeightNames
+from radixlm.model_runner.recurrent_states import find_recurrent
 from radixlm.models import llama
 from radixlm.models.family import head_dim, heads, mlp, require, rms
 from radixlm.models.registry import find_family, open_model
-from radixlm.runner.states import find_recurrent
 from radixlm.speculative.heads import Columns, Eagle3Head, FusingHead, Head
 
 MAX_VOCABULARY_PADDING = 1024  # by which two models with one tokenizer may differ

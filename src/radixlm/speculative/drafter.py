@@ -10,8 +10,8 @@ from torch import Tensor
 
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import upload
+from radixlm.model_runner.model_runner import Forward
 from radixlm.plan import Draft, Span
-from radixlm.runner.forward import Forward
 
 
 class Drafter:

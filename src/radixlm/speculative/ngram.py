@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from radixlm.cache import Lease
+from radixlm.kv_cache import Lease
 from radixlm.plan import Draft
 from radixlm.scheduler import Sequence
+from radixlm.scheduler.drafts import Forecaster
 from radixlm.scheduler.scheduler import Owners
-from radixlm.speculative.planner import Forecaster
 
 TOKEN_BYTES = 4
 MIN_MATCH = 2

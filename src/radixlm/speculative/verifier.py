@@ -16,13 +16,13 @@ from torch import Tensor
 
 from radixlm.kernels.operands import Layout, Tables
 from radixlm.kernels.transfer import Fence, download, upload
+from radixlm.model_runner.cuda_graphs import as_single_rows
 from radixlm.plan import Plan, Result, SharedPrefix, StateMoves
-from radixlm.runner import Launched, Pending, Runner
-from radixlm.runner.graphs import as_single_rows
-from radixlm.runner.runner import list_columns
 from radixlm.sampling import Masks, Seats
 from radixlm.speculative.drafter import Drafter
 from radixlm.types import Logprob
+from radixlm.worker import Launched, Pending, Runner
+from radixlm.worker.worker import list_columns
 
 
 class Rows(NamedTuple):

@@ -135,11 +135,11 @@ def _resume(output: BinaryIO, path: Path, lines: dict[str, Line]) -> dict[str, b
 
 def _start(args: ServerArgs) -> Frontend:
     from radixlm.engine.api import LIMITS
+    from radixlm.engine.core_thread import CoreThread
     from radixlm.engine.frontend import Frontend
     from radixlm.engine.replicas import open_transport
-    from radixlm.engine.thread import LoopThread
 
-    return Frontend(args, open_transport(args, LoopThread), LIMITS)
+    return Frontend(args, open_transport(args, CoreThread), LIMITS)
 
 
 async def _answer_all(

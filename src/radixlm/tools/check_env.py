@@ -71,7 +71,7 @@ def _packages() -> Iterator[Line]:
 def _devices() -> Iterator[Line]:
     import torch
 
-    from radixlm.runner.hardware import measure_host_memory
+    from radixlm.hardware import measure_host_memory
 
     free, total = measure_host_memory()
     yield "PyTorch", torch.__version__

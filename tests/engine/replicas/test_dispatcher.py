@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from harness import random_tokens, request
 
-from radixlm import errands
+from radixlm import admin_tasks
 from radixlm.config import ServerArgs
 from radixlm.engine.attachments import send_files_once
 from radixlm.engine.replicas.admin_log import AdminLog
@@ -14,26 +14,26 @@ from radixlm.engine.replicas.dispatcher import MAX_RETRIES, Dispatcher, Replica
 from radixlm.engine.replicas.load_balancer import ReplicaLoad
 from radixlm.types import (
     Abort,
+    AdminCommand,
+    AdminResult,
     Branch,
-    Done,
-    Errand,
-    Examine,
-    Examined,
+    DescribeTree,
     Finish,
     Flush,
     Flushed,
+    GetStatus,
     Media,
+    MediaPreprocessed,
     Output,
     Pause,
     Placed,
-    Probe,
+    PreprocessMedia,
     Profile,
     Profiled,
     Request,
     Resume,
     Status,
-    Survey,
-    Surveyed,
+    TreeDescription,
 )
 
 
@@ -70,16 +70,16 @@ class Rig:
         return rank
 
     def errand(self, task, errors=("", "")):
-        self.send(Errand(7, task))
+        self.send(AdminCommand(7, task))
         for rank in list(self.dispatcher.serving):
-            self.answer(rank, Done(7, errors[rank]))
+            self.answer(rank, AdminResult(7, errors[rank]))
         return self.events.pop()
 
     def catch_up(self, rank):
         """Returns what the replica was asked to do."""
         commands = self.inboxes[rank][:]
         self.inboxes[rank].clear()
-        self.answer(rank, *(Done(each.ticket) for each in commands))
+        self.answer(rank, *(AdminResult(each.ticket) for each in commands))
         return [each.task for each in commands]
 
 
@@ -169,26 +169,44 @@ def test_each_replica_gets_the_bytes_of_a_file_once_and_so_does_a_retry():
 
 def test_answers_are_merged():
     rig, media = Rig(), Media(b"d", "image", b"")
-    rig.send(Probe(0), Flush(1), Survey(2), Profile(3, stop=True), Examine(4, media))
-    assert rig.inboxes[1] == [Probe(0), Flush(1), Survey(2), Profile(3, stop=True, replica=1), Examine(4, media)]
+    rig.send(GetStatus(0), Flush(1), DescribeTree(2), Profile(3, stop=True), PreprocessMedia(4, media))
+    assert rig.inboxes[1] == [
+        GetStatus(0),
+        Flush(1),
+        DescribeTree(2),
+        Profile(3, stop=True, replica=1),
+        PreprocessMedia(4, media),
+    ]
     tree = [Branch(-1, 4, 0), Branch(0, 2, 1)]
     unknown, busy = Profiled(3, False, 0, [], None, ("profile", "none")), Finish("abort", status_code=500)
     rig.answer(
-        1, status(0, 2), Flushed(1, False), Surveyed(2, status(2, 2), 9, tree, 2), unknown, Examined(4, [], busy)
+        1,
+        status(0, 2),
+        Flushed(1, False),
+        TreeDescription(2, status(2, 2), 9, tree, 2),
+        unknown,
+        MediaPreprocessed(4, [], busy),
     )
     assert rig.events == []
     traced = Profiled(3, False, 5, ["a"], None)
-    rig.answer(0, status(0, 3), Flushed(1, True), Surveyed(2, status(2, 3), 9, tree, 2), traced, Examined(4, [7]))
+    rig.answer(
+        0,
+        status(0, 3),
+        Flushed(1, True),
+        TreeDescription(2, status(2, 3), 9, tree, 2),
+        traced,
+        MediaPreprocessed(4, [7]),
+    )
     total, flushed, surveyed, profiled, examined = rig.events
     assert (total.num_running, total.num_used_tokens, total.tokens_per_second) == (5, 20, 10)
     assert [(share.rank, share.status.num_running) for share in total.shares] == [(0, 3), (1, 2)]
     assert ([each.parent for each in surveyed.branches], surveyed.num_generated) == ([-1, 0, -1, 2], 18)
-    assert (flushed, profiled, examined) == (Flushed(1, False), traced, Examined(4, [7]))
+    assert (flushed, profiled, examined) == (Flushed(1, False), traced, MediaPreprocessed(4, [7]))
 
 
 def test_a_stuck_replica_is_passed_over_and_then_given_up():
     rig = Rig(watchdog_timeout=100, health_check_timeout=20)
-    rig.send(request("held", [1]), Probe(0))
+    rig.send(request("held", [1]), GetStatus(0))
     rig.answer(1, status(0, 0))
     rig.dispatcher.tick(4)
     assert rig.events == []
@@ -201,25 +219,25 @@ def test_a_stuck_replica_is_passed_over_and_then_given_up():
 
 def test_a_new_replica_catches_up_before_it_serves():
     rig = Rig(lora_paths=("first=somewhere",))
-    older, newer = errands.LoadAdapter(2, "a", False, 0), errands.LoadAdapter(3, "b", True, 2)
-    rig.errand(errands.Update(errands.FromDisk("v1"), "one", False))
+    older, newer = admin_tasks.LoadAdapter(2, "a", False, 0), admin_tasks.LoadAdapter(3, "b", True, 2)
+    rig.errand(admin_tasks.Update(admin_tasks.FromDisk("v1"), "one", False))
     rig.errand(older)
     rig.dispatcher.lose(0, "killed")
-    for task in newer, errands.UnloadAdapter(1), errands.Update(errands.FromDisk("v2"), None, True):
+    for task in newer, admin_tasks.UnloadAdapter(1), admin_tasks.Update(admin_tasks.FromDisk("v2"), None, True):
         rig.errand(task)
-    assert rig.errand(errands.LoadAdapter(4, "bad", False, 0), ("no", "no")).error == "no"
+    assert rig.errand(admin_tasks.LoadAdapter(4, "bad", False, 0), ("no", "no")).error == "no"
     rig.send(Pause("in_place"))
     rig.join(0)
-    rig.send(Errand(8, errands.Rename("two")))
+    rig.send(AdminCommand(8, admin_tasks.Rename("two")))
     assert rig.catch_up(0) == [
-        errands.Update(errands.FromDisk("v2"), None, False),
-        errands.UnloadAdapter(1),
-        errands.LoadAdapter(3, "b", True, 0),
-        errands.Rename("one"),
+        admin_tasks.Update(admin_tasks.FromDisk("v2"), None, False),
+        admin_tasks.UnloadAdapter(1),
+        admin_tasks.LoadAdapter(3, "b", True, 0),
+        admin_tasks.Rename("one"),
     ]
     assert 0 not in rig.dispatcher.serving
-    rig.answer(1, Done(8))
-    assert rig.catch_up(0) == [errands.Rename("two")]
+    rig.answer(1, AdminResult(8))
+    assert rig.catch_up(0) == [admin_tasks.Rename("two")]
     assert 0 in rig.dispatcher.serving
     rig.send(Resume())
     assert rig.inboxes[0] == [Pause("in_place"), Resume()]
@@ -228,9 +246,12 @@ def test_a_new_replica_catches_up_before_it_serves():
 @pytest.mark.parametrize(
     ("task", "cure"),
     [
-        (errands.Update(errands.FromFile("gone"), None, False), errands.Update(errands.FromDisk("v"), None, False)),
-        (errands.Join("trainer", 1, 1, 3), errands.Leave()),
-        (errands.Release(["weights"]), errands.Reclaim(["weights"])),
+        (
+            admin_tasks.Update(admin_tasks.FromFile("gone"), None, False),
+            admin_tasks.Update(admin_tasks.FromDisk("v"), None, False),
+        ),
+        (admin_tasks.Join("trainer", 1, 1, 3), admin_tasks.Leave()),
+        (admin_tasks.Release(["weights"]), admin_tasks.Reclaim(["weights"])),
     ],
 )
 def test_a_replica_that_cannot_become_like_the_others_stays_out(task, cure):
@@ -252,19 +273,21 @@ def test_so_does_one_whose_weights_have_changed_on_disk(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"newer")
     rig.join(0)
     assert list(rig.dispatcher.serving) == [1]
-    rig.errand(errands.Update(errands.FromDisk(str(tmp_path)), None, False))
+    rig.errand(admin_tasks.Update(admin_tasks.FromDisk(str(tmp_path)), None, False))
     assert rig.journal.find_obstacle() is None
 
 
 def test_a_replica_where_an_errand_fails_alone_is_replaced():
     rig = Rig()
-    assert rig.errand(errands.LoadAdapter(1, "a", False, 0), ("out of memory", "")) == Done(7)
+    assert rig.errand(admin_tasks.LoadAdapter(1, "a", False, 0), ("out of memory", "")) == AdminResult(7)
     assert rig.dismissed == [0]
 
 
 def test_each_replica_takes_its_own_rank_in_a_trainers_group():
     rig = Rig()
-    rig.send(Errand(0, errands.Join("trainer", 1, 1, 2)), Errand(1, errands.Join("trainer", 1, 1, 3)))
+    rig.send(
+        AdminCommand(0, admin_tasks.Join("trainer", 1, 1, 2)), AdminCommand(1, admin_tasks.Join("trainer", 1, 1, 3))
+    )
     assert "world_size" in rig.events.pop().error
     assert [[each.task.rank_offset for each in inbox] for inbox in rig.inboxes.values()] == [[1], [2]]
 
@@ -282,8 +305,8 @@ def test_whatever_happens_every_request_ends_once_and_every_question_is_answered
         elif isinstance(command, Request):
             rig.answer(rank, ended(command.rid))
         elif not isinstance(command, Abort):
-            answers = {Probe: status(command.ticket, 0), Flush: Flushed(command.ticket, True)}
-            rig.answer(rank, answers.get(type(command), Done(command.ticket)))
+            answers = {GetStatus: status(command.ticket, 0), Flush: Flushed(command.ticket, True)}
+            rig.answer(rank, answers.get(type(command), AdminResult(command.ticket)))
 
     for turn in range(400):
         rank, dice = rng.randrange(3), rng.random()
@@ -292,7 +315,9 @@ def test_whatever_happens_every_request_ends_once_and_every_question_is_answered
             rig.send(request(turn, random_tokens(turn % 5, 70), replica=rng.choice([None, None, None, rank])))
         elif dice < 0.26:
             tickets.append(turn)
-            rig.send(rng.choice([Probe(turn), Flush(turn), Errand(turn, errands.Rename("v"))]), now=turn / 4)
+            rig.send(
+                rng.choice([GetStatus(turn), Flush(turn), AdminCommand(turn, admin_tasks.Rename("v"))]), now=turn / 4
+            )
         elif dice < 0.3:
             rig.send(Abort(rng.choice([None, *rids[-5:]])))
         elif dice < 0.35 and set(serving) != {rank}:

@@ -51,14 +51,14 @@ def run_on_cluster(model):
         assert_same_as_alone(server, model)
         call = {"input_ids": PROMPTS, "sampling_params": {"temperature": 0, "max_new_tokens": 4}}
         expected = [each["output_ids"] for each in server.generate(**call)]
-        loops, ranks = find("radixlm.engine.worker"), find("radixlm.engine.group")
+        loops, ranks = find("radixlm.engine.core"), find("radixlm.engine.ranks")
         assert (len(loops), len(ranks)) == (2, 2)
         loops[0].parent().kill()  # its actor
         assert [each["output_ids"] for each in server.generate(**call)] == expected
         wait_for(lambda: "is lost" in server.log() and len(server.http.get("/get_load").json()) == 2)
         for rank in 0, 1:
             assert [each["output_ids"] for each in server.generate(**call, data_parallel_rank=rank)] == expected
-        everyone = loops + ranks + find("radixlm.engine.worker") + find("radixlm.engine.group")
+        everyone = loops + ranks + find("radixlm.engine.core") + find("radixlm.engine.ranks")
         server.process.kill()
         wait_for(lambda: all(map(is_gone, everyone)))
     cluster.shutdown()

@@ -13,7 +13,7 @@ from radixlm.engine.replicas import local_launcher, replica_set
 from radixlm.engine.replicas.replica_set import ReplicaSet
 from radixlm.engine.router import Router
 from radixlm.errors import EngineError, StartupError
-from radixlm.runner.hardware import measure_host_memory
+from radixlm.hardware import measure_host_memory
 from radixlm.types import Finish, Output, Ready
 
 ARGS = ServerArgs(model_path="model", dp_size=2)
@@ -79,7 +79,7 @@ def test_if_one_cannot_start_none_is_left():
 
 def test_replicas_divide_the_machine(monkeypatch):
     monkeypatch.setattr(local_launcher, "count_cores", lambda: 8)
-    monkeypatch.setattr(local_launcher, "LoopProcess", lambda args, launch: (args, launch.keywords["environment"]))
+    monkeypatch.setattr(local_launcher, "CoreProcess", lambda args, launch: (args, launch.keywords["environment"]))
     machine = local_launcher.LocalLauncher(ServerArgs(model_path="model", dp_size=3, base_gpu_id=2))
     launched = [machine.launch(rank) for rank in range(3)]
     assert [(args.base_gpu_id, env["OMP_NUM_THREADS"]) for args, env in launched] == [(2, "3"), (3, "3"), (4, "2")]

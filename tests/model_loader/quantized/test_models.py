@@ -11,7 +11,7 @@ from tiny import load_oracle, make_checkpoint, oracle_logprobs
 
 from radixlm import Engine
 from radixlm.config import ServerArgs
-from radixlm.engine.core.assembly import build_loop
+from radixlm.engine.core.startup import build_core
 from radixlm.errors import StartupError
 
 PROMPT = random_tokens(0, 24)
@@ -163,4 +163,4 @@ def test_settings_that_cannot_work_are_refused(tmp_path, tiny_llama, case, setti
         quantize_checkpoint(tmp_path, case)
     with pytest.raises(StartupError, match=named):
         path = str(tmp_path if case else tiny_llama)
-        build_loop(ServerArgs(model_path=path, attention_backend="torch_native", **SMALL, **settings), None)
+        build_core(ServerArgs(model_path=path, attention_backend="torch_native", **SMALL, **settings), None)

@@ -24,8 +24,8 @@ if "radixlm.launch_server" in sys.orig_argv:
 
     Router.submit = submit_badly
 
-if "radixlm.engine.worker" in sys.orig_argv:
-    from radixlm.cache import Cache
+if "radixlm.engine.core" in sys.orig_argv:
+    from radixlm.kv_cache import Cache
 
     release = Cache.release
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from radixlm.engine.core.lobby import Lobby
-from radixlm.engine.core.loop import Loop
+from radixlm.engine.core.core import Loop
 from radixlm.engine.core.part import Part
-from radixlm.engine.core.survey import survey
-from radixlm.types import Flush, Flushed, Pause, Probe, Profile, Resume, Status, Survey
+from radixlm.engine.core.pending_requests import Lobby
+from radixlm.engine.core.tree_report import survey
+from radixlm.types import DescribeTree, Flush, Flushed, GetStatus, Pause, Profile, Resume, Status
 
 
 class Console(Part):
@@ -21,8 +21,8 @@ class Console(Part):
             Pause: self._pause,
             Resume: self._resume,
             Flush: self._flush,
-            Probe: lambda command: self._post(self._read_status(command.ticket)),
-            Survey: self._survey,
+            GetStatus: lambda command: self._post(self._read_status(command.ticket)),
+            DescribeTree: self._survey,
             Profile: lambda command: self._post(self._loop.profiler.obey(command)),
         }
 
@@ -44,7 +44,7 @@ class Console(Part):
             loop.flush()
         self._post(Flushed(command.ticket, success=not is_active))
 
-    def _survey(self, command: Survey) -> None:
+    def _survey(self, command: DescribeTree) -> None:
         loop = self._loop
         self._post(survey(loop.scheduler.cache, self._read_status(command.ticket), loop.meter.num_generated))
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from radixlm.engine.core.grammar_masks import mask_in_time
 from radixlm.grammar.compiler import Compiler
-from radixlm.runner import Launched
 from radixlm.sampling import Masks
 from radixlm.scheduler import Scheduler
 from radixlm.scheduler.stage import Outcome, Stage
-from radixlm.speculative.masks import mask_in_time
 from radixlm.types import Request
+from radixlm.worker import Launched
 
 
 class Grammars(Stage):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from radixlm.engine.core.part import Part
-from radixlm.engine.group.leader import Leader
-from radixlm.runner import Runner
+from radixlm.engine.ranks.broadcast import Leader
+from radixlm.worker import Runner
 
 
 class DeviceGuard(Part):

@@ -7,9 +7,9 @@ import time
 
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
-from radixlm.runner import Setup
-from radixlm.runner.copier import Copier
-from radixlm.runner.hardware import GIB, measure_host_memory
+from radixlm.hardware import GIB, measure_host_memory
+from radixlm.worker import Setup
+from radixlm.worker.host_pools import Copier
 
 logger = logging.getLogger(__name__)
 

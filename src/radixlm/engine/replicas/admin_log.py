@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from radixlm import errands
+from radixlm import admin_tasks
 from radixlm.config import ServerArgs
 from radixlm.config.adapters import parse_paths
 
@@ -18,47 +18,47 @@ class AdminLog:
     """One thread records. Any may call `find_obstacle`."""
 
     def __init__(self, args: ServerArgs) -> None:
-        self._checkpoint: errands.FromDisk | None = None
+        self._checkpoint: admin_tasks.FromDisk | None = None
         self._version: str | None = None
-        self._adapters: dict[int, errands.LoadAdapter] = {}
+        self._adapters: dict[int, admin_tasks.LoadAdapter] = {}
         self._unloaded: set[int] = set()  # of the adapters that the flags name
         self._is_patched = False  # with tensors that are gone
         self._groups: set[str] = set()
-        self._released: set[errands.Tag] = set()
+        self._released: set[admin_tasks.Tag] = set()
         # The folders that a new replica would read, by adapter, with 0 for the model; and how they were when read.
         paths = {0: args.model_path} | {number: each.lora_path for number, each in parse_paths(args.lora_paths).items()}
         self._sources = {number: (path, _stamp(path)) for number, path in paths.items()}
 
-    def record(self, task: errands.Task) -> None:
+    def record(self, task: admin_tasks.Task) -> None:
         """Note an errand that has succeeded."""
         match task:
-            case errands.LoadAdapter(number, folder, _, replaces):
+            case admin_tasks.LoadAdapter(number, folder, _, replaces):
                 self._unload(replaces)
                 self._adapters[number] = replace(task, replaces=0)
                 self._sources[number] = folder, _stamp(folder)
-            case errands.UnloadAdapter(number):
+            case admin_tasks.UnloadAdapter(number):
                 self._unload(number)
-            case errands.Update(origin, version):
+            case admin_tasks.Update(origin, version):
                 self._version = version or self._version
-                if isinstance(origin, errands.FromDisk):
+                if isinstance(origin, admin_tasks.FromDisk):
                     self._checkpoint, self._sources[0] = origin, (origin.model_path, _stamp(origin.model_path))
-                self._is_patched = not isinstance(origin, errands.FromDisk)
-            case errands.Rename(version):
+                self._is_patched = not isinstance(origin, admin_tasks.FromDisk)
+            case admin_tasks.Rename(version):
                 self._version = version
-            case errands.Join():
+            case admin_tasks.Join():
                 self._groups.add(task.group_name)
-            case errands.Leave(name):
+            case admin_tasks.Leave(name):
                 self._groups.discard(name)
-            case errands.Release(tags):
+            case admin_tasks.Release(tags):
                 self._released |= set(tags) - {"cuda_graph"}
-            case errands.Reclaim(tags):
+            case admin_tasks.Reclaim(tags):
                 self._released -= set(tags)
 
-    def list_tasks(self) -> list[errands.Task]:
+    def list_tasks(self) -> list[admin_tasks.Task]:
         """What a new replica must do, in order."""
-        tasks: list[errands.Task] = [errands.Update(self._checkpoint, None, False)] if self._checkpoint else []
-        tasks += [*map(errands.UnloadAdapter, self._unloaded), *self._adapters.values()]
-        return [*tasks, errands.Rename(self._version)] if self._version else tasks
+        tasks: list[admin_tasks.Task] = [admin_tasks.Update(self._checkpoint, None, False)] if self._checkpoint else []
+        tasks += [*map(admin_tasks.UnloadAdapter, self._unloaded), *self._adapters.values()]
+        return [*tasks, admin_tasks.Rename(self._version)] if self._version else tasks
 
     def find_obstacle(self) -> str | None:
         """Why no replica can join now, if so."""
@@ -81,11 +81,11 @@ class AdminLog:
             self._unloaded.add(number)
 
 
-def can_repeat(task: errands.Task) -> bool:
+def can_repeat(task: admin_tasks.Task) -> bool:
     """Whether a replica can do it later, alone."""
-    if isinstance(task, errands.Update):
-        return isinstance(task.origin, errands.FromDisk)
-    return isinstance(task, errands.LoadAdapter | errands.UnloadAdapter | errands.Rename)
+    if isinstance(task, admin_tasks.Update):
+        return isinstance(task.origin, admin_tasks.FromDisk)
+    return isinstance(task, admin_tasks.LoadAdapter | admin_tasks.UnloadAdapter | admin_tasks.Rename)
 
 
 def _stamp(path: str) -> Stamp:

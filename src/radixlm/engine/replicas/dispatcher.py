@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from radixlm import errands
+from radixlm import admin_tasks
 from radixlm.config import ServerArgs
 from radixlm.engine.attachments import restore_files, send_files_once
 from radixlm.engine.replicas.admin_log import AdminLog, can_repeat
@@ -23,30 +23,30 @@ from radixlm.engine.replicas.merge_replies import merge
 from radixlm.engine.router import Sink
 from radixlm.types import (
     Abort,
+    AdminCommand,
+    AdminResult,
     Command,
-    Done,
-    Errand,
+    DescribeTree,
     Event,
-    Examine,
     Finish,
     Flush,
     Flushed,
+    GetStatus,
     Output,
     Pause,
-    Probe,
+    PreprocessMedia,
     Profile,
     Request,
     Resume,
     Shutdown,
-    Survey,
 )
 
 logger = logging.getLogger(__name__)
 
 MAX_RETRIES = 2  # in case it is the request that kills them
-CATCHING_UP = -1  # the ticket of a joining replica's errands
+CATCHING_UP = -1  # the ticket of a joining replica's admin commands
 
-Question = Flush | Probe | Survey | Profile | Examine | Errand
+Question = Flush | GetStatus | DescribeTree | Profile | PreprocessMedia | AdminCommand
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class Replica:
     load: ReplicaLoad
     send: Callable[[list[Command]], None]
     dismiss: Callable[[], None]  # ends its process
-    backlog: deque[errands.Task] = field(default_factory=deque)  # what it must finish before it serves
+    backlog: deque[admin_tasks.Task] = field(default_factory=deque)  # what it must finish before it serves
     probes: dict[int, float] = field(default_factory=dict)  # when each unanswered one was sent, oldest first
     is_late: bool = False  # with a probe
 
@@ -220,10 +220,10 @@ class Dispatcher:
             replica.send([command])
 
     def _ask(self, question: Question, now: float) -> None:
-        if isinstance(question, Errand) and (refusal := self._refuse(question.task)):
-            self._sink.dispatch([Done(question.ticket, refusal)])
+        if isinstance(question, AdminCommand) and (refusal := self._refuse(question.task)):
+            self._sink.dispatch([AdminResult(question.ticket, refusal)])
             return
-        for replica in self.serving.values() if isinstance(question, Probe | Survey) else ():
+        for replica in self.serving.values() if isinstance(question, GetStatus | DescribeTree) else ():
             replica.probes[question.ticket] = now
         self._open_poll(question)
 
@@ -236,18 +236,22 @@ class Dispatcher:
         match question:
             case Profile():
                 return replace(question, replica=rank)
-            case Errand(ticket, errands.Join() as task):
-                return Errand(ticket, replace(task, rank_offset=task.rank_offset + rank))
+            case AdminCommand(ticket, admin_tasks.Join() as task):
+                return AdminCommand(ticket, replace(task, rank_offset=task.rank_offset + rank))
         return question
 
-    def _refuse(self, task: errands.Task) -> str | None:
+    def _refuse(self, task: admin_tasks.Task) -> str | None:
         """A trainer's group needs every replica, and a file of this machine needs them here."""
-        if self._args.use_ray and isinstance(task, errands.Update) and isinstance(task.origin, errands.FromFile):
+        if (
+            self._args.use_ray
+            and isinstance(task, admin_tasks.Update)
+            and isinstance(task.origin, admin_tasks.FromFile)
+        ):
             return "tensors cannot be uploaded to a Ray cluster; update from a shared folder, or through a group"
-        if isinstance(task, errands.Join) and task.rank_offset + self._args.num_replicas > task.world_size:
+        if isinstance(task, admin_tasks.Join) and task.rank_offset + self._args.num_replicas > task.world_size:
             return f"the replicas take {self._args.num_replicas} ranks from rank_offset on; raise world_size"
-        is_broadcast = isinstance(task, errands.Update) and isinstance(task.origin, errands.FromGroup)
-        if (is_broadcast or isinstance(task, errands.Join)) and len(self.serving) < self._args.num_replicas:
+        is_broadcast = isinstance(task, admin_tasks.Update) and isinstance(task.origin, admin_tasks.FromGroup)
+        if (is_broadcast or isinstance(task, admin_tasks.Join)) and len(self.serving) < self._args.num_replicas:
             return "a replica is down; destroy the group, update the weights from disk, and let it come back"
         return None
 
@@ -260,39 +264,39 @@ class Dispatcher:
         question, awaited = poll.question, poll.awaited
         if question.ticket not in self._polls or not self.serving:
             return
-        if isinstance(question, Probe | Survey):
+        if isinstance(question, GetStatus | DescribeTree):
             awaited = {rank for rank in awaited if not self.serving[rank].is_late}
-        elif isinstance(question, Examine) and any(not answer.failure for answer in poll.answers.values()):
+        elif isinstance(question, PreprocessMedia) and any(not answer.failure for answer in poll.answers.values()):
             awaited = set()  # all would say the same
         if not poll.answers and not poll.awaited:  # all who were asked are gone, and others have come
             self._open_poll(question)
         elif poll.answers and not awaited:
             del self._polls[question.ticket]
-            if isinstance(question, Errand):
+            if isinstance(question, AdminCommand):
                 self._conclude(question.task, poll.answers)
             self._sink.dispatch([merge(poll.answers, self._pools)])
 
-    def _conclude(self, task: errands.Task, answers: dict[int, Done]) -> None:
+    def _conclude(self, task: admin_tasks.Task, answers: dict[int, AdminResult]) -> None:
         """If an errand worked anywhere, it stands, and a replica where it failed no longer belongs."""
-        if not isinstance(task, errands.ReadWeight) and not all(answer.error for answer in answers.values()):
+        if not isinstance(task, admin_tasks.ReadWeight) and not all(answer.error for answer in answers.values()):
             self._journal.record(task)
             for replica in self._joining.values() if can_repeat(task) else ():
                 self._assign(replica, [task])
-            for replica in self.serving.values() if isinstance(task, errands.Update | errands.Release) else ():
+            for replica in self.serving.values() if isinstance(task, admin_tasks.Update | admin_tasks.Release) else ():
                 replica.load.blocks.clear()
             for rank, answer in answers.items():
                 if answer.error:
                     self.lose(rank, f"it could not follow the others ({answer.error})")
         self._admit()
 
-    def _assign(self, replica: Replica, tasks: list[errands.Task]) -> None:
+    def _assign(self, replica: Replica, tasks: list[admin_tasks.Task]) -> None:
         replica.backlog += tasks
         if tasks:
-            replica.send([Errand(CATCHING_UP, task) for task in tasks])
+            replica.send([AdminCommand(CATCHING_UP, task) for task in tasks])
 
     def _catch_up(self, rank: int, events: list[Event]) -> None:
         for event in events:
-            assert isinstance(event, Done)
+            assert isinstance(event, AdminResult)
             if event.error:
                 self.lose(rank, f"it could not catch up with the others ({event.error})")
                 return
@@ -301,7 +305,7 @@ class Dispatcher:
 
     def _admit(self) -> None:
         """Let in those who have caught up, unless the others are in the middle of an errand."""
-        if not self._joining or any(isinstance(poll.question, Errand) for poll in self._polls.values()):
+        if not self._joining or any(isinstance(poll.question, AdminCommand) for poll in self._polls.values()):
             return
         for rank, replica in list(self._joining.items()):
             if replica.backlog:

@@ -11,7 +11,7 @@ import psutil
 
 from radixlm import cgroups
 from radixlm.config import ServerArgs
-from radixlm.engine.process import LoopProcess, spawn
+from radixlm.engine.core_process import CoreProcess, spawn
 from radixlm.errors import StartupError
 
 SIZES = ("max_running_requests", "max_mamba_cache_size")  # that a replica chooses by its share of the memory
@@ -26,9 +26,9 @@ class LocalLauncher:
             )
         self._args = args
         self._num_cores = count_cores()
-        self._firsts: dict[int, LoopProcess] = {}  # by rank
+        self._firsts: dict[int, CoreProcess] = {}  # by rank
 
-    def launch(self, rank: int) -> LoopProcess:
+    def launch(self, rank: int) -> CoreProcess:
         args = self._args
         num_threads = len(range(rank, self._num_cores, args.dp_size))
         own = replace(args, dp_size=1, base_gpu_id=args.base_gpu_id + rank * args.num_ranks)
@@ -37,7 +37,7 @@ class LocalLauncher:
             # A share of what the others have left would be less than it had, so it asks for the same sizes instead.
             sizes: dict[str, Any] = {name: ready.chosen.get(name) for name in SIZES}
             share, own = 1.0, replace(own, max_total_tokens=ready.num_pool_tokens, **sizes)
-        process = LoopProcess(own, partial(spawn, environment=describe_share(num_threads, share)))
+        process = CoreProcess(own, partial(spawn, environment=describe_share(num_threads, share)))
         self._firsts.setdefault(rank, process)
         return process
 

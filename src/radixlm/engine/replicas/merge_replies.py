@@ -8,7 +8,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from radixlm.types import Branch, Done, Event, Examined, Flushed, Profiled, Share, Status, Surveyed
+from radixlm.types import (
+    AdminResult,
+    Branch,
+    Event,
+    Flushed,
+    MediaPreprocessed,
+    Profiled,
+    Share,
+    Status,
+    TreeDescription,
+)
 
 SUMMED = (
     "num_running",
@@ -29,15 +39,15 @@ def merge(answers: Mapping[int, Any], pools: Mapping[int, int]) -> Event:
             return replace(first, success=all(each.success for each in every))
         case Status():
             return _merge_statuses(answers, pools)
-        case Surveyed():
+        case TreeDescription():
             status = _merge_statuses({rank: each.status for rank, each in answers.items()}, pools)
             num_generated, num_nodes = sum(each.num_generated for each in every), sum(each.num_nodes for each in every)
-            return Surveyed(first.ticket, status, num_generated, _join_trees(every), num_nodes)
+            return TreeDescription(first.ticket, status, num_generated, _join_trees(every), num_nodes)
         case Profiled():
             return _merge_profiles(every)
-        case Examined():
+        case MediaPreprocessed():
             return next((each for each in every if not each.failure), first)
-        case Done():
+        case AdminResult():
             done = [each for each in every if not each.error] or [first]
             is_count = isinstance(done[0].value, int)
             return replace(first, error="", value=sum(each.value for each in done)) if is_count else done[0]
@@ -57,7 +67,7 @@ def _merge_statuses(statuses: Mapping[int, Status], pools: Mapping[int, int]) ->
     )
 
 
-def _join_trees(surveys: list[Surveyed]) -> list[Branch]:
+def _join_trees(surveys: list[TreeDescription]) -> list[Branch]:
     """Side by side, under one root."""
     branches: list[Branch] = []
     for survey in surveys:

@@ -11,8 +11,8 @@ import ray
 from msgspec import msgpack
 
 from radixlm.config import ServerArgs
-from radixlm.engine.group.processes import host_ranks
-from radixlm.engine.process import Child, spawn
+from radixlm.engine.core_process import Child, spawn
+from radixlm.engine.ranks.processes import host_ranks
 from radixlm.engine.replicas.local_launcher import describe_share
 from radixlm.errors import EngineError
 from radixlm.version import __version__

@@ -20,8 +20,8 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from radixlm.config import ServerArgs
+from radixlm.engine.core_process import CoreProcess
 from radixlm.engine.frontend import SECRETS
-from radixlm.engine.process import LoopProcess
 from radixlm.engine.replicas.ray_actor import CHUNK_BYTES, ReplicaActor
 from radixlm.engine.router import Sink
 from radixlm.errors import StartupError
@@ -73,11 +73,11 @@ def divide_cores(nodes: list[int], num_free: int, count: int) -> int:
 
 
 class RayReplica:
-    """A `LoopProcess` whose child is on another node. A replica gets all of its `--nnodes` bundles, or none."""
+    """A `CoreProcess` whose child is on another node. A replica gets all of its `--nnodes` bundles, or none."""
 
     def __init__(self, args: ServerArgs, bundle: dict[str, int]) -> None:
         self._args, self._bundle = args, bundle
-        self._process: LoopProcess | None = None
+        self._process: CoreProcess | None = None
         self._is_closed = False
         self._group = placement_group([{name: float(n) for name, n in bundle.items() if n}] * args.nnodes, "PACK")
         needs = {"num_cpus": bundle["CPU"], "num_gpus": bundle["GPU"], "max_concurrency": 4}
@@ -105,7 +105,7 @@ class RayReplica:
         args = replace(args, use_ray=False, dist_init_addr=address)
         for index, actor in enumerate(others, 1):
             actor.host_ranks.remote(msgpack.encode(replace(args, node_rank=index)))
-        self._process = LoopProcess(args, partial(_Tunnel, first))
+        self._process = CoreProcess(args, partial(_Tunnel, first))
         return self._process.start(tokenizer, _Retimed(router, lag))
 
     def send(self, commands: list[Command]) -> None:

@@ -14,7 +14,7 @@ from radixlm.engine.frontend import Frontend
 from radixlm.server.exchange import frontend_of
 from radixlm.server.metrics import Metrics
 from radixlm.server.wire import Json
-from radixlm.types import Survey, Surveyed
+from radixlm.types import DescribeTree, TreeDescription
 
 TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 FILES = {file.name: file for file in files(__name__).iterdir() if file.name.rpartition(".")[2] in TYPES}
@@ -65,7 +65,7 @@ class Lookout:
 
     async def _take(self, frontend: Frontend) -> dict[str, Any]:
         metrics, ready = self._watch(frontend), frontend.ready
-        found: Surveyed = await asyncio.wrap_future(frontend.router.ask(Survey))
+        found: TreeDescription = await asyncio.wrap_future(frontend.router.ask(DescribeTree))
         status = found.status
         return {
             "model": frontend.model_name,

@@ -16,12 +16,12 @@ from typing import NamedTuple
 import torch
 
 from radixlm.config import ServerArgs
-from radixlm.engine.core.assembly import create_scheduler
 from radixlm.engine.core.profiler import Profiler
+from radixlm.engine.core.startup import create_scheduler
 from radixlm.errors import StartupError
 from radixlm.models.registry import open_model
-from radixlm.runner import start
 from radixlm.types import Request, Sampling, Stopping
+from radixlm.worker import start
 
 
 class Step(NamedTuple):

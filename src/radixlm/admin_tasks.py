@@ -1,0 +1,90 @@
+"""Changes to the weights, the LoRA adapters and the device's memory. Each is sent in an `AdminCommand`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+Size = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Tag = Literal["kv_cache", "weights", "cuda_graph"]
+DEFAULT_GROUP = "weight_update_group"
+DEFAULT_VERSION = "default"
+
+
+class LoadAdapter(Struct, frozen=True, tag=True):
+    number: int  # of this load, which is never used again
+    folder: str
+    is_pinned: bool
+    replaces: int  # the load to forget if this one works, or 0
+
+
+class UnloadAdapter(Struct, frozen=True, tag=True):
+    number: int
+
+
+class FromDisk(Struct, frozen=True, tag=True):
+    model_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    load_format: Literal["auto", "safetensors", "pt"] = "auto"
+
+
+class FromFile(Struct, frozen=True, tag=True):
+    path: str  # of a safetensors file
+
+
+class FromMemory(Struct, frozen=True, tag=True):
+    """Only for a loop in the sender's process."""
+
+    named_tensors: list[tuple[str, Any]]
+
+
+class FromGroup(Struct, frozen=True, tag=True):
+    """Rank 0 broadcasts these tensors, in this order."""
+
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[Annotated[list[Size], Meta(max_length=8)]]
+    group_name: Name = DEFAULT_GROUP
+
+
+Origin = FromDisk | FromFile | FromMemory | FromGroup
+
+
+class Update(Struct, frozen=True, tag=True):
+    origin: Origin
+    version: str | None  # None keeps the name that the weights have
+    aborts: bool  # the requests under way, instead of waiting for them
+
+
+class Rename(Struct, frozen=True, tag=True):
+    version: str
+
+
+class Join(Struct, frozen=True, tag=True):
+    master_address: Name
+    master_port: Annotated[int, Meta(ge=1, le=65535)]
+    rank_offset: Annotated[int, Meta(ge=1, le=65535)]  # rank 0 is the trainer
+    world_size: Annotated[int, Meta(ge=2, le=65536)]
+    group_name: Name = DEFAULT_GROUP
+    backend: Literal["nccl", "gloo"] = "nccl"
+
+
+class Leave(Struct, frozen=True, tag=True):
+    group_name: Name = DEFAULT_GROUP
+
+
+class ReadWeight(Struct, frozen=True, tag=True):
+    name: Name
+    truncate_size: Size = 100
+
+
+class Release(Struct, frozen=True, tag=True):
+    tags: list[Tag]
+
+
+class Reclaim(Struct, frozen=True, tag=True):
+    tags: list[Tag]
+
+
+Task = LoadAdapter | UnloadAdapter | Update | Rename | Join | Leave | ReadWeight | Release | Reclaim

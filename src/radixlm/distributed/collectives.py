@@ -1,0 +1,160 @@
+"""Where the ranks' results meet. Within a pass through the model that is always through `Kernels.interject`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from radixlm.distributed.process_group import Circle
+from radixlm.distributed.sharded_layers import VocabularyPiece
+from radixlm.kernels import Kernels
+from radixlm.kernels.operands import Matrix, Norm, Tables
+from radixlm.layers import Attention, Batch
+from radixlm.layers.blocks import Layer, Mixer
+from radixlm.layers.caches import Elsewhere, Paged, Recurrent
+
+
+@dataclass(eq=False)
+class Summed:
+    """A mixer or a feed-forward network of which each rank has a piece."""
+
+    piece: Any
+    circle: Circle
+
+    @property
+    def cache(self) -> Paged | Recurrent:
+        cache: Paged | Recurrent = self.piece.cache
+        return cache
+
+    def __call__(self, x: Tensor, batch: Batch, *rest: Any) -> Tensor:
+        *arguments, add_to = rest
+        return self._sum(batch.kernels, self.piece(x, batch, *arguments, None), add_to)
+
+    def _sum(self, kernels: Kernels, y: Tensor, add_to: Tensor | None) -> Tensor:
+        """The stream joins last. Inside the sum it would be rounded once for every rank."""
+        if add_to is None:
+            kernels.interject(self.circle.add_up, y)
+        else:
+            kernels.interject(self._add_to, y, add_to)
+        return y if add_to is None else add_to
+
+    def _add_to(self, y: Tensor, stream: Tensor) -> None:
+        self.circle.add_up(y)
+        stream.add_(y)
+
+
+@dataclass(eq=False, kw_only=True)
+class WideNormAttention(Attention):
+    """Its norms span all heads, so the ranks add up their squares."""
+
+    num_copies: int  # of this rank's keys
+    circle: Circle = field(init=False, repr=False)
+
+    def _project(self, x: Tensor, kernels: Kernels, norm: Norm | None) -> tuple[Tensor, None]:
+        qkv = kernels.linear(x, self.qkv.matrix, norm)
+        kernels.interject(self._normalize, qkv)
+        return qkv, None
+
+    def _normalize(self, qkv: Tensor) -> None:
+        assert self.query_norm and self.key_norm
+        q, k, _ = qkv.split(list(self.qkv.num_outputs), dim=1)
+        counts = self.query_norm.size, self.key_norm.size * self.num_copies
+        means = torch.stack([x.float().square().sum(dim=1) / count for x, count in zip((q, k), counts, strict=True)])
+        self.circle.add_up(means)
+        for x, mean, norm in zip((q, k), means, (self.query_norm.norm, self.key_norm.norm), strict=True):
+            x.copy_(x * (mean[:, None] + norm.eps).rsqrt() * norm.weight)
+
+
+@dataclass(eq=False)
+class AbsentBlock:
+    """In place of another stage's block, and of its mixer."""
+
+    cache: Elsewhere
+
+    @property
+    def mixer(self) -> Any:
+        return self
+
+    def mix(self, x: Tensor, batch: Batch, layer: int) -> Tensor:
+        return x
+
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return x
+
+
+@dataclass(eq=False)
+class Handover:
+    """A stage's last block, after which the other stages get the stream from it."""
+
+    block: Layer
+    stage: int
+    circle: Circle  # a rank of each stage
+
+    @property
+    def mixer(self) -> Mixer:
+        return self.block.mixer
+
+    def mix(self, x: Tensor, batch: Batch, layer: int) -> Tensor:
+        return self.block.mix(x, batch, layer)
+
+    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = self.block.feed_forward(x, batch)
+        batch.kernels.interject(partial(self.circle.broadcast, sender=self.stage), x)
+        return x
+
+
+class JoinedKernels:
+    """`Kernels` under which a divided vocabulary seems whole, and rank 0 chooses every token."""
+
+    def __init__(self, kernels: Kernels, pieces: Sequence[VocabularyPiece], circle: Circle) -> None:
+        self._kernels, self._pieces, self._circle = kernels, pieces, circle
+
+    def embed(self, token_ids: Tensor, matrix: Matrix, scale: float, add_to: Tensor | None = None) -> Tensor:
+        if (piece := self._find(matrix)) is None:
+            return self._kernels.embed(token_ids, matrix, scale, add_to)
+        assert add_to is None
+        (own,), rows = piece.rows, torch.empty_like(token_ids)
+
+        def find_rows(token_ids: Tensor) -> None:
+            torch.clamp(token_ids - own.start, 0, len(own) - 1, out=rows)
+
+        def add_up(token_ids: Tensor, x: Tensor) -> None:
+            self._circle.add_up(x.masked_fill_((rows + own.start != token_ids)[:, None], 0))
+
+        self._kernels.interject(find_rows, token_ids)
+        x = self._kernels.embed(rows, matrix, scale)
+        self._kernels.interject(add_up, token_ids, x)
+        return x
+
+    def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
+        logits = self._kernels.logits(x, matrix, norm, cap)
+        if (piece := self._find(matrix)) is None:
+            return logits
+        extra = max(map(len, piece.shares)) - logits.shape[1]
+        parts = self._circle.gather(functional.pad(logits, (0, extra)) if extra else logits)
+        return torch.cat([part[:, : len(share)] for part, share in zip(parts, piece.shares, strict=True)], dim=1)
+
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        if self._circle.rank == 0:
+            self._kernels.mask(logits, rows, bits)
+
+    def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
+        chosen = torch.empty_like(slots) if self._circle.rank else self._kernels.sample(logits, slots, tables)
+        self._circle.broadcast(chosen)
+        if self._circle.rank:
+            positions = tables.num_tokens[slots]
+            tables.tokens[slots, positions] = chosen.clamp(0, logits.shape[1] - 1)  # or NOT_FINITE, or garbage
+            tables.num_tokens[slots] = positions + 1
+        return chosen
+
+    def _find(self, matrix: Matrix) -> VocabularyPiece | None:
+        return next((piece for piece in self._pieces if piece.matrix is matrix), None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernels, name)

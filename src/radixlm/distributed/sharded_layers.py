@@ -1,0 +1,224 @@
+"""A rank's pieces of the layers that own weights.
+
+A piece has its whole layer load itself, and cuts the matrices on their way to `Kernels.pack`. So every layout that a
+layer can read can be cut. Files are mapped, and only a piece's own floats are copied.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from radixlm.distributed.partition import Seat
+from radixlm.kernels import Kernels
+from radixlm.kernels.experts import ALIGNMENT, Bank
+from radixlm.kernels.operands import Activation, Matrix
+from radixlm.kernels.quantized import MIN_GROUP, Quantized, Weight, widen
+from radixlm.layers.attention import Sinks
+from radixlm.layers.gated_delta_net import DeltaRule
+from radixlm.layers.linear import Linear
+from radixlm.layers.mla import KVUpProjection
+from radixlm.layers.moe import Expert, FusedExperts
+from radixlm.layers.norms import GroupNorm
+from radixlm.layers.weights import Part, View, WeightSource
+
+logger = logging.getLogger(__name__)
+W = TypeVar("W", bound=Weight)
+Cut = Callable[[Sequence[Weight], Tensor | None, Activation | None], tuple[list[Weight], Tensor | None]]
+
+
+class Cutter:
+    """`Kernels` that pack what `cut` leaves of some matrices and their bias."""
+
+    def __init__(self, kernels: Kernels, cut: Cut) -> None:
+        self._kernels, self._cut = kernels, cut
+
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+        return self._kernels.pack(*self._cut(parts, bias, gate), gate)
+
+    def pack_vocabulary(self, weight: Tensor) -> Matrix:
+        (rows,), _ = self._cut([weight], None, None)
+        return self._kernels.pack_vocabulary(cast(Tensor, rows))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernels, name)
+
+
+@dataclass(eq=False, kw_only=True)
+class LinearPiece(Linear):
+    """Some outputs of each part, or some inputs. Of the ranks that divide the inputs, the first has the bias."""
+
+    whole: Linear
+    rows: Sequence[range]  # by part
+    columns: range
+
+    @classmethod
+    def of_outputs(cls, whole: Linear, *rows: range) -> LinearPiece:
+        sizes, columns = tuple(map(len, rows)), range(whole.num_inputs)
+        return cls(
+            len(columns), sizes, whole.bias, whole.gate, whole.activation, whole=whole, rows=rows, columns=columns
+        )
+
+    @classmethod
+    def of_inputs(cls, whole: Linear, columns: range) -> LinearPiece:
+        rows, has_bias = list(map(range, whole.num_outputs)), whole.bias and not columns.start
+        return cls(len(columns), whole.num_outputs, has_bias, whole=whole, rows=rows, columns=columns)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        whole = replace(self.whole, gate=self.gate, activation=self.activation)
+        whole.load(cast(Kernels, Cutter(kernels, self._cut)), source, parts)
+        self.matrix = whole.matrix
+
+    def count_weights(self) -> int:
+        return self.num_inputs * sum(map(len, self.rows))
+
+    def _cut(self, parts: Sequence[Weight], bias: Tensor | None, _: object) -> tuple[list[Weight], Tensor | None]:
+        weights = [take_columns(take(part, rows), self.columns) for part, rows in zip(parts, self.rows, strict=True)]
+        if bias is None or not self.bias:
+            return weights, None
+        return weights, torch.cat(
+            [take(*pair) for pair in zip(bias.split(list(self.whole.num_outputs)), self.rows, strict=True)]
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class VocabularyPiece(LinearPiece):
+    """`num_outputs` stays the size of the whole vocabulary, as `JoinedKernels` makes it seem."""
+
+    shares: list[range]  # by rank
+
+    @classmethod
+    def of(cls, whole: Linear, seat: Seat) -> VocabularyPiece:
+        shares = [Seat(place, seat.count).take_features(whole.num_outputs[0]) for place in range(seat.count)]
+        rows, columns = [shares[seat.place]], range(whole.num_inputs)
+        return cls(whole.num_inputs, whole.num_outputs, whole=whole, rows=rows, columns=columns, shares=shares)
+
+
+@dataclass(eq=False, kw_only=True)
+class BankPiece(FusedExperts):
+    """The ranks form teams. Those divide the experts, and a team's ranks divide each expert's inner features."""
+
+    seat: Seat
+    member: Seat  # within its team
+    held: range  # the last team also has the shared experts
+
+    @classmethod
+    def of(cls, whole: FusedExperts, seat: Seat, num_teams: int) -> BankPiece:
+        size = seat.count // num_teams
+        team, member = Seat(seat.place // size, num_teams), Seat(seat.place % size, size)
+        routed = team.take(whole.num_routed, "experts", "--ep-size")
+        held = range(routed.start, routed.stop + (whole.num_shared if routed.stop == whole.num_routed else 0))
+        given = {entry.name: getattr(whole, entry.name) for entry in fields(whole) if entry.init}
+        return cls(**given, seat=seat, member=member, held=held)
+
+    def count_weights(self) -> int:
+        return 3 * len(self.held) * self.hidden * len(self.member.take_features(self.inner))
+
+    def _pack(self, kernels: Kernels, experts: list[Expert], size: int) -> Bank:
+        is_apart = len(experts) < self.num_routed  # the shared MLP by itself, which all ranks divide
+        held = range(1) if is_apart else range(len(experts))[self.held.start : self.held.stop]
+        inner = (self.seat if is_apart else self.member).take_features(size + -size % ALIGNMENT)
+        cutter = cast(Kernels, Cutter(kernels, partial(_cut_experts, inner)))
+        bank = super()._pack(cutter, experts[held.start : held.stop], size)
+        if bank.orders is not None:  # they go by an expert's number among all
+            bank = replace(bank, orders=bank.orders[(torch.arange(len(experts)) - held.start).clamp(0, len(held) - 1)])
+        is_all = len(held) == len(experts)
+        return replace(bank, inner=len(inner) + -len(inner) % ALIGNMENT, held=None if is_all else held)
+
+
+def _cut_experts(
+    inner: range, parts: Sequence[Weight], bias: Tensor | None, gate: Activation | None
+) -> tuple[list[Weight], Tensor | None]:
+    extra = -len(inner) % ALIGNMENT
+    if not gate:
+        return [_pad(take_columns(part, inner), (0, extra)) for part in parts], None if inner.start else bias
+    if bias is not None:
+        bias = functional.pad(bias.view(len(parts), -1)[:, inner.start : inner.stop], (0, extra)).flatten()
+    return [_pad(take(part, inner), (0, 0, 0, extra)) for part in parts], bias
+
+
+@dataclass(eq=False)
+class ExpansionPiece(KVUpProjection):
+    """`heads` are this rank's."""
+
+    rows: range = field(kw_only=True)
+    num_rows: int = field(kw_only=True)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        (module,) = parts
+        assert isinstance(module, str)
+        super().load(kernels, source, [View(module, self.rows, self.num_rows)])
+
+
+@dataclass(eq=False)
+class SinksPiece(Sinks):
+    heads: range = field(kw_only=True)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        super().load(kernels, source, parts)
+        self.scores = take(self.scores, self.heads).clone()
+
+
+@dataclass(eq=False)
+class NormPiece(GroupNorm):
+    """The weights of some features, which are whole groups or part of the only one."""
+
+    features: range = field(kw_only=True)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        super().load(kernels, source, parts)
+        weight = take(self.norm.weight.flatten(), self.features).view(-1, min(self.size, len(self.features)))
+        self.norm = replace(self.norm, weight=weight.clone())
+
+
+@dataclass(eq=False, kw_only=True)
+class RulePiece(DeltaRule):
+    """`heads` are this rank's."""
+
+    whole: DeltaRule
+    channels: list[int]
+    values: range
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        whole = replace(self.whole)
+        whole.load(kernels, source, parts)
+        weights = whole.weights
+        rates, biases = (take(vector, self.values).clone() for vector in (weights.rates, weights.step_biases))
+        taps = weights.taps[:, self.channels].contiguous()
+        self.weights = replace(weights, taps=taps, rates=rates, step_biases=biases)
+
+
+def take(matrix: W, rows: range) -> W:
+    return cast(W, matrix[rows.start : rows.stop])
+
+
+def take_columns(matrix: Weight, columns: range) -> Weight:
+    """A cut through a group of quantized weights leaves smaller groups with the same scale."""
+    if len(columns) == matrix.shape[1]:
+        return matrix
+    if isinstance(matrix, Quantized):
+        size = math.gcd(matrix.group_size, columns.start, columns.stop)
+        if matrix.order is None and size % MIN_GROUP == 0:
+            cuttable = matrix if matrix.scales.shape[1] == 1 else matrix.regroup(size)
+            return cuttable.take_columns(columns.start, columns.stop)
+        _warn_of_widening()
+    return widen(matrix)[:, columns.start : columns.stop]
+
+
+@cache
+def _warn_of_widening() -> None:
+    logger.warning(
+        "Some matrices' groups cannot be divided among ranks, so they are held as floats; --pp-size avoids it"
+    )
+
+
+def _pad(matrix: Weight, amounts: tuple[int, ...]) -> Weight:
+    return functional.pad(widen(matrix), amounts) if any(amounts) else matrix

@@ -1,0 +1,45 @@
+"""The radix tree's shape, for the live page. It holds sizes only, and its cost does not grow with the tree."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import chain, islice, takewhile
+
+from radixlm.kv_cache import Cache
+from radixlm.kv_cache.radix_tree import Node
+from radixlm.types import Branch, Status, TreeDescription
+
+MAX_BRANCHES = 256
+
+
+def survey(cache: Cache, status: Status, num_generated: int) -> TreeDescription:
+    num_nodes = sum(len(part.tree.locked) + len(part.tree.idle) for part in cache.parts)
+    return TreeDescription(status.ticket, status, num_generated, list_branches(cache), num_nodes)
+
+
+def list_branches(cache: Cache) -> list[Branch]:
+    branches: list[Branch] = []
+    for part in cache.parts:
+        _add_branches(part, MAX_BRANCHES // len(cache.parts), branches)
+    return branches
+
+
+def _add_branches(cache: Cache, limit: int, branches: list[Branch]) -> None:
+    """The nodes in use, then those used most recently, each with the path to it."""
+    tree = cache.tree
+    chosen: set[Node] = set()
+    children: defaultdict[Node | None, list[Node]] = defaultdict(list)
+    for node in islice(chain(tree.locked, reversed(tree.idle)), limit):
+        room = limit - len(chosen)
+        path = list(islice(takewhile(lambda step: step not in chosen, node.path()), room + 1))
+        if len(path) > room:
+            break
+        chosen.update(path)
+        for step in path:
+            children[step.parent].append(step)
+
+    stack = [(-1, node) for node in sorted(children[tree.root], key=id)]  # an order that lasts, so nothing jumps about
+    while stack:
+        parent, node = stack.pop()
+        stack += [(len(branches), child) for child in sorted(children[node], key=id)]
+        branches.append(Branch(parent, node.pages.shape[1] * cache.page_size, node.num_locks))

@@ -1,0 +1,111 @@
+"""The radix tree: runs of whole pages, keyed by their tokens, with locks and least-recently-used order.
+
+A lock on a node is also a lock on its ancestors. Nodes join `idle` as their last lock goes, children before their
+parents, so its first entry is always a leaf.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from radixlm.kv_cache.page_pool import Pages
+
+TOKEN_BYTES = 4
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    parent: Node | None
+    label: Hashable  # under which the parent lists it
+    key: bytearray  # its tokens, as int32; eviction shortens it in place
+    pages: Pages  # [group, page], with holes
+    end: int  # pages from the root to its end
+    num_locks: int = 0
+    children: dict[Hashable, Node] = field(default_factory=dict)
+
+    @property
+    def start(self) -> int:
+        return self.end - int(self.pages.shape[1])
+
+    def path(self) -> Iterator[Node]:
+        """This node and its ancestors, deepest first, without the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
+
+
+class RadixTree:
+    def __init__(self, page_size: int, num_groups: int) -> None:
+        self._page_bytes = page_size * TOKEN_BYTES
+        self.root = Node(None, None, bytearray(), np.empty((num_groups, 0), np.int32), 0)
+        self.idle: OrderedDict[Node, None] = OrderedDict()
+        self.locked: dict[Node, None] = {}
+
+    def descend(self, node: Node, namespace: Hashable, key: bytes) -> Iterator[tuple[Node, int]]:
+        """Follow `key` down from the end of `node`: each node on the way, and how many of its pages match."""
+        offset = 0
+        while child := node.children.get(self._label(node, namespace, key, offset)):
+            if not key.startswith(child.key, offset):
+                yield child, self._count_equal_pages(child.key, key[offset:])
+                return
+            yield child, child.pages.shape[1]
+            node, offset = child, offset + len(child.key)
+
+    def attach(self, parent: Node, namespace: Hashable, key: bytes, pages: Pages) -> Node:
+        """A new leaf, which the caller must lock."""
+        label = self._label(parent, namespace, key, 0)
+        leaf = parent.children[label] = Node(parent, label, bytearray(key), pages, parent.end + pages.shape[1])
+        return leaf
+
+    def split(self, node: Node, num_pages: int) -> Node:
+        """The node that ends after `node`'s first `num_pages`, which the caller must lock."""
+        if num_pages == node.pages.shape[1]:
+            return node
+        assert node.parent is not None
+        cut = num_pages * self._page_bytes
+        head, tail = node.pages[:, :num_pages].copy(), node.pages[:, num_pages:].copy()
+        upper = Node(node.parent, node.label, node.key[:cut], head, node.start + num_pages, node.num_locks)
+        node.parent.children[node.label] = upper
+        node.parent, node.key, node.pages = upper, node.key[cut:], tail
+        node.label = bytes(node.key[: self._page_bytes])
+        upper.children[node.label] = node
+        return upper
+
+    def trim(self, leaf: Node, num_pages: int) -> Pages:
+        """Cut up to `num_pages` off the end of an idle leaf, and return them."""
+        assert leaf.parent is not None and not leaf.children and not leaf.num_locks
+        num_kept = max(leaf.pages.shape[1] - num_pages, 0)
+        removed = leaf.pages[:, num_kept:]
+        leaf.end = leaf.start + num_kept
+        leaf.pages = leaf.pages[:, :num_kept]
+        del leaf.key[num_kept * self._page_bytes :]
+        if not num_kept:
+            del leaf.parent.children[leaf.label], self.idle[leaf]
+        return removed
+
+    def lock(self, node: Node) -> None:
+        for step in node.path():
+            step.num_locks += 1
+            self.locked[step] = None
+            self.idle.pop(step, None)
+
+    def unlock(self, node: Node) -> None:
+        for step in node.path():
+            step.num_locks -= 1
+            if not step.num_locks:
+                del self.locked[step]
+                self.idle[step] = None
+
+    def _label(self, parent: Node, namespace: Hashable, key: bytes, offset: int) -> Hashable:
+        first_page = key[offset : offset + self._page_bytes]
+        return (namespace, first_page) if parent is self.root else first_page
+
+    def _count_equal_pages(self, a: bytearray, b: bytes) -> int:
+        size = min(len(a), len(b))
+        differs = np.frombuffer(a, np.uint8, size) != np.frombuffer(b, np.uint8, size)
+        return (int(differs.argmax()) if differs.any() else size) // self._page_bytes

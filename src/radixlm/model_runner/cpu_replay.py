@@ -1,0 +1,50 @@
+"""Steps that are recorded once and replayed without Python, for kernels that run on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from radixlm.kernels.operands import Ints, Layout
+from radixlm.kernels.transfer import join
+from radixlm.model_runner.cuda_graphs import Graphs
+from radixlm.model_runner.model_runner import Forward
+
+MAX_RECORDINGS = 128
+MAX_SPAN = 32  # a step with a longer one is slow anyway, and seldom comes twice
+
+
+class Recording(NamedTuple):
+    inputs: Ints
+    replay: Callable[[], Tensor]  # its result is good until the next replay of any recording
+
+
+class Replays:
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+        self._recordings: dict[Hashable, Recording] = {}  # by the shapes of the inputs; least recently used first
+
+    def __call__(self, layout: Layout) -> Tensor:
+        inputs = self._forward.prepare(layout)
+        joined = join(list(inputs.values()))
+        shapes = tuple((name, array.shape) for name, array in inputs.items())
+        if recording := self._recordings.pop(shapes, None):
+            recording.inputs[:] = joined
+        else:
+            tensor = torch.from_numpy(joined)
+            recording = Recording(joined, self._forward.kernels.record(lambda: self._forward.compute(inputs, tensor)))
+        if layout.lengths.max() <= MAX_SPAN:
+            self._recordings[shapes] = recording
+            if len(self._recordings) > MAX_RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+        return recording.replay()
+
+
+def accelerate(forward: Forward, examples: list[Layout]) -> Callable[[Layout], Tensor]:
+    """The fastest way to run `forward` on its device. On a GPU, a graph is captured for each of the examples."""
+    if examples and forward.kernels.can_capture:
+        return Graphs(forward, examples)
+    return Replays(forward) if forward.kernels.device.type == "cpu" else forward

@@ -1,0 +1,172 @@
+"""Puts the features of pictures and video into the steps that compute their positions."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from msgspec import structs
+from numpy.typing import NDArray
+from torch import Tensor
+
+from radixlm.kernels.operands import Layout
+from radixlm.kernels.transfer import upload
+from radixlm.layers import Embeddings
+from radixlm.model_runner.model_runner import Forward
+from radixlm.model_runner.mrope import Coordinates, lay_out
+from radixlm.models.vision.mllama import CrossSpan, MllamaTower
+from radixlm.models.vision.tower import EncodedMedia, VisionTower
+from radixlm.plan import Admission, Plan
+from radixlm.types import Request
+from radixlm.worker.worker import Runner
+
+
+class Run(NamedTuple):
+    start: int
+    end: int
+    digest: bytes
+    first_feature: int
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    runs: list[Run]
+    coordinates: Coordinates | None
+
+
+class _Span(NamedTuple):
+    prompt: _Prompt
+    start: int
+    end: int
+    first_row: int
+
+
+class VisionRunner(Runner):
+    def __init__(self, forward: Forward, execute: Callable[[Layout], Tensor], tower: VisionTower) -> None:
+        super().__init__(forward, execute)
+        self.encoded: dict[
+            bytes, EncodedMedia
+        ] = {}  # by digest; the loop keeps here what every scheduled request needs
+        self._tower = tower
+        self._device = forward.kernels.device
+        self._hidden_size = forward.model.embedding.num_inputs
+        self._prompts: dict[int, _Prompt] = {}  # by slot, for as long as its steps need more than tokens
+
+    def fits(self, request: Request) -> bool:
+        """A long video's time can run ahead of the positions."""
+        rope = self._forward.multimodal_rope
+        return rope is None or self._lay_out(_list_runs(request))[1] <= rope.max_shift
+
+    def _apply(self, plan: Plan) -> None:
+        super()._apply(plan._replace(admissions=list(map(self._admit, plan.admissions))) if plan.admissions else plan)
+
+    def _admit(self, admission: Admission) -> Admission:
+        """The same with token ids in place of the keys under which the prefix cache knows features."""
+        slot, request, tokens = admission
+        rope = self._forward.multimodal_rope
+        self._prompts.pop(slot, None)
+        if rope:
+            rope.shifts[slot] = 0
+        if not request.media:
+            return admission
+        runs, coordinates = _list_runs(request), None
+        if rope:
+            coordinates, shift = self._lay_out(runs)
+            rope.shifts[slot] = shift
+        self._prompts[slot] = _Prompt(runs, coordinates)
+        tokens = tokens[:]
+        for placed in request.media:
+            for start, end in placed.runs:
+                tokens[start:end] = array("i", [placed.filler_id]) * (end - start)
+        return Admission(slot, structs.replace(request, prompt=tokens[: len(request.prompt)]), tokens)
+
+    def _compute(self, layout: Layout, given: Embeddings | None) -> Tensor:
+        spans = self._find_spans(layout)
+        if not spans:
+            return super()._compute(layout, given)
+        rows, values = [], []
+        lookahead = np.zeros(layout.lengths.sum(), np.int32)
+        for prompt, start, end, row in spans:
+            for run in prompt.runs:
+                if (first := max(run.start, start)) < (last := min(run.end, end)):
+                    rows.append(np.arange(first, last) + row - start)
+                    offset = run.first_feature - run.start
+                    values.append(self.encoded[run.digest].features[first + offset : last + offset])
+                    lookahead[rows[-1]] = np.arange(last - first)[::-1]
+        if self._tower.two_way_tokens and values:
+            layout = replace(layout, lookahead=lookahead)
+
+        embeddings = self._embed(rows, values, spans)
+        if given is not None:
+            both = torch.cat([embeddings.values.float(), given.values])
+            embeddings = embeddings._replace(rows=torch.cat([embeddings.rows, given.rows]), values=both)
+        turns = None
+        if rope := self._forward.multimodal_rope:
+            parts = [(row, p.coordinates[:, start:end]) for p, start, end, row in spans if p.coordinates is not None]
+            turned = np.concatenate([row + np.arange(part.shape[1], dtype=np.int32) for row, part in parts])
+            turns = rope.turn(turned, np.concatenate([part for _, part in parts], axis=1))
+        return self._forward(layout, embeddings, turns)
+
+    def _find_spans(self, layout: Layout) -> list[_Span]:
+        """Those that need more than tokens."""
+        spans = []
+        for index in np.isin(layout.slots, list(self._prompts)).nonzero()[0] if self._prompts else ():
+            slot, start = int(layout.slots[index]), int(layout.starts[index])
+            if (prompt := self._prompts.get(slot)) is None:  # in a graph, each of a sequence's drafts is a span
+                continue
+            if start < prompt.runs[-1].end or isinstance(self._tower, MllamaTower):
+                spans.append(_Span(prompt, start, start + int(layout.lengths[index]), int(layout.first_rows[index])))
+            else:
+                del self._prompts[slot]
+        return spans
+
+    def _embed(self, places: list[NDArray[np.int64]], values: list[Tensor], spans: list[_Span]) -> Embeddings:
+        device, dtype = self._device, self._tower.dtype
+        if values:
+            rows, is_cuda = upload(np.concatenate(places), device), device.type == "cuda"
+            staged = torch.empty(len(rows), values[0].shape[1], dtype=dtype, pin_memory=is_cuda)
+            first, *stack = torch.cat(values, out=staged).to(device, non_blocking=is_cuda).split(self._hidden_size, 1)
+        else:
+            rows = torch.empty(0, dtype=torch.int64, device=device)
+            first, stack = torch.empty(0, self._hidden_size, dtype=dtype, device=device), []
+        between: Callable[[int, Tensor], None] | None = partial(_add_stack, rows, stack) if stack else None
+        if isinstance(self._tower, MllamaTower):
+            between = self._tower.look(
+                CrossSpan([(run.start, self.encoded[run.digest].memory) for run in prompt.runs], *rest)
+                for prompt, *rest in spans
+            )
+        return Embeddings(rows, first, between)
+
+    def _lay_out(self, runs: list[Run]) -> tuple[Coordinates, int]:
+        return lay_out(
+            (start, coordinates[:, first : first + end - start])
+            for start, end, digest, first in runs
+            if (coordinates := self.encoded[digest].coordinates) is not None
+        )
+
+
+def rehearse_two_way(forward: Forward, num_tokens: int) -> None:
+    """Attention that looks ahead is a kernel of its own. This is only for `Kernels.prepare`: no slot has tokens yet."""
+    zero, lookahead = np.zeros(1, np.int32), np.arange(num_tokens, dtype=np.int32)[::-1].copy()
+    forward(Layout(zero, zero, zero + num_tokens, zero, [], None, lookahead=lookahead))
+
+
+def _list_runs(request: Request) -> list[Run]:
+    runs = []
+    for placed in request.media:
+        first = 0
+        for start, end in placed.runs:
+            runs.append(Run(start, end, placed.media.digest, first))
+            first += end - start
+    return runs
+
+
+def _add_stack(rows: Tensor, stack: list[Tensor], layer: int, x: Tensor) -> None:
+    """Qwen3-VL adds features from within its tower after each of its first layers."""
+    if 0 < layer <= len(stack):
+        x.index_add_(0, rows, stack[layer - 1].to(x.dtype))
