@@ -5,44 +5,51 @@ import json
 import shutil
 import sys
 import threading
+import time
+from dataclasses import replace
 from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import huggingface_hub.constants
+import psutil
 import pytest
 import torch
 from harness import Harness, request
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 
+from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
+from radixlm.hub import pin_revisions
 from radixlm.model_loader.weight_files import open_weights
 from radixlm.text.tokenizer import Tokenizer
+from radixlm.tools.fingerprint import fingerprint
 
-COMMIT = "c" * 40
+COMMIT, STATES = "c" * 40, "internal_states"
 SETTINGS = {"attention_backend": "torch_native", "max_total_tokens": 64}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """It has org/open and org/gated, each with the revision v2."""
+    """It has org/open and org/gated, each with the branch v2, which is at the last of `server.commits`."""
 
     def do_GET(self):
-        path, files = urlsplit(self.path).path.removeprefix("/api/models"), self.server.files
+        path, commits = urlsplit(self.path).path.removeprefix("/api/models"), self.server.commits
         _, _, repository, action, revision, name = [*path.split("/"), "", "", "", ""][:6]
         if repository not in ("open", "gated"):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        if revision not in ("v2", COMMIT):
+        commit = list(commits)[-1] if revision == "v2" else revision
+        if (files := commits.get(commit)) is None:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if action == "revision":
-            body = {"id": f"org/{repository}", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            body = {"id": f"org/{repository}", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         elif action == "tree":
             body = [{"type": "file", "path": n, "size": len(data), "oid": digest(data)} for n, data in files.items()]
         elif repository == "gated":  # anyone may list its files
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         else:
-            return self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": digest(files[name])}, files[name])
+            return self.reply(200, {"X-Repo-Commit": commit, "ETag": digest(files[name])}, files[name])
         return self.reply(200, {}, json.dumps(body).encode())
 
     do_HEAD = do_GET
@@ -69,6 +76,7 @@ def hub(tiny_llama, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in (*tiny_llama.iterdir(), weights)}
         server.files["modeling.py"] = b""
+        server.commits = {COMMIT: server.files}
         endpoint, layout = f"http://127.0.0.1:{server.server_port}", "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + layout)
@@ -112,6 +120,48 @@ def test_without_the_hub_the_cache_serves(hub, tmp_path, monkeypatch, outage):
     assert start("v2", tmp_path) == start(COMMIT, tmp_path) == expected
     with pytest.raises(StartupError, match="the network" if outage == "503" else outage):
         start("v2", tmp_path / "empty")
+
+
+def move_branch(hub, tiny_llama):
+    weights = {name: -tensor for name, tensor in load_file(tiny_llama / "model.safetensors").items()}
+    hub.commits["d" * 40] = hub.files | {"model.safetensors": save(weights, {"format": "pt"})}
+
+
+def test_a_branch_is_resolved_once(hub, tiny_llama, tmp_path):
+    def generate(engine):
+        return engine.generate(input_ids=[1, 2, 3], sampling_params={"temperature": 0, "max_new_tokens": 6})["text"]
+
+    given = ServerArgs(model_path="org/open", revision="v2", download_dir=tmp_path, **SETTINGS)
+    with Engine(server_args=given) as engine:
+        pinned, before = engine.server_args, generate(engine)
+        assert json.loads(engine.get_server_info()["resolved_revisions"]) == {"org/open@v2": COMMIT}
+    move_branch(hub, tiny_llama)
+    with Engine(server_args=pinned) as engine:  # the settings from which every rank and replica starts
+        assert generate(engine) == before
+    with Engine(server_args=given) as engine:
+        assert generate(engine) != before
+    assert fingerprint(pinned) != fingerprint(pin_revisions(given))
+    assert fingerprint(pinned) == fingerprint(pin_revisions(replace(given, revision=COMMIT)))
+
+
+@pytest.mark.slow
+def test_a_replica_restarts_with_the_commit_of_its_peers(hub, tiny_llama, tmp_path, monkeypatch):
+    def generate(rank):
+        greedy = {"temperature": 0, "max_new_tokens": 6}
+        return engine.generate(input_ids=[1, 2, 3], sampling_params=greedy, data_parallel_rank=rank)["output_ids"]
+
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    others = set(psutil.Process().children())
+    with Engine(model_path="org/open", revision="v2", download_dir=tmp_path, dp_size=2, **SETTINGS) as engine:
+        before = generate(0)
+        move_branch(hub, tiny_llama)
+        replicas = set(psutil.Process().children()) - others
+        next(iter(replicas)).kill()
+        while set(psutil.Process().children()) - others <= replicas or len(engine.get_server_info()[STATES]) < 2:
+            time.sleep(0.2)
+        assert generate(0) == generate(1) == before
 
 
 @pytest.mark.parametrize(

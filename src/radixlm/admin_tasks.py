@@ -27,6 +27,7 @@ class UnloadAdapter(Struct, frozen=True, tag=True):
 class FromDisk(Struct, frozen=True, tag=True):
     model_path: Annotated[str, Meta(min_length=1, max_length=4096)]
     load_format: Literal["auto", "safetensors", "pt"] = "auto"
+    revision: Name | None = None  # of a hub id; the server turns it into a commit, so that every rank reads the same
 
 
 class FromFile(Struct, frozen=True, tag=True):

@@ -1,13 +1,19 @@
-"""Turns a model's name, a folder or an id on Hugging Face or ModelScope, into a local folder."""
+"""Turns a model's name, which is a folder or an id on Hugging Face or ModelScope, into a local folder.
+
+A branch can move while a server runs. `pin_revisions` therefore resolves each one once, at start-up, and records the
+commits in the settings that every process gets, including a replica that restarts days later.
+"""
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from radixlm.config import ServerArgs
+from radixlm.config.adapters import parse_paths
 from radixlm.errors import StartupError
 
 USE_MODELSCOPE = "SGLANG_USE_MODELSCOPE"
@@ -15,19 +21,57 @@ USE_MODELSCOPE = "SGLANG_USE_MODELSCOPE"
 
 def fetch(name: str, patterns: Sequence[str], args: ServerArgs) -> Path:
     """The folder that holds `name`'s files matching `patterns`, downloaded with a progress bar if need be."""
-    folder = os.path.expanduser(name)  # unlike `Path`, these do not raise for a name that cannot exist
-    if os.path.isdir(folder):
+    if os.path.isdir(folder := os.path.expanduser(name)):
         return Path(folder)
-    if os.path.exists(folder) or name.startswith(("/", ".", "~")):
+    if _is_path(name):
         raise StartupError(f"{name!r} is not a folder; give a checkpoint folder or a Hugging Face id such as org/model")
-    download = _from_modelscope if os.environ.get(USE_MODELSCOPE, "").lower() in ("1", "true") else _from_hugging_face
+    download = _from_modelscope if _uses_modelscope() else _from_hugging_face
     cache = os.path.expanduser(args.download_dir) if args.download_dir else None
-    return Path(download(name, list(patterns), args.revision, cache))
+    return Path(download(name, list(patterns), find_revision(name, args), cache))
 
 
 def fetch_adapter(name: str, args: ServerArgs) -> Path:
     """--revision is the model's, so an adapter comes from its main branch."""
     return fetch(name, ["adapter_config.json", "adapter_model.*"], replace(args, revision=None))
+
+
+def pin_revisions(args: ServerArgs) -> ServerArgs:
+    """`args` with the current commit of every Hugging Face id that they name, unless they have one for it already."""
+    sources = [(args.model_path, args.revision), (args.tokenizer_path, args.revision)]
+    sources.append((args.speculative_draft_model_path, args.speculative_draft_model_revision))
+    sources += [(path.lora_path, None) for path in parse_paths(args.lora_paths).values()]
+    commits = json.loads(args.resolved_revisions)
+    for name, revision in sources:
+        if name and (key := _key(name, revision)) not in commits and (commit := find_commit(name, revision, args)):
+            commits[key] = commit
+    return replace(args, resolved_revisions=json.dumps(commits))
+
+
+def find_commit(name: str, revision: str | None, args: ServerArgs) -> str | None:
+    """The commit that a revision stands for now, or in the cache if the hub is away. Only Hugging Face ids have one."""
+    if _is_path(name) or _uses_modelscope():
+        return None
+    configs = ["config.json", "adapter_config.json", "tokenizer_config.json"]  # it has one of these, whatever it is
+    return fetch(name, configs, replace(args, revision=revision, resolved_revisions="{}")).name
+
+
+def find_revision(name: str, args: ServerArgs) -> str | None:
+    """The commit that `name` is pinned to, or else --revision."""
+    commit = json.loads(args.resolved_revisions).get(_key(name, args.revision))
+    return args.revision if commit is None else str(commit)
+
+
+def _key(name: str, revision: str | None) -> str:
+    return f"{name}@{revision or 'main'}"
+
+
+def _is_path(name: str) -> bool:
+    """Unlike `Path`, `os.path` does not raise for a name that cannot exist."""
+    return os.path.exists(name) or name.startswith(("/", ".", "~"))
+
+
+def _uses_modelscope() -> bool:
+    return os.environ.get(USE_MODELSCOPE, "").lower() in ("1", "true")
 
 
 def _from_hugging_face(name: str, patterns: list[str], revision: str | None, cache: str | None) -> str:

@@ -3,7 +3,9 @@
 import fcntl
 import gzip
 import json
+import os
 import re
+import shutil
 from array import array
 from pathlib import Path
 
@@ -101,7 +103,7 @@ def test_a_batch_resumes_where_it_stopped(radixlm, refusal, tiny_llama, engine, 
     monkeypatch.delattr(batch, "_start")  # nothing below needs the model
     kept = output.read_bytes()
     assert "0 answered, 5 done before" in radixlm(line)
-    assert "not a result of this input and model" in refusal(line.replace(str(tiny_llama), "another"))
+    assert "is not a result of this input" in refusal(line.replace(str(tiny_llama), "./another"))
     Path("in.jsonl").write_text(jsonl(REQUESTS).replace("Hi 2", "Bye"))
     assert "out.jsonl, line 3, is not a result" in refusal(line)
     assert "is not a result" in refusal(f"{line} -o in.jsonl")
@@ -109,6 +111,27 @@ def test_a_batch_resumes_where_it_stopped(radixlm, refusal, tiny_llama, engine, 
         fcntl.flock(held, fcntl.LOCK_EX)
         assert "another run" in refusal(line)
     assert output.read_bytes() == kept
+
+
+def test_a_batch_keeps_no_answer_of_other_weights_templates_or_flags(radixlm, refusal, tiny_llama, monkeypatch):
+    folder, template = shutil.copytree(tiny_llama, Path("model")), Path("template.jinja")
+    template.write_text("{{ messages[0].content }}")
+    Path("in.jsonl").write_text(jsonl(REQUESTS[:1]))
+    line = f"batch model {SMALL} --chat-template {template} -i in.jsonl -o model/out.json"
+    assert "1 answered" in radixlm(line)
+    monkeypatch.delattr(batch, "_start")
+
+    for path in template, *(folder / name for name in ("model.safetensors", "config.json", "tokenizer.json")):
+        content, times = path.read_bytes(), path.stat()
+        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+        assert "is not a result" in refusal(line), path
+        path.write_bytes(content)
+    for flag in "--chat-template chatml", "--dtype bfloat16", "--kv-cache-dtype fp8_e4m3", "--context-length 50":
+        assert "is not a result" in refusal(f"{line} {flag}"), flag
+
+    (folder / "README.md").write_text("Notes")
+    assert "1 done before" in radixlm(f"{line} --tp-size 2 --mem-fraction-static 0.5 --disable-radix-cache")
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ SIZE_KEYS = (
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-ORIGIN_KEYS = ("model_path", "revision", "download_dir", "mm_process_config")  # the settings that families may need
+# The settings that a family needs in order to fetch more of the checkpoint's files. They travel in `config.origin`.
+ORIGIN_KEYS = ("model_path", "revision", "resolved_revisions", "download_dir", "mm_process_config")
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 
 

@@ -57,6 +57,9 @@ class ServerArgs:
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     trust_remote_code: bool = option(False, "Run the Python code that a checkpoint ships for its tokenizer or model.")
     revision: str | None = option(None, "The branch, tag or commit to download.")
+    resolved_revisions: str = option(
+        "{}", "A JSON object from ID@REVISION to the commit to download. Start-up adds what it resolves.", is_json=True
+    )
     download_dir: str | None = option(None, "Where downloads are kept, if not in the Hugging Face cache.")
     context_length: int | None = option(None, "The most tokens in a request, prompt and output together.", low=2)
     is_embedding: bool = option(False, "Serve a model that could generate as an embedding model.")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.disaggregation.channel import Identity
+from radixlm.hub import find_revision
 from radixlm.kv_cache.host_connector import TieredCache
 from radixlm.scheduler.stage import Stage
 from radixlm.types import Event, Finish, Output, Request
@@ -40,7 +41,7 @@ def describe_server(args: ServerArgs, checkpoint: Checkpoint, setup: Setup) -> I
     return {
         "radixlm's version": __version__,
         "--served-model-name": args.served_model_name or args.model_path,
-        "--revision": str(args.revision),
+        "--revision": str(find_revision(args.model_path, args)),
         "the model's config": hashlib.sha256(json.dumps(config, default=str).encode()).hexdigest()[:16],
         "--device": setup.device.type,
         "--dtype": str(setup.dtype),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import json
 import logging
 import os
 import socket
@@ -28,7 +29,7 @@ POLL_PERIOD = 0.02  # seconds
 FOREVER = timedelta(days=3650)  # an idle rank waits for as long as it takes; `Pulse` finds the ones that have failed
 # Settings that begin or end so may differ between machines. The secrets are among them, and so are never sent.
 OWN_PREFIXES = ("host", "port", "ssl_", "log_", "node_rank", "base_gpu_id", "dist_init_addr", "served_model_name")
-OWN_SUFFIXES = ("_key", "_path", "_dir", "enable_metrics", "random_seed")
+OWN_SUFFIXES = ("_key", "_path", "_dir", "enable_metrics", "random_seed", "resolved_revisions")
 
 
 class Card(Struct):
@@ -36,6 +37,7 @@ class Card(Struct):
 
     version: str
     settings: dict[str, str]
+    commits: dict[str, str]  # of the hub ids that it reads
     reached: str = "127.0.0.1"  # the address at which it found the first machine
 
 
@@ -109,7 +111,7 @@ def meet(args: ServerArgs, rank: int, listener: socket.socket | None, check: Cal
 
     if store.add(f"claims/{rank}", 1) > 1:
         raise StartupError(f"rank {rank} was started twice; give each machine its own --node-rank")
-    own, cards = Card(__version__, _list_settings(args), reached), []
+    own, cards = Card(__version__, _list_settings(args), json.loads(args.resolved_revisions), reached), []
     store.set(f"cards/{rank}", msgpack.encode(own))
     for other in range(args.num_ranks):
         while not store.check([f"cards/{other}"]):
@@ -145,6 +147,11 @@ def _list_settings(args: ServerArgs) -> dict[str, str]:
 def _compare(own: Card, rank: int, theirs: Card, other: int) -> None:
     if own.version != theirs.version:
         raise StartupError(f"rank {rank} is radixlm {own.version} and rank {other} is {theirs.version}; install one")
+    for name, commit in own.commits.items():
+        if theirs.commits.get(name, commit) != commit:
+            raise StartupError(
+                f"{name} is another commit on rank {rank} than on rank {other}; give --revision {commit}"
+            )
     for name, value in own.settings.items():
         if (given := theirs.settings.get(name)) != value:
             raise StartupError(

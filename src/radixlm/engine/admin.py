@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from radixlm import admin_tasks, hub
 from radixlm.config import ServerArgs
@@ -97,7 +97,7 @@ class Admin:
         if not self._args.uses_adapters:
             return self._report(NOT_ENABLED)
         try:
-            folder = hub.fetch_adapter(path.lora_path, self._args).absolute()
+            folder = hub.fetch_adapter(path.lora_path, replace(self._args, resolved_revisions="{}")).absolute()
         except (StartupError, OSError, RuntimeError, ValueError) as error:  # the last three for an impossible path
             return self._report(str(error))
         with self._lock:
@@ -118,6 +118,12 @@ class Admin:
             return self._report(self._ask(admin_tasks.UnloadAdapter(entry[0])).error)
 
     def update(self, origin: admin_tasks.Origin, options: UpdateOptions) -> Outcome:
+        if isinstance(origin, admin_tasks.FromDisk):
+            try:
+                commit = hub.find_commit(origin.model_path, origin.revision, self._args)
+            except StartupError as error:
+                return Outcome(False, str(error))
+            origin = structs.replace(origin, revision=commit or origin.revision)
         with self._lock:
             done = self._ask(admin_tasks.Update(origin, options.weight_version, options.abort_all_requests))
             if done.error:

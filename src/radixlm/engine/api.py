@@ -25,6 +25,7 @@ from radixlm.engine.router import Job
 from radixlm.engine.scoring import ScoreCall, Scoring
 from radixlm.engine.sessions import Opening, TurnResults
 from radixlm.errors import RequestError
+from radixlm.hub import pin_revisions
 from radixlm.logs import configure_logging
 from radixlm.types import Flush, GetStatus, Tracing
 
@@ -51,7 +52,7 @@ class Engine(Controls):
         configure_logging(args.log_level)
         for notice in notices:
             logger.warning(notice)
-        self.server_args = args
+        self.server_args = args = pin_revisions(args)
         transport = open_transport(args, CoreThread)
         try:
             self._frontend = Frontend(args, transport, LIMITS)

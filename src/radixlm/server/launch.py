@@ -7,7 +7,7 @@ import resource
 import signal
 import socket
 import sys
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import follow_torchrun
@@ -15,6 +15,7 @@ from radixlm.engine.core_process import CoreProcess
 from radixlm.engine.ranks.processes import host_ranks
 from radixlm.engine.replicas import open_transport
 from radixlm.errors import StartupError
+from radixlm.hub import pin_revisions
 from radixlm.server.tls import check_tls
 
 BACKLOG = 4096
@@ -26,10 +27,12 @@ def serve(args: ServerArgs) -> None:
     args = follow_torchrun(args)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if args.node_rank:
-        host_ranks(args)
+        host_ranks(pin_revisions(args))
         return
     tls = check_tls(args)
-    with _listen(args.host, args.port) as listener, closing(open_transport(args, CoreProcess)) as transport:
+    with _listen(args.host, args.port) as listener, ExitStack() as stack:
+        args = pin_revisions(args)
+        transport = stack.enter_context(closing(open_transport(args, CoreProcess)))
         allow_many_connections()
         if not args.trust_remote_code:
             hide_torch()

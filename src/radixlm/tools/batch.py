@@ -1,7 +1,7 @@
 """`radixlm batch`: OpenAI's batch files, answered in this process by the code of the server's routes.
 
 Each result is appended as it comes, so a run that is stopped loses only the lines in flight. A result's id is a digest
-of the model and the request, by which a later run knows what is done. At the end the file is put in the input's order.
+of the request and the model's fingerprint, so a later run knows what is done. At the end the file is put in order.
 """
 
 from __future__ import annotations
@@ -20,7 +20,9 @@ import msgspec
 
 from radixlm.config import ServerArgs
 from radixlm.errors import EngineError, RequestError, StartupError
+from radixlm.hub import pin_revisions
 from radixlm.tools import flags, reports
+from radixlm.tools.fingerprint import fingerprint
 
 if TYPE_CHECKING:
     from radixlm.engine.frontend import Frontend
@@ -52,7 +54,9 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     args = flags.settle(options, log_level="warning")
     endpoint, requests = read_requests(Path(options.input).expanduser())
-    lines = {_digest(args, endpoint, line): line for line in requests}
+    args = pin_revisions(args)
+    model = fingerprint(args, ignored=(options.input, options.output))
+    lines = {_digest(model, endpoint, line): line for line in requests}
     with reports.writing(options.output) as path, path.open("a+b") as output:
         if not path.is_file():
             raise StartupError(f"{path} is not a plain file, so a run could not be resumed from it; choose another")
@@ -94,19 +98,12 @@ def _find_endpoint(first_line: bytes) -> str:
     try:
         body = msgspec.json.decode(first_line)["body"]
         return next(endpoint for field, endpoint in ENDPOINT_FIELDS.items() if field in body)
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        StopIteration,
-        RecursionError,
-    ):  # reading the line will say what is wrong
-        return ENDPOINT_FIELDS["messages"]
+    except (ValueError, LookupError, TypeError, StopIteration, RecursionError):
+        return ENDPOINT_FIELDS["messages"]  # reading the line will say what is wrong
 
 
-def _digest(args: ServerArgs, endpoint: str, line: Line) -> str:
-    weights = [args.model_path.rstrip("/"), args.revision, args.quantization, args.torchao_config, args.lora_paths]
-    request = [*weights, endpoint, line.custom_id, msgspec.json.decode(line.body)]
+def _digest(model: str, endpoint: str, line: Line) -> str:
+    request = [model, endpoint, line.custom_id, msgspec.json.decode(line.body)]
     return ID_PREFIX + hashlib.sha256(msgspec.json.encode(request, order="sorted")).hexdigest()[:32]
 
 
@@ -125,7 +122,8 @@ def _resume(output: BinaryIO, path: Path, lines: dict[str, Line]) -> dict[str, b
             continue
         if saved.id not in lines:
             raise StartupError(
-                f"{path}, line {number}, is not a result of this input and model; choose another --output"
+                f"{path}, line {number}, is not a result of this input with these weights, chat template and flags; "
+                "restore them, with --revision if a hub branch has moved, or choose another --output"
             )
         results[saved.id] = text.strip() + b"\n"
     if is_torn:

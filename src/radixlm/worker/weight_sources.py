@@ -87,7 +87,8 @@ class Origins:
         group.abort()
 
     def _open_checkpoint(self, origin: FromDisk) -> Tensors:
-        args = replace(self._args, model_path=origin.model_path, load_format=origin.load_format, revision=None)
+        args = replace(self._args, model_path=origin.model_path, load_format=origin.load_format)
+        args = replace(args, revision=origin.revision, resolved_revisions="{}")
         checkpoint = open_model(args)
         settings = _list_settings(checkpoint.config.to_dict())
         for name in sorted(settings.keys() & self._settings.keys()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from radixlm import admin_tasks
 from radixlm.config import ServerArgs
 from radixlm.config.adapters import parse_paths
 
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
+MODEL_FILES = (".safetensors", ".bin", ".pt", "config.json", ".index.json", "modules.json", ".py")  # endings
 Stamp = frozenset[tuple[str, int, int]]
 
 
@@ -89,9 +90,10 @@ def can_repeat(task: admin_tasks.Task) -> bool:
 
 
 def _stamp(path: str) -> Stamp:
-    """The names, sizes and times of the weights in a folder. Empty for a hub id."""
+    """The names, sizes and times of a folder's weights and configs. Empty for a hub id, which is pinned instead."""
+    folder = Path(os.path.expanduser(path))
     try:
-        files = {file.name: file.stat() for file in Path(path).iterdir() if file.suffix in WEIGHT_SUFFIXES}
+        files = {file.name: file.stat() for file in folder.iterdir() if file.name.endswith(MODEL_FILES)}
     except (OSError, ValueError):
         return frozenset()
     return frozenset((name, found.st_size, found.st_mtime_ns) for name, found in files.items())
