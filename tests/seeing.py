@@ -20,6 +20,8 @@ from tiny import SHAPE, SPECIALS
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
+from radixlm.media.sources import MediaAccess, MediaReader
+
 MARKERS = [
     *("<image>", "<video>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
     *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
@@ -270,6 +272,10 @@ def as_file(image, format="PNG", **options):
 
 def as_uri(data, kind="image/png"):
     return f"data:{kind};base64,{base64.b64encode(data if isinstance(data, bytes) else as_file(data)).decode()}"
+
+
+def read_media(item, kind="image", max_bytes=1 << 30, timeout=30, **access):
+    return MediaReader(MediaAccess(timeout, **access), max_bytes).read(item, kind, is_alone=False)
 
 
 def as_video(frames, rate, codec="png", format="mov", pixels="rgb24"):

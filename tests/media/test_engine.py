@@ -154,7 +154,7 @@ def test_video_is_sampled_as_asked(watched):
 
 
 def test_no_picture_waits_for_videos_to_decode(watched, monkeypatch):
-    release, clip = threading.Event(), video.Clip([noise(0, 8, 8)] * 2, [0, 1], 2)
+    release, clip = threading.Event(), video.VideoClip([noise(0, 8, 8)] * 2, [0, 1], 2)
     monkeypatch.setattr(video, "decode", lambda *_: release.wait(120) and clip)
     with ThreadPoolExecutor(2) as threads:
         stuck = threads.submit(watched.ask, None, ["<|video_pad|>"] * 4, video_data=[b"a", b"b", b"c", b"d"])
@@ -269,7 +269,7 @@ def test_the_files_of_all_requests_share_a_limit_until_each_ends(watched, monkey
             frontend.router.resume()
         assert await post() == 200
 
-    asyncio.run(run(httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")))
+    asyncio.run(run(httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")))
 
 
 @pytest.mark.parametrize(

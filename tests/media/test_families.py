@@ -126,7 +126,7 @@ def test_video_matches_transformers(tmp_path, monkeypatch, family, device):
     oracle, is_llava = Oracle(tmp_path, family), family.startswith("llava")
     frames = [noise(seed, *(16, 16) if is_llava else (40, 24)) for seed in range(4)]
     # test_files.py has the decoder, so that this runs without PyAV.
-    monkeypatch.setattr(video, "decode", lambda *_: video.Clip(frames, [0, 0.5, 1, 1.5], 2.0))
+    monkeypatch.setattr(video, "decode", lambda *_: video.VideoClip(frames, [0, 0.5, 1, 1.5], 2.0))
     settings = {} if is_llava else {"mm_process_config": {"video": {"max_pixels": 40 * 24}}}
     if family == "llava_next_video":
         settings["json_model_override_args"] = {"mm_spatial_pool_stride": 4}

@@ -25,8 +25,8 @@ from radixlm.engine.call import Call
 from radixlm.engine.router import Router
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import MediaError
-from radixlm.media.prompts import Item, Items, Placer, Prompt
-from radixlm.media.sources import Access, Reader
+from radixlm.media.placeholders import ExpandedPrompt, MediaItem, MediaItems, PlaceholderExpander
+from radixlm.media.sources import MediaAccess, MediaReader
 from radixlm.types import Command, Marker, Media, MediaKind, MediaPreprocessed, PreprocessMedia, Request
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Counts(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Policy(NamedTuple):
-    access: Access
+    access: MediaAccess
     counts: Counts  # the most files in a prompt
 
     @classmethod
@@ -60,7 +60,7 @@ class Policy(NamedTuple):
         folder = args.allowed_local_media_path and os.path.expanduser(args.allowed_local_media_path)
         if folder and not os.path.isdir(folder):
             raise StartupError(f"--allowed-local-media-path {folder!r} is not a folder")
-        return cls(Access(_find_timeout(args), args.allowed_private_media_hosts or (), folder, is_local), counts)
+        return cls(MediaAccess(_find_timeout(args), args.allowed_private_media_hosts or (), folder, is_local), counts)
 
 
 class Attachments:
@@ -68,12 +68,14 @@ class Attachments:
         self, policy: Policy, markers: dict[MediaKind, Marker], tokenizer: Tokenizer | None, router: Router
     ) -> None:
         self._policy, self._markers, self._tokenizer, self._router = policy, markers, tokenizer, router
-        self._placer = Placer(markers, self._encode, tokenizer.backend.token_to_id if tokenizer else None)
+        self._expander = PlaceholderExpander(
+            markers, self._encode, tokenizer.backend.token_to_id if tokenizer else None
+        )
         self._lock = threading.Lock()
         self._answers = LRUCache[bytes, Future[MediaPreprocessed]](MAX_REMEMBERED)
         self._num_waiting = Counter[bytes]()  # the callers that wait for each file's answer
 
-    def gather(self, call: Call, num_prompts: int, is_batch: bool) -> list[Items]:
+    def gather(self, call: Call, num_prompts: int, is_batch: bool) -> list[MediaItems]:
         """Each prompt's files, read and examined. It blocks, and refuses what it can before it reads any."""
         given = {kind: self._spread(kind, getattr(call, FIELDS[kind]), num_prompts, is_batch) for kind in FIELDS}
         jobs: dict[Any, tuple[Any, MediaKind, bool]] = {}  # what prompts have in common is read once
@@ -87,7 +89,7 @@ class Attachments:
         is_unlimited = self._policy.access.is_unlimited
         if len(jobs) > MAX_FILES and not is_unlimited:
             raise RequestError("image_data", f"a call may hold {MAX_FILES} different files; split it")
-        reader = Reader(self._policy.access, 1 << 62 if is_unlimited else MAX_BYTES)
+        reader = MediaReader(self._policy.access, 1 << 62 if is_unlimited else MAX_BYTES)
         with ThreadPoolExecutor(NUM_THREADS, "radixlm-files") as threads:
             # All are read first: one that is refused then costs no processing, and none uses up the downloads' time.
             files = dict(zip(jobs, threads.map(lambda job: self._read(reader, *job), jobs.values()), strict=True))
@@ -99,11 +101,11 @@ class Attachments:
             )
         return [{kind: [items[key] for key in keys] for kind, keys in each.items() if keys} for each in wanted]
 
-    def place(self, prompt: str | list[int], items: Items, add_special_tokens: bool) -> Prompt:
+    def place(self, prompt: str | list[int], items: MediaItems, add_special_tokens: bool) -> ExpandedPrompt:
         with _blaming(next(iter(items))):
             if isinstance(prompt, str):
-                return self._placer.place_in_text(prompt, items, add_special_tokens)
-            return self._placer.place_in_ids(prompt, items)
+                return self._expander.expand_text(prompt, items, add_special_tokens)
+            return self._expander.expand_ids(prompt, items)
 
     def _spread(self, kind: MediaKind, value: Any, num_prompts: int, is_batch: bool) -> list[list[Any]]:
         """A list of files for each prompt."""
@@ -124,14 +126,14 @@ class Attachments:
             problem = f"a prompt may have {limit} {kind}s, not {count} (--limit-mm-data-per-request)"
             raise RequestError(FIELDS[kind], problem)
 
-    def _read(self, reader: Reader, value: Any, kind: MediaKind, is_alone: bool) -> Media:
+    def _read(self, reader: MediaReader, value: Any, kind: MediaKind, is_alone: bool) -> Media:
         with _blaming(kind):
             return reader.read(value, kind, is_alone=is_alone and self._markers[kind].minds_company)
 
-    def _examine(self, scope: CancelScope, media: Media) -> Item:
+    def _examine(self, scope: CancelScope, media: Media) -> MediaItem:
         answer = self._ask(scope, media)
         if (failure := answer.failure) is None:
-            return Item(media, answer.pieces)
+            return MediaItem(media, answer.pieces)
         with self._lock:  # it may only have met a busy machine
             self._answers.pop(media.digest, None)
         raise RequestError(FIELDS[media.kind], failure.message) if failure.field else EngineError(failure.message)

@@ -1,5 +1,5 @@
-"""Pictures and video as files: where they come from, how they decode, and where they go in a prompt. No PyTorch."""
+"""Picture and video files: reading them, decoding them, and expanding their placeholders in a prompt. No PyTorch."""
 
 
 class MediaError(ValueError):
-    """A file cannot be had or used. The message says why, in words for the client."""
+    """A file cannot be fetched or used. The message gives the cause, and is sent to the client."""

@@ -1,4 +1,4 @@
-"""From what a client gives for a picture or a video to the bytes of its file."""
+"""Reads the bytes of a picture or video from what a request gives: base64, a URL, a path, bytes or a PIL image."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from PIL import Image
 
 from radixlm.cancellation import CancelScope
 from radixlm.media import MediaError, images
-from radixlm.media.fetch import Downloader
+from radixlm.media.download import Downloader
 from radixlm.types import Media, MediaKind
 
 MAX_FILE_BYTES = {"image": 32 << 20, "video": 256 << 20}
@@ -29,8 +29,8 @@ STALLS_PER_CALL = 10  # all the downloads of a call may take this many times the
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
-class Source(msgspec.Struct, forbid_unknown_fields=True):
-    """An item with options, as in OpenAI's `image_url`."""
+class MediaSource(msgspec.Struct, forbid_unknown_fields=True):
+    """A file with its options, as in OpenAI's `image_url`."""
 
     url: Any
     detail: Literal["auto", "low", "high", "original"] | None = None
@@ -38,23 +38,23 @@ class Source(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True)
-class Access:
-    """What a client may name, besides public URLs."""
+class MediaAccess:
+    """The private hosts and local files that a request may name. Public URLs are always allowed."""
 
     timeout: float
-    hosts: tuple[str, ...] = ()  # each a name or address, with or without a port
+    hosts: tuple[str, ...] = ()  # each is a name or an address, with or without a port
     folder: str | None = None
-    is_unlimited: bool = False  # the caller's process is the engine's, and can reach whatever that can
+    is_unlimited: bool = False  # for `Engine`, whose caller could read any file or URL by itself
 
     def trusts(self, host: str, port: int) -> bool:
         spellings = {host, f"{host}:{port}", f"[{host}]", f"[{host}]:{port}"}
         return self.is_unlimited or not spellings.isdisjoint(map(str.lower, self.hosts))
 
 
-class Reader:
-    """For the files of one call, which share a limit of bytes and, unless access is unlimited, a deadline."""
+class MediaReader:
+    """Reads the files of one call. They share a limit on bytes and, unless access is unlimited, a download deadline."""
 
-    def __init__(self, access: Access, max_bytes: int) -> None:
+    def __init__(self, access: MediaAccess, max_bytes: int) -> None:
         self._access = access
         self._scope = CancelScope.current()
         seconds = access.timeout, STALLS_PER_CALL * access.timeout
@@ -64,9 +64,10 @@ class Reader:
         self._lock = threading.Lock()
 
     def read(self, item: Any, kind: MediaKind, *, is_alone: bool) -> Media:
+        """`is_alone` becomes `Media.is_alone`."""
         self._scope.check()
         try:
-            source = msgspec.convert(item, Source) if isinstance(item, dict) else Source(item)
+            source = msgspec.convert(item, MediaSource) if isinstance(item, dict) else MediaSource(item)
         except msgspec.ValidationError as error:
             raise MediaError(f"expected {{url, detail}} ({str(error)[:200]})") from None
         value, num_frames = source.url, source.num_frames
@@ -86,7 +87,7 @@ class Reader:
 
         if num_frames is not None and not (kind == "video" and 1 <= num_frames <= MAX_FRAMES):
             raise MediaError(f"num_frames is for videos, and must be from 1 to {MAX_FRAMES}")
-        num_pixels = math.prod(images.open_header(data).size) if kind == "image" else 0
+        num_pixels = math.prod(images.read_size(data)) if kind == "image" else 0
         options = source.detail == "low", is_alone, num_frames
         digest = hashlib.sha256(repr((kind, *options)).encode() + hashlib.sha256(data).digest()).digest()
         return Media(digest, kind, data, *options, num_pixels)
@@ -113,13 +114,13 @@ class Reader:
             raise MediaError(f"expected a URL, a data: URI or base64, got `{type(value).__name__}`")
         if value[:7].lower() == "file://":
             return self._read_file(unquote(urlsplit(value).path), kind)
-        # Base64 has no dots, but that of every JPEG begins like an absolute path.
+        # Base64 has no dots. It may begin with a slash, though: every JPEG's begins with /9j/.
         if len(value) <= MAX_PATH_LENGTH and ("." in value or (value[0] in "/~" and not value.startswith("/9j/"))):
             return self._read_file(value, kind)
         return _decode_base64(value)
 
     def _read_file(self, name: str, kind: MediaKind) -> bytes:
-        """A refusal does not tell whether the file exists."""
+        """Permission is checked first, so that a refusal does not reveal whether the file exists."""
         access, limit = self._access, MAX_FILE_BYTES[kind]
         try:
             path = Path(os.path.realpath(os.path.expanduser(name)))
@@ -140,7 +141,7 @@ class Reader:
 
 
 def _decode_base64(text: str) -> bytes:
-    """In either alphabet, with or without padding and line breaks."""
+    """Accepts the standard and the URL-safe alphabet, with or without padding and line breaks."""
     try:
         return binascii.a2b_base64(text.replace("-", "+").replace("_", "/") + "==")
     except ValueError:

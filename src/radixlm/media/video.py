@@ -1,74 +1,37 @@
-"""Takes frames from a video. FFmpeg runs in a child process, so no file can crash, hang or bloat the engine."""
+"""Samples frames from a video file. FFmpeg runs in a decoder process, where `video_frames.py` drives it."""
 
 from __future__ import annotations
 
 import importlib.util
-import os
-import subprocess
-import sys
+import math
 from typing import NamedTuple
 
-from msgspec import Struct, json, msgpack
+from msgspec import Struct
 from PIL import Image
 
-from radixlm.cancellation import CancelScope
-from radixlm.media import MediaError
+from radixlm.media import MediaError, decoder_process
+from radixlm.media.decoder_process import DecodeJob, DecodeLimits
 
-MAX_SECONDS = 60
-MAX_BYTES = 1536 << 20  # of the child's memory
-OUT_OF_MEMORY = 3  # the child's exit status
+LIMITS = DecodeLimits(decoder_process.MAX_BYTES, cpu_seconds=math.inf)  # FFmpeg has threads, so only the clock counts
 
 
-class Selection(Struct, frozen=True):
+class FrameSampling(Struct, frozen=True):
     """Frames are evenly spaced from the first to the last. A video with too few is padded with its last."""
 
-    fps: float  # wanted, within the next two
+    fps: float  # frames to take for each second of video, within the next two bounds
     min_frames: int
     max_frames: int
-    multiple: int = 1  # of which their number is
+    multiple: int = 1  # the number of frames is rounded up to a multiple of this
 
 
-class Decoded(Struct, frozen=True):
-    """What the child writes."""
-
-    frames: list[tuple[int, int, bytes]]  # width, height and RGB
-    times: list[float]
-    duration: float
-
-
-class Clip(NamedTuple):
+class VideoClip(NamedTuple):
     frames: list[Image.Image]  # all of one size
-    times: list[float]  # in seconds, like the next
-    duration: float
+    times: list[float]  # of the frames, in seconds
+    duration: float  # in seconds
 
 
-def decode(data: bytes, selection: Selection) -> Clip:
+def decode(data: bytes, sampling: FrameSampling) -> VideoClip:
     if importlib.util.find_spec("av") is None:
         raise MediaError("video needs PyAV; install radixlm[video] on the server")
-    scope = CancelScope.current()
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "radixlm.media.frames", json.encode(selection).decode(), str(MAX_BYTES)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-        start_new_session=True,
-    ) as child:
-        try:
-            with scope.interrupting(child.kill):
-                output, _ = child.communicate(data, MAX_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise MediaError(f"the video took over {MAX_SECONDS} s to decode; send a shorter or smaller one") from None
-        finally:
-            child.kill()
-    scope.check()
-    if child.returncode == OUT_OF_MEMORY:
-        raise MediaError(f"the video takes over {MAX_BYTES >> 20} MiB to decode; send a smaller one")
-    if child.returncode:
-        raise MediaError("the video is damaged, or is not MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, Ogg or GIF")
-    decoded: Decoded | str = msgpack.decode(output, type=Decoded | str)
-    del output, child  # each holds a copy of the frames
-    if isinstance(decoded, str):
-        raise MediaError(decoded)
-    frames = [Image.frombytes("RGB", (width, height), pixels) for width, height, pixels in decoded.frames]
-    return Clip(frames, decoded.times, decoded.duration)
+    reply, frames = decoder_process.run(DecodeJob("video", sampling), data, LIMITS)
+    return VideoClip(frames, list(reply.times), reply.duration)

@@ -14,7 +14,7 @@ from radixlm.checkpoint import fetch_files, read_json
 from radixlm.errors import StartupError
 from radixlm.media import MediaError
 from radixlm.media.sources import MAX_FRAMES
-from radixlm.media.video import Selection
+from radixlm.media.video import FrameSampling
 from radixlm.types import Media
 
 FILES = ("preprocessor_config.json", "processor_config.json")
@@ -66,7 +66,7 @@ class ProcessorConfig:
         except Exception as error:  # transformers' validators raise many kinds
             raise explain(error) from error
 
-    def select_frames(self, media: Media, *, default: int | None = None, multiple: int = 1) -> Selection:
+    def select_frames(self, media: Media, *, default: int | None = None, multiple: int = 1) -> FrameSampling:
         """`default` is the model's number of frames; without one, it takes two a second."""
         video = self.options.video
         if (media.num_frames or 0) > (most := max(video.max_frames, video.num_frames or 0)):
@@ -75,8 +75,8 @@ class ProcessorConfig:
             )
         if count := media.num_frames or video.num_frames or (not video.fps and default):
             count = count if media.num_frames or video.num_frames else min(count, video.max_frames)
-            return Selection(0, count, count, multiple)
-        return Selection(video.fps or 2, min(4, video.max_frames), video.max_frames, multiple)
+            return FrameSampling(0, count, count, multiple)
+        return FrameSampling(video.fps or 2, min(4, video.max_frames), video.max_frames, multiple)
 
 
 def read_stored(folder: Path) -> dict[str, Any]:

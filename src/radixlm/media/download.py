@@ -1,6 +1,7 @@
-"""Downloads what a client names by URL, without letting the client reach the server's own network.
+"""Downloads a file that a client names by URL, without letting the client reach the server's own network (SSRF).
 
-A host is resolved once. Every address that it has is checked, and the connection goes to a checked one, at every hop.
+At every redirect, the host is resolved once, all its addresses are checked, and the connection goes to one of those. So
+a DNS answer cannot change between the check and the connection.
 """
 
 from __future__ import annotations
@@ -29,12 +30,12 @@ REDIRECTS = (301, 302, 303, 307, 308)
 HEADERS = {"User-Agent": f"radixlm/{__version__}", "Accept": "image/*, video/*, */*;q=0.1"}
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 UNICAST = ipaddress.ip_network("2000::/3")
-# Python's tables call these global, in some versions: a cloud's host agent, and protocol assignments.
+# Some versions of Python call these global: Azure's host agent, and the IETF's protocol assignments.
 NOT_PUBLIC = tuple(map(ipaddress.ip_network, ("168.63.129.16/32", "192.0.0.0/24")))
 
 
 def is_public(text: str) -> bool:
-    """Whether an IP address is one of the open internet. One that carries an IPv4 address is judged by that."""
+    """Whether an IP address is on the public internet. An IPv6 address that embeds an IPv4 one is judged by that."""
     address = ipaddress.ip_address(text)
     if isinstance(address, ipaddress.IPv6Address):
         translated = ipaddress.IPv4Address(int(address) & 0xFFFFFFFF) if address in NAT64 else None
@@ -45,7 +46,7 @@ def is_public(text: str) -> bool:
 
 
 class Downloader:
-    """For the files of one call, which share its deadline."""
+    """Downloads files, all within one deadline of `total_seconds`."""
 
     def __init__(
         self,
@@ -54,14 +55,14 @@ class Downloader:
         total_seconds: float,
         scope: CancelScope | None = None,
     ) -> None:
-        """`trusts` says whether a host and port may be reached whatever its addresses."""
+        """`trusts` says whether a host and port may be reached even if its addresses are private."""
         self._trusts = trusts
         self._scope = scope or CancelScope()
         self._stall_seconds = stall_seconds
         self._deadline = time.monotonic() + total_seconds
 
     def download(self, url: str, max_bytes: int, on_chunk: Callable[[int], None] = lambda _: None) -> bytes:
-        """`on_chunk` is told the size of each piece that arrives, and may raise."""
+        """`on_chunk` is called with the size of each chunk that arrives, and may raise to stop the download."""
         try:
             for _ in range(MAX_REDIRECTS + 1):
                 with self._get(urlsplit(url)) as response:
@@ -73,7 +74,7 @@ class Downloader:
         except (OSError, ValueError, http.client.HTTPException) as error:
             if isinstance(error, TimeoutError) or time.monotonic() >= self._deadline:
                 raise MediaError("the download took too long; send the file as a data: URI") from None
-            # Nothing that the other end sent is repeated to the client.
+            # The error's text is left out, since it could repeat what the remote server sent.
             raise MediaError(f"the download failed ({type(error).__name__}); check the URL") from None
         raise MediaError(f"the URL redirects more than {MAX_REDIRECTS} times; give the final one")
 
@@ -85,7 +86,7 @@ class Downloader:
         connection = http.client.HTTPConnection(host, port)
         connection.default_port = PORTS[url.scheme]
         connection.sock = self._connect(host, port)
-        with closing(connection), self._cut_off_in_time(connection.sock):
+        with closing(connection), self._enforce_deadline(connection.sock):
             if url.scheme == "https":
                 connection.sock = _create_tls_context().wrap_socket(connection.sock, server_hostname=host)
             target = f"{url.path or '/'}?{url.query}" if url.query else url.path or "/"
@@ -109,8 +110,8 @@ class Downloader:
         return socket.create_connection((address, port), min(self._stall_seconds, self._count_seconds_left()))
 
     @contextmanager
-    def _cut_off_in_time(self, connection: socket.socket) -> Iterator[None]:
-        """A socket's timeout restarts with every byte, so it does not stop a server that sends them one by one."""
+    def _enforce_deadline(self, connection: socket.socket) -> Iterator[None]:
+        """Shuts the socket down at the deadline or on cancellation. Its own timeout restarts with every byte."""
 
         def cut() -> None:
             with suppress(OSError):
@@ -135,7 +136,7 @@ class Downloader:
             on_chunk(file.write(chunk))
         if file.tell() + (response.length or 0) > max_bytes:
             raise MediaError(f"the file is larger than {max_bytes >> 20} MiB; send a smaller one")
-        self._count_seconds_left()  # a cut looks like the end of the file
+        self._count_seconds_left()  # a socket that was shut down looks like the end of the file
         return file.getvalue()
 
     def _count_seconds_left(self) -> float:
@@ -146,7 +147,7 @@ class Downloader:
 
 
 def _resolve(host: str, port: int) -> Future[list[str]]:
-    """On a thread of its own, since the system's resolver takes no timeout."""
+    """Resolves on a separate thread, since the system's resolver has no timeout."""
     addresses: Future[list[str]] = Future()
 
     def look_up() -> None:

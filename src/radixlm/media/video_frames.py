@@ -1,53 +1,43 @@
-"""The child process of `video.decode`: a file on standard input, its chosen frames on standard output."""
+"""Chooses a video's frames and decodes them with PyAV. It runs only in a decoder process."""
 
 from __future__ import annotations
 
 import io
 import math
-import os
-import resource
-import select
-import signal
-import sys
-import threading
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import av
-import psutil
 from av.container import InputContainer
-from msgspec import json, msgpack
 from PIL import Image
 
 from radixlm.media import MediaError
 from radixlm.media.images import MAX_PIXELS, check_size
-from radixlm.media.video import MAX_SECONDS, OUT_OF_MEMORY, Decoded, Selection
+from radixlm.media.video import FrameSampling, VideoClip
 
-# Playlists and the like name other files and URLs, which FFmpeg would open.
+# Other formats, such as playlists, name further files and URLs, which FFmpeg would open.
 OPTIONS = {
     "format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,ogg,gif,png_pipe",
     "protocol_whitelist": "none",
     "max_pixels": str(MAX_PIXELS),
 }
-MAX_FRAME_PIXELS = 1920 * 1088  # no tower takes more of a frame
+MAX_FRAME_PIXELS = 1920 * 1088  # no vision encoder uses more of a frame
 MAX_CLIP_PIXELS = 1 << 26
-MAX_DAYS = 30  # a longer time comes of damaged stamps, and could overflow positions
-MAX_THREADS = 4  # each holds frames of its own
-WATCH_MILLISECONDS = 10
-SEEK_FRAMES = 300  # a shorter gap is decoded through
+MAX_DAYS = 30  # a longer duration comes from damaged timestamps, and could overflow the position ids
+MAX_THREADS = 4  # each of FFmpeg's threads holds its own frames
+SEEK_FRAMES = 300  # over a shorter gap, decoding every frame is used instead of seeking
 
 
-def choose_indices(num_frames: int, duration: float, selection: Selection) -> list[int]:
-    count = max(min(int(duration * selection.fps + 1e-6), selection.max_frames, num_frames), selection.min_frames)
-    count += -count % selection.multiple
+def _choose_indices(num_frames: int, duration: float, sampling: FrameSampling) -> list[int]:
+    count = max(min(int(duration * sampling.fps + 1e-6), sampling.max_frames, num_frames), sampling.min_frames)
+    count += -count % sampling.multiple
     if count > num_frames:
         return [min(index, num_frames - 1) for index in range(count)]
     return [round(index * (num_frames - 1) / max(count - 1, 1)) for index in range(count)]
 
 
-def decode(data: bytes, selection: Selection) -> Decoded:
+def sample_frames(data: bytes, sampling: FrameSampling) -> VideoClip:
     with _open(data) as container:  # headers often lack the number of frames, or have it wrong
         stream = container.streams.video[0]
         check_size(stream.codec_context.width, stream.codec_context.height)
@@ -62,7 +52,7 @@ def decode(data: bytes, selection: Selection) -> Decoded:
     duration = times[-1] * len(times) / (len(times) - 1) if len(times) > 1 else 1.0
     if duration > MAX_DAYS * 86400:
         raise MediaError(f"the video claims to last more than {MAX_DAYS} days; save it again")
-    indices = choose_indices(len(times), duration, selection)
+    indices = _choose_indices(len(times), duration, sampling)
 
     frames, size = [], None
     for frame in _pick(data, indices, known if can_seek else []):
@@ -73,12 +63,12 @@ def decode(data: bytes, selection: Selection) -> Decoded:
             scale = min(math.sqrt(limit / (image.width * image.height)), 1)
             size = max(int(image.width * scale), 1), max(int(image.height * scale), 1)
             check_size(*size)  # rounding may have made it too narrow
-        frames.append((*size, image.resize(size).tobytes()))
-    return Decoded(frames, [times[index] for index in indices], duration)
+        frames.append(image.resize(size))
+    return VideoClip(frames, [times[index] for index in indices], duration)
 
 
 def _pick(data: bytes, indices: list[int], stamps: list[int]) -> Iterator[av.VideoFrame]:
-    """With the time stamps of all frames, it seeks. Should the frames run out, the last stands in."""
+    """The frames at `indices`. It seeks if it is given every frame's timestamp. Past the end, it repeats the last."""
     with _open(data) as container:
         stream = container.streams.video[0]
         stream.codec_context.thread_type = "AUTO"
@@ -101,33 +91,3 @@ def _open(data: bytes) -> InputContainer:
     leniency: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     container: InputContainer = av.open(io.BytesIO(data), "r", options=OPTIONS, **leniency)
     return container
-
-
-def _watch(max_bytes: int) -> None:
-    """Exit once the parent has gone, or too much memory is resident: macOS and gVisor do not enforce `RLIMIT_DATA`."""
-    output, process = select.poll(), psutil.Process()
-    output.register(sys.stdout, select.POLLERR)  # a pipe reports an error once nobody is left to read it
-    while not output.poll(WATCH_MILLISECONDS):
-        if process.memory_info().rss > max_bytes:
-            os._exit(OUT_OF_MEMORY)
-    os._exit(1)
-
-
-def main() -> None:
-    max_bytes = int(sys.argv[2])
-    threading.Thread(target=_watch, args=(max_bytes,), daemon=True).start()
-    signal.alarm(2 * MAX_SECONDS)  # on a system whose pipes do not tell
-    for limit, size in (resource.RLIMIT_DATA, max_bytes), (resource.RLIMIT_CORE, 0):
-        with suppress(ValueError, OSError):  # a lower one is in force, or the system has none
-            resource.setrlimit(limit, (size, size))
-    try:
-        output = msgpack.encode(decode(sys.stdin.buffer.read(), json.decode(sys.argv[1], type=Selection)))
-    except MediaError as error:
-        output = msgpack.encode(str(error))
-    except MemoryError:
-        sys.exit(OUT_OF_MEMORY)
-    sys.stdout.buffer.write(output)
-
-
-if __name__ == "__main__":
-    main()
