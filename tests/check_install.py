@@ -121,7 +121,7 @@ def assert_serves(http):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     body = {"messages": messages, "temperature": 0, "max_tokens": 16}
     assert "Paris" in http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"]
-    page = ROOT / "src/radixlm/server/page"
+    page = ROOT / "src/radixlm/server/live_page"
     assert http.get("/").content == (page / "index.html").read_bytes()
     for path in page.glob("*.*"):
         assert path.suffix == ".py" or http.get(f"/page/{path.name}").content == path.read_bytes(), path.name

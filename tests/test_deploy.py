@@ -14,7 +14,7 @@ from radixlm.cli import parse
 from radixlm.config import resolve
 from radixlm.server import status
 from radixlm.server.app import create_app
-from radixlm.server.keys import PUBLIC_PATHS
+from radixlm.server.auth.middleware import PUBLIC_PATHS
 
 ROOT = Path(__file__).parents[1]
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()

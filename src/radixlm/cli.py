@@ -1,4 +1,4 @@
-"""The `radixlm` command. A command's module is imported only when it is chosen, and nothing heavy until it runs."""
+"""The `radixlm` command. Only the chosen subcommand's module is imported, so that `--help` and mistakes are quick."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
-from radixlm.config.internals import IGNORED
+from radixlm.config.ignored_flags import IGNORED
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.tools.flags import read_launch_options
 from radixlm.version import __version__
 
-# A command's purpose, and its module in `radixlm.tools`, which has `add_flags(parser)` and `run(options)`.
+# Each command's help line, and its module in `radixlm.tools`, which defines `add_flags(parser)` and `run(options)`.
 COMMANDS = {
     "serve": ("Serve a model over HTTP.", "serve"),
     "chat": ("Talk to a model or a server in the terminal.", "chat"),
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def parse(argv: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
-    """The command, and the engine's options from its flags and its `--config` file."""
+    """Returns the command's name, and the engine's options from its flags and its `--config` file."""
     options = _read(argv)
     return options.command, read_launch_options(options)
 
@@ -60,12 +60,12 @@ class _Parser(argparse.ArgumentParser):
         raise StartupError(f"{message} (see `{self.prog} --help`)")
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
-        """The flags that an abbreviation may stand for. One without effect does not make it ambiguous."""
+        """The flags that an abbreviation matches. SGLang's ignored flags do not make an abbreviation ambiguous."""
         matches = super()._get_option_tuples(option_string)
         return [match for match in matches if match[0].dest not in IGNORED] or matches
 
-    def refuse(self, word: str) -> NoReturn:
-        """An argument that it does not take, with the flag that was perhaps meant."""
+    def refuse_unknown(self, word: str) -> NoReturn:
+        """Report an unknown argument, and suggest the closest flag."""
         if not word.startswith("--"):
             self.error(f"unexpected argument {word!r}; a switch takes no value, and JSON needs quotes around it")
         name = word.partition("=")[0]  # the value may be a key
@@ -78,10 +78,10 @@ def _read(argv: Sequence[str] | None) -> argparse.Namespace:
     root = _Parser(prog="radixlm", description="A fast serving engine for language models.")
     root.add_argument("--version", action="version", version=f"radixlm {__version__}")
     groups = {"": root.add_subparsers(required=True, metavar="COMMAND")}
-    for name, (purpose, module) in COMMANDS.items():
+    for name, (summary, module) in COMMANDS.items():
         group, _, word = name.rpartition(" ")
-        parser = groups[group].add_parser(word, help=purpose, description=purpose)
-        parser.set_defaults(command=name, refuse=parser.refuse)
+        parser = groups[group].add_parser(word, help=summary, description=summary)
+        parser.set_defaults(command=name, refuse_unknown=parser.refuse_unknown)
         if any(other.startswith(f"{name} ") for other in COMMANDS):
             groups[name] = parser.add_subparsers(required=True, metavar="COMMAND")
         elif module and name.split() == words[: len(name.split())]:
@@ -90,5 +90,5 @@ def _read(argv: Sequence[str] | None) -> argparse.Namespace:
             parser.set_defaults(run=command.run)
     options, unknown = root.parse_known_args(words or ["--help"])
     if unknown:
-        options.refuse(unknown[0])
+        options.refuse_unknown(unknown[0])
     return options

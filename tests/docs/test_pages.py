@@ -18,7 +18,7 @@ from radixlm.cli import COMMANDS, parse
 from radixlm.config import resolve
 from radixlm.config.args import flag
 from radixlm.config.compat import UNSUPPORTED
-from radixlm.config.file import read_options
+from radixlm.config.yaml_file import read_options
 from radixlm.server.app import ROUTERS
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()

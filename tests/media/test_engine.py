@@ -21,7 +21,7 @@ from radixlm.media import images, video
 from radixlm.server import exchange
 from radixlm.server.app import create_app
 from radixlm.server.batches import runner
-from radixlm.server.batches.lines import Line
+from radixlm.server.batches.lines import BatchLine
 
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
 TEXT = "<|vision_start|><|image_pad|><|vision_end|>What?"
@@ -240,7 +240,7 @@ def test_a_line_of_a_batch_waits_for_room_for_its_files(watched, monkeypatch):
 
     monkeypatch.setattr(allowance, "take", take_and_then_make_room)
     parts = [{"type": "image_url", "image_url": {"url": as_uri(PICTURE)}}, {"type": "text", "text": TEXT}]
-    line = Line(1, "a", json.dumps({"messages": [{"role": "user", "content": parts}], "max_tokens": 1}).encode())
+    line = BatchLine(1, "a", json.dumps({"messages": [{"role": "user", "content": parts}], "max_tokens": 1}).encode())
     result = asyncio.run(runner.answer_line(watched.engine._frontend, "/v1/chat/completions", line))
     assert (result.failed, len(attempts)) == (False, 2)
 

@@ -1,4 +1,4 @@
-"""The engine's settings, named as SGLang names its flags."""
+"""The engine's settings, under the names of SGLang's flags."""
 
 from radixlm.config.args import ServerArgs
 from radixlm.config.compat import resolve

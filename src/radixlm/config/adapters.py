@@ -1,4 +1,4 @@
-"""The entries of --lora-paths, in each of their spellings."""
+"""Parses --lora-paths, whose entries are a path, name=path, or a JSON object."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class AdapterPath(Struct, frozen=True):
 
 
 def spell_paths(value: Any) -> Any:
-    """What Python may give, a mapping from names or a list with paths and mappings in it, as a command line would."""
+    """Convert Python's forms (a mapping of names to paths, or a list of paths and mappings) to command-line strings."""
     if isinstance(value, Mapping):
         value = [{"lora_name": name, "lora_path": path} for name, path in value.items()]
     if not isinstance(value, list | tuple):
@@ -32,7 +32,7 @@ def spell_paths(value: Any) -> Any:
 
 
 def parse_paths(entries: Iterable[str] | None) -> dict[int, AdapterPath]:
-    """By the number of each load. The numbers start at 1, since 0 stands for the base model."""
+    """Returns the adapters by id. Ids start at 1, since 0 stands for the base model."""
     paths = [_parse(entry) for entry in entries or ()]
     if len({path.lora_name for path in paths}) < len(paths):
         raise StartupError("--lora-paths gives two adapters the same name; write each as name=path")

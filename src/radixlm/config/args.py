@@ -1,4 +1,4 @@
-"""Every setting, with its help text and its range, in one frozen object. None means "choose for me"."""
+"""`ServerArgs`: every setting with its help text and range. A default of None means off, or chosen at start-up."""
 
 from __future__ import annotations
 
@@ -53,25 +53,31 @@ class ServerArgs:
 
     # Model
     model_path: str = option(MISSING, "A checkpoint folder or a Hugging Face id.", aliases=("model",))
-    tokenizer_path: str | None = option(None, "Where the tokenizer is, if not with the model.")
+    tokenizer_path: str | None = option(None, "Load the tokenizer from here instead of from the model's checkpoint.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     trust_remote_code: bool = option(False, "Run the Python code that a checkpoint ships for its tokenizer or model.")
     revision: str | None = option(None, "The branch, tag or commit to download.")
     resolved_revisions: str = option(
         "{}", "A JSON object from ID@REVISION to the commit to download. Start-up adds what it resolves.", is_json=True
     )
-    download_dir: str | None = option(None, "Where downloads are kept, if not in the Hugging Face cache.")
-    context_length: int | None = option(None, "The most tokens in a request, prompt and output together.", low=2)
-    is_embedding: bool = option(False, "Serve a model that could generate as an embedding model.")
+    download_dir: str | None = option(None, "Keep downloads in this folder instead of the Hugging Face cache.")
+    context_length: int | None = option(None, "Maximum tokens in a request, prompt and output together.", low=2)
+    is_embedding: bool = option(False, "Serve a generative model as an embedding model.")
     json_model_override_args: str = option("{}", "A JSON object merged over the model's config.", is_json=True)
     load_format: str = option(
-        "auto", "pt reads .bin files; dummy makes up random weights.", choices=("auto", "safetensors", "pt", "dummy")
+        "auto",
+        "The weight files to read: pt reads .bin files, and dummy uses random weights.",
+        choices=("auto", "safetensors", "pt", "dummy"),
     )
     model_impl: str = option(
-        "auto", "Whose layers run: ours (sglang), or transformers'.", choices=("auto", "sglang", "transformers")
+        "auto",
+        "sglang selects radixlm's own model code. auto falls back to transformers for other architectures.",
+        choices=("auto", "sglang", "transformers"),
     )
     dtype: str = option(
-        "auto", "The type of the weights.", choices=("auto", "half", "float16", "bfloat16", "float", "float32")
+        "auto",
+        "The data type of weights and activations.",
+        choices=("auto", "half", "float16", "bfloat16", "float", "float32"),
     )
     quantization: str | None = option(
         None,
@@ -89,138 +95,193 @@ class ServerArgs:
             *("int4wo-32", "int4wo-64", "int4wo-128", "int4wo-256"),
         ),
     )
-    kv_cache_dtype: str = option("auto", "The type of the KV cache.", choices=("auto", "fp8_e4m3", "fp8_e5m2"))
+    kv_cache_dtype: str = option(
+        "auto",
+        "The data type of the KV cache. The FP8 types take one byte per value.",
+        choices=("auto", "fp8_e4m3", "fp8_e5m2"),
+    )
 
     # Device
     device: str | None = option(None, "A PyTorch device type, such as cuda or cpu.")
-    base_gpu_id: int = option(0, "The index of the GPU to use.", low=0)
+    base_gpu_id: int = option(0, "The index of the first GPU to use.", low=0)
     tp_size: int = option(
         1,
-        "Tensor parallelism: the devices that split each layer.",
+        "Tensor parallelism: the number of devices that each layer is split across.",
         aliases=("tp", "tensor_parallel_size"),
         low=1,
         high=1024,
     )
     pp_size: int = option(
         1,
-        "Pipeline parallelism: the stages that split the layers, each with --tp-size devices.",
+        "Pipeline parallelism: the number of stages, each with --tp-size devices.",
         aliases=("pp", "pipeline_parallel_size"),
         low=1,
         high=1024,
     )
     ep_size: int = option(
         1,
-        "Expert parallelism: the teams of devices that split the experts; a divisor of --tp-size.",
+        "Expert parallelism: the number of device groups that the experts are split across. It must divide --tp-size.",
         aliases=("ep", "expert_parallel_size"),
         low=1,
     )
-    moe_dense_tp_size: int | None = option(None, "1 keeps the dense MLPs of a model with experts whole.", low=1, high=1)
+    moe_dense_tp_size: int | None = option(
+        None, "Set to 1 to replicate an MoE model's dense MLPs instead of sharding them.", low=1, high=1
+    )
     nnodes: int = option(1, "The number of machines that the model runs across.", low=1)
-    node_rank: int = option(0, "This machine's index among them; 0 serves HTTP.", low=0)
+    node_rank: int = option(0, "This machine's index, from 0. Machine 0 serves HTTP.", low=0)
     dist_init_addr: str | None = option(
-        None, "The host:port on the first machine where ranks meet.", aliases=("nccl_init_addr",)
+        None, "The rendezvous address of all ranks: a host:port on machine 0.", aliases=("nccl_init_addr",)
     )
     dist_timeout: float = option(600.0, "Wait this long for all ranks to start, in seconds.", low=0.1)
-    rank_timeout: float = option(10.0, "Stop the engine if a rank is silent this long, in seconds.", low=1)
-    dp_size: int = option(1, "Replicas of the model.", aliases=("dp", "data_parallel_size"), low=1, high=1024)
-    enable_dp_attention: bool = option(
-        False, "--dp-size then counts teams among the --tp-size ranks. Each attends to its own requests."
+    rank_timeout: float = option(10.0, "Stop the engine if a rank sends no heartbeat for this long, in seconds.", low=1)
+    dp_size: int = option(
+        1,
+        "Data parallelism: the number of replicas of the model.",
+        aliases=("dp", "data_parallel_size"),
+        low=1,
+        high=1024,
     )
-    load_balance_method: str = option("cache_aware", "How a request's replica is chosen.", choices=BALANCE_METHODS)
+    enable_dp_attention: bool = option(
+        False,
+        "Data-parallel attention: split the --tp-size ranks into --dp-size groups, each with its own requests and KV "
+        "cache.",
+    )
+    load_balance_method: str = option("cache_aware", "How requests are routed to replicas.", choices=BALANCE_METHODS)
     use_ray: bool = option(False, "Place the replicas and their ranks on a running Ray cluster.")
     attention_backend: str | None = option(None, "torch_native selects the plain PyTorch kernels.")
-    disable_cuda_graph: bool = option(False, "Launch every kernel from Python.")
+    disable_cuda_graph: bool = option(False, "Run eagerly, without CUDA graphs.")
     cuda_graph_max_bs: int | None = option(
         None, "The largest batch to capture in a CUDA graph.", aliases=("cuda_graph_max_bs_decode",), low=1
     )
     cuda_graph_bs: tuple[int, ...] | None = option(
         None, "The batch sizes to capture in CUDA graphs.", aliases=("cuda_graph_bs_decode",), low=1
     )
-    disable_shared_prefix_attention: bool = option(False, "Read a shared prefix once per sequence, not per group.")
-    enable_deterministic_inference: bool = option(False, "Require results that do not depend on batching.")
+    disable_shared_prefix_attention: bool = option(
+        False, "Turn off cascade attention, which reads a shared prefix's KV once for all sequences that share it."
+    )
+    enable_deterministic_inference: bool = option(False, "Make results independent of batching.")
 
     # Memory
     mem_fraction_static: float | None = option(
-        None, "The share of the device's memory for weights and the KV pool.", low=0.001, high=1
+        None, "The fraction of device memory for the weights and the KV cache.", low=0.001, high=1
     )
-    max_total_tokens: int | None = option(None, "The most tokens that the KV pool holds.", low=2)
-    page_size: int | None = option(None, "Tokens per page of the KV pool.", low=1)
-    disable_radix_cache: bool = option(False, "Reuse no prefixes between requests.")
+    max_total_tokens: int | None = option(None, "Maximum size of the KV cache, in tokens.", low=2)
+    page_size: int | None = option(None, "Tokens per page (block) of the KV cache: 16 on a GPU and 1 on a CPU.", low=1)
+    disable_radix_cache: bool = option(False, "Turn off prefix caching.")
     max_mamba_cache_size: int | None = option(
-        None, "The states that a model with recurrent layers holds: running requests' and snapshots.", low=1
+        None,
+        "Recurrent states to allocate for a hybrid model, for running requests and cached snapshots together.",
+        low=1,
     )
-    mamba_full_memory_ratio: float = option(0.9, "The ratio of recurrent states' memory to the KV pool's.", low=0.001)
-    mamba_track_interval: int = option(32, "Tokens of output between two snapshots of a recurrent state.", low=1)
+    mamba_full_memory_ratio: float = option(
+        0.9, "Memory for recurrent states, as a multiple of the KV cache's.", low=0.001
+    )
+    mamba_track_interval: int = option(32, "Output tokens between cached snapshots of a recurrent state.", low=1)
 
     # Host memory
     enable_hierarchical_cache: bool = option(False, "Keep a larger copy of the prefix cache in host memory.")
-    hicache_ratio: float | None = option(None, "The ratio of the host cache's size to the KV pool's.", low=0.001)
-    hicache_size: float = option(0.0, "The host cache's size in GB, in place of the ratio.", low=0)
-    cpu_offload_gb: float = option(0.0, "GB of weights that stay in host memory and are copied in each step.", low=0)
+    hicache_ratio: float | None = option(
+        None,
+        "Size of the host cache as a multiple of the KV cache: 2, if that fits in half of the free host memory.",
+        low=0.001,
+    )
+    hicache_size: float = option(0.0, "Size of the host cache in GB. It overrides --hicache-ratio.", low=0)
+    cpu_offload_gb: float = option(0.0, "GB of weights to keep in host memory and copy to the GPU in each step.", low=0)
 
     # Prefill and decode on separate servers
     disaggregation_mode: str = option(
-        "null", "Which half of a routed request this server does.", choices=("null", "prefill", "decode")
+        "null", "Run as a prefill server or a decode server.", choices=("null", "prefill", "decode")
     )
     disaggregation_bootstrap_port: int = option(
-        8998, "Where a prefill server awaits decode servers.", low=1, high=65535
+        8998, "The port on which a prefill server listens for decode servers.", low=1, high=65535
     )
-    disaggregation_host: str = option("127.0.0.1", "This server's address for its peers, on a trusted network.")
+    disaggregation_host: str = option(
+        "127.0.0.1",
+        "The address at which other prefill and decode servers reach this one. The network must be trusted.",
+    )
     disaggregation_allowed_hosts: tuple[str, ...] | None = option(
-        None, "The prefill servers, with or without a port, that requests may name besides loopback addresses."
+        None, "Prefill servers, as host or host:port, that bootstrap_host may name besides loopback addresses."
     )
-    disaggregation_timeout: float = option(30.0, "Give up on a silent peer after this long, in seconds.", low=0.5)
+    disaggregation_timeout: float = option(
+        30.0, "Fail a request if the other server is silent this long, in seconds.", low=0.5
+    )
 
     # Scheduling
-    max_running_requests: int | None = option(None, "The most requests in a batch.", low=1)
+    max_running_requests: int | None = option(None, "Maximum requests in the running batch.", low=1)
     max_queued_requests: int | None = option(None, "Answer 503 once this many requests are waiting.", low=1)
     chunked_prefill_size: int | None = option(
-        None, "The most prompt tokens in a step; -1 leaves that to --max-prefill-tokens.", low=-1
+        None, "Maximum prompt tokens in one step. With -1, only --max-prefill-tokens limits them.", low=-1
     )
-    max_prefill_tokens: int = option(16384, "An upper bound on the prompt tokens in a step.", low=1)
+    max_prefill_tokens: int = option(16384, "Upper bound on prompt tokens in one step, whatever the chunk size.", low=1)
     schedule_policy: str = option(
-        "fcfs", "Who starts first: by arrival, longest cached prefix or priority.", choices=("fcfs", "lpm", "priority")
+        "fcfs",
+        "The order of the waiting queue: by arrival, by longest cached prefix, or by priority.",
+        choices=("fcfs", "lpm", "priority"),
     )
     enable_priority_scheduling: bool = option(False, "Start requests with a larger priority first.")
     schedule_low_priority_values_first: bool = option(False, "Start requests with a smaller priority first instead.")
-    schedule_conservativeness: float = option(1.0, "Higher values admit fewer requests and retract less.", low=0)
-    enable_mixed_chunk: bool = option(False, "Let prompt chunks share a step with decoding requests.")
-    disable_overlap_schedule: bool = option(False, "Finish each step before planning the next.")
+    schedule_conservativeness: float = option(
+        1.0, "Higher values admit fewer requests at once, so that fewer are retracted (preempted).", low=0
+    )
+    enable_mixed_chunk: bool = option(False, "Batch prefill chunks together with decoding requests.")
+    disable_overlap_schedule: bool = option(
+        False, "Do not schedule the next step while the device runs the current one."
+    )
 
     # Speculative decoding
     speculative_algorithm: str | None = option(
-        None, "Where drafts come from.", choices=("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
+        None, "The method that proposes draft tokens.", choices=("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
     )
     speculative_draft_model_path: str | None = option(
         None, "The folder or Hugging Face id of the draft model or head.", aliases=("speculative_draft_model",)
     )
     speculative_draft_model_revision: str | None = option(None, "The draft model's branch, tag or commit.")
-    speculative_num_steps: int | None = option(None, "The most drafts for a request in a step.", low=1, high=31)
-    speculative_num_draft_tokens: int | None = option(None, "The most tokens to verify: the drafts plus one.", low=2)
-    speculative_eagle_topk: int | None = option(None, "Branches of a tree of drafts; always 1 here.", low=1)
-    disable_adaptive_speculation: bool = option(False, "Draft as much as the flags allow, whether it pays or not.")
+    speculative_num_steps: int | None = option(
+        None, "Maximum draft tokens for one request in one step.", low=1, high=31
+    )
+    speculative_num_draft_tokens: int | None = option(
+        None, "Maximum tokens to verify for one request in one step: the draft tokens plus one.", low=2
+    )
+    speculative_eagle_topk: int | None = option(
+        None, "Branching of the draft tree. radixlm always drafts a single chain.", low=1
+    )
+    disable_adaptive_speculation: bool = option(
+        False, "Always draft the maximum number of tokens, even when that is slower."
+    )
 
     # LoRA
     enable_lora: bool = option(False, "Serve LoRA adapters; --lora-paths implies it.")
     lora_paths: tuple[str, ...] | None = option(
         None, "Adapters to load: each a path, name=path, or JSON with lora_name, lora_path and pinned."
     )
-    max_loras_per_batch: int = option(8, "The most adapters in a batch, beside the base model.", low=1, high=1024)
-    max_lora_rank: int | None = option(None, "The largest rank, if not that of --lora-paths.", low=1, high=1024)
+    max_loras_per_batch: int = option(
+        8, "Maximum adapters in one batch, not counting the base model.", low=1, high=1024
+    )
+    max_lora_rank: int | None = option(
+        None, "Maximum adapter rank. The default is the largest in --lora-paths.", low=1, high=1024
+    )
     lora_target_modules: tuple[str, ...] | None = option(
-        None, "The modules that adapters may change, such as q_proj or all, if not those of --lora-paths."
+        None, "Modules that adapters may target, such as q_proj or all. The default is those in --lora-paths."
     )
 
     # Requests
     chat_template: str | None = option(None, "A name, or a Jinja or JSON file, in place of the model's chat template.")
-    tool_call_parser: str | None = option(None, "The format of tool calls, if not the one that the template implies.")
-    reasoning_parser: str | None = option(None, "The format of reasoning, if not the one that the template implies.")
+    tool_call_parser: str | None = option(
+        None, "The format of tool calls. By default (auto) it is detected from the chat template."
+    )
+    reasoning_parser: str | None = option(
+        None, "The format of reasoning. By default (auto) it is detected from the chat template."
+    )
     default_chat_template_kwargs: str = option("{}", "A JSON object of chat template variables.", is_json=True)
     preferred_sampling_params: str | None = option(None, "A JSON object of default sampling parameters.", is_json=True)
     sampling_defaults: str = option(
-        "model", "Whether chat requests default to the model's generation config.", choices=("model", "openai")
+        "model",
+        "Take the sampling defaults of chat requests from the model's generation config, or use OpenAI's.",
+        choices=("model", "openai"),
     )
-    allow_auto_truncate: bool = option(False, "Cut the end off a request that is too long, instead of refusing it.")
+    allow_auto_truncate: bool = option(
+        False, "Truncate a request that exceeds the context length, instead of refusing it."
+    )
     random_seed: int | None = option(None, "Seeds the requests that have no seed of their own.", low=0, high=2**64 - 1)
     stream_interval: int = option(1, "Tokens per streamed event.", low=1)
     incremental_streaming_output: bool = option(
@@ -234,18 +295,24 @@ class ServerArgs:
     limit_mm_data_per_request: str = option(
         "{}", "A JSON object with the most files of each kind in a prompt.", is_json=True
     )
-    media_cache_mb: int | None = option(None, "The most MiB of encoded pictures and video to keep.", low=1)
+    media_cache_mb: int | None = option(None, "Size of the encoder cache for images and video, in MiB.", low=1)
     media_timeout: float | None = option(None, "Give up on a download that stalls this long, in seconds.", low=0.1)
     allowed_private_media_hosts: tuple[str, ...] | None = option(
         None, "Hosts, with or without a port, whose URLs are fetched even if their addresses are not public."
     )
-    allowed_local_media_path: str | None = option(None, "A folder whose files clients may name.")
+    allowed_local_media_path: str | None = option(None, "A folder from which requests may load images and video.")
 
     # Structured output
-    constrained_json_whitespace_pattern: str | None = option(None, "A regex for the whitespace between JSON's tokens.")
+    constrained_json_whitespace_pattern: str | None = option(
+        None, "A regex for the whitespace allowed between JSON tokens."
+    )
     constrained_json_disable_any_whitespace: bool = option(False, "Write JSON on one line, as Python's json does.")
-    constrained_json_lenient: bool = option(False, "Log the schema keywords that cannot be enforced, and go on.")
-    disable_jump_forward: bool = option(False, "Sample even the tokens that a grammar forces.")
+    constrained_json_lenient: bool = option(
+        False, "Skip JSON Schema keywords that cannot be enforced, with a warning, instead of answering 400."
+    )
+    disable_jump_forward: bool = option(
+        False, "Decode the tokens that a grammar forces one by one, instead of appending them at once."
+    )
 
     # Server
     host: str = option("127.0.0.1", "The address to listen on.")
@@ -253,27 +320,29 @@ class ServerArgs:
     api_key: str | None = option(
         None, "Require this key on every route but the health checks and metrics.", is_secret=True
     )
-    admin_api_key: str | None = option(
-        None, "Require this key instead on the routes that control the server.", is_secret=True
-    )
-    network_is_trusted: bool = option(False, "Let other machines use the routes that control the server without a key.")
+    admin_api_key: str | None = option(None, "Require this key, instead of --api-key, on admin routes.", is_secret=True)
+    network_is_trusted: bool = option(False, "Let other machines call admin routes without a key.")
     allowed_origins: tuple[str, ...] | None = option(
-        None, "The web pages that may call the server, each as scheme://host[:port], or * for all."
+        None, "Origins of the web pages that may call the server, as scheme://host[:port], or * for all."
     )
     allowed_hosts: tuple[str, ...] | None = option(
-        None, "The names that clients may use for the server besides localhost, or * for all."
+        None, "Names accepted in the Host header besides localhost, or * for all."
     )
     ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: str | None = option(None, "The certificate's private key, if it is in a file of its own.")
     ssl_keyfile_password: str | None = option(None, "The password of an encrypted private key.", is_secret=True)
-    served_model_name: str | None = option(None, "The model's name in the API, if not its path.")
-    file_storage_path: str | None = option(None, "The folder for files and batches, if not ./radixlm_storage.")
-    max_file_storage_gb: float = option(10.0, "The most GB that files and batches may take on disk.", low=0)
+    served_model_name: str | None = option(None, "The model's name in the API. The default is --model-path.")
+    file_storage_path: str | None = option(None, "The folder for files and batches. The default is ./radixlm_storage.")
+    max_file_storage_gb: float = option(10.0, "Maximum disk space for files and batches, in GB.", low=0)
     watchdog_timeout: float = option(300.0, "Stop the engine if a step takes longer, in seconds.", low=0.1)
-    health_check_timeout: float = option(20.0, "Answer /health with 503 after waiting this long, in seconds.", low=0.1)
+    health_check_timeout: float = option(
+        20.0, "Answer /health with 503 if the scheduler takes longer to respond, in seconds.", low=0.1
+    )
 
     # Logs
-    log_level: str = option("info", "What to log.", choices=("debug", "info", "warning", "error", "critical"))
+    log_level: str = option(
+        "info", "The lowest level of message to log.", choices=("debug", "info", "warning", "error", "critical")
+    )
     log_requests: bool = option(False, "Log each request as it arrives and as it ends.")
     enable_metrics: bool = option(False, "Serve Prometheus metrics at /metrics.")
     decode_log_interval: int = option(40, "Steps between throughput lines in the log.", low=1)
@@ -305,7 +374,7 @@ class ServerArgs:
 
     @property
     def num_ranks(self) -> int:
-        """Of one replica."""
+        """The number of ranks in one replica."""
         return self.tp_size * self.pp_size
 
     @property
@@ -314,7 +383,7 @@ class ServerArgs:
 
     @property
     def num_teams(self) -> int:
-        """Of ranks, which divide the sequences' attention."""
+        """The number of data-parallel attention groups, each of which computes attention for its own requests."""
         return self.dp_size if self.enable_dp_attention else 1
 
     @property

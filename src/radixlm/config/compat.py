@@ -1,4 +1,4 @@
-"""SGLang's other flags, so that a launch script written for it either works or is told why not."""
+"""Resolves options into `ServerArgs`. Each of SGLang's flags works, is ignored with a notice, or is refused by name."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import fields
 from typing import Any
 
 from radixlm.config.args import ServerArgs, flag
-from radixlm.config.internals import IGNORED
+from radixlm.config.ignored_flags import IGNORED
 from radixlm.errors import StartupError
 
 _FEATURES = {
@@ -35,7 +35,7 @@ REFUSED_VARIABLES = {
     "SGLANG_EMBEDDINGS_SPARSE_HEAD": "sparse embeddings are not supported yet",
 }
 
-# The values of flags that ask for nothing, other than None and false.
+# Values that leave a feature off, and so are accepted like None and false.
 _NEUTRAL: dict[str, Any] = {
     "tokenizer_mode": "auto",
     "torchao_config": "",
@@ -49,7 +49,7 @@ _FIELDS = {
 
 
 def canonical(name: str) -> str:
-    """The one name of a setting, however it is spelled: `--tp`, `tp-size`, `tensor_parallel_size`."""
+    """The field name of a setting, given any of its spellings: `--tp`, `tp-size`, `tensor_parallel_size`."""
     name = name.strip().lstrip("-").replace("-", "_").lower()
     return _FIELDS.get(name, name)
 
@@ -83,8 +83,8 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
         raise StartupError("name a model: a checkpoint folder or a Hugging Face id (--model-path)")
     args = ServerArgs(**settings)
     if not args.speculative_algorithm:
-        idle = (name for name in settings if name.startswith("speculative_"))
-        notices += [f"{flag(name)} has no effect without --speculative-algorithm" for name in idle]
+        unused = (name for name in settings if name.startswith("speculative_"))
+        notices += [f"{flag(name)} has no effect without --speculative-algorithm" for name in unused]
     elif (args.speculative_eagle_topk or 1) > 1:
         notices.append("--speculative-eagle-topk has no effect in radixlm, which drafts a chain and not a tree")
     if args.enable_dp_attention and args.dp_size == 1:
@@ -92,8 +92,8 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
     elif args.enable_dp_attention and "load_balance_method" in settings:
         notices.append("--load-balance-method has no effect with --enable-dp-attention")
     if not args.has_host_tier:
-        idle = (name for name in ("hicache_ratio", "hicache_size") if getattr(args, name))
-        notices += [f"{flag(name)} has no effect without --enable-hierarchical-cache" for name in idle]
+        unused = (name for name in ("hicache_ratio", "hicache_size") if getattr(args, name))
+        notices += [f"{flag(name)} has no effect without --enable-hierarchical-cache" for name in unused]
     return args, notices
 
 

@@ -1,4 +1,4 @@
-"""The settings that lay a model out over ranks and machines."""
+"""Checks the flags for tensor, pipeline, expert and data parallelism, and reads the environment of torchrun."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from radixlm.errors import StartupError
 if TYPE_CHECKING:
     from radixlm.config.args import ServerArgs
 
-SHUT_DOWN = "the engine has been shut down"  # the one reason for a group's end that is no fault
+SHUT_DOWN = "the engine has been shut down"  # the only stop reason that is not a failure
 
 
 def check_ranks(args: ServerArgs) -> None:
@@ -56,7 +56,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def list_own_ranks(args: ServerArgs) -> range:
-    """Those on this machine."""
+    """The ranks that run on this machine."""
     count = args.num_ranks // args.nnodes
     return range(args.node_rank * count, (args.node_rank + 1) * count)
 
@@ -83,7 +83,7 @@ def follow_torchrun(args: ServerArgs) -> ServerArgs:
 
 
 def uses_agent_store(address: str) -> bool:
-    """Whether torchrun already keeps a store there."""
+    """Whether torchrun's agent already serves a TCPStore at this address."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and address == _find_master()
 
 

@@ -1,4 +1,4 @@
-"""Assembles the application: routes, access control and error replies."""
+"""Builds the FastAPI application: routes, access control and error replies."""
 
 from __future__ import annotations
 
@@ -13,24 +13,22 @@ from radixlm.errors import EngineError, RequestError
 from radixlm.server import (
     anthropic,
     batches,
-    control,
+    live_page,
     metrics,
     native,
     openai,
-    page,
     parsing,
     pooling,
-    profile,
     schema,
     status,
     tokens,
-    weights,
 )
-from radixlm.server.keys import AccessControl
+from radixlm.server.admin import control, profile, weights
+from radixlm.server.auth.middleware import AccessControl
 from radixlm.server.openai import responses
 from radixlm.server.wire import error_response
 
-# A request is tried against them in this order, so the busiest come first.
+# Starlette matches routes in this order, so the busiest come first.
 ROUTERS = (
     openai.routes,
     native.routes,
@@ -45,17 +43,17 @@ ROUTERS = (
     control.routes,
     weights.routes,
     profile.routes,
-    page.routes,
+    live_page.routes,
     schema.routes,
 )
 
 
 def create_app(args: ServerArgs) -> FastAPI:
-    """An application that answers 503 until `state.frontend` is set. Its owner also sets `state.storage`."""
+    """The app answers 503 until the caller sets `state.frontend`. The caller must also set `state.storage`."""
     app = FastAPI(openapi_url=None)
     app.state.frontend = None
     app.state.responses = responses.Responses()
-    app.state.lookout = page.Lookout()
+    app.state.live_stats = live_page.LiveStats()
     app.state.routers = ROUTERS
     for routes in ROUTERS:
         app.include_router(routes)
@@ -73,7 +71,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 
 def _explain_routing(request: Request, error: HTTPException) -> str:
-    """In place of the router's bare "Not Found" and "Method Not Allowed"."""
+    """A helpful message to replace Starlette's bare "Not Found" and "Method Not Allowed"."""
     path = request.scope["path"][:100]
     if error.status_code == 405:
         return f"{path} does not take {request.method}; /openapi.json lists each route's methods"

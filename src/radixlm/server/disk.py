@@ -1,4 +1,4 @@
-"""The one error that every route gives for a full disk."""
+"""Turns the errors of a full disk, from the operating system or from SQLite, into one HTTP 507."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from radixlm.errors import EngineError
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -16,6 +16,9 @@ def reporting_full_disk(folder: object, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if getattr(error, "errno", None) in NO_ROOM or getattr(error, "sqlite_errorname", None) == "SQLITE_FULL":
+        if (
+            getattr(error, "errno", None) in DISK_FULL_ERRNOS
+            or getattr(error, "sqlite_errorname", None) == "SQLITE_FULL"
+        ):
             raise EngineError(f"the disk that holds {str(folder)!r} is full; {advice}", 507) from error
         raise

@@ -25,8 +25,8 @@ from radixlm.engine.intake import Order
 from radixlm.engine.router import Job, Router, Update
 from radixlm.errors import EngineError, RequestError
 from radixlm.pools import FEW_THREADS, PoolsBySize
+from radixlm.server.auth.peers import check_bootstrap_peers
 from radixlm.server.bodies import SMALL_BODY_BYTES, Body
-from radixlm.server.peers import check_bootstrap_peers
 from radixlm.server.wire import Json, decode_object, describe, encode, encode_in_slices
 from radixlm.types import GetStatus, Output, Status
 

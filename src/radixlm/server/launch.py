@@ -1,4 +1,4 @@
-"""`radixlm serve`: claims the port, starts the loop's process, and only then loads the HTTP stack."""
+"""`radixlm serve`: binds the port, starts the scheduler's process, and imports the HTTP stack while that loads."""
 
 from __future__ import annotations
 

@@ -14,7 +14,8 @@ from radixlm.engine.call import Call, Count, SamplingParams
 from radixlm.engine.pooling import EncodeCall
 from radixlm.engine.scoring import ScoreCall
 from radixlm.engine.sessions import Opening
-from radixlm.server import anthropic, control, native, openai, parsing, pooling, profile, tokens, weights
+from radixlm.server import anthropic, native, openai, parsing, pooling, tokens
+from radixlm.server.admin import control, profile, weights
 from radixlm.server.anthropic.body import CountBody, MessageBody
 from radixlm.server.batches import api as batches
 from radixlm.server.openai import responses
@@ -100,7 +101,10 @@ BODIES: dict[Endpoint, type[Struct]] = {
     **{route: _joined(route.__name__.title().replace("_", ""), *kinds) for route, kinds in weights.BODIES.items()},
     profile.start_profile: Tracing,
 }
-QUERIES: dict[Endpoint, type[Struct]] = {batches.list_files: batches.FileListing, batches.list_batches: batches.Listing}
+QUERIES: dict[Endpoint, type[Struct]] = {
+    batches.list_files: batches.FileListQuery,
+    batches.list_batches: batches.ListQuery,
+}
 UPLOAD = {
     "type": "object",
     "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}},

@@ -20,7 +20,7 @@ from radixlm.engine.frontend import Frontend, Transport
 from radixlm.engine.intake import Limits
 from radixlm.errors import EngineError
 from radixlm.server.app import create_app
-from radixlm.server.batches import Runner, Storage
+from radixlm.server.batches import AsyncBatchStore, BatchRunner
 from radixlm.server.connections import BoundedProtocol
 from radixlm.server.metrics import Metrics
 
@@ -36,7 +36,7 @@ class Service(uvicorn.Server):
         self._args = args
         self._transport = transport
         self._app = create_app(args)
-        self._app.state.storage = Storage(args)
+        self._app.state.storage = AsyncBatchStore(args)
         self._loaded: Future[Frontend] = Future()
         self._failure: Exception | None = None
         config = uvicorn.Config(
@@ -75,7 +75,7 @@ class Service(uvicorn.Server):
 
     async def _run_batches(self) -> None:
         frontend = await asyncio.shield(asyncio.wrap_future(self._loaded))
-        await Runner(self._app.state.storage, frontend).run()
+        await BatchRunner(self._app.state.storage, frontend).run()
 
     def _supervise(self, host: str, port: int) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The routes that report on the server: its health, model, settings and load."""
+"""Routes for health checks, and for information about the model, the settings and the load."""
 
 from __future__ import annotations
 

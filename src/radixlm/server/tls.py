@@ -1,4 +1,4 @@
-"""The certificate, tried before anything loads so that a mistake in it costs no wait."""
+"""Checks the TLS certificate and key before the model loads, so that a mistake in them fails at once."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from radixlm.errors import StartupError
 
 
 def check_tls(args: ServerArgs) -> dict[str, Any]:
-    """uvicorn's TLS settings; none for plain HTTP."""
+    """Returns uvicorn's TLS settings, which are empty for plain HTTP."""
     if args.ssl_certfile is None:
         if args.ssl_keyfile or args.ssl_keyfile_password:
             raise StartupError("--ssl-keyfile and its password need --ssl-certfile")

@@ -26,7 +26,7 @@ from radixlm.tools.fingerprint import fingerprint
 
 if TYPE_CHECKING:
     from radixlm.engine.frontend import Frontend
-    from radixlm.server.batches.lines import Line
+    from radixlm.server.batches.lines import BatchLine
 
 ID_PREFIX = "batch_req_"
 LINE_START = b'{"id":"%b' % ID_PREFIX.encode()
@@ -77,7 +77,7 @@ def run(options: Namespace) -> None:
         raise EngineError(f"{options.input}, line {failures[0]['line']}: {failures[0]['message']}")
 
 
-def read_requests(path: Path) -> tuple[str, list[Line]]:
+def read_requests(path: Path) -> tuple[str, list[BatchLine]]:
     """The route that the first line is for, and every line. One that cannot be read stops the run before it starts."""
     from radixlm.server.batches.lines import read_lines, split_lines
 
@@ -102,12 +102,12 @@ def _find_endpoint(first_line: bytes) -> str:
         return ENDPOINT_FIELDS["messages"]  # reading the line will say what is wrong
 
 
-def _digest(model: str, endpoint: str, line: Line) -> str:
+def _digest(model: str, endpoint: str, line: BatchLine) -> str:
     request = [model, endpoint, line.custom_id, msgspec.json.decode(line.body)]
     return ID_PREFIX + hashlib.sha256(msgspec.json.encode(request, order="sorted")).hexdigest()[:32]
 
 
-def _resume(output: BinaryIO, path: Path, lines: dict[str, Line]) -> dict[str, bytes]:
+def _resume(output: BinaryIO, path: Path, lines: dict[str, BatchLine]) -> dict[str, bytes]:
     """The successes in the file, by id. Failures are run again, and a last line that was cut short is dropped."""
     output.seek(0)
     *whole, rest = output.read().split(b"\n")
@@ -141,7 +141,7 @@ def _start(args: ServerArgs) -> Frontend:
 
 
 async def _answer_all(
-    frontend: Frontend, endpoint: str, pending: dict[str, Line], results: dict[str, bytes], output: BinaryIO
+    frontend: Frontend, endpoint: str, pending: dict[str, BatchLine], results: dict[str, bytes], output: BinaryIO
 ) -> None:
     from radixlm.server.batches.runner import answer_line
 

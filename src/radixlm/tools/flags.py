@@ -13,8 +13,8 @@ from typing import Any
 from radixlm.config import ServerArgs, resolve
 from radixlm.config.args import TYPES, Option, flag
 from radixlm.config.compat import UNSUPPORTED
-from radixlm.config.file import read_options
-from radixlm.config.internals import IGNORED, LISTS, SWITCHES
+from radixlm.config.ignored_flags import IGNORED, LISTS, SWITCHES
+from radixlm.config.yaml_file import read_options
 from radixlm.errors import StartupError
 from radixlm.logs import configure_logging
 

@@ -1,7 +1,7 @@
 """OpenAI's files and batches, kept on disk so that they outlive the server."""
 
 from radixlm.server.batches.api import routes
-from radixlm.server.batches.runner import Runner
-from radixlm.server.batches.storage import Storage
+from radixlm.server.batches.async_store import AsyncBatchStore
+from radixlm.server.batches.runner import BatchRunner
 
-__all__ = ["Runner", "Storage", "routes"]
+__all__ = ["AsyncBatchStore", "BatchRunner", "routes"]

@@ -14,16 +14,16 @@ from starlette.responses import StreamingResponse
 
 from radixlm.engine.call import Label, parse
 from radixlm.errors import RequestError
-from radixlm.server.batches.objects import Batch, File
+from radixlm.server.batches.async_store import AsyncBatchStore
+from radixlm.server.batches.objects import BatchObject, FileObject
 from radixlm.server.batches.runner import ENDPOINTS
-from radixlm.server.batches.storage import Storage
-from radixlm.server.batches.store import Store
+from radixlm.server.batches.store import BatchStore
 from radixlm.server.batches.upload import UploadForm
 from radixlm.server.bodies import stream_body
 from radixlm.server.exchange import frontend_of, read_fields
 from radixlm.server.wire import Json
 
-T = TypeVar("T", File, Batch)
+T = TypeVar("T", FileObject, BatchObject)
 Q = TypeVar("Q")
 
 MAX_UPLOAD_BYTES = 200 << 20
@@ -34,13 +34,13 @@ Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_len
 routes = APIRouter(prefix="/v1")
 
 
-class Listing(Struct):
+class ListQuery(Struct):
     after: str | None = None
     limit: Annotated[int, Meta(ge=1, le=10_000)] | None = None
     order: Literal["asc", "desc"] = "desc"
 
 
-class FileListing(Listing):
+class FileListQuery(ListQuery):
     purpose: str | None = None
 
 
@@ -64,8 +64,8 @@ class BatchBody(Struct):
 async def upload_file(request: Request) -> Response:
     storage, form = _storage(request), UploadForm(request.headers.get("content-type", ""))
     if (num_declared_bytes := int(request.headers.get("content-length", 0))) <= MAX_UPLOAD_BYTES:
-        await storage.use(lambda store: store.require_room(num_declared_bytes))
-    name = await storage.use(Store.begin_upload)
+        await storage.use(lambda store: store.require_space(num_declared_bytes))
+    name = await storage.use(BatchStore.begin_upload)
     try:
         async for chunk in stream_body(request, MAX_UPLOAD_BYTES):
             await storage.use(partial(_receive, form, name, chunk))
@@ -85,25 +85,25 @@ async def upload_file(request: Request) -> Response:
 
 @routes.get("/files")
 async def list_files(request: Request) -> Response:
-    query = _read_query(request, FileListing)
-    return await _page(request, File, query.purpose, query, query.limit or 10_000)
+    query = _read_query(request, FileListQuery)
+    return await _page(request, FileObject, query.purpose, query, query.limit or 10_000)
 
 
 @routes.get("/files/{name}")
 async def get_file(request: Request, name: str) -> Response:
-    return Json(await _storage(request).use(lambda store: store.get(File, name)))
+    return Json(await _storage(request).use(lambda store: store.get(FileObject, name)))
 
 
 @routes.get("/files/{name}/content")
 async def get_file_content(request: Request, name: str) -> Response:
-    file, source = await _storage(request).use(lambda store: (store.get(File, name), store.open_file(name)))
+    file, source = await _storage(request).use(lambda store: (store.get(FileObject, name), store.open_file(name)))
     return StreamingResponse(_chunks(source), 200, {"content-length": str(file.bytes)}, "application/octet-stream")
 
 
 @routes.delete("/files/{name}")
 async def delete_file(request: Request, name: str) -> Response:
     await _storage(request).use(lambda store: store.delete_file(name))
-    _storage(request).news.set()  # a batch may be waiting for room
+    _storage(request).changed.set()  # a batch may be waiting for room
     return Json({"id": name, "object": "file", "deleted": True})
 
 
@@ -111,34 +111,36 @@ async def delete_file(request: Request, name: str) -> Response:
 async def create_batch(request: Request) -> Response:
     body, model, storage = await read_fields(request, BatchBody), frontend_of(request).model_name, _storage(request)
     batch = await storage.use(lambda store: store.add_batch(body.input_file_id, body.endpoint, model, body.metadata))
-    storage.news.set()
+    storage.changed.set()
     return Json(batch)
 
 
 @routes.get("/batches")
 async def list_batches(request: Request) -> Response:
-    query = _read_query(request, Listing)
-    return await _page(request, Batch, None, query, query.limit or 20)
+    query = _read_query(request, ListQuery)
+    return await _page(request, BatchObject, None, query, query.limit or 20)
 
 
 @routes.get("/batches/{name}")
 async def get_batch(request: Request, name: str) -> Response:
-    batch, shortage = await _storage(request).use(lambda store: (store.get(Batch, name), store.find_shortage()))
-    if shortage and batch.status == "in_progress":
-        batch.errors = {"object": "list", "data": [{"code": "storage_full", "message": shortage}]}
+    batch, excess = await _storage(request).use(
+        lambda store: (store.get(BatchObject, name), store.describe_limit_excess())
+    )
+    if excess and batch.status == "in_progress":
+        batch.errors = {"object": "list", "data": [{"code": "storage_full", "message": excess}]}
     return Json(batch)
 
 
 @routes.post("/batches/{name}/cancel")
 async def cancel_batch(request: Request, name: str) -> Response:
     batch = await _storage(request).use(lambda store: store.cancel_batch(name))
-    _storage(request).news.set()
+    _storage(request).changed.set()
     return Json(batch)
 
 
-def _storage(request: Request) -> Storage:
+def _storage(request: Request) -> AsyncBatchStore:
     frontend_of(request)  # a 503 while the model loads, as on every route
-    storage: Storage = request.app.state.storage
+    storage: AsyncBatchStore = request.app.state.storage
     return storage
 
 
@@ -149,11 +151,11 @@ def _read_query(request: Request, kind: type[Q]) -> Q:
     return parse(fields, kind)
 
 
-def _receive(form: UploadForm, name: str, chunk: bytes, store: Store) -> None:
+def _receive(form: UploadForm, name: str, chunk: bytes, store: BatchStore) -> None:
     store.extend_upload(name, form.feed(chunk))
 
 
-async def _page(request: Request, kind: type[T], label: str | None, query: Listing, limit: int) -> Response:
+async def _page(request: Request, kind: type[T], label: str | None, query: ListQuery, limit: int) -> Response:
     found = await _storage(request).use(lambda store: store.find(kind, label, query.after, query.order, limit + 1))
     data = found[:limit]
     ends = {"first_id": data[0].id if data else None, "last_id": data[-1].id if data else None}

@@ -1,4 +1,4 @@
-"""The lines of a batch's files: requests in, results out. A line that cannot be read gets a result at once."""
+"""Reads a batch's input lines and formats its output lines. An invalid line gets its error result as it is read."""
 
 from __future__ import annotations
 
@@ -20,27 +20,27 @@ MAX_LINES = 50_000
 RESULT_PREFIX = b'{"id":"batch_req_'  # how every line of an output or error file begins
 
 
-class Result(NamedTuple):
+class LineResult(NamedTuple):
     failed: bool
     text: bytes  # a line of the output file, or of the error file
 
 
-class Line(NamedTuple):
+class BatchLine(NamedTuple):
     number: int  # in the input file, from 1
     custom_id: str | None
     body: bytes
 
-    def success(self, reply: Any) -> Result:
-        return Result(False, self._text(200, reply, None))
+    def success(self, reply: Any) -> LineResult:
+        return LineResult(False, self._text(200, reply, None))
 
-    def failure(self, error: Exception) -> Result:
+    def failure(self, error: Exception) -> LineResult:
         body = error_body(error)
         summary = {"code": body["type"], "message": body["message"], "param": body["param"], "line": self.number}
-        return Result(True, self._text(body["code"], body, summary))
+        return LineResult(True, self._text(body["code"], body, summary))
 
-    def expiry(self) -> Result:
+    def expiry(self) -> LineResult:
         summary = {"code": "batch_expired", "message": "the batch expired before this line ran", "line": self.number}
-        return Result(True, self._text(None, None, summary))
+        return LineResult(True, self._text(None, None, summary))
 
     def _text(self, status_code: int | None, body: Any, error: Any) -> bytes:
         name = new_id("batch_req_")
@@ -55,8 +55,10 @@ class _Envelope(Struct):
     url: str | None = None
 
 
-def read_lines(path: Path, endpoint: str, max_lines: int | None = None) -> Iterator[tuple[Line, Result | None]]:
-    """Each request, with its failure if it cannot run."""
+def read_lines(
+    path: Path, endpoint: str, max_lines: int | None = None
+) -> Iterator[tuple[BatchLine, LineResult | None]]:
+    """Yields each line, with an error result if it is invalid."""
     first_uses: dict[str, int] = {}
     count = 0
     for count, (number, text) in enumerate(split_lines(path), 1):
@@ -69,10 +71,10 @@ def read_lines(path: Path, endpoint: str, max_lines: int | None = None) -> Itera
             if (first := first_uses.setdefault(own.custom_id, number)) != number:
                 raise RequestError("custom_id", f"line {first} has the same one; each must be unique")
             _check(own, endpoint)
-            yield Line(number, own.custom_id, encode(own.body)), None
+            yield BatchLine(number, own.custom_id, encode(own.body)), None
         except RequestError as error:
             name = fields.get("custom_id")
-            line = Line(number, name if isinstance(name, str) else None, b"")
+            line = BatchLine(number, name if isinstance(name, str) else None, b"")
             yield line, line.failure(error)
     if not count:
         raise RequestError("input_file_id", "the file is empty; write one JSON request on each line")
@@ -99,7 +101,7 @@ def _check(own: _Envelope, endpoint: str) -> None:
 
 
 def split_lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank, numbered, whatever ends them. UTF-16 and UTF-32 become UTF-8."""
+    """Yields the number and the UTF-8 text of each line that is not blank. The file may also be UTF-16 or UTF-32."""
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     try:

@@ -1,4 +1,4 @@
-"""OpenAI's file and batch objects. They are stored as they are sent, so a new field needs a default."""
+"""OpenAI's file and batch objects. The index stores the same JSON that clients get, so a new field needs a default."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 WINDOW_SECONDS = 24 * 3600
 
-Ending = Literal["completed", "cancelled", "expired"]
+FinalStatus = Literal["completed", "cancelled", "expired"]
 
 
 def now() -> int:
@@ -21,7 +21,7 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
-class File(Struct, kw_only=True):
+class FileObject(Struct, kw_only=True):
     id: str
     object: str = "file"
     bytes: int
@@ -31,20 +31,20 @@ class File(Struct, kw_only=True):
     status: str = "processed"
 
 
-class Counts(Struct):
+class RequestCounts(Struct):
     total: int = 0
     completed: int = 0
     failed: int = 0
 
 
-class Batch(Struct, kw_only=True):
+class BatchObject(Struct, kw_only=True):
     id: str
     object: str = "batch"
     endpoint: str
-    model: str  # only a server of this name runs it
+    model: str  # only a server with this served model name runs the batch
     input_file_id: str
     completion_window: str = "24h"
-    status: Literal["in_progress", "cancelling"] | Ending = "in_progress"
+    status: Literal["in_progress", "cancelling"] | FinalStatus = "in_progress"
     output_file_id: str | None = None
     error_file_id: str | None = None
     errors: dict[str, Any] | None = None  # never stored: a reply uses it to say why the batch is waiting
@@ -55,12 +55,12 @@ class Batch(Struct, kw_only=True):
     expired_at: int | None = None
     cancelling_at: int | None = None
     cancelled_at: int | None = None
-    request_counts: Counts = field(default_factory=Counts)
+    request_counts: RequestCounts = field(default_factory=RequestCounts)
     metadata: dict[str, str] | None = None
 
     @property
-    def ending(self) -> Ending | None:
-        """How an unfinished batch must end now, if it must."""
+    def final_status(self) -> FinalStatus | None:
+        """The status with which an unfinished batch must end now, or None if it goes on."""
         counts = self.request_counts
         if self.status == "cancelling":
             return "cancelled"

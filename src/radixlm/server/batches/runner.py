@@ -1,6 +1,6 @@
-"""Runs the lines of every batch, oldest first, through the same checks and replies as the routes that they name.
+"""Runs the lines of every batch, oldest batch first, through the same code as requests to the batch's endpoint.
 
-Nothing here outlives the process: a line that was running when it ended has no result, and so runs again.
+Only results are stored. A line that was running when the process ended has none, so it runs again after a restart.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import Any
 
 from radixlm.engine.frontend import Frontend
 from radixlm.errors import EngineError, RequestError
-from radixlm.server.batches.lines import Line, Result
-from radixlm.server.batches.objects import Batch
-from radixlm.server.batches.storage import Storage
-from radixlm.server.batches.store import Store, Work
+from radixlm.server.batches.async_store import AsyncBatchStore
+from radixlm.server.batches.lines import BatchLine, LineResult
+from radixlm.server.batches.objects import BatchObject
+from radixlm.server.batches.store import BatchStore, PendingLine
 from radixlm.server.exchange import Reply, begin_scope, off_loop, read_off_loop
 from radixlm.server.openai.chat import ChatReply
 from radixlm.server.openai.completions import CompletionReply
@@ -30,23 +30,23 @@ ENDPOINTS: dict[str, Callable[[Frontend, dict[str, Any]], Reply]] = {
     "/v1/embeddings": EmbeddingReply,
 }
 RETRY_SECONDS = 0.5
-CHECK_SECONDS = 30  # between looks for an expired batch, or at storage that has failed
+CHECK_SECONDS = 30  # between checks for expired batches, and between retries after a storage error
 
 
-class Runner:
-    def __init__(self, storage: Storage, frontend: Frontend) -> None:
+class BatchRunner:
+    def __init__(self, storage: AsyncBatchStore, frontend: Frontend) -> None:
         self._storage = storage
         self._frontend = frontend
-        # Enough lines to fill a step, and no more: other clients should not find a long queue.
+        # Enough lines to fill the running batch, and no more, so that other clients do not wait behind a long queue.
         self._max_running = int(frontend.ready.chosen["max_running_requests"])
-        self._running: dict[asyncio.Task[Result], Work] = {}
+        self._running: dict[asyncio.Task[LineResult], PendingLine] = {}
         self._position = 0  # of the latest line that was started
-        self._foreign: set[str] = set()  # batches that another model began
-        self._is_waiting = False  # for room in the store
+        self._other_models_batches: set[str] = set()  # created under another served model name
+        self._is_waiting = False  # for the store to get below its size limit
 
     async def run(self) -> None:
-        """Until it is cancelled."""
-        await self._storage.news.wait()
+        """Runs until it is cancelled."""
+        await self._storage.changed.wait()
         while True:
             try:
                 await self._run()
@@ -59,43 +59,43 @@ class Runner:
     async def _run(self) -> None:
         self._position = 0
         while True:
-            self._storage.news.clear()
+            self._storage.changed.clear()
             await self._advance()
             with suppress(TimeoutError):
                 async with asyncio.timeout(CHECK_SECONDS):
-                    await self._storage.news.wait()
+                    await self._storage.changed.wait()
 
     async def _advance(self) -> None:
         results = [(self._running.pop(task), task.result()) for task in list(self._running) if task.done()]
         await self._storage.use(lambda store: store.record(results))
-        batches = list(filter(self._is_ours, await self._storage.use(Store.settle)))
+        batches = list(filter(self._is_for_this_model, await self._storage.use(BatchStore.end_finished_batches)))
         names = {batch.id for batch in batches}
         self._stop(lambda work: work.batch.id not in names)
-        shortage = await self._storage.use(Store.find_shortage) if batches else None
-        if shortage and not self._is_waiting:
-            logger.warning("Batches are waiting for room for their results: %s", shortage)
-        self._is_waiting = shortage is not None
-        room = 0 if shortage else self._max_running - len(self._running)
+        excess = await self._storage.use(BatchStore.describe_limit_excess) if batches else None
+        if excess and not self._is_waiting:
+            logger.warning("Batches are waiting for room for their results: %s", excess)
+        self._is_waiting = excess is not None
+        room = 0 if excess else self._max_running - len(self._running)
         for work in await self._storage.use(lambda store: store.pending(batches, self._position, room)):
             task = asyncio.create_task(answer_line(self._frontend, work.batch.endpoint, work.line))
-            task.add_done_callback(lambda _: self._storage.news.set())
+            task.add_done_callback(lambda _: self._storage.changed.set())
             self._running[task], self._position = work, work.position
 
-    def _is_ours(self, batch: Batch) -> bool:
-        if batch.model != self._frontend.model_name and batch.id not in self._foreign:
-            self._foreign.add(batch.id)
+    def _is_for_this_model(self, batch: BatchObject) -> bool:
+        if batch.model != self._frontend.model_name and batch.id not in self._other_models_batches:
+            self._other_models_batches.add(batch.id)
             logger.warning("%s waits for a server of the model %r", batch.id, batch.model)
-        return batch.id not in self._foreign
+        return batch.id not in self._other_models_batches
 
-    def _stop(self, is_unwanted: Callable[[Work], bool]) -> None:
+    def _stop(self, is_unwanted: Callable[[PendingLine], bool]) -> None:
         for task, work in list(self._running.items()):
             if is_unwanted(work):
                 task.cancel()
                 del self._running[task]
 
 
-async def answer_line(frontend: Frontend, endpoint: str, line: Line) -> Result:
-    """It tries again for as long as the line is turned away."""
+async def answer_line(frontend: Frontend, endpoint: str, line: BatchLine) -> LineResult:
+    """Runs one line, and retries for as long as the queue is full or the request is aborted."""
     try:
         while (result := await asyncio.create_task(_attempt(frontend, endpoint, line))) is None:
             await asyncio.sleep(RETRY_SECONDS)
@@ -106,8 +106,8 @@ async def answer_line(frontend: Frontend, endpoint: str, line: Line) -> Result:
     return result
 
 
-async def _attempt(frontend: Frontend, endpoint: str, line: Line) -> Result | None:
-    """None if the line was turned away or cut short through no fault of its own. Its files go with its task."""
+async def _attempt(frontend: Frontend, endpoint: str, line: BatchLine) -> LineResult | None:
+    """None if the line got a 503 or was aborted. Its images and videos are released when the current task ends."""
     limit = frontend.args.max_queued_requests
     try:
         reply = await read_off_loop(frontend, line.body, ENDPOINTS[endpoint], begin_scope())

@@ -24,11 +24,11 @@ from starlette.exceptions import HTTPException
 
 from radixlm.errors import RequestError
 from radixlm.server.batches.files import FileFolder
-from radixlm.server.batches.lines import RESULT_PREFIX, Line, Result, read_lines
-from radixlm.server.batches.objects import WINDOW_SECONDS, Batch, Ending, File, new_id, now
+from radixlm.server.batches.lines import RESULT_PREFIX, BatchLine, LineResult, read_lines
+from radixlm.server.batches.objects import WINDOW_SECONDS, BatchObject, FileObject, FinalStatus, new_id, now
 from radixlm.server.wire import encode
 
-T = TypeVar("T", File, Batch)
+T = TypeVar("T", FileObject, BatchObject)
 
 logger = logging.getLogger(__name__)
 
@@ -53,19 +53,19 @@ CREATE TABLE lines (
 );
 CREATE INDEX lines_by_state ON lines (batch, failed);
 """
-KINDS = {File: "file", Batch: "batch"}
+KINDS = {FileObject: "file", BatchObject: "batch"}
 
 
-class Work(NamedTuple):
+class PendingLine(NamedTuple):
     """A line that has no result yet."""
 
     position: int
-    batch: Batch
-    line: Line
+    batch: BatchObject
+    line: BatchLine
 
 
-class Store:
-    """For one thread at a time. While it is open, no other process can open its folder."""
+class BatchStore:
+    """Not thread-safe. It locks its folder against other processes until it is closed."""
 
     def __init__(self, folder: Path, max_gb: float = math.inf) -> None:
         self._max_gb = max_gb
@@ -90,7 +90,7 @@ class Store:
     def find(
         self, kind: type[T], label: str | None = None, after: str | None = None, order: str = "asc", limit: int = -1
     ) -> list[T]:
-        """In order of creation, or the reverse."""
+        """Lists files by purpose or batches by status, in order of creation, from the id `after` on."""
         cursor = self._db.execute("SELECT position FROM objects WHERE id = ?", (after,)).fetchone()
         if after and not cursor:
             raise RequestError("after", "must be an id from an earlier page")
@@ -102,8 +102,8 @@ class Store:
         )
         return [msgspec.json.decode(document, type=kind) for (document,) in rows]
 
-    def find_shortage(self, num_bytes: int = 0) -> str | None:
-        """The message for clients, if the store with this much more would be over its limit."""
+    def describe_limit_excess(self, num_bytes: int = 0) -> str | None:
+        """An error message if `num_bytes` more would put the store over its size limit, or else None."""
         (num_index_bytes,) = self._db.execute(
             "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         ).fetchone()
@@ -111,19 +111,19 @@ class Store:
             return None
         return f"files and batches may take {self._max_gb:g} GB; delete some files, or raise --max-file-storage-gb"
 
-    def require_room(self, num_bytes: int = 0) -> None:
-        if shortage := self.find_shortage(num_bytes):
-            raise HTTPException(413, shortage)
+    def require_space(self, num_bytes: int = 0) -> None:
+        if excess := self.describe_limit_excess(num_bytes):
+            raise HTTPException(413, excess)
 
     def begin_upload(self) -> str:
-        """The new file's id. The caller must finish or discard the upload."""
+        """Returns the new file's id. The caller must finish or discard the upload."""
         return self._files.create()
 
     def extend_upload(self, name: str, content: bytes) -> None:
-        self.require_room(len(content))
+        self.require_space(len(content))
         self._files.append(name, [content])
 
-    def finish_upload(self, name: str, filename: str) -> File:
+    def finish_upload(self, name: str, filename: str) -> FileObject:
         with self._db:
             return self._add_file(name, filename, "batch")
 
@@ -133,19 +133,19 @@ class Store:
             self._files.remove(name)
 
     def open_file(self, name: str) -> BinaryIO:
-        return self._files.find(self.get(File, name).id).open("rb")
+        return self._files.find(self.get(FileObject, name).id).open("rb")
 
     def delete_file(self, name: str) -> None:
-        self._files.remove(self.get(File, name).id)  # first, since on a full disk the journal needs that room
+        self._files.remove(self.get(FileObject, name).id)  # first, since on a full disk the journal needs that room
         with self._db:
             self._db.execute("UPDATE objects SET label = NULL, document = NULL WHERE id = ?", (name,))
 
-    def add_batch(self, input_file_id: str, endpoint: str, model: str, metadata: dict[str, str] | None) -> Batch:
-        if (file := self.get(File, input_file_id)).purpose != "batch":
+    def add_batch(self, input_file_id: str, endpoint: str, model: str, metadata: dict[str, str] | None) -> BatchObject:
+        if (file := self.get(FileObject, input_file_id)).purpose != "batch":
             raise RequestError("input_file_id", 'must name a file that was uploaded with the purpose "batch"')
-        self.require_room(file.bytes)  # for the copy of its lines
+        self.require_space(file.bytes)  # for the copy of its lines
         created_at = now()
-        batch = Batch(
+        batch = BatchObject(
             id=new_id("batch_"),
             endpoint=endpoint,
             model=model,
@@ -162,11 +162,11 @@ class Store:
                 batch.request_counts.total += 1
                 batch.request_counts.failed += failure is not None
             self._put(batch)
-            self.require_room()  # a bad line's error can be far longer than the line
+            self.require_space()  # a bad line's error can be far longer than the line
         return batch
 
-    def cancel_batch(self, name: str) -> Batch:
-        batch = self.get(Batch, name)
+    def cancel_batch(self, name: str) -> BatchObject:
+        batch = self.get(BatchObject, name)
         if batch.status in ("completed", "expired"):
             raise RequestError("batch_id", f"the batch has already {batch.status}, so it cannot be cancelled")
         if batch.status == "in_progress":
@@ -175,35 +175,35 @@ class Store:
                 self._put(batch)
         return batch
 
-    def pending(self, batches: Iterable[Batch], after: int, limit: int) -> list[Work]:
+    def pending(self, batches: Iterable[BatchObject], after: int, limit: int) -> list[PendingLine]:
         """The first lines of these batches that have no result and come after this position."""
         query = (
             "SELECT position, number, custom_id, content FROM lines "
             "WHERE batch = ? AND failed IS NULL AND position > ? ORDER BY position LIMIT ?"
         )
-        found: list[Work] = []
+        found: list[PendingLine] = []
         for batch in batches:
             rows = self._db.execute(query, (batch.id, after, limit - len(found)))
-            found += [Work(position, batch, Line(*line)) for position, *line in rows]
+            found += [PendingLine(position, batch, BatchLine(*line)) for position, *line in rows]
         return found
 
-    def record(self, results: Iterable[tuple[Work, Result]]) -> None:
+    def record(self, results: Iterable[tuple[PendingLine, LineResult]]) -> None:
         """A result is dropped if its line has one already, or its batch has ended."""
         with self._db:
             for work, result in results:
-                batch = self.get(Batch, work.batch.id)
+                batch = self.get(BatchObject, work.batch.id)
                 self._answer(batch, work.position, result)
                 self._put(batch)
 
-    def settle(self) -> list[Batch]:
-        """End the batches that are answered, cancelled or out of time. Returns the others, oldest first."""
-        going_on = []
-        for batch in self.find(Batch, "cancelling") + self.find(Batch, "in_progress"):
-            if ending := batch.ending:
-                self._end(batch, ending)
+    def end_finished_batches(self) -> list[BatchObject]:
+        """End the batches that are complete, cancelled or expired. Returns the unfinished ones, oldest first."""
+        unfinished = []
+        for batch in self.find(BatchObject, "cancelling") + self.find(BatchObject, "in_progress"):
+            if final_status := batch.final_status:
+                self._end(batch, final_status)
             else:
-                going_on.append(batch)
-        return going_on
+                unfinished.append(batch)
+        return unfinished
 
     def _prepare(self) -> None:
         self._db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")  # held until `close`
@@ -226,7 +226,9 @@ class Store:
                     purpose = "batch_output" if file.read(len(RESULT_PREFIX)) == RESULT_PREFIX else "batch"
                 stat = path.stat()
                 found.append(
-                    File(id=name, bytes=stat.st_size, created_at=int(stat.st_mtime), filename=name, purpose=purpose)
+                    FileObject(
+                        id=name, bytes=stat.st_size, created_at=int(stat.st_mtime), filename=name, purpose=purpose
+                    )
                 )
             elif labels[name] is None:  # a client deleted it, and the server stopped before the bytes were removed
                 self._files.remove(name)
@@ -236,26 +238,26 @@ class Store:
         if found:
             logger.warning("Added %d stored files that %s did not list; their filenames are lost", len(found), INDEX)
 
-    def _put(self, item: File | Batch) -> None:
-        row = item.id, item.object, item.purpose if isinstance(item, File) else item.status, encode(item)
+    def _put(self, item: FileObject | BatchObject) -> None:
+        row = item.id, item.object, item.purpose if isinstance(item, FileObject) else item.status, encode(item)
         self._db.execute(
             "INSERT INTO objects VALUES (NULL, ?, ?, ?, ?) "
             "ON CONFLICT (id) DO UPDATE SET label = excluded.label, document = excluded.document",
             row,
         )
 
-    def _add_file(self, name: str, filename: str, purpose: str) -> File:
-        file = File(id=name, bytes=self._files.finish(name), filename=filename, purpose=purpose)
+    def _add_file(self, name: str, filename: str, purpose: str) -> FileObject:
+        file = FileObject(id=name, bytes=self._files.finish(name), filename=filename, purpose=purpose)
         self._put(file)
         return file
 
-    def _answer(self, batch: Batch, position: int, result: Result) -> None:
+    def _answer(self, batch: BatchObject, position: int, result: LineResult) -> None:
         query = "UPDATE lines SET failed = ?, content = ? WHERE position = ? AND failed IS NULL"
         if self._db.execute(query, (*result, position)).rowcount:
             batch.request_counts.failed += result.failed
             batch.request_counts.completed += not result.failed
 
-    def _end(self, batch: Batch, ending: Ending) -> None:
+    def _end(self, batch: BatchObject, final_status: FinalStatus) -> None:
         """The output files may take the store over its limit for a moment, until the lines are deleted."""
 
         def export(suffix: str, failed: bool) -> str:
@@ -267,13 +269,13 @@ class Store:
 
         with ExitStack() as on_failure:
             with self._db:
-                if ending == "expired":
+                if final_status == "expired":
                     for work in self.pending([batch], 0, batch.request_counts.total):
                         self._answer(batch, work.position, work.line.expiry())
                 batch.output_file_id = export("output", False) if batch.request_counts.completed else None
                 batch.error_file_id = export("error", True) if batch.request_counts.failed else None
-                batch.status = ending
-                setattr(batch, f"{ending}_at", now())
+                batch.status = final_status
+                setattr(batch, f"{final_status}_at", now())
                 self._put(batch)
                 self._db.execute("DELETE FROM lines WHERE batch = ?", (batch.id,))
             on_failure.pop_all()

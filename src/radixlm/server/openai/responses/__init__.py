@@ -12,10 +12,10 @@ from starlette.exceptions import HTTPException
 
 from radixlm.engine.router import Job, Router
 from radixlm.errors import EngineError, RequestError
+from radixlm.server.auth.peers import check_bootstrap_peers
 from radixlm.server.exchange import Exchange, answer, frontend_of, off_loop, prepare
 from radixlm.server.openai.responses.reply import ResponseReply, count_input
 from radixlm.server.openai.responses.store import ResponseStore
-from radixlm.server.peers import check_bootstrap_peers
 from radixlm.server.wire import Json
 
 MAX_BACKGROUND = 1024

@@ -54,7 +54,7 @@ def require_trust(scope: Scope, subject: str) -> None:
 
 
 def check_bootstrap_peers(scope: Scope, requests: Iterable[Request]) -> None:
-    """Other machines may name only the prefill servers that the operator has listed, and not any port on loopback."""
+    """A loopback `bootstrap_host` lets a request choose any port on this machine, so it needs a trusted client."""
     for request in requests:
         if request.bootstrap and request.bootstrap.peer and is_loopback(request.bootstrap.peer[0]):
             require_trust(scope, "a loopback address in bootstrap_host")

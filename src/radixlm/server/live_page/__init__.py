@@ -1,4 +1,7 @@
-"""The live page. Its files hold no data, so they need no key; all that it shows comes through routes that do."""
+"""Serves the live page, a dashboard and chat for browsers, and the statistics that it polls from `/live`.
+
+The static files hold no data, so they need no API key. The routes that the page calls do need it.
+"""
 
 from __future__ import annotations
 
@@ -23,48 +26,48 @@ HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-FRESH_SECONDS = 0.25  # for which every viewer gets the same reading, so that their number costs the loop nothing
-LINGER_SECONDS = 30.0  # after the last viewer, for which requests are still timed
+CACHE_SECONDS = 0.25  # all viewers share a snapshot this long, so more viewers add no work for the scheduler
+LINGER_SECONDS = 30.0  # requests are still timed this long after the last poll
 
 routes = APIRouter()
 
 
 @routes.get("/")
 async def page() -> Response:
-    return _respond("index.html")
+    return _serve_file("index.html")
 
 
 @routes.get("/page/{name}")
 async def page_file(request: Request) -> Response:
-    return _respond(request.path_params["name"])
+    return _serve_file(request.path_params["name"])
 
 
 @routes.get("/live")
 async def live(request: Request) -> Response:
-    return Json(await request.app.state.lookout.read(frontend_of(request)))
+    return Json(await request.app.state.live_stats.read(frontend_of(request)))
 
 
-def _respond(name: str) -> Response:
+def _serve_file(name: str) -> Response:
     if name not in FILES:
         raise HTTPException(404, "the page has no such file")
     return Response(FILES[name].read_bytes(), headers=HEADERS, media_type=TYPES[name.rpartition(".")[2]])
 
 
-class Lookout:
-    """Takes the page's readings. Without `--enable-metrics`, requests are timed only while somebody looks."""
+class LiveStats:
+    """The snapshots for `/live`. Without `--enable-metrics`, requests are timed only while the page is open."""
 
     def __init__(self) -> None:
-        self._reading: asyncio.Task[dict[str, Any]] | None = None
+        self._snapshot: asyncio.Task[dict[str, Any]] | None = None
         self._read_at = 0.0
-        self._leaving: asyncio.TimerHandle | None = None
+        self._stop_timer: asyncio.TimerHandle | None = None
 
     async def read(self, frontend: Frontend) -> dict[str, Any]:
-        if self._reading is None or (self._reading.done() and time.monotonic() - self._read_at > FRESH_SECONDS):
-            self._reading, self._read_at = asyncio.create_task(self._take(frontend)), time.monotonic()
-        return await asyncio.shield(self._reading)
+        if self._snapshot is None or (self._snapshot.done() and time.monotonic() - self._read_at > CACHE_SECONDS):
+            self._snapshot, self._read_at = asyncio.create_task(self._take_snapshot(frontend)), time.monotonic()
+        return await asyncio.shield(self._snapshot)
 
-    async def _take(self, frontend: Frontend) -> dict[str, Any]:
-        metrics, ready = self._watch(frontend), frontend.ready
+    async def _take_snapshot(self, frontend: Frontend) -> dict[str, Any]:
+        metrics, ready = self._ensure_metrics(frontend), frontend.ready
         found: TreeDescription = await asyncio.wrap_future(frontend.router.ask(DescribeTree))
         status = found.status
         return {
@@ -81,12 +84,12 @@ class Lookout:
             "tree": {"branches": found.branches, "num_nodes": found.num_nodes},
         }
 
-    def _watch(self, frontend: Frontend) -> Metrics:
+    def _ensure_metrics(self, frontend: Frontend) -> Metrics:
         router = frontend.router
         if not isinstance(metrics := router.observer, Metrics):
             router.observe(metrics := Metrics(frontend.model_name, frontend.ready.num_pool_tokens))
         if not frontend.args.enable_metrics:
-            if self._leaving:
-                self._leaving.cancel()
-            self._leaving = asyncio.get_running_loop().call_later(LINGER_SECONDS, router.observe, None)
+            if self._stop_timer:
+                self._stop_timer.cancel()
+            self._stop_timer = asyncio.get_running_loop().call_later(LINGER_SECONDS, router.observe, None)
         return metrics

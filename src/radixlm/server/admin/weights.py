@@ -1,4 +1,4 @@
-"""The administrator's routes for adapters, weight updates and memory."""
+"""Routes that load LoRA adapters, update and read weights, and release and resume GPU memory."""
 
 from __future__ import annotations
 
@@ -26,18 +26,18 @@ from radixlm.server.wire import Json, decode_object
 
 T = TypeVar("T")
 
-RAW = "application/octet-stream"
-MAX_GROWTH = 16  # an upload over the model's size in memory: float32 for 4 bits, and a tied matrix twice
+BINARY_CONTENT_TYPE = "application/octet-stream"
+MAX_UPLOAD_RATIO = 16  # to the weights' size in memory: 8 for float32 against 4 bits, times 2 for tied embeddings
 
 routes = APIRouter()
-_workers = ThreadPoolExecutor(16, thread_name_prefix="radixlm-admin")  # an errand may keep its thread for minutes
+_workers = ThreadPoolExecutor(16, thread_name_prefix="radixlm-admin")  # a command may hold its thread for minutes
 
 
-class Unloading(Struct):
+class UnloadAdapterBody(Struct):
     lora_name: AdapterName
 
 
-class Serialized(Struct):
+class SerializedTensorsBody(Struct):
     serialized_named_tensors: Annotated[list[str], Meta(min_length=1, max_length=1)]  # base64 of safetensors, by rank
 
 
@@ -48,7 +48,7 @@ async def load_lora_adapter(request: Request) -> Response:
 
 @routes.post("/unload_lora_adapter")
 async def unload_lora_adapter(request: Request) -> Response:
-    return _reply(await _run(request, Admin.unload_adapter, (await read_fields(request, Unloading)).lora_name))
+    return _reply(await _run(request, Admin.unload_adapter, (await read_fields(request, UnloadAdapterBody)).lora_name))
 
 
 @routes.post("/update_weights_from_disk")
@@ -65,19 +65,19 @@ async def update_weights_from_distributed(request: Request) -> Response:
 @routes.post("/update_weights_from_tensor")
 async def update_weights_from_tensor(request: Request) -> Response:
     """The body is JSON, or else a safetensors file of any size, with the options in the query."""
-    limit = MAX_GROWTH * frontend_of(request).ready.memory_bytes["weight"] + MAX_BODY_BYTES
+    limit = MAX_UPLOAD_RATIO * frontend_of(request).ready.memory_bytes["weight"] + MAX_BODY_BYTES
     with (
         reporting_full_disk(tempfile.gettempdir(), "make room, or start the server with another TMPDIR"),
         tempfile.TemporaryDirectory(prefix="radixlm-") as folder,
     ):
         path = Path(folder, "update.safetensors")
-        if request.headers.get("content-type", "").startswith(RAW):
+        if request.headers.get("content-type", "").startswith(BINARY_CONTENT_TYPE):
             options = _read_query(request, TensorOptions)
             with path.open("wb") as file:
                 async for chunk in stream_body(request, limit):
                     await off_loop(file.write, chunk)
         else:
-            serialized, options = await _read_both(request, Serialized, TensorOptions)
+            serialized, options = await _read_both(request, SerializedTensorsBody, TensorOptions)
             await off_loop(_decode, serialized.serialized_named_tensors[0], path)
         return _reply(await _run(request, Admin.update, admin_tasks.FromFile(str(path)), options))
 
@@ -114,12 +114,12 @@ async def resume_memory_occupation(request: Request) -> Response:
     return Json(await _run(request, Admin.reclaim, await read_fields(request, Tags)))
 
 
-BODIES: dict[Callable[..., Any], tuple[type[Struct], ...]] = {  # the structs whose fields each body has
+BODIES: dict[Callable[..., Any], tuple[type[Struct], ...]] = {  # each body's structs, for the OpenAPI schema
     load_lora_adapter: (AdapterPath,),
-    unload_lora_adapter: (Unloading,),
+    unload_lora_adapter: (UnloadAdapterBody,),
     update_weights_from_disk: (admin_tasks.FromDisk, UpdateOptions),
     update_weights_from_distributed: (admin_tasks.FromGroup, UpdateOptions),
-    update_weights_from_tensor: (Serialized, UpdateOptions),
+    update_weights_from_tensor: (SerializedTensorsBody, UpdateOptions),
     init_weights_update_group: (admin_tasks.Join,),
     destroy_weights_update_group: (admin_tasks.Leave,),
     update_weight_version: (Renaming,),

@@ -1,4 +1,4 @@
-"""SGLang's flags that only tune its own kernels, processes and scheduling. No result here depends on them."""
+"""SGLang's flags that only tune its own kernels, processes and scheduling. They are accepted, and have no effect."""
 
 SWITCHES = """
 disable_attn_tp_gather disable_chunked_prefix_cache disable_cuda_graph_padding disable_custom_all_reduce

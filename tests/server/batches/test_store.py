@@ -13,10 +13,10 @@ import pytest
 
 from radixlm import EngineError, RequestError, ServerArgs, StartupError
 from radixlm.server.app import create_app
-from radixlm.server.batches import Runner, Storage, objects, runner
+from radixlm.server.batches import AsyncBatchStore, BatchRunner, objects, runner
 from radixlm.server.batches.lines import read_lines
-from radixlm.server.batches.objects import Batch, File
-from radixlm.server.batches.store import INDEX, Store
+from radixlm.server.batches.objects import BatchObject, FileObject
+from radixlm.server.batches.store import INDEX, BatchStore
 
 ENDPOINT = "/v1/completions"
 LINES = [json.dumps({"custom_id": name, "body": {"prompt": name}}, ensure_ascii=False) for name in ("a", "é\x85", "c")]
@@ -24,7 +24,7 @@ LINES = [json.dumps({"custom_id": name, "body": {"prompt": name}}, ensure_ascii=
 
 @pytest.fixture
 def store(tmp_path):
-    with closing(Store(tmp_path)) as store:
+    with closing(BatchStore(tmp_path)) as store:
         yield store
 
 
@@ -39,11 +39,11 @@ def add_batch(store, lines=LINES):
 
 
 def open_storage(path, **settings):
-    return Storage(ServerArgs(model_path="none", file_storage_path=path, **settings))
+    return AsyncBatchStore(ServerArgs(model_path="none", file_storage_path=path, **settings))
 
 
 def contents(store):
-    return {file.id: store._files.find(file.id).read_bytes() for file in store.find(File)}
+    return {file.id: store._files.find(file.id).read_bytes() for file in store.find(FileObject)}
 
 
 def with_routes(folder, use, **settings):
@@ -90,34 +90,34 @@ def test_a_file_with_too_many_lines_leaves_no_batch(store, monkeypatch):
     monkeypatch.setattr("radixlm.server.batches.lines.MAX_LINES", 2)
     with pytest.raises(RequestError, match="split the file"):
         add_batch(store)
-    assert store.find(Batch) == []
+    assert store.find(BatchObject) == []
 
 
 def test_a_line_keeps_its_first_result_and_the_rest_expire(store, monkeypatch):
     batch = add_batch(store)
-    _, work, _ = store.pending(store.settle(), 0, 10)
+    _, work, _ = store.pending(store.end_finished_batches(), 0, 10)
     store.record([(work, work.line.success(1)), (work, work.line.success(2))])
     monkeypatch.setattr(objects, "now", lambda: batch.expires_at)
-    assert store.settle() == []
-    batch = store.get(Batch, batch.id)
-    assert (batch.status, batch.request_counts) == ("expired", objects.Counts(total=3, completed=1, failed=2))
+    assert store.end_finished_batches() == []
+    batch = store.get(BatchObject, batch.id)
+    assert (batch.status, batch.request_counts) == ("expired", objects.RequestCounts(total=3, completed=1, failed=2))
     assert [row["response"]["body"] for row in rows(store, batch.output_file_id)] == [1]
     expired = [(row["custom_id"], row["error"]["code"]) for row in rows(store, batch.error_file_id)]
     assert expired == [("a", "batch_expired"), ("c", "batch_expired")]
 
 
 def test_a_batch_that_failed_while_ending_ends_again_and_leaves_no_stray_file(tmp_path, monkeypatch):
-    with closing(Store(tmp_path)) as store:
+    with closing(BatchStore(tmp_path)) as store:
         batch = add_batch(store)
         store.record((work, work.line.success(work.line.number)) for work in store.pending([batch], 0, 10))
         put = store._put
-        monkeypatch.setattr(store, "_put", lambda item: put(item) if isinstance(item, File) else 1 / 0)
+        monkeypatch.setattr(store, "_put", lambda item: put(item) if isinstance(item, FileObject) else 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            store.settle()
+            store.end_finished_batches()
     (tmp_path / "files/notes.txt").touch()
-    with closing(Store(tmp_path)) as store:
-        store.settle()
-        batch = store.get(Batch, batch.id)
+    with closing(BatchStore(tmp_path)) as store:
+        store.end_finished_batches()
+        batch = store.get(BatchObject, batch.id)
         assert [row["response"]["body"] for row in rows(store, batch.output_file_id)] == [1, 2, 3]
     assert {path.name for path in tmp_path.glob("files/*")} == {batch.input_file_id, batch.output_file_id, "notes.txt"}
 
@@ -139,7 +139,7 @@ def test_a_folder_from_the_first_release_opens_whole(tmp_path, monkeypatch):
 
     async def use(client, app):
         assert {path: (await client.get(path)).text for path in replies} == replies
-        running = asyncio.create_task(Runner(app.state.storage, app.state.frontend).run())
+        running = asyncio.create_task(BatchRunner(app.state.storage, app.state.frontend).run())
         while (batch := (await client.get("/batches/" + unfinished["id"])).json())["status"] != "completed":
             await asyncio.sleep(0.01)
         running.cancel()
@@ -165,52 +165,56 @@ def test_a_folder_has_one_user_at_a_time(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     second = open_storage(None)
     assert not list(tmp_path.iterdir())
-    with closing(Store(tmp_path / "radixlm_storage")):
+    with closing(BatchStore(tmp_path / "radixlm_storage")):
         with pytest.raises(StartupError, match="another server is using it"):
             open_storage("radixlm_storage")
         with pytest.raises(EngineError, match="another --file-storage-path"):
-            asyncio.run(open_storage(None).use(Store.settle))
-    assert asyncio.run(second.use(Store.settle)) == []
+            asyncio.run(open_storage(None).use(BatchStore.end_finished_batches))
+    assert asyncio.run(second.use(BatchStore.end_finished_batches)) == []
     second.close()
     open_storage("radixlm_storage").close()
 
 
 def test_the_index_and_the_files_hold_everything_even_while_the_store_is_open(tmp_path):
-    with closing(Store(tmp_path / "live")) as store:
+    with closing(BatchStore(tmp_path / "live")) as store:
         batch, files = add_batch(store), [add_file(store, b"%d" % number) for number in range(5)]
         shutil.copytree(tmp_path / "live", tmp_path / "copy", ignore=shutil.ignore_patterns(f"{INDEX}-*"))
     assert {path.name for path in (tmp_path / "live").iterdir()} == {INDEX, "files"}
-    with closing(Store(tmp_path / "copy")) as store:
-        assert (store.find(File)[1:], store.find(Batch)) == (files, [batch])
+    with closing(BatchStore(tmp_path / "copy")) as store:
+        assert (store.find(FileObject)[1:], store.find(BatchObject)) == (files, [batch])
 
 
 @pytest.mark.parametrize("lost", [[], [f"{INDEX}-wal"], [f"{INDEX}-wal", INDEX]])
 def test_no_file_is_lost_with_the_write_ahead_log_or_the_index(tmp_path, lost):
     """The first release left its latest commits in a write-ahead log."""
-    with closing(Store(tmp_path / "live")) as store:
+    with closing(BatchStore(tmp_path / "live")) as store:
         store._db.executescript("PRAGMA journal_mode = WAL")
         batch = add_batch(store)
         store.record((work, work.line.success(1)) for work in store.pending([batch], 0, 10))
-        store.settle()
-        expected, described = contents(store), store.find(File)
+        store.end_finished_batches()
+        expected, described = contents(store), store.find(FileObject)
         shutil.copytree(tmp_path / "live", tmp_path / "copy", ignore=shutil.ignore_patterns(*lost))
-    with closing(Store(tmp_path / "copy")) as store:
+    with closing(BatchStore(tmp_path / "copy")) as store:
         assert contents(store) == expected
-        assert [store.get(File, file.id).purpose for file in described] == ["batch", "batch_output"]
-        assert lost or (store.find(File), len(store.find(Batch))) == (described, 1)
+        assert [store.get(FileObject, file.id).purpose for file in described] == ["batch", "batch_output"]
+        assert lost or (store.find(FileObject), len(store.find(BatchObject))) == (described, 1)
         assert not (tmp_path / "copy" / f"{INDEX}-wal").exists()
         with pytest.raises(StartupError, match="another server is using it"):
             open_storage(tmp_path / "copy")
 
 
 def test_opening_removes_only_partial_files_and_those_that_a_client_deleted(tmp_path):
-    with closing(Store(tmp_path)) as store:
+    with closing(BatchStore(tmp_path)) as store:
         kept, deleted = add_file(store, b"a"), add_file(store, b"b")
         store.delete_file(deleted.id)
         (tmp_path / "files" / deleted.id).write_bytes(b"b")
         store.extend_upload(store.begin_upload(), b"half")
-    with closing(Store(tmp_path)) as store:
-        assert [path.name for path in tmp_path.glob("files/*")] == [file.id for file in store.find(File)] == [kept.id]
+    with closing(BatchStore(tmp_path)) as store:
+        assert (
+            [path.name for path in tmp_path.glob("files/*")]
+            == [file.id for file in store.find(FileObject)]
+            == [kept.id]
+        )
 
 
 def test_an_upload_is_stored_exactly_however_it_arrives(tmp_path):
@@ -253,7 +257,7 @@ def test_a_batch_waits_while_its_results_have_no_room(tmp_path, monkeypatch):
         filler = (await upload(client, bytes(800_000))).json()["id"]
         body = {"input_file_id": (await upload(client, "\n".join(LINES).encode())).json()["id"], "endpoint": ENDPOINT}
         created = (await client.post("/batches", json=body)).json()
-        running = asyncio.create_task(Runner(app.state.storage, app.state.frontend).run())
+        running = asyncio.create_task(BatchRunner(app.state.storage, app.state.frontend).run())
         await wait_for(lambda batch: batch["errors"])
         await asyncio.sleep(0.1)
         waiting = await wait_for(lambda batch: True)

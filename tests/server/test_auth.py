@@ -13,7 +13,7 @@ import pytest
 from serving import serve
 
 from radixlm import ServerArgs
-from radixlm.server import control, profile, weights
+from radixlm.server.admin import control, profile, weights
 from radixlm.server.app import ROUTERS, create_app
 
 PUBLIC = {"/health", "/health_generate", "/ping", "/ready", "/metrics", "/", "/page/x"}

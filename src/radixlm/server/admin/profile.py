@@ -1,4 +1,4 @@
-"""The profiler's routes. They write files on the server's machine, and so are the administrator's."""
+"""Routes that start and stop the PyTorch profiler, which writes its traces on the server's machine."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""Who may call what. A path is the administrator's unless it is listed here, so a new route starts out closed.
+"""The middleware that checks API keys, and the table of which routes are public, for users or for admins.
 
-The administrator is whoever has the key. On a server with no key, it is a client on the same machine.
+Any path that is not listed here is an admin route, so a new route starts out closed. Admin routes need the admin key.
+On a server with no key, they need a client on the same machine.
 """
 
 from __future__ import annotations
@@ -15,28 +16,28 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixlm.config import ServerArgs
 from radixlm.server import anthropic
-from radixlm.server.origins import OriginPolicy
-from radixlm.server.peers import IS_TRUSTED, is_local, refuse_remote
+from radixlm.server.auth.origins import OriginPolicy
+from radixlm.server.auth.peers import IS_TRUSTED, is_local, refuse_remote
 from radixlm.server.wire import Json, error_body
 
 PUBLIC_PATHS = frozenset({"/health", "/health_generate", "/ping", "/ready", "/metrics", "/"})
 PUBLIC_PREFIX = "/page/"  # the live page's own files
 USER_PREFIX = "/v1/"
-SESSION_PATHS = frozenset({"/open_session", "/close_session"})  # the only ones of a user's that act on a GET
+SESSION_PATHS = frozenset({"/open_session", "/close_session"})  # the only user routes on which a GET has an effect
 USER_PATHS = SESSION_PATHS | {
     *("/generate", "/parse_function_call", "/separate_reasoning"),
     *("/encode", "/classify", "/tokenize", "/detokenize", "/tokenizer_info", "/openapi.json", "/live"),
     *("/model_info", "/get_model_info", "/server_info", "/get_server_info"),
     *("/get_load", "/weight_version", "/get_weight_version"),
 }
-# The administrator's, but routers and benchmarks call them from other machines, so only a key closes them.
+# Admin routes that routers and benchmarks call from other machines, so only a key closes them.
 ROUTER_PATHS = frozenset({"/flush_cache", "/abort_request"})
 
 
 class AccessControl:
     """Checks a request's origin and host, answers CORS preflights, and then checks its key or its address.
 
-    It is plain ASGI, so that disconnects reach the routes.
+    It is plain ASGI, because Starlette's BaseHTTPMiddleware would hide disconnects from the routes.
     """
 
     def __init__(self, app: ASGIApp, args: ServerArgs) -> None:
@@ -51,7 +52,7 @@ class AccessControl:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, headers, respond = scope["path"], Headers(scope=scope), self._after_origin
-        has_key = _offers(headers, self._user_key) or _offers(headers, self._admin_key)
+        has_key = _has_key(headers, self._user_key) or _has_key(headers, self._admin_key)
         scope[IS_TRUSTED] = has_key or self._network_is_trusted or is_local(scope, headers)
         is_keyless = self._user_key is None if path in SESSION_PATHS else self._admin_key is None and _is_admin(path)
         try:
@@ -66,9 +67,9 @@ class AccessControl:
 
     def _find_error(self, scope: Scope) -> HTTPException | None:
         path, headers = scope["path"], Headers(scope=scope)
-        if _is_public(path) or _offers(headers, self._admin_key):
+        if _is_public(path) or _has_key(headers, self._admin_key):
             return None
-        has_user_key = _offers(headers, self._user_key)
+        has_user_key = _has_key(headers, self._user_key)
         if not _is_admin(path):
             if has_user_key or self._user_key is None:
                 return None
@@ -95,7 +96,7 @@ def _refusal(path: str, error: HTTPException) -> Response:
     return Json(body, error.status_code, error.headers)
 
 
-def _offers(headers: Headers, key: str | None) -> bool:
+def _has_key(headers: Headers, key: str | None) -> bool:
     if key is None:
         return False
     scheme, _, token = headers.get("authorization", "").partition(" ")

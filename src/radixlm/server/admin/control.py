@@ -1,4 +1,4 @@
-"""The routes that act on everyone's requests, and so are the administrator's."""
+"""Routes that flush the prefix cache, abort requests, and pause and continue generation."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Struct
 
+from radixlm.server.auth.peers import require_trust
 from radixlm.server.exchange import frontend_of, read_fields, status_of
-from radixlm.server.peers import require_trust
 from radixlm.server.wire import Json
 from radixlm.types import Flush
 
@@ -47,7 +47,7 @@ async def abort_request(request: Request) -> Response:
 async def pause_generation(request: Request) -> Response:
     frontend = frontend_of(request)
     frontend.router.pause((await read_fields(request, PauseBody)).mode)
-    await status_of(frontend)  # the loop obeys in order, so it has paused when it answers
+    await status_of(frontend)  # commands are handled in order, so an answer means that the pause is in effect
     return Json({"message": "Generation is paused.", "status": "ok"})
 
 

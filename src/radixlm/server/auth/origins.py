@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 
 from radixlm.config import ServerArgs
 from radixlm.config.access import ANY, parse_host, parse_origin
-from radixlm.server.peers import is_loopback, is_own_name
+from radixlm.server.auth.peers import is_loopback, is_own_name
 
 OWN_SITE = ("same-origin", "none")  # in Sec-Fetch-Site; "none" is the address bar
 

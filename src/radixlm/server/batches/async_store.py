@@ -1,4 +1,4 @@
-"""The `Store` as the event loop sees it: opened when first needed, and used on a thread of its own."""
+"""The `BatchStore` for the event loop: it is opened on first use, and all its calls run on one thread."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from radixlm.config import ServerArgs
 from radixlm.errors import EngineError, StartupError
-from radixlm.server.batches.store import INDEX, Store
+from radixlm.server.batches.store import INDEX, BatchStore
 from radixlm.server.disk import reporting_full_disk
 
 T = TypeVar("T")
@@ -23,29 +23,29 @@ logger = logging.getLogger(__name__)
 DEFAULT_FOLDER = "radixlm_storage"
 
 
-class Storage:
+class AsyncBatchStore:
     def __init__(self, args: ServerArgs) -> None:
-        """A folder that the operator names must work. The default one is not made until it is used."""
-        self.news = asyncio.Event()  # set when the runner may have something to do
+        """Fails if `--file-storage-path` is unusable. The default folder is not created until it is needed."""
+        self.changed = asyncio.Event()  # set when the runner may have something to do
         path, self._max_gb = args.file_storage_path, args.max_file_storage_gb
         self._folder = Path(expanduser(path or DEFAULT_FOLDER))
-        self._store: Store | None = None
+        self._store: BatchStore | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="radixlm-storage")
         if path or exists(self._folder / INDEX):
             try:
-                self._use(lambda store: self.news.set())
+                self._use(lambda store: self.changed.set())
             except EngineError as error:
                 if path:
                     raise StartupError(str(error)) from error
                 logger.warning("Files and batches are unavailable: %s", error)
 
-    async def use(self, work: Callable[[Store], T]) -> T:
+    async def use(self, work: Callable[[BatchStore], T]) -> T:
         was_closed = self._store is None
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, self._use, work)
         finally:
             if was_closed and self._store:
-                self.news.set()
+                self.changed.set()
 
     def close(self) -> None:
         """Waits for the work that has been submitted, and then releases the folder."""
@@ -53,13 +53,13 @@ class Storage:
         if self._store:
             self._store.close()
 
-    def _use(self, work: Callable[[Store], T]) -> T:
+    def _use(self, work: Callable[[BatchStore], T]) -> T:
         try:
             with reporting_full_disk(self._folder, "delete some files, or choose another --file-storage-path"):
-                self._store = self._store or Store(self._folder, self._max_gb)
+                self._store = self._store or BatchStore(self._folder, self._max_gb)
                 return work(self._store)
         except (OSError, sqlite3.DatabaseError) as error:
             is_taken = getattr(error, "sqlite_errorname", None) == "SQLITE_BUSY"
             cause = "another server is using it" if is_taken else error
             problem = f"the folder {str(self._folder)!r} cannot be used ({cause})"
-            raise EngineError(f"{problem}; mend that, or choose another --file-storage-path", 503) from error
+            raise EngineError(f"{problem}; fix that, or choose another --file-storage-path", 503) from error
