@@ -15,7 +15,7 @@ import jsonschema
 from llguidance import LLMatcher
 
 import radixlm
-from radixlm.grammar.sources import Grammars
+from radixlm.grammar.builder import GrammarBuilder
 from radixlm.grammar.vocabulary import Vocabulary
 from radixlm.text.tokenizer import Tokenizer
 
@@ -59,7 +59,7 @@ def main():
     cases, settings = [json.loads(line) for line in args.schemas], radixlm.ServerArgs(model_path=args.model)
 
     tokenizer = Tokenizer(settings)
-    grammars = Grammars(settings, {}, frozenset([tokenizer.eos_token_id]))
+    grammars = GrammarBuilder(settings, {}, frozenset([tokenizer.eos_token_id]))
     trie = Vocabulary(tokenizer.backend, tokenizer.backend.get_vocab_size(), [tokenizer.eos_token_id]).trie
     counts = sum((check_examples(case, grammars, trie) for case in cases), Counter())
     if args.max_new_tokens:

@@ -11,7 +11,7 @@ import pytest
 from tokenizers import Tokenizer, normalizers
 
 from radixlm import Engine, RequestError
-from radixlm.grammar import checker
+from radixlm.grammar import validator
 
 SCHEMA = {
     "type": "object",
@@ -94,6 +94,7 @@ def test_a_trigger_goes_on_as_one_of_its_structures(engine, trigger, token):
         ({"regex": "\ud800"}, "regex"),
         ({"regex": "a" * (2**20 + 1)}, "regex.*at most"),
         ({"ebnf": "root ::= missing"}, "ebnf.*missing"),
+        ({"ebnf": 'start: a\na[capture, temperature=0.5]: "x"'}, "ebnf.*temperature"),
         ({"ebnf": "start: <[999]>"}, "ebnf.*999"),
         ({"ebnf": "start: r0\n" + "".join(f"r{i}: r{i + 1} 'a'\n" for i in range(20_000)).replace("'", '"')}, "ebnf"),
         ({"structural_tag": {"structures": [{"begin": "a", "end": ""}], "triggers": ["b"]}}, "structural_tag.*trigger"),
@@ -117,6 +118,10 @@ def test_a_request_that_exhausts_its_grammar_fails_alone(engine):
     assert ask("c")["text"] in ("cx", "cy")
 
 
+def test_a_rule_attribute_inside_a_string_is_text(engine):
+    assert engine.generate("x", {"ebnf": 'start: "[temperature=1]"'})["text"] == "[temperature=1]"
+
+
 def test_more_requests_than_matchers(engine):
     assert sample(engine, 300, regex="ok") == ["ok"] * 300
 
@@ -131,14 +136,14 @@ def test_forced_text_is_not_normalised_and_spare_tokens_are_no_obstacle(tiny_lla
 
 
 def test_a_grammar_that_takes_too_long_is_refused(engine, monkeypatch):
-    monkeypatch.setattr(checker, "TIMEOUT", 0)
+    monkeypatch.setattr(validator, "TIMEOUT", 0)
     with pytest.raises(RequestError, match="too complex"):
         engine.generate("x", {"ebnf": "root ::= " + '"a" ' * 100_000})
 
 
 def test_compiling_blocks_nobody_and_can_be_aborted(engine, monkeypatch):
     has_begun, may_end, results = threading.Event(), threading.Event(), []
-    monkeypatch.setattr(checker.Checker, "check", lambda _, text: (has_begun.set(), may_end.wait(), text)[2])
+    monkeypatch.setattr(validator.GrammarValidator, "check", lambda _, text: (has_begun.set(), may_end.wait(), text)[2])
     waiter = threading.Thread(target=lambda: results.append(engine.generate("x", {"ebnf": SLOW}, rid="slow")))
     waiter.start()
     has_begun.wait()

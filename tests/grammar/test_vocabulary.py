@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from radixlm.grammar.gbnf import to_lark
-from radixlm.grammar.schema import rewrite
+from radixlm.grammar.json_schema import rewrite
 from radixlm.grammar.vocabulary import Vocabulary
 
 

@@ -12,7 +12,7 @@ from replies import summary
 from tokenizers import Tokenizer
 
 from radixlm import ServerArgs
-from radixlm.grammar.sources import Grammars
+from radixlm.grammar.builder import GrammarBuilder
 from radixlm.text.replies import Dialect, Outline, ReplyParser, Start, Tool, choose_dialect, reply_grammar
 from radixlm.text.replies.formats import CALL_FORMATS, FINAL_CHANNEL, NEXT_MESSAGE
 
@@ -39,7 +39,7 @@ class Model:
             markers = re.findall(r"<[^<>= ]+>|\[[A-Z_]+\]", shown + NEXT_MESSAGE)
             (self.tokenizer.add_special_tokens if kind == "special" else self.tokenizer.add_tokens)(markers)
         added = {token.content: index for index, token in self.tokenizer.get_added_tokens_decoder().items()}
-        self.grammars = Grammars(ServerArgs(model_path="m"), added, frozenset([EOS]))
+        self.grammars = GrammarBuilder(ServerArgs(model_path="m"), added, frozenset([EOS]))
         self.trie = LLTokenizer(self.tokenizer.to_str(), eos_token=EOS)
 
     def matcher(self, outline):

@@ -15,7 +15,7 @@ from radixlm.config import ServerArgs
 from radixlm.engine.call import SamplingParams, parse
 from radixlm.engine.prompts import check_token_ids, check_unicode
 from radixlm.errors import RequestError, StartupError
-from radixlm.grammar.sources import KINDS, Grammars
+from radixlm.grammar.builder import KINDS, GrammarBuilder
 from radixlm.text.tokenizer import Tokenizer
 from radixlm.types import Grammar, LogprobQuery, Ready, Sampling, Stopping
 
@@ -44,7 +44,7 @@ class Params:
         eos = (*ready.eos_token_ids, tokenizer.eos_token_id if tokenizer else None)
         self._eos = frozenset(token for token in eos if token is not None and 0 <= token < ready.vocab_size)
         added = tokenizer.backend.get_added_tokens_decoder() if tokenizer else {}
-        self.grammars = Grammars(args, {token.content: index for index, token in added.items()}, self._eos)
+        self.grammars = GrammarBuilder(args, {token.content: index for index, token in added.items()}, self._eos)
 
     def merge(self, given: dict[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
         """The caller's, over the operator's preferred ones, over a protocol's `defaults`."""

@@ -1,5 +1,6 @@
-"""Structured output, on llguidance.
+"""Structured output, built on llguidance.
 
-`sources` and `schema` turn what a caller asked for into a grammar's text, wherever requests are checked. `compiler`
-and `guide` work in the loop's process, and `checker` in processes of its own.
+`builder` turns a request's JSON schema, regex, EBNF or structural tag into grammar text, where requests are validated.
+`validator` tries that text in a subprocess with limits on time and memory. The rest runs in the scheduler's process: it
+compiles a matcher for each request, and computes the token masks.
 """

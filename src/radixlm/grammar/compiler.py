@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING
 
 from llguidance import LLMatcher, LLParserLimits
 
-from radixlm.grammar.checker import Checker, GrammarError, summarize
 from radixlm.grammar.guide import Guide
+from radixlm.grammar.validator import GrammarError, GrammarValidator, summarize
 from radixlm.grammar.vocabulary import Vocabulary
 from radixlm.types import Finish, Grammar, Request
 
@@ -47,8 +47,8 @@ class Compiler:
         self._cache: dict[Grammar, Future[str]] = {}  # least recently used first
         self._checking = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="radixlm-grammar-check")
         self._building = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="radixlm-grammar-build")
-        self._checkers = [Checker() for _ in range(NUM_THREADS)]
-        self._idle_checkers: LifoQueue[Checker] = LifoQueue()
+        self._checkers = [GrammarValidator() for _ in range(NUM_THREADS)]
+        self._idle_checkers: LifoQueue[GrammarValidator] = LifoQueue()
         for checker in self._checkers:
             self._idle_checkers.put(checker)
         self._vocabulary: Vocabulary | None = None

@@ -1,7 +1,7 @@
-"""GBNF as Lark, through llguidance's reader, corrected where that alone would give a grammar another meaning.
+"""Converts GBNF to Lark with llguidance's converter, and corrects the cases where that changes the meaning.
 
-It drops the leading zeros of `\\u00e9`, keeps newlines from `.`, and lets rules' names collide. It also splits the root
-into lexemes that each take all the text they can, so that `[a-z]+` in one rule leaves nothing for `"ing"` after it.
+The converter drops the leading zeros of `\\u00e9`, makes `.` exclude newlines, and lets rule names collide. It also
+splits the root into greedy lexemes, so that `[a-z]+` in one rule leaves nothing for an `"ing"` after it.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ def to_lark(text: str) -> str:
     given = GrammarParser().parse(ESCAPE.sub(_respell, text))
     names = {name: f"rule_{number}" for number, name in enumerate(given)}
     rules = {names[name]: RuleNode(names[name], rule.alternatives, "") for name, rule in given.items()}
-    # Under a root of ours, a grammar without recursion becomes one lexeme, which is matched exactly.
+    # Wrapped in a new root rule, a grammar without recursion becomes one lexeme, which is matched exactly.
     rules["root"] = RuleNode("root", RuleRefNode("root"), "")
     nodes: list[ASTNode] = list(rules.values())
     while nodes:
@@ -49,5 +49,5 @@ def _respell(escape: re.Match[str]) -> str:
 
 
 def _spell(code: int) -> str:
-    """A character, in a way that means the same in a string and in a class."""
+    """A spelling of a character that means the same in a string literal and in a character class."""
     return rf"\x{code:02x}" if code < 0x100 else chr(code)

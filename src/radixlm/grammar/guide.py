@@ -17,7 +17,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher
 from numpy.typing import NDArray
 
-from radixlm.grammar.checker import summarize
+from radixlm.grammar.validator import summarize
 from radixlm.types import Finish
 
 MIN_SHARED_MASKS = 3  # fewer are done before other threads have woken

@@ -1,4 +1,4 @@
-"""The model's tokens as llguidance needs them."""
+"""Builds llguidance's token trie from the model's tokenizer."""
 
 from __future__ import annotations
 
@@ -15,23 +15,24 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 UNICODE_FORMS = ("NFC", "NFD", "NFKC", "NFKD")
-# In Lark: a string, a comment or a regex, any of which may hold what looks like the fourth, a token's name.
+# Matches a Lark string, comment, regex or <token name>. The first three are matched so that their contents are skipped.
 LARK_PARTS = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
 
 # A repeated class of plain characters with a range of letters, which a large part of any vocabulary matches.
 LETTER_RUN = re.compile(r"\[(?=[^\]]*a-z)[\w ,.'-]{3,40}\](?=[*+{])", re.ASCII)
 RUN_LENGTHS = ("{1,4}", "{1,8}", "{1,16}", "+")
-MAX_SLICED = 6  # ever: for a large vocabulary each takes 40 MB, and pauses the process for a quarter of a second
+MAX_SLICED = 6  # never evicted; with a large vocabulary each takes 40 MB, and pauses the process for 0.25 s
 
 
 class Vocabulary:
-    """llguidance splits forced text with the tokenizer, and fails unless the tokens spell that very text.
+    """llguidance tokenizes forced text, and fails unless the tokens decode to exactly that text.
 
-    So its copy does not normalise, and no text can spell a special token: each gets a name that cannot be typed.
+    So its copy of the tokenizer has no Unicode normalization. Special tokens are renamed with a NUL in them, so that
+    no ordinary text is tokenized as one.
     """
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: Sequence[int]) -> None:
-        """Takes a large vocabulary most of a second."""
+        """This takes most of a second for a large vocabulary."""
         description = json.loads(tokenizer.to_str())
         description["normalizer"] = _without_unicode_forms(description["normalizer"])
         description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] < size]
@@ -47,10 +48,10 @@ class Vocabulary:
         self._slicing = threading.Lock()
 
     def choose_trie(self, lark: str) -> LLTokenizer:
-        """One that gives `lark` the same masks as `trie`, and sooner if its patterns repeat a class of letters.
+        """A trie that gives the same masks as `self.trie`, but faster if `lark` repeats a class such as `[a-z ]+`.
 
-        llguidance allows a slice of the vocabulary at once wherever the slice's regex fits, and tries the other tokens
-        one by one. Its own slices fit only strings that may hold anything.
+        A slice is the precomputed set of tokens that match a regex. llguidance allows a whole slice at once where the
+        grammar permits, and tests other tokens one by one. Its default slices only help with unconstrained strings.
         """
         runs = Counter(LETTER_RUN.findall(lark)).most_common(1)
         if not runs:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from radixlm.grammar.logic import Logic, Schema, Unknown
+from radixlm.grammar.schema_logic import NoExactAnswer, Schema, SchemaLogic
 
 # Any other format is an annotation, like a title.
 STANDARD_FORMATS = {
@@ -20,11 +20,11 @@ STANDARD_FORMATS = {
     "iri-reference", "json-pointer", "regex", "relative-json-pointer", "time", "uri", "uri-reference", "uri-template",
     "uuid",
 }  # fmt: skip
-HOLD_SCHEMAS = {
+SUBSCHEMA_KEYWORDS = {
     "additionalItems", "additionalProperties", "allOf", "anyOf", "else", "if", "items", "not", "oneOf", "prefixItems",
     "then",
 }  # fmt: skip
-HOLD_NAMED_SCHEMAS = {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
+SUBSCHEMA_MAP_KEYWORDS = {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 INWARDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 MALFORMED = (TypeError, AttributeError, ValueError)  # left for llguidance to explain
 
@@ -34,21 +34,21 @@ def rewrite(root: dict[str, Any]) -> dict[str, Any]:
     references = [node["$ref"] for node in nodes if isinstance(node.get("$ref"), str)]
     pinned = {part for reference in references for part in reference.split("/")}  # moving these would break a pointer
     identifiers = (node.get(key) for node in nodes[1:] for key in ("$id", "id"))
-    logic = Logic(root, has_one_base=all(name[:1] == "#" for name in identifiers if isinstance(name, str)))
+    logic = SchemaLogic(root, has_one_base=all(name[:1] == "#" for name in identifiers if isinstance(name, str)))
 
     def visit(node: Any) -> Any:
         if not isinstance(node, dict):
             return [visit(item) for item in node] if isinstance(node, list) else node
-        result = {key: value for key, value in node.items() if not _says_nothing(key, node)}
+        result = {key: value for key, value in node.items() if not _is_noop(key, node)}
         for keys, express in REWRITES:
             if keys[0] in node and pinned.isdisjoint(keys):
-                with suppress(Unknown, *MALFORMED):
+                with suppress(NoExactAnswer, *MALFORMED):
                     result["allOf"] = [*result.get("allOf", ()), *express(logic, node, keys[0])]
                     result = {key: value for key, value in result.items() if key not in keys}
         for key, value in result.items():
-            if key in HOLD_SCHEMAS:
+            if key in SUBSCHEMA_KEYWORDS:
                 result[key] = visit(value)
-            elif key in HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+            elif key in SUBSCHEMA_MAP_KEYWORDS and isinstance(value, dict):
                 result[key] = {name: visit(schema) for name, schema in value.items()}
             elif key in INWARDS and _is_rounded(value) and abs(value) <= 2**64:
                 result[key] = int(math.nextafter(value, INWARDS[key]))
@@ -83,7 +83,7 @@ def _walk(value: Any) -> Iterator[dict[str, Any]]:
             pending += value
 
 
-def _says_nothing(key: str, node: dict[str, Any]) -> bool:
+def _is_noop(key: str, node: dict[str, Any]) -> bool:
     match key, node[key]:
         case "format", str(name):
             return name not in STANDARD_FORMATS
@@ -94,8 +94,8 @@ def _says_nothing(key: str, node: dict[str, Any]) -> bool:
     return key in ("then", "else") and "if" not in node
 
 
-def _one_of(logic: Logic, node: dict[str, Any], key: str) -> list[Schema]:
-    """Each option, less the others that it may overlap with."""
+def _one_of(logic: SchemaLogic, node: dict[str, Any], key: str) -> list[Schema]:
+    """An anyOf in which each option excludes the other options that it may overlap with."""
     context = {"type": node["type"]} if "type" in node else True
     options = []
     for index, option in enumerate(node[key]):
@@ -105,16 +105,16 @@ def _one_of(logic: Logic, node: dict[str, Any], key: str) -> list[Schema]:
     return [{"anyOf": options}]
 
 
-def _not(logic: Logic, node: dict[str, Any], key: str) -> list[Schema]:
+def _not(logic: SchemaLogic, node: dict[str, Any], key: str) -> list[Schema]:
     return [logic.negate(node[key])]
 
 
-def _if(logic: Logic, node: dict[str, Any], key: str) -> list[Schema]:
+def _if(logic: SchemaLogic, node: dict[str, Any], key: str) -> list[Schema]:
     branches = [node[key], node.get("then", True)], [logic.negate(node[key]), node.get("else", True)]
     return [{"anyOf": [{"allOf": branch} for branch in branches]}]
 
 
-def _dependencies(logic: Logic, node: dict[str, Any], key: str) -> list[Schema]:
+def _dependencies(logic: SchemaLogic, node: dict[str, Any], key: str) -> list[Schema]:
     rules: list[Schema] = [True]
     for name, then in node[key].items():
         present = {"required": [name, *then]} if isinstance(then, list) else {"required": [name], "allOf": [then]}
@@ -122,7 +122,7 @@ def _dependencies(logic: Logic, node: dict[str, Any], key: str) -> list[Schema]:
     return rules
 
 
-REWRITES: list[tuple[tuple[str, ...], Callable[[Logic, dict[str, Any], str], list[Schema]]]] = [
+REWRITES: list[tuple[tuple[str, ...], Callable[[SchemaLogic, dict[str, Any], str], list[Schema]]]] = [
     (("oneOf",), _one_of),
     (("not",), _not),
     (("if", "then", "else"), _if),

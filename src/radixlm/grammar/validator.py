@@ -1,7 +1,7 @@
-"""Tries grammars in a process of their own, where one that takes too long or too much memory can be stopped.
+"""Validates grammars in a subprocess, which is killed if a grammar takes too much time or memory.
 
-The process answers each line, a grammar as a JSON string, with a line that holds its Lark, or null, and the complaints.
-It lives as long as its input is open.
+The protocol is one JSON line each way: the grammar's text in, and `[lark, messages]` out. `lark` is null for an invalid
+grammar. The subprocess exits when its standard input closes.
 """
 
 from __future__ import annotations
@@ -20,26 +20,27 @@ from contextlib import suppress
 from llguidance import LLMatcher
 
 from radixlm.grammar.gbnf import to_lark
+from radixlm.grammar.vocabulary import LARK_PARTS
 
 logger = logging.getLogger(__name__)
 
 TIMEOUT = 10.0  # seconds
 MAX_BYTES = 2 << 30  # of address space
-STACK_BYTES = 1 << 20  # less than any thread that compiles what has passed here
+STACK_BYTES = 1 << 20  # smaller than the stack of the threads that later compile the grammar
 
 
 class GrammarError(Exception):
-    """What is wrong with a grammar, in one line."""
+    """An invalid grammar. The message is one line, for the client."""
 
 
-class Checker:
-    """For one thread at a time. The process starts on first use, and again after it had to be stopped."""
+class GrammarValidator:
+    """Not thread-safe. The subprocess starts on first use, and restarts after it was killed."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
 
     def check(self, text: str) -> str:
-        """The grammar as Lark."""
+        """Returns the grammar as Lark, or raises `GrammarError`."""
         if self._child is None or self._child.poll() is not None:
             self.close()
             self._child = subprocess.Popen(
@@ -50,13 +51,13 @@ class Checker:
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
-        questions, answers = self._child.stdin, self._child.stdout
-        assert questions and answers
-        questions.write(json.dumps(text).encode() + b"\n")
-        questions.flush()
+        stdin, stdout = self._child.stdin, self._child.stdout
+        assert stdin and stdout
+        stdin.write(json.dumps(text).encode() + b"\n")
+        stdin.flush()
         waiter = select.poll()
-        waiter.register(answers, select.POLLIN)
-        if not (answer := waiter.poll(1000 * TIMEOUT) and answers.readline()):
+        waiter.register(stdout, select.POLLIN)
+        if not (answer := waiter.poll(1000 * TIMEOUT) and stdout.readline()):
             self.close()
             raise GrammarError(f"it is too complex to compile in {TIMEOUT:g} s and {MAX_BYTES >> 30} GiB; simplify it")
         lark, messages = json.loads(answer)
@@ -74,7 +75,7 @@ class Checker:
 
 
 def summarize(message: str) -> str:
-    """llguidance's complaint, without the place in our Lark and the lines that it quotes from there."""
+    """llguidance's error message, without positions and quotes from the generated Lark, which the client never saw."""
     message = re.split(r"\n +\d+ \| |\n<", re.sub(r"^at \d+\(\d+\): ", "", message))[0]
     message = " ".join(message.split())[:400].partition(". Enable 'coerce_one_of'")[0]
     if re.search("Unimplemented keys|Unknown format|oneOf constraints|min/maxProperties", message):
@@ -82,14 +83,16 @@ def summarize(message: str) -> str:
     return message
 
 
-def _examine(text: str) -> tuple[str | None, list[str]]:
+def _validate(text: str) -> tuple[str | None, list[str]]:
     try:
         lark = to_lark(text)
-        is_wrong, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
-    except Exception as error:  # the reader of GBNF raises the base class
+        is_invalid, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
+    except Exception as error:  # llguidance's GBNF parser raises plain Exception
         return None, [summarize(f"it cannot be read as GBNF: {error}")]
-    if is_wrong:
+    if is_invalid:
         return None, [summarize(messages[0])]
+    if re.search(r"[\[,]\s*temperature\s*=", LARK_PARTS.sub("", lark)):  # llguidance would leave it to the sampler
+        return None, ["a rule's temperature= is not supported; remove it, and set the request's temperature"]
     return lark, [summarize(message) for message in messages if "no tokenizer" not in message]
 
 
@@ -102,6 +105,6 @@ if __name__ == "__main__":
         with suppress(ValueError, OSError):  # not every system has each
             resource.setrlimit(limit, (size, size))
     for line in sys.stdin.buffer:
-        signal.alarm(2 * int(TIMEOUT))  # in case nobody is left to stop it
-        print(json.dumps(_examine(json.loads(line))), flush=True)
+        signal.alarm(2 * int(TIMEOUT))  # ends this process if the parent has died and cannot kill it
+        print(json.dumps(_validate(json.loads(line))), flush=True)
         signal.alarm(0)

@@ -1,4 +1,4 @@
-"""Writes each kind of constraint as a `Grammar`. Whether llguidance accepts that is found out by `compiler`."""
+"""Builds the grammar text for a request's JSON schema, regex, EBNF or structural tag. `validator` checks it later."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from msgspec import Meta, Struct
 
 from radixlm.config import ServerArgs
 from radixlm.errors import RequestError
-from radixlm.grammar.schema import rewrite
+from radixlm.grammar.json_schema import rewrite
 from radixlm.types import Grammar
 
 KINDS = ("json_schema", "regex", "ebnf", "structural_tag")
 MAX_CHARS = 1 << 20
 LARK = "%llguidance {}\n"
-WHITESPACE = r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,32}"  # room for indenting, but a model that likes newlines has to go on
+WHITESPACE = r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,32}"  # allows indentation, but not endless whitespace
 Marker = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
@@ -31,7 +31,7 @@ class Structure(Struct):
 
 
 class StructuralTag(Struct, forbid_unknown_fields=True):
-    """Free text, in which each trigger must go on as one of the structures that begin with it."""
+    """Free text, in which every trigger must continue as one of the structures that begin with it."""
 
     structures: Annotated[list[Structure], Meta(min_length=1)]
     triggers: Annotated[list[Marker], Meta(min_length=1, max_length=64)]
@@ -39,7 +39,7 @@ class StructuralTag(Struct, forbid_unknown_fields=True):
     type: Literal["structural_tag"] = "structural_tag"
 
 
-class Grammars:
+class GrammarBuilder:
     def __init__(self, args: ServerArgs, added_tokens: Mapping[str, int], eos_token_ids: frozenset[int]) -> None:
         self._style: dict[str, Any] = {"whitespace_pattern": args.constrained_json_whitespace_pattern or WHITESPACE}
         if args.constrained_json_disable_any_whitespace:
@@ -49,10 +49,10 @@ class Grammars:
         self._tokens = {text: token for text, token in added_tokens.items() if text.strip()}
         longest_first = sorted(self._tokens, key=len, reverse=True)
         self._token_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._write = lru_cache(32)(self._write_anew)  # a batch usually repeats one constraint
+        self._build_cached = lru_cache(32)(self._build)  # a batch usually repeats one constraint
 
     def read(self, given: Mapping[str, str | dict[str, Any] | None]) -> Grammar | None:
-        """The grammar for at most one of `KINDS`."""
+        """The grammar for the one field of `KINDS` that is set, or None if none is."""
         kinds = [kind for kind in KINDS if given.get(kind) is not None]
         if not kinds:
             return None
@@ -63,7 +63,7 @@ class Grammars:
         self.check_length(kind, len(text))
         if not self._eos_token_ids:
             raise RequestError(kind, "the model has no end-of-text token, which structured output needs")
-        return self._write(kind, text)
+        return self._build_cached(kind, text)
 
     def check_length(self, field: str, num_chars: int) -> None:
         if num_chars > MAX_CHARS:
@@ -81,11 +81,11 @@ class Grammars:
         return "%json " + _encode(field, schema | {"x-guidance": self._style | (own if isinstance(own, dict) else {})})
 
     def literal(self, text: str) -> str:
-        """The Lark for exactly `text`. The tokenizer's added tokens are named as such, or a model would spell them."""
+        """The Lark for exactly `text`. Added tokens are given by id, or the model would have to spell them out."""
         parts = filter(None, self._token_pattern.split(text))
         return " ".join(f"<[{self._tokens[part]}]>" if part in self._tokens else _quote(part) for part in parts)
 
-    def _write_anew(self, kind: str, text: str) -> Grammar:
+    def _build(self, kind: str, text: str) -> Grammar:
         try:
             text.encode()
             if kind == "json_schema":
@@ -94,13 +94,13 @@ class Grammars:
             elif kind == "regex":
                 text = f"{LARK}start: /{regex_to_lark(text, 'dw')}/"
             elif kind == "structural_tag":
-                text = self._write_tags(msgspec.json.decode(text, type=StructuralTag))
+                text = self._build_structural_tag(msgspec.json.decode(text, type=StructuralTag))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise RequestError(kind, f"cannot be read ({str(error)[:200]})") from None
         return Grammar(text, kind, self._eos_token_ids)
 
-    def _write_tags(self, tag: StructuralTag) -> str:
-        """A lazy rule ends free text at the first trigger. A token needs none, as text cannot hold one."""
+    def _build_structural_tag(self, tag: StructuralTag) -> str:
+        """A lazy rule ends free text at the first trigger. A special token needs none: text never matches one."""
         for unused in tag.triggers:
             if not any(structure.begin.startswith(unused) for structure in tag.structures):
                 raise RequestError("structural_tag", f"no structure begins with the trigger {unused!r}")

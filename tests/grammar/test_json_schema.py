@@ -6,7 +6,7 @@ import random
 import pytest
 from jsonschema import Draft202012Validator
 
-from radixlm.grammar.schema import rewrite
+from radixlm.grammar.json_schema import rewrite
 
 NAMES = ["a", "b", "c"]
 SCALARS = [None, True, False, 0, 1, 2.5, "", "a", "ab", "a.", "b"]
