@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from importlib.metadata import version
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -59,10 +59,12 @@ def compile_all(capability, dtype):
     from radixlm.kernels.cuda import CudaKernels
     from radixlm.kernels.cuda.launcher import Gpu, Launcher, check_launchable
 
-    device, has_gluon = torch.device("meta"), capability == 90 and version("triton").startswith("3.6.")
-    launcher = Launcher(Gpu(capability, 100, SHARED_KIB[capability] << 10, has_gluon), device)
+    device = torch.device("meta")
+    launcher = Launcher(Gpu(capability, 100, SHARED_KIB[capability] << 10, has_gluon=capability == 90), device)
     wanted = launcher.collect(lambda: exercise(CudaKernels(device, dtype, launcher)))
-    assert {"extend", "shared", "decode", "choose"} <= {key.name for key in wanted}
+    names = {key.name for key in wanted}
+    assert {"extend", "shared", "decode", "choose"} <= names
+    assert ("pipelined_extend" in names) == (capability == 90)
     for key, kernel in wanted.items():
         compiled = compile_safely(launcher, key, kernel)
     for types in ((int, *key.types), (*key.types, int), ()):  # parameters other than the kernel's
@@ -76,6 +78,21 @@ def compile_all(capability, dtype):
 )
 def test_compiles(capability, dtype, run_as_script):
     run_as_script(capability, dtype)
+
+
+def test_each_triton_release_gets_the_hopper_kernel_or_stops_the_start(monkeypatch):
+    triton = pytest.importorskip("triton")
+    from radixlm.kernels.cuda.launcher import Gpu
+
+    card = SimpleNamespace(major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=227 << 10)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    for release in (triton.__version__, "3.6.0", "3.7.1", "3.8.0+git1a2b3c", "3.9.0"):
+        monkeypatch.setattr(triton, "__version__", release)
+        assert Gpu.of(torch.device("cuda", 0)).has_gluon
+    for release in ("3.5.1", "3.10.0"):
+        monkeypatch.setattr(triton, "__version__", release)
+        with pytest.raises(StartupError, match=f"this is {release}; pip install"):
+            Gpu.of(torch.device("cuda", 0))
 
 
 @pytest.mark.parametrize(

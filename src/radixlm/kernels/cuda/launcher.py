@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+from packaging.version import Version
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -25,6 +26,9 @@ from radixlm.errors import StartupError
 from radixlm.kernels.cuda.driver import NUM_HIDDEN_PARAMETERS, Function
 
 logger = logging.getLogger(__name__)
+
+# Gluon's interface changes between releases, and a mistake in it hangs the GPU. docs/install.md says how to add one.
+TRITON_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 
 
 class Aligned(int):
@@ -52,7 +56,7 @@ class Gpu:
     capability: int  # 90 for sm_90
     num_multiprocessors: int
     shared_bytes: int  # the most that one block may use
-    has_gluon: bool = False  # whether `hopper.py` applies
+    has_gluon: bool = False  # whether `hopper.py` applies: on Hopper, but not in Triton's interpreter
 
     @property
     def has_fp8(self) -> bool:
@@ -60,10 +64,14 @@ class Gpu:
 
     @classmethod
     def of(cls, device: torch.device) -> Gpu:
+        if Version(triton.__version__).release[:2] not in TRITON_RELEASES:
+            oldest, *_, newest = (f"{major}.{minor}" for major, minor in TRITON_RELEASES)
+            raise StartupError(
+                f"the GPU kernels need Triton {oldest} to {newest}, and this is {triton.__version__}; "
+                f"pip install 'triton=={newest}.*', or use --attention-backend torch_native, which is much slower"
+            )
         p: Any = torch.cuda.get_device_properties(device)
-        # Gluon's interface changes between releases, and a mistake in it hangs the GPU: use it only where it has run.
-        has_gluon = p.major == 9 and triton.__version__.startswith("3.6.")
-        return cls(10 * p.major + p.minor, p.multi_processor_count, p.shared_memory_per_block_optin, has_gluon)
+        return cls(10 * p.major + p.minor, p.multi_processor_count, p.shared_memory_per_block_optin, p.major == 9)
 
 
 class Specialization(NamedTuple):
@@ -166,6 +174,6 @@ def check_launchable(key: Specialization, compiled: Any) -> None:
 def _choose_source(kernel: Any) -> Any:
     if not kernel.is_gluon():
         return ASTSource
-    from triton.experimental.gluon._runtime import GluonASTSource  # private, so only for the release in `Gpu.of`
+    from triton.experimental.gluon._runtime import GluonASTSource  # private, and the same in TRITON_RELEASES
 
     return GluonASTSource
