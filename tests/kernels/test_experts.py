@@ -7,7 +7,7 @@ import torch
 from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.experts import Experts, Routing
+from radixlm.kernels.experts import Experts, Routing, Scorer
 from radixlm.kernels.operands import Norm
 from radixlm.layers.moe import Expert, FusedExperts, Router
 
@@ -94,6 +94,18 @@ def test_triton_skips_padding_rows_and_survives_bad_ones(make_triton):
     assert_close(tuned(x, slots)[:3], expected, torch.float32)
 
 
+@pytest.mark.parametrize("name", MIXTURES)
+def test_triton_routes_scores_that_are_not_finite_to_distinct_experts(make_triton, name):
+    """The later kernels index memory by these ids."""
+    kernels, routing = make_triton(torch.float32), MIXTURES[name][0]
+    logits = torch.randn(6, routing.num_routed + 1, device=kernels.device)
+    for row, value in enumerate((torch.nan, torch.inf, -torch.inf)):
+        logits[row], logits[3 + row, ::2] = value, value
+    picks, _ = kernels.kit(Experts).route(logits, Scorer(routing, None, None, None), None)
+    for row in picks[:, : routing.num_picks].tolist():
+        assert len(set(row) & set(range(routing.num_experts))) == routing.num_picks
+
+
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
 @pytest.mark.parametrize("name", MIXTURES)
 def test_cpu_matches_its_twin_whatever_the_batch(name):
@@ -121,7 +133,7 @@ def compile_all(capability, shared_kib):
     """At DeepSeek-V3's sizes. The tensors have no memory."""
     from radixlm.kernels.cuda import CudaKernels
     from radixlm.kernels.cuda.launcher import Gpu, Launcher
-    from radixlm.kernels.experts import Bank, Scorer
+    from radixlm.kernels.experts import Bank
 
     launcher = Launcher(Gpu(capability, 100, shared_kib << 10), torch.device("meta"))
     with torch.device("meta"):
