@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from radixlm.kernels.cuda import CudaKernels
-from radixlm.kernels.cuda.experts import CudaExperts, GroupTile
 from radixlm.kernels.cuda.launcher import Gpu, Launcher
-from radixlm.kernels.cuda.quantized import ScaledMatrices
-from radixlm.kernels.cuda.tiling import MatmulTile, Tile
-from radixlm.kernels.experts import Bank, Routing, Scorer
+from radixlm.kernels.cuda.moe import CudaMoeOps, MoeTile
+from radixlm.kernels.cuda.quant_linear import QuantizedLinear
+from radixlm.kernels.cuda.tiling import AttentionTile, MatmulTile
+from radixlm.kernels.moe import ExpertWeights, RouterWeights, Routing
 from radixlm.kernels.operands import Heads, KVView, Layout, Matrix, Norm, Rows
-from radixlm.kernels.recipes import RECIPES
+from radixlm.kernels.quant_config import QUANT_CONFIGS
 from radixlm.plan import SharedPrefix
 
 DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
@@ -50,12 +50,12 @@ class Trial(CudaKernels):
         return self.choices.get(heads) or super().tile_attention(heads)
 
 
-class TrialExperts(CudaExperts):
+class TrialExperts(CudaMoeOps):
     def tile(self, num_rows, scorer, matrix):
         return self.kernels.choices.get(matrix.weight.shape) or super().tile(num_rows, scorer, matrix)
 
 
-class TrialScaled(ScaledMatrices):
+class TrialQuantized(QuantizedLinear):
     def tile(self, num_rows, matrix):
         choice = self.kernels.choices.get(matrix.weight.shape, "current")
         return super().tile(num_rows, matrix) if choice == "current" else choice
@@ -206,8 +206,10 @@ def bind_attention(heads, spans, shared):
 def tune_attention(heads):
     rng = np.random.default_rng(0)
     base = CudaKernels.tile_attention(KERNELS, heads)
-    wide = [Tile(*t) for t in [(128, 64, 8, 3), (128, 128, 8, 2), (128, 128, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3)]]
-    narrow = [Tile(16, *t) for t in itertools.product((32, 64, 128), (2, 4), (2, 3, 4))]
+    wide = [
+        AttentionTile(*t) for t in [(128, 64, 8, 3), (128, 128, 8, 2), (128, 128, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3)]
+    ]
+    narrow = [AttentionTile(16, *t) for t in itertools.product((32, 64, 128), (2, 4), (2, 3, 4))]
     extends = [base, *(replace(base, extend=tile, is_pipelined=False) for tile in wide)]
     decodes = [
         replace(base, decode=tile, light_decode=tile, num_decode_items=n) for tile in narrow for n in (16, 33, 66, 132)
@@ -233,7 +235,7 @@ def tune_attention(heads):
             changes = {k: v for k, v in vars(choice).items() if v != getattr(base, k)}
             print(
                 f" {time:.1f}",
-                *(tuple(vars(v).values()) if isinstance(v, Tile) else v for v in changes.values()),
+                *(tuple(vars(v).values()) if isinstance(v, AttentionTile) else v for v in changes.values()),
                 end=";",
             )
         print(flush=True)
@@ -250,21 +252,21 @@ def tune_attention(heads):
 
 def tune_experts(routing, hidden, inner, recipe=None, row_counts=(1, 4, 32, 128, 256, 512, 1024, 2048, 8192)):
     """The time is the whole mixture's, with the other matrix at its best tile so far."""
-    count, kit, norm = routing.num_experts, TrialExperts(KERNELS), Norm(torch.ones(hidden, device=DEVICE), 1e-6)
-    scorer = Scorer(routing, random_matrix(count, hidden), None, None)
+    count, ops, norm = routing.num_experts, TrialExperts(KERNELS), Norm(torch.ones(hidden, device=DEVICE), 1e-6)
+    scorer = RouterWeights(routing, random_matrix(count, hidden), None, None)
     matrices = [random_matrix(2 * count * inner, hidden, "silu"), random_matrix(count * hidden, inner)]
     if recipe:
-        matrices = [KERNELS.pack([RECIPES[recipe].apply(m.weight, DEVICE)], None, m.gate) for m in matrices]
-    bank = Bank(*matrices, inner, hidden)
+        matrices = [KERNELS.pack([QUANT_CONFIGS[recipe].apply(m.weight, DEVICE)], None, m.gate) for m in matrices]
+    bank = ExpertWeights(*matrices, inner, hidden)
 
     def mix(inputs, index):
-        kit.apply(inputs[index], norm, scorer, bank, None, None)
+        ops.apply(inputs[index], norm, scorer, bank, None, None)
 
     for num_rows in row_counts:
         load = num_rows * routing.top_k / routing.num_routed
         bind = partial(partial, mix, [torch.randn(num_rows, hidden, dtype=DTYPE, device=DEVICE) for _ in range(4)])
         tiles = [
-            GroupTile(m, n, k, 8 if m * n >= 128 * 128 and m > 64 else 4, stages)
+            MoeTile(m, n, k, 8 if m * n >= 128 * 128 and m > 64 else 4, stages)
             for m, n, k, stages in itertools.product((16, 32, 64, 128), (32, 64, 128, 256), (64, 128, 256), (3, 4))
             if min(load, 128) <= m <= max(8 * load, 16)
             and m <= n <= 8 * m
@@ -272,9 +274,7 @@ def tune_experts(routing, hidden, inner, recipe=None, row_counts=(1, 4, 32, 128,
         ]
         if recipe:  # the product is transposed
             shapes = itertools.product((16, 32, 64, 128), [(64, 4), (128, 4), (128, 8)], [(64, 4), (128, 3)])
-            tiles = [
-                GroupTile(m, n, k, w, s) for m, (n, w), (k, s) in shapes if min(load, 64) <= m <= max(4 * load, 16)
-            ]
+            tiles = [MoeTile(m, n, k, w, s) for m, (n, w), (k, s) in shapes if min(load, 64) <= m <= max(4 * load, 16)]
         for name, matrix in ("up", bank.up), ("down", bank.down):
             results = measure(matrix.weight.shape, [None, *tiles], bind, 4)
             KERNELS.choices[matrix.weight.shape] = results[0][1]
@@ -312,10 +312,13 @@ def quantized_tiles(name, num_rows):
 
 def tune_quantized(name, row_counts, hidden=4096, inner=14336, num_layers=2):
     """Each figure is for the four matrices of an 8B model's layer, with the best tiles so far for the other three."""
-    KERNELS.scaled, norm = TrialScaled(KERNELS), Norm(torch.ones(hidden, device=DEVICE), 1e-5)
+    KERNELS.quantized, norm = TrialQuantized(KERNELS), Norm(torch.ones(hidden, device=DEVICE), 1e-5)
     shapes = [(hidden + 2048, hidden, None), (hidden, hidden, None), (2 * inner, hidden, "silu"), (hidden, inner, None)]
     layers = [
-        [KERNELS.pack([RECIPES[name].apply(random_matrix(n, k).weight, DEVICE)], None, gate) for n, k, gate in shapes]
+        [
+            KERNELS.pack([QUANT_CONFIGS[name].apply(random_matrix(n, k).weight, DEVICE)], None, gate)
+            for n, k, gate in shapes
+        ]
         for _ in range(num_layers)
     ]
     for num_rows in row_counts:

@@ -60,7 +60,9 @@ def compile_all(capability, dtype):
     from radixlm.kernels.cuda.launcher import Gpu, Launcher, check_launchable
 
     device = torch.device("meta")
-    launcher = Launcher(Gpu(capability, 100, SHARED_KIB[capability] << 10, has_gluon=capability == 90), device)
+    launcher = Launcher(
+        Gpu(capability, 100, SHARED_KIB[capability] << 10, has_hopper_attention=capability == 90), device
+    )
     wanted = launcher.collect(lambda: exercise(CudaKernels(device, dtype, launcher)))
     names = {key.name for key in wanted}
     assert {"extend", "shared", "decode", "choose"} <= names
@@ -88,7 +90,7 @@ def test_each_triton_release_gets_the_hopper_kernel_or_stops_the_start(monkeypat
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     for release in (triton.__version__, "3.6.0", "3.7.1", "3.8.0+git1a2b3c", "3.9.0"):
         monkeypatch.setattr(triton, "__version__", release)
-        assert Gpu.of(torch.device("cuda", 0)).has_gluon
+        assert Gpu.of(torch.device("cuda", 0)).has_hopper_attention
     for release in ("3.5.1", "3.10.0"):
         monkeypatch.setattr(triton, "__version__", release)
         with pytest.raises(StartupError, match=f"this is {release}; pip install"):

@@ -18,9 +18,9 @@ from machine_code import compile_safely
 
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
-from radixlm.kernels.delta import Delta
-from radixlm.kernels.experts import Bank, Experts, Routing, Scorer
-from radixlm.kernels.latent import Latent
+from radixlm.kernels.gated_delta import GatedDeltaOps
+from radixlm.kernels.mla import MlaOps
+from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Heads, KVView, Layout, Matrix, Norm, Rows
 from radixlm.sampling import Readout
 from radixlm.types import LogprobQuery, Sampling
@@ -104,11 +104,11 @@ def test_products(kernels, kind):
 @pytest.mark.slow
 def test_experts(kernels):
     count, inner, hidden = 16 if HAS_GPU else 4, 256 if HAS_GPU else 32, max(WIDTH, 64)
-    scorer = Scorer(Routing(count, 2, True), Matrix(normal(32, hidden, scale=0.1), None, None), None, None)
+    scorer = RouterWeights(Routing(count, 2, True), Matrix(normal(32, hidden, scale=0.1), None, None), None, None)
     up = Matrix(normal(2 * count * inner, hidden, scale=hidden**-0.5), None, "silu")
-    bank = Bank(up, Matrix(normal(count * hidden, inner, scale=inner**-0.5), None, None), inner, hidden)
+    bank = ExpertWeights(up, Matrix(normal(count * hidden, inner, scale=inner**-0.5), None, None), inner, hidden)
     norm = Norm(torch.ones(hidden, device=DEVICE), 1e-5)
-    mix = partial(kernels.kit(Experts).apply, norm=norm, scorer=scorer, bank=bank, slots=None, add_to=None)
+    mix = partial(kernels.ops(MoeOps).apply, norm=norm, router=scorer, experts=bank, slots=None, add_to=None)
     assert assert_rows_agree(kernels, mix, normal(ROW_COUNTS[-1], hidden)).any()
 
 
@@ -186,9 +186,9 @@ def test_logprobs_and_their_ties(vocab_size):
 
 
 def test_refuses_what_is_not_exact(kernels, make_triton):
-    for kit, reason in (Latent, "latent attention"), (Delta, "recurrent layers"):
+    for ops, reason in (MlaOps, "latent attention"), (GatedDeltaOps, "recurrent layers"):
         with pytest.raises(StartupError, match=reason):
-            kernels.kit(kit)
+            kernels.ops(ops)
     with pytest.raises(StartupError, match="16 divides"):
         kernels.pack([normal(32, 72)])
     with pytest.raises(StartupError, match="bfloat16 or float16"):
@@ -237,7 +237,7 @@ def check_compiled(capability, shared_kib):
         assert not re.search(r"\b(add|sub|mul)(\.ftz)?\.f32", ptx), "without .rn, the assembler may fuse these"
         assert set(re.findall(r"mma\S*\.m\d+n\d+k(\d+)", ptx)) == {"16"}, key
         assert set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])) <= {"2"}, "the inputs would be permuted"
-        if key.name.startswith("ordered"):  # each asynchronous product is waited for before a branch reads it
+        if key.name.startswith("invariant"):  # each asynchronous product is waited for before a branch reads it
             steps = re.findall(r"warp_group_dot_wait|warp_group_dot|scf\.if", compiled.asm["ttgir"])
             assert "warp_group_dot scf.if" not in " ".join(steps), key
 

@@ -11,7 +11,7 @@ import torch
 from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.experts import Routing
+from radixlm.kernels.moe import Routing
 from radixlm.kernels.operands import Heads, KVView, Layout, Norm, Rows
 from radixlm.kernels.quantized import CODE_BITS, Quantized
 from radixlm.layers.moe import FusedExperts, MoE, Router
@@ -52,7 +52,7 @@ def assert_close(actual, expected, tolerance):
     assert ((actual.float() - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
 
 
-def round_rows(x):
+def quantize_rows(x):
     scales = x.abs().amax(dim=1, keepdim=True) / 448
     return (x / scales).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scales
 
@@ -68,7 +68,7 @@ def check_linear(kernels, name, shape, row_counts, dtype, tolerance):
     for num_rows in row_counts:
         x, base = (torch.randn(num_rows, width, device=device).to(dtype) for width in (num_inputs, num_outputs))
         is_rounded = getattr(plain[0], "rounds_inputs", False) and num_rows > 1
-        seen, bound = (round_rows, max(tolerance, 0.02)) if is_rounded else (lambda x: x, tolerance)
+        seen, bound = (quantize_rows, max(tolerance, 0.02)) if is_rounded else (lambda x: x, tolerance)
         expected = twin.linear(seen(twin.normalize(x.float(), norm)), gated[1])
         assert_close(kernels.linear(x, gated[0], norm), expected, 2 * bound)
         expected = twin.linear(seen(x.float()), plain[1], add_to=base.float().clone())
@@ -89,7 +89,7 @@ def triton(make_triton):
         kernels = make_triton(dtype)
         if not HAS_GPU:
             kernels.gpu = replace(kernels.gpu, capability=80)
-            kernels.scaled.converts_fp8 = False
+            kernels.quantized.converts_fp8 = False
         return kernels
 
     return make
@@ -241,7 +241,7 @@ def compile_all(capability, shared_kib, dtype, row_counts, names):
     """At an 8B model's sizes. The tensors have no memory."""
     from radixlm.kernels.cuda import CudaKernels
     from radixlm.kernels.cuda.launcher import Gpu, Launcher
-    from radixlm.kernels.experts import Bank, Experts, Scorer
+    from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights
 
     device = torch.device("meta")
     launcher = Launcher(Gpu(capability, 100, shared_kib << 10), device)
@@ -254,12 +254,12 @@ def compile_all(capability, shared_kib, dtype, row_counts, names):
                 x = torch.empty(num_rows, 4096, dtype=dtype, device=device)
                 kernels.linear(x, up, norm)
         down = kernels.pack([make_matrix(name, 32768, 1792, device)])
-        scorer = Scorer(Routing(8, 2, True), kernels.pack([x.new_empty(32, 4096)]), None, None)
-        kernels.kit(Experts).apply(x, norm, scorer, Bank(up, down, 1792, 4096), None, x)
+        scorer = RouterWeights(Routing(8, 2, True), kernels.pack([x.new_empty(32, 4096)]), None, None)
+        kernels.ops(MoeOps).apply(x, norm, scorer, ExpertWeights(up, down, 1792, 4096), None, x)
         kernels.cache_dtype = torch.float8_e5m2 if capability == 80 else torch.float8_e4m3fn
         attend(kernels, x.new_empty(71, 1024), Heads(4, 2, 128, 0.1), [1, 1, 5], 64)
 
-    ours = ("scaled_matvec", "scaled_matmul", "expand", "round_rows", "rescale", "reorder", "multiply_groups")
+    ours = ("quant_matvec", "quant_matmul", "expand", "quantize_rows", "rescale", "reorder", "grouped_matmul")
     for key, kernel in launcher.collect(exercise).items():
         if key.name in (*ours, "rotate_and_store", "decode") or (key.name == "extend" and len(names) > 3):
             compile_safely(launcher, key, kernel)

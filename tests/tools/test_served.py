@@ -25,7 +25,7 @@ LOAD = "--random-range-ratio 1 --random-input-len 12 --random-output-len 5 --num
 
 def steps_in(path):
     names = [event.get("name", "") for event in json.loads(gzip.decompress(Path(path).read_bytes()))["traceEvents"]]
-    assert {"radixlm::Multiply", "commit", "sample"} <= set(names)
+    assert {"radixlm::Matmul", "commit", "sample"} <= set(names)
     return [name for name in names if name.startswith("forward ")]
 
 

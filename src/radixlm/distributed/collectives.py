@@ -1,4 +1,4 @@
-"""Where the ranks' results meet. Within a pass through the model that is always through `Kernels.interject`."""
+"""Where the ranks' results meet. Within a pass through the model that is always through `Kernels.host_callback`."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ class Summed:
     def _sum(self, kernels: Kernels, y: Tensor, add_to: Tensor | None) -> Tensor:
         """The stream joins last. Inside the sum it would be rounded once for every rank."""
         if add_to is None:
-            kernels.interject(self.circle.add_up, y)
+            kernels.host_callback(self.circle.add_up, y)
         else:
-            kernels.interject(self._add_to, y, add_to)
+            kernels.host_callback(self._add_to, y, add_to)
         return y if add_to is None else add_to
 
     def _add_to(self, y: Tensor, stream: Tensor) -> None:
@@ -58,7 +58,7 @@ class WideNormAttention(Attention):
 
     def _project(self, x: Tensor, kernels: Kernels, norm: Norm | None) -> tuple[Tensor, None]:
         qkv = kernels.linear(x, self.qkv.matrix, norm)
-        kernels.interject(self._normalize, qkv)
+        kernels.host_callback(self._normalize, qkv)
         return qkv, None
 
     def _normalize(self, qkv: Tensor) -> None:
@@ -105,7 +105,7 @@ class Handover:
 
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = self.block.feed_forward(x, batch)
-        batch.kernels.interject(partial(self.circle.broadcast, sender=self.stage), x)
+        batch.kernels.host_callback(partial(self.circle.broadcast, sender=self.stage), x)
         return x
 
 
@@ -127,9 +127,9 @@ class JoinedKernels:
         def add_up(token_ids: Tensor, x: Tensor) -> None:
             self._circle.add_up(x.masked_fill_((rows + own.start != token_ids)[:, None], 0))
 
-        self._kernels.interject(find_rows, token_ids)
+        self._kernels.host_callback(find_rows, token_ids)
         x = self._kernels.embed(rows, matrix, scale)
-        self._kernels.interject(add_up, token_ids, x)
+        self._kernels.host_callback(add_up, token_ids, x)
         return x
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:

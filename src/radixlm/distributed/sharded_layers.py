@@ -19,9 +19,9 @@ from torch.nn import functional
 
 from radixlm.distributed.partition import Seat
 from radixlm.kernels import Kernels
-from radixlm.kernels.experts import ALIGNMENT, Bank
+from radixlm.kernels.moe import ALIGNMENT, ExpertWeights
 from radixlm.kernels.operands import Activation, Matrix
-from radixlm.kernels.quantized import MIN_GROUP, Quantized, Weight, widen
+from radixlm.kernels.quantized import MIN_GROUP, Quantized, Weight, dequantize
 from radixlm.layers.attention import Sinks
 from radixlm.layers.gated_delta_net import DeltaRule
 from radixlm.layers.linear import Linear
@@ -122,7 +122,7 @@ class BankPiece(FusedExperts):
     def count_weights(self) -> int:
         return 3 * len(self.held) * self.hidden * len(self.member.take_features(self.inner))
 
-    def _pack(self, kernels: Kernels, experts: list[Expert], size: int) -> Bank:
+    def _pack(self, kernels: Kernels, experts: list[Expert], size: int) -> ExpertWeights:
         is_apart = len(experts) < self.num_routed  # the shared MLP by itself, which all ranks divide
         held = range(1) if is_apart else range(len(experts))[self.held.start : self.held.stop]
         inner = (self.seat if is_apart else self.member).take_features(size + -size % ALIGNMENT)
@@ -210,7 +210,7 @@ def take_columns(matrix: Weight, columns: range) -> Weight:
             cuttable = matrix if matrix.scales.shape[1] == 1 else matrix.regroup(size)
             return cuttable.take_columns(columns.start, columns.stop)
         _warn_of_widening()
-    return widen(matrix)[:, columns.start : columns.stop]
+    return dequantize(matrix)[:, columns.start : columns.stop]
 
 
 @cache
@@ -221,4 +221,4 @@ def _warn_of_widening() -> None:
 
 
 def _pad(matrix: Weight, amounts: tuple[int, ...]) -> Weight:
-    return functional.pad(widen(matrix), amounts) if any(amounts) else matrix
+    return functional.pad(dequantize(matrix), amounts) if any(amounts) else matrix

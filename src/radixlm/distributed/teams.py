@@ -30,7 +30,7 @@ class TeamSummed(Summed):
         kernels, (*arguments, add_to) = batch.kernels, rest
         y = self.piece(kernels.select(x, batch.own_rows), batch.own, *arguments, None) if batch.own else x
         y = kernels.select(y, batch.places)
-        kernels.interject(_clear, y, batch.is_foreign)
+        kernels.host_callback(_clear, y, batch.is_foreign)
         return self._sum(kernels, y, add_to)
 
 

@@ -10,14 +10,14 @@ import torch
 from radixlm.checkpoint.quantization import Scheme
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
-from radixlm.kernels.recipes import CACHE_TYPES, choose_recipe
+from radixlm.kernels.quant_config import CACHE_TYPES, choose_quant_config
 from radixlm.kernels.reference import Kernels
 
 __all__ = ["Kernels", "choose_kernels"]
 
 logger = logging.getLogger(__name__)
 
-OwnQuantization = Literal["int8", "int4"]  # which the CPU's kernels do themselves, in finer groups
+OwnQuantization = Literal["int8", "int4"]  # the CPU kernels have their own formats for these, with smaller groups
 CPU_QUANTIZATIONS: tuple[OwnQuantization, ...] = ("int8", "int4")
 SLOW_ALTERNATIVE = "use --attention-backend torch_native, which is much slower"
 
@@ -29,8 +29,11 @@ def choose_kernels(
     scheme: Scheme | None = None,
     stored: torch.dtype | None = None,
 ) -> Kernels:
-    """`scheme` is the checkpoint's, and `stored` the type that its config names for the weights."""
-    recipe, cache_dtype = choose_recipe(args, scheme), CACHE_TYPES.get(args.kv_cache_dtype, dtype)
+    """Create the backend for `device`, or stop the start if the settings cannot work on it.
+
+    `scheme` is the checkpoint's quantization, and `stored` the dtype that its config gives for the weights.
+    """
+    quant_config, cache_dtype = choose_quant_config(args, scheme), CACHE_TYPES.get(args.kv_cache_dtype, dtype)
     is_tuned, kernels = args.attention_backend != "torch_native", None
     if device.type == "cpu" and is_tuned:
         own = next((kind for kind in CPU_QUANTIZATIONS if kind == args.quantization), None)
@@ -38,9 +41,9 @@ def choose_kernels(
         if own:
             return kernels
     elif device.type == "cuda" and is_tuned:
-        kernels = _load_cuda_kernels(device, dtype, args, bool(recipe or scheme or cache_dtype != dtype))
+        kernels = _load_cuda_kernels(device, dtype, args, bool(quant_config or scheme or cache_dtype != dtype))
     if kernels is None:
-        if recipe and not scheme:
+        if quant_config and not scheme:
             given = f"--quantization {args.quantization}" if args.quantization else "--torchao-config"
             raise StartupError(f"{given} needs the tuned CPU or CUDA kernels; leave it out")
         if args.enable_deterministic_inference:
@@ -50,11 +53,11 @@ def choose_kernels(
         kernels = Kernels(device, dtype)
     elif scheme:
         kernels.bytes_per_weight = scheme.bits / 8
-    elif recipe:
-        kernels.bytes_per_weight = recipe.bytes_per_weight
+    elif quant_config:
+        kernels.bytes_per_weight = quant_config.bytes_per_weight
     elif dtype == stored == torch.float32:  # a CPU keeps the checkpoint's type, which is otherwise of 16 bits
         kernels.bytes_per_weight = dtype.itemsize
-    kernels.recipe, kernels.cache_dtype = recipe, cache_dtype
+    kernels.quant_config, kernels.cache_dtype = quant_config, cache_dtype
     return kernels
 
 

@@ -1,4 +1,4 @@
-"""What the kernels work on: weights, per-slot tables, and one step as the host and the device see it."""
+"""The kernels' arguments: packed weights, the device's per-request tables, and the metadata of one step."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Activation = Literal["silu", "gelu_tanh", "gelu"]
 
 
 def size_class(num_rows: int) -> int:
-    """Rounds up. Kernels may be specialised by the class of a number of rows, and by nothing finer."""
+    """Round a number of rows up to its bucket. Kernels may be specialised by bucket, never by the exact number."""
     return 192 if 128 < num_rows <= 192 else 1 << (num_rows - 1).bit_length()
 
 
@@ -28,7 +28,7 @@ class Matrix:
     bias: Tensor | None
     gate: Activation | None
     activation: Activation | None = field(default=None, kw_only=True)  # of each output, if there is no gate
-    order: Tensor | None = field(default=None, kw_only=True)  # int32: the input of each column; only when quantized
+    order: Tensor | None = field(default=None, kw_only=True)  # int32: GPTQ's act-order, the input of each column
 
     @property
     def nbytes(self) -> int:
@@ -42,7 +42,7 @@ class Norm:
     weight: Tensor  # float32, like the bias
     eps: float
     bias: Tensor | None = None  # only if centered
-    centered: bool = False  # whether x first loses its mean, which makes it a LayerNorm
+    centered: bool = False  # whether the mean is subtracted first, as in LayerNorm
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Frequencies:
     `generate` would compute it: the prompt's length for a prompt token, else its position + 1.
     """
 
-    table: Tensor  # float32 [row, pair of dimensions that turns]
+    table: Tensor  # float32 [row, pair of rotary dimensions]
     switch: int = 0
     scale: float = 1.0  # multiplies cosines and sines
     restarts: bool = False  # whether a sequence that grows past the switch is computed afresh, as one long prompt
@@ -72,16 +72,16 @@ class Heads:
     scale: float
     window: int | None = None  # positions seen, the current one included
     logit_cap: float | None = None
-    interleaved: bool = False  # whether RoPE pairs neighbours, and not the two halves of what it turns
+    interleaved: bool = False  # whether RoPE pairs adjacent dimensions (GPT-J) instead of halves (NeoX)
     clip: float | None = None  # the bound on queries, keys and values, after their norms
     alibi: bool = False  # whether a score falls in proportion to the distance
-    two_way: bool = False  # whether each token of a span also sees the rest of that span
+    two_way: bool = False  # bidirectional: each token of a span also sees the rest of that span
     among: tuple[int, int] | None = None  # for ALiBi on one of several ranks: its first query head, and the total
 
 
 @dataclass(frozen=True)
 class Tables:
-    """The device's record of each running sequence, a row per slot. It is the truth; the host may lag a step."""
+    """The state of each running request on the device, one row per slot. The host's copy may be a step behind."""
 
     tokens: Tensor  # int32 [slot, position]
     num_tokens: Tensor  # int32 [slot]
@@ -96,7 +96,7 @@ class Layout:
     """A step's spans as the host knows them. Their tokens are the rows of the activations, one span after another."""
 
     slots: Ints
-    starts: Ints  # upper bounds
+    starts: Ints  # upper bounds on each span's first position; the device has the true ones
     lengths: Ints
     first_rows: Ints
     shared_prefixes: list[SharedPrefix]
@@ -106,13 +106,13 @@ class Layout:
     # For each row, how many of the next rows it sees too. They are in its span, and see at least as far as it does.
     lookahead: Ints | None = None
     state_moves: StateMoves | None = None  # for recurrent layers
-    # By span: it begins no later than this far past its sequence's last token, which is where drafts lie. None for 0.
+    # For each span, the most positions between its sequence's last token and its start, for drafts. None means 0.
     offsets: Ints | None = None
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Where each row of the activations belongs; all int32 [row]. A padding row has slot -1."""
+    """The request, token and position of each row of the activations; all int32 [row]. Padding rows have slot -1."""
 
     slots: Tensor
     token_ids: Tensor
@@ -122,7 +122,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class KVView:
-    """One layer's cache, and how this step finds its way in it."""
+    """One layer's KV cache, with the page table and this step's attention metadata."""
 
     pool: Tensor  # [key or value, page, kv head, position in page, dim]
     pages: Tensor  # int32 [slot, page]

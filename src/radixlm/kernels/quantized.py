@@ -1,6 +1,7 @@
-"""A matrix of small codes with scales, as it travels from a checkpoint to a backend's `pack`.
+"""The common form of quantized weights, between a checkpoint's layout and a backend's `pack`.
 
-Every layout that is read converts to this without loss. It can be cut by rows and by whole groups of columns.
+Every supported checkpoint layout converts to it without loss. It can be sharded by rows, and by whole groups of
+columns.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ class Quantized:
         return replace(self, codes=codes, scales=self.scales[:, groups], zeros=zeros)
 
     def pad(self, num_rows: int, num_columns: int) -> Quantized:
-        """To that shape. The new rows are zero; the new columns are not, and must meet inputs that are."""
+        """Pad to that shape. New rows are zero. New columns are not, so their inputs must be."""
         rows, columns = num_rows - len(self), num_columns - self.shape[1]
         groups = columns // self.group_size if self.scales.shape[1] > 1 else 0
         codes = functional.pad(self.codes, (0, columns * CODE_BITS[self.kind] // 8, 0, rows))
@@ -78,7 +79,7 @@ class Quantized:
         """uint8 [output, column]"""
         return self.codes if CODE_BITS[self.kind] == 8 else split_nibbles(self.codes)
 
-    def widen(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """float32 [output, input]"""
         codes = self.unpack()
         if self.zeros is not None:
@@ -94,8 +95,8 @@ class Quantized:
 Weight = Tensor | Quantized
 
 
-def widen(weight: Weight) -> Tensor:
-    return weight.widen() if isinstance(weight, Quantized) else weight
+def dequantize(weight: Weight) -> Tensor:
+    return weight.dequantize() if isinstance(weight, Quantized) else weight
 
 
 def split_nibbles(octets: Tensor) -> Tensor:
@@ -117,15 +118,15 @@ def are_alike(parts: Sequence[Weight]) -> bool:
 
 
 def share_groups(parts: Sequence[Weight]) -> list[Quantized]:
-    """Parts that are alike, with one size of group. It is empty if they are floats."""
+    """Give quantized parts one group size, so that they can be stacked. Returns an empty list for floats."""
     quantized = [part for part in parts if isinstance(part, Quantized)]
     size = math.gcd(*(part.group_size for part in quantized))
     return [part.regroup(size) for part in quantized]
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How to quantize floats as they load: to the nearest code, with no calibration."""
+class QuantConfig:
+    """How to quantize float weights at load: round to nearest, with no calibration."""
 
     kind: Literal["int4", "int8", "fp8"]
     group_size: int | None = None  # None for a whole row. Rows that it does not divide get smaller groups.
@@ -137,7 +138,7 @@ class Recipe:
         return CODE_BITS[self.kind] / 8 + (4 / self.group_size if self.group_size else 0)
 
     def apply(self, weight: Tensor, device: torch.device) -> Weight:
-        """A matrix whose rows cannot be cut into groups stays as it is."""
+        """Quantize a matrix. One whose width is not a multiple of MIN_GROUP is returned unchanged."""
         num_inputs = weight.shape[1]
         if num_inputs % MIN_GROUP:
             return weight
@@ -149,7 +150,7 @@ class Recipe:
         return Quantized(self.kind, codes, scales, zeros[0] if zeros else None, rounds_inputs=self.rounds_inputs)
 
     def _round(self, groups: Tensor, least: float) -> tuple[Tensor, ...]:
-        """Codes, scales and any zeros for [row, group, column]. No group counts as narrower than `least`."""
+        """Codes, scales and any zero points for [row, group, column]. `least` keeps the scales above zero."""
         if self.kind == "fp8":
             scales = groups.abs().amax(dim=2, keepdim=True).clamp_(min=least) / FP8_MAX
             return (groups / scales).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8), scales

@@ -1,6 +1,7 @@
-"""Every operation in plain PyTorch: the specification of the tuned kernels, and what other devices run.
+"""The `Kernels` interface in plain PyTorch. It specifies the tuned kernels, and other devices run it.
 
-Activations are [row, feature]. Arithmetic is float32 wherever that is free, and rounds once, at an operation's end.
+Activations are [row, feature], with a row for each token. An operation computes in float32 where that costs nothing,
+and rounds once at its end.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from torch.nn import functional
 
 from radixlm.kernels import noise
 from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
-from radixlm.kernels.quantized import Recipe, Weight, widen
+from radixlm.kernels.quantized import QuantConfig, Weight, dequantize
 from radixlm.plan import NOT_FINITE
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -28,18 +29,19 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 MAX_SCORES = 1 << 24  # attention scores held at once
 
 
-class Kit:
-    """The operations of a block that only some families have, in plain PyTorch.
+class Ops:
+    """A group of operations that only some models need, such as MoE or LoRA. Subclasses here are plain PyTorch.
 
-    If `kernels/experts.py` has the kit `Experts`, then `kernels/cuda/experts.py` has its subclass `CudaExperts`, and
-    `kernels/cpu/experts.py` has `CpuExperts`. Only models that use a kit import or compile it.
+    `Kernels.ops` finds the tuned version by name: for `MoeOps` in `kernels/moe.py`, it is `CudaMoeOps` in
+    `kernels/cuda/moe.py` or `CpuMoeOps` in `kernels/cpu/moe.py`. Only the models that use a group import and compile
+    it.
     """
 
     def __init__(self, kernels: Any) -> None:
         self.kernels = kernels
 
 
-K = TypeVar("K", bound=Kit)
+K = TypeVar("K", bound=Ops)
 
 
 class Kernels:
@@ -51,47 +53,58 @@ class Kernels:
         self.dtype = dtype  # of activations
         self.cache_dtype = dtype
         self.bytes_per_weight: float = dtype.itemsize
-        self.recipe: Recipe | None = None  # by which the layers quantize their matrices as they load
-        self._kits: dict[type[Kit], Kit] = {}
+        self.quant_config: QuantConfig | None = None  # if set, layers quantize their matrices at load
+        self._ops: dict[type[Ops], Ops] = {}
 
-    def kit(self, kind: type[K]) -> K:
+    def ops(self, kind: type[K]) -> K:
         """This backend's version of `kind`."""
-        if kind not in self._kits:
+        if kind not in self._ops:
             tuned = kind
             if self.backend:
                 module = import_module(f"radixlm.kernels.{self.backend}.{kind.__module__.rpartition('.')[2]}")
                 tuned = getattr(module, self.backend.title() + kind.__name__)
-            self._kits[kind] = tuned(self)
-        return cast(K, self._kits[kind])
+            self._ops[kind] = tuned(self)
+        return cast(K, self._ops[kind])
 
-    def prepare(self, rehearse: Callable[[], None]) -> None:
-        """Compile whatever `rehearse` uses. It may be called with the kernels doing nothing."""
+    def prepare(self, warm_up: Callable[[], None]) -> None:
+        """Compile every kernel that `warm_up` launches. A backend may call it with the launches turned off."""
 
     def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A function that does what `compute` does, to whatever its tensors then hold, and may skip its Python."""
+        """Capture `compute`. The result replays it on the same tensors' current contents, and may skip its Python."""
         return compute
 
-    def interject(self, action: Callable[..., None], *tensors: Tensor) -> None:
-        """`action(*tensors)`, between the operations before and after it, even in a replay. It works in place."""
+    def host_callback(self, action: Callable[..., None], *tensors: Tensor) -> None:
+        """Run `action(*tensors)` on the host at this point of the step, in replays too. It must work in place."""
         action(*tensors)
 
     def share_device(self, num_users: int) -> None:
-        """Leave room for that many of its kind, itself included."""
+        """Tell the backend that `num_users` workers, including this one, run on the same device."""
 
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
-        """Stack checkpoint matrices, each [outputs, inputs], into one. They must be alike: see `are_alike`."""
+        """Stack checkpoint matrices, each [outputs, inputs], into one. Their formats must agree: see `are_alike`."""
         sizes = [len(part) for part in parts]
         weight = torch.empty(sum(sizes), parts[0].shape[1], dtype=self.dtype, device=self.device)
         for target, part in zip(weight.split(sizes), parts, strict=True):
-            target.copy_(widen(part))
+            target.copy_(dequantize(part))
         return Matrix(weight, None if bias is None else bias.to(self.device, self.dtype), gate)
 
     def pack_vocabulary(self, weight: Tensor) -> Matrix:
         """`pack` for the embedding and the output head."""
         return self.pack([weight])
 
+    def view_floats(self, matrix: Matrix) -> Tensor | None:
+        """A writable view of a packed matrix, with one float per weight in any order. None if it is quantized."""
+        return matrix.weight if type(matrix) is Matrix else None
+
+    def read_rows(self, matrix: Matrix, rows: Sequence[int]) -> Tensor | None:
+        """Rows of a packed matrix, numbered as in the parts given to `pack`. None if they cannot be read back."""
+        return matrix.weight[list(rows)] if type(matrix) is Matrix else None
+
+    def read_bias(self, matrix: Matrix, rows: Sequence[int]) -> Tensor | None:
+        return matrix.bias[list(rows)] if type(matrix) is Matrix and matrix.bias is not None else None
+
     def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
-        """A `KVView.pool` for each layer. It starts as garbage, so no kernel may let unwritten positions count."""
+        """The KV cache of all layers. It is not initialised, so kernels must mask the positions not yet written."""
         shape = (num_layers, 2, num_pages, heads.num_kv, page_size, heads.dim)
         return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
@@ -114,7 +127,7 @@ class Kernels:
         return torch.index_select(x, 0, rows, out=out)
 
     def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
-        """RoPE's cosines, then its sines: float32 [row, dimension that turns]."""
+        """RoPE's cosines, then its sines: float32 [row, rotary dimension]."""
         table = frequencies.table
         angles = rows.positions[:, None] * table[(rows.horizons - frequencies.switch).clamp(0, len(table) - 1)]
         return torch.cat([angles.cos(), angles.sin()], dim=1) * frequencies.scale
@@ -135,7 +148,7 @@ class Kernels:
         return y if add_to is None else add_to.add_(y)
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
-        """matrix(norm(x)) in float32, squeezed into (-cap, cap)."""
+        """matrix(norm(x)) in float32, soft-capped to (-cap, cap)."""
         return soft_cap(self.linear(x, matrix, norm).float(), cap)
 
     def rotate_and_store(
@@ -149,8 +162,8 @@ class Kernels:
     ) -> None:
         """Normalise, clip and rotate queries and keys. Queries stay in `qkv`; keys and values go to the cache.
 
-        A norm's weight is [dim], for an RMS norm that the heads share, or [group, size], for any norm that cuts the
-        whole projection into groups. `rotations` turn as many of a head's first dimensions as they are wide.
+        A norm's weight is [dim] for an RMS norm that all heads share, or [group, size] for a norm over groups of the
+        whole projection. RoPE applies to the first `rotations.shape[1]` dimensions of each head.
         """
         q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.num_query, heads.num_kv, heads.num_kv], dim=1)
         for index, x in enumerate((q, k)):
@@ -219,17 +232,17 @@ class Kernels:
 
 
 def list_lookahead(layout: Layout, heads: Heads) -> dict[str, Ints]:
-    """The work list of the steps in which attention is not causal; see `Layout.lookahead`."""
+    """The extra work list for a step whose attention is not causal; see `Layout.lookahead`."""
     if not heads.two_way:
         return {} if layout.lookahead is None else {"lookahead": layout.lookahead}
-    assert layout.num_padded_rows is None, "a graph takes spans apart"
+    assert layout.num_padded_rows is None, "graphs treat each token as a span"
     last_rows = (layout.first_rows + layout.lengths - 1).repeat(layout.lengths)
     return {"lookahead": (last_rows - np.arange(len(last_rows))).astype(np.int32)}
 
 
 @cache
 def alibi_slopes(heads: Heads, device: torch.device) -> Tensor:
-    """A geometric series for the largest power of two of the heads. The others fall between its terms."""
+    """ALiBi's slope for each query head of this rank. Heads past a power of two get the interleaved slopes."""
     first, num_heads = heads.among or (0, heads.num_query)
     count = 1 << num_heads.bit_length() - 1
     steps = [*range(2, 2 * count + 1, 2), *range(1, 2 * (num_heads - count), 2)][first : first + heads.num_query]

@@ -1,4 +1,4 @@
-"""Copies between host and device that never make the host wait."""
+"""Asynchronous copies between host and device, and the events and streams that order them."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from torch import Tensor
 
 from radixlm.kernels.operands import Ints
 
-MIN_PARALLEL_VALUES = 1 << 15  # from which PyTorch copies on all its threads, whose waking costs more than the copy
+MIN_PARALLEL_VALUES = 1 << 15  # from this size PyTorch wakes all its threads to copy, which is slower
 _PADDING = np.zeros(3, np.int32)
 
 
 def stage(values: NDArray[Any], device: torch.device) -> Tensor:
-    """`values` in host memory that `device` can read on its own. PyTorch keeps it alive until it has."""
+    """Copy `values` to pinned memory, if `device` is a GPU. PyTorch keeps it alive until the device has read it."""
     tensor = torch.from_numpy(values)
     if device.type != "cuda":
         return tensor
@@ -34,7 +34,7 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """A host copy, to be read only after a later `Fence` has been waited for."""
+    """Start a copy to the host. Read it only after waiting for a `Fence` that was created later."""
     return tensor.to("cpu", non_blocking=tensor.is_cuda)
 
 
@@ -50,7 +50,7 @@ def split(joined: Tensor, arrays: Sequence[Ints]) -> list[Tensor]:
 
 
 class Fence:
-    """Marks the work that has been given to the device so far."""
+    """A CUDA event after the work queued so far. On other devices it has always passed."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
@@ -63,20 +63,20 @@ class Fence:
         return self._event is None or bool(self._event.query())
 
     def hold_back(self, device: torch.device) -> None:
-        """Make the work that the device is given next wait for it. The host does not wait."""
+        """Make the current stream wait for this event. The host does not wait."""
         if self._event is not None:
             torch.cuda.current_stream(device).wait_event(self._event)
 
 
-class Lane:
-    """A second queue of work, which a GPU runs beside the first. Other devices have only the one."""
+class SideStream:
+    """A second CUDA stream, for copies that overlap with compute. On other devices it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def follow(self) -> AbstractContextManager[object]:
-        """Work that is given in this context goes to the lane, after all that the device has been given so far."""
+        """A context that queues work on this stream, after everything queued on the current stream so far."""
         if self._stream is None:
             return nullcontext()
         self._stream.wait_stream(torch.cuda.current_stream(self._device))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.delta import Delta, DeltaHeads, DeltaWeights
+from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights, GatedDeltaOps
 from radixlm.kernels.operands import Norm
 from radixlm.layers.attention import Attention
 from radixlm.layers.batch import Batch
@@ -37,7 +37,7 @@ class DeltaRule(Weighted):
             step_biases=read("dt_bias", heads.num_values),
             norm=Norm(read("norm.weight", heads.value_dim), self.eps),
         )
-        kernels.kit(Delta)  # so that no request waits for its kernels
+        kernels.ops(GatedDeltaOps)  # so that no request waits for its kernels
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class GatedDeltaNet:
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels = batch.kernels
         inputs = kernels.linear(x, self.inputs.matrix, norm)
-        mixed = kernels.kit(Delta).mix(inputs, self.rule.heads, self.rule.weights, batch.caches[layer])
+        mixed = kernels.ops(GatedDeltaOps).mix(inputs, self.rule.heads, self.rule.weights, batch.caches[layer])
         return kernels.linear(mixed, self.out.matrix, add_to=add_to)
 
 
@@ -73,5 +73,5 @@ class GatedAttention:
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels = batch.kernels
         mixed = self.attention.attend(x, batch, layer, norm)
-        kernels.kit(Delta).gate(mixed, kernels.linear(x, self.gate.matrix, norm))
+        kernels.ops(GatedDeltaOps).gate(mixed, kernels.linear(x, self.gate.matrix, norm))
         return kernels.linear(mixed, self.attention.out.matrix, add_to=add_to)

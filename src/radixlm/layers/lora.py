@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.adapters import Adapters, Stack
+from radixlm.kernels.lora import LoraOps, LoraStack
 from radixlm.kernels.operands import Matrix, Norm
 
 
@@ -16,17 +16,17 @@ class LoraKernels:
     """`Kernels` for one pass through the model."""
 
     def __init__(
-        self, kernels: Kernels, stacks: Mapping[int, Stack], work: dict[str, Tensor], output_rows: Tensor | None
+        self, kernels: Kernels, stacks: Mapping[int, LoraStack], work: dict[str, Tensor], output_rows: Tensor | None
     ) -> None:
         """`stacks` go by the `id` of their matrices. The work lists are "rows", and "outputs" for `output_rows`."""
         self._kernels, self._stacks = kernels, stacks
-        self._kit = kernels.kit(Adapters)
+        self._ops = kernels.ops(LoraOps)
         self._lists, self._work, self._output_rows = work, work["rows"], output_rows
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         if (stack := self._stacks.get(id(matrix))) is None:
             return self._kernels.linear(x, matrix, norm, add_to)
-        return self._kit.linear(x, matrix, stack, self._work, norm, add_to)
+        return self._ops.linear(x, matrix, stack, self._work, norm, add_to)
 
     def select(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         if rows is self._output_rows:  # the decoder goes on with these alone

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
-from radixlm.kernels.latent import Latent, LatentHeads
+from radixlm.kernels.mla import LatentHeads, MlaOps
 from radixlm.kernels.operands import Ints, Layout, Matrix, Norm
 from radixlm.layers.batch import Batch
 from radixlm.layers.caches import Paged
@@ -32,10 +32,10 @@ class Latents:
         return self.heads.cached_dim
 
     def allocate(self, kernels: Kernels, num_layers: int, num_pages: int, page_size: int) -> Tensor:
-        return kernels.kit(Latent).allocate_pool(num_layers, num_pages, page_size, self.heads)
+        return kernels.ops(MlaOps).allocate_pool(num_layers, num_pages, page_size, self.heads)
 
     def schedule(self, kernels: Kernels, layout: Layout) -> dict[str, Ints]:
-        return kernels.kit(Latent).schedule(layout, self.heads)
+        return kernels.ops(MlaOps).schedule(layout, self.heads)
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class KVUpProjection(Weighted):
         if kernels.cache_dtype != kernels.dtype:
             raise StartupError("--kv-cache-dtype does not cover latent attention; leave it out")
         weight = read_part(source, part, "weight", (self.count_weights() // self.heads.rank, self.heads.rank))
-        self.matrices = kernels.kit(Latent).pack(weight, self.heads)
+        self.matrices = kernels.ops(MlaOps).pack(weight, self.heads)
 
     def count_weights(self) -> int:
         return self.heads.count * (self.heads.plain_dim + self.heads.value_dim) * self.heads.rank
@@ -96,6 +96,6 @@ class LatentAttention:
         if self.query_down and self.query_norm:
             x, norm = kernels.linear(x, self.query_down.matrix, norm), self.query_norm.norm
         queries = kernels.linear(x, self.query.matrix, norm) if self.query else latents
-        kit, up, kv = kernels.kit(Latent), self.up.matrices, batch.caches[layer]
-        y = kit.attend(queries, latents, self.heads, self.latent_norm.norm, up, batch.rotations, batch.rows, kv)
+        ops, up, kv = kernels.ops(MlaOps), self.up.matrices, batch.caches[layer]
+        y = ops.attend(queries, latents, self.heads, self.latent_norm.norm, up, batch.rotations, batch.rows, kv)
         return kernels.linear(y, self.out.matrix, add_to=add_to)

@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
-from radixlm.kernels.experts import ALIGNMENT, Bank, Experts, Routing, Scorer
+from radixlm.kernels.moe import ALIGNMENT, ExpertWeights, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Activation, Norm
-from radixlm.kernels.quantized import Quantized, Weight, are_alike, widen
+from radixlm.kernels.quantized import Quantized, Weight, are_alike, dequantize
 from radixlm.layers.batch import Batch
 from radixlm.layers.weights import (
     Part,
@@ -66,8 +66,8 @@ class Router(Weighted):
     routing: Routing
     bias: bool = False
     choice_bias: bool = False
-    scorer: Scorer = field(init=False, repr=False)
-    halves: tuple[Scorer, Scorer] = field(init=False, repr=False)  # for a bank whose shared experts are apart
+    scorer: RouterWeights = field(init=False, repr=False)
+    halves: tuple[RouterWeights, RouterWeights] = field(init=False, repr=False)  # if the shared experts are apart
 
     def __post_init__(self) -> None:
         r = self.routing
@@ -87,10 +87,13 @@ class Router(Weighted):
         rows = [read_part(source, part, "weight", (n, self.hidden)) for part, n in zip(parts, sizes, strict=False)]
         matrix = kernels.pack_vocabulary(_pad(torch.cat(rows)))  # like a vocabulary, it is never worth 4 bits
         biases = read_vector("bias", self.bias), read_vector("e_score_correction_bias", self.choice_bias)
-        self.scorer = Scorer(self.routing, matrix, *biases)
+        self.scorer = RouterWeights(self.routing, matrix, *biases)
         routed = replace(self.scorer, routing=replace(self.routing, num_shared=0, gates_shared=False))
         alone = Routing(1, 1, normalized=len(rows) == 1, scoring="softmax" if len(rows) == 1 else "sigmoid")
-        self.halves = routed, Scorer(alone, kernels.pack_vocabulary(_pad(rows[1])) if rows[1:] else matrix, None, None)
+        self.halves = (
+            routed,
+            RouterWeights(alone, kernels.pack_vocabulary(_pad(rows[1])) if rows[1:] else matrix, None, None),
+        )
 
 
 @dataclass(eq=False)
@@ -104,8 +107,8 @@ class FusedExperts(Weighted):
     shared_inner: int = 0
     read: Reader = field(default_factory=read_per_expert)
     clamped: tuple[float, float] | None = None
-    bank: Bank = field(init=False, repr=False)
-    apart: Bank | None = field(init=False, repr=False, default=None)  # the shared MLP, if it is quantized otherwise
+    bank: ExpertWeights = field(init=False, repr=False)
+    apart: ExpertWeights | None = field(init=False, repr=False, default=None)  # a shared MLP of another format
 
     @property
     def num_shared(self) -> int:
@@ -127,7 +130,7 @@ class FusedExperts(Weighted):
     def count_bytes(self) -> int:
         return sum(bank.up.nbytes + bank.down.nbytes for bank in (self.bank, self.apart) if bank)
 
-    def _pack(self, kernels: Kernels, experts: list[Expert], size: int) -> Bank:
+    def _pack(self, kernels: Kernels, experts: list[Expert], size: int) -> ExpertWeights:
         inner, height = (count + -count % ALIGNMENT for count in (size, self.hidden))
         halves, orders = _take_orders([expert.gate for expert in experts], [expert.up for expert in experts])
         ups = prepare_parts(kernels, [_pad_matrix(half, inner, self.hidden) for half in halves])
@@ -137,8 +140,10 @@ class FusedExperts(Weighted):
             up_bias = torch.cat([_pad(three[side]) for side in (0, 1) for three in biases])
             down_bias = torch.cat([_pad(three[2]) for three in biases])
         matrices = kernels.pack(ups, up_bias, self.gate), kernels.pack(downs, down_bias)
-        bank = Bank(*matrices, inner, height, self.clamped, None if orders is None else orders.to(kernels.device))
-        kernels.kit(Experts).prepare(bank)
+        bank = ExpertWeights(
+            *matrices, inner, height, self.clamped, None if orders is None else orders.to(kernels.device)
+        )
+        kernels.ops(MoeOps).prepare(bank)
         return bank
 
 
@@ -152,14 +157,14 @@ def _sort_inner(expert: Expert) -> Expert:
 
 
 def _take_orders(gates: list[Weight], ups: list[Weight]) -> tuple[list[Weight], Tensor | None]:
-    """Both lists as one, and `Bank.orders` in place of each matrix's own order of columns."""
+    """Both lists as one, and `ExpertWeights.orders` in place of each matrix's own order of columns."""
     halves = gates + ups
     orders = [half.order if isinstance(half, Quantized) else None for half in halves]
     if all(order is None for order in orders):
         return halves, None
     if not all(map(are_alike, zip(gates, ups, strict=True))):
         warn_of_widening()
-        return [widen(half) for half in halves], None
+        return [dequantize(half) for half in halves], None
     plain = torch.arange(gates[0].shape[1], dtype=torch.int32)
     stacked = torch.stack([plain if order is None else order for order in orders[: len(gates)]])
     return [replace(half, order=None) if isinstance(half, Quantized) else half for half in halves], stacked
@@ -198,7 +203,7 @@ class MoE:
 
     def __call__(self, x: Tensor, batch: Batch, norm: Norm, add_to: Tensor | None) -> Tensor:
         slots = batch.rows.slots if batch.output_rows is None else None  # else `x` may hold only some of the rows
-        apply, bank, apart = batch.kernels.kit(Experts).apply, self.experts.bank, self.experts.apart
+        apply, bank, apart = batch.kernels.ops(MoeOps).apply, self.experts.bank, self.experts.apart
         if apart is None:
             return apply(x, norm, self.router.scorer, bank, slots, add_to)
         x, (routed, shared) = batch.kernels.normalize(x, norm), self.router.halves  # once, as `add_to` may be `x`

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from torch import Tensor
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.quantized import Quantized, Weight, are_alike, widen
+from radixlm.kernels.quantized import Quantized, Weight, are_alike, dequantize
 
 logger = logging.getLogger(__name__)
 W = TypeVar("W", Tensor, Quantized)
@@ -90,12 +90,12 @@ def read_stack(source: WeightSource, name: str, shape: tuple[int, int, int], tra
 
 def prepare_parts(kernels: Kernels, parts: Sequence[Weight]) -> Sequence[Weight]:
     """Matrices as `kernels.pack` can stack them, and quantized if the settings ask for that."""
-    if kernels.recipe:
-        return [kernels.recipe.apply(widen(part), kernels.device) for part in parts]
+    if kernels.quant_config:
+        return [kernels.quant_config.apply(dequantize(part), kernels.device) for part in parts]
     if are_alike(parts):
         return parts
     warn_of_widening()
-    return [widen(part) for part in parts]
+    return [dequantize(part) for part in parts]
 
 
 @cache

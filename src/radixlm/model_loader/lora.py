@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from radixlm.errors import StartupError
-from radixlm.kernels.adapters import pad_rank
+from radixlm.kernels.lora import pad_rank
 from radixlm.layers.linear import Linear
 from radixlm.layers.weights import Part, View, read_part
 from radixlm.model_loader.loader import list_layers

@@ -42,7 +42,9 @@ class QuantizedWeights:
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         quantized = self.read_quantized(name, shape) if len(shape) > 1 else None
         return (
-            self._files.read(self._resolve(name), shape) if quantized is None else quantized.widen().cpu().view(shape)
+            self._files.read(self._resolve(name), shape)
+            if quantized is None
+            else quantized.dequantize().cpu().view(shape)
         )
 
     def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:

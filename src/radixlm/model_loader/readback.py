@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from radixlm.errors import StartupError
-from radixlm.kernels.stored import Stored
+from radixlm.kernels import Kernels
 from radixlm.layers.attention import Sinks
 from radixlm.layers.linear import Linear
 from radixlm.layers.norms import LayerNorm, RMSNorm
@@ -32,13 +32,13 @@ def read_back(weights: WeightUpdater, given: str, count: int) -> Tensor:
         raise StartupError(f"a reply holds at most {MAX_VALUES} values; lower truncate_size")
     out = torch.full((min(count, shape[0]), *shape[1:]), torch.nan)
     for loaded, name in readers:
-        _fill(out, loaded, name, weights.kernels.kit(Stored))
+        _fill(out, loaded, name, weights.kernels)
     if out.isnan().any():
         raise StartupError(f"{given} cannot be read back; ask for a norm, or for a matrix outside the experts")
     return out
 
 
-def _fill(out: Tensor, loaded: LoadedLayer, name: str, stored: Stored) -> None:
+def _fill(out: Tensor, loaded: LoadedLayer, name: str, kernels: Kernels) -> None:
     layer, is_bias = loaded.layer, name.endswith(".bias")
     if isinstance(layer, RMSNorm | LayerNorm):
         vector = layer.norm.bias if is_bias and layer.norm.bias is not None else layer.norm.weight
@@ -51,7 +51,7 @@ def _fill(out: Tensor, loaded: LoadedLayer, name: str, stored: Stored) -> None:
             if not (pairs := [pair for pair in pairs if is_turned or pair[0] < len(out)]):
                 continue
             theirs, ours = zip(*pairs, strict=True)
-            if (values := (stored.read_bias if is_bias else stored.read_rows)(layer.matrix, ours)) is not None:
+            if (values := (kernels.read_bias if is_bias else kernels.read_rows)(layer.matrix, ours)) is not None:
                 values = values.float().cpu()
                 (out.T if is_turned else out)[list(theirs)] = values[:, : len(out)] if is_turned else values
 

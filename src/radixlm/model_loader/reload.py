@@ -20,7 +20,6 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Matrix
 from radixlm.kernels.quantized import Quantized
-from radixlm.kernels.stored import Stored
 from radixlm.layers import Decoder
 from radixlm.layers.weights import FrozenModule
 from radixlm.model_loader.quantized_weights import QuantizedWeights
@@ -172,14 +171,14 @@ class WeightUpdater:
             raise StartupError(f"{name} has values that are NaN, infinite or too large; check the training run")
 
     def _has_floats(self, item: Tensor | Matrix) -> bool:
-        return isinstance(item, Tensor) or self.kernels.kit(Stored).view_floats(item) is not None
+        return isinstance(item, Tensor) or self.kernels.view_floats(item) is not None
 
     def _list_values(self, layer: object) -> Iterator[Tensor]:
         for item in _walk(layer):
             if isinstance(item, Tensor):
                 yield item
                 continue
-            floats = self.kernels.kit(Stored).view_floats(item)
+            floats = self.kernels.view_floats(item)
             for tensor in _walk(list(vars(item).values())):
                 assert isinstance(tensor, Tensor)
                 yield floats if floats is not None and tensor is item.weight else tensor

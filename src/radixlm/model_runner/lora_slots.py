@@ -19,7 +19,7 @@ from radixlm.config import ServerArgs
 from radixlm.config.adapters import parse_paths
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
-from radixlm.kernels.adapters import NO_SEAT, Adapters
+from radixlm.kernels.lora import NO_LORA, LoraOps
 from radixlm.kernels.operands import Ints
 from radixlm.layers.lora import LoraKernels
 from radixlm.model_loader.lora import LoraAdapter, LoraMatrices, LoraTargets
@@ -38,7 +38,7 @@ class Seats:
             raise StartupError("LoRA needs a model that generates with our own layers; merge the adapter into it")
         self.count = args.max_loras_per_batch
         self.adapters: dict[int, LoraAdapter] = {}  # by the number of their load
-        self._kernels, self._kit = kernels, kernels.kit(Adapters)
+        self._kernels, self._kit = kernels, kernels.ops(LoraOps)
         self._targets = LoraTargets(model, names)
         layers = self._targets.select(args.lora_target_modules or ())
         paths = parse_paths(args.lora_paths)
@@ -65,7 +65,7 @@ class Seats:
         self._seated = np.zeros(self.count, np.int64)  # by seat: its adapter, or 0
         self._last_steps = np.zeros(self.count + 1, np.int64)  # the extra entry, like the next two's, is for index -1
         self._slot_adapters = np.zeros(num_slots + 1, np.int64)
-        self._slot_seats = np.full(num_slots + 1, NO_SEAT, np.int32)
+        self._slot_seats = np.full(num_slots + 1, NO_LORA, np.int32)
         self._num_steps = 0
 
     def count_bytes(self) -> int:
@@ -93,10 +93,10 @@ class Seats:
 
     def vacate(self) -> None:
         """While nothing runs: leave no slot with an adapter, so that made-up steps can use any."""
-        self._slot_seats[:] = NO_SEAT
+        self._slot_seats[:] = NO_LORA
 
     def admit(self, slot: int, adapter: int) -> None:
-        self._slot_adapters[slot], self._slot_seats[slot] = adapter, WAITING if adapter else NO_SEAT
+        self._slot_adapters[slot], self._slot_seats[slot] = adapter, WAITING if adapter else NO_LORA
 
     def schedule(self, slots: Ints, output_rows: Ints | None) -> dict[str, Ints]:
         """The work lists of a step whose rows have these slots."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from radixlm.errors import StartupError
-from radixlm.kernels.latent import LatentHeads
+from radixlm.kernels.mla import LatentHeads
 from radixlm.layers import Block, Decoder, Rope, View
 from radixlm.layers.mla import LatentAttention
 from radixlm.layers.weights import Part

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from radixlm.errors import StartupError
-from radixlm.kernels.experts import Routing
+from radixlm.kernels.moe import Routing
 from radixlm.layers.blocks import FeedForward
 from radixlm.layers.moe import FusedExperts, MoE, Router
 from radixlm.layers.weights import Part

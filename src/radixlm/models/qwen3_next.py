@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from radixlm.errors import StartupError
-from radixlm.kernels.delta import PANEL, DeltaHeads
+from radixlm.kernels.gated_delta import PANEL, DeltaHeads
 from radixlm.layers import Attention, Block, Decoder, Linear, RMSNorm, Rope, VocabEmbedding
 from radixlm.layers.blocks import FeedForward, Mixer
 from radixlm.layers.gated_delta_net import GatedAttention, GatedDeltaNet

@@ -103,7 +103,7 @@ def _gpu_kernels() -> Iterator[Line]:
     from radixlm.kernels.cuda.launcher import Gpu
 
     gpu = Gpu.of(torch.device("cuda", 0))
-    extras = ", with Gluon for prompts" if gpu.has_gluon else ""
+    extras = ", with Gluon for prompts" if gpu.has_hopper_attention else ""
     yield "GPU kernels", f"Triton and cuBLAS{extras}, in {'bfloat16' if gpu.capability >= 80 else 'float16'}"
     yield from _check_cache("GPU", Path(os.environ.get("TRITON_CACHE_DIR") or "~/.triton/cache"), "TRITON_CACHE_DIR")
 
@@ -113,7 +113,7 @@ def _cpu_kernels() -> Iterator[Line]:
         import numba  # noqa: F401  # which compiles them, in other processes
 
         from radixlm.kernels.cpu.cores import count_cores
-        from radixlm.kernels.cpu.library import cache_folder
+        from radixlm.kernels.cpu.kernel_cache import cache_folder
         from radixlm.kernels.cpu.target import OVERRIDE, TARGET
 
         if not TARGET.runs_here:

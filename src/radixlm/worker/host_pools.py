@@ -16,7 +16,7 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from radixlm.kernels.transfer import Fence, Lane, upload
+from radixlm.kernels.transfer import Fence, SideStream, upload
 from radixlm.layers.caches import KeysAndValues
 from radixlm.model_runner.kv_pools import Group
 from radixlm.plan import Copies, Copy, Plan, Result
@@ -60,7 +60,7 @@ class Copier:
         ]
         size = max(BUFFER_BYTES, *(pool.page_bytes for pool in self.pools))
         self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        self._lane = Lane(device)
+        self._lane = SideStream(device)
         self._unlaunched: deque[Copies] = deque()  # whatever fails to launch is tried again before the next step
         self._fences: deque[tuple[int, Fence]] = deque()  # of the tickets that may still be under way
         self._launched = 0

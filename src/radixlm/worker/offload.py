@@ -19,7 +19,7 @@ from torch import Tensor
 from radixlm.errors import StartupError
 from radixlm.hardware import GIB, measure_host_memory
 from radixlm.kernels.operands import Matrix
-from radixlm.kernels.transfer import Fence, Lane
+from radixlm.kernels.transfer import Fence, SideStream
 from radixlm.layers import Decoder
 from radixlm.layers.weights import Weighted, find_weighted
 from radixlm.models.transformers_backend import TransformersDecoder
@@ -64,7 +64,7 @@ class Offload:
         self._blocks = [_Block() for _ in chosen]
         self._places = {index: place for place, index in enumerate(chosen)}
         self._owners = {id(layer): self._blocks[self._places[index]] for index in chosen for layer in layers[index]}
-        self._device, self._lane = device, Lane(device)
+        self._device, self._lane = device, SideStream(device)
         self._held: dict[int, _Block] = {}  # by buffer
         self._unused = torch.empty(0, dtype=torch.uint8)
         self._lock = threading.Lock()

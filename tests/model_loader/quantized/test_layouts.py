@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from radixlm.checkpoint.quantization import parse_scheme
 from radixlm.errors import StartupError
-from radixlm.kernels.quantized import Recipe
+from radixlm.kernels.quantized import QuantConfig
 from radixlm.layers.weights import View, read_matrix
 from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.weight_files import WeightFiles
@@ -31,15 +31,15 @@ def test_weights_are_exactly_their_makers(name):
     expected = files.read(f"{name}.expected", (32, 96))
     matrix = read_matrix(source, name, 32, 96)
     assert matrix.codes.nbytes * 8 == expected.numel() * parse_scheme(CONFIGS[name]).bits
-    assert torch.equal(matrix.widen(), expected) and torch.equal(source.read(f"{name}.weight", (32, 96)), expected)
+    assert torch.equal(matrix.dequantize(), expected) and torch.equal(source.read(f"{name}.weight", (32, 96)), expected)
     assert not any(tensor.startswith(f"{name}.") for tensor in files.unread)
     assert matrix.rounds_inputs == (name.startswith("fp8") and name != "fp8-ragged")
 
     for rows in range(3, 20, 2), [30, 1, 7]:
-        assert torch.equal(read_matrix(source, View(name, rows, 32), len(rows), 96).widen(), expected[list(rows)])
+        assert torch.equal(read_matrix(source, View(name, rows, 32), len(rows), 96).dequantize(), expected[list(rows)])
     assert matrix.can_cut(32) == (name != "gptq-act-order")
     if matrix.can_cut(32):
-        assert torch.equal(matrix.take_columns(32, 96).pad(40, 96).widen()[:32, :64], expected[:, 32:])
+        assert torch.equal(matrix.take_columns(32, 96).pad(40, 96).dequantize()[:32, :64], expected[:, 32:])
 
 
 def group(**weights):
@@ -91,16 +91,16 @@ def test_damaged_tensors_are_named(tmp_path, name, member, change, named):
 @pytest.mark.parametrize(
     ("recipe", "error"),
     [
-        (Recipe("int8"), 0.01),
-        (Recipe("int4", 128), 0.1),
-        (Recipe("fp8"), 0.03),
-        (Recipe("fp8", None, True, True), 0.03),
+        (QuantConfig("int8"), 0.01),
+        (QuantConfig("int4", 128), 0.1),
+        (QuantConfig("fp8"), 0.03),
+        (QuantConfig("fp8", None, True, True), 0.03),
     ],
 )
 def test_quantizing_at_load_is_close(recipe, error):
     weight = torch.randn(64, 960, generator=torch.Generator().manual_seed(0))
     weight[0], weight[1] = 0, weight[1].abs()
     matrix = recipe.apply(weight, weight.device)
-    assert matrix.group_size == (64 if recipe.group_size else 960) and not matrix.widen()[0].any()
-    assert (matrix.widen() - weight).norm() < error * weight.norm()
+    assert matrix.group_size == (64 if recipe.group_size else 960) and not matrix.dequantize()[0].any()
+    assert (matrix.dequantize() - weight).norm() < error * weight.norm()
     assert (len(matrix.scales.unique()) == 1) == recipe.is_per_tensor

@@ -1,7 +1,7 @@
-"""What the host and the compiled kernels agree on: the shapes of packed data, and each kernel's arguments.
+"""The interface between the host and the compiled kernels: sizes of packed data, and each kernel's arguments.
 
-A kernel is named after its tuple. The host fills a pointer field with a contiguous tensor, or None for a null
-pointer, and the kernel sees a `Pointer` to the element that the field is annotated with.
+The kernel `foo_bar` takes the tuple `FooBarArgs`. The host fills a pointer field with a contiguous tensor, or None for
+a null pointer. The kernel sees a `Pointer` to the element type that the field is annotated with.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ LINE = 64  # bytes in a cache line
 PANEL = 32  # outputs of a matrix that are stored and computed together
 GROUP = 32  # inputs that are staged together, and that share a scale when quantized
 BLOCK = 64  # positions that attention takes at once, counted from position 0
-TILES_PER_TASK = 6  # tiles of rows that meet a panel while it is in the cache
-STEP_WORDS = 32  # a program's step: the kernel's address, its number of tasks, then its arguments
+TILES_PER_TASK = 6  # tiles of rows that are multiplied by a panel while it is in the cache
+LAUNCH_WORDS = 32  # a launch in a graph: the kernel's address, its number of tasks, then its arguments
 
 Element = Literal[
     "float32",
@@ -67,8 +67,8 @@ Words = Annotated[Any, "int64"]
 Stored = Annotated[Any, "stored"]  # weights or cache: a kernel is compiled for each element that they come in
 
 
-class Variant(NamedTuple):
-    """What is compiled: the kernel that takes `arguments`, for weights or a cache of `stored` elements."""
+class KernelVariant(NamedTuple):
+    """One compiled kernel: the one that takes `arguments`, for weights or a KV cache of type `stored`."""
 
     arguments: type
     stored: Element = "float32"
@@ -89,7 +89,7 @@ def count_header_bytes(element: Element) -> int:
 
 
 def count_planes(element: Element) -> int:
-    """Over how many runs of memory a matrix is dealt out; see `packing`."""
+    """The number of separate memory streams that a matrix is split into; see `packing`."""
     return 4 if BITS[element] == 16 else 1
 
 
@@ -98,7 +98,7 @@ def count_staged_words(element: Element) -> int:
     return GROUP // 2 + 2 if element in QUANTIZED else GROUP
 
 
-class Locate(NamedTuple):
+class LocateArgs(NamedTuple):
     token_ids: Ints
     positions: Ints
     horizons: Ints
@@ -112,14 +112,14 @@ class Locate(NamedTuple):
     num_rows: int
 
 
-class Select(NamedTuple):
+class SelectArgs(NamedTuple):
     out: Floats
     x: Floats
     rows: Ints
     width: int
 
 
-class Reorder(NamedTuple):
+class ReorderArgs(NamedTuple):
     out: Floats  # [pair, width]
     x: Floats
     orders: Ints  # [expert, width]
@@ -128,7 +128,7 @@ class Reorder(NamedTuple):
     width: int
 
 
-class Rotations(NamedTuple):
+class RotationsArgs(NamedTuple):
     out: Floats
     positions: Ints
     horizons: Ints
@@ -139,7 +139,7 @@ class Rotations(NamedTuple):
     scale: float
 
 
-class Normalize(NamedTuple):
+class NormalizeArgs(NamedTuple):
     out: Floats
     x: Floats
     weight: Floats
@@ -152,7 +152,7 @@ class Normalize(NamedTuple):
     adds: int
 
 
-class Embed(NamedTuple):
+class EmbedArgs(NamedTuple):
     out: Floats
     token_ids: Ints
     panels: Stored
@@ -162,7 +162,7 @@ class Embed(NamedTuple):
     adds: int
 
 
-class Stage(NamedTuple):
+class StageArgs(NamedTuple):
     staged: Stored  # a pointer to words, which carries the element of the weights that they are for
     x: Floats
     norm: Floats
@@ -171,7 +171,7 @@ class Stage(NamedTuple):
     tile_rows: int
 
 
-class Multiply(NamedTuple):
+class MatmulArgs(NamedTuple):
     out: Floats
     staged: Floats
     panels: Stored
@@ -188,8 +188,8 @@ class Multiply(NamedTuple):
     activation: int = 0
 
 
-class Cache(NamedTuple):
-    """A part of the next two: one layer's pool, and where each row belongs in it."""
+class PagedKV(NamedTuple):
+    """One layer's KV cache, and where each row belongs in it."""
 
     slots: Ints
     positions: Ints
@@ -200,35 +200,35 @@ class Cache(NamedTuple):
     num_places: int
 
 
-class Rotate(NamedTuple):
+class RotateArgs(NamedTuple):
     qkv: Floats
     rotations: Floats
-    num_pairs: int  # that turn
+    num_pairs: int  # of rotary dimensions
     interleaved: int
     clip: float
     query_norm: Floats
     query_eps: float
     key_norm: Floats
     key_eps: float
-    cache: Cache
+    cache: PagedKV
     num_query: int
     num_kv: int
     dim: int
 
 
-class Attend(NamedTuple):
+class AttendArgs(NamedTuple):
     out: Floats
     qkv: Floats
-    bundles: Ints  # [bundle, (first member, number of members, leading positions whose pages they share)]
+    tiles: Ints  # [tile, (first member, number of members, leading positions whose pages they share)]
     members: Ints  # rows
-    num_bundles: int
+    num_tiles: int
     scale: float
     window: int
     cap: float
     lookahead: Ints  # this and the next two may be null
     sinks: Floats
     slopes: Floats
-    cache: Cache
+    cache: PagedKV
     num_query: int
     num_kv: int
     dim: int
@@ -236,7 +236,7 @@ class Attend(NamedTuple):
     value_dim: int
 
 
-class Sample(NamedTuple):
+class SampleArgs(NamedTuple):
     chosen: Ints
     logits: Floats
     slots: Ints
@@ -248,13 +248,13 @@ class Sample(NamedTuple):
     vocab_size: int
 
 
-class Work(NamedTuple):
-    """The threads' loop. Its task is the thread's index. It is the one kernel that a program does not list."""
+class WorkArgs(NamedTuple):
+    """For the thread pool's loop, whose task number is the thread's index. Graphs never launch this kernel."""
 
     control: Words  # the words below, each on a cache line of its own
     num_threads: int
 
 
-# GENERATION is odd while a program runs, and INSIDE counts the helpers that may be reading it.
-GENERATION, INSIDE, PROGRAM, NUM_STEPS, COUNTERS, SCRATCH, SCRATCH_FLOATS = 0, 16, 32, 33, 34, 35, 36
+# GENERATION is odd while a graph runs, and INSIDE counts the worker threads that may be reading it.
+GENERATION, INSIDE, GRAPH, NUM_LAUNCHES, COUNTERS, SCRATCH, SCRATCH_FLOATS = 0, 16, 32, 33, 34, 35, 36
 CONTROL_WORDS = 48

@@ -1,6 +1,6 @@
-"""`Kernels` for a CPU. Each operation becomes steps of a `Program`, which runs at once or is recorded for replay.
+"""`Kernels` for a CPU. Each operation adds launches to a `CpuGraph`, which runs at once or is kept for replay.
 
-Activations and arithmetic are float32. `dtype` is what the cache is stored in, and the weights too if it has 16 bits.
+Activations and arithmetic are float32. `dtype` is the type of the KV cache, and also of the weights if it has 16 bits.
 """
 
 from __future__ import annotations
@@ -13,34 +13,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm.kernels.cpu import arguments, bundles, packing
-from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, TILES_PER_TASK, Element, Variant
+from radixlm.kernels.cpu import arguments, attention_schedule, packing
+from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, TILES_PER_TASK, Element, KernelVariant
 from radixlm.kernels.cpu.cores import count_cores
-from radixlm.kernels.cpu.library import load_kernels
-from radixlm.kernels.cpu.program import Arena, Program
+from radixlm.kernels.cpu.graph import ActivationArena, CpuGraph
+from radixlm.kernels.cpu.kernel_cache import load_kernels
 from radixlm.kernels.cpu.target import TARGET
-from radixlm.kernels.cpu.team import Team
+from radixlm.kernels.cpu.thread_pool import CpuThreadPool
 from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
 from radixlm.kernels.quantized import Quantized, Weight
 from radixlm.kernels.reference import Kernels, alibi_slopes, list_lookahead
 
 ELEMENTS = {dtype: element for element, dtype in packing.FLOAT_TYPES.items()}
 ELEMENTS |= {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
-MATRIX_KERNELS = (arguments.Multiply, arguments.Stage, arguments.Embed)
-CACHE_KERNELS = (arguments.Attend, arguments.Rotate)
+MATRIX_KERNELS = (arguments.MatmulArgs, arguments.StageArgs, arguments.EmbedArgs)
+CACHE_KERNELS = (arguments.AttendArgs, arguments.RotateArgs)
 PLAIN_KERNELS = (
-    arguments.Select,
-    arguments.Sample,
-    arguments.Locate,
-    arguments.Work,
-    arguments.Rotations,
-    arguments.Normalize,
+    arguments.SelectArgs,
+    arguments.SampleArgs,
+    arguments.LocateArgs,
+    arguments.WorkArgs,
+    arguments.RotationsArgs,
+    arguments.NormalizeArgs,
 )
 # For each byte of a mask, what to add to its eight logits.
 MASK_OFFSETS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
-class Step(NamedTuple):
+class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     num_tasks: int
     stored: Element = "float32"
@@ -63,44 +63,57 @@ class CpuKernels(Kernels):
         self.bytes_per_weight = arguments.count_group_bytes(quantization or "bfloat16") / (PANEL * GROUP)
         self._quantization = quantization
         load_kernels(_list_variants(ELEMENTS[dtype], ELEMENTS[self.cache_dtype], quantization))
-        self.team = Team(num_threads or count_cores())
-        self._slabs = packing.Slabs()
-        self._arena = Arena()
-        self._recording: Program | None = None
+        self.thread_pool = CpuThreadPool(num_threads or count_cores())
+        self._slabs = packing.WeightAllocator()
+        self._arena = ActivationArena()
+        self._recording: CpuGraph | None = None
 
     def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        self._recording = program = Program()
+        self._recording = graph = CpuGraph()
         try:
             result = compute()
         finally:
             self._recording = None
 
         def replay() -> Tensor:
-            self.team.run(program)
+            self.thread_pool.run(graph)
             return result
 
         return replay
 
-    def interject(self, action: Callable[..., None], *tensors: Tensor) -> None:
+    def host_callback(self, action: Callable[..., None], *tensors: Tensor) -> None:
         if self._recording is None:
             action(*tensors)
         else:
-            self._recording.pause(action, tensors)
+            self._recording.add_callback(action, tensors)
 
     def share_device(self, num_users: int) -> None:
-        self.team = Team(max(self.team.num_threads // num_users, 1))
+        self.thread_pool = CpuThreadPool(max(self.thread_pool.num_threads // num_users, 1))
 
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         if not isinstance(first := parts[0], Quantized):
             return self._pack(cast(list[Tensor], parts), bias, gate, self._quantization)
         element = packing.KINDS[first.kind]
-        needed = [Variant(arguments.Multiply, element), Variant(arguments.Stage, element)]
-        load_kernels(needed if first.order is None else [*needed, Variant(arguments.Reorder)])
+        needed = [KernelVariant(arguments.MatmulArgs, element), KernelVariant(arguments.StageArgs, element)]
+        load_kernels(needed if first.order is None else [*needed, KernelVariant(arguments.ReorderArgs)])
         return packing.pack(parts, bias, gate, element, self._slabs)
 
     def pack_vocabulary(self, weight: Tensor) -> Matrix:
-        """Never in 4 bits, which cost these matrices much more accuracy than they do the others."""
+        """These matrices lose far more accuracy at 4 bits than the others do, so they keep at least 8."""
         return self._pack([weight], None, None, self._quantization and "int8")
+
+    def view_floats(self, matrix: Matrix) -> Tensor | None:
+        assert isinstance(matrix, packing.PackedMatrix)
+        dtype = packing.FLOAT_TYPES.get(matrix.element)
+        return matrix.weight.view(dtype) if dtype else None
+
+    def read_rows(self, matrix: Matrix, rows: Sequence[int]) -> Tensor | None:
+        assert isinstance(matrix, packing.PackedMatrix)
+        return None if matrix.element in packing.KINDS.values() else self.embed(matrix.locate(rows), matrix, 1.0)
+
+    def read_bias(self, matrix: Matrix, rows: Sequence[int]) -> Tensor | None:
+        assert isinstance(matrix, packing.PackedMatrix)
+        return None if matrix.bias is None else matrix.bias[matrix.locate(rows)]
 
     def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
         """In memory a head's positions follow each other, each with its key and its value side by side."""
@@ -108,31 +121,31 @@ class CpuKernels(Kernels):
         return torch.empty(shape, dtype=self.cache_dtype).permute(0, 4, 2, 1, 3, 5)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
-        return bundles.form_bundles(layout, heads, self.team.num_threads) | list_lookahead(layout, heads)
+        return attention_schedule.schedule(layout, heads, self.thread_pool.num_threads) | list_lookahead(layout, heads)
 
     def locate(self, tables: Tables, slots: Tensor, starts: Tensor, offsets: Tensor) -> Rows:
         found = self.empty(3, len(slots), dtype=torch.int32).unbind()
         given = (slots, starts, offsets, tables.tokens, tables.num_tokens, tables.num_prompt_tokens)
-        self.launch(Step(arguments.Locate._make((*found, *given, tables.tokens.stride(0), len(slots))), 1))
+        self.launch(Launch(arguments.LocateArgs._make((*found, *given, tables.tokens.stride(0), len(slots))), 1))
         return Rows(slots, *found)
 
     def embed(self, token_ids: Tensor, matrix: Matrix, scale: float, add_to: Tensor | None = None) -> Tensor:
-        assert isinstance(matrix, packing.Panels)
+        assert isinstance(matrix, packing.PackedMatrix)
         out = self.empty(len(token_ids), matrix.num_inputs) if add_to is None else add_to
-        embed = arguments.Embed(out, token_ids, *_spell_panels(matrix), matrix.num_inputs, scale, out is add_to)
-        self.launch(Step(embed, len(out), matrix.element, LANES))
+        embed = arguments.EmbedArgs(out, token_ids, *_matrix_args(matrix), matrix.num_inputs, scale, out is add_to)
+        self.launch(Launch(embed, len(out), matrix.element, LANES))
         return out
 
     def select(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         out = self.empty(len(rows), x.shape[1]) if out is None else out
-        self.launch(Step(arguments.Select(out, x, rows, x.shape[1]), len(out)))
+        self.launch(Launch(arguments.SelectArgs(out, x, rows, x.shape[1]), len(out)))
         return out
 
     def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
         num_rows, half = frequencies.table.shape
         out = self.empty(len(rows.slots), 2 * half)
         given = (frequencies.table, num_rows - 1, half, frequencies.switch, frequencies.scale)
-        self.launch(Step(arguments.Rotations(out, rows.positions, rows.horizons, *given), len(out)))
+        self.launch(Launch(arguments.RotationsArgs(out, rows.positions, rows.horizons, *given), len(out)))
         return out
 
     def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
@@ -159,28 +172,29 @@ class CpuKernels(Kernels):
             keys = qkv[:, heads.num_query * heads.dim :]
             self.launch(_normalize(qkv, norms[0], qkv, False), _normalize(keys, norms[1], keys, False))
             norms = None
-        query, key = (_spell_norm(norm) for norm in norms or (None, None))
+        query, key = (_norm_args(norm) for norm in norms or (None, None))
         turns = (rotations, 0 if rotations is None else rotations.shape[1] // 2, heads.interleaved, heads.clip or 0)
-        rotate = arguments.Rotate(
-            qkv, *turns, *query, *key, _spell_cache(rows, kv), heads.num_query, heads.num_kv, heads.dim
+        rotate = arguments.RotateArgs(
+            qkv, *turns, *query, *key, _cache_args(rows, kv), heads.num_query, heads.num_kv, heads.dim
         )
-        self.launch(Step(rotate, len(qkv), ELEMENTS[self.cache_dtype]))
+        self.launch(Launch(rotate, len(qkv), ELEMENTS[self.cache_dtype]))
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
         out = self.empty(len(qkv), heads.num_query * heads.dim)
-        self.launch(self.attend_step(out, qkv, heads, _spell_cache(rows, kv), kv.work, heads.dim, heads.dim, sinks))
+        self.launch(self.attention_launch(out, qkv, heads, _cache_args(rows, kv), kv.work, heads.dim, heads.dim, sinks))
         return out
 
-    def attend_step(
-        self, out: Tensor, qkv: Tensor, heads: Heads, cache: arguments.Cache, work: dict[str, Tensor],
+    def attention_launch(
+        self, out: Tensor, qkv: Tensor, heads: Heads, cache: arguments.PagedKV, work: dict[str, Tensor],
         value_offset: int, value_dim: int, sinks: Tensor | None = None,
-    ) -> Step:  # fmt: skip
-        lists = (work["bundles"], work["members"], num_bundles := len(work["bundles"]))
-        scoring = (heads.scale, heads.window or bundles.EVERY_POSITION, heads.logit_cap or 0)
+    ) -> Launch:  # fmt: skip
+        lists = (work["tiles"], work["members"], num_tiles := len(work["tiles"]))
+        scoring = (heads.scale, heads.window or attention_schedule.EVERY_POSITION, heads.logit_cap or 0)
         extras = (work.get("lookahead"), sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
         shape = (heads.num_query, heads.num_kv, heads.dim, value_offset, value_dim)
-        attend = arguments.Attend(out, qkv, *lists, *scoring, *extras, cache, *shape)
-        return Step(attend, num_bundles * heads.num_kv, ELEMENTS[self.cache_dtype], bundles.count_scratch_floats(heads))
+        attend = arguments.AttendArgs(out, qkv, *lists, *scoring, *extras, cache, *shape)
+        scratch_floats = attention_schedule.count_scratch_floats(heads)
+        return Launch(attend, num_tiles * heads.num_kv, ELEMENTS[self.cache_dtype], scratch_floats)
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         """In NumPy, since PyTorch would wake its own threads for every row."""
@@ -192,22 +206,22 @@ class CpuKernels(Kernels):
         num_rows, vocab_size = logits.shape
         chosen = self.empty(num_rows, dtype=torch.int32)
         given = (tables.tokens, tables.num_tokens, tables.seeds, tables.sampling, tables.tokens.stride(0))
-        sample = arguments.Sample(chosen, logits, slots, *given, vocab_size)
-        self.launch(Step(sample, num_rows, scratch_floats=2 * vocab_size))
+        sample = arguments.SampleArgs(chosen, logits, slots, *given, vocab_size)
+        self.launch(Launch(sample, num_rows, scratch_floats=2 * vocab_size))
         return chosen
 
     def _pack(
         self, parts: list[Tensor], bias: Tensor | None, gate: Activation | None, quantization: Element | None
-    ) -> packing.Panels:
+    ) -> packing.PackedMatrix:
         exact = reduce(torch.promote_types, (part.dtype for part in parts))
         element = quantization or ELEMENTS[exact if self.dtype == torch.float32 else self.dtype]
-        load_kernels(Variant(kernel, element) for kernel in MATRIX_KERNELS)  # so that no request waits for them
+        load_kernels(KernelVariant(kernel, element) for kernel in MATRIX_KERNELS)  # so that no request waits for them
         return packing.pack(parts, bias, gate, element, self._slabs)
 
     def _multiply(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None, cap: float | None
     ) -> Tensor:
-        assert isinstance(matrix, packing.Panels)
+        assert isinstance(matrix, packing.PackedMatrix)
         if norm and (norm.centered or matrix.order is not None):
             x, norm = self.normalize(x, norm), None
         if matrix.order is not None:
@@ -217,59 +231,61 @@ class CpuKernels(Kernels):
         tile_rows = -(-num_rows // num_tiles)
         staged = self.empty(num_tiles * tile_rows * num_groups * arguments.count_staged_words(matrix.element))
         out = self.empty(num_rows, matrix.num_outputs) if add_to is None else add_to
-        stage = arguments.Stage(staged, x, *_spell_norm(norm), matrix.num_inputs, tile_rows)
+        stage = arguments.StageArgs(staged, x, *_norm_args(norm), matrix.num_inputs, tile_rows)
         shape = (num_rows, tile_rows, num_groups, num_panels, matrix.num_outputs)
         finish = (GATES[matrix.gate], cap or 0.0, out is add_to, GATES[matrix.activation])
-        multiply = arguments.Multiply._make((out, staged, *_spell_panels(matrix), matrix.bias, *shape, *finish))
+        matmul = arguments.MatmulArgs._make((out, staged, *_matrix_args(matrix), matrix.bias, *shape, *finish))
         num_tasks = num_panels * -(-num_tiles // TILES_PER_TASK) if num_rows else 0
-        self.launch(Step(stage, num_rows, matrix.element), Step(multiply, num_tasks, matrix.element, tile_rows * PANEL))
+        self.launch(
+            Launch(stage, num_rows, matrix.element), Launch(matmul, num_tasks, matrix.element, tile_rows * PANEL)
+        )
         return out
 
     def reorder(self, x: Tensor, orders: Tensor, picks: Tensor | None = None, num_picks: int = 1) -> Tensor:
-        """Each row's inputs in the order of a matrix's columns. With `picks`, once for each of its experts."""
+        """Permute each row's inputs for an act-order matrix. With `picks`, once for each of the row's experts."""
         out = self.empty(len(x) * num_picks, x.shape[1])
-        self.launch(Step(arguments.Reorder(out, x, orders, picks, num_picks, x.shape[1]), len(out)))
+        self.launch(Launch(arguments.ReorderArgs(out, x, orders, picks, num_picks, x.shape[1]), len(out)))
         return out
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype) if self._recording is None else self._arena.take(shape, dtype)
 
-    def launch(self, *steps: Step) -> None:
-        program = self._recording or Program()
-        for step in steps:
-            program.add(*step)
-        if program is not self._recording:
-            self.team.run(program)
+    def launch(self, *launches: Launch) -> None:
+        graph = self._recording or CpuGraph()
+        for launch in launches:
+            graph.add(*launch)
+        if graph is not self._recording:
+            self.thread_pool.run(graph)
 
 
-def _list_variants(floats: Element, cache: Element, quantization: Element | None) -> list[Variant]:
-    """Unquantized weights are most often bfloat16. If they are not, their kernels follow when they are packed."""
+def _list_variants(floats: Element, cache: Element, quantization: Element | None) -> list[KernelVariant]:
+    """The kernels to compile first. It assumes bfloat16 for unquantized weights; `pack` compiles for other types."""
     weights: list[Element] = [quantization, "int8"] if quantization else ["bfloat16" if floats == "float32" else floats]
     return [
-        *(Variant(kernel, cache) for kernel in CACHE_KERNELS),
-        *(Variant(kernel) for kernel in PLAIN_KERNELS),
-        *(Variant(kernel, element) for element in weights for kernel in MATRIX_KERNELS),
+        *(KernelVariant(kernel, cache) for kernel in CACHE_KERNELS),
+        *(KernelVariant(kernel) for kernel in PLAIN_KERNELS),
+        *(KernelVariant(kernel, element) for element in weights for kernel in MATRIX_KERNELS),
     ]
 
 
-def _normalize(x: Tensor, norm: Norm, out: Tensor, adds: bool) -> Step:
-    """For as many of the first columns as the norm has weights."""
+def _normalize(x: Tensor, norm: Norm, out: Tensor, adds: bool) -> Launch:
+    """A launch that normalises the first `norm.weight.numel()` columns of each row."""
     width = norm.weight.shape[-1]
     num_groups = norm.weight.numel() // width
     shape = (width, num_groups, x.stride(0))
-    normalize = arguments.Normalize(out, x, norm.weight, norm.bias, norm.eps, *shape, norm.centered, adds)
-    return Step(normalize, len(x) * num_groups, scratch_floats=width if norm.centered else 0)
+    normalize = arguments.NormalizeArgs(out, x, norm.weight, norm.bias, norm.eps, *shape, norm.centered, adds)
+    return Launch(normalize, len(x) * num_groups, scratch_floats=width if norm.centered else 0)
 
 
-def _spell_panels(matrix: packing.Panels) -> tuple[Tensor, int]:
+def _matrix_args(matrix: packing.PackedMatrix) -> tuple[Tensor, int]:
     return matrix.weight, matrix.weight.stride(0)
 
 
-def _spell_norm(norm: Norm | None) -> tuple[Tensor | None, float]:
+def _norm_args(norm: Norm | None) -> tuple[Tensor | None, float]:
     return (norm.weight, norm.eps) if norm else (None, 0)
 
 
-def _spell_cache(rows: Rows, kv: KVView) -> arguments.Cache:
+def _cache_args(rows: Rows, kv: KVView) -> arguments.PagedKV:
     _, num_pages, _, page_size, _ = kv.pool.shape
     sizes = (kv.pages.stride(0), page_size, num_pages * page_size)
-    return arguments.Cache(rows.slots, rows.positions, kv.pool, kv.pages, *sizes)
+    return arguments.PagedKV(rows.slots, rows.positions, kv.pool, kv.pages, *sizes)

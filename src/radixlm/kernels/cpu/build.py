@@ -11,21 +11,21 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from radixlm.errors import StartupError
-from radixlm.kernels.cpu.arguments import Variant
+from radixlm.kernels.cpu.arguments import KernelVariant
 from radixlm.kernels.cpu.target import TARGET
 
 MAX_CHILDREN = 3  # with more, all would still wait for the one that compiles attention
 
 
-def build(variants: Sequence[Variant], num_cores: int) -> dict[Variant, bytes]:
-    """An object file for each."""
+def build(variants: Sequence[KernelVariant], num_cores: int) -> dict[KernelVariant, bytes]:
+    """Compile each variant to an object file."""
     count = min(num_cores, len(variants), MAX_CHILDREN)
     with ThreadPoolExecutor(count) as threads:
         shares = threads.map(_run_child, (variants[index::count] for index in range(count)))
     return {variant: code for share in shares for variant, code in share.items()}
 
 
-def _run_child(variants: Sequence[Variant]) -> dict[Variant, bytes]:
+def _run_child(variants: Sequence[KernelVariant]) -> dict[KernelVariant, bytes]:
     names = [f"{variant.arguments.__name__}:{variant.stored}" for variant in variants]
     command = [sys.executable, "-P", "-m", "radixlm.kernels.cpu.jit", *names]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}  # it imports what this process would

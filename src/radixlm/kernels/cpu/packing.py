@@ -1,4 +1,4 @@
-"""Lays a checkpoint's matrices out as the tiles read them, quantizing them on the way if asked to.
+"""Packs a checkpoint's matrices into the layout that the microkernels read, and quantizes them if asked to.
 
 A matrix is [panel][group]: 32 outputs by 32 inputs each, with zeros where it ends early. A gated matrix has 16
 outputs of each of its halves in a panel, so that the gate is applied as soon as the sums are done. A group is
@@ -11,7 +11,7 @@ outputs of each of its halves in a panel, so that the gate is applied as soon as
     fp8      [output] float32 scales, times 256, then [input][output] bytes
     fp4      as int4, but a nibble is an index of `FP4_LEVELS`, and the scales are halved
 
-A core reads several runs of memory at once faster than it reads one. So 16-bit floats are dealt out over four planes,
+A core reads several streams of memory faster than it reads one. So 16-bit floats are split over four planes,
 each a whole [panel][group]: plane p has the inputs p, p + 4, p + 8 and so on. The other elements have one plane.
 """
 
@@ -57,16 +57,24 @@ INT4_EXTREMES = (-7.0, -7.5, -8.0, -8.5, -9.0)
 
 
 @dataclass(frozen=True)
-class Panels(Matrix):
+class PackedMatrix(Matrix):
     """`weight` is bytes: [plane, panel, group, byte]. `bias` is float32, in the order of the panels."""
 
     element: Element
     num_inputs: int
     num_outputs: int  # after the gate
 
+    def locate(self, rows: Sequence[int]) -> Tensor:
+        """Map rows of the unpacked matrix to their indices in the order of the panels."""
+        places = torch.tensor(rows, dtype=torch.int32)
+        if not self.gate:
+            return places
+        half, output = places // self.num_outputs, places % self.num_outputs
+        return output // LANES * PANEL + half * LANES + output % LANES
 
-class Slabs:
-    """Memory for weights: in the order of loading, which is the order of use, and in huge pages where there are any."""
+
+class WeightAllocator:
+    """Allocates weights contiguously in load order, which is their order of use, in huge pages if there are any."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
@@ -82,8 +90,8 @@ class Slabs:
 
 
 def pack(
-    parts: Sequence[Weight], bias: Tensor | None, gate: Activation | None, element: Element, slabs: Slabs
-) -> Panels:
+    parts: Sequence[Weight], bias: Tensor | None, gate: Activation | None, element: Element, slabs: WeightAllocator
+) -> PackedMatrix:
     num_rows, num_inputs = sum(map(len, parts)), parts[0].shape[1]
     num_outputs, per_panel = (num_rows // 2, LANES) if gate else (num_rows, PANEL)
     num_panels, num_groups = -(-num_outputs // per_panel), -(-num_inputs // GROUP)
@@ -115,7 +123,9 @@ def pack(
         _transcode(group(split_nibbles(rows) if BITS[element] == 4 else rows), element, planes[0], *headers)
     if bias is not None:
         bias = arrange([bias.float()[:, None]], range(num_panels)).flatten()
-    return Panels(weight, bias, gate, element, num_inputs, num_outputs, order=quantized[0].order if quantized else None)
+    return PackedMatrix(
+        weight, bias, gate, element, num_inputs, num_outputs, order=quantized[0].order if quantized else None
+    )
 
 
 def quantize(groups: Tensor, element: Element) -> tuple[Tensor, Tensor]:

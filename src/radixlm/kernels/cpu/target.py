@@ -17,7 +17,7 @@ X86_FLAGS = {"avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "avx2": 
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     name: str
     triple: str
     cpu: str
@@ -30,14 +30,14 @@ class Target:
         return min(self.num_accumulators, 12)
 
 
-def detect() -> Target:
+def detect() -> CpuTarget:
     """This processor, or the baseline of the instruction set that the environment names."""
     triple, machine = llvm.get_process_triple(), platform.machine().lower()
     is_arm = machine in ("aarch64", "arm64")
     baselines = {
-        "avx512": Target("avx512", triple, "x86-64-v4", "", 24),
-        "avx2": Target("avx2", triple, "x86-64-v3", "", 6),
-        "neon": Target("neon", triple if is_arm else "aarch64-unknown-linux-gnu", "generic", "+neon", 5),
+        "avx512": CpuTarget("avx512", triple, "x86-64-v4", "", 24),
+        "avx2": CpuTarget("avx2", triple, "x86-64-v3", "", 6),
+        "neon": CpuTarget("neon", triple if is_arm else "aarch64-unknown-linux-gnu", "generic", "+neon", 5),
     }
     if is_arm:
         usable, features = ["neon"], "+neon"

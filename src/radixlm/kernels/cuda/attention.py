@@ -1,20 +1,20 @@
-"""Paged attention, in three kernels around one inner loop.
+"""Paged attention: three kernels around one inner loop.
 
-`extend` serves spans longer than 1. `decode` serves the others, cutting a long context into parts whose results the
-last program to finish merges. `shared` runs before it, once for all rows that have a prefix in common, and leaves
-further parts for that merge.
+`extend` handles spans of several tokens, as in prefill. `decode` handles single tokens. It splits a long context into
+parts (flash-decoding), and the last program to finish merges them. `shared` is cascade attention: it runs before
+`decode`, reads a prefix once for all rows that share it, and leaves more parts for that merge.
 
-A program works for one key head. Its tile's rows are (token, query head) pairs, so a page is read once for all the
-query heads that use it. Scores are in base 2. `schedule.py` makes the work lists.
+A program handles one KV head. The rows of its tile are (token, query head) pairs, so a page is read once for all query
+heads of that KV head. Scores are in base 2. `attention_schedule.py` builds the work lists.
 
-`sinks`, ALiBi's `slopes` and `lookahead` are None for most models, and then leave no trace in the code.
+`sinks`, ALiBi's `slopes` and `lookahead` are None for most models, and are then compiled out.
 """
 
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.codes import from_cache
 from radixlm.kernels.cuda.common import is_last, prefetch, release_next, tanh, wait_for_inputs
+from radixlm.kernels.cuda.dequantize import from_cache
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # the best score before any key; finite, so that a fully masked block gives no NaN
@@ -41,7 +41,7 @@ def _store(pointers, x, wanted, DIM: tl.constexpr):
 
 @triton.jit
 def _start(q):
-    """The running softmax: weighted sum of values, best score, and sum of weights."""
+    """The initial state of the online softmax: weighted sum of values, maximum score, and sum of weights."""
     return (
         tl.zeros(q.shape, tl.float32),
         tl.full((q.shape[0],), LOWEST, tl.float32),
@@ -51,7 +51,7 @@ def _start(q):
 
 @triton.jit
 def _start_at_sinks(sinks, wanted):
-    """The best score and the sum of weights, once the wanted rows have met their sinks."""
+    """The initial maximum score and sum of weights, counting the attention sink of each wanted row."""
     return tl.where(wanted, tl.load(sinks, wanted, other=0.0) * LOG2_E, LOWEST), tl.where(wanted, 1.0, 0.0)
 
 
@@ -61,7 +61,7 @@ def _accumulate(
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
     WINDOW: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """Add the keys in [begin, end). Unless MASKED, they are whole blocks. With `last_seen`, each row has limits."""
+    """Add the keys in [begin, end), which are whole blocks unless MASKED. `last_seen` bounds each row's keys."""
     FACTOR: tl.constexpr = (SCALE if CAP is None else CAP) * LOG2_E
     if keys.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
         q = q.to(tl.float16)  # which FP8 becomes in one instruction
@@ -96,11 +96,11 @@ def _accumulate(
 
 
 @triton.jit
-def _store_part(parts, masses, index, acc, best, total, wanted, DIM: tl.constexpr):
-    """A part is attention over some of the keys, and the log of the weight that those keys had."""
+def _store_part(parts, lse, index, acc, best, total, wanted, DIM: tl.constexpr):
+    """Store the attention output over some of the keys, with the log-sum-exp of their scores."""
     total = tl.maximum(total, 1e-30)
     _store(parts + index.to(tl.int64) * DIM, acc / total[:, None], wanted, DIM)
-    tl.store(masses + index, best + tl.log2(total), wanted)
+    tl.store(lse + index, best + tl.log2(total), wanted)
 
 
 @triton.jit
@@ -156,7 +156,7 @@ def extend(
 
 @triton.jit
 def shared(
-    qkv, keys, values, pages, slots, items, members, parts, masses, pages_stride,
+    qkv, keys, values, pages, slots, items, members, parts, lse, pages_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -186,12 +186,12 @@ def shared(
         acc, best, total, q, None, None, None, keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM,
         table, begin, end, False, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
     )  # fmt: skip
-    _store_part(parts, masses, index, acc, best, total, member < count, DIM)
+    _store_part(parts, lse, index, acc, best, total, member < count, DIM)
 
 
 @triton.jit
 def _merge(
-    parts, masses, out, first, count, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr
+    parts, lse, out, first, count, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr
 ):  # fmt: skip
     """Combine `count` parts of GROUP heads; `first` indexes the first head of the first part."""
     BLOCK_G: tl.constexpr = triton.next_power_of_2(GROUP)
@@ -202,7 +202,7 @@ def _merge(
     for done in range(0, count, BLOCK_P):
         p = done + tl.arange(0, BLOCK_P)[:, None, None]
         index, inside = (first + p * HEADS + g).to(tl.int64), (p < count) & (g < GROUP)
-        mass = tl.load(masses + index, inside, other=float("-inf"), cache_modifier=".cg")
+        mass = tl.load(lse + index, inside, other=float("-inf"), cache_modifier=".cg")
         part = tl.load(parts + index * DIM + d, inside & (d < DIM), other=0.0, cache_modifier=".cg")
         new_best = tl.maximum(best, tl.max(mass, 0, keep_dims=True))
         weights, decay = tl.exp2(mass - new_best), tl.exp2(best - new_best)
@@ -213,7 +213,7 @@ def _merge(
 
 @triton.jit
 def decode(
-    qkv, keys, values, pages, slots, positions, items, parts, masses, counters, sinks, slopes, out, pages_stride,
+    qkv, keys, values, pages, slots, positions, items, parts, lse, counters, sinks, slopes, out, pages_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -235,7 +235,7 @@ def decode(
     table = pages + tl.load(slots + row).to(tl.int64) * pages_stride
     keys, values = keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM
     ROW_BYTES: tl.constexpr = DIM * min(keys.dtype.element_ty.primitive_bitwidth // 8, 2)
-    if ROW_BYTES % 16 == 0:  # have the first pages on their way while the queries are still being made
+    if ROW_BYTES % 16 == 0:  # prefetch the first pages while the previous kernel computes the queries
         lane = tl.arange(0, 256)
         wanted = (lane < tl.minimum(tl.cdiv(128, PAGE), 16)) & (begin + lane * PAGE < end)
         at = tl.load(table + begin // PAGE + lane, wanted, other=0).to(tl.int64) * (KV_HEADS * PAGE * DIM)
@@ -259,11 +259,9 @@ def decode(
         return
 
     index = (first_part + num_shared_parts + part) * HEADS + first_head + g
-    _store_part(parts, masses, index, acc, best, total, g < GROUP, DIM)
+    _store_part(parts, lse, index, acc, best, total, g < GROUP, DIM)
     if num_parts == 1:
         tl.debug_barrier()  # threads read what others have stored
     elif not is_last(counters + counter * KV_HEADS + kv_head, num_parts):
         return
-    _merge(
-        parts, masses, out, first_part * HEADS + first_head, num_shared_parts + num_parts, HEADS, GROUP, DIM, BLOCK_D
-    )
+    _merge(parts, lse, out, first_part * HEADS + first_head, num_shared_parts + num_parts, HEADS, GROUP, DIM, BLOCK_D)

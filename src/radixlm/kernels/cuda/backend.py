@@ -10,11 +10,18 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels.cuda import attention, matmul, rowwise, sampling
+from radixlm.kernels.cuda.attention_schedule import MAX_SHARED_PARTS, schedule
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
-from radixlm.kernels.cuda.quantized import Codes, ScaledMatrices
-from radixlm.kernels.cuda.schedule import MAX_SHARED_PARTS, schedule
-from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, choose_carveout, tile_attention, tile_matmul
+from radixlm.kernels.cuda.quant_linear import QuantizedLinear, QuantizedMatrix
+from radixlm.kernels.cuda.tiling import (
+    AttentionTile,
+    AttentionTiling,
+    MatmulTile,
+    choose_carveout,
+    tile_attention,
+    tile_matmul,
+)
 from radixlm.kernels.operands import (
     Activation,
     Frequencies,
@@ -42,17 +49,17 @@ class CudaKernels(Kernels):
         super().__init__(device, dtype)
         self.launch = launcher or Launcher(Gpu.of(device), device)
         self.gpu = self.launch.gpu
-        # For `is_last`: one for each result that several programs share. They are zero between kernels.
+        # Arrival counters for `is_last`, one for each result that several programs share. Zero between kernels.
         self.counters = torch.zeros(1 << 14, dtype=torch.int32, device=device)
-        self.scaled = ScaledMatrices(self)
+        self.quantized = QuantizedLinear(self)
 
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         if (quantized := share_groups(parts)) and parts[0].shape[1] % MIN_GROUP == 0:
-            return self.scaled.pack(quantized, bias, gate)
+            return self.quantized.pack(quantized, bias, gate)
         return super().pack(parts, bias, gate)
 
-    def prepare(self, rehearse: Callable[[], None]) -> None:
-        self.launch.prepare(rehearse)
+    def prepare(self, warm_up: Callable[[], None]) -> None:
+        self.launch.prepare(warm_up)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
         return schedule(layout, heads, self.tile_attention(heads)) | list_lookahead(layout, heads)
@@ -89,7 +96,7 @@ class CudaKernels(Kernels):
     def embed(self, token_ids: Tensor, matrix: Matrix, scale: float, add_to: Tensor | None = None) -> Tensor:
         width = matrix.weight.shape[1]
         out = matrix.weight.new_empty(len(token_ids), width) if add_to is None else add_to
-        # It does not overlap, and so marks the point before which later kernels may read without waiting.
+        # It never starts early, so later kernels may read anything written before it without waiting: see `common.py`.
         self.launch(
             rowwise.embed, (len(out), ceil_div(width, 1024)), token_ids, matrix.weight, out, float(scale),
             WIDTH=width, ADD=add_to is not None, BLOCK=1024, overlap=False,
@@ -102,8 +109,8 @@ class CudaKernels(Kernels):
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-        if isinstance(matrix, Codes):
-            return self.scaled.linear(x, matrix, norm, add_to)
+        if isinstance(matrix, QuantizedMatrix):
+            return self.quantized.linear(x, matrix, norm, add_to)
         if tile := self.tile_matmul(x.shape[0], matrix):
             return self._fused_linear(x, matrix, norm, add_to, tile, self.dtype)
         if norm:
@@ -156,7 +163,7 @@ class CudaKernels(Kernels):
         tiling, work, (keys, values) = self.tile_attention(heads), kv.work, self._split(kv.pool)
         out = qkv.new_empty(qkv.shape[0], heads.num_query * heads.dim)
 
-        def launch(kernel: Any, tile: Tile, num_items: int, *args: Tensor | None) -> None:
+        def launch(kernel: Any, tile: AttentionTile, num_items: int, *args: Tensor | None) -> None:
             self.launch(
                 kernel, (num_items * heads.num_kv, 1), qkv, keys, values, kv.pages, rows.slots, *args,
                 kv.pages.stride(0),
@@ -170,7 +177,7 @@ class CudaKernels(Kernels):
         extras = (sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
         is_plain = sinks is None and lookahead is None and keys.itemsize > 1
         if tiles is not None and tiling.is_pipelined and is_plain and keys.shape[2] % 16 == 0:
-            from radixlm.kernels.cuda.hopper import pipelined_extend
+            from radixlm.kernels.cuda.attention_hopper import pipelined_extend
 
             num_items = tiles.shape[0] * heads.num_kv
             self.launch(
@@ -185,22 +192,12 @@ class CudaKernels(Kernels):
             members = work.get("members")
             num_parts = items.shape[0] + (0 if members is None else members.shape[0] * MAX_SHARED_PARTS)
             parts = qkv.new_empty(num_parts, heads.num_query, heads.dim, dtype=torch.float32)
-            masses = parts.new_empty(num_parts, heads.num_query)
+            lse = parts.new_empty(num_parts, heads.num_query)
             if members is not None:
-                launch(attention.shared, tiling.shared, work["shared"].shape[0], work["shared"], members, parts, masses)
+                launch(attention.shared, tiling.shared, work["shared"].shape[0], work["shared"], members, parts, lse)
             tile = tiling.decode if members is None and qkv.shape[0] > 1 else tiling.light_decode
-            launch(
-                attention.decode,
-                tile,
-                items.shape[0],
-                rows.positions,
-                items,
-                parts,
-                masses,
-                self.counters,
-                *extras,
-                out,
-            )
+            args = (rows.positions, items, parts, lse, self.counters, *extras, out)
+            launch(attention.decode, tile, items.shape[0], *args)
         return out
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
@@ -244,7 +241,8 @@ class CudaKernels(Kernels):
         num_programs = ceil_div(num_rows, tile.block_m) * ceil_div(height, tile.block_n) * tile.num_splits
         launch = partial(
             self.launch, matmul.matvec if tile.block_m == 1 else matmul.matmul, (num_programs, 1),
-            x, matrix.weight, matrix.bias, out, num_rows, Aligned(num_outputs), Aligned(num_inputs), tile.prefetch,
+            x, matrix.weight, matrix.bias, out, num_rows, num_outputs if num_outputs % 16 else Aligned(num_outputs),
+            Aligned(num_inputs), tile.prefetch,
             GATE=matrix.gate, ADD=add_to is not None, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
             ACTIVATION=matrix.activation, num_warps=tile.num_warps, num_stages=tile.num_stages,
             carveout=choose_carveout(num_rows),

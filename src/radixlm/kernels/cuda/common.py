@@ -1,8 +1,8 @@
-"""Pieces that several kernels share.
+"""Device functions that several Triton kernels share, including programmatic dependent launch (PDL).
 
-On Hopper and later (OVERLAP), a kernel starts while its predecessors still run, and fetches its weights meanwhile.
-Before `wait_for_inputs` it must write nothing, and may read only what was complete before the step's embedding:
-weights, the tables, `Rows`, the rotations and the work lists. At least one program of every kernel must wait.
+With OVERLAP, which is set on Hopper and later, a kernel starts while earlier ones still run, and prefetches its
+weights. Before `wait_for_inputs` it must write nothing. It may read only what was complete before the step's embedding
+kernel: weights, `Tables`, `Rows`, RoPE's angles and the work lists. At least one program of every kernel must wait.
 """
 
 import triton
@@ -46,10 +46,10 @@ def prefetch(pointers, wanted, num_bytes, OVERLAP: tl.constexpr):
 
 @triton.jit
 def finish_product(y, OVERLAP: tl.constexpr):
-    """Wait for a loop's `tl.dot` whose first operand was computed in registers, by pretending to read its sums.
+    """Force a wait for a loop's `tl.dot` whose first operand is in registers, with a dummy read of its result.
 
-    On Hopper, Triton would leave it running into the next turn, and `ptxas` before 13.3 lets that turn overwrite the
-    operand (triton-lang/triton#9433). The sums are then wrong, now and then.
+    On Hopper, Triton lets the wgmma run into the next iteration, and `ptxas` before 13.3 lets that iteration overwrite
+    the operand (triton-lang/triton#9433). The result is then occasionally wrong.
     """
     if OVERLAP:
         y = tl.inline_asm_elementwise("", "=f,0", [y], tl.float32, False, 1)
@@ -58,9 +58,9 @@ def finish_product(y, OVERLAP: tl.constexpr):
 
 @triton.jit
 def is_last(counter, count):
-    """Whether the other `count` - 1 programs have been here. The last one resets the counter for the next kernel.
+    """Whether this is the last of `count` programs to arrive. The last one resets the counter for the next kernel.
 
-    It may then read what the others stored, past its own multiprocessor's cache: `cache_modifier=".cg"`.
+    It may then read what the others stored, if it bypasses its L1 cache with `cache_modifier=".cg"`.
     """
     tl.debug_barrier()  # all threads have stored before one of them announces it
     last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1

@@ -1,7 +1,9 @@
-"""The CUDA backend for `--enable-deterministic-inference`: a row's bits do not depend on the other rows of its step.
+"""The CUDA backend for `--enable-deterministic-inference`: a row's bits do not depend on the rest of its batch.
 
-Every product goes through `matmul.matmul` unsplit, where the tensor cores add 16 inputs at a time from first to last,
-whatever the tile. Attention is in `ordered.py`. All other kernels give a program one row, and have one specialisation.
+Every matrix product uses `matmul.matmul` without split-K. There the tensor cores add 16 inputs at a time, first to
+last, whatever the tile. On Hopper, tiles of fewer than 64 rows use mma.sync and the others wgmma; a test checks that
+the two round alike. Attention is in `attention_batch_invariant.py`. Every other kernel gives each row its own program,
+and has one specialisation.
 """
 
 from __future__ import annotations
@@ -9,38 +11,41 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from radixlm.errors import StartupError
-from radixlm.kernels.adapters import Adapters
-from radixlm.kernels.cuda import matmul, ordered
-from radixlm.kernels.cuda.backend import CudaKernels, _aligned
+from radixlm.kernels.cuda import attention_batch_invariant
+from radixlm.kernels.cuda.attention_schedule import schedule
+from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
-from radixlm.kernels.cuda.driver import Function
-from radixlm.kernels.cuda.experts import CudaExperts, GroupTile
-from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher, Specialization
-from radixlm.kernels.cuda.schedule import schedule
-from radixlm.kernels.cuda.tiling import AttentionTiling, MatmulTile, Tile, fill_one_wave, tile_attention, tile_streaming
-from radixlm.kernels.experts import Experts, Scorer
-from radixlm.kernels.operands import Activation, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, size_class
+from radixlm.kernels.cuda.driver import CudaFunction
+from radixlm.kernels.cuda.launcher import Gpu, Launcher, Specialization
+from radixlm.kernels.cuda.tiling import (
+    AttentionTile,
+    AttentionTiling,
+    MatmulTile,
+    fill_one_wave,
+    tile_attention,
+    tile_streaming,
+)
+from radixlm.kernels.lora import LoraOps
+from radixlm.kernels.moe import MoeOps
+from radixlm.kernels.operands import Activation, Heads, Ints, KVView, Layout, Matrix, Rows, size_class
 from radixlm.kernels.quantized import Weight
-from radixlm.kernels.reference import K, alibi_slopes, soft_cap
-from radixlm.kernels.stored import Stored
+from radixlm.kernels.reference import K, alibi_slopes
 
 FLAG = "--enable-deterministic-inference"
-# On Hopper, tiles of fewer than 64 rows use mma.sync and the others wgmma. The two round alike, as a test checks.
-MIN_BLOCK_M = 16
 PART = 256  # keys in each of attention's first parts; a power of two
-INEXACT_KITS = {"latent": "latent attention", "delta": "recurrent layers"}
+UNSUPPORTED_OPS = {"mla": "latent attention", "gated_delta": "recurrent layers"}
 
 
 class DeterministicLauncher(Launcher):
-    contracts = False  # the compiler would choose anew for each tile which products to fuse with sums
+    enable_fp_fusion = False  # the compiler would form different FMAs for different tiles
 
-    def _load(self, key: Specialization, compiled: Any, carveout: int | None = None) -> Function:
+    def _load(self, key: Specialization, compiled: Any, carveout: int | None = None) -> CudaFunction:
         return super()._load(key, compiled, 100)  # there is no `matvec` to leave room for
 
 
@@ -51,16 +56,13 @@ class DeterministicKernels(CudaKernels):
             raise StartupError(f"{FLAG} on a GPU needs --dtype bfloat16 or float16")
         if not 80 <= self.gpu.capability <= 90:
             raise StartupError(f"{FLAG} needs an Ampere, Ada or Hopper GPU, not sm_{self.gpu.capability}; leave it out")
-        self._experts = DeterministicExperts(self)
 
-    def kit(self, kind: type[K]) -> K:
-        if kind is Experts:
-            return cast(K, self._experts)
-        if kind is Adapters or kind is Stored:  # the first's sums never depend on the step, and the second has none
-            return super().kit(kind)
+    def ops(self, kind: type[K]) -> K:
+        if kind in (LoraOps, MoeOps):  # their kernels already sum in the same order for any batch
+            return super().ops(kind)
         name = kind.__module__.rpartition(".")[2]
         raise StartupError(
-            f"{FLAG} on a GPU does not cover {INEXACT_KITS.get(name, name)}, whose kernels add in an order that "
+            f"{FLAG} on a GPU does not cover {UNSUPPORTED_OPS.get(name, name)}, whose kernels add in an order that "
             "depends on the step; leave it out, or use --device cpu"
         )
 
@@ -76,23 +78,17 @@ class DeterministicKernels(CudaKernels):
         return schedule(replace(layout, shared_prefixes=[]), heads, self.tile_attention(heads))
 
     def tile_attention(self, heads: Heads) -> AttentionTiling:
-        return tile_ordered(self.gpu, heads)
+        return tile_batch_invariant(self.gpu, heads)
 
     def tile_matmul(self, num_rows: int, matrix: Matrix) -> MatmulTile:
         return tile_unsplit(self.gpu, size_class(num_rows), *matrix.weight.shape)
-
-    def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-        return self._multiply(x, matrix, norm, add_to, self.dtype)
-
-    def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
-        return soft_cap(self._multiply(_aligned(x), matrix, norm, None, torch.float32), cap)
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
         tiling, (keys, values), block_d = self.tile_attention(heads), kv.pool.unbind(), _pad_head(heads)
         out = qkv.new_empty(qkv.shape[0], heads.num_query * heads.dim)
         slopes = alibi_slopes(heads, self.device) if heads.alibi else None
 
-        def launch(kernel: Any, tile: Tile, items: Tensor, *args: Tensor | int) -> None:
+        def launch(kernel: Any, tile: AttentionTile, items: Tensor, *args: Tensor | int) -> None:
             self.launch(
                 kernel, (items.shape[0] * heads.num_kv, 1), qkv, keys, values, kv.pages, rows.slots, rows.positions,
                 sinks, slopes, out, kv.pages.stride(0), items, *args,
@@ -102,41 +98,13 @@ class DeterministicKernels(CudaKernels):
             )  # fmt: skip
 
         if (tiles := kv.work.get("tiles")) is not None:
-            launch(ordered.ordered_extend, tiling.extend, tiles)
+            launch(attention_batch_invariant.invariant_extend, tiling.extend, tiles)
         if (items := kv.work.get("decode")) is not None:
             num_divided = min(qkv.shape[0], ceil_div(tiling.num_decode_items, 2))  # each has two shares or more
-            max_parts = ordered.count_parts(kv.pages.shape[1] * keys.shape[2], PART)
+            max_parts = attention_batch_invariant.count_parts(kv.pages.shape[1] * keys.shape[2], PART)
             parts = qkv.new_empty(num_divided, max_parts, heads.num_query, block_d + 4, dtype=torch.float32)
-            launch(ordered.ordered_decode, tiling.decode, items, parts, self.counters, max_parts)
+            launch(attention_batch_invariant.invariant_decode, tiling.decode, items, parts, self.counters, max_parts)
         return out
-
-    def _multiply(
-        self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        x = self.normalize(x, norm) if norm else x
-        num_rows, (height, num_inputs) = x.shape[0], matrix.weight.shape
-        tile, num_outputs = self.tile_matmul(num_rows, matrix), height // 2 if matrix.gate else height
-        out = x.new_empty(num_rows, num_outputs, dtype=dtype) if add_to is None else add_to
-        self.launch(
-            matmul.matmul, (ceil_div(num_rows, tile.block_m) * ceil_div(height, tile.block_n), 1),
-            x, matrix.weight, matrix.bias, out, num_rows, num_outputs if num_outputs % 16 else Aligned(num_outputs),
-            Aligned(num_inputs), tile.prefetch, None, None,
-            GATE=matrix.gate, ADD=add_to is not None, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
-            SPLITS=1, ACTIVATION=matrix.activation, num_warps=tile.num_warps, num_stages=tile.num_stages,
-        )  # fmt: skip
-        return out
-
-
-class DeterministicExperts(CudaExperts):
-    """`grouped.py` never splits a sum, so it only has to keep to the same instructions."""
-
-    def tile(self, num_rows: int, scorer: Scorer, matrix: Matrix) -> GroupTile:
-        tile = super().tile(num_rows, scorer, matrix)
-        return tile._replace(block_m=max(tile.block_m, _min_block_m(self.kernels.gpu)))
-
-
-def _min_block_m(gpu: Gpu) -> int:
-    return MIN_BLOCK_M if gpu.capability == 90 else 16
 
 
 def _pad_head(heads: Heads) -> int:
@@ -145,10 +113,10 @@ def _pad_head(heads: Heads) -> int:
 
 @cache
 def tile_unsplit(gpu: Gpu, num_rows: int, height: int, width: int) -> MatmulTile:
-    """For a `size_class` of rows. The choice changes the speed only."""
+    """A tile without split-K, for a `size_class` of rows. The choice affects only the speed."""
     if tile := tile_streaming(gpu, num_rows, height, width):
         return tile
-    block_m, block_n, _ = fill_one_wave(gpu, max(num_rows, _min_block_m(gpu)), height)
+    block_m, block_n, _ = fill_one_wave(gpu, max(num_rows, 16), height)
     if gpu.capability != 90:
         block_n = min(block_n, 128)
     is_large = block_m * block_n >= 128 * 128
@@ -159,8 +127,8 @@ def tile_unsplit(gpu: Gpu, num_rows: int, height: int, width: int) -> MatmulTile
 
 
 @cache
-def tile_ordered(gpu: Gpu, heads: Heads) -> AttentionTiling:
-    """Both kernels must take the same blocks of keys. The rest changes the speed only."""
+def tile_batch_invariant(gpu: Gpu, heads: Heads) -> AttentionTiling:
+    """Prefill and decode must use the same `block_n`. The other choices affect only the speed."""
     usual = tile_attention(gpu, heads, 2)
     extend, decode = usual.extend, usual.decode
     block_n = min(extend.block_n, decode.block_n)
@@ -169,6 +137,6 @@ def tile_ordered(gpu: Gpu, heads: Heads) -> AttentionTiling:
     return replace(
         usual,
         extend=replace(extend, block_n=block_n),
-        decode=replace(decode, block_m=max(decode.block_m, _min_block_m(gpu)), block_n=block_n),
+        decode=replace(decode, block_n=block_n),
         min_part_tokens=PART // 2,
     )

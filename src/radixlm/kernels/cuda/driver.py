@@ -32,7 +32,7 @@ def _check(status: int) -> None:
         raise RuntimeError(f"CUDA error {status}: {(message.value or b'unknown').decode()}")
 
 
-class Function:
+class CudaFunction:
     """One kernel in the calling thread's CUDA context. Launch it from one thread at a time."""
 
     def __init__(

@@ -1,7 +1,7 @@
 """Compiles Triton kernels ahead of time, in parallel, and launches them.
 
-A kernel is specialised by its constants and the types of its arguments, never by their values. So a rehearsal meets
-every specialisation that requests will, and none of them waits for the compiler. Triton caches the results on disk.
+A kernel is specialised by its constants and its arguments' types, never by their values. So the warm-up at start-up
+compiles every specialisation that requests can need. Triton caches the results on disk.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from radixlm.errors import StartupError
-from radixlm.kernels.cuda.driver import NUM_HIDDEN_PARAMETERS, Function
+from radixlm.kernels.cuda.driver import NUM_HIDDEN_PARAMETERS, CudaFunction
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Gpu:
     capability: int  # 90 for sm_90
     num_multiprocessors: int
     shared_bytes: int  # the most that one block may use
-    has_gluon: bool = False  # whether `hopper.py` applies: on Hopper, but not in Triton's interpreter
+    has_hopper_attention: bool = False  # whether to use `attention_hopper.py`, which cannot be interpreted
 
     @property
     def has_fp8(self) -> bool:
@@ -81,15 +81,15 @@ class Specialization(NamedTuple):
 
 
 class Launcher:
-    """Every kernel takes its arguments first, then its constants, among them OVERLAP: see `common.py`."""
+    """Launches kernels that take their arguments first, then their constants, including OVERLAP (see `common.py`)."""
 
-    contracts = True  # whether the compiler may fuse a product with a sum
+    enable_fp_fusion = True  # whether the compiler may fuse a product with a sum
 
     def __init__(self, gpu: Gpu, device: torch.device) -> None:
         self.gpu = gpu
         self._device = device
         self._can_overlap = gpu.capability >= 90
-        self._functions: dict[Specialization, Function] = {}
+        self._functions: dict[Specialization, CudaFunction] = {}
         self._wanted: dict[Specialization, Any] | None = None
         self._is_prepared = False
         if device.type == "cuda" and (find_key := getattr(triton.runtime.cache, "triton_key", None)):
@@ -113,25 +113,25 @@ class Launcher:
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         function.launch(grid, stream, values, overlap and self._can_overlap)
 
-    def prepare(self, rehearse: Callable[[], None]) -> None:
-        wanted = {key: kernel for key, kernel in self.collect(rehearse).items() if key not in self._functions}
-        with ThreadPoolExecutor(os.cpu_count()) as threads:  # the compiler works without the interpreter's lock
+    def prepare(self, warm_up: Callable[[], None]) -> None:
+        wanted = {key: kernel for key, kernel in self.collect(warm_up).items() if key not in self._functions}
+        with ThreadPoolExecutor(os.cpu_count()) as threads:  # the compiler works without the GIL
             for key, compiled in zip(wanted, threads.map(self.compile, wanted, wanted.values()), strict=True):
                 self._load(key, compiled)
         self._is_prepared = True
 
-    def collect(self, rehearse: Callable[[], None]) -> dict[Specialization, Any]:
-        """The kernels that `rehearse` asks for. None of them runs."""
+    def collect(self, warm_up: Callable[[], None]) -> dict[Specialization, Any]:
+        """Call `warm_up` with launches turned off, and return the kernels that it asked for."""
         wanted: dict[Specialization, Any] = {}
         self._wanted = wanted
         try:
-            rehearse()
+            warm_up()
         finally:
             self._wanted = None
         return wanted
 
     def compile(self, key: Specialization, kernel: Any) -> Any:
-        """Needs no GPU."""
+        """Compile one specialisation. This needs no GPU."""
         constants: dict[str, Any] = dict(key.constants, OVERLAP=self._can_overlap)
         constants.pop("carveout", None)
         options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
@@ -145,20 +145,20 @@ class Launcher:
                 hints[(index,)] = [["tt.divisibility", 16]]
         target = GPUTarget("cuda", self.gpu.capability, 32)
         source = _choose_source(kernel)(kernel, signature, constants, hints)
-        compiled = triton.compile(source, target, options | {"enable_fp_fusion": self.contracts})
+        compiled = triton.compile(source, target, options | {"enable_fp_fusion": self.enable_fp_fusion})
         check_launchable(key, compiled)
         return compiled
 
-    def _load(self, key: Specialization, compiled: Any, carveout: int | None = None) -> Function:
+    def _load(self, key: Specialization, compiled: Any, carveout: int | None = None) -> CudaFunction:
         formats = [PARAMETER_TYPES[kind][1] for kind in key.types if kind is not type(None)]
         facts, carveout = compiled.metadata, carveout or dict(key.constants).get("carveout", 100)
-        function = Function(compiled.kernel, facts.name, 32 * facts.num_warps, facts.shared, carveout, formats)
+        function = CudaFunction(compiled.kernel, facts.name, 32 * facts.num_warps, facts.shared, carveout, formats)
         self._functions[key] = function
         return function
 
 
 def check_launchable(key: Specialization, compiled: Any) -> None:
-    """`driver.py` passes our arguments, then null pointers. Triton does not promise that its kernels expect that."""
+    """Check that a kernel takes what `driver.py` passes: our arguments, then null pointers."""
     header = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
     found = [int(bits) for bits in re.findall(r"\.param\s+\.[a-z]+(\d+)", header)]
     given = [64 if isinstance(kind, torch.dtype) else 32 for kind in key.types if kind is not type(None)]

@@ -1,6 +1,6 @@
-"""x @ weight.T with the bias, gate or activation, and residual after it, in one kernel.
+"""x @ weight.T in Triton, with the bias, gate or activation, and residual fused into the epilogue.
 
-A gated matrix is read with its two halves interleaved, so that each pair of outputs meets in one thread.
+A gated matrix is read with its two halves interleaved, so that one thread holds both outputs of a pair.
 """
 
 import triton
@@ -46,9 +46,9 @@ def matvec(
     GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """One row. Each block of weights is in registers before it is needed, the first even before x exists.
+    """For one row. Each block of weights is loaded an iteration early, and the first before x has been computed.
 
-    A norm's gain scales x, and its 1 / rms, which is known only after the last block, scales the result.
+    An RMS norm is fused: its weight (`gain`) scales x, and 1 / rms, known only after the last block, scales the result.
     """
     release_next(OVERLAP)
     block, k = tl.program_id(0), tl.arange(0, BLOCK_K)[None, :]
@@ -88,7 +88,7 @@ def matmul(
 ):  # fmt: skip
     """Any number of rows. BLOCK_K * SPLITS divides `num_inputs`.
 
-    With SPLITS above 1, that many programs share a tile's inputs, and the last to finish adds up their `partials`.
+    SPLITS above 1 is split-K: that many programs share a tile, and the last to finish adds up their `partials`.
     """
     release_next(OVERLAP)
     # Programs that run together cover a band of rows, so that both operands stay in the L2 cache.

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.codes import to_cache
 from radixlm.kernels.cuda.common import gated, release_next, wait_for_inputs
+from radixlm.kernels.cuda.dequantize import to_cache
 
 
 @triton.jit

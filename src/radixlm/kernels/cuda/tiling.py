@@ -1,4 +1,4 @@
-"""Tile sizes: fixed rules, measured on an H100 with `benchmarks/tune.py`, and shrunk to fit smaller GPUs."""
+"""Chooses tile sizes by fixed rules, measured on an H100 with `benchmarks/tune.py` and shrunk for smaller GPUs."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
 from radixlm.kernels.operands import Heads
 
-WIDE = 4096  # inputs of a matrix, from which its stream of weights outweighs the cost of a launch
+WIDE = 4096  # from this many inputs, reading a matrix takes longer than launching its kernel
 MAX_STREAMED_ROWS = 16
 
 
 @dataclass(frozen=True)
-class Tile:
+class AttentionTile:
     block_m: int
     block_n: int
     num_warps: int
@@ -24,14 +24,14 @@ class Tile:
 
 @dataclass(frozen=True)
 class AttentionTiling:
-    extend: Tile
-    shared: Tile
-    decode: Tile
-    light_decode: Tile  # takes less memory: for a lone row, and for the short contexts after a shared prefix
+    extend: AttentionTile
+    shared: AttentionTile
+    decode: AttentionTile
+    light_decode: AttentionTile  # takes less memory: for a lone row, and for the short contexts after a shared prefix
     num_decode_items: int  # how many items fill the GPU; each runs once for every key head
     num_shared_items: int
     min_part_tokens: int
-    is_pipelined: bool  # whether `hopper.pipelined_extend` can stand in for `attention.extend`
+    is_pipelined: bool  # whether `attention_hopper.py` can replace `attention.extend`
 
 
 class MatmulTile(NamedTuple):
@@ -41,14 +41,14 @@ class MatmulTile(NamedTuple):
     num_warps: int
     num_stages: int
     prefetch: int  # weights of each row to ask for before the input is ready
-    num_splits: int = 1  # programs that share a tile's inputs
+    num_splits: int = 1  # for split-K
 
 
 @cache
 def tile_attention(gpu: Gpu, heads: Heads, itemsize: int) -> AttentionTiling:
     row_bytes = max(next_power_of_2(heads.dim), 16) * itemsize
 
-    def fit(tile: Tile, min_block_m: int) -> Tile:
+    def fit(tile: AttentionTile, min_block_m: int) -> AttentionTile:
         while (tile.block_m + 2 * tile.num_stages * tile.block_n) * row_bytes > gpu.shared_bytes * 0.9:
             if tile.num_stages > 2:
                 tile = replace(tile, num_stages=tile.num_stages - 1)
@@ -62,16 +62,16 @@ def tile_attention(gpu: Gpu, heads: Heads, itemsize: int) -> AttentionTiling:
 
     group = max(next_power_of_2(heads.num_query // heads.num_kv), 16)
     has_tensor_cores = itemsize == 2 and gpu.capability >= 80
-    wide = Tile(128, 64, 8, 3) if has_tensor_cores else Tile(32, 32, 4, 2)
+    wide = AttentionTile(128, 64, 8, 3) if has_tensor_cores else AttentionTile(32, 32, 4, 2)
     return AttentionTiling(
         extend=fit(wide, 16),
         shared=fit(wide, 16),
-        decode=fit(Tile(group, 64 if has_tensor_cores else 32, 4, 4), group),
-        light_decode=fit(Tile(group, 32, 2 if group * row_bytes <= 4096 else 4, 4), group),
+        decode=fit(AttentionTile(group, 64 if has_tensor_cores else 32, 4, 4), group),
+        light_decode=fit(AttentionTile(group, 32, 2 if group * row_bytes <= 4096 else 4, 4), group),
         num_decode_items=max(2 * gpu.num_multiprocessors // heads.num_kv, 1),
         num_shared_items=max(gpu.num_multiprocessors // heads.num_kv, 1),
         min_part_tokens=64,
-        is_pipelined=gpu.has_gluon
+        is_pipelined=gpu.has_hopper_attention
         and itemsize == 2
         and heads.dim in (64, 128)
         and not (heads.window or heads.logit_cap or heads.alibi),
@@ -81,7 +81,7 @@ def tile_attention(gpu: Gpu, heads: Heads, itemsize: int) -> AttentionTiling:
 def choose_carveout(num_rows: int) -> int:
     """The percentage of a multiprocessor's memory to use as shared memory.
 
-    The kernels of a step agree on it so that they can overlap. `matvec` needs the rest, the cache, for loads in flight.
+    Kernels can overlap only if they agree on it. `matvec` needs the rest, which is L1 cache, for its loads in flight.
     """
     return 50 if num_rows == 1 else 100
 
@@ -132,7 +132,7 @@ def _tile_matvec(height: int, width: int, is_gated: bool) -> MatmulTile:
 
 
 def fill_one_wave(gpu: Gpu, num_rows: int, height: int) -> tuple[int, int, int]:
-    """The smallest tile of which the GPU runs all at once, or else the largest; and how many it takes."""
+    """The smallest tile whose programs fit in one wave, or else the largest tile; and the number of programs."""
     shapes = [(max(num_rows, 16), n) for n in (32, 64, 128)] if num_rows <= 64 else [(64, 32), (64, 64), (64, 128)]
     shapes += [(128, n) for n in (128, 256) if n <= num_rows]
     tilings = [(m, n, ceil_div(num_rows, m) * ceil_div(height, n)) for m, n in shapes]

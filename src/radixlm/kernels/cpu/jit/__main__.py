@@ -1,4 +1,4 @@
-"""The child process of `build`. It takes names like `Multiply:int8`; it prints their object files in MessagePack."""
+"""The child process of `build.py`. It takes names like `MatmulArgs:int8` and prints object files in MessagePack."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import cast
 
 import msgspec
 
-from radixlm.kernels.cpu.arguments import Element, Variant
+from radixlm.kernels.cpu.arguments import Element, KernelVariant
 
 
 def main(names: list[str]) -> None:
@@ -18,7 +18,7 @@ def main(names: list[str]) -> None:
 
         tuples = {arguments.__name__: arguments for arguments in KERNELS}
         pairs = (name.split(":") for name in names)
-        variants = [Variant(tuples[kernel], cast(Element, stored)) for kernel, stored in pairs]
+        variants = [KernelVariant(tuples[kernel], cast(Element, stored)) for kernel, stored in pairs]
         out.write(msgspec.msgpack.encode([compile_kernel(variant) for variant in variants]))
 
 

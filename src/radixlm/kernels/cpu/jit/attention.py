@@ -1,11 +1,11 @@
-"""Paged attention, by an online softmax over blocks of positions.
+"""Paged attention, with an online softmax over blocks of positions.
 
-A task is one KV head for a bundle of rows: consecutive tokens of a prompt, or sequences with a common prefix. The
-bundle reads the blocks that it shares once, and each row then goes on alone. A query meets the same blocks in the
-same order whatever its bundle, and one that it cannot see changes nothing, so its result is always the same.
+A task is one KV head for a tile of rows: consecutive tokens of a prompt, or sequences with a common prefix. The tile
+reads its shared blocks once, and each row then continues alone. A query visits the same blocks in the same order in any
+tile, and a fully masked block changes nothing, so the result is batch-invariant.
 
-A block's keys, and then its values, are laid out as a panel in the first-level cache for the matrices' own tiles.
-Laying out the keys prefetches the values, and laying out the values prefetches the next block's keys.
+A block's keys, and then its values, are packed as a panel in the L1 cache for the matmul microkernel. Packing the keys
+prefetches the values, and packing the values prefetches the next block's keys.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from radixlm.kernels.cpu.arguments import BLOCK, GROUP, LANES, PANEL, Attend
+from radixlm.kernels.cpu.arguments import BLOCK, GROUP, LANES, PANEL, AttendArgs
 from radixlm.kernels.cpu.jit.emitter import QUAD
 from radixlm.kernels.cpu.jit.language import (
     Pointer,
@@ -35,15 +35,15 @@ from radixlm.kernels.cpu.jit.language import (
     total,
     transpose,
 )
-from radixlm.kernels.cpu.jit.rows import find_place
-from radixlm.kernels.cpu.jit.tiles import accumulate
+from radixlm.kernels.cpu.jit.microkernel import accumulate
+from radixlm.kernels.cpu.jit.rowwise import find_place
 from radixlm.kernels.cpu.target import TARGET
 
 TILE_ROWS = TARGET.tile_rows
 LOWEST = -3e38  # stands for minus infinity, but leaves no NaN when it is subtracted from itself
 
 
-class State(NamedTuple):
+class AttentionScratch(NamedTuple):
     """A task's scratch memory. A query is one head of one row; a part is 32 of a head's dimensions or positions."""
 
     head: int
@@ -55,30 +55,32 @@ class State(NamedTuple):
     panel: Pointer
     queries: Pointer  # [part][query][32]
     scores: Pointer  # [part][query][32]
-    outputs: Pointer  # [part][query][32], not yet divided by the masses
-    masses: Pointer  # [query][lane]: the sum of exp(score - peak)
-    peaks: Pointer  # [query]
+    outputs: Pointer  # [part][query][32], not yet divided by the totals
+    totals: Pointer  # [query][lane]: the sum of exp(score - peak)
+    maxima: Pointer  # [query]
 
 
-def attend(a: Attend, task: int, scratch: Pointer) -> None:
-    bundle, per_row = a.bundles + 3 * (task % a.num_bundles), a.num_query // a.num_kv
-    num_rows, num_shared = bundle[1], bundle[2]
+def attend(a: AttendArgs, task: int, scratch: Pointer) -> None:
+    tile, per_row = a.tiles + 3 * (task % a.num_tiles), a.num_query // a.num_kv
+    num_rows, num_shared = tile[1], tile[2]
     num_queries, num_parts = num_rows * per_row, (a.dim + GROUP - 1) // GROUP
     offsets, keys = as_words(scratch), scratch + 4 * BLOCK
     panel = keys + num_parts * GROUP * LANES
     queries = panel + PANEL * max(num_parts * GROUP, BLOCK)
     scores = queries + num_queries * num_parts * GROUP
     outputs = scores + num_queries * BLOCK
-    masses = outputs + num_queries * num_parts * GROUP
-    peaks = masses + num_queries * LANES
-    head, members = task // a.num_bundles, a.members + bundle[0]
-    s = State(head, members, num_queries, num_parts, offsets, keys, panel, queries, scores, outputs, masses, peaks)
+    totals = outputs + num_queries * num_parts * GROUP
+    maxima = totals + num_queries * LANES
+    head, members = task // a.num_tiles, a.members + tile[0]
+    s = AttentionScratch(
+        head, members, num_queries, num_parts, offsets, keys, panel, queries, scores, outputs, totals, maxima
+    )
 
-    fill(outputs, 0.0, num_queries * (num_parts * GROUP + LANES))  # and the masses
+    fill(outputs, 0.0, num_queries * (num_parts * GROUP + LANES))  # and the totals
     for query in range(num_queries):
-        peaks[query] = LOWEST
+        maxima[query] = LOWEST
         if is_given(a.sinks):
-            peaks[query], masses[query * LANES] = a.sinks[head * per_row + query % per_row], 1
+            maxima[query], totals[query * LANES] = a.sinks[head * per_row + query % per_row], 1
         x = (
             a.qkv
             + (members[query // per_row] * (a.num_query + 2 * a.num_kv) + head * per_row + query % per_row) * a.dim
@@ -86,7 +88,7 @@ def attend(a: Attend, task: int, scratch: Pointer) -> None:
         for i in range(0, num_parts * GROUP, LANES):
             store(queries + _index(s, query, i), load(x + i, a.dim - i) * a.scale, LANES)
 
-    # Turn 0 is the whole bundle's; each later turn is one row's.
+    # Turn 0 is the whole tile's; each later turn is one row's.
     for turn in range(num_rows + 1):
         first_row, end_row = (turn - 1, turn) if turn else (0, num_rows)
         first = max(a.cache.positions[members[first_row]] + 1 - a.window, num_shared if turn else 0)
@@ -95,36 +97,36 @@ def attend(a: Attend, task: int, scratch: Pointer) -> None:
         for start in range(first // BLOCK * BLOCK, end if first < end else 0, BLOCK):
             _find_blocks(a, s, a.cache.slots[members[first_row]], start, first, end)
             _score(a, s, first_row * per_row, end_row * per_row, end - start)
-            _soften(a, s, first_row, end_row, start)
+            _softmax(a, s, first_row, end_row, start)
             _gather(a, s, first_row * per_row, end_row * per_row, end - start)
 
     for query in range(num_queries):
         out = a.out + (members[query // per_row] * a.num_query + head * per_row + query % per_row) * a.dim
-        mass = total(load(masses + query * LANES, LANES))
+        mass = total(load(totals + query * LANES, LANES))
         for i in range(0, a.dim, LANES):
             store(out + i, load(outputs + _index(s, query, i), LANES) / mass, a.dim - i)
 
 
 @jit
-def _index(s: State, query: int, i: int) -> int:
+def _index(s: AttentionScratch, query: int, i: int) -> int:
     """Where a query's `i`th dimension or position is, in an array of [part][query][32]."""
     return (i // GROUP * s.num_queries + query) * GROUP + i % GROUP
 
 
 @jit
-def _find_end(a: Attend, row: int) -> int:
+def _find_end(a: AttendArgs, row: int) -> int:
     """The position after the last one that a row sees."""
     return a.cache.positions[row] + 1 + (a.lookahead[row] if is_given(a.lookahead) else 0)
 
 
 @jit
-def _key(a: Attend, s: State, position: int) -> Pointer:
+def _key(a: AttendArgs, s: AttentionScratch, position: int) -> Pointer:
     """The position counts from the block's start. The key's value follows it."""
     return a.cache.pool + s.offsets[position]
 
 
 @jit
-def _find_blocks(a: Attend, s: State, slot: int, start: int, first: int, end: int) -> None:
+def _find_blocks(a: AttendArgs, s: AttentionScratch, slot: int, start: int, first: int, end: int) -> None:
     """Positions outside [first, end) may hold garbage, so their nearest neighbour stands in, with a weight of 0."""
     for i in range(2 * BLOCK):
         place = find_place(a.cache, slot, min(max(start + i, first), end - 1))
@@ -135,7 +137,7 @@ def _find_blocks(a: Attend, s: State, slot: int, start: int, first: int, end: in
 
 
 @jit
-def _score(a: Attend, s: State, first: int, end: int, num_positions: int) -> None:
+def _score(a: AttendArgs, s: AttentionScratch, first: int, end: int, num_positions: int) -> None:
     """scores = queries . keys
 
     Keys are copied whole before they are transposed. Those of a batch's sequence lie a power of two apart, so that
@@ -159,14 +161,14 @@ def _score(a: Attend, s: State, first: int, end: int, num_positions: int) -> Non
 
 
 @jit
-def _soften(a: Attend, s: State, first_row: int, end_row: int, start: int) -> None:
+def _softmax(a: AttendArgs, s: AttentionScratch, first_row: int, end_row: int, start: int) -> None:
     """Turn scores into weights relative to each query's highest so far, and rescale what it has summed."""
     per_row = a.num_query // a.num_kv
     for row in range(first_row, end_row):
         position, end = a.cache.positions[s.members[row]] - start, _find_end(a, s.members[row]) - start
         first = max(position + 1 - a.window, 0)
         for query in range(row * per_row, (row + 1) * per_row):
-            highest = splat(s.peaks[query])
+            highest = splat(s.maxima[query])
             for i in range(0, BLOCK, LANES):
                 scores = load(s.scores + _index(s, query, i), LANES)
                 if a.cap:
@@ -185,16 +187,16 @@ def _soften(a: Attend, s: State, first_row: int, end_row: int, start: int) -> No
                 store(s.scores + _index(s, query, i), weights, LANES)
                 mass += weights
 
-            decay = exp(splat(s.peaks[query]) - new_peak)
-            store(s.masses + query * LANES, fma(load(s.masses + query * LANES, LANES), decay, mass), LANES)
-            if new_peak > s.peaks[query]:
-                s.peaks[query] = new_peak
+            decay = exp(splat(s.maxima[query]) - new_peak)
+            store(s.totals + query * LANES, fma(load(s.totals + query * LANES, LANES), decay, mass), LANES)
+            if new_peak > s.maxima[query]:
+                s.maxima[query] = new_peak
                 for i in range(0, s.num_parts * GROUP, LANES):
                     store(s.outputs + _index(s, query, i), load(s.outputs + _index(s, query, i), LANES) * decay, LANES)
 
 
 @jit
-def _gather(a: Attend, s: State, first: int, end: int, num_positions: int) -> None:
+def _gather(a: AttendArgs, s: AttentionScratch, first: int, end: int, num_positions: int) -> None:
     """outputs += weights . values"""
     num_groups = (min(num_positions, BLOCK) + GROUP - 1) // GROUP
     for i in range(0, a.value_dim, PANEL):

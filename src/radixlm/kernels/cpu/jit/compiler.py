@@ -13,14 +13,14 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
 
-from radixlm.kernels.cpu.arguments import Element, Variant
-from radixlm.kernels.cpu.jit.emitter import I64, POINTER, Emitter
-from radixlm.kernels.cpu.jit.language import INT, Operand, PointerType, jit, primitive
+from radixlm.kernels.cpu.arguments import Element, KernelVariant
+from radixlm.kernels.cpu.jit.emitter import I64, POINTER, IREmitter
+from radixlm.kernels.cpu.jit.language import INT, PointerType, TypedPointer, jit, primitive
 from radixlm.kernels.cpu.target import TARGET
 
 
 def _find_kernels() -> dict[type, Any]:
-    """By the tuple that each takes. A kernel is a function in this package that is named after the type of its `a`."""
+    """All kernels, by argument type. A function `foo_bar` of this package is a kernel if its `a` is a `FooBarArgs`."""
     names = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
     modules = [import_module(f"{__package__}.{name}") for name in names if name not in ("__main__", "compiler")]
     functions = (value for module in modules for value in vars(module).values() if isfunction(value))
@@ -28,13 +28,13 @@ def _find_kernels() -> dict[type, Any]:
 
 
 def _is_kernel(function: Any) -> bool:
-    return bool(function.__name__.replace("_", "") == function.__annotations__.get("a", "").lower())
+    return bool(function.__name__.replace("_", "") + "args" == function.__annotations__.get("a", "").lower())
 
 
 KERNELS = _find_kernels()
 
 
-def compile_kernel(variant: Variant) -> bytes:
+def compile_kernel(variant: KernelVariant) -> bytes:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
     unpack, kernel = _define_unpack(*variant), jit(KERNELS[variant.arguments])
@@ -70,7 +70,7 @@ def _define_unpack(arguments: type, stored: Element) -> Any:
     kind, layout = _translate(arguments, stored)
 
     @primitive(kind, PointerType)
-    def unpack(e: Emitter, words: Operand) -> ir.Value:
+    def unpack(e: IREmitter, words: TypedPointer) -> ir.Value:
         return e.load(words.address, layout)
 
     return unpack

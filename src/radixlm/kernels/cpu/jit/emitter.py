@@ -27,7 +27,7 @@ def constant(vector: ir.VectorType, value: float) -> ir.Constant:
     return vector([value] * vector.count)
 
 
-class Emitter:
+class IREmitter:
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
 

@@ -17,7 +17,7 @@ from numba import njit, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from radixlm.kernels.cpu.arguments import BITS, LANES, Element
-from radixlm.kernels.cpu.jit.emitter import F32, FLOATS, I32, I64, POINTER, QUAD, Emitter, constant
+from radixlm.kernels.cpu.jit.emitter import F32, FLOATS, I32, I64, POINTER, QUAD, IREmitter, constant
 
 Pointer: TypeAlias = Any  # this and the next are for annotations; Numba infers the types below
 Vector: TypeAlias = Any
@@ -46,7 +46,7 @@ VECTOR, INT, FLOAT, NOTHING = VectorType(), types.int64, types.float32, types.no
 SCALARS = {"float32": (FLOAT, F32), "int32": (types.int32, I32), "int64": (INT, I64)}
 
 
-class Operand(NamedTuple):
+class TypedPointer(NamedTuple):
     """A pointer, as a primitive receives it."""
 
     address: ir.Value
@@ -73,11 +73,11 @@ def primitive(result: Any, *parameters: Any, overloads: Emit | None = None) -> C
 
     def define(emit: Emit) -> Emit:
         def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
-            e = Emitter(builder)
+            e = IREmitter(builder)
 
             def convert(value: ir.Value, given: Any, wanted: Any) -> ir.Value:
                 if wanted is PointerType:
-                    return Operand(value, given.element)
+                    return TypedPointer(value, given.element)
                 if wanted == VECTOR and given != VECTOR:
                     return e.splat(context.cast(builder, value, given, FLOAT))
                 return context.cast(builder, value, given, wanted)
@@ -104,50 +104,50 @@ def primitive(result: Any, *parameters: Any, overloads: Emit | None = None) -> C
 
 
 @primitive(lambda pointer: pointer, PointerType, INT, overloads=operator.add)
-def _advance(e: Emitter, pointer: Operand, count: ir.Value) -> ir.Value:
+def _advance(e: IREmitter, pointer: TypedPointer, count: ir.Value) -> ir.Value:
     return e.at(pointer.address, count, BITS[pointer.element] // 8)
 
 
 @primitive(lambda pointer: SCALARS[pointer.element][0], PointerType, INT, overloads=operator.getitem)
-def _read(e: Emitter, pointer: Operand, index: ir.Value) -> ir.Value:
+def _read(e: IREmitter, pointer: TypedPointer, index: ir.Value) -> ir.Value:
     return e.load(_advance(e, pointer, index), SCALARS[pointer.element][1])
 
 
 @primitive(NOTHING, PointerType, INT, types.float64, overloads=operator.setitem)
-def _write(e: Emitter, pointer: Operand, index: ir.Value, value: ir.Value) -> None:
+def _write(e: IREmitter, pointer: TypedPointer, index: ir.Value, value: ir.Value) -> None:
     """Integers pass through float64, which is exact for all that kernels store."""
     convert = e.b.fptrunc if pointer.element == "float32" else e.b.fptosi
     e.store(_advance(e, pointer, index), convert(value, SCALARS[pointer.element][1]))
 
 
 @primitive(types.boolean, PointerType)
-def is_given(e: Emitter, pointer: Operand) -> ir.Value:
+def is_given(e: IREmitter, pointer: TypedPointer) -> ir.Value:
     return e.b.icmp_unsigned("!=", pointer.address, POINTER(None))
 
 
 @primitive(PointerType("int64"), PointerType)
-def as_words(e: Emitter, pointer: Operand) -> ir.Value:
+def as_words(e: IREmitter, pointer: TypedPointer) -> ir.Value:
     return pointer.address
 
 
 @primitive(NOTHING, PointerType)
-def prefetch(e: Emitter, pointer: Operand) -> None:
+def prefetch(e: IREmitter, pointer: TypedPointer) -> None:
     e.prefetch(pointer.address)
 
 
 @primitive(VECTOR, PointerType, INT)
-def load(e: Emitter, pointer: Operand, count: ir.Value) -> ir.Value:
+def load(e: IREmitter, pointer: TypedPointer, count: ir.Value) -> ir.Value:
     """Up to `count` floats of any width; further lanes are zero."""
     return e.load_floats(pointer.address, pointer.element, count)
 
 
 @primitive(NOTHING, PointerType, VECTOR, INT)
-def store(e: Emitter, pointer: Operand, value: ir.Value, count: ir.Value) -> None:
+def store(e: IREmitter, pointer: TypedPointer, value: ir.Value, count: ir.Value) -> None:
     e.store_floats(pointer.address, pointer.element, value, count)
 
 
 @primitive(NOTHING, PointerType, INT, PointerType, INT)
-def transpose(e: Emitter, out: Operand, out_stride: ir.Value, x: Operand, stride: ir.Value) -> None:
+def transpose(e: IREmitter, out: TypedPointer, out_stride: ir.Value, x: TypedPointer, stride: ir.Value) -> None:
     """out[i * out_stride + j] = x[j * stride + i] for 4 i and 16 j, in float32."""
     quads = [e.load(e.at(x.address, stride, 4 * j), ir.VectorType(F32, QUAD)) for j in range(LANES)]
     rows = [e.join(quads[j::QUAD]) for j in range(QUAD)]
@@ -170,50 +170,50 @@ _define_operator(operator.truediv, "fdiv")
 
 
 @primitive(VECTOR, VECTOR)
-def splat(e: Emitter, x: ir.Value) -> ir.Value:
+def splat(e: IREmitter, x: ir.Value) -> ir.Value:
     return x
 
 
 @primitive(VECTOR, VECTOR)
-def count_from(e: Emitter, x: ir.Value) -> ir.Value:
+def count_from(e: IREmitter, x: ir.Value) -> ir.Value:
     """x, x + 1, x + 2 and so on."""
     return e.b.fadd(x, ir.Constant(FLOATS, [float(lane) for lane in range(LANES)]))
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
-def fma(e: Emitter, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
+def fma(e: IREmitter, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
     return e.fma(x, y, z)
 
 
 @primitive(VECTOR, VECTOR, VECTOR)
-def maximum(e: Emitter, x: ir.Value, y: ir.Value) -> ir.Value:
+def maximum(e: IREmitter, x: ir.Value, y: ir.Value) -> ir.Value:
     return e.maximum(x, y)
 
 
 @primitive(VECTOR, VECTOR)
-def exp(e: Emitter, x: ir.Value) -> ir.Value:
+def exp(e: IREmitter, x: ir.Value) -> ir.Value:
     return e.exp(x)
 
 
 @primitive(VECTOR, VECTOR, INT, INT, VECTOR)
-def keep(e: Emitter, x: ir.Value, first: ir.Value, end: ir.Value, other: ir.Value) -> ir.Value:
+def keep(e: IREmitter, x: ir.Value, first: ir.Value, end: ir.Value, other: ir.Value) -> ir.Value:
     """`x` in the lanes from `first` up to `end`, and `other` in the rest."""
     return e.b.select(e.b.and_(e.lanes_below(end), e.b.not_(e.lanes_below(first))), x, other)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
-def where_above(e: Emitter, x: ir.Value, bound: ir.Value, y: ir.Value) -> ir.Value:
+def where_above(e: IREmitter, x: ir.Value, bound: ir.Value, y: ir.Value) -> ir.Value:
     """`y` where x > bound, and 0 elsewhere."""
     return e.b.select(e.b.fcmp_ordered(">", x, bound), y, constant(FLOATS, 0))
 
 
 @primitive(FLOAT, VECTOR)
-def total(e: Emitter, x: ir.Value) -> ir.Value:
+def total(e: IREmitter, x: ir.Value) -> ir.Value:
     return e.reduce(x, e.b.fadd)
 
 
 @primitive(FLOAT, VECTOR)
-def peak(e: Emitter, x: ir.Value) -> ir.Value:
+def peak(e: IREmitter, x: ir.Value) -> ir.Value:
     return e.reduce(x, e.maximum)
 
 

@@ -11,7 +11,7 @@ import math
 
 from numba import float32, int64, uint32
 
-from radixlm.kernels.cpu.arguments import LANES, Sample
+from radixlm.kernels.cpu.arguments import LANES, SampleArgs
 from radixlm.kernels.cpu.jit.language import (
     Pointer,
     exp,
@@ -27,7 +27,7 @@ from radixlm.kernels.cpu.jit.language import (
 )
 
 
-def sample(a: Sample, row: int, scratch: Pointer) -> None:
+def sample(a: SampleArgs, row: int, scratch: Pointer) -> None:
     slot, logits = a.slots[row], a.logits + row * a.vocab_size
     position = a.num_tokens[slot]
     token = _argmax(logits, a.vocab_size)

@@ -1,0 +1,351 @@
+"""The microkernel of matmuls and attention: a few rows times one panel, with the accumulators in registers.
+
+Rows are staged as [group][row][word]. For float weights a row's group is its 32 floats, and every output is one
+chain of fused multiply-adds in the order of the inputs. For quantized weights it is 32 16-bit integers, their
+scale, and minus their sum; a group is summed exactly, in integers, and then scaled into that chain. FP8 weights
+are scaled as they are widened, and then count as floats.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from llvmlite import ir
+
+from radixlm.kernels.cpu.arguments import (
+    AFFINE,
+    BITS,
+    FP4_LEVELS,
+    FP4_OFFSET,
+    GROUP,
+    INT4_OFFSET,
+    LANES,
+    LINE,
+    PANEL,
+    QUANTIZED,
+    SCALE_TYPES,
+    Element,
+    count_group_bytes,
+    count_header_bytes,
+    count_planes,
+    count_staged_words,
+)
+from radixlm.kernels.cpu.jit.emitter import (
+    BYTES,
+    F32,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    I64,
+    INTS,
+    SHORTS,
+    VOID,
+    IREmitter,
+    constant,
+)
+from radixlm.kernels.cpu.jit.language import INT, NOTHING, VECTOR, PointerType, TypedPointer, primitive
+from radixlm.kernels.cpu.target import TARGET
+
+RUN = 4  # inputs in one turn of the innermost loop, for float weights; a whole number for each plane
+PAIRS, BYTE_PAIRS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 2 * LANES)  # two inputs for each of 16 outputs
+SCALE_WORD, OFFSET_WORD = GROUP // 2, GROUP // 2 + 1
+LARGEST_SHORT = 32767
+ZEROS = {"int4": INT4_OFFSET, "fp4": FP4_OFFSET}
+
+
+@primitive(INT, PointerType)
+def group_bytes(e: IREmitter, panels: TypedPointer) -> ir.Value:
+    """In each plane, like the next."""
+    return I64(_count_slice_bytes(panels.element))
+
+
+@primitive(INT, PointerType)
+def group_lines(e: IREmitter, panels: TypedPointer) -> ir.Value:
+    """The lines of weights in a group, without the scales."""
+    return I64(PANEL * GROUP * BITS[panels.element] // (8 * LINE * count_planes(panels.element)))
+
+
+@primitive(INT, PointerType)
+def streaming_lead(e: IREmitter, panels: TypedPointer) -> ir.Value:
+    return I64(_plan_streaming(panels.element)[0])
+
+
+@primitive(INT, PointerType)
+def staged_words(e: IREmitter, panels: TypedPointer) -> ir.Value:
+    return I64(count_staged_words(panels.element))
+
+
+@primitive(lambda panels: panels, PointerType, INT)
+def skip_groups(e: IREmitter, panels: TypedPointer, count: ir.Value) -> ir.Value:
+    return e.at(panels.address, count, _count_slice_bytes(panels.element))
+
+
+@primitive(NOTHING, PointerType, INT, VECTOR, VECTOR)
+def stage_group(e: IREmitter, staged: TypedPointer, word: ir.Value, low: ir.Value, high: ir.Value) -> None:
+    """Write one group of a row at `word`, in the form that weights of the pointer's element need."""
+    b, out = e.b, e.at(staged.address, word, 4)
+    if staged.element not in QUANTIZED:
+        e.store(out, low)
+        e.store(e.at(out, LANES, 4), high)
+        return
+    sizes = e.maximum(e.maximum(low, b.fneg(low)), e.maximum(high, b.fneg(high)))
+    largest = e.maximum(F32(1e-30), e.reduce(sizes, e.maximum))
+    integers = [e.round(b.fmul(x, e.splat(b.fdiv(F32(LARGEST_SHORT), largest)))) for x in (low, high)]
+    for index, x in enumerate(integers):
+        e.store(e.at(out, index * LANES, 2), b.trunc(x, SHORTS))
+    e.store(e.at(out, SCALE_WORD, 4), b.fmul(largest, F32(1 / LARGEST_SHORT)))
+    if staged.element != "int8":  # times the weights' zero, where all have the same
+        zero = ZEROS.get(staged.element, 1)
+        e.store(e.at(out, OFFSET_WORD, 4), b.mul(e.reduce(b.add(*integers), b.add), I32(-zero)))
+
+
+@primitive(VECTOR, PointerType, INT, INT, INT)
+def load_weights(e: IREmitter, group: TypedPointer, plane_bytes: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
+    """The weights of one of a group's inputs, for one half of the panel's outputs."""
+    b, element = e.b, group.element
+    if element not in QUANTIZED:
+        return e.load_floats(_find_floats(e, group.address, plane_bytes, element, index, half), element)
+    pairs = _load_pairs(e, group.address, element, b.lshr(index, I64(1)), half)
+    even, odd = (e.shuffle(pairs, pairs, range(first, 2 * LANES, 2)) for first in (0, 1))
+    integers = b.sext(b.select(b.trunc(index, ir.IntType(1)), odd, even), INTS)
+    integers = b.sub(integers, constant(INTS, INT4_OFFSET if element == "int4" else 0))
+    return b.fmul(b.sitofp(integers, FLOATS), _load_scales(e, group.address, element, half))
+
+
+@primitive(NOTHING, PointerType, PointerType, INT, INT, PointerType, INT, INT, INT, INT)
+def accumulate(
+    e: IREmitter,
+    sums: TypedPointer,
+    x: TypedPointer,
+    num_rows: ir.Value,
+    group_rows: ir.Value,
+    panel: TypedPointer,
+    plane_bytes: ir.Value,
+    num_groups: ir.Value,
+    lead: ir.Value,
+    pace: ir.Value,
+) -> None:
+    """sums[row, output] += x[row] . panel[output], for at most `TARGET.tile_rows` rows.
+
+    Each group of `x` has room for `group_rows` rows. Meanwhile each plane is prefetched, starting `lead` bytes past
+    the panel's start and moving on by `pace` bytes for each of its lines of weights that is read.
+    """
+    operands = (sums.address, x.address, group_rows, panel.address, plane_bytes, num_groups, lead, pace)
+    done = e.b.append_basic_block()
+    switch = e.b.switch(num_rows, done)
+    for count in range(1, TARGET.tile_rows + 1):
+        switch.add_case(count, case := e.b.append_basic_block())
+        e.b.position_at_end(case)
+        e.b.call(_define_tile(e.b.module, panel.element, count, operands), operands)
+        e.b.branch(done)
+    e.b.position_at_end(done)
+
+
+def _plan_streaming(element: Element) -> tuple[int, int]:
+    """How many bytes to prefetch ahead of a single row, and into which level of the cache.
+
+    Floats need so little work that they are best read just in time. The choices for AVX-512 are the fastest on Zen 4,
+    and the rest on Zen 3.
+    """
+    if TARGET.name == "avx512" and element in QUANTIZED:
+        return (4096, 1) if BITS[element] == 4 else (2048, 2)
+    if TARGET.name == "avx512" and BITS[element] == 16:
+        return 1024, 2
+    return (12288, 2) if element in QUANTIZED else (512, 1)
+
+
+def _define_tile(module: ir.Module, element: Element, num_rows: int, operands: Sequence[ir.Value]) -> ir.Function:
+    """A function of its own for each height, so that it has all the registers to itself."""
+    name = f"tile_{element}_{num_rows}"
+    if name not in module.globals:
+        function = ir.Function(module, ir.FunctionType(VOID, [operand.type for operand in operands]), name)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        e = IREmitter(ir.IRBuilder(function.append_basic_block()))
+        (IntegerMicrokernel if element in QUANTIZED else FloatMicrokernel)(e, element, num_rows, *function.args).emit()
+        e.b.ret_void()
+    return module.globals[name]
+
+
+class Microkernel(ABC):
+    """Emits passes over a panel: one if the registers hold the sums of all its outputs, or else one for each half."""
+
+    def __init__(self, e: IREmitter, element: Element, num_rows: int, *operands: ir.Value) -> None:
+        self.e, self.element, self.rows = e, element, range(num_rows)
+        self.sums, self.x, self.group_rows, self.panel, self.plane_bytes, self.num_groups, lead, self.pace = operands
+        self.row_bytes = 4 * count_staged_words(element)
+        self.ahead = e.variable(e.at(self.panel, lead))
+        self.num_vectors = 2 if 2 * num_rows <= TARGET.num_accumulators else 1  # of each row, in a pass
+
+    def emit(self) -> None:
+        with self.e.loop(2 // self.num_vectors) as first_half:
+            self.emit_pass(first_half)
+
+    @abstractmethod
+    def emit_pass(self, first_half: ir.Value) -> None:
+        """For `num_vectors` halves of the outputs, from this one on."""
+
+    def find_sums(self, row: int, half: ir.Value) -> ir.Value:
+        return self.e.at(self.e.at(self.sums, row * PANEL, 4), half, 4 * LANES)
+
+    @contextmanager
+    def each_group(self) -> Iterator[tuple[ir.Value, ir.Value]]:
+        """Loop over the groups of the rows and of the panel."""
+        e = self.e
+        with e.loop(self.num_groups) as index:
+            x = e.at(self.x, e.b.mul(index, self.group_rows), self.row_bytes)
+            yield x, e.at(self.panel, index, _count_slice_bytes(self.element))
+
+    def broadcast(self, x: ir.Value, row: int, word: ir.Value, kind: ir.Type) -> ir.Value:
+        return self.e.splat(self.e.load(self.e.at(self.e.at(x, word, 4), row, self.row_bytes), kind))
+
+    def prefetch(self, num_inputs: int) -> None:
+        """Keep pace with a pass that reads so many inputs' weights."""
+        e, b, num_planes = self.e, self.e.b, count_planes(self.element)
+        num_bytes = num_inputs * self.num_vectors * LANES * BITS[self.element] // (8 * num_planes)  # of each plane
+        stride = self.pace if num_bytes >= LINE else b.lshr(b.add(self.pace, I64(1)), I64(1))  # for half a line
+        level = _plan_streaming(self.element)[1] if len(self.rows) == 1 else 2
+        for _ in range(0, num_bytes, LINE):
+            for plane in range(num_planes):
+                e.prefetch(e.at(b.load(self.ahead), self.plane_bytes, plane), level)
+            b.store(e.at(b.load(self.ahead), stride), self.ahead)
+
+
+class FloatMicrokernel(Microkernel):
+    """The sums stay in registers for a whole pass.
+
+    A 32-bit word of bfloat16 weights is two outputs, which a shift and a mask widen. That is cheaper than widening
+    them in order, so such a pass holds its even outputs first and its odd ones last.
+    """
+
+    def emit_pass(self, first_half: ir.Value) -> None:
+        e, b, width = self.e, self.e.b, self.num_vectors * LANES
+        order = [*range(0, width, 2), *range(1, width, 2)] if self.element == "bfloat16" else list(range(width))
+        places = [self.find_sums(row, first_half) for row in self.rows]
+        stored = [e.load(place, ir.VectorType(F32, width)) for place in places]
+        sums = [[e.variable(part) for part in e.split(e.shuffle(x, x, order))] for x in stored]
+
+        with self.each_group() as (x, group):
+            halves = [b.add(first_half, I64(i)) for i in range(self.num_vectors)] if self.element == "fp8" else []
+            scales = [_load_scales(e, group, self.element, half) for half in halves]
+            with e.loop(GROUP // RUN) as run:
+                self.prefetch(RUN)
+                for i in (b.add(b.mul(run, I64(RUN)), I64(i)) for i in range(RUN)):
+                    weights = self._load_weights(group, i, first_half, scales)
+                    for row in self.rows:
+                        value = self.broadcast(x, row, i, F32)
+                        for total, weight in zip(sums[row], weights, strict=True):
+                            b.store(e.fma(value, weight, b.load(total)), total)
+
+        for place, parts in zip(places, sums, strict=True):
+            e.store(place, e.shuffle(b.load(parts[0]), b.load(parts[-1]), map(order.index, range(width))))
+
+    def _load_weights(
+        self, group: ir.Value, index: ir.Value, first_half: ir.Value, scales: list[ir.Value]
+    ) -> list[ir.Value]:
+        e, b = self.e, self.e.b
+        start = _find_floats(e, group, self.plane_bytes, self.element, index, first_half)
+        if self.element == "fp8":
+            codes = (e.load(e.at(start, half, LANES), BYTES) for half in range(self.num_vectors))
+            return [b.fmul(e.widen_fp8(each, "e4m3"), scale) for each, scale in zip(codes, scales, strict=True)]
+        if self.element != "bfloat16":
+            size = LANES * BITS[self.element] // 8
+            return [e.load_floats(e.at(start, half, size), self.element) for half in range(self.num_vectors)]
+        words = e.load(start, kind := ir.VectorType(I32, self.num_vectors * LANES // 2))
+        even, odd = b.shl(words, constant(kind, 16)), b.and_(words, constant(kind, -1 << 16))
+        return [b.bitcast(part, FLOATS) for part in e.split(e.join([even, odd]))]
+
+
+class IntegerMicrokernel(Microkernel):
+    """A group's integer sums fill the registers, so each group's result is added to memory."""
+
+    def emit_pass(self, first_half: ir.Value) -> None:
+        e, b = self.e, self.e.b
+        halves = [b.add(first_half, I64(i)) for i in range(self.num_vectors)]
+        with self.each_group() as (x, group):
+            exact = self._sum_group(x, group, halves)
+            for half, column in zip(halves, zip(*exact, strict=True), strict=True):
+                scales = _load_scales(e, group, self.element, half)
+                for row, total in enumerate(column):
+                    place = self.find_sums(row, half)
+                    scale = b.fmul(self.broadcast(x, row, I64(SCALE_WORD), F32), scales)
+                    e.store(place, e.fma(b.sitofp(b.load(total), FLOATS), scale, e.load(place, FLOATS)))
+
+    def _sum_group(self, x: ir.Value, group: ir.Value, halves: list[ir.Value]) -> list[list[ir.Value]]:
+        e, b, has_zeros = self.e, self.e.b, self.element != "int8"
+        starts = [self.broadcast(x, r, I64(OFFSET_WORD), I32) if has_zeros else constant(INTS, 0) for r in self.rows]
+        if self.element in AFFINE:
+            zeros = [b.sext(e.load(e.at(e.at(group, PANEL, 4), half, LANES), BYTES), INTS) for half in halves]
+            exact = [[e.variable(b.mul(start, zero)) for zero in zeros] for start in starts]
+        else:
+            exact = [[e.variable(start) for _ in halves] for start in starts]
+        num_pairs = 4 if BITS[self.element] == 4 else 2  # in a turn; those of 4 bits share their bytes
+        with e.loop(GROUP // 2 // num_pairs) as run:
+            self.prefetch(2 * num_pairs)
+            for pair in (b.add(b.mul(run, I64(num_pairs)), I64(i)) for i in range(num_pairs)):
+                weights = [_load_pairs(e, group, self.element, pair, half) for half in halves]
+                for row in self.rows:
+                    values = b.bitcast(self.broadcast(x, row, pair, I32), PAIRS)
+                    for total, weight in zip(exact[row], weights, strict=True):
+                        b.store(b.add(b.load(total), _dot_pairs(e, values, weight)), total)
+        return exact
+
+
+# How a group of a panel is read; `packing` writes it.
+
+
+def _count_slice_bytes(element: Element) -> int:
+    """What one plane holds of a group."""
+    return count_group_bytes(element) // count_planes(element)
+
+
+def _find_floats(
+    e: IREmitter, group: ir.Value, plane_bytes: ir.Value, element: Element, index: ir.Value, half: ir.Value
+) -> ir.Value:
+    size, num_planes = BITS[element] // 8, I64(count_planes(element))
+    plane = e.at(e.at(group, count_header_bytes(element)), e.b.urem(index, num_planes), plane_bytes)
+    return e.at(e.at(plane, e.b.udiv(index, num_planes), PANEL * size), half, LANES * size)
+
+
+def _load_scales(e: IREmitter, group: ir.Value, element: Element, half: ir.Value) -> ir.Value:
+    return e.load_floats(e.at(group, half, LANES * BITS[SCALE_TYPES[element]] // 8), SCALE_TYPES[element])
+
+
+def _load_pairs(e: IREmitter, group: ir.Value, element: Element, pair: ir.Value, half: ir.Value) -> ir.Value:
+    b, integers = e.b, e.at(group, count_header_bytes(element))
+    if BITS[element] == 8:
+        return b.sext(e.load(e.at(e.at(integers, pair, 2 * PANEL), half, 2 * LANES), BYTE_PAIRS), PAIRS)
+    nibbles = e.load(e.at(e.at(integers, b.lshr(pair, I64(2)), 4 * PANEL), half, 4 * LANES), PAIRS)
+    shift = e.splat(b.trunc(b.shl(b.and_(pair, I64(3)), I64(2)), I16))
+    codes = b.and_(b.lshr(nibbles, e.shuffle(shift, shift, range(2 * LANES))), constant(PAIRS, 15))
+    return _look_up_levels(e, codes) if element == "fp4" else codes
+
+
+def _look_up_levels(e: IREmitter, codes: ir.Value) -> ir.Value:
+    """On x86 byte by byte, which leaves each code's upper byte zero because the first level is."""
+    if TARGET.name == "neon":  # the levels are a line with four bends
+        levels = e.b.mul(codes, constant(PAIRS, 4))
+        for bend, change in (1, -2), (3, -1), (11, 1), (13, 2):
+            past = e.call(f"llvm.usub.sat.v{PAIRS.count}i16", PAIRS, codes, constant(PAIRS, bend))
+            levels = e.b.add(levels, e.b.mul(past, constant(PAIRS, change)))
+        return levels
+    name, width = ("llvm.x86.avx512.pshuf.b.512", 64) if TARGET.name == "avx512" else ("llvm.x86.avx2.pshuf.b", 32)
+    kind, octets = ir.VectorType(I8, width), e.b.bitcast(codes, ir.VectorType(I8, 4 * LANES))
+    parts = (e.shuffle(octets, octets, range(first, first + width)) for first in range(0, 4 * LANES, width))
+    table = kind(list(FP4_LEVELS) * (width // len(FP4_LEVELS)))
+    return e.b.bitcast(e.join([e.call(name, kind, table, part) for part in parts]), PAIRS)
+
+
+def _dot_pairs(e: IREmitter, x: ir.Value, y: ir.Value) -> ir.Value:
+    """x[2i] * y[2i] + x[2i + 1] * y[2i + 1]. Where there is VNNI, LLVM fuses this with the addition that follows."""
+    if TARGET.name == "avx512":
+        return e.call("llvm.x86.avx512.pmaddw.d.512", INTS, x, y)
+    if TARGET.name == "avx2":
+        halves = [[e.shuffle(z, z, range(first, first + LANES)) for z in (x, y)] for first in (0, LANES)]
+        low, high = (e.call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, LANES // 2), *half) for half in halves)
+        return e.shuffle(low, high, range(LANES))
+    even, odd = ([e.b.sext(e.shuffle(z, z, range(first, 2 * LANES, 2)), INTS) for z in (x, y)] for first in (0, 1))
+    return e.b.add(e.b.mul(*even), e.b.mul(*odd))

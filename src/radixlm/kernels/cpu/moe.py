@@ -1,0 +1,162 @@
+"""`MoeOps` for a CPU. The kernels are in `jit/moe.py`.
+
+A pair is one of a row's picks, numbered row * picks + pick. Sorting by expert gives each pair a place, and each
+expert's places start at a tile boundary. A work item is a few tiles of one expert, as (expert, first place, number of
+places).
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from radixlm.kernels.cpu import arguments
+from radixlm.kernels.cpu.arguments import GATES, LANES, PANEL, TILES_PER_TASK, Floats, Ints, KernelVariant, Stored
+from radixlm.kernels.cpu.backend import CpuKernels, Launch
+from radixlm.kernels.cpu.kernel_cache import load_kernels
+from radixlm.kernels.cpu.packing import PackedMatrix
+from radixlm.kernels.cpu.target import TARGET
+from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights
+from radixlm.kernels.operands import Norm
+
+
+class RouteArgs(NamedTuple):
+    picks: Ints
+    weights: Floats
+    logits: Floats
+    stride: int
+    logit_bias: Floats
+    choice_bias: Floats
+    num_routed: int
+    top_k: int
+    num_picks: int
+    num_groups: int
+    top_groups: int
+    is_sigmoid: int
+    normalized: int
+    gates_shared: int
+    scale: float
+
+
+class SortByExpertArgs(NamedTuple):
+    places: Ints
+    items: Ints  # unused items are zero
+    cursors: Ints  # scratch, by expert
+    picks: Ints
+    num_pairs: int
+    first_expert: int  # pairs of other ranks' experts get the place -1
+    num_experts: int
+    num_items: int
+    tile_rows: int
+
+
+class StagePairsArgs(NamedTuple):
+    staged: Stored
+    x: Floats
+    places: Ints
+    pairs_per_row: int  # of `x`; 0 if it has a row for each place
+    width: int
+    tile_rows: int
+
+
+class GroupedMatmulArgs(NamedTuple):
+    out: Floats  # [place, width]
+    staged: Floats
+    panels: Stored
+    plane_bytes: int
+    bias: Floats
+    items: Ints
+    tile_rows: int
+    num_groups: int
+    num_panels: int  # of one expert
+    width: int
+    gate: int
+    limit: float
+    slope: float
+
+
+class CombineArgs(NamedTuple):
+    out: Floats
+    parts: Floats
+    places: Ints
+    weights: Floats
+    num_picks: int
+    stride: int
+    width: int
+    adds: int
+
+
+class CpuMoeOps(MoeOps):
+    kernels: CpuKernels
+
+    def prepare(self, experts: ExpertWeights) -> None:
+        elements = {matrix.element for matrix in (experts.up, experts.down) if isinstance(matrix, PackedMatrix)}
+        typed = (
+            KernelVariant(kernel, element) for element in elements for kernel in (GroupedMatmulArgs, StagePairsArgs)
+        )
+        plain = (
+            (RouteArgs, SortByExpertArgs, CombineArgs)
+            if experts.orders is None
+            else (RouteArgs, SortByExpertArgs, CombineArgs, arguments.ReorderArgs)
+        )
+        load_kernels([*typed, *map(KernelVariant, plain)])
+
+    def apply(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        router: RouterWeights,
+        experts: ExpertWeights,
+        slots: Tensor | None,
+        add_to: Tensor | None,
+    ) -> Tensor:
+        kernels, (num_rows, hidden), r = self.kernels, x.shape, router.routing
+        out = kernels.empty(num_rows, hidden) if add_to is None else add_to
+        if not num_rows:
+            return out
+        x = kernels.normalize(x, norm) if norm else x
+        logits = kernels.logits(x, router.matrix, None, None)
+
+        num_pairs, tile_rows = num_rows * r.num_picks, min(num_rows, TARGET.tile_rows)
+        most_used = min(r.num_experts, num_pairs)
+        num_items = most_used + (num_pairs - most_used) // (TILES_PER_TASK * tile_rows)
+        num_places = (most_used + (num_pairs - most_used) // tile_rows) * tile_rows
+        sizes = (num_pairs, num_pairs, 3 * num_items, r.num_experts)
+        picks, places, items, cursors = (kernels.empty(size, dtype=torch.int32) for size in sizes)
+        weights = kernels.empty(num_pairs)
+        route = RouteArgs(
+            picks, weights, logits, logits.shape[1], router.logit_bias, router.choice_bias, r.num_routed, r.top_k,
+            r.num_picks, r.num_groups, r.top_groups, r.scoring == "sigmoid", r.normalized, r.gates_shared, r.scale,
+        )  # fmt: skip
+        held = experts.held or range(r.num_experts)
+        sort_by_expert = SortByExpertArgs(
+            places, items, cursors, picks, num_pairs, held.start, len(held), num_items, tile_rows
+        )
+        kernels.launch(
+            Launch(route, num_rows, scratch_floats=2 * r.num_routed + r.num_groups), Launch(sort_by_expert, 1)
+        )
+
+        pairs_per_row = r.num_picks
+        if experts.orders is not None:
+            x, pairs_per_row = kernels.reorder(x, experts.orders, picks, r.num_picks), 1
+        for matrix, width in (experts.up, experts.inner), (experts.down, experts.height):
+            assert isinstance(matrix, PackedMatrix)
+            num_groups, num_panels = matrix.weight.shape[2], width // (LANES if matrix.gate else PANEL)
+            staged = kernels.empty(num_places * num_groups * arguments.count_staged_words(matrix.element))
+            y = kernels.empty(num_places, width)
+            stage = StagePairsArgs(staged, x, places, pairs_per_row if matrix.gate else 0, x.shape[1], tile_rows)
+            matmul = GroupedMatmulArgs(
+                y, staged, matrix.weight, matrix.weight.stride(0), matrix.bias, items, tile_rows, num_groups,
+                num_panels, width, GATES[matrix.gate], *(experts.clamped or (0, 0)),
+            )  # fmt: skip
+            kernels.launch(
+                Launch(stage, num_pairs, matrix.element),
+                Launch(matmul, num_items * num_panels, matrix.element, tile_rows * PANEL),
+            )
+            x = y
+        kernels.launch(
+            Launch(CombineArgs(out, x, places, weights, r.num_picks, experts.height, hidden, out is add_to), num_rows)
+        )
+        return out

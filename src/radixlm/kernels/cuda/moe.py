@@ -1,0 +1,122 @@
+"""`MoeOps` for CUDA. Every grid depends only on the number of rows, so the launches fit in a CUDA graph."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from radixlm.kernels.cuda import moe_matmul
+from radixlm.kernels.cuda.backend import CudaKernels
+from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
+from radixlm.kernels.cuda.launcher import Gpu
+from radixlm.kernels.cuda.quant_linear import QuantizedMatrix
+from radixlm.kernels.cuda.tiling import choose_carveout
+from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights
+from radixlm.kernels.operands import Matrix, Norm, size_class
+
+
+class MoeTile(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+
+
+class CudaMoeOps(MoeOps):
+    kernels: CudaKernels
+
+    def tile(self, num_rows: int, router: RouterWeights, matrix: Matrix) -> MoeTile:
+        load = size_class(num_rows) * router.routing.top_k / router.routing.num_routed
+        width = matrix.num_inputs if isinstance(matrix, QuantizedMatrix) else matrix.weight.shape[1]
+        return tile_moe(self.kernels.gpu, load, width, self.kernels.dtype.itemsize, isinstance(matrix, QuantizedMatrix))
+
+    def apply(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        router: RouterWeights,
+        experts: ExpertWeights,
+        slots: Tensor | None,
+        add_to: Tensor | None,
+    ) -> Tensor:
+        (num_rows, hidden), r = x.shape, router.routing
+        out = torch.empty_like(x) if add_to is None else add_to
+        if not num_rows:
+            return out
+        launch = partial(self.kernels.launch, carveout=choose_carveout(num_rows))
+        x = self.kernels.normalize(x, norm) if norm else x
+        picks, weights = self.route(self.kernels.logits(x, router.matrix, None, None), router, slots)
+        held = experts.held or range(r.num_experts)
+        members, counts = picks.new_empty(len(held), num_rows), picks.new_empty(len(held))
+        block = 256 if num_rows <= 256 else 2048
+        launch(
+            moe_matmul.sort_by_expert, (len(held), 1), picks, members, counts, num_rows, FIRST=held.start,
+            PICKS=r.num_picks, BLOCK_P=picks.shape[1], BLOCK=block, num_warps=4 if block == 256 else 16,
+        )  # fmt: skip
+
+        num_pairs, pairs_per_row, quantized = num_rows * r.num_picks, r.num_picks, self.kernels.quantized
+        if experts.orders is not None:
+            x, pairs_per_row = quantized.reorder(x, experts.orders, picks, r.num_picks), 1
+        for matrix, width, height in (experts.up, experts.inner, experts.inner), (experts.down, hidden, experts.height):
+            allocate = x.new_zeros if experts.held and not matrix.gate else x.new_empty  # `combine` reads every pair
+            tile, y = self.tile(num_rows, router, matrix), allocate(num_pairs, width)
+            most_used = min(len(held), num_pairs)
+            num_tiles = most_used + (num_pairs - most_used) // tile.block_m
+            num_blocks = ceil_div(width * (2 if matrix.gate else 1), tile.block_n)
+            limit, slope = experts.clamped or (None, None)
+            scales, codes = (
+                (matrix.scales, quantized.describe(matrix)) if isinstance(matrix, QuantizedMatrix) else (None, {})
+            )
+            launch(
+                moe_matmul.grouped_matmul, (num_tiles * num_blocks, 1),
+                x, matrix.weight, matrix.bias, y, members, counts, num_rows, scales,
+                EXPERTS=len(held), INPUTS=x.shape[1], OUTPUTS=width, HEIGHT=height,
+                PAIRS_PER_ROW=pairs_per_row, GATE=matrix.gate, LIMIT=limit, SLOPE=slope, **codes,
+                BLOCK_E=next_power_of_2(len(held)), BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
+                BLOCK_K=tile.block_k, num_warps=tile.num_warps, num_stages=tile.num_stages,
+            )  # fmt: skip
+            x, pairs_per_row = y, 1
+        launch(
+            moe_matmul.combine, (num_rows * ceil_div(hidden, 512), 1), x, weights, out,
+            WIDTH=hidden, PICKS=r.num_picks, ADD=add_to is not None, BLOCK=512, num_warps=2,
+        )  # fmt: skip
+        return out
+
+    def route(self, logits: Tensor, router: RouterWeights, slots: Tensor | None) -> tuple[Tensor, Tensor]:
+        r, num_rows = router.routing, len(logits)
+        picks = logits.new_empty(num_rows, next_power_of_2(r.num_picks), dtype=torch.int32)
+        weights = logits.new_empty(num_rows, r.num_picks)
+        self.kernels.launch(
+            moe_matmul.route, (num_rows, 1), logits, router.logit_bias, router.choice_bias,
+            picks if slots is None else slots, picks, weights, int(slots is not None), float(r.scale),
+            STRIDE=logits.shape[1], ROUTED=r.num_routed, TOP_K=r.top_k, PICKS=r.num_picks, GROUPS=r.num_groups,
+            TOP_GROUPS=r.top_groups, SIGMOID=r.scoring == "sigmoid", NORMALIZED=r.normalized,
+            GATES_SHARED=r.gates_shared, BLOCK_G=next_power_of_2(r.num_groups),
+            BLOCK_E=next_power_of_2(r.num_routed // r.num_groups), BLOCK_P=picks.shape[1], num_warps=1,
+            carveout=choose_carveout(num_rows),
+        )  # fmt: skip
+        return picks, weights
+
+
+@cache
+def tile_moe(gpu: Gpu, load: float, num_inputs: int, itemsize: int, is_quantized: bool) -> MoeTile:
+    """For experts that get `load` rows each on average. Measured on an H200, and shrunk to fit smaller GPUs."""
+    if itemsize != 2 or gpu.capability < 80:
+        return MoeTile(16 if load <= 8 else 32, 64, 32, 4, 2)
+    if load <= 8:
+        tile = MoeTile(16, 64, 128, 4, 4)
+    elif load <= 16:
+        tile = MoeTile(32, 128, 128, 4, 3)
+    elif load <= (64 if is_quantized else 32):
+        tile = MoeTile(64, 128, 64, 4, 4)
+    elif is_quantized:
+        tile = MoeTile(128, 128, 64, 4 if gpu.capability == 90 else 8, 4)
+    else:
+        tile = MoeTile(128, 256 if gpu.capability == 90 else 128, 64, 8, 4)
+    block_k = min(tile.block_k, max(num_inputs & -num_inputs, 32))
+    num_stages = int(0.9 * gpu.shared_bytes) // (2 * block_k * (tile.block_m + tile.block_n))
+    return tile._replace(block_k=block_k, num_stages=min(tile.num_stages, num_stages))

@@ -1,0 +1,194 @@
+"""Quantized linear layers on CUDA: packs the weights, and chooses among the kernels of `quant_matmul.py`.
+
+With few rows, where reading the weights is the limit, they are dequantized in registers. With more, the matrix is
+dequantized into scratch memory for cuBLAS. FP8 with one scale per row goes to the FP8 tensor cores, where the GPU has
+them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from radixlm.kernels.cuda import quant_matmul
+from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
+from radixlm.kernels.cuda.launcher import Aligned, Gpu
+from radixlm.kernels.cuda.tiling import MatmulTile, choose_carveout
+from radixlm.kernels.operands import Activation, Matrix, Norm, size_class
+from radixlm.kernels.quantized import CODE_BITS, Kind, Quantized
+
+if TYPE_CHECKING:
+    from radixlm.kernels.cuda.backend import CudaKernels
+
+MAX_ROUNDED_INPUTS = 1 << 16  # a row that is rounded to FP8 is held in one program's registers
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix(Matrix):
+    scales: Tensor
+    kind: Kind
+    num_inputs: int
+    rounds_inputs: bool
+
+
+class QuantizedLinear:
+    def __init__(self, kernels: CudaKernels) -> None:
+        self.kernels = kernels
+        self.multiplies_fp8 = self.converts_fp8 = kernels.gpu.has_fp8
+        self._one = torch.ones((), device=kernels.device)
+
+    def pack(self, parts: Sequence[Quantized], bias: Tensor | None, gate: Activation | None) -> QuantizedMatrix:
+        """The parts have one format and group size, and a width that is a multiple of 32."""
+        device, first, sizes = self.kernels.device, parts[0], [len(part) for part in parts]
+        weight = torch.empty(sum(sizes), first.codes.shape[1], dtype=torch.uint8, device=device)
+        for target, part in zip(weight.split(sizes), parts, strict=True):
+            target.copy_(part.codes if CODE_BITS[part.kind] == 8 else _shuffle(part.codes.to(device)))
+        scales = torch.cat([_encode_scales(part, device) for part in parts])
+        can_round = self.multiplies_fp8 and scales.shape[1] == 1 and first.shape[1] <= MAX_ROUNDED_INPUTS
+        return QuantizedMatrix(
+            weight.view(torch.int32),
+            None if bias is None else bias.to(device, self.kernels.dtype),
+            gate, scales, first.kind, first.shape[1],
+            rounds_inputs=can_round and self.kernels.dtype.itemsize == 2 and all(p.rounds_inputs for p in parts),
+            order=None if first.order is None else first.order.to(device),
+        )  # fmt: skip
+
+    def describe(self, matrix: QuantizedMatrix) -> dict[str, Any]:
+        """The compile-time constants of a kernel that reads `matrix`."""
+        return {"KIND": matrix.kind, "GROUP": matrix.num_inputs // matrix.scales.shape[1], "NATIVE": self.converts_fp8}
+
+    def tile(self, num_rows: int, matrix: QuantizedMatrix) -> MatmulTile | None:
+        shape = (len(matrix.weight), matrix.num_inputs)
+        itemsize = 1 if matrix.rounds_inputs else self.kernels.dtype.itemsize
+        return tile_quantized(self.kernels.gpu, size_class(num_rows), *shape, matrix.kind, itemsize)
+
+    def linear(self, x: Tensor, matrix: QuantizedMatrix, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+        kernels, num_rows, height = self.kernels, x.shape[0], len(matrix.weight)
+        tile = self.tile(num_rows, matrix)
+        is_vector = tile is not None and tile.block_m == 1
+        rounds = matrix.rounds_inputs and not is_vector
+        if norm and (norm.centered or matrix.order is not None or not (is_vector or rounds)):
+            x, norm = kernels.normalize(x, norm), None
+        if matrix.order is not None:
+            x = self.reorder(x, matrix.order)
+        if tile is None and not rounds:
+            return kernels.linear(x, self._expand(matrix), None, add_to)
+
+        gain = (norm.weight, float(norm.eps)) if norm else (None, 0.0)
+        num_outputs = height // 2 if matrix.gate else height
+        out = x.new_empty(num_rows, num_outputs) if add_to is None else add_to
+        launch = partial(
+            kernels.launch, GATE=matrix.gate, ADD=add_to is not None, ACTIVATION=matrix.activation,
+            carveout=choose_carveout(num_rows),
+        )  # fmt: skip
+        weight, x_scales = matrix.weight, None
+        if rounds:
+            weight, (x, x_scales) = weight.view(torch.float8_e4m3fn), self._round(x, *gain)
+        if tile is None:  # bfloat16 has the range for sums that are not yet scaled
+            sums = torch._scaled_mm(x, weight.T, self._one, self._one, out_dtype=torch.bfloat16, use_fast_accum=True)
+            launch(
+                quant_matmul.rescale, (ceil_div(num_rows, 4) * ceil_div(num_outputs, 1024), 1),
+                sums, x_scales, matrix.scales, matrix.bias, out, num_rows, OUTPUTS=num_outputs, BLOCK_M=4, BLOCK=1024,
+            )  # fmt: skip
+            return out
+
+        num_programs = ceil_div(num_rows, tile.block_m) * ceil_div(height, tile.block_n) * tile.num_splits
+        launch = partial(
+            launch, quant_matmul.quant_matvec if is_vector else quant_matmul.quant_matmul, (num_programs, 1),
+            x, weight, matrix.scales, matrix.bias, out, tile.prefetch,
+            INPUTS=matrix.num_inputs, **self.describe(matrix), BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
+            num_warps=tile.num_warps, num_stages=tile.num_stages,
+        )  # fmt: skip
+        if is_vector:
+            launch(*gain, OUTPUTS=num_outputs, maxnreg=128)
+            return out
+        shared: tuple[Tensor | None, ...] = (None, None)
+        if tile.num_splits > 1:
+            shared = (out.new_empty(num_programs, tile.block_n, tile.block_m, dtype=torch.float32), kernels.counters)
+        width = num_outputs if num_outputs % 16 else Aligned(num_outputs)
+        launch(width, num_rows, x_scales, *shared, BLOCK_M=tile.block_m, SPLITS=tile.num_splits)
+        return out
+
+    def reorder(self, x: Tensor, orders: Tensor, picks: Tensor | None = None, num_picks: int = 1) -> Tensor:
+        out = x.new_empty(x.shape[0] * num_picks, x.shape[1])
+        self.kernels.launch(
+            quant_matmul.reorder, (out.shape[0], ceil_div(x.shape[1], 1024)), x, orders, picks, out,
+            WIDTH=x.shape[1], PICKS=num_picks, PICKS_STRIDE=0 if picks is None else picks.shape[1], BLOCK=1024,
+            carveout=choose_carveout(x.shape[0]),
+        )  # fmt: skip
+        return out
+
+    def _round(self, x: Tensor, gain: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+        codes, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty(x.shape[0], dtype=torch.float32)
+        block = next_power_of_2(x.shape[1])
+        self.kernels.launch(
+            quant_matmul.quantize_rows, (x.shape[0], 1), x, gain, codes, scales, eps,
+            WIDTH=x.shape[1], NATIVE=self.converts_fp8, BLOCK=block, num_warps=min(max(block // 512, 2), 16),
+        )  # fmt: skip
+        return codes.view(torch.float8_e4m3fn), scales
+
+    def _expand(self, matrix: QuantizedMatrix) -> Matrix:
+        height, width = len(matrix.weight), matrix.num_inputs
+        out, block_k = matrix.weight.new_empty(height, width, dtype=self.kernels.dtype), min(width & -width, 256)
+        self.kernels.launch(
+            quant_matmul.expand, (ceil_div(height, 16) * (width // block_k), 1),
+            matrix.weight, matrix.scales, out, height,
+            INPUTS=width, **self.describe(matrix), BLOCK_N=16, BLOCK_K=block_k,
+        )  # fmt: skip
+        return Matrix(out, matrix.bias, matrix.gate, activation=matrix.activation)
+
+
+@cache
+def tile_quantized(gpu: Gpu, num_rows: int, height: int, width: int, kind: Kind, itemsize: int) -> MatmulTile | None:
+    """For a `size_class` of rows whose inputs have `itemsize` bytes. None leaves it to cuBLAS."""
+    if num_rows == 1 and kind != "fp4":
+        return _tile_matvec(height, width, kind)
+    if num_rows == 256 and itemsize == 1 and gpu.capability == 90 and height >= 16384 and width % 128 == 0:
+        return MatmulTile(256, 128, 128, 8, 4, 0)  # such a tall matrix is gated, and our kernel fuses the gate
+    if num_rows > (256 if itemsize > 1 else 128) and (itemsize > 1 or height % 16 == 0):
+        return None
+    if itemsize == 4 or gpu.capability < 80:
+        return MatmulTile(16, 64, 32, 4, 2, 0) if num_rows <= 32 else None
+    block_m = min(max(num_rows, 16), 128 if num_rows != 192 else 64)
+    # Dequantizing costs arithmetic, so it needs several programs on each multiprocessor: one dequantizes while another
+    # multiplies. With many rows, only narrow tiles leave room for that.
+    is_heavy = itemsize == 2 and block_m == 128
+    block_n = 128 if num_rows > 32 and height >= 128 * gpu.num_multiprocessors and not is_heavy else 64
+    num_tiles = ceil_div(num_rows, block_m) * ceil_div(height, block_n)
+    block_k = 64 if is_heavy and num_tiles > 4 * gpu.num_multiprocessors else 128
+    block_k = min(256 if itemsize == 1 and block_m <= 32 else block_k, width & -width)
+    room = gpu.num_multiprocessors * (4 if itemsize == 2 and block_m <= 32 else 2 if block_m <= 64 or is_heavy else 1)
+    splits = next((n for n in (8, 4, 2) if n * num_tiles <= room and width % (2 * n * block_k) == 0), 1)
+    stage_bytes = block_k * (block_m * itemsize + block_n * CODE_BITS[kind] // 8)
+    num_stages = min(max(min(gpu.shared_bytes * 3 // 4, (120 if is_heavy else 100) << 10) // stage_bytes, 2), 4)
+    return MatmulTile(block_m, block_n, block_k, 8 if block_n == 128 else 4, num_stages, 1024, splits)
+
+
+def _tile_matvec(height: int, width: int, kind: Kind) -> MatmulTile:
+    per_warp = 32 * 128 // CODE_BITS[kind]  # columns, at 16 bytes a thread
+    if kind == "int4" and height >= 16384:  # warps that share their inputs also share the work of preparing them
+        block_n, num_across, num_warps = 32, 1, 4
+    else:
+        block_n, num_across = 8, min(next_power_of_2(ceil_div(width, per_warp)), 4)
+        num_warps = num_across
+    prefetch = 0 if kind == "int4" and width > height else 4096
+    return MatmulTile(1, min(block_n, height & -height), num_across * per_warp, num_warps, 1, prefetch)
+
+
+def _shuffle(codes: Tensor) -> Tensor:
+    """Reorder 4-bit codes from column order to the layout in `dequantize.py`."""
+    pairs = codes.unflatten(1, (-1, 2, 2, 4))  # [run, p // 2, p % 2, w], with h in the nibble
+    even, odd = pairs.unbind(3)
+    return torch.stack([even & 15 | odd << 4, even >> 4 | odd & 240], dim=2).permute(0, 1, 4, 2, 3).flatten(1)
+
+
+def _encode_scales(part: Quantized, device: torch.device) -> Tensor:
+    scales = part.scales.to(device, torch.float32).contiguous()
+    if part.zeros is not None:
+        return scales.view(torch.int32) + 128 & -256 | part.zeros.to(device)
+    return scales if part.kind == "fp8" else (scales.view(torch.int32) >> 23).to(torch.uint8)

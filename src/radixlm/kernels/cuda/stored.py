@@ -1,5 +1,0 @@
-"""`Stored` for CUDA, where a matrix of floats is laid out as in plain PyTorch."""
-
-from radixlm.kernels.stored import Stored
-
-CudaStored = Stored

@@ -1,0 +1,123 @@
+"""Mixture of experts (MoE) in plain PyTorch: a router picks gated MLPs for each row, and their results are summed.
+
+Shared experts are stored after the routed ones, and every row picks them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from radixlm.kernels.operands import Matrix, Norm
+from radixlm.kernels.reference import ACTIVATIONS, Ops
+
+ALIGNMENT = 32  # each expert's matrices are padded with zeros to a multiple of so many outputs
+
+
+@dataclass(frozen=True)
+class Routing:
+    num_routed: int
+    top_k: int
+    normalized: bool  # the picked weights add up to 1, before `scale`
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scale: float = 1.0
+    # Picks come from the best groups only. A group is as good as its best expert; with sigmoid scores, its best two.
+    num_groups: int = 1
+    top_groups: int = 1
+    num_shared: int = 0
+    gates_shared: bool = False  # their weight is not 1, but the sigmoid of one more logit
+
+    @property
+    def num_experts(self) -> int:
+        return self.num_routed + self.num_shared
+
+    @property
+    def num_picks(self) -> int:
+        return self.top_k + self.num_shared
+
+
+@dataclass(frozen=True)
+class RouterWeights:
+    routing: Routing
+    matrix: Matrix  # may be padded with extra outputs
+    logit_bias: Tensor | None  # float32, like the next
+    choice_bias: Tensor | None  # added when choosing experts, but not to their weights
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    up: Matrix  # gated: the first halves of all experts, then their second halves
+    down: Matrix
+    inner: int  # an expert's outputs in `up`, after the gate
+    height: int  # and in `down`
+    # With (limit, slope), the gate is a * sigmoid(slope * a) * (b + 1), for a and b clamped to the limit.
+    clamped: tuple[float, float] | None = None
+    orders: Tensor | None = None  # int32 [expert, column of `up`]: see `Matrix.order`
+    held: range | None = None  # under expert parallelism, this rank's experts; picks of others add nothing
+
+
+class MoeOps(Ops):
+    def prepare(self, experts: ExpertWeights) -> None:
+        """Compile the kernels for these weights now, so that no request waits for them."""
+
+    def apply(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        router: RouterWeights,
+        experts: ExpertWeights,
+        slots: Tensor | None,
+        add_to: Tensor | None,
+    ) -> Tensor:
+        """The mixture of norm(x), added in place to `add_to` if that is given. Rows of slot -1 may be skipped."""
+        x = self.kernels.normalize(x, norm) if norm else x
+        picks, weights = route(functional.linear(x.float(), router.matrix.weight.float()), router)
+        y = torch.zeros_like(x, dtype=torch.float32)
+        for expert in picks.unique().tolist():  # waits for the device
+            if experts.held and expert not in experts.held:
+                continue
+            rows, turns = (picks == expert).nonzero(as_tuple=True)
+            y.index_add_(0, rows, _apply_one(x[rows], experts, expert).float() * weights[rows, turns, None])
+        return y.to(x.dtype) if add_to is None else add_to.add_(y)
+
+
+def route(logits: Tensor, router: RouterWeights) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights, both [row, pick]."""
+    r = router.routing
+    routed = logits[:, : r.num_routed] + (0 if router.logit_bias is None else router.logit_bias)
+    scores = routed.softmax(dim=1) if r.scoring == "softmax" else routed.sigmoid()
+    merits = (scores + (0 if router.choice_bias is None else router.choice_bias)).unflatten(1, (r.num_groups, -1))
+    if r.top_groups < r.num_groups:
+        group_merits = merits.topk(1 if r.scoring == "softmax" else 2).values.sum(dim=2)
+        worst = group_merits.topk(r.num_groups - r.top_groups, largest=False).indices
+        merits = merits.scatter(1, worst[:, :, None].expand(-1, -1, merits.shape[2]), -torch.inf)
+    picks = merits.flatten(1).topk(r.top_k).indices
+    weights = scores.gather(1, picks)
+    weights *= r.scale / (weights.sum(dim=1, keepdim=True) + 1e-20) if r.normalized else r.scale
+
+    shared = torch.arange(r.num_routed, r.num_experts, device=logits.device).expand(len(logits), -1)
+    share = logits[:, r.num_routed, None].sigmoid() if r.gates_shared else logits.new_ones(1)
+    return torch.cat([picks, shared], dim=1), torch.cat([weights, share.expand(shared.shape)], dim=1)
+
+
+def _apply_one(x: Tensor, experts: ExpertWeights, expert: int) -> Tensor:
+    def multiply(x: Tensor, matrix: Matrix, first: int, count: int) -> Tensor:
+        rows = slice(first, first + count)
+        return functional.linear(x, matrix.weight[rows], None if matrix.bias is None else matrix.bias[rows])
+
+    assert experts.up.gate
+    x = x if experts.orders is None else x[:, experts.orders[expert]]
+    expert -= experts.held.start if experts.held else 0
+    halves = (0, len(experts.up.weight) // 2)
+    a, b = (multiply(x, experts.up, half + expert * experts.inner, experts.inner).float() for half in halves)
+    if experts.clamped:
+        limit, slope = experts.clamped
+        a = a.clamp(max=limit)
+        inner = a * (slope * a).sigmoid() * (b.clamp(-limit, limit) + 1)
+    else:
+        inner = ACTIVATIONS[experts.up.gate](a) * b
+    return multiply(inner.to(x.dtype), experts.down, expert * experts.height, x.shape[1])

@@ -1,0 +1,26 @@
+"""Triton's experts on a bank that lacks some: what the ranks compute adds up to the whole mixture."""
+
+import torch
+
+from radixlm.distributed.partition import Seat
+from radixlm.distributed.sharded_layers import BankPiece
+from radixlm.kernels import Kernels
+from radixlm.kernels.moe import MoeOps, Routing
+from radixlm.layers.moe import FusedExperts, Router
+from radixlm.model_loader.loader import DummyWeights
+
+
+def test_teams_add_up_to_the_whole(make_triton):
+    tuned = make_triton(torch.float32)
+    source, whole = DummyWeights(tuned.device), FusedExperts(64, 32, 5, "silu", shared_inner=32)
+    x = 8 * torch.randn(5, 64, generator=torch.Generator().manual_seed(0)).to(tuned.device)
+
+    def apply(kernels, bank):
+        router = Router(64, Routing(5, 2, True, num_shared=1))
+        router.load(kernels, source, ["router"])
+        bank.load(kernels, source, ["experts", "shared"])
+        return kernels.ops(MoeOps).apply(x, None, router.scorer, bank.bank, None, None)
+
+    first, second = (apply(tuned, BankPiece.of(whole, Seat(rank, 2), 2)) for rank in range(2))
+    assert first.any() and second.any()
+    torch.testing.assert_close(first + second, apply(Kernels(tuned.device, torch.float32), whole), atol=1e-5, rtol=1e-4)
