@@ -2,7 +2,7 @@
 
 import json
 
-from radixlm.text.replies import Outline, ReplyParser, Start, Tool, choose_dialect, joined, texts_of
+from radixlm.text.parsers import ReplyParser, ReplySpec, ReplyStart, Tool, choose_format, joined, texts_of
 
 TYPES = {"city": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = {"get": Tool("get"), "get_sky": Tool("get_sky", parameters={"properties": TYPES})}
@@ -67,9 +67,9 @@ SAMPLES = [
 SAMPLES = [(name, text.replace("¦", "\uff5c")) for name, text in SAMPLES]
 
 
-def outline(calls="qwen25", reasoning="qwen3", start=Start.UNDECIDED, tools=TOOLS, **fields):
+def outline(calls="qwen25", reasoning="qwen3", start=ReplyStart.UNDECIDED, tools=TOOLS, **fields):
     name, _, template = calls.partition(" ")
-    return Outline(choose_dialect(template, name, reasoning), start, tools, **fields)
+    return ReplySpec(choose_format(template, name, reasoning), start, tools, **fields)
 
 
 def parse(outline, text, *options, **named):

@@ -16,14 +16,14 @@ from seeing import make_tokenizer
 
 from radixlm.engine.core.encoder_cache import Gallery
 from radixlm.engine.core.tree_report import list_branches
-from radixlm.engine.intake import Order
-from radixlm.engine.results import Results
-from radixlm.engine.router import Router
+from radixlm.engine.frontend.engine_client import EngineClient
+from radixlm.engine.frontend.input_processor import RequestGroup
+from radixlm.engine.frontend.outputs import GenerateOutputs
 from radixlm.kv_cache import Cache, PagePool, SnapshotCache
 from radixlm.plan import Result
 from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler
 from radixlm.server.metrics import Metrics
-from radixlm.text.stream import Detokenizer
+from radixlm.text.detokenizer import Detokenizer
 from radixlm.types import Finish, Logprob, LogprobQuery, Media, Output, Placed, Request, Stopping
 
 DONE = Finish("length")
@@ -115,7 +115,7 @@ def survey(size):
 
 def aborts(size):
     """Each of that many calls is counted for the metrics, and aborted by its name."""
-    router, requests = Router(lambda commands: None), make_requests(size, 1, 1)
+    router, requests = EngineClient(lambda commands: None), make_requests(size, 1, 1)
     router.observe(Metrics("model", 1))
 
     def work():
@@ -130,8 +130,10 @@ def aborts(size):
 def stream(size, lag):
     """With logprobs, to a reader who looks after each `lag` tokens."""
     requests = make_requests(1, 1, size, stream_interval=1, logprobs=LogprobQuery(num_top=2))
-    results = Results(Order("", requests, 1, False), None, hidden_size=1, has_text=True, incremental=True)
-    router = Router(lambda commands: None)
+    results = GenerateOutputs(
+        RequestGroup("", requests, 1, False), None, hidden_size=1, has_text=True, incremental=True
+    )
+    router = EngineClient(lambda commands: None)
 
     def work():
         job = router.submit("", requests)

@@ -14,7 +14,7 @@ from tiny import CHATML
 import radixlm as sgl
 from radixlm.lang.chat_template import ChatTemplate, get_chat_template, register_chat_template
 from radixlm.lang.model_template import ModelTemplate
-from radixlm.text.templates import NAMED
+from radixlm.text.named_templates import NAMED
 
 pytestmark = pytest.mark.filterwarnings("ignore:a program stopped")
 

@@ -18,7 +18,7 @@ from radixlm.cancellation import Budget, CancelScope
 from radixlm.engine.core.pending_requests import Lobby
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import images, video
-from radixlm.server import exchange
+from radixlm.server import http_flow
 from radixlm.server.app import create_app
 from radixlm.server.batches import runner
 from radixlm.server.batches.lines import BatchLine
@@ -177,7 +177,7 @@ def test_large_pictures_are_decoded_one_at_a_time_and_only_for_callers_who_stay(
 
     files = [as_file(Image.new("1", (4100, 4100 + index))) for index in range(3)]
     release, decoded, decode, scope = threading.Event(), [], images.decode, CancelScope()
-    waiting = watched.engine._frontend.intake.prompts._attachments._num_waiting
+    waiting = watched.engine._frontend.input_processor.prompts._attachments._num_waiting
     monkeypatch.setattr(images, "decode", decode_slowly)
     with ThreadPoolExecutor(4) as threads:
         try:
@@ -228,7 +228,7 @@ def test_the_tower_stops_at_its_next_layer_once_nobody_waits(watched):
 
 
 def test_a_line_of_a_batch_waits_for_room_for_its_files(watched, monkeypatch):
-    monkeypatch.setattr(exchange, "_file_budget", allowance := Budget(len(PICTURE), "files"))
+    monkeypatch.setattr(http_flow, "_file_budget", allowance := Budget(len(PICTURE), "files"))
     monkeypatch.setattr(runner, "RETRY_SECONDS", 0)
     other, take, attempts = CancelScope(allowance), allowance.take, []
     other.hold(1)
@@ -246,7 +246,7 @@ def test_a_line_of_a_batch_waits_for_room_for_its_files(watched, monkeypatch):
 
 
 def test_the_files_of_all_requests_share_a_limit_until_each_ends(watched, monkeypatch):
-    monkeypatch.setattr(exchange, "_file_budget", Budget(len(PICTURE) * 3 // 2, "files"))
+    monkeypatch.setattr(http_flow, "_file_budget", Budget(len(PICTURE) * 3 // 2, "files"))
     app = create_app(watched.engine.server_args)
     app.state.frontend = frontend = watched.engine._frontend
     parts = [{"type": "input_image", "image_url": as_uri(PICTURE)}, {"type": "input_text", "text": TEXT}]
@@ -258,7 +258,7 @@ def test_the_files_of_all_requests_share_a_limit_until_each_ends(watched, monkey
             return (await asyncio.create_task(http.post("/generate", json=body))).status_code
 
         assert [await post(), await post(text="No placeholder"), await post()] == [200, 400, 200]
-        frontend.router.pause("in_place")
+        frontend.client.pause("in_place")
         try:
             body = {"input": shown, "max_output_tokens": 1, "background": True}
             held = (await asyncio.create_task(http.post("/v1/responses", json=body))).json()
@@ -266,7 +266,7 @@ def test_the_files_of_all_requests_share_a_limit_until_each_ends(watched, monkey
             assert await asyncio.wait_for(post(), 60) == 503
             await http.post(f"/v1/responses/{held['id']}/cancel")
         finally:
-            frontend.router.resume()
+            frontend.client.resume()
         assert await post() == 200
 
     asyncio.run(run(httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")))

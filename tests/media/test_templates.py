@@ -5,9 +5,9 @@ import pytest
 from seeing import make_tokenizer
 from tiny import CHATML
 
-from radixlm.text.chat import ChatTemplate
+from radixlm.text.chat_renderer import ChatRenderer
 from radixlm.text.messages import Conversation
-from radixlm.text.templates import NAMED, Template
+from radixlm.text.named_templates import NAMED, TemplateSource
 from radixlm.types import Marker
 
 MARKERS = {kind: Marker(f"<{kind}>", 0, "(", ")", f"<{kind}>", 0, 0) for kind in ("image", "video")}
@@ -25,7 +25,7 @@ def text(words):
 
 
 def render(source, messages, **options):
-    template = ChatTemplate(make_tokenizer(), source)
+    template = ChatRenderer(make_tokenizer(), source)
     parts = template.open_parts(MARKERS)
     return template.render(msgspec.convert(messages, Conversation), parts=parts, **options), parts.files
 
@@ -33,8 +33,8 @@ def render(source, messages, **options):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (Template(EITHER), "Be briefA[picture]B(<video>);"),
-        (Template(CHATML), "user\nA (<image>)B(<video>)<|im_end|>\n<|im_start|>assistant\n"),
+        (TemplateSource(EITHER), "Be briefA[picture]B(<video>);"),
+        (TemplateSource(CHATML), "user\nA (<image>)B(<video>)<|im_end|>\n<|im_start|>assistant\n"),
         (NAMED["yi-vl"], "Be brief\n\n### Human: A (<image>)B(<video>)\n### Assistant:"),
     ],
 )
@@ -58,6 +58,6 @@ def test_files_follow_their_turns_when_those_are_reordered():
     )
     calls = [{"id": name, "function": {"name": "look", "arguments": {"at": name}}} for name in "ab"]
     results = [{"role": "tool", "tool_call_id": name, "content": [IMAGE | {"image_url": name}]} for name in "ba"]
-    prompt, files = render(Template(one_call), [{"role": "assistant", "tool_calls": calls}, *results])
+    prompt, files = render(TemplateSource(one_call), [{"role": "assistant", "tool_calls": calls}, *results])
     assert prompt == '{"at": "a"}(<image>){"at": "b"}(<image>)'
     assert [file.image_url for file in files] == ["a", "b"]

@@ -171,7 +171,7 @@ def test_under_load_each_reply_comes_from_one_version(engine, tiny_llama, traine
 
 @pytest.mark.parametrize("aborts", [False, True])
 def test_a_paused_request_ends_or_goes_on_with_the_new_weights(engine, trained, aborts):
-    router = engine._frontend.router
+    router = engine._frontend.client
     stream = generate(engine, PROMPT, 400, stream=True, logprob_start_len=-1)
     next(stream)
     router.pause("in_place")

@@ -14,7 +14,7 @@ from radixlm.config import ServerArgs
 from radixlm.config.ranks import SHUT_DOWN
 from radixlm.distributed import Group, Shard
 from radixlm.engine.core_thread import CoreThread
-from radixlm.engine.router import Router
+from radixlm.engine.frontend.engine_client import EngineClient
 from radixlm.errors import EngineError
 from radixlm.worker import Runner
 
@@ -74,7 +74,7 @@ def test_the_ranks_end_if_the_start_was_interrupted(tiny_llama):
     with other_ranks(tiny_llama, reasons, **SETTINGS) as settings:
         transport = CoreThread(ServerArgs(model_path=tiny_llama, **settings))
         transport.close()  # what Ctrl-C does; the loading goes on
-        transport.start(None, Router(transport.send))
+        transport.start(None, EngineClient(transport.send))
         wait_for(partial(len, reasons), 50)
         transport.close()
     assert reasons == [SHUT_DOWN]

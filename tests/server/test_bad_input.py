@@ -15,11 +15,11 @@ from serving import KEY, serve, wait_for
 from transformers import AutoModelForSequenceClassification
 
 from radixlm import Engine, RequestError
-from radixlm.server import batches, schema
+from radixlm.server import batches, openapi
 from radixlm.server.app import ROUTERS
 
 TABLE = [route for router in ROUTERS for route in router.routes]
-READERS = {route.path: route.endpoint for route in TABLE if route.endpoint in schema.BODIES}
+READERS = {route.path: route.endpoint for route in TABLE if route.endpoint in openapi.BODIES}
 
 HI = [{"role": "user", "content": "Hi"}]
 ENDS = {"logit_bias": {"257": 100}}  # at once, should its limit be taken away
@@ -138,7 +138,7 @@ def served(request, path):
 
 @pytest.fixture(scope="module")
 def document():
-    return schema.describe_routes(ROUTERS)
+    return openapi.describe_routes(ROUTERS)
 
 
 def describe(document, path):

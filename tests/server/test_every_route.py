@@ -166,7 +166,7 @@ def test_a_caller_who_leaves_is_forgotten(client, route):
 @only_roomy
 @every_route
 def test_a_caller_who_leaves_the_queue_is_forgotten(client, route):
-    router = client.engine._frontend.router
+    router = client.engine._frontend.client
     router.pause("in_place")
     client.server.http.post("/pause_generation", json={"mode": "in_place"})
     try:

@@ -19,9 +19,9 @@ from starlette.testclient import TestClient
 
 from radixlm.config import ServerArgs
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.prompts import Prompts
+from radixlm.engine.frontend.prompts import PromptProcessor
 from radixlm.errors import RequestError
-from radixlm.server import exchange, wire
+from radixlm.server import http_flow, serialization
 from radixlm.server.app import create_app
 from radixlm.server.service import LIMITS
 from radixlm.types import Abort, Finish, Logprob, Output, Request
@@ -45,7 +45,7 @@ class Stream:
 
     def __init__(self, app, path, num_tokens, num_top=0):
         self.is_reading, self.bodies = asyncio.Event(), []
-        self._path, self._router, self.commands = path, app.state.frontend.router, app.state.puppet.commands
+        self._path, self._router, self.commands = path, app.state.frontend.client, app.state.puppet.commands
         self._incoming = asyncio.Queue()
         body = json.dumps(crowds.make_body(path, "a", num_tokens, num_top)).encode()
         self._incoming.put_nowait({"type": "http.request", "body": body})
@@ -105,9 +105,9 @@ def test_a_stream_that_is_too_far_behind_ends_with_an_error(app, path, num_top, 
         assert stream.commands[1:] == [Abort(stream.commands[0].rid)]
         await stream.generate(1, Finish("abort"))
         assert "left unread" in (await stream.read()).error
-        assert app.state.frontend.router.is_idle
+        assert app.state.frontend.client.is_idle
 
-    monkeypatch.setattr(exchange, "MAX_UNREAD", 200)
+    monkeypatch.setattr(http_flow, "MAX_UNREAD", 200)
     asyncio.run(main())
 
 
@@ -121,7 +121,7 @@ def test_a_cumulative_stream_rests_after_large_events(app, monkeypatch):
         stream = Stream(app, GENERATE, 300, num_top=128)
         stream.is_reading.set()
         await stream.generate(300, Finish("length"))
-        assert sum(len(body) > exchange.LARGE_EVENT_BYTES for body in stream.bodies) == 1
+        assert sum(len(body) > http_flow.LARGE_EVENT_BYTES for body in stream.bodies) == 1
         has_ended.set()
         assert len((await stream.read()).choices[0].logprobs) == 300 * 129
 
@@ -154,7 +154,7 @@ def test_logprobs_are_held_packed_and_rendered_a_chunk_at_a_time(app, path, fiel
         tracemalloc.start()
         logprobs = [Logprob.of(64, -1.0, [(-1.0 - token, token) for token in range(128)], []) for _ in range(count)]
         output = Output(commands[0].rid, [64] * count, "a" * count, logprobs=logprobs, finish=Finish("length"))
-        app.state.frontend.router.dispatch([output])
+        app.state.frontend.client.dispatch([output])
         await task
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
@@ -162,8 +162,8 @@ def test_logprobs_are_held_packed_and_rendered_a_chunk_at_a_time(app, path, fiel
 
     count, commands = 600, app.state.puppet.commands
     commands.clear()
-    monkeypatch.setattr(exchange, "CHUNK_BYTES", 1 << 16)
-    monkeypatch.setattr(wire, "ITEMS_PER_SLICE", 4)
+    monkeypatch.setattr(http_flow, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr(serialization, "ITEMS_PER_SLICE", 4)
     limit = {"sampling_params": {"max_new_tokens": count}} if path == GENERATE else {"max_tokens": count}
     incoming = [{"type": "http.request", "body": json.dumps(fields | limit).encode()}]
     scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
@@ -188,13 +188,13 @@ def test_input_past_a_limit_is_refused_having_cost_little(app, name):
 
 def test_a_long_text_of_few_tokens_fits(app):
     """Even if it is counted in parts that cut its tokens."""
-    (ids,) = app.state.frontend.intake.prompts.encode(["<|im_start|>" * (CONTEXT - 1)], False)
+    (ids,) = app.state.frontend.input_processor.prompts.encode(["<|im_start|>" * (CONTEXT - 1)], False)
     assert len(ids) == CONTEXT - 1
 
 
 def test_a_text_is_tokenised_little_further_than_truncation_keeps(app):
     frontend, text = app.state.frontend, "水車" * 400_000
-    prompts = Prompts(frontend.ready, frontend.tokenizer, None, truncates=True)
+    prompts = PromptProcessor(frontend.ready, frontend.tokenizer, None, truncates=True)
     (ids,) = prompts.encode([text], True)
     assert (
         CONTEXT < len(ids) < 3 * CONTEXT
@@ -228,16 +228,16 @@ def test_a_body_is_judged_by_its_structure_and_not_by_its_strings(monkeypatch):
             return values, 1 + max(depths), 1 + sum(counts)
         return dict(zip(inner, values[1:], strict=True)), 1 + max(depths), 1 + len(inner) + sum(counts)
 
-    monkeypatch.setattr(wire, "MAX_DEPTH", 3)
-    monkeypatch.setattr(wire, "MAX_STRUCTURES", 70)
+    monkeypatch.setattr(serialization, "MAX_DEPTH", 3)
+    monkeypatch.setattr(serialization, "MAX_STRUCTURES", 70)
     for value, depth, count in (make(0) for _ in range(1000)):
         expected = "strings" if count > 70 else "deep" if depth > 3 else None
         outcomes[expected] += 1
         if expected:
             with pytest.raises(RequestError, match=expected):
-                wire.decode_object(json.dumps(value).encode())
+                serialization.decode_object(json.dumps(value).encode())
         else:
-            assert wire.decode_object(json.dumps(value).encode()).keys() == value.keys()
+            assert serialization.decode_object(json.dumps(value).encode()).keys() == value.keys()
     assert len(outcomes) == 3
 
 

@@ -13,11 +13,11 @@ import pytest
 from replies import parse, summary
 from transformers import AutoTokenizer
 
-from radixlm.text.chat import ChatTemplate
-from radixlm.text.history import NO_RESULT
+from radixlm.text.chat_renderer import ChatRenderer
 from radixlm.text.messages import Conversation
-from radixlm.text.replies import Outline, Start, Tool
-from radixlm.text.templates import NAMED, Template
+from radixlm.text.named_templates import NAMED, TemplateSource
+from radixlm.text.normalize_messages import NO_RESULT
+from radixlm.text.parsers import ReplySpec, ReplyStart, Tool
 
 
 def each_message(body, before="{{ tools | tojson }}", generation="(assistant)"):
@@ -88,7 +88,7 @@ def tokenizer(tiny_llama):
 
 @pytest.fixture(scope="module", params=TEMPLATES)
 def template(request, tokenizer):
-    return ChatTemplate(tokenizer, Template(TEMPLATES[request.param]))
+    return ChatRenderer(tokenizer, TemplateSource(TEMPLATES[request.param]))
 
 
 def render(template, *messages):
@@ -97,7 +97,7 @@ def render(template, *messages):
 
 def outline(template, prompt):
     tools = {tool["function"]["name"]: msgspec.convert(tool["function"], Tool) for tool in TOOLS}
-    return Outline(template.dialect, Start.after(prompt, template.dialect), tools)
+    return ReplySpec(template.format, ReplyStart.after(prompt, template.format), tools)
 
 
 def test_nothing_of_an_agents_conversation_is_lost(template):
@@ -131,15 +131,15 @@ def test_calls_and_reasoning_parse_back(template):
     reply = re.split(TURN_END, longer.removeprefix(shared))[0]
     reasoning, content, calls = summary(parse(outline(template, shared), reply))
     assert (reasoning, content.strip()) == ("THOUGHT" if "THOUGHT" in longer else "", "")
-    assert calls == (CALLS[:1] if template.dialect.has_channels else CALLS)
+    assert calls == (CALLS[:1] if template.format.has_channels else CALLS)
     if re.search("reasoning_content|\\.thinking|'thinking'", template.source):
         assert reasoning == "THOUGHT"
 
 
 def test_reasoning_parses_from_where_the_prompt_leaves_off(template):
-    expected, format = outline(template, render(template, QUESTION)), template.dialect.reasoning
+    expected, format = outline(template, render(template, QUESTION)), template.format.reasoning
     assert (format is not None) == bool(re.search("think", template.source, re.IGNORECASE))
     if format is not None:
-        opener = "" if expected.start is Start.REASONING else format.opener
-        final = "<|start|>assistant<|channel|>final<|message|>" if template.dialect.has_channels else ""
+        opener = "" if expected.start is ReplyStart.REASONING else format.opener
+        final = "<|start|>assistant<|channel|>final<|message|>" if template.format.has_channels else ""
         assert summary(parse(expected, f"{opener}\nhm\n{format.closer}{final}Yes")) == ("hm", "Yes", [])

@@ -4,12 +4,12 @@ import sys
 import pytest
 from replies import CALLS, JSON, SAMPLES, TOOLS, outline, parse, summary
 
-from radixlm.text.replies import ReplyParser, Start, Tool, choose_dialect, texts_of
-from radixlm.text.replies.formats import CALL_FORMATS
+from radixlm.text.parsers import ReplyParser, ReplyStart, Tool, choose_format, texts_of
+from radixlm.text.parsers.formats import CALL_FORMATS
 
 
 def test_every_format_has_a_sample():
-    sampled = {outline(name).dialect.calls for name, _ in SAMPLES} | set(CALL_FORMATS["gpt-oss"])
+    sampled = {outline(name).format.calls for name, _ in SAMPLES} | set(CALL_FORMATS["gpt-oss"])
     assert sampled == {each for formats in CALL_FORMATS.values() for each in formats}
 
 
@@ -20,7 +20,7 @@ class TestEachFormat:
         assert summary(pieces) == ("Hm, a < b.", "Wait.", CALLS)
 
     def test_what_it_writes_it_reads(self, name, text):
-        written = outline(name).dialect.calls.write([("get_sky", JSON), ("get", "{}")])
+        written = outline(name).format.calls.write([("get_sky", JSON), ("get", "{}")])
         assert summary(parse(outline(name), written)) == ("", "", CALLS)
 
     def test_a_call_of_another_tool_stays_content(self, name, text):
@@ -79,17 +79,17 @@ def test_gemma_nests():
 @pytest.mark.parametrize(
     ("name", "start", "text", "reasoning", "content"),
     [
-        ("qwen3", Start.UNDECIDED, "<think>hm</think>Yes", "hm", "Yes"),
-        ("qwen3", Start.UNDECIDED, " Say <think>. ", "", " Say <think>. "),
-        ("qwen3", Start.UNDECIDED, "<thi", "", "<thi"),
-        ("qwen3", Start.REASONING, "a\n\nb </thi", "a\n\nb </thi", ""),
-        ("qwen3", Start.AFTER_REASONING, "\nYes\n", "", "Yes\n"),
-        ("qwen3", Start.ANSWER, " <think>", "", " <think>"),
-        ("deepseek-r1", Start.REASONING, "<think>\nhm\n</think>\n\nYes", "hm", "Yes"),
-        ("kimi", Start.UNDECIDED, "◁think▷hm◁/think▷Yes", "hm", "Yes"),
-        ("mistral", Start.UNDECIDED, "[THINK]hm[/THINK]Yes", "hm", "Yes"),
-        ("gemma4", Start.UNDECIDED, "<|channel>thought\nhm\n<channel|>Yes", "hm", "Yes"),
-        ("granite", Start.UNDECIDED, "<think>hm</think><response>Yes</response>", "hm", "Yes"),
+        ("qwen3", ReplyStart.UNDECIDED, "<think>hm</think>Yes", "hm", "Yes"),
+        ("qwen3", ReplyStart.UNDECIDED, " Say <think>. ", "", " Say <think>. "),
+        ("qwen3", ReplyStart.UNDECIDED, "<thi", "", "<thi"),
+        ("qwen3", ReplyStart.REASONING, "a\n\nb </thi", "a\n\nb </thi", ""),
+        ("qwen3", ReplyStart.AFTER_REASONING, "\nYes\n", "", "Yes\n"),
+        ("qwen3", ReplyStart.ANSWER, " <think>", "", " <think>"),
+        ("deepseek-r1", ReplyStart.REASONING, "<think>\nhm\n</think>\n\nYes", "hm", "Yes"),
+        ("kimi", ReplyStart.UNDECIDED, "◁think▷hm◁/think▷Yes", "hm", "Yes"),
+        ("mistral", ReplyStart.UNDECIDED, "[THINK]hm[/THINK]Yes", "hm", "Yes"),
+        ("gemma4", ReplyStart.UNDECIDED, "<|channel>thought\nhm\n<channel|>Yes", "hm", "Yes"),
+        ("granite", ReplyStart.UNDECIDED, "<think>hm</think><response>Yes</response>", "hm", "Yes"),
     ],
 )
 @pytest.mark.parametrize("tools", [{}, TOOLS], ids=["plain", "tools"])
@@ -100,16 +100,16 @@ def test_reasoning(name, start, text, reasoning, content, tools):
 @pytest.mark.parametrize(
     ("name", "prompt", "begun", "start"),
     [
-        ("qwen3", "<think> user", None, Start.UNDECIDED),
-        ("qwen3", "<think>\n", None, Start.REASONING),
-        ("qwen3", "<think>\n\n</think>\n\n", None, Start.AFTER_REASONING),
-        ("deepseek-r1", "assistant", None, Start.REASONING),
-        ("deepseek-r1", "Well", "Well", Start.ANSWER),
-        ("qwen3", "<think>Well", "<think>Well", Start.REASONING),
+        ("qwen3", "<think> user", None, ReplyStart.UNDECIDED),
+        ("qwen3", "<think>\n", None, ReplyStart.REASONING),
+        ("qwen3", "<think>\n\n</think>\n\n", None, ReplyStart.AFTER_REASONING),
+        ("deepseek-r1", "assistant", None, ReplyStart.REASONING),
+        ("deepseek-r1", "Well", "Well", ReplyStart.ANSWER),
+        ("qwen3", "<think>Well", "<think>Well", ReplyStart.REASONING),
     ],
 )
 def test_the_prompt_says_where_the_reply_starts(name, prompt, begun, start):
-    assert Start.after(prompt, choose_dialect("", None, name), begun) is start
+    assert ReplyStart.after(prompt, choose_format("", None, name), begun) is start
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_malformed_call_loses_no_text(name, text, arguments, content):
 
 
 def test_python_that_would_be_warned_of_stays_out_of_the_log():
-    code = "from radixlm.text.replies.arguments import _typed; print(_typed('[1if 1else 2]', set()))"
+    code = "from radixlm.text.parsers.arguments import _typed; print(_typed('[1if 1else 2]', set()))"
     done = subprocess.run([sys.executable, "-Walways", "-c", code], capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr) == ('"[1if 1else 2]"\n', "")
 

@@ -7,9 +7,9 @@ import pytest
 from fuzzing import count_calls, rounds
 from replies import JSON, SAMPLES, TOOLS, outline, summary
 
-from radixlm.text.replies import ReplyParser, Start, Tool, joined, texts_of
-from radixlm.text.replies.formats import REASONING_FORMATS
-from radixlm.text.replies.scanner import MAX_SPACE
+from radixlm.text.parsers import ReplyParser, ReplyStart, Tool, joined, texts_of
+from radixlm.text.parsers.formats import REASONING_FORMATS
+from radixlm.text.parsers.scanner import MAX_SPACE
 
 pytestmark = pytest.mark.filterwarnings("ignore:::<arguments>")  # as the parser does, outside pytest
 
@@ -47,9 +47,11 @@ def feed_in_chunks(rng, parser, text):
 def check_any_reply(rng, name):
     reasoning = name if name == "gpt-oss" else rng.choice([each for each in REASONING_FORMATS if each != "gpt-oss"])
     tools, schema = rng.choice([TOOLS, TOOLS, TOOLS, {}]), rng.choice([None, None, None, {}])
-    shape = outline(name, reasoning, rng.choice([*Start, Start.UNDECIDED, Start.UNDECIDED]), tools, schema=schema)
-    text = write_anything(rng, name, shape.dialect.reasoning)
-    hidden, separates = rng.choice([(), ("<pad>", shape.dialect.calls.trigger)]), rng.random() < 0.8
+    shape = outline(
+        name, reasoning, rng.choice([*ReplyStart, ReplyStart.UNDECIDED, ReplyStart.UNDECIDED]), tools, schema=schema
+    )
+    text = write_anything(rng, name, shape.format.reasoning)
+    hidden, separates = rng.choice([(), ("<pad>", shape.format.calls.trigger)]), rng.random() < 0.8
 
     whole = ReplyParser(shape, hidden, separate_reasoning=separates).feed(text, is_last=True)
     assert feed_in_chunks(rng, ReplyParser(shape, hidden, separate_reasoning=separates), text) == whole, text
@@ -105,7 +107,7 @@ def check_any_arguments(rng, name):
     types = {key: {"type": "string"} for key, value in arguments.items() if isinstance(value, str)}
     shape = outline(name, name if name == "gpt-oss" else "qwen3", tools={"f": Tool("f", None, {"properties": types})})
     as_json = json.dumps(arguments, ensure_ascii=rng.random() < 0.5)  # which a grammar makes any model write
-    text = shape.dialect.calls.write([("f", rng.choice([as_json, write_natively(name, arguments)]))])
+    text = shape.format.calls.write([("f", rng.choice([as_json, write_natively(name, arguments)]))])
     assert summary(feed_in_chunks(rng, ReplyParser(shape), text)) == ("", "", [("f", arguments)]), text
 
 

@@ -13,16 +13,16 @@ from tokenizers import Tokenizer
 
 from radixlm import ServerArgs
 from radixlm.grammar.builder import GrammarBuilder
-from radixlm.text.replies import Dialect, Outline, ReplyParser, Start, Tool, choose_dialect, reply_grammar
-from radixlm.text.replies.formats import CALL_FORMATS, FINAL_CHANNEL, NEXT_MESSAGE
+from radixlm.text.parsers import ReplyFormat, ReplyParser, ReplySpec, ReplyStart, Tool, choose_format, reply_grammar
+from radixlm.text.parsers.formats import CALL_FORMATS, FINAL_CHANNEL, NEXT_MESSAGE
 
 EOS = 257
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "x"]}}, "required": ["a"], "additionalProperties": False}
 TOOLS = {"get": Tool("get", strict=True), "get_a": Tool("get_a", parameters=SCHEMA, strict=True)}
 VALID = [("get", {}), ("get_a", {"a": 1}), ("get_a", {"a": "x"})]
-THINK = choose_dialect("", None, "qwen3").reasoning
+THINK = choose_format("", None, "qwen3").reasoning
 DIALECTS = {
-    each.sign: choose_dialect("", name, None) if name == "gpt-oss" else Dialect(THINK, each)
+    each.sign: choose_format("", name, None) if name == "gpt-oss" else ReplyFormat(THINK, each)
     for name, formats in CALL_FORMATS.items()
     for each in formats
 }
@@ -32,7 +32,7 @@ class Model:
     """A tokenizer of bytes, in which a dialect's markers are special tokens, other added tokens, or spelled out."""
 
     def __init__(self, folder, dialect, kind):
-        self.dialect = dialect
+        self.format = dialect
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         if kind != "text":
             shown = f"{dialect.calls.write([('f', '')] * 2)}{dialect.reasoning.opener}{dialect.reasoning.closer}"
@@ -69,14 +69,14 @@ class Model:
 
     @property
     def thought(self):
-        reasoning = self.dialect.reasoning
-        return f"{reasoning.opener}hm{reasoning.closer}" + (NEXT_MESSAGE if self.dialect.has_channels else "\n\n")
+        reasoning = self.format.reasoning
+        return f"{reasoning.opener}hm{reasoning.closer}" + (NEXT_MESSAGE if self.format.has_channels else "\n\n")
 
     def answer(self, text):
-        return FINAL_CHANNEL + text if self.dialect.has_channels else text
+        return FINAL_CHANNEL + text if self.format.has_channels else text
 
     def call(self, arguments='{"a": 1}'):
-        return self.dialect.calls.write([("get_a", arguments)])
+        return self.format.calls.write([("get_a", arguments)])
 
 
 MODELS = [
@@ -93,20 +93,20 @@ def model(request, tiny_llama):
 
 @pytest.mark.parametrize("one_call", [False, True])
 def test_a_required_call(model, one_call):
-    outline = Outline(model.dialect, Start.UNDECIDED, TOOLS, must_call=True, one_call=one_call)
+    outline = ReplySpec(model.format, ReplyStart.UNDECIDED, TOOLS, must_call=True, one_call=one_call)
     replies = [model.ramble(outline, model.thought, seed) for seed in range(8)]
     for reasoning, content, calls in replies:
         assert (reasoning, content) == ("hm", "")
         assert calls and all(call in VALID for call in calls)
-    assert (max(len(calls) for *_, calls in replies) == 1) == (one_call or not model.dialect.calls.again)
+    assert (max(len(calls) for *_, calls in replies) == 1) == (one_call or not model.format.calls.again)
     assert model.allows(outline, model.call())
-    if not model.dialect.has_channels:
+    if not model.format.has_channels:
         assert model.allows(outline, model.thought + model.call(), spelled="<think>hm</think>")
     assert not model.allows(outline, model.thought)
 
 
 def test_a_schema_or_a_call(model):
-    outline = Outline(model.dialect, Start.UNDECIDED, TOOLS, schema=SCHEMA)
+    outline = ReplySpec(model.format, ReplyStart.UNDECIDED, TOOLS, schema=SCHEMA)
     for seed in range(8):
         _, content, calls = model.ramble(outline, model.thought, seed)
         assert json.loads(content)["a"] in (1, "x") if content else calls and all(call in VALID for call in calls)
@@ -117,21 +117,21 @@ def test_a_schema_or_a_call(model):
 
 
 def test_a_strict_tool_leaves_the_text_free(model):
-    outline = Outline(model.dialect, Start.UNDECIDED, TOOLS)
-    lead = "" if model.dialect.has_channels else "Wait. "
+    outline = ReplySpec(model.format, ReplyStart.UNDECIDED, TOOLS)
+    lead = "" if model.format.has_channels else "Wait. "
     for reply in model.answer("Yes < no"), model.call(), model.thought + lead + model.call():
         assert model.allows(outline, reply), reply
     for reply in model.call('{"a": 2}'), model.thought + lead + model.call("{}"):
         assert not model.allows(outline, reply), reply
-    if model.dialect.calls.is_bare:
+    if model.format.calls.is_bare:
         for begun in "", model.thought:
-            assert model.allows(outline, begun + model.call().removeprefix(model.dialect.calls.trigger))
-            assert not model.allows(outline, begun + model.call("{}").removeprefix(model.dialect.calls.trigger))
+            assert model.allows(outline, begun + model.call().removeprefix(model.format.calls.trigger))
+            assert not model.allows(outline, begun + model.call("{}").removeprefix(model.format.calls.trigger))
 
 
 def test_reasoning_goes_as_the_prompt_began_it(model):
-    opened = Outline(model.dialect, Start.REASONING, schema=SCHEMA)
-    rest, answer = model.thought.removeprefix(model.dialect.reasoning.opener), model.answer('{"a": 1}')
+    opened = ReplySpec(model.format, ReplyStart.REASONING, schema=SCHEMA)
+    rest, answer = model.thought.removeprefix(model.format.reasoning.opener), model.answer('{"a": 1}')
     assert model.allows(opened, rest + answer) and not model.allows(opened, answer)
-    closed = replace(opened, start=Start.ANSWER)
+    closed = replace(opened, start=ReplyStart.ANSWER)
     assert model.allows(closed, '{"a": 1}') and not model.allows(closed, model.thought + answer)

@@ -18,7 +18,7 @@ from radixlm.config import ServerArgs
 from radixlm.disaggregation import Handover
 from radixlm.disaggregation.base import SWEEP_SECONDS
 from radixlm.disaggregation.channel import Channel
-from radixlm.engine.bootstrap import check_peer
+from radixlm.engine.frontend.bootstrap import check_peer
 from radixlm.errors import EngineError, RequestError, StartupError
 
 SETTINGS = {"dtype": "float32", "max_total_tokens": 256, "max_running_requests": 4, "chunked_prefill_size": 32}

@@ -9,8 +9,16 @@ from typing import Any
 
 from radixlm import admin_tasks
 from radixlm.config.adapters import AdapterPath
-from radixlm.engine.admin import AdapterResult, Admin, Outcome, Renaming, Tags, TensorOptions, UpdateOptions
-from radixlm.engine.call import parse
+from radixlm.engine.frontend.admin import (
+    AdapterResult,
+    Admin,
+    Renaming,
+    Tags,
+    TensorOptions,
+    UpdateOptions,
+    UpdateResult,
+)
+from radixlm.engine.frontend.inputs import parse
 from radixlm.errors import RequestError
 
 Location = str | os.PathLike[str]
@@ -131,5 +139,5 @@ def _read_options(options: dict[str, Any], kind: type[UpdateOptions]) -> UpdateO
     return parse(options, kind)
 
 
-def _judge(outcome: Outcome) -> Verdict:
+def _judge(outcome: UpdateResult) -> Verdict:
     return outcome.success, outcome.message

@@ -21,7 +21,7 @@ from radixlm.types import Command, Ready, Shutdown
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from radixlm.engine.router import Sink
+    from radixlm.engine.frontend.engine_client import Sink
 
 WORKER = "radixlm.engine.core"
 FAREWELL_TIMEOUT = 3.0  # seconds for a worker to tell other machines that it was shut down

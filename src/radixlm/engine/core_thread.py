@@ -11,12 +11,12 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from radixlm.config import ServerArgs
-from radixlm.engine.attachments import restore_files
+from radixlm.engine.frontend.attachments import restore_files
+from radixlm.engine.frontend.engine_client import Sink
 from radixlm.engine.preload import importing, opening_gpu
-from radixlm.engine.router import Sink
 from radixlm.engine.supervisor import Overseer
 from radixlm.errors import EngineError
-from radixlm.text.stream import Detokenizer
+from radixlm.text.detokenizer import Detokenizer
 from radixlm.types import Command, Ready, Shutdown
 
 if TYPE_CHECKING:

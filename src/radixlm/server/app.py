@@ -13,38 +13,38 @@ from radixlm.errors import EngineError, RequestError
 from radixlm.server import (
     anthropic,
     batches,
+    generate,
     live_page,
     metrics,
-    native,
     openai,
+    openapi,
     parsing,
     pooling,
-    schema,
     status,
-    tokens,
+    tokenization,
 )
 from radixlm.server.admin import control, profile, weights
 from radixlm.server.auth.middleware import AccessControl
 from radixlm.server.openai import responses
-from radixlm.server.wire import error_response
+from radixlm.server.serialization import error_response
 
 # Starlette matches routes in this order, so the busiest come first.
 ROUTERS = (
     openai.routes,
-    native.routes,
+    generate.routes,
     pooling.routes,
     responses.routes,
     anthropic.routes,
     status.routes,
     metrics.routes,
-    tokens.routes,
+    tokenization.routes,
     parsing.routes,
     batches.routes,
     control.routes,
     weights.routes,
     profile.routes,
     live_page.routes,
-    schema.routes,
+    openapi.routes,
 )
 
 

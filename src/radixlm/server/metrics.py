@@ -20,7 +20,7 @@ from prometheus_client.utils import floatToGoString
 from starlette.exceptions import HTTPException
 
 from radixlm import types
-from radixlm.server.exchange import frontend_of, status_of
+from radixlm.server.http_flow import frontend_of, status_of
 from radixlm.types import Event, Output, Status
 
 COUNTERS = {
@@ -46,7 +46,7 @@ routes = APIRouter()
 @routes.get("/metrics")
 async def scrape(request: Request) -> Response:
     frontend = frontend_of(request)
-    if not frontend.args.enable_metrics or not isinstance(metrics := frontend.router.observer, Metrics):
+    if not frontend.args.enable_metrics or not isinstance(metrics := frontend.client.observer, Metrics):
         raise HTTPException(404, "metrics are off; start the server with --enable-metrics")
     metrics.status = await status_of(frontend)
     return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
-from radixlm.engine.call import Label, parse
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.pooling import Common, Dimensions, EncodeCall, PairsCall, Pooled, refuse_media
-from radixlm.engine.router import Update
+from radixlm.engine.frontend.engine_client import IndexedOutput
+from radixlm.engine.frontend.inputs import Label, parse
+from radixlm.engine.frontend.pooling import Common, Dimensions, EncodeCall, PairsCall, Pooled, refuse_media
 from radixlm.errors import RequestError
-from radixlm.server.exchange import Unstreamed, respond
-from radixlm.server.openai.order import respelled
+from radixlm.server.generation import respelled
+from radixlm.server.http_flow import Unstreamed, respond
 
 FOREIGN_IDS = " (LangChain sends ids from OpenAI's vocabulary unless check_embedding_ctx_length=False)"
 
@@ -47,16 +47,16 @@ class EncodeReply(Unstreamed):
     def __init__(self, frontend: Frontend, body: dict[str, Any]) -> None:
         refuse_media(body)
         pooled = frontend.pooler.encode(parse(body, EncodeCall))
-        self.order, self.whole = pooled.order, pooled.whole
+        self.group, self.whole = pooled.group, pooled.whole
 
 
 class EmbeddingReply(Unstreamed):
     def __init__(self, frontend: Frontend, body: dict[str, Any]) -> None:
         self._own = parse(body, EmbeddingBody)
         self._pooled = _pool_input(frontend, self._own, self._own.dimensions)
-        self.order = self._pooled.order
+        self.group = self._pooled.group
 
-    def whole(self, updates: list[Update]) -> dict[str, Any]:
+    def whole(self, updates: list[IndexedOutput]) -> dict[str, Any]:
         vectors = self._pooled.vectors(updates)
         if self._own.encoding_format == "base64":
             embeddings = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
@@ -72,15 +72,15 @@ class ClassifyReply(Unstreamed):
             raise RequestError("model", "this model gives embeddings and has no labels; use /v1/embeddings")
         self._own = parse(body, InputBody)
         self._pooled = _pool_input(frontend, self._own, None)
-        self.order = self._pooled.order
+        self.group = self._pooled.group
 
-    def whole(self, updates: list[Update]) -> dict[str, Any]:
+    def whole(self, updates: list[IndexedOutput]) -> dict[str, Any]:
         labels = self._pooled.model.labels
         data = [
             {"index": index, "label": labels[probs.argmax()], "probs": probs.tolist(), "num_classes": len(labels)}
             for index, probs in enumerate(self._pooled.probabilities(updates))
         ]
-        stamp = {"id": f"classify-{self.order.id}", "created": int(time.time())}
+        stamp = {"id": f"classify-{self.group.id}", "created": int(time.time())}
         return stamp | _listing(self._own, self._pooled, data)
 
 
@@ -91,9 +91,9 @@ class RerankReply(Unstreamed):
         pairs = [(own.query, document) for document in self._documents]
         with respelled({"text": "documents"}):
             self._pooled = frontend.pooler.score_pairs(PairsCall(pairs=pairs, **own.common()))
-        self.order = self._pooled.order
+        self.group = self._pooled.group
 
-    def whole(self, updates: list[Update]) -> list[dict[str, Any]]:
+    def whole(self, updates: list[IndexedOutput]) -> list[dict[str, Any]]:
         ranked = sorted(enumerate(self._pooled.scores(updates)), key=lambda entry: -entry[1]["embedding"])
         return [
             {"score": result["embedding"], "index": index, "meta_info": result["meta_info"]}
@@ -146,6 +146,6 @@ def _unwrap(item: Any) -> Any:
 
 
 def _listing(own: InputBody, pooled: Pooled, data: list[dict[str, Any]]) -> dict[str, Any]:
-    count = sum(len(request.prompt) for request in pooled.order.requests)
+    count = sum(len(request.prompt) for request in pooled.group.requests)
     usage = {"prompt_tokens": count, "completion_tokens": 0, "total_tokens": count}
     return {"object": "list", "model": own.model, "data": data, "usage": usage}

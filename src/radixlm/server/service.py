@@ -17,7 +17,7 @@ import uvicorn
 
 from radixlm.config import ServerArgs
 from radixlm.engine.frontend import Frontend, Transport
-from radixlm.engine.intake import Limits
+from radixlm.engine.frontend.input_processor import CallLimits
 from radixlm.errors import EngineError
 from radixlm.server.app import create_app
 from radixlm.server.batches import AsyncBatchStore, BatchRunner
@@ -26,7 +26,7 @@ from radixlm.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-LIMITS = Limits(num_requests=8192, num_values=2**25)
+LIMITS = CallLimits(num_requests=8192, num_values=2**25)
 DRAIN_SECONDS = 10  # for the requests in flight to finish after a signal
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection idle, so that it is they who close it
 
@@ -70,7 +70,7 @@ class Service(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain get an error, not a stream that just ends."""
         if frontend := self._app.state.frontend:
-            asyncio.get_running_loop().call_later(DRAIN_SECONDS, frontend.router.stop, "the server is shutting down")
+            asyncio.get_running_loop().call_later(DRAIN_SECONDS, frontend.client.stop, "the server is shutting down")
         await super().shutdown(sockets)
 
     async def _run_batches(self) -> None:
@@ -81,13 +81,13 @@ class Service(uvicorn.Server):
         try:
             frontend = Frontend(self._args, self._transport, LIMITS)
             if self._args.enable_metrics:
-                frontend.router.observer = Metrics(frontend.model_name, frontend.ready.num_pool_tokens)
+                frontend.client.observer = Metrics(frontend.model_name, frontend.ready.num_pool_tokens)
             gc.freeze()  # a full collection would otherwise walk every module, and stall every stream
             self._app.state.frontend = frontend
             self._loaded.set_result(frontend)
             self._announce(frontend, host, port)
-            frontend.router.stopped.wait()
-            raise EngineError(frontend.router.stop_reason)
+            frontend.client.stopped.wait()
+            raise EngineError(frontend.client.stop_reason)
         except Exception as error:
             if not self.should_exit:
                 self._failure = error

@@ -7,10 +7,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.params import preferred_params
+from radixlm.engine.frontend.sampling_params import preferred_params
 from radixlm.errors import EngineError
-from radixlm.server.exchange import frontend_of, status_of
-from radixlm.server.wire import Json
+from radixlm.server.http_flow import frontend_of, status_of
+from radixlm.server.serialization import Json
 from radixlm.types import Share
 
 routes = APIRouter()
@@ -26,7 +26,7 @@ async def health(request: Request) -> Response:
 
 @routes.get("/ready")
 async def ready(request: Request) -> Response:
-    if frontend_of(request).router.is_paused:
+    if frontend_of(request).client.is_paused:
         raise EngineError("generation is paused; POST /continue_generation resumes it", 503)
     return await health(request)
 

@@ -12,28 +12,28 @@ from radixlm.types import MediaKind
 FILE_PARTS: dict[str, MediaKind] = {"image_url": "image", "video_url": "video"}
 
 
-class Function(Struct):
+class FunctionCall(Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(Struct):
-    function: Function
+    function: FunctionCall
     id: str | None = None
 
 
-class File(Struct):
+class MediaUrl(Struct):
     url: str
     detail: str | None = None
     num_frames: int | None = None
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: str
     text: str = ""
     refusal: str = ""
-    image_url: str | File | None = None
-    video_url: str | File | None = None
+    image_url: str | MediaUrl | None = None
+    video_url: str | MediaUrl | None = None
 
     @property
     def kind(self) -> MediaKind | None:
@@ -51,12 +51,12 @@ class Part(Struct):
         """Its file, as an item of `image_data` or `video_data`."""
         if (file := getattr(self, self.type)) is None:
             raise RequestError("messages", f"a part of type {self.type} needs {self.type}: {{url}}")
-        return structs.asdict(File(file) if isinstance(file, str) else file)
+        return structs.asdict(MediaUrl(file) if isinstance(file, str) else file)
 
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # another name for the same

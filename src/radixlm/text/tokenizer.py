@@ -14,9 +14,9 @@ from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.hub import fetch
 from radixlm.pools import FEW_THREADS, PoolsBySize
-from radixlm.text.chat import ChatTemplate
-from radixlm.text.stream import Pieces
-from radixlm.text.templates import NAMED, Template, read_template
+from radixlm.text.chat_renderer import ChatRenderer
+from radixlm.text.detokenizer import TokenTexts
+from radixlm.text.named_templates import NAMED, TemplateSource, read_template
 from radixlm.text.vocabularies import RECIPES, rebuild
 
 T = TypeVar("T")
@@ -77,10 +77,10 @@ class Tokenizer:
             "tokenizer_class": type(loaded).__name__,
             "vocab_size": self.backend.get_vocab_size(),
         }
-        self.pieces = Pieces(self.backend, skip_special_tokens=False)
+        self.token_texts = TokenTexts(self.backend, skip_special_tokens=False)
         added = self.backend.get_added_tokens_decoder().values()
         self.special_tokens: tuple[str, ...] = tuple(token.content for token in added if token.special)
-        self.chat = ChatTemplate(loaded, template, args.tool_call_parser, args.reasoning_parser)
+        self.chat = ChatRenderer(loaded, template, args.tool_call_parser, args.reasoning_parser)
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> Iterator[list[int]]:
         """The ids of each text. Other threads run meanwhile."""
@@ -144,7 +144,7 @@ def load_auto(folder: Path, *, trust_remote_code: bool) -> Any:
     return loaded
 
 
-def _load(folder: Path, *, trust_remote_code: bool) -> tuple[Any, Template | None]:
+def _load(folder: Path, *, trust_remote_code: bool) -> tuple[Any, TemplateSource | None]:
     """transformers' tokenizer, and the chat template to use if it has none."""
     import transformers
 

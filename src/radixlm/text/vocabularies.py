@@ -21,7 +21,7 @@ GLM_MARKS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 GLM_ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
 
 
-class Recipe(NamedTuple):
+class TokenizerRecipe(NamedTuple):
     file: str = "tokenizer.model"
     words: str | None = None  # the pattern that splits text for a tiktoken file; None for SentencePiece
     is_composed: bool = False  # whether text is brought to NFC first
@@ -32,12 +32,12 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    **dict.fromkeys(("InternLM2Tokenizer", "BaichuanTokenizer", "BaiChuanTokenizer"), Recipe()),
-    "ChatGLMTokenizer": Recipe(specials=GLM_MARKS + GLM_ROLES, prefix=("[gMASK]", "<sop>")),
-    "ChatGLM4Tokenizer": Recipe(
+    **dict.fromkeys(("InternLM2Tokenizer", "BaichuanTokenizer", "BaiChuanTokenizer"), TokenizerRecipe()),
+    "ChatGLMTokenizer": TokenizerRecipe(specials=GLM_MARKS + GLM_ROLES, prefix=("[gMASK]", "<sop>")),
+    "ChatGLM4Tokenizer": TokenizerRecipe(
         words=WORDS.replace("DIGITS", r"\p{N}{1,3}"), prefix=("[gMASK]", "<sop>"), eos_token="<|endoftext|>"
     ),
-    "QWenTokenizer": Recipe(
+    "QWenTokenizer": TokenizerRecipe(
         "qwen.tiktoken",
         WORDS.replace("DIGITS", r"\p{N}"),
         is_composed=True,
@@ -49,7 +49,7 @@ RECIPES = {
 }
 
 
-def rebuild(folder: Path, recipe: Recipe, settings: Mapping[str, Any]) -> Any:
+def rebuild(folder: Path, recipe: TokenizerRecipe, settings: Mapping[str, Any]) -> Any:
     """A transformers tokenizer. `settings` are those of tokenizer_config.json."""
     from transformers import PreTrainedTokenizerFast
 

@@ -161,8 +161,8 @@ async def _answer_all(
         while working:
             ended, working = await asyncio.wait(working, timeout=1)
             await asyncio.gather(*ended)
-            if working and frontend.router.stopped.is_set():
-                raise EngineError(f"{frontend.router.stop_reason}; run the command again to go on")
+            if working and frontend.client.stopped.is_set():
+                raise EngineError(f"{frontend.client.stop_reason}; run the command again to go on")
 
 
 def _replace(path: Path, content: bytes) -> None:

@@ -9,9 +9,9 @@ from serving import wait_for
 
 from radixlm import cgroups
 from radixlm.config import ServerArgs
+from radixlm.engine.frontend.engine_client import EngineClient
 from radixlm.engine.replicas import local_launcher, replica_set
 from radixlm.engine.replicas.replica_set import ReplicaSet
-from radixlm.engine.router import Router
 from radixlm.errors import EngineError, StartupError
 from radixlm.hardware import measure_host_memory
 from radixlm.types import Finish, Output, Ready
@@ -46,7 +46,7 @@ def make_fleet(*pools):
         return links[-1]
 
     transport = ReplicaSet(ARGS, launch)
-    return transport, Router(transport.send), links
+    return transport, EngineClient(transport.send), links
 
 
 def ask(router, rank):

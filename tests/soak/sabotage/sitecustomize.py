@@ -8,21 +8,21 @@ numbers, hoard = itertools.count(), []
 if "radixlm.launch_server" in sys.orig_argv:
     from msgspec.structs import replace
 
-    from radixlm.engine.router import Router
+    from radixlm.engine.frontend.engine_client import EngineClient
 
-    submit = Router.submit
+    submit = EngineClient.submit
 
     def submit_badly(router, name, requests, *rest):
         hoard.append(b"x" * (1 << 20))
         if (number := next(numbers)) == 0:
             raise ZeroDivisionError
         if number == 1:  # the loop never hears of it
-            return submit(Router(lambda commands: None), name, requests)
+            return submit(EngineClient(lambda commands: None), name, requests)
         if requests[0].adapter and not requests[0].cache_salt:  # not alone
             requests = [replace(request, adapter=0) for request in requests]
         return submit(router, name, requests, *rest)
 
-    Router.submit = submit_badly
+    EngineClient.submit = submit_badly
 
 if "radixlm.engine.core" in sys.orig_argv:
     from radixlm.kv_cache import Cache

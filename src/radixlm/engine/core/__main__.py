@@ -15,13 +15,13 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from radixlm.config.ranks import SHUT_DOWN
-from radixlm.engine.attachments import restore_files
 from radixlm.engine.channel import BEATS, Channel, Failed, Setup, ToLoop
+from radixlm.engine.frontend.attachments import restore_files
 from radixlm.engine.preload import opening_gpu
 from radixlm.engine.supervisor import Overseer
 from radixlm.errors import EngineError, StartupError
 from radixlm.logs import configure_logging, download_progress, logger
-from radixlm.text.stream import Detokenizer
+from radixlm.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
     from radixlm.engine.core.core import Loop

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from radixlm.admin_tasks import DEFAULT_VERSION
 from radixlm.scheduler import Scheduler, Sequence
-from radixlm.text.stream import Detokenizer, TextStream
+from radixlm.text.detokenizer import Detokenizer, TextStream
 from radixlm.types import Event, Finish, Output
 
 logger = logging.getLogger(__name__)

@@ -36,7 +36,7 @@ from radixlm.scheduler.admission import TeamScheduler
 from radixlm.scheduler.gate import GatedQueue
 from radixlm.scheduler.stage import Stage
 from radixlm.speculative.speculation import Speculation
-from radixlm.text.stream import Detokenizer
+from radixlm.text.detokenizer import Detokenizer
 from radixlm.types import Command, Ready
 from radixlm.worker import Setup, start
 from radixlm.worker.host_pools import Copier, CopyingRunner

@@ -16,11 +16,11 @@ from msgspec.structs import replace
 
 from radixlm import admin_tasks
 from radixlm.config import ServerArgs
-from radixlm.engine.attachments import restore_files, send_files_once
+from radixlm.engine.frontend.attachments import restore_files, send_files_once
+from radixlm.engine.frontend.engine_client import Sink
 from radixlm.engine.replicas.admin_log import AdminLog, can_repeat
 from radixlm.engine.replicas.load_balancer import LoadBalancer, ReplicaLoad
 from radixlm.engine.replicas.merge_replies import merge
-from radixlm.engine.router import Sink
 from radixlm.types import (
     Abort,
     AdminCommand,

@@ -22,8 +22,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from radixlm.config import ServerArgs
 from radixlm.engine.core_process import CoreProcess
 from radixlm.engine.frontend import SECRETS
+from radixlm.engine.frontend.engine_client import Sink
 from radixlm.engine.replicas.ray_actor import CHUNK_BYTES, ReplicaActor
-from radixlm.engine.router import Sink
 from radixlm.errors import StartupError
 from radixlm.types import Command, Event, Output, Ready
 from radixlm.version import __version__

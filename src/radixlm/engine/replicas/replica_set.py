@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
+from radixlm.engine.frontend.engine_client import Sink
 from radixlm.engine.replicas.admin_log import AdminLog
 from radixlm.engine.replicas.dispatcher import Dispatcher, Replica
 from radixlm.engine.replicas.load_balancer import ReplicaLoad
-from radixlm.engine.router import Sink
 from radixlm.errors import StartupError
 from radixlm.types import Command, Event, Ready
 

@@ -10,8 +10,8 @@ from fastapi.responses import PlainTextResponse
 from msgspec import Struct
 
 from radixlm.server.auth.peers import require_trust
-from radixlm.server.exchange import frontend_of, read_fields, status_of
-from radixlm.server.wire import Json
+from radixlm.server.http_flow import frontend_of, read_fields, status_of
+from radixlm.server.serialization import Json
 from radixlm.types import Flush
 
 routes = APIRouter()
@@ -28,7 +28,7 @@ class PauseBody(Struct):
 
 @routes.api_route("/flush_cache", methods=["GET", "POST"])
 async def flush_cache(request: Request) -> Response:
-    flushed = await asyncio.wrap_future(frontend_of(request).router.ask(Flush))
+    flushed = await asyncio.wrap_future(frontend_of(request).client.ask(Flush))
     if flushed.success:
         return PlainTextResponse("Cache flushed.\n")
     return PlainTextResponse("The cache cannot be flushed while requests are running or waiting.\n", 400)
@@ -39,14 +39,14 @@ async def abort_request(request: Request) -> Response:
     body = await read_fields(request, AbortBody)
     if body.abort_all:
         require_trust(request.scope, "abort_all")
-    frontend_of(request).router.abort(None if body.abort_all else body.rid)
+    frontend_of(request).client.abort(None if body.abort_all else body.rid)
     return Response()
 
 
 @routes.post("/pause_generation")
 async def pause_generation(request: Request) -> Response:
     frontend = frontend_of(request)
-    frontend.router.pause((await read_fields(request, PauseBody)).mode)
+    frontend.client.pause((await read_fields(request, PauseBody)).mode)
     await status_of(frontend)  # commands are handled in order, so an answer means that the pause is in effect
     return Json({"message": "Generation is paused.", "status": "ok"})
 
@@ -54,6 +54,6 @@ async def pause_generation(request: Request) -> Response:
 @routes.post("/continue_generation")
 async def continue_generation(request: Request) -> Response:
     frontend = frontend_of(request)
-    frontend.router.resume()
+    frontend.client.resume()
     await status_of(frontend)
     return Json({"message": "Generation goes on.", "status": "ok"})

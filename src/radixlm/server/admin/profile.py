@@ -7,10 +7,10 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from radixlm.engine.profiling import ask_to_start, ask_to_stop, check_answer
+from radixlm.engine.frontend.profiling import ask_to_start, ask_to_stop, check_answer
 from radixlm.server.bodies import read_body
-from radixlm.server.exchange import frontend_of, off_loop
-from radixlm.server.wire import Json, decode_object
+from radixlm.server.http_flow import frontend_of, off_loop
+from radixlm.server.serialization import Json, decode_object
 from radixlm.types import Profile, Profiled
 
 routes = APIRouter()
@@ -18,21 +18,21 @@ routes = APIRouter()
 
 @routes.api_route("/start_profile", methods=["GET", "POST"])
 async def start_profile(request: Request) -> Response:
-    router, body = frontend_of(request).router, await read_body(request)
-    asked = await off_loop(lambda: ask_to_start(router, decode_object(body or b"{}")))
+    client, body = frontend_of(request).client, await read_body(request)
+    asked = await off_loop(lambda: ask_to_start(client, decode_object(body or b"{}")))
     check_answer(await asyncio.wrap_future(asked))
     return PlainTextResponse("Profiling begins with the next step.\n")
 
 
 @routes.api_route("/stop_profile", methods=["GET", "POST"])
 async def stop_profile(request: Request) -> Response:
-    traces = check_answer(await asyncio.wrap_future(ask_to_stop(frontend_of(request).router)))
+    traces = check_answer(await asyncio.wrap_future(ask_to_stop(frontend_of(request).client)))
     return PlainTextResponse("".join(f"Wrote {path}\n" for path in traces) or "No step ran, so there is no trace.\n")
 
 
 @routes.get("/profile_status")
 async def profile_status(request: Request) -> Response:
-    found: Profiled = await asyncio.wrap_future(frontend_of(request).router.ask(Profile))
+    found: Profiled = await asyncio.wrap_future(frontend_of(request).client.ask(Profile))
     return Json(
         {"active": found.is_active, "num_steps": found.num_steps, "traces": found.traces, "error": found.failure}
     )

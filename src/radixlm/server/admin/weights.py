@@ -16,13 +16,21 @@ from msgspec import Meta, Struct
 
 from radixlm import admin_tasks
 from radixlm.config.adapters import AdapterName, AdapterPath
-from radixlm.engine.admin import AdapterResult, Admin, Outcome, Renaming, Tags, TensorOptions, UpdateOptions
-from radixlm.engine.call import parse
+from radixlm.engine.frontend.admin import (
+    AdapterResult,
+    Admin,
+    Renaming,
+    Tags,
+    TensorOptions,
+    UpdateOptions,
+    UpdateResult,
+)
+from radixlm.engine.frontend.inputs import parse
 from radixlm.errors import RequestError
 from radixlm.server.bodies import MAX_BODY_BYTES, read_body, stream_body
 from radixlm.server.disk import reporting_full_disk
-from radixlm.server.exchange import frontend_of, off_loop, read_fields
-from radixlm.server.wire import Json, decode_object
+from radixlm.server.http_flow import frontend_of, off_loop, read_fields
+from radixlm.server.serialization import Json, decode_object
 
 T = TypeVar("T")
 
@@ -153,5 +161,5 @@ def _decode(text: str, path: Path) -> None:
     path.write_bytes(content)
 
 
-def _reply(outcome: Outcome | AdapterResult) -> Response:
+def _reply(outcome: UpdateResult | AdapterResult) -> Response:
     return Json(outcome, 200 if outcome.success else 400)

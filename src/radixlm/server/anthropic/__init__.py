@@ -6,13 +6,13 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from radixlm.engine.call import parse
 from radixlm.engine.frontend import Frontend
+from radixlm.engine.frontend.inputs import parse
 from radixlm.server.anthropic.body import SPELLINGS, CountBody
 from radixlm.server.anthropic.reply import MessageReply, error_body
-from radixlm.server.exchange import answer, respond
-from radixlm.server.openai.turn import ChatTurn
-from radixlm.server.wire import Json, describe
+from radixlm.server.chat import ChatTurn
+from radixlm.server.http_flow import answer, respond
+from radixlm.server.serialization import Json, describe
 
 routes = APIRouter(prefix="/v1/messages")
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from radixlm.engine.call import Label
+from radixlm.engine.frontend.inputs import Label
 from radixlm.errors import RequestError
-from radixlm.server.openai.turn import THINKING_SWITCHES
+from radixlm.server.chat import THINKING_SWITCHES
 
 SPELLINGS = {"stop": "stop_sequences", "response_format": "output_config.format"}
 BLOCKS_OF_ROLE = {

@@ -6,14 +6,14 @@ import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from radixlm.engine.call import parse
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.router import Update
+from radixlm.engine.frontend.engine_client import IndexedOutput
+from radixlm.engine.frontend.inputs import parse
 from radixlm.errors import EngineError, RequestError
 from radixlm.server.anthropic.body import SPELLINGS, MessageBody
-from radixlm.server.openai.turn import ChatTurn
-from radixlm.server.wire import decode_object, describe
-from radixlm.text.replies import Piece
+from radixlm.server.chat import ChatTurn
+from radixlm.server.serialization import decode_object, describe
+from radixlm.text.parsers import Segment
 from radixlm.types import Finish, Output
 
 Object = dict[str, Any]
@@ -36,7 +36,7 @@ class MessageReply:
     def __init__(self, frontend: Frontend, body: Object) -> None:
         own = parse(body, MessageBody)
         self._turn = ChatTurn(frontend, body | own.chat_fields(), SPELLINGS)
-        self.order = self._turn.order()
+        self.group = self._turn.order()
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": own.model}
         self._stop_sequences = own.stop_sequences  # a named template adds ends of a turn to them
         self._reports_cache = frontend.args.enable_cache_report
@@ -45,7 +45,7 @@ class MessageReply:
         self._index = -1  # of the open block
         self._kind = ""  # of the pieces that go into it
 
-    def whole(self, updates: list[Update]) -> Object:
+    def whole(self, updates: list[IndexedOutput]) -> Object:
         ((_, output),) = updates
         assert output.finish
         self._num_new_tokens = len(output.token_ids)
@@ -100,7 +100,7 @@ class MessageReply:
     def _usage(self, output: Output) -> Object:
         num_cached = output.num_cached_tokens if self._reports_cache else 0
         return {
-            "input_tokens": len(self.order.requests[0].prompt) - num_cached,
+            "input_tokens": len(self.group.requests[0].prompt) - num_cached,
             "cache_read_input_tokens": num_cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": self._num_new_tokens,
@@ -115,7 +115,7 @@ def error_body(error: Exception) -> Object:
     return {"type": "error", "error": details}
 
 
-def _block(piece: Piece) -> Object:
+def _block(piece: Segment) -> Object:
     if piece.kind == "call":
         return {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": piece.text, "input": {}}
     if piece.kind == "reasoning":

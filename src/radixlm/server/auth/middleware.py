@@ -18,7 +18,7 @@ from radixlm.config import ServerArgs
 from radixlm.server import anthropic
 from radixlm.server.auth.origins import OriginPolicy
 from radixlm.server.auth.peers import IS_TRUSTED, is_local, refuse_remote
-from radixlm.server.wire import Json, error_body
+from radixlm.server.serialization import Json, error_body
 
 PUBLIC_PATHS = frozenset({"/health", "/health_generate", "/ping", "/ready", "/metrics", "/"})
 PUBLIC_PREFIX = "/page/"  # the live page's own files

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 
-from radixlm.engine.call import Label, parse
+from radixlm.engine.frontend.inputs import Label, parse
 from radixlm.errors import RequestError
 from radixlm.server.batches.async_store import AsyncBatchStore
 from radixlm.server.batches.objects import BatchObject, FileObject
@@ -20,8 +20,8 @@ from radixlm.server.batches.runner import ENDPOINTS
 from radixlm.server.batches.store import BatchStore
 from radixlm.server.batches.upload import UploadForm
 from radixlm.server.bodies import stream_body
-from radixlm.server.exchange import frontend_of, read_fields
-from radixlm.server.wire import Json
+from radixlm.server.http_flow import frontend_of, read_fields
+from radixlm.server.serialization import Json
 
 T = TypeVar("T", FileObject, BatchObject)
 Q = TypeVar("Q")

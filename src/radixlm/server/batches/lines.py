@@ -10,11 +10,11 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
-from radixlm.engine.call import parse
+from radixlm.engine.frontend.inputs import parse
 from radixlm.errors import RequestError
 from radixlm.server.batches.objects import new_id
 from radixlm.server.bodies import MAX_BODY_BYTES
-from radixlm.server.wire import decode_object, encode, error_body
+from radixlm.server.serialization import decode_object, encode, error_body
 
 MAX_LINES = 50_000
 RESULT_PREFIX = b'{"id":"batch_req_'  # how every line of an output or error file begins

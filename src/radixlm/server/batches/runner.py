@@ -17,14 +17,14 @@ from radixlm.server.batches.async_store import AsyncBatchStore
 from radixlm.server.batches.lines import BatchLine, LineResult
 from radixlm.server.batches.objects import BatchObject
 from radixlm.server.batches.store import BatchStore, PendingLine
-from radixlm.server.exchange import Reply, begin_scope, off_loop, read_off_loop
-from radixlm.server.openai.chat import ChatReply
+from radixlm.server.http_flow import ReplyWriter, begin_scope, off_loop, read_off_loop
+from radixlm.server.openai.chat_completions import ChatReply
 from radixlm.server.openai.completions import CompletionReply
 from radixlm.server.pooling import EmbeddingReply
 
 logger = logging.getLogger(__name__)
 
-ENDPOINTS: dict[str, Callable[[Frontend, dict[str, Any]], Reply]] = {
+ENDPOINTS: dict[str, Callable[[Frontend, dict[str, Any]], ReplyWriter]] = {
     "/v1/chat/completions": ChatReply,
     "/v1/completions": CompletionReply,
     "/v1/embeddings": EmbeddingReply,
@@ -111,10 +111,10 @@ async def _attempt(frontend: Frontend, endpoint: str, line: BatchLine) -> LineRe
     limit = frontend.args.max_queued_requests
     try:
         reply = await read_off_loop(frontend, line.body, ENDPOINTS[endpoint], begin_scope())
-        if limit is not None and len(reply.order.requests) > limit:
+        if limit is not None and len(reply.group.requests) > limit:
             field, unit = ("input", "inputs") if frontend.ready.pooling else ("n", "completions")
             raise RequestError(field, f"the queue holds {limit} {unit} (--max-queued-requests); ask for fewer")
-        with closing(frontend.router.submit(reply.order.id, reply.order.requests)) as job:
+        with closing(frontend.client.submit(reply.group.id, reply.group.requests)) as job:
             updates = await job.take_async()
     except EngineError as error:
         if error.status_code == 503:

@@ -26,7 +26,7 @@ from radixlm.errors import RequestError
 from radixlm.server.batches.files import FileFolder
 from radixlm.server.batches.lines import RESULT_PREFIX, BatchLine, LineResult, read_lines
 from radixlm.server.batches.objects import WINDOW_SECONDS, BatchObject, FileObject, FinalStatus, new_id, now
-from radixlm.server.wire import encode
+from radixlm.server.serialization import encode
 
 T = TypeVar("T", FileObject, BatchObject)
 

@@ -14,9 +14,9 @@ from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
 from radixlm.engine.frontend import Frontend
-from radixlm.server.exchange import frontend_of
+from radixlm.server.http_flow import frontend_of
 from radixlm.server.metrics import Metrics
-from radixlm.server.wire import Json
+from radixlm.server.serialization import Json
 from radixlm.types import DescribeTree, TreeDescription
 
 TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -68,7 +68,7 @@ class LiveStats:
 
     async def _take_snapshot(self, frontend: Frontend) -> dict[str, Any]:
         metrics, ready = self._ensure_metrics(frontend), frontend.ready
-        found: TreeDescription = await asyncio.wrap_future(frontend.router.ask(DescribeTree))
+        found: TreeDescription = await asyncio.wrap_future(frontend.client.ask(DescribeTree))
         status = found.status
         return {
             "model": frontend.model_name,
@@ -85,11 +85,11 @@ class LiveStats:
         }
 
     def _ensure_metrics(self, frontend: Frontend) -> Metrics:
-        router = frontend.router
-        if not isinstance(metrics := router.observer, Metrics):
-            router.observe(metrics := Metrics(frontend.model_name, frontend.ready.num_pool_tokens))
+        client = frontend.client
+        if not isinstance(metrics := client.observer, Metrics):
+            client.observe(metrics := Metrics(frontend.model_name, frontend.ready.num_pool_tokens))
         if not frontend.args.enable_metrics:
             if self._stop_timer:
                 self._stop_timer.cancel()
-            self._stop_timer = asyncio.get_running_loop().call_later(LINGER_SECONDS, router.observe, None)
+            self._stop_timer = asyncio.get_running_loop().call_later(LINGER_SECONDS, client.observe, None)
         return metrics

@@ -7,10 +7,10 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from radixlm.server.exchange import frontend_of, respond
-from radixlm.server.openai.chat import ChatReply
+from radixlm.server.http_flow import frontend_of, respond
+from radixlm.server.openai.chat_completions import ChatReply
 from radixlm.server.openai.completions import CompletionReply
-from radixlm.server.wire import Json
+from radixlm.server.serialization import Json
 
 UNKNOWN_DATE = "1970-01-01T00:00:00Z"
 

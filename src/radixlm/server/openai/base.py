@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from radixlm.engine.call import Label, parse
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.intake import Order
-from radixlm.engine.router import Update
-from radixlm.server.openai.order import tokenizer_of
+from radixlm.engine.frontend.engine_client import IndexedOutput
+from radixlm.engine.frontend.input_processor import RequestGroup
+from radixlm.engine.frontend.inputs import Label, parse
+from radixlm.server.generation import tokenizer_of
 from radixlm.types import Finish, Output
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -37,27 +37,27 @@ class OpenAIReply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    order: Order
+    group: RequestGroup
 
     def __init__(self, frontend: Frontend, body: dict[str, Any]) -> None:
         common = parse(body, CommonBody)
         self._frontend = frontend
         self._tokenizer = tokenizer_of(frontend)
         self._options = common.stream_options or StreamOptions()
-        self.order = self._read(body)
+        self.group = self._read(body)
         self._head = {
-            "id": self.order.id if body.get("rid") else f"{self.id_prefix}-{self.order.id}",
+            "id": self.group.id if body.get("rid") else f"{self.id_prefix}-{self.group.id}",
             "object": self.chunk_object,
             "created": int(time.time()),
             "model": common.model,
         }
         self._started: set[int] = set()
-        self._num_prompt_tokens = sum(len(request.prompt) for request in self.order.requests[:: self.order.num_samples])
+        self._num_prompt_tokens = sum(len(request.prompt) for request in self.group.requests[:: self.group.num_samples])
         self._num_cached_tokens = 0
         self._num_new_tokens = 0
 
     @abstractmethod
-    def _read(self, body: dict[str, Any]) -> Order:
+    def _read(self, body: dict[str, Any]) -> RequestGroup:
         """Check the route's own fields, and make the order."""
 
     @abstractmethod
@@ -68,7 +68,7 @@ class OpenAIReply(ABC):
     def _deltas(self, index: int, output: Output, is_first: bool) -> Iterable[Choice]:
         """A streamed output, as one choice for each chunk."""
 
-    def whole(self, updates: list[Update]) -> dict[str, Any]:
+    def whole(self, updates: list[IndexedOutput]) -> dict[str, Any]:
         choices = []
         for index, output in sorted(updates, key=lambda update: update[0]):
             self._count(index, output)
@@ -98,7 +98,7 @@ class OpenAIReply(ABC):
         if index in self._started:
             return False
         self._started.add(index)
-        if index % self.order.num_samples == 0:
+        if index % self.group.num_samples == 0:
             self._num_cached_tokens += output.num_cached_tokens
         return True
 

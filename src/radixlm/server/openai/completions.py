@@ -8,11 +8,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from radixlm.engine.call import NumTop, parse
-from radixlm.engine.intake import Order
+from radixlm.engine.frontend.input_processor import RequestGroup
+from radixlm.engine.frontend.inputs import NumTop, parse
 from radixlm.errors import RequestError
+from radixlm.server.generation import make_order, read_constraint, respelled
 from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, OpenAIReply, choice
-from radixlm.server.openai.order import make_order, read_constraint, respelled
 from radixlm.types import Logprob, Output
 
 
@@ -28,7 +28,7 @@ class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _read(self, body: dict[str, Any]) -> Order:
+    def _read(self, body: dict[str, Any]) -> RequestGroup:
         own = parse(body, CompletionBody)
         if own.suffix:
             raise RequestError("suffix", "filling in the middle is not supported; write the model's own markers")
@@ -59,10 +59,10 @@ class CompletionReply(OpenAIReply):
         return order
 
     def _choice(self, index: int, output: Output, is_first: bool = True) -> Choice:
-        request = self.order.requests[index]
+        request = self.group.requests[index]
         text, first_token = output.text, None
         if is_first and self._echoes:
-            text, first_token = self._echoes[index // self.order.num_samples] + text, request.prompt[0]
+            text, first_token = self._echoes[index // self.group.num_samples] + text, request.prompt[0]
         if request.logprobs is None:
             return choice(index, output.finish, text=text)
         positions = (output.prompt_logprobs or []) + (output.logprobs or [])[: len(output.token_ids)]
@@ -74,7 +74,7 @@ class CompletionReply(OpenAIReply):
 
     def _logprobs(self, first_token: int | None, positions: list[Logprob]) -> dict[str, Iterable[Any]]:
         """OpenAI's legacy columns. An echoed prompt begins with `first_token`, which nothing predicts."""
-        pieces, first = self._tokenizer.pieces, [] if first_token is None else [first_token]
+        pieces, first = self._tokenizer.token_texts, [] if first_token is None else [first_token]
         return {
             "tokens": [pieces[token] for token in (*first, *(at.token_id for at in positions))],
             "token_logprobs": [None] * len(first) + [max(at.value, LOWEST_LOGPROB) for at in positions],
@@ -83,7 +83,7 @@ class CompletionReply(OpenAIReply):
         }
 
     def _alternatives(self, position: Logprob) -> dict[str, float]:
-        pieces, top = self._tokenizer.pieces, dict[str, float]()
+        pieces, top = self._tokenizer.token_texts, dict[str, float]()
         for value, token in position.top:
             top.setdefault(pieces[token], max(value, LOWEST_LOGPROB))  # of tokens that read alike, the best
         return top

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.server.launch import hide_torch
-from radixlm.text.messages import Message, Part
+from radixlm.text.messages import ContentPart, Message
 from radixlm.tools import flags, mmmu, reports
 from radixlm.tools.records import HubFiles, Record, read_records
 from radixlm.types import Marker
@@ -175,7 +175,7 @@ class Sampler:
             raise StartupError("prompts with images are sent as text; remove --tokenize-prompt")
         text = content if isinstance(content, str) else tokenizer.decode(content, skip_special_tokens=False)
         if (images or options.apply_chat_template) and not self._for_chat:
-            parts = [*(Part("image_url", image_url=url) for url in images), Part("text", text)]
+            parts = [*(ContentPart("image_url", image_url=url) for url in images), ContentPart("text", text)]
             files = tokenizer.chat.open_parts({"image": self._marker}) if images else None
             text = tokenizer.chat.render([Message("user", parts)], parts=files)
             start = tokenizer.decode(next(tokenizer.encode([""])), skip_special_tokens=False)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
-from radixlm.engine.router import Job, Router
+from radixlm.engine.frontend.engine_client import EngineClient, Job
 from radixlm.errors import EngineError, RequestError
 from radixlm.server.auth.peers import check_bootstrap_peers
-from radixlm.server.exchange import Exchange, answer, frontend_of, off_loop, prepare
+from radixlm.server.http_flow import ModelResponse, answer, frontend_of, off_loop, prepare
 from radixlm.server.openai.responses.reply import ResponseReply, count_input
 from radixlm.server.openai.responses.store import ResponseStore
-from radixlm.server.wire import Json
+from radixlm.server.serialization import Json
 
 MAX_BACKGROUND = 1024
 
@@ -36,10 +36,10 @@ class Responses:
         self.store = ResponseStore()
         self.running: dict[str, _Run] = {}
 
-    def start(self, router: Router, reply: ResponseReply) -> None:
+    def start(self, client: EngineClient, reply: ResponseReply) -> None:
         if len(self.running) >= MAX_BACKGROUND:
             raise EngineError(f"{MAX_BACKGROUND} background responses are running; try again later", 503)
-        job = router.submit(reply.order.id, reply.order.requests)
+        job = client.submit(reply.group.id, reply.group.requests)
         self.running[reply.id] = _Run(reply, job, asyncio.create_task(self._finish(reply, job)))
 
     def show(self, response_id: str) -> Response:
@@ -66,13 +66,13 @@ class Responses:
 
 @routes.post("")
 async def create_response(request: Request) -> Response:
-    responses, router = _responses_of(request), frontend_of(request).router
-    frontend_of(request).intake.require_generation()
+    responses, client = _responses_of(request), frontend_of(request).client
+    frontend_of(request).input_processor.require_generation()
     reply = await prepare(request, partial(ResponseReply, responses.store))
     if not reply.own.background:
-        return Exchange(router, reply)
-    check_bootstrap_peers(request.scope, reply.order.requests)
-    responses.start(router, reply)
+        return ModelResponse(client, reply)
+    check_bootstrap_peers(request.scope, reply.group.requests)
+    responses.start(client, reply)
     request.state.scope.last_for(responses.running[reply.id].task)
     return Json(reply.snapshot("queued"))
 

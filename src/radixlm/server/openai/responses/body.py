@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from radixlm.engine.call import Label
+from radixlm.engine.frontend.inputs import Label
 from radixlm.errors import RequestError
 
 SPELLINGS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}

@@ -10,16 +10,16 @@ from typing import Any
 
 import msgspec
 
-from radixlm.engine.call import parse
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.router import Update
+from radixlm.engine.frontend.engine_client import IndexedOutput
+from radixlm.engine.frontend.inputs import parse
 from radixlm.errors import RequestError
-from radixlm.server.openai.order import tokenizer_of
+from radixlm.server.chat import ChatTurn
+from radixlm.server.generation import tokenizer_of
 from radixlm.server.openai.responses.body import SPELLINGS, Item, ResponseBody, to_messages
 from radixlm.server.openai.responses.store import ResponseStore
-from radixlm.server.openai.turn import ChatTurn
-from radixlm.server.wire import describe
-from radixlm.text.replies import Piece
+from radixlm.server.serialization import describe
+from radixlm.text.parsers import Segment
 from radixlm.types import Output
 
 Object = dict[str, Any]
@@ -36,7 +36,7 @@ class ResponseReply:
         self._store = store
         self._frontend = frontend
         self._history, self._turn = _open_turn(store, frontend, body, own)
-        self.order = self._turn.order()
+        self.group = self._turn.order()
         self._head = {
             "id": self.id,
             "object": "response",
@@ -54,7 +54,7 @@ class ResponseReply:
         unknown = dict.fromkeys(("error", "incomplete_details", "usage"))
         return {**self._head, "status": status, "output": list(self._items), **unknown, **fields}
 
-    def whole(self, updates: list[Update]) -> Object:
+    def whole(self, updates: list[IndexedOutput]) -> Object:
         *_, last = self.events(*updates[0])
         return dict(last["response"])
 
@@ -111,7 +111,7 @@ class ResponseReply:
         thoughts = [item["content"][0]["text"] for item in self._items if item["type"] == "reasoning"]
         num_reasoning = sum(map(len, tokenizer_of(self._frontend).encode(thoughts, add_special_tokens=False)))
         num_cached = last.num_cached_tokens if self._frontend.args.enable_cache_report else 0
-        num_prompt = len(self.order.requests[0].prompt)
+        num_prompt = len(self.group.requests[0].prompt)
         return {
             "input_tokens": num_prompt,
             "input_tokens_details": {"cached_tokens": num_cached, "cache_write_tokens": 0},
@@ -144,7 +144,7 @@ def _open_turn(
 class _OpenItem:
     """The output item that is being written. Reasoning and messages hold their text in one content part."""
 
-    def __init__(self, index: int, first: Piece) -> None:
+    def __init__(self, index: int, first: Segment) -> None:
         self.kind = "arguments" if first.kind == "call" else first.kind
         self._index = index
         self._texts: list[str] = []

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from cachetools import LRUCache
 
-from radixlm.server.wire import encode
+from radixlm.server.serialization import encode
 
 MAX_BYTES = 256 << 20
 ENTRY_BYTES = 256  # what the cache spends on an entry, beside its JSON

@@ -1,0 +1,169 @@
+"""All that stands between a caller and the loop, wherever the loop runs. `Engine` and the server each own one."""
+
+from __future__ import annotations
+
+import json
+import threading
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from msgspec.structs import replace
+
+from radixlm.config import ServerArgs
+from radixlm.engine.frontend.admin import Admin
+from radixlm.engine.frontend.attachments import Attachments, Policy
+from radixlm.engine.frontend.engine_client import EngineClient, Sink
+from radixlm.engine.frontend.input_processor import CallLimits, InputProcessor
+from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.engine.frontend.outputs import GenerateOutputs
+from radixlm.engine.frontend.pooling import Pooler
+from radixlm.engine.frontend.sampling_params import preferred_params
+from radixlm.engine.frontend.sessions import SessionOutputs, Sessions
+from radixlm.engine.preload import importing
+from radixlm.errors import EngineError, RequestError
+from radixlm.logs import download_progress
+from radixlm.text.tokenizer import Tokenizer
+from radixlm.types import Command, GetStatus, Ready, Share, Status
+from radixlm.version import __version__
+
+if TYPE_CHECKING:
+    import tokenizers
+
+WATCHDOG_PERIOD = 2.0  # seconds
+SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
+
+
+class Transport(Protocol):
+    """A loop that runs somewhere else."""
+
+    def start(self, tokenizer: tokenizers.Tokenizer | None, router: Sink) -> Ready:
+        """Block until the model has loaded. From then on, events go to `router`, which is stopped if the loop ends."""
+
+    def send(self, commands: list[Command]) -> None:
+        """Hand commands over, from any thread and without blocking."""
+
+    def close(self) -> None:
+        """End the loop and free its memory."""
+
+
+class Frontend:
+    def __init__(self, args: ServerArgs, transport: Transport, limits: CallLimits) -> None:
+        """Start the engine. The cheap checks come before the weights."""
+        self.args = args
+        self.model_name = args.served_model_name or args.model_path
+        self.client = EngineClient(transport.send, log_requests=args.log_requests)
+        self.admin = Admin(args, self.client)
+        self.sessions = Sessions()
+        self._transport = transport
+        preferred_params(args)
+        policy = Policy.of(args, is_local=limits.is_local)
+        with download_progress():
+            with importing():
+                self.tokenizer = None if args.skip_tokenizer_init else Tokenizer(args)
+            self.ready = transport.start(self.tokenizer.backend if self.tokenizer else None, self.client)
+        attachments = Attachments(policy, self.ready.markers, self.tokenizer, self.client)
+        self.input_processor = InputProcessor(
+            args, self.ready, self.tokenizer, limits, attachments, self.admin.find_adapter
+        )
+        self.pooler = Pooler(args, self.ready, self.tokenizer, self.input_processor)
+        threading.Thread(target=self._watch, name="radixlm-watchdog", daemon=True).start()
+
+    def results(self, call: GenerateInput) -> GenerateOutputs | SessionOutputs:
+        """Check a call; return its order, with what will shape the outputs."""
+        if call.session_params is None:
+            return self._results(call)
+        if call.has_files:
+            raise RequestError("session_params", "a session holds only text; send the whole prompt with its files")
+        return self.sessions.resume(call.session_params, lambda history: self._results(self._after(history, call)))
+
+    def _results(self, call: GenerateInput) -> GenerateOutputs:
+        tokenizer = self.tokenizer
+        return GenerateOutputs(
+            self.input_processor.order(call),
+            tokenizer.token_texts if tokenizer and call.return_text_in_logprobs else None,
+            hidden_size=self.ready.hidden_size,
+            has_text=tokenizer is not None,
+            incremental=self.args.incremental_streaming_output,
+        )
+
+    def _after(self, history: list[int], call: GenerateInput) -> GenerateInput:
+        """A session's call, with the tokens of earlier turns put before its prompt, which then needs no BOS."""
+        if isinstance(call.text, str):
+            (new,) = self.input_processor.prompts.encode([call.text], call.add_special_tokens and not history)
+        elif (
+            call.text is None
+            and isinstance(call.input_ids, list | tuple | np.ndarray)
+            and all(map(np.isscalar, call.input_ids))
+        ):
+            new = list(call.input_ids)
+            if history and self.tokenizer and new[:1] == next(self.tokenizer.encode([""]))[:1]:
+                del new[:1]
+        else:
+            raise RequestError("session_params", "a turn takes one text or one list of input_ids, not a batch")
+        return replace(call, text=None, input_ids=history + new)
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        """With what a client needs in order to render chat as the server would."""
+        if (tokenizer := self.tokenizer) is None:
+            raise RequestError("model", "there is no tokenizer (--skip-tokenizer-init); use /generate with input_ids")
+        return {
+            **tokenizer.info,
+            "model_max_length": self.ready.context_length,
+            "prompt_prefix": tokenizer.decode(next(tokenizer.encode([""])), skip_special_tokens=False),
+            "placeholders": {kind: marker.written for kind, marker in self.ready.markers.items()},
+            "stop": list(tokenizer.chat.stops),
+            "chat_template_kwargs": json.loads(self.args.default_chat_template_kwargs),
+        }
+
+    def server_info(self, status: Status) -> dict[str, Any]:
+        ready = self.ready
+        return {
+            **asdict(self.args),
+            **ready.chosen,
+            **dict.fromkeys(SECRETS),
+            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
+            "served_model_name": self.model_name,
+            "enable_lora": self.args.uses_adapters,
+            "context_length": ready.context_length,
+            "max_total_num_tokens": ready.num_pool_tokens,
+            "max_req_input_len": ready.max_prompt_length,
+            "internal_states": [self._describe(share) for share in self.list_shares(status)],
+            "version": __version__,
+        }
+
+    def list_shares(self, status: Status) -> tuple[Share, ...]:
+        """One for each replica that serves."""
+        return status.shares or (Share(0, self.ready.num_pool_tokens, status),)
+
+    def _describe(self, share: Share) -> dict[str, Any]:
+        status = share.status
+        gigabytes = {part: round(size / 2**30, 2) for part, size in self.ready.memory_bytes.items()}
+        state = {
+            "dp_rank": share.rank,
+            "last_gen_throughput": status.tokens_per_second,
+            "memory_usage": {**gigabytes, "token_capacity": share.num_pool_tokens},
+            "num_running_reqs": status.num_running,
+            "num_waiting_reqs": status.num_waiting,
+            "num_used_tokens": status.num_used_tokens,
+            "num_cached_tokens": status.num_cached_tokens,
+        }
+        if status.accept_lengths:
+            state["avg_spec_accept_length"] = status.accept_lengths[0]
+        return state
+
+    def close(self) -> None:
+        self.client.stop("the engine has been shut down")
+        self._transport.close()
+
+    def _watch(self) -> None:
+        """Fail every request if the loop stops answering. An idle loop is left asleep."""
+        timeout = self.args.watchdog_timeout
+        while not self.client.stopped.wait(min(timeout, WATCHDOG_PERIOD)):
+            try:
+                if not self.client.is_idle:
+                    self.client.ask(GetStatus).result(timeout)
+            except TimeoutError:
+                self.client.stop(f"the engine is stuck: a step took over {timeout:g} s (--watchdog-timeout)")
+            except EngineError:
+                return

@@ -1,0 +1,173 @@
+"""Sends admin commands to the engine core, and names the adapters and the weights. Every method blocks."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from msgspec import Struct, msgpack, structs
+
+from radixlm import admin_tasks, hub
+from radixlm.config import ServerArgs
+from radixlm.config.adapters import AdapterPath, parse_paths
+from radixlm.engine.frontend.engine_client import EngineClient
+from radixlm.errors import RequestError, StartupError
+from radixlm.types import AdminCommand, AdminResult
+
+NOT_ENABLED = "LoRA is not enabled; start with --enable-lora or --lora-paths"
+
+
+@dataclass(frozen=True)
+class AdapterResult:
+    success: bool
+    error_message: str
+    loaded_adapters: dict[str, str]  # from name to path
+
+
+class UpdateResult(Struct, frozen=True):
+    success: bool
+    message: str
+    num_paused_requests: int = 0
+
+
+class UpdateOptions(Struct, frozen=True):
+    weight_version: admin_tasks.Name | None = None
+    abort_all_requests: bool = False
+    flush_cache: bool = True  # the cache is emptied either way: its KV belongs to the old weights
+
+
+class TensorOptions(UpdateOptions, frozen=True):
+    load_format: None = None  # SGLang's others name its own layouts
+
+
+class Renaming(Struct, frozen=True):
+    new_version: admin_tasks.Name
+    abort_all_requests: bool = True
+
+
+class Tags(Struct, frozen=True):
+    tags: list[admin_tasks.Tag] | None = None
+
+
+def refuse_adapter(name: str | None) -> int:
+    """`Admin.find_adapter` where there are none."""
+    if name:
+        raise RequestError("lora_path", NOT_ENABLED)
+    return 0
+
+
+class Admin:
+    def __init__(self, args: ServerArgs, client: EngineClient) -> None:
+        self.weight_version = admin_tasks.DEFAULT_VERSION
+        self.model_path = args.model_path  # of the latest whole checkpoint
+        self._args, self._client = args, client
+        self._lock = threading.Lock()  # so that these names change in the order in which the loop's weights do
+        paths = parse_paths(args.lora_paths)
+        self._adapters = {path.lora_name: (number, path) for number, path in paths.items()}  # replaced, never changed
+        self._numbers = itertools.count(len(paths) + 1)
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        return {name: path.lora_path for name, (_, path) in self._adapters.items()}
+
+    def find_adapter(self, name: str | None) -> int:
+        """The number of its load; 0 for none."""
+        if not (name and self._args.uses_adapters):
+            return refuse_adapter(name)
+        if (entry := self._adapters.get(name)) is None:
+            raise RequestError("lora_path", f"no adapter is called {name!r}; load it, or see /v1/models for the names")
+        return entry[0]
+
+    def name_adapter(self, body: Mapping[str, Any], model_name: str) -> str | None:
+        """The adapter that a body's `model` asks for, as `base:adapter` or by its own name. None without LoRA."""
+        model = body.get("model")
+        if not (self._args.uses_adapters and isinstance(model, str)) or model == model_name:
+            return None
+        if model in self._adapters:
+            return model
+        if model.startswith(f"{model_name}:"):
+            return model.removeprefix(f"{model_name}:")
+        return model.partition(":")[2]
+
+    def load_adapter(self, path: AdapterPath) -> AdapterResult:
+        """It takes the place of an adapter of the same name, if it can be loaded."""
+        if not self._args.uses_adapters:
+            return self._report(NOT_ENABLED)
+        try:
+            folder = hub.fetch_adapter(path.lora_path, replace(self._args, resolved_revisions="{}")).absolute()
+        except (StartupError, OSError, RuntimeError, ValueError) as error:  # the last three for an impossible path
+            return self._report(str(error))
+        with self._lock:
+            number, (replaced, _) = next(self._numbers), self._adapters.get(path.lora_name, (0, None))
+            if not (
+                error_message := self._ask(admin_tasks.LoadAdapter(number, str(folder), path.pinned, replaced)).error
+            ):
+                self._adapters = self._adapters | {path.lora_name: (number, path)}
+            return self._report(error_message)
+
+    def unload_adapter(self, name: str) -> AdapterResult:
+        """The requests that have it already keep it until they end."""
+        with self._lock:
+            adapters = dict(self._adapters)
+            if (entry := adapters.pop(name, None)) is None:
+                return self._report(f"no adapter is called {name!r}; choose one of those that are loaded")
+            self._adapters = adapters
+            return self._report(self._ask(admin_tasks.UnloadAdapter(entry[0])).error)
+
+    def update(self, origin: admin_tasks.Origin, options: UpdateOptions) -> UpdateResult:
+        if isinstance(origin, admin_tasks.FromDisk):
+            try:
+                commit = hub.find_commit(origin.model_path, origin.revision, self._args)
+            except StartupError as error:
+                return UpdateResult(False, str(error))
+            origin = structs.replace(origin, revision=commit or origin.revision)
+        with self._lock:
+            done = self._ask(admin_tasks.Update(origin, options.weight_version, options.abort_all_requests))
+            if done.error:
+                return UpdateResult(False, done.error)
+            self.weight_version = options.weight_version or self.weight_version
+            if isinstance(origin, admin_tasks.FromDisk):
+                self.model_path = origin.model_path
+            return UpdateResult(True, "The weights are updated.", done.value)
+
+    def rename(self, renaming: Renaming) -> UpdateResult:
+        if renaming.abort_all_requests:
+            self._client.abort(None)
+        with self._lock:
+            self._insist("new_version", admin_tasks.Rename(renaming.new_version))
+            self.weight_version = renaming.new_version
+        return UpdateResult(True, f"The weight version is {renaming.new_version}.")
+
+    def arrange_group(self, task: admin_tasks.Join | admin_tasks.Leave) -> UpdateResult:
+        error = self._ask(task).error
+        return UpdateResult(
+            not error, error or f"The group is {'joined' if isinstance(task, admin_tasks.Join) else 'left'}."
+        )
+
+    def read_weight(self, task: admin_tasks.ReadWeight) -> list[Any]:
+        return list(self._insist("name", task))
+
+    def release(self, given: Tags) -> None:
+        self._insist("tags", admin_tasks.Release(given.tags or ["kv_cache", "weights"]))
+
+    def reclaim(self, given: Tags) -> None:
+        self._insist("tags", admin_tasks.Reclaim(given.tags or ["kv_cache", "weights", "cuda_graph"]))
+
+    def _insist(self, field: str, task: admin_tasks.Task) -> Any:
+        if (done := self._ask(task)).error:
+            raise RequestError(field, done.error)
+        return done.value
+
+    def _ask(self, task: admin_tasks.Task) -> AdminResult:
+        try:
+            msgpack.encode(task, enc_hook=lambda _: None)  # as it will be for a replica or another rank
+        except UnicodeEncodeError:
+            return AdminResult(0, "a name or a path holds a lone surrogate, which is not text; rename it")
+        done: AdminResult = self._client.ask(lambda ticket: AdminCommand(ticket, task)).result()
+        return done
+
+    def _report(self, error_message: str) -> AdapterResult:
+        return AdapterResult(not error_message, error_message, self.adapter_paths)

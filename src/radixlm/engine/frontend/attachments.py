@@ -1,0 +1,205 @@
+"""The caller's side of pictures and video: it reads a call's files, asks the loop how they appear, and places them.
+
+Only processors know how many positions a file takes, and they need PyTorch. So they run beside the loop, and what
+they say is remembered here.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import msgspec
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from radixlm.cancellation import CancelScope
+from radixlm.config import ServerArgs
+from radixlm.engine.frontend.engine_client import EngineClient
+from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.errors import EngineError, RequestError, StartupError
+from radixlm.media import MediaError
+from radixlm.media.placeholders import ExpandedPrompt, MediaItem, MediaItems, PlaceholderExpander
+from radixlm.media.sources import MediaAccess, MediaReader
+from radixlm.types import Command, Marker, Media, MediaKind, MediaPreprocessed, PreprocessMedia, Request
+
+if TYPE_CHECKING:
+    from radixlm.text.tokenizer import Tokenizer
+
+FIELDS: dict[MediaKind, str] = {"image": "image_data", "video": "video_data"}
+TIMEOUT_VARIABLE = "REQUEST_TIMEOUT"
+MAX_REMEMBERED = 4096
+NUM_THREADS = 4  # for one call's files
+# Of one call over HTTP.
+MAX_FILES = 1024
+MAX_BYTES = 256 << 20
+
+
+class Counts(msgspec.Struct, forbid_unknown_fields=True):
+    image: Annotated[int, msgspec.Meta(ge=0)] = 64
+    video: Annotated[int, msgspec.Meta(ge=0)] = 8
+    audio: Annotated[int, msgspec.Meta(ge=0)] = 0  # SGLang's users give it; no model here takes any
+
+
+class Policy(NamedTuple):
+    access: MediaAccess
+    counts: Counts  # the most files in a prompt
+
+    @classmethod
+    def of(cls, args: ServerArgs, *, is_local: bool) -> Policy:
+        try:
+            counts = msgspec.json.decode(args.limit_mm_data_per_request, type=Counts)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"--limit-mm-data-per-request takes counts for image and video ({error})") from None
+        folder = args.allowed_local_media_path and os.path.expanduser(args.allowed_local_media_path)
+        if folder and not os.path.isdir(folder):
+            raise StartupError(f"--allowed-local-media-path {folder!r} is not a folder")
+        return cls(MediaAccess(_find_timeout(args), args.allowed_private_media_hosts or (), folder, is_local), counts)
+
+
+class Attachments:
+    def __init__(
+        self, policy: Policy, markers: dict[MediaKind, Marker], tokenizer: Tokenizer | None, client: EngineClient
+    ) -> None:
+        self._policy, self._markers, self._tokenizer, self._client = policy, markers, tokenizer, client
+        self._expander = PlaceholderExpander(
+            markers, self._encode, tokenizer.backend.token_to_id if tokenizer else None
+        )
+        self._lock = threading.Lock()
+        self._answers = LRUCache[bytes, Future[MediaPreprocessed]](MAX_REMEMBERED)
+        self._num_waiting = Counter[bytes]()  # the callers that wait for each file's answer
+
+    def gather(self, call: GenerateInput, num_prompts: int, is_batch: bool) -> list[MediaItems]:
+        """Each prompt's files, read and examined. It blocks, and refuses what it can before it reads any."""
+        given = {kind: self._spread(kind, getattr(call, FIELDS[kind]), num_prompts, is_batch) for kind in FIELDS}
+        jobs: dict[Any, tuple[Any, MediaKind, bool]] = {}  # what prompts have in common is read once
+
+        def note(kind: MediaKind, values: list[Any]) -> list[Any]:
+            keys = [(value if isinstance(value, str) else id(value), kind, len(values) == 1) for value in values]
+            jobs.update((key, (value, kind, len(values) == 1)) for key, value in zip(keys, values, strict=True))
+            return keys
+
+        wanted = [{kind: note(kind, given[kind][index]) for kind in FIELDS} for index in range(num_prompts)]
+        is_unlimited = self._policy.access.is_unlimited
+        if len(jobs) > MAX_FILES and not is_unlimited:
+            raise RequestError("image_data", f"a call may hold {MAX_FILES} different files; split it")
+        reader = MediaReader(self._policy.access, 1 << 62 if is_unlimited else MAX_BYTES)
+        with ThreadPoolExecutor(NUM_THREADS, "radixlm-files") as threads:
+            # All are read first: one that is refused then costs no processing, and none uses up the downloads' time.
+            files = dict(zip(jobs, threads.map(lambda job: self._read(reader, *job), jobs.values()), strict=True))
+            for each in wanted:  # older clients send videos among the pictures
+                kinds = [files[key].kind for keys in each.values() for key in keys]
+                self._check_count("video", kinds.count("video"))
+            items = dict(
+                zip(files, threads.map(partial(self._examine, CancelScope.current()), files.values()), strict=True)
+            )
+        return [{kind: [items[key] for key in keys] for kind, keys in each.items() if keys} for each in wanted]
+
+    def place(self, prompt: str | list[int], items: MediaItems, add_special_tokens: bool) -> ExpandedPrompt:
+        with _blaming(next(iter(items))):
+            if isinstance(prompt, str):
+                return self._expander.expand_text(prompt, items, add_special_tokens)
+            return self._expander.expand_ids(prompt, items)
+
+    def _spread(self, kind: MediaKind, value: Any, num_prompts: int, is_batch: bool) -> list[list[Any]]:
+        """A list of files for each prompt."""
+        value = list(value) if isinstance(value, tuple) else value
+        if not is_batch or not isinstance(value, list) or not value:
+            value = [value] * num_prompts
+        elif len(value) != num_prompts:
+            raise RequestError(FIELDS[kind], f"expected one file, or a file or list for each of {num_prompts} prompts")
+        lists = [[] if each is None else list(each) if isinstance(each, list | tuple) else [each] for each in value]
+        self._check_count(kind, max(map(len, lists)))
+        return lists
+
+    def _check_count(self, kind: MediaKind, count: int) -> None:
+        """Of the files in one prompt."""
+        if count and kind not in self._markers:
+            raise refuse_kind(FIELDS[kind], kind)
+        if count > (limit := getattr(self._policy.counts, kind)):
+            problem = f"a prompt may have {limit} {kind}s, not {count} (--limit-mm-data-per-request)"
+            raise RequestError(FIELDS[kind], problem)
+
+    def _read(self, reader: MediaReader, value: Any, kind: MediaKind, is_alone: bool) -> Media:
+        with _blaming(kind):
+            return reader.read(value, kind, is_alone=is_alone and self._markers[kind].minds_company)
+
+    def _examine(self, scope: CancelScope, media: Media) -> MediaItem:
+        answer = self._ask(scope, media)
+        if (failure := answer.failure) is None:
+            return MediaItem(media, answer.pieces)
+        with self._lock:  # it may only have met a busy machine
+            self._answers.pop(media.digest, None)
+        raise RequestError(FIELDS[media.kind], failure.message) if failure.field else EngineError(failure.message)
+
+    def _ask(self, scope: CancelScope, media: Media) -> MediaPreprocessed:
+        """Callers with the same file share one question, which the last to leave withdraws."""
+        digest = media.digest
+        scope.check()
+        with self._lock:
+            if (answer := self._answers.get(digest)) is None:
+                answer = self._answers[digest] = self._client.ask(lambda ticket: PreprocessMedia(ticket, media))
+            self._num_waiting[digest] += 1
+        try:
+            return scope.wait(answer)
+        finally:
+            with self._lock, suppress(EngineError):  # the engine has stopped
+                self._num_waiting -= Counter([digest])
+                if not (answer.done() or self._num_waiting[digest]):
+                    self._answers.pop(digest, None)
+                    self._client.ask(lambda ticket: PreprocessMedia(ticket, replace(media, data=b""), stop=True))
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self._tokenizer is None:
+            raise MediaError("there is no tokenizer (--skip-tokenizer-init); send the ids that the processor gives")
+        return next(self._tokenizer.encode([text], add_special_tokens=add_special_tokens))
+
+
+def refuse_kind(field: str, kind: str) -> RequestError:
+    return RequestError(field, f"this model takes no {kind}s; send text, or serve one that does (docs/media.md)")
+
+
+def send_files_once(requests: list[Request]) -> list[Request]:
+    """Only the first request with a file keeps its bytes. They must then be submitted together."""
+    seen: set[bytes] = set()
+
+    def slim(media: Media) -> Media:
+        if media.digest in seen:
+            return replace(media, data=b"")
+        seen.add(media.digest)
+        return media
+
+    return [replace(r, media=tuple(replace(each, media=slim(each.media)) for each in r.media)) for r in requests]
+
+
+def restore_files(commands: list[Command]) -> list[Command]:
+    """Undoes `send_files_once`."""
+    files: dict[bytes, Media] = {}
+
+    def restored(request: Request) -> Request:
+        media = tuple(replace(each, media=files.setdefault(each.media.digest, each.media)) for each in request.media)
+        return replace(request, media=media)
+
+    return [restored(command) if isinstance(command, Request) and command.media else command for command in commands]
+
+
+@contextmanager
+def _blaming(kind: MediaKind) -> Iterator[None]:
+    try:
+        yield
+    except MediaError as error:
+        raise RequestError(FIELDS[kind], str(error)) from None
+
+
+def _find_timeout(args: ServerArgs) -> float:
+    try:
+        kind: Any = Annotated[float, msgspec.Meta(gt=0, le=86400)]
+        return args.media_timeout or float(msgspec.convert(os.environ.get(TIMEOUT_VARIABLE, 3), kind, strict=False))
+    except msgspec.ValidationError:
+        return 3.0  # other programs use this name too, in other units

@@ -1,0 +1,138 @@
+"""Shapes outputs as SGLang's `{text, output_ids, meta_info}`, for `Engine.generate` and `/generate` alike."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping
+from itertools import chain, starmap
+from typing import Any
+
+import numpy as np
+
+from radixlm.engine.frontend.engine_client import IndexedOutput
+from radixlm.engine.frontend.input_processor import RequestGroup
+from radixlm.types import Finish, Logprob, LogprobQuery, Output, Request
+
+Result = dict[str, Any]
+Columns = dict[str, Iterable[Any]]  # over HTTP, iterators that are consumed as the reply is sent
+Triple = tuple[float | None, int, str | None]  # logprob, token id, text
+
+
+class GenerateOutputs:
+    """The results of one order, as its outputs arrive."""
+
+    def __init__(
+        self,
+        order: RequestGroup,
+        pieces: Mapping[int, str] | None,
+        *,
+        hidden_size: int,
+        has_text: bool,
+        incremental: bool,
+    ) -> None:
+        """`pieces` gives the text in logprobs, if wanted. `incremental` results hold only what is new."""
+        self.group = order
+        self._pieces = pieces
+        self._hidden_size = hidden_size
+        self._has_text = has_text
+        self._incremental = incremental
+        self._start_time = time.monotonic()
+        self._progress: dict[int, _Progress] = {}
+
+    def whole(self, updates: list[IndexedOutput]) -> Result | list[Result]:
+        """The reply to a call that is not streamed."""
+        results = [self._result(*update) for update in sorted(updates, key=lambda update: update[0])]
+        return results if self.group.is_batch else results[0]
+
+    def event(self, index: int, output: Output) -> Result:
+        """The next event of a streamed call."""
+        result = self._result(index, output)
+        if self.group.is_batch:
+            result["index"] = index
+        return result
+
+    def _result(self, index: int, output: Output) -> Result:
+        request = self.group.requests[index]
+        is_first = index not in self._progress
+        progress = self._progress[index] = _Progress() if is_first else self._progress[index]
+        if self._incremental:
+            progress.text, progress.token_ids, progress.logprobs = "", [], {}
+        progress.text += output.text
+        progress.token_ids = progress.token_ids + output.token_ids  # a new list: earlier results stay as they were
+        progress.num_tokens += len(output.token_ids)
+        if request.logprobs is not None:
+            for key, entries in self._logprobs(request, request.logprobs, output, is_first).items():
+                is_lazy = not self.group.is_local and (self._incremental or not request.stream_interval)
+                progress.logprobs[key] = entries if is_lazy else [*progress.logprobs.get(key, ()), *entries]
+
+        meta_info: dict[str, Any] = {
+            "id": request.rid,
+            "finish_reason": output.finish and _finish_reason(output.finish, request),
+            "prompt_tokens": len(request.prompt),
+            "completion_tokens": progress.num_tokens,
+            "cached_tokens": output.num_cached_tokens,
+            "num_retractions": output.num_retractions,
+            "weight_version": output.weight_version,
+            **progress.logprobs,
+        }
+        if output.finish:
+            meta_info["e2e_latency"] = time.monotonic() - self._start_time
+            if output.num_accepted is not None and progress.num_tokens > 1:
+                num_steps = meta_info["spec_verify_ct"] = max(progress.num_tokens - 1 - output.num_accepted, 1)
+                meta_info["spec_accept_length"] = progress.num_tokens / num_steps
+        if output.hidden_states is not None:
+            meta_info["hidden_states"] = self._hidden_states(request, output.hidden_states)
+        result = {"output_ids": progress.token_ids, "meta_info": meta_info}
+        return {"text": progress.text, **result} if self._has_text else result
+
+    def _hidden_states(self, request: Request, values: bytes) -> list[Any]:
+        """The last vector; or the prompt's as one entry, then one for each later position."""
+        vectors = np.frombuffer(values, np.float32)
+        if request.hidden_states == "last":
+            return list(vectors.tolist())
+        rows = vectors.reshape(-1, self._hidden_size).tolist()
+        return [rows[: len(request.prompt)], *rows[len(request.prompt) :]]
+
+    def _logprobs(self, request: Request, query: LogprobQuery, output: Output, is_first: bool) -> Columns:
+        """The entries that an output adds to each logprob list."""
+        inputs = self._columns("input", query, output.prompt_logprobs or [])
+        if is_first and query.prompt_start is not None:
+            # Nothing predicts the first token that is reported.
+            first = self._triple(None, request.prompt[query.prompt_start])
+            inputs = {key: chain([first if key == "input_token_logprobs" else None], inputs[key]) for key in inputs}
+        if request.bootstrap and request.bootstrap.peer is None:
+            inputs = {key: [] for key in inputs}  # they travel with the pages, and the router joins both replies' lists
+        outputs = self._columns("output", query, output.logprobs or [])
+        if not output.token_ids:
+            outputs["output_token_logprobs"] = []  # the next position may be described, but no token took it
+        return inputs | outputs
+
+    def _columns(self, side: str, query: LogprobQuery, positions: list[Logprob]) -> Columns:
+        triple = self._triple
+        columns: Columns = {f"{side}_token_logprobs": (triple(at.value, at.token_id) for at in positions)}
+        if query.num_top:
+            columns[f"{side}_top_logprobs"] = (list(starmap(triple, at.top)) for at in positions)
+        if query.token_ids:
+            columns[f"{side}_token_ids_logprobs"] = (list(map(triple, at.chosen, query.token_ids)) for at in positions)
+        return columns
+
+    def _triple(self, logprob: float | None, token_id: int) -> Triple:
+        return logprob, token_id, None if self._pieces is None else self._pieces[token_id]
+
+
+class _Progress:
+    """What one request has produced so far."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.token_ids: list[int] = []
+        self.num_tokens = 0
+        self.logprobs: Columns = {}
+
+
+def _finish_reason(finish: Finish, request: Request) -> dict[str, Any]:
+    if finish.reason == "length":
+        return {"type": "length", "length": request.stopping.max_new_tokens}
+    if finish.reason == "stop":
+        return {"type": "stop", "matched": finish.matched}
+    return {"type": "abort", "message": finish.message or "Aborted", "status_code": None, "err_type": None}

@@ -1,0 +1,229 @@
+"""Turns what a call gives as its prompts (texts, ids or vectors, and files) into token ids that the model can take."""
+
+from __future__ import annotations
+
+import random
+from array import array
+from collections.abc import Iterable, Iterator
+from heapq import nlargest
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from radixlm.engine.frontend.attachments import Attachments
+from radixlm.engine.frontend.input_embeds import check_embeddings, split_embeddings
+from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.errors import RequestError
+from radixlm.text.tokenizer import BYTES_PER_CALL, Tokenizer, count_bytes
+from radixlm.types import Placed, Ready
+
+MAX_CHARS_PER_TOKEN = 32  # a longer text is not tokenised just to be found too long
+USUAL_BYTES_PER_TOKEN = 4  # a longer text is first counted a part at a time, and only until it proves too long
+MAX_COUNTED_BYTES = 8 << 20
+PART_CHARS = 1 << 14
+TOKENS_PER_CUT = 256  # more than cutting a text in two can add
+# A large batch's tokens are estimated from one snippet in each stride of its texts.
+SNIPPET_CHARS = 128
+STRIDE_CHARS = 32 * SNIPPET_CHARS
+MIN_ESTIMATED_CHARS = 1 << 21  # of a batch; a smaller one is soon counted exactly
+ESTIMATE_MARGIN = 0.75
+MAX_SUSPECTS = 4
+
+
+class TokenizedPrompt(NamedTuple):
+    tokens: array[int]  # all inside the vocabulary, and few enough
+    media: tuple[Placed, ...] = ()
+    embeddings: bytes | None = None  # that stand in for the tokens
+    digest: str = ""  # of those, for the prefix cache's key
+
+
+class PromptProcessor:
+    def __init__(
+        self, ready: Ready, tokenizer: Tokenizer | None, attachments: Attachments | None, *, truncates: bool
+    ) -> None:
+        self._ready = ready
+        self._tokenizer = tokenizer
+        self._attachments = attachments
+        self._truncates = truncates
+
+    def read(self, call: GenerateInput, field: str, inputs: list[Any], is_batch: bool) -> Iterator[TokenizedPrompt]:
+        """`inputs` come from `split_prompts`."""
+        for value, placed in self.expand(call, field, inputs, is_batch):
+            if field == "input_embeds":
+                embedded = check_embeddings(value, self._ready.hidden_size)
+                tokens = self.check(field, [0] * embedded.num_tokens)
+                num_bytes = len(embedded.values) // embedded.num_tokens * len(tokens)
+                yield TokenizedPrompt(tokens, (), embedded.values[:num_bytes], embedded.digest)
+                continue
+            tokens = self.check(field, value)
+            if placed and placed[-1].runs[-1][1] > len(tokens):  # truncation may cut only text
+                raise self._too_long(field, f"{len(value)} tokens")
+            yield TokenizedPrompt(tokens, placed)
+
+    def expand(
+        self, call: GenerateInput, field: str, inputs: list[Any], is_batch: bool
+    ) -> Iterator[tuple[Any, tuple[Placed, ...]]]:
+        """Each prompt with its text tokenised, and with its files in it."""
+        add_special_tokens = call.add_special_tokens
+        if not call.has_files:
+            yield from ((each, ()) for each in (self.encode(inputs, add_special_tokens) if field == "text" else inputs))
+            return
+        if field == "input_embeds":
+            raise RequestError(field, "cannot be given with pictures or video; send text or input_ids")
+        assert self._attachments is not None
+        inputs = self.check_texts(inputs) if field == "text" else [_as_ids(field, each) for each in inputs]
+        for value, items in zip(inputs, self._attachments.gather(call, len(inputs), is_batch), strict=True):
+            if not items:
+                yield next(iter(self.encode([value], add_special_tokens))) if field == "text" else value, ()
+                continue
+            count = sum(sum(item.lengths) for group in items.values() for item in group)
+            if count >= self._ready.max_length:
+                raise self._too_long(field, f"its files alone take {count} tokens; ask for less detail")
+            yield self._attachments.place(value, items, add_special_tokens)
+
+    def encode(self, texts: list[str], add_special_tokens: bool) -> Iterable[list[int]]:
+        texts = self.check_texts(texts)
+        assert self._tokenizer is not None
+        for index in self.find_suspects(texts):
+            self.check("text", next(self._tokenizer.encode([texts[index]], add_special_tokens=add_special_tokens)))
+        return self._tokenizer.encode(texts, add_special_tokens=add_special_tokens)
+
+    def find_suspects(self, *columns: list[str]) -> list[int]:
+        """The rows of a large batch that are likeliest to have too many tokens, likeliest first.
+
+        They are checked ahead of the rest, so that their refusal does not wait for all the rows before them.
+        """
+        if self._truncates or len(columns[0]) < 2 or sum(map(count_bytes, chain(*columns))) <= BYTES_PER_CALL:
+            return []
+        room = self._ready.max_prompt_length * ESTIMATE_MARGIN
+        rows = {index: row for index, row in enumerate(zip(*columns, strict=True)) if sum(map(count_bytes, row)) > room}
+        estimates = dict(zip(rows, self._estimate_tokens(list(map("".join, rows.values()))), strict=True))
+        return [index for index in nlargest(MAX_SUSPECTS, rows, estimates.__getitem__) if estimates[index] > room]
+
+    def estimate_least_tokens(self, field: str, inputs: list[Any]) -> int:
+        """Well under the tokens of a huge batch of texts, found without tokenising it all. For other inputs, 0."""
+        if field != "text" or self._tokenizer is None or sum(map(len, inputs)) < MIN_ESTIMATED_CHARS:
+            return 0
+        room = self._ready.max_prompt_length
+        return int(ESTIMATE_MARGIN * sum(min(count, room) for count in self._estimate_tokens(inputs)))
+
+    def check_texts(self, texts: list[str]) -> list[str]:
+        """`texts`, fit to be tokenised. Under truncation, each is cut a little past the tokens that can be used."""
+        if self._tokenizer is None:
+            raise RequestError("text", "there is no tokenizer (--skip-tokenizer-init); send input_ids")
+        limit = self._ready.max_length * MAX_CHARS_PER_TOKEN
+        if not self._truncates and (longest := max(map(len, texts), default=0)) > limit:
+            raise self._too_long("text", f"{longest} characters")
+        texts = [check_unicode("text", text[:limit]) for text in texts]
+        if self._truncates:
+            return [text[: self._find_overflow(text)] for text in texts]
+        long = [text for text in texts if self._is_long(text)]
+        for text in [*(long[index] for index in self.find_suspects(long)), *long]:
+            if self._find_overflow(text):
+                raise self._too_long("text", f"{len(text)} characters")
+        return texts
+
+    def check(self, field: str, ids: Any) -> array[int]:
+        ids = _as_list(field, ids)
+        if len(ids) > self._ready.max_prompt_length and not self._truncates:
+            raise self._too_long(field, f"{len(ids)} tokens")
+        prompt = check_token_ids(field, ids, self._ready.vocab_size)
+        if not prompt:
+            raise RequestError(field, "must not be empty")
+        del prompt[self._ready.max_prompt_length :]
+        return prompt
+
+    def _is_long(self, text: str) -> bool:
+        return count_bytes(text) > max(USUAL_BYTES_PER_TOKEN * self._ready.max_length, PART_CHARS)
+
+    def _find_overflow(self, text: str) -> int | None:
+        """The length of a prefix of a long text that is certain to pass the context, if one is found."""
+        assert self._tokenizer is not None
+        room = self._ready.max_length
+        for start in range(0, len(text), PART_CHARS) if self._is_long(text) else ():
+            (ids,) = self._tokenizer.encode([text[start : start + PART_CHARS]])
+            room -= len(ids) - TOKENS_PER_CUT
+            if room < 0:
+                return start + PART_CHARS
+        return None
+
+    def _estimate_tokens(self, texts: list[str]) -> list[float]:
+        assert self._tokenizer is not None
+        rng = random.Random(0)  # evenly spaced snippets could fall in step with a text that repeats
+
+        def sample(text: str) -> str:
+            strides = (text[at : at + STRIDE_CHARS] for at in range(0, len(text), STRIDE_CHARS))
+            starts = ((stride, rng.randint(0, max(len(stride) - SNIPPET_CHARS, 0))) for stride in strides)
+            return "".join(stride[start : start + SNIPPET_CHARS] for stride, start in starts)
+
+        samples = [check_unicode("text", sample(text)) for text in texts]
+        counts = map(len, self._tokenizer.encode(samples, add_special_tokens=False))
+        return [count * len(text) / (len(part) or 1) for count, text, part in zip(counts, texts, samples, strict=True)]
+
+    def _too_long(self, field: str, size: str) -> RequestError:
+        # Clients recognise an overflow by these words.
+        problem = f"the prompt is too long ({size}): it must be under {self._ready.max_prompt_length + 1} tokens"
+        return RequestError(field, f"{problem} (context_length_exceeded)")
+
+
+def split_prompts(field: str, value: Any) -> tuple[list[Any], bool]:
+    """The prompts in a field, and whether they came as a batch."""
+    if value is None:
+        raise RequestError("text", "give either text or input_ids")
+    if field == "input_embeds":
+        return split_embeddings(value)
+    if isinstance(value, str) and field == "text":
+        return [value], False
+    value = _as_list(field, value)
+    if not value:
+        raise RequestError(field, "must not be empty")
+    if field == "input_ids" and np.isscalar(value[0]):
+        return [value], False
+    return list(value), True
+
+
+def check_token_ids(field: str, ids: Any, vocab_size: int) -> array[int]:
+    """`ids`, if all are inside the vocabulary. No Python runs per id."""
+    problem = f"token ids must be whole numbers from 0 to {vocab_size - 1}, the model's vocabulary"
+    ids = _as_list(field, ids)
+    try:
+        unsigned = array("I", ids)  # refuses negative ids, and fills far faster than a signed array
+    except (TypeError, OverflowError):
+        raise RequestError(field, problem) from None
+    if unsigned:
+        view = np.frombuffer(unsigned, np.uintc)
+        if view.max() >= vocab_size or (view.min() <= 1 and bool in map(type, ids)):
+            raise RequestError(field, problem)
+    return array("i", unsigned.tobytes())
+
+
+def check_countable(field: str, text: str) -> None:
+    """For a text that is tokenised whole, however far past the context it runs."""
+    if count_bytes(text) > MAX_COUNTED_BYTES:
+        problem = f"the prompt is too long to count: a text may have {MAX_COUNTED_BYTES >> 20} MiB in UTF-8; split it"
+        raise RequestError(field, problem)
+
+
+def check_unicode(field: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(field, "holds a lone surrogate, which is not text") from None
+    return text
+
+
+def _as_list(field: str, value: Any) -> list[Any] | tuple[Any, ...]:
+    """A list as it is, and an array or a tensor as one."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple):
+        raise RequestError(field, f"expected a list of token ids, got `{type(value).__name__}`")
+    return value
+
+
+def _as_ids(field: str, value: Any) -> list[int]:
+    """Their range is checked later: a placeholder may lie outside the vocabulary."""
+    ids = list(_as_list(field, value))
+    if not all(isinstance(token, int | np.integer) for token in ids):
+        raise RequestError(field, "token ids must be whole numbers")
+    return ids

@@ -1,0 +1,89 @@
+"""Renders a conversation with the model's chat template, in transformers' Jinja sandbox."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from radixlm.errors import RequestError, StartupError
+from radixlm.text.media_parts import MediaParts, as_part
+from radixlm.text.messages import Message
+from radixlm.text.named_templates import TemplateSource
+from radixlm.text.normalize_messages import MessageNormalizer, Tools
+from radixlm.text.parsers import choose_format
+from radixlm.text.template_capabilities import TemplateCapabilities, TemplateMessage, turn
+from radixlm.types import Marker, MediaKind
+
+
+class ChatRenderer:
+    def __init__(
+        self,
+        tokenizer: Any,
+        override: TemplateSource | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        """`tokenizer` is transformers'. The rest replace its template, and the formats that a template implies."""
+        self._tokenizer = tokenizer
+        self._override = override.source if override else None
+        self.stops = override.stops if override else ()
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
+        source = self._override or tokenizer.chat_template or ""
+        self.source = "\n".join(source.values()) if isinstance(source, dict) else str(source)
+        try:
+            self.format = choose_format(self.source, tool_call_parser, reasoning_parser)
+        except RequestError as error:
+            raise StartupError(f"--{error.field.replace('_', '-')}: {error.problem}") from None
+        self._plain_capabilities = TemplateCapabilities(self.source, self._fill)
+        self._history = MessageNormalizer(TemplateCapabilities(self.source, self._apply), self.format.calls)
+        try:
+            self._apply([turn("user", "?")])  # compiles it before the first request
+        except RequestError as error:
+            if override is not None and isinstance(error.__cause__, jinja2.TemplateSyntaxError):
+                raise StartupError(f"--chat-template is not valid Jinja: {error.__cause__.message}") from error
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Tools | None = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        continue_final_message: bool = False,
+        parts: MediaParts | None = None,
+    ) -> str:
+        """The prompt, special tokens included: encode it without adding any. With `parts`, it may hold files."""
+        variables = variables or {}
+        if reserved := self._reserved.intersection(variables):
+            raise RequestError("chat_template_kwargs", f"{min(reserved)!r} is not a template variable")
+        turns, tools = self._history.reshape(list(map(parts.mark, messages)) if parts else messages, tools)
+        turns = list(map(parts.restore, turns)) if parts else turns
+        continuing = continue_final_message and turns[-1]["role"] == "assistant"
+        return self._apply(turns, tools=tools, continue_final_message=continuing, **variables)
+
+    def open_parts(self, markers: Mapping[MediaKind, Marker]) -> MediaParts:
+        """For one `render`, which leaves the prompt's files in it. `markers` are the model's."""
+        return MediaParts(self._plain_capabilities, markers)
+
+    def _apply(self, turns: list[TemplateMessage], /, **variables: Any) -> str:
+        if self._plain_capabilities.needs_parts:
+            turns = [t | {"content": [as_part(t["content"])]} if isinstance(t["content"], str) else t for t in turns]
+        return self._fill(turns, **variables)
+
+    def _fill(self, turns: list[TemplateMessage], /, *, continue_final_message: bool = False, **variables: Any) -> str:
+        if not self.source:
+            raise RequestError("messages", "the model has no chat template; start the server with --chat-template")
+        try:
+            prompt: str = self._tokenizer.apply_chat_template(
+                turns,
+                chat_template=self._override,
+                tokenize=False,
+                add_generation_prompt=not continue_final_message,
+                continue_final_message=continue_final_message,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError("messages", f"the chat template failed: {str(error)[:500]}") from error
+        return prompt

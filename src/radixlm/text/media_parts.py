@@ -1,0 +1,59 @@
+"""Content in parts, for models that take pictures.
+
+While a conversation is reshaped, each turn's content is one string. The parts' borders and the files are kept in it as
+marks that no client can guess, and become parts again, or plain placeholders, just before the template sees them.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from radixlm.text.messages import ContentPart, Message
+from radixlm.text.template_capabilities import TemplateCapabilities, TemplateMessage
+from radixlm.types import Marker, MediaKind
+
+BORDER = f"\0{secrets.token_hex(8)}\0"
+
+
+class MediaParts:
+    """For one conversation."""
+
+    def __init__(self, capabilities: TemplateCapabilities, markers: Mapping[MediaKind, Marker]) -> None:
+        self._capabilities, self._markers = capabilities, markers
+        self._marked: dict[str, ContentPart] = {}
+        self.files: list[ContentPart] = []  # in the order of the turns, which reshaping may have changed
+
+    def mark(self, message: Message) -> Message:
+        if not isinstance(message.content, list):
+            return message
+        if message.role == "assistant" and not any(part.kind for part in message.content):
+            return message
+        pieces = []
+        for part in message.content:
+            pieces.append(f"\0{secrets.token_hex(8)}" if part.kind else part.words)
+            if part.kind:
+                self._marked[pieces[-1]] = part
+        return replace(message, content="".join(BORDER + piece + BORDER for piece in pieces if piece))
+
+    def restore(self, turn: TemplateMessage) -> TemplateMessage:
+        content, shown = turn["content"], self._capabilities.shown_files
+        if not isinstance(content, str) or BORDER not in content:
+            return turn
+        parts: list[dict[str, Any]] = []
+        for piece in filter(None, content.split(BORDER)):
+            if (file := self._marked.get(piece)) and (kind := file.kind):
+                self.files.append(file)
+                parts.append({"type": kind} if kind in shown else as_part(self._markers[kind].written))
+            else:
+                parts.append(as_part(piece))
+        # Templates that take both seldom expect parts in every role, so text in one part is given as it is.
+        is_plain = not shown or (len(parts) == 1 and "text" in parts[0])
+        return turn | {"content": "".join(part["text"] for part in parts) if is_plain else parts}
+
+
+def as_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
