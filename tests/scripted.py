@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from radixlm.lang.backend.base_backend import BaseBackend, Reply
+from radixlm.lang.backend.base_backend import BackendReply, BaseBackend
 from radixlm.lang.choices import ChoicesDecision
 
 
@@ -26,11 +26,11 @@ class Scripted(BaseBackend):
         text = self.answer(prompt)
         for stop in sampling.stop:
             text = text.partition(stop)[0]
-        return Reply([text] * sampling.n, {"finish_reason": {"type": self.finish}})
+        return BackendReply([text] * sampling.n, {"finish_reason": {"type": self.finish}})
 
     def stream(self, transcript, sampling):
         for count, character in enumerate(self.generate(transcript, sampling).texts[0], 1):
-            yield Reply([character], {"completion_tokens": count})
+            yield BackendReply([character], {"completion_tokens": count})
 
     def select(self, transcript, choices, temperature, method):
         self.prompts.append(transcript.prompt())

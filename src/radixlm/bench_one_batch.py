@@ -1,8 +1,6 @@
 """`python -m radixlm.bench_one_batch`: SGLang's spelling of `radixlm bench one-batch`."""
 
-import sys
-
-from radixlm.cli import main
+from radixlm.cli import run_command
 
 if __name__ == "__main__":
-    main(["bench", "one-batch", *sys.argv[1:]])
+    run_command("bench one-batch")

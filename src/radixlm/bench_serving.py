@@ -1,8 +1,6 @@
 """`python -m radixlm.bench_serving`: SGLang's spelling of `radixlm bench serving`."""
 
-import sys
-
-from radixlm.cli import main
+from radixlm.cli import run_command
 
 if __name__ == "__main__":
-    main(["bench", "serving", *sys.argv[1:]])
+    run_command("bench serving")

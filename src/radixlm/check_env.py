@@ -1,8 +1,6 @@
 """`python -m radixlm.check_env`: SGLang's spelling of `radixlm check-env`."""
 
-import sys
-
-from radixlm.cli import main
+from radixlm.cli import run_command
 
 if __name__ == "__main__":
-    main(["check-env", *sys.argv[1:]])
+    run_command("check-env")

@@ -49,6 +49,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
+def run_command(command: str) -> None:
+    """Run one command with this process's arguments, for the modules that give it SGLang's name."""
+    main([*command.split(), *sys.argv[1:]])
+
+
 def parse(argv: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
     """Returns the command's name, and the engine's options from its flags and its `--config` file."""
     options = _read(argv)

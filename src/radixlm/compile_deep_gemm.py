@@ -1,8 +1,6 @@
 """`python -m radixlm.compile_deep_gemm`: SGLang's spelling of `radixlm warmup`."""
 
-import sys
-
-from radixlm.cli import main
+from radixlm.cli import run_command
 
 if __name__ == "__main__":
-    main(["warmup", *sys.argv[1:]])
+    run_command("warmup")

@@ -23,3 +23,8 @@ class EngineError(RuntimeError):
     def __init__(self, message: str, status_code: int = 500) -> None:
         super().__init__(message)
         self.status_code = status_code
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    """Another library's exception, short enough to quote in one of these messages."""
+    return " ".join(str(error).split())[:limit] or type(error).__name__

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from radixlm.config import ServerArgs
 from radixlm.config.adapters import parse_paths
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, one_line
 
 USE_MODELSCOPE = "SGLANG_USE_MODELSCOPE"
 
@@ -105,7 +105,7 @@ def _from_modelscope(name: str, patterns: list[str], revision: str | None, cache
 
 
 def _explain(name: str, site: str, token: str, error: Exception) -> StartupError:
-    cause = " ".join(str(error).split())[:300]
+    cause = one_line(error)
     return StartupError(
         f"{name!r} is not a folder and could not be fetched from {site}; "
         f"check the name, the network, the disk and, for a gated model, {token} ({cause})"

@@ -1,8 +1,6 @@
 """`python -m radixlm.launch_server`: SGLang's spelling of `radixlm serve`."""
 
-import sys
-
-from radixlm.cli import main
+from radixlm.cli import run_command
 
 if __name__ == "__main__":
-    main(["serve", *sys.argv[1:]])
+    run_command("serve")

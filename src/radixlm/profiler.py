@@ -1,8 +1,6 @@
 """`python -m radixlm.profiler`: SGLang's spelling of `radixlm profile`."""
 
-import sys
-
-from radixlm.cli import main
+from radixlm.cli import run_command
 
 if __name__ == "__main__":
-    main(["profile", *sys.argv[1:]])
+    run_command("profile")

@@ -13,7 +13,7 @@ import pytest
 from scripted import Scripted
 
 import radixlm as sgl
-from radixlm.lang.workers import Workers, shared_workers
+from radixlm.lang.thread_pool import CallPool, shared_pool
 
 pytestmark = pytest.mark.filterwarnings("ignore:a program stopped")
 
@@ -275,7 +275,7 @@ def test_ten_thousand_programs_with_forks_use_a_bounded_number_of_threads():
     backend = Scripted(lambda prompt: counts.add(threading.active_count()) or prompt)
     states = program.run_batch([[number] for number in range(10_000)], backend=backend, num_threads=8)
     assert [state["x"] for state in states] == [[str(number)] * 2 for number in range(10_000)]
-    assert max(counts) - before <= 8 + shared_workers.limit
+    assert max(counts) - before <= 8 + shared_pool.limit
 
 
 def test_nested_forks_share_few_workers_without_deadlock(monkeypatch):
@@ -287,7 +287,7 @@ def test_nested_forks_share_few_workers_without_deadlock(monkeypatch):
         return prompt
 
     seats = threading.Semaphore(2)
-    monkeypatch.setattr("radixlm.lang.program.shared_workers", Workers(2))
+    monkeypatch.setattr("radixlm.lang.program.shared_pool", CallPool(2))
     states = forking.run_batch([[number] for number in range(50)], backend=Scripted(answer), num_threads=2)
     assert [state["x"] for state in states] == [[[str(number)] * 2] * 2 for number in range(50)]
 

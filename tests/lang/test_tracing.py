@@ -53,7 +53,7 @@ def test_a_trace_records_steps_and_refuses_to_read_a_placeholder():
         s += s["x"]
 
     kinds = [type(node.step).__name__ for node in program.trace(a="known").flatten_nodes()]
-    assert kinds == ["Start", "Text", "Argument", "Gen", "Variable"]
+    assert kinds == ["ProgramStart", "Text", "Argument", "Gen", "Variable"]
     with pytest.raises(TypeError, match="'a' has no value while tracing"):
         sgl.function(lambda s, a: f"{a}").trace()
 

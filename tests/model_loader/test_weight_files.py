@@ -118,6 +118,16 @@ def test_an_unused_tensor_in_a_layer_stops_the_start(folder, weights, extra, mod
         answer(folder, model_impl=model_impl)
 
 
+@pytest.mark.parametrize("names", [("model-1-of-2", "model-1-of-3"), ("step100", "step200")])
+def test_two_checkpoints_in_one_folder_stop_the_start(tmp_path, names):
+    for index, name in enumerate(names):
+        save_file({f"own{index}": torch.ones(1)}, tmp_path / f"{name}.safetensors")
+    assert weight_files.open_weights(ServerArgs(model_path=tmp_path)).tensors.keys() == {"own0", "own1"}
+    save_file({"own0": torch.zeros(1)}, tmp_path / f"{names[1]}.safetensors")
+    with pytest.raises(StartupError, match="own0 is in both"):
+        weight_files.open_weights(ServerArgs(model_path=tmp_path))
+
+
 def test_harmless_tensors_are_left_out_in_silence(tiny_llama, folder, weights, caplog):
     harmless = dict.fromkeys(("k_scale", "rotary_emb.inv_freq", "rotary_emb.cos_cached", "masked_bias"), 1.0)
     harmless["q_proj.bias"] = 0.0

@@ -9,7 +9,7 @@ import pytest
 import torch
 from families import generating
 from harness import ALL_LOGPROBS, Harness, random_tokens, request
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from tiny import SHAPE, load_oracle, make_checkpoint, oracle_logprobs
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -177,14 +177,6 @@ def test_float32_weights_are_counted_whole_on_a_cpu(folder, monkeypatch):
     monkeypatch.setattr("radixlm.worker.startup.measure_memory", lambda device: (size * 3 // 4, 1 << 34))
     with pytest.raises(StartupError, match="the weights need"):
         Harness(folder, **FORCED | {"attention_backend": None})
-
-
-def test_an_extra_tensor_is_named(folder, caplog):
-    caplog.set_level(logging.WARNING, "radixlm")
-    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    save_file(weights | {"model.layers.0.mlp.up_proj.bias": torch.ones(96)}, folder / "model.safetensors")
-    with Harness(folder, **FORCED):
-        assert "up_proj.bias', in a layer that is in use" in caplog.text
 
 
 def test_no_code_comes_from_the_hub(tiny_llama, monkeypatch):

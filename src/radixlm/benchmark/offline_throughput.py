@@ -1,8 +1,6 @@
 """`python -m radixlm.benchmark.offline_throughput`: SGLang's spelling of `radixlm bench offline`."""
 
-import sys
-
-from radixlm.cli import main
+from radixlm.cli import run_command
 
 if __name__ == "__main__":
-    main(["bench", "offline", *sys.argv[1:]])
+    run_command("bench offline")

@@ -1,8 +1,6 @@
 """`python -m radixlm.benchmark.one_batch_server`: SGLang's spelling of `radixlm bench one-batch-server`."""
 
-import sys
-
-from radixlm.cli import main
+from radixlm.cli import run_command
 
 if __name__ == "__main__":
-    main(["bench", "one-batch-server", *sys.argv[1:]])
+    run_command("bench one-batch-server")

@@ -1,4 +1,4 @@
-"""What a checkpoint says about itself: its config in transformers' current spelling, its context and its stops."""
+"""Reads a checkpoint's config.json and generation_config.json, and applies --json-model-override-args. No PyTorch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from radixlm.checkpoint.custom_config import CustomConfig, Fields
 from radixlm.checkpoint.quantization import Scheme, parse_scheme
 from radixlm.checkpoint.remote_code import import_class
 from radixlm.config import ServerArgs
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, one_line
 
 ALLOW_LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 SIZE_KEYS = (
@@ -38,12 +38,12 @@ class Checkpoint:
     scheme: Scheme | None = None  # if it is quantized
 
 
-def open_checkpoint(args: ServerArgs, dialects: Mapping[str, CustomConfig] | None = None) -> Checkpoint:
-    """`dialects` go by model type and, for configs that name none, by architecture."""
+def open_checkpoint(args: ServerArgs, custom_configs: Mapping[str, CustomConfig] | None = None) -> Checkpoint:
+    """`custom_configs` are keyed by model type and, for configs that have none, by architecture."""
     folder = hub.fetch(args.model_path, ["config.json", "generation_config.json"], args)
     if not (folder / "config.json").is_file():
         raise StartupError(f"{args.model_path!r} has no config.json; give a checkpoint in the Hugging Face format")
-    config = _parse_config(read_json(folder / "config.json"), args, dialects or {})
+    config = _parse_config(read_json(folder / "config.json"), args, custom_configs or {})
     generation = read_json(path) if (path := folder / "generation_config.json").is_file() else {}
     text = config.get_text_config()
     config.origin = text.origin = {name: getattr(args, name) for name in ORIGIN_KEYS}
@@ -63,13 +63,13 @@ def open_checkpoint(args: ServerArgs, dialects: Mapping[str, CustomConfig] | Non
 
 
 def fetch_files(config: Any, *patterns: str) -> Path:
-    """The folder of the checkpoint that `config` came from, with those of its files that match `patterns`."""
+    """Download more files of the checkpoint that `config` came from, and return its folder."""
     args = ServerArgs(**config.origin)
     return hub.fetch(args.model_path, ["config.json", *patterns], args)  # the hub warns if nothing matches
 
 
 def read_code(config: Any, name: str) -> str:
-    """The text of one of the checkpoint's Python files, if it has it: some variants differ only there."""
+    """The text of one of the checkpoint's Python files, or "". Some model variants differ only in their code."""
     path = fetch_files(config, name) / name
     return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
 
@@ -89,8 +89,8 @@ def _untag(entry: dict[str, Any]) -> Any:
     return float(str(entry["__float__"])) if entry.keys() == {"__float__"} else entry
 
 
-def _parse_config(stored: Fields, args: ServerArgs, dialects: Mapping[str, CustomConfig]) -> Any:
-    fields, overrides = _respell(stored), _respell(json.loads(args.json_model_override_args))
+def _parse_config(stored: Fields, args: ServerArgs, custom_configs: Mapping[str, CustomConfig]) -> Any:
+    fields, overrides = _normalize_keys(stored), _normalize_keys(json.loads(args.json_model_override_args))
     text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
     if text is not fields:  # an override is for the text part, unless only the whole has such a field
         inner = {key: value for key, value in overrides.items() if key in text or key not in fields}
@@ -104,15 +104,15 @@ def _parse_config(stored: Fields, args: ServerArgs, dialects: Mapping[str, Custo
     if isinstance(text.get("layer_types"), list) and "layer_types" not in overrides:
         text["layer_types"] = text["layer_types"][: text.get("num_hidden_layers")]
 
-    config = _create_config(fields, args, dialects)
-    if overrides.keys() & ROPE_KEYS:  # they apply to what the model makes of its own spelling
+    config = _create_config(fields, args, custom_configs)
+    if overrides.keys() & ROPE_KEYS:  # apply them after the config class has converted older RoPE keys
         rope = _override_rope(getattr(config.get_text_config(), "rope_parameters", None) or {}, overrides)
-        config = _create_config(fields, args, dialects, rope)
+        config = _create_config(fields, args, custom_configs, rope)
     return config
 
 
 def _create_config(
-    fields: Fields, args: ServerArgs, dialects: Mapping[str, CustomConfig], rope: Fields | None = None
+    fields: Fields, args: ServerArgs, custom_configs: Mapping[str, CustomConfig], rope: Fields | None = None
 ) -> Any:
     from transformers import CONFIG_MAPPING
 
@@ -121,16 +121,16 @@ def _create_config(
     architectures = fields.get("architectures") or [None]
     if not isinstance(architectures, list):
         raise StartupError("architectures must be a list of names; fix config.json or its overrides")
-    dialect = dialects.get(str(model_type or architectures[0]))
+    custom = custom_configs.get(str(model_type or architectures[0]))
     code = fields["auto_map"].get("AutoConfig") if isinstance(fields.get("auto_map"), dict) else None
     is_known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
-    if not (dialect or is_known or code):
+    if not (custom or is_known or code):
         raise StartupError(
             f"neither radixlm nor transformers knows the model_type {model_type!r} of the architecture "
             f"{architectures[0]!r}; docs/models.md lists those that are supported"
         )
     try:
-        fields = dialect.translate(fields) if dialect else fields
+        fields = custom.translate(fields) if custom else fields
         text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
         for name in SIZE_KEYS:
             if isinstance(text.get(name), int) and text[name] < 1:
@@ -139,20 +139,21 @@ def _create_config(
             for key in ROPE_KEYS:
                 text.pop(key, None)
             text["rope_parameters"] = rope
-        if dialect:
-            return dialect.create_config(fields)
+        if custom:
+            return custom.create_config(fields)
         return (CONFIG_MAPPING[model_type] if is_known else import_class(code, args))(**fields)
     except StartupError:
         raise
     except Exception as error:  # transformers' validators raise many kinds
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
         raise StartupError(f"the model's config is invalid ({cause}); fix config.json or its overrides") from error
 
 
-def _respell(fields: Fields) -> Fields:
-    """A copy in which the data type and the kind of RoPE scaling have the names that transformers 5 gives them."""
+def _normalize_keys(fields: Fields) -> Fields:
+    """A copy of a config with the dtype and the RoPE type under the keys that transformers 5 uses."""
     fields = {
-        key: _respell(part) if key == "text_config" and isinstance(part, dict) else part for key, part in fields.items()
+        key: _normalize_keys(part) if key == "text_config" and isinstance(part, dict) else part
+        for key, part in fields.items()
     }
     if "torch_dtype" in fields:
         fields.setdefault("dtype", fields.pop("torch_dtype"))
@@ -170,7 +171,7 @@ def _is_by_layer_type(rope: Fields) -> bool:
 
 
 def _override_rope(rope: Fields, overrides: Fields) -> Fields:
-    """`rope` after overrides in either spelling. If it goes by layer type and they do not, they mean full attention."""
+    """Apply overrides to `rope`. If it has an entry per layer type and they do not, they apply to full attention."""
     changes = {"rope_theta": overrides["rope_theta"]} if "rope_theta" in overrides else {}
     for key in ("rope_parameters", "rope_scaling"):
         if key in overrides:
@@ -180,7 +181,7 @@ def _override_rope(rope: Fields, overrides: Fields) -> Fields:
         if unknown := changes.keys() - rope.keys():
             raise StartupError(f"the model has no RoPE for {min(unknown)}; override it for {' or '.join(rope)}")
         return rope | {
-            kind: _override_rope(rope[kind] or {}, _respell({"rope_parameters": change}))
+            kind: _override_rope(rope[kind] or {}, _normalize_keys({"rope_parameters": change}))
             for kind, change in changes.items()
         }
     if "rope_type" in changes:  # another scaling keeps nothing of the last
@@ -198,7 +199,7 @@ def _choose_context_length(config: Any, wanted: int | None) -> int:
     if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
         trained = rope.get("original_max_position_embeddings", longest)
         longest = max(longest, int(trained * (rope.get("factor") or 1)))
-    longest = getattr(config, "longest_context", None) or longest  # a dialect knows better
+    longest = getattr(config, "longest_context", None) or longest  # a `CustomConfig` may set this
     if wanted and wanted > longest and os.environ.get(ALLOW_LONGER_CONTEXT, "").lower() not in ("1", "true"):
         raise StartupError(
             f"--context-length {wanted} is more than the model's {longest}; lower it, or set {ALLOW_LONGER_CONTEXT}=1"

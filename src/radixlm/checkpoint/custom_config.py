@@ -1,4 +1,4 @@
-"""Configs that transformers does not know, or knows under other field names. No code from the checkpoint runs."""
+"""Reads configs that transformers does not know, or knows under other field names, without the checkpoint's code."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ class CustomConfig:
     """How to read the config.json of one `model_type`. The steps apply in the order of these fields."""
 
     model_type: str
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # in the checkpoint's spelling, for absent or null fields
-    renames: Mapping[str, str] = field(default_factory=dict)  # to transformers' spelling, which wins if both are given
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for absent or null fields, by the checkpoint's names
+    renames: Mapping[str, str] = field(default_factory=dict)  # to transformers' names, which win if both are given
     derive: Callable[[Fields], Fields] | None = None  # returns fields to add or replace
-    like: str | None = None  # the model type whose transformers class takes the result; else it is kept as it is
+    like: str | None = None  # the model type whose transformers config class to use; None for a plain config
 
     def translate(self, given: Fields) -> Fields:
         fields = dict(given)
@@ -43,7 +43,7 @@ class CustomConfig:
 
 
 class MissingFieldError(StartupError, AttributeError):
-    """One line for the user if a family needs the field, and an ordinary absence for `getattr`."""
+    """A one-line error for the user if a family needs the field. `getattr` with a default still works."""
 
 
 @cache

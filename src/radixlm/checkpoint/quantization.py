@@ -1,7 +1,7 @@
-"""What a config's `quantization_config` says that the checkpoint's tensors do not.
+"""Parses a config's `quantization_config`, and refuses the options that are not implemented.
 
-Which modules are quantized, and to how many bits, is plain from their tensors. So lists of modules to skip need no
-reading, and here is only what decides how to read them, and what must be refused.
+The tensors themselves show which modules are quantized and to how many bits, so lists of modules to skip are not read.
+A `Scheme` has only what is needed to decode the tensors.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ class Scheme:
     method: str
     bits: int  # of its smallest codes
     is_float: bool = False
-    blocks: tuple[tuple[int, int], ...] = ()  # the rows and columns that may share a scale, short of a whole matrix's
-    rounds_inputs: bool = False  # to FP8
-    lowers_zeros: bool = False  # GPTQ's first format stores each zero less one
+    blocks: tuple[tuple[int, int], ...] = ()  # (rows, columns) of each block or group that shares a scale
+    rounds_inputs: bool = False  # activations are quantized to FP8 too
+    lowers_zeros: bool = False  # GPTQ's first format stores each zero point minus one
 
 
 def parse_scheme(fields: Any) -> Scheme | None:
@@ -51,7 +51,7 @@ def parse_scheme(fields: Any) -> Scheme | None:
 
 
 def _require(method: str, fields: Fields, **allowed: tuple[object, ...]) -> None:
-    """A field that is absent, null or empty is fine too."""
+    """Refuse a field whose value is not among those allowed. An absent, null or empty field passes."""
     for name, values in allowed.items():
         value = fields.get(name)
         if value not in (None, {}, [], *values) and str(value).lower() not in values:

@@ -1,4 +1,4 @@
-"""The one way in which a checkpoint's own config or model classes come to run."""
+"""Imports a checkpoint's own config or model class, which needs --trust-remote-code. Nothing else runs such code."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from radixlm import hub
 from radixlm.config import ServerArgs
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, one_line
 
 
 def import_class(reference: object, args: ServerArgs) -> Any:
@@ -22,5 +22,5 @@ def import_class(reference: object, args: ServerArgs) -> Any:
     try:
         return get_class_from_dynamic_module(reference, folder, cache_dir=args.download_dir)
     except Exception as error:  # it may raise anything
-        cause = " ".join(str(error).split())[:200]
+        cause = one_line(error)
         raise StartupError(f"the checkpoint's {reference} cannot be imported ({cause}); check its needs") from error

@@ -17,7 +17,7 @@ MANY_OBJECTS = 100_000
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """For a block that may import a large library, whose objects the collector would search again and again."""
+    """Pause garbage collection while a large library is imported, or it would scan the new objects many times."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -31,9 +31,10 @@ def importing() -> Iterator[None]:
 
 @contextmanager
 def opening_gpu(args: ServerArgs) -> Iterator[None]:
-    """Create the GPU's context beside this block, in which PyTorch will take a share of it.
+    """Create the CUDA context on another thread while this block runs. PyTorch then reuses that context.
 
-    PyTorch would do so only after the imports, and holding the interpreter's lock. Failures are left for it to report.
+    PyTorch itself would create it only after the imports, and while holding the GIL. Failures are left for it to
+    report.
     """
     kind, _, index = (args.device or "cuda").partition(":")
     index = index or str(args.base_gpu_id)
@@ -51,7 +52,7 @@ def opening_gpu(args: ServerArgs) -> Iterator[None]:
 
 
 def _retain_context(index: int) -> Callable[[], int] | None:
-    """Returns what gives this share back. Raises if there is no driver."""
+    """Retain the GPU's primary context, and return the function that releases it. Raises if there is no driver."""
     driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
     failed = (
         driver.cuInit(0)

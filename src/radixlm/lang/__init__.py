@@ -1,5 +1,6 @@
 """SGLang's frontend language: Python functions that call a model many times.
 
-A body appends expressions (`ir`) to its state (`interpreter`). The state's `executor` performs them in the background,
-writing a `transcript` and calling a `backend`. The `tracer` records them instead, for the `compiler` to replay.
+A program's function, its body, appends expressions (`ir`) to a state (`interpreter`). The state's `executor` runs them
+in the background: it calls a `backend` and writes the `transcript`. The `tracer` records the expressions instead, as a
+graph that the `compiler` replays.
 """

@@ -11,13 +11,13 @@ from typing import Any, overload
 
 from radixlm.global_config import global_config
 from radixlm.lang import reasoning
-from radixlm.lang.backend.find import find_backend
+from radixlm.lang.backend.resolve import find_backend
 from radixlm.lang.choices import ChoicesSamplingMethod, token_length_normalized
 from radixlm.lang.ir import (
-    Attach,
-    Chain,
     Expr,
+    ExprList,
     Gen,
+    MediaSource,
     Placeholder,
     RoleBegin,
     RoleEnd,
@@ -26,18 +26,18 @@ from radixlm.lang.ir import (
     in_role,
     steps_of,
 )
-from radixlm.lang.program import Body, Program
+from radixlm.lang.program import Body, SglFunction
 
 DTYPES = ("int", "float", "str", "bool")
 
 
 @overload
-def function(func: Body, num_api_spec_tokens: int | None = None) -> Program: ...
+def function(func: Body, num_api_spec_tokens: int | None = None) -> SglFunction: ...
 @overload
-def function(*, num_api_spec_tokens: int | None = None) -> Callable[[Body], Program]: ...
+def function(*, num_api_spec_tokens: int | None = None) -> Callable[[Body], SglFunction]: ...
 def function(func: Body | None = None, num_api_spec_tokens: int | None = None) -> Any:
     """Make a program of a function whose first parameter, `s`, is the state that it appends to."""
-    wrap = partial(Program, num_api_spec_tokens=num_api_spec_tokens)
+    wrap = partial(SglFunction, num_api_spec_tokens=num_api_spec_tokens)
     return wrap if func is None else wrap(func)
 
 
@@ -148,14 +148,14 @@ def select(
 
 def image(expr: Any) -> Expr:
     """An image: a path, its file's bytes, a PIL image or a URL."""
-    return Attach("image", expr)
+    return MediaSource("image", expr)
 
 
 def video(path: Any, num_frames: int | None = None) -> Expr:
     """A video: a path, its file's bytes or a URL. Without `num_frames`, the server chooses the frames."""
     if isinstance(num_frames, int) and num_frames < 1:
         raise ValueError(f"num_frames must be at least 1, not {num_frames}")
-    return Attach("video", path, num_frames)
+    return MediaSource("video", path, num_frames)
 
 
 def separate_reasoning(expr: Expr, model_type: str | None = None) -> Expr:
@@ -167,7 +167,7 @@ def separate_reasoning(expr: Expr, model_type: str | None = None) -> Expr:
     steps = steps_of(expr)
     for end, step in reversed(list(enumerate(steps, 1))):
         if isinstance(step, Gen | Select) and step.name is not None:
-            return Chain((*steps[:end], SeparateReasoning(step.name, model_type), *steps[end:]))
+            return ExprList((*steps[:end], SeparateReasoning(step.name, model_type), *steps[end:]))
     raise ValueError("separate_reasoning needs a gen or a select that has a name")
 
 

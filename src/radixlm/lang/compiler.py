@@ -1,4 +1,4 @@
-"""Runs a traced graph. One thread hands each step to its state once the values that it reads exist."""
+"""Runs a traced program's graph. One thread submits each step to its state once the values that it reads exist."""
 
 from __future__ import annotations
 
@@ -7,19 +7,32 @@ from dataclasses import fields, replace
 from typing import Any
 
 from radixlm.lang import ir
-from radixlm.lang.backend.find import find_backend
-from radixlm.lang.executor import Executor, Slot
+from radixlm.lang.backend.resolve import find_backend
+from radixlm.lang.executor import StreamExecutor, VariableSlot
 from radixlm.lang.interpreter import ProgramState
-from radixlm.lang.tracer import Argument, Assign, Fork, ForkItem, Join, Node, Start, TracedState, Variable, names_set_by
+from radixlm.lang.tracer import (
+    Argument,
+    Assign,
+    Fork,
+    ForkItem,
+    JoinForks,
+    ProgramStart,
+    TracedState,
+    TraceNode,
+    Variable,
+    names_set_by,
+)
 
 
-def describe(nodes: Sequence[Node]) -> str:
+def describe(nodes: Sequence[TraceNode]) -> str:
     """A line for each step, with the numbers of those that it depends on."""
     lines = []
     for node in nodes:
         numbers = sorted({each.number for each in (*node.after, *(variable.node for variable in node.reads))})
         needs = f"  <- {', '.join(f'%{number}' for number in numbers)}" if numbers else ""
-        lines.append(f"%{node.number} = {'Start()' if isinstance(node.step, Start) else repr(node.step)}{needs}")
+        lines.append(
+            f"%{node.number} = {'ProgramStart()' if isinstance(node.step, ProgramStart) else repr(node.step)}{needs}"
+        )
     return "\n".join(lines)
 
 
@@ -30,11 +43,11 @@ class Replay:
         self._run = state.executor.run
         first, *self._waiting = traced.flatten_nodes()
         self._states = {first: state}  # of each node that has been handed over
-        self._forks: dict[Node, list[ProgramState]] = {}
-        self._slots: dict[tuple[Node, str], Slot | None] = {}
+        self._forks: dict[TraceNode, list[ProgramState]] = {}
+        self._slots: dict[tuple[TraceNode, str], VariableSlot | None] = {}
 
     def run(self) -> Any:
-        """Returns what the body would have."""
+        """Run the graph, and return what the program's body would have returned."""
         while self._waiting:
             self._run.changed.wait(lambda: any(map(self._is_ready, self._waiting)))
             nodes, self._waiting = self._waiting, []
@@ -45,11 +58,11 @@ class Replay:
                     self._waiting.append(node)
         return self._fill(self._traced.ret_value)
 
-    def _is_ready(self, node: Node) -> bool:
-        """Can it be handed over without waiting?"""
+    def _is_ready(self, node: TraceNode) -> bool:
+        """Whether the node can be submitted without blocking."""
         if not all(each in self._states for each in node.after):
             return False
-        if isinstance(node.step, Fork | Join):
+        if isinstance(node.step, Fork | JoinForks):
             return all(self._states[each].executor.is_idle for each in node.after)
         return all(each.node in self._states and self._is_settled(each) for each in node.reads)
 
@@ -57,13 +70,13 @@ class Replay:
         slot = self._slots[variable.node, variable.name]
         return slot is None or slot.is_done or self._states[variable.node].executor.is_idle
 
-    def _hand_over(self, node: Node) -> None:
+    def _hand_over(self, node: TraceNode) -> None:
         step = node.step
-        if isinstance(step, Start):
+        if isinstance(step, ProgramStart):
             backend = find_backend(step.backend or self._run.backend)
             defaults = self._run.defaults.override(self._fill(step.settings))
             run = replace(self._run, backend=backend, defaults=defaults, num_api_spec_tokens=step.num_api_spec_tokens)
-            self._states[node] = ProgramState(Executor(run))
+            self._states[node] = ProgramState(StreamExecutor(run))
             return
         if isinstance(step, ForkItem):
             self._states[node] = self._forks[node.after[0]][step.index]
@@ -72,7 +85,7 @@ class Replay:
         self._states[node] = state
         if isinstance(step, Fork):
             self._forks[node] = state.branch(step.size)
-        elif isinstance(step, Join):
+        elif isinstance(step, JoinForks):
             state.merge(children, step.mode)
         elif isinstance(step, Assign):
             state[step.name] = self._fill(step.value)
@@ -81,18 +94,18 @@ class Replay:
             self._slots |= {(node, name): state.executor.slots.get(name) for name in names_set_by(step)}
 
     def _fill(self, value: Any) -> Any:
-        """`value`, with what each placeholder in it stands for."""
+        """`value`, with every placeholder in it replaced by its real value."""
         if isinstance(value, Argument):
             return self._arguments[value.name]
         if isinstance(value, Variable):
             state, slot = self._states[value.node], self._slots[value.node, value.name]
             self._run.changed.wait(lambda: self._is_settled(value))
             return slot.value if slot and slot.is_done else state[value.name]  # which raises the reason
-        if isinstance(value, ir.Chain):
+        if isinstance(value, ir.ExprList):
             steps = tuple(step for link in value.links for step in ir.steps_of(self._fill(link)))
             texts = [step.text for step in steps if isinstance(step, ir.Text)]
-            return "".join(texts) if len(texts) == len(steps) else ir.Chain(steps)
-        if isinstance(value, ir.Gen | ir.Select | ir.Attach):
+            return "".join(texts) if len(texts) == len(steps) else ir.ExprList(steps)
+        if isinstance(value, ir.Gen | ir.Select | ir.MediaSource):
             return replace(value, **{each.name: self._fill(getattr(value, each.name)) for each in fields(value)})
         if type(value) is dict:
             return {key: self._fill(each) for key, each in value.items()}

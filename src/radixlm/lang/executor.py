@@ -1,7 +1,7 @@
-"""Performs one state's steps in order, behind the back of the program's body.
+"""Runs the steps that a program appends to one state, in order and in the background.
 
-A step that needs no model runs at once if nothing is queued before it. The rest run on a worker, which is the
-transcript's only writer meanwhile. The first failure drops every later step.
+A step that needs no model runs at once if nothing is queued before it. The rest run on a pool thread, which is then the
+transcript's only writer. The first failure drops every later step.
 """
 
 from __future__ import annotations
@@ -15,30 +15,30 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from radixlm.lang import ir, media, reasoning
-from radixlm.lang.backend.base_backend import BaseBackend, Reply
-from radixlm.lang.speculation import Lookahead, fill_pattern
+from radixlm.lang.api_speculation import Lookahead, fill_pattern
+from radixlm.lang.backend.base_backend import BackendReply, BaseBackend
+from radixlm.lang.thread_pool import CallPool, Signal
 from radixlm.lang.transcript import Transcript
-from radixlm.lang.workers import Signal, Workers
 
 FAILURE_NOTE = "This failure stopped a program; its state's error() returns it."
 INSTANT = (ir.Text, ir.RoleBegin, ir.RoleEnd, ir.ScopeBegin, ir.ScopeEnd)
 
 
 @dataclass(frozen=True)
-class Run:
-    """What a program's state shares with its forks."""
+class RunContext:
+    """The settings that a program's state shares with its forks."""
 
     backend: BaseBackend
-    defaults: ir.Sampling
-    workers: Workers | None  # without them, steps run on the body's thread
+    defaults: ir.GenParams
+    workers: CallPool | None  # without them, steps run on the body's thread
     stream: bool = False
     num_api_spec_tokens: int | None = None
     changed: Signal = field(default_factory=Signal)
 
 
 @dataclass
-class Slot:
-    """A variable's value, from the moment that the step which sets it is queued."""
+class VariableSlot:
+    """A variable's future value. It is created when the step that sets it is queued."""
 
     value: Any = ""
     meta_info: dict[str, Any] | None = None
@@ -48,29 +48,31 @@ class Slot:
         self.value, self.meta_info, self.is_done = value, meta_info, True
 
 
-class Task(NamedTuple):
+class QueuedStep(NamedTuple):
     step: ir.Expr
-    slots: tuple[Slot, ...]
+    slots: tuple[VariableSlot, ...]
 
 
 def is_failure(error: BaseException) -> bool:
-    """Did this come from a state's steps, and not from the code of a body?"""
+    """Whether an exception came from one of a state's steps, and not from the program's own code."""
     return FAILURE_NOTE in getattr(error, "__notes__", ())
 
 
-class Executor:
-    def __init__(self, run: Run, parent: Executor | None = None) -> None:
-        """A `parent` must be idle."""
+class StreamExecutor:
+    def __init__(self, run: RunContext, parent: StreamExecutor | None = None) -> None:
+        """A fork copies its `parent`, which must be idle."""
         self.run = run
         self.transcript: Transcript = parent.transcript.copy() if parent else Transcript(run.backend.chat_template)
-        self.slots: dict[str, Slot] = dict(parent.slots) if parent else {}
-        self.role: str | None = parent.role if parent else None  # the open one, once the queue has run
+        self.slots: dict[str, VariableSlot] = dict(parent.slots) if parent else {}
+        self.role: str | None = parent.role if parent else None  # the role that will be open once the queue has run
         self.failure: BaseException | None = None
         self.is_idle = True
         self._lock = threading.Lock()
-        self._queue: deque[Task] = deque()
+        self._queue: deque[QueuedStep] = deque()
         self._scope_starts: list[int] = []
-        self._held: list[Task] | None = None  # an assistant's steps, until one speculative call can serve them all
+        self._held: list[QueuedStep] | None = (
+            None  # an assistant's steps, until one speculative call can serve them all
+        )
         self._holds_replies = bool(run.num_api_spec_tokens) and run.backend.is_chat_model
         self._lookahead = Lookahead(run.backend, run.num_api_spec_tokens) if run.num_api_spec_tokens else None
 
@@ -80,7 +82,7 @@ class Executor:
 
     def submit(self, steps: tuple[ir.Expr, ...]) -> None:
         self.role = _role_after(self.role, steps)
-        tasks = [Task(step, self._reserve(step)) for step in steps]
+        tasks = [QueuedStep(step, self._reserve(step)) for step in steps]
         with self._lock:
             if self.failure is not None:
                 return
@@ -95,19 +97,19 @@ class Executor:
             self._queue.clear()
         self.run.changed.notify()
 
-    def _reserve(self, step: ir.Expr) -> tuple[Slot, ...]:
-        """The slots that a step reads and fills."""
+    def _reserve(self, step: ir.Expr) -> tuple[VariableSlot, ...]:
+        """Create the variables that a step will fill. `separate_reasoning` first gets the one that it reads."""
         if isinstance(step, ir.SeparateReasoning) and not self.run.stream:
             return self.slots[step.name], self._slot(step.name), self._slot(f"{step.name}_reasoning_content")
         return (self._slot(step.name),) if isinstance(step, ir.Gen | ir.Select | ir.ScopeEnd) else ()
 
-    def _slot(self, name: str | None) -> Slot:
-        slot = Slot()
+    def _slot(self, name: str | None) -> VariableSlot:
+        slot = VariableSlot()
         if name is not None:
             self.slots[name] = slot
         return slot
 
-    def _drain(self, workers: Workers | None = None) -> None:
+    def _drain(self, workers: CallPool | None = None) -> None:
         """Run the queue. Given `workers`, hand it over to them at the first step that may take time."""
         while True:
             with self._lock:
@@ -124,7 +126,7 @@ class Executor:
             self.run.changed.notify()
         self.run.changed.notify()
 
-    def _attempt(self, task: Task) -> None:
+    def _attempt(self, task: QueuedStep) -> None:
         try:
             self._perform_or_hold(task)
         except Exception as error:
@@ -138,7 +140,7 @@ class Executor:
             self.fail(interrupt)
             raise
 
-    def _perform_or_hold(self, task: Task) -> None:
+    def _perform_or_hold(self, task: QueuedStep) -> None:
         if self._held is None:
             self._perform(task)
             if self._holds_replies and isinstance(task.step, ir.RoleBegin) and task.step.role == "assistant":
@@ -152,20 +154,20 @@ class Executor:
             for each in tasks:
                 self._perform(each, next(replies) if isinstance(each.step, ir.Gen) else None)
 
-    def _pattern(self, steps: Iterable[ir.Expr]) -> Iterator[str | ir.Sampling]:
+    def _pattern(self, steps: Iterable[ir.Expr]) -> Iterator[str | ir.GenParams]:
         for step in steps:
             if isinstance(step, ir.Gen):
                 yield self.run.defaults.override(step.settings)
             elif isinstance(step, ir.Text) and step.text:
                 yield step.text
 
-    def _perform(self, task: Task, reply: Reply | None = None) -> None:
-        """`reply` is a gen's, if that is known already."""
+    def _perform(self, task: QueuedStep, reply: BackendReply | None = None) -> None:
+        """Run one step. A gen's `reply` is given if API speculation has produced it already."""
         transcript, backend = self.transcript, self.run.backend
         match step := task.step:
-            case ir.Text() | ir.Media() | ir.RoleBegin() | ir.RoleEnd():
+            case ir.Text() | ir.MediaUrl() | ir.RoleBegin() | ir.RoleEnd():
                 transcript.add(step)
-            case ir.Attach():
+            case ir.MediaSource():
                 transcript.add(media.read(step))
             case ir.Gen():
                 self._generate(self.run.defaults.override(step.settings), task.slots[0], reply)
@@ -185,7 +187,7 @@ class Executor:
             case _:
                 raise TypeError(f"{step!r} belongs to a trace, and cannot be appended to a running program")
 
-    def _generate(self, sampling: ir.Sampling, slot: Slot, reply: Reply | None) -> None:
+    def _generate(self, sampling: ir.GenParams, slot: VariableSlot, reply: BackendReply | None) -> None:
         transcript, is_free = self.transcript, not sampling.is_constrained
         if self.run.stream and sampling.n == 1:
             for delta in self.run.backend.stream(transcript.copy(), sampling):
@@ -198,7 +200,9 @@ class Executor:
         transcript.add(ir.Text(reply.texts[0]), is_free=is_free)
         slot.finish(reply.texts if sampling.n > 1 else reply.texts[0], reply.meta_info)
 
-    def _separate(self, step: ir.SeparateReasoning, whole: Slot, answer: Slot, thoughts: Slot) -> None:
+    def _separate(
+        self, step: ir.SeparateReasoning, whole: VariableSlot, answer: VariableSlot, thoughts: VariableSlot
+    ) -> None:
         transcript, is_list = self.transcript, isinstance(whole.value, list)
         texts = whole.value if is_list else [whole.value]
         prompt = transcript.prompt(is_free=True).removesuffix(texts[0])

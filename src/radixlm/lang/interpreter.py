@@ -1,4 +1,4 @@
-"""The state that a program's body appends to, and from which its results are read."""
+"""`ProgramState`, the `s` of a program: the body appends expressions to it, and the caller reads results from it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from radixlm.lang import ir
 from radixlm.lang.chat_template import Message
-from radixlm.lang.executor import Executor, Slot
+from radixlm.lang.executor import StreamExecutor, VariableSlot
 
 GATHER, CONCATENATE = "gather_variable", "concate_and_append"
 
@@ -128,25 +128,25 @@ class ProgramStateGroup(Generic[S]):
 
 
 @dataclass
-class Outcome:
-    """How a program's body has fared."""
+class BodyResult:
+    """Whether a program's body is still running, and what it returned."""
 
     is_running: bool = False
     has_returned: bool = False
     value: Any = None
 
 
-class Delta(NamedTuple):
+class TextDelta(NamedTuple):
     text: str
     meta_info: dict[str, Any] | None
     is_last: bool
 
 
 class ProgramState(BaseState):
-    def __init__(self, executor: Executor, outcome: Outcome | None = None) -> None:
-        """The caller's state has the `outcome` of the body, which may still be appending. The body's own has none."""
+    def __init__(self, executor: StreamExecutor, outcome: BodyResult | None = None) -> None:
+        """Only the caller's state has an `outcome`: its reads must wait for the body, and the body's own must not."""
         self.executor = executor
-        self._outcome = outcome or Outcome(has_returned=True)
+        self._outcome = outcome or BodyResult(has_returned=True)
         self._changed = executor.run.changed
         self._num_inherited = len(executor.transcript.entries), len(executor.transcript.text)
 
@@ -158,7 +158,7 @@ class ProgramState(BaseState):
         return self._finished(name).value
 
     def set_var(self, name: str, value: Any) -> None:
-        self.executor.slots[name] = Slot(value, is_done=True)
+        self.executor.slots[name] = VariableSlot(value, is_done=True)
         self._changed.notify()
 
     def __contains__(self, name: str) -> bool:
@@ -220,7 +220,7 @@ class ProgramState(BaseState):
         if size > 1:
             self.append((ir.WarmUp(),))
         self._settle()
-        return [type(self)(Executor(self.executor.run, self.executor)) for _ in range(size)]
+        return [type(self)(StreamExecutor(self.executor.run, self.executor)) for _ in range(size)]
 
     def merge(self, children: Sequence[Self], mode: str) -> None:
         for child in children:
@@ -242,7 +242,7 @@ class ProgramState(BaseState):
         return f"ProgramState({self.executor.transcript.text})"
 
     def _additions(self) -> tuple[ir.Expr, ...]:
-        """What this fork has added: with its roles and images, unless it leaves another role open than it found."""
+        """What this fork appended. Roles and images are kept, unless it ends in another role than it began in."""
         transcript, (num_entries, num_characters) = self.executor.transcript, self._num_inherited
         entries = tuple(transcript.entries[num_entries:])
         edges = [entry for entry in entries if isinstance(entry, ir.RoleBegin | ir.RoleEnd)]
@@ -263,7 +263,7 @@ class ProgramState(BaseState):
         else:
             self._finished(name)
 
-    def _finished(self, name: str) -> Slot:
+    def _finished(self, name: str) -> VariableSlot:
         slots = self.executor.slots
         self._changed.wait(lambda: name in slots or not self._outcome.is_running)
         if slot := slots.get(name):
@@ -278,11 +278,11 @@ class ProgramState(BaseState):
         raise KeyError(name)
 
     def _follow(self, name: str | None) -> Callable[[], Any]:
-        """A function that returns the next `Delta`, or None while there is none."""
+        """A function that returns the next `TextDelta`, or None while there is none."""
         executor, num_sent = self.executor, 0
-        slot: Slot | None = None
+        slot: VariableSlot | None = None
 
-        def poll() -> Delta | None:
+        def poll() -> TextDelta | None:
             nonlocal slot, num_sent
             is_last = self._is_over()  # read before the text, so that no last piece is missed
             if name is None:
@@ -291,12 +291,12 @@ class ProgramState(BaseState):
                 is_last |= slot.is_done
                 value, meta_info = slot.value, slot.meta_info
             else:
-                return None if self._outcome.is_running else Delta("", None, name not in executor.slots)
+                return None if self._outcome.is_running else TextDelta("", None, name not in executor.slots)
             if not isinstance(value, str):
-                return Delta(value, meta_info, True)
+                return TextDelta(value, meta_info, True)
             if not is_last and (len(value) == num_sent or not executor.run.stream):
                 return None
             text, num_sent = value[num_sent:], len(value)
-            return Delta(text, meta_info, is_last)
+            return TextDelta(text, meta_info, is_last)
 
         return poll

@@ -12,7 +12,7 @@ MediaKind = Literal["image", "video"]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class GenParams:
     """The settings of one model call. The defaults are a program's."""
 
     max_new_tokens: int = 128
@@ -35,8 +35,8 @@ class Sampling:
     regex: str | None = None
     json_schema: str | None = None
 
-    def override(self, settings: Mapping[str, Any]) -> Sampling:
-        """These settings, but for those of `settings` that are not None."""
+    def override(self, settings: Mapping[str, Any]) -> GenParams:
+        """A copy with the values in `settings` that are not None."""
         given = {name: value for name, value in settings.items() if value is not None}
         for name in given.keys() & {"stop", "stop_token_ids"}:
             given[name] = (given[name],) if isinstance(given[name], str | int) else tuple(given[name])
@@ -48,7 +48,7 @@ class Sampling:
 
 
 # The keywords of `run` that are settings, not arguments of the program.
-RUN_SETTINGS = frozenset(each.name for each in fields(Sampling)) - {"min_new_tokens", "dtype", "regex", "json_schema"}
+RUN_SETTINGS = frozenset(each.name for each in fields(GenParams)) - {"min_new_tokens", "dtype", "regex", "json_schema"}
 
 
 class Expr:
@@ -56,11 +56,11 @@ class Expr:
     def steps(self) -> tuple[Expr, ...]:
         return (self,)
 
-    def __add__(self, other: Expr | str) -> Chain:
-        return Chain(self.steps + steps_of(other))
+    def __add__(self, other: Expr | str) -> ExprList:
+        return ExprList(self.steps + steps_of(other))
 
-    def __radd__(self, other: str) -> Chain:
-        return Chain(steps_of(other) + self.steps)
+    def __radd__(self, other: str) -> ExprList:
+        return ExprList(steps_of(other) + self.steps)
 
 
 def steps_of(value: object) -> tuple[Expr, ...]:
@@ -74,7 +74,7 @@ def steps_of(value: object) -> tuple[Expr, ...]:
 
 
 @dataclass(frozen=True)
-class Chain(Expr):
+class ExprList(Expr):
     links: tuple[Expr, ...]
 
     @property
@@ -90,7 +90,7 @@ class Text(Expr):
 @dataclass(frozen=True)
 class Gen(Expr):
     name: str | None
-    settings: dict[str, Any]  # those fields of `Sampling` that differ from the program's
+    settings: dict[str, Any]  # those fields of `GenParams` that differ from the program's
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,12 @@ class RoleEnd(Expr):
     role: str
 
 
-def in_role(role: str, content: Expr | str | None) -> Chain:
-    return Chain((RoleBegin(role), *(() if content is None else steps_of(content)), RoleEnd(role)))
+def in_role(role: str, content: Expr | str | None) -> ExprList:
+    return ExprList((RoleBegin(role), *(() if content is None else steps_of(content)), RoleEnd(role)))
 
 
 @dataclass(frozen=True)
-class Attach(Expr):
+class MediaSource(Expr):
     """An image or a video that has not been read yet."""
 
     kind: MediaKind
@@ -125,8 +125,8 @@ class Attach(Expr):
 
 
 @dataclass(frozen=True)
-class Media(Expr):
-    """An image or a video as a backend is sent it."""
+class MediaUrl(Expr):
+    """An image or a video as a URL or data URI, which is what a backend is sent."""
 
     kind: MediaKind
     url: str

@@ -1,7 +1,7 @@
-"""A model's own Jinja chat template, rendered on the client as transformers renders it.
+"""Renders a model's own Jinja chat template on the client, as transformers does.
 
-A reply is prompted with the template's rendering of the whole conversation. A state's text must only ever grow, so it
-takes its prefixes and suffixes from what the template writes between marked samples.
+The prompt for a reply is the template's rendering of the whole conversation. A state's text must only grow, so it uses
+role prefixes and suffixes instead. These are found by rendering sample messages that contain marker strings.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class ModelTemplate(ChatTemplate):
         return self._render(messages, add_generation_prompt=True) + begun
 
     def _find_affixes(self, roles: tuple[str, ...]) -> tuple[str, str]:
-        """All that lies between the last message and the one before it, and the last one's suffix."""
+        """For a conversation with these roles: the text between its last two messages, and the last one's suffix."""
         marks = [*"." * len(roles), BEFORE, HERE][-len(roles) :]
         sample = [_turn(role, mark) for role, mark in zip(roles, marks, strict=True)]
         # Some templates write the last message in its own way, or show a system prompt only beside the last question.
@@ -88,7 +88,7 @@ class ModelTemplate(ChatTemplate):
         return self._apply(messages, add_generation_prompt).removeprefix(self._implicit)
 
     def _showable(self, content: Any) -> Any:
-        """A part that the template has no place for becomes the server's placeholder, as text."""
+        """Replace each image or video that the template cannot render with the server's placeholder text."""
         if isinstance(content, str):
             return content
         shown = {"text", *self._own_placeholders}
@@ -97,7 +97,7 @@ class ModelTemplate(ChatTemplate):
 
     @cached_property
     def _own_placeholders(self) -> dict[str, str]:
-        """What the template adds to a message for each kind of part that it knows."""
+        """The placeholder that the template writes for each kind of media that it supports."""
         found, text = {}, _as_parts(HERE)
         for kind in get_args(MediaKind):
             with suppress(ValueError):
@@ -140,7 +140,7 @@ def _as_parts(content: Any) -> Any:
 
 
 def _without_system(messages: Sequence[Message]) -> list[Message]:
-    """The system prompt as the start of the first user's message, where the server also puts it."""
+    """Move the system prompt to the start of the first user message, as the server does."""
     if not messages or messages[0]["role"] != "system":
         return list(messages)
     system, *rest = messages
@@ -153,7 +153,7 @@ def _without_system(messages: Sequence[Message]) -> list[Message]:
 
 
 def _shared_start(one: str, other: str) -> str:
-    """The text that both begin with, without half of a special token."""
+    """The common prefix of two texts, cut so that it does not end inside a special token."""
     length = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
     return re.sub(r"[<\[][^<>\[\]]*\Z", "", one[:length])
 

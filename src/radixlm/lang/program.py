@@ -1,4 +1,4 @@
-"""`Program`, which `@function` makes: it runs a body once, or for each item of a batch."""
+"""`SglFunction`, which `@function` returns. It runs a program once or as a batch, and traces or compiles it."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from typing import Any
 
 from radixlm.global_config import global_config
 from radixlm.lang.backend.base_backend import BaseBackend
-from radixlm.lang.backend.find import find_backend
+from radixlm.lang.backend.resolve import find_backend
 from radixlm.lang.compiler import Replay, describe
-from radixlm.lang.executor import Executor, Run, is_failure
-from radixlm.lang.interpreter import Outcome, ProgramState
-from radixlm.lang.ir import RUN_SETTINGS, Sampling
-from radixlm.lang.tracer import Argument, Start, TracedState, constant_prefix, current_trace, trace
-from radixlm.lang.workers import Signal, Workers, shared_workers
+from radixlm.lang.executor import RunContext, StreamExecutor, is_failure
+from radixlm.lang.interpreter import BodyResult, ProgramState
+from radixlm.lang.ir import RUN_SETTINGS, GenParams
+from radixlm.lang.thread_pool import CallPool, Signal, shared_pool
+from radixlm.lang.tracer import Argument, ProgramStart, TracedState, constant_prefix, current_trace, trace
 
 Body = Callable[..., Any]
 Call = Callable[[Any], Any]  # a body with its arguments
@@ -30,7 +30,7 @@ MIN_PREFIX_LENGTH = 64  # characters; a prefix must be longer to be worth a requ
 BACKLOG = 8  # programs of a lazy batch that may be ahead of its reader, for each thread
 
 
-class Program:
+class SglFunction:
     def __init__(
         self, func: Body, num_api_spec_tokens: int | None = None, bound: Mapping[str, Any] | None = None
     ) -> None:
@@ -44,10 +44,10 @@ class Program:
         if inspect.iscoroutinefunction(func) or inspect.isgeneratorfunction(func):
             raise TypeError("a program's body must be a plain function, with no async or yield")
 
-    def bind(self, **arguments: Any) -> Program:
-        """This program with some arguments fixed. They beat those of a call."""
+    def bind(self, **arguments: Any) -> SglFunction:
+        """This program with some arguments fixed. They override the arguments of a call."""
         self._signature.bind_partial(None, **arguments)
-        return Program(self.func, self.num_api_spec_tokens, self._bound | arguments)
+        return SglFunction(self.func, self.num_api_spec_tokens, self._bound | arguments)
 
     def run(self, *args: Any, stream: bool = False, backend: Any = None, use_thread: bool = True, **kwargs: Any) -> Any:
         """Run the body and return its state, whose model calls may still be under way.
@@ -57,12 +57,12 @@ class Program:
         settings = {name: kwargs.pop(name) for name in RUN_SETTINGS.intersection(kwargs)}
         call = self._call(args, kwargs)
         if outer := current_trace.get():
-            return outer.enter(call, Start(settings, backend, self.num_api_spec_tokens))
+            return outer.enter(call, ProgramStart(settings, backend, self.num_api_spec_tokens))
         if stream and self.num_api_spec_tokens:
             raise ValueError("a program with num_api_spec_tokens cannot stream; drop one of them")
-        workers = shared_workers if use_thread else None
-        defaults = Sampling().override(settings)
-        return _start(call, Run(find_backend(backend), defaults, workers, stream, self.num_api_spec_tokens))
+        workers = shared_pool if use_thread else None
+        defaults = GenParams().override(settings)
+        return _start(call, RunContext(find_backend(backend), defaults, workers, stream, self.num_api_spec_tokens))
 
     __call__ = run
 
@@ -85,8 +85,10 @@ class Program:
         if not calls:
             return []
         num_threads = min(_count_threads(num_threads), len(calls))
-        workers = shared_workers if num_threads <= shared_workers.limit else Workers(num_threads)
-        run = Run(find_backend(backend), Sampling().override(settings), workers, False, self.num_api_spec_tokens)
+        workers = shared_pool if num_threads <= shared_pool.limit else CallPool(num_threads)
+        run = RunContext(
+            find_backend(backend), GenParams().override(settings), workers, False, self.num_api_spec_tokens
+        )
         if len(calls) > 1 and global_config.enable_precache_with_tracing:
             with suppress(Exception):  # if the backend is at fault, each program will say so
                 self.cache(run.backend)
@@ -96,7 +98,9 @@ class Program:
 
     def trace(self, backend: Any = None, **arguments: Any) -> TracedState:
         """Record the program's steps without calling a model. Arguments that are not given are placeholders."""
-        return trace(self._call((), self._placeholders() | arguments), Start({}, backend, self.num_api_spec_tokens))
+        return trace(
+            self._call((), self._placeholders() | arguments), ProgramStart({}, backend, self.num_api_spec_tokens)
+        )
 
     def cache(self, backend: Any = None) -> None:
         """Have the backend compute the constant text that the program begins with."""
@@ -106,9 +110,9 @@ class Program:
             if len(prefix.prompt(is_free=True)) > MIN_PREFIX_LENGTH:
                 found.warm_up(prefix)
 
-    def compile(self, backend: Any = None) -> CompiledProgram:
+    def compile(self, backend: Any = None) -> CompiledFunction:
         """Trace the body once, into a graph of steps that later runs follow in its place."""
-        return CompiledProgram(self, backend)
+        return CompiledFunction(self, backend)
 
     def _placeholders(self) -> dict[str, Any]:
         _, *parameters = self._signature.parameters.values()
@@ -135,10 +139,10 @@ class Program:
         return self._signature.bind(*given.args, **given.kwargs)
 
 
-class CompiledProgram(Program):
+class CompiledFunction(SglFunction):
     """Each step starts as soon as those that it depends on have run, whatever the order of the body's lines."""
 
-    def __init__(self, source: Program, backend: Any) -> None:
+    def __init__(self, source: SglFunction, backend: Any) -> None:
         super().__init__(source.func, source.num_api_spec_tokens, source._bound)
         self._source = source
         self._backend = backend
@@ -169,9 +173,9 @@ class CompiledProgram(Program):
         return lambda state: Replay(self._traced, given.arguments, state).run()
 
 
-def _start(call: Call, run: Run) -> ProgramState:
-    """Run a body: here, or on a thread of its own if it streams."""
-    executor, outcome = Executor(run), Outcome(is_running=True)
+def _start(call: Call, run: RunContext) -> ProgramState:
+    """Run a program's body on this thread, or on a new one if it streams."""
+    executor, outcome = StreamExecutor(run), BodyResult(is_running=True)
     state = ProgramState(executor, outcome)
 
     def perform() -> None:
@@ -195,7 +199,9 @@ def _start(call: Call, run: Run) -> ProgramState:
     return state
 
 
-def _run_all(calls: list[Call], run: Run, num_threads: int, window: int, progress_bar: bool) -> Iterator[ProgramState]:
+def _run_all(
+    calls: list[Call], run: RunContext, num_threads: int, window: int, progress_bar: bool
+) -> Iterator[ProgramState]:
     def finish(call: Call) -> ProgramState:
         state = _start(call, replace(run, changed=Signal()))
         state.sync()  # so that a thread has one program in flight
@@ -223,7 +229,7 @@ def _run_all(calls: list[Call], run: Run, num_threads: int, window: int, progres
 
 def _count_threads(num_threads: int | str) -> int:
     if num_threads == "auto":
-        return min(max(96, 16 * (os.cpu_count() or 1)), shared_workers.limit)
+        return min(max(96, 16 * (os.cpu_count() or 1)), shared_pool.limit)
     if not isinstance(num_threads, int) or num_threads < 1:
         raise ValueError(f'num_threads must be "auto" or a whole number above 0, not {num_threads!r}')
     return num_threads

@@ -22,14 +22,14 @@ class Argument(ir.Placeholder):
 @dataclass(frozen=True, eq=False, repr=False)
 class Variable(ir.Placeholder):
     name: str
-    node: Node  # the one that sets it
+    node: TraceNode  # the one that sets it
 
     def __repr__(self) -> str:
         return f"Variable(%{self.node.number}.{self.name})"
 
 
 @dataclass(frozen=True)
-class Start(ir.Expr):
+class ProgramStart(ir.Expr):
     """A program begins: the traced one, or one that it calls."""
 
     settings: dict[str, Any]
@@ -48,7 +48,7 @@ class ForkItem(ir.Expr):
 
 
 @dataclass(frozen=True)
-class Join(ir.Expr):
+class JoinForks(ir.Expr):
     mode: str
 
 
@@ -59,10 +59,10 @@ class Assign(ir.Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class TraceNode:
     number: int
     step: ir.Expr
-    after: tuple[Node, ...]  # the step before it in its state; for a join, also each fork's last
+    after: tuple[TraceNode, ...]  # the step before it in its state; for a join, also each fork's last
     reads: tuple[Variable, ...]
 
 
@@ -72,17 +72,17 @@ class _EndOfPrefix(BaseException):
 
 class Trace:
     def __init__(self, *, only_prefix: bool) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[TraceNode] = []
         self._only_prefix = only_prefix
 
-    def record(self, step: ir.Expr, after: Sequence[Node]) -> Node:
+    def record(self, step: ir.Expr, after: Sequence[TraceNode]) -> TraceNode:
         is_constant = isinstance(step, ir.Text | ir.RoleBegin | ir.RoleEnd | ir.ScopeBegin | ir.ScopeEnd | Assign)
         if self._only_prefix and self.nodes and not is_constant:
             raise _EndOfPrefix
-        self.nodes.append(Node(len(self.nodes), step, tuple(after), tuple(_variables_in(step))))
+        self.nodes.append(TraceNode(len(self.nodes), step, tuple(after), tuple(_variables_in(step))))
         return self.nodes[-1]
 
-    def enter(self, call: Callable[[TracedState], Any], start: Start) -> TracedState:
+    def enter(self, call: Callable[[TracedState], Any], start: ProgramStart) -> TracedState:
         state = TracedState(self, self.record(start, ()), {})
         token = current_trace.set(self)
         try:
@@ -96,13 +96,13 @@ current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=No
 
 
 class TracedState(BaseState):
-    def __init__(self, trace: Trace, first: Node, variables: dict[str, Any]) -> None:
+    def __init__(self, trace: Trace, first: TraceNode, variables: dict[str, Any]) -> None:
         self.ret_value: Any = None
         self._trace = trace
         self._last = first
         self._variables = variables
 
-    def flatten_nodes(self) -> list[Node]:
+    def flatten_nodes(self) -> list[TraceNode]:
         """Every step of the program, its forks and the programs that it calls, in the order of the body."""
         return list(self._trace.nodes)
 
@@ -130,16 +130,16 @@ class TracedState(BaseState):
         return [type(self)(self._trace, first, dict(self._variables)) for first in firsts]
 
     def merge(self, children: Sequence[Self], mode: str) -> None:
-        self._record(Join(mode), *(child._last for child in children))
+        self._record(JoinForks(mode), *(child._last for child in children))
         if mode == GATHER:
             new = [name for child in children for name in child._variables if name not in self]
             self._variables |= {name: [child[name] for child in children if name in child] for name in new}
 
-    def _record(self, step: ir.Expr, *others: Node) -> None:
+    def _record(self, step: ir.Expr, *others: TraceNode) -> None:
         self._last = self._trace.record(step, [self._last, *others])
 
 
-def trace(call: Callable[[TracedState], Any], start: Start) -> TracedState:
+def trace(call: Callable[[TracedState], Any], start: ProgramStart) -> TracedState:
     return Trace(only_prefix=False).enter(call, start)
 
 
@@ -147,7 +147,7 @@ def constant_prefix(call: Callable[[TracedState], Any], template: ChatTemplate) 
     """The state up to the first step that is not the same in every run."""
     recorded, transcript = Trace(only_prefix=True), Transcript(template)
     with suppress(_EndOfPrefix, Exception):  # a body may fail in any way on a placeholder
-        recorded.enter(call, Start({}, None, None))
+        recorded.enter(call, ProgramStart({}, None, None))
     for node in recorded.nodes:
         if isinstance(node.step, ir.Text | ir.RoleBegin | ir.RoleEnd):
             transcript.add(node.step)

@@ -1,6 +1,6 @@
-"""What a state holds so far, seen as one text, as messages, or as the prompt of the next model call.
+"""A state's content so far, available as one text, as chat messages, or as the prompt of the next model call.
 
-It has one writer. `text` only grows, except when reasoning is taken out of it, so other threads may stream it.
+It has one writer. `text` only grows, except when reasoning is removed from it, so other threads may stream it.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from itertools import groupby
 from typing import Any
 
 from radixlm.lang.chat_template import ChatTemplate, Message
-from radixlm.lang.ir import Media, MediaKind, RoleBegin, RoleEnd, Text
+from radixlm.lang.ir import MediaKind, MediaUrl, RoleBegin, RoleEnd, Text
 
-Entry = Text | Media | RoleBegin | RoleEnd
+Entry = Text | MediaUrl | RoleBegin | RoleEnd
 
 
 class Transcript:
@@ -22,7 +22,7 @@ class Transcript:
         self.entries: list[Entry] = []
         self.role: str | None = None  # the one that is open
         self.is_conversation = True  # nothing lies outside a role
-        self._turns: list[tuple[str, list[Text | Media]]] = []  # those that are closed
+        self._turns: list[tuple[str, list[Text | MediaUrl]]] = []  # those that are closed
         self._first_entry = 0  # of the open role's content
         self._first_character = 0  # likewise
         self._suffix = ""
@@ -34,7 +34,7 @@ class Transcript:
         return twin
 
     def add(self, entry: Entry, *, is_free: bool = False) -> None:
-        """`is_free` says that the model wrote this text, with no constraint."""
+        """Append an entry. `is_free` says that the model wrote this text without a regex or schema."""
         if isinstance(entry, RoleBegin):
             self._begin(entry)
         elif isinstance(entry, RoleEnd):
@@ -66,10 +66,10 @@ class Transcript:
         return self.template.opening if self.entries and isinstance(self.entries[0], RoleBegin) else None
 
     def media(self, kind: MediaKind) -> list[str]:
-        return [entry.url for entry in self.entries if isinstance(entry, Media) and entry.kind == kind]
+        return [entry.url for entry in self.entries if isinstance(entry, MediaUrl) and entry.kind == kind]
 
     def prompt(self, *, is_free: bool = False) -> str:
-        """What the model continues. `is_free` says that it will have no constraint."""
+        """The prompt of the next model call. `is_free` says that the call will have no regex or schema."""
         if self.role != "assistant" or not self.is_conversation or not self._turns:
             return self.text
         history = [{"role": role, "content": _for_template(content)} for role, content in self._turns]
@@ -81,9 +81,9 @@ class Transcript:
         return [_message(role, content) for role, content in self._turns]
 
     def conversation(self) -> list[Message]:
-        """`messages` and any begun reply, for a backend that takes nothing else. Text with no roles is a user's."""
+        """`messages` plus any partial reply, for a chat API. Text without roles becomes one user message."""
         if not self._turns and self.role is None:
-            return [_message("user", [entry for entry in self.entries if isinstance(entry, Text | Media)])]
+            return [_message("user", [entry for entry in self.entries if isinstance(entry, Text | MediaUrl)])]
         if self.role != "assistant" or not self.is_conversation:
             raise ValueError("a chat model can only write an assistant's reply, and sees no text outside the roles")
         return self.messages() + ([_message("assistant", self._content())] if self.begun.strip() else [])
@@ -98,8 +98,8 @@ class Transcript:
         self.text += prefix
         self.role, self._first_entry, self._first_character = entry.role, len(self.entries), len(self.text)
 
-    def _content(self) -> list[Text | Media]:
-        """The open role's, with neighbouring texts as one."""
+    def _content(self) -> list[Text | MediaUrl]:
+        """The open role's content, with adjacent texts joined."""
         content: list[Any] = []
         for is_text, run in groupby(self.entries[self._first_entry :], key=lambda entry: isinstance(entry, Text)):
             entries = list(run)
@@ -111,13 +111,13 @@ def _text_of(content: list[Any]) -> str:
     return "".join(each.text for each in content if isinstance(each, Text))
 
 
-def _for_template(content: list[Text | Media]) -> str | list[dict[str, str]]:
+def _for_template(content: list[Text | MediaUrl]) -> str | list[dict[str, str]]:
     if all(isinstance(each, Text) for each in content):
         return _text_of(content)
     return [{"type": "text", "text": each.text} if isinstance(each, Text) else {"type": each.kind} for each in content]
 
 
-def _message(role: str, content: list[Text | Media]) -> Message:
+def _message(role: str, content: list[Text | MediaUrl]) -> Message:
     text = _text_of(content).lstrip()
-    parts = [{"type": f"{m.kind}_url", f"{m.kind}_url": {"url": m.url}} for m in content if isinstance(m, Media)]
+    parts = [{"type": f"{m.kind}_url", f"{m.kind}_url": {"url": m.url}} for m in content if isinstance(m, MediaUrl)]
     return {"role": role, "content": [{"type": "text", "text": text}, *parts] if parts else text}

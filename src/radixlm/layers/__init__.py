@@ -1,4 +1,4 @@
-"""The blocks that families are assembled from. They hold weights and call kernels, and keep no state of a step."""
+"""The building blocks of the models. They hold weights and call kernels; all per-step state is in the `Batch`."""
 
 from radixlm.layers.attention import Attention, Sinks
 from radixlm.layers.batch import Batch, Embeddings

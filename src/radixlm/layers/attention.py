@@ -20,7 +20,7 @@ from radixlm.layers.weights import Part, Weighted, WeightSource
 
 @dataclass(eq=False)
 class Sinks(Weighted):
-    """A score for each query head, which takes a share of its attention. Its name is a tensor's, not a module's."""
+    """Attention sinks: a learned logit per query head in the softmax. It is named by its tensor, not a module."""
 
     num_heads: int
     scores: Tensor = field(init=False, repr=False)
@@ -38,7 +38,7 @@ class Attention:
     out: Linear
     query_norm: Normalization | None = None  # an `RMSNorm` that the heads share, or a `GroupNorm`
     key_norm: Normalization | None = None
-    rope: Literal["main", "local"] | None = "main"  # which of the decoder's
+    rope: Literal["main", "local"] | None = "main"  # `Decoder.rope`, `Decoder.local_rope`, or no RoPE
     sinks: Sinks | None = None
 
     @classmethod
@@ -57,7 +57,7 @@ class Attention:
         return batch.kernels.linear(self.attend(x, batch, layer, norm), self.out.matrix, add_to=add_to)
 
     def attend(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None) -> Tensor:
-        """All but the last matrix."""
+        """Attention without the output projection."""
         kernels, kv = batch.kernels, batch.caches[layer]
         qkv, norms = self._project(x, kernels, norm)
         rotations = batch.rotations if self.rope == "main" else batch.local_rotations if self.rope else None
@@ -65,6 +65,6 @@ class Attention:
         return kernels.attend(qkv, self.heads, batch.rows, kv, self.sinks.scores if self.sinks else None)
 
     def _project(self, x: Tensor, kernels: Kernels, norm: Norm | None) -> tuple[Tensor, tuple[Norm, Norm] | None]:
-        """Queries, keys and values, and the norms that the first two have yet to pass."""
+        """The fused QKV projection, and the QK norms that `rotate_and_store` is to apply."""
         norms = (self.query_norm.norm, self.key_norm.norm) if self.query_norm and self.key_norm else None
         return kernels.linear(x, self.qkv.matrix, norm), norms

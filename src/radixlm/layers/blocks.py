@@ -1,6 +1,7 @@
-"""A decoder-only transformer. The residual stream `x` is [row, hidden] and is updated in place.
+"""The decoder-only transformer: MLPs, residual blocks and the `Decoder` that stacks them.
 
-A branch is handed its norm and the stream to add to, so that kernels can fold both into its matrices.
+The residual stream `x` is [token, hidden], and is updated in place. Each sublayer is passed its input norm and the
+tensor to add its output to, so that kernels can fuse both into its matrix products.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from radixlm.layers.rope import NoRope, Rope
 
 
 class Mixer(Protocol):
-    """A branch across positions."""
+    """The sublayer that mixes tokens: attention, or a recurrent layer."""
 
     @property
     def cache(self) -> Paged | Recurrent: ...
@@ -32,13 +33,13 @@ class Mixer(Protocol):
 
 
 class FeedForward(Protocol):
-    """A branch within each position."""
+    """The sublayer that treats each token alone: an MLP, or a mixture of experts."""
 
     def __call__(self, x: Tensor, batch: Batch, norm: Norm, add_to: Tensor | None) -> Tensor: ...
 
 
 class Layer(Protocol):
-    """What a decoder is a stack of."""
+    """One block of a decoder. It runs in two halves, so that the last block can drop unneeded rows between them."""
 
     @property
     def mixer(self) -> Mixer: ...
@@ -46,7 +47,7 @@ class Layer(Protocol):
     def mix(self, x: Tensor, batch: Batch, layer: int) -> Tensor: ...
 
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
-        """What is left to do within each position. `x` may have only some of the batch's rows."""
+        """The per-token half of the block. `x` may hold only some of the batch's rows."""
 
 
 @dataclass(eq=False)
@@ -79,7 +80,7 @@ class MLP:
 
 @dataclass(eq=False)
 class Block:
-    """Two residual branches."""
+    """The usual pre-norm block: attention, then a feed-forward network. Gemma also normalises after each."""
 
     mixer: Mixer
     ffn: FeedForward
@@ -101,7 +102,7 @@ class Block:
 
 @dataclass(eq=False)
 class PostNormBlock:
-    """Two residual branches with a norm after each, and none before."""
+    """A block with a norm after each sublayer and none before, as in OLMo 2."""
 
     mixer: Attention
     ffn: GatedMLP
@@ -117,7 +118,7 @@ class PostNormBlock:
 
 @dataclass(eq=False)
 class ParallelBlock:
-    """Two residual branches that read the same normalised input."""
+    """A block whose attention and MLP read the same normalised input, as in Command-R."""
 
     mixer: Attention
     ffn: GatedMLP
@@ -135,15 +136,15 @@ class ParallelBlock:
 class Decoder:
     embedding: Linear
     rope: Rope | NoRope
-    blocks: Sequence[Layer]  # a list
+    blocks: Sequence[Layer]
     norm: Normalization
     head: Linear | None  # None: tied to the embedding
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     logit_scale: float = 1.0  # before the cap
-    input_scale: float = 1.0  # of the embeddings that come with a prompt
+    input_scale: float = 1.0  # for embeddings that come with the prompt, such as a picture's
     positions: Linear | None = None  # learned, and added to the embeddings
-    local_rope: Rope | None = None  # for the layers that ask for it; its frequencies never change
+    local_rope: Rope | None = None  # a second RoPE with fixed frequencies, for Gemma 3's windowed layers
 
     def __call__(self, batch: Batch, tap: Callable[[int, Tensor], None] | None = None) -> Tensor:
         """The hidden states of the batch's output rows, before the final norm. `tap` reads each block's input."""

@@ -1,4 +1,4 @@
-"""BERT's transformer, which sees a whole prompt at once and normalises the stream itself after each branch."""
+"""BERT's encoder. It attends in both directions over a whole prompt, and normalises after each residual sum."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ class EncoderBlock:
 
 @dataclass(eq=False, kw_only=True)
 class BertEncoder(Decoder):
-    """Its `norm` comes before the first block, and none follows the last. Every span is a whole prompt."""
+    """`norm` is applied to the embeddings, and there is no final norm. Prompts are never chunked."""
 
     segments: Linear
-    pad_token_id: int | None = None  # RoBERTa's: positions count on from it, and leave such tokens out
+    pad_token_id: int | None = None  # RoBERTa numbers positions from this id, and skips padding tokens
 
     def embed(self, batch: Batch) -> Tensor:
         assert self.positions is not None

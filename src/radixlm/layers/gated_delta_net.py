@@ -1,4 +1,4 @@
-"""The two mixers of Qwen's hybrid models: Gated DeltaNet, and attention whose output is gated."""
+"""The two attention layers of Qwen's hybrid models: Gated DeltaNet (linear attention), and gated full attention."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from radixlm.layers.weights import Part, Weighted, WeightSource
 
 @dataclass(eq=False)
 class DeltaRule(Weighted):
-    """What lies between a Gated DeltaNet's matrices. Its one part is the module that holds all of it."""
+    """The convolution, decay and norm weights between a Gated DeltaNet's two projections, all from one module."""
 
     heads: DeltaHeads
     eps: float
@@ -42,7 +42,7 @@ class DeltaRule(Weighted):
 
 @dataclass(eq=False)
 class GatedDeltaNet:
-    inputs: Linear  # queries, keys, values, gates, strengths, steps
+    inputs: Linear  # queries, keys, values, and the checkpoint's z (gate), b (beta) and a (decay)
     rule: DeltaRule
     out: Linear
 

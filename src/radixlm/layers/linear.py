@@ -14,7 +14,7 @@ from radixlm.layers.weights import Part, Weighted, WeightSource, prepare_parts, 
 
 @dataclass(eq=False)
 class Linear(Weighted):
-    """One or more checkpoint matrices over the same input, computed as one."""
+    """A linear layer. Matrices that read the same input, such as Q, K and V, are fused into one."""
 
     num_inputs: int
     num_outputs: tuple[int, ...]
@@ -38,7 +38,7 @@ class Linear(Weighted):
 
 @dataclass(eq=False)
 class VocabEmbedding(Linear):
-    """A row for each token or position: an embedding, or the output head."""
+    """A matrix with a row per token or position: an embedding, or the output head."""
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         (part,) = parts

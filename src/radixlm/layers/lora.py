@@ -1,4 +1,4 @@
-"""The kernels as the layers see them in a step with adapters, which is how no block has to mention those."""
+"""Adds LoRA to the linear layers by wrapping the kernels, so that no model has to mention adapters."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from radixlm.kernels.operands import Matrix, Norm
 
 
 class LoraKernels:
-    """`Kernels` for one pass through the model."""
+    """Stands in for `Kernels` during one forward pass whose batch uses adapters."""
 
     def __init__(
         self, kernels: Kernels, stacks: Mapping[int, LoraStack], work: dict[str, Tensor], output_rows: Tensor | None
     ) -> None:
-        """`stacks` go by the `id` of their matrices. The work lists are "rows", and "outputs" for `output_rows`."""
+        """`stacks` are keyed by the `id` of their base matrix. `work` has kernel plans for "rows" and for "outputs"."""
         self._kernels, self._stacks = kernels, stacks
         self._ops = kernels.ops(LoraOps)
         self._lists, self._work, self._output_rows = work, work["rows"], output_rows
@@ -29,7 +29,7 @@ class LoraKernels:
         return self._ops.linear(x, matrix, stack, self._work, norm, add_to)
 
     def select(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
-        if rows is self._output_rows:  # the decoder goes on with these alone
+        if rows is self._output_rows:  # from here on the decoder computes only the output rows
             self._work = self._lists["outputs"]
         return self._kernels.select(x, rows, out)
 

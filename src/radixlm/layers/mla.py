@@ -1,4 +1,4 @@
-"""Multi-head latent attention: the mixer, its cache, and the matrix that expands what is cached."""
+"""Multi-head latent attention (MLA), as in DeepSeek V2: the layer, and the compressed KV cache that it needs."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Latents:
 
 @dataclass(eq=False)
 class KVUpProjection(Weighted):
-    """From a latent to each head's key and value."""
+    """DeepSeek's `kv_b_proj`, which expands a cached latent into each head's key and value."""
 
     heads: LatentHeads
     matrices: tuple[Matrix, ...] = field(init=False, repr=False)
@@ -62,8 +62,8 @@ class KVUpProjection(Weighted):
 @dataclass(eq=False)
 class LatentAttention:
     heads: LatentHeads
-    down: Linear  # to the latent and the rotary key; without `query`, to the queries before them
-    query_down: Linear | None  # to a latent of the queries' own
+    down: Linear  # to the KV latent and the rotary key; if `query` is None, the queries come first
+    query_down: Linear | None  # to the queries' own latent, if the model has q_lora_rank
     query_norm: RMSNorm | None
     query: Linear | None
     latent_norm: RMSNorm
@@ -72,7 +72,7 @@ class LatentAttention:
 
     @classmethod
     def of(cls, hidden: int, heads: LatentHeads, query_rank: int | None, eps: float, *, bias: bool) -> LatentAttention:
-        """The matrix that yields the queries never has a bias."""
+        """`bias` never applies to the projection that produces the queries."""
         num_queries = heads.count * heads.query_dim
         is_apart = bool(query_rank or bias)
         return cls(

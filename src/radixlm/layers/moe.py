@@ -1,4 +1,4 @@
-"""A mixture of experts as a block's feed-forward network, and the ways in which checkpoints store one."""
+"""The mixture-of-experts layer: its router, its fused experts, and readers for the ways that checkpoints store them."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ class Expert(NamedTuple):
     biases: tuple[Tensor, Tensor, Tensor] | None = None
 
 
-# From the module that holds the experts, their number, and the hidden and inner sizes.
+# Its arguments are the source, the experts' module, their number, and the hidden and intermediate sizes.
 Reader = Callable[[WeightSource, str, int, int, int], list[Expert]]
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 def read_per_expert(names: tuple[str, str, str] = PROJECTIONS) -> Reader:
-    """A module for each expert, with the matrices `names`. Else they are stacked, as transformers 5 holds them."""
+    """Reads a module per expert, with the matrices `names`; or else stacked tensors, as transformers 5 saves them."""
 
     def read(source: WeightSource, module: str, count: int, hidden: int, inner: int) -> list[Expert]:
         if f"{module}.0.{names[0]}.weight" in source or f"{module}.gate_up_proj" not in source:
@@ -60,7 +60,7 @@ def _read_mlp(source: WeightSource, module: str, names: tuple[str, str, str], hi
 
 @dataclass(eq=False)
 class Router(Weighted):
-    """Its parts are its own module, then that of the shared experts' gate if they have one."""
+    """Picks each token's experts. Its parts are the router's module, then the shared experts' gate if there is one."""
 
     hidden: int
     routing: Routing
@@ -85,7 +85,7 @@ class Router(Weighted):
         count = self.routing.num_routed
         sizes = (count, 1) if self.routing.gates_shared else (count,)
         rows = [read_part(source, part, "weight", (n, self.hidden)) for part, n in zip(parts, sizes, strict=False)]
-        matrix = kernels.pack_vocabulary(_pad(torch.cat(rows)))  # like a vocabulary, it is never worth 4 bits
+        matrix = kernels.pack_vocabulary(_pad(torch.cat(rows)))  # like an embedding, it is never held in 4 bits
         biases = read_vector("bias", self.bias), read_vector("e_score_correction_bias", self.choice_bias)
         self.scorer = RouterWeights(self.routing, matrix, *biases)
         routed = replace(self.scorer, routing=replace(self.routing, num_shared=0, gates_shared=False))
@@ -98,7 +98,11 @@ class Router(Weighted):
 
 @dataclass(eq=False)
 class FusedExperts(Weighted):
-    """Its parts are the routed experts' module, then the shared MLP's, which is cut into experts of the same size."""
+    """All of a layer's experts, packed for grouped matrix products.
+
+    Its parts are the routed experts' module, then the shared MLP's. The shared MLP is split into experts of the routed
+    size, so that one kernel computes both.
+    """
 
     hidden: int
     inner: int
@@ -148,7 +152,7 @@ class FusedExperts(Weighted):
 
 
 def _sort_inner(expert: Expert) -> Expert:
-    """If the columns of `down` are in an order of their own, have the other two yield their outputs in that order."""
+    """If GPTQ permuted the columns of `down`, permute the outputs of `gate` and `up` instead, which is free."""
     gate, up, down, biases = expert
     if not isinstance(down, Quantized) or (order := down.order) is None:
         return expert
@@ -157,7 +161,7 @@ def _sort_inner(expert: Expert) -> Expert:
 
 
 def _take_orders(gates: list[Weight], ups: list[Weight]) -> tuple[list[Weight], Tensor | None]:
-    """Both lists as one, and `ExpertWeights.orders` in place of each matrix's own order of columns."""
+    """Join gates and ups into one list, and move each matrix's column permutation into one `ExpertWeights.orders`."""
     halves = gates + ups
     orders = [half.order if isinstance(half, Quantized) else None for half in halves]
     if all(order is None for order in orders):
@@ -192,7 +196,7 @@ def _pad_matrix(matrix: Weight, num_rows: int, num_columns: int) -> Weight:
 
 
 def _pad(x: Tensor) -> Tensor:
-    """With rows of zeros, to the next multiple of the alignment."""
+    """Pad with rows of zeros to a multiple of `ALIGNMENT`."""
     return functional.pad(x, (0, 0) * (x.ndim - 1) + (0, -len(x) % ALIGNMENT))
 
 

@@ -31,7 +31,7 @@ class RMSNorm(Normalization):
 
 @dataclass(eq=False)
 class LayerNorm(Normalization):
-    """It has no weights if its family's names give it no module."""
+    """A family whose weight names list no module for it gets a LayerNorm without weights."""
 
     bias: bool = True
 
@@ -45,9 +45,9 @@ class LayerNorm(Normalization):
 
 @dataclass(eq=False)
 class GroupNorm(Normalization):
-    """For all of a row's queries or keys, in groups of `size` with weights of their own: one group, or one a head.
+    """Normalises a token's queries or keys in groups of `size`: all as one group, or each head with its own weights.
 
-    The checkpoint has a module for each group, or one for all.
+    The checkpoint may have a module for each group, or one module for all.
     """
 
     num_groups: int = 1

@@ -1,4 +1,4 @@
-"""What follows pooling: small layers over one vector a prompt. They are float32 whatever the model is."""
+"""The dense layers of an embedding or classification head. They run on each prompt's pooled vector, in float32."""
 
 from __future__ import annotations
 

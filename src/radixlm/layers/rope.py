@@ -24,7 +24,7 @@ class Rope:
         restarts: bool = False,
         parameters: dict[str, Any] | None = None,
     ) -> None:
-        """Turns `dim` dimensions; with `partial`, the config's share of them. `parameters` replace the config's."""
+        """Rotates `dim` dimensions, or with `partial` the config's share. `parameters` replace the config's."""
         self._longest = config.max_position_embeddings
         self._parameters = dict(parameters or _find_parameters(config))
         self._parameters.setdefault("original_max_position_embeddings", self._longest)
@@ -67,9 +67,9 @@ class Rope:
 
 @dataclass(frozen=True)
 class NoRope:
-    """For a model that knows positions in some other way."""
+    """For a model with learned positions or ALiBi."""
 
-    num_positions: int | None = None  # that it has learned
+    num_positions: int | None = None  # the limit of a learned position embedding
 
     def frequencies(self, context_length: int, device: torch.device) -> Frequencies:
         if self.num_positions is not None and context_length > self.num_positions:
@@ -78,7 +78,7 @@ class NoRope:
 
 
 def _find_parameters(config: Any) -> dict[str, Any]:
-    """Configs that transformers has no class for may keep older spellings."""
+    """A config that transformers has no class for may still use rope_scaling and rope_theta."""
     given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     older = {"rope_theta": getattr(config, "rope_theta", 10000.0), "rope_type": given.get("type", "default")}
     return older | given

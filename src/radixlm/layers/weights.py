@@ -1,4 +1,4 @@
-"""Where weights come from, and what all layers that own some have in common."""
+"""The interface between layers and checkpoints: `Weighted` layers read their tensors from a `WeightSource`."""
 
 from __future__ import annotations
 
@@ -27,18 +27,18 @@ class WeightSource(Protocol):
 
 @runtime_checkable
 class QuantizedSource(WeightSource, Protocol):
-    """Its `read` widens a quantized matrix."""
+    """A source that can return quantized matrices as they are. Its plain `read` dequantizes them."""
 
     def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
-        """None if it is floats. `shape` ends with outputs and inputs; a stack's matrices follow each other's rows.
+        """None if the matrix is not quantized. Stacked matrices come back joined by rows.
 
-        `transposed` says that floats would be stored with those two the other way round.
+        `shape` ends with (outputs, inputs). `transposed` says that an unquantized checkpoint would swap the two.
         """
 
 
 @dataclass(frozen=True)
 class View:
-    """A checkpoint's module that is not laid out as its layer wants it."""
+    """A checkpoint module whose rows a layer takes only in part, in another order, or transposed."""
 
     module: str
     rows: Sequence[int] | None = None  # the outputs to take, in order
@@ -53,7 +53,7 @@ Part = str | View
 
 
 def unfuse(module: str, *sizes: int, num_groups: int = 1) -> tuple[View, ...]:
-    """The parts of a fused module. Its outputs are `num_groups` runs, each with an equal share of every part."""
+    """Split a fused module, such as QKV, into parts of these sizes. With `num_groups`, the parts are interleaved."""
     total, views = sum(sizes), []
     for index, size in enumerate(sizes):
         first, share = sum(sizes[:index]) // num_groups, size // num_groups
@@ -63,7 +63,7 @@ def unfuse(module: str, *sizes: int, num_groups: int = 1) -> tuple[View, ...]:
 
 
 def read_part(source: WeightSource, part: Part, member: str, shape: tuple[int, ...]) -> Tensor:
-    """The `member`, "weight" or "bias", of a module. It has `shape`, whose first dimension is the outputs."""
+    """Read a module's "weight" or "bias". The first dimension of `shape` is the outputs."""
     if isinstance(part, str):
         return source.read(f"{part}.{member}", shape)
     stored, name = (part.num_rows or shape[0], *shape[1:]), f"{part.module}.{member}"
@@ -81,7 +81,7 @@ def read_matrix(source: WeightSource, part: Part, num_outputs: int, num_inputs: 
 
 
 def read_stack(source: WeightSource, name: str, shape: tuple[int, int, int], transposed: bool = False) -> list[Weight]:
-    """The matrices of a tensor that is [matrix, outputs, inputs], or else has the last two `transposed`."""
+    """Split a tensor of stacked matrices, [matrix, outputs, inputs] or if `transposed` [matrix, inputs, outputs]."""
     count, num_outputs, num_inputs = shape
     if (quantized := read_quantized(source, name, shape, transposed)) is not None:
         return [quantized[index * num_outputs : (index + 1) * num_outputs] for index in range(count)]
@@ -89,7 +89,7 @@ def read_stack(source: WeightSource, name: str, shape: tuple[int, int, int], tra
 
 
 def prepare_parts(kernels: Kernels, parts: Sequence[Weight]) -> Sequence[Weight]:
-    """Matrices as `kernels.pack` can stack them, and quantized if the settings ask for that."""
+    """Bring matrices into one format, so that `kernels.pack` can fuse them. Applies --quantization."""
     if kernels.quant_config:
         return [kernels.quant_config.apply(dequantize(part), kernels.device) for part in parts]
     if are_alike(parts):
@@ -104,7 +104,7 @@ def warn_of_widening() -> None:
 
 
 def read_quantized(source: WeightSource, name: str, shape: tuple[int, ...], transposed: bool) -> Quantized | None:
-    """None if it is floats, as everything is in a plain source."""
+    """None if the matrix is not quantized, or the source has no quantized matrices."""
     return source.read_quantized(name, shape, transposed) if isinstance(source, QuantizedSource) else None
 
 
@@ -121,11 +121,11 @@ class Weighted(ABC):
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None: ...
 
     def count_weights(self) -> int:
-        """In its matrices, which are all that matters for memory."""
+        """The number of values in its matrices, for estimating memory before loading."""
         return 0
 
     def count_bytes(self) -> int:
-        """What they take, once loaded."""
+        """The bytes that its matrices take once they are loaded."""
         return 0
 
 

@@ -1,4 +1,4 @@
-"""Fills a model's layers from a checkpoint's files, or with random numbers."""
+"""Loads a model's weights at start-up, from a checkpoint's files or as random numbers (--load-format dummy)."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ OnLoaded = Callable[[Weighted], None] | None  # gets each layer as soon as it is
 
 
 class DummyWeights:
-    """Updates are rounded to the types of these, so matrices have the checkpoint's and vectors float32."""
+    """Random weights. Later updates are rounded to their dtypes: the config's for matrices, float32 for vectors."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         self._device = device
@@ -53,7 +53,7 @@ def load_weights(
     on_loaded: OnLoaded = None,
     stored: torch.dtype | None = None,
 ) -> list[LoadedLayer]:
-    """`stored` is the type that the config names for the weights."""
+    """`stored` is the config's dtype. Returns what each layer read, which a later weight update needs."""
     if isinstance(model, Weighted):  # the transformers backend, which loads itself
         model.load(kernels, DummyWeights(kernels.device) if args.load_format == "dummy" else open_weights(args), ())
         return []
@@ -73,7 +73,7 @@ def load_weights(
 
 
 def list_layers(model: object, names: Names) -> Iterator[tuple[Path, Weighted, list[Part]]]:
-    """Each layer that owns weights, with its place in the model and its modules in the checkpoint."""
+    """Each layer that owns weights, with its path in the model and its module names in the checkpoint."""
     for path, layer in find_weighted(model):
         pattern = ".".join("{}" if isinstance(part, int) else part for part in path)
         indices = [part for part in path if isinstance(part, int)]
@@ -83,6 +83,8 @@ def list_layers(model: object, names: Names) -> Iterator[tuple[Path, Weighted, l
 def fill(
     model: object, names: Names, kernels: Kernels, source: WeightSource, on_loaded: OnLoaded = None
 ) -> list[LoadedLayer]:
+    """Load every layer of `model` from `source`, on several threads if the device is a GPU."""
+
     def load(entry: LoadedLayer) -> None:
         entry.layer.load(kernels, entry.reads, entry.parts)
         entry.reads.close()

@@ -1,4 +1,4 @@
-"""Which of a model's matrices take adapters, and an adapter's factors laid out for them."""
+"""Finds the linear layers that can take LoRA, and fuses and shards an adapter's A and B matrices to match them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj
 
 @runtime_checkable
 class LinearShard(Protocol):
-    """A linear layer that is one rank's share of another. Factors are cut as its matrices are."""
+    """One tensor-parallel rank's shard of a linear layer. LoRA matrices are sharded in the same way."""
 
     whole: Linear
     rows: Sequence[range]
@@ -30,7 +30,7 @@ class LinearShard(Protocol):
 
 
 class LoraMatrices(NamedTuple):
-    """One seat of a `Stack`, up to the largest of its ranks."""
+    """One layer's A (`down`) and B (`up`) matrices, laid out as one LoRA slot holds them, and each part's rank."""
 
     down: Tensor
     up: Tensor
@@ -39,7 +39,7 @@ class LoraMatrices(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LoraAdapter:
-    """In host memory."""
+    """A whole adapter in host memory, ready to be copied into a LoRA slot."""
 
     factors: dict[Linear, LoraMatrices]
     rank: int
@@ -58,7 +58,7 @@ class LoraTargets:
         }
 
     def select(self, wanted: Collection[str]) -> set[Linear]:
-        """Those with a module of one of these names."""
+        """The layers that --lora-target-modules names."""
         kinds = {layer: {_name_kind(view) for view in views} for layer, views in self.layers.items()}
         known, chosen = set().union(*kinds.values()), set()
         for name in wanted:
@@ -69,7 +69,7 @@ class LoraTargets:
         return {layer for layer, own in kinds.items() if own & chosen}
 
     def fit(self, files: PeftAdapter, dtype: torch.dtype, is_pinned: bool) -> LoraAdapter:
-        """Raises unless every one of its tensors has a place."""
+        """Lay an adapter out for this model. Raises if any of its tensors would go unused."""
         factors, largest = {}, max(files.ranks.values(), default=0)
         for layer, views in self.layers.items():
             modules = [find_spelling(view.module, files.ranks, self._prefixes) for view in views]
@@ -111,7 +111,7 @@ def _read_factors(
 
 
 def _as_view(part: Part) -> View:
-    """PEFT's factors are the same way round for a module that is stored transposed."""
+    """PEFT does not transpose the LoRA matrices of a module whose base weight is stored transposed."""
     return View(part) if isinstance(part, str) else replace(part, transposed=False)
 
 

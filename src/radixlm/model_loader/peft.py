@@ -1,4 +1,4 @@
-"""An adapter as PEFT saves it: a config, and two factors for each of the modules that it changes."""
+"""Reads a LoRA adapter's folder as PEFT saves it: adapter_config.json, and the A and B matrices of each module."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from radixlm.errors import StartupError
 from radixlm.model_loader.weight_files import WeightFiles
 
 PREFIX = "base_model.model."
-# They matter only in training, or say which tensors there are. Any other option must be off, known to us or not.
+# These options matter only in training, or say which tensors exist. Every other, even an unknown one, must be off.
 HARMLESS = frozenset(
     {
         *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout"),
@@ -43,7 +43,7 @@ class Scaling(Struct):
 
 
 class PeftAdapter:
-    """A `WeightSource` of `MODULE.lora_A.weight` and `MODULE.lora_B.weight`. The latter comes scaled."""
+    """A `WeightSource` of `MODULE.lora_A.weight` and `MODULE.lora_B.weight`. B is multiplied by the LoRA scale."""
 
     def __init__(self, folder: Path, *, is_trusted: bool = False) -> None:
         if not (folder / "adapter_config.json").is_file():
@@ -98,7 +98,7 @@ def _check_config(config: dict[str, Any]) -> Scaling:
 
 
 def _look_up(patterns: dict[str, Any], module: str, default: Any) -> Any:
-    """The first pattern that matches the module's name from one of its dots, or its start, to its end."""
+    """The value of the first pattern that matches the end of the module's dotted name, as in PEFT."""
     try:
         return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
     except re.error as error:

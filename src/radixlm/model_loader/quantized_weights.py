@@ -28,12 +28,12 @@ SCALE_TYPES = tuple(FLOATS.values())
 
 
 class QuantizedWeights:
-    """A `QuantizedSource`. Each quantized matrix goes by the name that it has in a checkpoint of floats."""
+    """A `QuantizedSource`. Layers ask for a matrix by the name that it has in an unquantized checkpoint."""
 
     def __init__(
         self, files: WeightFiles, prefixes: Mapping[str, Sequence[str]], scheme: Scheme, device: torch.device
     ) -> None:
-        """`prefixes` are a `Naming`'s. Codes that must be rearranged are so on `device`."""
+        """`prefixes` are those of a `WeightNames`. Codes that need repacking are repacked on `device`."""
         self._files, self._prefixes, self._scheme, self._device = files, prefixes, scheme, device
 
     def __contains__(self, name: str) -> bool:
@@ -72,7 +72,7 @@ class QuantizedWeights:
             words = take("qweight", (torch.int32,), *((num_inputs // n, num_outputs) for n in (8, 4)))
             bits, codes = 32 * len(words) // num_inputs, words.T.contiguous().view(torch.uint8)
         words = take("qzeros", (torch.int32,), (num_groups, num_outputs * bits // 32))
-        if self._scheme.lowers_zeros:  # from the whole word, so that a zero of 0 borrowed from the next
+        if self._scheme.lowers_zeros:  # add to the whole word, since a zero point of 0 borrowed from its neighbour
             words = words + (0x11111111 if bits == 4 else 0x01010101)
         zeros = _split_awq(words) if is_awq else _split(words, bits)
 
@@ -116,7 +116,7 @@ class QuantizedWeights:
     def _read_scales(
         self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = SCALE_TYPES
     ) -> tuple[Tensor, int]:
-        """[row, group], from one for each matrix, row or block; and the columns in a group."""
+        """Expand per-tensor, per-row or per-block scales to [row, group]. Also returns the group size."""
         *stack, num_outputs, num_inputs = shape
         whole, row = (num_outputs, num_inputs), (1, num_inputs)
         sizes = {(*stack,): whole, (*stack, 1): whole, (*stack, num_outputs): row}
@@ -128,7 +128,10 @@ class QuantizedWeights:
         return grid.repeat_interleave(rows, dim=1)[:, :num_outputs].flatten(0, 1), columns
 
     def _group_columns(self, name: str, matrix: Quantized, index_name: str, size: int) -> Quantized:
-        """Make groups equal and contiguous. Each column's is in the tensor `index_name`; else they have `size`."""
+        """Make the quantization groups contiguous and equal in size.
+
+        The tensor `index_name` (GPTQ's g_idx) gives each column's group. Without it, groups have `size` columns.
+        """
         num_inputs, num_groups = matrix.shape[1], matrix.scales.shape[1]
         groups = torch.arange(num_inputs) // size
         if self._has(index_name):
@@ -177,7 +180,7 @@ def _integers(bits: int) -> Kind:
 
 
 def _split(words: Tensor, bits: int) -> Tensor:
-    """Each word's codes, from the lowest on."""
+    """Unpack int32 words into their 4-bit or 8-bit codes, lowest bits first."""
     octets = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
     return split_nibbles(octets) if bits == 4 else octets
 

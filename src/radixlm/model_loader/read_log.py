@@ -1,4 +1,4 @@
-"""What each layer took from the checkpoint, which is what an update may give it later."""
+"""Records which tensors each layer read at start-up, with their shapes and dtypes. A weight update must match."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from radixlm.layers.weights import Part, Weighted, WeightSource, read_quantized
 
 class TensorRead(NamedTuple):
     shape: tuple[int, ...]
-    dtype: torch.dtype | str  # from `describe` if it came quantized
+    dtype: torch.dtype | str  # for a quantized matrix, the string from `describe`
     transposed: bool = False
 
 
 class ReadLog:
-    """A `WeightSource` for one layer, which takes notes."""
+    """Wraps the `WeightSource` of one layer, and records what that layer reads."""
 
     def __init__(self, source: WeightSource) -> None:
         self.tensors: dict[str, TensorRead] = {}
-        self.present: set[str] = set()  # of the names that the layer asked about
+        self.present: set[str] = set()  # the names that the layer tested with `in`, and found
         self._source: Any = source
 
     @property
@@ -45,12 +45,12 @@ class ReadLog:
         return quantized
 
     def close(self) -> None:
-        """Let go of the files."""
+        """Drop the source, so that its files can be unmapped."""
         self._source = None
 
 
 def describe(matrix: Quantized) -> str:
-    """Equal for matrices that are packed to the same shapes."""
+    """A string that is equal for two quantized matrices if they are packed alike."""
     parts = (matrix.codes, matrix.scales, matrix.zeros, matrix.order)
     return repr((matrix.kind, matrix.rounds_inputs, *(None if t is None else (t.dtype, t.shape) for t in parts)))
 

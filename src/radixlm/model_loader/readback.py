@@ -1,4 +1,4 @@
-"""A checkpoint's tensor as the model now holds it, put together again from the layers that have its rows."""
+"""Implements /get_weights_by_name: rebuilds a checkpoint's tensor from the fused and packed layers that hold it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MAX_VALUES = 1 << 22
 
 
 def read_back(weights: WeightUpdater, given: str, count: int) -> Tensor:
-    """Its first `count` rows, in float32 on the host."""
+    """The first `count` rows of the tensor named `given`, as float32 on the host."""
     readers = [(loaded, name) for loaded in weights.layers for name in weights.match(loaded, {given})]
     if not readers:
         if given.endswith("lm_head.weight") and isinstance(table := weights.naming["embedding"][0], str):  # tied
@@ -57,7 +57,7 @@ def _fill(out: Tensor, loaded: LoadedLayer, name: str, kernels: Kernels) -> None
 
 
 def _pair_rows(layer: Linear, loaded: LoadedLayer, module: str) -> Iterator[tuple[View, list[tuple[int, int]]]]:
-    """For each of the layer's parts that is from `module`: its outputs, as the module and as the layer count them."""
+    """For each part of a fused layer that comes from `module`, the pairs (row in the module, row in the layer)."""
     first = 0
     for part, size in zip(loaded.parts, layer.num_outputs, strict=True):
         view = View(part) if isinstance(part, str) else part

@@ -1,7 +1,8 @@
-"""Changes a loaded model's weights in place, since graphs and recorded programs hold their addresses.
+"""Updates a loaded model's weights in place, because CUDA graphs and recorded CPU programs hold their addresses.
 
-A layer is loaded once more, beside itself, and its new tensors are copied over the old. In that load, a tensor that
-the update leaves out is all NaN. However the layer cuts, fuses and packs it, the NaNs then mark the values to keep.
+To update a layer, a temporary copy of it is loaded from the new tensors and copied over the old. A tensor that the
+update leaves out is loaded as NaN. However the layer shards, fuses or packs its weights, the NaNs then mark exactly the
+old values to keep.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ Tensors = Mapping[str, StoredTensor]
 
 @dataclass(frozen=True)
 class LayerUpdate:
-    """One layer's share of a checked update. It is a `WeightSource` that answers as the checkpoint did."""
+    """The part of a checked update that belongs to one layer. It is a `WeightSource` for reloading that layer."""
 
     loaded: LoadedLayer
     tensors: Tensors  # by the names that the layer asks for
@@ -67,7 +68,7 @@ class WeightUpdater:
         self._embedding_sums: Tensor | None = None  # of a tied embedding, as the last update gave it
 
     def unpack(self, checkpoint: WeightFiles, scheme: Scheme) -> Tensors:
-        """A quantized checkpoint's tensors as the layers ask for them. Those that stay quantized read as such."""
+        """A quantized checkpoint's tensors, under the names that the layers use and in the form that they read."""
         source, tensors = QuantizedWeights(checkpoint, self.naming.prefixes, scheme, self.kernels.device), {}
         for loaded in self.layers:
             for name, (shape, dtype, transposed) in loaded.reads.tensors.items():
@@ -106,12 +107,12 @@ class WeightUpdater:
         return [patch for patch in patches if not isinstance(patch.loaded.layer, FrozenModule)]
 
     def match(self, loaded: LoadedLayer, given: Container[str]) -> dict[str, str]:
-        """For those of a layer's tensors that are among `given`, how they are spelled there."""
+        """Map each of a layer's tensors that is in `given` to the name that it has there."""
         spellings = {name: find_spelling(name, given, self.naming.prefixes) for name in loaded.reads.tensors}
         return {name: spelling for name, spelling in spellings.items() if spelling in given}
 
     def apply(self, patch: LayerUpdate) -> None:
-        """On the loop's thread, between steps."""
+        """Overwrite one layer's weights. Call it between steps, on the thread that runs the model."""
         layer, is_partial = patch.loaded.layer, bool(patch.missing)
         fresh = copy.copy(layer)
         fresh.load(self.kernels, patch, patch.loaded.parts)
@@ -126,11 +127,11 @@ class WeightUpdater:
             self._embedding_sums = sum_rows(given.read())
 
     def list_tensors(self) -> list[Tensor]:
-        """All but a vision tower's."""
+        """Every weight tensor of the model, except those of a vision tower."""
         return [tensor for loaded in self.layers for tensor in self._list_values(loaded.layer)]
 
     def _check_tie(self, tensors: Tensors) -> None:
-        """A tied model has no room for a head, so one may come only as a copy of the embedding."""
+        """A tied model has no separate head, so an update may contain one only as a copy of the embedding."""
         if self._model.head is not None or (name := find_other_head(self.naming, tensors)) is None:
             return
         head, sums = tensors[name], self._embedding_sums

@@ -34,7 +34,7 @@ CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 
 
 def check_unread(files: WeightFiles, naming: WeightNames) -> None:
-    """For a checkpoint from which a model has been filled."""
+    """Check the tensors of `files` that no layer has read. Call it after loading."""
     check_unused(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread, files.tensors)
 
 
@@ -53,7 +53,7 @@ def check_unused(unused: Iterable[str], used: Collection[str], tensors: Mapping[
 
 
 def check_cache_scales(files: WeightFiles, kernels: Kernels) -> None:
-    """An FP8 cache has a scale of 1. A stored scale is the largest value in calibration over the largest of E4M3."""
+    """Refuse an FP8 KV cache that would saturate. Ours is unscaled; a stored scale is the calibrated maximum / 448."""
     if kernels.cache_dtype == kernels.dtype:
         return
     for name in sorted(name for name in files.unread if name.endswith(CACHE_SCALES)):
@@ -76,7 +76,7 @@ def _adds_nothing(name: str, tensors: Mapping[str, StoredTensor]) -> bool:
 
 
 def _find_owner(tensor: str) -> str:
-    """Its numbered block, or else its module."""
+    """The numbered block that a tensor belongs to, such as `model.layers.3.`, or else its module."""
     block = re.match(r".*?\.\d+\.", tensor)
     return block[0] if block else tensor.rpartition(".")[0] or tensor
 

@@ -1,4 +1,4 @@
-"""A checkpoint's weight files, safetensors or PyTorch's, whole or sharded, as one table of tensors."""
+"""Opens a checkpoint's weight files (safetensors or PyTorch's, single or sharded) as one table of lazy tensors."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from radixlm import hub
 from radixlm.checkpoint import read_json
 from radixlm.config import ServerArgs
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, one_line
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
@@ -36,17 +36,23 @@ class StoredTensor(NamedTuple):
 
 
 class WeightFiles:
-    """A `WeightSource` that knows which of its tensors have not been read."""
+    """A `WeightSource` over files. `unread` has the tensors that no layer has asked for yet."""
 
-    def __init__(self, paths: list[Path], *, is_trusted: bool = False) -> None:
-        """PyTorch's files are pickles, so only those that the operator has vouched for are opened."""
+    def __init__(self, paths: list[Path], *, is_trusted: bool = False, may_overlap: bool = True) -> None:
+        """PyTorch's files are pickles, so they are opened only if the operator named them (`is_trusted`)."""
         self.tensors: dict[str, StoredTensor] = {}
         for path in paths:
             if not path.is_file():
                 raise StartupError(f"the shard {path} is missing; download it again")
             if path.suffix != ".safetensors" and not is_trusted:
                 raise StartupError(f"{path} is a pickle, which a request may not load; save it as safetensors")
-            self.tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pytorch(path)
+            tensors = _open_safetensors(path) if path.suffix == ".safetensors" else _open_pytorch(path)
+            if not may_overlap and (repeated := tensors.keys() & self.tensors.keys()):
+                raise StartupError(
+                    f"{min(repeated)} is in both {path} and another file, and no index says which to use; "
+                    "remove the files of the other checkpoint"
+                )
+            self.tensors |= tensors
         self.unread = set(self.tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -70,7 +76,7 @@ def open_weights(args: ServerArgs, subfolder: str = "", *, is_trusted: bool = Tr
     """The weights of the model, or of a module in one of its folders. Only one format is downloaded."""
     kinds = list(FORMATS) if args.load_format not in FORMATS else [args.load_format]
 
-    def fetch(*patterns: str) -> Path:  # the config is there already, and keeps the hub from finding no match
+    def fetch(*patterns: str) -> Path:  # with config.json, since the hub warns if nothing matches
         within = [(Path(escape(subfolder)) / pattern).as_posix() for pattern in patterns]
         return hub.fetch(args.model_path, ["config.json", *within], args) / subfolder
 
@@ -79,14 +85,14 @@ def open_weights(args: ServerArgs, subfolder: str = "", *, is_trusted: bool = Tr
         if (folder / index).is_file():
             shards = _list_shards(folder / index)
             fetch(*(escape(path.name) for path in shards))
-            # Saving one file over shards removes them, and leaves their index.
+            # When transformers saves a single file over shards, it removes them but leaves their index.
             if any(path.exists() for path in shards) or not (fetch(whole) / whole).is_file():
                 return WeightFiles(shards, is_trusted=is_trusted)
-        # Others may add tensors to the usual file, but a variant such as model_ema does not replace its own.
+        # Other files may add tensors to the main file. It is read last, so a variant such as model_ema never wins.
         if shards := sorted(fetch(pattern).glob(pattern), key=lambda path: (path.name == whole, path)):
-            return WeightFiles(shards, is_trusted=is_trusted)
+            return WeightFiles(shards, is_trusted=is_trusted, may_overlap=shards[-1].name == whole)
     if shards := sorted(folder.glob("*.pt" if args.load_format == "pt" else "*.safetensors")):
-        return WeightFiles(shards, is_trusted=is_trusted)
+        return WeightFiles(shards, is_trusted=is_trusted, may_overlap=False)
     wanted = " or ".join(Path(FORMATS[kind][1]).suffix for kind in kinds)
     raise StartupError(f"{folder} has no {wanted} weights; add them, or choose another --load-format")
 
@@ -99,7 +105,7 @@ def _list_shards(index: Path) -> list[Path]:
 
 
 def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """The library checks the header. It would parse it again for each mapping, so its offsets are kept here."""
+    """safetensors validates the header. We keep the offsets, so as not to parse it again for each tensor."""
     try:
         with safe_open(path, "pt"), path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
@@ -116,7 +122,7 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
 
 
 def _map(path: Path, data_offset: int, entry: dict[str, Any]) -> Tensor:
-    """A mapping of its own, which goes with the tensor, so that loaded weights are not in memory twice."""
+    """Memory-map one tensor. The mapping is freed with the tensor, so loaded weights are not in memory twice."""
     dtype, (start, end) = DTYPES[entry["dtype"]], (data_offset + offset for offset in entry["data_offsets"])
     octets = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
     return (octets.clone() if start % dtype.itemsize else octets).view(dtype).view(entry["shape"])
@@ -134,8 +140,7 @@ def _open_pytorch(path: Path) -> dict[str, StoredTensor]:
         if "weights_only" in str(error):
             problem = "is damaged or holds objects other than tensors, which are never loaded"
             raise StartupError(f"{path} {problem}; use safetensors weights") from error
-        cause = " ".join(str(error).split())[:200] or type(error).__name__
-        raise StartupError(f"{path} cannot be read ({cause}); download it again") from error
+        raise StartupError(f"{path} cannot be read ({one_line(error)}); download it again") from error
     if not isinstance(state, dict):
         raise StartupError(f"{path} is not a table of tensors; save the model's state_dict")
     tensors = {str(name): tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}

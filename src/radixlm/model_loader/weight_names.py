@@ -1,4 +1,4 @@
-"""Tables of weight names for families whose checkpoints differ in their prefixes, or hold more than the model needs."""
+"""Maps a model's layers to the names of their tensors in a checkpoint, whose prefixes vary between releases."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from radixlm.layers.weights import Part, WeightSource
 
 # From a layer's path in the `Decoder` to its checkpoint modules; {} stands for the block's index.
 Names = Mapping[str, tuple[Part, ...]]
-ALWAYS_UNREAD = ("*inv_freq", "*lm_head.weight")  # a buffer that is computed, and the copy of a tied embedding
+ALWAYS_UNREAD = ("*inv_freq", "*lm_head.weight")  # `tied_embeddings` checks a head that is not read
 OLDER_ENDINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}  # as in Google's BERT
 
 
 class WeightNames(dict[str, tuple[Part, ...]]):
-    """A family's table of names, and what else it knows about the tensors of its checkpoints."""
+    """A family's `Names`, with the other prefixes that its checkpoints use and the tensors that it skips."""
 
     def __init__(
         self,
@@ -24,9 +24,9 @@ class WeightNames(dict[str, tuple[Part, ...]]):
         *,
         prefixes: Mapping[str, Sequence[str]] | None = None,  # from a prefix in `names` to others that it may have
         unread: Sequence[str] = (),  # shell patterns for the tensors that are left out on purpose
-        elsewhere: Sequence[str] = (),  # and for those that other ranks read
+        elsewhere: Sequence[str] = (),  # shell patterns for the tensors that other ranks load
     ) -> None:
-        """If `names` is itself a `WeightNames`, these add to its own."""
+        """If `names` is itself a `WeightNames`, the keyword arguments extend its settings."""
         super().__init__(names)
         self.prefixes: dict[str, Sequence[str]] = dict(getattr(names, "prefixes", {}))
         for prefix, others in (prefixes or {}).items():
@@ -43,7 +43,7 @@ def leave_out(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 
 class PrefixedSource:
-    """A source whose tensors are also found under their other prefixes, and their older endings."""
+    """A `WeightSource` that also looks for each tensor under its other prefixes and older suffixes."""
 
     def __init__(self, source: WeightSource, prefixes: Mapping[str, Sequence[str]]) -> None:
         self._source, self._prefixes = source, prefixes
@@ -56,7 +56,7 @@ class PrefixedSource:
 
 
 def find_spelling(name: str, known: WeightSource | Container[str], prefixes: Mapping[str, Sequence[str]]) -> str:
-    """The first of its spellings that is known; else the name as it is."""
+    """The variant of `name` that is in `known`, or `name` itself if none is."""
     spellings = [name]
     for prefix, others in prefixes.items():
         if name.startswith(prefix):

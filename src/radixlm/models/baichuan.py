@@ -1,6 +1,6 @@
 """Baichuan 1 and 2: Llama with fused queries, keys and values. 13B has ALiBi, and Baichuan 2 a normalised head.
 
-Their configs say neither. Each checkpoint's code does, and without it the sizes tell.
+The configs state neither, so both are read from the text of the checkpoint's code, or else inferred from the sizes.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""BERT, and RoBERTa and XLM-RoBERTa, which number their positions otherwise. They pool, and never generate."""
+"""BERT, RoBERTa and XLM-RoBERTa, for embeddings and classification. The last two number positions differently."""
 
 from __future__ import annotations
 

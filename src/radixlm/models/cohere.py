@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from radixlm.checkpoint.custom_config import CustomConfig
-from radixlm.layers import Attention, Decoder, LayerNorm, ParallelBlock
+from radixlm.layers import Decoder, LayerNorm, ParallelBlock
 from radixlm.models import qwen
-from radixlm.models.family import Family, decoder, heads, mlp, with_head_norms
+from radixlm.models.family import Family, attention, decoder, heads, mlp, with_head_norms
 
 
 def cohere(c: Any) -> Decoder:
@@ -16,8 +16,7 @@ def cohere(c: Any) -> Decoder:
         return LayerNorm(c.hidden_size, c.layer_norm_eps, bias=False)
 
     def block(layer: int) -> ParallelBlock:
-        geometry = heads(c, interleaved=True)
-        mixer = Attention.of(c.hidden_size, geometry, bias=c.attention_bias, out_bias=c.attention_bias)
+        mixer = attention(c, heads(c, interleaved=True))
         if c.use_qk_norm:
             mixer = with_head_norms(mixer, c.layer_norm_eps)
         return ParallelBlock(mixer, mlp(c, c.hidden_act), norm())

@@ -1,4 +1,4 @@
-"""The families with multi-head latent attention: DeepSeek V2 and V3, and MiniCPM3."""
+"""DeepSeek V2 and V3 and MiniCPM3, which have multi-head latent attention (MLA), and the first DeepSeek-MoE."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from radixlm.checkpoint.custom_config import CustomConfig
 from radixlm.errors import StartupError
 from radixlm.kernels.mla import LatentHeads
 from radixlm.layers import Block, Decoder, Rope, View
@@ -13,11 +14,12 @@ from radixlm.layers.mla import LatentAttention
 from radixlm.layers.weights import Part
 from radixlm.model_loader.weight_names import Names, WeightNames
 from radixlm.models import llama
-from radixlm.models.family import Family, decoder, mlp, require, rms, scale_branches
+from radixlm.models.family import Family, attention, decoder, heads, mlp, require, rms, scale_branches
 from radixlm.models.moe_blocks import DEEPSEEK_NAMES, deepseek_ffn
 
 ATTENTION = "model.layers.{}.self_attn."
 LATENT_EPS = 1e-6  # the published code does not give rms_norm_eps to the norms of the latents
+MOE_DEFAULTS = {"n_routed_experts": 0, "n_shared_experts": 0, "first_k_dense_replace": 0, "norm_topk_prob": False}
 SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 
 
@@ -32,7 +34,7 @@ def _attention(c: Any, gain: float = 1.0) -> LatentAttention:
 
 def _names(c: Any, *, interleaved: bool) -> dict[str, tuple[Part, ...]]:
     def rotated(module: str, count: int, plain: int) -> Part:
-        """Where RoPE turns neighbours, the rows are reordered so that it turns halves. Scores do not notice."""
+        """Reorder rows so that interleaved RoPE becomes half-split RoPE. The attention scores are unchanged."""
         size = plain + c.qk_rope_head_dim
         order = [*range(plain), *range(plain, size, 2), *range(plain + 1, size, 2)]
         rows = [head * size + row for head in range(count) for row in order]
@@ -51,7 +53,7 @@ def _names(c: Any, *, interleaved: bool) -> dict[str, tuple[Part, ...]]:
 
 
 def _magnitude(rope: dict[str, Any], name: str, default: float) -> float:
-    """YaRN's correction, with the strength that `name` gives it."""
+    """YaRN's attention scale (mscale), with the coefficient in the field `name`."""
     return 1 + 0.1 * float(rope.get(name, default) or 0) * math.log(max(rope.get("factor") or 1, 1))
 
 
@@ -84,8 +86,19 @@ def minicpm3(c: Any) -> Decoder:
     return scale_branches(model, c.scale_depth / math.sqrt(c.num_hidden_layers))
 
 
+def deepseek_moe(c: Any) -> Decoder:
+    """The first DeepSeek-MoE, which has Llama's attention."""
+
+    def block(layer: int) -> Block:
+        return Block(attention(c, heads(c)), deepseek_ffn(c, layer), rms(c), rms(c))
+
+    return decoder(c, block, rms(c))
+
+
+CUSTOM_CONFIGS = [CustomConfig("deepseek", MOE_DEFAULTS, like="llama")]
 FAMILIES = {
     "DeepseekV2ForCausalLM": Family("deepseek_v2", deepseek, deepseek_names),
     "DeepseekV3ForCausalLM": Family("deepseek_v3", deepseek, deepseek_names),
     "MiniCPM3ForCausalLM": Family("minicpm3", minicpm3, lambda c: _names(c, interleaved=False)),
+    "DeepseekForCausalLM": Family("deepseek", deepseek_moe, llama.NAMES | DEEPSEEK_NAMES),
 }

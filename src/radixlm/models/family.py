@@ -1,4 +1,7 @@
-"""What a family is, and the config fields that all of them spell alike."""
+"""The `Family` type, and helpers that build layers from the config fields that most models share.
+
+A family is a function from a transformers config, `c`, to a `Decoder`, with a table of its weights' names.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ GATES: dict[str, Activation] = {
 class Family(NamedTuple):
     model_type: str
     build: Callable[[Any], Decoder]
-    names: Names | Callable[[Any], Names]  # a function of the config, if it has `View`s that depend on sizes
+    names: Names | Callable[[Any], Names]  # a function of the config if the names depend on sizes
 
     def find_names(self, config: Any) -> Names:
         return self.names(config) if callable(self.names) else self.names
@@ -37,6 +40,12 @@ def heads(c: Any, window: int | None = None, **rest: Any) -> Heads:
     if c.num_attention_heads % c.num_key_value_heads:
         raise StartupError("num_attention_heads must be a multiple of num_key_value_heads; fix config.json")
     return Heads(c.num_attention_heads, c.num_key_value_heads, head_dim(c), head_dim(c) ** -0.5, window, **rest)
+
+
+def attention(c: Any, geometry: Heads, qk_norm_eps: float | None = None) -> Attention:
+    """Attention whose four projections all have a bias if the config's `attention_bias` says so."""
+    bias = c.attention_bias
+    return Attention.of(c.hidden_size, geometry, bias=bias, out_bias=bias, qk_norm_eps=qk_norm_eps)
 
 
 def layer_window(c: Any, layer: int) -> int | None:
@@ -58,20 +67,20 @@ def mlp(c: Any, activation: str, *, bias: bool = False) -> GatedMLP:
 
 
 def with_projection_norms(mixer: Attention, eps: float) -> Attention:
-    """With one RMS norm over all of a row's queries, and one over all its keys."""
+    """Add one RMS norm over all of a token's queries, and one over all its keys."""
     q, k, _ = mixer.qkv.num_outputs
     return replace(mixer, query_norm=GroupNorm(q, eps), key_norm=GroupNorm(k, eps))
 
 
 def with_head_norms(mixer: Attention, eps: float) -> Attention:
-    """With a LayerNorm of its own for each query head and each key head."""
+    """Add a separate LayerNorm for each query head and each key head."""
     h = mixer.heads
     query, key = (GroupNorm(h.dim, eps, count, centered=True) for count in (h.num_query, h.num_kv))
     return replace(mixer, query_norm=query, key_norm=key)
 
 
 def find_two_way_option(c: Any) -> str | None:
-    """The field by which a decoder's config asks for attention in both directions."""
+    """The name of the config field that asks for bidirectional attention, if one does."""
     asking = {"is_causal": False, "use_bidirectional_attention": True}
     return next((name for name, value in asking.items() if getattr(c, name, None) is value), None)
 
@@ -94,9 +103,9 @@ def decoder(c: Any, block: Callable[[int], Layer], norm: Normalization, rope: Ro
 
 
 def scale_branches(model: Decoder, scale: float) -> Decoder:
-    """Make each block add `scale` times its branches to the stream. Call it once the embeddings have their scales.
+    """Multiply each sublayer's output by `scale`, at no cost. Call it after setting the embedding scales.
 
-    The stream is kept divided by `scale` instead. Only norms read it, and with eps to match they give the same.
+    The residual stream is kept divided by `scale` instead. Only norms read it, and their eps is adjusted to match.
     """
     if scale <= 0:
         raise StartupError("the multiplier of the residual branches must be positive; fix config.json")

@@ -1,23 +1,65 @@
-"""Gemma 1: Llama with scaled embeddings, a GELU gate, and norms whose weights are stored less one."""
+"""Gemma 1, 2 and 3: Llama with scaled embeddings, a GELU gate, and norms that multiply by 1 + weight."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from radixlm.layers import Attention, Block, Decoder
-from radixlm.models import llama
-from radixlm.models.family import Family, decoder, heads, mlp, rms
+from radixlm.errors import StartupError
+from radixlm.layers import Block, Decoder, RMSNorm, Rope
+from radixlm.models import llama, qwen
+from radixlm.models.family import Family, attention, decoder, head_dim, heads, layer_window, mlp, require, rms
+
+NAMES = qwen.NAMES | {
+    "blocks.{}.mixer_post_norm": ("model.layers.{}.post_attention_layernorm",),
+    "blocks.{}.ffn_norm": ("model.layers.{}.pre_feedforward_layernorm",),
+    "blocks.{}.ffn_post_norm": ("model.layers.{}.post_feedforward_layernorm",),
+}
 
 
 def gemma(c: Any) -> Decoder:
     activation = "gelu_pytorch_tanh" if c.hidden_act == "gelu" else c.hidden_act  # what the published configs mean
 
     def block(layer: int) -> Block:
-        mixer = Attention.of(c.hidden_size, heads(c), bias=c.attention_bias, out_bias=c.attention_bias)
-        return Block(mixer, mlp(c, activation), rms(c, offset=1.0), rms(c, offset=1.0))
+        return Block(attention(c, heads(c)), mlp(c, activation), rms(c, offset=1.0), rms(c, offset=1.0))
 
     return replace(decoder(c, block, rms(c, offset=1.0)), embedding_scale=c.hidden_size**0.5)
 
 
-FAMILIES = {"GemmaForCausalLM": Family("gemma", gemma, llama.NAMES)}
+def gemma2(c: Any) -> Decoder:
+    """Norms on both sides of each branch, capped logits, and a sliding window on alternate layers."""
+
+    def block(layer: int) -> Block:
+        geometry = replace(
+            heads(c, layer_window(c, layer)), scale=c.query_pre_attn_scalar**-0.5, logit_cap=c.attn_logit_softcapping
+        )
+        mixer = attention(c, geometry)
+        return Block(mixer, mlp(c, c.hidden_activation), *(rms(c, offset=1.0) for _ in range(4)))
+
+    model = decoder(c, block, rms(c, offset=1.0))
+    return replace(model, embedding_scale=c.hidden_size**0.5, logit_cap=c.final_logit_softcapping)
+
+
+def gemma3(c: Any) -> Decoder:
+    """Gemma 2 with normalised queries and keys, and a separate RoPE for the windowed layers."""
+    require(c, attn_logit_softcapping=None)
+
+    def block(layer: int) -> Block:
+        geometry = replace(heads(c, layer_window(c, layer)), scale=c.query_pre_attn_scalar**-0.5)
+        mixer = attention(c, geometry)
+        mixer.query_norm, mixer.key_norm = (RMSNorm(geometry.dim, c.rms_norm_eps, offset=1.0) for _ in "qk")
+        mixer.rope = "local" if geometry.window else "main"
+        return Block(mixer, mlp(c, c.hidden_activation), *(rms(c, offset=1.0) for _ in range(4)))
+
+    main, local = (Rope(c, head_dim(c), parameters=c.rope_parameters[f"{k}_attention"]) for k in ("full", "sliding"))
+    if local.scaling in ("dynamic", "longrope"):
+        raise StartupError(f"the RoPE scaling {local.scaling!r} is not supported on windowed layers; use another")
+    model = decoder(c, block, rms(c, offset=1.0), main)
+    return replace(model, local_rope=local, embedding_scale=c.hidden_size**0.5, logit_cap=c.final_logit_softcapping)
+
+
+FAMILIES = {
+    "GemmaForCausalLM": Family("gemma", gemma, llama.NAMES),
+    "Gemma2ForCausalLM": Family("gemma2", gemma2, NAMES),
+    "Gemma3ForCausalLM": Family("gemma3_text", gemma3, NAMES),
+}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from radixlm.layers import Attention, Block, Decoder
+from radixlm.layers import Block, Decoder
 from radixlm.layers.attention import Sinks
 from radixlm.layers.moe import Expert, FusedExperts
 from radixlm.layers.weights import WeightSource, read_stack
 from radixlm.models import llama
-from radixlm.models.family import Family, decoder, heads, layer_window, rms
+from radixlm.models.family import Family, attention, decoder, heads, layer_window, rms
 from radixlm.models.moe_blocks import mixture
 
 NAMES = llama.NAMES | {
@@ -31,8 +31,7 @@ def read_experts(source: WeightSource, module: str, count: int, hidden: int, inn
 
 def gpt_oss(c: Any) -> Decoder:
     def block(layer: int) -> Block:
-        geometry = heads(c, layer_window(c, layer))
-        mixer = Attention.of(c.hidden_size, geometry, bias=c.attention_bias, out_bias=c.attention_bias)
+        mixer = attention(c, heads(c, layer_window(c, layer)))
         clamped = (float(getattr(c, "swiglu_limit", 7)), float(getattr(c, "swiglu_alpha", 1.702)))
         bank = FusedExperts(c.hidden_size, c.intermediate_size, c.num_local_experts, "silu", 0, read_experts, clamped)
         ffn = mixture(bank, c.num_experts_per_tok, normalized=True, bias=True)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from radixlm.errors import StartupError
-from radixlm.layers import Attention, Block, Decoder
+from radixlm.layers import Block, Decoder
 from radixlm.models import llama
-from radixlm.models.family import Family, decoder, heads, mlp, rms, scale_branches
+from radixlm.models.family import Family, attention, decoder, heads, mlp, rms, scale_branches
 
 
 def granite(c: Any) -> Decoder:
@@ -17,7 +17,7 @@ def granite(c: Any) -> Decoder:
 
     def block(layer: int) -> Block:
         geometry = replace(heads(c), scale=float(c.attention_multiplier))
-        mixer = Attention.of(c.hidden_size, geometry, bias=c.attention_bias, out_bias=c.attention_bias)
+        mixer = attention(c, geometry)
         return Block(mixer, mlp(c, c.hidden_act, bias=c.mlp_bias), rms(c), rms(c))
 
     model = decoder(c, block, rms(c))

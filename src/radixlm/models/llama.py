@@ -6,7 +6,7 @@ from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder
 from radixlm.layers.weights import Part
-from radixlm.models.family import Family, decoder, heads, mlp, rms
+from radixlm.models.family import Family, attention, decoder, heads, mlp, rms
 
 NAMES: dict[str, tuple[Part, ...]] = {
     "embedding": ("model.embed_tokens",),
@@ -23,8 +23,7 @@ NAMES: dict[str, tuple[Part, ...]] = {
 
 def llama(c: Any) -> Decoder:
     def block(layer: int) -> Block:
-        mixer = Attention.of(c.hidden_size, heads(c), bias=c.attention_bias, out_bias=c.attention_bias)
-        return Block(mixer, mlp(c, c.hidden_act, bias=c.mlp_bias), rms(c), rms(c))
+        return Block(attention(c, heads(c)), mlp(c, c.hidden_act, bias=c.mlp_bias), rms(c), rms(c))
 
     return decoder(c, block, rms(c))
 

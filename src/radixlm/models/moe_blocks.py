@@ -1,4 +1,4 @@
-"""The mixtures of experts that several families share, with their weight names."""
+"""Builds the mixture-of-experts layers that several families share, Qwen's and DeepSeek's, with their weight names."""
 
 from __future__ import annotations
 

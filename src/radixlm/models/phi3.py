@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Llama with stacked matrices, and RoPE that may turn only a part of each head."""
+"""Phi-3 and Phi-4: Llama with fused matrices, and RoPE that may rotate only part of each head."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Models that pool: a family's body without its output head, a way to pool its states, and the layers after that."""
+"""Builds embedding, reward and classification models: a family's decoder, a pooling mode, and a dense head."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from radixlm.models.registry import find_family, list_families
 from radixlm.models.sentence_transformers import EmbeddingPipeline, Mode, apply_files, name_activation
 from radixlm.types import Pooling
 
-# Any decoder may come bare or with transformers' classification head. Reward heads are each publisher's own.
+# Any decoder may come without a head, or with transformers' classification head. Reward heads differ by publisher.
 VARIANT = re.compile(r"(\w+?)(Model|ForSequenceClassification|(?:(?<=^Qwen2)|(?<=^InternLM2))ForRewardModel)")
 ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
 BARE_PREFIXES = ("model.", "transformer.")  # that a checkpoint without an output head may lack
@@ -33,18 +33,18 @@ class PoolingModel:
     head: list[Dense]
     names: Names
     modes: tuple[Mode, ...]
-    is_two_way: bool  # so that a prompt must be computed whole
+    is_two_way: bool  # bidirectional attention, so a prompt cannot be chunked
     context_length: int
     description: Pooling
 
     @property
     def reuses_prefixes(self) -> bool:
-        """The cache holds no hidden states, so it serves only a causal model that reads the last."""
+        """The prefix cache holds no hidden states, so it helps only a causal model that pools the last token."""
         return self.modes == ("lasttoken",) and not self.is_two_way
 
 
 def build_pooling(args: ServerArgs, checkpoint: Checkpoint) -> PoolingModel | None:
-    """None for a model that generates."""
+    """None if the checkpoint is to be served as a model that generates."""
     config, c = checkpoint.config, checkpoint.text_config
     architecture = str((config.architectures or [""])[0])
     if (family := _find_body(architecture, config, args)) is None:
@@ -56,34 +56,34 @@ def build_pooling(args: ServerArgs, checkpoint: Checkpoint) -> PoolingModel | No
         config.dtype = torch.float16  # for a GPU: their states are small, and bfloat16 would only round them more
 
     head = _build_head(architecture, config, c.hidden_size)
-    recipe = EmbeddingPipeline(
+    pipeline = EmbeddingPipeline(
         ("cls",) if is_encoder else ("lasttoken",), head, not head, activation=_find_activation(config)
     )
     labels = tuple(str(config.id2label.get(i, f"LABEL_{i}")) for i in range(head[-1].num_outputs)) if head else ()
-    apply_files(config, args, recipe, is_classifier=bool(labels))
-    activation = name_activation(recipe.activation) if labels and recipe.activation else "Identity"
+    apply_files(config, args, pipeline, is_classifier=bool(labels))
+    activation = name_activation(pipeline.activation) if labels and pipeline.activation else "Identity"
     if activation not in ("Identity", "Sigmoid"):
         raise StartupError(f"scores that pass through {activation} are not supported; use Identity or Sigmoid")
 
-    limits = [checkpoint.context_length, recipe.max_length, args.max_prefill_tokens if is_two_way else None]
+    limits = [checkpoint.context_length, pipeline.max_length, args.max_prefill_tokens if is_two_way else None]
     limits.append(body.rope.num_positions if isinstance(body.rope, NoRope) else None)
     context_length = args.context_length or min(filter(None, limits))
     if is_two_way and not is_encoder:
-        _look_both_ways(body, context_length)
+        _make_bidirectional(body, context_length)
     skips_padding = architecture.endswith("ForSequenceClassification") and not is_two_way
     description = Pooling(
-        size=recipe.head[-1].num_outputs if recipe.head else len(recipe.modes) * c.hidden_size,
-        is_normalized=recipe.is_normalized,
+        size=pipeline.head[-1].num_outputs if pipeline.head else len(pipeline.modes) * c.hidden_size,
+        is_normalized=pipeline.is_normalized,
         labels=labels,
         is_multi_label=getattr(config, "problem_type", None) == "multi_label_classification",
         squashes_scores=activation == "Sigmoid",
-        prefix=recipe.prefix,
-        lowercases=recipe.lowercases,
+        prefix=pipeline.prefix,
+        lowercases=pipeline.lowercases,
         has_segments=is_encoder and c.type_vocab_size > 1,
         pad_token_id=getattr(c, "pad_token_id", None) if skips_padding else None,
     )
     names = _rename(family.find_names(config))
-    return PoolingModel(body, recipe.head, names, recipe.modes, is_two_way, context_length, description)
+    return PoolingModel(body, pipeline.head, names, pipeline.modes, is_two_way, context_length, description)
 
 
 def _find_body(architecture: str, config: Any, args: ServerArgs) -> Family | None:
@@ -112,14 +112,14 @@ def _build_head(architecture: str, config: Any, hidden: int) -> list[Dense]:
 
 
 def _find_activation(config: Any) -> str | None:
-    """Where earlier releases of sentence-transformers kept it."""
+    """A cross-encoder's activation, which earlier releases of sentence-transformers kept in config.json."""
     own = getattr(config, "sentence_transformers", None)
     named = own.get("activation_fn") if isinstance(own, dict) else None
     path = named or getattr(config, "sbert_ce_default_activation_function", None)
     return str(path) if path else None
 
 
-def _look_both_ways(body: Decoder, context_length: int) -> None:
+def _make_bidirectional(body: Decoder, context_length: int) -> None:
     for block in body.blocks:
         if type(mixer := block.mixer) is not Attention or mixer.heads.alibi:
             raise StartupError("two-way attention is not supported for this architecture; use a causal model")
@@ -131,7 +131,7 @@ def _look_both_ways(body: Decoder, context_length: int) -> None:
 
 
 def _rename(names: Names) -> WeightNames:
-    """A family's names, for its place in a `PoolingModel`."""
+    """A family's weight names, for a decoder that is the `body` of a `PoolingModel`."""
     own = WeightNames(names)
     output_head = [f"{part}.*" for part in own.get("head", ()) if isinstance(part, str)]
     return WeightNames(

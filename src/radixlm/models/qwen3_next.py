@@ -8,13 +8,13 @@ from typing import Any
 
 from radixlm.errors import StartupError
 from radixlm.kernels.gated_delta import PANEL, DeltaHeads
-from radixlm.layers import Attention, Block, Decoder, Linear, RMSNorm, Rope, VocabEmbedding
+from radixlm.layers import Block, Decoder, Linear, RMSNorm, Rope, VocabEmbedding
 from radixlm.layers.blocks import FeedForward, Mixer
 from radixlm.layers.gated_delta_net import GatedAttention, GatedDeltaNet
 from radixlm.layers.weights import Part, unfuse
 from radixlm.model_loader.weight_names import Names, WeightNames
 from radixlm.models import llama
-from radixlm.models.family import Family, decoder, head_dim, heads, mlp, require, rms
+from radixlm.models.family import Family, attention, decoder, head_dim, heads, mlp, require, rms
 from radixlm.models.moe_blocks import QWEN_NAMES, qwen_ffn
 
 ATTENTION, DELTA = "model.layers.{}.self_attn", "model.layers.{}.linear_attn"
@@ -33,9 +33,9 @@ def _delta_heads(c: Any) -> DeltaHeads:
 def _mixer(c: Any, layer: int) -> Mixer:
     if c.layer_types[layer] == "linear_attention":
         return GatedDeltaNet.of(c.hidden_size, _delta_heads(c), c.rms_norm_eps)
-    attention = Attention.of(c.hidden_size, heads(c), bias=c.attention_bias, out_bias=c.attention_bias)
-    attention.query_norm, attention.key_norm = (RMSNorm(head_dim(c), c.rms_norm_eps, 1.0) for _ in "qk")
-    return GatedAttention(attention, Linear(c.hidden_size, (attention.out.num_inputs,), c.attention_bias))
+    full = attention(c, heads(c))
+    full.query_norm, full.key_norm = (RMSNorm(head_dim(c), c.rms_norm_eps, 1.0) for _ in "qk")
+    return GatedAttention(full, Linear(c.hidden_size, (full.out.num_inputs,), c.attention_bias))
 
 
 def _hybrid(whole: Any, ffn: Callable[[Any, int], FeedForward]) -> Decoder:

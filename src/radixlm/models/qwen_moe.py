@@ -6,7 +6,7 @@ from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder
 from radixlm.models import qwen
-from radixlm.models.family import Family, decoder, heads, layer_window, rms
+from radixlm.models.family import Family, attention, decoder, heads, layer_window, rms
 from radixlm.models.moe_blocks import QWEN_NAMES, qwen_ffn
 
 NAMES = qwen.NAMES | QWEN_NAMES
@@ -22,8 +22,7 @@ def qwen2_moe(c: Any) -> Decoder:
 
 def qwen3_moe(c: Any) -> Decoder:
     def block(layer: int) -> Block:
-        biases = {"bias": c.attention_bias, "out_bias": c.attention_bias}
-        mixer = Attention.of(c.hidden_size, heads(c, c.sliding_window), qk_norm_eps=c.rms_norm_eps, **biases)
+        mixer = attention(c, heads(c, c.sliding_window), c.rms_norm_eps)
         return Block(mixer, qwen_ffn(c, layer), rms(c), rms(c))
 
     return decoder(c, block, rms(c))

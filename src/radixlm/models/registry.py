@@ -37,18 +37,18 @@ def list_families() -> dict[str, Family]:
 
 
 def open_model(args: ServerArgs) -> Checkpoint:
-    """The checkpoint, with its config read as its family says."""
+    """Read the checkpoint's config, through its family's `CustomConfig` if it has one."""
     if args.model_impl == "transformers":
         return open_checkpoint(args)
-    dialects = {
+    custom = {
         entry.model_type: entry for module in _import_modules() for entry in getattr(module, "CUSTOM_CONFIGS", ())
     }
     types = {name: family.model_type for name, family in list_families().items()}
-    return open_checkpoint(args, dialects | {name: dialects[kind] for name, kind in types.items() if kind in dialects})
+    return open_checkpoint(args, custom | {name: custom[kind] for name, kind in types.items() if kind in custom})
 
 
 def choose_family(args: ServerArgs, checkpoint: Checkpoint) -> Family:
-    """For generating: ours, or one that is transformers' own layers."""
+    """The family that generates with this checkpoint: one of ours, or the transformers backend."""
     if option := find_two_way_option(checkpoint.text_config):
         raise StartupError(
             f"the config's {option} asks for attention in both directions, with which a model cannot generate; "

@@ -1,4 +1,4 @@
-"""Reads the files in which sentence-transformers records how a model is used. What it cannot follow, it refuses."""
+"""Reads sentence-transformers' files (modules.json, pooling and dense configs), and refuses what is not implemented."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ FILES = ("modules.json", "sentence_*_config.json", "config_sentence_transformers
 
 @dataclass
 class EmbeddingPipeline:
-    """From a text to its vector."""
+    """The steps around the transformer that turn a text into its vector."""
 
     modes: tuple[Mode, ...]  # their vectors are joined
     head: list[Dense] = field(default_factory=list)
@@ -95,8 +95,8 @@ class _Dense(_Normalize, kw_only=True):
     use_residual: bool = False
 
 
-def apply_files(config: Any, args: ServerArgs, recipe: EmbeddingPipeline, *, is_classifier: bool) -> None:
-    """Change `recipe`, which is that of the bare architecture, as the checkpoint's files say."""
+def apply_files(config: Any, args: ServerArgs, pipeline: EmbeddingPipeline, *, is_classifier: bool) -> None:
+    """Change `pipeline`, which holds the architecture's defaults, as the checkpoint's files say."""
     folder = fetch_files(config, "config.json", *FILES)
     if not (folder / "modules.json").is_file():
         return
@@ -114,26 +114,26 @@ def apply_files(config: Any, args: ServerArgs, recipe: EmbeddingPipeline, *, is_
     model = _read(folder / "config_sentence_transformers.json", _Model)
     transformer = _read(min(folder.glob("sentence_*_config.json"), default=folder / "absent"), _Transformer)
     longest = transformer.max_seq_length or _read(folder / "tokenizer_config.json", _Tokenizer).model_max_length
-    recipe.max_length = int(longest) if longest and longest >= 2 else None
-    recipe.prefix = model.prompts.get(model.default_prompt_name or "") or ""
-    recipe.lowercases = transformer.do_lower_case
-    recipe.activation = model.activation_fn or recipe.activation
+    pipeline.max_length = int(longest) if longest and longest >= 2 else None
+    pipeline.prefix = model.prompts.get(model.default_prompt_name or "") or ""
+    pipeline.lowercases = transformer.do_lower_case
+    pipeline.activation = model.activation_fn or pipeline.activation
     if is_classifier:
         return
 
     fetch_files(config, *(f"{escape(module.path)}/config.json" for module in modules[1:]))
-    recipe.modes = _read_modes(folder / modules[1].path / "config.json", has_prefix=bool(recipe.prefix))
-    recipe.is_normalized = bool(last)
+    pipeline.modes = _read_modes(folder / modules[1].path / "config.json", has_prefix=bool(pipeline.prefix))
+    pipeline.is_normalized = bool(last)
     if last:
         _read(folder / modules[-1].path / "config.json", _Normalize)
-    size = len(recipe.modes) * config.get_text_config().hidden_size
+    size = len(pipeline.modes) * config.get_text_config().hidden_size
     for module in modules[2 : len(modules) - len(last)]:
-        recipe.head.append(_read_dense(folder, module.path, size, args))
-        size = recipe.head[-1].num_outputs
+        pipeline.head.append(_read_dense(folder, module.path, size, args))
+        size = pipeline.head[-1].num_outputs
 
 
 def name_activation(path: str) -> str:
-    """From the import path of a PyTorch module, which is never imported."""
+    """The class name in an import path such as torch.nn.modules.activation.Tanh. Nothing is imported."""
     name = path.rpartition(".")[2]
     if not path.startswith("torch.nn.") or name not in ACTIVATIONS:
         raise StartupError(f"the activation {path!r} is not supported; use a model with {', '.join(ACTIVATIONS)}")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from radixlm.errors import StartupError
-from radixlm.layers import Attention, Block, Decoder
+from radixlm.layers import Block, Decoder
 from radixlm.models import llama
-from radixlm.models.family import Family, decoder, heads, layer_window, mlp, rms
+from radixlm.models.family import Family, attention, decoder, heads, layer_window, mlp, rms
 
 
 def smollm3(c: Any) -> Decoder:
@@ -15,8 +15,7 @@ def smollm3(c: Any) -> Decoder:
         raise StartupError("no_rope_layers needs an entry for each layer; fix config.json")
 
     def block(layer: int) -> Block:
-        geometry = heads(c, layer_window(c, layer))
-        mixer = Attention.of(c.hidden_size, geometry, bias=c.attention_bias, out_bias=c.attention_bias)
+        mixer = attention(c, heads(c, layer_window(c, layer)))
         mixer.rope = "main" if c.no_rope_layers[layer] else None  # despite its name, 1 means RoPE
         return Block(mixer, mlp(c, c.hidden_act, bias=c.mlp_bias), rms(c), rms(c))
 

@@ -1,8 +1,6 @@
 """`python -m radixlm.test.run_eval`: SGLang's spelling of `radixlm eval`."""
 
-import sys
-
-from radixlm.cli import main
+from radixlm.cli import run_command
 
 if __name__ == "__main__":
-    main(["eval", *sys.argv[1:]])
+    run_command("eval")

@@ -52,7 +52,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    args = flags.settle(options, log_level="warning")
+    args = flags.resolve_args(options, log_level="warning")
     endpoint, requests = read_requests(Path(options.input).expanduser())
     args = pin_revisions(args)
     model = fingerprint(args, ignored=(options.input, options.output))
@@ -78,7 +78,7 @@ def run(options: Namespace) -> None:
 
 
 def read_requests(path: Path) -> tuple[str, list[BatchLine]]:
-    """The route that the first line is for, and every line. One that cannot be read stops the run before it starts."""
+    """The endpoint, which the first line decides, and all lines. An unreadable line stops the run before it starts."""
     from radixlm.server.batches.lines import read_lines, split_lines
 
     try:

@@ -11,9 +11,9 @@ from typing import Any
 
 from radixlm.errors import EngineError, StartupError
 from radixlm.tools import flags
-from radixlm.tools.bench.protocols import Chat, raise_if
+from radixlm.tools.bench.backends import Chat, raise_if
 from radixlm.tools.client import DEFAULT_PORT, Client, user_message
-from radixlm.tools.local import connect
+from radixlm.tools.local_server import connect
 from radixlm.tools.mmmu import image_uri
 from radixlm.tools.reports import printable
 
@@ -60,7 +60,7 @@ class Conversation:
         self._images: list[str] = []
 
     def hold(self) -> None:
-        """Until the input ends. At a terminal an error leaves the conversation as it was; in a pipe it ends it."""
+        """Chat until the input ends. At a terminal an error only skips the turn; in a pipe it ends the command."""
         while (line := self._read()) not in (None, "/exit"):
             try:
                 self._obey(line or "")
@@ -126,7 +126,7 @@ class Conversation:
 
 
 def _aside(text: str) -> None:
-    """On standard error, so that a pipe gets only the replies."""
+    """Print dimmed text to standard error, so that a pipe gets only the replies."""
     if text:
         print(
             f"\x1b[2m{printable(text)}\x1b[0m" if sys.stderr.isatty() else printable(text),

@@ -16,6 +16,7 @@ from importlib import metadata
 from pathlib import Path
 
 from radixlm.config.gpus import has_nvidia_gpu
+from radixlm.errors import one_line
 from radixlm.version import __version__
 
 Line = tuple[str, object]
@@ -46,7 +47,7 @@ def _attempt(part: Callable[[], Iterator[Line]]) -> Iterator[Line]:
     try:
         yield from part()
     except Exception as error:  # a broken installation fails in any way, and that is the finding
-        yield PROBLEM, f"{part.__name__.strip('_').replace('_', ' ')} could not be checked: {_cause(error)}"
+        yield PROBLEM, f"{part.__name__.strip('_').replace('_', ' ')} could not be checked: {one_line(error)}"
 
 
 def _system() -> Iterator[Line]:
@@ -120,7 +121,10 @@ def _cpu_kernels() -> Iterator[Line]:
             raise RuntimeError(f"{OVERRIDE} asks for {TARGET.name}, which this processor cannot run")
     except Exception as error:  # Numba, LLVM and the system each have their own ways to fail
         yield "CPU kernels", "none"
-        yield PROBLEM, f"the CPU kernels cannot be loaded, so only the slow torch_native backend works: {_cause(error)}"
+        yield (
+            PROBLEM,
+            f"the CPU kernels cannot be loaded, so only the slow torch_native backend works: {one_line(error)}",
+        )
         return
     yield "CPU kernels", f"tuned, for {TARGET.name} ({TARGET.cpu})"
     yield "CPU threads", count_cores()
@@ -155,7 +159,3 @@ def _ask_nvidia(*arguments: str) -> str:
         return ""
     done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30)
     return "" if done.returncode else done.stdout.rstrip()
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__

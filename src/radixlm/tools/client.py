@@ -76,7 +76,7 @@ class Client:
         return self.run(self.fetch(path, body or {}))
 
     def describe(self, path: str) -> dict[str, Any]:
-        """What one of SGLang's information routes says; nothing if the server has no such route."""
+        """GET one of SGLang's information routes. Returns {} if the server has no such route."""
         try:
             found = self.get(path)
         except EngineError as error:
@@ -133,7 +133,7 @@ def user_message(text: str, images: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def explain(error: Any) -> str:
-    """The message in an error's body, whichever server worded it."""
+    """The message in an error's body, in any of the shapes that servers use."""
     if isinstance(error, bytes):
         try:
             error = msgspec.json.decode(error)

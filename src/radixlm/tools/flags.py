@@ -41,7 +41,7 @@ HEADINGS = {
 
 
 def add_launch_flags(parser: ArgumentParser, *, listed: bool = False, model_help: str = "") -> None:
-    """Those that are not `listed` in the help still work. Only the ones that were given reach the options."""
+    """Add the engine's flags, which appear in the help only if `listed`. Flags that are not given stay unset."""
     parser.usage = f"{parser.prog} MODEL [flags]"
     if not listed:
         parser.epilog = "It also takes the flags of `radixlm serve`."
@@ -83,8 +83,8 @@ def read_launch_options(options: Namespace) -> dict[str, Any]:
     return (read_options(options.config) if "config" in options else {}) | given
 
 
-def settle(options: Namespace, **defaults: Any) -> ServerArgs:
-    """The engine's settings, with its log set up. `defaults` are the command's own, beneath the user's."""
+def resolve_args(options: Namespace, **defaults: Any) -> ServerArgs:
+    """Build the engine's settings and set up logging. The user's flags override the command's `defaults`."""
     args, notices = resolve(defaults | read_launch_options(options))
     configure_logging(args.log_level)
     for notice in notices:

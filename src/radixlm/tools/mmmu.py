@@ -1,4 +1,4 @@
-"""MMMU's questions with pictures, which serve as load and as an eval."""
+"""Reads MMMU's questions and pictures, for both the benchmarks and the eval."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from radixlm.tools.records import Record
+from radixlm.tools.data_files import DataRecord
 
 REPOSITORY = "MMMU/MMMU"
 
@@ -31,7 +31,7 @@ class _Picture(Struct):
     data: bytes = field(name="bytes")
 
 
-def read_problem(record: Record) -> Problem:
+def read_problem(record: DataRecord) -> Problem:
     row = record.read(_Row)
     pictures = (
         record._replace(fields=value) for name, value in record.fields.items() if name[:6] == "image_" and value

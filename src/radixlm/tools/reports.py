@@ -18,12 +18,12 @@ CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Without the characters with which text could command a terminal."""
+    """Remove control characters, with which a model's text could send commands to the terminal."""
     return CONTROLS.sub("", text)
 
 
 def progress(total: int, label: str, *, hidden: bool = False, initial: int = 0) -> Any:
-    """A bar on standard error. In a log it is drawn seldom."""
+    """A progress bar on standard error. If that is not a terminal, it is redrawn only every 10 s."""
     from tqdm import tqdm
 
     interval = 0.2 if os.isatty(2) else 10
@@ -53,7 +53,7 @@ def table(results: Sequence[Result], headings: Mapping[str, str]) -> str:
 
 @contextmanager
 def writing(path: str | Path) -> Iterator[Path]:
-    """The path, in a folder that exists. A failure to write within the block is explained."""
+    """Create the file's folder, and turn an `OSError` in the block into a one-line message."""
     try:
         file = Path(path).expanduser()
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +63,7 @@ def writing(path: str | Path) -> Iterator[Path]:
 
 
 def check_writable(*paths: str | Path | None) -> None:
-    """Before the work whose results would be lost."""
+    """Fail now if a result file cannot be written, and not after a long run."""
     for path in filter(None, paths):
         with writing(path) as file:
             existed = os.path.lexists(file)

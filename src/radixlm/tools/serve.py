@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from radixlm.tools.flags import add_launch_flags, settle
+from radixlm.tools.flags import add_launch_flags, resolve_args
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    args = settle(options)
+    args = resolve_args(options)
     from radixlm.server.launch import serve
 
     serve(args)

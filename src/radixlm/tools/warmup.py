@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
-from radixlm.tools.flags import add_launch_flags, settle
+from radixlm.tools.flags import add_launch_flags, resolve_args
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    args = settle(options)
+    args = resolve_args(options)
     if options.timeout:
         logger.warning("--timeout has no effect in radixlm")
     from radixlm.engine.api import Engine

@@ -1,4 +1,4 @@
-"""Data parallelism: several loops, each in a process of its own, behind one transport."""
+"""Data parallelism (--dp-size): several engine cores, each in its own process, behind one `Transport`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def open_transport(args: ServerArgs, single: Callable[[ServerArgs], Transport]) -> Transport:
-    """`single`, unless the settings ask for replicas or for Ray. Only then is the rest of this package imported."""
+    """`single(args)`, unless the settings ask for replicas or Ray. Only then is the rest of this package imported."""
     if args.num_replicas == 1 and not args.use_ray:
         return single(args)
     from radixlm.engine.replicas.replica_set import ReplicaSet

@@ -1,4 +1,4 @@
-"""How the serving replicas differ from one that has just started, and whether that one can be made like them."""
+"""Records the admin tasks that changed the replicas (weight updates, adapters), to replay them on a restarted one."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ Stamp = frozenset[tuple[str, int, int]]
 
 
 class AdminLog:
-    """One thread records. Any may call `find_obstacle`."""
+    """Only the dispatcher's thread calls `record`. Any thread may call `find_obstacle`."""
 
     def __init__(self, args: ServerArgs) -> None:
         self._checkpoint: admin_tasks.FromDisk | None = None
         self._version: str | None = None
         self._adapters: dict[int, admin_tasks.LoadAdapter] = {}
-        self._unloaded: set[int] = set()  # of the adapters that the flags name
-        self._is_patched = False  # with tensors that are gone
+        self._unloaded: set[int] = set()  # adapters from --lora-paths that have since been unloaded
+        self._is_patched = False  # updated from tensors, which cannot be replayed
         self._groups: set[str] = set()
         self._released: set[admin_tasks.Tag] = set()
-        # The folders that a new replica would read, by adapter, with 0 for the model; and how they were when read.
+        # The folders that a new replica would read, by adapter number (0 is the model), each with its stamp.
         paths = {0: args.model_path} | {number: each.lora_path for number, each in parse_paths(args.lora_paths).items()}
         self._sources = {number: (path, _stamp(path)) for number, path in paths.items()}
 
     def record(self, task: admin_tasks.Task) -> None:
-        """Note an errand that has succeeded."""
+        """Note an admin task that has succeeded."""
         match task:
             case admin_tasks.LoadAdapter(number, folder, _, replaces):
                 self._unload(replaces)
@@ -56,13 +56,13 @@ class AdminLog:
                 self._released -= set(tags)
 
     def list_tasks(self) -> list[admin_tasks.Task]:
-        """What a new replica must do, in order."""
+        """The tasks that a new replica must run, in order, to match the others."""
         tasks: list[admin_tasks.Task] = [admin_tasks.Update(self._checkpoint, None, False)] if self._checkpoint else []
         tasks += [*map(admin_tasks.UnloadAdapter, self._unloaded), *self._adapters.values()]
         return [*tasks, admin_tasks.Rename(self._version)] if self._version else tasks
 
     def find_obstacle(self) -> str | None:
-        """Why no replica can join now, if so."""
+        """Why a new replica could not be made to match the others now, if so."""
         if self._is_patched:
             return "the weights were updated from tensors that are gone; update them from disk"
         if self._groups:
@@ -83,7 +83,7 @@ class AdminLog:
 
 
 def can_repeat(task: admin_tasks.Task) -> bool:
-    """Whether a replica can do it later, alone."""
+    """Whether a replica can replay this task later, by itself."""
     if isinstance(task, admin_tasks.Update):
         return isinstance(task.origin, admin_tasks.FromDisk)
     return isinstance(task, admin_tasks.LoadAdapter | admin_tasks.UnloadAdapter | admin_tasks.Rename)

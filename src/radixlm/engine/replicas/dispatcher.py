@@ -1,7 +1,8 @@
-"""Makes several loops look like one. It has no threads, sockets or clock: `Fleet` calls it from a single thread.
+"""Routes requests to replicas and merges their replies, so that they look like one engine core.
 
-A request goes to one replica, and any other command to all. Every request ends once and every question is answered
-once, as long as one replica serves.
+A request goes to one replica, and any other command to all. While at least one replica serves, every request ends
+exactly once and every query is answered exactly once. The dispatcher has no threads, sockets or clock: `ReplicaSet`
+calls it from a single thread.
 """
 
 from __future__ import annotations
@@ -43,22 +44,22 @@ from radixlm.types import (
 
 logger = logging.getLogger(__name__)
 
-MAX_RETRIES = 2  # in case it is the request that kills them
+MAX_RETRIES = 2  # in case the request itself crashes the replicas
 CATCHING_UP = -1  # the ticket of a joining replica's admin commands
 
-Question = Flush | GetStatus | DescribeTree | Profile | PreprocessMedia | AdminCommand
+Query = Flush | GetStatus | DescribeTree | Profile | PreprocessMedia | AdminCommand
 
 
 @dataclass(eq=False)
 class Replica:
-    """One life of one rank."""
+    """One process of a replica. A restart makes a new one."""
 
     load: ReplicaLoad
     send: Callable[[list[Command]], None]
-    dismiss: Callable[[], None]  # ends its process
+    kill: Callable[[], None]  # ends its process
     backlog: deque[admin_tasks.Task] = field(default_factory=deque)  # what it must finish before it serves
-    probes: dict[int, float] = field(default_factory=dict)  # when each unanswered one was sent, oldest first
-    is_late: bool = False  # with a probe
+    probes: dict[int, float] = field(default_factory=dict)  # unanswered health checks' send times, oldest first
+    is_late: bool = False  # with a health check
 
 
 @dataclass(slots=True)
@@ -72,21 +73,21 @@ class _InFlight:
 
 @dataclass
 class _PendingQuery:
-    question: Question
+    query: Query
     awaited: set[int]
     answers: dict[int, Any] = field(default_factory=dict)
 
 
 class Dispatcher:
-    def __init__(self, args: ServerArgs, journal: AdminLog, sink: Sink) -> None:
+    def __init__(self, args: ServerArgs, admin_log: AdminLog, sink: Sink) -> None:
         self.serving: dict[int, Replica] = {}
         self._joining: dict[int, Replica] = {}
-        self._args, self._journal, self._sink = args, journal, sink
+        self._args, self._admin_log, self._sink = args, admin_log, sink
         self._balancer = LoadBalancer(args)
         self._patience = min(args.health_check_timeout, args.watchdog_timeout) / 4
         self._pools: dict[int, int] = {}
         self._flights: dict[str, _InFlight] = {}
-        self._polls: dict[int, _PendingQuery] = {}
+        self._pending: dict[int, _PendingQuery] = {}
         self._pause: Pause | None = None
 
     @property
@@ -135,13 +136,13 @@ class Dispatcher:
                 replica.is_late = False
             if isinstance(answer, Flushed) and answer.success:
                 replica.load.blocks.clear()
-            if poll := self._polls.get(answer.ticket):
-                poll.awaited.discard(rank)
-                poll.answers[rank] = answer
-                self._settle(poll)
+            if pending := self._pending.get(answer.ticket):
+                pending.awaited.discard(rank)
+                pending.answers[rank] = answer
+                self._settle(pending)
 
     def tick(self, now: float) -> None:
-        """Stop waiting for a replica that is late with a probe, and give up one that is stuck."""
+        """Stop routing to a replica that is late with a health check, and give up on one that is stuck."""
         timeout = self._args.watchdog_timeout
         for rank, replica in list(self.serving.items()):
             waited = now - next(iter(replica.probes.values()), now)
@@ -152,15 +153,15 @@ class Dispatcher:
                 self._settle_all()
 
     def join(self, replica: Replica) -> None:
-        """It serves once it has the others' adapters and weights."""
+        """Add a started replica. It gets requests once it has loaded the others' adapters and weights."""
         self._joining[replica.load.rank] = replica
-        self._assign(replica, self._journal.list_tasks())
+        self._assign(replica, self._admin_log.list_tasks())
         self._admit()
 
     def lose(self, rank: int, reason: str) -> None:
         if (replica := self.serving.pop(rank, None) or self._joining.pop(rank, None)) is None:
             return
-        replica.dismiss()
+        replica.kill()
         if not self.serving:
             self._sink.stop(f"no replica is left; the last was {rank}: {reason}")
             return
@@ -180,13 +181,13 @@ class Dispatcher:
         )
         self._sink.dispatch(endings)
         self._place(retries)
-        for poll in self._polls.values():
-            poll.awaited.discard(rank)
-            poll.answers.pop(rank, None)
+        for pending in self._pending.values():
+            pending.awaited.discard(rank)
+            pending.answers.pop(rank, None)
         self._settle_all()
 
     def _place(self, requests: list[tuple[Request, int]]) -> None:
-        """Send off requests, each with its number of retries so far."""
+        """Route requests to replicas. Each comes with its number of retries so far."""
         if not requests:
             return
         replicas = self.serving.values()
@@ -219,29 +220,29 @@ class Dispatcher:
         for replica in self.serving.values():
             replica.send([command])
 
-    def _ask(self, question: Question, now: float) -> None:
-        if isinstance(question, AdminCommand) and (refusal := self._refuse(question.task)):
-            self._sink.dispatch([AdminResult(question.ticket, refusal)])
+    def _ask(self, query: Query, now: float) -> None:
+        if isinstance(query, AdminCommand) and (refusal := self._refuse(query.task)):
+            self._sink.dispatch([AdminResult(query.ticket, refusal)])
             return
-        for replica in self.serving.values() if isinstance(question, GetStatus | DescribeTree) else ():
-            replica.probes[question.ticket] = now
-        self._open_poll(question)
+        for replica in self.serving.values() if isinstance(query, GetStatus | DescribeTree) else ():
+            replica.probes[query.ticket] = now
+        self._send_query(query)
 
-    def _open_poll(self, question: Question) -> None:
-        self._polls[question.ticket] = _PendingQuery(question, set(self.serving))
+    def _send_query(self, query: Query) -> None:
+        self._pending[query.ticket] = _PendingQuery(query, set(self.serving))
         for rank, replica in self.serving.items():
-            replica.send([self._address(question, rank)])
+            replica.send([self._address(query, rank)])
 
-    def _address(self, question: Question, rank: int) -> Question:
-        match question:
+    def _address(self, query: Query, rank: int) -> Query:
+        match query:
             case Profile():
-                return replace(question, replica=rank)
+                return replace(query, replica=rank)
             case AdminCommand(ticket, admin_tasks.Join() as task):
                 return AdminCommand(ticket, replace(task, rank_offset=task.rank_offset + rank))
-        return question
+        return query
 
     def _refuse(self, task: admin_tasks.Task) -> str | None:
-        """A trainer's group needs every replica, and a file of this machine needs them here."""
+        """Why replicas cannot do this task, if so. A trainer's group needs them all, and an upload needs them local."""
         if (
             self._args.use_ray
             and isinstance(task, admin_tasks.Update)
@@ -256,30 +257,30 @@ class Dispatcher:
         return None
 
     def _settle_all(self) -> None:
-        for poll in list(self._polls.values()):
-            self._settle(poll)
+        for pending in list(self._pending.values()):
+            self._settle(pending)
 
-    def _settle(self, poll: _PendingQuery) -> None:
-        """Answer a question, if enough replicas have."""
-        question, awaited = poll.question, poll.awaited
-        if question.ticket not in self._polls or not self.serving:
+    def _settle(self, pending: _PendingQuery) -> None:
+        """Answer a query, if enough replicas have replied."""
+        query, awaited = pending.query, pending.awaited
+        if query.ticket not in self._pending or not self.serving:
             return
-        if isinstance(question, GetStatus | DescribeTree):
+        if isinstance(query, GetStatus | DescribeTree):
             awaited = {rank for rank in awaited if not self.serving[rank].is_late}
-        elif isinstance(question, PreprocessMedia) and any(not answer.failure for answer in poll.answers.values()):
+        elif isinstance(query, PreprocessMedia) and any(not answer.failure for answer in pending.answers.values()):
             awaited = set()  # all would say the same
-        if not poll.answers and not poll.awaited:  # all who were asked are gone, and others have come
-            self._open_poll(question)
-        elif poll.answers and not awaited:
-            del self._polls[question.ticket]
-            if isinstance(question, AdminCommand):
-                self._conclude(question.task, poll.answers)
-            self._sink.dispatch([merge(poll.answers, self._pools)])
+        if not pending.answers and not pending.awaited:  # all who were asked are gone, and others have come
+            self._send_query(query)
+        elif pending.answers and not awaited:
+            del self._pending[query.ticket]
+            if isinstance(query, AdminCommand):
+                self._conclude(query.task, pending.answers)
+            self._sink.dispatch([merge(pending.answers, self._pools)])
 
     def _conclude(self, task: admin_tasks.Task, answers: dict[int, AdminResult]) -> None:
-        """If an errand worked anywhere, it stands, and a replica where it failed no longer belongs."""
+        """If an admin task succeeded on any replica, record it, and restart the replicas on which it failed."""
         if not isinstance(task, admin_tasks.ReadWeight) and not all(answer.error for answer in answers.values()):
-            self._journal.record(task)
+            self._admin_log.record(task)
             for replica in self._joining.values() if can_repeat(task) else ():
                 self._assign(replica, [task])
             for replica in self.serving.values() if isinstance(task, admin_tasks.Update | admin_tasks.Release) else ():
@@ -304,13 +305,13 @@ class Dispatcher:
         self._admit()
 
     def _admit(self) -> None:
-        """Let in those who have caught up, unless the others are in the middle of an errand."""
-        if not self._joining or any(isinstance(poll.question, AdminCommand) for poll in self._polls.values()):
+        """Start routing to replicas that have caught up, unless an admin task is in progress."""
+        if not self._joining or any(isinstance(pending.query, AdminCommand) for pending in self._pending.values()):
             return
         for rank, replica in list(self._joining.items()):
             if replica.backlog:
                 continue
-            if self.serving and (obstacle := self._journal.find_obstacle()):
+            if self.serving and (obstacle := self._admin_log.find_obstacle()):
                 self.lose(rank, obstacle)
                 continue
             self.serving[rank] = self._joining.pop(rank)

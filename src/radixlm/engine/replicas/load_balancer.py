@@ -1,4 +1,4 @@
-"""Chooses a replica for each request. A wrong guess about a cache costs time, and never changes a result."""
+"""Chooses a replica for each request. It estimates their prefix caches; a wrong estimate only costs time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ SYNONYMS = {"auto": "cache_aware", "total_requests": "shortest_queue", "total_to
 
 
 class ReplicaLoad:
-    """What one replica has been sent: the requests that have not ended, and the prompts that it may still hold."""
+    """One replica's unfinished requests, and hashes of the prompt blocks that it probably still has cached."""
 
     def __init__(self, rank: int, num_pool_tokens: int) -> None:
         self.rank = rank
@@ -53,7 +53,7 @@ class LoadBalancer:
         self._last_rank = -1
 
     def assign(self, request: Request, loads: Sequence[ReplicaLoad]) -> ReplicaLoad:
-        """Choose among `loads`, and count the request there."""
+        """Choose one of `loads`, and add the request to it."""
         keys = list_keys(request) if self._follows_prefixes else []
         if keys:
             loads = _find_holders(keys, loads)
@@ -70,7 +70,7 @@ class LoadBalancer:
 
 
 def _find_holders(keys: list[int], loads: Sequence[ReplicaLoad]) -> list[ReplicaLoad]:
-    """Of the replicas that are not overloaded, those that have about the most of a prompt."""
+    """Of the replicas that are not overloaded, those whose cached prefix is close to the longest."""
     limit = min(load.num_requests for load in loads) * OVERLOAD_RATIO + OVERLOAD_MARGIN
     hits = {load: load.match(keys) for load in loads if load.num_requests <= limit}
     enough = max(hits.values()) - WORTHWHILE * len(keys)
@@ -78,7 +78,7 @@ def _find_holders(keys: list[int], loads: Sequence[ReplicaLoad]) -> list[Replica
 
 
 def list_keys(request: Request) -> list[int]:
-    """For each whole block of a prompt, a hash of all that shapes its KV."""
+    """A chained hash for each full block of a prompt, covering everything that determines its KV."""
     files: dict[int, bytes] = {}
     for placed in request.media:
         block = placed.runs[0][0] // BLOCK

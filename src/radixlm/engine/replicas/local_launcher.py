@@ -34,7 +34,7 @@ class LocalLauncher:
         own = replace(args, dp_size=1, base_gpu_id=args.base_gpu_id + rank * args.num_ranks)
         share, first = 1 / args.dp_size, self._firsts.get(rank)
         if first and (ready := first.ready) and ready.chosen["device"] == "cpu":
-            # A share of what the others have left would be less than it had, so it asks for the same sizes instead.
+            # On a restart the others hold their memory, so a share of what is free would be too small. Reuse the sizes.
             sizes: dict[str, Any] = {name: ready.chosen.get(name) for name in SIZES}
             share, own = 1.0, replace(own, max_total_tokens=ready.num_pool_tokens, **sizes)
         process = CoreProcess(own, partial(spawn, environment=describe_share(num_threads, share)))
@@ -49,6 +49,6 @@ def describe_share(num_threads: int, memory_share: float) -> dict[str, str]:
 
 
 def count_cores() -> int:
-    """What a single loop would use, found without PyTorch."""
+    """The number of cores that a single engine core would use, found without importing PyTorch."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return cgroups.limit_cores(int(asked) if asked.isdecimal() else psutil.cpu_count(logical=False) or 1)

@@ -1,4 +1,4 @@
-"""The replicas' answers to one question, as the one answer that the asker expects."""
+"""Merges the replicas' replies to one query into the reply that a single engine core would give."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ SUMMED = (
 
 
 def merge(answers: Mapping[int, Any], pools: Mapping[int, int]) -> Event:
-    """`answers` are of one type and not empty. They and the sizes of the `pools` are by rank."""
+    """`answers` are of one type, and there is at least one. They and the KV pools' sizes are keyed by replica."""
     answers = dict(sorted(answers.items()))
     every = list(answers.values())
     match first := every[0]:
@@ -68,7 +68,7 @@ def _merge_statuses(statuses: Mapping[int, Status], pools: Mapping[int, int]) ->
 
 
 def _join_trees(surveys: list[TreeDescription]) -> list[Branch]:
-    """Side by side, under one root."""
+    """Put the replicas' radix trees side by side under one root."""
     branches: list[Branch] = []
     for survey in surveys:
         offset = len(branches)
@@ -79,7 +79,7 @@ def _join_trees(surveys: list[TreeDescription]) -> list[Branch]:
 
 
 def _merge_profiles(profiles: list[Profiled]) -> Profiled:
-    """A replica that has restarted knows of no profile, so one refusal is not enough."""
+    """A restarted replica knows of no running profile, so the command fails only if all refuse it."""
     return Profiled(
         profiles[0].ticket,
         is_active=any(each.is_active for each in profiles),

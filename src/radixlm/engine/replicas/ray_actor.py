@@ -1,4 +1,4 @@
-"""The actor that Ray places on a node. It starts a replica's processes there, and passes their bytes on unread."""
+"""The Ray actor that starts a replica's processes on its node, and relays their bytes without decoding them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ CHUNK_BYTES = 1 << 20
 
 
 class ReplicaActor:
-    """Its children end when it does, since their sockets close. Ray ends it when the server has gone."""
+    """Ray ends the actor when the server has gone. Its child processes then exit, because their sockets close."""
 
     _connection: socket.socket
     _child: Child
@@ -44,12 +44,12 @@ class ReplicaActor:
             return f"{host}:{probe.getsockname()[1]}"
 
     def host_ranks(self, args: bytes) -> None:
-        """On any node of a replica but its first."""
+        """Run this node's ranks. It is called on every node of a replica except the first."""
         with suppress(EngineError):  # rank 0 reports it
             host_ranks(msgpack.decode(args, type=ServerArgs))
 
     def start_loop(self) -> None:
-        """On the first. The other methods then speak to it."""
+        """Start the engine core, on a replica's first node. The methods below talk to that process."""
         self._connection, theirs = socket.socketpair()
         self._child = spawn(theirs)
 
@@ -58,7 +58,7 @@ class ReplicaActor:
             self._connection.sendall(data)
 
     def read(self) -> bytes:
-        """Empty once the loop's process has gone."""
+        """Returns no bytes once the process has exited."""
         try:
             return self._connection.recv(CHUNK_BYTES)
         except OSError:

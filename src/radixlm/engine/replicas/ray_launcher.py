@@ -1,4 +1,4 @@
-"""Starts replicas on a Ray cluster. Ray only places their `ReplicaActor`s and carries their bytes."""
+"""Starts replicas on a Ray cluster. Ray only places the `ReplicaActor`s and carries bytes to and from them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from radixlm.config import ServerArgs
+from radixlm.config.gpus import has_nvidia_gpu
 from radixlm.engine.core_process import CoreProcess
 from radixlm.engine.frontend import SECRETS
 from radixlm.engine.frontend.engine_client import Sink
@@ -44,6 +45,8 @@ class RayLauncher:
         if not ray.is_initialized():
             _connect()
         device = args.device or ("cuda" if ray.cluster_resources().get("GPU") else "cpu")
+        if device == "cpu" and not args.device and has_nvidia_gpu():
+            raise StartupError("Ray found no GPU, and this node has one; use `ray start --num-gpus`, or --device cpu")
         num_gpus = args.num_ranks // args.nnodes if device == "cuda" else 0
         nodes = [each["Resources"] for each in ray.nodes() if each["Alive"]]
         cores = [int(each.get("CPU", 0)) for each in nodes if each.get("GPU", 0) >= num_gpus]
@@ -123,7 +126,7 @@ class RayReplica:
 
 @dataclass
 class _Retimed:
-    """Turns the node's clock into this machine's."""
+    """Converts the timestamps in a remote replica's events to this machine's clock."""
 
     sink: Sink
     lag: float
@@ -139,7 +142,7 @@ class _Retimed:
 
 
 class _Tunnel:
-    """Joins a socket here to the worker's, and stands in for that process."""
+    """Connects a local socket to the remote process's socket through its actor, and stands in for that process."""
 
     def __init__(self, actor: Any, connection: socket.socket) -> None:
         self._actor, self._connection = actor, connection

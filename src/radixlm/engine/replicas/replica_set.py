@@ -1,6 +1,6 @@
-"""The transport over several replicas. It starts them, restarts those that are lost, and drives the `Dispatcher`.
+"""The `Transport` over several replicas. It starts them, restarts any that fail, and drives the `Dispatcher`.
 
-Each rank has a thread that keeps it alive. Whatever happens is posted to one more thread, the dispatcher's.
+Each replica has a supervising thread. All events go through one queue to the dispatcher's thread.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ Action = Callable[[Dispatcher], None]
 
 
 class _ProcessSink:
-    """The sink of one process of a rank. What it says after its end is dropped."""
+    """Receives the events of one replica process. Events that arrive after it was declared lost are dropped."""
 
     def __init__(self, rank: int, post: Callable[[Action], None]) -> None:
         self.ended = threading.Event()
@@ -67,28 +67,30 @@ class _ProcessSink:
 
 class ReplicaSet:
     def __init__(self, args: ServerArgs, launch: Callable[[int], Transport]) -> None:
-        """`launch` begins the process of a rank. All of them begin at once."""
+        """`launch` starts the process of one replica. All are started at once."""
         self._args, self._launch = args, launch
-        self._journal = AdminLog(args)
+        self._admin_log = AdminLog(args)
         self._inbox: SimpleQueue[Action | None] = SimpleQueue()
         self._closed = threading.Event()
         self._lock = threading.RLock()  # so that nothing is launched after `close`
-        self._max_length = 0  # that callers have been promised
-        self._lives: dict[int, _ProcessSink] = {}
-        self._links: dict[int, Transport] = {}
+        self._max_length = 0  # of a request; a restarted replica must have room for it too
+        self._sinks: dict[int, _ProcessSink] = {}
+        self._transports: dict[int, Transport] = {}
         try:
             for rank in range(args.num_replicas):
-                self._links[rank] = launch(rank)
+                self._transports[rank] = launch(rank)
         except BaseException:
             self.close()
             raise
 
     def start(self, tokenizer: Tokenizer | None, router: Sink) -> Ready:
-        """Every replica must start the first time."""
-        firsts: list[Future[Ready]] = [Future() for _ in self._links]
+        """Wait for all replicas. If any fails its first start, the server does not start."""
+        firsts: list[Future[Ready]] = [Future() for _ in self._transports]
         for rank, first in enumerate(firsts):
             arguments = rank, tokenizer, first
-            threading.Thread(target=self._keep, args=arguments, name=f"radixlm-replica-{rank}", daemon=True).start()
+            threading.Thread(
+                target=self._supervise, args=arguments, name=f"radixlm-replica-{rank}", daemon=True
+            ).start()
         try:
             every = [first.result() for first in as_completed(firsts)]
         except BaseException:
@@ -106,13 +108,13 @@ class ReplicaSet:
         with self._lock:
             self._closed.set()
             self._inbox.put(None)
-            for life in self._lives.values():
-                life.ended.set()
-            for link in self._links.values():
-                link.close()
+            for sink in self._sinks.values():
+                sink.ended.set()
+            for transport in self._transports.values():
+                transport.close()
 
     def _run(self, router: Sink) -> None:
-        dispatcher = Dispatcher(self._args, self._journal, router)
+        dispatcher = Dispatcher(self._args, self._admin_log, router)
         try:
             while not self._closed.is_set():
                 with suppress(Empty):
@@ -123,11 +125,11 @@ class ReplicaSet:
             logger.exception("The replicas' dispatcher failed")
             router.stop(f"the engine failed: {error}")
 
-    def _keep(self, rank: int, tokenizer: Tokenizer | None, first: Future[Ready]) -> None:
+    def _supervise(self, rank: int, tokenizer: Tokenizer | None, first: Future[Ready]) -> None:
         delay = FIRST_DELAY
         while not (first.done() and self._closed.is_set()):
             try:
-                delay = FIRST_DELAY if self._live(rank, tokenizer, first) > LONGEST_DELAY else delay
+                delay = FIRST_DELAY if self._run_replica(rank, tokenizer, first) > LONGEST_DELAY else delay
             except Exception as error:
                 if not first.done():
                     is_ours = isinstance(error, StartupError)
@@ -135,33 +137,35 @@ class ReplicaSet:
                     return
                 if not self._closed.is_set():
                     logger.error("Replica %d could not restart: %s", rank, error)
-            self._links[rank].close()
+            self._transports[rank].close()
             self._wait(rank, delay)
             delay = min(2 * delay, LONGEST_DELAY)
 
-    def _live(self, rank: int, tokenizer: Tokenizer | None, first: Future[Ready]) -> float:
-        """See one process through. Returns the seconds from its being ready to its end."""
+    def _run_replica(self, rank: int, tokenizer: Tokenizer | None, first: Future[Ready]) -> float:
+        """Start one process of a replica and wait until it is lost. Returns the seconds for which it served."""
         with self._lock:
             if self._closed.is_set():
                 raise StartupError("the engine has been shut down")
             if first.done():
-                self._links[rank] = self._launch(rank)
-            link, life = self._links[rank], _ProcessSink(rank, self._inbox.put)
-            self._lives[rank] = life
-        ready = link.start(tokenizer, life)
+                self._transports[rank] = self._launch(rank)
+            transport, sink = self._transports[rank], _ProcessSink(rank, self._inbox.put)
+            self._sinks[rank] = sink
+        ready = transport.start(tokenizer, sink)
         if ready.max_length < self._max_length:
             raise StartupError(f"it has room for {ready.max_length} tokens, not {self._max_length}; free some memory")
-        life.join(Replica(ReplicaLoad(rank, ready.num_pool_tokens), link.send, life.ended.set))
+        sink.join(Replica(ReplicaLoad(rank, ready.num_pool_tokens), transport.send, sink.ended.set))
         if not first.done():
             first.set_result(ready)
         began = time.monotonic()
-        life.ended.wait()
+        sink.ended.wait()
         return time.monotonic() - began
 
     def _wait(self, rank: int, delay: float) -> None:
-        """Until the delay is over, and a new replica could become like the others."""
+        """Wait out the restart delay, and then until a new replica could catch up with the others."""
         reported = None
-        while not self._closed.wait(FIRST_DELAY if reported else delay) and (obstacle := self._journal.find_obstacle()):
+        while not self._closed.wait(FIRST_DELAY if reported else delay) and (
+            obstacle := self._admin_log.find_obstacle()
+        ):
             if obstacle != reported:
                 logger.error("Replica %d stays down: %s", rank, obstacle)
             reported = obstacle

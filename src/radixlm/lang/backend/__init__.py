@@ -1,1 +1,1 @@
-"""What a program can run on. A provider's SDK is imported only when its backend is made."""
+"""The backends that run programs: an engine, a server, or a hosted API. A provider's SDK is imported on first use."""

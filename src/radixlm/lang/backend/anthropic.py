@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from radixlm.lang.backend import provider
-from radixlm.lang.backend.base_backend import BaseBackend, Reply
+from radixlm.lang.backend.base_backend import BackendReply, BaseBackend
 from radixlm.lang.chat_template import get_chat_template
-from radixlm.lang.ir import Sampling
+from radixlm.lang.ir import GenParams
 from radixlm.lang.media import unpack
 from radixlm.lang.transcript import Transcript
 
@@ -25,20 +25,22 @@ class Anthropic(BaseBackend):
         self.model_name = model_name
         self.client = provider.load_sdk("anthropic", "anthropic").Anthropic(**options)
 
-    def generate(self, transcript: Transcript, sampling: Sampling) -> Reply:
+    def generate(self, transcript: Transcript, sampling: GenParams) -> BackendReply:
         message = self.client.messages.create(**self._request(transcript, sampling))
-        return Reply(["".join(block.text for block in message.content if block.type == "text")], _meta_of(message))
+        return BackendReply(
+            ["".join(block.text for block in message.content if block.type == "text")], _meta_of(message)
+        )
 
-    def stream(self, transcript: Transcript, sampling: Sampling) -> Iterator[Reply]:
+    def stream(self, transcript: Transcript, sampling: GenParams) -> Iterator[BackendReply]:
         with self.client.messages.stream(**self._request(transcript, sampling)) as stream:
             for text in stream.text_stream:
-                yield Reply([text], {})
-            yield Reply([""], _meta_of(stream.get_final_message()))
+                yield BackendReply([text], {})
+            yield BackendReply([""], _meta_of(stream.get_final_message()))
 
     def shutdown(self) -> None:
         self.client.close()
 
-    def _request(self, transcript: Transcript, sampling: Sampling) -> dict[str, Any]:
+    def _request(self, transcript: Transcript, sampling: GenParams) -> dict[str, Any]:
         request = provider.translate(sampling, NAMES, "Anthropic")
         request["extra_body"] = {name: request.pop(name) for name in SAMPLERS if name in request}
         if "schema" in request:

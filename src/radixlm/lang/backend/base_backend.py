@@ -1,4 +1,4 @@
-"""What the interpreter asks of a backend. Any number of threads call one at once."""
+"""The interface of a backend. Many threads may call one backend at once."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from radixlm.lang.chat_template import ChatTemplate, get_chat_template
 from radixlm.lang.choices import ChoicesDecision, ChoicesSamplingMethod
-from radixlm.lang.ir import Sampling
+from radixlm.lang.ir import GenParams
 from radixlm.lang.transcript import Transcript
 
 
-class Reply(NamedTuple):
+class BackendReply(NamedTuple):
     texts: list[str]  # one for each sample
     meta_info: dict[str, Any]
 
@@ -23,10 +23,10 @@ class BaseBackend(ABC):
     has_cache = False
 
     @abstractmethod
-    def generate(self, transcript: Transcript, sampling: Sampling) -> Reply: ...
+    def generate(self, transcript: Transcript, sampling: GenParams) -> BackendReply: ...
 
     @abstractmethod
-    def stream(self, transcript: Transcript, sampling: Sampling) -> Iterator[Reply]:
+    def stream(self, transcript: Transcript, sampling: GenParams) -> Iterator[BackendReply]:
         """The new text of one sample, piece by piece."""
 
     def select(

@@ -8,10 +8,10 @@ from copy import copy
 from typing import Any, ClassVar
 
 from radixlm.engine.api import Engine
-from radixlm.lang.backend.native import Body, NativeBackend
+from radixlm.lang.backend.generate_api import Body, GenerateBackend
 
 
-class EngineBackend(NativeBackend):
+class EngineBackend(GenerateBackend):
     _made: ClassVar[weakref.WeakKeyDictionary[Engine, EngineBackend]] = weakref.WeakKeyDictionary()
 
     def __init__(self, engine: Engine) -> None:
@@ -24,7 +24,7 @@ class EngineBackend(NativeBackend):
 
     @classmethod
     def of(cls, engine: Engine) -> EngineBackend:
-        """An engine's backend is made once. Only its copies, which states hold, keep the engine alive."""
+        """The backend is cached with a weak reference to its engine. States get copies, which keep the engine alive."""
         if (known := cls._made.get(engine)) is None:
             known = cls._made[engine] = cls(weakref.proxy(engine))
         backend = copy(known)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from radixlm.lang.backend import provider
-from radixlm.lang.backend.base_backend import BaseBackend, Reply
+from radixlm.lang.backend.base_backend import BackendReply, BaseBackend
 from radixlm.lang.chat_template import ChatTemplate
-from radixlm.lang.ir import Sampling
+from radixlm.lang.ir import GenParams
 from radixlm.lang.transcript import Transcript
 
 
@@ -34,14 +34,14 @@ class LiteLLM(BaseBackend):
         self._options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         self._headers = default_headers
 
-    def generate(self, transcript: Transcript, sampling: Sampling) -> Reply:
+    def generate(self, transcript: Transcript, sampling: GenParams) -> BackendReply:
         return provider.read_completion(self._complete(transcript, sampling))
 
-    def stream(self, transcript: Transcript, sampling: Sampling) -> Iterator[Reply]:
+    def stream(self, transcript: Transcript, sampling: GenParams) -> Iterator[BackendReply]:
         chunks = self._complete(transcript, sampling, stream=True, stream_options={"include_usage": True})
         return provider.read_chunks(chunks)
 
-    def _complete(self, transcript: Transcript, sampling: Sampling, **extras: Any) -> Any:
+    def _complete(self, transcript: Transcript, sampling: GenParams, **extras: Any) -> Any:
         messages = transcript.conversation()
         if transcript.begun.strip():
             messages[-1]["prefix"] = True  # LiteLLM's way to ask that a reply be continued

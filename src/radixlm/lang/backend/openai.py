@@ -11,10 +11,10 @@ from itertools import islice
 from typing import Any
 
 from radixlm.lang.backend import provider
-from radixlm.lang.backend.base_backend import BaseBackend, Reply
+from radixlm.lang.backend.base_backend import BackendReply, BaseBackend
 from radixlm.lang.chat_template import ChatTemplate
 from radixlm.lang.choices import ChoicesDecision, ChoicesSamplingMethod
-from radixlm.lang.ir import Sampling
+from radixlm.lang.ir import GenParams
 from radixlm.lang.transcript import Transcript
 
 COMPLETION_MODELS = ("gpt-3.5-turbo-instruct", "davinci-002", "babbage-002")
@@ -51,11 +51,13 @@ class OpenAI(BaseBackend):
             return tiktoken.encoding_for_model(self.model_name)
         return tiktoken.get_encoding("cl100k_base")
 
-    def generate(self, transcript: Transcript, sampling: Sampling) -> Reply:
+    def generate(self, transcript: Transcript, sampling: GenParams) -> BackendReply:
         reply = self._complete(self._request(transcript, sampling))
-        return Reply([f'"{text}"' for text in reply.texts], reply.meta_info) if sampling.dtype == "str" else reply
+        return (
+            BackendReply([f'"{text}"' for text in reply.texts], reply.meta_info) if sampling.dtype == "str" else reply
+        )
 
-    def stream(self, transcript: Transcript, sampling: Sampling) -> Iterator[Reply]:
+    def stream(self, transcript: Transcript, sampling: GenParams) -> Iterator[BackendReply]:
         if sampling.dtype is not None:
             yield self.generate(transcript, sampling)
             return
@@ -91,7 +93,7 @@ class OpenAI(BaseBackend):
     def shutdown(self) -> None:
         self.client.close()
 
-    def _request(self, transcript: Transcript, sampling: Sampling) -> dict[str, Any]:
+    def _request(self, transcript: Transcript, sampling: GenParams) -> dict[str, Any]:
         sampling = replace(sampling, stop=(*sampling.stop, *transcript.template.stop_str))
         if self.is_chat_model:
             if transcript.role != "assistant" or transcript.begun:
@@ -116,7 +118,7 @@ class OpenAI(BaseBackend):
         allowed = [tokenizer.eot_token, tokenizer.encode_single_token(" "), *tokens]
         return {str(token): FORCE for token in islice(allowed, MAX_BIASES)}
 
-    def _complete(self, request: dict[str, Any]) -> Reply:
+    def _complete(self, request: dict[str, Any]) -> BackendReply:
         reply = provider.read_completion(self._send(request))
         self.token_usage.add(reply.meta_info)
         return reply

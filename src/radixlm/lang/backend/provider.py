@@ -1,4 +1,4 @@
-"""What the backends for hosted APIs have in common."""
+"""Code that the backends for hosted APIs share: translating settings, and reading OpenAI-style replies."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from typing import Any
 
-from radixlm.lang.backend.base_backend import Reply
-from radixlm.lang.ir import Sampling
+from radixlm.lang.backend.base_backend import BackendReply
+from radixlm.lang.ir import GenParams
 
-DEFAULTS = asdict(Sampling())
+DEFAULTS = asdict(GenParams())
 # Settings under their names in OpenAI's API.
 OPENAI_NAMES = {
     "max_new_tokens": "max_tokens",
@@ -45,9 +45,9 @@ def load_sdk(module: str, extra: str) -> Any:
 
 
 def translate(
-    sampling: Sampling, names: Mapping[str, str], provider: str, always: Iterable[str] = ()
+    sampling: GenParams, names: Mapping[str, str], provider: str, always: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """The token limit and the settings that a program changed, under a provider's `names`. Warns of the rest."""
+    """The token limit and the non-default settings, under a provider's `names`. Warns of settings that it lacks."""
     if sampling.dtype is not None:
         raise ValueError(f"{provider} cannot generate a dtype; ask for the value in words, or give a json_schema")
     if sampling.n > 1 and "n" not in names:
@@ -67,7 +67,7 @@ def meta_info(is_cut_off: bool, num_prompt_tokens: int | None, num_new_tokens: i
     return {"finish_reason": finish, "prompt_tokens": num_prompt_tokens, "completion_tokens": num_new_tokens}
 
 
-def chat_settings(sampling: Sampling, provider: str, always: Iterable[str] = ()) -> dict[str, Any]:
+def chat_settings(sampling: GenParams, provider: str, always: Iterable[str] = ()) -> dict[str, Any]:
     """`translate` for a chat completion."""
     settings = translate(sampling, OPENAI_NAMES | {"json_schema": "schema"}, provider, always)
     if "schema" in settings:
@@ -76,25 +76,25 @@ def chat_settings(sampling: Sampling, provider: str, always: Iterable[str] = ())
     return settings
 
 
-def read_completion(response: Any) -> Reply:
+def read_completion(response: Any) -> BackendReply:
     """A completion or a chat completion."""
     choices = sorted(response.choices, key=lambda choice: choice.index)
     texts = [(each.message.content if hasattr(each, "message") else each.text) or "" for each in choices]
-    return Reply(texts, _meta_of(choices[0].finish_reason, getattr(response, "usage", None)))
+    return BackendReply(texts, _meta_of(choices[0].finish_reason, getattr(response, "usage", None)))
 
 
-def read_chunks(chunks: Iterable[Any]) -> Iterator[Reply]:
-    """The same, streamed. A last, empty piece has the meta info."""
+def read_chunks(chunks: Iterable[Any]) -> Iterator[BackendReply]:
+    """Read a streamed completion or chat completion. A last, empty piece has the meta info."""
     reason = usage = None
     for chunk in chunks:
         usage = getattr(chunk, "usage", None) or usage
         for choice in chunk.choices:  # none in the chunk with the usage, and in Azure's first
             reason = choice.finish_reason or reason
             if text := getattr(choice.delta, "content", None) if hasattr(choice, "delta") else choice.text:
-                yield Reply([text], {})
+                yield BackendReply([text], {})
     if reason is None:
         raise ConnectionError("the provider closed the stream before its end")
-    yield Reply([""], _meta_of(reason, usage))
+    yield BackendReply([""], _meta_of(reason, usage))
 
 
 def _meta_of(reason: str | None, usage: Any) -> dict[str, Any]:

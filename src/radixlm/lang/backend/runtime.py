@@ -34,7 +34,7 @@ class Runtime:
         self.url = f"{'https' if args.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{args.port}"
         self.generate_url = f"{self.url}/generate"
         with tempfile.TemporaryFile("w+") as complaint:
-            command = [sys.executable, "-m", "radixlm.lang.backend.child"]
+            command = [sys.executable, "-m", "radixlm.lang.backend.runtime_process"]
             # In a session of its own, so that a Ctrl-C which this program survives does not stop it.
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=complaint, text=True, start_new_session=True

@@ -13,7 +13,7 @@ from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
-from radixlm.lang.backend.native import Body, NativeBackend
+from radixlm.lang.backend.generate_api import Body, GenerateBackend
 from radixlm.lang.chat_template import get_chat_template
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class ServerError(RuntimeError):
         self.status_code = status_code
 
 
-class RuntimeEndpoint(NativeBackend):
+class RuntimeEndpoint(GenerateBackend):
     def __init__(
         self,
         base_url: str,

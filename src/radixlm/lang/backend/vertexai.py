@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from radixlm.lang.backend import provider
-from radixlm.lang.backend.base_backend import BaseBackend, Reply
-from radixlm.lang.ir import Sampling
+from radixlm.lang.backend.base_backend import BackendReply, BaseBackend
+from radixlm.lang.ir import GenParams
 from radixlm.lang.media import unpack
 from radixlm.lang.transcript import Transcript
 
@@ -40,13 +40,13 @@ class VertexAI(BaseBackend):
             safety_settings = [{"category": category, "threshold": threshold} for category, threshold in pairs]
         self.safety_settings = safety_settings
 
-    def generate(self, transcript: Transcript, sampling: Sampling) -> Reply:
+    def generate(self, transcript: Transcript, sampling: GenParams) -> BackendReply:
         return _read(self.client.models.generate_content(**self._request(transcript, sampling)))
 
-    def stream(self, transcript: Transcript, sampling: Sampling) -> Iterator[Reply]:
+    def stream(self, transcript: Transcript, sampling: GenParams) -> Iterator[BackendReply]:
         yield from map(_read, self.client.models.generate_content_stream(**self._request(transcript, sampling)))
 
-    def _request(self, transcript: Transcript, sampling: Sampling) -> dict[str, Any]:
+    def _request(self, transcript: Transcript, sampling: GenParams) -> dict[str, Any]:
         config = provider.translate(sampling, NAMES, "Vertex AI") | {"safety_settings": self.safety_settings}
         if "response_json_schema" in config:
             config["response_mime_type"] = "application/json"
@@ -75,7 +75,7 @@ def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
     return parts
 
 
-def _read(response: Any) -> Reply:
+def _read(response: Any) -> BackendReply:
     """A whole response, or a chunk of one."""
     if reason := response.prompt_feedback and response.prompt_feedback.block_reason:
         raise RuntimeError(f"Vertex AI refused the prompt: {reason.name}")
@@ -87,4 +87,4 @@ def _read(response: Any) -> Reply:
         texts.append("".join(part.text or "" for part in parts if not part.thought))
     usage = response.usage_metadata
     counts = (usage.prompt_token_count, usage.candidates_token_count) if usage else (None, None)
-    return Reply(texts or [""], provider.meta_info(end == "MAX_TOKENS", *counts) if end else {})
+    return BackendReply(texts or [""], provider.meta_info(end == "MAX_TOKENS", *counts) if end else {})

@@ -1,7 +1,7 @@
-"""Any other decoder that transformers has: its own layers, over our paged attention.
+"""The transformers backend: runs transformers' own implementation of a decoder over our paged attention.
 
-A step's rows pass through it as one sequence, each with its own position. That is right only if the rows meet nowhere
-but in attention, which `probe.py` checks at start-up.
+A step's tokens, from all requests, pass through the model as one sequence with explicit position_ids. That is correct
+only if tokens interact nowhere but in attention, which `probe.py` checks at start-up.
 """
 
 from radixlm.models.transformers_backend.decoder import TransformersDecoder

@@ -1,4 +1,4 @@
-"""Our end of transformers' attention interface."""
+"""Registers our paged attention with transformers' `AttentionInterface`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from radixlm.kernels.operands import Heads
 from radixlm.layers import Batch
 from radixlm.layers.caches import KeysAndValues, Paged
 
-# transformers builds no masks for the first name. For the second it hands over the rule that a mask would follow.
+# transformers builds no masks for the first name. For the second it passes the mask's function instead of a tensor.
 PAGED, PROBED = "radixlm", "radixlm_probe"
 # From a module, its queries, keys and values [1, head, row, dim], a mask and options, to [1, row, head, dim].
 Attend = Callable[..., Tensor]
@@ -27,7 +27,7 @@ class MaskRule:
 
 
 class AttentionHook:
-    """Where one model's attention modules find the pass under way, since not all layers hand their arguments down."""
+    """Holds the attention function of the current forward pass, since not every model passes its kwargs down."""
 
     def __init__(self, model: Any) -> None:
         from transformers import AttentionInterface, AttentionMaskInterface
@@ -37,10 +37,10 @@ class AttentionHook:
         AttentionMaskInterface.register(PROBED, lambda *, mask_function, **_: MaskRule(mask_function))
         self.attend: Attend | None = None
         for module in model.modules():
-            module.radixlm_socket = self
+            module.radixlm_hook = self
 
     @contextmanager
-    def plug(self, attend: Attend) -> Iterator[None]:
+    def use(self, attend: Attend) -> Iterator[None]:
         self.attend = attend
         try:
             yield
@@ -49,12 +49,12 @@ class AttentionHook:
 
 
 def _dispatch(module: Any, *arguments: Any, **options: Any) -> tuple[Tensor, None]:
-    return module.radixlm_socket.attend(module, *arguments, **options), None
+    return module.radixlm_hook.attend(module, *arguments, **options), None
 
 
 @dataclass(eq=False)
 class AttentionCall:
-    """One call of the interface in a pass, which has a layer of the cache to itself."""
+    """One attention call in the model's forward pass. Each has its own layer of the KV cache."""
 
     heads: Heads  # as wide as the wider of keys and values; the other is padded with zeros
     sinks: Tensor | None  # float32
@@ -69,7 +69,7 @@ class AttentionCall:
 
 
 class PagedAttention:
-    """An `Attend` for one step."""
+    """The attention function for one step. Each call moves on to the next layer."""
 
     def __init__(self, calls: Sequence[AttentionCall], batch: Batch) -> None:
         self._calls, self._batch = enumerate(calls), batch

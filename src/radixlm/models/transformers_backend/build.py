@@ -1,4 +1,4 @@
-"""Finds a checkpoint's class in transformers or, if trusted, in its own code, and fills it with weights."""
+"""Finds a checkpoint's model class, in transformers or in its trusted remote code, and loads its weights."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 from radixlm.checkpoint.remote_code import import_class
 from radixlm.config import ServerArgs
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, one_line
 from radixlm.model_loader.unused_weights import check_unused
 from radixlm.model_loader.weight_files import WeightFiles
 from radixlm.models.transformers_backend.attention import MaskRule
@@ -23,7 +23,7 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 
 @contextmanager
 def explain_errors(config: Any) -> Iterator[None]:
-    """A model's own code may raise anything."""
+    """Turn any exception from the model's code into a one-line refusal."""
     try:
         yield
     except (StartupError, torch.OutOfMemoryError):
@@ -31,7 +31,7 @@ def explain_errors(config: Any) -> Iterator[None]:
     except Exception as error:
         if MaskRule.__name__ in str(error):
             raise refuse(config, "it builds its own attention mask or bias") from error
-        raise refuse(config, f"it fails with {type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
+        raise refuse(config, f"it fails with {type(error).__name__}: {one_line(error)}") from error
 
 
 def find_class(config: Any, args: ServerArgs) -> Any:
@@ -55,7 +55,7 @@ def find_class(config: Any, args: ServerArgs) -> Any:
 
 
 def build_on_meta(kind: Any, config: Any) -> Any:
-    """The model without weights, if nothing is against it so far."""
+    """Build the model without weights, and refuse it if its config or classes rule out paged attention."""
     text = config.get_text_config()
     if config.is_encoder_decoder:
         raise refuse(config, "it is an encoder-decoder")

@@ -1,4 +1,4 @@
-"""A transformers model in the place of a `Decoder`."""
+"""Wraps a transformers model so that the model runner can treat it as a `Decoder`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class IdentityNorm(Normalization):
 
 
 class TransformersDecoder(Decoder, Weighted):
-    """Its Python must run in every step, so it can be neither recorded nor captured in a graph."""
+    """The model's Python runs in every step, so it cannot use CUDA graphs or recorded CPU programs."""
 
     def __init__(self, config: Any, args: ServerArgs, context_length: int) -> None:
         for name in ("quantization", "torchao_config", "enable_deterministic_inference"):
@@ -48,12 +48,12 @@ class TransformersDecoder(Decoder, Weighted):
         super().__init__(VocabEmbedding(text.hidden_size, (text.vocab_size,)), NoRope(), [], IdentityNorm(), None)
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
-        """The probe runs on the host, where a model's mistake cannot take the device with it."""
+        """The probe runs on the CPU, where a bad index in the model's code cannot poison the CUDA context."""
         with explain_errors(self._config):
             files = source if isinstance(source, WeightFiles) else None
             self._model = load_model(self._class, self._config, kernels.dtype, files)
-            self._socket = AttentionHook(self._model)
-            self._body, self._head, self._calls = probe_and_split(self._model, self._socket, self._context_length)
+            self._hook = AttentionHook(self._model)
+            self._body, self._head, self._calls = probe_and_split(self._model, self._hook, self._context_length)
         self._model.to(kernels.device)
         for call in self._calls:
             call.sinks = None if call.sinks is None else call.sinks.to(kernels.device, copy=True)
@@ -67,10 +67,10 @@ class TransformersDecoder(Decoder, Weighted):
 
     def __call__(self, batch: Batch, tap: object = None) -> Tensor:
         """The hidden states of the batch's output rows, after the final norm."""
-        # While kernels are being collected for compiling, none runs, and the rows hold anything.
+        # During warm-up, kernels are only collected for compiling and do not run, so these may hold garbage.
         tokens = batch.rows.token_ids.long().clamp_(0, self.embedding.num_outputs[0] - 1)
         positions = batch.rows.positions.long().clamp_(0, self._context_length - 1)
-        with self._socket.plug(PagedAttention(self._calls, batch)), ExitStack() as hooks:
+        with self._hook.use(PagedAttention(self._calls, batch)), ExitStack() as hooks:
             if given := batch.embeddings:
                 hook = self._model.get_input_embeddings().register_forward_hook(
                     lambda _, __, x: x.index_copy(1, given.rows, given.values[None].to(x.dtype))
@@ -86,7 +86,7 @@ class TransformersDecoder(Decoder, Weighted):
 
 
 def _check_context(c: Any, context_length: int) -> None:
-    """transformers chooses changing frequencies by a step's last position, whichever sequence that belongs to."""
+    """Refuse a context in which RoPE's frequencies change: transformers picks them per batch, not per request."""
     rope, longest = getattr(c, "rope_parameters", None), getattr(c, "max_position_embeddings", None)
     if not rope and longest and context_length > longest:
         raise StartupError(f"the model has weights for only {longest} positions; lower --context-length")

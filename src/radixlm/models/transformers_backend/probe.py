@@ -1,4 +1,4 @@
-"""Learns how a transformers model attends by running it on a few tokens, and refuses it if paging would change it."""
+"""Runs a transformers model on a few tokens to learn its attention layers, and refuses it if paging would be wrong."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from radixlm.models.transformers_backend.attention import PAGED, PROBED, Attenti
 
 NUM_ROWS = 8
 # Options that layers pass along to the interface, and that have no effect on its result.
-BYSTANDERS = frozenset(("dropout", "position_ids", "cache_position", "use_cache", "return_dict", "position_embeddings"))
+HARMLESS_OPTIONS = frozenset(
+    ("dropout", "position_ids", "cache_position", "use_cache", "return_dict", "position_embeddings")
+)
 
 
 def refuse(config: Any, reason: str) -> StartupError:
@@ -29,7 +31,7 @@ class SplitModel(NamedTuple):
 
 
 class IdentityBody(nn.Module):
-    """Stands in for the body, so that the rest of a model's own code turns hidden states into logits."""
+    """Replaces the model's body, so that the model's own head code turns given hidden states into logits."""
 
     def __init__(self, body: nn.Module, output: type) -> None:
         super().__init__()
@@ -43,7 +45,7 @@ class IdentityBody(nn.Module):
 
 
 class ProbeAttention:
-    """An `Attend` in which each row sees only itself."""
+    """An attention function that records each call, and lets each token see only itself."""
 
     def __init__(self, config: Any, context_length: int) -> None:
         self._config, self._context_length = config, context_length
@@ -59,7 +61,7 @@ class ProbeAttention:
             options.pop(name, None) for name in ("scaling", "softcap", "s_aux", "sliding_window", "is_causal")
         )
         for name, given in options.items():
-            if name not in BYSTANDERS and given is not None and given is not False:
+            if name not in HARMLESS_OPTIONS and given is not None and given is not False:
                 raise refuse(self._config, f"its attention takes the unsupported argument {name}")
         if attention_mask is not None:
             window = self._find_window(attention_mask)
@@ -84,8 +86,11 @@ class ProbeAttention:
         return window if window < count else None
 
 
-def probe_and_split(model: Any, socket: AttentionHook, context_length: int) -> SplitModel:
-    """Leaves `model` set to paged attention."""
+def probe_and_split(model: Any, attention: AttentionHook, context_length: int) -> SplitModel:
+    """Split `model` into its body and its head, and leave it set to paged attention.
+
+    The same tokens run forwards and then backwards, with attention disabled. Each must give the same result.
+    """
     config, positions = model.config, torch.arange(NUM_ROWS)[None]
     tokens = (positions * 7 + 5) % config.get_text_config().vocab_size
     first, second = ProbeAttention(config, context_length), ProbeAttention(config, context_length)
@@ -93,7 +98,7 @@ def probe_and_split(model: Any, socket: AttentionHook, context_length: int) -> S
     outputs: dict[nn.Module, Any] = {}
     hooks = [module.register_forward_hook(lambda m, _, out: outputs.update({m: out})) for module in model.modules()]
     config._attn_implementation = PROBED
-    with socket.plug(first):
+    with attention.use(first):
         expected = model(input_ids=tokens, use_cache=False).logits  # at the positions that it would choose
     for hook in hooks:
         hook.remove()
@@ -104,7 +109,7 @@ def probe_and_split(model: Any, socket: AttentionHook, context_length: int) -> S
     head = _copy_with(model, path, IdentityBody(body, type(outputs[body])))
 
     config._attn_implementation = PAGED
-    with socket.plug(second):  # the same rows backwards, in two halves as a step computes them
+    with attention.use(second):  # the same rows backwards, in two halves as a step computes them
         hidden = body(input_ids=tokens.flip(1), position_ids=positions.flip(1), use_cache=False).last_hidden_state
         logits = head(inputs_embeds=hidden, use_cache=False).logits
     tolerance = 1e-3 if model.dtype == torch.float32 else 0.05
@@ -118,7 +123,7 @@ def probe_and_split(model: Any, socket: AttentionHook, context_length: int) -> S
 
 
 def _copy_with(module: nn.Module, path: str, replacement: nn.Module) -> nn.Module:
-    """A copy that shares all of `module` but what is at `path`."""
+    """A shallow copy of `module` in which the submodule at `path` is replaced."""
     name, _, rest = path.partition(".")
     twin = copy(module)
     child = _copy_with(module.get_submodule(name), rest, replacement) if rest else replacement

@@ -1,1 +1,1 @@
-"""Vision-language families: a text family, and a tower that turns files into its input."""
+"""Vision-language models. Each is a text family plus a vision tower, which encodes pictures and video."""

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a picture is cut into a grid of tiles, each under its own label, and then shown whole."""
+"""Idefics3 and SmolVLM. A picture becomes a grid of labelled tiles, followed by one tile of the whole picture."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""LLaVA as its authors publish it, and Yi-VL: a flat config, other weight names, and a tower kept somewhere else."""
+"""LLaVA in its authors' format, and Yi-VL: a flat config, other weight names, and a tower in a separate checkpoint."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class OriginalConfig(CustomConfig):
 
 @dataclass(eq=False)
 class OriginalTower(LlavaTower):
-    """Its config is one that `create_tower` made."""
+    """`create_tower` converts the config to transformers' LLaVA format first."""
 
     home: tuple[ServerArgs, str]  # the tower's own checkpoint, and its folder in that
 
@@ -138,7 +138,7 @@ def create_tower(c: Any, settings: ProcessorConfig) -> VisionTower:
 
 
 def _find_home(c: Any, name: object) -> tuple[tuple[ServerArgs, str], Path]:
-    """The tower's checkpoint and its folder in that, and where its configs now are."""
+    """Where the tower's weights are, as (checkpoint, subfolder), and the local folder with its configs."""
     if not isinstance(name, str) or not name:
         raise StartupError("the model's config lacks mm_vision_tower; fix config.json or its overrides")
     args, subfolder = ServerArgs(**c.origin), ""
@@ -154,7 +154,7 @@ def _find_home(c: Any, name: object) -> tuple[tuple[ServerArgs, str], Path]:
 
 
 def _read_vision_config(folder: Path, layer: int) -> Fields:
-    """Without the layers after `layer`, which some checkpoints leave out too."""
+    """The tower's config, without the layers after `layer`. They are unused, and some checkpoints omit them."""
     stored = read_json(folder / "config.json")
     vision: Fields = stored.get("vision_config") or stored
     kind = str(stored.get("model_type")).removesuffix("_vision_model") + "_vision_model"

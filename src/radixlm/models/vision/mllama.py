@@ -1,6 +1,6 @@
-"""Llama 3.2 Vision. A picture takes one position; layers of cross-attention between Llama's blocks read its tiles.
+"""Llama 3.2 Vision (Mllama). A picture takes one position, and cross-attention layers read its tiles.
 
-Those layers run in PyTorch, and only for sequences that have a picture. For others the model is plain Llama.
+Those layers run in plain PyTorch between Llama's blocks, and only for sequences that have a picture.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class CrossKV(NamedTuple):
 
 
 class CrossSpan(NamedTuple):
-    """A span of a sequence that has pictures."""
+    """The part of one sequence that a step computes, with the sequence's pictures."""
 
     pictures: list[tuple[int, CrossKV]]  # by position
     start: int
@@ -47,7 +47,7 @@ class CrossSpan(NamedTuple):
 
 
 class RowGroup(NamedTuple):
-    """Rows that see the same."""
+    """Consecutive rows that attend to the same pictures."""
 
     rows: range
     pools: list[Tensor]
@@ -114,7 +114,7 @@ class MllamaTower(VisionTower):
         return 1  # every picture is padded to the most tiles
 
     def look(self, gazes: Iterable[CrossSpan]) -> Callable[[int, Tensor], None]:
-        """A step's `Embeddings.between`."""
+        """The function that runs one step's cross-attention layers before each block: `Embeddings.between`."""
         stretches = sorted((each for gaze in gazes for each in _divide(gaze)), key=lambda each: not each.feeds_forward)
         rows = upload(np.array([row for each in stretches for row in each.rows], np.int64), self.device)
         num_fed = sum(len(each.rows) for each in stretches if each.feeds_forward)
@@ -178,7 +178,7 @@ def text_model(c: Any) -> Decoder:
 
 
 class _Renumbered(str):
-    """A name whose {} is not the index of its block, but that block's layer in the checkpoint."""
+    """A weight name that skips the cross-attention layers when it turns a block's index into a layer number."""
 
     layers: list[int]
 

@@ -1,4 +1,4 @@
-"""How files are preprocessed: the checkpoint's own settings, with `--mm-process-config` over them."""
+"""The image and video processors' settings: the checkpoint's own, overridden by --mm-process-config."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from radixlm.checkpoint import fetch_files, read_json
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, one_line
 from radixlm.media import MediaError
 from radixlm.media.sources import MAX_FRAMES
 from radixlm.media.video import FrameSampling
@@ -47,7 +47,7 @@ class ProcessorConfig:
         return cls(read_stored(fetch_files(c, *FILES)), options)
 
     def create_processor(self, family: str, name: str) -> Any:
-        """transformers' image processor that is written over Pillow, and so needs no torchvision."""
+        """Create the Pillow variant of transformers' image processor, which needs no torchvision."""
         if not self.stored:
             raise StartupError(f"the checkpoint has no {FILES[0]}; copy it from the model that this one was made from")
         module = import_module(f"transformers.models.{family}.image_processing_pil_{family}")
@@ -67,7 +67,7 @@ class ProcessorConfig:
             raise explain(error) from error
 
     def select_frames(self, media: Media, *, default: int | None = None, multiple: int = 1) -> FrameSampling:
-        """`default` is the model's number of frames; without one, it takes two a second."""
+        """Choose a video's frames. `default` is the model's number of frames; without one, take two a second."""
         video = self.options.video
         if (media.num_frames or 0) > (most := max(video.max_frames, video.num_frames or 0)):
             raise MediaError(
@@ -85,5 +85,4 @@ def read_stored(folder: Path) -> dict[str, Any]:
 
 
 def explain(error: Exception) -> StartupError:
-    cause = " ".join(str(error).split())[:300]
-    return StartupError(f"the image processor does not work ({cause}); fix --mm-process-config or {FILES[0]}")
+    return StartupError(f"the image processor does not work ({one_line(error)}); fix --mm-process-config or {FILES[0]}")

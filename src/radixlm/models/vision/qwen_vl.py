@@ -1,4 +1,4 @@
-"""Qwen2-VL, 2.5-VL, 3-VL and 3.5. A picture keeps its shape, and RoPE knows each feature's time, row and column."""
+"""Qwen2-VL, 2.5-VL, 3-VL and 3.5. Pictures keep their aspect ratio, and M-RoPE encodes time, row and column."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from radixlm.errors import StartupError
-from radixlm.layers import Attention, Block, Decoder
+from radixlm.layers import Block, Decoder
 from radixlm.media import MediaError, images, video
 from radixlm.models import qwen, qwen3_next
-from radixlm.models.family import Family, decoder, head_dim, heads, mlp, rms
+from radixlm.models.family import Family, attention, decoder, head_dim, heads, mlp, rms
 from radixlm.models.vision.processor_config import ProcessorConfig
 from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
 from radixlm.types import Media, Pieces
@@ -97,7 +97,7 @@ class QwenTower(VisionTower):
         )
         least = self._bounds[0] // len(clip.frames) if self._is_third else FRAME_FEATURES[0] * self._feature_pixels
         most = min(most, COARSE_PIXELS // 4) if media.is_coarse else most
-        # The processor takes a picture for so many equal frames. Of those, each frame keeps its own.
+        # The image processor repeats a picture `depth` times in each temporal patch. Put one frame in each copy.
         steps = []
         for index, frame in enumerate(clip.frames):
             pixels, grid = self._cut(frame, max(least, 1), most)
@@ -107,7 +107,7 @@ class QwenTower(VisionTower):
             steps[-1][:, :, index % depth] = by_frame[:, :, 0]
         pixels = np.concatenate(steps).reshape(num_steps * len(pixels), -1)
 
-        if self._is_third:  # time is told in words
+        if self._is_third:  # Qwen3 writes timestamps as text, and not in M-RoPE
             coordinates = self._locate(1, grid, 1)
             pieces: Pieces = []
             for first, last in zip(clip.times[::depth], clip.times[depth - 1 :: depth], strict=True):
@@ -120,7 +120,7 @@ class QwenTower(VisionTower):
     def _cut(
         self, image: Any, least: int, most: int, resizes: bool = True
     ) -> tuple[NDArray[np.float32], tuple[int, int]]:
-        """The patches of a picture scaled to within these numbers of pixels, and how many rows and columns it has."""
+        """Resize a picture to between `least` and `most` pixels. Returns its patches, and their (rows, columns)."""
         size = {"shortest_edge": min(least, most), "longest_edge": most}
         inputs = self._processor([image], size=size, do_resize=resizes, return_tensors="np")
         _, height, width = inputs["image_grid_thw"][0].tolist()
@@ -144,12 +144,10 @@ def _assign_axes(c: Any, *, interleaved: bool) -> list[int]:
 
 
 def qwen3_text(c: Any) -> Decoder:
-    """Qwen3, whose config here knows of no sliding window."""
+    """Qwen3-VL's text model: Qwen3, with a config that has no sliding-window fields."""
 
     def block(layer: int) -> Block:
-        biases = {"bias": c.attention_bias, "out_bias": c.attention_bias}
-        mixer = Attention.of(c.hidden_size, heads(c), qk_norm_eps=c.rms_norm_eps, **biases)
-        return Block(mixer, mlp(c, c.hidden_act), rms(c), rms(c))
+        return Block(attention(c, heads(c), c.rms_norm_eps), mlp(c, c.hidden_act), rms(c), rms(c))
 
     return decoder(c, block, rms(c))
 

@@ -1,4 +1,4 @@
-"""What the engine needs of a vision tower, and what all towers do alike. The modules themselves are transformers'."""
+"""The base class of vision towers (encoders), and `vision_family`. The towers' modules are transformers' own."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, one_line
 from radixlm.kernels import Kernels
 from radixlm.layers import Decoder
 from radixlm.layers.weights import FrozenModule, Part, WeightSource
@@ -36,12 +36,14 @@ PREFIXES = {
 
 @dataclass(frozen=True)
 class ProcessedMedia:
-    """A file, ready for the tower."""
+    """A picture or video after preprocessing, ready for the tower."""
 
     pieces: Pieces
     pixels: NDArray[np.float32]  # [tile or patch, ...]
     facts: Any = None  # whatever else the tower needs
-    coordinates: NDArray[np.int64] | None = None  # [time, row or column; feature], each from the start of its run
+    coordinates: NDArray[np.int64] | None = (
+        None  # for M-RoPE: [axis (time, row, column), feature], from the run's start
+    )
 
 
 class EncodedMedia(NamedTuple):
@@ -52,37 +54,37 @@ class EncodedMedia(NamedTuple):
 
 @dataclass(eq=False)
 class VisionTower(FrozenModule):
-    """`prepare` may run on many threads at once, and `encode` on one. Neither is the loop's."""
+    """Preprocesses and encodes media, off the engine's main thread. `prepare` is thread-safe; `encode` is not."""
 
-    keeps_on_device: ClassVar[bool] = False  # what it encodes
-    shapes_earlier_text: ClassVar[bool] = False  # so that a prefix is the same only before the same files
+    keeps_on_device: ClassVar[bool] = False  # whether `encode`'s result stays in GPU memory
+    shapes_earlier_text: ClassVar[bool] = False  # if text before a picture depends on it, as in Mllama
 
     config: Any
     settings: ProcessorConfig
     markers: dict[MediaKind, Marker] = field(init=False)
     module: Any = field(init=False, repr=False)
-    two_way_tokens: int = field(init=False, default=0)  # the length of a run, if its positions all see each other
-    axes: list[int] | None = field(init=False, default=None)  # of the coordinates, for each of RoPE's frequencies
+    two_way_tokens: int = field(init=False, default=0)  # the length of a picture's bidirectional run, if any
+    axes: list[int] | None = field(init=False, default=None)  # M-RoPE: the axis of each frequency
     device: torch.device = field(init=False)
     dtype: torch.dtype = field(init=False)
 
     @abstractmethod
     def prepare(self, media: Media) -> ProcessedMedia:
-        """Raises `MediaError` if the file is at fault."""
+        """Decode, resize and normalise a file. Raises `MediaError` if the file is at fault."""
 
     @abstractmethod
     def encode(self, prepared: ProcessedMedia) -> EncodedMedia: ...
 
     def count_kept_bytes(self, num_features: int) -> int:
-        """Of what `encode` returns."""
+        """The bytes that `encode`'s result takes in the encoder cache."""
         return int(num_features * self.config.get_text_config().hidden_size * self.dtype.itemsize)
 
     def choose_sample_side(self, wanted: int) -> int:
-        """The side of a square picture that the tower takes, even if its processor does not resize."""
+        """The side of a square test picture that the tower accepts, even if its processor does not resize."""
         return wanted
 
     def scale_scratch(self, prepared: ProcessedMedia) -> float:
-        """How many times the scratch memory for `prepared` that for any file may be."""
+        """The peak scratch memory of the largest possible file, as a multiple of that of `prepared`."""
         return max(self._tiles_per_call / len(prepared.pixels), 1)
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
@@ -110,7 +112,7 @@ class VisionTower(FrozenModule):
         return TILES_PER_CALL.get(self.device.type, 1)
 
     def _check_tiles(self, tiles: Iterable[NDArray[np.float32]]) -> None:
-        """A processor may have been told not to resize or crop."""
+        """Refuse tiles of the wrong size, which a processor gives if it was told not to resize or crop."""
         side = self.config.vision_config.image_size
         if shape := next((tile.shape[1:] for tile in tiles if tile.shape[1:] != (side, side)), None):
             raise MediaError(
@@ -122,19 +124,19 @@ class VisionTower(FrozenModule):
         return torch.from_numpy(pixels).to(self.device).to(self.dtype)
 
     def _map_tiles(self, compute: Callable[[Tensor], Tensor], tiles: NDArray[np.float32]) -> Tensor:
-        """`compute` of a few tiles at a time, joined on the host."""
+        """Apply `compute` to a few tiles at a time, and join the results on the host."""
         step = self._tiles_per_call
         return torch.cat([compute(self._upload(tiles[at : at + step])).cpu() for at in range(0, len(tiles), step)])
 
     def _mark(self, text: str, token_id: int, before: str = "", after: str = "", **rest: Any) -> Marker:
-        """The marker of a model whose placeholder also stands for each feature, unless `rest` says otherwise."""
+        """Describe a placeholder token. By default the same token is repeated once for each feature."""
         rest = {"feature": text, "feature_id": token_id, **rest}
         is_known = 0 <= rest["feature_id"] < self.config.get_text_config().vocab_size
         return Marker(text, token_id, before, after, filler_id=rest["feature_id"] if is_known else 0, **rest)
 
 
 def spell(name: str) -> Iterator[str]:
-    """Published checkpoints have a level, `vision_model`, that newer CLIP and SigLIP modules lack."""
+    """The names that a tower's tensor may have. Published checkpoints have an extra `vision_model` level."""
     if name.startswith("vision_tower."):
         rest = name.removeprefix("vision_tower.").removeprefix("vision_model.")
         yield from (f"vision_tower.vision_model.{rest}", f"vision_tower.{rest}")
@@ -143,7 +145,7 @@ def spell(name: str) -> Iterator[str]:
 
 
 def create_module(config: Any, language_model: str = "language_model") -> Any:
-    """transformers' model without its language model, and with blank weights, which take no memory yet."""
+    """transformers' model without its language model. The weights are uninitialised, so take no memory yet."""
     from transformers import AutoModel
     from transformers.initialization import no_init_weights
 
@@ -154,7 +156,7 @@ def create_module(config: Any, language_model: str = "language_model") -> Any:
         with BUILDING, no_init_weights():
             module = AutoModel.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
     except Exception as error:  # each module checks its config in its own way, or not at all
-        cause = " ".join(str(error).split())[:300]
+        cause = one_line(error)
         raise StartupError(f"the vision tower cannot be built ({cause}); fix config.json or its overrides") from error
     delattr(module, language_model)
     return module
@@ -171,7 +173,7 @@ def vision_family(
     text_families: Mapping[str, Family] | None = None,
     unread: Sequence[str] = (),
 ) -> Family:
-    """`text_families` go by the model type of the text config. Without them, any text family may serve."""
+    """A family that adds a tower to a text family. `text_families`, by text model type, replace the registry's."""
 
     def find_text_family(c: Any) -> Family:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES

@@ -1,1 +1,1 @@
-"""The benchmarks, over one set of datasets, one load generator and one way to plot."""
+"""The `radixlm bench` commands. They share the datasets, the load generator and the plots."""

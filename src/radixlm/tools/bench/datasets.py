@@ -18,7 +18,7 @@ from radixlm.errors import StartupError
 from radixlm.server.launch import hide_torch
 from radixlm.text.messages import ContentPart, Message
 from radixlm.tools import flags, mmmu, reports
-from radixlm.tools.records import HubFiles, Record, read_records
+from radixlm.tools.data_files import DataRecord, HubFiles, read_records
 from radixlm.types import Marker
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ RESOLUTIONS = {"4k": "2160x3840", "1080p": "1080x1920", "720p": "720x1280", "360
 MOONCAKE_BLOCK_TOKENS = 512
 
 
-class Prompt(NamedTuple):
+class BenchPrompt(NamedTuple):
     content: str | list[int]
     num_tokens: int  # of the text alone
     num_output_tokens: int
@@ -72,7 +72,7 @@ def add_source_flags(group: Any, default: str, names: list[str], seed: int) -> N
 
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
-    """For a process that runs no model, and so need not load PyTorch."""
+    """Load a tokenizer without importing PyTorch, for a process that runs no model."""
     if not trust_remote_code:
         hide_torch()
     from radixlm.text.tokenizer import Tokenizer
@@ -83,8 +83,8 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
         raise StartupError(f"the prompts need a tokenizer; name one with --tokenizer-path ({error})") from None
 
 
-class Sampler:
-    """Makes prompts by the flags of `add_dataset_flags`. For a chat route, which has a template, they stay plain."""
+class DatasetSampler:
+    """Makes prompts as the flags of `add_dataset_flags` say. For a chat route, no template is applied."""
 
     def __init__(
         self, options: Namespace, tokenizer: Tokenizer, *, for_chat: bool = False, placeholder: str | None = None
@@ -97,9 +97,9 @@ class Sampler:
         self._marker = Marker(placeholder or "<image>", 0, "", "", "", 0, 0)
         self._vocab_size: int = tokenizer.backend.get_vocab_size(with_added_tokens=False)
         self._special_ids = set(tokenizer.backend.get_added_tokens_decoder())
-        self._records: list[Record] = []
+        self._records: list[DataRecord] = []
 
-    def sample(self) -> list[Prompt]:
+    def sample(self) -> list[BenchPrompt]:
         options = self.options
         count = options.num_prompts
         if options.dataset_name == "generated-shared-prefix":
@@ -115,7 +115,7 @@ class Sampler:
             logger.warning("The data set has only %d usable prompts, not %d", len(prompts), count)
         return prompts
 
-    def sharegpt(self) -> Iterator[Prompt]:
+    def sharegpt(self) -> Iterator[BenchPrompt]:
         options = self.options
         for question, reply in self._conversations():
             prompt = self._prompt(question, options.sharegpt_output_len or len(self._encode(reply)))
@@ -123,26 +123,26 @@ class Sampler:
             if min(lengths) >= 2 and sum(lengths) <= (options.sharegpt_context_len or np.inf):
                 yield prompt
 
-    def random_text(self) -> Iterator[Prompt]:
+    def random_text(self) -> Iterator[BenchPrompt]:
         lengths = self._draw_lengths()
         texts = filter(None, (self._encode(question) for question, _ in self._conversations()))
         for (num_tokens, num_output_tokens), ids in zip(lengths, cycle(texts), strict=False):
             yield self._prompt(list(islice(cycle(ids), num_tokens)), num_output_tokens)
 
-    def random_ids(self) -> Iterator[Prompt]:
+    def random_ids(self) -> Iterator[BenchPrompt]:
         lengths = self._draw_lengths()
         offsets = self.random.randint(0, self._vocab_size, len(lengths)) + np.arange(len(lengths))
         for (num_tokens, num_output_tokens), offset in zip(lengths, offsets, strict=True):
             yield self._prompt(((offset + np.arange(num_tokens)) % self._vocab_size).tolist(), num_output_tokens)
 
-    def shared_prefix(self) -> Iterator[Prompt]:
+    def shared_prefix(self) -> Iterator[BenchPrompt]:
         options = self.options
         prefixes = [self._draw_text(options.gsp_system_prompt_len) for _ in range(options.gsp_num_groups)]
         for index in self.random.permutation(len(prefixes) * options.gsp_prompts_per_group):
             text = f"{prefixes[index % len(prefixes)]}\n\n{self._draw_text(options.gsp_question_len)}"
             yield self._prompt(text, options.gsp_output_len)
 
-    def mmmu_questions(self) -> Iterator[Prompt]:
+    def mmmu_questions(self) -> Iterator[BenchPrompt]:
         for problem in map(mmmu.read_problem, self._shuffled(MMMU)):
             if problem.images:
                 question = re.sub(r"<(image \d+)>", r"\1", problem.question)
@@ -150,17 +150,18 @@ class Sampler:
                     f"Question: {question}\n\nAnswer: ", self.options.random_output_len, problem.images[:1]
                 )
 
-    def random_images(self) -> Iterator[Prompt]:
+    def random_images(self) -> Iterator[BenchPrompt]:
         for num_tokens, num_output_tokens in self._draw_lengths():
             images = [self._draw_image() for _ in range(self.options.random_image_num_images)]
             yield self._prompt(self._draw_text(num_tokens), num_output_tokens, images)
 
-    def mooncake(self) -> Iterator[Prompt]:
+    def mooncake(self) -> Iterator[BenchPrompt]:
         """A trace gives lengths, times, and a hash for each block of a prompt. Equal hashes become equal tokens."""
         if not self.options.dataset_path:
             raise StartupError("give --dataset-path a trace from the Mooncake project's FAST25-release folder")
         calls = sorted(
-            (record.read(_Call) for record in read_records([self.options.dataset_path])), key=lambda c: c.timestamp
+            (record.read(_MooncakeCall) for record in read_records([self.options.dataset_path])),
+            key=lambda c: c.timestamp,
         )
         for call in calls:
             sources = (np.random.default_rng([self.options.seed, block]) for block in call.hash_ids)
@@ -168,8 +169,8 @@ class Sampler:
             prompt = self._prompt(ids[: call.input_length].tolist(), max(call.output_length, 1))
             yield prompt._replace(arrival=(call.timestamp - calls[0].timestamp) / 1000)
 
-    def _prompt(self, content: str | list[int], num_output_tokens: int, images: Sequence[str] = ()) -> Prompt:
-        """In the form that the flags ask for."""
+    def _prompt(self, content: str | list[int], num_output_tokens: int, images: Sequence[str] = ()) -> BenchPrompt:
+        """Make one prompt, as text or token ids and with the chat template if the flags ask for it."""
         options, tokenizer = self.options, self._tokenizer
         if images and options.tokenize_prompt:
             raise StartupError("prompts with images are sent as text; remove --tokenize-prompt")
@@ -181,7 +182,7 @@ class Sampler:
             start = tokenizer.decode(next(tokenizer.encode([""])), skip_special_tokens=False)
             content = text = text.removeprefix(start)  # which the server adds
         ids = next(tokenizer.encode([content])) if isinstance(content, str) else content
-        return Prompt(ids if options.tokenize_prompt else text, len(ids), num_output_tokens, images)
+        return BenchPrompt(ids if options.tokenize_prompt else text, len(ids), num_output_tokens, images)
 
     def _conversations(self) -> Iterator[tuple[str, str]]:
         for record in self._shuffled(SHAREGPT):
@@ -189,7 +190,7 @@ class Sampler:
             if len(turns) >= 2:
                 yield turns[0].text, turns[1].text
 
-    def _shuffled(self, source: HubFiles) -> Iterator[Record]:
+    def _shuffled(self, source: HubFiles) -> Iterator[DataRecord]:
         path = self.options.dataset_path
         self._records = self._records or read_records([path] if path else source.fetch(ADVICE))
         return (self._records[index] for index in self.random.permutation(len(self._records)))
@@ -206,7 +207,7 @@ class Sampler:
         return list(zip(inputs, outputs, strict=True))
 
     def _draw_text(self, num_tokens: int) -> str:
-        """Without special tokens, of which one might stand for a picture."""
+        """Random text without special tokens, since one of those could be an image placeholder."""
         ids = self.random.randint(0, self._vocab_size, num_tokens).tolist()
         return self._tokenizer.decode([id for id in ids if id not in self._special_ids], skip_special_tokens=True)
 
@@ -218,18 +219,18 @@ class Sampler:
         return mmmu.image_uri(file.getvalue())
 
 
-DATASETS: dict[str, Callable[[Sampler], Iterator[Prompt]]] = {
-    "sharegpt": Sampler.sharegpt,
-    "random": Sampler.random_text,
-    "random-ids": Sampler.random_ids,
-    "generated-shared-prefix": Sampler.shared_prefix,
-    "mmmu": Sampler.mmmu_questions,
-    "random-image": Sampler.random_images,
-    "mooncake": Sampler.mooncake,
+DATASETS: dict[str, Callable[[DatasetSampler], Iterator[BenchPrompt]]] = {
+    "sharegpt": DatasetSampler.sharegpt,
+    "random": DatasetSampler.random_text,
+    "random-ids": DatasetSampler.random_ids,
+    "generated-shared-prefix": DatasetSampler.shared_prefix,
+    "mmmu": DatasetSampler.mmmu_questions,
+    "random-image": DatasetSampler.random_images,
+    "mooncake": DatasetSampler.mooncake,
 }
 
 
-class _Turn(Struct):
+class _ShareGptTurn(Struct):
     value: str = ""
     content: str = ""
 
@@ -239,10 +240,10 @@ class _Turn(Struct):
 
 
 class _Conversation(Struct):
-    conversations: list[_Turn]
+    conversations: list[_ShareGptTurn]
 
 
-class _Call(Struct):
+class _MooncakeCall(Struct):
     timestamp: float  # ms
     input_length: Annotated[int, Meta(ge=1)]
     output_length: int

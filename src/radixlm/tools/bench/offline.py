@@ -6,16 +6,16 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 from radixlm.config import ServerArgs
 from radixlm.errors import EngineError
 from radixlm.tools import flags, reports
-from radixlm.tools.bench.datasets import Prompt, Sampler, add_dataset_flags
-from radixlm.tools.bench.load import read_state, send_all
-from radixlm.tools.bench.protocols import Generate, Settings
+from radixlm.tools.bench.backends import Generate, RunSettings
+from radixlm.tools.bench.datasets import BenchPrompt, DatasetSampler, add_dataset_flags
+from radixlm.tools.bench.load_generator import read_state, send_all
 from radixlm.tools.client import Client
-from radixlm.tools.local import launched
+from radixlm.tools.local_server import launched
 from radixlm.tools.profile import announce, profiled
 
 NUM_WARMUP_PROMPTS = NUM_WARMUP_TOKENS = 16
@@ -46,12 +46,12 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    args = flags.settle(options, log_level="warning")
+    args = flags.resolve_args(options, log_level="warning")
     reports.check_writable(options.result_filename)
     from radixlm.text.tokenizer import Tokenizer
 
-    prompts = Sampler(options, Tokenizer(args)).sample()
-    with (_open_engine if options.backend == "engine" else _open_runtime)(args, options) as backend:
+    prompts = DatasetSampler(options, Tokenizer(args)).sample()
+    with _open_backend(args, options) as backend:
         if not options.skip_warmup:
             backend.generate([_shortened(prompt) for prompt in prompts[:NUM_WARMUP_PROMPTS]])
             backend.flush()
@@ -77,31 +77,20 @@ def run(options: Namespace) -> None:
     reports.print_figures("Offline benchmark", {label: result[key] for key, label in LABELS.items()})
 
 
-def _shortened(prompt: Prompt) -> Prompt:
+def _shortened(prompt: BenchPrompt) -> BenchPrompt:
     return prompt._replace(num_output_tokens=min(prompt.num_output_tokens, NUM_WARMUP_TOKENS))
 
 
-def _params(prompt: Prompt, options: Namespace) -> dict[str, Any]:
+def _params(prompt: BenchPrompt, options: Namespace) -> dict[str, Any]:
     own = {"temperature": 0, "max_new_tokens": prompt.num_output_tokens, "ignore_eos": not options.disable_ignore_eos}
     return own | dict(options.extra_request_body)
-
-
-class _Backend(Protocol):
-    def generate(self, prompts: list[Prompt]) -> int:
-        """Returns how many tokens came out."""
-
-    def flush(self) -> None: ...
-
-    def profiled(self) -> AbstractContextManager[object]: ...
-
-    def read_state(self) -> reports.Result: ...
 
 
 class _InProcess:
     def __init__(self, engine: Any, options: Namespace) -> None:
         self._engine, self._options = engine, options
 
-    def generate(self, prompts: list[Prompt]) -> int:
+    def generate(self, prompts: list[BenchPrompt]) -> int:
         # One call, as a user's would be. An interval that no reply reaches leaves only its first and last events.
         params = [{"stream_interval": 2**30} | _params(prompt, self._options) for prompt in prompts]
         field = "input_ids" if self._options.tokenize_prompt else "prompt"
@@ -133,13 +122,13 @@ class _OverHttp:
     def __init__(self, client: Client, options: Namespace) -> None:
         self._client, self._options = client, options
 
-    def generate(self, prompts: list[Prompt]) -> int:
+    def generate(self, prompts: list[BenchPrompt]) -> int:
         bodies = ({"sampling_params": _params(prompt, self._options)} for prompt in prompts)
-        exchanges = [Generate(p, Settings(stream=False, extra=body)) for p, body in zip(prompts, bodies, strict=True)]
-        send_all(self._client, exchanges)
-        if error := next((exchange.error for exchange in exchanges if exchange.error), None):
+        requests = [Generate(p, RunSettings(stream=False, extra=body)) for p, body in zip(prompts, bodies, strict=True)]
+        send_all(self._client, requests)
+        if error := next((request.error for request in requests if request.error), None):
             raise EngineError(error)
-        return sum(exchange.num_tokens or 0 for exchange in exchanges)
+        return sum(request.num_tokens or 0 for request in requests)
 
     def flush(self) -> None:
         self._client.post("/flush_cache")
@@ -152,14 +141,12 @@ class _OverHttp:
 
 
 @contextmanager
-def _open_engine(args: ServerArgs, options: Namespace) -> Iterator[_Backend]:
+def _open_backend(args: ServerArgs, options: Namespace) -> Iterator[_InProcess | _OverHttp]:
+    if options.backend == "runtime":
+        with launched(args) as client:
+            yield _OverHttp(client, options)
+        return
     from radixlm.engine.api import Engine
 
     with Engine(server_args=args) as engine:
         yield _InProcess(engine, options)
-
-
-@contextmanager
-def _open_runtime(args: ServerArgs, options: Namespace) -> Iterator[_Backend]:
-    with launched(args) as client:
-        yield _OverHttp(client, options)

@@ -1,4 +1,4 @@
-"""`radixlm bench one-batch`: the model's own speed, and a look at its logits."""
+"""`radixlm bench one-batch`: times the model alone on a fixed batch, or prints its logits."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from radixlm.types import Profile, Tracing
 
 if TYPE_CHECKING:
     from radixlm.text.tokenizer import Tokenizer
-    from radixlm.tools.bench.static import StaticModel
+    from radixlm.tools.bench.static_batch import StaticModel
 
 logger = logging.getLogger(__name__)
 
@@ -53,14 +53,14 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     if options.graph_sql:
         raise StartupError("remove --graph-sql; `radixlm bench plot FILE` draws the results")
-    args = flags.settle(options, log_level="warning", max_running_requests=max(options.batch_size))
+    args = flags.resolve_args(options, log_level="warning", max_running_requests=max(options.batch_size))
     if args.speculative_algorithm:
         raise StartupError("this times the model alone; for speculative decoding, use `radixlm bench one-batch-server`")
     reports.check_writable(options.result_filename)
     import torch
 
     from radixlm.text.tokenizer import Tokenizer
-    from radixlm.tools.bench.static import StaticModel
+    from radixlm.tools.bench.static_batch import StaticModel
 
     with torch.inference_mode():
         if options.correctness_test:
@@ -71,7 +71,7 @@ def run(options: Namespace) -> None:
 
 
 def _time_shapes(model: StaticModel, options: Namespace) -> None:
-    from radixlm.tools.bench.static import DoesNotFit
+    from radixlm.tools.bench.static_batch import DoesNotFit
 
     results, shapes = [], list_shapes(options)
     for shape in shapes:

@@ -10,12 +10,12 @@ from typing import Any
 
 from radixlm.errors import EngineError
 from radixlm.tools import flags, reports
-from radixlm.tools.bench.datasets import Prompt, Sampler, add_source_flags, load_tokenizer
-from radixlm.tools.bench.load import find_placeholder, read_state
-from radixlm.tools.bench.protocols import Generate, raise_if
+from radixlm.tools.bench.backends import Generate, raise_if
+from radixlm.tools.bench.datasets import BenchPrompt, DatasetSampler, add_source_flags, load_tokenizer
+from radixlm.tools.bench.load_generator import find_placeholder, read_state
 from radixlm.tools.bench.shapes import Shape, add_shape_flags, list_shapes
 from radixlm.tools.client import Client
-from radixlm.tools.local import connect
+from radixlm.tools.local_server import connect
 from radixlm.tools.profile import new_folder, profiled
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def run(options: Namespace) -> None:
         recipe = Namespace(**vars(options), apply_chat_template=False, random_range_ratio=1.0)
         recipe.tokenize_prompt = options.dataset_name != "mmmu"
         tokenizer = load_tokenizer(name, trust_remote_code=bool(given.get("trust_remote_code")))
-        sampler = Sampler(recipe, tokenizer, placeholder=find_placeholder(client))
+        sampler = DatasetSampler(recipe, tokenizer, placeholder=find_placeholder(client))
         for shape in list_shapes(options):
             if shape.batch_size * (shape.input_len + shape.output_len) > info["max_total_num_tokens"]:
                 logger.warning(
@@ -91,7 +91,7 @@ def run(options: Namespace) -> None:
 
 
 def _measure(
-    client: Client, prompts: list[Prompt], shape: Shape, info: dict[str, Any], options: Namespace
+    client: Client, prompts: list[BenchPrompt], shape: Shape, info: dict[str, Any], options: Namespace
 ) -> reports.Result:
     ttft, latency, num_input = _send(client, prompts, shape.output_len, options)
     state, num_output = read_state(client), shape.batch_size * shape.output_len
@@ -120,7 +120,7 @@ def _measure(
     }
 
 
-def _send(client: Client, prompts: list[Prompt], output_len: int, options: Namespace) -> tuple[float, float, int]:
+def _send(client: Client, prompts: list[BenchPrompt], output_len: int, options: Namespace) -> tuple[float, float, int]:
     """The seconds until every sequence had a token and until all had ended, and the tokens of the prompts."""
     params = {"temperature": options.temperature, "max_new_tokens": output_len, "ignore_eos": True}
     body = {

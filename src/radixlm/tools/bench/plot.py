@@ -1,4 +1,4 @@
-"""`radixlm bench plot`: result files against each other. The kind of result chooses the axes."""
+"""`radixlm bench plot`: draws result files against each other. The kind of result chooses the default axes."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 
 from radixlm.errors import StartupError
 from radixlm.tools import reports
-from radixlm.tools.records import read_records
+from radixlm.tools.data_files import read_records
 
-# The first x, of which every result has the key, and its panels. Offline results have no x, and are bars.
+# Each kind of result's x key and y keys. The first whose y keys are in every result is used. Without an x, draw bars.
 AXES = (
     ("output_throughput", ("median_tpot_ms", "median_ttft_ms", "p99_itl_ms")),
     ("batch_size", ("prefill_throughput", "median_decode_throughput", "median_decode_latency")),

@@ -16,9 +16,9 @@ import numpy as np
 from radixlm.errors import EngineError, StartupError
 from radixlm.tools import flags, reports
 from radixlm.tools.bench import plot
-from radixlm.tools.bench.datasets import Prompt, Sampler, add_dataset_flags, load_tokenizer
-from radixlm.tools.bench.load import find_placeholder, read_state, require_success, send_all, summarize
-from radixlm.tools.bench.protocols import BACKENDS, Chat, Exchange, Generate, Settings, TensorRT, Truss
+from radixlm.tools.bench.backends import BACKENDS, Chat, Generate, RunSettings, TensorRT, TimedRequest, Truss
+from radixlm.tools.bench.datasets import BenchPrompt, DatasetSampler, add_dataset_flags, load_tokenizer
+from radixlm.tools.bench.load_generator import find_placeholder, read_state, require_success, send_all, summarize
 from radixlm.tools.client import Client
 from radixlm.tools.profile import profiled
 
@@ -105,7 +105,7 @@ def run(options: Namespace) -> None:
         settings, tokenizer_name = _ask_server(client, options, protocol)
         tokenizer = load_tokenizer(tokenizer_name, trust_remote_code=options.trust_remote_code)
         placeholder = find_placeholder(client) if protocol is Generate else None
-        sampler = Sampler(options, tokenizer, for_chat=protocol is Chat, placeholder=placeholder)
+        sampler = DatasetSampler(options, tokenizer, for_chat=protocol is Chat, placeholder=placeholder)
         prompts = sampler.sample()
         gaps = sampler.random.exponential(size=len(prompts) - 1)
         adapters = sampler.random.choice(options.lora_name or [None], len(prompts)).tolist()
@@ -119,12 +119,12 @@ def run(options: Namespace) -> None:
         for rate, limit in points:
             if options.flush_cache or len(points) > 1:
                 _flush(client, is_required=options.flush_cache)
-            exchanges = [protocol(prompt, settings, lora) for prompt, lora in zip(prompts, adapters, strict=True)]
+            requests = [protocol(prompt, settings, lora) for prompt, lora in zip(prompts, adapters, strict=True)]
             arrivals = _replay(prompts, options) or [0.0, *np.cumsum(gaps / rate).tolist()]
             with profiled(client) if options.profile else nullcontext():
-                seconds = send_all(client, exchanges, arrivals, limit, hidden=options.disable_tqdm)
-            require_success(exchanges, "every request")
-            figures, details = summarize(exchanges, seconds, tokenizer)
+                seconds = send_all(client, requests, arrivals, limit, hidden=options.disable_tqdm)
+            require_success(requests, "every request")
+            figures, details = summarize(requests, seconds, tokenizer)
             result = {name: getattr(options, name) for name in SETTINGS} | {
                 "request_rate": rate,
                 "max_concurrency": limit,
@@ -142,7 +142,7 @@ def run(options: Namespace) -> None:
         plot.draw({Path(path).stem: results}, picture)
 
 
-def _check(options: Namespace, protocol: type[Exchange]) -> None:
+def _check(options: Namespace, protocol: type[TimedRequest]) -> None:
     for feature, is_wanted, cause in (
         ("ids", options.tokenize_prompt, "--tokenize-prompt"),
         ("images", options.dataset_name in ("mmmu", "random-image"), "images"),
@@ -158,11 +158,11 @@ def _check(options: Namespace, protocol: type[Exchange]) -> None:
         raise StartupError("--use-trace-timestamps needs --dataset-name mooncake, and no --request-rate")
 
 
-def _ask_server(client: Client, options: Namespace, protocol: type[Exchange]) -> tuple[Settings, str]:
+def _ask_server(client: Client, options: Namespace, protocol: type[TimedRequest]) -> tuple[RunSettings, str]:
     """The requests' settings, and the name of the tokenizer."""
     model = options.model or client.find_model()
     info = client.describe("/get_server_info") if options.backend.startswith("sglang") else {}
-    settings = Settings(
+    settings = RunSettings(
         model=model,
         stream=not options.disable_stream,
         ignore_eos=not options.disable_ignore_eos,
@@ -183,7 +183,7 @@ def _default_picture(path: str, num_points: int) -> str | None:
     return None
 
 
-def _replay(prompts: list[Prompt], options: Namespace) -> list[float]:
+def _replay(prompts: list[BenchPrompt], options: Namespace) -> list[float]:
     return [prompt.arrival * options.mooncake_slowdown_factor for prompt in prompts if options.use_trace_timestamps]
 
 

@@ -1,4 +1,4 @@
-"""The flags of the two benchmarks of one batch."""
+"""The flags that `bench one-batch` and `bench one-batch-server` share."""
 
 from __future__ import annotations
 

@@ -16,19 +16,19 @@ CODE = re.compile(r"```[\w+]*[ \t]*\n(.*?)(?:```|\Z)", re.DOTALL)
 
 
 def last_number(text: str) -> str | None:
-    """In one spelling: 1,250.50 is 1250.5."""
+    """The last number in a text, normalised: 1,250.50 becomes 1250.5."""
     numbers = NUMBER.findall(text)
     return format(Decimal(re.sub("[$,]", "", numbers[-1])).normalize(), "f") if numbers else None
 
 
 def marked_number(text: str) -> str | None:
-    """The one after GSM8K's mark."""
+    """The number after GSM8K's `####`."""
     found = NUMBER.match(text.partition("####")[2].lstrip())
     return last_number(found[0]) if found else None
 
 
 def whole_number(text: str) -> str | None:
-    """The last, with its thousands grouped as any language does."""
+    """The last number, whose thousands may be grouped with dots or spaces as other languages do."""
     return last_number(GROUPING.sub("", labelled(text) or text))
 
 
@@ -39,7 +39,7 @@ def labelled(text: str) -> str | None:
 
 
 def letter(text: str) -> str | None:
-    """The last that is labelled or boxed, or one that the reply begins with and sets apart."""
+    """The last choice letter that is labelled or boxed, or else a lone letter at the start of the reply."""
     for after in reversed(re.split(rf"{LABEL.pattern}|\\boxed", text, flags=re.IGNORECASE)[1:]):
         if found := LETTER.match(after):
             return found[1]
@@ -48,7 +48,7 @@ def letter(text: str) -> str | None:
 
 
 def formula(text: str) -> str | None:
-    """What the last box holds, or else what is labelled."""
+    """The content of the last \\boxed{}, or else the labelled answer."""
     _, box, rest = text.rpartition("\\boxed{")
     depth = 1
     for brace in re.finditer(r"\\.|[{}]", rest if box else ""):

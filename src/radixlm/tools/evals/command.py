@@ -18,10 +18,10 @@ from typing import Any
 from radixlm.errors import EngineError, StartupError
 from radixlm.tools import flags, reports
 from radixlm.tools.client import UNREACHABLE, Client, user_message
+from radixlm.tools.data_files import read_records
 from radixlm.tools.evals import answers
 from radixlm.tools.evals.sandbox import run_program
 from radixlm.tools.evals.tasks import GSM8K_SHOTS, GSM8K_STOPS, TASKS, Question, gsm8k_shot
-from radixlm.tools.records import read_records
 
 RETRY_SECONDS = (1, 2, 4, 8, 16, 32)  # after a server has said that it is busy
 ADVICE = "name a file with --data-path"
@@ -139,7 +139,7 @@ async def _ask_all(client: Client, attempts: list[Attempt], model: str, shots: s
 
 
 async def _ask(client: Client, attempt: Attempt, body: dict[str, Any]) -> None:
-    """Raises if no other question could fare better."""
+    """Ask one question, retrying while the server is busy. Raises on a failure that every question would meet."""
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     for pause in (*RETRY_SECONDS, None):
         try:

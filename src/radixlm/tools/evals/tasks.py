@@ -13,8 +13,8 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from radixlm.tools import mmmu
+from radixlm.tools.data_files import DataRecord, HubFiles
 from radixlm.tools.evals import answers
-from radixlm.tools.records import HubFiles, Record
 
 Text = Annotated[str, Meta(min_length=1)]
 Cell = str | int | float  # a spreadsheet or a data frame may have made a number of it
@@ -35,40 +35,40 @@ class Question(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Task:
+class EvalTask:
     source: HubFiles
-    ask: Callable[[Record], Question]
+    ask: Callable[[DataRecord], Question]
     columns: tuple[str, ...] = ()  # of its original files, if they have no header
 
 
-def _number(record: Record, text: str) -> str:
+def _number(record: DataRecord, text: str) -> str:
     if not answers.NUMBER.fullmatch(text := text.strip()):
         raise record.fault(f"its answer must be a number in plain digits, alone or after ####, not {text[:40]!r}")
     return answers.last_number(text) or ""
 
 
-class _Worked(Struct):
+class _Gsm8kRow(Struct):
     question: Text
     answer: Cell
 
 
-def gsm8k(record: Record) -> Question:
-    row = record.read(_Worked)
+def gsm8k(record: DataRecord) -> Question:
+    row = record.read(_Gsm8kRow)
     expected = _number(record, str(row.answer).rpartition("####")[2])
     return Question(f"Question: {row.question}\nAnswer:", expected, read=answers.last_number)
 
 
-def gsm8k_shot(record: Record) -> str:
-    return f"{gsm8k(record).prompt} {record.read(_Worked).answer}\n\n"
+def gsm8k_shot(record: DataRecord) -> str:
+    return f"{gsm8k(record).prompt} {record.read(_Gsm8kRow).answer}\n\n"
 
 
-class _Translated(Struct):
+class _MgsmRow(Struct):
     question: Text
     answer_number: Cell
 
 
-def mgsm(record: Record) -> Question:
-    row = record.read(_Translated)
+def mgsm(record: DataRecord) -> Question:
+    row = record.read(_MgsmRow)
     expected = _number(record, answers.GROUPING.sub("", str(row.answer_number)))
     language = re.search(r"mgsm_([a-z]{2})\b[^/]*$|\b([a-z]{2})/test[^/]*$", record.path.as_posix())
     prompt = f"{row.question}\n\nWork in the language of the question. {THINK.format('NUMBER')}"
@@ -82,24 +82,24 @@ def _choice(question: str, choices: Sequence[Cell], index: int, group: str) -> Q
     return Question(f"{question.strip()}\n\n{options}\n\n{THINK.format('LETTER')}", ascii_uppercase[index], group)
 
 
-class _Choices(Struct):
+class _MmluRow(Struct):
     question: Text
     choices: Annotated[list[Cell], Meta(min_length=2, max_length=10)]
     answer: int | str
     subject: str = ""
 
 
-def mmlu(record: Record) -> Question:
+def mmlu(record: DataRecord) -> Question:
     if columns := [record.fields[name] for name in "abcd" if name in record.fields]:
         record = record._replace(fields={"choices": columns, **record.fields})
-    row = record.read(_Choices)
+    row = record.read(_MmluRow)
     indices = {name: index for index in range(len(row.choices)) for name in (str(index), ascii_uppercase[index])}
     if (index := indices.get(str(row.answer).upper())) is None:
         raise record.fault(f"its answer must be the letter of a choice, or its index from 0, not {row.answer!r}")
     return _choice(row.question, row.choices, index, row.subject)
 
 
-class _Graduate(Struct):
+class _GpqaRow(Struct):
     question: Text
     correct_answer: Cell
     incorrect_answer_1: Cell
@@ -107,46 +107,46 @@ class _Graduate(Struct):
     incorrect_answer_3: Cell
 
 
-def gpqa(record: Record) -> Question:
-    row = record.read(_Graduate)
+def gpqa(record: DataRecord) -> Question:
+    row = record.read(_GpqaRow)
     choices = [row.incorrect_answer_1, row.incorrect_answer_2, row.incorrect_answer_3]
     index = random.Random(row.question.strip()).randrange(4)  # the same in every run
     choices.insert(index, row.correct_answer)
     return _choice(row.question, choices, index, str(record.fields.get("high-level_domain", "")))
 
 
-class _Problem(Struct):
+class _MathRow(Struct):
     problem: Text
     answer: Cell | None = None
     solution: str = ""
     subject: str = ""
 
 
-def math(record: Record) -> Question:
+def math(record: DataRecord) -> Question:
     if "question" in record.fields:
         record = record._replace(fields={"problem": record.fields["question"], **record.fields})
-    row = record.read(_Problem)
+    row = record.read(_MathRow)
     if not (expected := answers.formula(row.solution) if row.answer is None else str(row.answer)):
         raise record.fault("it has neither an answer nor a solution with \\boxed{}")
     prompt = f"{row.problem}\n\nReason step by step, then put the final answer in \\boxed{{}}."
     return Question(prompt, expected, row.subject, read=answers.formula, is_right=answers.is_same_formula)
 
 
-class _Function(Struct):
+class _HumanEvalRow(Struct):
     prompt: Text
     test: Text
     entry_point: Text
 
 
-def humaneval(record: Record) -> Question:
+def humaneval(record: DataRecord) -> Question:
     """The answer follows the prompt, so it may be the body alone, or a whole function that replaces the prompt's."""
-    row = record.read(_Function)
+    row = record.read(_HumanEvalRow)
     prompt = f"Complete this Python function. Reply with all of it in one code block.\n\n```python\n{row.prompt}\n```"
     program = f"{row.prompt}\n", f"\n{row.test}\ncheck({row.entry_point})\n"
     return Question(prompt, "code that passes the tests", read=answers.code, program=program)
 
 
-def pictured(record: Record) -> Question:
+def mmmu_question(record: DataRecord) -> Question:
     problem = mmmu.read_problem(record)
     subject = "_".join(str(record.fields.get("id", "")).split("_")[1:-1])
     if problem.options:
@@ -165,12 +165,12 @@ def pictured(record: Record) -> Question:
 
 
 TASKS = {
-    "gsm8k": Task(HubFiles("openai/gsm8k", "main/test-*.parquet"), gsm8k),
-    "mmlu": Task(HubFiles("cais/mmlu", "all/test-*.parquet"), mmlu, ("question", "a", "b", "c", "d", "answer")),
-    "gpqa": Task(HubFiles("Idavidrein/gpqa", "gpqa_diamond.csv"), gpqa),
-    "math": Task(HubFiles("HuggingFaceH4/MATH-500", "test.jsonl"), math),
-    "mgsm": Task(HubFiles("juletxara/mgsm", "??/test-*.parquet"), mgsm, ("question", "answer_number")),
-    "mgsm_en": Task(HubFiles("juletxara/mgsm", "en/test-*.parquet"), mgsm, ("question", "answer_number")),
-    "humaneval": Task(HubFiles("openai/openai_humaneval", "openai_humaneval/test-*.parquet"), humaneval),
-    "mmmu": Task(HubFiles(mmmu.REPOSITORY, "*/validation-*.parquet"), pictured),
+    "gsm8k": EvalTask(HubFiles("openai/gsm8k", "main/test-*.parquet"), gsm8k),
+    "mmlu": EvalTask(HubFiles("cais/mmlu", "all/test-*.parquet"), mmlu, ("question", "a", "b", "c", "d", "answer")),
+    "gpqa": EvalTask(HubFiles("Idavidrein/gpqa", "gpqa_diamond.csv"), gpqa),
+    "math": EvalTask(HubFiles("HuggingFaceH4/MATH-500", "test.jsonl"), math),
+    "mgsm": EvalTask(HubFiles("juletxara/mgsm", "??/test-*.parquet"), mgsm, ("question", "answer_number")),
+    "mgsm_en": EvalTask(HubFiles("juletxara/mgsm", "en/test-*.parquet"), mgsm, ("question", "answer_number")),
+    "humaneval": EvalTask(HubFiles("openai/openai_humaneval", "openai_humaneval/test-*.parquet"), humaneval),
+    "mmmu": EvalTask(HubFiles(mmmu.REPOSITORY, "*/validation-*.parquet"), mmmu_question),
 }

@@ -1,6 +1,6 @@
-"""The threads that make model calls, and the signal by which others wait for them.
+"""The thread pool that makes programs' model calls, and the signal on which readers wait for results.
 
-A worker waits only for a backend, never for another state. So a bounded number of them cannot deadlock, however many
+A pool thread waits only for a backend, never for another state. A bounded pool therefore cannot deadlock, however many
 programs and forks there are.
 """
 
@@ -17,8 +17,8 @@ T = TypeVar("T")
 MAX_CALLS = 512  # in flight, over all programs
 
 
-class Workers:
-    """Unlike a `ThreadPoolExecutor`, it keeps no idle threads, and does not hold up the end of the process."""
+class CallPool:
+    """Unlike a `ThreadPoolExecutor`, it keeps no idle threads and does not delay the process's exit."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -48,7 +48,7 @@ class Workers:
             task()
 
 
-shared_workers = Workers(MAX_CALLS)
+shared_pool = CallPool(MAX_CALLS)
 
 
 class Signal:
@@ -66,7 +66,7 @@ class Signal:
                     listener()
 
     def wait(self, poll: Callable[[], T]) -> T:
-        """The first true result of `poll`."""
+        """Block until `poll` returns a true value, and return that."""
         with self._condition:
             return self._condition.wait_for(poll)
 

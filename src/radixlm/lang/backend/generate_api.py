@@ -1,4 +1,4 @@
-"""gen and select in terms of `/generate`, whether that is reached over HTTP or is an engine in this process."""
+"""Implements gen and select on top of `/generate`, for both a remote server and an `Engine` in this process."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from radixlm.global_config import global_config
-from radixlm.lang.backend.base_backend import BaseBackend, Reply
+from radixlm.lang.backend.base_backend import BackendReply, BaseBackend
 from radixlm.lang.chat_template import ChatTemplate, get_chat_template
 from radixlm.lang.choices import ChoicesDecision, ChoicesSamplingMethod, mean
-from radixlm.lang.ir import Sampling
+from radixlm.lang.ir import GenParams
 from radixlm.lang.transcript import Transcript
 
 Body = dict[str, Any]
@@ -27,7 +27,7 @@ LOGPROB_FIELDS = ("return_logprob", "logprob_start_len", "top_logprobs_num", "re
 MAX_GREEDY_TEMPERATURE = 1e-5
 
 
-class NativeBackend(BaseBackend):
+class GenerateBackend(BaseBackend):
     has_cache = True
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class NativeBackend(BaseBackend):
 
     @abstractmethod
     def events(self, body: Body) -> Iterator[Body]:
-        """Its events, when streamed."""
+        """The events of a streamed `/generate`."""
 
     @abstractmethod
     def get_server_info(self) -> dict[str, Any]: ...
@@ -50,18 +50,18 @@ class NativeBackend(BaseBackend):
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]:
-        """Without a BOS token."""
+        """Tokenise a text without a BOS token."""
 
-    def generate(self, transcript: Transcript, sampling: Sampling) -> Reply:
+    def generate(self, transcript: Transcript, sampling: GenParams) -> BackendReply:
         reply = self.request(self._body(transcript, sampling))
         results = [_checked(result) for result in (reply if isinstance(reply, list) else [reply])]
-        return Reply([result["text"] for result in results], results[0]["meta_info"])
+        return BackendReply([result["text"] for result in results], results[0]["meta_info"])
 
-    def stream(self, transcript: Transcript, sampling: Sampling) -> Iterator[Reply]:
+    def stream(self, transcript: Transcript, sampling: GenParams) -> Iterator[BackendReply]:
         return self.deltas(self._body(transcript, sampling))
 
-    def deltas(self, body: Body) -> Iterator[Reply]:
-        """A streamed call's new text, with the meta info so far, in whichever way the server streams."""
+    def deltas(self, body: Body) -> Iterator[BackendReply]:
+        """Each event's new text with the meta info so far, whether the server streams deltas or whole texts."""
         is_incremental, num_sent = self._settings.get("incremental_streaming_output"), 0
         logprobs: dict[str, list[Any]] = {}
         for event in map(_checked, self.events(body | {"stream": True})):
@@ -71,7 +71,7 @@ class NativeBackend(BaseBackend):
                 logprobs |= {key: logprobs.get(key, []) + value for key, value in new.items()}
             else:
                 num_sent += len(text)
-            yield Reply([text], meta_info | logprobs)
+            yield BackendReply([text], meta_info | logprobs)
 
     def select(
         self, transcript: Transcript, choices: list[str], temperature: float, method: ChoicesSamplingMethod
@@ -129,7 +129,7 @@ class NativeBackend(BaseBackend):
     def _settings(self) -> dict[str, Any]:
         return self.get_server_info()
 
-    def _body(self, transcript: Transcript, sampling: Sampling) -> Body:
+    def _body(self, transcript: Transcript, sampling: GenParams) -> Body:
         params, ends = asdict(sampling), transcript.template.stop_str
         regex, stops = DTYPES.get(params.pop("dtype"), (sampling.regex, ()))
         logprobs = {name: value for name in LOGPROB_FIELDS if (value := params.pop(name)) is not None}
@@ -143,7 +143,7 @@ class NativeBackend(BaseBackend):
         return _prompt(transcript, is_free=not sampling.is_constrained) | {"sampling_params": params, **logprobs}
 
     def _as_token(self, stop: str) -> list[int]:
-        """A stop's id, if it is one token: a special token is not in the text, where a stop string would find it."""
+        """A stop's token id, if it is one token. A stop string would miss a special token, which is not in the text."""
         if stop not in self._stop_ids:
             token_ids = self._encode(stop) if self._tokenizer else []
             self._stop_ids[stop] = token_ids if len(token_ids) == 1 else []
@@ -159,7 +159,7 @@ class NativeBackend(BaseBackend):
 
 
 def _prompt(transcript: Transcript, *, is_free: bool = False) -> Body:
-    """The fields of `/generate` that give it. A BOS goes as text, since it may change how the next word is split."""
+    """The prompt's fields for `/generate`. A BOS is sent as text, since it may change how the next word is split."""
     text, opening = transcript.prompt(is_free=is_free), transcript.opening
     fields: Body = {"text": text} if opening is None else {"text": opening + text, "add_special_tokens": False}
     return fields | _media(transcript)
@@ -178,7 +178,7 @@ def _checked(result: Body) -> Body:
 
 
 def _without_boundary(rows: list[list[Any]], prompt: str) -> list[list[Any]]:
-    """Each row begins where the prompt's last token was. Where that token is unchanged, it says nothing of a choice."""
+    """Each choice's logprobs begin at the prompt's last token. Drop that entry unless it merged with the choice."""
     is_shared = len({row[0][1] for row in rows}) == 1
 
     def is_unchanged(piece: str) -> bool:

@@ -1,4 +1,4 @@
-"""Turns what a user names as a backend into one."""
+"""Finds the `BaseBackend` for the `backend=` argument, which may be an `Engine`, a `Runtime` or None."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How each kind of server is asked, and how its events are timed. `take` runs for every token, so it does little."""
+"""Builds and times a request for each kind of server (--backend). `take` runs for every token, so it must be cheap."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from msgspec import Struct
 from msgspec.json import Decoder
 
 from radixlm.errors import EngineError
-from radixlm.tools.bench.datasets import Prompt
+from radixlm.tools.bench.datasets import BenchPrompt
 from radixlm.tools.client import Client, explain, user_message
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     """What all the requests of a run have in common."""
 
     model: str = ""
@@ -27,13 +27,13 @@ class Settings:
     extra: dict[str, Any] = field(default_factory=dict)
 
 
-class Exchange(ABC):
+class TimedRequest(ABC):
     """One request and its timing, in seconds."""
 
     path: ClassVar[str]
     features: ClassVar[frozenset[str]] = frozenset()  # of "ids", "images", "lora" and "logprobs"
 
-    def __init__(self, prompt: Prompt, settings: Settings, lora: str | None = None) -> None:
+    def __init__(self, prompt: BenchPrompt, settings: RunSettings, lora: str | None = None) -> None:
         self.prompt = prompt
         self.settings = settings
         self.lora = lora
@@ -92,7 +92,7 @@ class GenerateEvent(Struct, gc=False):
     error: Any = None
 
 
-class Generate(Exchange):
+class Generate(TimedRequest):
     path = "/generate"
     features = frozenset({"ids", "images", "lora", "logprobs"})
     decode = Decoder(GenerateEvent).decode
@@ -124,7 +124,7 @@ class Generate(Exchange):
             self._end(event.meta_info.finish_reason.get("type"))
 
 
-class Delta(Struct, gc=False):
+class _MessageDelta(Struct, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -132,8 +132,8 @@ class Delta(Struct, gc=False):
 
 class _Choice(Struct, gc=False):
     text: str | None = None
-    delta: Delta | None = None
-    message: Delta | None = None
+    delta: _MessageDelta | None = None
+    message: _MessageDelta | None = None
     finish_reason: str | None = None
 
 
@@ -141,18 +141,18 @@ class _Usage(Struct, gc=False):
     completion_tokens: int | None = None
 
 
-class Chunk(Struct, gc=False):
-    """Of either of OpenAI's completion routes."""
+class CompletionChunk(Struct, gc=False):
+    """An event of /v1/completions or /v1/chat/completions."""
 
     choices: list[_Choice] = []
     usage: _Usage | None = None
     error: Any = None
 
 
-class Completions(Exchange):
+class Completions(TimedRequest):
     path = "/v1/completions"
     features = frozenset({"ids", "lora", "logprobs"})
-    decode = Decoder(Chunk).decode
+    decode = Decoder(CompletionChunk).decode
 
     def body(self) -> dict[str, Any]:
         logprobs = {"logprobs": 0} if self.settings.return_logprob else {}
@@ -210,7 +210,7 @@ class _TritonEvent(Struct, gc=False):
     error: Any = None
 
 
-class TensorRT(Exchange):
+class TensorRT(TimedRequest):
     path = "/v2/models/ensemble/generate_stream"
     decode = Decoder(_TritonEvent).decode
 
@@ -239,7 +239,7 @@ def raise_if(error: Any) -> None:
 
 
 # By name: the protocol, and the usual port.
-BACKENDS: dict[str, tuple[type[Exchange], int]] = {
+BACKENDS: dict[str, tuple[type[TimedRequest], int]] = {
     "sglang": (Generate, 30000),
     "sglang-native": (Generate, 30000),
     "sglang-oai": (Completions, 30000),

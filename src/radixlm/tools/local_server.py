@@ -1,4 +1,4 @@
-"""A server that a command starts for itself, and that ends with it."""
+"""Starts a server for a command that was given a model instead of a URL, and stops it afterwards."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ from radixlm.config import ServerArgs
 from radixlm.config.args import flag
 from radixlm.errors import StartupError
 from radixlm.tools.client import Client
-from radixlm.tools.flags import read_launch_options, settle
+from radixlm.tools.flags import read_launch_options, resolve_args
 
 
 @contextmanager
 def connect(options: Namespace, url: str | None, used: Collection[str] = ()) -> Iterator[Client]:
     """A client of the server at `url`, or else of one that is started from the launch flags.
 
-    Those flags cannot change a running server, so with a `url` all are refused but those that the caller has `used`.
+    Launch flags cannot change a running server, so with a `url` they are refused, except those that the command has
+    `used`.
     """
     if url is None:
-        with launched(settle(options, log_level="warning")) as client:
+        with launched(resolve_args(options, log_level="warning")) as client:
             yield client
         return
     given = read_launch_options(options)

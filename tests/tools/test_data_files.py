@@ -6,7 +6,7 @@ import pytest
 from standins import jsonl, parquet
 
 from radixlm.errors import StartupError
-from radixlm.tools.records import read_records
+from radixlm.tools.data_files import read_records
 
 ROWS = [{"question": 'Ça, "va"?\nOui\u2028; 好', "answer": "1"}, {"question": "b", "answer": "2"}]
 CELL = '"Ça, ""va""?\nOui\u2028; 好"'

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, one_line
 from radixlm.tools.reports import import_extra
 
 T = TypeVar("T")
@@ -26,13 +26,13 @@ ONE_ARRAY = re.compile(r"\s*\[")
 JSON_LINES = re.compile(r"\s*\{")
 
 
-class Record(NamedTuple):
+class DataRecord(NamedTuple):
     path: Path
     place: str  # such as "line 3"
     fields: dict[str, Any]
 
     def read(self, kind: type[T]) -> T:
-        """Its fields as the struct `kind`."""
+        """Convert the record's fields to the struct `kind`."""
         try:
             return msgspec.convert(self.fields, kind, strict=False, builtin_types=(bytes,))
         except msgspec.ValidationError as error:
@@ -59,16 +59,16 @@ class HubFiles(NamedTuple):
                 f"{failure} is gated; accept its terms on Hugging Face and set HF_TOKEN, or {advice}"
             ) from None
         except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
-            cause = " ".join(str(error).split())[:200]
+            cause = one_line(error)
             raise StartupError(f"{failure} could not be fetched from Hugging Face; {advice} ({cause})") from None
         if paths := sorted(Path(folder).glob(self.pattern)):
             return paths
         raise StartupError(f"{failure} has no file {self.pattern}; {advice}")
 
 
-def read_records(paths: Sequence[str | Path], columns: Sequence[str] = ()) -> list[Record]:
+def read_records(paths: Sequence[str | Path], columns: Sequence[str] = ()) -> list[DataRecord]:
     """The records of each file in turn. `columns` are those of a table that has no header."""
-    records: list[Record] = []
+    records: list[DataRecord] = []
     for path in (Path(name).expanduser() for name in paths):
         found = [_record(path, place, value) for place, value in _split(path, columns)]
         if not found:
@@ -77,10 +77,10 @@ def read_records(paths: Sequence[str | Path], columns: Sequence[str] = ()) -> li
     return records
 
 
-def _record(path: Path, place: str, value: Any) -> Record:
+def _record(path: Path, place: str, value: Any) -> DataRecord:
     if not isinstance(value, dict):
-        raise Record(path, place, {}).fault(f"expected an object with named fields, not {value!r:.40}")
-    return Record(path, place, {_plain(name): field for name, field in value.items()})
+        raise DataRecord(path, place, {}).fault(f"expected an object with named fields, not {value!r:.40}")
+    return DataRecord(path, place, {_plain(name): field for name, field in value.items()})
 
 
 def _plain(name: str) -> str:
@@ -105,7 +105,7 @@ def _split(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _decode(path: Path, data: bytes) -> str:
-    """Unicode's encodings can be told apart. Others could only be guessed at, and a wrong guess changes the text."""
+    """Detect UTF-8, UTF-16 or UTF-32. Other encodings are refused, since a wrong guess would change the text."""
     encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)
@@ -121,7 +121,7 @@ def _load(path: Path, text: str, first_line: int) -> Any:
         place, cause = f"line {first_line + error.lineno - 1}", f"{error.msg} at column {error.colno}"
     except RecursionError:
         place, cause = f"line {first_line}", "nested too deep"
-    raise Record(path, place, {}).fault(f"not valid JSON ({cause}); write one array, or one object on each line")
+    raise DataRecord(path, place, {}).fault(f"not valid JSON ({cause}); write one array, or one object on each line")
 
 
 def _split_parquet(path: Path, data: bytes) -> Iterator[tuple[str, Any]]:
@@ -129,7 +129,7 @@ def _split_parquet(path: Path, data: bytes) -> Iterator[tuple[str, Any]]:
     try:
         rows = parquet.ParquetFile(io.BytesIO(data)).read(use_threads=False).to_pylist()
     except (OSError, ValueError) as error:
-        raise StartupError(f"{path} is not a whole Parquet file ({' '.join(str(error).split())})") from None
+        raise StartupError(f"{path} is not a whole Parquet file ({one_line(error)})") from None
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -151,12 +151,12 @@ def _split_table(path: Path, lines: list[str], columns: Sequence[str]) -> Iterat
             header = header or list(columns)
             if len(cells) < len(header) or any(cells[len(header) :]):
                 problem = f"it has {len(cells)} cells, and the first row has {len(header)}"
-                raise Record(path, place, {}).fault(
+                raise DataRecord(path, place, {}).fault(
                     f"{problem}; begin with the header, and quote cells that hold commas"
                 )
             yield place, dict(zip(header, cells, strict=False))
     except csv.Error as error:
-        raise Record(path, f"line {number}", {}).fault(f"not valid CSV ({error}); check its quotes") from None
+        raise DataRecord(path, f"line {number}", {}).fault(f"not valid CSV ({error}); check its quotes") from None
 
 
 def _is_headless(first_row: list[str], columns: Sequence[str]) -> bool:

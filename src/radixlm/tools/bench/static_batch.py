@@ -24,7 +24,7 @@ from radixlm.types import Request, Sampling, Stopping
 from radixlm.worker import start
 
 
-class Step(NamedTuple):
+class TimedStep(NamedTuple):
     is_prefill: bool
     seconds: float  # until its tokens were on the host
     token_ids: list[int]  # of the sequences that got one
@@ -49,7 +49,7 @@ class StaticModel:
 
     def run(
         self, prompts: Sequence[list[int]], output_len: int, *, cut: int | None = None, with_logits: bool = False
-    ) -> Iterator[Step]:
+    ) -> Iterator[TimedStep]:
         """Greedy steps. The first computes only `cut` tokens, if that is given."""
         self._check_room(len(prompts), max(map(len, prompts)) + output_len)
         scheduler = create_scheduler(self._args, self._setup)
@@ -70,7 +70,7 @@ class StaticModel:
             self.profiler.end_step()
             scheduler.commit(plan, result)
             scheduler.limits = limits
-            yield Step(num_unstarted > 0, seconds, list(result.token_ids.values()), logits)
+            yield TimedStep(num_unstarted > 0, seconds, list(result.token_ids.values()), logits)
             num_unstarted -= len(result.token_ids)
 
     def _check_room(self, batch_size: int, length: int) -> None:

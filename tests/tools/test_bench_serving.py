@@ -12,9 +12,9 @@ from PIL import Image
 from seeing import as_file, noise
 from standins import jsonl, parquet, read_jsonl, stand_in
 
-from radixlm.tools.bench import protocols
-from radixlm.tools.bench.datasets import Prompt, load_tokenizer
-from radixlm.tools.bench.load import summarize
+from radixlm.tools.bench import backends
+from radixlm.tools.bench.datasets import BenchPrompt, load_tokenizer
+from radixlm.tools.bench.load_generator import summarize
 
 FIXED = "--dataset-name random-ids --random-range-ratio 1 --random-input 6 --random-output 3 --num-prompt 4"
 TALKS = [
@@ -84,8 +84,8 @@ def test_each_backend(radixlm, command, server, backend, path, fields):
 
 
 def test_the_figures_follow_from_the_times_of_the_events(monkeypatch, tiny_llama):
-    monkeypatch.setattr(protocols, "perf_counter", iter([2.0, 5.0, 6.0]).__next__)
-    exchange, failed = (protocols.Generate(Prompt("p", 7, 9), protocols.Settings()) for _ in range(2))
+    monkeypatch.setattr(backends, "perf_counter", iter([2.0, 5.0, 6.0]).__next__)
+    exchange, failed = (backends.Generate(BenchPrompt("p", 7, 9), backends.RunSettings()) for _ in range(2))
     for text, count in ("", 1), ("a", 2), ("abcd", 5), ("abcde", 6):  # the first token is half a character
         exchange.take(json.dumps({"text": text, "meta_info": {"completion_tokens": count}}).encode())
     exchange.latency, failed.error = 7.0, "refused"
