@@ -104,3 +104,14 @@ def test_the_page(page, served):
 
     assert page.errors == []
     assert all(request.url.startswith((served.url, "data:")) for request in page.requests)
+
+
+def test_another_sites_page_is_refused(page, served):
+    """To a browser, localhost is another site than 127.0.0.1."""
+    page.goto(served.url.replace("127.0.0.1", "localhost") + "/page/none")  # an error reply has no content policy
+    for method in "GET", "POST":
+        with page.expect_response("**/flush_cache") as sent:
+            page.evaluate(
+                "([url, method]) => { fetch(url, {method, mode: 'no-cors'}) }", [f"{served.url}/flush_cache", method]
+            )
+        assert sent.value.status == 403

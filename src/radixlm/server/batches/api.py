@@ -73,7 +73,7 @@ async def upload_file(request: Request) -> Response:
             raise RequestError("body", "the multipart form ends before its closing boundary; send all of it")
         if (filename := form.filename) is None:
             raise RequestError("file", "send the content as a part named file, with a filename")
-        if form.fields.get("purpose") != b"batch":
+        if bytes(form.fields.get("purpose", b"")) != b"batch":
             raise RequestError("purpose", 'must be "batch": nothing else here reads files')
         if any(field.startswith("expires_after") for field in form.fields):
             raise RequestError("expires_after", NO_EXPIRY)
