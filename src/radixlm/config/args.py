@@ -36,7 +36,7 @@ class Option:
     low: float | None = None
     high: float = 2**31 - 1
     is_json: bool = False  # holds the text of a JSON object; a mapping is accepted for it
-    is_secret: bool = False  # its value never appears in a message
+    is_secret: bool = False  # its value never appears in a message or in /server_info
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
@@ -412,6 +412,7 @@ class ServerArgs:
 
 
 TYPES: dict[str, Any] = get_type_hints(ServerArgs)
+SECRETS = tuple(setting.name for setting in fields(ServerArgs) if setting.metadata["option"].is_secret)
 
 
 def _checked(setting: Field[Any], value: Any) -> Any:

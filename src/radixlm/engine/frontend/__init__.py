@@ -11,6 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
+from radixlm.config.args import SECRETS
 from radixlm.engine.frontend.admin import Admin
 from radixlm.engine.frontend.attachments import Attachments, Policy
 from radixlm.engine.frontend.engine_client import EngineClient, Sink
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     import tokenizers
 
 WATCHDOG_PERIOD = 2.0  # seconds
-SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
 
 
 class Transport(Protocol):

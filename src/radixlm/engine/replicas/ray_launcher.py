@@ -20,9 +20,9 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from radixlm.config import ServerArgs
+from radixlm.config.args import SECRETS
 from radixlm.config.gpus import has_nvidia_gpu
 from radixlm.engine.core_process import CoreProcess
-from radixlm.engine.frontend import SECRETS
 from radixlm.engine.frontend.engine_client import Sink
 from radixlm.engine.replicas.ray_actor import CHUNK_BYTES, ReplicaActor
 from radixlm.errors import StartupError
