@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import threading
+from collections import Counter
 
 import crowds
 import pytest
@@ -25,7 +26,8 @@ MIB = 1 << 20
 @pytest.fixture(scope="module")
 def app(tiny_llama):
     app = create_app(args := ServerArgs(model_path=tiny_llama))
-    app.state.frontend = Frontend(args, crowds.Puppet(1 << 21), LIMITS)
+    app.state.puppet = crowds.Puppet(1 << 21)
+    app.state.frontend = Frontend(args, app.state.puppet, LIMITS)
     yield app
     app.state.frontend.close()
 
@@ -107,6 +109,30 @@ def test_long_texts_hold_up_no_other_and_are_dropped_with_their_clients(app, gat
 
     asyncio.run(main())
     assert len(gate.seen) <= 5 if path == "/v1/score" else len(gate.seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/generate", {"text": ["a", "b"], "sampling_params": {"n": 2}}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}], "n": 4}),
+        ("/v1/score", {"query": "a", "items": list("bcde"), "label_token_ids": [1]}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_scheduler_is_told_which_requests_are_of_one_call(app, path, fields):
+    async def main():
+        clients = [Client(app, path, **fields) for _ in range(2)]
+        await until(lambda: len(commands) == 8)
+        requests = commands[:]
+        for client in clients:
+            client.task.cancel()
+        return requests
+
+    (commands := app.state.puppet.commands).clear()
+    requests = asyncio.run(main())
+    assert [request.index for request in requests] == [0, 1, 2, 3] * 2
+    assert list(Counter(request.call for request in requests).values()) == [4, 4]
 
 
 def test_stalled_bodies_share_a_budget_that_spares_small_ones(app, monkeypatch):

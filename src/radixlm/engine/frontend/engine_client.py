@@ -155,6 +155,8 @@ class EngineClient:
 
     def submit(self, name: str, requests: Sequence[Request], max_unread: float = math.inf) -> Job:
         """A stream fails, and its requests end, once its consumer is `max_unread` tokens and logprobs behind."""
+        if len(requests) > 1:  # the scheduler shares its slots fairly among calls
+            requests = [replace(request, call=requests[0].rid, index=index) for index, request in enumerate(requests)]
         job = Job(self, name, requests, max_unread)
         routes = {request.rid: (job, index) for index, request in enumerate(requests)}
         with self._lock:
