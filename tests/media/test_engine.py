@@ -8,6 +8,7 @@ from contextlib import closing
 
 import httpx
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 from seeing import Oracle, as_file, as_uri, as_video, noise
 from serving import wait_for
@@ -177,7 +178,7 @@ def test_large_pictures_are_decoded_one_at_a_time_and_only_for_callers_who_stay(
 
     files = [as_file(Image.new("1", (4100, 4100 + index))) for index in range(3)]
     release, decoded, decode, scope = threading.Event(), [], images.decode, CancelScope()
-    waiting = watched.engine._frontend.input_processor.prompts._attachments._num_waiting
+    waiting = watched.engine._frontend.input_processor.prompts._media._num_waiting
     monkeypatch.setattr(images, "decode", decode_slowly)
     with ThreadPoolExecutor(4) as threads:
         try:
@@ -291,6 +292,14 @@ def test_a_processor_that_does_not_fit_pictures_refuses_those_that_do_not_fit(tm
 
 PICTURE = as_file(noise(7, 30, 30))
 FRAMES = "video:" + as_uri(PICTURE).partition(",")[2]
+
+
+def test_preprocessing_stops_once_a_prompts_files_pass_the_context(watched, monkeypatch):
+    prompts = watched.engine._frontend.input_processor.prompts
+    monkeypatch.setattr(prompts, "_ready", replace(prompts._ready, max_length=2))
+    with pytest.raises(RequestError, match="its files alone take"):
+        watched.ask([noise(100 + seed, 30, 30) for seed in range(64)], [TEXT] * 64)
+    assert watched.calls.count("prepare") < 64
 
 
 def test_a_refused_file_costs_the_others_no_processing(watched):

@@ -11,7 +11,7 @@ from seeing import Oracle, as_file, as_uri, mock_site, noise
 from serving import serve, wait_for
 
 from radixlm import Engine
-from radixlm.engine.frontend.attachments import NUM_THREADS
+from radixlm.engine.frontend.media_inputs import NUM_THREADS
 
 SEEING = [route for route in ROUTES if route.path != COMPLETIONS and route.mode != "session"]
 REMOTE = [route for route in SEEING if route.path != ENGINE]

@@ -15,9 +15,9 @@ from typing import Annotated, Any, Literal, cast
 from msgspec import Meta, Struct
 
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.frontend.attachments import FIELDS, refuse_kind
 from radixlm.engine.frontend.input_processor import RequestGroup
 from radixlm.engine.frontend.inputs import GenerateInput, NumTop, parse
+from radixlm.engine.frontend.media_inputs import FIELDS, refuse_kind
 from radixlm.engine.frontend.prompts import check_countable
 from radixlm.errors import RequestError
 from radixlm.server.generation import Constraint, make_order, read_constraint, respelled, tokenizer_of

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from radixlm.config.ranks import SHUT_DOWN
 from radixlm.engine.channel import BEATS, Channel, Failed, Setup, ToLoop
-from radixlm.engine.frontend.attachments import restore_files
+from radixlm.engine.frontend.media_inputs import restore_files
 from radixlm.engine.preload import opening_gpu
 from radixlm.engine.supervisor import Overseer
 from radixlm.errors import EngineError, StartupError

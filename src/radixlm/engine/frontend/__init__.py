@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from radixlm.config import ServerArgs
 from radixlm.config.args import SECRETS
 from radixlm.engine.frontend.admin import Admin
-from radixlm.engine.frontend.attachments import Attachments, Policy
 from radixlm.engine.frontend.engine_client import EngineClient, Sink
 from radixlm.engine.frontend.input_processor import CallLimits, InputProcessor
 from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.engine.frontend.media_inputs import MediaInputs, MediaPolicy
 from radixlm.engine.frontend.outputs import GenerateOutputs
 from radixlm.engine.frontend.pooling import Pooler
 from radixlm.engine.frontend.sampling_params import preferred_params
@@ -57,15 +57,13 @@ class Frontend:
         self.sessions = Sessions()
         self._transport = transport
         preferred_params(args)
-        policy = Policy.of(args, is_local=limits.is_local)
+        policy = MediaPolicy.of(args, is_local=limits.is_local)
         with download_progress():
             with importing():
                 self.tokenizer = None if args.skip_tokenizer_init else Tokenizer(args)
             self.ready = transport.start(self.tokenizer.backend if self.tokenizer else None, self.client)
-        attachments = Attachments(policy, self.ready.markers, self.tokenizer, self.client)
-        self.input_processor = InputProcessor(
-            args, self.ready, self.tokenizer, limits, attachments, self.admin.find_adapter
-        )
+        media = MediaInputs(policy, self.ready.markers, self.tokenizer, self.client)
+        self.input_processor = InputProcessor(args, self.ready, self.tokenizer, limits, media, self.admin.find_adapter)
         self.pooler = Pooler(args, self.ready, self.tokenizer, self.input_processor)
         threading.Thread(target=self._watch, name="radixlm-watchdog", daemon=True).start()
 

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
 from radixlm.engine.frontend.admin import refuse_adapter
-from radixlm.engine.frontend.attachments import Attachments, send_files_once
 from radixlm.engine.frontend.bootstrap import read_bootstraps
 from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.engine.frontend.media_inputs import MediaInputs, send_files_once
 from radixlm.engine.frontend.prompts import PromptProcessor, check_unicode, split_prompts
 from radixlm.engine.frontend.sampling_params import Params, reseed
 from radixlm.errors import RequestError
@@ -57,7 +57,7 @@ class InputProcessor:
         ready: Ready,
         tokenizer: Tokenizer | None,
         limits: CallLimits,
-        attachments: Attachments | None = None,
+        media: MediaInputs | None = None,
         find_adapter: Callable[[str | None], int] = refuse_adapter,
     ) -> None:
         self._args = args
@@ -65,7 +65,7 @@ class InputProcessor:
         self._limits = limits
         self._find_adapter = find_adapter
         self._params = Params(args, ready, tokenizer)
-        self.prompts = PromptProcessor(ready, tokenizer, attachments, truncates=args.allow_auto_truncate)
+        self.prompts = PromptProcessor(ready, tokenizer, media, truncates=args.allow_auto_truncate)
         self.grammars = self._params.grammars
 
     def order(self, call: GenerateInput, defaults: Mapping[str, Any] | None = None) -> RequestGroup:

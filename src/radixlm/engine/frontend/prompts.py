@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from radixlm.engine.frontend.attachments import Attachments
 from radixlm.engine.frontend.input_embeds import check_embeddings, split_embeddings
 from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.engine.frontend.media_inputs import MediaInputs
 from radixlm.errors import RequestError
 from radixlm.text.tokenizer import BYTES_PER_CALL, Tokenizer, count_bytes
 from radixlm.types import Placed, Ready
@@ -40,11 +40,11 @@ class TokenizedPrompt(NamedTuple):
 
 class PromptProcessor:
     def __init__(
-        self, ready: Ready, tokenizer: Tokenizer | None, attachments: Attachments | None, *, truncates: bool
+        self, ready: Ready, tokenizer: Tokenizer | None, media: MediaInputs | None, *, truncates: bool
     ) -> None:
         self._ready = ready
         self._tokenizer = tokenizer
-        self._attachments = attachments
+        self._media = media
         self._truncates = truncates
 
     def read(self, call: GenerateInput, field: str, inputs: list[Any], is_batch: bool) -> Iterator[TokenizedPrompt]:
@@ -71,16 +71,18 @@ class PromptProcessor:
             return
         if field == "input_embeds":
             raise RequestError(field, "cannot be given with pictures or video; send text or input_ids")
-        assert self._attachments is not None
+        assert self._media is not None
         inputs = self.check_texts(inputs) if field == "text" else [_as_ids(field, each) for each in inputs]
-        for value, items in zip(inputs, self._attachments.gather(call, len(inputs), is_batch), strict=True):
+
+        def check_length(num_tokens: int) -> None:
+            if num_tokens >= self._ready.max_length:
+                raise self._too_long(field, f"its files alone take at least {num_tokens} tokens; ask for less detail")
+
+        for value, items in zip(inputs, self._media.gather(call, len(inputs), is_batch, check_length), strict=True):
             if not items:
                 yield next(iter(self.encode([value], add_special_tokens))) if field == "text" else value, ()
                 continue
-            count = sum(sum(item.lengths) for group in items.values() for item in group)
-            if count >= self._ready.max_length:
-                raise self._too_long(field, f"its files alone take {count} tokens; ask for less detail")
-            yield self._attachments.place(value, items, add_special_tokens)
+            yield self._media.expand(value, items, add_special_tokens)
 
     def encode(self, texts: list[str], add_special_tokens: bool) -> Iterable[list[int]]:
         texts = self.check_texts(texts)

@@ -1,7 +1,7 @@
-"""The caller's side of pictures and video: it reads a call's files, asks the loop how they appear, and places them.
+"""Reads a call's pictures and videos, has the engine preprocess them, and expands their placeholders in its prompts.
 
-Only processors know how many positions a file takes, and they need PyTorch. So they run beside the loop, and what
-they say is remembered here.
+Only a model's image processor knows how many tokens a file takes, and it needs PyTorch. So it runs in the scheduler's
+process, and the layouts that it returns are cached here.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
@@ -34,27 +34,27 @@ if TYPE_CHECKING:
 
 FIELDS: dict[MediaKind, str] = {"image": "image_data", "video": "video_data"}
 TIMEOUT_VARIABLE = "REQUEST_TIMEOUT"
-MAX_REMEMBERED = 4096
+MAX_CACHED_LAYOUTS = 4096
 NUM_THREADS = 4  # for one call's files
 # Of one call over HTTP.
 MAX_FILES = 1024
 MAX_BYTES = 256 << 20
 
 
-class Counts(msgspec.Struct, forbid_unknown_fields=True):
+class MediaCounts(msgspec.Struct, forbid_unknown_fields=True):
     image: Annotated[int, msgspec.Meta(ge=0)] = 64
     video: Annotated[int, msgspec.Meta(ge=0)] = 8
     audio: Annotated[int, msgspec.Meta(ge=0)] = 0  # SGLang's users give it; no model here takes any
 
 
-class Policy(NamedTuple):
+class MediaPolicy(NamedTuple):
     access: MediaAccess
-    counts: Counts  # the most files in a prompt
+    counts: MediaCounts  # the most files in a prompt
 
     @classmethod
-    def of(cls, args: ServerArgs, *, is_local: bool) -> Policy:
+    def of(cls, args: ServerArgs, *, is_local: bool) -> MediaPolicy:
         try:
-            counts = msgspec.json.decode(args.limit_mm_data_per_request, type=Counts)
+            counts = msgspec.json.decode(args.limit_mm_data_per_request, type=MediaCounts)
         except msgspec.ValidationError as error:
             raise StartupError(f"--limit-mm-data-per-request takes counts for image and video ({error})") from None
         folder = args.allowed_local_media_path and os.path.expanduser(args.allowed_local_media_path)
@@ -63,22 +63,26 @@ class Policy(NamedTuple):
         return cls(MediaAccess(_find_timeout(args), args.allowed_private_media_hosts or (), folder, is_local), counts)
 
 
-class Attachments:
+class MediaInputs:
     def __init__(
-        self, policy: Policy, markers: dict[MediaKind, Marker], tokenizer: Tokenizer | None, client: EngineClient
+        self, policy: MediaPolicy, markers: dict[MediaKind, Marker], tokenizer: Tokenizer | None, client: EngineClient
     ) -> None:
         self._policy, self._markers, self._tokenizer, self._client = policy, markers, tokenizer, client
         self._expander = PlaceholderExpander(
             markers, self._encode, tokenizer.backend.token_to_id if tokenizer else None
         )
         self._lock = threading.Lock()
-        self._answers = LRUCache[bytes, Future[MediaPreprocessed]](MAX_REMEMBERED)
-        self._num_waiting = Counter[bytes]()  # the callers that wait for each file's answer
+        self._layouts = LRUCache[bytes, Future[MediaPreprocessed]](MAX_CACHED_LAYOUTS)
+        self._num_waiting = Counter[bytes]()  # by digest: the callers that wait for a file's layout
 
-    def gather(self, call: GenerateInput, num_prompts: int, is_batch: bool) -> list[MediaItems]:
-        """Each prompt's files, read and examined. It blocks, and refuses what it can before it reads any."""
-        given = {kind: self._spread(kind, getattr(call, FIELDS[kind]), num_prompts, is_batch) for kind in FIELDS}
-        jobs: dict[Any, tuple[Any, MediaKind, bool]] = {}  # what prompts have in common is read once
+    def gather(
+        self, call: GenerateInput, num_prompts: int, is_batch: bool, check_length: Callable[[int], None]
+    ) -> list[MediaItems]:
+        """Each prompt's files with their layouts. It blocks. `check_length` raises if files take too many tokens."""
+        given = {
+            kind: self._split_by_prompt(kind, getattr(call, FIELDS[kind]), num_prompts, is_batch) for kind in FIELDS
+        }
+        jobs: dict[Any, tuple[Any, MediaKind, bool]] = {}  # a file that several prompts share is read once
 
         def note(kind: MediaKind, values: list[Any]) -> list[Any]:
             keys = [(value if isinstance(value, str) else id(value), kind, len(values) == 1) for value in values]
@@ -91,23 +95,29 @@ class Attachments:
             raise RequestError("image_data", f"a call may hold {MAX_FILES} different files; split it")
         reader = MediaReader(self._policy.access, 1 << 62 if is_unlimited else MAX_BYTES)
         with ThreadPoolExecutor(NUM_THREADS, "radixlm-files") as threads:
-            # All are read first: one that is refused then costs no processing, and none uses up the downloads' time.
+            # Read all first, so that a bad file costs no preprocessing, and preprocessing uses up no download time.
             files = dict(zip(jobs, threads.map(lambda job: self._read(reader, *job), jobs.values()), strict=True))
             for each in wanted:  # older clients send videos among the pictures
                 kinds = [files[key].kind for keys in each.values() for key in keys]
                 self._check_count("video", kinds.count("video"))
-            items = dict(
-                zip(files, threads.map(partial(self._examine, CancelScope.current()), files.values()), strict=True)
-            )
-        return [{kind: [items[key] for key in keys] for kind, keys in each.items() if keys} for each in wanted]
+            scope = CancelScope.current()
+            items = {key: threads.submit(self._preprocess, scope, media) for key, media in files.items()}
+            try:
+                for each in wanted:  # stop as soon as a prompt is too long: a small file can take seconds to decode
+                    lengths = (sum(items[key].result().lengths) for keys in each.values() for key in keys)
+                    for num_tokens in accumulate(lengths):
+                        check_length(num_tokens)
+            finally:
+                threads.shutdown(cancel_futures=True)
+        return [{kind: [items[key].result() for key in keys] for kind, keys in each.items() if keys} for each in wanted]
 
-    def place(self, prompt: str | list[int], items: MediaItems, add_special_tokens: bool) -> ExpandedPrompt:
-        with _blaming(next(iter(items))):
+    def expand(self, prompt: str | list[int], items: MediaItems, add_special_tokens: bool) -> ExpandedPrompt:
+        with _as_request_error(next(iter(items))):
             if isinstance(prompt, str):
                 return self._expander.expand_text(prompt, items, add_special_tokens)
             return self._expander.expand_ids(prompt, items)
 
-    def _spread(self, kind: MediaKind, value: Any, num_prompts: int, is_batch: bool) -> list[list[Any]]:
+    def _split_by_prompt(self, kind: MediaKind, value: Any, num_prompts: int, is_batch: bool) -> list[list[Any]]:
         """A list of files for each prompt."""
         value = list(value) if isinstance(value, tuple) else value
         if not is_batch or not isinstance(value, list) or not value:
@@ -119,7 +129,7 @@ class Attachments:
         return lists
 
     def _check_count(self, kind: MediaKind, count: int) -> None:
-        """Of the files in one prompt."""
+        """`count` is the number of such files in one prompt."""
         if count and kind not in self._markers:
             raise refuse_kind(FIELDS[kind], kind)
         if count > (limit := getattr(self._policy.counts, kind)):
@@ -127,24 +137,24 @@ class Attachments:
             raise RequestError(FIELDS[kind], problem)
 
     def _read(self, reader: MediaReader, value: Any, kind: MediaKind, is_alone: bool) -> Media:
-        with _blaming(kind):
+        with _as_request_error(kind):
             return reader.read(value, kind, is_alone=is_alone and self._markers[kind].minds_company)
 
-    def _examine(self, scope: CancelScope, media: Media) -> MediaItem:
-        answer = self._ask(scope, media)
+    def _preprocess(self, scope: CancelScope, media: Media) -> MediaItem:
+        answer = self._find_layout(scope, media)
         if (failure := answer.failure) is None:
             return MediaItem(media, answer.pieces)
-        with self._lock:  # it may only have met a busy machine
-            self._answers.pop(media.digest, None)
+        with self._lock:  # a failure is not cached: it may have been a timeout on a busy machine
+            self._layouts.pop(media.digest, None)
         raise RequestError(FIELDS[media.kind], failure.message) if failure.field else EngineError(failure.message)
 
-    def _ask(self, scope: CancelScope, media: Media) -> MediaPreprocessed:
-        """Callers with the same file share one question, which the last to leave withdraws."""
+    def _find_layout(self, scope: CancelScope, media: Media) -> MediaPreprocessed:
+        """Callers with the same file share one preprocessing job, which is cancelled when the last of them leaves."""
         digest = media.digest
         scope.check()
         with self._lock:
-            if (answer := self._answers.get(digest)) is None:
-                answer = self._answers[digest] = self._client.ask(lambda ticket: PreprocessMedia(ticket, media))
+            if (answer := self._layouts.get(digest)) is None:
+                answer = self._layouts[digest] = self._client.ask(lambda ticket: PreprocessMedia(ticket, media))
             self._num_waiting[digest] += 1
         try:
             return scope.wait(answer)
@@ -152,7 +162,7 @@ class Attachments:
             with self._lock, suppress(EngineError):  # the engine has stopped
                 self._num_waiting -= Counter([digest])
                 if not (answer.done() or self._num_waiting[digest]):
-                    self._answers.pop(digest, None)
+                    self._layouts.pop(digest, None)
                     self._client.ask(lambda ticket: PreprocessMedia(ticket, replace(media, data=b""), stop=True))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -166,7 +176,7 @@ def refuse_kind(field: str, kind: str) -> RequestError:
 
 
 def send_files_once(requests: list[Request]) -> list[Request]:
-    """Only the first request with a file keeps its bytes. They must then be submitted together."""
+    """Drops a file's bytes from all but the first request that has it. The requests must be submitted together."""
     seen: set[bytes] = set()
 
     def slim(media: Media) -> Media:
@@ -190,7 +200,7 @@ def restore_files(commands: list[Command]) -> list[Command]:
 
 
 @contextmanager
-def _blaming(kind: MediaKind) -> Iterator[None]:
+def _as_request_error(kind: MediaKind) -> Iterator[None]:
     try:
         yield
     except MediaError as error:
