@@ -138,8 +138,10 @@ def test_a_branch_is_resolved_once(hub, tiny_llama, tmp_path):
     move_branch(hub, tiny_llama)
     with Engine(server_args=pinned) as engine:  # the settings from which every rank and replica starts
         assert generate(engine) == before
+        assert engine.update_weights_from_disk("org/open", revision="v2")[0]  # which resolves the branch anew
+        after = generate(engine)
     with Engine(server_args=given) as engine:
-        assert generate(engine) != before
+        assert generate(engine) == after != before
     assert fingerprint(pinned) != fingerprint(pin_revisions(given))
     assert fingerprint(pinned) == fingerprint(pin_revisions(replace(given, revision=COMMIT)))
 

@@ -42,10 +42,11 @@ class Controls:
         return self._admin.unload_adapter(lora_name)
 
     def update_weights_from_disk(
-        self, model_path: Location, load_format: str | None = None, **options: Any
+        self, model_path: Location, load_format: str | None = None, revision: str | None = None, **options: Any
     ) -> tuple[bool, str, int]:
         """Take all the weights of another checkpoint. The number is that of the paused requests, which go on."""
-        origin = parse({"model_path": _spell(model_path), "load_format": load_format}, admin_tasks.FromDisk)
+        given = {"model_path": _spell(model_path), "load_format": load_format, "revision": revision}
+        origin = parse(given, admin_tasks.FromDisk)
         outcome = self._admin.update(origin, _read_options(options, UpdateOptions))
         return outcome.success, outcome.message, outcome.num_paused_requests
 

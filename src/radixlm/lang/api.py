@@ -17,7 +17,7 @@ from radixlm.lang.ir import (
     Expr,
     ExprList,
     Gen,
-    MediaSource,
+    MediaExpr,
     Placeholder,
     RoleBegin,
     RoleEnd,
@@ -148,14 +148,14 @@ def select(
 
 def image(expr: Any) -> Expr:
     """An image: a path, its file's bytes, a PIL image or a URL."""
-    return MediaSource("image", expr)
+    return MediaExpr("image", expr)
 
 
 def video(path: Any, num_frames: int | None = None) -> Expr:
     """A video: a path, its file's bytes or a URL. Without `num_frames`, the server chooses the frames."""
     if isinstance(num_frames, int) and num_frames < 1:
         raise ValueError(f"num_frames must be at least 1, not {num_frames}")
-    return MediaSource("video", path, num_frames)
+    return MediaExpr("video", path, num_frames)
 
 
 def separate_reasoning(expr: Expr, model_type: str | None = None) -> Expr:

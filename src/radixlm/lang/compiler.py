@@ -105,7 +105,7 @@ class Replay:
             steps = tuple(step for link in value.links for step in ir.steps_of(self._fill(link)))
             texts = [step.text for step in steps if isinstance(step, ir.Text)]
             return "".join(texts) if len(texts) == len(steps) else ir.ExprList(steps)
-        if isinstance(value, ir.Gen | ir.Select | ir.MediaSource):
+        if isinstance(value, ir.Gen | ir.Select | ir.MediaExpr):
             return replace(value, **{each.name: self._fill(getattr(value, each.name)) for each in fields(value)})
         if type(value) is dict:
             return {key: self._fill(each) for key, each in value.items()}

@@ -165,9 +165,9 @@ class StreamExecutor:
         """Run one step. A gen's `reply` is given if API speculation has produced it already."""
         transcript, backend = self.transcript, self.run.backend
         match step := task.step:
-            case ir.Text() | ir.MediaUrl() | ir.RoleBegin() | ir.RoleEnd():
+            case ir.Text() | ir.LoadedMedia() | ir.RoleBegin() | ir.RoleEnd():
                 transcript.add(step)
-            case ir.MediaSource():
+            case ir.MediaExpr():
                 transcript.add(media.read(step))
             case ir.Gen():
                 self._generate(self.run.defaults.override(step.settings), task.slots[0], reply)

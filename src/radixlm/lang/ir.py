@@ -116,7 +116,7 @@ def in_role(role: str, content: Expr | str | None) -> ExprList:
 
 
 @dataclass(frozen=True)
-class MediaSource(Expr):
+class MediaExpr(Expr):
     """An image or a video that has not been read yet."""
 
     kind: MediaKind
@@ -125,7 +125,7 @@ class MediaSource(Expr):
 
 
 @dataclass(frozen=True)
-class MediaUrl(Expr):
+class LoadedMedia(Expr):
     """An image or a video as a URL or data URI, which is what a backend is sent."""
 
     kind: MediaKind

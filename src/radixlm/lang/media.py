@@ -9,15 +9,15 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from radixlm.lang.ir import MediaSource, MediaUrl
+from radixlm.lang.ir import LoadedMedia, MediaExpr
 
 
-def read(attached: MediaSource) -> MediaUrl:
+def read(attached: MediaExpr) -> LoadedMedia:
     source, kind = attached.source, attached.kind
     if isinstance(source, str) and source.startswith(("data:", "http://", "https://")):
         if attached.num_frames is not None:
             raise ValueError("num_frames needs the video's path or bytes, not a URL")
-        return MediaUrl(kind, source)
+        return LoadedMedia(kind, source)
     name = ""
     if isinstance(source, str | PathLike):
         name = fspath(source)
@@ -29,7 +29,7 @@ def read(attached: MediaSource) -> MediaUrl:
     else:
         raise TypeError(f"{kind}() takes a path, bytes or a URL, not `{type(source).__name__}`")
     media_type = _image_type(data, name) if kind == "image" else _video_type(name, attached.num_frames)
-    return MediaUrl(kind, f"data:{media_type};base64,{base64.b64encode(data).decode()}")
+    return LoadedMedia(kind, f"data:{media_type};base64,{base64.b64encode(data).decode()}")
 
 
 def unpack(url: str) -> tuple[str, str] | None:

@@ -10,9 +10,9 @@ from itertools import groupby
 from typing import Any
 
 from radixlm.lang.chat_template import ChatTemplate, Message
-from radixlm.lang.ir import MediaKind, MediaUrl, RoleBegin, RoleEnd, Text
+from radixlm.lang.ir import LoadedMedia, MediaKind, RoleBegin, RoleEnd, Text
 
-Entry = Text | MediaUrl | RoleBegin | RoleEnd
+Entry = Text | LoadedMedia | RoleBegin | RoleEnd
 
 
 class Transcript:
@@ -22,7 +22,7 @@ class Transcript:
         self.entries: list[Entry] = []
         self.role: str | None = None  # the one that is open
         self.is_conversation = True  # nothing lies outside a role
-        self._turns: list[tuple[str, list[Text | MediaUrl]]] = []  # those that are closed
+        self._turns: list[tuple[str, list[Text | LoadedMedia]]] = []  # those that are closed
         self._first_entry = 0  # of the open role's content
         self._first_character = 0  # likewise
         self._suffix = ""
@@ -66,7 +66,7 @@ class Transcript:
         return self.template.opening if self.entries and isinstance(self.entries[0], RoleBegin) else None
 
     def media(self, kind: MediaKind) -> list[str]:
-        return [entry.url for entry in self.entries if isinstance(entry, MediaUrl) and entry.kind == kind]
+        return [entry.url for entry in self.entries if isinstance(entry, LoadedMedia) and entry.kind == kind]
 
     def prompt(self, *, is_free: bool = False) -> str:
         """The prompt of the next model call. `is_free` says that the call will have no regex or schema."""
@@ -83,7 +83,7 @@ class Transcript:
     def conversation(self) -> list[Message]:
         """`messages` plus any partial reply, for a chat API. Text without roles becomes one user message."""
         if not self._turns and self.role is None:
-            return [_message("user", [entry for entry in self.entries if isinstance(entry, Text | MediaUrl)])]
+            return [_message("user", [entry for entry in self.entries if isinstance(entry, Text | LoadedMedia)])]
         if self.role != "assistant" or not self.is_conversation:
             raise ValueError("a chat model can only write an assistant's reply, and sees no text outside the roles")
         return self.messages() + ([_message("assistant", self._content())] if self.begun.strip() else [])
@@ -98,7 +98,7 @@ class Transcript:
         self.text += prefix
         self.role, self._first_entry, self._first_character = entry.role, len(self.entries), len(self.text)
 
-    def _content(self) -> list[Text | MediaUrl]:
+    def _content(self) -> list[Text | LoadedMedia]:
         """The open role's content, with adjacent texts joined."""
         content: list[Any] = []
         for is_text, run in groupby(self.entries[self._first_entry :], key=lambda entry: isinstance(entry, Text)):
@@ -111,13 +111,13 @@ def _text_of(content: list[Any]) -> str:
     return "".join(each.text for each in content if isinstance(each, Text))
 
 
-def _for_template(content: list[Text | MediaUrl]) -> str | list[dict[str, str]]:
+def _for_template(content: list[Text | LoadedMedia]) -> str | list[dict[str, str]]:
     if all(isinstance(each, Text) for each in content):
         return _text_of(content)
     return [{"type": "text", "text": each.text} if isinstance(each, Text) else {"type": each.kind} for each in content]
 
 
-def _message(role: str, content: list[Text | MediaUrl]) -> Message:
+def _message(role: str, content: list[Text | LoadedMedia]) -> Message:
     text = _text_of(content).lstrip()
-    parts = [{"type": f"{m.kind}_url", f"{m.kind}_url": {"url": m.url}} for m in content if isinstance(m, MediaUrl)]
+    parts = [{"type": f"{m.kind}_url", f"{m.kind}_url": {"url": m.url}} for m in content if isinstance(m, LoadedMedia)]
     return {"role": role, "content": [{"type": "text", "text": text}, *parts] if parts else text}
