@@ -4,8 +4,6 @@ A branch can move while a server runs. `pin_revisions` therefore resolves each o
 commits in the settings that every process gets, including a replica that restarts days later.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Sequence

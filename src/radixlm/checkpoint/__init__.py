@@ -1,7 +1,5 @@
 """Reads a checkpoint's config.json and generation_config.json, and applies --json-model-override-args. No PyTorch."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping

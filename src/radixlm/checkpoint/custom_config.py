@@ -1,7 +1,5 @@
 """Reads configs that transformers does not know, or knows under other field names, without the checkpoint's code."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache

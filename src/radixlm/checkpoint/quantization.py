@@ -4,8 +4,6 @@ The tensors themselves show which modules are quantized and to how many bits, so
 A `Scheme` has only what is needed to decode the tensors.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Imports a checkpoint's own config or model class, which needs --trust-remote-code. Nothing else runs such code."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm import hub

@@ -1,7 +1,5 @@
 """Whether this machine has an NVIDIA GPU, found without a driver library or PyTorch."""
 
-from __future__ import annotations
-
 import os
 from glob import glob
 

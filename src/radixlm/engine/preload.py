@@ -1,7 +1,5 @@
 """Shortens start-up, most of which is Python importing PyTorch and transformers on one core."""
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import os

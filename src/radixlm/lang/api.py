@@ -1,7 +1,5 @@
 """The functions that programs are written with. Their names, and the order of their arguments, are SGLang's."""
 
-from __future__ import annotations
-
 import json
 import re
 import warnings

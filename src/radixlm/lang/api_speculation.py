@@ -1,7 +1,5 @@
 """API speculative execution (`num_api_spec_tokens`): the reply to one paid API call serves several gens."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

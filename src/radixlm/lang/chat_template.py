@@ -4,8 +4,6 @@ A served model needs none of them, since it brings its own (`model_template`). T
 for programs that name one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """The ways in which `select` picks a choice from logprobs. Ties go to the earliest choice."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

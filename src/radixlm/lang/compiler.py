@@ -1,7 +1,5 @@
 """Runs a traced program's graph. One thread submits each step to its state once the values that it reads exist."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads a program's images and videos into data URIs. The backend decodes them."""
 
-from __future__ import annotations
-
 import base64
 import io
 import mimetypes

@@ -4,8 +4,6 @@ The prompt for a reply is the template's rendering of the whole conversation. A 
 role prefixes and suffixes instead. These are found by rendering sample messages that contain marker strings.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping, Sequence

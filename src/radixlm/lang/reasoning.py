@@ -1,7 +1,5 @@
 """Splits a reply into reasoning and answer, with the server's parsers. They load when a program first needs them."""
 
-from __future__ import annotations
-
 
 def check_format(model_type: str | None) -> None:
     from radixlm.text.parsers.formats import REASONING_FORMATS

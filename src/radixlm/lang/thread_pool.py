@@ -4,8 +4,6 @@ A pool thread waits only for a backend, never for another state. A bounded pool 
 programs and forks there are.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """BERT's encoder. It attends in both directions over a whole prompt, and normalises after each residual sum."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Linear layers, and the embedding and output head."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 

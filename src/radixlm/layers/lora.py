@@ -1,7 +1,5 @@
 """Adds LoRA to the linear layers by wrapping the kernels, so that no model has to mention adapters."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """RMSNorm, LayerNorm, and the norms of queries and keys. Each holds the weights that a kernel applies."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

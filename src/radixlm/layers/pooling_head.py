@@ -1,7 +1,5 @@
 """The dense layers of an embedding or classification head. They run on each prompt's pooled vector, in float32."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 

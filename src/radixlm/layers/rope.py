@@ -1,7 +1,5 @@
 """Rotary position embeddings: the frequencies of each scaling, as transformers defines them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any

@@ -1,7 +1,5 @@
 """Loads a model's weights at start-up, from a checkpoint's files or as random numbers (--load-format dummy)."""
 
-from __future__ import annotations
-
 import logging
 import zlib
 from collections.abc import Callable, Iterator

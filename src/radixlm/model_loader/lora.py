@@ -1,7 +1,5 @@
 """Finds the linear layers that can take LoRA, and fuses and shards an adapter's A and B matrices to match them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, runtime_checkable

@@ -1,7 +1,5 @@
 """Reads a LoRA adapter's folder as PEFT saves it: adapter_config.json, and the A and B matrices of each module."""
 
-from __future__ import annotations
-
 import math
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Records which tensors each layer read at start-up, with their shapes and dtypes. A weight update must match."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

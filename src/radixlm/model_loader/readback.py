@@ -1,7 +1,5 @@
 """Implements /get_weights_by_name: rebuilds a checkpoint's tensor from the fused and packed layers that hold it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

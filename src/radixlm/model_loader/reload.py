@@ -5,8 +5,6 @@ update leaves out is loaded as NaN. However the layer shards, fuses or packs its
 old values to keep.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass

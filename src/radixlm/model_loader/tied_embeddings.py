@@ -1,7 +1,5 @@
 """Tied embeddings. As in transformers, a config's `tie_word_embeddings` holds only if no other head is stored."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping
 

@@ -5,8 +5,6 @@ refused unless the tensor is known to be harmless. Other modules, such as blocks
 warning; transformers ignores them too.
 """
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping

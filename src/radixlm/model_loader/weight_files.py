@@ -1,7 +1,5 @@
 """Opens a checkpoint's weight files (safetensors or PyTorch's, single or sharded) as one table of lazy tensors."""
 
-from __future__ import annotations
-
 import json
 import zipfile
 from collections.abc import Callable

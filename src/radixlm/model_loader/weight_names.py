@@ -1,7 +1,5 @@
 """Maps a model's layers to the names of their tensors in a checkpoint, whose prefixes vary between releases."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 

@@ -3,8 +3,6 @@
 The configs state neither, so both are read from the text of the checkpoint's code, or else inferred from the sizes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any

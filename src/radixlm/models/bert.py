@@ -1,7 +1,5 @@
 """BERT, RoBERTa and XLM-RoBERTa, for embeddings and classification. The last two number positions differently."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """ChatGLM2, ChatGLM3, and GLM-4 as first published: fused matrices, and RoPE over pairs in half of each head."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.checkpoint import read_code

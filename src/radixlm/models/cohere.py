@@ -1,7 +1,5 @@
 """Command-R: parallel branches, interleaved RoPE and scaled logits. Command-R+ adds a norm for each head."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """DBRX: LayerNorm, clipped queries, keys and values, and experts stored as three tall matrices."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.checkpoint.custom_config import CustomConfig, Fields

@@ -1,7 +1,5 @@
 """DeepSeek V2 and V3 and MiniCPM3, which have multi-head latent attention (MLA), and the first DeepSeek-MoE."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """EXAONE 3 and 3.5: Llama under other names."""
 
-from __future__ import annotations
-
 from radixlm.checkpoint.custom_config import CustomConfig
 from radixlm.model_loader.weight_names import Names
 from radixlm.models.family import Family

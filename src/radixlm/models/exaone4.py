@@ -1,7 +1,5 @@
 """EXAONE 4: norms after the branches only. Where some layers have a window, the others have no RoPE."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.layers import Attention, Decoder, PostNormBlock

@@ -3,8 +3,6 @@
 A family is a function from a transformers config, `c`, to a `Decoder`, with a table of its weights' names.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Gemma 1, 2 and 3: Llama with scaled embeddings, a GELU gate, and norms that multiply by 1 + weight."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """GLM-4: interleaved RoPE over half of each head. The later `glm4` also has a norm after each branch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder, Rope

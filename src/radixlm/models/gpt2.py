@@ -1,7 +1,5 @@
 """GPT-2, with learned positions and LayerNorm, and GPT-BigCode (StarCoder), whose heads may share one key."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

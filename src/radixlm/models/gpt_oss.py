@@ -1,7 +1,5 @@
 """gpt-oss: attention sinks, a short window on alternate layers, and experts with biases and a clamped gate."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

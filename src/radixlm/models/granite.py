@@ -1,7 +1,5 @@
 """Granite: Llama with multipliers on its embeddings, attention scores, residual branches and logits."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

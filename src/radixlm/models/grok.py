@@ -1,7 +1,5 @@
 """Grok-1, in HPC-AI Tech's conversion: norms on both sides of each branch, capped scores, and GELU experts."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """InternLM2 and 2.5: Llama, with each key head's queries, key and value side by side in one matrix."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.checkpoint.custom_config import CustomConfig

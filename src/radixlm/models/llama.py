@@ -1,7 +1,5 @@
 """Llama, and Mistral, which is Llama behind a sliding window."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder

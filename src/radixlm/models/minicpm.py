@@ -1,7 +1,5 @@
 """MiniCPM 1, 2 and 4: Llama with multipliers on the embedding, the branches and the logits."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Mixtral: Mistral with a mixture of experts."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder

@@ -1,7 +1,5 @@
 """Builds the mixture-of-experts layers that several families share, Qwen's and DeepSeek's, with their weight names."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.errors import StartupError

@@ -1,7 +1,5 @@
 """OLMo 1, whose LayerNorms have no weights; OLMo 2, which normalises after each branch; and OLMoE."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.layers import Block, Decoder, LayerNorm, PostNormBlock

@@ -1,7 +1,5 @@
 """Phi-3 and Phi-4: Llama with fused matrices, and RoPE that may rotate only part of each head."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder, Rope

@@ -1,7 +1,5 @@
 """Builds embedding, reward and classification models: a family's decoder, a pooling mode, and a dense head."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Qwen2, with biased queries, keys and values, and Qwen3, with normalised queries and keys."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder

@@ -1,7 +1,5 @@
 """The first Qwen: Qwen2 with fused queries, keys and values, under other names."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.checkpoint.custom_config import CustomConfig, Fields

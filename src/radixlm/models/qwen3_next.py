@@ -1,7 +1,5 @@
 """Qwen3-Next and the text model of Qwen3.5: Gated DeltaNet in most layers, and gated attention in the others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any

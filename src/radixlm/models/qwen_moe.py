@@ -1,7 +1,5 @@
 """Qwen2 and Qwen3 with mixtures of experts."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder

@@ -4,8 +4,6 @@ Families register themselves. Any module of `models` may define `FAMILIES`, a ma
 and `CUSTOM_CONFIGS`, a list of the configs that transformers cannot read. No other file lists them.
 """
 
-from __future__ import annotations
-
 import logging
 import pkgutil
 from functools import cache, partial

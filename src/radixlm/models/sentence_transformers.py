@@ -1,7 +1,5 @@
 """Reads sentence-transformers' files (modules.json, pooling and dense configs), and refuses what is not implemented."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from functools import partial
 from glob import escape

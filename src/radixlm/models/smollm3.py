@@ -1,7 +1,5 @@
 """SmolLM3: Llama with some layers that have no RoPE."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.errors import StartupError

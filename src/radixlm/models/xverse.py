@@ -1,7 +1,5 @@
 """XVERSE, which is Llama, and XVERSE-MoE, which has experts in place of every MLP."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.checkpoint.custom_config import CustomConfig

@@ -1,7 +1,5 @@
 """`radixlm chat`: a conversation in the terminal, with a running server or with a model that it starts."""
 
-from __future__ import annotations
-
 import sys
 import time
 from argparse import ArgumentParser, Namespace

@@ -1,7 +1,5 @@
 """`radixlm check-env`: `Name: value` lines, then a line for each problem. It compiles nothing and changes nothing."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import platform

@@ -3,8 +3,6 @@
 Every fault is reported with the file, the line and the cause. Field names are read without case, with `_` for space.
 """
 
-from __future__ import annotations
-
 import csv
 import gzip
 import io

@@ -1,7 +1,5 @@
 """A digest of everything besides the request that decides a model's answer: its files and its settings."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

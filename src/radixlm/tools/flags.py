@@ -1,7 +1,5 @@
 """Flags that several commands share: the engine's, which are the fields of `ServerArgs`, and a server's address."""
 
-from __future__ import annotations
-
 import json
 import logging
 import math

@@ -1,7 +1,5 @@
 """Starts a server for a command that was given a model instead of a URL, and stops it afterwards."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager

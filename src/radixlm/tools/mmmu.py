@@ -1,7 +1,5 @@
 """Reads MMMU's questions and pictures, for both the benchmarks and the eval."""
 
-from __future__ import annotations
-
 import ast
 import base64
 import io

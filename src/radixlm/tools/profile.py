@@ -1,7 +1,5 @@
 """`radixlm profile`, and the profiles that the benchmarks ask of a server."""
 
-from __future__ import annotations
-
 import json
 import os
 import tempfile

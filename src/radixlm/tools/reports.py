@@ -1,7 +1,5 @@
 """What the commands print and write: progress, tables and result files."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

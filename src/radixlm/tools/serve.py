@@ -1,7 +1,5 @@
 """`radixlm serve`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from radixlm.tools.flags import add_launch_flags, resolve_args

@@ -1,7 +1,5 @@
 """`radixlm warmup`."""
 
-from __future__ import annotations
-
 import logging
 from argparse import SUPPRESS, ArgumentParser, Namespace
 

@@ -1,7 +1,5 @@
 """Records the admin tasks that changed the replicas (weight updates, adapters), to replay them on a restarted one."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -5,8 +5,6 @@ exactly once and every query is answered exactly once. The dispatcher has no thr
 calls it from a single thread.
 """
 
-from __future__ import annotations
-
 import logging
 from collections import deque
 from collections.abc import Callable

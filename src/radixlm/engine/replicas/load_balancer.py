@@ -1,7 +1,5 @@
 """Chooses a replica for each request. It estimates their prefix caches; a wrong estimate only costs time."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile

@@ -1,7 +1,5 @@
 """Starts replicas on this machine, each with its GPUs and its share of the cores and the memory."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from functools import partial

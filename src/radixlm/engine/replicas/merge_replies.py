@@ -1,7 +1,5 @@
 """Merges the replicas' replies to one query into the reply that a single engine core would give."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any

@@ -1,7 +1,5 @@
 """The Ray actor that starts a replica's processes on its node, and relays their bytes without decoding them."""
 
-from __future__ import annotations
-
 import os
 import socket
 import time

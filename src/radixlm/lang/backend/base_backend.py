@@ -1,7 +1,5 @@
 """The interface of a backend. Many threads may call one backend at once."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple

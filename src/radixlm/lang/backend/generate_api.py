@@ -1,7 +1,5 @@
 """Implements gen and select on top of `/generate`, for both a remote server and an `Engine` in this process."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, replace

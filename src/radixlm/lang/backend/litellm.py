@@ -1,7 +1,5 @@
 """The providers that LiteLLM reaches, through its chat completions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """OpenAI, Azure OpenAI, and any server that speaks their API."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Code that the backends for hosted APIs share: translating settings, and reading OpenAI-style replies."""
 
-from __future__ import annotations
-
 import json
 import threading
 import warnings

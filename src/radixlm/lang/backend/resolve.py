@@ -1,7 +1,5 @@
 """Finds the `BaseBackend` for the `backend=` argument, which may be an `Engine`, a `Runtime` or None."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

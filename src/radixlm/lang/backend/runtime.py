@@ -1,7 +1,5 @@
 """`Runtime`: a server in a child process, which lasts no longer than this one."""
 
-from __future__ import annotations
-
 import json
 import socket
 import ssl

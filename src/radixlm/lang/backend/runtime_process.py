@@ -1,7 +1,5 @@
 """The server process of a `Runtime`. It reads its settings from standard input, and stops when that closes."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

@@ -1,7 +1,5 @@
 """Gemini on Vertex AI, through Google's Gen AI SDK, which has replaced `vertexai.generative_models`."""
 
-from __future__ import annotations
-
 import base64
 import mimetypes
 import os

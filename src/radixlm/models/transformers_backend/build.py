@@ -1,7 +1,5 @@
 """Finds a checkpoint's model class, in transformers or in its trusted remote code, and loads its weights."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager

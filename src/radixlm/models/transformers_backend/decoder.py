@@ -1,7 +1,5 @@
 """Wraps a transformers model so that the model runner can treat it as a `Decoder`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, cast

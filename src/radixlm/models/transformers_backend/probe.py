@@ -1,7 +1,5 @@
 """Runs a transformers model on a few tokens to learn its attention layers, and refuses it if paging would be wrong."""
 
-from __future__ import annotations
-
 from copy import copy
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Gemma 3. A picture is a fixed number of features, which all attend to each other."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

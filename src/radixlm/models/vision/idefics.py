@@ -1,7 +1,5 @@
 """Idefics3 and SmolVLM. A picture becomes a grid of labelled tiles, followed by one tile of the whole picture."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

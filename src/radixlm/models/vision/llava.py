@@ -1,7 +1,5 @@
 """LLaVA 1.5, NeXT, NeXT-Video and OneVision. All but the first add a grid of tiles to the whole picture."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import Any

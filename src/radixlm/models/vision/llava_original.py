@@ -1,7 +1,5 @@
 """LLaVA in its authors' format, and Yi-VL: a flat config, other weight names, and a tower in a separate checkpoint."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property

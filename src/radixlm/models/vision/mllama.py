@@ -3,8 +3,6 @@
 Those layers run in plain PyTorch between Llama's blocks, and only for sequences that have a picture.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Qwen2-VL, 2.5-VL, 3-VL and 3.5. Pictures keep their aspect ratio, and M-RoPE encodes time, row and column."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

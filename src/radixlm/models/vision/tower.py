@@ -1,7 +1,5 @@
 """The base class of vision towers (encoders), and `vision_family`. The towers' modules are transformers' own."""
 
-from __future__ import annotations
-
 import copy
 import threading
 from abc import abstractmethod

@@ -1,7 +1,5 @@
 """Builds and times a request for each kind of server (--backend). `take` runs for every token, so it must be cheap."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from time import perf_counter

@@ -1,7 +1,5 @@
 """`radixlm bench offline`: every prompt at once, to an `Engine` in this process or to a server of its own."""
 
-from __future__ import annotations
-
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator

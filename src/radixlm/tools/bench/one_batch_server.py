@@ -1,7 +1,5 @@
 """`radixlm bench one-batch-server`: one streamed batch through `/generate`, on an empty cache."""
 
-from __future__ import annotations
-
 import json
 import logging
 import time

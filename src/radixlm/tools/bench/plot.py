@@ -1,7 +1,5 @@
 """`radixlm bench plot`: draws result files against each other. The kind of result chooses the default axes."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """`radixlm bench serving`. Several rates or concurrency limits make a sweep, with a run for each pair."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time

@@ -1,7 +1,5 @@
 """The flags that `bench one-batch` and `bench one-batch-server` share."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from itertools import product
 from typing import NamedTuple

@@ -4,8 +4,6 @@ A scheduler only allots the pages and cuts the chunks, outside the time that is 
 until all the prompts are computed, so each decoding step has the whole batch.
 """
 
-from __future__ import annotations
-
 import sys
 import time
 from array import array

@@ -1,7 +1,5 @@
 """Finds the answer in a reply. Each function returns None if there is none."""
 
-from __future__ import annotations
-
 import re
 from decimal import Decimal
 

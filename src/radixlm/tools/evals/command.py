@@ -1,7 +1,5 @@
 """`radixlm eval`: asks the questions, marks the replies, and writes a JSON result and an HTML report."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import random

@@ -4,8 +4,6 @@ The limits stop accidents: endless loops, runaway memory, stray writes, connecti
 that sets out to escape them can, so they are no substitute for a container.
 """
 
-from __future__ import annotations
-
 import os
 import resource
 import secrets

@@ -1,7 +1,5 @@
 """The evals: where each one's data is, how a record becomes a question, and how a reply is marked."""
 
-from __future__ import annotations
-
 import operator
 import random
 import re
