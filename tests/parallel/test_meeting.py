@@ -52,6 +52,14 @@ def test_once_connected_a_rank_waits_for_longer_than_that():
     assert waiting.wait() and received.item() == 1
 
 
+def test_machines_that_resolved_a_branch_to_different_commits_stop_the_start():
+    args = settings(resolved_revisions={"org/model@main": "old"})
+    with ThreadPoolExecutor() as threads:
+        threads.submit(meet, replace(args, node_rank=1, resolved_revisions={"org/model@main": "new"}), 1, None, bool)
+        with pytest.raises(StartupError, match="org/model@main is another commit"):
+            meet(args, 0, listen(args.dist_init_addr), bool)
+
+
 def test_ranks_on_one_machine_stay_on_loopback_whatever_interface_is_named(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
     with ThreadPoolExecutor() as threads:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 from harness import request
@@ -102,3 +103,16 @@ assert open_transport(ServerArgs(model_path="model"), lambda args: "single") == 
 assert not [name for name in sys.modules if name.startswith("radixlm.engine.replicas.")]
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_ray_cluster_that_missed_this_nodes_gpu_stops_the_start(monkeypatch):
+    ray = MagicMock(**{"cluster_resources.return_value": {"CPU": 4}, "available_resources.return_value": {"CPU": 4}})
+    for name in "ray", "ray.exceptions", "ray.util.placement_group", "ray.util.scheduling_strategies":
+        monkeypatch.setitem(sys.modules, name, ray)
+    monkeypatch.setattr("radixlm.config.gpus.SIGNS", [__file__])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    from radixlm.engine.replicas.ray_launcher import RayLauncher
+
+    with pytest.raises(StartupError, match="Ray found no GPU"):
+        RayLauncher(ServerArgs(model_path="model", use_ray=True))
+    RayLauncher(ServerArgs(model_path="model", use_ray=True, device="cpu"))
