@@ -14,7 +14,7 @@ from uvicorn.server import ServerState
 from radixlm.cancellation import Budget
 from radixlm.config import ServerArgs
 from radixlm.engine.frontend import Frontend
-from radixlm.server import bodies
+from radixlm.server import bodies, connections, tokenization
 from radixlm.server.app import create_app
 from radixlm.server.connections import BoundedProtocol
 from radixlm.server.service import LIMITS
@@ -38,6 +38,7 @@ class Client:
     def __init__(self, app, path="/tokenize", **fields):
         self._incoming, self._sent = asyncio.Queue(), []
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+        scope["client"] = "127.0.0.1", 1  # admin routes serve only this machine
         self.task = asyncio.create_task(app(scope, self._incoming.get, self._write))
         if fields:
             self.send(json.dumps(fields, ensure_ascii=False).encode(), is_last=True)
@@ -135,6 +136,15 @@ def test_the_scheduler_is_told_which_requests_are_of_one_call(app, path, fields)
     assert list(Counter(request.call for request in requests).values()) == [4, 4]
 
 
+def test_a_few_long_tokens_cannot_ask_for_a_huge_text(app, monkeypatch):
+    async def status(tokens):
+        return (await Client(app, "/detokenize", tokens=tokens).reply())[0]
+
+    monkeypatch.setattr(tokenization, "MAX_DECODED_CHARS", 100)
+    rows = [64] * 100, [257] * 10, [[257] * 10, [64]]  # token 257 has ten characters
+    assert [asyncio.run(status(tokens)) for tokens in rows] == [200, 200, 400]
+
+
 def test_stalled_bodies_share_a_budget_that_spares_small_ones(app, monkeypatch):
     monkeypatch.setattr(bodies, "_memory_budget", Budget(MIB, "bodies in memory"))
     monkeypatch.setattr(bodies, "_total_budget", Budget(3 * MIB, "bodies"))
@@ -211,3 +221,25 @@ def test_a_connection_with_no_request_to_answer_is_closed(sent, expected):
 
     reply = asyncio.run(main())
     assert reply.endswith(expected) and bool(reply) == bool(expected)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_reply_is_dropped_only_if_its_client_stops_reading(monkeypatch, reads):
+    async def answer(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"%d" % size)]})
+        await send({"type": "http.response.body", "body": bytes(size)})
+
+    async def main():
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_connection(sock=theirs)
+        writer.write(b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
+        protocol = BoundedProtocol(uvicorn.Config(answer, log_config=None), state := ServerState(), {})
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, ours)
+        await until(lambda: reads or not state.connections)
+        reply = await asyncio.wait_for(reader.read(), 30)
+        writer.close()
+        return len(reply)
+
+    size = 32 * MIB
+    monkeypatch.setattr(connections, "MAX_UNREAD_SECONDS", 2 if reads else 0.02)
+    assert (asyncio.run(main()) > size) == reads

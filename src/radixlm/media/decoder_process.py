@@ -145,11 +145,11 @@ class _DecoderProcess:
         except psutil.Error:  # it has exited, which its pipe will report
             return 0, 0.0
 
-    def close(self) -> int:
+    def close(self) -> int | None:
         """Returns its exit status."""
         with suppress(BrokenPipeError, psutil.NoSuchProcess), self.process:
             self.process.kill()
-        return int(self.process.wait())
+        return self.process.wait()
 
 
 def _take_child() -> _DecoderProcess:

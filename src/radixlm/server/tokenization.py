@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -18,6 +19,7 @@ from radixlm.server.serialization import Json
 
 MAX_LENGTH = 2**23  # characters or token ids in one call
 MAX_ROWS = 2**16
+MAX_DECODED_CHARS = 2**26  # in one call: a token can stand for a hundred characters
 
 routes = APIRouter()
 
@@ -80,6 +82,9 @@ def _detokenize(frontend: Frontend, body: dict[str, Any]) -> dict[str, Any]:
     _check_length("tokens", rows, "token ids")
     if any(row and max(row) >= frontend.ready.vocab_size for row in rows):
         raise RequestError("tokens", f"token ids must be below {frontend.ready.vocab_size}, the model's vocabulary")
+
+    if tokenizer.count_decoded_chars(chain.from_iterable(rows)) > MAX_DECODED_CHARS:
+        raise RequestError("tokens", f"a call may decode to {MAX_DECODED_CHARS} characters in all; split it")
 
     def decode(skip_special_tokens: bool) -> str | list[str]:
         texts = [tokenizer.decode(row, skip_special_tokens=skip_special_tokens) for row in rows]

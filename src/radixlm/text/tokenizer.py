@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -90,6 +91,10 @@ class Tokenizer:
         """A whole document's text. Other threads run meanwhile."""
         text: str = _call(len(token_ids), self.backend.decode_batch, [list(token_ids)], skip_special_tokens)[0]
         return text
+
+    def count_decoded_chars(self, token_ids: Iterable[int]) -> int:
+        """About the length of these tokens' text, found without decoding them."""
+        return sum(len(self.backend.id_to_token(token) or "") * count for token, count in Counter(token_ids).items())
 
 
 def encode_in_groups(backend: Any, rows: Sequence[Row], add_special_tokens: bool = True) -> Iterator[Any]:
