@@ -21,7 +21,7 @@ from radixlm.text.tokenizer import Tokenizer
 
 
 def check_examples(case, grammars, trie):
-    matcher = LLMatcher(trie, grammars.read({"json_schema": case["schema"]}).text, log_level=0)
+    matcher = LLMatcher(trie, grammars.read("json_schema", case["schema"]).text, log_level=0)
     counts = Counter({"schemas": 1, "compiled": not matcher.is_error()})
     for kind in () if matcher.is_error() else ("valid", "invalid"):
         for value in case.get(kind, ()):

@@ -124,7 +124,8 @@ def test_bad_input_is_a_value_error(engine):
         engine.generate("\ud800")
     with pytest.raises(ValueError, match=r"rid.*surrogate"):  # no frame to a replica or a rank could hold these
         engine.generate("Hello", rid="file\udcff")
-    assert "surrogate" in engine.update_weights_from_disk("folder\udcff")[1]
+    assert "surrogate" in engine.destroy_weights_update_group("group\udcff")[1]
+    assert engine.update_weights_from_disk("folder\udcff")[0] is False
     with pytest.raises(ValueError, match="temperature"):
         engine.generate("Hello", {"temperature": float("nan")}, stream=True)
 

@@ -6,7 +6,7 @@ from seeing import make_tokenizer
 from tiny import CHATML
 
 from radixlm.text.chat_renderer import ChatRenderer
-from radixlm.text.messages import Conversation
+from radixlm.text.messages import Messages
 from radixlm.text.named_templates import NAMED, TemplateSource
 from radixlm.types import Marker
 
@@ -27,7 +27,7 @@ def text(words):
 def render(source, messages, **options):
     template = ChatRenderer(make_tokenizer(), source)
     parts = template.open_parts(MARKERS)
-    return template.render(msgspec.convert(messages, Conversation), parts=parts, **options), parts.files
+    return template.render(msgspec.convert(messages, Messages), parts=parts, **options), parts.files
 
 
 @pytest.mark.parametrize(

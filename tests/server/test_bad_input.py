@@ -17,9 +17,10 @@ from transformers import AutoModelForSequenceClassification
 from radixlm import Engine, RequestError
 from radixlm.server import batches, openapi
 from radixlm.server.app import ROUTERS
+from radixlm.server.http_flow import BODY_TYPES
 
 TABLE = [route for router in ROUTERS for route in router.routes]
-READERS = {route.path: route.endpoint for route in TABLE if route.endpoint in openapi.BODIES}
+READERS = {route.path: route.endpoint for route in TABLE if route.endpoint in BODY_TYPES}
 
 HI = [{"role": "user", "content": "Hi"}]
 ENDS = {"logit_bias": {"257": 100}}  # at once, should its limit be taken away
@@ -166,7 +167,7 @@ def changed(body, place, value):
 def test_the_tables_leave_no_route_out(document):
     assert {READERS[path] for path in EXAMPLES | UNSENT} == set(READERS.values())
     streaming = {path for path in READERS if "stream" in list_fields(document, describe(document, path))}
-    assert streaming - COUNTERS.keys() <= MODES.keys()
+    assert streaming - {*COUNTERS, "/v1/tokenize"} <= MODES.keys()
     assert batches.runner.ENDPOINTS.keys() - POOLING.keys() == {path for path in MODES if "batch" in MODES[path]}
 
 

@@ -180,7 +180,7 @@ def test_input_past_a_limit_is_refused_having_cost_little(app, name):
     path, make, words = EXCESSES[name]
     tokenizer, app.state.puppet.commands[:] = app.state.frontend.tokenizer, []
     with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
-        response = TestClient(app).post(path, content=make())
+        response = TestClient(app, base_url="http://localhost").post(path, content=make())
     assert response.status_code in (400, 413) and words in response.text
     assert sum(len(text) for call in encode.call_args_list for text in call.args[0]) < 2 * CONTEXT + SIZE // 16
     assert not app.state.puppet.commands

@@ -118,6 +118,7 @@ def test_each_model_refuses_the_work_of_the_others(embedder, server):
     body = {"text": "Hi", "prompt": "Hi", "input": "Hi", "messages": HI, "query": "a", "documents": ["b"]}
     for path in "/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/score":
         assert "cannot generate" in refused(embedder[0], path, body)["message"]
+    del body["messages"]
     for path in "/v1/classify", "/v1/rerank":
         assert "gives embeddings" in refused(embedder[0], path, body)["message"]
     for path in "/encode", "/classify", "/v1/embeddings", "/v1/classify", "/v1/rerank":

@@ -8,6 +8,7 @@ from serving import wait_for
 from thinking import EOS, QUESTION, SCHEMA, Sky, call_text, scripted, steered
 
 from radixlm.server.openai.responses.store import ResponseStore
+from radixlm.text.messages import Message
 
 TOOL = {"type": "function", "name": "get_sky", "parameters": SCHEMA, "strict": False}
 ENDLESS = {"model": "m", "input": "Hi", "extra_body": {"ignore_eos": True}}
@@ -99,10 +100,10 @@ def test_storing_getting_and_deleting(thinker):
 def test_the_store_drops_what_was_used_longest_ago():
     store = ResponseStore(max_bytes=3000)
     for name in "ab":
-        store.put({"id": name}, [{"content": name * 1000}])
-    assert store.history("a") == [{"content": "a" * 1000}]
-    store.put({"id": "c"}, [{"content": "c" * 1000}])
-    store.put({"id": "huge"}, [{"content": "h" * 3000}])
+        store.put({"id": name}, [Message("user", name * 1000)])
+    assert store.history("a") == [Message("user", "a" * 1000)]
+    store.put({"id": "c"}, [Message("user", "c" * 1000)])
+    store.put({"id": "huge"}, [Message("user", "h" * 3000)])
     assert [name for name in ("a", "b", "c", "huge") if store.response(name)] == ["a", "c"]
 
 

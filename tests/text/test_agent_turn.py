@@ -14,7 +14,7 @@ from replies import parse, summary
 from transformers import AutoTokenizer
 
 from radixlm.text.chat_renderer import ChatRenderer
-from radixlm.text.messages import Conversation
+from radixlm.text.messages import Messages
 from radixlm.text.named_templates import NAMED, TemplateSource
 from radixlm.text.normalize_messages import NO_RESULT
 from radixlm.text.parsers import ReplySpec, ReplyStart, Tool
@@ -92,7 +92,7 @@ def template(request, tokenizer):
 
 
 def render(template, *messages):
-    return template.render(msgspec.convert(messages, Conversation), TOOLS, {"enable_thinking": True, "thinking": True})
+    return template.render(msgspec.convert(messages, Messages), TOOLS, {"enable_thinking": True, "thinking": True})
 
 
 def outline(template, prompt):

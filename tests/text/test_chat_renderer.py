@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from radixlm import RequestError, ServerArgs, StartupError
 from radixlm.text.chat_renderer import ChatRenderer
-from radixlm.text.messages import Conversation
+from radixlm.text.messages import Messages
 from radixlm.text.named_templates import TemplateSource, read_template
 from radixlm.text.tokenizer import Tokenizer
 
@@ -25,7 +25,7 @@ def render(tiny_llama):
 
     def render(template, messages, **options):
         return ChatRenderer(tokenizer, template and TemplateSource(template)).render(
-            msgspec.convert(messages, Conversation), **options
+            msgspec.convert(messages, Messages), **options
         )
 
     return render
@@ -121,7 +121,7 @@ def test_a_failing_template_is_a_request_error(render, template, message):
 def test_a_template_file_replaces_the_models(tiny_llama, tmp_path, name, content):
     (tmp_path / name).write_text(content, encoding="utf-8-sig")
     tokenizer = Tokenizer(ServerArgs(model_path=tiny_llama, chat_template=tmp_path / name))
-    assert tokenizer.chat.render(msgspec.convert(conversation("user"), Conversation)) == "[user]0"
+    assert tokenizer.chat.render(msgspec.convert(conversation("user"), Messages)) == "[user]0"
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_template_file_replaces_the_models(tiny_llama, tmp_path, name, content
 )
 def test_a_template_by_name(tiny_llama, name, expected):
     chat = Tokenizer(ServerArgs(model_path=tiny_llama, chat_template=name)).chat
-    messages = msgspec.convert(conversation("system", "user", "assistant", "user"), Conversation)
+    messages = msgspec.convert(conversation("system", "user", "assistant", "user"), Messages)
     assert chat.render(messages).startswith(expected)
     assert ("helpful" in chat.render(messages[1:])) == (name != "llama-2")
 

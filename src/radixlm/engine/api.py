@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
+import tempfile
 import weakref
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from radixlm import admin_tasks
 from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs, resolve
-from radixlm.engine.controls import Controls
+from radixlm.config.adapters import AdapterPath
 from radixlm.engine.core_thread import CoreThread
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.frontend.engine_client import Job
+from radixlm.engine.frontend.admin import AdapterResult, Renaming, Tags, TensorOptions, UpdateOptions, UpdateResult
+from radixlm.engine.frontend.engine_client import IndexedOutput, Job
 from radixlm.engine.frontend.input_processor import CallLimits, RequestGroup
-from radixlm.engine.frontend.inputs import RENAMED, UNSUPPORTED, GenerateInput, parse
+from radixlm.engine.frontend.inputs import GenerateInput
 from radixlm.engine.frontend.outputs import GenerateOutputs, Result
-from radixlm.engine.frontend.pooling import MEDIA, EncodeCall, PairsCall, Pooled, refuse_media
+from radixlm.engine.frontend.pooling import EncodeInput, PairsInput, PoolingCall
 from radixlm.engine.frontend.profiling import ask_to_start, ask_to_stop, check_answer
-from radixlm.engine.frontend.scoring import ScoreCall, Scoring
+from radixlm.engine.frontend.scoring import ScoreInput, Scoring
 from radixlm.engine.frontend.sessions import OpenSessionInput, SessionOutputs
+from radixlm.engine.frontend.validation import parse
 from radixlm.engine.replicas import open_transport
 from radixlm.errors import RequestError
 from radixlm.hub import pin_revisions
@@ -33,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 LIMITS = CallLimits(num_requests=2**22, num_values=2**32, is_local=True)
 
+Location = str | os.PathLike[str]
+Verdict = tuple[bool, str]  # whether it worked, and a message
 Params = dict[str, Any] | list[dict[str, Any]] | None
 
 
@@ -41,10 +48,11 @@ class FlushResult:
     success: bool  # false while any request is active
 
 
-class Engine(Controls):
+class Engine:
     """Loads a model and serves it from a background thread. Any thread or event loop may call it.
 
-    `options` are the server's flags in snake_case, and override those in `server_args`.
+    `options` are the server's flags in snake_case, and override those in `server_args`. The three
+    `update_weights_from_` methods also take `weight_version` and `abort_all_requests`.
     """
 
     def __init__(self, *, server_args: ServerArgs | None = None, **options: Any) -> None:
@@ -59,7 +67,8 @@ class Engine(Controls):
         except Exception:
             transport.close()
             raise
-        super().__init__(self._frontend.admin, shares_memory=isinstance(transport, CoreThread))
+        self._admin = self._frontend.admin
+        self._shares_memory = isinstance(transport, CoreThread)  # with the engine core
         self._close = weakref.finalize(self, self._frontend.close)  # also runs at exit
 
     def generate(
@@ -74,12 +83,11 @@ class Engine(Controls):
         Returns `{text, output_ids, meta_info}`, or a list of them for a batch or `n` above 1. With `stream=True` it
         returns an iterator of them; the requests start when it is first read, and closing it aborts them.
         """
-        call = _call(prompt, sampling_params, input_ids, fields)
-        results = self._frontend.results(call)
+        call = _parse_generate(prompt, sampling_params, input_ids, fields)
+        results = self._frontend.prepare_generate(call)
         if call.stream:
             return self._stream(results)
-        with self._submit(results.group) as job:
-            return results.whole(job.take())
+        return results.whole(self._run(results.group))
 
     async def async_generate(
         self,
@@ -89,13 +97,12 @@ class Engine(Controls):
         **fields: Any,
     ) -> Any:
         """`generate` for an event loop. With `stream=True`, awaiting it gives an async iterator."""
-        call = _call(prompt, sampling_params, input_ids, fields)
+        call = _parse_generate(prompt, sampling_params, input_ids, fields)
         with closing(CancelScope()) as scope:
-            results = await asyncio.to_thread(scope.run, self._frontend.results, call)
+            results = await asyncio.to_thread(scope.run, self._frontend.prepare_generate, call)
         if call.stream:
             return self._stream_async(results)
-        with self._submit(results.group) as job:
-            return results.whole(await job.take_async())
+        return results.whole(await self._run_async(results.group))
 
     def score(
         self,
@@ -107,8 +114,7 @@ class Engine(Controls):
     ) -> list[list[float]]:
         """[item][label]: the probability of each label as the token after the query and the item."""
         scoring = self._scoring(query, items, label_token_ids, apply_softmax, item_first)
-        with self._submit(scoring.group) as job:
-            return scoring.scores(job.take())
+        return scoring.scores(self._run(scoring.group))
 
     async def async_score(
         self,
@@ -120,8 +126,7 @@ class Engine(Controls):
     ) -> list[list[float]]:
         """`score` for an event loop."""
         scoring = await asyncio.to_thread(self._scoring, query, items, label_token_ids, apply_softmax, item_first)
-        with self._submit(scoring.group) as job:
-            return scoring.scores(await job.take_async())
+        return scoring.scores(await self._run_async(scoring.group))
 
     def encode(self, prompt: str | list[str] | None = None, **fields: Any) -> Any:
         """Pool a prompt or a batch. `fields` are the others of `/encode`, such as `input_ids` and `dimensions`.
@@ -129,23 +134,21 @@ class Engine(Controls):
         Returns `{embedding, meta_info}`, or a list of them for a batch. A classifier's embedding holds its logits.
         """
         pooled = self._pool(prompt, fields)
-        with self._submit(pooled.group) as job:
-            return pooled.whole(job.take())
+        return pooled.whole(self._run(pooled.group))
 
     async def async_encode(self, prompt: str | list[str] | None = None, **fields: Any) -> Any:
         """`encode` for an event loop."""
         pooled = await asyncio.to_thread(self._pool, prompt, fields)
-        with self._submit(pooled.group) as job:
-            return pooled.whole(await job.take_async())
+        return pooled.whole(await self._run_async(pooled.group))
 
     def rerank(self, prompt: Sequence[Sequence[str]]) -> list[Result]:
         """Score `[query, document]` pairs with a cross-encoder. Each result, in order, has its score in `embedding`."""
         try:
-            pooled = self._frontend.pooler.score_pairs(parse({"pairs": prompt}, PairsCall))
+            call = parse({"pairs": prompt}, PairsInput)
+            pooled = self._frontend.pooler.score_pairs(call.pairs, call)
         except RequestError as error:
             raise RequestError("model" if error.field == "model" else "prompt", error.problem) from None
-        with self._submit(pooled.group) as job:
-            return pooled.scores(job.take())
+        return pooled.scores(self._run(pooled.group))
 
     def open_session(self, capacity_of_str_len: int = 0, session_id: str | None = None) -> str:
         """Start a session, and return the id to pass in `session_params`."""
@@ -167,12 +170,111 @@ class Engine(Controls):
 
     def start_profile(self, **fields: Any) -> None:
         """Record a trace from the next step on. `fields` are those of `/start_profile`, such as `output_dir`."""
-        _refuse_unknown("start_profile", fields.keys() - Tracing.__struct_fields__)
+        _refuse_unknown("start_profile", fields, Tracing)
         check_answer(ask_to_start(self._frontend.client, fields).result())
 
     def stop_profile(self) -> list[str]:
         """End the profile, unless it has ended by itself. Returns the paths of its traces."""
         return check_answer(ask_to_stop(self._frontend.client).result())
+
+    def load_lora_adapter(self, lora_name: str, lora_path: Location, pinned: bool = False) -> AdapterResult:
+        """Load a PEFT adapter, in place of any other of that name."""
+        fields = {"lora_name": lora_name, "lora_path": _as_str(lora_path), "pinned": pinned}
+        return self._admin.load_adapter(parse(fields, AdapterPath))
+
+    def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+        """The requests that have the adapter already keep it until they end."""
+        return self._admin.unload_adapter(lora_name)
+
+    def update_weights_from_disk(
+        self, model_path: Location, load_format: str | None = None, revision: str | None = None, **options: Any
+    ) -> tuple[bool, str, int]:
+        """Take all the weights of another checkpoint. The number is that of the paused requests, which go on."""
+        given = {"model_path": _as_str(model_path), "load_format": load_format, "revision": revision}
+        origin = parse(given, admin_tasks.FromDisk)
+        outcome = self._admin.update(origin, _parse_update(options, UpdateOptions))
+        return outcome.success, outcome.message, outcome.num_paused_requests
+
+    def update_weights_from_tensor(
+        self,
+        named_tensors: Iterable[tuple[str, Any]] | Mapping[str, Any],
+        load_format: str | None = None,
+        flush_cache: bool = True,
+        **options: Any,
+    ) -> Verdict:
+        """Take some or all tensors, under the checkpoint's names. They are copied before this returns."""
+        import torch
+
+        pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs):
+            raise RequestError("named_tensors", "expected (name, tensor) pairs")
+        for device in {tensor.device for _, tensor in pairs if isinstance(tensor, torch.Tensor) and tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()  # the engine reads them on another thread's stream
+        options |= {"load_format": load_format, "flush_cache": flush_cache}
+        checked = _parse_update(options, TensorOptions)
+        if self._shares_memory:
+            return _verdict(self._admin.update(admin_tasks.FromMemory(pairs), checked))
+        from safetensors.torch import save_file
+
+        if len(dict(pairs)) < len(pairs) or not all(isinstance(tensor, torch.Tensor) for _, tensor in pairs):
+            return False, "each name must come once, with a torch.Tensor"
+        with tempfile.TemporaryDirectory(prefix="radixlm-") as folder:
+            path = os.path.join(folder, "update.safetensors")
+            save_file({name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in pairs}, path)
+            return _verdict(self._admin.update(admin_tasks.FromFile(path), checked))
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = admin_tasks.DEFAULT_GROUP,
+        flush_cache: bool = True,
+        **options: Any,
+    ) -> Verdict:
+        """Take the tensors that the group's rank 0 broadcasts meanwhile, in this order."""
+        fields = {"names": names, "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
+        origin = parse(fields | {"group_name": group_name}, admin_tasks.FromGroup)
+        return _verdict(
+            self._admin.update(origin, _parse_update(options | {"flush_cache": flush_cache}, TensorOptions))
+        )
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = admin_tasks.DEFAULT_GROUP,
+        backend: str = "nccl",
+    ) -> Verdict:
+        """Join a trainer's torch.distributed group, as the rank `rank_offset`."""
+        values = (master_address, master_port, rank_offset, world_size, group_name, backend)
+        fields = dict(zip(admin_tasks.Join.__struct_fields__, values, strict=True))
+        return _verdict(self._admin.arrange_group(parse(fields, admin_tasks.Join)))
+
+    def destroy_weights_update_group(self, group_name: str = admin_tasks.DEFAULT_GROUP) -> Verdict:
+        return _verdict(self._admin.arrange_group(parse({"group_name": group_name}, admin_tasks.Leave)))
+
+    def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Verdict:
+        """Give the weights the name that replies report."""
+        fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
+        return _verdict(self._admin.rename(parse(fields, Renaming)))
+
+    def get_weight_version(self) -> str:
+        return self._admin.weight_version
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
+        """The first rows of a checkpoint's tensor, as the model now holds it."""
+        return self._admin.read_weight(parse({"name": name, "truncate_size": truncate_size}, admin_tasks.ReadWeight))
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Free the device memory of the `kv_cache`, the `weights` or both, once the running requests have ended."""
+        self._admin.release(parse({"tags": tags}, Tags))
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Take it again. The weights come back as they were."""
+        self._admin.reclaim(parse({"tags": tags}, Tags))
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in force, the pool's size and the current load."""
@@ -194,38 +296,57 @@ class Engine(Controls):
 
     def _scoring(self, query: Any, items: Any, labels: Any, apply_softmax: bool, item_first: bool) -> Scoring:
         fields = {"query": query, "items": items, "label_token_ids": labels}
-        call = parse(fields | {"apply_softmax": apply_softmax, "item_first": item_first}, ScoreCall)
+        call = parse(fields | {"apply_softmax": apply_softmax, "item_first": item_first}, ScoreInput)
         return Scoring(self._frontend.input_processor, call)
 
-    def _pool(self, prompt: str | list[str] | None, fields: dict[str, Any]) -> Pooled:
-        refuse_media(fields)
-        _refuse_unknown("encode", fields.keys() - EncodeCall.__struct_fields__ - set(MEDIA))
-        return self._frontend.pooler.encode(parse({"text": prompt, **fields}, EncodeCall))
+    def _pool(self, prompt: str | list[str] | None, fields: dict[str, Any]) -> PoolingCall:
+        _refuse_unknown("encode", fields, EncodeInput)
+        call = parse({"text": prompt, **fields}, EncodeInput)
+        return self._frontend.pooler.encode(call.prompts(), call, call.dimensions)
 
-    def _submit(self, order: RequestGroup) -> closing[Job]:
-        return closing(self._frontend.client.submit(order.id, order.requests))
+    def _submit(self, group: RequestGroup) -> closing[Job]:
+        return closing(self._frontend.client.submit(group.id, group.requests))
+
+    def _run(self, group: RequestGroup) -> list[IndexedOutput]:
+        with self._submit(group) as job:
+            return job.take()
+
+    async def _run_async(self, group: RequestGroup) -> list[IndexedOutput]:
+        with self._submit(group) as job:
+            return await job.take_async()
 
     def _stream(self, results: GenerateOutputs | SessionOutputs) -> Iterator[Result]:
         with self._submit(results.group) as job:
-            while updates := job.take():
-                for update in updates:
-                    yield results.event(*update)
+            while outputs := job.take():
+                for each in outputs:
+                    yield results.event(*each)
 
     async def _stream_async(self, results: GenerateOutputs | SessionOutputs) -> AsyncIterator[Result]:
         with self._submit(results.group) as job:
-            while updates := await job.take_async():
-                for update in updates:
-                    yield results.event(*update)
+            while outputs := await job.take_async():
+                for each in outputs:
+                    yield results.event(*each)
 
 
-def _call(
-    prompt: str | list[str] | None, sampling_params: Params, input_ids: Any, fields: dict[str, Any]
-) -> GenerateInput:
-    _refuse_unknown("generate", fields.keys() - GenerateInput.__struct_fields__)
+def _parse_generate(prompt: Any, sampling_params: Params, input_ids: Any, fields: dict[str, Any]) -> GenerateInput:
+    _refuse_unknown("generate", fields, GenerateInput)
     return parse({"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}, GenerateInput)
 
 
-def _refuse_unknown(method: str, names: set[str]) -> None:
-    # HTTP ignores unknown fields, because proxies add their own. In Python, one is a slip of the pen.
-    if unknown := names - UNSUPPORTED.keys() - RENAMED.keys():
+def _parse_update(options: dict[str, Any], kind: type[UpdateOptions]) -> UpdateOptions:
+    _refuse_unknown("update_weights", options, kind)
+    return parse(options, kind)
+
+
+def _refuse_unknown(method: str, fields: dict[str, Any], kind: Any) -> None:
+    """Over HTTP unknown fields are ignored, because proxies add their own. In Python, one is a typo."""
+    if unknown := fields.keys() - {*kind.__struct_fields__, *getattr(kind, "UNSUPPORTED", ())}:
         raise RequestError(min(unknown), f"{method}() has no such argument")
+
+
+def _as_str(location: Any) -> Any:
+    return os.fspath(location) if isinstance(location, os.PathLike) else location
+
+
+def _verdict(result: UpdateResult) -> Verdict:
+    return result.success, result.message

@@ -51,14 +51,8 @@ class GrammarBuilder:
         self._token_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._build_cached = lru_cache(32)(self._build)  # a batch usually repeats one constraint
 
-    def read(self, given: Mapping[str, str | dict[str, Any] | None]) -> Grammar | None:
-        """The grammar for the one field of `KINDS` that is set, or None if none is."""
-        kinds = [kind for kind in KINDS if given.get(kind) is not None]
-        if not kinds:
-            return None
-        if len(kinds) > 1:
-            raise RequestError(kinds[1], f"cannot be given together with {kinds[0]}; choose one")
-        kind, value = kinds[0], given[kinds[0]]
+    def read(self, kind: str, value: str | dict[str, Any]) -> Grammar:
+        """`kind` is one of `KINDS`."""
         text = value if isinstance(value, str) else _encode(kind, value)
         self.check_length(kind, len(text))
         if not self._eos_token_ids:

@@ -1,33 +1,33 @@
-"""One turn of a chat: the request path and the output pipeline under every chat protocol.
+"""The chat pipeline under all three chat protocols.
 
-It takes a chat completion's body, into which the other protocols translate theirs, and gives the reply as pieces.
-A reply that is not streamed is one output, which takes the same way.
+A protocol's body gives a `Conversation`. The pipeline renders it with the chat template, builds the requests, and
+splits the model's text into reasoning, content and tool calls. A whole reply is parsed as a stream of one output.
 """
 
 from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+import msgspec
+from msgspec import Meta, Struct, structs
 
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.input_processor import RequestGroup
-from radixlm.engine.frontend.inputs import GenerateInput, NumTop, parse
+from radixlm.engine.frontend.inputs import PromptOptions
 from radixlm.engine.frontend.media_inputs import FIELDS, refuse_kind
-from radixlm.engine.frontend.prompts import check_countable
+from radixlm.engine.frontend.prompts import PromptBatch, check_countable
+from radixlm.engine.frontend.sampling_params import Constraint, SamplingParams
+from radixlm.engine.frontend.validation import parse, renaming_errors
 from radixlm.errors import RequestError
-from radixlm.server.generation import Constraint, make_order, read_constraint, respelled, tokenizer_of
-from radixlm.text.messages import Conversation
+from radixlm.server.generation import GenerationBody
+from radixlm.text.messages import MAX_MESSAGES, Conversation
 from radixlm.text.parsers import ReplyParser, ReplySpec, ReplyStart, Segment, Tool, joined, reply_grammar
-from radixlm.types import MediaKind, Output
+from radixlm.types import LogprobQuery, MediaKind, Output
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
-SPELLINGS = {**dict.fromkeys(("text", *FIELDS.values()), "messages"), "top_logprobs_num": "top_logprobs"}
-SPELLINGS["return_logprob"] = "logprobs"
 
 
 class FunctionTool(Struct):
@@ -35,207 +35,177 @@ class FunctionTool(Struct):
     type: Literal["function"] = "function"
 
 
-Tools = Annotated[list[FunctionTool], Meta(max_length=1024)]
+class ToolList(Struct):
+    tools: Annotated[list[FunctionTool], Meta(max_length=1024)]
+
+    def by_name(self) -> dict[str, Tool]:
+        return {each.function.name: each.function for each in self.tools}
 
 
-class AllowedTools(Struct):
-    mode: Literal["auto", "required"]
-    tools: Annotated[list[FunctionTool], Meta(min_length=1, max_length=1024)]
+class ChatBody(GenerationBody):
+    """The fields that every chat protocol takes here, beside its own."""
 
+    MESSAGES_FIELD: ClassVar[str] = "messages"
 
-class ToolChoice(Struct):
-    """One function, or a subset of the tools."""
-
-    type: Literal["function", "allowed_tools"] = "function"
-    function: Tool | None = None
-    allowed_tools: AllowedTools | None = None
-
-    def __post_init__(self) -> None:
-        if getattr(self, self.type) is None or (self.function and self.allowed_tools):
-            raise RequestError("tool_choice", f"this type needs the field {self.type}, and no other")
-
-
-class ChatBody(Struct):
-    messages: Conversation
-    tools: Tools = []
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    functions: list[Any] | None = None
-    modalities: list[str] | None = None
-    web_search_options: dict[str, Any] | None = None
-    moderation: dict[str, Any] | None = None
-    verbosity: str = "medium"
-    logprobs: bool = False
-    top_logprobs: NumTop = 0
     chat_template_kwargs: dict[str, Any] = {}
+    documents: list[dict[str, Any]] = []
     reasoning_effort: str | None = None
-    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    add_special_tokens: bool = False  # on top of those that the template writes
     separate_reasoning: bool = True
     stream_reasoning: bool = True
-    skip_special_tokens: bool = True
-
-    def __post_init__(self) -> None:
-        if self.functions:
-            raise RequestError("functions", "use tools instead")
-        if set(self.modalities or ()) - {"text"}:
-            raise RequestError("modalities", "only text can be generated")
-        if self.web_search_options is not None:
-            raise RequestError("web_search_options", "the server runs no tools; offer a function and run it yourself")
-        if self.moderation is not None:
-            raise RequestError("moderation", "the server moderates nothing; leave it out")
-        if self.verbosity != "medium":
-            raise RequestError("verbosity", "is not supported; ask for the length in the prompt")
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs", "needs logprobs to be true")
 
 
-class ChatTurn:
-    def __init__(self, frontend: Frontend, body: dict[str, Any], spellings: Mapping[str, str] | None = None) -> None:
-        """Check the conversation and render it. `spellings` are another protocol's names for the body's fields."""
-        self._frontend = frontend
-        self._tokenizer = tokenizer_of(frontend)
-        self._body = body
-        self._spellings = spellings or {}
-        self._files: dict[str, list[Any]] = {}  # as fields of a `GenerateInput`
-        self._adds_special_tokens = False
-        with respelled(self._spellings):
-            self._own = parse(body, ChatBody)
-            self._constraint = read_constraint(body)
-            self.prompt, self._spec = self._render()
-        hidden = self._tokenizer.special_tokens if self._spec.has_markers and self._own.skip_special_tokens else ()
+class ChatPipeline:
+    def __init__(self, frontend: Frontend, body: ChatBody, conversation: Conversation) -> None:
+        """Renders the conversation into `prompt`."""
+        self._frontend, self._body = frontend, body
+        self._tokenizer = frontend.require_tokenizer()
+        self._field_names = {
+            **dict.fromkeys(("messages", "text", *FIELDS.values()), body.MESSAGES_FIELD),
+            "return_logprob": "logprobs",
+            "top_logprobs_num": "top_logprobs",
+        }
+        self._params = body.sampling_params(frontend, max_new_tokens=None, **self._model_defaults())
+        self._files: dict[MediaKind, list[Any]] = {}
+        with renaming_errors(self._field_names):
+            self.prompt, self._spec = self._render(conversation)
+        hidden = self._tokenizer.special_tokens if self._spec.has_markers and self._params.skip_special_tokens else ()
         self._parsers: dict[int, ReplyParser] = defaultdict(
-            lambda: ReplyParser(self._spec, hidden, separate_reasoning=self._own.separate_reasoning)
+            lambda: ReplyParser(self._spec, hidden, separate_reasoning=body.separate_reasoning)
         )
-        self._unsent: dict[int, list[Segment]] = {}
+        self._held_reasoning: dict[int, list[Segment]] = defaultdict(list)
 
-    def order(self) -> RequestGroup:
-        own, constraint = self._own, self._constraint
-        with respelled(self._spellings), respelled(SPELLINGS):
-            if self._spec.needs_grammar:
-                field = constraint.field if constraint and not self._spec.must_call else "tools"
-                grammar = reply_grammar(self._spec, self._frontend.input_processor.grammars, field)
-                if field != "tools" and self._spec.tools:
-                    field = f"{self._spellings.get(field, field)} or tools"
-                constraint = Constraint(self._spellings.get(field, field), "ebnf", grammar)
-            return make_order(
-                self._frontend,
-                self._body | self._decoding(),
-                self._prompt_fields() | {"return_logprob": own.logprobs, "top_logprobs_num": own.top_logprobs},
-                constraint,
-                defaults={"max_new_tokens": None, **self._model_defaults()},
-            )
+    def make_requests(self, logprobs: LogprobQuery | None = None, *, hidden_states: bool = False) -> RequestGroup:
+        with renaming_errors(self._field_names):
+            options = PromptOptions(self._final_params(), logprobs, "last" if hidden_states else None)
+            return self._body.make_requests(self._frontend, self._as_batch(), options)
 
     def tokenize(self) -> list[int]:
-        """The prompt, with the positions that its files take."""
-        if not self._files:
-            return next(self._tokenizer.encode([self.prompt], add_special_tokens=self._adds_special_tokens))
-        with respelled(self._spellings), respelled(SPELLINGS):
-            call = parse(self._prompt_fields(), GenerateInput)
-            token_ids, _ = next(
-                self._frontend.input_processor.prompts.expand(call, "text", [self.prompt], is_batch=False)
-            )
+        """The prompt's ids, even if they are too many for the model: that is how a client finds out."""
+        check_countable(self._body.MESSAGES_FIELD, self.prompt)
+        batch = self._as_batch()
+        if not batch.files:
+            return next(self._tokenizer.encode([self.prompt], add_special_tokens=batch.add_special_tokens))
+        with renaming_errors(self._field_names):
+            token_ids, _ = next(self._frontend.input_processor.prompts.expand(batch))
         return list(token_ids)
 
-    def count_tokens(self) -> int:
-        """A prompt that is too long for the model is counted too: that is how a client finds out."""
-        check_countable(self._spellings.get("messages", "messages"), self.prompt)
-        return len(self.tokenize())
-
-    def read(self, index: int, output: Output) -> list[Segment]:
-        """What an output adds to its request's reply."""
-        pieces = self._parsers[index].feed(output.text, is_last=output.finish is not None)
-        if self._own.stream_reasoning:
-            return pieces
-        unsent = self._unsent.setdefault(index, [])
-        unsent += pieces
-        if output.finish or any(piece.kind != "reasoning" for piece in pieces):
-            return joined(self._unsent.pop(index))
+    def parse(self, index: int, output: Output) -> list[Segment]:
+        """The segments that an output adds to the reply of request `index`."""
+        segments = self._parsers[index].feed(output.text, is_last=output.finish is not None)
+        if self._body.stream_reasoning:
+            return segments
+        self._held_reasoning[index] += segments
+        if output.finish or any(segment.kind != "reasoning" for segment in segments):
+            return joined(self._held_reasoning.pop(index))
         return []
 
-    def has_called(self, index: int) -> bool:
+    def has_tool_calls(self, index: int) -> bool:
         return self._parsers[index].num_calls > 0
 
-    def _prompt_fields(self) -> dict[str, Any]:
-        return {"text": self.prompt, "add_special_tokens": self._adds_special_tokens, **self._files}
-
-    def _write_prompt(self, tools: list[dict[str, Any]] | None) -> str:
-        own, template, markers = self._own, self._tokenizer.chat, self._frontend.ready.markers
-        for content in (message.content for message in own.messages if isinstance(message.content, list)):
-            if kind := next((part.kind for part in content if part.kind and part.kind not in markers), None):
-                raise refuse_kind("messages", kind)
-        parts = template.open_parts(markers) if markers else None
-        prompt = template.render(
-            own.messages, tools, self._variables(), continue_final_message=own.continue_final_message, parts=parts
-        )
-        for file in parts.files if parts else ():
-            self._files.setdefault(FIELDS[cast(MediaKind, file.kind)], []).append(file.source)
-        # A processor's template may leave the BOS to the tokenizer, as LLaVA's does.
-        self._adds_special_tokens = bool(markers) and not prompt.startswith(self._tokenizer.info["bos_token"] or "")
-        return prompt
-
-    def _render(self) -> tuple[str, ReplySpec]:
-        own, template, constraint = self._own, self._tokenizer.chat, self._constraint
-        tools, last = self._callable_tools(), own.messages[-1]
-        choice, shown = own.tool_choice, self._body["tools"] if tools else []
-        if isinstance(choice, ToolChoice) and choice.allowed_tools:
-            choice, shown = choice.allowed_tools.mode, [tool for tool in shown if tool["function"]["name"] in tools]
-        prompt = self._write_prompt(shown or None)
-        begun = last.text if own.continue_final_message and last.role == "assistant" else None
-        is_named = isinstance(choice, ToolChoice)
-        outline = ReplySpec(
-            template.format,
-            ReplyStart.after(prompt, template.format, begun),
+    def _render(self, conversation: Conversation) -> tuple[str, ReplySpec]:
+        if not 1 <= len(conversation.messages) <= MAX_MESSAGES:
+            raise RequestError("messages", f"a conversation must have from 1 to {MAX_MESSAGES} messages")
+        format, constraint, last = self._tokenizer.chat.format, self._params.constraint, conversation.messages[-1]
+        tools, mode = _callable_tools(conversation), conversation.tool_mode
+        shown = [tool for tool in conversation.tools if mode == "named" or tool["function"]["name"] in tools]
+        prompt = self._apply_template(conversation, shown)
+        begun = last.text if conversation.continue_final_message and last.role == "assistant" else None
+        spec = ReplySpec(
+            format,
+            ReplyStart.after(prompt, format, begun),
             tools,
-            must_call=is_named or choice == "required",
-            one_call=is_named or not own.parallel_tool_calls,
+            must_call=mode in ("named", "required"),
+            one_call=mode == "named" or not conversation.parallel_tool_calls,
         )
         if constraint is None:
-            return prompt, outline
+            return prompt, spec
         if constraint.kind == "json_schema":
-            return prompt, replace(outline, schema=constraint.schema())
-        if outline.needs_grammar:
+            return prompt, replace(spec, schema=_decode_schema(constraint))
+        if spec.needs_grammar:
             problem = "cannot be combined with forced, strict or single tool calls; use a JSON schema"
             raise RequestError(constraint.field, problem)
-        # The caller's grammar describes the whole reply, which leaves no room for reasoning.
-        return prompt + outline.skip_reasoning_text, replace(outline, start=ReplyStart.ANSWER)
+        # The client's grammar describes the whole reply, which leaves no room for reasoning.
+        return prompt + spec.skip_reasoning_text, replace(spec, start=ReplyStart.ANSWER)
 
-    def _callable_tools(self) -> dict[str, Tool]:
-        choice, tools = self._own.tool_choice, {each.function.name: each.function for each in self._own.tools}
-        if len(tools) < len(self._own.tools):
-            raise RequestError("tools", "two tools have the same name")
-        if isinstance(choice, ToolChoice):
-            names = [each.function.name for each in (choice.allowed_tools.tools if choice.allowed_tools else ())]
-            names += [choice.function.name] if choice.function else []
-            if unknown := set(names) - tools.keys():
-                raise RequestError("tool_choice", f"{min(unknown)!r} is not among the tools")
-            return {name: tools[name] for name in names}
-        if choice == "required" and not tools:
-            raise RequestError("tool_choice", "a call is required, but there are no tools")
-        return {} if choice == "none" else tools
+    def _apply_template(self, conversation: Conversation, tools: list[dict[str, Any]]) -> str:
+        renderer, markers = self._tokenizer.chat, self._frontend.ready.markers
+        for content in (message.content for message in conversation.messages if isinstance(message.content, list)):
+            if kind := next((part.kind for part in content if part.kind and part.kind not in markers), None):
+                raise refuse_kind("messages", kind)
+        parts = renderer.open_parts(markers) if markers else None
+        prompt = renderer.render(
+            conversation.messages,
+            tools or None,
+            self._template_variables(conversation),
+            continue_final_message=conversation.continue_final_message,
+            add_generation_prompt=self._body.add_generation_prompt,
+            documents=self._body.documents or None,
+            parts=parts,
+        )
+        if parts and parts.files:
+            self._files = {kind: [file.source for file in parts.files if file.kind == kind] for kind in FIELDS}
+        return prompt
 
-    def _variables(self) -> dict[str, Any]:
-        given, effort = self._own.chat_template_kwargs, self._own.reasoning_effort
+    def _template_variables(self, conversation: Conversation) -> dict[str, Any]:
+        """The server's defaults, then what the protocol says about reasoning, then `chat_template_kwargs`."""
+        given, effort = self._body.chat_template_kwargs, conversation.reasoning_effort or self._body.reasoning_effort
         variables: dict[str, Any] = json.loads(self._frontend.args.default_chat_template_kwargs)
-        if effort is not None and given.keys().isdisjoint(THINKING_SWITCHES):
+        if conversation.thinking is not None:
+            variables |= dict.fromkeys(THINKING_SWITCHES, conversation.thinking)
+        elif effort is not None and given.keys().isdisjoint(THINKING_SWITCHES):
             variables |= dict.fromkeys(THINKING_SWITCHES, effort != "none")
         if effort not in (None, "none"):
             variables["reasoning_effort"] = effort
         return variables | given
 
-    def _decoding(self) -> dict[str, Any]:
-        """The parser must see the special tokens, and a named template brings its own ends of a turn."""
-        changes: dict[str, Any] = {"skip_special_tokens": False} if self._spec.has_markers else {}
-        for stop in self._tokenizer.chat.stops:
-            token = self._tokenizer.backend.token_to_id(stop)
-            field, value = ("stop", stop) if token is None else ("stop_token_ids", token)
-            given = changes.get(field) or self._body.get(field) or []
-            changes[field] = [*given, value] if isinstance(given, list) else [given, value]
-        return changes
+    def _as_batch(self) -> PromptBatch:
+        # A vision processor's template may leave the BOS to the tokenizer, as LLaVA's does.
+        lacks_bos = self._frontend.ready.markers and not self.prompt.startswith(self._tokenizer.info["bos_token"] or "")
+        return PromptBatch.of("text", self.prompt, self._body.add_special_tokens or bool(lacks_bos), self._files)
+
+    def _final_params(self) -> SamplingParams:
+        """Adds the grammar for tool calls and JSON, and the stop strings of a named template."""
+        params, spec, constraint = self._params, self._spec, self._params.constraint
+        if spec.needs_grammar:
+            field = constraint.field if constraint and not spec.must_call else "tools"
+            grammar = reply_grammar(spec, self._frontend.input_processor.resolver.grammars, field)
+            blamed = f"{field} or tools" if field != "tools" and spec.tools else field
+            params = params.with_constraint(Constraint(blamed, "ebnf", grammar))
+        stops = {stop: self._tokenizer.backend.token_to_id(stop) for stop in self._tokenizer.chat.stops}
+        return structs.replace(
+            params,
+            stop=[*params.stop_strings, *(stop for stop, token in stops.items() if token is None)],
+            stop_token_ids=(*params.stop_token_ids, *(token for token in stops.values() if token is not None)),
+            skip_special_tokens=params.skip_special_tokens and not spec.has_markers,  # the parser needs the markers
+        )
 
     def _model_defaults(self) -> dict[str, float]:
+        """The sampling parameters in the checkpoint's generation config."""
         if self._frontend.args.sampling_defaults != "model":
             return {}
         defaults = dict(self._frontend.ready.sampling_defaults)
         if "top_k" in defaults:
             defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers writes 0 for "no limit"
         return defaults
+
+
+def _callable_tools(conversation: Conversation) -> dict[str, Tool]:
+    tools, names = parse({"tools": conversation.tools}, ToolList).by_name(), conversation.tool_names
+    if len(tools) < len(conversation.tools):
+        raise RequestError("tools", "two tools have the same name")
+    if unknown := set(names) - tools.keys():
+        raise RequestError("tool_choice", f"{min(unknown)!r} is not among the tools")
+    if conversation.tool_mode == "required" and not tools:
+        raise RequestError("tool_choice", "a call is required, but there are no tools")
+    return {} if conversation.tool_mode == "none" else {name: tools[name] for name in names or tools}
+
+
+def _decode_schema(constraint: Constraint) -> dict[str, Any]:
+    if isinstance(constraint.value, dict):
+        return constraint.value
+    try:
+        return msgspec.json.decode(constraint.value, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(constraint.field, f"expected a JSON Schema as a JSON object ({error})") from None

@@ -1,72 +1,63 @@
-"""SGLang's own routes that run the model: generation, its sessions, and scoring."""
+"""SGLang's own routes that run the model: /generate with its sessions, and /v1/score."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from msgspec import Struct
 
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import IndexedOutput
-from radixlm.engine.frontend.inputs import GenerateInput, Label, parse
-from radixlm.engine.frontend.scoring import ScoreCall, Scoring
+from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.engine.frontend.scoring import ScoreInput, Scoring
 from radixlm.engine.frontend.sessions import OpenSessionInput
-from radixlm.server.http_flow import Unstreamed, frontend_of, read_fields, respond
-from radixlm.server.serialization import Json
+from radixlm.engine.frontend.validation import Label
+from radixlm.server.http_flow import ReplyWriter, add_json_route, prompt_usage
 from radixlm.types import Output
 
-routes = APIRouter()
 
-
-class Closing(Struct):
+class CloseSessionBody(Struct):
     session_id: Label
 
 
-class GenerateReply:
-    def __init__(self, frontend: Frontend, body: dict[str, Any]) -> None:
-        self._results = frontend.results(parse(body, GenerateInput))
-        self.group = self._results.group
-        self.whole = self._results.whole
+class GenerateWriter(ReplyWriter):
+    def __init__(self, frontend: Frontend, body: GenerateInput) -> None:
+        self._processor = frontend.prepare_generate(body)
+        self.group = self._processor.group
         self.is_cumulative = not frontend.args.incremental_streaming_output
 
+    def whole(self, outputs: list[IndexedOutput]) -> Any:
+        return self._processor.whole(outputs)
+
     def events(self, index: int, output: Output) -> Iterable[Any]:
-        return (self._results.event(index, output),)
-
-    def last_events(self) -> Iterable[Any]:
-        return ()
+        return (self._processor.event(index, output),)
 
 
-class ScoreReply(Unstreamed):
-    def __init__(self, frontend: Frontend, body: dict[str, Any]) -> None:
-        adapter = frontend.admin.name_adapter(body, frontend.model_name)
-        self._call = parse(body | {"lora_path": adapter or body.get("lora_path")}, ScoreCall)
-        self._scoring = Scoring(frontend.input_processor, self._call)
+class ScoreWriter(ReplyWriter):
+    def __init__(self, frontend: Frontend, body: ScoreInput) -> None:
+        body.lora_path = frontend.admin.name_adapter(body.model, frontend.model_name) or body.lora_path
+        self._model = body.model or "default"
+        self._scoring = Scoring(frontend.input_processor, body)
         self.group = self._scoring.group
 
-    def whole(self, updates: list[IndexedOutput]) -> dict[str, Any]:
-        count = sum(len(request.prompt) for request in self.group.requests)
-        usage = {"prompt_tokens": count, "completion_tokens": 0, "total_tokens": count}
-        return {"object": "scoring", "model": self._call.model, "scores": self._scoring.scores(updates), "usage": usage}
+    def whole(self, outputs: list[IndexedOutput]) -> dict[str, Any]:
+        scores = self._scoring.scores(outputs)
+        return {"object": "scoring", "model": self._model, "scores": scores, "usage": prompt_usage(self.group)}
 
 
-@routes.api_route("/generate", methods=["POST", "PUT"])
-async def generate(request: Request) -> Response:
-    return await respond(request, GenerateReply)
+def open_session(frontend: Frontend, body: OpenSessionInput) -> str:
+    return frontend.sessions.open(body)
 
 
-@routes.post("/v1/score")
-async def score(request: Request) -> Response:
-    return await respond(request, ScoreReply)
-
-
-@routes.api_route("/open_session", methods=["GET", "POST"])
-async def open_session(request: Request) -> Response:
-    return Json(frontend_of(request).sessions.open(await read_fields(request, OpenSessionInput)))
-
-
-@routes.api_route("/close_session", methods=["GET", "POST"])
-async def close_session(request: Request) -> Response:
-    frontend_of(request).sessions.close((await read_fields(request, Closing)).session_id)
+def close_session(frontend: Frontend, body: CloseSessionBody) -> Response:
+    frontend.sessions.close(body.session_id)
     return Response()
+
+
+routes = APIRouter()
+add_json_route(routes, ["/generate"], GenerateInput, GenerateWriter, methods=["POST", "PUT"])
+add_json_route(routes, ["/v1/score"], ScoreInput, ScoreWriter)
+add_json_route(routes, ["/open_session"], OpenSessionInput, open_session, methods=["GET", "POST"])
+add_json_route(routes, ["/close_session"], CloseSessionBody, close_session, methods=["GET", "POST"])

@@ -1,48 +1,26 @@
-"""Turns the fields that all of OpenAI's generation routes share into an order for the engine."""
+"""The fields that OpenAI's and Anthropic's generation routes share: sampling, structured output and the adapter."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, Literal
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-import msgspec
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
-from radixlm.engine.frontend import Frontend, bootstrap
+from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.input_processor import RequestGroup
-from radixlm.engine.frontend.inputs import RENAMED, GenerateInput, parse
+from radixlm.engine.frontend.inputs import CallOptions, PromptOptions
+from radixlm.engine.frontend.prompts import PromptBatch
+from radixlm.engine.frontend.sampling_params import ALIASES, Constraint, SamplingParams, only_constraint
+from radixlm.engine.frontend.validation import Label, parse, renaming_errors
 from radixlm.errors import RequestError
-from radixlm.text.tokenizer import Tokenizer
+from radixlm.grammar.builder import LARK
 
-# Fields that a `GenerateInput` or its sampling parameters have under the same name.
-CALL_FIELDS = (
-    "stream",
-    "rid",
-    "priority",
-    "extra_key",
-    "cache_salt",
-    "lora_path",
-    "data_parallel_rank",
-    *bootstrap.FIELDS,
-)
-SAMPLING_FIELDS = (
-    "n",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-    "logit_bias",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "no_stop_trim",
-    "skip_special_tokens",
-)
+# Every top-level name of a sampling parameter, with ours for it.
+SAMPLING_NAMES = {name: name for name in SamplingParams.__struct_fields__ if name != "given_as"} | ALIASES
+
+Choices = Annotated[list[str], Meta(min_length=1)]
 
 
 class NamedSchema(Struct):
@@ -51,90 +29,103 @@ class NamedSchema(Struct):
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
-    json_schema: NamedSchema | None = None
+    json_schema: NamedSchema | None = None  # chat completions have the schema here
+    schema: dict[str, Any] | None = None  # and the other protocols here
 
 
-class ConstraintBody(Struct):
-    response_format: ResponseFormat | None = None
-    json_schema: str | dict[str, Any] | None = None
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's way to ask for structured output. Its switches are accepted only while they are off."""
+
+    json: str | dict[str, Any] | None = None
+    json_object: bool | None = None
     regex: str | None = None
-    ebnf: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
     structural_tag: str | dict[str, Any] | None = None
+    whitespace_pattern: None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    disable_fallback: bool = False  # there is one grammar backend, so nothing falls back
+
+    def constraints(self, field: str) -> Iterator[Constraint]:
+        if self.disable_any_whitespace or self.disable_additional_properties:
+            problem = "use --constrained-json-disable-any-whitespace, and additionalProperties in the schema"
+            raise RequestError(field, f"its disable_ switches are not supported; {problem}")
+        choice = self.choice and LARK + "start: " + " | ".join(json.dumps(x, ensure_ascii=False) for x in self.choice)
+        kinds = ("json_schema", "json_schema", "regex", "ebnf", "ebnf", "structural_tag")
+        any_object = {"type": "object"} if self.json_object else None
+        values = self.json, any_object, self.regex, choice or None, self.grammar, self.structural_tag
+        return (Constraint(field, kind, value) for kind, value in zip(kinds, values, strict=True) if value is not None)
 
 
-class StatesBody(Struct):
-    return_hidden_states: bool = False
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class Constraint(Struct):
-    """What the reply must look like."""
+class GenerationBody(CallOptions, kw_only=True):
+    sampling: SamplingParams  # its fields are at the top level of the JSON
+    model: Label | None = None
+    stream: bool = False
+    response_format: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_choice: Choices | None = None
 
-    field: str  # of the body
-    kind: str  # the sampling parameter
-    value: str | dict[str, Any]
+    @classmethod
+    def prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Collects the sampling parameters, under whichever names they came, into `sampling`."""
+        given_as: dict[str, str] = {}
+        for name, ours in SAMPLING_NAMES.items():
+            if name not in fields or (name == "grammar" and fields[name] == ""):  # llama.cpp's "no grammar"
+                continue
+            other = given_as.get(ours)
+            if (
+                other and fields[other] != fields[name] and name != "max_completion_tokens"
+            ):  # which wins, in OpenAI's API
+                raise RequestError(name, f"cannot be given together with {other}; choose one")
+            given_as[ours] = name
+        sampling = SamplingParams.from_dict({ours: fields[name] for ours, name in given_as.items()}, given_as)
+        return super().prepare(fields) | {"sampling": sampling}
 
-    def schema(self) -> dict[str, Any]:
-        try:
-            return self.value if isinstance(self.value, dict) else msgspec.json.decode(self.value, type=dict[str, Any])
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise RequestError(self.field, f"expected a JSON Schema as a JSON object ({error})") from None
+    @property
+    def model_name(self) -> str:
+        """The name that the reply echoes."""
+        return "default" if self.model is None else self.model
 
+    def formats(self) -> dict[str, dict[str, Any] | None]:
+        """The fields in which this protocol may give a response format."""
+        return {"response_format": self.response_format}
 
-def read_constraint(body: dict[str, Any]) -> Constraint | None:
-    given = structs.asdict(parse(body, ConstraintBody))
-    format: ResponseFormat | None = given.pop("response_format")
-    found = [Constraint(name, name, value) for name, value in given.items() if value is not None]
-    if format and format.type == "structural_tag":
-        found.append(Constraint("response_format", "structural_tag", body["response_format"]))
-    elif format and format.type == "json_object":
-        found.append(Constraint("response_format", "json_schema", {"type": "object"}))
-    elif format and format.type == "json_schema":
-        if format.json_schema is None:
-            raise RequestError("response_format", "this type needs json_schema: {name, schema}")
-        found.append(Constraint("response_format", "json_schema", format.json_schema.schema))
-    if len(found) > 1:
-        raise RequestError(found[1].field, f"cannot be given together with {found[0].field}; choose one")
-    return found[0] if found else None
+    def sampling_params(self, frontend: Frontend, **route_defaults: Any) -> SamplingParams:
+        """With the defaults, and with the one constraint that any field asks for."""
+        params = frontend.input_processor.resolver.with_defaults(self.sampling, **route_defaults)
+        found = [params.constraint, *(_read_format(*each) for each in self.formats().items())]
+        if self.structured_outputs:
+            found += self.structured_outputs.constraints("structured_outputs")
+        if self.guided_choice:
+            found += StructuredOutputs(choice=self.guided_choice).constraints("guided_choice")
+        constraint = only_constraint([each for each in found if each])
+        return params.with_constraint(constraint) if constraint else params
 
-
-def make_order(
-    frontend: Frontend,
-    body: dict[str, Any],
-    fields: dict[str, Any],
-    constraint: Constraint | None,
-    defaults: Mapping[str, Any],
-) -> RequestGroup:
-    """Run the shared checks on the body and on a route's own `GenerateInput` fields."""
-    limit = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
-    renamed = {"max_new_tokens": limit, "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
-    sources = {name: name for name in SAMPLING_FIELDS} | renamed
-    sampling = {name: body[source] for name, source in sources.items() if body.get(source) is not None}
-    if constraint:
-        sampling[constraint.kind], renamed[constraint.kind] = constraint.value, constraint.field
-    if parse(body, StatesBody).return_hidden_states:
-        fields = fields | {"return_hidden_states": "last"}
-    if adapter := frontend.admin.name_adapter(body, frontend.model_name):
-        fields, renamed["lora_path"] = fields | {"lora_path": adapter}, "model"
-    with respelled(renamed):
-        shared = {name: body.get(name) for name in (*CALL_FIELDS, *RENAMED)}
-        call = parse(shared | fields | {"sampling_params": sampling}, GenerateInput)
-        order = frontend.input_processor.order(call, defaults)
-    if constraint and (grammar := order.requests[0].grammar):  # it may yet fail to compile, and names its field then
-        grammar = structs.replace(grammar, field=constraint.field)
-        return replace(order, requests=[structs.replace(request, grammar=grammar) for request in order.requests])
-    return order
+    def make_requests(self, frontend: Frontend, batch: PromptBatch, options: PromptOptions) -> RequestGroup:
+        adapter = frontend.admin.name_adapter(self.model, frontend.model_name)
+        call = structs.replace(self, lora_path=adapter) if adapter else self
+        with renaming_errors({"lora_path": "model"} if adapter else {}):
+            return frontend.input_processor.process(batch, [options] * len(batch.values), call, stream=self.stream)
 
 
-def tokenizer_of(frontend: Frontend) -> Tokenizer:
-    if frontend.tokenizer is None:
-        raise RequestError("model", "there is no tokenizer (--skip-tokenizer-init); use /generate with input_ids")
-    return frontend.tokenizer
-
-
-@contextmanager
-def respelled(spellings: Mapping[str, str]) -> Iterator[None]:
-    """Errors name a field as the caller spelled it."""
+def _read_format(field: str, given: dict[str, Any] | None) -> Constraint | None:
+    if given is None:
+        return None
     try:
-        yield
+        format = parse(given, ResponseFormat)
     except RequestError as error:
-        raise RequestError(spellings.get(error.field, error.field), error.problem) from None
+        raise RequestError(field, str(error)) from None
+    schema = format.json_schema.schema if format.json_schema else format.schema
+    if format.type == "text":
+        return None
+    if format.type == "structural_tag":
+        return Constraint(field, "structural_tag", given)
+    if schema is None and format.type == "json_schema":
+        raise RequestError(field, "this type needs a schema, as in json_schema: {name, schema}")
+    return Constraint(field, "json_schema", {"type": "object"} if schema is None else schema)

@@ -1,7 +1,7 @@
-"""The path that every request to the model takes: read, check, submit, and answer whole or as server-sent events.
+"""The path of an HTTP request: receive the body, decode it into its struct, run it, and send the reply or the stream.
 
-A protocol supplies a function that reads its body, and the `ReplyWriter` that this returns. Work that
-grows with the input runs on a worker thread. A streamed token costs one wake-up, one encoding and one write.
+A route supplies its body's struct and a handler. For a route that runs the model, the handler is a `ReplyWriter`. Work
+that grows with the input runs on a worker thread. A streamed token costs one wake-up, one encoding and one write.
 """
 
 from __future__ import annotations
@@ -9,11 +9,14 @@ from __future__ import annotations
 import asyncio
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, TypeVar
 
+from fastapi import APIRouter
+from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -22,7 +25,7 @@ from radixlm.cancellation import Budget, CancelScope
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import EngineClient, IndexedOutput, Job
 from radixlm.engine.frontend.input_processor import RequestGroup
-from radixlm.engine.frontend.inputs import parse
+from radixlm.engine.frontend.validation import parse
 from radixlm.errors import EngineError, RequestError
 from radixlm.pools import FEW_THREADS, PoolsBySize
 from radixlm.server.auth.peers import check_bootstrap_peers
@@ -31,6 +34,7 @@ from radixlm.server.serialization import Json, decode_object, describe, encode, 
 from radixlm.types import GetStatus, Output, Status
 
 T = TypeVar("T")
+Handler = Callable[[Frontend, Any], T]  # takes the decoded body, on a worker thread
 
 # With these fields, even a small body can keep its thread for long: they name files, or stand for much more text.
 # A name may be spelled with escapes, which ordinary clients do not write for letters.
@@ -41,8 +45,8 @@ MAX_HELD_FILE_BYTES = 2 << 30  # of all the requests in flight
 MAX_UNREAD = 1 << 22  # tokens and logprobs of a stream; one completion never has more
 MAX_RENDERED_ON_LOOP = 2048  # logprobs
 CHUNK_BYTES = 1 << 20  # a larger reply is rendered and sent in chunks
-# A stream whose events repeat all that came before rests after a large one, and the tokens that come meanwhile share
-# the next. Its cost then grows with its duration, and not with the square of its length.
+# A cumulative stream pauses after a large event, and the tokens that arrive meanwhile go into one event. Its cost then
+# grows with its duration, and not with the square of its length.
 LARGE_EVENT_BYTES = 64 << 10
 BYTES_PER_SECOND = 32 << 20
 STREAM_HEADERS = [
@@ -57,51 +61,69 @@ _workers = PoolsBySize("intake", {SMALL_BODY_BYTES: FEW_THREADS, 1 << 20: FEW_TH
 _waiting_workers = PoolsBySize("intake-waiting", {SMALL_BODY_BYTES: 32, 4 << 20: 16, math.inf: 4})
 _file_budget = Budget(MAX_HELD_FILE_BYTES, "files")
 
+BODY_TYPES: dict[Callable[..., Any], tuple[type[Struct], ...]] = {}  # of each endpoint, for /openapi.json
 
-class ReplyWriter(Protocol):
-    """A checked call, and how its protocol words the answer."""
 
-    @property
-    def group(self) -> RequestGroup: ...
+class ReplyWriter(ABC):
+    """Builds the requests of one body in `__init__`, and writes their outputs in the route's protocol."""
 
-    def whole(self, updates: list[IndexedOutput]) -> Any:
+    generates: ClassVar[bool] = True  # it needs a model that generates, and not one that pools
+    names_events: ClassVar[bool] = False  # each event has an `event:` line with its type, and there is no `[DONE]`
+    is_cumulative = False  # each event repeats all earlier output
+    group: RequestGroup
+
+    @abstractmethod
+    def whole(self, outputs: list[IndexedOutput]) -> Any:
         """The body of a reply that is not streamed, from the one output of each request."""
 
     def events(self, index: int, output: Output) -> Iterable[Any]:
         """The events that one output adds to a stream."""
-
-    def last_events(self) -> Iterable[Any]:
-        """The events that end a stream."""
-
-
-class Unstreamed:
-    """The rest of a `ReplyWriter` that only ever comes whole."""
-
-    def events(self, index: int, output: Output) -> Iterable[Any]:
         return ()
 
     def last_events(self) -> Iterable[Any]:
         return ()
-
-
-@runtime_checkable
-class NamedEvents(Protocol):
-    """A `ReplyWriter` whose events are sent under the name in their `type`, and whose stream needs no `[DONE]`."""
 
     def failure_events(self, error: Exception) -> Iterable[Any]:
-        """The events that end a stream which has failed."""
+        return [{"error": describe(error)}]
 
 
-async def respond(
-    request: Request, read: Callable[[Frontend, dict[str, Any]], ReplyWriter], *, generates: bool = True
-) -> Response:
-    if generates:  # before the body's own faults, such as a chat for a model that has no template
-        frontend_of(request).input_processor.require_generation()
-    return ModelResponse(frontend_of(request).client, await prepare(request, read))
+def takes(*body_types: type[Struct]) -> Callable[[Any], Any]:
+    """Declares the body of an endpoint, which has the fields of all these structs."""
+
+    def declare(endpoint: Any) -> Any:
+        BODY_TYPES[endpoint] = body_types
+        return endpoint
+
+    return declare
 
 
-async def prepare(request: Request, read: Callable[[Frontend, dict[str, Any]], T]) -> T:
-    """What `read` makes of the body, on a worker thread. It stops if the client disconnects."""
+def add_json_route(
+    routes: APIRouter,
+    paths: Sequence[str],
+    body_type: type[Struct],
+    handler: Handler[Any],
+    methods: Sequence[str] = ("POST",),
+) -> None:
+    """`handler` returns a `ReplyWriter`, a `Response`, or the JSON value to reply with."""
+
+    def handle(frontend: Frontend, body: Struct) -> Response:
+        result = handler(frontend, body)
+        if isinstance(result, ReplyWriter):
+            return ModelResponse(frontend.client, result)
+        return result if isinstance(result, Response) else Json(result)
+
+    @takes(body_type)
+    async def endpoint(request: Request) -> Response:
+        if getattr(handler, "generates", False):  # before the body's own faults, such as a missing chat template
+            frontend_of(request).input_processor.require_generation()
+        return await handle_body(request, body_type, handle)
+
+    for path in paths:
+        routes.add_api_route(path, endpoint, methods=list(methods), name=routes.prefix + path)
+
+
+async def handle_body(request: Request, body_type: type[Struct], handler: Handler[T]) -> T:
+    """Receives the body and runs `handler` on it. The work is cancelled if the client disconnects."""
     frontend = frontend_of(request)
     with closing(Body()) as body:
         await body.receive(request)
@@ -109,42 +131,42 @@ async def prepare(request: Request, read: Callable[[Frontend, dict[str, Any]], T
         scope.on_close(body.close)
         watcher = asyncio.create_task(_close_on_disconnect(request.receive, scope))
         try:
-            return await read_off_loop(frontend, body.take() if body.size <= SMALL_BODY_BYTES else body, read, scope)
+            content = body.take() if body.size <= SMALL_BODY_BYTES else body
+            return await handle_off_loop(frontend, content, body_type, handler, scope)
         finally:
             watcher.cancel()
 
 
 def begin_scope() -> CancelScope:
-    """For the request that the current task answers."""
+    """A scope that is cancelled, and gives back its files' bytes, when the current task ends."""
     scope = CancelScope(_file_budget)
     scope.last_for(asyncio.current_task())
     return scope
 
 
-async def read_off_loop(
-    frontend: Frontend, body: bytes | Body, read: Callable[[Frontend, dict[str, Any]], T], scope: CancelScope
+async def handle_off_loop(
+    frontend: Frontend, body: bytes | Body, body_type: type[Struct], handler: Handler[T], scope: CancelScope
 ) -> T:
     """A body is decoded only once it has its thread, since its values can take ten times its bytes."""
     size, load = (body.size, body.take) if isinstance(body, Body) else (len(body), lambda: body)
     may_wait = SLOW_FIELDS.search(load()) if size <= SMALL_BODY_BYTES else frontend.ready.markers
     workers = _waiting_workers if may_wait else _workers
-    return await asyncio.wrap_future(workers.submit(size, scope.run, lambda: read(frontend, decode_object(load()))))
 
+    def handle() -> T:
+        return handler(frontend, parse(decode_object(load() or b"{}"), body_type))
 
-async def answer(request: Request, work: Callable[[Frontend, dict[str, Any]], Any]) -> Response:
-    """`respond` for a route that does not run the model: `work` returns the reply's body."""
-    return await prepare(request, lambda frontend, body: Json(work(frontend, body)))
+    return await asyncio.wrap_future(workers.submit(size, scope.run, handle))
 
 
 async def read_fields(request: Request, kind: type[T]) -> T:
-    """A body as the struct `kind`. No body stands for the defaults."""
+    """Receives and decodes the body. An empty one stands for the defaults."""
     with closing(Body()) as body:
         await body.receive(request)
         return await off_loop(lambda: parse(decode_object(body.take() or b"{}"), kind), size=body.size)
 
 
 async def status_of(frontend: Frontend) -> Status:
-    """The loop answers between two steps, so an answer proves that it is making progress."""
+    """The engine core answers between two steps, so an answer proves that it is making progress."""
     timeout = frontend.args.health_check_timeout
     try:
         status: Status = await asyncio.wait_for(asyncio.wrap_future(frontend.client.ask(GetStatus)), timeout)
@@ -160,34 +182,37 @@ def frontend_of(request: Request) -> Frontend:
     return frontend
 
 
-class ModelResponse(Response):
-    """Runs a reply's requests for as long as the client stays connected."""
+def prompt_usage(group: RequestGroup) -> dict[str, int]:
+    """OpenAI's `usage` for a call that generates nothing."""
+    return {"prompt_tokens": group.num_prompt_tokens, "completion_tokens": 0, "total_tokens": group.num_prompt_tokens}
 
-    def __init__(self, client: EngineClient, reply: ReplyWriter) -> None:
+
+class ModelResponse(Response):
+    """Submits a writer's requests and sends the reply. The requests are aborted if the client disconnects."""
+
+    def __init__(self, client: EngineClient, writer: ReplyWriter) -> None:
         super().__init__()
         self._client = client
-        self._reply = reply
-        self._named = reply if isinstance(reply, NamedEvents) else None
-        self._is_cumulative: bool = getattr(reply, "is_cumulative", False)
-        self._frame = _named_frame if self._named else _frame
+        self._writer = writer
+        self._frame = _named_frame if writer.names_events else _frame
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        group = self._reply.group
+        group = self._writer.group
         check_bootstrap_peers(scope, group.requests)
         with closing(self._client.submit(group.id, group.requests, MAX_UNREAD)) as job:
             watcher = asyncio.create_task(_close_on_disconnect(receive, job))
             try:
                 # Nothing is sent before the first output, so a full queue is a 503 even for a stream.
-                updates = await job.take_async()
+                outputs = await job.take_async()
                 if group.requests[0].stream_interval:
-                    await self._stream(job, updates, send)
+                    await self._stream(job, outputs, send)
                 else:
-                    await self._send_whole(updates, send)
+                    await self._send_whole(outputs, send)
             finally:
                 watcher.cancel()
 
-    async def _send_whole(self, updates: list[IndexedOutput], send: Send) -> None:
-        pieces = self._render_whole(updates)
+    async def _send_whole(self, outputs: list[IndexedOutput], send: Send) -> None:
+        pieces = self._render_whole(outputs)
         body = await off_loop(_next_chunk, pieces)  # a reply that fails does so here, before the status is sent
         has_more = len(body) >= CHUNK_BYTES
         headers = [(b"content-type", b"application/json"), *[(b"content-length", b"%d" % len(body))] * (not has_more)]
@@ -197,33 +222,34 @@ class ModelResponse(Response):
             await _send_chunks(pieces, send)
             await send({"type": "http.response.body"})
 
-    async def _stream(self, job: Job, updates: list[IndexedOutput], send: Send) -> None:
+    async def _stream(self, job: Job, outputs: list[IndexedOutput], send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
-            while updates:
-                if _is_large(updates):
-                    size = await _send_chunks(self._render_large(updates), send)
-                elif size := len(body := self._render(updates)):
+            while outputs:
+                if _is_large(outputs):
+                    size = await _send_chunks(self._render_large(outputs), send)
+                elif size := len(body := self._render(outputs)):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-                if self._is_cumulative and size > LARGE_EVENT_BYTES * len(updates) and not updates[-1][1].finish:
+                if self._writer.is_cumulative and size > LARGE_EVENT_BYTES * len(outputs) and not outputs[-1][1].finish:
                     await asyncio.sleep(size / BYTES_PER_SECOND)
-                updates = await job.take_async()
-            ending = self._reply.last_events()
+                outputs = await job.take_async()
+            ending = self._writer.last_events()
         except (EngineError, RequestError) as error:
-            ending = self._named.failure_events(error) if self._named else [{"error": describe(error)}]
+            ending = self._writer.failure_events(error)
         await asyncio.sleep(0)  # streams often end together: let the others send their last tokens first
-        done = b"" if self._named else b"data: [DONE]\n\n"
+        done = b"" if self._writer.names_events else b"data: [DONE]\n\n"
         await send({"type": "http.response.body", "body": b"".join(map(self._frame, ending)) + done})
 
-    def _render(self, updates: list[IndexedOutput]) -> bytes:
-        return b"".join([self._frame(event) for update in updates for event in self._reply.events(*update)])
+    def _render(self, outputs: list[IndexedOutput]) -> bytes:
+        return b"".join([self._frame(event) for each in outputs for event in self._writer.events(*each)])
 
-    def _render_large(self, updates: list[IndexedOutput]) -> Iterator[bytes]:
-        for event in (event for update in updates for event in self._reply.events(*update)):
-            yield from (self._frame(event),) if self._named else chain([b"data: "], encode_in_slices(event), [b"\n\n"])
+    def _render_large(self, outputs: list[IndexedOutput]) -> Iterator[bytes]:
+        for event in (event for each in outputs for event in self._writer.events(*each)):
+            name = _name_line(event) if self._writer.names_events else b""
+            yield from chain([name, b"data: "], encode_in_slices(event), [b"\n\n"])
 
-    def _render_whole(self, updates: list[IndexedOutput]) -> Iterator[bytes]:
-        yield from encode_in_slices(self._reply.whole(updates))
+    def _render_whole(self, outputs: list[IndexedOutput]) -> Iterator[bytes]:
+        yield from encode_in_slices(self._writer.whole(outputs))
 
 
 async def _send_chunks(pieces: Iterator[bytes], send: Send) -> int:
@@ -244,9 +270,9 @@ def _next_chunk(pieces: Iterator[bytes]) -> bytes:
     return b"".join(taken)
 
 
-def _is_large(updates: list[IndexedOutput]) -> bool:
+def _is_large(outputs: list[IndexedOutput]) -> bool:
     count = 0
-    for _, output in updates:
+    for _, output in outputs:
         for positions in output.prompt_logprobs, output.logprobs:
             if positions:
                 count += len(positions) * (1 + len(positions[0].top) + len(positions[0].chosen))
@@ -258,7 +284,11 @@ def _frame(event: Any) -> bytes:
 
 
 def _named_frame(event: Any) -> bytes:
-    return b"event: %b\n%b" % (event["type"].encode(), _frame(event))
+    return _name_line(event) + _frame(event)
+
+
+def _name_line(event: Any) -> bytes:
+    return b"event: %b\n" % event["type"].encode()
 
 
 async def _close_on_disconnect(receive: Receive, work: Job | CancelScope) -> None:

@@ -1,8 +1,10 @@
-"""The OpenAPI description of the routes, with request bodies derived from the structs that check them."""
+"""/openapi.json. Each request body is described from the struct that its route decodes it into."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -10,106 +12,40 @@ from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from msgspec import Struct, structs
 
-from radixlm.engine.frontend.inputs import Count, GenerateInput, SamplingParams
-from radixlm.engine.frontend.pooling import EncodeCall
-from radixlm.engine.frontend.scoring import ScoreCall
-from radixlm.engine.frontend.sessions import OpenSessionInput
-from radixlm.server import anthropic, generate, openai, parsing, pooling, tokenization
-from radixlm.server.admin import control, profile, weights
-from radixlm.server.anthropic.body import CountBody, MessageBody
+from radixlm.engine.frontend.sampling_params import SamplingParams
+from radixlm.engine.frontend.validation import Count
 from radixlm.server.batches import api as batches
-from radixlm.server.chat import ChatBody
-from radixlm.server.generation import CALL_FIELDS, SAMPLING_FIELDS, ConstraintBody
-from radixlm.server.openai import responses
-from radixlm.server.openai.base import CommonBody
-from radixlm.server.openai.completions import CompletionBody
-from radixlm.server.openai.responses.body import ResponseBody
+from radixlm.server.generation import SAMPLING_NAMES
+from radixlm.server.http_flow import BODY_TYPES
+from radixlm.server.pooling import Passage
 from radixlm.server.serialization import Json
-from radixlm.types import Tracing
 from radixlm.version import __version__
 
 routes = APIRouter()
 
-
-class Error(Struct):
-    """Anthropic's routes have the details under `error` only, and the others at the top too."""
-
-    error: dict[str, Any] | str
-    message: str = ""
-    param: str | None = None
-
-
-def _joined(name: str, *kinds: type[Struct], only: Iterable[str] | None = None, **types: Any) -> type[Struct]:
-    """A struct with the fields of several. `types` describe those that are declared loosely and checked later."""
-    found = {field.name: field for kind in kinds for field in structs.fields(kind)}
-    fields = [
-        (field.name, types.get(field.name, field.type), _default(field))
-        for field in map(found.__getitem__, only or found)
-    ]
-    return msgspec.defstruct(name, fields, kw_only=True)
-
-
-def _default(field: structs.FieldInfo) -> Any:
-    is_made = field.default_factory is not msgspec.NODEFAULT
-    return msgspec.field(default_factory=field.default_factory) if is_made else field.default
-
-
-class _Renamed(Struct):
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    min_tokens: Count = 0
-    seed: int | None = None
-
-
 Ids = list[Count | list[Count]]
-Input = str | list[str | Count | list[Count] | pooling.Passage]
-_Borrowed = _joined("Borrowed", GenerateInput, SamplingParams, only=(*CALL_FIELDS, *SAMPLING_FIELDS))
-_OPENAI = CommonBody, ConstraintBody, _Borrowed, _Renamed
-
-Endpoint = Callable[..., Any]
-
-BODIES: dict[Endpoint, type[Struct]] = {
-    generate.generate: _joined(
-        "GenerateBody",
-        GenerateInput,
-        input_ids=Ids | None,
-        input_embeds=list[list[float | list[float]]] | None,
-        sampling_params=SamplingParams | list[SamplingParams | None] | None,
-    ),
-    generate.score: ScoreCall,
-    pooling.encode: _joined("EncodeBody", EncodeCall, input_ids=Ids | None),
-    pooling.embeddings: _joined("EmbeddingBody", pooling.EmbeddingBody, input=Input),
-    pooling.classify: _joined("ClassifyBody", pooling.InputBody, input=Input),
-    pooling.rerank: pooling.RerankBody,
-    generate.open_session: OpenSessionInput,
-    generate.close_session: generate.Closing,
-    openai.completions: _joined(
-        "CompletionBody", CompletionBody, *_OPENAI, prompt=str | list[str | Count | list[Count]]
-    ),
-    openai.chat_completions: _joined("ChatBody", ChatBody, *_OPENAI),
-    responses.create_response: ResponseBody,
-    responses.count_input_tokens: ResponseBody,
-    anthropic.create_message: MessageBody,
-    anthropic.count_tokens: CountBody,
-    tokenization.tokenize: tokenization.TokenizeBody,
-    tokenization.detokenize: tokenization.DetokenizeBody,
-    parsing.parse_function_call: parsing.CallsBody,
-    parsing.separate_reasoning: parsing.ReasoningBody,
-    batches.create_batch: batches.BatchBody,
-    control.abort_request: control.AbortBody,
-    control.pause_generation: control.PauseBody,
-    **{route: _joined(route.__name__.title().replace("_", ""), *kinds) for route, kinds in weights.BODIES.items()},
-    profile.start_profile: Tracing,
+# The real types of fields that are declared as `Any`, because they are checked in bulk later.
+BULK_TYPES = {
+    "input_ids": Ids | None,
+    "tokens": Ids,
+    "input_embeds": list[list[float | list[float]]] | None,
+    "prompt": str | list[str | Count | list[Count]],
+    "input": str | list[str | Count | list[Count] | Passage],
 }
-QUERIES: dict[Endpoint, type[Struct]] = {
-    batches.list_files: batches.FileListQuery,
-    batches.list_batches: batches.ListQuery,
-}
+QUERIES: dict[Any, type[Struct]] = {batches.list_files: batches.FileListQuery, batches.list_batches: batches.ListQuery}
 UPLOAD = {
     "type": "object",
     "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}},
     "required": ["file", "purpose"],
 }
+
+
+class ErrorBody(Struct):
+    """Anthropic's routes have the details under `error` only, and the others at the top too."""
+
+    error: dict[str, Any] | str
+    message: str = ""
+    param: str | None = None
 
 
 @routes.get("/openapi.json")
@@ -118,10 +54,11 @@ async def openapi(request: Request) -> Response:
 
 
 def describe_routes(routers: Iterable[APIRouter]) -> dict[str, Any]:
-    kinds = [Error, *BODIES.values(), *QUERIES.values()]
+    bodies = {endpoint: _as_sent(*kinds) for endpoint, kinds in BODY_TYPES.items()}
+    kinds = [ErrorBody, *bodies.values(), *QUERIES.values()]
     found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     references = dict(zip(kinds, found, strict=True))
-    failure = {"description": "An error", "content": {"application/json": {"schema": references[Error]}}}
+    failure = {"description": "An error", "content": {"application/json": {"schema": references[ErrorBody]}}}
 
     def operation(route: APIRoute) -> dict[str, Any]:
         parameters = [
@@ -132,20 +69,20 @@ def describe_routes(routers: Iterable[APIRouter]) -> dict[str, Any]:
             properties = components[query.__name__]["properties"]
             parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in properties.items()]
         described = {
-            "summary": route.name.replace("_", " ").capitalize(),
+            "summary": re.sub("^/(v1/)?|[/_]", " ", route.name).strip().capitalize(),
             "parameters": parameters,
             "responses": {"200": {"description": "Success"}, "default": failure},
         }
         if route.endpoint is batches.upload_file:
             described["requestBody"] = {"required": True, "content": {"multipart/form-data": {"schema": UPLOAD}}}
-        elif body := BODIES.get(route.endpoint):
+        elif body := bodies.get(route.endpoint):
             described["requestBody"] = {"required": True, "content": {"application/json": {"schema": references[body]}}}
         return described
 
     paths: dict[str, dict[str, Any]] = {}
     for route in (route for router in routers for route in router.routes if isinstance(route, APIRoute)):
         for method in sorted(route.methods or ()):
-            if method != "GET" or route.endpoint not in BODIES:  # OpenAPI has no GET with a body
+            if method != "GET" or route.endpoint not in bodies:  # OpenAPI has no GET with a body
                 paths.setdefault(route.path_format, {})[method.lower()] = operation(route)
     return {
         "openapi": "3.1.0",
@@ -158,3 +95,22 @@ def describe_routes(routers: Iterable[APIRouter]) -> dict[str, Any]:
         "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
         "security": [{"key": []}, {}],
     }
+
+
+@cache
+def _as_sent(*kinds: type[Struct]) -> type[Struct]:
+    """One struct with the fields of `kinds`, laid out and typed as they are in the JSON."""
+    found = {field.name: field for kind in kinds for field in structs.fields(kind) if field.name != "given_as"}
+    fields = {}
+    if found.pop("sampling", None):
+        sampling = {field.name: field.type for field in structs.fields(SamplingParams)}
+        fields = {name: (name, sampling[ours], msgspec.UNSET) for name, ours in SAMPLING_NAMES.items()}
+    for name, field in found.items():
+        kind: Any = BULK_TYPES.get(name, Any) if field.type is Any else field.type
+        if name == "sampling_params":
+            params: Any = _as_sent(SamplingParams)
+            kind = params | list[params | None] | None
+        is_made = field.default_factory is not msgspec.NODEFAULT
+        fields[name] = name, kind, msgspec.field(default_factory=field.default_factory) if is_made else field.default
+    is_strict = kinds[0].__struct_config__.forbid_unknown_fields
+    return msgspec.defstruct(kinds[0].__name__, list(fields.values()), kw_only=True, forbid_unknown_fields=is_strict)

@@ -1,7 +1,8 @@
-"""JSON in and out, and the shape of an error."""
+"""Decodes and encodes JSON bodies within their limits, and formats errors."""
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Iterator
 from http import HTTPStatus
 from itertools import islice
@@ -48,6 +49,10 @@ class Json(Response):
         return encode(content)
 
 
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
+
+
 def decode_object(body: bytes) -> dict[str, Any]:
     _check_structure(body)
     try:
@@ -57,7 +62,7 @@ def decode_object(body: bytes) -> dict[str, Any]:
 
 
 def _check_structure(body: bytes) -> None:
-    """From the punctuation outside strings, before any value is built."""
+    """Checks the limits from the punctuation outside strings, before any value is built."""
     punctuation = body.translate(None, UNSTRUCTURED)
     if len(punctuation) <= MAX_DEPTH:
         return

@@ -38,7 +38,8 @@ class ChatRenderer:
         except RequestError as error:
             raise StartupError(f"--{error.field.replace('_', '-')}: {error.problem}") from None
         self._plain_capabilities = TemplateCapabilities(self.source, self._fill)
-        self._history = MessageNormalizer(TemplateCapabilities(self.source, self._apply), self.format.calls)
+        self._capabilities = TemplateCapabilities(self.source, self._apply)
+        self._normalizer = MessageNormalizer(self._capabilities, self.format.calls)
         try:
             self._apply([turn("user", "?")])  # compiles it before the first request
         except RequestError as error:
@@ -52,16 +53,24 @@ class ChatRenderer:
         variables: Mapping[str, Any] | None = None,
         *,
         continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
+        documents: list[dict[str, Any]] | None = None,
         parts: MediaParts | None = None,
     ) -> str:
         """The prompt, special tokens included: encode it without adding any. With `parts`, it may hold files."""
         variables = variables or {}
         if reserved := self._reserved.intersection(variables):
             raise RequestError("chat_template_kwargs", f"{min(reserved)!r} is not a template variable")
-        turns, tools = self._history.reshape(list(map(parts.mark, messages)) if parts else messages, tools)
+        if documents and not self._capabilities.shows_documents:
+            raise RequestError("documents", "this model's chat template does not show them; put them into a message")
+        turns, tools = self._normalizer.normalize(list(map(parts.mark, messages)) if parts else messages, tools)
         turns = list(map(parts.restore, turns)) if parts else turns
         continuing = continue_final_message and turns[-1]["role"] == "assistant"
-        return self._apply(turns, tools=tools, continue_final_message=continuing, **variables)
+        ending = {
+            "continue_final_message": continuing,
+            "add_generation_prompt": add_generation_prompt and not continuing,
+        }
+        return self._apply(turns, tools=tools, documents=documents, **ending, **variables)
 
     def open_parts(self, markers: Mapping[MediaKind, Marker]) -> MediaParts:
         """For one `render`, which leaves the prompt's files in it. `markers` are the model's."""
@@ -72,7 +81,7 @@ class ChatRenderer:
             turns = [t | {"content": [as_part(t["content"])]} if isinstance(t["content"], str) else t for t in turns]
         return self._fill(turns, **variables)
 
-    def _fill(self, turns: list[TemplateMessage], /, *, continue_final_message: bool = False, **variables: Any) -> str:
+    def _fill(self, turns: list[TemplateMessage], /, *, add_generation_prompt: bool = True, **variables: Any) -> str:
         if not self.source:
             raise RequestError("messages", "the model has no chat template; start the server with --chat-template")
         try:
@@ -80,8 +89,7 @@ class ChatRenderer:
                 turns,
                 chat_template=self._override,
                 tokenize=False,
-                add_generation_prompt=not continue_final_message,
-                continue_final_message=continue_final_message,
+                add_generation_prompt=add_generation_prompt,
                 **variables,
             )
         except Exception as error:  # a template is a program, and may raise anything

@@ -1,15 +1,22 @@
-"""A conversation as OpenAI's clients send it. The other chat protocols are translated into this."""
+"""The conversation that every chat protocol decodes into.
+
+`Message` has the shape that chat templates were written for, which is also its shape in a chat completion's JSON.
+"""
 
 from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
 from radixlm.errors import RequestError
 from radixlm.types import MediaKind
 
+MAX_MESSAGES = 16384
 FILE_PARTS: dict[str, MediaKind] = {"image_url": "image", "video_url": "video"}
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+ToolMode = Literal["auto", "none", "required", "named"]
 
 
 class FunctionCall(Struct):
@@ -26,9 +33,16 @@ class MediaUrl(Struct):
     url: str
     detail: str | None = None
     num_frames: int | None = None
+    # SGLang's options for preprocessing, which would change the reply. Only null is accepted.
+    fps: None = None
+    max_frames: None = None
+    max_dynamic_patch: None = None
+    min_dynamic_patch: None = None
+    max_tokens_per_frame: None = None
+    max_image_tokens: None = None
 
 
-class ContentPart(Struct):
+class ContentPart(Struct, omit_defaults=True):
     type: str
     text: str = ""
     refusal: str = ""
@@ -37,7 +51,7 @@ class ContentPart(Struct):
 
     @property
     def kind(self) -> MediaKind | None:
-        """Of its file, if it is one."""
+        """The kind of file that it holds, or None for text."""
         return FILE_PARTS.get(self.type)
 
     @property
@@ -51,11 +65,12 @@ class ContentPart(Struct):
         """Its file, as an item of `image_data` or `video_data`."""
         if (file := getattr(self, self.type)) is None:
             raise RequestError("messages", f"a part of type {self.type} needs {self.type}: {{url}}")
-        return structs.asdict(MediaUrl(file) if isinstance(file, str) else file)
+        file = MediaUrl(file) if isinstance(file, str) else file
+        return {"url": file.url, "detail": file.detail, "num_frames": file.num_frames}
 
 
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+class Message(Struct, omit_defaults=True):
+    role: Role
     content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
@@ -65,12 +80,15 @@ class Message(Struct):
     refusal: str | None = None
     function_call: Any = None
     audio: Any = None
+    tools: Any = None
 
     def __post_init__(self) -> None:
         if self.function_call:
             raise RequestError("messages", "function_call is not supported; use tool_calls")
         if self.audio:
             raise RequestError("messages", "audio is not supported; send its transcript as content")
+        if self.tools:
+            raise RequestError("messages", "a message cannot bring tools; list them in the request's tools")
 
     @property
     def text(self) -> str:
@@ -79,4 +97,17 @@ class Message(Struct):
         return "".join(part.words for part in self.content)
 
 
-Conversation = Annotated[list[Message], Meta(min_length=1, max_length=16384)]
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class Conversation(Struct, frozen=True):
+    """What the chat template shows the model, and which tool calls the reply may hold."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]  # each `{"type": "function", "function": {name, description, parameters}}`
+    tool_mode: ToolMode
+    tool_names: list[str]  # the tools that may be called; empty allows all
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    thinking: bool | None = None  # None leaves it to `reasoning_effort`, or to the template
+    reasoning_effort: str | None = None

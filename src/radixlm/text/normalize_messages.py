@@ -39,7 +39,7 @@ class MessageNormalizer:
         self._capabilities = template
         self._format = format
 
-    def reshape(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[TemplateMessage], Tools | None]:
+    def normalize(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[TemplateMessage], Tools | None]:
         """The turns and the tools to hand to the template."""
         template, call_ids = self._capabilities, dict[str, str]()
         turns = [self._convert(message, call_ids) for message in _results_in_call_order(messages)]

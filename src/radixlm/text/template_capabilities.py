@@ -50,6 +50,10 @@ class TemplateCapabilities:
         return MARK in self._sample(turn("user", "?"), tools=[_tool(MARK, description="?")])
 
     @cached_property
+    def shows_documents(self) -> bool:
+        return MARK in self._sample(turn("user", "?"), documents=[{"doc_id": 1, "title": "?", "text": MARK}])
+
+    @cached_property
     def needs_descriptions(self) -> bool:
         return self.shows_tools and not self._sample(turn("user", "?"), tools=[_tool("f")])
 
@@ -131,10 +135,10 @@ class TemplateCapabilities:
         answer = turn("tool", result, tool_call_id=asking["tool_calls"][0]["id"])
         return self._sample(turn("user", "?"), asking, answer, tools=[_tool("f", description="?")])
 
-    def _sample(self, *turns: TemplateMessage, tools: list[dict[str, Any]] | None = None) -> str:
+    def _sample(self, *turns: TemplateMessage, **variables: Any) -> str:
         """What the template makes of a conversation; nothing if it fails."""
         try:
-            return self._apply(list(turns), tools=tools)
+            return self._apply(list(turns), **variables)
         except RequestError:
             return ""
 

@@ -40,7 +40,7 @@ def run(options: Namespace) -> None:
         fields |= {
             name: value for name in ("temperature", "max_tokens") if (value := getattr(options, name)) is not None
         }
-        conversation = Conversation(client, fields | options.extra_request_body, options.system)
+        conversation = ChatSession(client, fields | options.extra_request_body, options.system)
         if conversation.is_interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  # gives `input` its editing keys
@@ -48,7 +48,7 @@ def run(options: Namespace) -> None:
         conversation.hold()
 
 
-class Conversation:
+class ChatSession:
     def __init__(self, client: Client, fields: dict[str, Any], system: str | None) -> None:
         self.is_interactive = sys.stdin.isatty()
         self._client = client

@@ -2,7 +2,9 @@ import pytest
 
 from radixlm import RequestError, ServerArgs
 from radixlm.engine.frontend.input_processor import CallLimits, InputProcessor
-from radixlm.engine.frontend.inputs import GenerateInput, parse
+from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.engine.frontend.sampling_params import SamplingParams
+from radixlm.engine.frontend.validation import parse
 from radixlm.types import Ready
 
 READY = Ready(
@@ -20,29 +22,32 @@ READY = Ready(
 )
 
 
-def order(fields=None, *, settings=None, defaults=None, **params):
-    intake = InputProcessor(ServerArgs(model_path="m", **settings or {}), READY, None, CallLimits(8, 50_000))
-    return intake.order(
-        parse({"input_ids": [1, 2], "sampling_params": params, **(fields or {})}, GenerateInput), defaults
-    )
+def make_processor(**settings):
+    return InputProcessor(ServerArgs(model_path="m", **settings), READY, None, CallLimits(8, 50_000))
+
+
+def process(fields=None, *, settings=None, **params):
+    processor = make_processor(**settings or {})
+    call = parse({"input_ids": [1, 2], "sampling_params": params, **(fields or {})}, GenerateInput)
+    batch = call.prompts()
+    return processor.process(batch, call.prompt_options(processor.resolver, len(batch.values)), call)
 
 
 def request(*arguments, **options):
-    (only,) = order(*arguments, **options).requests
+    (only,) = process(*arguments, **options).requests
     return only
 
 
 def test_a_batch_fans_out_prompt_by_prompt():
-    requests = order({"input_ids": [[1], [2]], "rid": "r"}, n=2).requests
+    requests = process({"input_ids": [[1], [2]], "rid": "r"}, n=2).requests
     assert [(r.rid, r.prompt[0]) for r in requests] == [("r_0_0", 1), ("r_0_1", 1), ("r_1_0", 2), ("r_1_1", 2)]
     assert len({r.sampling.seed for r in requests}) == 4
 
 
 def test_the_request_beats_the_operator_who_beats_the_protocol():
-    settings = {"preferred_sampling_params": {"top_k": 2, "top_p": 0.2}}
-    sampling = request(
-        settings=settings, defaults={"top_k": 1, "top_p": 0.1, "min_p": 0.1}, top_k=3, top_p=None
-    ).sampling
+    resolver = make_processor(preferred_sampling_params={"top_k": 2, "top_p": 0.2}).resolver
+    given = SamplingParams.from_dict({"top_k": 3, "top_p": None})
+    sampling = resolver.with_defaults(given, top_k=1, top_p=0.1, min_p=0.1)
     assert (sampling.top_k, sampling.top_p, sampling.min_p) == (3, 0.2, 0.1)
 
 
@@ -74,7 +79,7 @@ def test_what_overflows_the_context_is_refused_or_truncated():
 
 def test_an_open_ended_call_shares_the_limit_on_logprobs_between_its_samples(monkeypatch):
     monkeypatch.setattr("radixlm.engine.frontend.input_processor.MIN_LOWERED_LIMIT", 1000)
-    requests = order({"return_logprob": True, "token_ids_logprob": [2] * 255}, n=8, max_new_tokens=None).requests
+    requests = process({"return_logprob": True, "token_ids_logprob": [2] * 255}, n=8, max_new_tokens=None).requests
     assert [each.stopping.max_new_tokens for each in requests] == [2**22 // 8 // 256] * 8
 
 
@@ -94,4 +99,4 @@ def test_low_priority_values_can_go_first():
 )
 def test_the_size_of_a_call_is_bounded(fields, params, message):
     with pytest.raises(RequestError, match=message):
-        order(fields, **params)
+        process(fields, **params)

@@ -10,7 +10,7 @@ from pooled import CASES, edit_config, write_tokenizer
 from tiny import make_checkpoint
 
 from radixlm import Engine, RequestError
-from radixlm.server.pooling import ClassifyReply
+from radixlm.server.pooling import ClassifyBody, ClassifyWriter
 from radixlm.types import Abort, Pause, Resume
 
 
@@ -72,7 +72,7 @@ def test_labels_compete_unless_the_config_says_that_they_do_not(tmp_path):
     for problem_type, expected in (None, logits.softmax(0)), ("multi_label_classification", logits.sigmoid()):
         edit_config(tmp_path, problem_type=problem_type, id2label={0: "a", 1: "b", 2: "c"}, label2id=None)
         with Engine(model_path=tmp_path, dtype="float32", skip_tokenizer_init=True, max_total_tokens=64) as engine:
-            reply = ClassifyReply(engine._frontend, {"input": [7, 8]})
+            reply = ClassifyWriter(engine._frontend, ClassifyBody([7, 8]))
             (item,) = reply.whole(engine._frontend.client.submit("", reply.group.requests).take())["data"]
         assert item["probs"] == pytest.approx(expected.tolist(), abs=1e-5)
         assert (item["label"], item["num_classes"]) == ("abc"[logits.argmax()], 3)

@@ -1,4 +1,8 @@
-"""All that stands between a caller and the loop, wherever the loop runs. `Engine` and the server each own one."""
+"""The part of the engine that runs in the caller's process: it validates and tokenises calls, and formats outputs.
+
+`Engine` and the HTTP server each own one `Frontend`. A call goes from `input_processor`, which builds its requests,
+to `engine_client`, which sends them to the engine core and hands back their outputs.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from radixlm.engine.frontend.input_processor import CallLimits, InputProcessor
 from radixlm.engine.frontend.inputs import GenerateInput
 from radixlm.engine.frontend.media_inputs import MediaInputs, MediaPolicy
 from radixlm.engine.frontend.outputs import GenerateOutputs
-from radixlm.engine.frontend.pooling import Pooler
+from radixlm.engine.frontend.pooling import PoolingProcessor
 from radixlm.engine.frontend.sampling_params import preferred_params
 from radixlm.engine.frontend.sessions import SessionOutputs, Sessions
 from radixlm.engine.preload import importing
@@ -35,21 +39,21 @@ WATCHDOG_PERIOD = 2.0  # seconds
 
 
 class Transport(Protocol):
-    """A loop that runs somewhere else."""
+    """The connection to an engine core: in a thread, in a child process, or in several replicas."""
 
-    def start(self, tokenizer: tokenizers.Tokenizer | None, router: Sink) -> Ready:
-        """Block until the model has loaded. From then on, events go to `router`, which is stopped if the loop ends."""
+    def start(self, tokenizer: tokenizers.Tokenizer | None, sink: Sink, /) -> Ready:
+        """Blocks until the model has loaded. From then on events go to `sink`, which is stopped if the core ends."""
 
     def send(self, commands: list[Command]) -> None:
-        """Hand commands over, from any thread and without blocking."""
+        """Safe to call from any thread, and never blocks."""
 
     def close(self) -> None:
-        """End the loop and free its memory."""
+        """Stops the core and frees its memory."""
 
 
 class Frontend:
     def __init__(self, args: ServerArgs, transport: Transport, limits: CallLimits) -> None:
-        """Start the engine. The cheap checks come before the weights."""
+        """Starts the engine. Settings and the tokenizer are checked before the weights load."""
         self.args = args
         self.model_name = args.served_model_name or args.model_path
         self.client = EngineClient(transport.send, log_requests=args.log_requests)
@@ -64,25 +68,34 @@ class Frontend:
             self.ready = transport.start(self.tokenizer.backend if self.tokenizer else None, self.client)
         media = MediaInputs(policy, self.ready.markers, self.tokenizer, self.client)
         self.input_processor = InputProcessor(args, self.ready, self.tokenizer, limits, media, self.admin.find_adapter)
-        self.pooler = Pooler(args, self.ready, self.tokenizer, self.input_processor)
+        self.pooler = PoolingProcessor(args, self.ready, self.tokenizer, self.input_processor)
         threading.Thread(target=self._watch, name="radixlm-watchdog", daemon=True).start()
 
-    def results(self, call: GenerateInput) -> GenerateOutputs | SessionOutputs:
-        """Check a call; return its order, with what will shape the outputs."""
-        if call.session_params is None:
-            return self._results(call)
-        if call.has_files:
-            raise RequestError("session_params", "a session holds only text; send the whole prompt with its files")
-        return self.sessions.resume(call.session_params, lambda history: self._results(self._after(history, call)))
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError("model", "there is no tokenizer (--skip-tokenizer-init); use /generate with input_ids")
+        return self.tokenizer
 
-    def _results(self, call: GenerateInput) -> GenerateOutputs:
-        tokenizer = self.tokenizer
+    def prepare_generate(self, call: GenerateInput) -> GenerateOutputs | SessionOutputs:
+        """Builds a call's requests. The result holds them in `group`, and formats their outputs."""
+        if call.session_params is None:
+            return self._prepare(call)
+        if call.files:
+            raise RequestError("session_params", "a session holds only text; send the whole prompt with its files")
+        return self.sessions.resume(call.session_params, lambda history: self._prepare(self._after(history, call)))
+
+    def _prepare(self, call: GenerateInput) -> GenerateOutputs:
+        tokenizer, processor, incremental = self.tokenizer, self.input_processor, self.args.incremental_streaming_output
+        processor.require_generation()
+        batch = call.prompts()
+        options = call.prompt_options(processor.resolver, len(batch.values))
         return GenerateOutputs(
-            self.input_processor.order(call),
+            processor.process(batch, options, call, stream=call.stream, is_cumulative=not incremental),
             tokenizer.token_texts if tokenizer and call.return_text_in_logprobs else None,
             hidden_size=self.ready.hidden_size,
             has_text=tokenizer is not None,
-            incremental=self.args.incremental_streaming_output,
+            incremental=incremental,
+            is_lazy=not processor.limits.is_local,
         )
 
     def _after(self, history: list[int], call: GenerateInput) -> GenerateInput:
@@ -102,9 +115,8 @@ class Frontend:
         return replace(call, text=None, input_ids=history + new)
 
     def tokenizer_info(self) -> dict[str, Any]:
-        """With what a client needs in order to render chat as the server would."""
-        if (tokenizer := self.tokenizer) is None:
-            raise RequestError("model", "there is no tokenizer (--skip-tokenizer-init); use /generate with input_ids")
+        """Includes what a client needs in order to render a chat as the server would."""
+        tokenizer = self.require_tokenizer()
         return {
             **tokenizer.info,
             "model_max_length": self.ready.context_length,
@@ -155,7 +167,7 @@ class Frontend:
         self._transport.close()
 
     def _watch(self) -> None:
-        """Fail every request if the loop stops answering. An idle loop is left asleep."""
+        """The watchdog: fails every request if the core stops answering. An idle core is not woken."""
         timeout = self.args.watchdog_timeout
         while not self.client.stopped.wait(min(timeout, WATCHDOG_PERIOD)):
             try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -81,10 +80,9 @@ class Admin:
             raise RequestError("lora_path", f"no adapter is called {name!r}; load it, or see /v1/models for the names")
         return entry[0]
 
-    def name_adapter(self, body: Mapping[str, Any], model_name: str) -> str | None:
+    def name_adapter(self, model: str | None, model_name: str) -> str | None:
         """The adapter that a body's `model` asks for, as `base:adapter` or by its own name. None without LoRA."""
-        model = body.get("model")
-        if not (self._args.uses_adapters and isinstance(model, str)) or model == model_name:
+        if not (self._args.uses_adapters and model) or model == model_name:
             return None
         if model in self._adapters:
             return model
@@ -102,9 +100,8 @@ class Admin:
             return self._report(str(error))
         with self._lock:
             number, (replaced, _) = next(self._numbers), self._adapters.get(path.lora_name, (0, None))
-            if not (
-                error_message := self._ask(admin_tasks.LoadAdapter(number, str(folder), path.pinned, replaced)).error
-            ):
+            error_message = self._ask(admin_tasks.LoadAdapter(number, str(folder), path.pinned, replaced)).error
+            if not error_message:
                 self._adapters = self._adapters | {path.lora_name: (number, path)}
             return self._report(error_message)
 

@@ -7,7 +7,8 @@ from collections.abc import Collection
 from typing import Any
 
 from radixlm.config import ServerArgs
-from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.engine.frontend.inputs import CallOptions
+from radixlm.engine.frontend.prompts import PromptBatch
 from radixlm.errors import RequestError
 from radixlm.types import Bootstrap
 
@@ -15,15 +16,16 @@ FIELDS = ("bootstrap_room", "bootstrap_host", "bootstrap_port")
 
 
 def read_bootstraps(
-    args: ServerArgs, call: GenerateInput, num_prompts: int, num_samples: int
+    args: ServerArgs, call: CallOptions, batch: PromptBatch, num_samples: int
 ) -> list[Bootstrap | None]:
     """One for each prompt. A call without the fields is served by this server alone."""
+    num_prompts = len(batch.values)
     given = next((name for name in FIELDS if getattr(call, name) is not None), None)
     if given is None:
         return [None] * num_prompts
     if args.disaggregation_mode == "null":
         raise RequestError(given, "this server was started without --disaggregation-mode")
-    if call.has_files:
+    if batch.files:
         raise RequestError(given, "pictures and video cannot be split between a prefill and a decode server")
 
     def each(name: str) -> list[Any]:

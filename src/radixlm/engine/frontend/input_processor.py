@@ -1,13 +1,14 @@
-"""Turns a `GenerateInput` into the `Request`s that the loop trusts: one for each prompt and sample.
+"""Builds the `Request`s that the scheduler runs: one for each prompt and sample of a call.
 
-This is the only place that builds a request. After it, every id is inside the vocabulary and every length fits.
+Every route and `Engine` method comes through here, and nothing else builds a request. The scheduler trusts the result:
+every token id is inside the vocabulary and every length fits.
 """
 
 from __future__ import annotations
 
 import uuid
 from array import array
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,38 +17,47 @@ from msgspec.structs import replace
 from radixlm.config import ServerArgs
 from radixlm.engine.frontend.admin import refuse_adapter
 from radixlm.engine.frontend.bootstrap import read_bootstraps
-from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.engine.frontend.inputs import CallOptions, PromptOptions
 from radixlm.engine.frontend.media_inputs import MediaInputs, send_files_once
-from radixlm.engine.frontend.prompts import PromptProcessor, check_unicode, split_prompts
-from radixlm.engine.frontend.sampling_params import Params, reseed
+from radixlm.engine.frontend.prompts import (
+    PromptBatch,
+    PromptProcessor,
+    TokenizedPrompt,
+    check_token_ids,
+    check_unicode,
+)
+from radixlm.engine.frontend.sampling_params import SamplingResolver, reseed
+from radixlm.engine.frontend.validation import per_prompt, renaming_errors
 from radixlm.errors import RequestError
 from radixlm.text.tokenizer import Tokenizer
 from radixlm.types import LogprobQuery, Ready, Request, Stopping
 
-INPUTS = ("text", "input_ids", "input_embeds")  # the first that is given counts
 MAX_LOGPROBS = 2**22  # of one call over HTTP: positions times the values at each
 MIN_LOWERED_LIMIT = 8192  # tokens; a call whose logprobs leave room for fewer must set its own limit
+MAX_CHOSEN_TOKENS = 1024  # in `token_ids_logprob`
 MAX_HIDDEN_VALUES = 2**23  # of one request
 
 
 @dataclass(frozen=True)
 class CallLimits:
-    """Bounds on one call."""
-
     num_requests: int
-    num_values: int  # prompt tokens, and numbers in embeddings and hidden states, over all its requests
+    num_values: int  # prompt tokens, and numbers in embeddings and hidden states, over all of a call's requests
     is_local: bool = False  # the caller is in this process, and may name any file or URL
 
 
 @dataclass(frozen=True)
 class RequestGroup:
-    """A call's requests: prompt by prompt, each prompt's samples together."""
+    """The requests of one call: prompt by prompt, with each prompt's samples together."""
 
     id: str
     requests: list[Request]
     num_samples: int
     is_batch: bool  # the caller expects a list
-    is_local: bool = False
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """A prompt counts once for all its samples."""
+        return sum(len(request.prompt) for request in self.requests[:: self.num_samples])
 
 
 class InputProcessor:
@@ -62,86 +72,65 @@ class InputProcessor:
     ) -> None:
         self._args = args
         self._ready = ready
-        self._limits = limits
         self._find_adapter = find_adapter
-        self._params = Params(args, ready, tokenizer)
+        self.limits = limits
+        self.resolver = SamplingResolver(args, ready, tokenizer)
         self.prompts = PromptProcessor(ready, tokenizer, media, truncates=args.allow_auto_truncate)
-        self.grammars = self._params.grammars
 
-    def order(self, call: GenerateInput, defaults: Mapping[str, Any] | None = None) -> RequestGroup:
-        """Check a call and fan it out. `defaults` are a protocol's own, beneath the operator's preferred ones."""
+    def process(
+        self,
+        batch: PromptBatch,
+        prompt_options: Iterable[PromptOptions],
+        call: CallOptions,
+        *,
+        stream: bool = False,
+        is_cumulative: bool = False,
+    ) -> RequestGroup:
+        """For a model that generates. `is_cumulative` says that each streamed event repeats all earlier output."""
         self.require_generation()
-        field = next((name for name in INPUTS if getattr(call, name) is not None), "text")
-        inputs, is_batch = split_prompts(field, getattr(call, field))
-        self._check_count(field, len(inputs))
-
-        def each(name: str) -> list[Any]:
-            return _spread(name, getattr(call, name), len(inputs))
-
-        given = [params or {} for params in each("sampling_params")]
-        params = [self._params.merge(own, defaults or {}) for own in given]
-        num_samples = params[0].n
-        if any(own.n != num_samples for own in params):
+        count = len(batch.values)
+        self._check_count(batch.field, count)
+        options = list(prompt_options)
+        num_samples = options[0].params.n
+        if any(each.params.n != num_samples for each in options):
             raise RequestError("n", "must be the same for every prompt")
-        self._check_count("n", len(inputs) * num_samples)
-        self._check_values(field, num_samples * self.prompts.estimate_least_tokens(field, inputs))
+        self._check_count("n", count * num_samples)
+        self._check_values(batch.field, num_samples * self.prompts.estimate_least_tokens(batch.field, batch.values))
 
-        call_id, names, salts = _identify(call, len(inputs), is_batch)
-        wanted, starts, tops = each("return_logprob"), each("logprob_start_len"), each("top_logprobs_num")
-        chosen = _chosen_tokens(call.token_ids_logprob, len(inputs))
-        bootstraps = read_bootstraps(self._args, call, len(inputs), num_samples)
+        call_id, identities = self._identify(call, count, batch.is_batch)
+        bootstraps = read_bootstraps(self._args, call, batch, num_samples)
+        adapters = list(map(self._find_adapter, per_prompt("lora_path", call.lora_path, count)))
         requests: list[Request] = []
         num_values = num_logprobs = 0
-        states, adapters = each("return_hidden_states"), list(map(self._find_adapter, each("lora_path")))
-        for i, prompt in enumerate(self.prompts.read(call, field, inputs, is_batch)):
-            length, is_explicit = len(prompt.tokens), given[i].get("max_new_tokens") is not None
-            stopping = self._params.stopping(params[i], length, explicit=is_explicit)
-            query = self._params.query(length, stopping, starts[i], tops[i], chosen[i]) if wanted[i] else None
-            if prompt.embeddings and query and query.prompt_start is not None:
-                raise RequestError("logprob_start_len", "input_embeds has no tokens to score; leave it out")
-            grammar = self._params.grammar(params[i])
-            request = Request(
-                rid=names[i],
-                prompt=prompt.tokens,
-                sampling=self._params.sampling(params[i]),
-                stopping=stopping,
-                logprobs=query,
-                stream_interval=(params[i].stream_interval or self._args.stream_interval) if call.stream else 0,
-                skip_special_tokens=params[i].skip_special_tokens and not grammar,  # it allows only those it names
-                priority=self._priority(call),
-                cache_salt=salts[i] + prompt.digest,
-                grammar=grammar,
-                embeddings=prompt.embeddings,
-                hidden_states="all" if states[i] is True else states[i] or None,
-                media=prompt.media,
-                bootstrap=bootstraps[i],
-                replica=self._replica(call),
-                adapter=adapters[i],
-            )
-            if query and not self._limits.is_local:
-                share = MAX_LOGPROBS // (len(inputs) * num_samples) if params[i].max_new_tokens is None else 0
-                request, count = self._fit_logprobs(request, query, share, is_native=defaults is None)
-                num_logprobs += num_samples * count
+        for i, prompt in enumerate(self.prompts.read(batch)):
+            identity, params = identities[i] | {"bootstrap": bootstraps[i], "adapter": adapters[i]}, options[i].params
+            with renaming_errors(params.given_as):
+                request = self._build(prompt, options[i], identity, stream)
+            if (query := request.logprobs) and not self.limits.is_local:
+                share = MAX_LOGPROBS // (count * num_samples) if params.max_new_tokens is None else 0
+                request, cost = _fit_logprobs(request, query, share, stream and is_cumulative)
+                num_logprobs += num_samples * cost
                 _check_logprobs(num_logprobs, query)
-            num_values += num_samples * (length + self._count_vectors(request))
-            self._check_values(field, num_values)
+            num_values += num_samples * (len(prompt.tokens) + self._count_vectors(request))
+            self._check_values(batch.field, num_values)
             requests += _samples(request, num_samples)
-        requests = send_files_once(requests) if call.has_files else requests
-        return RequestGroup(call_id, requests, num_samples, is_batch or num_samples > 1, self._limits.is_local)
+        requests = send_files_once(requests) if batch.files else requests
+        return RequestGroup(call_id, requests, num_samples, batch.is_batch or num_samples > 1)
 
-    def order_pooled(
-        self, call: GenerateInput, field: str, prompts: Iterable[array[int]], count: int, *, is_batch: bool
+    def process_pooled(
+        self, field: str, prompts: Iterable[array[int]], count: int, call: CallOptions, *, is_batch: bool
     ) -> RequestGroup:
-        """`order` for a model that pools. The `count` prompts come from `PromptProcessor.check`."""
+        """For a model that pools. The `count` prompts come from `PromptProcessor.check`."""
         assert self._ready.pooling is not None
+        if any(per_prompt("lora_path", call.lora_path or None, count)):
+            raise RequestError("lora_path", "a model that pools takes no adapters; merge the adapter into it")
         self._check_count(field, count)
-        call_id, names, salts = _identify(call, count, is_batch)
-        fields: dict[str, Any] = {"stopping": Stopping(0), "hidden_states": "last", "priority": self._priority(call)}
+        call_id, identities = self._identify(call, count, is_batch)
         requests, num_values = [], 0
-        for name, salt, prompt in zip(names, salts, prompts, strict=True):
+        for identity, prompt in zip(identities, prompts, strict=True):
             num_values += len(prompt) + self._ready.pooling.size
             self._check_values(field, num_values)
-            requests.append(Request(name, prompt, cache_salt=salt, replica=self._replica(call), **fields))
+            requests.append(Request(prompt=prompt, stopping=Stopping(0), hidden_states="last", **identity))
         return RequestGroup(call_id, requests, 1, is_batch)
 
     def require_generation(self) -> None:
@@ -149,39 +138,66 @@ class InputProcessor:
             routes = "/classify, /v1/classify or /v1/rerank" if pooling.labels else "/encode or /v1/embeddings"
             raise RequestError("model", f"this model pools a prompt into a vector and cannot generate; use {routes}")
 
+    def _identify(self, call: CallOptions, count: int, is_batch: bool) -> tuple[str, list[dict[str, Any]]]:
+        """The call's id, and for each prompt the fields of its `Request` that say whose it is and where it runs."""
+        replica = call.data_parallel_rank if call.routed_dp_rank is None else call.routed_dp_rank
+        if (replica or 0) >= self._args.dp_size:
+            raise RequestError("data_parallel_rank", f"must be less than --dp-size, which is {self._args.dp_size}")
+        priority = -call.priority if self._args.schedule_low_priority_values_first else call.priority
+        call_id = call.rid if call.rid and isinstance(call.rid, str) else uuid.uuid4().hex
+        rids = call.rid if isinstance(call.rid, list) else _numbered(call_id, count) if is_batch else [call_id]
+        keys = per_prompt("extra_key", call.extra_key, count), per_prompt("cache_salt", call.cache_salt, count)
+        salts = [repr(pair) if any(pair) else "" for pair in zip(*keys, strict=True)]
+        return call_id, [
+            {"rid": check_unicode("rid", rid), "cache_salt": salt, "priority": priority, "replica": replica}
+            for rid, salt in zip(per_prompt("rid", rids, count), salts, strict=True)
+        ]
+
+    def _build(self, prompt: TokenizedPrompt, options: PromptOptions, fields: dict[str, Any], stream: bool) -> Request:
+        params, resolver = options.params, self.resolver
+        stopping = resolver.stopping(params, len(prompt.tokens))
+        query = options.logprobs and self._check_query(options.logprobs, prompt, stopping)
+        grammar = resolver.grammar(params)
+        return Request(
+            **fields | {"cache_salt": fields["cache_salt"] + prompt.digest},
+            prompt=prompt.tokens,
+            sampling=resolver.sampling(params),
+            stopping=stopping,
+            logprobs=query,
+            stream_interval=(params.stream_interval or self._args.stream_interval) if stream else 0,
+            skip_special_tokens=params.skip_special_tokens and not grammar,  # a grammar allows only those it names
+            grammar=grammar,
+            embeddings=prompt.embeddings,
+            hidden_states=options.hidden_states,
+            media=prompt.media,
+        )
+
+    def _check_query(self, query: LogprobQuery, prompt: TokenizedPrompt, stopping: Stopping) -> LogprobQuery:
+        start, length, vocab_size = query.prompt_start, len(prompt.tokens), self._ready.vocab_size
+        if start == length and stopping.max_new_tokens == 0:
+            start = None
+        if start is not None and start >= length:
+            raise RequestError("logprob_start_len", f"must be below the prompt's {length} tokens")
+        if start is not None and prompt.embeddings:
+            raise RequestError("logprob_start_len", "input_embeds has no tokens to score; leave it out")
+        if query.num_top > vocab_size:
+            raise RequestError("top_logprobs_num", f"the vocabulary has only {vocab_size} tokens")
+        if not isinstance(query.token_ids, int) and len(query.token_ids) > MAX_CHOSEN_TOKENS:
+            raise RequestError("token_ids_logprob", f"may name at most {MAX_CHOSEN_TOKENS} tokens")
+        token_ids = check_token_ids("token_ids_logprob", query.token_ids, vocab_size)
+        return LogprobQuery(start, query.num_top, tuple(token_ids))
+
     def _check_count(self, field: str, num_requests: int) -> None:
-        if num_requests > self._limits.num_requests:
+        if num_requests > self.limits.num_requests:
             unit = "vectors" if self._ready.pooling else "completions"
-            raise RequestError(field, f"a call may ask for {self._limits.num_requests} {unit}, not {num_requests}")
+            raise RequestError(field, f"a call may ask for {self.limits.num_requests} {unit}, not {num_requests}")
 
     def _check_values(self, field: str, num_values: int) -> None:
-        if num_values > (limit := self._limits.num_values):
+        if num_values > (limit := self.limits.num_values):
             raise RequestError(field, f"a call may hold {limit} prompt tokens and numbers; split it")
 
-    def _priority(self, call: GenerateInput) -> int:
-        return -call.priority if self._args.schedule_low_priority_values_first else call.priority
-
-    def _replica(self, call: GenerateInput) -> int | None:
-        if (call.data_parallel_rank or 0) >= self._args.dp_size:
-            raise RequestError("data_parallel_rank", f"must be less than --dp-size, which is {self._args.dp_size}")
-        return call.data_parallel_rank
-
-    def _fit_logprobs(self, request: Request, query: LogprobQuery, share: int, is_native: bool) -> tuple[Request, int]:
-        """Lower an open-ended request's token limit to its `share` of the logprobs. Also count the most it can report.
-
-        The count is weighted by memory: a position costs as much as four packed values, and a stream whose events
-        repeat all that came before keeps its values unpacked.
-        """
-        is_cumulative = request.stream_interval and is_native and not self._args.incremental_streaming_output
-        weight = max((1 + query.num_top + len(query.token_ids)) * (4 if is_cumulative else 1), 4)
-        num_scored = 0 if query.prompt_start is None else len(request.prompt) - query.prompt_start
-        stopping, limit = request.stopping, share // weight - num_scored
-        if max(MIN_LOWERED_LIMIT, stopping.min_new_tokens) <= limit < stopping.max_new_tokens:
-            request = replace(request, stopping=replace(stopping, max_new_tokens=limit))
-        return request, (num_scored + request.stopping.max_new_tokens) * weight
-
     def _count_vectors(self, request: Request) -> int:
-        """The numbers in a request's embeddings, and the most in its hidden states."""
+        """The numbers in a request's input embeddings, plus the most that its hidden states can hold."""
         if request.hidden_states and not self._args.enable_return_hidden_states:
             raise RequestError("return_hidden_states", "start the server with --enable-return-hidden-states")
         num_positions = {"all": len(request.prompt) + request.stopping.max_new_tokens, "last": 1, None: 0}
@@ -192,33 +208,18 @@ class InputProcessor:
         return count + len(request.embeddings or b"") // 4
 
 
-def _spread(field: str, value: Any, num_prompts: int) -> list[Any]:
-    """One value for each prompt."""
-    if not isinstance(value, list):
-        return [value] * num_prompts
-    if len(value) != num_prompts:
-        raise RequestError(field, f"expected one value, or one for each of {num_prompts} prompts; got {len(value)}")
-    return value
+def _fit_logprobs(request: Request, query: LogprobQuery, share: int, is_cumulative: bool) -> tuple[Request, int]:
+    """Lowers an open-ended request's token limit to its `share` of the logprobs, and counts the most it can report.
 
-
-def _identify(call: GenerateInput, num_prompts: int, is_batch: bool) -> tuple[str, list[str], list[str]]:
-    """The call's id, and each prompt's id and cache salt."""
-    call_id = call.rid if call.rid and isinstance(call.rid, str) else uuid.uuid4().hex
-    names = call.rid if isinstance(call.rid, list) else _numbered(call_id, num_prompts, is_batch)
-    keys = (_spread(name, getattr(call, name), num_prompts) for name in ("extra_key", "cache_salt"))
-    salts = [repr(pair) if any(pair) else "" for pair in zip(*keys, strict=True)]
-    return call_id, [check_unicode("rid", name) for name in _spread("rid", names, num_prompts)], salts
-
-
-def _chosen_tokens(value: list[Any] | None, num_prompts: int) -> list[Any]:
-    """`_spread` for `token_ids_logprob`, whose one value is itself a list."""
-    if value and not isinstance(value[0], int):
-        return _spread("token_ids_logprob", value, num_prompts)
-    return [value] * num_prompts
-
-
-def _numbered(name: str, count: int, several: bool) -> list[str]:
-    return [f"{name}_{i}" for i in range(count)] if several else [name]
+    The count is weighted by memory: a position costs as much as four packed values, and a cumulative stream keeps its
+    values unpacked.
+    """
+    weight = max((1 + query.num_top + len(query.token_ids)) * (4 if is_cumulative else 1), 4)
+    num_scored = 0 if query.prompt_start is None else len(request.prompt) - query.prompt_start
+    stopping, limit = request.stopping, share // weight - num_scored
+    if max(MIN_LOWERED_LIMIT, stopping.min_new_tokens) <= limit < stopping.max_new_tokens:
+        request = replace(request, stopping=replace(stopping, max_new_tokens=limit))
+    return request, (num_scored + request.stopping.max_new_tokens) * weight
 
 
 def _check_logprobs(count: int, query: LogprobQuery) -> None:
@@ -228,12 +229,16 @@ def _check_logprobs(count: int, query: LogprobQuery) -> None:
         raise RequestError(field, problem)
 
 
+def _numbered(name: str, count: int) -> list[str]:
+    return [f"{name}_{i}" for i in range(count)]
+
+
 def _samples(request: Request, count: int) -> list[Request]:
-    """`count` requests for one prompt."""
+    """The `count` requests of one prompt."""
     if count == 1:
         return [request]
     samples = []
-    for i, rid in enumerate(_numbered(request.rid, count, several=True)):
+    for i, rid in enumerate(_numbered(request.rid, count)):
         bootstrap = request.bootstrap and replace(request.bootstrap, is_first=not i)
         samples.append(replace(request, rid=rid, sampling=reseed(request.sampling, i), bootstrap=bootstrap))
     return samples

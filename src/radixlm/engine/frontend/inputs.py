@@ -1,77 +1,51 @@
-"""What a caller may ask for: the fields of SGLang's `/generate`, with their types and ranges.
-
-Every protocol translates into a `GenerateInput`. What depends on the model is checked next, in `intake`.
-"""
+"""The options that every call to the model may carry, and the input of `Engine.generate` and `/generate`."""
 
 from __future__ import annotations
 
-import difflib
-import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-import msgspec
-import numpy as np
 from msgspec import Meta, Struct
 
-from radixlm.errors import RequestError
+from radixlm.engine.frontend.prompts import PromptBatch
+from radixlm.engine.frontend.sampling_params import ALIASES, SamplingParams, SamplingResolver
+from radixlm.engine.frontend.unsupported_fields import GENERATION, Refusals, is_given, refusals, refuse_unsupported
+from radixlm.engine.frontend.validation import Count, Label, NumTop, per_prompt
+from radixlm.types import LogprobQuery, MediaKind
 
-T = TypeVar("T")
-
-UNSUPPORTED = {
-    **dict.fromkeys(("audio_data", "use_audio_in_video"), "audio"),
-    **dict.fromkeys(("custom_logit_processor", "custom_params"), "a custom logit processor"),
-    "beam_width": "beam search",
-    "stop_regex": "stopping at a regular expression",
-    "positional_embed_overrides": "replacing some of a prompt's embeddings",
-    **{
-        f"return_{name}": "this addition to the reply"
-        for name in ("entropy", "indexer_topk", "meta_info", "prompt_token_ids", "routed_experts", "sampling_mask")
-    },
-}
-RENAMED = {"routed_dp_rank": "data_parallel_rank"}  # newer SGLang's names
-
-Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-Label = Annotated[str, Meta(max_length=256)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
-Priority = Annotated[int, Meta(ge=-(2**62), le=2**62)]
-Stop = Annotated[str, Meta(max_length=256)]
 TokenIds = Annotated[list[int], Meta(max_length=1024)]
-Start = Annotated[int, Meta(ge=-1)]
-NumTop = Annotated[int, Meta(ge=0, le=128)]
-# The largest bias, divided by the smallest temperature and repetition penalty, is still finite in float32.
-Bias = Annotated[float, Meta(ge=-1e20, le=1e20)]
+LogprobStart = Annotated[int, Meta(ge=-1)]
 
 
-class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
-    max_new_tokens: Count | None = 128  # None fills the context
-    min_new_tokens: Count = 0
-    n: Annotated[int, Meta(ge=1, le=1024)] = 1
-    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = -1
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    frequency_penalty: Penalty = 0.0
-    presence_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=2)] = 1.0
-    logit_bias: Annotated[dict[int | str, Bias], Meta(max_length=4096)] = {}
-    sampling_seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = ""
-    stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=1024)] = ()
-    ignore_eos: bool = False
-    no_stop_trim: bool = False
-    skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True  # as in transformers, it means nothing to a fast tokenizer
-    stream_interval: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
-    json_schema: str | dict[str, Any] | None = None
-    regex: str | None = None
-    ebnf: str | None = None
-    structural_tag: str | dict[str, Any] | None = None
+class CallOptions(Struct, kw_only=True):
+    """The base of every body that runs the model. A list gives one value for each prompt of a batch."""
 
-    def __post_init__(self) -> None:
-        if self.top_k == 0:
-            raise RequestError("top_k", "must be at least 1, or -1 to keep every token")
+    UNSUPPORTED: ClassVar[Refusals] = GENERATION
+
+    rid: Label | list[Label] | None = None
+    priority: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
+    extra_key: Label | list[Label | None] | None = None
+    cache_salt: Label | list[Label | None] | None = None
+    lora_path: Label | list[Label | None] | None = None  # an adapter's name
+    data_parallel_rank: Count | None = None
+    routed_dp_rank: Count | None = None  # newer SGLang's name for the same
+    bootstrap_host: Label | list[Label | None] | None = None
+    bootstrap_port: Port | list[Port | None] | None = None
+    bootstrap_room: int | list[int | None] | None = None
+
+    @classmethod
+    def prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        refuse_unsupported(fields, cls.__struct_fields__, cls.UNSUPPORTED)
+        return fields
+
+
+class PromptOptions(NamedTuple):
+    """What to generate and to report for one prompt. Nothing in it has been checked against the model yet."""
+
+    params: SamplingParams  # with the defaults applied
+    logprobs: LogprobQuery | None = None
+    hidden_states: Literal["all", "last"] | None = None
 
 
 class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
@@ -82,8 +56,19 @@ class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
     drop_previous_output: bool | None = None
 
 
-class GenerateInput(Struct, frozen=True):
-    """One prompt or a batch. In a batch, a list where one value would do gives one value to each prompt."""
+class GenerateInput(CallOptions):
+    UNSUPPORTED: ClassVar[Refusals] = {
+        **GENERATION,
+        # sglang-router adds `top_k: -1` to the bodies that it forwards.
+        **{
+            name: (f"belongs in sampling_params, as {ours}", -1 if name == "top_k" else None)
+            for name, ours in ({name: name for name in SamplingParams.__struct_fields__} | ALIASES).items()
+        },
+        **refusals(
+            "belongs in sampling_params, as json_schema, regex or ebnf",
+            "response_format structured_outputs guided_choice",
+        ),
+    }
 
     text: str | list[str] | None = None
     input_ids: Any = None  # checked in bulk, not id by id
@@ -92,72 +77,39 @@ class GenerateInput(Struct, frozen=True):
     video_data: Any = None
     add_special_tokens: bool = True  # to `text`: those that the tokenizer adds, such as BOS
     sampling_params: dict[str, Any] | list[dict[str, Any] | None] | None = None
-    rid: Label | list[Label] | None = None
     stream: bool = False
     return_logprob: bool | list[bool | None] = False
-    logprob_start_len: Start | list[Start | None] = -1
+    logprob_start_len: LogprobStart | list[LogprobStart | None] = -1
     top_logprobs_num: NumTop | list[NumTop | None] = 0
     token_ids_logprob: Annotated[list[int | TokenIds | None], Meta(max_length=2**22)] | None = None
     return_text_in_logprobs: bool = False
     return_hidden_states: bool | Literal["last"] | list[bool | Literal["last"] | None] = False
-    priority: Priority = 0
-    extra_key: Label | list[Label | None] | None = None
-    cache_salt: Label | list[Label | None] | None = None
-    lora_path: Label | list[Label | None] | None = None  # an adapter's name
     session_params: SessionParams | None = None
-    bootstrap_host: Label | list[Label | None] | None = None
-    bootstrap_port: Port | list[Port | None] | None = None
-    bootstrap_room: int | list[int | None] | None = None
-    data_parallel_rank: Count | None = None
 
     @property
-    def has_files(self) -> bool:
-        return _is_given(self.image_data) or _is_given(self.video_data)
+    def files(self) -> dict[MediaKind, Any]:
+        files: dict[MediaKind, Any] = {"image": self.image_data, "video": self.video_data}
+        return files if any(map(is_given, files.values())) else {}
 
+    def prompts(self) -> PromptBatch:
+        field = next((name for name in ("text", "input_ids", "input_embeds") if getattr(self, name) is not None), None)
+        return PromptBatch.of(field or "text", field and getattr(self, field), self.add_special_tokens, self.files)
 
-def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
-    """`fields` as the struct `kind`. A null stands for the field's default."""
-    for name in UNSUPPORTED.keys() & fields.keys():
-        if _is_given(fields[name]):
-            raise RequestError(name, f"{UNSUPPORTED[name]} is not supported yet")
-    if fields.get("session_params") is not None and kind is not GenerateInput:
-        raise RequestError("session_params", "sessions work with /generate only")
-    if kind is not GenerateInput:
-        for name in ("image_data", "video_data"):
-            if _is_given(fields.get(name)):
-                raise RequestError(name, "is a field of /generate; in chat, put files into the messages")
-    given = {name: _plain(value) for name, value in fields.items() if value is not None and name not in UNSUPPORTED}
-    given |= {ours: given.pop(theirs) for theirs, ours in RENAMED.items() if theirs in given}
-    try:
-        return msgspec.convert(given, kind)
-    except msgspec.ValidationError as error:
-        if isinstance(error.__cause__, RequestError):
-            raise error.__cause__ from None
-        raise _explained(str(error), kind) from None
+    def prompt_options(self, resolver: SamplingResolver, count: int) -> Iterator[PromptOptions]:
+        """For each of `count` prompts. It is lazy, so that a batch that is too large is refused before this work."""
 
+        def resolve(values: dict[str, Any] | None) -> SamplingParams:
+            return resolver.with_defaults(SamplingParams.from_dict(values or {}))
 
-def _is_given(value: Any) -> bool:
-    """Clients say "none" with a null, with false, or with a list of those."""
-    return any(each is not None and each is not False for each in (value if isinstance(value, list) else [value]))
-
-
-def _plain(value: Any) -> Any:
-    """A NumPy scalar as Python's, and 3.0, as data frames write whole numbers, as 3."""
-    value = value.item() if isinstance(value, np.generic) else value
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
-def _explained(message: str, kind: type) -> RequestError:
-    """msgspec's complaint, with the field that it is about put first."""
-    problem, _, path = message.partition(" - at ")
-    problem = problem[0].lower() + problem[1:200]
-    if place := re.search(r"\$\.(\w+)(.*)`", path):
-        return RequestError(place[1], f"{problem} at `{place[2]}`" if place[2] else problem)
-    missing_or_unknown = re.search(r"field `(.*)`", problem)
-    field = missing_or_unknown[1] if missing_or_unknown else "request"
-    if problem.startswith("object missing"):
-        problem = "is required"
-    elif kind is SamplingParams and missing_or_unknown:
-        similar = difflib.get_close_matches(field, SamplingParams.__struct_fields__, n=1, cutoff=0.6)
-        problem = "is not a sampling parameter" + (f"; did you mean {similar[0]}?" if similar else "")
-    return RequestError(field, problem)
+        if isinstance(self.sampling_params, list):
+            params = list(map(resolve, per_prompt("sampling_params", self.sampling_params, count)))
+        else:
+            params = [resolve(self.sampling_params)] * count
+        chosen: Any = self.token_ids_logprob  # its value for one prompt is itself a list
+        is_shared = not chosen or isinstance(chosen[0], int)
+        chosen = [chosen] * count if is_shared else per_prompt("token_ids_logprob", chosen, count)
+        names = "return_logprob", "logprob_start_len", "top_logprobs_num", "return_hidden_states"
+        columns = [per_prompt(name, getattr(self, name), count) for name in names]
+        for own, token_ids, wanted, start, num_top, states in zip(params, chosen, *columns, strict=True):
+            query = LogprobQuery(None if start == -1 else start, num_top or 0, () if token_ids is None else token_ids)
+            yield PromptOptions(own, query if wanted else None, "all" if states is True else states or None)

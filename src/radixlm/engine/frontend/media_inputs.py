@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -22,7 +22,6 @@ from msgspec.structs import replace
 from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs
 from radixlm.engine.frontend.engine_client import EngineClient
-from radixlm.engine.frontend.inputs import GenerateInput
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import MediaError
 from radixlm.media.placeholders import ExpandedPrompt, MediaItem, MediaItems, PlaceholderExpander
@@ -76,12 +75,10 @@ class MediaInputs:
         self._num_waiting = Counter[bytes]()  # by digest: the callers that wait for a file's layout
 
     def gather(
-        self, call: GenerateInput, num_prompts: int, is_batch: bool, check_length: Callable[[int], None]
+        self, sources: Mapping[MediaKind, Any], num_prompts: int, is_batch: bool, check_length: Callable[[int], None]
     ) -> list[MediaItems]:
         """Each prompt's files with their layouts. It blocks. `check_length` raises if files take too many tokens."""
-        given = {
-            kind: self._split_by_prompt(kind, getattr(call, FIELDS[kind]), num_prompts, is_batch) for kind in FIELDS
-        }
+        given = {kind: self._split_by_prompt(kind, sources[kind], num_prompts, is_batch) for kind in FIELDS}
         jobs: dict[Any, tuple[Any, MediaKind, bool]] = {}  # a file that several prompts share is read once
 
         def note(kind: MediaKind, values: list[Any]) -> list[Any]:

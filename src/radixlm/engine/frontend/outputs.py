@@ -1,4 +1,4 @@
-"""Shapes outputs as SGLang's `{text, output_ids, meta_info}`, for `Engine.generate` and `/generate` alike."""
+"""Builds SGLang's `{text, output_ids, meta_info}` from the engine's outputs, for `Engine.generate` and /generate."""
 
 from __future__ import annotations
 
@@ -14,34 +14,39 @@ from radixlm.engine.frontend.input_processor import RequestGroup
 from radixlm.types import Finish, Logprob, LogprobQuery, Output, Request
 
 Result = dict[str, Any]
-Columns = dict[str, Iterable[Any]]  # over HTTP, iterators that are consumed as the reply is sent
+Columns = dict[str, Iterable[Any]]
 Triple = tuple[float | None, int, str | None]  # logprob, token id, text
 
 
 class GenerateOutputs:
-    """The results of one order, as its outputs arrive."""
+    """The results of one call, built as its outputs arrive."""
 
     def __init__(
         self,
-        order: RequestGroup,
-        pieces: Mapping[int, str] | None,
+        group: RequestGroup,
+        token_texts: Mapping[int, str] | None,
         *,
         hidden_size: int,
         has_text: bool,
         incremental: bool,
+        is_lazy: bool = False,
     ) -> None:
-        """`pieces` gives the text in logprobs, if wanted. `incremental` results hold only what is new."""
-        self.group = order
-        self._pieces = pieces
+        """`token_texts` fills in the text in logprobs. `incremental` results hold only what is new.
+
+        If `is_lazy`, logprobs are iterators, which the server consumes while it sends the reply.
+        """
+        self.group = group
+        self._token_texts = token_texts
+        self._is_lazy = is_lazy
         self._hidden_size = hidden_size
         self._has_text = has_text
         self._incremental = incremental
         self._start_time = time.monotonic()
-        self._progress: dict[int, _Progress] = {}
+        self._progress: dict[int, _Produced] = {}
 
-    def whole(self, updates: list[IndexedOutput]) -> Result | list[Result]:
+    def whole(self, outputs: list[IndexedOutput]) -> Result | list[Result]:
         """The reply to a call that is not streamed."""
-        results = [self._result(*update) for update in sorted(updates, key=lambda update: update[0])]
+        results = [self._result(*each) for each in sorted(outputs, key=lambda each: each[0])]
         return results if self.group.is_batch else results[0]
 
     def event(self, index: int, output: Output) -> Result:
@@ -54,7 +59,7 @@ class GenerateOutputs:
     def _result(self, index: int, output: Output) -> Result:
         request = self.group.requests[index]
         is_first = index not in self._progress
-        progress = self._progress[index] = _Progress() if is_first else self._progress[index]
+        progress = self._progress[index] = _Produced() if is_first else self._progress[index]
         if self._incremental:
             progress.text, progress.token_ids, progress.logprobs = "", [], {}
         progress.text += output.text
@@ -62,7 +67,7 @@ class GenerateOutputs:
         progress.num_tokens += len(output.token_ids)
         if request.logprobs is not None:
             for key, entries in self._logprobs(request, request.logprobs, output, is_first).items():
-                is_lazy = not self.group.is_local and (self._incremental or not request.stream_interval)
+                is_lazy = self._is_lazy and (self._incremental or not request.stream_interval)
                 progress.logprobs[key] = entries if is_lazy else [*progress.logprobs.get(key, ()), *entries]
 
         meta_info: dict[str, Any] = {
@@ -117,10 +122,10 @@ class GenerateOutputs:
         return columns
 
     def _triple(self, logprob: float | None, token_id: int) -> Triple:
-        return logprob, token_id, None if self._pieces is None else self._pieces[token_id]
+        return logprob, token_id, None if self._token_texts is None else self._token_texts[token_id]
 
 
-class _Progress:
+class _Produced:
     """What one request has produced so far."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from radixlm.engine.frontend.engine_client import EngineClient
-from radixlm.engine.frontend.inputs import parse
+from radixlm.engine.frontend.validation import parse
 from radixlm.errors import EngineError, RequestError
 from radixlm.types import Profile, Profiled, Tracing
 

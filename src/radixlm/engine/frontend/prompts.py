@@ -1,10 +1,10 @@
-"""Turns what a call gives as its prompts (texts, ids or vectors, and files) into token ids that the model can take."""
+"""Turns the prompts of a call (texts, token ids or embeddings, with any files) into checked token ids."""
 
 from __future__ import annotations
 
 import random
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from heapq import nlargest
 from itertools import chain
 from typing import Any, NamedTuple
@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from radixlm.engine.frontend.input_embeds import check_embeddings, split_embeddings
-from radixlm.engine.frontend.inputs import GenerateInput
 from radixlm.engine.frontend.media_inputs import MediaInputs
 from radixlm.errors import RequestError
 from radixlm.text.tokenizer import BYTES_PER_CALL, Tokenizer, count_bytes
-from radixlm.types import Placed, Ready
+from radixlm.types import MediaKind, Placed, Ready
 
 MAX_CHARS_PER_TOKEN = 32  # a longer text is not tokenised just to be found too long
 USUAL_BYTES_PER_TOKEN = 4  # a longer text is first counted a part at a time, and only until it proves too long
@@ -29,6 +28,30 @@ STRIDE_CHARS = 32 * SNIPPET_CHARS
 MIN_ESTIMATED_CHARS = 1 << 21  # of a batch; a smaller one is soon counted exactly
 ESTIMATE_MARGIN = 0.75
 MAX_SUSPECTS = 4
+
+
+class PromptBatch(NamedTuple):
+    """The prompts of a call, as the client gave them."""
+
+    field: str  # "text", "input_ids" or "input_embeds"
+    values: list[Any]  # one for each prompt
+    is_batch: bool  # they came as a list, even if of one
+    add_special_tokens: bool  # to a text: those that the tokenizer adds, such as BOS
+    files: Mapping[MediaKind, Any]  # in the form of `image_data` and `video_data`; empty if there are none
+
+    @classmethod
+    def of(
+        cls, field: str, value: Any, add_special_tokens: bool = True, files: Mapping[MediaKind, Any] | None = None
+    ) -> PromptBatch:
+        return cls(field, *_split(field, value), add_special_tokens, files or {})
+
+    @classmethod
+    def detect(cls, value: Any, add_special_tokens: bool = True) -> PromptBatch:
+        """For a field such as OpenAI's `prompt`, which holds a text or token ids, or a list of either."""
+        items = value if isinstance(value, list) and value else [value]
+        if isinstance(items[0], str) and set(map(type, items)) != {str}:
+            raise RequestError("text", "a list must hold only texts, or only token ids")
+        return cls.of("text" if isinstance(items[0], str) else "input_ids", value, add_special_tokens)
 
 
 class TokenizedPrompt(NamedTuple):
@@ -47,9 +70,9 @@ class PromptProcessor:
         self._media = media
         self._truncates = truncates
 
-    def read(self, call: GenerateInput, field: str, inputs: list[Any], is_batch: bool) -> Iterator[TokenizedPrompt]:
-        """`inputs` come from `split_prompts`."""
-        for value, placed in self.expand(call, field, inputs, is_batch):
+    def read(self, batch: PromptBatch) -> Iterator[TokenizedPrompt]:
+        field = batch.field
+        for value, placed in self.expand(batch):
             if field == "input_embeds":
                 embedded = check_embeddings(value, self._ready.hidden_size)
                 tokens = self.check(field, [0] * embedded.num_tokens)
@@ -61,12 +84,10 @@ class PromptProcessor:
                 raise self._too_long(field, f"{len(value)} tokens")
             yield TokenizedPrompt(tokens, placed)
 
-    def expand(
-        self, call: GenerateInput, field: str, inputs: list[Any], is_batch: bool
-    ) -> Iterator[tuple[Any, tuple[Placed, ...]]]:
-        """Each prompt with its text tokenised, and with its files in it."""
-        add_special_tokens = call.add_special_tokens
-        if not call.has_files:
+    def expand(self, batch: PromptBatch) -> Iterator[tuple[Any, tuple[Placed, ...]]]:
+        """Each prompt with its text tokenised and its files' positions inserted. Its length is not checked yet."""
+        field, inputs, is_batch, add_special_tokens, files = batch
+        if not files:
             yield from ((each, ()) for each in (self.encode(inputs, add_special_tokens) if field == "text" else inputs))
             return
         if field == "input_embeds":
@@ -78,7 +99,7 @@ class PromptProcessor:
             if num_tokens >= self._ready.max_length:
                 raise self._too_long(field, f"its files alone take at least {num_tokens} tokens; ask for less detail")
 
-        for value, items in zip(inputs, self._media.gather(call, len(inputs), is_batch, check_length), strict=True):
+        for value, items in zip(inputs, self._media.gather(files, len(inputs), is_batch, check_length), strict=True):
             if not items:
                 yield next(iter(self.encode([value], add_special_tokens))) if field == "text" else value, ()
                 continue
@@ -169,7 +190,7 @@ class PromptProcessor:
         return RequestError(field, f"{problem} (context_length_exceeded)")
 
 
-def split_prompts(field: str, value: Any) -> tuple[list[Any], bool]:
+def _split(field: str, value: Any) -> tuple[list[Any], bool]:
     """The prompts in a field, and whether they came as a batch."""
     if value is None:
         raise RequestError("text", "give either text or input_ids")

@@ -1,40 +1,134 @@
-"""Turns a call's sampling parameters into a request's: how to sample, when to stop, and what to match and report."""
+"""The sampling parameters that clients send, and their conversion to the scheduler's `Sampling` and `Stopping`.
+
+A field added to `SamplingParams` is accepted by every route and by `Engine`, and appears in /openapi.json.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import random
-from array import array
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
-from radixlm.engine.frontend.inputs import SamplingParams, parse
 from radixlm.engine.frontend.prompts import check_token_ids, check_unicode
+from radixlm.engine.frontend.unsupported_fields import GENERATION, refuse_unsupported
+from radixlm.engine.frontend.validation import Count, parse, renaming_errors
 from radixlm.errors import RequestError, StartupError
 from radixlm.grammar.builder import KINDS, GrammarBuilder
 from radixlm.text.tokenizer import Tokenizer
-from radixlm.types import Grammar, LogprobQuery, Ready, Sampling, Stopping
+from radixlm.types import Grammar, Ready, Sampling, Stopping
 
 GREEDY_BELOW = 1e-6
 MIN_TOP_P = 1e-9  # keeps only the best token, as any smaller value would, and is not zero in float32
 SEED_BITS = 63
-MAX_CHOSEN_TOKENS = 1024  # in `token_ids_logprob`
+
+# The names that OpenAI, Anthropic, vLLM and llama.cpp have for our parameters.
+ALIASES = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
+    "min_tokens": "min_new_tokens",
+    "seed": "sampling_seed",
+    "stop_sequences": "stop",
+    "include_stop_str_in_output": "no_stop_trim",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_grammar": "ebnf",
+    "grammar": "ebnf",
+}
+
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stop = Annotated[str, Meta(max_length=256)]
+# The largest bias, divided by the smallest temperature and repetition penalty, is still finite in float32.
+Bias = Annotated[float, Meta(ge=-1e20, le=1e20)]
+
+
+class Constraint(NamedTuple):
+    """A request for structured output."""
+
+    field: str  # as the client named it
+    kind: str  # one of `KINDS`
+    value: str | dict[str, Any]
+
+
+class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
+    max_new_tokens: Count | None = 128  # None fills the context
+    min_new_tokens: Count = 0
+    n: Annotated[int, Meta(ge=1, le=1024)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = -1
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=2)] = 1.0
+    logit_bias: Annotated[dict[int | str, Bias], Meta(max_length=4096)] = {}
+    sampling_seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = ""
+    stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=1024)] = ()
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # as in transformers, it means nothing to a fast tokenizer
+    stream_interval: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    # Not sent by clients. It maps each parameter that the client set to the name under which it did.
+    given_as: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        if self.top_k == 0:
+            raise RequestError("top_k", "must be at least 1, or -1 to keep every token")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any], given_as: dict[str, str] | None = None) -> SamplingParams:
+        """A null means the default, except that `max_new_tokens: null` fills the context."""
+        refuse_unsupported(values, cls.__struct_fields__, GENERATION)
+        values = {name: value for name, value in values.items() if name not in GENERATION}
+        if given_as is None:
+            given_as = {name: name for name, value in values.items() if value is not None or name == "max_new_tokens"}
+        with renaming_errors(given_as):
+            params = parse(values | {"given_as": given_as}, cls)
+        return replace(params, max_new_tokens=None) if values.get("max_new_tokens", 0) is None else params
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def constraint(self) -> Constraint | None:
+        kinds = [kind for kind in KINDS if getattr(self, kind) is not None]
+        return only_constraint([Constraint(self.given_as.get(kind, kind), kind, getattr(self, kind)) for kind in kinds])
+
+    def with_constraint(self, constraint: Constraint) -> SamplingParams:
+        """Replaces any constraint that these parameters have."""
+        values = dict.fromkeys(KINDS) | {constraint.kind: constraint.value}
+        return replace(self, **values, given_as=self.given_as | {constraint.kind: constraint.field})
+
+
+def only_constraint(constraints: list[Constraint]) -> Constraint | None:
+    if len(constraints) > 1:
+        raise RequestError(constraints[1].field, f"cannot be given together with {constraints[0].field}; choose one")
+    return constraints[0] if constraints else None
 
 
 def preferred_params(args: ServerArgs) -> dict[str, Any]:
     preferred: dict[str, Any] = json.loads(args.preferred_sampling_params or "{}")
     try:
-        parse(preferred, SamplingParams)
+        SamplingParams.from_dict(preferred)
     except RequestError as error:
         raise StartupError(f"--preferred-sampling-params has a bad {error}") from None
     return preferred
 
 
-class Params:
+class SamplingResolver:
+    """Applies the server's defaults to `SamplingParams`, and checks them against the model's vocabulary and context."""
+
     def __init__(self, args: ServerArgs, ready: Ready, tokenizer: Tokenizer | None) -> None:
         self._args = args
         self._ready = ready
@@ -46,19 +140,18 @@ class Params:
         added = tokenizer.backend.get_added_tokens_decoder() if tokenizer else {}
         self.grammars = GrammarBuilder(args, {token.content: index for index, token in added.items()}, self._eos)
 
-    def merge(self, given: dict[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
-        """The caller's, over the operator's preferred ones, over a protocol's `defaults`."""
-        merged = {**defaults, **self._preferred}
-        merged |= {name: value for name, value in given.items() if value is not None or name == "max_new_tokens"}
-        params = parse(merged, SamplingParams)
-        return replace(params, max_new_tokens=None) if merged.get("max_new_tokens", 0) is None else params
+    def with_defaults(self, params: SamplingParams, **route_defaults: Any) -> SamplingParams:
+        """What the client did not set comes from --preferred-sampling-params, or else from `route_defaults`."""
+        defaults = {**route_defaults, **self._preferred}
+        unset = SamplingParams.from_dict({name: defaults[name] for name in defaults.keys() - params.given_as.keys()})
+        return replace(params, **{name: getattr(unset, name) for name in unset.given_as})
 
     def sampling(self, params: SamplingParams) -> Sampling:
         try:
             bias = {int(token): value for token, value in params.logit_bias.items()}
         except ValueError:
             raise RequestError("logit_bias", "keys must be token ids") from None
-        self._token_ids("logit_bias", list(bias))
+        check_token_ids("logit_bias", list(bias), self._ready.vocab_size)
         seed = params.sampling_seed
         return Sampling(
             temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0.0,
@@ -72,27 +165,22 @@ class Params:
             logit_bias=tuple(bias.items()),
         )
 
-    def stopping(self, params: SamplingParams, num_prompt_tokens: int, *, explicit: bool) -> Stopping:
-        """A token limit that the caller chose must fit the context. Any other is cut to the room that is left."""
-        limit, context = params.max_new_tokens, self._ready.context_length
+    def stopping(self, params: SamplingParams, num_prompt_tokens: int) -> Stopping:
+        """A token limit that the client set must fit the context. A default one is lowered to the room that is left."""
+        limit, context, vocab_size = params.max_new_tokens, self._ready.context_length, self._ready.vocab_size
         if limit is not None and params.min_new_tokens > limit:
             raise RequestError("min_new_tokens", f"must not exceed the limit of {limit} new tokens")
-        if (
-            limit is not None
-            and explicit
-            and num_prompt_tokens + limit > context
-            and not self._args.allow_auto_truncate
-        ):
+        must_fit = "max_new_tokens" in params.given_as and not self._args.allow_auto_truncate
+        if must_fit and limit is not None and num_prompt_tokens + limit > context:
             problem = f"{num_prompt_tokens} prompt tokens and {limit} new ones do not fit the context of {context}"
             raise RequestError("max_new_tokens", f"{problem} (context_length_exceeded)")
         room = self._ready.max_length - num_prompt_tokens
         limit = room if limit is None else min(limit, room)
 
-        token_ids = self._eos.union(self._token_ids("stop_token_ids", params.stop_token_ids))
-        if params.min_new_tokens and len(token_ids) == self._ready.vocab_size:
+        token_ids = self._eos.union(check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size))
+        if params.min_new_tokens and len(token_ids) == vocab_size:
             raise RequestError("stop_token_ids", "no token is left to generate before min_new_tokens")
-        stops = [params.stop] if isinstance(params.stop, str) else params.stop
-        strings = tuple(check_unicode("stop", stop) for stop in stops if stop)
+        strings = tuple(check_unicode("stop", stop) for stop in params.stop_strings if stop)
         if strings and self._tokenizer is None:
             raise RequestError("stop", "there is no tokenizer (--skip-tokenizer-init); use stop_token_ids")
         return Stopping(
@@ -104,30 +192,15 @@ class Params:
         )
 
     def grammar(self, params: SamplingParams) -> Grammar | None:
-        grammar = self.grammars.read({kind: getattr(params, kind) for kind in KINDS})
-        if grammar and self._tokenizer is None:
-            raise RequestError(grammar.field, "structured output needs the tokenizer (--skip-tokenizer-init)")
-        return grammar
-
-    def query(
-        self, num_prompt_tokens: int, stopping: Stopping, start: int | None, num_top: int | None, chosen: Any
-    ) -> LogprobQuery:
-        if start is None or start == -1 or (start == num_prompt_tokens and stopping.max_new_tokens == 0):
-            start = None
-        elif start >= num_prompt_tokens:
-            raise RequestError("logprob_start_len", f"must be below the prompt's {num_prompt_tokens} tokens")
-        if (num_top or 0) > self._ready.vocab_size:
-            raise RequestError("top_logprobs_num", f"the vocabulary has only {self._ready.vocab_size} tokens")
-        if isinstance(chosen, list) and len(chosen) > MAX_CHOSEN_TOKENS:
-            raise RequestError("token_ids_logprob", f"may name at most {MAX_CHOSEN_TOKENS} tokens")
-        token_ids = self._token_ids("token_ids_logprob", [] if chosen is None else chosen)
-        return LogprobQuery(start, num_top or 0, tuple(token_ids))
-
-    def _token_ids(self, field: str, ids: Any) -> array[int]:
-        return check_token_ids(field, ids, self._ready.vocab_size)
+        if (constraint := params.constraint) is None:
+            return None
+        grammar = self.grammars.read(constraint.kind, constraint.value)
+        if self._tokenizer is None:
+            raise RequestError(constraint.kind, "structured output needs the tokenizer (--skip-tokenizer-init)")
+        return replace(grammar, field=constraint.field)  # named if it fails to compile later
 
 
 def reseed(sampling: Sampling, sample: int) -> Sampling:
-    """For one of a prompt's samples. The first keeps the seed, and the others derive theirs from it."""
+    """For one of a prompt's `n` samples. The first keeps the seed, and the others derive theirs from it."""
     digest = hashlib.blake2b(f"{sampling.seed}/{sample}".encode(), digest_size=8).digest()
     return replace(sampling, seed=int.from_bytes(digest) % 2**SEED_BITS) if sample else sampling

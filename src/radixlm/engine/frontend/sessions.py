@@ -16,8 +16,9 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from radixlm.engine.frontend.engine_client import IndexedOutput
-from radixlm.engine.frontend.inputs import Count, Label, SessionParams
+from radixlm.engine.frontend.inputs import SessionParams
 from radixlm.engine.frontend.outputs import GenerateOutputs, Result
+from radixlm.engine.frontend.validation import Count, Label
 from radixlm.errors import RequestError
 from radixlm.types import Output, Request
 
@@ -32,13 +33,13 @@ class OpenSessionInput(Struct, frozen=True):
 
 
 @dataclass(eq=False, slots=True)
-class _Turn:
+class _SessionTurn:
     rid: str = ""
-    parent: _Turn | None = None
+    parent: _SessionTurn | None = None
     start: int = 0  # it keeps this many of its parent's tokens, and follows them with its own
     tokens: array[int] = field(default_factory=lambda: array("i"))
     num_prompt_tokens: int = 0
-    children: list[_Turn] = field(default_factory=list)  # a new list each time that they are discarded
+    children: list[_SessionTurn] = field(default_factory=list)  # a new list each time that they are discarded
 
     def prefix(self, end: int) -> list[int]:
         """The first `end` tokens of its prompt and output."""
@@ -50,9 +51,9 @@ class _Turn:
 
 
 @dataclass(eq=False)
-class _Session:
-    root: _Turn = field(default_factory=_Turn)
-    turns: dict[str, _Turn] = field(default_factory=dict)
+class _OpenSession:
+    root: _SessionTurn = field(default_factory=_SessionTurn)
+    turns: dict[str, _SessionTurn] = field(default_factory=dict)
     num_tokens: int = 0
 
 
@@ -63,15 +64,15 @@ class Sessions:
         self._max_sessions = max_sessions
         self._max_tokens = max_tokens
         self._lock = threading.Lock()
-        self._open: OrderedDict[str, _Session] = OrderedDict()  # least recently used first
+        self._open: OrderedDict[str, _OpenSession] = OrderedDict()  # least recently used first
         self._num_tokens = 0
 
-    def open(self, opening: OpenSessionInput) -> str:
-        name = opening.session_id or uuid.uuid4().hex
+    def open(self, given: OpenSessionInput) -> str:
+        name = given.session_id or uuid.uuid4().hex
         with self._lock:
             if name in self._open:
                 raise RequestError("session_id", f"{name!r} is already open; close it, or choose another id")
-            self._open[name] = _Session()
+            self._open[name] = _OpenSession()
             self._trim()
         return name
 
@@ -97,7 +98,7 @@ class Sessions:
 
         def record(request: Request, output_ids: list[int]) -> None:
             start = min(len(history), len(request.prompt))
-            turn = _Turn(request.rid, parent, start, request.prompt[start:], len(request.prompt))
+            turn = _SessionTurn(request.rid, parent, start, request.prompt[start:], len(request.prompt))
             turn.tokens.extend(output_ids)
             with self._lock:
                 if self._open.get(params.id) is session and parent.children is siblings:
@@ -105,7 +106,7 @@ class Sessions:
 
         return SessionOutputs(results, record)
 
-    def _find(self, params: SessionParams) -> tuple[_Session, _Turn]:
+    def _find(self, params: SessionParams) -> tuple[_OpenSession, _SessionTurn]:
         if (session := self._open.get(params.id)) is None:
             problem = f"the session {params.id!r} was never opened, or has closed; open one and send the whole prompt"
             raise RequestError("session_params", problem)
@@ -116,13 +117,13 @@ class Sessions:
             raise RequestError("session_params", f"the session has no finished turn whose rid is {params.rid!r}")
         return session, session.turns[params.rid]
 
-    def _add(self, session: _Session, parent: _Turn, turn: _Turn) -> None:
+    def _add(self, session: _OpenSession, parent: _SessionTurn, turn: _SessionTurn) -> None:
         parent.children.append(turn)
         session.turns[turn.rid] = turn
         self._charge(session, len(turn.tokens) + TOKENS_PER_TURN)
         self._trim()
 
-    def _discard_after(self, session: _Session, turn: _Turn) -> None:
+    def _discard_after(self, session: _OpenSession, turn: _SessionTurn) -> None:
         doomed, turn.children = turn.children, []
         while doomed:
             turn = doomed.pop()
@@ -132,7 +133,7 @@ class Sessions:
                 del session.turns[turn.rid]
             self._charge(session, -len(turn.tokens) - TOKENS_PER_TURN)
 
-    def _charge(self, session: _Session, num_tokens: int) -> None:
+    def _charge(self, session: _OpenSession, num_tokens: int) -> None:
         session.num_tokens += num_tokens
         self._num_tokens += num_tokens
 
@@ -150,10 +151,10 @@ class SessionOutputs:
         self._record = record
         self._output_ids: dict[int, list[int]] = defaultdict(list)
 
-    def whole(self, updates: list[IndexedOutput]) -> Result | list[Result]:
-        for update in updates:
-            self._follow(*update)
-        return self._results.whole(updates)
+    def whole(self, outputs: list[IndexedOutput]) -> Result | list[Result]:
+        for each in outputs:
+            self._follow(*each)
+        return self._results.whole(outputs)
 
     def event(self, index: int, output: Output) -> Result:
         self._follow(index, output)

@@ -10,7 +10,7 @@ from fastapi.responses import PlainTextResponse
 from msgspec import Struct
 
 from radixlm.server.auth.peers import require_trust
-from radixlm.server.http_flow import frontend_of, read_fields, status_of
+from radixlm.server.http_flow import frontend_of, read_fields, status_of, takes
 from radixlm.server.serialization import Json
 from radixlm.types import Flush
 
@@ -35,6 +35,7 @@ async def flush_cache(request: Request) -> Response:
 
 
 @routes.post("/abort_request")
+@takes(AbortBody)
 async def abort_request(request: Request) -> Response:
     body = await read_fields(request, AbortBody)
     if body.abort_all:
@@ -44,6 +45,7 @@ async def abort_request(request: Request) -> Response:
 
 
 @routes.post("/pause_generation")
+@takes(PauseBody)
 async def pause_generation(request: Request) -> Response:
     frontend = frontend_of(request)
     frontend.client.pause((await read_fields(request, PauseBody)).mode)

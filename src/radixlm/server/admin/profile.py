@@ -9,14 +9,15 @@ from fastapi.responses import PlainTextResponse
 
 from radixlm.engine.frontend.profiling import ask_to_start, ask_to_stop, check_answer
 from radixlm.server.bodies import read_body
-from radixlm.server.http_flow import frontend_of, off_loop
+from radixlm.server.http_flow import frontend_of, off_loop, takes
 from radixlm.server.serialization import Json, decode_object
-from radixlm.types import Profile, Profiled
+from radixlm.types import Profile, Profiled, Tracing
 
 routes = APIRouter()
 
 
 @routes.api_route("/start_profile", methods=["GET", "POST"])
+@takes(Tracing)
 async def start_profile(request: Request) -> Response:
     client, body = frontend_of(request).client, await read_body(request)
     asked = await off_loop(lambda: ask_to_start(client, decode_object(body or b"{}")))

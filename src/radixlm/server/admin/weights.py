@@ -25,11 +25,11 @@ from radixlm.engine.frontend.admin import (
     UpdateOptions,
     UpdateResult,
 )
-from radixlm.engine.frontend.inputs import parse
+from radixlm.engine.frontend.validation import parse
 from radixlm.errors import RequestError
 from radixlm.server.bodies import MAX_BODY_BYTES, read_body, stream_body
 from radixlm.server.disk import reporting_full_disk
-from radixlm.server.http_flow import frontend_of, off_loop, read_fields
+from radixlm.server.http_flow import frontend_of, off_loop, read_fields, takes
 from radixlm.server.serialization import Json, decode_object
 
 T = TypeVar("T")
@@ -49,28 +49,30 @@ class SerializedTensorsBody(Struct):
     serialized_named_tensors: Annotated[list[str], Meta(min_length=1, max_length=1)]  # base64 of safetensors, by rank
 
 
-@routes.post("/load_lora_adapter")
-async def load_lora_adapter(request: Request) -> Response:
-    return _reply(await _run(request, Admin.load_adapter, await read_fields(request, AdapterPath)))
+def _add_route(paths: str, method: Callable[..., Any], *body_types: type[Struct], allows_get: bool = False) -> None:
+    """A route that calls a method of `Admin`. Its body has the fields of all of that method's arguments."""
+
+    @takes(*body_types)
+    async def endpoint(request: Request) -> Response:
+        return _reply(await _run(request, method, *await _read_arguments(request, *body_types)))
+
+    for path in paths.split():
+        routes.add_api_route(path, endpoint, methods=["GET", "POST"] if allows_get else ["POST"], name=path)
 
 
-@routes.post("/unload_lora_adapter")
-async def unload_lora_adapter(request: Request) -> Response:
-    return _reply(await _run(request, Admin.unload_adapter, (await read_fields(request, UnloadAdapterBody)).lora_name))
-
-
-@routes.post("/update_weights_from_disk")
-@routes.post("/update_weights")
-async def update_weights_from_disk(request: Request) -> Response:
-    return _reply(await _run(request, Admin.update, *await _read_both(request, admin_tasks.FromDisk, UpdateOptions)))
-
-
-@routes.post("/update_weights_from_distributed")
-async def update_weights_from_distributed(request: Request) -> Response:
-    return _reply(await _run(request, Admin.update, *await _read_both(request, admin_tasks.FromGroup, TensorOptions)))
+_add_route("/load_lora_adapter", Admin.load_adapter, AdapterPath)
+_add_route("/unload_lora_adapter", lambda admin, body: admin.unload_adapter(body.lora_name), UnloadAdapterBody)
+_add_route("/update_weights_from_disk /update_weights", Admin.update, admin_tasks.FromDisk, UpdateOptions)
+_add_route("/update_weights_from_distributed", Admin.update, admin_tasks.FromGroup, TensorOptions)
+_add_route("/init_weights_update_group", Admin.arrange_group, admin_tasks.Join)
+_add_route("/destroy_weights_update_group", Admin.arrange_group, admin_tasks.Leave)
+_add_route("/update_weight_version", Admin.rename, Renaming)
+_add_route("/release_memory_occupation", Admin.release, Tags, allows_get=True)
+_add_route("/resume_memory_occupation", Admin.reclaim, Tags, allows_get=True)
 
 
 @routes.post("/update_weights_from_tensor")
+@takes(SerializedTensorsBody, TensorOptions)
 async def update_weights_from_tensor(request: Request) -> Response:
     """The body is JSON, or else a safetensors file of any size, with the options in the query."""
     limit = MAX_UPLOAD_RATIO * frontend_of(request).ready.memory_bytes["weight"] + MAX_BODY_BYTES
@@ -85,65 +87,26 @@ async def update_weights_from_tensor(request: Request) -> Response:
                 async for chunk in stream_body(request, limit):
                     await off_loop(file.write, chunk)
         else:
-            serialized, options = await _read_both(request, SerializedTensorsBody, TensorOptions)
+            serialized, options = await _read_arguments(request, SerializedTensorsBody, TensorOptions)
             await off_loop(_decode, serialized.serialized_named_tensors[0], path)
         return _reply(await _run(request, Admin.update, admin_tasks.FromFile(str(path)), options))
 
 
-@routes.post("/init_weights_update_group")
-async def init_weights_update_group(request: Request) -> Response:
-    return _reply(await _run(request, Admin.arrange_group, await read_fields(request, admin_tasks.Join)))
-
-
-@routes.post("/destroy_weights_update_group")
-async def destroy_weights_update_group(request: Request) -> Response:
-    return _reply(await _run(request, Admin.arrange_group, await read_fields(request, admin_tasks.Leave)))
-
-
-@routes.post("/update_weight_version")
-async def update_weight_version(request: Request) -> Response:
-    return _reply(await _run(request, Admin.rename, await read_fields(request, Renaming)))
-
-
 @routes.api_route("/get_weights_by_name", methods=["GET", "POST"])
+@takes(admin_tasks.ReadWeight)
 async def get_weights_by_name(request: Request) -> Response:
     kind = admin_tasks.ReadWeight
     task = _read_query(request, kind) if request.query_params else await read_fields(request, kind)
     return await off_loop(Json, await _run(request, Admin.read_weight, task))
 
 
-@routes.api_route("/release_memory_occupation", methods=["GET", "POST"])
-async def release_memory_occupation(request: Request) -> Response:
-    return Json(await _run(request, Admin.release, await read_fields(request, Tags)))
-
-
-@routes.api_route("/resume_memory_occupation", methods=["GET", "POST"])
-async def resume_memory_occupation(request: Request) -> Response:
-    return Json(await _run(request, Admin.reclaim, await read_fields(request, Tags)))
-
-
-BODIES: dict[Callable[..., Any], tuple[type[Struct], ...]] = {  # each body's structs, for the OpenAPI schema
-    load_lora_adapter: (AdapterPath,),
-    unload_lora_adapter: (UnloadAdapterBody,),
-    update_weights_from_disk: (admin_tasks.FromDisk, UpdateOptions),
-    update_weights_from_distributed: (admin_tasks.FromGroup, UpdateOptions),
-    update_weights_from_tensor: (SerializedTensorsBody, UpdateOptions),
-    init_weights_update_group: (admin_tasks.Join,),
-    destroy_weights_update_group: (admin_tasks.Leave,),
-    update_weight_version: (Renaming,),
-    get_weights_by_name: (admin_tasks.ReadWeight,),
-    release_memory_occupation: (Tags,),
-    resume_memory_occupation: (Tags,),
-}
-
-
 async def _run(request: Request, method: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.get_running_loop().run_in_executor(_workers, method, frontend_of(request).admin, *arguments)
 
 
-async def _read_both(request: Request, first: type[Any], second: type[Any]) -> tuple[Any, Any]:
-    fields = await off_loop(decode_object, await read_body(request))
-    return await off_loop(lambda: (parse(fields, first), parse(fields, second)))
+async def _read_arguments(request: Request, *kinds: type[Struct]) -> list[Any]:
+    fields = await off_loop(decode_object, await read_body(request) or b"{}")
+    return await off_loop(lambda: [parse(fields, kind) for kind in kinds])
 
 
 def _read_query(request: Request, kind: type[T]) -> T:
@@ -161,5 +124,5 @@ def _decode(text: str, path: Path) -> None:
     path.write_bytes(content)
 
 
-def _reply(outcome: UpdateResult | AdapterResult) -> Response:
-    return Json(outcome, 200 if outcome.success else 400)
+def _reply(result: UpdateResult | AdapterResult | None) -> Response:
+    return Json(result, 200 if result is None or result.success else 400)

@@ -1,18 +1,17 @@
-"""Words a chat turn as a message: a list of content blocks, or the events that build it up."""
+"""Writes a chat reply as an Anthropic message: a list of content blocks, or the events that build it up."""
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import IndexedOutput
-from radixlm.engine.frontend.inputs import parse
 from radixlm.errors import EngineError, RequestError
-from radixlm.server.anthropic.body import SPELLINGS, MessageBody
-from radixlm.server.chat import ChatTurn
-from radixlm.server.serialization import decode_object, describe
+from radixlm.server.anthropic.body import MessagesBody
+from radixlm.server.chat import ChatPipeline
+from radixlm.server.http_flow import ReplyWriter
+from radixlm.server.serialization import decode_object, describe, new_id
 from radixlm.text.parsers import Segment
 from radixlm.types import Finish, Output
 
@@ -32,29 +31,30 @@ ERROR_TYPES = {
 }
 
 
-class MessageReply:
-    def __init__(self, frontend: Frontend, body: Object) -> None:
-        own = parse(body, MessageBody)
-        self._turn = ChatTurn(frontend, body | own.chat_fields(), SPELLINGS)
-        self.group = self._turn.order()
-        self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": own.model}
-        self._stop_sequences = own.stop_sequences  # a named template adds ends of a turn to them
+class MessageWriter(ReplyWriter):
+    names_events = True
+
+    def __init__(self, frontend: Frontend, body: MessagesBody) -> None:
+        self._chat = ChatPipeline(frontend, body, body.conversation())
+        self.group = self._chat.make_requests()
+        self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": body.model_name}
+        self._stop_sequences = body.sampling.stop_strings  # without those that a named template adds
         self._reports_cache = frontend.args.enable_cache_report
         self._has_begun = False
         self._num_new_tokens = 0
         self._index = -1  # of the open block
-        self._kind = ""  # of the pieces that go into it
+        self._kind = ""  # of the segments that go into it
 
-    def whole(self, updates: list[IndexedOutput]) -> Object:
-        ((_, output),) = updates
+    def whole(self, outputs: list[IndexedOutput]) -> Object:
+        ((_, output),) = outputs
         assert output.finish
         self._num_new_tokens = len(output.token_ids)
         blocks: list[Object] = []
-        for piece in self._turn.read(0, output):
-            if piece.kind == "arguments":
-                blocks[-1]["input"] = _input(piece.text)
+        for segment in self._chat.parse(0, output):
+            if segment.kind == "arguments":
+                blocks[-1]["input"] = _input(segment.text)
             else:
-                blocks.append(_block(piece))
+                blocks.append(_block(segment))
         return {**self._head, "content": blocks, **self._ending(output.finish), "usage": self._usage(output)}
 
     def events(self, index: int, output: Output) -> Iterator[Object]:
@@ -63,16 +63,20 @@ class MessageReply:
             empty: Object = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(output)}
             yield {"type": "message_start", "message": self._head | empty}
         self._num_new_tokens += len(output.token_ids)
-        for piece in self._turn.read(0, output):
-            if piece.kind != self._kind:
+        for segment in self._chat.parse(0, output):
+            if segment.kind != self._kind:
                 yield from self._close()
                 self._index += 1
-                self._kind = "arguments" if piece.kind == "call" else piece.kind
-                block = _block(piece if piece.kind == "call" else piece._replace(text=""))
+                self._kind = "arguments" if segment.kind == "call" else segment.kind
+                block = _block(segment if segment.kind == "call" else segment._replace(text=""))
                 yield {"type": "content_block_start", "index": self._index, "content_block": block}
-            if piece.kind != "call":
-                name, field = DELTAS[piece.kind]
-                yield {"type": "content_block_delta", "index": self._index, "delta": {"type": name, field: piece.text}}
+            if segment.kind != "call":
+                name, field = DELTAS[segment.kind]
+                yield {
+                    "type": "content_block_delta",
+                    "index": self._index,
+                    "delta": {"type": name, field: segment.text},
+                }
         if output.finish:
             yield from self._close()
             yield {"type": "message_delta", "delta": self._ending(output.finish), "usage": self._usage(output)}
@@ -92,7 +96,7 @@ class MessageReply:
             raise EngineError("the request was aborted", 503)
         if finish.reason == "length":
             return {"stop_reason": "max_tokens", "stop_sequence": None}
-        if self._turn.has_called(0):
+        if self._chat.has_tool_calls(0):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         sequence = finish.matched if finish.matched in self._stop_sequences else None
         return {"stop_reason": "stop_sequence" if sequence else "end_turn", "stop_sequence": sequence}
@@ -110,21 +114,21 @@ class MessageReply:
 def error_body(error: Exception) -> Object:
     flat = describe(error)
     details = {"type": ERROR_TYPES.get(flat["code"], "invalid_request_error"), "message": flat["message"]}
-    if flat["param"] == "thread":  # on this code, Anthropic's client sends the whole history instead
+    if flat["param"] in ("thread", "previous_message_id"):  # the SDK then resends the whole history
         details["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": details}
 
 
-def _block(piece: Segment) -> Object:
-    if piece.kind == "call":
-        return {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": piece.text, "input": {}}
-    if piece.kind == "reasoning":
-        return {"type": "thinking", "thinking": piece.text, "signature": ""}
-    return {"type": "text", "text": piece.text}
+def _block(segment: Segment) -> Object:
+    if segment.kind == "call":
+        return {"type": "tool_use", "id": new_id("toolu"), "name": segment.text, "input": {}}
+    if segment.kind == "reasoning":
+        return {"type": "thinking", "thinking": segment.text, "signature": ""}
+    return {"type": "text", "text": segment.text}
 
 
 def _input(arguments: str) -> Object:
-    """The protocol has room only for an object, so text that is none is wrapped in one."""
+    """`input` must be an object, so arguments that are not a JSON object are wrapped in one."""
     try:
         return decode_object(arguments.encode())
     except RequestError:

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 
-from radixlm.engine.frontend.inputs import Label, parse
+from radixlm.engine.frontend.validation import Label, parse
 from radixlm.errors import RequestError
 from radixlm.server.batches.async_store import AsyncBatchStore
 from radixlm.server.batches.objects import BatchObject, FileObject
@@ -20,7 +20,7 @@ from radixlm.server.batches.runner import ENDPOINTS
 from radixlm.server.batches.store import BatchStore
 from radixlm.server.batches.upload import UploadForm
 from radixlm.server.bodies import stream_body
-from radixlm.server.http_flow import frontend_of, read_fields
+from radixlm.server.http_flow import frontend_of, read_fields, takes
 from radixlm.server.serialization import Json
 
 T = TypeVar("T", FileObject, BatchObject)
@@ -108,6 +108,7 @@ async def delete_file(request: Request, name: str) -> Response:
 
 
 @routes.post("/batches")
+@takes(BatchBody)
 async def create_batch(request: Request) -> Response:
     body, model, storage = await read_fields(request, BatchBody), frontend_of(request).model_name, _storage(request)
     batch = await storage.use(lambda store: store.add_batch(body.input_file_id, body.endpoint, model, body.metadata))

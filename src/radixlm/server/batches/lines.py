@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
-from radixlm.engine.frontend.inputs import parse
+from radixlm.engine.frontend.validation import parse
 from radixlm.errors import RequestError
 from radixlm.server.batches.objects import new_id
 from radixlm.server.bodies import MAX_BODY_BYTES

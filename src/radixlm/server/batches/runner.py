@@ -9,25 +9,25 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any
 
 from radixlm.engine.frontend import Frontend
+from radixlm.engine.frontend.inputs import CallOptions
 from radixlm.errors import EngineError, RequestError
 from radixlm.server.batches.async_store import AsyncBatchStore
 from radixlm.server.batches.lines import BatchLine, LineResult
 from radixlm.server.batches.objects import BatchObject
 from radixlm.server.batches.store import BatchStore, PendingLine
-from radixlm.server.http_flow import ReplyWriter, begin_scope, off_loop, read_off_loop
-from radixlm.server.openai.chat_completions import ChatReply
-from radixlm.server.openai.completions import CompletionReply
-from radixlm.server.pooling import EmbeddingReply
+from radixlm.server.http_flow import Handler, ReplyWriter, begin_scope, handle_off_loop, off_loop
+from radixlm.server.openai.chat_completions import ChatCompletionBody, ChatCompletionWriter
+from radixlm.server.openai.completions import CompletionBody, CompletionWriter
+from radixlm.server.pooling import EmbeddingBody, EmbeddingWriter
 
 logger = logging.getLogger(__name__)
 
-ENDPOINTS: dict[str, Callable[[Frontend, dict[str, Any]], ReplyWriter]] = {
-    "/v1/chat/completions": ChatReply,
-    "/v1/completions": CompletionReply,
-    "/v1/embeddings": EmbeddingReply,
+ENDPOINTS: dict[str, tuple[type[CallOptions], Handler[ReplyWriter]]] = {
+    "/v1/chat/completions": (ChatCompletionBody, ChatCompletionWriter),
+    "/v1/completions": (CompletionBody, CompletionWriter),
+    "/v1/embeddings": (EmbeddingBody, EmbeddingWriter),
 }
 RETRY_SECONDS = 0.5
 CHECK_SECONDS = 30  # between checks for expired batches, and between retries after a storage error
@@ -110,7 +110,7 @@ async def _attempt(frontend: Frontend, endpoint: str, line: BatchLine) -> LineRe
     """None if the line got a 503 or was aborted. Its images and videos are released when the current task ends."""
     limit = frontend.args.max_queued_requests
     try:
-        reply = await read_off_loop(frontend, line.body, ENDPOINTS[endpoint], begin_scope())
+        reply = await handle_off_loop(frontend, line.body, *ENDPOINTS[endpoint], begin_scope())
         if limit is not None and len(reply.group.requests) > limit:
             field, unit = ("input", "inputs") if frontend.ready.pooling else ("n", "completions")
             raise RequestError(field, f"the queue holds {limit} {unit} (--max-queued-requests); ask for fewer")

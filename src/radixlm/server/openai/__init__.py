@@ -7,24 +7,16 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from radixlm.server.http_flow import frontend_of, respond
-from radixlm.server.openai.chat_completions import ChatReply
-from radixlm.server.openai.completions import CompletionReply
+from radixlm.server.http_flow import add_json_route, frontend_of
+from radixlm.server.openai.chat_completions import ChatCompletionBody, ChatCompletionWriter
+from radixlm.server.openai.completions import CompletionBody, CompletionWriter
 from radixlm.server.serialization import Json
 
 UNKNOWN_DATE = "1970-01-01T00:00:00Z"
 
 routes = APIRouter(prefix="/v1")
-
-
-@routes.post("/completions")
-async def completions(request: Request) -> Response:
-    return await respond(request, CompletionReply)
-
-
-@routes.post("/chat/completions")
-async def chat_completions(request: Request) -> Response:
-    return await respond(request, ChatReply)
+add_json_route(routes, ["/completions"], CompletionBody, CompletionWriter)
+add_json_route(routes, ["/chat/completions"], ChatCompletionBody, ChatCompletionWriter)
 
 
 @routes.get("/models")
@@ -44,7 +36,7 @@ async def model(request: Request, name: str) -> Response:
 
 
 def _list_cards(request: Request) -> list[dict[str, Any]]:
-    """The model's, then its adapters'. Anthropic's clients ask at the same path, and read other fields."""
+    """The model's card, then one for each adapter. Anthropic's clients ask at the same path, and read other fields."""
     frontend = frontend_of(request)
     base = {
         "id": frontend.model_name,

@@ -1,20 +1,17 @@
-"""What the two completion routes share: the envelope around their choices, and the usage."""
+"""The envelope and the usage around the choices of /v1/completions and /v1/chat/completions."""
 
 from __future__ import annotations
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from array import array
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from msgspec import Struct
-
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import IndexedOutput
-from radixlm.engine.frontend.input_processor import RequestGroup
-from radixlm.engine.frontend.inputs import Label, parse
-from radixlm.server.generation import tokenizer_of
+from radixlm.server.generation import GenerationBody, StreamOptions
+from radixlm.server.http_flow import ReplyWriter
 from radixlm.types import Finish, Output
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -22,55 +19,38 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 Choice = dict[str, Any]
 
 
-class StreamOptions(Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-
-
-class CommonBody(Struct):
-    model: Label = "default"
-    stream_options: StreamOptions | None = None
-
-
-class OpenAIReply(ABC):
+class ChoicesWriter(ReplyWriter):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    group: RequestGroup
-
-    def __init__(self, frontend: Frontend, body: dict[str, Any]) -> None:
-        common = parse(body, CommonBody)
-        self._frontend = frontend
-        self._tokenizer = tokenizer_of(frontend)
-        self._options = common.stream_options or StreamOptions()
-        self.group = self._read(body)
+    def __init__(self, frontend: Frontend, body: GenerationBody, options: StreamOptions | None) -> None:
+        """A subclass sets `group` first."""
+        self._token_texts = frontend.require_tokenizer().token_texts
+        self._reports_cache = frontend.args.enable_cache_report
+        self._options = options or StreamOptions()
         self._head = {
-            "id": self.group.id if body.get("rid") else f"{self.id_prefix}-{self.group.id}",
+            "id": self.group.id if body.rid else f"{self.id_prefix}-{self.group.id}",
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": common.model,
+            "model": body.model_name,
         }
         self._started: set[int] = set()
-        self._num_prompt_tokens = sum(len(request.prompt) for request in self.group.requests[:: self.group.num_samples])
+        self._num_prompt_tokens = self.group.num_prompt_tokens
         self._num_cached_tokens = 0
         self._num_new_tokens = 0
 
     @abstractmethod
-    def _read(self, body: dict[str, Any]) -> RequestGroup:
-        """Check the route's own fields, and make the order."""
-
-    @abstractmethod
     def _choice(self, index: int, output: Output) -> Choice:
-        """A request's whole output."""
+        """The choice for a request's whole output."""
 
     @abstractmethod
     def _deltas(self, index: int, output: Output, is_first: bool) -> Iterable[Choice]:
-        """A streamed output, as one choice for each chunk."""
+        """The choices for a streamed output, one for each chunk."""
 
-    def whole(self, updates: list[IndexedOutput]) -> dict[str, Any]:
+    def whole(self, outputs: list[IndexedOutput]) -> dict[str, Any]:
         choices = []
-        for index, output in sorted(updates, key=lambda update: update[0]):
+        for index, output in sorted(outputs, key=lambda each: each[0]):
             self._count(index, output)
             choices.append(_add_hidden_states(self._choice(index, output), output))
         return {
@@ -78,11 +58,12 @@ class OpenAIReply(ABC):
             "object": self.whole_object,
             "choices": choices,
             "usage": self._usage(),
-            "metadata": {"weight_version": updates[-1][1].weight_version},
+            "metadata": {"weight_version": outputs[-1][1].weight_version},
         }
 
     def events(self, index: int, output: Output) -> Iterable[Any]:
-        is_first = self._count(index, output)
+        is_first = index not in self._started
+        self._count(index, output)
         usage = self._usage() if self._options.continuous_usage_stats else None
         deltas = list(self._deltas(index, output, is_first))
         if output.finish:
@@ -92,18 +73,15 @@ class OpenAIReply(ABC):
     def last_events(self) -> Iterable[Any]:
         return [{**self._head, "choices": [], "usage": self._usage()}] if self._options.include_usage else []
 
-    def _count(self, index: int, output: Output) -> bool:
-        """Add an output to the usage, where a prompt counts once for all its samples. Is it its request's first?"""
+    def _count(self, index: int, output: Output) -> None:
+        """Adds an output to the usage. A prompt's cached tokens count once for all its samples."""
         self._num_new_tokens += len(output.token_ids)
-        if index in self._started:
-            return False
-        self._started.add(index)
-        if index % self.group.num_samples == 0:
+        if index not in self._started and index % self.group.num_samples == 0:
             self._num_cached_tokens += output.num_cached_tokens
-        return True
+        self._started.add(index)
 
     def _usage(self) -> dict[str, Any]:
-        report = self._frontend.args.enable_cache_report and self._num_cached_tokens
+        report = self._reports_cache and self._num_cached_tokens
         return {
             "prompt_tokens": self._num_prompt_tokens,
             "completion_tokens": self._num_new_tokens,

@@ -2,46 +2,105 @@
 
 from __future__ import annotations
 
-import secrets
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from radixlm.engine.frontend.input_processor import RequestGroup
+from msgspec import Meta, Struct
+
+from radixlm.engine.frontend import Frontend
+from radixlm.engine.frontend.validation import NumTop
 from radixlm.errors import RequestError
-from radixlm.server.chat import ChatTurn
-from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, OpenAIReply, choice
-from radixlm.text.parsers import Segment, texts_of
-from radixlm.types import Output
+from radixlm.server.chat import ChatBody, ChatPipeline, FunctionTool
+from radixlm.server.generation import StreamOptions
+from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, ChoicesWriter, choice
+from radixlm.server.serialization import new_id
+from radixlm.text.messages import Conversation, Messages, ToolMode
+from radixlm.text.parsers import Segment, Tool, texts_of
+from radixlm.types import LogprobQuery, Output
 
 TEXT_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
 
-class ChatReply(OpenAIReply):
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[FunctionTool], Meta(min_length=1, max_length=1024)]
+
+
+class ChatToolChoice(Struct):
+    """One function, or a subset of the tools."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Tool | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def resolve(self) -> tuple[ToolMode, list[str]]:
+        if self.type == "function" and self.function and not self.allowed_tools:
+            return "named", [self.function.name]
+        if self.type == "allowed_tools" and self.allowed_tools and not self.function:
+            return self.allowed_tools.mode, [tool.function.name for tool in self.allowed_tools.tools]
+        raise RequestError("tool_choice", f"this type needs the field {self.type}, and no other")
+
+
+class ChatReasoning(Struct):
+    effort: str | None = None
+    enabled: bool | None = None
+
+
+class ChatCompletionBody(ChatBody, kw_only=True):
+    messages: Messages
+    tools: list[dict[str, Any]] = []  # the template shows them as they were sent
+    tool_choice: Literal["auto", "none", "required"] | ChatToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    reasoning: ChatReasoning | None = None
+    logprobs: bool = False
+    top_logprobs: NumTop = 0
+    stream_options: StreamOptions | None = None
+    return_hidden_states: bool | Literal["last"] = False
+
+    def conversation(self) -> Conversation:
+        choice, reasoning = self.tool_choice, self.reasoning or ChatReasoning()
+        mode, names = (choice, []) if isinstance(choice, str) else choice.resolve()
+        return Conversation(
+            self.messages,
+            self.tools,
+            mode,
+            names,
+            parallel_tool_calls=self.parallel_tool_calls,
+            continue_final_message=self.continue_final_message,
+            thinking=reasoning.enabled,
+            reasoning_effort=reasoning.effort,
+        )
+
+
+class ChatCompletionWriter(ChoicesWriter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _read(self, body: dict[str, Any]) -> RequestGroup:
-        if body.get("input_ids") is not None:
-            raise RequestError("input_ids", "cannot replace a chat's messages; send the ids to /v1/completions")
-        self._turn = ChatTurn(self._frontend, body)
+    def __init__(self, frontend: Frontend, body: ChatCompletionBody) -> None:
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+        self._chat = ChatPipeline(frontend, body, body.conversation())
         self._num_calls = Counter[int]()
-        return self._turn.order()
+        query = LogprobQuery(num_top=body.top_logprobs) if body.logprobs else None
+        self.group = self._chat.make_requests(query, hidden_states=bool(body.return_hidden_states))
+        super().__init__(frontend, body, body.stream_options)
 
     def _choice(self, index: int, output: Output) -> Choice:
-        pieces = self._turn.read(index, output)
+        segments = self._chat.parse(index, output)
         message = {
             "role": "assistant",
-            **{field: "".join(texts_of(pieces, kind)) or None for kind, field in TEXT_FIELDS.items()},
-            "tool_calls": list(map(_call, texts_of(pieces, "call"), texts_of(pieces, "arguments"))) or None,
+            **{field: "".join(texts_of(segments, kind)) or None for kind, field in TEXT_FIELDS.items()},
+            "tool_calls": list(map(_call, texts_of(segments, "call"), texts_of(segments, "arguments"))) or None,
         }
         return self._last(index, output, message=message, logprobs=self._logprobs(index, output))
 
     def _deltas(self, index: int, output: Output, is_first: bool) -> Iterator[Choice]:
         if is_first:
             yield choice(index, None, delta={"role": "assistant", "content": ""})
-        deltas = [self._delta(index, piece) for piece in self._turn.read(index, output)]
+        deltas = [self._delta(index, segment) for segment in self._chat.parse(index, output)]
         if output.logprobs and not deltas:
             deltas = [{"content": ""}]
         for number, delta in enumerate(deltas):
@@ -49,16 +108,16 @@ class ChatReply(OpenAIReply):
         if output.finish:
             yield self._last(index, output, delta={})
 
-    def _delta(self, index: int, piece: Segment) -> dict[str, Any]:
-        if piece.kind in TEXT_FIELDS:
-            return {TEXT_FIELDS[piece.kind]: piece.text}
-        self._num_calls[index] += piece.kind == "call"
-        call = _call(piece.text, "") if piece.kind == "call" else {"function": {"arguments": piece.text}}
+    def _delta(self, index: int, segment: Segment) -> dict[str, Any]:
+        if segment.kind in TEXT_FIELDS:
+            return {TEXT_FIELDS[segment.kind]: segment.text}
+        self._num_calls[index] += segment.kind == "call"
+        call = _call(segment.text, "") if segment.kind == "call" else {"function": {"arguments": segment.text}}
         return {"tool_calls": [{"index": self._num_calls[index] - 1, **call}]}
 
     def _last(self, index: int, output: Output, **fields: Any) -> Choice:
         last = choice(index, output.finish, **fields)
-        if last["finish_reason"] == "stop" and self._turn.has_called(index):
+        if last["finish_reason"] == "stop" and self._chat.has_tool_calls(index):
             last |= {"finish_reason": "tool_calls", "matched_stop": None}
         return last
 
@@ -72,14 +131,9 @@ class ChatReply(OpenAIReply):
         return {"top_logprobs": [self._entry(*pair) for pair in top]}
 
     def _entry(self, logprob: float, token_id: int) -> dict[str, Any]:
-        pieces = self._tokenizer.token_texts
-        encoded = list(pieces.as_bytes(token_id))
-        return {"token": pieces[token_id], "logprob": max(logprob, LOWEST_LOGPROB), "bytes": encoded}
+        encoded = list(self._token_texts.as_bytes(token_id))
+        return {"token": self._token_texts[token_id], "logprob": max(logprob, LOWEST_LOGPROB), "bytes": encoded}
 
 
 def _call(name: str, arguments: str) -> dict[str, Any]:
-    return {
-        "id": f"call_{secrets.token_hex(12)}",
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }
+    return {"id": new_id("call"), "type": "function", "function": {"name": name, "arguments": arguments}}

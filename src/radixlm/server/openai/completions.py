@@ -4,59 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
-from msgspec import Struct
-
-from radixlm.engine.frontend.input_processor import RequestGroup
-from radixlm.engine.frontend.inputs import NumTop, parse
+from radixlm.engine.frontend import Frontend
+from radixlm.engine.frontend.inputs import PromptOptions
+from radixlm.engine.frontend.prompts import PromptBatch
+from radixlm.engine.frontend.validation import NumTop, renaming_errors
 from radixlm.errors import RequestError
-from radixlm.server.generation import make_order, read_constraint, respelled
-from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, OpenAIReply, choice
-from radixlm.types import Logprob, Output
+from radixlm.server.generation import GenerationBody, StreamOptions
+from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, ChoicesWriter, choice
+from radixlm.types import Logprob, LogprobQuery, Output
+
+FIELD_NAMES = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs", "return_logprob": "logprobs"}
 
 
-class CompletionBody(Struct):
+class CompletionBody(GenerationBody):
     prompt: Any  # a text or token ids, or a list of either
+    add_special_tokens: bool = True
     echo: bool = False
     logprobs: NumTop | None = None
-    suffix: str = ""
     best_of: int | None = None
+    stream_options: StreamOptions | None = None
+    return_hidden_states: bool | Literal["last"] = False
 
 
-class CompletionReply(OpenAIReply):
+class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _read(self, body: dict[str, Any]) -> RequestGroup:
-        own = parse(body, CompletionBody)
-        if own.suffix:
-            raise RequestError("suffix", "filling in the middle is not supported; write the model's own markers")
-        prompts = own.prompt if isinstance(own.prompt, list) and own.prompt else [own.prompt]
-        is_text = isinstance(prompts[0], str)
-        fields = {
-            "text" if is_text else "input_ids": own.prompt,
-            "return_logprob": own.logprobs is not None,
-            "logprob_start_len": 0 if own.echo else -1,
-            "top_logprobs_num": own.logprobs,
-        }
-        constraint, defaults = read_constraint(body), {"max_new_tokens": 16}
-        with respelled(
-            {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs", "return_logprob": "logprobs"}
-        ):
-            order = make_order(self._frontend, body, fields, constraint, defaults)
-        if own.best_of not in (None, 1, order.num_samples):
+    def __init__(self, frontend: Frontend, body: CompletionBody) -> None:
+        tokenizer, params = frontend.require_tokenizer(), body.sampling_params(frontend, max_new_tokens=16)
+        if body.best_of not in (None, 1, params.n):
             raise RequestError("best_of", "choosing among samples is not supported; use n")
-
-        self._echoes: list[str] | None = None
-        if own.echo and is_text:
-            self._echoes = prompts
-        elif own.echo:
+        query = None if body.logprobs is None else LogprobQuery(0 if body.echo else None, body.logprobs)
+        options = PromptOptions(params, query, "last" if body.return_hidden_states else None)
+        with renaming_errors(FIELD_NAMES):
+            batch = PromptBatch.detect(body.prompt, body.add_special_tokens)
+            self.group = body.make_requests(frontend, batch, options)
+        super().__init__(frontend, body, body.stream_options)
+        self._echoes: list[str] = batch.values if body.echo else []
+        if body.echo and batch.field != "text":
             self._echoes = [
-                self._tokenizer.decode(request.prompt, skip_special_tokens=request.skip_special_tokens)
-                for request in order.requests[:: order.num_samples]
+                tokenizer.decode(request.prompt, skip_special_tokens=request.skip_special_tokens)
+                for request in self.group.requests[:: params.n]
             ]
-        return order
 
     def _choice(self, index: int, output: Output, is_first: bool = True) -> Choice:
         request = self.group.requests[index]
@@ -73,17 +64,18 @@ class CompletionReply(OpenAIReply):
         return (delta,) if delta["text"] or delta["logprobs"] or output.finish else ()
 
     def _logprobs(self, first_token: int | None, positions: list[Logprob]) -> dict[str, Iterable[Any]]:
-        """OpenAI's legacy columns. An echoed prompt begins with `first_token`, which nothing predicts."""
-        pieces, first = self._tokenizer.token_texts, [] if first_token is None else [first_token]
+        """OpenAI's legacy columns. An echoed prompt begins with `first_token`, which has no logprob."""
+        first = [] if first_token is None else [first_token]
         return {
-            "tokens": [pieces[token] for token in (*first, *(at.token_id for at in positions))],
+            "tokens": [self._token_texts[token] for token in (*first, *(at.token_id for at in positions))],
             "token_logprobs": [None] * len(first) + [max(at.value, LOWEST_LOGPROB) for at in positions],
             "top_logprobs": chain([None] * len(first), map(self._alternatives, positions)),
             "text_offset": [-1] * (len(first) + len(positions)),
         }
 
     def _alternatives(self, position: Logprob) -> dict[str, float]:
-        pieces, top = self._tokenizer.token_texts, dict[str, float]()
+        """Keyed by text, so of tokens that decode alike only the best is kept."""
+        top: dict[str, float] = {}
         for value, token in position.top:
-            top.setdefault(pieces[token], max(value, LOWEST_LOGPROB))  # of tokens that read alike, the best
+            top.setdefault(self._token_texts[token], max(value, LOWEST_LOGPROB))
         return top

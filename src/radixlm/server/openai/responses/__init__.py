@@ -1,4 +1,4 @@
-"""OpenAI's Responses API: the routes, and the responses that run with no client waiting."""
+"""The routes of OpenAI's Responses API, and the running of background responses."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from starlette.exceptions import HTTPException
 from radixlm.engine.frontend.engine_client import EngineClient, Job
 from radixlm.errors import EngineError, RequestError
 from radixlm.server.auth.peers import check_bootstrap_peers
-from radixlm.server.http_flow import ModelResponse, answer, frontend_of, off_loop, prepare
-from radixlm.server.openai.responses.reply import ResponseReply, count_input
+from radixlm.server.http_flow import ModelResponse, frontend_of, handle_body, off_loop, takes
+from radixlm.server.openai.responses.body import ResponsesBody
+from radixlm.server.openai.responses.reply import ResponseWriter, count_input
 from radixlm.server.openai.responses.store import ResponseStore
 from radixlm.server.serialization import Json
 
@@ -23,8 +24,8 @@ MAX_BACKGROUND = 1024
 routes = APIRouter(prefix="/v1/responses")
 
 
-class _Run(NamedTuple):
-    reply: ResponseReply
+class _BackgroundRun(NamedTuple):
+    writer: ResponseWriter
     job: Job
     task: asyncio.Task[None]
 
@@ -34,17 +35,17 @@ class Responses:
 
     def __init__(self) -> None:
         self.store = ResponseStore()
-        self.running: dict[str, _Run] = {}
+        self.running: dict[str, _BackgroundRun] = {}
 
-    def start(self, client: EngineClient, reply: ResponseReply) -> None:
+    def start(self, client: EngineClient, writer: ResponseWriter) -> None:
         if len(self.running) >= MAX_BACKGROUND:
             raise EngineError(f"{MAX_BACKGROUND} background responses are running; try again later", 503)
-        job = client.submit(reply.group.id, reply.group.requests)
-        self.running[reply.id] = _Run(reply, job, asyncio.create_task(self._finish(reply, job)))
+        job = client.submit(writer.group.id, writer.group.requests)
+        self.running[writer.id] = _BackgroundRun(writer, job, asyncio.create_task(self._finish(writer, job)))
 
     def show(self, response_id: str) -> Response:
         if run := self.running.get(response_id):
-            return Json(run.reply.snapshot("in_progress"))
+            return Json(run.writer.snapshot("in_progress"))
         if (response := self.store.response(response_id)) is None:
             raise _unknown(response_id)
         return Json(response)
@@ -54,32 +55,34 @@ class Responses:
             run.job.close()
             await asyncio.shield(run.task)
 
-    async def _finish(self, reply: ResponseReply, job: Job) -> None:
+    async def _finish(self, writer: ResponseWriter, job: Job) -> None:
         try:
             with closing(job):
-                await off_loop(reply.whole, await job.take_async())
+                await off_loop(writer.whole, await job.take_async())
         except (EngineError, RequestError) as error:
-            reply.failure_events(error)
+            writer.failure_events(error)
         finally:
-            del self.running[reply.id]
+            del self.running[writer.id]
 
 
 @routes.post("")
+@takes(ResponsesBody)
 async def create_response(request: Request) -> Response:
     responses, client = _responses_of(request), frontend_of(request).client
     frontend_of(request).input_processor.require_generation()
-    reply = await prepare(request, partial(ResponseReply, responses.store))
-    if not reply.own.background:
-        return ModelResponse(client, reply)
-    check_bootstrap_peers(request.scope, reply.group.requests)
-    responses.start(client, reply)
-    request.state.scope.last_for(responses.running[reply.id].task)
-    return Json(reply.snapshot("queued"))
+    writer = await handle_body(request, ResponsesBody, partial(ResponseWriter, responses.store))
+    if not writer.body.background:
+        return ModelResponse(client, writer)
+    check_bootstrap_peers(request.scope, writer.group.requests)
+    responses.start(client, writer)
+    request.state.scope.last_for(responses.running[writer.id].task)
+    return Json(writer.snapshot("queued"))
 
 
 @routes.post("/input_tokens")
+@takes(ResponsesBody)
 async def count_input_tokens(request: Request) -> Response:
-    return await answer(request, partial(count_input, _responses_of(request).store))
+    return Json(await handle_body(request, ResponsesBody, partial(count_input, _responses_of(request).store)))
 
 
 @routes.get("/{response_id}")

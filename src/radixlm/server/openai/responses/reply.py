@@ -1,9 +1,8 @@
-"""Words a chat turn as a response: a list of output items, and the events that build it up."""
+"""Writes a chat reply as a response: a list of output items, and the events that build it up."""
 
 from __future__ import annotations
 
 import itertools
-import secrets
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,37 +11,44 @@ import msgspec
 
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import IndexedOutput
-from radixlm.engine.frontend.inputs import parse
 from radixlm.errors import RequestError
-from radixlm.server.chat import ChatTurn
-from radixlm.server.generation import tokenizer_of
-from radixlm.server.openai.responses.body import SPELLINGS, Item, ResponseBody, to_messages
+from radixlm.server.chat import ChatPipeline
+from radixlm.server.http_flow import ReplyWriter
+from radixlm.server.openai.responses.body import InputItem, ResponsesBody, to_messages
 from radixlm.server.openai.responses.store import ResponseStore
-from radixlm.server.serialization import describe
+from radixlm.server.serialization import describe, new_id
+from radixlm.text.messages import Message
 from radixlm.text.parsers import Segment
 from radixlm.types import Output
 
 Object = dict[str, Any]
 
 STATUSES = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
-ECHOED = "model instructions tools tool_choice parallel_tool_calls max_output_tokens temperature top_p truncation"
-ECHOED += " previous_response_id store background metadata reasoning"
+ECHOED = "instructions tools tool_choice parallel_tool_calls max_output_tokens previous_response_id store background"
+ECHOED += " metadata reasoning"
 
 
-class ResponseReply:
-    def __init__(self, store: ResponseStore, frontend: Frontend, body: Object) -> None:
-        self.own = own = parse(body, ResponseBody)
-        self.id = _new_id("resp")
+class ResponseWriter(ReplyWriter):
+    names_events = True
+
+    def __init__(self, store: ResponseStore, frontend: Frontend, body: ResponsesBody) -> None:
+        self.body = body
+        self.id = new_id("resp")
         self._store = store
         self._frontend = frontend
-        self._history, self._turn = _open_turn(store, frontend, body, own)
-        self.group = self._turn.order()
+        self._history = _history(store, body)
+        self._chat = ChatPipeline(frontend, body, body.conversation(self._history))
+        self.group = self._chat.make_requests()
+        given = body.sampling.given_as
         self._head = {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
-            **{name: getattr(own, name) for name in ECHOED.split()},
-            "text": {"format": (own.text and own.text.format) or {"type": "text"}},
+            "model": body.model_name,
+            **{name: getattr(body, name) for name in ECHOED.split()},
+            **{name: getattr(body.sampling, name) if name in given else None for name in ("temperature", "top_p")},
+            "truncation": "disabled",
+            "text": {"format": (body.text and body.text.format) or {"type": "text"}},
         }
         self._items: list[Object] = []
         self._open: _OpenItem | None = None
@@ -54,15 +60,12 @@ class ResponseReply:
         unknown = dict.fromkeys(("error", "incomplete_details", "usage"))
         return {**self._head, "status": status, "output": list(self._items), **unknown, **fields}
 
-    def whole(self, updates: list[IndexedOutput]) -> Object:
-        *_, last = self.events(*updates[0])
+    def whole(self, outputs: list[IndexedOutput]) -> Object:
+        *_, last = self.events(*outputs[0])
         return dict(last["response"])
 
     def events(self, index: int, output: Output) -> Iterable[Object]:
         return self._numbered(self._advance(output))
-
-    def last_events(self) -> Iterable[Object]:
-        return ()
 
     def failure_events(self, error: Exception) -> Iterable[Object]:
         details = describe(error)
@@ -78,13 +81,13 @@ class ResponseReply:
             for name in "created", "in_progress":
                 yield {"type": f"response.{name}", "response": self.snapshot("in_progress")}
         self._num_new_tokens += len(output.token_ids)
-        for piece in self._turn.read(0, output):
-            if piece.kind == "call" or self._open is None or piece.kind != self._open.kind:
+        for segment in self._chat.parse(0, output):
+            if segment.kind == "call" or self._open is None or segment.kind != self._open.kind:
                 yield from self._close("completed")
-                self._open = _OpenItem(len(self._items), piece)
+                self._open = _OpenItem(len(self._items), segment)
                 yield from self._open.begin()
-            if piece.kind != "call":
-                yield self._open.extend(piece.text)
+            if segment.kind != "call":
+                yield self._open.extend(segment.text)
         if output.finish:
             status = STATUSES[output.finish.reason]
             yield from self._close("completed" if status == "completed" else "incomplete")
@@ -103,13 +106,13 @@ class ResponseReply:
             yield from (*events, done)
 
     def _keep(self, response: Object) -> Object:
-        if self.own.store:
-            self._store.put(response, self._history + to_messages(msgspec.convert(self._items, list[Item])))
+        if self.body.store:
+            self._store.put(response, self._history + to_messages(msgspec.convert(self._items, list[InputItem])))
         return response
 
     def _usage(self, last: Output) -> Object:
         thoughts = [item["content"][0]["text"] for item in self._items if item["type"] == "reasoning"]
-        num_reasoning = sum(map(len, tokenizer_of(self._frontend).encode(thoughts, add_special_tokens=False)))
+        num_reasoning = sum(map(len, self._frontend.require_tokenizer().encode(thoughts, add_special_tokens=False)))
         num_cached = last.num_cached_tokens if self._frontend.args.enable_cache_report else 0
         num_prompt = len(self.group.requests[0].prompt)
         return {
@@ -124,21 +127,18 @@ class ResponseReply:
         return [{**event, "sequence_number": next(self._numbers)} for event in events]
 
 
-def count_input(store: ResponseStore, frontend: Frontend, body: Object) -> Object:
-    _, turn = _open_turn(store, frontend, body, parse(body, ResponseBody))
-    return {"object": "response.input_tokens", "input_tokens": turn.count_tokens()}
+def count_input(store: ResponseStore, frontend: Frontend, body: ResponsesBody) -> Object:
+    chat = ChatPipeline(frontend, body, body.conversation(_history(store, body)))
+    return {"object": "response.input_tokens", "input_tokens": len(chat.tokenize())}
 
 
-def _open_turn(
-    store: ResponseStore, frontend: Frontend, body: Object, own: ResponseBody
-) -> tuple[list[Object], ChatTurn]:
-    """The whole conversation, and the turn that answers it."""
-    earlier = [] if own.previous_response_id is None else store.history(own.previous_response_id)
+def _history(store: ResponseStore, body: ResponsesBody) -> list[Message]:
+    """The messages of the previous response, followed by this request's input."""
+    earlier = [] if body.previous_response_id is None else store.history(body.previous_response_id)
     if earlier is None:
         problem = "there is no such response: it is still running, was not stored, or has been dropped"
         raise RequestError("previous_response_id", f"{problem}; send the whole conversation as input")
-    history = earlier + to_messages(own.items)
-    return history, ChatTurn(frontend, body | own.chat_fields(history), SPELLINGS)
+    return earlier + body.input_messages()
 
 
 class _OpenItem:
@@ -151,12 +151,12 @@ class _OpenItem:
         self._item: Object
         self._part: Object | None = None
         if first.kind == "call":
-            self._item = {"id": _new_id("fc"), "type": "function_call", "call_id": _new_id("call"), "name": first.text}
+            self._item = {"id": new_id("fc"), "type": "function_call", "call_id": new_id("call"), "name": first.text}
         elif first.kind == "reasoning":
-            self._item = {"id": _new_id("rs"), "type": "reasoning", "summary": []}
+            self._item = {"id": new_id("rs"), "type": "reasoning", "summary": []}
             self._part = {"type": "reasoning_text"}
         else:
-            self._item = {"id": _new_id("msg"), "type": "message", "role": "assistant"}
+            self._item = {"id": new_id("msg"), "type": "message", "role": "assistant"}
             self._part = {"type": "output_text", "annotations": [], "logprobs": []}
         self._subject = self._part["type"] if self._part else "function_call_arguments"
 
@@ -191,7 +191,3 @@ class _OpenItem:
     def _item_event(self, name: str, status: str, **fields: Any) -> Object:
         item = {**self._item, "status": status, **fields}
         return {"type": f"response.output_item.{name}", "output_index": self._index, "item": item}
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"

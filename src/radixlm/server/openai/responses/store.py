@@ -1,4 +1,4 @@
-"""Keeps the responses that were last used, in memory, each with the whole conversation that led to it."""
+"""An in-memory LRU store of responses, each with the whole conversation that led to it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import msgspec
 from cachetools import LRUCache
 
 from radixlm.server.serialization import encode
+from radixlm.text.messages import Message
 
 MAX_BYTES = 256 << 20
 ENTRY_BYTES = 256  # what the cache spends on an entry, beside its JSON
@@ -22,7 +23,7 @@ class ResponseStore:
         self._lock = threading.Lock()
         self._entries = LRUCache[str, tuple[bytes, bytes]](max_bytes, lambda entry: ENTRY_BYTES + sum(map(len, entry)))
 
-    def put(self, response: dict[str, Any], history: list[dict[str, Any]]) -> None:
+    def put(self, response: dict[str, Any], history: list[Message]) -> None:
         entry = encode(response), encode(history)
         with self._lock, suppress(ValueError):  # larger than the whole store
             self._entries[response["id"]] = entry
@@ -32,10 +33,10 @@ class ResponseStore:
             entry = self._entries.get(response_id)
         return msgspec.Raw(entry[0]) if entry else None
 
-    def history(self, response_id: str) -> list[dict[str, Any]] | None:
+    def history(self, response_id: str) -> list[Message] | None:
         with self._lock:
             entry = self._entries.get(response_id)
-        return msgspec.json.decode(entry[1], type=list[dict[str, Any]]) if entry else None
+        return msgspec.json.decode(entry[1], type=list[Message]) if entry else None
 
     def delete(self, response_id: str) -> bool:
         with self._lock:
