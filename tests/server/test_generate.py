@@ -219,3 +219,13 @@ def test_information_routes(server, checkpoint, prefix):
     assert info["internal_states"][0]["memory_usage"]["token_capacity"] == info["max_total_num_tokens"]
     assert KEY not in response.text
     assert server.http.get("/get_weight_version").json() == {"weight_version": model["weight_version"]}
+
+
+def test_one_token_is_served_while_a_call_has_more_samples_than_there_are_slots(server):
+    num_samples = max(128, 2 * server.http.get("/server_info").json()["max_running_requests"])
+    endless = {"n": num_samples, "max_new_tokens": 60_000, "ignore_eos": True, "stream_interval": 8}
+    with server.stream(text="a", sampling_params=endless) as events:
+        next(events)
+        assert len(server.generate(text="b", sampling_params={"max_new_tokens": 1})["output_ids"]) == 1
+        assert server.num_requests() == num_samples
+    wait_for(lambda: not server.num_requests())

@@ -62,6 +62,8 @@ def test_a_missing_feature_is_refused_only_if_it_is_asked_for(server, route):
         ("/generate", {"max_new_tokens": 3}, "belongs in sampling_params, as max_new_tokens"),
         ("/generate", {"max_tokens": 3}, "belongs in sampling_params, as max_new_tokens"),
         ("/generate", {"guided_json": {}}, "belongs in sampling_params, as json_schema"),
+        ("/generate", {"skip_special_tokens": False}, "belongs in sampling_params"),
+        ("/v1/rerank", {"use_activation": True, "query": "a", "documents": ["b"]}, "pooling configuration"),
         ("/generate", {"logprobs": 0}, "return_logprob"),
         ("/v1/completions", {"sampling_params": {"temperature": 0}}, "top level"),
         ("/v1/responses", {"return_hidden_states": True}, "/generate"),

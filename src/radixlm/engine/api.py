@@ -18,21 +18,28 @@ from radixlm.config import ServerArgs, resolve
 from radixlm.config.adapters import AdapterPath
 from radixlm.engine.core_thread import CoreThread
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.frontend.admin import AdapterResult, Renaming, Tags, TensorOptions, UpdateOptions, UpdateResult
+from radixlm.engine.frontend.admin import (
+    AdapterResult,
+    MemoryTags,
+    NewVersion,
+    StartProfile,
+    TensorOptions,
+    UpdateOptions,
+    UpdateResult,
+)
 from radixlm.engine.frontend.engine_client import IndexedOutput, Job
 from radixlm.engine.frontend.input_processor import CallLimits, RequestGroup
 from radixlm.engine.frontend.inputs import GenerateInput
 from radixlm.engine.frontend.outputs import GenerateOutputs, Result
 from radixlm.engine.frontend.pooling import EncodeInput, PairsInput, PoolingCall
-from radixlm.engine.frontend.profiling import ask_to_start, ask_to_stop, check_answer
 from radixlm.engine.frontend.scoring import ScoreInput, Scoring
-from radixlm.engine.frontend.sessions import OpenSessionInput, SessionOutputs
+from radixlm.engine.frontend.sessions import OpenSessionInput
 from radixlm.engine.frontend.validation import parse
 from radixlm.engine.replicas import open_transport
 from radixlm.errors import RequestError
 from radixlm.hub import pin_revisions
 from radixlm.logs import configure_logging
-from radixlm.types import Flush, GetStatus, Tracing
+from radixlm.types import Flush, GetStatus
 
 logger = logging.getLogger(__name__)
 
@@ -170,12 +177,12 @@ class Engine:
 
     def start_profile(self, **fields: Any) -> None:
         """Record a trace from the next step on. `fields` are those of `/start_profile`, such as `output_dir`."""
-        _refuse_unknown("start_profile", fields, Tracing)
-        check_answer(ask_to_start(self._frontend.client, fields).result())
+        _refuse_unknown("start_profile", fields, StartProfile)
+        self._admin.profile(parse(fields, StartProfile))
 
     def stop_profile(self) -> list[str]:
         """End the profile, unless it has ended by itself. Returns the paths of its traces."""
-        return check_answer(ask_to_stop(self._frontend.client).result())
+        return self._admin.profile(stop=True).traces
 
     def load_lora_adapter(self, lora_name: str, lora_path: Location, pinned: bool = False) -> AdapterResult:
         """Load a PEFT adapter, in place of any other of that name."""
@@ -183,13 +190,13 @@ class Engine:
         return self._admin.load_adapter(parse(fields, AdapterPath))
 
     def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
-        """The requests that have the adapter already keep it until they end."""
+        """Requests that already use the adapter keep it until they end."""
         return self._admin.unload_adapter(lora_name)
 
     def update_weights_from_disk(
         self, model_path: Location, load_format: str | None = None, revision: str | None = None, **options: Any
     ) -> tuple[bool, str, int]:
-        """Take all the weights of another checkpoint. The number is that of the paused requests, which go on."""
+        """Load all the weights of another checkpoint. Returns `(success, message, num_paused_requests)`."""
         given = {"model_path": _as_str(model_path), "load_format": load_format, "revision": revision}
         origin = parse(given, admin_tasks.FromDisk)
         outcome = self._admin.update(origin, _parse_update(options, UpdateOptions))
@@ -202,7 +209,7 @@ class Engine:
         flush_cache: bool = True,
         **options: Any,
     ) -> Verdict:
-        """Take some or all tensors, under the checkpoint's names. They are copied before this returns."""
+        """Replace some or all tensors, under the checkpoint's names. They are copied before this returns."""
         import torch
 
         pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
@@ -232,7 +239,7 @@ class Engine:
         flush_cache: bool = True,
         **options: Any,
     ) -> Verdict:
-        """Take the tensors that the group's rank 0 broadcasts meanwhile, in this order."""
+        """Receive the tensors that the group's rank 0 broadcasts, in this order."""
         fields = {"names": names, "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
         origin = parse(fields | {"group_name": group_name}, admin_tasks.FromGroup)
         return _verdict(
@@ -251,15 +258,15 @@ class Engine:
         """Join a trainer's torch.distributed group, as the rank `rank_offset`."""
         values = (master_address, master_port, rank_offset, world_size, group_name, backend)
         fields = dict(zip(admin_tasks.Join.__struct_fields__, values, strict=True))
-        return _verdict(self._admin.arrange_group(parse(fields, admin_tasks.Join)))
+        return _verdict(self._admin.join_or_leave_group(parse(fields, admin_tasks.Join)))
 
     def destroy_weights_update_group(self, group_name: str = admin_tasks.DEFAULT_GROUP) -> Verdict:
-        return _verdict(self._admin.arrange_group(parse({"group_name": group_name}, admin_tasks.Leave)))
+        return _verdict(self._admin.join_or_leave_group(parse({"group_name": group_name}, admin_tasks.Leave)))
 
     def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Verdict:
-        """Give the weights the name that replies report."""
+        """Set the `weight_version` that replies report."""
         fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
-        return _verdict(self._admin.rename(parse(fields, Renaming)))
+        return _verdict(self._admin.rename(parse(fields, NewVersion)))
 
     def get_weight_version(self) -> str:
         return self._admin.weight_version
@@ -270,11 +277,11 @@ class Engine:
 
     def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """Free the device memory of the `kv_cache`, the `weights` or both, once the running requests have ended."""
-        self._admin.release(parse({"tags": tags}, Tags))
+        self._admin.release(parse({"tags": tags}, MemoryTags))
 
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
-        """Take it again. The weights come back as they were."""
-        self._admin.reclaim(parse({"tags": tags}, Tags))
+        """Allocate the released memory again. The weights are restored."""
+        self._admin.reclaim(parse({"tags": tags}, MemoryTags))
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in force, the pool's size and the current load."""
@@ -315,13 +322,13 @@ class Engine:
         with self._submit(group) as job:
             return await job.take_async()
 
-    def _stream(self, results: GenerateOutputs | SessionOutputs) -> Iterator[Result]:
+    def _stream(self, results: GenerateOutputs) -> Iterator[Result]:
         with self._submit(results.group) as job:
             while outputs := job.take():
                 for each in outputs:
                     yield results.event(*each)
 
-    async def _stream_async(self, results: GenerateOutputs | SessionOutputs) -> AsyncIterator[Result]:
+    async def _stream_async(self, results: GenerateOutputs) -> AsyncIterator[Result]:
         with self._submit(results.group) as job:
             while outputs := await job.take_async():
                 for each in outputs:

@@ -23,7 +23,7 @@ from radixlm.server import (
     status,
     tokenization,
 )
-from radixlm.server.admin import control, profile, weights
+from radixlm.server.admin import control, weights
 from radixlm.server.auth.middleware import AccessControl
 from radixlm.server.openai import responses
 from radixlm.server.serialization import error_response
@@ -42,7 +42,6 @@ ROUTERS = (
     batches.routes,
     control.routes,
     weights.routes,
-    profile.routes,
     live_page.routes,
     openapi.routes,
 )

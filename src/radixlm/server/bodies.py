@@ -1,6 +1,6 @@
 """Receives request bodies and uploads: each within a size and a deadline, and the bodies within one budget.
 
-A body that is still arriving, or waits for an intake thread, stays in memory while the memory budget lasts, and goes to
+A body that is still arriving, or waits for a worker thread, stays in memory while the memory budget lasts, and goes to
 a temporary file after that. So clients that stall cannot exhaust memory, and a burst of large requests is still served.
 """
 

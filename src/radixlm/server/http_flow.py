@@ -36,7 +36,7 @@ from radixlm.types import GetStatus, Output, Status
 T = TypeVar("T")
 Handler = Callable[[Frontend, Any], T]  # takes the decoded body, on a worker thread
 
-# With these fields, even a small body can keep its thread for long: they name files, or stand for much more text.
+# With these fields even a small body can hold its thread for long: they name files, or expand to much more text.
 # A name may be spelled with escapes, which ordinary clients do not write for letters.
 SLOW_FIELDS = re.compile(
     rb'"(?:(?:image|video)_(?:url|data)|source|previous_response_id|documents|label_token_ids)"\s*:|\\u00[5-7]'
@@ -56,9 +56,9 @@ STREAM_HEADERS = [
 ]
 
 # By the bytes of a body. The threads are few, so that a burst of requests cannot starve the event loop of the GIL.
-_workers = PoolsBySize("intake", {SMALL_BODY_BYTES: FEW_THREADS, 1 << 20: FEW_THREADS, math.inf: 2})
+_workers = PoolsBySize("input", {SMALL_BODY_BYTES: FEW_THREADS, 1 << 20: FEW_THREADS, math.inf: 2})
 # These requests mostly wait, for downloads, the processors or the tokenizer, and must not keep others waiting.
-_waiting_workers = PoolsBySize("intake-waiting", {SMALL_BODY_BYTES: 32, 4 << 20: 16, math.inf: 4})
+_waiting_workers = PoolsBySize("input-waiting", {SMALL_BODY_BYTES: 32, 4 << 20: 16, math.inf: 4})
 _file_budget = Budget(MAX_HELD_FILE_BYTES, "files")
 
 BODY_TYPES: dict[Callable[..., Any], tuple[type[Struct], ...]] = {}  # of each endpoint, for /openapi.json

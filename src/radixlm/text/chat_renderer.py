@@ -26,7 +26,7 @@ class ChatRenderer:
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
-        """`tokenizer` is transformers'. The rest replace its template, and the formats that a template implies."""
+        """`tokenizer` is transformers'. The other arguments override its template and the parsers that it implies."""
         self._tokenizer = tokenizer
         self._override = override.source if override else None
         self.stops = override.stops if override else ()
@@ -73,7 +73,7 @@ class ChatRenderer:
         return self._apply(turns, tools=tools, documents=documents, **ending, **variables)
 
     def open_parts(self, markers: Mapping[MediaKind, Marker]) -> MediaParts:
-        """For one `render`, which leaves the prompt's files in it. `markers` are the model's."""
+        """Returns the `parts` for one call of `render`, which collects the prompt's files in it."""
         return MediaParts(self._plain_capabilities, markers)
 
     def _apply(self, turns: list[TemplateMessage], /, **variables: Any) -> str:

@@ -1,4 +1,4 @@
-"""Turns generated tokens into text, one at a time, and finds stop strings.
+"""Incremental detokenisation, and the matching of stop strings.
 
 Streamed and whole replies both come from here. The text is a function of the tokens alone: no piece of it ends inside
 a character, or inside what may become a stop string.

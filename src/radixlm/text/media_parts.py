@@ -1,7 +1,7 @@
-"""Content in parts, for models that take pictures.
+"""Carries pictures and video through message normalisation, which works on plain strings.
 
-While a conversation is reshaped, each turn's content is one string. The parts' borders and the files are kept in it as
-marks that no client can guess, and become parts again, or plain placeholders, just before the template sees them.
+`mark` turns a message's parts into one string, in which random separators that no client can guess stand for the
+files and the borders between parts. `restore` turns it back into parts, or placeholders, for the template.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ BORDER = f"\0{secrets.token_hex(8)}\0"
 
 
 class MediaParts:
-    """For one conversation."""
+    """The files of one conversation."""
 
     def __init__(self, capabilities: TemplateCapabilities, markers: Mapping[MediaKind, Marker]) -> None:
         self._capabilities, self._markers = capabilities, markers
         self._marked: dict[str, ContentPart] = {}
-        self.files: list[ContentPart] = []  # in the order of the turns, which reshaping may have changed
+        self.files: list[ContentPart] = []  # in the prompt's order, which normalisation may have changed
 
     def mark(self, message: Message) -> Message:
         if not isinstance(message.content, list):
@@ -34,7 +34,7 @@ class MediaParts:
             return message
         pieces = []
         for part in message.content:
-            pieces.append(f"\0{secrets.token_hex(8)}" if part.kind else part.words)
+            pieces.append(f"\0{secrets.token_hex(8)}" if part.kind else part.plain_text)
             if part.kind:
                 self._marked[pieces[-1]] = part
         return replace(message, content="".join(BORDER + piece + BORDER for piece in pieces if piece))
@@ -50,7 +50,7 @@ class MediaParts:
                 parts.append({"type": kind} if kind in shown else as_part(self._markers[kind].written))
             else:
                 parts.append(as_part(piece))
-        # Templates that take both seldom expect parts in every role, so text in one part is given as it is.
+        # Few templates accept parts in every role, so a single text part is passed as a string.
         is_plain = not shown or (len(parts) == 1 and "text" in parts[0])
         return turn | {"content": "".join(part["text"] for part in parts) if is_plain else parts}
 

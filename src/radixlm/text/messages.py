@@ -55,7 +55,7 @@ class ContentPart(Struct, omit_defaults=True):
         return FILE_PARTS.get(self.type)
 
     @property
-    def words(self) -> str:
+    def plain_text(self) -> str:
         if self.type not in ("text", "refusal"):
             raise RequestError("messages", f"content of type {self.type[:40]!r} is not supported here; send text")
         return self.text or self.refusal
@@ -94,7 +94,7 @@ class Message(Struct, omit_defaults=True):
     def text(self) -> str:
         if not isinstance(self.content, list):
             return self.content or self.refusal or ""
-        return "".join(part.words for part in self.content)
+        return "".join(part.plain_text for part in self.content)
 
 
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]

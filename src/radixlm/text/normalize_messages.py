@@ -1,7 +1,7 @@
-"""Reshapes a conversation for a chat template.
+"""Rewrites a conversation into the form that the model's chat template can render.
 
-What the template can show reaches it as it is. Only what it would reject, drop or garble is changed, and what it knows
-nothing of, such as tools, is written into the text of the turns.
+Only what the template would reject, drop or garble is changed. If it has no support for tools, they and their calls and
+results are written into the text of the messages.
 """
 
 from __future__ import annotations
@@ -46,10 +46,10 @@ class MessageNormalizer:
         if any("tool_calls" in each for each in turns) and not template.shows_parallel_calls:
             turns = list(_one_call_a_turn(turns))
         if tools and not template.shows_tools:
-            turns, tools = self._teach(turns, tools), None
+            turns, tools = self._add_tools_prompt(turns, tools), None
         elif tools and template.needs_descriptions:
-            tools = [_described(tool) for tool in tools]
-        return self._place(turns), tools
+            tools = [_with_description(tool) for tool in tools]
+        return self._move_unsupported_roles(turns), tools
 
     def _convert(self, message: Message, call_ids: dict[str, str]) -> TemplateMessage:
         """`call_ids` maps the ids so far to those that the template is shown."""
@@ -106,16 +106,16 @@ class MessageNormalizer:
             return hashlib.sha256(call_id.encode()).hexdigest()[: len(SHORT_ID)]
         return call_id
 
-    def _teach(self, turns: list[TemplateMessage], tools: Tools) -> list[TemplateMessage]:
+    def _add_tools_prompt(self, turns: list[TemplateMessage], tools: Tools) -> list[TemplateMessage]:
         listed = [{key: value for key, value in tool["function"].items() if key != "strict"} for tool in tools]
         example = self._format.write([("TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
-        lesson = TOOLS_PROMPT.format(tools="\n".join(map(_as_text, listed)), example=example)
+        prompt = TOOLS_PROMPT.format(tools="\n".join(map(_as_text, listed)), example=example)
         if turns[0]["role"] == "system":
-            return [turn("system", f"{turns[0]['content']}\n\n{lesson}"), *turns[1:]]
-        return [turn("system", lesson), *turns]
+            return [turn("system", f"{turns[0]['content']}\n\n{prompt}"), *turns[1:]]
+        return [turn("system", prompt), *turns]
 
-    def _place(self, turns: Iterable[TemplateMessage]) -> list[TemplateMessage]:
-        """A turn whose role the template cannot show there joins the first system turn, or else a user's turn."""
+    def _move_unsupported_roles(self, turns: Iterable[TemplateMessage]) -> list[TemplateMessage]:
+        """Merges a message whose role cannot be rendered at its place into the first system message, or a user's."""
         template, placed, follows_moved = self._capabilities, list[TemplateMessage](), False
         for each in turns:
             is_moved = True
@@ -171,7 +171,7 @@ def _unique(keys: list[str | None]) -> dict[str | None, int]:
 
 
 def _one_call_a_turn(turns: list[TemplateMessage]) -> Iterator[TemplateMessage]:
-    """Calls that were made together as a series, each followed by its result."""
+    """Rewrites parallel tool calls as a series of single calls, each followed by its result."""
     at = 0
     while at < len(turns):
         asking, at = turns[at], at + 1
@@ -186,7 +186,7 @@ def _one_call_a_turn(turns: list[TemplateMessage]) -> Iterator[TemplateMessage]:
         yield from results[len(calls) :]
 
 
-def _described(tool: dict[str, Any]) -> dict[str, Any]:
+def _with_description(tool: dict[str, Any]) -> dict[str, Any]:
     return tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
 
 

@@ -1,4 +1,7 @@
-"""Finds out what a chat template can show, by trying it once on small samples."""
+"""Detects what a chat template supports (system messages, tools, reasoning, pictures) by rendering small samples.
+
+Each sample holds `MARK` in one place. The template supports that place if the mark appears in the prompt.
+"""
 
 from __future__ import annotations
 
@@ -79,7 +82,7 @@ class TemplateCapabilities:
 
     @cached_property
     def shows_any_arguments(self) -> bool:
-        """Even a string that is no JSON object."""
+        """Whether it accepts arguments that are a string but not a JSON object."""
         return MARK in self._sample_call(MARK)
 
     @cached_property
@@ -89,12 +92,12 @@ class TemplateCapabilities:
 
     @cached_property
     def wants_null_content(self) -> bool:
-        """Does an empty text beside a call come out as a turn of its own?"""
+        """Whether an empty `content` beside a tool call is rendered as a message of its own."""
         return 0 < len(self._sample_call(content=None)) < len(self._sample_call())
 
     @cached_property
     def shows_content_with_reasoning(self) -> bool:
-        """gpt-oss takes only one of them beside a call."""
+        """gpt-oss's template accepts content or reasoning beside a tool call, but not both."""
         return bool(self._sample_call(content="!", reasoning_content="?", thinking="?"))
 
     @cached_property
@@ -114,7 +117,7 @@ class TemplateCapabilities:
 
     @cached_property
     def shown_files(self) -> set[MediaKind]:
-        """The kinds of part for which it writes a placeholder."""
+        """The kinds of file for which the template writes a placeholder."""
         text = {"type": "text", "text": MARK}
         plain = self._sample(turn("user", [text]))
         if MARK not in plain or repr(MARK) in plain:
@@ -136,7 +139,7 @@ class TemplateCapabilities:
         return self._sample(turn("user", "?"), asking, answer, tools=[_tool("f", description="?")])
 
     def _sample(self, *turns: TemplateMessage, **variables: Any) -> str:
-        """What the template makes of a conversation; nothing if it fails."""
+        """Renders a conversation. Returns "" if the template raises."""
         try:
             return self._apply(list(turns), **variables)
         except RequestError:

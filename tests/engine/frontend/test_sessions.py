@@ -6,19 +6,19 @@ import pytest
 from radixlm import RequestError
 from radixlm.engine.frontend.inputs import SessionParams
 from radixlm.engine.frontend.sessions import TOKENS_PER_TURN, OpenSessionInput, Sessions
-from radixlm.types import Finish, Output, Request
+from radixlm.types import Request
 
 
 def begin(sessions, rid, new, /, **params):
     """A turn's prompt, and a function that ends the turn with some output."""
 
     def check(history):
-        order = SimpleNamespace(requests=[Request(rid, array("i", history + new))])
-        return SimpleNamespace(group=order, whole=list)
+        group = SimpleNamespace(requests=[Request(rid, array("i", history + new))])
+        return SimpleNamespace(group=group)
 
     results = sessions.resume(SessionParams(**params), check)
-    prompt = results.group.requests[0].prompt.tolist()
-    return prompt, lambda *ids: results.whole([(0, Output(rid, list(ids), "", finish=Finish("length")))])
+    (request,) = results.group.requests
+    return request.prompt.tolist(), lambda *ids: results.on_finish(request, list(ids))
 
 
 def opened(*names, **bounds):

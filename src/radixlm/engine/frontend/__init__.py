@@ -24,7 +24,7 @@ from radixlm.engine.frontend.media_inputs import MediaInputs, MediaPolicy
 from radixlm.engine.frontend.outputs import GenerateOutputs
 from radixlm.engine.frontend.pooling import PoolingProcessor
 from radixlm.engine.frontend.sampling_params import preferred_params
-from radixlm.engine.frontend.sessions import SessionOutputs, Sessions
+from radixlm.engine.frontend.sessions import Sessions
 from radixlm.engine.preload import importing
 from radixlm.errors import EngineError, RequestError
 from radixlm.logs import download_progress
@@ -76,7 +76,7 @@ class Frontend:
             raise RequestError("model", "there is no tokenizer (--skip-tokenizer-init); use /generate with input_ids")
         return self.tokenizer
 
-    def prepare_generate(self, call: GenerateInput) -> GenerateOutputs | SessionOutputs:
+    def prepare_generate(self, call: GenerateInput) -> GenerateOutputs:
         """Builds a call's requests. The result holds them in `group`, and formats their outputs."""
         if call.session_params is None:
             return self._prepare(call)

@@ -1,4 +1,7 @@
-"""Sends admin commands to the engine core, and names the adapters and the weights. Every method blocks."""
+"""Sends admin commands (adapters, weight updates, memory, profiling) to the engine core. Every method blocks.
+
+It also keeps the names of the loaded adapters and the weight version.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,8 @@ from radixlm import admin_tasks, hub
 from radixlm.config import ServerArgs
 from radixlm.config.adapters import AdapterPath, parse_paths
 from radixlm.engine.frontend.engine_client import EngineClient
-from radixlm.errors import RequestError, StartupError
-from radixlm.types import AdminCommand, AdminResult
+from radixlm.errors import EngineError, RequestError, StartupError
+from radixlm.types import AdminCommand, AdminResult, Profile, Profiled, Tracing
 
 NOT_ENABLED = "LoRA is not enabled; start with --enable-lora or --lora-paths"
 
@@ -39,20 +42,29 @@ class UpdateOptions(Struct, frozen=True):
 
 
 class TensorOptions(UpdateOptions, frozen=True):
-    load_format: None = None  # SGLang's others name its own layouts
+    load_format: None = None  # SGLang's other values name its own tensor layouts
 
 
-class Renaming(Struct, frozen=True):
+class NewVersion(Struct, frozen=True):
     new_version: admin_tasks.Name
     abort_all_requests: bool = True
 
 
-class Tags(Struct, frozen=True):
+class MemoryTags(Struct, frozen=True):
     tags: list[admin_tasks.Tag] | None = None
 
 
+class StartProfile(Tracing, frozen=True):
+    @classmethod
+    def prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """SGLang's tools send `num_steps` as a string."""
+        count = fields.get("num_steps")
+        is_number = isinstance(count, str) and count.isdecimal() and len(count) < 10
+        return fields | {"num_steps": int(fields["num_steps"])} if is_number else fields
+
+
 def refuse_adapter(name: str | None) -> int:
-    """`Admin.find_adapter` where there are none."""
+    """Stands in for `Admin.find_adapter` when LoRA is off."""
     if name:
         raise RequestError("lora_path", NOT_ENABLED)
     return 0
@@ -63,7 +75,7 @@ class Admin:
         self.weight_version = admin_tasks.DEFAULT_VERSION
         self.model_path = args.model_path  # of the latest whole checkpoint
         self._args, self._client = args, client
-        self._lock = threading.Lock()  # so that these names change in the order in which the loop's weights do
+        self._lock = threading.Lock()  # keeps these names in step with the engine core's weights
         paths = parse_paths(args.lora_paths)
         self._adapters = {path.lora_name: (number, path) for number, path in paths.items()}  # replaced, never changed
         self._numbers = itertools.count(len(paths) + 1)
@@ -73,7 +85,7 @@ class Admin:
         return {name: path.lora_path for name, (_, path) in self._adapters.items()}
 
     def find_adapter(self, name: str | None) -> int:
-        """The number of its load; 0 for none."""
+        """The adapter's id, which is new each time that it is loaded, or 0 for the base model."""
         if not (name and self._args.uses_adapters):
             return refuse_adapter(name)
         if (entry := self._adapters.get(name)) is None:
@@ -91,7 +103,7 @@ class Admin:
         return model.partition(":")[2]
 
     def load_adapter(self, path: AdapterPath) -> AdapterResult:
-        """It takes the place of an adapter of the same name, if it can be loaded."""
+        """Replaces an adapter of the same name, but only if the new one loads."""
         if not self._args.uses_adapters:
             return self._report(NOT_ENABLED)
         try:
@@ -106,7 +118,7 @@ class Admin:
             return self._report(error_message)
 
     def unload_adapter(self, name: str) -> AdapterResult:
-        """The requests that have it already keep it until they end."""
+        """Requests that already use the adapter keep it until they end."""
         with self._lock:
             adapters = dict(self._adapters)
             if (entry := adapters.pop(name, None)) is None:
@@ -130,30 +142,39 @@ class Admin:
                 self.model_path = origin.model_path
             return UpdateResult(True, "The weights are updated.", done.value)
 
-    def rename(self, renaming: Renaming) -> UpdateResult:
-        if renaming.abort_all_requests:
+    def rename(self, given: NewVersion) -> UpdateResult:
+        if given.abort_all_requests:
             self._client.abort(None)
         with self._lock:
-            self._insist("new_version", admin_tasks.Rename(renaming.new_version))
-            self.weight_version = renaming.new_version
-        return UpdateResult(True, f"The weight version is {renaming.new_version}.")
+            self._ask_or_raise("new_version", admin_tasks.Rename(given.new_version))
+            self.weight_version = given.new_version
+        return UpdateResult(True, f"The weight version is {given.new_version}.")
 
-    def arrange_group(self, task: admin_tasks.Join | admin_tasks.Leave) -> UpdateResult:
+    def join_or_leave_group(self, task: admin_tasks.Join | admin_tasks.Leave) -> UpdateResult:
         error = self._ask(task).error
         return UpdateResult(
             not error, error or f"The group is {'joined' if isinstance(task, admin_tasks.Join) else 'left'}."
         )
 
     def read_weight(self, task: admin_tasks.ReadWeight) -> list[Any]:
-        return list(self._insist("name", task))
+        return list(self._ask_or_raise("name", task))
 
-    def release(self, given: Tags) -> None:
-        self._insist("tags", admin_tasks.Release(given.tags or ["kv_cache", "weights"]))
+    def release(self, given: MemoryTags) -> None:
+        self._ask_or_raise("tags", admin_tasks.Release(given.tags or ["kv_cache", "weights"]))
 
-    def reclaim(self, given: Tags) -> None:
-        self._insist("tags", admin_tasks.Reclaim(given.tags or ["kv_cache", "weights", "cuda_graph"]))
+    def reclaim(self, given: MemoryTags) -> None:
+        self._ask_or_raise("tags", admin_tasks.Reclaim(given.tags or ["kv_cache", "weights", "cuda_graph"]))
 
-    def _insist(self, field: str, task: admin_tasks.Task) -> Any:
+    def profile(self, start: Tracing | None = None, *, stop: bool = False) -> Profiled:
+        """Starts or stops the profiler, or with no argument only asks about it."""
+        answer: Profiled = self._client.ask(lambda ticket: Profile(ticket, start, stop)).result()
+        if answer.refusal:
+            raise RequestError(*answer.refusal)
+        if answer.failure and (start or stop):
+            raise EngineError(answer.failure)
+        return answer
+
+    def _ask_or_raise(self, field: str, task: admin_tasks.Task) -> Any:
         if (done := self._ask(task)).error:
             raise RequestError(field, done.error)
         return done.value

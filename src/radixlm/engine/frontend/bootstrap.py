@@ -1,4 +1,4 @@
-"""Checks the `bootstrap_*` fields, with which a router pairs a request on a prefill server and on a decode server."""
+"""Validates the `bootstrap_*` fields, which a router sets to pair a request on a prefill and a decode server."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from radixlm.config import ServerArgs
 from radixlm.engine.frontend.inputs import CallOptions
 from radixlm.engine.frontend.prompts import PromptBatch
+from radixlm.engine.frontend.validation import per_prompt
 from radixlm.errors import RequestError
 from radixlm.types import Bootstrap
 
@@ -30,11 +31,8 @@ def read_bootstraps(
 
     def each(name: str) -> list[Any]:
         value = getattr(call, name)
-        if not isinstance(value, list):
-            return [value] * num_prompts
-        if len(value) not in (num_prompts, num_prompts * num_samples):  # for chat, the router gives one per sample
-            raise RequestError(name, f"expected one value, or one for each of {num_prompts} prompts; got {len(value)}")
-        return value[:: len(value) // num_prompts]
+        is_per_sample = isinstance(value, list) and len(value) == num_prompts * num_samples  # as in a routed chat
+        return value[::num_samples] if is_per_sample else per_prompt(name, value, num_prompts)
 
     rooms = each("bootstrap_room")
     if None in rooms:

@@ -1,7 +1,7 @@
-"""Carries each event from the loop to whoever waits for it, on a thread or in an event loop.
+"""Sends requests and commands to the engine core, and dispatches each output to the caller that waits for it.
 
-A request has a route from the moment it is sent until its last output arrives or the engine stops, so every waiter
-is answered exactly once.
+A caller may wait on a thread or in an event loop. A request is registered from the moment it is sent until its last
+output arrives or the engine stops, so every waiter is answered exactly once.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ IndexedOutput = tuple[int, Output]  # the index of a request within its job, and
 
 
 class Observer(Protocol):
-    """Sees all that passes, under the client's lock."""
+    """Sees every request and event, for metrics. It is called under the client's lock."""
 
     def submitted(self, requests: Sequence[Request]) -> None: ...
 
@@ -36,7 +36,7 @@ class Observer(Protocol):
 
 
 class Sink(Protocol):
-    """Where a transport delivers: a `EngineClient`, or what stands between several loops and one."""
+    """Receives a transport's events: the `EngineClient`, or the dispatcher that merges several replicas."""
 
     def dispatch(self, events: list[Event]) -> None: ...
 
@@ -55,7 +55,7 @@ class Job:
         # The client's lock guards the rest.
         self._num_unfinished = len(requests)
         self._started: set[int] = set()
-        # A request's first output stays apart, since benchmarks time it. Later ones that queue up become one.
+        # A request's first output is never merged, since benchmarks time it. Later ones that queue up are.
         self._firsts: list[IndexedOutput] = []
         self._later: dict[int, list[Output]] = {}
         self._num_unread = 0  # tokens and logprobs that queue behind other outputs
@@ -63,7 +63,7 @@ class Job:
         self._waiter: threading.Event | asyncio.Future[None] | None = None
 
     def take(self) -> list[IndexedOutput]:
-        """Block until there is news: any output if streaming, else all of them. Empty once all was taken."""
+        """Blocks until there is any output if streaming, or else all of them. Empty once all have been taken."""
         event = threading.Event()
         if self._must_wait(event):
             event.wait()
@@ -82,7 +82,7 @@ class Job:
                 self._client._send([Abort(rid) for rid in self._list_unfinished()])
 
     def _list_unfinished(self) -> list[str]:
-        routes = self._client._routes
+        routes = self._client._in_flight
         return [request.rid for request in self._requests if routes.get(request.rid, (None,))[0] is self]
 
     def _add(self, index: int, output: Output) -> None:
@@ -97,7 +97,7 @@ class Job:
             self._queue_up(index, output)
 
     def _queue_up(self, index: int, output: Output) -> None:
-        """The consumer is behind. Outputs of like size merge, so that there are few and each token is seldom copied."""
+        """For a slow consumer. Outputs of similar size are merged, so few are kept and each token is seldom copied."""
         outputs, query = self._later[index], self._requests[index].logprobs
         outputs.append(output)
         while len(outputs) > 1 and len(outputs[-2].token_ids) < 2 * len(outputs[-1].token_ids):
@@ -109,13 +109,13 @@ class Job:
             self._error = RequestError("stream", problem)
             self.close()
 
-    def _has_news(self) -> bool:
+    def _is_ready(self) -> bool:
         has_outputs = bool(self._later or self._firsts)
         return (self._streaming and has_outputs) or not self._num_unfinished or self._error is not None
 
     def _must_wait(self, waiter: threading.Event | asyncio.Future[None]) -> bool:
         with self._client._lock:
-            if self._has_news():
+            if self._is_ready():
                 return False
             self._waiter = waiter
             return True
@@ -140,14 +140,14 @@ class EngineClient:
         self._send = send
         self._log_requests = log_requests
         self._lock = threading.RLock()  # re-entrant, as the garbage collector may close a job at any point
-        self._routes: dict[str, tuple[Job, int]] = {}
-        self._jobs: dict[str, set[Job]] = {}  # that have routes, by name
-        self._questions: dict[int, Future[Any]] = {}
+        self._in_flight: dict[str, tuple[Job, int]] = {}
+        self._jobs: dict[str, set[Job]] = {}  # with requests in flight, by name
+        self._pending_answers: dict[int, Future[Any]] = {}
         self._tickets = itertools.count()
 
     @property
     def is_idle(self) -> bool:
-        return not self._routes
+        return not self._in_flight
 
     def observe(self, observer: Observer | None) -> None:
         with self._lock:
@@ -161,9 +161,9 @@ class EngineClient:
         routes = {request.rid: (job, index) for index, request in enumerate(requests)}
         with self._lock:
             self._check_running()
-            if len(routes) < len(requests) or not self._routes.keys().isdisjoint(routes):
+            if len(routes) < len(requests) or not self._in_flight.keys().isdisjoint(routes):
                 raise RequestError("rid", "another request that has not finished has the same id")
-            self._routes |= routes
+            self._in_flight |= routes
             self._jobs.setdefault(name, set()).add(job)
             if self.observer:
                 self.observer.submitted(requests)
@@ -181,7 +181,7 @@ class EngineClient:
                 self._send([Abort(None)])
                 return
             rids = [rid for job in self._jobs.get(name, ()) for rid in job._list_unfinished() if rid != name]
-            self._send([Abort(rid) for rid in (name, *rids) if rid in self._routes])
+            self._send([Abort(rid) for rid in (name, *rids) if rid in self._in_flight])
 
     def pause(self, mode: Literal["abort", "retract", "in_place"]) -> None:
         """Hold every request until `resume`. The mode says what becomes of those that are already there."""
@@ -195,13 +195,13 @@ class EngineClient:
             self._send([Resume()])
 
     def ask(self, question: Callable[[int], Command]) -> Future[Any]:
-        """The loop's answer, such as `Flushed` or `Status`. `question` is given a ticket."""
+        """Sends the command that `question` builds from a ticket, and returns the future of the core's answer."""
         answer: Future[Any] = Future()
-        answer.set_running_or_notify_cancel()  # so that an asker who gives up cannot cancel it
+        answer.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it
         with self._lock:
             self._check_running()
             ticket = next(self._tickets)
-            self._questions[ticket] = answer
+            self._pending_answers[ticket] = answer
             self._send([question(ticket)])
         return answer
 
@@ -213,28 +213,28 @@ class EngineClient:
             jobs = []
             for event in events:
                 if not isinstance(event, Output):
-                    if answer := self._questions.pop(event.ticket, None):
+                    if answer := self._pending_answers.pop(event.ticket, None):
                         answer.set_result(event)
-                elif route := self._routes.get(event.rid):
+                elif route := self._in_flight.get(event.rid):
                     self._deliver(*route, event)
                     jobs.append(route[0])
             _wake(jobs)
 
     def stop(self, reason: str) -> None:
-        """Fail all who wait, and all who come later. The first reason stands."""
+        """Fails every waiting caller and every later one. Only the first reason is kept."""
         with self._lock:
             if self.stopped.is_set():
                 return
             self.stop_reason = reason
             self.stopped.set()
-            jobs = [job for job, _ in self._routes.values()]
+            jobs = [job for job, _ in self._in_flight.values()]
             for job in jobs:
                 job._error = EngineError(reason, 503)
-            for answer in self._questions.values():
+            for answer in self._pending_answers.values():
                 answer.set_exception(EngineError(reason, 503))
-            self._routes.clear()
+            self._in_flight.clear()
             self._jobs.clear()
-            self._questions.clear()
+            self._pending_answers.clear()
             _wake(jobs)
 
     def _check_running(self) -> None:
@@ -243,7 +243,7 @@ class EngineClient:
 
     def _deliver(self, job: Job, index: int, output: Output) -> None:
         if finish := output.finish:
-            del self._routes[output.rid]
+            del self._in_flight[output.rid]
             job._num_unfinished -= 1
             if not job._num_unfinished:
                 self._jobs[job.name].remove(job)
@@ -262,10 +262,10 @@ def _as_error(finish: Finish, status_code: int) -> EngineError | RequestError:
 
 
 def _wake(jobs: list[Job]) -> None:
-    """Wake the consumers that have news, with one hop into each event loop."""
+    """Wake the consumers whose jobs are ready, with one hop into each event loop."""
     futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for job in jobs:
-        if (waiter := job._waiter) is not None and job._has_news():
+        if (waiter := job._waiter) is not None and job._is_ready():
             job._waiter = None
             if isinstance(waiter, threading.Event):
                 waiter.set()
@@ -283,7 +283,7 @@ def _resolve(futures: list[asyncio.Future[None]]) -> None:
 
 
 def _merged(outputs: list[Output]) -> Output:
-    """Consecutive outputs of one request, none of them its first, as one."""
+    """Merges consecutive outputs of one request. None of them may be its first."""
     if len(outputs) == 1:
         return outputs[0]
     return replace(

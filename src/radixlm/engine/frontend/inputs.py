@@ -16,6 +16,8 @@ from radixlm.types import LogprobQuery, MediaKind
 Port = Annotated[int, Meta(ge=1, le=65535)]
 TokenIds = Annotated[list[int], Meta(max_length=1024)]
 LogprobStart = Annotated[int, Meta(ge=-1)]
+# sglang-router adds `top_k: -1` to the bodies that it forwards.
+TOP_LEVEL_NEUTRAL = {"top_k": -1, "skip_special_tokens": True, "spaces_between_special_tokens": True}
 
 
 class CallOptions(Struct, kw_only=True):
@@ -59,9 +61,8 @@ class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
 class GenerateInput(CallOptions):
     UNSUPPORTED: ClassVar[Refusals] = {
         **GENERATION,
-        # sglang-router adds `top_k: -1` to the bodies that it forwards.
         **{
-            name: (f"belongs in sampling_params, as {ours}", -1 if name == "top_k" else None)
+            name: (f"belongs in sampling_params, as {ours}", TOP_LEVEL_NEUTRAL.get(name))
             for name, ours in ({name: name for name in SamplingParams.__struct_fields__} | ALIASES).items()
         },
         **refusals(

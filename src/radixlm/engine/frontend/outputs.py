@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, starmap
 from typing import Any
 
@@ -36,6 +36,7 @@ class GenerateOutputs:
         If `is_lazy`, logprobs are iterators, which the server consumes while it sends the reply.
         """
         self.group = group
+        self.on_finish: Callable[[Request, list[int]], None] | None = None  # gets a finished request's output ids
         self._token_texts = token_texts
         self._is_lazy = is_lazy
         self._hidden_size = hidden_size
@@ -61,10 +62,12 @@ class GenerateOutputs:
         is_first = index not in self._progress
         progress = self._progress[index] = _Produced() if is_first else self._progress[index]
         if self._incremental:
-            progress.text, progress.token_ids, progress.logprobs = "", [], {}
+            progress.text, progress.logprobs = "", {}
         progress.text += output.text
-        progress.token_ids = progress.token_ids + output.token_ids  # a new list: earlier results stay as they were
-        progress.num_tokens += len(output.token_ids)
+        progress.token_ids.extend(output.token_ids)
+        if output.finish and self.on_finish:
+            self.on_finish(request, progress.token_ids)
+        num_tokens = len(progress.token_ids)
         if request.logprobs is not None:
             for key, entries in self._logprobs(request, request.logprobs, output, is_first).items():
                 is_lazy = self._is_lazy and (self._incremental or not request.stream_interval)
@@ -74,7 +77,7 @@ class GenerateOutputs:
             "id": request.rid,
             "finish_reason": output.finish and _finish_reason(output.finish, request),
             "prompt_tokens": len(request.prompt),
-            "completion_tokens": progress.num_tokens,
+            "completion_tokens": num_tokens,
             "cached_tokens": output.num_cached_tokens,
             "num_retractions": output.num_retractions,
             "weight_version": output.weight_version,
@@ -82,16 +85,19 @@ class GenerateOutputs:
         }
         if output.finish:
             meta_info["e2e_latency"] = time.monotonic() - self._start_time
-            if output.num_accepted is not None and progress.num_tokens > 1:
-                num_steps = meta_info["spec_verify_ct"] = max(progress.num_tokens - 1 - output.num_accepted, 1)
-                meta_info["spec_accept_length"] = progress.num_tokens / num_steps
+            if output.num_accepted is not None and num_tokens > 1:
+                num_steps = meta_info["spec_verify_ct"] = max(num_tokens - 1 - output.num_accepted, 1)
+                meta_info["spec_accept_length"] = num_tokens / num_steps
         if output.hidden_states is not None:
             meta_info["hidden_states"] = self._hidden_states(request, output.hidden_states)
-        result = {"output_ids": progress.token_ids, "meta_info": meta_info}
+        result = {
+            "output_ids": list(output.token_ids if self._incremental else progress.token_ids),
+            "meta_info": meta_info,
+        }
         return {"text": progress.text, **result} if self._has_text else result
 
     def _hidden_states(self, request: Request, values: bytes) -> list[Any]:
-        """The last vector; or the prompt's as one entry, then one for each later position."""
+        """The last vector, or else the prompt's matrix followed by a vector for each later position."""
         vectors = np.frombuffer(values, np.float32)
         if request.hidden_states == "last":
             return list(vectors.tolist())
@@ -102,14 +108,14 @@ class GenerateOutputs:
         """The entries that an output adds to each logprob list."""
         inputs = self._columns("input", query, output.prompt_logprobs or [])
         if is_first and query.prompt_start is not None:
-            # Nothing predicts the first token that is reported.
+            # The first token that is reported has no logprob.
             first = self._triple(None, request.prompt[query.prompt_start])
             inputs = {key: chain([first if key == "input_token_logprobs" else None], inputs[key]) for key in inputs}
         if request.bootstrap and request.bootstrap.peer is None:
-            inputs = {key: [] for key in inputs}  # they travel with the pages, and the router joins both replies' lists
+            inputs = {key: [] for key in inputs}  # a prefill server sends them with the KV cache instead
         outputs = self._columns("output", query, output.logprobs or [])
         if not output.token_ids:
-            outputs["output_token_logprobs"] = []  # the next position may be described, but no token took it
+            outputs["output_token_logprobs"] = []  # `max_new_tokens: 0` reports a position, but no token
         return inputs | outputs
 
     def _columns(self, side: str, query: LogprobQuery, positions: list[Logprob]) -> Columns:
@@ -131,7 +137,6 @@ class _Produced:
     def __init__(self) -> None:
         self.text = ""
         self.token_ids: list[int] = []
-        self.num_tokens = 0
         self.logprobs: Columns = {}
 
 

@@ -57,8 +57,8 @@ class PromptBatch(NamedTuple):
 class TokenizedPrompt(NamedTuple):
     tokens: array[int]  # all inside the vocabulary, and few enough
     media: tuple[Placed, ...] = ()
-    embeddings: bytes | None = None  # that stand in for the tokens
-    digest: str = ""  # of those, for the prefix cache's key
+    embeddings: bytes | None = None  # used in place of the tokens
+    digest: str = ""  # of the embeddings, for the prefix cache's key
 
 
 class PromptProcessor:

@@ -89,7 +89,9 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
     def from_dict(cls, values: Mapping[str, Any], given_as: dict[str, str] | None = None) -> SamplingParams:
         """A null means the default, except that `max_new_tokens: null` fills the context."""
         refuse_unsupported(values, cls.__struct_fields__, GENERATION)
-        values = {name: value for name, value in values.items() if name not in GENERATION}
+        values = {
+            name: value for name, value in values.items() if name in cls.__struct_fields__ or name not in GENERATION
+        }
         if given_as is None:
             given_as = {name: name for name, value in values.items() if value is not None or name == "max_new_tokens"}
         with renaming_errors(given_as):

@@ -9,18 +9,17 @@ from __future__ import annotations
 import threading
 import uuid
 from array import array
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from radixlm.engine.frontend.engine_client import IndexedOutput
 from radixlm.engine.frontend.inputs import SessionParams
-from radixlm.engine.frontend.outputs import GenerateOutputs, Result
+from radixlm.engine.frontend.outputs import GenerateOutputs
 from radixlm.engine.frontend.validation import Count, Label
 from radixlm.errors import RequestError
-from radixlm.types import Output, Request
+from radixlm.types import Request
 
 MAX_SESSIONS = 4096
 MAX_TOKENS = 2**25
@@ -77,13 +76,13 @@ class Sessions:
         return name
 
     def close(self, name: str) -> None:
-        """An unknown id does nothing. Turns that are running go on, and are then forgotten."""
+        """An unknown id does nothing. Turns that are running finish, but are not recorded."""
         with self._lock:
             if session := self._open.pop(name, None):
                 self._num_tokens -= session.num_tokens
 
-    def resume(self, params: SessionParams, check: Callable[[list[int]], GenerateOutputs]) -> SessionOutputs:
-        """Begin a turn. `check` gets the tokens that come before the new input; if it raises, nothing changes."""
+    def resume(self, params: SessionParams, check: Callable[[list[int]], GenerateOutputs]) -> GenerateOutputs:
+        """Begins a turn. `check` builds its requests from the earlier tokens; if it raises, nothing changes."""
         with self._lock:
             session, parent = self._find(params)
         end = parent.num_prompt_tokens if params.drop_previous_output else parent.start + len(parent.tokens)
@@ -104,7 +103,8 @@ class Sessions:
                 if self._open.get(params.id) is session and parent.children is siblings:
                     self._add(session, parent, turn)
 
-        return SessionOutputs(results, record)
+        results.on_finish = record
+        return results
 
     def _find(self, params: SessionParams) -> tuple[_OpenSession, _SessionTurn]:
         if (session := self._open.get(params.id)) is None:
@@ -140,27 +140,3 @@ class Sessions:
     def _trim(self) -> None:
         while len(self._open) > self._max_sessions or self._num_tokens > self._max_tokens:
             self._num_tokens -= self._open.popitem(last=False)[1].num_tokens
-
-
-class SessionOutputs:
-    """`GenerateOutputs` that record each turn before the caller learns that it has ended."""
-
-    def __init__(self, results: GenerateOutputs, record: Callable[[Request, list[int]], None]) -> None:
-        self.group = results.group
-        self._results = results
-        self._record = record
-        self._output_ids: dict[int, list[int]] = defaultdict(list)
-
-    def whole(self, outputs: list[IndexedOutput]) -> Result | list[Result]:
-        for each in outputs:
-            self._follow(*each)
-        return self._results.whole(outputs)
-
-    def event(self, index: int, output: Output) -> Result:
-        self._follow(index, output)
-        return self._results.event(index, output)
-
-    def _follow(self, index: int, output: Output) -> None:
-        self._output_ids[index] += output.token_ids
-        if output.finish:
-            self._record(self.group.requests[index], self._output_ids.pop(index))

@@ -12,6 +12,7 @@ from typing import Any
 from radixlm.errors import RequestError
 
 Refusals = dict[str, tuple[str, Any]]  # field: (the error's text, a value that asks for nothing)
+NO_VALUE = object()  # for a field of which every value asks for something
 
 
 def refusals(problem: str, names: str = "", /, **neutral: Any) -> Refusals:
@@ -27,7 +28,7 @@ def refuse_unsupported(fields: Mapping[str, Any], declared: Container[str], tabl
     for name, value in fields.items():
         if name in table and name not in declared:
             problem, neutral = table[name]
-            if value is not True if neutral is True else is_given(value) and not _equals(value, neutral):
+            if value is not None and not _asks_for_nothing(value, neutral):
                 raise RequestError(name, problem)
 
 
@@ -36,8 +37,10 @@ def is_given(value: Any) -> bool:
     return any(each is not None and each is not False for each in (value if isinstance(value, list) else [value]))
 
 
-def _equals(value: Any, neutral: Any) -> bool:
-    return isinstance(value, int | float | str | list | dict) and value in (neutral, "")
+def _asks_for_nothing(value: Any, neutral: Any) -> bool:
+    if neutral is True or neutral is NO_VALUE:
+        return value is neutral
+    return not is_given(value) or (isinstance(value, int | float | str | list | dict) and value in (neutral, ""))
 
 
 _ANY_MODEL = {
@@ -121,8 +124,7 @@ POOLING = {
     **unsupported("send token ids", add_special_tokens=True),
     **unsupported(
         "the checkpoint's pooling configuration decides this",
-        **dict.fromkeys(("normalize", "use_activation", "activation", "softmax"), True),
-        embd_normalize=2,
+        **dict.fromkeys(("normalize", "use_activation", "activation", "softmax", "embd_normalize"), NO_VALUE),
         temperature=1,
     ),
     **unsupported("numbers are little-endian float32", embed_dtype="float32", endianness="native"),

@@ -1,4 +1,4 @@
-"""Routes that flush the prefix cache, abort requests, and pause and continue generation."""
+"""Routes that flush the prefix cache, abort requests, pause generation, and control the PyTorch profiler."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Struct
 
+from radixlm.engine.frontend.admin import StartProfile
 from radixlm.server.auth.peers import require_trust
 from radixlm.server.http_flow import frontend_of, read_fields, status_of, takes
 from radixlm.server.serialization import Json
@@ -59,3 +60,24 @@ async def continue_generation(request: Request) -> Response:
     frontend.client.resume()
     await status_of(frontend)
     return Json({"message": "Generation goes on.", "status": "ok"})
+
+
+@routes.api_route("/start_profile", methods=["GET", "POST"])
+@takes(StartProfile)
+async def start_profile(request: Request) -> Response:
+    await asyncio.to_thread(frontend_of(request).admin.profile, await read_fields(request, StartProfile))
+    return PlainTextResponse("Profiling begins with the next step.\n")
+
+
+@routes.api_route("/stop_profile", methods=["GET", "POST"])
+async def stop_profile(request: Request) -> Response:
+    traces = (await asyncio.to_thread(frontend_of(request).admin.profile, stop=True)).traces
+    return PlainTextResponse("".join(f"Wrote {path}\n" for path in traces) or "No step ran, so there is no trace.\n")
+
+
+@routes.get("/profile_status")
+async def profile_status(request: Request) -> Response:
+    state = await asyncio.to_thread(frontend_of(request).admin.profile)
+    return Json(
+        {"active": state.is_active, "num_steps": state.num_steps, "traces": state.traces, "error": state.failure}
+    )

@@ -19,8 +19,8 @@ from radixlm.config.adapters import AdapterName, AdapterPath
 from radixlm.engine.frontend.admin import (
     AdapterResult,
     Admin,
-    Renaming,
-    Tags,
+    MemoryTags,
+    NewVersion,
     TensorOptions,
     UpdateOptions,
     UpdateResult,
@@ -64,11 +64,11 @@ _add_route("/load_lora_adapter", Admin.load_adapter, AdapterPath)
 _add_route("/unload_lora_adapter", lambda admin, body: admin.unload_adapter(body.lora_name), UnloadAdapterBody)
 _add_route("/update_weights_from_disk /update_weights", Admin.update, admin_tasks.FromDisk, UpdateOptions)
 _add_route("/update_weights_from_distributed", Admin.update, admin_tasks.FromGroup, TensorOptions)
-_add_route("/init_weights_update_group", Admin.arrange_group, admin_tasks.Join)
-_add_route("/destroy_weights_update_group", Admin.arrange_group, admin_tasks.Leave)
-_add_route("/update_weight_version", Admin.rename, Renaming)
-_add_route("/release_memory_occupation", Admin.release, Tags, allows_get=True)
-_add_route("/resume_memory_occupation", Admin.reclaim, Tags, allows_get=True)
+_add_route("/init_weights_update_group", Admin.join_or_leave_group, admin_tasks.Join)
+_add_route("/destroy_weights_update_group", Admin.join_or_leave_group, admin_tasks.Leave)
+_add_route("/update_weight_version", Admin.rename, NewVersion)
+_add_route("/release_memory_occupation", Admin.release, MemoryTags, allows_get=True)
+_add_route("/resume_memory_occupation", Admin.reclaim, MemoryTags, allows_get=True)
 
 
 @routes.post("/update_weights_from_tensor")

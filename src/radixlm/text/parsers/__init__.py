@@ -1,6 +1,7 @@
-"""The structure inside a model's reply: reasoning, content and tool calls, in each model family's notation.
+"""The tool-call and reasoning parsers.
 
-One description of a notation (`formats`) serves to read a reply (`parser`) and to constrain one (`grammar`).
+`formats` describes how each model family writes calls and reasoning. From that one description, `parser` splits a reply
+as it streams, and `grammar` writes the grammar that forces a valid call.
 """
 
 from radixlm.text.parsers.formats import ReplyFormat, choose_format

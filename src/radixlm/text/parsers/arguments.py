@@ -1,4 +1,4 @@
-"""The notations that models write a call's arguments in. Each reader hands them on as JSON text, as they come.
+"""Readers that convert a tool call's arguments from a model's notation (tags, Python, Gemma's) to streamed JSON.
 
 Every reader also takes JSON itself, which is what a grammar makes a model write. Arguments that are cut short stay
 unfinished JSON, so that nobody mistakes them for whole ones.

@@ -1,6 +1,6 @@
-"""Writes an spec as a grammar in llguidance's Lark, so that the model can only give a reply that keeps to it.
+"""Builds the grammar, in llguidance's Lark, that enforces a `ReplySpec`: forced or strict tool calls, or a JSON answer.
 
-A call stands in the model's own markers, but its arguments are always JSON, for which a whole schema can be enforced.
+A call uses the model's own markers, but its arguments are always JSON, for which a whole schema can be enforced.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
 class Expressions(Protocol):
-    """The Lark that depends on the server's settings and its tokenizer."""
+    """Writes the Lark that depends on the server's settings and tokenizer. `GrammarBuilder` implements it."""
 
     def check_length(self, field: str, num_chars: int) -> None: ...
 
@@ -30,7 +30,7 @@ class Expressions(Protocol):
 
 
 def reply_grammar(spec: ReplySpec, expressions: Expressions, schema_field: str) -> str:
-    """An error in the answer's schema is blamed on `schema_field`."""
+    """An error in the answer's schema names `schema_field`."""
     return _Writer(spec, expressions).grammar(schema_field)
 
 
@@ -83,7 +83,7 @@ class _Writer:
         return f"{GAP}? (({opener} | {spelled}) {thought})?"
 
     def _calls(self) -> str:
-        """All of a run of calls but its trigger."""
+        """One or more tool calls, from after the trigger."""
         format = self._spec.format.calls
         call = self._rule(" | ".join(self._call(tool) for tool in self._spec.tools.values()))
         more = "" if self._spec.one_call or not format.again else f"({self._text(format.again)} {call})*"

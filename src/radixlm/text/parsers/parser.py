@@ -36,7 +36,7 @@ class Segment(NamedTuple):
 
 
 def joined(segments: Iterable[Segment]) -> list[Segment]:
-    """Neighbours of one kind as one segment. A call always has arguments, so no two calls are neighbours."""
+    """Merges adjacent segments of one kind. A call always has arguments, so two calls are never adjacent."""
     runs = groupby(segments, key=lambda segment: segment.kind)
     return [Segment(kind, "".join(segment.text for segment in run)) for kind, run in runs]
 
@@ -67,7 +67,7 @@ class ReplyParser:
         self._reading = self._read_messages() if spec.format.has_channels else self._read_reply()
 
     def feed(self, text: str, *, is_last: bool = False) -> list[Segment]:
-        """The segments that more text settles. Once joined, they do not depend on how the reply was cut up."""
+        """Returns the segments that this text completes. Once joined, they do not depend on the chunking."""
         self._scanner.add(text, is_last=is_last)
         next(self._reading, None)
         if is_last and self._space and not self._at_edge:

@@ -1,7 +1,7 @@
-"""Reads text that is still arriving, so that a streaming parser can be written as straight-line code.
+"""A scanner over text that is still arriving, so that a streaming parser can be written as straight-line code.
 
-Each way of reading is a generator, which pauses whenever its answer depends on text that has not come yet. No result
-therefore depends on how the text was cut up. Nothing is read twice, beyond a look ahead at one marker.
+Each method is a generator that yields whenever its answer depends on text that has not come yet, so no result depends
+on how the text was chunked. Nothing is read twice, except for a lookahead of one marker.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _PUNCTUATION = re.compile(r"""[][(){},<`"'\\]""")
 
 
 class Mismatch(Exception):
-    """The text is not what it began to look like."""
+    """Text that began like a tool call turned out not to be one."""
 
 
 def compact(literal: str) -> str:

@@ -1,4 +1,4 @@
-"""What one reply may hold. Its parser and its grammar are both made from this, so they agree."""
+"""What one reply may hold. Its parser and its grammar are both built from this, so they always agree."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Tool(Struct):
 
 
 class ReplyStart(Enum):
-    """Where the prompt leaves the model."""
+    """The state in which the prompt leaves the model: before, inside or after its reasoning."""
 
     UNDECIDED = auto()  # it may reason or not
     REASONING = auto()
@@ -56,7 +56,7 @@ class ReplySpec:
 
     @property
     def has_markers(self) -> bool:
-        """Can the reply hold anything but content?"""
+        """Whether the reply may hold reasoning or tool calls, whose markers the parser must see."""
         return (
             bool(self.tools) or self.format.has_channels or self.start in (ReplyStart.UNDECIDED, ReplyStart.REASONING)
         )
@@ -72,5 +72,5 @@ class ReplySpec:
 
     @property
     def allows_bare_calls(self) -> bool:
-        """Beside a JSON answer, only the trigger can tell which is which."""
+        """Whether a call may omit its trigger. Beside a JSON answer it may not, as the two would look alike."""
         return self.format.calls.is_bare and self.schema is None

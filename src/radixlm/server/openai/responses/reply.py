@@ -142,7 +142,7 @@ def _history(store: ResponseStore, body: ResponsesBody) -> list[Message]:
 
 
 class _OpenItem:
-    """The output item that is being written. Reasoning and messages hold their text in one content part."""
+    """The output item that is being streamed. Reasoning and messages hold their text in one content part."""
 
     def __init__(self, index: int, first: Segment) -> None:
         self.kind = "arguments" if first.kind == "call" else first.kind
