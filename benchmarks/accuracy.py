@@ -3,7 +3,7 @@
     python benchmarks/accuracy.py TEXT_FILE [--model MODEL] [--device cuda] [--formats 16-bit int8] [--windows 16]
 
 Windows of 512 tokens are taken at even spaces through the text. Each is scored alone, from its second token on.
-A GPU has other kernels for quantized weights in steps of few tokens: `--chunk 32` scores the windows with those.
+On a GPU, steps of few tokens use other kernels for quantized weights: `--chunk 32` scores the windows with those.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from radixlm.kernels import choose_kernels
 from radixlm.models.registry import open_model
 
 
-@pytest.mark.parametrize(("hip", "message"), [("7.0", "for NVIDIA's cards"), (None, "need Triton 3.6")])
+@pytest.mark.parametrize(("hip", "message"), [("7.0", "for NVIDIA's cards"), (None, "need Triton")])
 def test_without_nvidia_or_triton(monkeypatch, hip, message):
     monkeypatch.setattr(torch.version, "hip", hip)
     for name in [name for name in sys.modules if name.startswith("radixlm.kernels.cuda")]:
@@ -88,3 +89,12 @@ def test_a_model_that_overflows_answers_when_float16_is_asked_for(tmp_path):
         (reply,) = engine.run(request(0, [1, 2, 3], 1, logprobs=ALL_LOGPROBS))
     expected = oracle_logprobs(load_oracle(folder), [1, 2, 3])[[0, 1], [2, 3]].tolist()
     assert [entry.value for entry in reply.prompt_logprobs] == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "python_native"), reason="this PyTorch has no Triton overrides")
+def test_on_a_gpu_pytorch_is_kept_from_kernels_that_need_a_c_compiler(monkeypatch):
+    overrides = SimpleNamespace(triton=SimpleNamespace(enabled=True))
+    assert hasattr(torch.backends.python_native.triton, "enabled")
+    monkeypatch.setattr(torch.backends, "python_native", overrides)
+    choose_kernels(torch.device("cuda"), torch.float16, ServerArgs(model_path="m", attention_backend="torch_native"))
+    assert not overrides.triton.enabled

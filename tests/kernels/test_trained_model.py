@@ -64,7 +64,7 @@ def check(name, oracles, prompts, results):
     print(f"{name}, {num_positions} positions: mean error {means[0]:.4f} ({means[1]:.4f}), ", end="")
     print(f"largest {peaks[0]:.3f} ({peaks[1]:.3f})")
     assert means[0] <= means[1]
-    assert peaks[0] <= 1.5 * peaks[1]  # one position decides it, so chance has a larger share
+    assert peaks[0] <= 3 * peaks[1]  # catches a single wrong position; rounding alone gives ratios from 0.3 to 2
     return num_positions
 
 

@@ -35,6 +35,10 @@ def choose_kernels(
     """
     quant_config, cache_dtype = choose_quant_config(args, scheme), CACHE_TYPES.get(args.kv_cache_dtype, dtype)
     is_tuned, kernels = args.attention_backend != "torch_native", None
+    if device.type == "cuda" and (overrides := getattr(torch.backends, "python_native", None)):
+        # Newer PyTorch sends some operations, such as the outer product in transformers' RoPE, through Triton's own
+        # launcher. That needs a C compiler, and compiles during requests.
+        overrides.triton.enabled = False
     if device.type == "cpu" and is_tuned:
         own = next((kind for kind in CPU_QUANTIZATIONS if kind == args.quantization), None)
         kernels = _load_cpu_kernels(dtype, own, cache_dtype)
@@ -68,8 +72,7 @@ def _load_cuda_kernels(device: torch.device, dtype: torch.dtype, args: ServerArg
         from radixlm.kernels.cuda import CudaKernels
     except ImportError as error:
         raise StartupError(
-            f"the GPU kernels need Triton 3.6 or later ({error}); install the one that PyTorch asks for, "
-            f"or {SLOW_ALTERNATIVE}"
+            f"the GPU kernels need Triton ({error}); install the one that PyTorch asks for, or {SLOW_ALTERNATIVE}"
         ) from error
 
     if not args.enable_deterministic_inference:
