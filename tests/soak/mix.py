@@ -11,6 +11,7 @@ GENERATE, COMPLETIONS, CHAT, RESPONSES, MESSAGES = ROUTES
 FIXED, SWAPPED, FLEETING = ("a", "b"), "swapped", ("c", "d")  # adapters: see `Soak` for their lives
 CONDUCTS = {"reads": 14, "reads slowly": 1, "aborts": 1, "disconnects": 2, "is malformed": 2, "is mangled": 1}
 NUM_PICTURES = 24
+EOS = 257
 WORDS = ("the ", "river ", "runs ", "past ", "an ", "old ", "mill, ", "à ", "côté ", "水車 ", "🌊 ", "\n")
 JUNK = (None, True, -1, 0, 0.5, 10**30, "", "junk", [], [[]], [None], [-1], {}, {"type": 1}, ["junk", 2])
 
@@ -68,7 +69,12 @@ def _make_ask(rng, conduct, text, has_pictures):
     body = {"stream": uses("stream", 1 if conduct == "reads slowly" else 0.6)}
     if uses("n > 1", 0.2, path in (GENERATE, COMPLETIONS, CHAT)):
         params["n"] = rng.randrange(2, 5)
-    if uses("grammar", 0.25, not is_long):
+        if uses("wide call", 0.15):  # more samples than the server has slots
+            params["n"], limit = rng.randrange(17, 40), limit if quits else min(limit, 24)
+    if uses("ambiguous grammar", 0.03, not is_long):  # each token costs the parser more than the last
+        params["ebnf"] = "root ::= root root | [a-z ]"
+        params["logit_bias"] = {str(EOS): -100}
+    elif uses("grammar", 0.25, not is_long):
         params |= _grammar(rng)
     elif uses("stop string", 0.2, not is_long):
         params["stop_sequences" if path == MESSAGES else "stop"] = rng.sample(["e", "Q", "7", "ab", "é"], 2)
@@ -79,18 +85,19 @@ def _make_ask(rng, conduct, text, has_pictures):
     )
     has_logprobs = uses("logprobs", 1 if conduct == "reads slowly" else 0.4, path in (GENERATE, COMPLETIONS, CHAT))
     scores_prompt = uses("prompt logprobs", 0.3, has_logprobs and path != CHAT and not picture)
+    num_top = 128 if uses("many logprobs", 0.1, has_logprobs and "wide call" not in features) else 3
 
     if path == GENERATE:
         body |= {"text": "<image>" + text, "image_data": picture} if picture else {"text": text}
-        body |= {"return_logprob": has_logprobs, "top_logprobs_num": 3, "logprob_start_len": scores_prompt - 1}
+        body |= {"return_logprob": has_logprobs, "top_logprobs_num": num_top, "logprob_start_len": scores_prompt - 1}
         body["sampling_params"] = params | {"max_new_tokens": limit, "sampling_seed": seed}
     else:
         body |= params | {"max_output_tokens" if path == RESPONSES else "max_tokens": limit, "seed": seed}
         body |= make_prompt(path, text, picture)
     if path == COMPLETIONS and has_logprobs:
-        body |= {"logprobs": 3, "echo": scores_prompt}
+        body |= {"logprobs": num_top, "echo": scores_prompt}
     elif path == CHAT and has_logprobs:
-        body |= {"logprobs": True, "top_logprobs": 3}
+        body |= {"logprobs": True, "top_logprobs": num_top}
     return Ask(path, body, conduct, rng.uniform(0, 1.0 if conduct == "reads slowly" else 0.3), features)
 
 

@@ -1,11 +1,12 @@
 """The soak's rounds, and its checks.
 
-A round is a burst of mixed traffic. The server is then left idle, its pages and memory are read, and a sample of the
-burst's requests is sent again one at a time.
+A round is a burst of mixed traffic, with the clients of `abuse.py` beside it. The server is then left idle, its pages
+and memory are read, and a sample of the burst's requests is sent again one at a time.
 """
 
 import asyncio
 import itertools
+import os
 import random
 import re
 import time
@@ -14,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import aiohttp
 import psutil
@@ -23,12 +25,14 @@ from seeing import TEXT, Oracle
 from serving import KEY, serve
 from tiny import make_checkpoint
 
+from soak import abuse
 from soak.client import send
 from soak.mix import FIXED, FLEETING, GENERATE, ROUTES, SWAPPED, Ask, make_round
 
 NUM_CLIENTS = 24
 MIN_ROUNDS = 6
 NUM_ADAPTERS = 7
+DECODER = "radixlm.media.decoder_main"
 MAX_GROWTH = 16 << 20  # bytes, of one process or of the GPU
 # Where rounding may decide a token, a reply must be one that the request gives alone once each logit has moved by this.
 NUDGE = 1e-3
@@ -38,10 +42,12 @@ LOGPROB_TOLERANCE = 10 * NUDGE  # which covers a nudge, at the mix's lowest temp
 EVENTS = (
     *("retractions", "evictions", "cached tokens", "accepted drafts", "adapter loads", "adapter unloads"),
     *("aborts", "disconnects in a stream", "disconnects while waiting", "slow readers", "refusals"),
+    *abuse.EVENTS,
 )
 FEATURES = (
     *ROUTES,
     *("stream", "n > 1", "grammar", "stop string", "adapter", "picture", "logprobs", "prompt logprobs"),
+    *("wide call", "ambiguous grammar", "many logprobs"),
     *("retractions", "cached tokens", "accepted drafts", "slow readers"),
 )
 
@@ -81,7 +87,8 @@ def soak(settings, log=print):
             --enable-lora --max-lora-rank 16 --lora-target-modules all --max-loras-per-batch 3
             --dtype {"bfloat16 --enable-deterministic-inference" if settings.deterministic else "float32"}
         """
-        with serve(model, *flags.split()) as server:
+        # By default glibc keeps up to 64 MiB of a thread's freed pictures and bodies for reuse, which is no leak.
+        with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(1 << 20)), serve(model, *flags.split()) as server:
             return asyncio.run(Soak(settings, server, adapters, log).run())
 
 
@@ -103,6 +110,7 @@ class Soak:
         began, headers = time.monotonic(), {"Authorization": f"Bearer {KEY}"}
         timeout = aiohttp.ClientTimeout(total=self.settings.patience)
         async with aiohttp.ClientSession(self.server.url, headers=headers, timeout=timeout) as self.session:
+            stalled = asyncio.create_task(abuse.stall_past_the_deadline(self))
             try:
                 for number in itertools.count():
                     await self.run_round(number)
@@ -111,7 +119,9 @@ class Soak:
                     self.log(f"round {number + 1}: {seconds:.0f} s, {self.counts['requests']} requests, MiB {sizes}")
                     if number + 1 >= MIN_ROUNDS and (seconds >= 60 * self.settings.minutes or self.report.failures):
                         break
+                await stalled
                 await self.check_pool_is_whole()
+                self.check_no_upload_is_left()
             except (aiohttp.ClientError, TimeoutError) as error:
                 self.fail("hang" if isinstance(error, TimeoutError) else "status", f"the soak cannot go on: {error!r}")
         self.conclude()
@@ -134,7 +144,9 @@ class Soak:
                 replies[index] = await self.send(ask)
 
         traffic = asyncio.gather(*(be_client() for _ in range(NUM_CLIENTS)))
-        await asyncio.gather(traffic, self.operate(random.Random(rng.random()), traffic))
+        abusers = abuse.CLIENTS if self.settings.deterministic else (*abuse.CLIENTS, abuse.send_picture_bomb)
+        operator = self.operate(random.Random(rng.random()), traffic)
+        await asyncio.gather(traffic, operator, *(client(self, number) for client in abusers))
         self.counts["evictions"] += await self.count_cached(witness) < num_cached
         await self.check_pages()
         self.read_memory()
@@ -238,12 +250,18 @@ class Soak:
         if count := info["internal_states"][0]["num_cached_tokens"]:
             self.fail("pages", f"{count} tokens stay cached after a flush, so their nodes are still locked")
 
+    def check_no_upload_is_left(self):
+        """No upload of the soak is ever completed."""
+        if left := [path.name for path in Path(psutil.Process(self.server.process.pid).cwd()).glob("**/files/*")]:
+            self.fail("storage", f"uploads that were cut off left {left}")
+
     def read_memory(self):
         parent = psutil.Process(self.server.process.pid)
         for process in (parent, *parent.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
                 module = next((word for word in process.cmdline() if word.startswith("radixlm")), process.name())
-                self.report.memory[f"{module} {process.pid}"].append(process.memory_info().rss)
+                if module != DECODER:  # which come and go, and are replaced once they have grown
+                    self.report.memory[f"{module} {process.pid}"].append(process.memory_info().rss)
         if self.settings.device == "cuda":  # of the whole device, since a container hides each process's share
             free, total = torch.cuda.mem_get_info()
             self.report.memory["GPU"].append(total - free)
@@ -253,7 +271,8 @@ class Soak:
             if (growth := find_growth(readings)) > MAX_GROWTH:
                 self.fail("memory", f"{name} grew by {growth / 2**20:.1f} MiB after the warm-up")
         features = [feature for feature in FEATURES if feature != "picture" or not self.settings.deterministic]
-        for name in (*EVENTS, *(f"compared: {feature}" for feature in features)):
+        events = EVENTS if self.settings.deterministic else (*EVENTS, *abuse.PICTURE_EVENTS)
+        for name in (*events, *(f"compared: {feature}" for feature in features)):
             if not self.counts[name]:
                 self.fail("coverage", f"never happened: {name}")
         log = self.server.log()

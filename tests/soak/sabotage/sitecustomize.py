@@ -9,6 +9,7 @@ if "radixlm.launch_server" in sys.orig_argv:
     from msgspec.structs import replace
 
     from radixlm.engine.frontend.engine_client import EngineClient
+    from radixlm.server.batches.files import FileFolder
 
     submit = EngineClient.submit
 
@@ -23,6 +24,7 @@ if "radixlm.launch_server" in sys.orig_argv:
         return submit(router, name, requests, *rest)
 
     EngineClient.submit = submit_badly
+    FileFolder.remove = lambda folder, name: None
 
 if "radixlm.engine.core" in sys.orig_argv:
     from radixlm.kv_cache import Cache
