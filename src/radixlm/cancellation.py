@@ -71,7 +71,10 @@ class CancelScope:
         self.on_close(woken.set)
         woken.wait()
         self.check()
-        return future.result()
+        try:
+            return future.result()
+        finally:
+            del future  # or its exception would form a cycle with this frame, and keep the request's files until a GC
 
     def check(self) -> None:
         if self.is_closed:

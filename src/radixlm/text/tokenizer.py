@@ -130,7 +130,7 @@ def _call(size: int, work: Callable[..., T], *arguments: Any) -> T:
     scope = CancelScope.current()
     if size <= MAX_INLINE_BYTES:
         return scope.run(work, *arguments)
-    return scope.wait(_pools.submit(size, scope.run, work, *arguments))
+    return scope.wait(_pools.submit(size, lambda: scope.run(work, *arguments)))
 
 
 def load_auto(folder: Path, *, trust_remote_code: bool) -> Any:
