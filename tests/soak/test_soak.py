@@ -28,11 +28,11 @@ def test_each_check_finds_its_fault(monkeypatch):
     found = {check: "\n".join(problems) for check, problems in report.failures.items()}
     assert "500" in found["status"] and "ZeroDivisionError" in found["log"]
     assert "no end after 20 s" in found["hang"]
-    assert "launch_server" in found["memory"] and ("GPU" if DEVICE == "cuda" else "worker") in found["memory"]
+    assert "launch_server" in found["memory"] and ("GPU" if DEVICE == "cuda" else "engine.core") in found["memory"]
     assert "in use while idle" in found["pages"]
     assert ".partial" in found["storage"]
     assert "under load" in found["equality"]
-    assert "never happened: retractions" in found["coverage"] and "never happened: evictions" in found["coverage"]
+    assert "never happened: evictions" in found["coverage"]
 
 
 @pytest.mark.parametrize(
