@@ -14,4 +14,4 @@ UNSAFE = re.compile(
 def test_only_the_reader_of_a_checkpoints_bin_files_comes_near_pickle():
     package = Path(radixlm.__file__).parent
     found = [path.relative_to(package).as_posix() for path in package.rglob("*.py") if UNSAFE.search(path.read_text())]
-    assert found == ["models/files.py"]
+    assert found == ["model_loader/weight_files.py"]
