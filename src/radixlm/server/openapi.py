@@ -15,8 +15,10 @@ from msgspec import Struct, structs
 from radixlm.engine.frontend.sampling_params import SamplingParams
 from radixlm.engine.frontend.validation import Count
 from radixlm.server.batches import api as batches
+from radixlm.server.chat import FunctionTool
 from radixlm.server.generation import SAMPLING_NAMES
 from radixlm.server.http_flow import BODY_TYPES
+from radixlm.server.openai.chat_completions import ChatCompletionBody
 from radixlm.server.pooling import Passage
 from radixlm.server.serialization import Json
 from radixlm.version import __version__
@@ -110,6 +112,8 @@ def _as_sent(*kinds: type[Struct]) -> type[Struct]:
         if name == "sampling_params":
             params: Any = _as_sent(SamplingParams)
             kind = params | list[params | None] | None
+        elif name == "tools" and issubclass(kinds[0], ChatCompletionBody):
+            kind = list[FunctionTool]
         is_made = field.default_factory is not msgspec.NODEFAULT
         fields[name] = name, kind, msgspec.field(default_factory=field.default_factory) if is_made else field.default
     is_strict = kinds[0].__struct_config__.forbid_unknown_fields
