@@ -52,7 +52,7 @@ lint: .venv/.dev
 	$(BIN)/pip install -e .
 	touch $@
 
-# Without a GPU the kernels run in Triton's interpreter. Take the release that has run them on a GPU, and a NumPy
+# Without a GPU the kernels run in Triton's interpreter. Take the oldest supported release, and a NumPy
 # that its interpreter works with.
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip install -e ".[dev]"

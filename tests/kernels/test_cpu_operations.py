@@ -1,4 +1,4 @@
-"""Each CPU kernel against its PyTorch twin, on shapes that fill no vector, panel, group or tile."""
+"""Each CPU kernel against the PyTorch reference, on shapes that fill no vector, panel, group or tile."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from radixlm.model_runner.slot_tables import create_tables
 from radixlm.plan import NOT_FINITE, SharedPrefix
 
 CPU = torch.device("cpu")
-TWIN = Kernels(CPU, torch.float32)
+REFERENCE = Kernels(CPU, torch.float32)
 slow = pytest.mark.slow
 FORMATS = [torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=slow), "int8", "int4"]
 
@@ -29,15 +29,15 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def pack_with_twin(form, parts, bias=None, gate=None):
-    """The kernels, their matrix, and the twin's matrix of the weights that theirs really holds."""
+def pack_with_reference(form, parts, bias=None, gate=None):
+    """The kernels, their matrix, and the reference's matrix of the weights that theirs really holds."""
     is_quantized = isinstance(form, str)
     kernels = CpuKernels(torch.float32, form if is_quantized else None, num_threads=3)
     parts = [part.to(torch.float32 if is_quantized else form) for part in parts]
     held = [kernels.embed(ints(range(len(part))), kernels.pack([part]), 1.0) for part in parts]
     if not is_quantized:
         assert all(torch.equal(a, b.float()) for a, b in zip(held, parts, strict=True))
-    return kernels, kernels.pack(parts, bias, gate), TWIN.pack(held, bias, gate)
+    return kernels, kernels.pack(parts, bias, gate), REFERENCE.pack(held, bias, gate)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -45,68 +45,70 @@ def pack_with_twin(form, parts, bias=None, gate=None):
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 75), (64, 128)])
 def test_linear(form, gate, outputs, inputs):
     parts = list(torch.randn(2, outputs, inputs) / inputs**0.5)
-    kernels, matrix, twin = pack_with_twin(form, parts, torch.randn(2 * outputs), gate)
+    kernels, matrix, reference = pack_with_reference(form, parts, torch.randn(2 * outputs), gate)
     norm, x = Norm(torch.randn(inputs), 1e-5), torch.randn(80, inputs)
     tolerance = 1e-3 if isinstance(form, str) else 2e-5  # quantized weights meet activations of 16 bits
 
     whole = kernels.linear(x, matrix, norm)
-    torch.testing.assert_close(whole, TWIN.linear(x, twin, norm), atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(whole, REFERENCE.linear(x, reference, norm), atol=tolerance, rtol=tolerance)
     for count in range(14):  # every height of tile
         assert torch.equal(kernels.linear(x[3 : 3 + count], matrix, norm), whole[3 : 3 + count])
 
     stream = torch.randn_like(whole)
-    expected = TWIN.linear(x, twin, add_to=stream.clone())
+    expected = REFERENCE.linear(x, reference, add_to=stream.clone())
     assert kernels.linear(x, matrix, add_to=stream) is stream
     torch.testing.assert_close(stream, expected, atol=tolerance, rtol=tolerance)
     capped = kernels.logits(x, matrix, norm, 1.5)
-    torch.testing.assert_close(capped, TWIN.logits(x, twin, norm, 1.5), atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(capped, REFERENCE.logits(x, reference, norm, 1.5), atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize(("form", "bits", "error"), [("int8", 8.5, 0.006), ("int4", 4.5, 0.086)])
 def test_quantized_weights_are_small_and_close(form, bits, error):
     weight = torch.randn(96, 8 * GROUP) * torch.logspace(-6, 3, 96)[:, None]
     weight[5, :GROUP] = 0
-    _, matrix, twin = pack_with_twin(form, [weight])
+    _, matrix, reference = pack_with_reference(form, [weight])
     assert 8 * matrix.weight.nbytes == bits * weight.numel()
-    assert ((twin.weight - weight).norm(dim=1) / weight.norm(dim=1)).mean() < error
-    assert not twin.weight[5, :GROUP].any()
+    assert ((reference.weight - weight).norm(dim=1) / weight.norm(dim=1)).mean() < error
+    assert not reference.weight[5, :GROUP].any()
 
 
 def test_a_matrix_larger_than_a_slice_of_packing():
     parts = [torch.randn(size, 2100) / 50 for size in (170, 33, 90)]
-    kernels, matrix, twin = pack_with_twin(torch.bfloat16, parts)
+    kernels, matrix, reference = pack_with_reference(torch.bfloat16, parts)
     x = torch.randn(3, 2100)
-    torch.testing.assert_close(kernels.linear(x, matrix), TWIN.linear(x, twin), atol=2e-5, rtol=0)
+    torch.testing.assert_close(kernels.linear(x, matrix), REFERENCE.linear(x, reference), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
 def test_an_activation_after_a_layer_norm(activation):
-    kernels, *matrices = pack_with_twin(torch.float32, [torch.randn(37, 75) / 3], torch.randn(37))
-    matrix, twin = (replace(matrix, activation=activation) for matrix in matrices)
+    kernels, *matrices = pack_with_reference(torch.float32, [torch.randn(37, 75) / 3], torch.randn(37))
+    matrix, reference = (replace(matrix, activation=activation) for matrix in matrices)
     x, norm = 3 + torch.randn(9, 75), Norm(torch.randn(75), 1e-5, torch.randn(75), centered=True)
-    torch.testing.assert_close(kernels.linear(x, matrix, norm), TWIN.linear(x, twin, norm), atol=1e-5, rtol=1e-5)
-    torch.testing.assert_close(kernels.embed(ints(range(9)), matrix, 2.0, x.clone()), x + 2 * twin.weight[:9])
+    torch.testing.assert_close(
+        kernels.linear(x, matrix, norm), REFERENCE.linear(x, reference, norm), atol=1e-5, rtol=1e-5
+    )
+    torch.testing.assert_close(kernels.embed(ints(range(9)), matrix, 2.0, x.clone()), x + 2 * reference.weight[:9])
 
 
 @pytest.mark.parametrize("name", TURNS)
 def test_ways_to_normalise_and_rotate(name):
-    torch.testing.assert_close(rotate_and_store(CpuKernels(torch.float32), name), rotate_and_store(TWIN, name))
+    torch.testing.assert_close(rotate_and_store(CpuKernels(torch.float32), name), rotate_and_store(REFERENCE, name))
 
 
 def test_row_operations():
     kernels, x, norm = CpuKernels(torch.float32), torch.randn(5, 41), Norm(torch.randn(41), 1e-3)
     assert torch.equal(kernels.select(x, ints([4, 0, 4])), x[[4, 0, 4]])
-    torch.testing.assert_close(kernels.normalize(x, norm), TWIN.normalize(x, norm))
-    torch.testing.assert_close(kernels.normalize(x, norm, x * 2), TWIN.normalize(x, norm, x * 2))
+    torch.testing.assert_close(kernels.normalize(x, norm), REFERENCE.normalize(x, norm))
+    torch.testing.assert_close(kernels.normalize(x, norm, x * 2), REFERENCE.normalize(x, norm, x * 2))
 
     tables = create_tables(3, 90_000, 1, 1, CPU)
     tables.tokens.random_(1000)
     tables.num_tokens[:], tables.num_prompt_tokens[:] = ints([7, 80_000, 30]), ints([4, 10, 30])
     spans = (ints([0, 1, 2, 2]), ints([9, 79_999, 20, 20]), ints([0, 0, 0, 1]))
-    rows, expected = kernels.locate(tables, *spans), TWIN.locate(tables, *spans)
+    rows, expected = kernels.locate(tables, *spans), REFERENCE.locate(tables, *spans)
     torch.testing.assert_close(vars(rows), vars(expected))
     frequencies = Frequencies(torch.rand(4, 10), switch=28, scale=1.2)
-    torch.testing.assert_close(kernels.rotations(rows, frequencies), TWIN.rotations(rows, frequencies))
+    torch.testing.assert_close(kernels.rotations(rows, frequencies), REFERENCE.rotations(rows, frequencies))
 
 
 class Cache:
@@ -154,7 +156,7 @@ def test_attention(heads, page_size):
     norms = (Norm(torch.randn(heads.dim), 1e-6), Norm(torch.randn(heads.dim), 1e-2)) if page_size == 3 else None
     qkv, prompts = random_qkv(heads), [(0, 0, 5), (1, 0, 201)]
     whole = Cache(CpuKernels(torch.float32, num_threads=1), heads, page_size, norms).step(qkv, prompts)
-    torch.testing.assert_close(whole, Cache(TWIN, heads, page_size, norms).step(qkv, prompts), atol=3e-5, rtol=0)
+    torch.testing.assert_close(whole, Cache(REFERENCE, heads, page_size, norms).step(qkv, prompts), atol=3e-5, rtol=0)
 
     cache = Cache(CpuKernels(torch.float32, num_threads=3), heads, page_size, norms)
     chunks = [cache.step(qkv, [(1, start, length)]) for start, length in ((0, 63), (63, 1), (64, 1), (65, 136))]
@@ -167,16 +169,16 @@ def test_attention_with_sinks_and_lookahead(options):
     qkv, lookahead = random_qkv(heads), np.zeros(5 + 150, np.int32)
     lookahead[1:4], lookahead[5:15], lookahead[40:140] = range(2, -1, -1), range(9, -1, -1), range(99, -1, -1)
     results = []
-    for kernels in (CpuKernels(torch.float32, num_threads=3), TWIN):
+    for kernels in (CpuKernels(torch.float32, num_threads=3), REFERENCE):
         cache = Cache(kernels, heads, 3)
         cache.step(qkv, [(1, 0, 60)])
         results.append(cache.step(qkv, [(0, 0, 5), (1, 60, 150)], sinks=sinks, lookahead=lookahead))
     torch.testing.assert_close(*results, atol=3e-5, rtol=0)
 
 
-def test_the_twins_extras_are_those_of_the_papers():
+def test_the_references_extras_are_those_of_the_papers():
     heads, sinks = Heads(6, 6, 8, 0.3, alibi=True, two_way=True), torch.randn(6)
-    cache, qkv = Cache(TWIN, heads, 1), random_qkv(heads)
+    cache, qkv = Cache(REFERENCE, heads, 1), random_qkv(heads)
     qkv[..., :96] = 0  # queries and keys, which leaves only the distances
     slopes, positions = 2.0 ** -torch.tensor([2, 4, 6, 8, 1, 3]), torch.arange(7)
     weights = (-slopes[:, None, None] * (positions[:, None] - positions).abs()).exp()
@@ -212,15 +214,17 @@ def test_a_16_bit_cache_holds_the_nearest_values(dtype):
     "settings",
     [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 0, 0.9, 0), (2, 3, 1, 0), (3, 1, 1, 0), (1, 0, 1, 0.3), (1.5, 40, 0.5, 0.01)],
 )
-def test_sampling_chooses_the_twins_tokens(vocab_size, settings):
+def test_sampling_chooses_the_references_tokens(vocab_size, settings):
     logits, slots = (3 * torch.randn(64, vocab_size)).round(decimals=1) - 20, torch.randperm(64).int()  # with ties
     tables = create_tables(64, 50, 1, 1, CPU)
     tables.num_tokens.random_(50)
     tables.seeds.random_(-(2**31), 2**31)
     tables.sampling[:] = torch.tensor(settings)
-    twins = replace(tables, tokens=tables.tokens.clone(), num_tokens=tables.num_tokens.clone())
-    assert torch.equal(CpuKernels(torch.float32).sample(logits, slots, tables), TWIN.sample(logits, slots, twins))
-    torch.testing.assert_close(vars(tables), vars(twins))
+    references = replace(tables, tokens=tables.tokens.clone(), num_tokens=tables.num_tokens.clone())
+    assert torch.equal(
+        CpuKernels(torch.float32).sample(logits, slots, tables), REFERENCE.sample(logits, slots, references)
+    )
+    torch.testing.assert_close(vars(tables), vars(references))
 
 
 def test_sampling_reports_logits_that_are_not_finite():

@@ -29,7 +29,7 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 DTYPE = torch.bfloat16 if HAS_GPU else torch.float16
 TOLERANCE = 1.5e-2 if HAS_GPU else 2e-3
-TWIN = Kernels(DEVICE, torch.float32)
+REFERENCE = Kernels(DEVICE, torch.float32)
 ROW_COUNTS = (1, 30, 64, 200, 2100) if HAS_GPU else (1, 70)
 WIDTH = 1024 if HAS_GPU else 48
 PAGE = 16
@@ -97,7 +97,7 @@ def test_products(kernels, kind):
         return backend.linear(x, matrix, norm, x.clone() if kind == "residual" else None)
 
     assert_close(
-        assert_rows_agree(kernels, partial(compute, kernels, matrix), x), compute(TWIN, widen(matrix), x.float())
+        assert_rows_agree(kernels, partial(compute, kernels, matrix), x), compute(REFERENCE, widen(matrix), x.float())
     )
 
 
@@ -160,7 +160,7 @@ def test_attention(kernels, name, monkeypatch):
         monkeypatch.setattr(kernels, "tile_attention", lambda heads: tiling)
     results = run_all(kernels, steps)
     _, whole = results["one chunk"]
-    assert_close(whole, attend([(first, count)], backend=TWIN)[1])
+    assert_close(whole, attend([(first, count)], backend=REFERENCE)[1])
     differences = {step: int((y != whole[rows]).sum()) for step, (rows, y) in results.items()}
     assert not any(differences.values()), f"values that differ from one chunk's: {differences}"
 

@@ -1,4 +1,4 @@
-"""The tuned kernels of the gated delta rule against their PyTorch twin, through a few steps of several sequences."""
+"""The tuned kernels of the gated delta rule against the PyTorch reference, through a few steps of several sequences."""
 
 from dataclasses import replace
 
@@ -52,14 +52,14 @@ def mix(kernels, x, heads, weights, pool, spans, restores=None, saves=None, num_
     return out[: lengths.sum()].cpu()
 
 
-def compare_with_twin(kernels, heads, dtype, tolerance):
-    weights, twin_weights = make_weights(heads, kernels.device), make_weights(heads, CPU)
-    twin, twin_pool = Kernels(CPU, torch.float32), torch.full((7, heads.num_state_floats), torch.nan)
-    pool = twin_pool.to(kernels.device, copy=True)
+def compare_with_reference(kernels, heads, dtype, tolerance):
+    weights, reference_weights = make_weights(heads, kernels.device), make_weights(heads, CPU)
+    reference, reference_pool = Kernels(CPU, torch.float32), torch.full((7, heads.num_state_floats), torch.nan)
+    pool = reference_pool.to(kernels.device, copy=True)
     for spans, restores, saves, padded in STEPS:
         x = make_rows(heads, sum(length for *_, length in spans)).to(dtype)
         got = mix(kernels, x, heads, weights, pool, spans, restores, saves, padded if kernels.can_capture else None)
-        expected = mix(twin, x.float(), heads, twin_weights, twin_pool, spans, restores, saves)
+        expected = mix(reference, x.float(), heads, reference_weights, reference_pool, spans, restores, saves)
         torch.testing.assert_close(got.float(), expected, atol=tolerance, rtol=tolerance)
 
     x, gates = torch.randn(2, 3, 1100).to(dtype)
@@ -70,15 +70,15 @@ def compare_with_twin(kernels, heads, dtype, tolerance):
 
 @pytest.mark.parametrize("heads", [ODD, *PUBLISHED] if HAS_GPU else [ODD], ids=str)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-4), (torch.float16, 2e-3), (torch.bfloat16, 1e-2)])
-def test_triton_matches_the_twin(make_triton, heads, dtype, tolerance):
-    compare_with_twin(make_triton(dtype), heads, dtype, tolerance)
+def test_triton_matches_the_reference(make_triton, heads, dtype, tolerance):
+    compare_with_reference(make_triton(dtype), heads, dtype, tolerance)
 
 
 @pytest.mark.parametrize("heads", [ODD, DeltaHeads(2, 6, 16, 48, 2), PUBLISHED[1]], ids=str)
-def test_the_cpu_matches_the_twin(heads):
+def test_the_cpu_matches_the_reference(heads):
     from radixlm.kernels.cpu import CpuKernels
 
-    compare_with_twin(CpuKernels(torch.float32, num_threads=3), heads, torch.float32, 2e-4)
+    compare_with_reference(CpuKernels(torch.float32, num_threads=3), heads, torch.float32, 2e-4)
 
 
 def test_no_bit_on_the_cpu_depends_on_chunks_snapshots_batch_or_threads():

@@ -1,4 +1,4 @@
-"""The tuned adapters against their PyTorch twin, which computes in float32."""
+"""The tuned adapters against the PyTorch reference, which computes in float32."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from radixlm.kernels.operands import Norm
 
 HAS_GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-NUM_SEATS = 3
+NUM_SLOTS = 3
 # Inputs, the parts' sizes, the largest rank, the gate and the activation.
 SMALL = {
     "parts": (72, (264, 24, 7), 32, None, None),
@@ -29,7 +29,7 @@ if HAS_GPU:
 
 
 def make_layer(kernels, name):
-    """A function of rows and their seats. Whatever lies past a seat's ranks is NaN, and the rest fits any 16 bits."""
+    """A function of rows and their slots. Whatever lies past a slot's ranks is NaN, and the rest fits any 16 bits."""
     num_inputs, sizes, rank, gate, activation = (SMALL | LLAMA)[name]
     generator, ops = torch.Generator(kernels.device).manual_seed(0), kernels.ops(LoraOps)
 
@@ -38,16 +38,16 @@ def make_layer(kernels, name):
         return steps / (32 << (shape[-1].bit_length() // 2))
 
     matrix = kernels.pack([draw(sum(sizes), num_inputs)])
-    stack = ops.allocate(NUM_SEATS, rank, num_inputs, sizes, gate, activation)
+    stack = ops.allocate(NUM_SLOTS, rank, num_inputs, sizes, gate, activation)
     stack.down.fill_(torch.nan), stack.up.fill_(torch.nan)
-    for seat in range(NUM_SEATS):
-        for part, up in enumerate(stack.up[seat].split(sizes, dim=1)):
-            stack.ranks[seat, part] = own = (rank, 16, 0)[(seat + part) % 3]
-            stack.down[seat, part, :own], up[:own] = draw(own, num_inputs), draw(up.shape[1], own).T
+    for slot in range(NUM_SLOTS):
+        for part, up in enumerate(stack.up[slot].split(sizes, dim=1)):
+            stack.ranks[slot, part] = own = (rank, 16, 0)[(slot + part) % 3]
+            stack.down[slot, part, :own], up[:own] = draw(own, num_inputs), draw(up.shape[1], own).T
     norm = Norm(torch.ones(num_inputs, device=kernels.device), 0.0)
 
-    def apply(x, seats):
-        work = torch.from_numpy(ops.schedule(seats, NUM_SEATS)).to(kernels.device)
+    def apply(x, slots):
+        work = torch.from_numpy(ops.schedule(slots, NUM_SLOTS)).to(kernels.device)
         add_to = None if gate or activation else x.new_ones(len(x), sum(sizes))
         return ops.linear(x, matrix, stack, work, norm, add_to)
 
@@ -66,12 +66,12 @@ def assert_close(actual, expected, dtype):
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_triton_matches_its_twin(make_triton, name, dtype):
+def test_triton_matches_the_reference(make_triton, name, dtype):
     kernels = make_triton(getattr(torch, dtype))
-    tuned, twin = make_layer(kernels, name), make_layer(Kernels(kernels.device, torch.float32), name)
+    tuned, reference = make_layer(kernels, name), make_layer(Kernels(kernels.device, torch.float32), name)
     for count in (32, 600) if HAS_GPU else (1, 40):
-        x, seats = make_rows(count, name, kernels.device)
-        assert_close(tuned(x.to(kernels.dtype), seats), twin(x, seats), kernels.dtype)
+        x, slots = make_rows(count, name, kernels.device)
+        assert_close(tuned(x.to(kernels.dtype), slots), reference(x, slots), kernels.dtype)
 
 
 def test_tiles_hold_each_row_once_in_a_fixed_shape(make_triton):
@@ -79,24 +79,24 @@ def test_tiles_hold_each_row_once_in_a_fixed_shape(make_triton):
     for count in range(100):
         choices = [rng.integers(-1, high, count, np.int32) for high in range(9)]
         choices.append(np.int32([*range(8), *[-1] * count][:count]))
-        lists = [ops.schedule(seats, 8) for seats in choices]
+        lists = [ops.schedule(slots, 8) for slots in choices]
         assert len({tiles.shape for tiles in lists}) == 1
-        for seats, tiles in zip(choices, lists, strict=True):
-            found = sorted((row, seat) for seat, *rows in tiles.tolist() for row in rows if row >= 0)
-            assert found == list(enumerate(seats))
+        for slots, tiles in zip(choices, lists, strict=True):
+            found = sorted((row, slot) for slot, *rows in tiles.tolist() for row in rows if row >= 0)
+            assert found == list(enumerate(slots))
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
 @pytest.mark.parametrize("name", SMALL)
-def test_cpu_matches_its_twin_whatever_the_batch(name):
+def test_cpu_matches_the_reference_whatever_the_batch(name):
     from radixlm.kernels.cpu import CpuKernels
 
     kernels = CpuKernels(torch.float32)
-    tuned, (x, seats) = make_layer(kernels, name), make_rows(60, name, "cpu")
-    together = tuned(x, seats)
-    assert_close(together, make_layer(Kernels(kernels.device, torch.float32), name)(x, seats), torch.float32)
+    tuned, (x, slots) = make_layer(kernels, name), make_rows(60, name, "cpu")
+    together = tuned(x, slots)
+    assert_close(together, make_layer(Kernels(kernels.device, torch.float32), name)(x, slots), torch.float32)
     x[5] = torch.nan
-    assert torch.equal(tuned(x[:1], seats[:1]), together[:1]) and torch.equal(tuned(x, seats)[6:], together[6:])
+    assert torch.equal(tuned(x[:1], slots[:1]), together[:1]) and torch.equal(tuned(x, slots)[6:], together[6:])
 
 
 def compile_all(capability, shared_kib, dtype):

@@ -1,4 +1,4 @@
-"""The tuned mixtures of experts against their PyTorch twin, which computes in float32."""
+"""The tuned mixtures of experts against the PyTorch reference, which computes in float32."""
 
 import sys
 
@@ -73,16 +73,16 @@ def assert_close(actual, expected, dtype, num_ties=0):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", MIXTURES)
-def test_triton_matches_its_twin(make_triton, name, dtype):
+def test_triton_matches_the_reference(make_triton, name, dtype):
     if not HAS_GPU and dtype == "float16" and name != "plain":
         pytest.skip("the interpreter is slow")
     kernels = make_triton(getattr(torch, dtype))
-    tuned, twin = make_mixture(kernels, name), make_mixture(Kernels(kernels.device, torch.float32), name)
+    tuned, reference = make_mixture(kernels, name), make_mixture(Kernels(kernels.device, torch.float32), name)
     for count in (1, 40, 300, 5000) if HAS_GPU else (1, 40 if name == "plain" else 9):
         x = make_rows(count, name, kernels.device)
         total = x.to(kernels.dtype) / 8
         assert tuned(x.to(kernels.dtype), add_to=total) is total
-        assert_close(total, x / 8 + twin(x), kernels.dtype, count // 100)
+        assert_close(total, x / 8 + reference(x), kernels.dtype, count // 100)
 
 
 def test_triton_skips_padding_rows_and_survives_bad_ones(make_triton):
@@ -108,7 +108,7 @@ def test_triton_routes_scores_that_are_not_finite_to_distinct_experts(make_trito
 
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
 @pytest.mark.parametrize("name", MIXTURES)
-def test_cpu_matches_its_twin_whatever_the_batch(name):
+def test_cpu_matches_the_reference_whatever_the_batch(name):
     from radixlm.kernels.cpu import CpuKernels
 
     kernels = CpuKernels(torch.float32)

@@ -1,4 +1,4 @@
-"""Triton's experts on a bank that lacks some: what the ranks compute adds up to the whole mixture."""
+"""Triton's experts under expert parallelism: the ranks' results add up to the whole mixture."""
 
 import torch
 

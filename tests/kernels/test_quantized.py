@@ -1,4 +1,4 @@
-"""Quantized matrices and the FP8 cache on both tuned backends, against float32 arithmetic on the widened weights."""
+"""Quantized matrices and the FP8 cache on both backends, against float32 arithmetic on the dequantized weights."""
 
 import sys
 from dataclasses import replace
@@ -60,18 +60,18 @@ def quantize_rows(x):
 def check_linear(kernels, name, shape, row_counts, dtype, tolerance):
     """A gate after a norm, and a residual with a bias."""
     device, (num_outputs, num_inputs) = kernels.device, shape
-    twin, norm = Kernels(device, torch.float32), Norm(1 + 0.3 * torch.randn(num_inputs, device=device), 1e-5)
+    reference, norm = Kernels(device, torch.float32), Norm(1 + 0.3 * torch.randn(num_inputs, device=device), 1e-5)
     parts = [make_matrix(name, *shape, device) for _ in range(2)]
     bias = torch.randn(num_outputs, device=device).to(dtype)
-    gated, plain = ((kernels.pack(*args), twin.pack(*args)) for args in ((parts, None, "silu"), (parts[:1], bias)))
+    gated, plain = ((kernels.pack(*args), reference.pack(*args)) for args in ((parts, None, "silu"), (parts[:1], bias)))
     assert plain[0].nbytes < (CODE_BITS[parts[0].kind] + 2) / 8 * (num_outputs + -num_outputs % 32) * num_inputs
     for num_rows in row_counts:
         x, base = (torch.randn(num_rows, width, device=device).to(dtype) for width in (num_inputs, num_outputs))
         is_rounded = getattr(plain[0], "rounds_inputs", False) and num_rows > 1
         seen, bound = (quantize_rows, max(tolerance, 0.02)) if is_rounded else (lambda x: x, tolerance)
-        expected = twin.linear(seen(twin.normalize(x.float(), norm)), gated[1])
+        expected = reference.linear(seen(reference.normalize(x.float(), norm)), gated[1])
         assert_close(kernels.linear(x, gated[0], norm), expected, 2 * bound)
-        expected = twin.linear(seen(x.float()), plain[1], add_to=base.float().clone())
+        expected = reference.linear(seen(x.float()), plain[1], add_to=base.float().clone())
         assert kernels.linear(x, plain[0], add_to=base) is base
         assert_close(base, expected, bound)
 
@@ -210,14 +210,14 @@ def attend(kernels, qkv, heads, lengths, start):
 
 
 def check_cache(kernels, dtype, tolerance):
-    heads, twin = Heads(4, 2, 128 if HAS_GPU else 32, 0.1), Kernels(kernels.device, torch.float32)
-    twin.cache_dtype, start = kernels.cache_dtype, 256 if HAS_GPU else 64
+    heads, reference = Heads(4, 2, 128 if HAS_GPU else 32, 0.1), Kernels(kernels.device, torch.float32)
+    reference.cache_dtype, start = kernels.cache_dtype, 256 if HAS_GPU else 64
     qkv = torch.randn(start + 7, 8, heads.dim, device=kernels.device)
     qkv[:, 6:] *= torch.logspace(-6, 3, heads.dim, device=kernels.device)  # values from zero to past the largest
     qkv[0, 7, -1] = -60000
     qkv = qkv.flatten(1).to(dtype)
     (actual, ours), (expected, theirs) = (
-        attend(k, x, heads, [1, 1, 5], start) for k, x in ((kernels, qkv), (twin, qkv.float()))
+        attend(k, x, heads, [1, 1, 5], start) for k, x in ((kernels, qkv), (reference, qkv.float()))
     )
     assert ours.itemsize == 1 and torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
     assert_close(actual, expected, tolerance)

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its PyTorch twin, which computes in float32."""
+"""Each Triton kernel against the PyTorch reference, which computes in float32."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from radixlm.plan import NOT_FINITE, SharedPrefix
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
-TWIN = Kernels(DEVICE, torch.float32)
+REFERENCE = Kernels(DEVICE, torch.float32)
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
@@ -48,17 +48,17 @@ def test_positions_come_from_the_device(kernels):
     tables.tokens.random_(50)
     tables.num_tokens[:], tables.num_prompt_tokens[:] = ints([200, 9, 31, 1]), ints([200, 5, 31, 1])
     slots, starts, offsets = ints([1, *[0] * 150, 3, -1]), ints([12, *[20] * 150, 0, 0]), ints([0, *range(150), 0, 0])
-    rows, expected = kernels.locate(tables, slots, starts, offsets), TWIN.locate(tables, slots, starts, offsets)
+    rows, expected = kernels.locate(tables, slots, starts, offsets), REFERENCE.locate(tables, slots, starts, offsets)
     assert rows.positions[0] == 8 and rows.token_ids[-1] == 0
     for name in ("token_ids", "positions", "horizons"):
         assert torch.equal(getattr(rows, name)[:-1], getattr(expected, name)[:-1])
 
     frequencies = Frequencies(normal(3, 10).abs(), switch=8, scale=1.2)
-    assert_close(kernels.rotations(rows, frequencies), TWIN.rotations(rows, frequencies), torch.float32)
+    assert_close(kernels.rotations(rows, frequencies), REFERENCE.rotations(rows, frequencies), torch.float32)
     weight = normal(50, 1100, dtype=kernels.dtype)
     embedded = kernels.embed(rows.token_ids[:5], kernels.pack([weight]), 1.5)
-    assert_close(embedded, TWIN.embed(rows.token_ids[:5], TWIN.pack([weight]), 1.5), kernels.dtype)
-    expected = TWIN.embed(ints(range(5)), TWIN.pack([weight]), 1.0, embedded.float().clone())
+    assert_close(embedded, REFERENCE.embed(rows.token_ids[:5], REFERENCE.pack([weight]), 1.5), kernels.dtype)
+    expected = REFERENCE.embed(ints(range(5)), REFERENCE.pack([weight]), 1.0, embedded.float().clone())
     assert_close(kernels.embed(ints(range(5)), kernels.pack([weight]), 1.0, embedded), expected, kernels.dtype)
 
 
@@ -67,7 +67,7 @@ def test_positions_come_from_the_device(kernels):
 def test_normalize(kernels, adds, centered):
     x, base = 1 + normal(3, 600, dtype=kernels.dtype), normal(3, 600, dtype=kernels.dtype)
     norm = random_norm(600, centered=centered)
-    expected = TWIN.normalize(x.float(), norm, base.float().clone() if adds else None)
+    expected = REFERENCE.normalize(x.float(), norm, base.float().clone() if adds else None)
     assert_close(kernels.normalize(x, norm, base if adds else None), expected, kernels.dtype)
 
 
@@ -81,17 +81,17 @@ def test_linear(kernels, form):
     for num_outputs, num_inputs in SHAPES:
         parts = [normal(num_outputs, num_inputs, dtype=dtype) / num_inputs**0.5 for _ in range(2 if gate else 1)]
         bias = normal(num_outputs * len(parts), dtype=dtype) if form in ("normed", "gelu_tanh") else None
-        ours, theirs, norm = kernels.pack(parts, bias, gate), TWIN.pack(parts, bias, gate), random_norm(num_inputs)
+        ours, theirs, norm = kernels.pack(parts, bias, gate), REFERENCE.pack(parts, bias, gate), random_norm(num_inputs)
         for num_rows in ROW_COUNTS:
             x, base = 3 * normal(num_rows, num_inputs, dtype=dtype), normal(num_rows, num_outputs, dtype=dtype)
             if form == "logits":
-                expected, actual = TWIN.logits(x.float(), theirs, norm, 2.0), kernels.logits(x, ours, norm, 2.0)
+                expected, actual = REFERENCE.logits(x.float(), theirs, norm, 2.0), kernels.logits(x, ours, norm, 2.0)
                 assert actual.dtype == torch.float32
             elif form == "added":
-                expected, actual = TWIN.linear(x.float(), theirs, add_to=base.float().clone()), base
+                expected, actual = REFERENCE.linear(x.float(), theirs, add_to=base.float().clone()), base
                 kernels.linear(x, ours, add_to=base)
             else:
-                expected, actual = TWIN.linear(x.float(), theirs, norm), kernels.linear(x, ours, norm)
+                expected, actual = REFERENCE.linear(x.float(), theirs, norm), kernels.linear(x, ours, norm)
             assert_close(actual, expected, dtype)
 
 
@@ -102,16 +102,16 @@ def test_exact_gelu_after_a_layer_norm(kernels, gate):
         parts = [normal(2 * num_outputs, num_inputs, dtype=dtype) / num_inputs**0.5]
         bias, norm = normal(2 * num_outputs, dtype=dtype), random_norm(num_inputs, centered=True)
         ours, theirs = (
-            replace(k.pack(parts, bias, gate), activation=None if gate else "gelu") for k in (kernels, TWIN)
+            replace(k.pack(parts, bias, gate), activation=None if gate else "gelu") for k in (kernels, REFERENCE)
         )
         for num_rows in (1, 5):
             x = 1 + normal(num_rows, num_inputs, dtype=dtype)
-            assert_close(kernels.linear(x, ours, norm), TWIN.linear(x.float(), theirs, norm), dtype)
+            assert_close(kernels.linear(x, ours, norm), REFERENCE.linear(x.float(), theirs, norm), dtype)
 
 
 @pytest.mark.parametrize("name", TURNS)
 def test_ways_to_normalise_and_rotate(kernels, name):
-    expected = rotate_and_store(TWIN, name, kernels.dtype)
+    expected = rotate_and_store(REFERENCE, name, kernels.dtype)
     for ours, theirs in zip(rotate_and_store(kernels, name, kernels.dtype), expected, strict=True):
         assert_close(ours, theirs, kernels.dtype)
 
@@ -158,14 +158,16 @@ def check_attention(kernels, heads, page_size, spans, shared=(), padding=0, num_
         backend.attend(qkv, heads, rows, view, sinks)  # the second call shows that the first left nothing behind
         return backend.attend(qkv, heads, rows, view, sinks)[: len(positions)], work
 
-    twin_pool = pool[:, num_spare_pages:].float().clone()
-    expected, _ = run(TWIN, qkv[: len(positions)].float().clone(), rows, twin_pool, pages - num_spare_pages, layout)
+    reference_pool = pool[:, num_spare_pages:].float().clone()
+    expected, _ = run(
+        REFERENCE, qkv[: len(positions)].float().clone(), rows, reference_pool, pages - num_spare_pages, layout
+    )
     if padding:
         layout = replace(layout, num_padded_rows=len(qkv))
         rows = Rows(ints([*slots, *[-1] * padding]), None, ints([*positions, *[0] * padding]), None)
     actual, work = run(kernels, qkv, rows, pool, pages, layout)
     assert_close(actual, expected, dtype)
-    assert torch.equal(pool[:, num_spare_pages:].isnan(), twin_pool.isnan())
+    assert torch.equal(pool[:, num_spare_pages:].isnan(), reference_pool.isnan())
     return work
 
 
@@ -242,7 +244,7 @@ def test_mask(make_triton):
     bits = torch.randint(-(2**31), 2**31, (2, 141), dtype=torch.int32, device=DEVICE)
     expected, tokens = logits.clone(), torch.arange(4500, device=DEVICE)
     expected[rows] = expected[rows].where(bits[:, tokens // 32] >> tokens % 32 & 1 == 1, -torch.inf)
-    for backend in (make_triton(torch.float32), TWIN):
+    for backend in (make_triton(torch.float32), REFERENCE):
         backend.mask(masked := logits.clone(), rows, bits)
         assert torch.equal(masked, expected)
 
@@ -277,7 +279,9 @@ def test_sampling_picks_the_token_that_a_sort_would(make_triton, vocab_size):
     logits = 2 * normal(len(settings), vocab_size)
     logits[-len(SETTINGS) :, : vocab_size - 5] = -torch.inf  # as a grammar leaves them
     logits[0] = logits[0].round()  # ties go to the first
-    assert torch.equal(sample_with(make_triton(torch.float32), logits, settings), sample_with(TWIN, logits, settings))
+    assert torch.equal(
+        sample_with(make_triton(torch.float32), logits, settings), sample_with(REFERENCE, logits, settings)
+    )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

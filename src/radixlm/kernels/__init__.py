@@ -36,7 +36,7 @@ def choose_kernels(
     quant_config, cache_dtype = choose_quant_config(args, scheme), CACHE_TYPES.get(args.kv_cache_dtype, dtype)
     is_tuned, kernels = args.attention_backend != "torch_native", None
     if device.type == "cuda" and (overrides := getattr(torch.backends, "python_native", None)):
-        # Newer PyTorch sends some operations, such as the outer product in transformers' RoPE, through Triton's own
+        # Newer PyTorch sends some operations of transformers' layers, such as outer products, through Triton's own
         # launcher. That needs a C compiler, and compiles during requests.
         overrides.triton.enabled = False
     if device.type == "cpu" and is_tuned:
