@@ -16,12 +16,12 @@ from unittest import mock
 import workloads
 
 import radixlm
-from radixlm.engine.core.grammars import Masker
+from radixlm.engine.core import core
 from radixlm.grammar import compiler
-from radixlm.grammar.guide import Guide
+from radixlm.grammar.matcher import GrammarMatcher
 from radixlm.kernels.cpu import CpuKernels
 
-GRAMMAR_WORK = [(Guide, "advance"), (Masker, "__call__"), (CpuKernels, "mask")]
+GRAMMAR_WORK = [(GrammarMatcher, "advance"), (core, "compute_step_masks"), (CpuKernels, "mask")]
 
 
 def timed(function, seconds):
@@ -48,7 +48,9 @@ def report(engine, count):
     workloads.warm_up(engine, (prompts, sampling))
     jumping, _ = measure(engine, prompts, sampling)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(compiler, "Guide", lambda *args, jumps: Guide(*args, jumps=False)))
+        stack.enter_context(
+            mock.patch.object(compiler, "GrammarMatcher", lambda *args, jumps: GrammarMatcher(*args, jumps=False))
+        )
         for owner, name in GRAMMAR_WORK:
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), seconds)))
         masked, lengths = measure(engine, prompts, sampling)

@@ -17,15 +17,14 @@ import torch
 from transformers import LlamaConfig
 
 from radixlm.config import ServerArgs
-from radixlm.distributed import Shard
+from radixlm.distributed import ModelSharding
 from radixlm.hardware import choose_device
 from radixlm.kernels import choose_kernels
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import Fence
 from radixlm.model_loader.loader import load_weights
 from radixlm.model_runner.cpu_replay import accelerate
-from radixlm.model_runner.kv_pools import form_groups
-from radixlm.model_runner.model_runner import Forward
+from radixlm.model_runner.model_runner import ModelRunner
 from radixlm.model_runner.slot_tables import create_tables
 from radixlm.models import llama
 
@@ -34,45 +33,45 @@ SHAPE |= {"num_hidden_layers": 80, "vocab_size": 128256, "max_position_embedding
 PAGE_SIZE = 16
 
 
-class Silence:
-    """Stands in for a group, and for its circles. `sent` has the bytes that each collective moves over a link."""
+class FakeGroup:
+    """Stands in for a group, and for its communicators. `sent` has the bytes that each collective moves over a link."""
 
     rank = 0
 
     def __init__(self, args):
         self.args, self.size, self.sent = args, args.num_ranks, []
 
-    def poll(self, answer, kind):
-        return [answer]
+    def all_gather_values(self, value, kind):
+        return [value]
 
-    def form(self, ranks, device, uses_nccl):
+    def create_communicator(self, ranks, device, uses_nccl):
         return self
 
-    def add_up(self, x):
+    def all_reduce(self, x):
         self.sent.append(2 * (self.size - 1) / self.size * x.nbytes)
 
-    def gather(self, x):
+    def all_gather(self, x):
         self.sent.append((self.size - 1) * x.nbytes)
         return [x] * self.size
 
 
 def build(args, shape, num_slots, context):
-    device, group = choose_device(args), Silence(args)
-    model, shard = llama.llama(LlamaConfig(**shape | {"num_hidden_layers": 2})), Shard(group)
-    names = shard.cut(model, llama.NAMES)
-    kernels = shard.connect(choose_kernels(device, torch.bfloat16, args))
+    device, group = choose_device(args), FakeGroup(args)
+    model, sharding = llama.llama(LlamaConfig(**shape | {"num_hidden_layers": 2})), ModelSharding(group)
+    names = sharding.shard(model, llama.NAMES)
+    kernels = sharding.connect(choose_kernels(device, torch.bfloat16, args))
     load_weights(model, names, kernels, args)
-    shard.join(model)
+    sharding.add_collectives(model, ())
     model.blocks = [replace(model.blocks[layer % 2]) for layer in range(shape["num_hidden_layers"])]
 
     tables = create_tables(num_slots, context, 1, PAGE_SIZE, device)
     tables.num_tokens.fill_(context)
     tables.pages.copy_(torch.arange(tables.pages.numel()).view_as(tables.pages))
-    forward = Forward(model, kernels, tables, form_groups(model), model.rope.frequencies(context, device))
-    forward.allocate_pools([tables.pages.numel()], PAGE_SIZE)
-    for pool in forward.pools[0]:
+    runner = ModelRunner(model, kernels, tables, context)
+    runner.allocate_pools([tables.pages.numel()], PAGE_SIZE)
+    for pool in runner.pools[0]:
         pool.zero_()
-    return forward, group
+    return runner, group
 
 
 def lay_out(num_spans, start, length):
@@ -92,24 +91,24 @@ def main():
     parser.add_argument("--shape", type=json.loads, default={}, help="a JSON object of other sizes for the model")
     options = parser.parse_args()
     args = ServerArgs(model_path="none", load_format="dummy", tp_size=options.ranks)
-    forward, group = build(args, SHAPE | options.shape, max(*options.batches, options.prompts), options.context)
-    kernels = forward.kernels
+    runner, group = build(args, SHAPE | options.shape, max(*options.batches, options.prompts), options.context)
+    kernels = runner.kernels
 
     decoding = {f"decode {n}": lay_out(n, options.context - 1, 1) for n in sorted(options.batches, reverse=True)}
     layouts = decoding | {f"prefill {options.prompts * options.context}": lay_out(options.prompts, 0, options.context)}
 
     def step(execute, layout):
-        forward.model.logits(kernels, execute(layout)[: len(layout.slots)])
+        runner.model.logits(kernels, execute(layout)[: len(layout.slots)])
 
-    kernels.prepare(lambda: [step(forward, layout) for layout in layouts.values()])
-    replay = accelerate(forward, list(decoding.values()))
+    kernels.prepare(lambda: [step(runner, layout) for layout in layouts.values()])
+    replay = accelerate(runner, list(decoding.values()))
     name = torch.cuda.get_device_name(kernels.device) if kernels.device.type == "cuda" else "CPU"
     print(f"Rank 0 of {options.ranks} on {name}, in bfloat16, with contexts of {options.context} tokens")
     print(f"Assumed links: {options.latency_us:g} us a collective, and {options.gigabytes_per_second:g} GB/s on a ring")
     print(f"{'step':14}{'kernels ms':>11}{'us/layer':>10}{'messages':>10}{'MB sent':>10}{'links ms':>10}{'step ms':>9}")
     for label, layout in layouts.items():
         group.sent.clear()
-        step(forward, layout)
+        step(runner, layout)
         sent, count = group.sent[:], 20 if label in decoding else 3
         step(replay, layout)
         Fence(kernels.device).wait()
@@ -119,7 +118,7 @@ def main():
         Fence(kernels.device).wait()
         measured = (time.perf_counter() - began) / count * 1e3
         links = len(sent) * options.latency_us / 1e3 + sum(sent) / options.gigabytes_per_second / 1e6
-        each = measured / len(forward.model.blocks) * 1e3
+        each = measured / len(runner.model.blocks) * 1e3
         traffic = f"{len(sent):10}{sum(sent) / 1e6:10.1f}{links:10.2f}"
         print(f"{label:14}{measured:11.2f}{each:10.1f}{traffic}{measured + links:9.2f}")
 

@@ -1,4 +1,4 @@
-"""Drives a `Loop` directly, below validation and text."""
+"""Drives an `EngineCore` directly, below validation and text."""
 
 import random
 import threading
@@ -38,7 +38,7 @@ class Harness:
     def __init__(self, folder, **settings):
         self.events = SimpleQueue()
         self.on_output = lambda output: None  # runs on the loop's thread, between two steps
-        self.loop = build_core(ServerArgs(model_path=str(folder), **settings), None)
+        self.core = build_core(ServerArgs(model_path=str(folder), **settings), None)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -46,13 +46,13 @@ class Harness:
         return self
 
     def __exit__(self, *error):
-        self.loop.send([Shutdown()])
+        self.core.send([Shutdown()])
         self._thread.join()
-        del self.loop
+        del self.core
 
     def run(self, *requests):
         replies = {r.rid: Reply() for r in requests}
-        self.loop.send(list(requests))
+        self.core.send(list(requests))
         while any(reply.finish is None for reply in replies.values()):
             output = self._next()
             reply = replies[output.rid]
@@ -68,10 +68,10 @@ class Harness:
         """(request, reply) for two shuffled rounds, the second with a warm cache. Pages are counted at every output."""
 
         def between_steps(output):
-            for pool in self.loop.scheduler.cache.pools:
+            for pool in self.core.scheduler.caches[0].pools:
                 assert pool.num_available + (pool.num_readers > 0).sum() == pool.num_pages
             if output.rid.startswith("victim") and rng.random() < abort_chance:
-                self.loop.send([Abort(output.rid)])
+                self.core.send([Abort(output.rid)])
 
         self.on_output, replies = between_steps, []
         for _ in range(2):
@@ -82,7 +82,7 @@ class Harness:
         return replies
 
     def ask(self, command):
-        self.loop.send([command])
+        self.core.send([command])
         return self._next()
 
     def status(self):
@@ -102,6 +102,6 @@ class Harness:
 
     def _run(self):
         try:
-            self.loop.run(self._emit)
+            self.core.run(self._emit)
         except Exception as error:
             self.events.put(error)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from radixlm.config import ServerArgs
-from radixlm.engine.ranks.worker_loop import follow
+from radixlm.engine.ranks.worker_loop import run_rank
 from radixlm.errors import EngineError, StartupError
 
 
@@ -26,7 +26,7 @@ def other_ranks(folder, reasons=None, **settings):
 
     def run(rank):
         with suppress(EngineError, StartupError, ZeroDivisionError):
-            follow(replace(args, node_rank=rank), rank, reasons.append)
+            run_rank(replace(args, node_rank=rank), rank, reasons.append)
 
     threads = [threading.Thread(target=run, args=(r,), name=f"rank-{r}", daemon=True) for r in range(1, count)]
     for thread in threads:

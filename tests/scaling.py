@@ -14,14 +14,14 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 from seeing import make_tokenizer
 
-from radixlm.engine.core.encoder_cache import Gallery
-from radixlm.engine.core.tree_report import list_branches
+from radixlm.engine.core.encoder_cache import EncoderCache
+from radixlm.engine.core.tree_report import describe_tree
 from radixlm.engine.frontend.engine_client import EngineClient
 from radixlm.engine.frontend.input_processor import RequestGroup
 from radixlm.engine.frontend.outputs import GenerateOutputs
-from radixlm.kv_cache import Cache, PagePool, SnapshotCache
+from radixlm.kv_cache import CacheGroup, KVCache
 from radixlm.plan import Result
-from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler
+from radixlm.scheduler import Scheduler, SchedulerLimits
 from radixlm.server.metrics import Metrics
 from radixlm.text.detokenizer import Detokenizer
 from radixlm.types import Finish, Logprob, LogprobQuery, Media, Output, Placed, Request, Stopping
@@ -31,6 +31,8 @@ DONE = Finish("length")
 
 class Jumper:
     """Forces two tokens after each."""
+
+    seconds = 0.0
 
     def advance(self, token_id):
         return [1, 2], None
@@ -43,15 +45,15 @@ def make_requests(count, num_prompt_tokens, num_new_tokens, seed=0, **fields):
 
 
 def make_scheduler(num_pages, policy="fcfs", num_slots=8):
-    return Scheduler(Cache([PagePool(num_pages)], 1), Limits(num_slots, 2048), policy)
+    return Scheduler([KVCache([CacheGroup(num_pages)], 1)], SchedulerLimits(num_slots, 2048), policy)
 
 
-def finish_all(scheduler, requests, guide=None):
+def finish_all(scheduler, requests, matcher=None):
     for request in requests:
-        scheduler.add(request, None, guide)
+        scheduler.add(request, None, matcher)
     while plan := scheduler.plan():
         scheduler.commit(plan, Result({span.slot: 0 for span in plan.spans if span.num_logits}, {}, {}))
-    assert not scheduler.has_work
+    assert not scheduler.sequences
 
 
 def grow_tree(size):
@@ -65,12 +67,14 @@ def prompt(size):
     return partial(finish_all, make_scheduler(4 * size), make_requests(16, size, 1)), 16 * size
 
 
-def output(size, guide=None):
-    return partial(finish_all, make_scheduler(8 * size), make_requests(4, 16, size), guide), 4 * size
+def output(size, matcher=None):
+    return partial(finish_all, make_scheduler(8 * size), make_requests(4, 16, size), matcher), 4 * size
 
 
 def recurrent_output(size):
-    scheduler = RecurrentScheduler(SnapshotCache([PagePool(8 * size)], 1, range(4, 64)), Limits(4, 2048), "fcfs", 32)
+    scheduler = Scheduler(
+        [KVCache([CacheGroup(8 * size), CacheGroup(60, is_recurrent=True)], 1)], SchedulerLimits(4, 2048)
+    )
     return partial(finish_all, scheduler, make_requests(4, 16, size)), 4 * size
 
 
@@ -95,22 +99,25 @@ def pictures(size):
     tower = SimpleNamespace(count_kept_bytes=int, shapes_earlier_text=False, two_way_tokens=False)
     encoder = SimpleNamespace(tower=tower, cache_bytes=size // 2)
     encoder.encode = lambda media, scope: futures.append(Future()) or futures[-1]
-    gallery = Gallery(encoder, SimpleNamespace(encoded={}, fits=bool), lambda: None)
+    cache = EncoderCache(encoder, SimpleNamespace(encoded={}, fits=bool), lambda: None)
 
     def work():
+        results = []
         for request in requests:
-            gallery.add(replace(request, media=(Placed(Media(request.rid.encode(), "image", b""), ((0, 1),), 0),)))
-        assert not list(gallery.take_ready())
-        for _ in requests:
+            placed = Placed(Media(request.rid.encode(), "image", b""), ((0, 1),), 0)
+            results.append(cache.acquire(replace(request, media=(placed,))))
+        cache.poll()
+        for result in results:
+            assert not result.done()
             futures.popleft().set_result(None)
-            ((request, _),) = gallery.take_ready()
-            gallery.release([Output(request.rid, [], "", finish=DONE)])
+            cache.poll()
+            cache.release(result.result(0).rid)
 
     return work, size
 
 
 def survey(size):
-    return partial(list_branches, grow_tree(size).cache), 1
+    return partial(describe_tree, grow_tree(size).caches, SimpleNamespace(ticket=0), 0), 1
 
 
 def aborts(size):
@@ -159,7 +166,7 @@ def text(size):
 CASES = {
     "Prompt, in tokens": (prompt, 4000, "token"),
     "Output, in tokens": (output, 1000, "token"),
-    "Output with jumps": (partial(output, guide=Jumper()), 1000, "token"),
+    "Output with jumps": (partial(output, matcher=Jumper()), 1000, "token"),
     "Output with recurrent layers": (recurrent_output, 1000, "token"),
     **{f"Queue under `{policy}`": (partial(queue, policy), 2000, "request") for policy in ("fcfs", "lpm", "priority")},
     "Queue for pictures": (pictures, 500, "request"),

@@ -1,4 +1,4 @@
-"""What the scheduler tells the runner, and what comes back. Integers only."""
+"""The plan of one step, which the scheduler sends to the worker, and the result that comes back. Integers only."""
 
 from __future__ import annotations
 
@@ -32,10 +32,11 @@ class Admission(NamedTuple):
     slot: int
     request: Request
     tokens: array  # type: ignore[type-arg]
+    dp_rank: int | None = None  # under data-parallel attention, the ranks that attend for it; None in warm-up, for all
 
 
 class Jump(NamedTuple):
-    """The sequence in `slot` goes on from position `first` with `tokens`, whatever the device has sampled there."""
+    """Jump-forward: from position `first` on, the sequence in `slot` has `tokens`, whatever was sampled there."""
 
     slot: int
     first: int
@@ -59,7 +60,7 @@ class SharedPrefix(NamedTuple):
 
 
 class StateMoves(NamedTuple):
-    """Where a step's recurrent layers depart from reading and writing each slot's live state.
+    """The snapshots that a step's recurrent layers read and write, besides each slot's live state.
 
     States are numbered: first the slots' live ones, then the snapshots. No snapshot is both read and written.
     """
@@ -68,25 +69,35 @@ class StateMoves(NamedTuple):
     saves: dict[int, list[tuple[int, int]]]  # by slot, ascending: (tokens computed by then, snapshot to write)
 
 
+class DraftLimits(NamedTuple):
+    """The largest steps with drafts that the worker is prepared for."""
+
+    max_depth: int  # drafts of one span
+    max_spans: int  # a step with more has no drafts
+    max_rows: int  # of a step with drafts
+    max_drafts: int  # in a step
+
+
 class Draft(NamedTuple):
     """What a drafter does for one span, whose positions after the first hold `num_tokens` drafts."""
 
     span: int  # an index into `Plan.spans`
     num_tokens: int
     num_computed: int  # a lower bound on the span's start
-    is_guided: bool  # whether the host needs the drafts, for a grammar's masks
+    has_grammar: bool  # whether the host needs the drafts, for a grammar's masks
     guess_first: int = 0
     guess: Sequence[int] = ()  # if the host drafts: its tokens from `guess_first` on, as far as the span may reach
-    owed: range = range(0)  # positions before the span's start that a draft model must compute first
+    catch_up: range = range(0)  # positions before the span's start that a draft model must compute first
 
 
 class Copy(NamedTuple):
     """Whole pages of one cache group, from the host tier to the device or the other way."""
 
     group: int
-    is_restore: bool
+    is_load: bool  # to the device
     host_pages: list[int]
     device_pages: list[int]
+    dp_rank: int = 0
 
 
 class Copies(NamedTuple):
@@ -98,7 +109,7 @@ class Copies(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """One step. The runner applies the admissions, page writes and jumps, then computes the spans."""
+    """One step. The worker applies the admissions, page writes and jumps, then computes the spans."""
 
     admissions: list[Admission]
     page_writes: list[PageWrite]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from radixlm import Engine, EngineError, RequestError, StartupError
-from radixlm.engine.core.core import Loop
+from radixlm.engine.core.core import EngineCore
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 ENDLESS = {"max_new_tokens": None, "ignore_eos": True}
@@ -29,9 +29,9 @@ def engine(tiny_llama):
 @pytest.fixture
 def gate(monkeypatch):
     """Steps run only while this is set."""
-    gate, step = threading.Event(), Loop._step
+    gate, step = threading.Event(), EngineCore._step
     gate.set()
-    monkeypatch.setattr(Loop, "_step", lambda loop: gate.wait() and step(loop))
+    monkeypatch.setattr(EngineCore, "_step", lambda loop: gate.wait() and step(loop))
     yield gate
     gate.set()
 
@@ -165,7 +165,7 @@ def test_the_watchdog_frees_those_who_wait_on_a_stuck_loop(tiny_llama, gate):
 
 def test_shutdown_frees_the_loop(tiny_llama):
     engine = start(tiny_llama)
-    loop = weakref.ref(engine._frontend._transport._loop)
+    loop = weakref.ref(engine._frontend._transport._core)
     engine.shutdown()
     engine.shutdown()
     gc.collect()

@@ -199,7 +199,7 @@ def test_jumping_changes_no_token_and_no_logprob(tiny_llama, settings, without_j
 
 
 def test_a_grammar_that_is_too_slow_for_one_token_fails(engine, monkeypatch):
-    monkeypatch.setattr("radixlm.grammar.guide.MAX_MASK_SECONDS", -1)
+    monkeypatch.setattr("radixlm.grammar.matcher.MAX_MASK_SECONDS", -1)
     with pytest.raises(RequestError, match="ambiguous"):
         engine.generate("x", {"ebnf": "root ::= root root | [a-z ]", "n": 2, "min_new_tokens": 20})
 
@@ -207,9 +207,9 @@ def test_a_grammar_that_is_too_slow_for_one_token_fails(engine, monkeypatch):
 def test_sequences_that_miss_the_deadline_for_grammars_give_the_same_text_later(engine, monkeypatch):
     params = {"regex": "[a-z]{3} and [0-9]{2,5}", "n": 5, "sampling_seed": 1}
     expected = engine.generate("x", params)
-    for module in "scheduler.scheduler", "speculative.masks":
+    for module in "scheduler.scheduler", "engine.core.grammar_masks":
         monkeypatch.setattr(f"radixlm.{module}.DEADLINE_SECONDS", 0)
-    monkeypatch.setattr("radixlm.grammar.guide.GROUP_SIZE", 2)
+    monkeypatch.setattr("radixlm.grammar.matcher.GROUP_SIZE", 2)
     results = engine.generate("x", params)
     assert [result["text"] for result in results] == [result["text"] for result in expected]
     assert sum(result["meta_info"]["num_retractions"] for result in results) > 0

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from radixlm.model_runner.model_runner import Forward
+from radixlm.model_runner.model_runner import ModelRunner
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -67,7 +67,7 @@ def graphs_anywhere(monkeypatch):
     """Without a GPU, a graph replays by running its kernels again, on the tensors that it was captured with."""
     if HAS_GPU:
         return
-    compute, calls = Forward.compute, []
+    compute, calls = ModelRunner.compute, []
 
     def record(*args):
         calls[:] = [args, compute(*args)]
@@ -83,7 +83,7 @@ def graphs_anywhere(monkeypatch):
         def replay(self):
             self.hidden.copy_(compute(*self.args))
 
-    monkeypatch.setattr(Forward, "compute", record)
+    monkeypatch.setattr(ModelRunner, "compute", record)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "Stream", contextlib.nullcontext)  # a class: later imports use it in annotations
     for name in ("graph_pool_handle", "synchronize", "stream"):

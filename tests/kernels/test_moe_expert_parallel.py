@@ -2,8 +2,8 @@
 
 import torch
 
-from radixlm.distributed.partition import Seat
-from radixlm.distributed.sharded_layers import BankPiece
+from radixlm.distributed.partition import Partition
+from radixlm.distributed.sharded_layers import ShardedExperts
 from radixlm.kernels import Kernels
 from radixlm.kernels.moe import MoeOps, Routing
 from radixlm.layers.moe import FusedExperts, Router
@@ -21,6 +21,6 @@ def test_teams_add_up_to_the_whole(make_triton):
         bank.load(kernels, source, ["experts", "shared"])
         return kernels.ops(MoeOps).apply(x, None, router.scorer, bank.bank, None, None)
 
-    first, second = (apply(tuned, BankPiece.of(whole, Seat(rank, 2), 2)) for rank in range(2))
+    first, second = (apply(tuned, ShardedExperts.of(whole, Partition(rank, 2), 2)) for rank in range(2))
     assert first.any() and second.any()
     torch.testing.assert_close(first + second, apply(Kernels(tuned.device, torch.float32), whole), atol=1e-5, rtol=1e-4)

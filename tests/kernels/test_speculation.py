@@ -7,11 +7,11 @@ import torch
 from drafting import make_pair
 from harness import Harness, random_tokens, request
 
-from radixlm.model_runner.model_runner import Forward
+from radixlm.model_runner.model_runner import ModelRunner
 from radixlm.speculative import speculation
-from radixlm.speculative.verifier import Verifier
 from radixlm.types import LogprobQuery, Sampling
 from radixlm.worker import startup
+from radixlm.worker.worker import Worker
 
 SMALL = {"max_total_tokens": 256, "context_length": 96, "max_running_requests": 2, "chunked_prefill_size": 80}
 ALWAYS = {"disable_adaptive_speculation": True, "speculative_num_steps": 2}
@@ -70,17 +70,17 @@ def test_drafts_are_made_and_verified_in_graphs(
     with Harness(folder, device="cpu", dtype="float32", **SMALL) as engine:
         expected = engine.run(*make_requests("plain", length))
     state = {} if torch.cuda.is_available() else interpret(monkeypatch, make_triton(torch.float16))
-    forward = Verifier.forward
+    forward = Worker.forward
 
     def forward_in_graphs(self, plan):
         with monkeypatch.context() as patch:
-            if plan.drafts and all(len(draft.owed) <= 1 for draft in plan.drafts):  # or it is reading a prompt
-                patch.delattr(Forward, "__call__")
+            if plan.drafts and all(len(draft.catch_up) <= 1 for draft in plan.drafts):  # or it is reading a prompt
+                patch.delattr(ModelRunner, "__call__")
             return forward(self, plan)
 
     with Harness(folder, dtype="float16", page_size=16, **SMALL, **ALWAYS, **drafter) as engine:
         state["is_started"] = True
-        monkeypatch.setattr(Verifier, "forward", forward_in_graphs)
+        monkeypatch.setattr(Worker, "forward", forward_in_graphs)
         for turn in range(2 if algorithm == "NGRAM" else 1):  # it quotes the first turn
             replies = engine.run(*make_requests(turn, length))
         assert engine.status().accept_lengths[0] > 1.1

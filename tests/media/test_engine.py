@@ -16,7 +16,6 @@ from tiny import make_checkpoint
 
 import radixlm as sgl
 from radixlm.cancellation import Budget, CancelScope
-from radixlm.engine.core.pending_requests import Lobby
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import images, video
 from radixlm.server import http_flow
@@ -34,10 +33,9 @@ class Watched:
     """An engine whose tower counts its work, and encodes only while the gate is open."""
 
     def __init__(self, engine):
-        (lobby,) = (part for part in engine._frontend._transport._loop.parts if isinstance(part, Lobby))
-        self.engine, self.gallery = engine, lobby.stages[0]
+        self.engine, self.cache = engine, engine._frontend._transport._core.pending._encoder_cache
         self.gate, self.calls, self.fault = threading.Event(), [], None
-        tower = self.gallery._encoder.tower
+        tower = self.cache._encoder.tower
         prepare, encode = tower.prepare, tower.encode
 
         def watched_encode(prepared):
@@ -66,13 +64,13 @@ def running(oracle):
 def watched(running):
     running.gate.set()
     running.calls.clear()
-    limit = running.gallery._encoder.cache_bytes
+    limit = running.cache._encoder.cache_bytes
     yield running
     running.gate.set()
-    running.gallery._encoder.cache_bytes, running.fault = limit, None
+    running.cache._encoder.cache_bytes, running.fault = limit, None
     assert running.engine.flush_cache().success
-    assert running.gallery._num_bytes == 0
-    assert not (running.gallery._entries or running.gallery._held or running.gallery.num_waiting)
+    assert running.cache._num_bytes == 0
+    assert not (running.cache._entries or running.cache._held or running.cache._results)
 
 
 def test_a_picture_is_processed_once(watched, oracle):
@@ -98,7 +96,7 @@ def test_streams_go_on_while_a_picture_is_encoded(watched):
         kept = threads.submit(watched.ask, noise(2, 30, 30))
         wait_for(lambda: "encode" in watched.calls)
         dropped, queued = (threads.submit(watched.ask, noise(n, 30, 30), rid=rid) for n, rid in ((2, "b"), (3, "c")))
-        wait_for(lambda: watched.gallery.num_waiting == 3)
+        wait_for(lambda: len(watched.cache._results) == 3)
         assert len(watched.ask(None, "Only text")["output_ids"]) == 4
         for rid, future in ("b", dropped), ("c", queued):
             watched.engine.abort_request(rid)
@@ -112,10 +110,10 @@ def test_streams_go_on_while_a_picture_is_encoded(watched):
 
 
 def test_requests_take_turns_in_a_small_cache(watched, oracle):
-    images, gallery = [noise(seed, 32, 32) for seed in range(10, 16)], watched.gallery
-    gallery._encoder.cache_bytes = 2 * gallery._encoder.tower.count_kept_bytes(16)
+    images, cache = [noise(seed, 32, 32) for seed in range(10, 16)], watched.cache
+    cache._encoder.cache_bytes = 2 * cache._encoder.tower.count_kept_bytes(16)
     results = watched.ask(images, [TEXT] * 6)
-    assert len(gallery._entries) == len(gallery._runner.encoded) == 2
+    assert len(cache._entries) == len(cache._inputs.encoded) == 2
     assert [r["output_ids"] for r in results] == [oracle.generate(oracle.process(TEXT, [i]), 4)[0] for i in images]
     with pytest.raises(RequestError, match="--media-cache-mb"):
         watched.ask(images[:3], TEXT * 3)
@@ -211,7 +209,7 @@ def test_the_tower_stops_at_its_next_layer_once_nobody_waits(watched):
     release, layers = threading.Event(), []
     hooks = [
         layer.register_forward_hook(lambda *_, index=index: layers.append(index) or (release.wait(120) and None))
-        for index, layer in enumerate(watched.gallery._encoder.tower.module.visual.blocks)
+        for index, layer in enumerate(watched.cache._encoder.tower.module.visual.blocks)
     ]
     with ThreadPoolExecutor(1) as threads:
         try:

@@ -11,7 +11,7 @@ from torch import nn
 
 from radixlm import Engine
 from radixlm.media import video
-from radixlm.model_runner.model_runner import Forward
+from radixlm.model_runner.model_runner import ModelRunner
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 COUNT = 6
@@ -65,8 +65,8 @@ def test_pictures_match_transformers(tmp_path, family, device):
 def test_the_language_model_still_decodes_by_replay(tmp_path, monkeypatch):
     oracle = Oracle(tmp_path, "qwen2_vl")
     with start(tmp_path, chunked_prefill_size=512) as engine:
-        calls, compute = [], Forward.compute
-        monkeypatch.setattr(Forward, "compute", lambda *given: calls.append(1) or compute(*given))
+        calls, compute = [], ModelRunner.compute
+        monkeypatch.setattr(ModelRunner, "compute", lambda *given: calls.append(1) or compute(*given))
         engine.generate(oracle.case.image + "?", GREEDY | {"max_new_tokens": 20}, image_data=noise(0, 40, 30))
         assert len(calls) == 2  # the prompt, and one recording
 

@@ -53,7 +53,7 @@ def test_both_spellings_mean_the_same(folder, stored, overrides, expected, conte
 def test_dummy_weights_need_only_a_config(folder):
     (folder / "model.safetensors").unlink()
     with Harness(folder, load_format="dummy", json_model_override_args='{"vocab_size": 1000}') as engine:
-        assert engine.loop.ready.vocab_size == 1000
+        assert engine.core.ready.vocab_size == 1000
         assert len(engine.run(request(0, [999]))[0].token_ids) == 8
 
 
@@ -105,7 +105,7 @@ def test_weights_are_counted_in_the_type_that_a_cpu_keeps(tiny_llama, tmp_path, 
 def test_the_pool_is_sized_by_the_memory_there_is(tiny_llama, monkeypatch):
     monkeypatch.setattr("radixlm.hardware.measure_host_memory", lambda: (4 << 20, 8 << 20))
     with Harness(tiny_llama, device="cpu") as engine:
-        assert engine.loop.ready.memory_bytes["kvcache"] == 2 << 20
+        assert engine.core.ready.memory_bytes["kvcache"] == 2 << 20
     with pytest.raises(StartupError, match="no memory is left"):
         Harness(tiny_llama, device="cpu", mem_fraction_static=0.01)
 

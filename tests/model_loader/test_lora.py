@@ -13,7 +13,6 @@ from tiny import load_oracle
 
 from radixlm import Engine
 from radixlm.config import ServerArgs
-from radixlm.engine.core.admin_commands import Steward
 from radixlm.errors import RequestError, StartupError
 
 OPTIONS = {
@@ -51,7 +50,7 @@ def assert_batch_matches(engine, oracles, names, **fields):
     return results
 
 
-def test_more_adapters_than_seats_share_batches_with_the_base_model(engine, oracles):
+def test_more_adapters_than_slots_share_batches_with_the_base_model(engine, oracles):
     assert_batch_matches(engine, oracles, [*oracles] * 2)
     results = assert_batch_matches(engine, oracles, [*oracles] * 2, logprob_start_len=-1)
     assert all(result["meta_info"]["cached_tokens"] for result in results)
@@ -78,12 +77,12 @@ def test_requests_keep_an_adapter_that_is_unloaded_under_them(engine, folder, or
     last = {event["index"]: event for event in stream}
     assert len(last[2]["output_ids"]) == 150
     assert_matches(last[2], PROMPT, oracles["up"])
-    (seats,) = (part._seats for part in engine._frontend._transport._loop.parts if isinstance(part, Steward))
+    slots = engine._frontend._transport._core.worker.runner.lora
     engine.get_server_info()  # the loop has finished its turn when it answers
-    assert len(seats.adapters) == len(OPTIONS)  # it went with its last request
+    assert len(slots.adapters) == len(OPTIONS)  # it went with its last request
 
 
-def test_a_pinned_adapter_leaves_a_seat_for_the_others(engine, folder, oracles):
+def test_a_pinned_adapter_leaves_a_slot_for_the_others(engine, folder, oracles):
     assert engine.load_lora_adapter("x", folder / "up", pinned=True).success
     assert "leave one" in engine.load_lora_adapter("y", folder / "qv", pinned=True).error_message
     assert_batch_matches(engine, oracles | {"x": oracles["up"]}, ["all", "x", "qv", None, "patterns", "x"])

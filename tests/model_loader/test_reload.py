@@ -189,7 +189,7 @@ def test_release_and_resume(engine, tiny_llama, trained, new):
     held = torch.cuda.memory_allocated() if on_gpu else 0
     for _ in range(2):
         engine.release_memory_occupation()
-    (pool, *_), *_ = engine._frontend._transport._loop.pipeline.steps._forward.pools
+    pool, *_ = engine._frontend._transport._core.worker.runner.pools
     num_bytes = pool.untyped_storage().nbytes()
     assert num_bytes == 0
     assert not on_gpu or torch.cuda.memory_allocated() < held - (1 << 19)
@@ -210,13 +210,13 @@ def test_release_and_resume(engine, tiny_llama, trained, new):
 
 
 def test_parked_tensors_hold_no_memory_and_come_back():
-    from radixlm.worker.sleep import Parked
+    from radixlm.worker.sleep import FreedStorages
 
-    whole, parked = torch.arange(12.0), Parked(keeps_contents=True)
+    whole, freed = torch.arange(12.0), FreedStorages(keeps_contents=True)
     view = whole.view(3, 4)[1]
-    parked.free([view, whole])
+    freed.free([view, whole])
     assert whole.untyped_storage().nbytes() == 0
-    parked.restore()
+    freed.restore()
     assert view.tolist() == [4, 5, 6, 7]
 
 

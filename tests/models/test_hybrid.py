@@ -11,7 +11,7 @@ from harness import Harness, random_tokens, request
 from radixlm import Engine
 from radixlm.config import ServerArgs, resolve
 from radixlm.errors import StartupError
-from radixlm.model_runner.sizing import Sizes, fit_states
+from radixlm.model_runner.sizing import WorkerSizes, fit_states
 from radixlm.types import Flush, LogprobQuery, Stopping
 
 SETTINGS = {"dtype": "float32", "max_running_requests": 4, "chunked_prefill_size": 32, "mamba_track_interval": 8}
@@ -65,7 +65,7 @@ def test_a_conversation_resumes_from_snapshots(checkpoint, uncached, page_size):
 def test_retraction_and_scarce_snapshots_change_nothing(checkpoint, uncached):
     scarce = {"max_total_tokens": 160, "page_size": 2, "schedule_conservativeness": 0, "max_mamba_cache_size": 7}
     with Harness(checkpoint[0], **SETTINGS, **scarce) as engine:
-        assert engine.loop.ready.chosen["max_mamba_cache_size"] == 7
+        assert engine.core.ready.chosen["max_mamba_cache_size"] == 7
         requests = [ask(i, random_tokens(i % 2, 24) + random_tokens(i, 9), 40) for i in range(5)]
         replies = run_and_compare(engine, uncached, *requests)
     assert any(reply.num_retractions for reply in replies) and any(reply.num_cached_tokens for reply in replies)
@@ -110,7 +110,7 @@ def test_states_and_slots_are_sized_together(flags, num_slots, num_states, caplo
     args = ServerArgs(model_path="m", **flags)
     with caplog.at_level(logging.WARNING, "radixlm"):
         sizes = fit_states(
-            args, Sizes(4096, 16, args.max_running_requests or 1024, 512, [1, 512]), 72 * MIB, 72_000 * MIB
+            args, WorkerSizes(4096, 16, args.max_running_requests or 1024, 512, [1, 512]), 72 * MIB, 72_000 * MIB
         )
     assert (sizes.num_slots, sizes.num_states, sizes.graph_sizes[-1]) == (num_slots, num_states, num_slots)
     assert ("raise --max-mamba-cache-size" in caplog.text) == (num_slots < flags.get("max_running_requests", 0))

@@ -10,11 +10,12 @@ from transformers import AutoTokenizer
 from radixlm import Engine
 from radixlm.config.compat import resolve
 from radixlm.errors import StartupError
-from radixlm.scheduler.draft_costs import Costs, choose_counts
+from radixlm.scheduler.draft_costs import DraftCosts, choose_counts
 from radixlm.server.metrics import Metrics
 from radixlm.speculative import speculation
-from radixlm.speculative.verifier import Verifier
+from radixlm.speculative.verifier import DraftVerifier
 from radixlm.types import Flush, Sampling
+from radixlm.worker.worker import Worker
 
 SMALL = {"dtype": "float32", "max_total_tokens": 2048, "max_running_requests": 8}
 ALWAYS = {"disable_adaptive_speculation": True, "speculative_num_steps": 5}
@@ -98,7 +99,9 @@ def test_pictures_give_the_same_replies(tmp_path, monkeypatch, family, as_in_gra
     prompts, images = [f"<|im_start|>ab{mark}cd ab{mark} ab"] * 2, [[noise(1, 60, 34)] * 2] * 2
     params = [{"temperature": 0, "max_new_tokens": 20}, {"temperature": 1, "sampling_seed": 1, "max_new_tokens": 20}]
     monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: not as_in_graphs)  # else no first step has drafts
-    monkeypatch.setattr(speculation, "Verifier", lambda *args, has_graphs: Verifier(*args, has_graphs=as_in_graphs))
+    monkeypatch.setattr(
+        speculation, "DraftVerifier", lambda *args, has_graphs: DraftVerifier(*args, has_graphs=as_in_graphs)
+    )
     backend = {"attention_backend": "torch_native"} if as_in_graphs else {}
     with Engine(
         model_path=tmp_path, device="cpu", speculative_algorithm="NGRAM", **SMALL, **ALWAYS, **backend
@@ -131,9 +134,9 @@ def test_drafts_stop_where_rope_changes(tmp_path):
 
 def test_ngrams_come_from_earlier_requests_with_the_same_salt(tiny_llama):
     def count_accepted(salt):
-        before = engine.loop.pipeline.plans.tally.num_accepted
+        before = engine.core.scheduler.drafts.stats.num_accepted
         engine.run(request(0, random_tokens(0, 9), 40, Sampling(5.0, seed=1), cache_salt=salt))
-        return engine.loop.pipeline.plans.tally.num_accepted - before
+        return engine.core.scheduler.drafts.stats.num_accepted - before
 
     with Harness(tiny_llama, device="cpu", speculative_algorithm="NGRAM", **SMALL) as engine:
         assert count_accepted("a") == count_accepted("b") == 0
@@ -141,7 +144,7 @@ def test_ngrams_come_from_earlier_requests_with_the_same_salt(tiny_llama):
         assert engine.ask(Flush(0)).success and count_accepted("a") == 0
         metrics = Metrics("tiny", 1)
         metrics.status = engine.status()
-        assert not engine.loop.pipeline.plans._forecaster._trails  # an idle engine remembers no request
+        assert not engine.core.scheduler.drafts.estimator._matches  # an idle engine remembers no request
     (gauge,) = (metric for metric in metrics.collect() if metric.name == "sglang:spec_accept_length")
     assert gauge.samples[0].value > 1.1
 
@@ -151,8 +154,8 @@ def test_drafts_that_fail_are_soon_given_up(tmp_path, monkeypatch, algorithm):
     folder, drafter = make_pair(tmp_path, algorithm, "deep")
     if algorithm == "STANDALONE":
         make_target(tmp_path / "draft", "llama")
-    steps, forward = [], Verifier.forward
-    monkeypatch.setattr(Verifier, "forward", lambda self, plan: steps.append(bool(plan.drafts)) or forward(self, plan))
+    steps, forward = [], Worker.forward
+    monkeypatch.setattr(Worker, "forward", lambda self, plan: steps.append(bool(plan.drafts)) or forward(self, plan))
     with Harness(folder, device="cpu", **SMALL, **drafter) as engine:
         engine.run(request(0, random_tokens(0, 9), 400, Sampling(0, frequency_penalty=2.0)))
     assert sum(steps[100:]) <= 20 and (any(steps[100:]) or algorithm != "EAGLE")  # a head still gets trials
@@ -162,11 +165,11 @@ def test_the_number_of_drafts_follows_chances_and_load():
     def choose(chance, num_spans, costs):
         return sum(choose_counts([[chance**depth for depth in range(1, 6)]] * num_spans, costs, 100)) / num_spans
 
-    dense = Costs(row=0.08)
+    dense = DraftCosts(row=0.08)
     assert choose(0.05, 1, dense) == 0 < choose(0.5, 1, dense) < choose(0.95, 1, dense) == 5
     assert choose(0.5, 16, dense) == 0
-    assert choose(0.7, 1, Costs(0.08, draft_pass=0.7)) == 0
-    assert choose(0.7, 1, Costs(0.08, expert_share=0.6, expert_odds=1 / 16)) < choose(0.7, 1, dense)
+    assert choose(0.7, 1, DraftCosts(0.08, draft_pass=0.7)) == 0
+    assert choose(0.7, 1, DraftCosts(0.08, expert_share=0.6, expert_odds=1 / 16)) < choose(0.7, 1, dense)
     assert choose_counts([[0.9, 0.8], [], [0.5, 0.2]], None, 3) == [2, 0, 1]
 
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from tiny import load_oracle
 
 from radixlm.speculative import speculation
-from radixlm.speculative.verifier import Drafted, Verifier
 from radixlm.types import Sampling
+from radixlm.worker.worker import Worker
 
 SMALL = {"dtype": "float32", "max_total_tokens": 1024, "context_length": 128, "max_running_requests": 4}
 ALWAYS = {"disable_adaptive_speculation": True, "speculative_num_steps": 3}
@@ -22,17 +22,17 @@ ALWAYS = {"disable_adaptive_speculation": True, "speculative_num_steps": 3}
 @pytest.fixture
 def proposals(monkeypatch):
     """Each step's drafts, as (the tokens before them, the drafts)."""
-    seen, sample = [], Verifier.sample
+    seen, sample = [], Worker.sample
 
     def record(self, launched, masks=None):
-        if isinstance(launched, Drafted):
+        if launched.drafts:
             layout, tables = launched.layout, self._tables
             for slot, length in zip(layout.slots, layout.lengths, strict=True):
                 tokens, count = tables.tokens[slot].tolist(), int(tables.num_tokens[slot])
                 seen.extend([(tokens[:count], tokens[count : count + length - 1])] * int(length > 1))
         return sample(self, launched, masks)
 
-    monkeypatch.setattr(Verifier, "sample", record)
+    monkeypatch.setattr(Worker, "sample", record)
     monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
     return seen
 

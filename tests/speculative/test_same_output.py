@@ -11,7 +11,7 @@ from drafting import make_pair
 from harness import GREEDY, Harness, random_tokens, request
 
 from radixlm.speculative import speculation
-from radixlm.speculative.verifier import Verifier
+from radixlm.speculative.verifier import DraftVerifier
 from radixlm.types import Abort, LogprobQuery, Sampling, Stopping
 
 IS_EXACT = not torch.cuda.is_available()
@@ -70,12 +70,10 @@ def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
     }
     with Harness(folder, **SMALL, **drafter, **settings) as engine:
         replies = engine.run_among_victims(make_requests, rng, num_victims=4, abort_chance=0.2)
-        status, cache = engine.status(), engine.loop.scheduler.cache
+        status, cache = engine.status(), engine.core.scheduler.caches[0]
 
     assert (status.num_running, status.num_waiting, status.num_used_tokens) == (0, 0, 0)
     assert all(pool.num_available == pool.num_pages for pool in cache.pools) and not cache.tree.locked
-    if hasattr(cache, "kept"):
-        assert sorted([*cache.free, *cache.kept.values()]) == list(cache.states)
     assert status.accept_lengths[0] > 1.03
     assert any(reply.num_cached_tokens for _, reply in replies)
     assert any(reply.num_retractions for _, reply in replies) == (seed % 2 == 0)
@@ -102,12 +100,12 @@ def test_pages_add_up_when_a_third_of_a_crowd_is_aborted(tiny_llama, monkeypatch
 
         def abort_some(output):  # itself while it decodes, or a later one that waits or is part of the way in
             rids = (output.rid, str(int(output.rid) + rng.randint(1, 12)))
-            engine.loop.send([Abort(rid) for rid in rids if rid in victims and rng.random() < 0.5])
+            engine.core.send([Abort(rid) for rid in rids if rid in victims and rng.random() < 0.5])
 
         engine.on_output = abort_some
         replies = dict(zip((sent.rid for sent in requests), engine.run(*requests), strict=True))
-        status, cache = engine.status(), engine.loop.scheduler.cache
-        assert not engine.loop.scheduler.sequences
+        status, cache = engine.status(), engine.core.scheduler.caches[0]
+        assert not engine.core.scheduler.sequences
     aborted = {rid for rid, reply in replies.items() if reply.finish.reason == "abort"}
     assert aborted <= victims and {bool(replies[rid].token_ids) for rid in aborted} == {False, True}
     assert all(pool.num_available == pool.num_pages for pool in cache.pools) and not cache.tree.locked
@@ -134,8 +132,8 @@ def test_a_failed_step_with_drafts_ends_only_its_own_requests(tiny_llama, monkey
     monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
     with Harness(tiny_llama, **settings, **drafter) as engine:
         (expected,) = engine.run(request(0, [1, 2, 3], 20))
-        verify, calls = Verifier._verify, iter(range(100))
-        monkeypatch.setattr(Verifier, "_verify", lambda *args: 1 / 0 if next(calls) == 1 else verify(*args))
+        verify, calls = DraftVerifier.verify, iter(range(100))
+        monkeypatch.setattr(DraftVerifier, "verify", lambda *args: 1 / 0 if next(calls) == 1 else verify(*args))
         failed, waiting = engine.run(request(0, [4, 5], 20), request(1, [1, 2, 3], 20))
         assert (failed.finish.status_code, waiting.token_ids) == (500, expected.token_ids)
         assert engine.status().num_used_tokens == 0

@@ -5,6 +5,7 @@ import json
 import re
 from array import array
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ from standins import read_jsonl
 from tiny import load_oracle
 
 from radixlm import Engine, RequestError, utils
-from radixlm.engine.core.tree_report import MAX_BRANCHES, list_branches
-from radixlm.kv_cache import Cache, PagePool
+from radixlm.engine.core.tree_report import MAX_BRANCHES, describe_tree
+from radixlm.kv_cache import CacheGroup, KVCache
 
 SMALL = "--device cpu --max-total-tokens 256"
 
@@ -78,16 +79,16 @@ def test_an_engine_is_profiled_by_stage(engine):
 
 def test_a_large_tree_is_surveyed_in_part():
     def store(tokens):
-        lease = cache.acquire(0, None, cache.match(None, tokens := array("i", tokens), len(tokens)), len(tokens))
-        cache.grow(lease, len(tokens))
-        cache.publish(lease, tokens, len(tokens))
-        return lease
+        alloc = cache.allocate(0, None, cache.match(None, tokens := array("i", tokens), len(tokens)), len(tokens))
+        cache.grow(alloc, len(tokens))
+        cache.insert(alloc, tokens, len(tokens))
+        return alloc
 
-    cache = Cache([PagePool(5000, None)], 2)
+    cache = KVCache([CacheGroup(5000)], 2)
     store([7] * 10)  # which stays in use
     for n in range(1000):
-        cache.release(store([1, n % 5, n, n]))
-    branches = list_branches(cache)
+        cache.free(store([1, n % 5, n, n]))
+    branches = describe_tree([cache], SimpleNamespace(ticket=0), 0).branches
     assert MAX_BRANCHES - 2 < len(branches) <= MAX_BRANCHES
     assert all(branch.parent < index for index, branch in enumerate(branches))
     assert [(branch.parent, branch.num_tokens) for branch in branches if branch.num_readers] == [(-1, 10)]

@@ -382,7 +382,7 @@ class ServerArgs:
         return 1 if self.enable_dp_attention else self.dp_size
 
     @property
-    def num_teams(self) -> int:
+    def attention_dp_size(self) -> int:
         """The number of data-parallel attention groups, each of which computes attention for its own requests."""
         return self.dp_size if self.enable_dp_attention else 1
 
@@ -391,22 +391,23 @@ class ServerArgs:
         return self.enable_lora or bool(self.lora_paths)
 
     @property
+    def keeps_prefixes(self) -> bool:
+        """Disaggregation hands a prompt over as a cached prefix, even if no other request may reuse it."""
+        return not self.disable_radix_cache or self.disaggregation_mode != "null"
+
+    @property
     def has_host_tier(self) -> bool:
         return self.enable_hierarchical_cache or self.disaggregation_mode != "null"
 
     def _check_host_memory(self) -> None:
         is_split = self.disaggregation_mode != "null"
-        for feature, is_on, others in (
-            ("enable_hierarchical_cache", self.enable_hierarchical_cache, "disable_radix_cache speculative_algorithm"),
-            ("disaggregation_mode", is_split, "disable_radix_cache speculative_algorithm enable_lora lora_paths"),
-            ("cpu_offload_gb", self.cpu_offload_gb, "speculative_algorithm"),
-        ):
-            clashes = [name for name in others.split() if getattr(self, name)]
-            clashes += [name for name in ("tp_size", "pp_size") if getattr(self, name) > 1]
-            clashes += ["dp_size"] * (self.dp_size > 1 and is_split)
-            clashes += ["use_ray"] * (self.use_ray and is_split)
-            if is_on and clashes:
-                raise StartupError(f"{flag(feature)} does not go with {flag(clashes[0])}; remove one of them")
+        if self.enable_hierarchical_cache and self.disable_radix_cache:
+            raise StartupError("--enable-hierarchical-cache has nothing to keep with --disable-radix-cache; remove one")
+        if is_split and (self.num_replicas > 1 or self.use_ray):
+            raise StartupError(
+                "with --disaggregation-mode the router chooses among servers; "
+                "remove --dp-size and --use-ray, and start a server for each replica"
+            )
         if is_split and not self.disaggregation_host.strip("0.:"):
             raise StartupError("--disaggregation-host must be the one address at which peers reach this server")
 

@@ -30,22 +30,15 @@ def check_ranks(args: ServerArgs) -> None:
         raise StartupError("--dp-size replicas cannot meet at one --dist-init-addr; start a server for each instead")
     if args.tp_size % args.ep_size:
         raise StartupError(f"--ep-size {args.ep_size} must divide --tp-size, which is {args.tp_size}")
-    if args.tp_size % args.num_teams:
+    if args.tp_size % args.attention_dp_size:
         raise StartupError(
             f"with --enable-dp-attention, --dp-size {args.dp_size} must divide --tp-size, which is {args.tp_size}"
-        )
-    if args.num_teams > 1 and args.speculative_algorithm == "STANDALONE":
-        raise StartupError(
-            "--enable-dp-attention would leave every rank all keys of a STANDALONE draft model; "
-            "use NEXTN, EAGLE, EAGLE3 or NGRAM"
         )
     if args.enable_deterministic_inference and args.tp_size > 2:
         raise StartupError(
             "--enable-deterministic-inference allows --tp-size 2 at most: more ranks add in an order that depends on "
             "the step; use --pp-size"
         )
-    if args.pp_size > 1 and args.speculative_algorithm == "EAGLE3":
-        raise StartupError("EAGLE3 reads layers that --pp-size puts on other ranks; use --tp-size")
 
 
 def split_address(address: str) -> tuple[str, int]:

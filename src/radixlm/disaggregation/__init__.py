@@ -1,12 +1,13 @@
-"""Prefill and decode on separate servers: a prefix hit whose pages arrive from elsewhere.
+"""Prefill and decode on separate servers, as two KV connectors over the host tier.
 
 The prefill server computes a prompt and keeps its pages in its host tier. The decode server pulls those that it lacks
-into its own, and only then schedules the request, which finds them there and computes the rest, at least one token.
-Neither scheduler knows of the other, and no page of a device is held while a peer is waited for.
+into its own, and only then schedules the request. That is then a prefix hit, which computes the rest: at least one
+token. Neither scheduler knows of the other, and no page of a device is held while a peer is waited for.
 """
 
-from radixlm.disaggregation.base import Handover, Local, describe_server
-from radixlm.disaggregation.decode import Decode
-from radixlm.disaggregation.prefill import Prefill
+from radixlm.disaggregation.decode import DecodeConnector
+from radixlm.disaggregation.local_server import LocalServer, describe_server
+from radixlm.disaggregation.prefill import PrefillConnector
+from radixlm.disaggregation.shards import HostShards, serve_shard
 
-__all__ = ["Decode", "Handover", "Local", "Prefill", "describe_server"]
+__all__ = ["DecodeConnector", "HostShards", "LocalServer", "PrefillConnector", "describe_server", "serve_shard"]

@@ -1,7 +1,7 @@
-"""A decode server's connection to a prefill server: a gloo group of two, which meets in the prefill server's store.
+"""A decode server's channel to a prefill server: a gloo group of two, which meets in the prefill server's store.
 
-    decode    Identity    Poll ...    Pull
-    prefill      Identity    Answer      Cargo, then its pages
+    decode    Identity    PollRooms ...    PullPages
+    prefill      Identity    RoomStatus       PullReply, then its pages
 
 Messages are MessagePack in tensors of bytes. Every exchange has a timeout, and after any error the channel is dead.
 """
@@ -11,7 +11,7 @@ from __future__ import annotations
 import logging
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -23,94 +23,84 @@ from numpy.typing import NDArray
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store, TCPStore
 from torch.distributed import DistStoreError
 
+from radixlm.distributed.heartbeat import summarize
 from radixlm.errors import StartupError
 from radixlm.types import Logprob
-from radixlm.worker.host_pools import HostPool
 
 logger = logging.getLogger(__name__)
 
 MAX_MESSAGE_BYTES = 1 << 28
-PIECE_BYTES = 1 << 25  # pages are sent so many at a time, since their runs differ from side to side
 PREFILL, DECODE = 0, 1  # the ranks
 
 Identity = dict[str, str]  # what must be equal on both servers
 
 
-class Poll(Struct, tag=True):
+class PollRooms(Struct, tag=True):
     """Keeps the channel and these rooms alive. It is answered as soon as one of `rooms` is ready, or after a moment."""
 
     rooms: list[int]
-    later: list[int]  # for which there is no space yet
+    later: list[int]  # that are known to be ready
 
 
-class Answer(Struct):
+class RoomStatus(Struct):
     known: list[int]
-    ready: list[int]
+    ready: dict[int, int]  # by room: the length of the prefix whose pages can be pulled
 
 
-class Pull(Struct, tag=True):
+class PullPages(Struct, tag=True):
     room: int
     digest: bytes
-    firsts: list[int]  # by cache group, the first page that is wanted
-    end: int
+    indices: list[list[int]]  # by cache group, which of the prompt's pages
 
 
-class Cargo(Struct):
+class PullReply(Struct):
     failure: str | None = None
     has_pages: bool = False  # all that were wanted follow, or none
     prompt_logprobs: list[Logprob] = []
 
 
-class Channel:
-    def __init__(self, store: Store, number: int, rank: int, own_host: str, seconds: float) -> None:
-        gloo: Any = ProcessGroupGloo
-        options = gloo._Options()  # the only way to choose the address to listen on, for this group alone
-        options._devices, options._threads = [gloo.create_device(hostname=own_host)], 1
-        options._timeout = self._timeout = timedelta(seconds=seconds)
-        self._group = gloo(PrefixStore(f"channel/{number}", store), rank, 2, options)
-        self._peer = 1 - rank
+class PeerChannel:
+    """One end of a gloo group of two."""
+
+    def __init__(self, group: Any, timeout: timedelta) -> None:
+        self._group, self._peer, self._timeout = group, 1 - group.rank(), timeout
 
     def send(self, message: object) -> None:
-        data = np.frombuffer(bytearray(msgspec.msgpack.encode(message)), np.uint8)
+        self.send_bytes(np.frombuffer(bytearray(msgspec.msgpack.encode(message)), np.uint8))
+
+    def receive(self, kind: Any) -> Any:
+        return msgspec.msgpack.decode(self.receive_bytes(MAX_MESSAGE_BYTES).data, type=kind)
+
+    def send_bytes(self, data: NDArray[np.uint8]) -> None:
         self._move(self._group.send, np.array([len(data)], np.int64))
         self._move(self._group.send, data)
 
-    def receive(self, kind: Any) -> Any:
+    def receive_bytes(self, limit: int) -> NDArray[np.uint8]:
         (size,) = self._move(self._group.recv, np.zeros(1, np.int64))
-        if not 0 < size <= MAX_MESSAGE_BYTES:
+        if not 0 <= size <= limit:
             raise ValueError(f"a message of {size} bytes")
-        return msgspec.msgpack.decode(self._move(self._group.recv, np.empty(size, np.uint8)).data, type=kind)
-
-    def send_pages(self, pool: HostPool, pages: list[int]) -> None:
-        for runs, piece in _cut(pool, pages):
-            self._move(self._group.send, np.concatenate(runs, out=piece))
-
-    def receive_pages(self, pool: HostPool, pages: list[int]) -> None:
-        for runs, piece in _cut(pool, pages):
-            rest = self._move(self._group.recv, piece)
-            for run in runs:
-                run[:], rest = rest[: len(run)], rest[len(run) :]
+        return self._move(self._group.recv, np.empty(size, np.uint8))
 
     def _move(self, operation: Callable[..., Any], values: NDArray[Any]) -> NDArray[Any]:
-        operation([torch.from_numpy(values)], self._peer, 0).wait(self._timeout)
+        if len(values):
+            operation([torch.from_numpy(values)], self._peer, 0).wait(self._timeout)
         return values
 
 
-def _cut(pool: HostPool, pages: list[int]) -> Iterator[tuple[list[NDArray[Any]], NDArray[Any]]]:
-    """Some of the pages' memory at a time, and a buffer of that size."""
-    step = max(PIECE_BYTES // pool.page_bytes, 1)
-    buffer = np.empty((min(step, len(pages)), pool.page_bytes), np.uint8)
-    for first in range(0, len(pages), step):
-        some = pages[first : first + step]
-        yield [run.numpy() for run in pool.find_runs(some)], buffer[: len(some)]
+def _open_channel(store: Store, number: int, rank: int, own_host: str, seconds: float) -> PeerChannel:
+    gloo: Any = ProcessGroupGloo
+    options = gloo._Options()  # the only way to choose the address to listen on, for this group alone
+    options._devices, options._threads = [gloo.create_device(hostname=own_host)], 1
+    options._timeout = timeout = timedelta(seconds=seconds)
+    return PeerChannel(gloo(PrefixStore(f"channel/{number}", store), rank, 2, options), timeout)
 
 
-def dial(host: str, port: int, own_host: str, seconds: float) -> Channel:
+def connect(host: str, port: int, own_host: str, seconds: float) -> PeerChannel:
     socket.create_connection((host, port), seconds).close()  # the store would keep trying a port that is closed
     store = TCPStore(host, port, timeout=timedelta(seconds=seconds))
     number = store.add("calls", 1)
     store.set("bell", "")
-    return Channel(store, number, DECODE, own_host, seconds)
+    return _open_channel(store, number, DECODE, own_host, seconds)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -121,10 +111,10 @@ def bind(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot listen on {host}:{port} ({error.strerror}); {advice}") from None
 
 
-class Listener:
+class BootstrapServer:
     """The prefill server's store. Each decode server that calls is served on a thread of its own."""
 
-    def __init__(self, host: str, port: int, seconds: float, serve: Callable[[Channel], None]) -> None:
+    def __init__(self, host: str, port: int, seconds: float, serve: Callable[[PeerChannel], None]) -> None:
         self._host, self._port, self._seconds, self._serve = host, port, seconds, serve
         self._is_open = True
         # Left to itself, the store would listen on every interface.
@@ -165,10 +155,6 @@ class Listener:
 
     def _answer(self, number: int) -> None:
         try:
-            self._serve(Channel(self._connect(), number, PREFILL, self._host, self._seconds))
+            self._serve(_open_channel(self._connect(), number, PREFILL, self._host, self._seconds))
         except Exception as error:  # which is also how a decode server hangs up
             logger.info("A decode server has gone: %s", summarize(error))
-
-
-def summarize(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]

@@ -5,69 +5,91 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable
+from array import array
+from collections import deque
+from collections.abc import Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from radixlm.disaggregation.base import Local
-from radixlm.disaggregation.channel import Answer, Cargo, Channel, Identity, Poll, Pull, dial, summarize
-from radixlm.kv_cache import Lease
-from radixlm.types import Request
+from radixlm.disaggregation.channel import Identity, PeerChannel, PollRooms, PullPages, PullReply, RoomStatus, connect
+from radixlm.disaggregation.local_server import LocalServer
+from radixlm.distributed.heartbeat import summarize
+from radixlm.kv_cache import Allocation
+from radixlm.kv_cache.connector import Prefetched
+from radixlm.types import Finish
 
 logger = logging.getLogger(__name__)
 MAX_IDLE_SECONDS = 60.0
+ALLOCATION_SECONDS = 0.02  # to wait for the engine core to allocate a ready prompt's pages, before polling again
 
 
 @dataclass(eq=False)
-class Fetch:
+class PromptTransfer:
     """One prompt on its way, for all its samples."""
 
-    request: Request
+    prompt: array[int]
     namespace: Hashable
-    digest: bytes
+    peer: tuple[str, int]
     room: int
-    link: Link
-    waiting: list[Request] = field(default_factory=list)
+    digest: bytes
+    dp_rank: int
+    connection: PrefillConnection = field(init=False)
+    waiting: dict[str, Future[Prefetched | Finish]] = field(default_factory=dict)  # by request id
     heard_at: float = field(default_factory=time.monotonic)
-    lease: Lease | None = None  # of the host tier
-    ticket: int = 0  # of the last copies that may still use the lease's new pages
-    pull: Pull | None = None  # once there is space
+    num_offered: int | None = None  # tokens, once the prefill server is ready
+    pinned: Allocation | None = None  # in the host tier, once there is space
+    ticket: int = 0  # of the last copies that may still use its new pages
+    is_over: bool = False
 
 
-class Link:
-    """A fetch that is added is either withdrawn, or comes back once through `arrive`."""
+class PrefillConnection:
+    """A transfer that is added is either withdrawn, or put in `returned` once. Before that it may be `offered`."""
 
-    def __init__(self, local: Local, peer: tuple[str, int], arrive: Callable[[Fetch, Cargo], None]) -> None:
-        self.peer = peer
-        self.is_open = True
+    def __init__(
+        self,
+        local: LocalServer,
+        first: PromptTransfer,
+        offered: deque[PromptTransfer],
+        returned: deque[tuple[PromptTransfer, PullReply]],
+    ) -> None:
         self.polled_at: float | None = None
-        self._local, self._arrive = local, arrive
+        self._local, self._peer, self._offered, self._returned = local, first.peer, offered, returned
         self._seconds = local.args.disaggregation_timeout
-        self._changed = threading.Condition()  # guards `is_open` and `_fetches`
-        self._fetches: dict[Fetch, None] = {}  # without the one that is being pulled
-        self.thread = threading.Thread(target=self._run, name="radixlm-link", daemon=True)
+        self._changed = threading.Condition()  # guards the next two
+        self._is_open = True
+        self._transfers: dict[PromptTransfer, PullPages | None] = {first: None}  # but the one that is being pulled
+        self.thread = threading.Thread(target=self._run, name="radixlm-prefill-connection", daemon=True)
+        self.thread.start()
 
-    def add(self, fetch: Fetch) -> bool:
+    def add(self, transfer: PromptTransfer) -> bool:
         with self._changed:
-            if self.is_open:
-                self._fetches[fetch] = None
+            if self._is_open:
+                self._transfers[transfer] = None
                 self._changed.notify()
-            return self.is_open
+            return self._is_open
 
-    def withdraw(self, fetch: Fetch) -> bool:
+    def pull(self, transfer: PromptTransfer, pull: PullPages) -> None:
+        """Its pages have been allocated."""
+        with self._changed:
+            if transfer in self._transfers:
+                self._transfers[transfer] = pull
+                self._changed.notify()
+
+    def withdraw(self, transfer: PromptTransfer) -> bool:
         """Unless it is too late, and its pages may be written to."""
         with self._changed:
-            return self._fetches.pop(fetch, True) is None
+            return self._transfers.pop(transfer, False) is not False
 
     def close(self) -> None:
         with self._changed:
-            self.is_open = False
+            self._is_open = False
             self._changed.notify()
 
     def _run(self) -> None:
-        server = "the prefill server at {}:{}".format(*self.peer)
+        server = "the prefill server at {}:{}".format(*self._peer)
         failure = f"{server} cannot be reached, or was lost"
         try:
-            channel = dial(*self.peer, self._local.args.disaggregation_host, self._seconds)
+            channel = connect(*self._peer, self._local.args.disaggregation_host, self._seconds)
             channel.send(ours := self._local.identity)
             theirs: Identity = channel.receive(Identity)
             if theirs == ours:
@@ -78,43 +100,54 @@ class Link:
         except Exception as error:
             logger.warning("Lost %s: %s", server, summarize(error))
         with self._changed:
-            self.is_open = False
-            fetches, self._fetches = self._fetches, {}
-        for fetch in fetches:
-            self._arrive(fetch, Cargo(failure))
+            self._is_open = False
+            transfers, self._transfers = self._transfers, {}
+        self._returned.extend((transfer, PullReply(failure)) for transfer in transfers)
+        self._local.wake()
 
-    def _converse(self, channel: Channel) -> None:
+    def _converse(self, channel: PeerChannel) -> None:
         used_at = time.monotonic()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._fetches or not self.is_open, min(self._seconds / 4, 0.5))
-                fetches = list(self._fetches)
-                used_at = time.monotonic() if fetches else used_at
-                self.is_open &= time.monotonic() - used_at < MAX_IDLE_SECONDS
-                if not self.is_open:
+                self._changed.wait_for(lambda: self._transfers or not self._is_open, min(self._seconds / 4, 0.5))
+                transfers = list(self._transfers)
+                used_at = time.monotonic() if transfers else used_at
+                self._is_open &= time.monotonic() - used_at < MAX_IDLE_SECONDS
+                if not self._is_open:
                     return
-            channel.send(Poll([f.room for f in fetches if f.pull], [f.room for f in fetches if not f.pull]))
-            answer: Answer = channel.receive(Answer)
-            known, ready, now = set(answer.known), set(answer.ready), time.monotonic()
-            for fetch in fetches:
-                fetch.heard_at = now if fetch.room in known else fetch.heard_at
-            self.polled_at = now
+            self._poll(channel, transfers)
             # One at a time, since only polls keep the others alive.
-            first = next((fetch for fetch in fetches if fetch.pull and fetch.room in ready), None)
-            if first and self.withdraw(first):
-                self._pull(channel, first)
+            with self._changed:
+                is_due = any(transfer.num_offered is not None for transfer in self._transfers)
+                self._changed.wait_for(lambda: any(self._transfers.values()), ALLOCATION_SECONDS if is_due else 0)
+                first = next((transfer for transfer, pull in self._transfers.items() if pull), None)
+                pull = self._transfers.pop(first) if first else None
+            if first and pull:
+                self._pull(channel, first, pull)
 
-    def _pull(self, channel: Channel, fetch: Fetch) -> None:
-        assert fetch.pull is not None and fetch.lease is not None
-        outcome, copier = Cargo("the prefill server was lost while it sent the prompt"), self._local.copier
+    def _poll(self, channel: PeerChannel, transfers: list[PromptTransfer]) -> None:
+        later = [transfer.room for transfer in transfers if transfer.num_offered is not None]
+        channel.send(PollRooms([transfer.room for transfer in transfers if transfer.num_offered is None], later))
+        status: RoomStatus = channel.receive(RoomStatus)
+        known, now = set(status.known), time.monotonic()
+        for transfer in transfers:
+            transfer.heard_at = now if transfer.room in known else transfer.heard_at
+            if transfer.num_offered is None and transfer.room in status.ready:
+                transfer.num_offered = max(status.ready[transfer.room], 0)
+                self._offered.append(transfer)
+                self._local.wake()
+        self.polled_at = now
+
+    def _pull(self, channel: PeerChannel, transfer: PromptTransfer, pull: PullPages) -> None:
+        assert transfer.pinned is not None
+        outcome = PullReply("the prefill server was lost while it sent the prompt")
         try:
-            if not copier.wait(fetch.ticket, self._seconds / 2):
-                outcome = Cargo("the decode server is paused")
-                return
-            channel.send(fetch.pull)
-            cargo: Cargo = channel.receive(Cargo)
-            for pool, pages, first in zip(copier.pools, fetch.lease.pages, fetch.pull.firsts, strict=True):
-                channel.receive_pages(pool, pages[first : fetch.pull.end].tolist() if cargo.has_pages else [])
-            outcome = cargo
+            channel.send(pull)
+            reply: PullReply = channel.receive(PullReply)
+            if reply.has_pages:
+                pages = [row[some].tolist() for row, some in zip(transfer.pinned.pages, pull.indices, strict=True)]
+                self._local.shards.receive(channel, transfer.ticket, transfer.dp_rank, pages)
+            outcome = reply
         finally:
-            self._arrive(fetch, outcome)
+            self._returned.append((transfer, outcome))
+            self._local.wake()

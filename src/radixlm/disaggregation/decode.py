@@ -1,146 +1,132 @@
-"""The decode side: hold a request back until its prompt's pages are in the host tier, and keep them until it starts."""
+"""The decode server's connector: holds a request back until its prompt's pages are in the host tier."""
 
 from __future__ import annotations
 
 import logging
+from array import array
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Hashable
+from concurrent.futures import Future
 
-from radixlm.disaggregation.base import Handover, Local
-from radixlm.disaggregation.channel import Cargo, Pull, bind
-from radixlm.disaggregation.connection import Fetch, Link
-from radixlm.kv_cache import Lease
-from radixlm.scheduler import Sequence
-from radixlm.types import Finish, Request
+import numpy as np
+
+from radixlm.disaggregation.channel import PullPages, PullReply, bind
+from radixlm.disaggregation.connection import PrefillConnection, PromptTransfer
+from radixlm.disaggregation.local_server import LocalServer, SweepTimer
+from radixlm.kv_cache import Allocation
+from radixlm.kv_cache.connector import KVConnector, Prefetched
+from radixlm.kv_cache.page_pool import HOLE
+from radixlm.types import Finish, Output, Request
 
 logger = logging.getLogger(__name__)
-MAX_LINKS = 256
+MAX_CONNECTIONS = 256
+TOO_MANY = Finish("abort", message="too many prefill servers are connected; try again", status_code=503)
+USUAL_TAIL_TOKENS = 32  # besides part of a page, a prompt's last snapshot may leave up to this many to compute
 
 
-@dataclass
-class Arrival:
-    fetch: Fetch
-    cargo: Cargo
-    lease: Lease
-    seq: Sequence | None = None
-
-
-class Decode(Handover):
-    def __init__(self, local: Local) -> None:
+class DecodeConnector(KVConnector):
+    def __init__(self, local: LocalServer) -> None:
         bind(local.args.disaggregation_host, 0).close()  # so that a wrong address stops the start
-        super().__init__(local)
-        self._links: dict[tuple[str, int], Link] = {}
-        self._fetches: dict[tuple[tuple[str, int], int, bytes], Fetch] = {}  # that requests still wait for
-        self._held: dict[str, Fetch] = {}  # by request id
-        self._unplaced: dict[Fetch, None] = {}  # that wait for space in the host tier, oldest first
-        self._returned: deque[tuple[Fetch, Cargo]] = deque()  # from the links' threads
-        self._arrivals: dict[str, Arrival] = {}  # by request id, until it has started
+        self._local, self._timer = local, SweepTimer(local.wake)
+        self._connections: dict[tuple[str, int], PrefillConnection] = {}
+        self._transfers: dict[tuple[tuple[str, int], int, bytes], PromptTransfer] = {}  # that requests wait for
+        self._waiting: dict[str, PromptTransfer] = {}  # by request id
+        self._offered: deque[PromptTransfer] = deque()  # that are ready, and wait for space in the host tier
+        self._returned: deque[tuple[PromptTransfer, PullReply]] = deque()  # like those, from the connections' threads
+        self._pinned: dict[str, Allocation] = {}  # by request id: its pages in the host tier, until it has started
 
-    @property
-    def num_waiting(self) -> int:
-        return len(self._held) + len(self._ready)
+    def prefetch(self, request: Request, namespace: Hashable) -> Future[Prefetched | Finish] | None:
+        if request.bootstrap is None or request.bootstrap.peer is None:
+            return None
+        room, peer, digest = request.bootstrap.room, request.bootstrap.peer, self._local.digest(request, namespace)
+        result: Future[Prefetched | Finish] = Future()
+        self._connections = {address: known for address, known in self._connections.items() if known.thread.is_alive()}
+        if peer not in self._connections and len(self._connections) >= MAX_CONNECTIONS:
+            result.set_result(TOO_MANY)
+            return result
+        if (transfer := self._transfers.get((peer, room, digest))) is None:
+            num_tiers = len(self._local.host.tiers)
+            dp_rank = (room if request.replica is None else request.replica) % num_tiers
+            transfer = self._transfers[peer, room, digest] = PromptTransfer(
+                request.prompt, namespace, peer, room, digest, dp_rank
+            )
+            if peer not in self._connections or not self._connections[peer].add(transfer):
+                self._connections[peer] = PrefillConnection(self._local, transfer, self._offered, self._returned)
+            transfer.connection, self._timer.has_deadlines = self._connections[peer], True
+        self._waiting[request.rid], transfer.waiting[request.rid] = transfer, result
+        return result
 
-    def add(self, request: Request) -> None:
-        assert request.bootstrap is not None and request.bootstrap.peer is not None
-        room, peer, namespace = request.bootstrap.room, request.bootstrap.peer, self._local.find_namespace(request)
-        key = peer, room, self._digest(request, namespace)
-        self._links = {address: link for address, link in self._links.items() if link.thread.is_alive()}
-        if peer not in self._links and len(self._links) >= MAX_LINKS:
-            refusal = Finish("abort", message="too many prefill servers are connected; try again", status_code=503)
-            self._ready.append((request, refusal))
-            return
-        if key not in self._fetches:
-            link = self._links.get(peer)
-            if link is None or not link.add(fetch := Fetch(request, namespace, key[2], room, link)):
-                link = self._links[peer] = Link(self._local, peer, self._arrive)
-                link.add(fetch := Fetch(request, namespace, key[2], room, link))
-                link.thread.start()
-            self._fetches[key], self._unplaced[fetch], self._has_deadlines = fetch, None, True
-        self._held[request.rid] = self._fetches[key]
-        self._fetches[key].waiting.append(request)
+    def store(self, request: Request, alloc: Allocation, tokens: array[int], num_computed: int) -> None:
+        self._unpin(request.rid)
 
-    def watch(self, seq: Sequence) -> None:
-        arrival = self._arrivals[seq.request.rid]
-        arrival.seq = seq
-        if seq.namespace == arrival.fetch.namespace:  # else the weights have changed since
-            seq.prompt_logprobs += arrival.cargo.prompt_logprobs
+    def release(self, output: Output) -> None:
+        self._unpin(output.rid)
+        if transfer := self._waiting.pop(output.rid, None):
+            del transfer.waiting[output.rid]
+            if not transfer.waiting and transfer.connection.withdraw(transfer):
+                self._conclude(transfer, PullReply("cancelled"))
 
-    def take_ready(self) -> list[tuple[Request, Finish | None]]:
+    def poll(self) -> None:
         while self._returned:
             self._conclude(*self._returned.popleft())
-        while self._unplaced and self._place(fetch := next(iter(self._unplaced))):
-            del self._unplaced[fetch]
-        return super().take_ready()
-
-    def cancel(self, rid: str | None) -> list[str]:
-        cancelled = list(self._held) if rid is None else [rid] if rid in self._held else []
-        for one in cancelled:
-            fetch = self._held.pop(one)
-            fetch.waiting = [request for request in fetch.waiting if request.rid != one]
-            if not fetch.waiting and fetch.link.withdraw(fetch):
-                self._conclude(fetch, Cargo("cancelled"))
-        return cancelled + super().cancel(rid)
+        self._timer.poll(self._sweep)
+        while self._offered and (self._offered[0].is_over or self._allocate(self._offered[0])):
+            self._offered.popleft()
 
     def close(self) -> None:
-        super().close()
-        for link in self._links.values():
-            link.close()
-        for link in self._links.values():
-            link.thread.join(1)
+        self._timer.closed.set()
+        for connection in self._connections.values():
+            connection.close()
+        for connection in self._connections.values():
+            connection.thread.join(1)
 
-    def _arrive(self, fetch: Fetch, cargo: Cargo) -> None:
-        self._returned.append((fetch, cargo))
-        self._local.wake()
-
-    def _place(self, fetch: Fetch) -> bool:
+    def _allocate(self, transfer: PromptTransfer) -> bool:
         """Take host pages for what is missing of the prompt, unless that has to wait for others to leave."""
-        host, prompt = self._host, fetch.request.prompt
-        end = (len(prompt) - 1) // host.page_size
-        hit = host.match(fetch.namespace, prompt, len(prompt) - 1)
-        lease = host.pin(fetch.namespace, hit, end)
-        firsts = [max(first, lease.num_pages) for first in host.find_firsts(end)]
-        if not host.extend(lease, firsts, end):
-            host.release(lease)
-            if any(pool.num_available < pool.num_pages for pool in host.pools):
+        tier, prompt = self._local.host.tiers[transfer.dp_rank], transfer.prompt
+        num_tokens = min(transfer.num_offered or 0, len(prompt) - 1)
+        wanted = tier.find_needed(num_tokens)
+        pinned = tier.pin(transfer.namespace, prompt, wanted)
+        missing = wanted & (pinned.pages == HOLE)
+        if not tier.allocate_missing(pinned, missing):
+            tier.free(pinned)
+            if any(pool.num_available < pool.num_pages for pool in tier.pools):
                 return False
-            logger.warning("A prompt of %d tokens is computed here, since it exceeds the host tier", len(prompt))
-            lease, firsts = host.pin(fetch.namespace, hit), [end] * len(firsts)
-        fetch.lease, fetch.ticket = lease, self._local.cache.last_ticket
-        fetch.pull = Pull(fetch.room, fetch.digest, firsts, end)
+            missing = tier.find_needed(0)  # it exceeds the whole tier
+            pinned = tier.pin(transfer.namespace, prompt, missing)
+        transfer.pinned, transfer.ticket = pinned, self._local.host.last_ticket
+        indices = [np.flatnonzero(row).tolist() for row in missing]
+        transfer.connection.pull(transfer, PullPages(transfer.room, transfer.digest, indices))
         return True
 
-    def _conclude(self, fetch: Fetch, cargo: Cargo, status_code: int = 502) -> None:
-        """For a fetch that its link no longer has."""
-        host, prompt = self._host, fetch.request.prompt
-        del self._fetches[fetch.link.peer, fetch.room, fetch.digest]
-        self._unplaced.pop(fetch, None)
-        if fetch.lease and cargo.has_pages:
-            host.publish(fetch.lease, prompt, fetch.lease.num_pages * host.page_size)
-        elif not cargo.failure:
-            logger.warning(
-                "A prompt of %d tokens is computed here: the prefill server's host tier is full", len(prompt)
-            )
-        for request in fetch.waiting:
-            del self._held[request.rid]
-            if cargo.failure:
-                self._ready.append((request, Finish("abort", message=cargo.failure, status_code=status_code)))
+    def _conclude(self, transfer: PromptTransfer, reply: PullReply, status_code: int = 502) -> None:
+        """For a transfer that its connection no longer has."""
+        tier, prompt, namespace = self._local.host.tiers[transfer.dp_rank], transfer.prompt, transfer.namespace
+        del self._transfers[transfer.peer, transfer.room, transfer.digest]
+        transfer.is_over = True
+        if transfer.pinned and reply.has_pages:
+            tier.insert_pinned(transfer.pinned, prompt, transfer.pinned.num_pages * tier.page_size)
+        num_cached = tier.match(namespace, prompt, len(prompt) - 1).num_tokens
+        if not reply.failure and len(prompt) - num_cached > tier.page_size + USUAL_TAIL_TOKENS:
+            logger.warning("%d tokens of a prompt are computed here: a host tier is full", len(prompt) - num_cached)
+        for rid, result in transfer.waiting.items():
+            del self._waiting[rid]
+            if reply.failure:
+                result.set_result(Finish("abort", message=reply.failure, status_code=status_code))
             else:
-                lease = host.pin(fetch.namespace, host.match(fetch.namespace, prompt, len(prompt) - 1))
-                self._arrivals[request.rid] = Arrival(fetch, cargo, lease)
-                self._ready.append((request, None))
-        if fetch.lease:
-            host.release(fetch.lease)
+                self._pinned[rid] = tier.pin(namespace, prompt, tier.find_needed(num_cached))
+                result.set_result(Prefetched(transfer.dp_rank, reply.prompt_logprobs))
+        if transfer.pinned:
+            tier.free(transfer.pinned)
 
-    def _end(self, rid: str, finish: Finish) -> None:
-        if arrival := self._arrivals.pop(rid, None):
-            self._host.release(arrival.lease)
+    def _unpin(self, rid: str) -> None:
+        if pinned := self._pinned.pop(rid, None):
+            pinned.cache.free(pinned)
 
     def _sweep(self, now: float) -> bool:
-        for rid in [rid for rid, arrival in self._arrivals.items() if arrival.seq and arrival.seq.admitted_at]:
-            self._host.release(self._arrivals.pop(rid).lease)
-        for fetch in list(self._fetches.values()):
-            if (fetch.link.polled_at or now) - fetch.heard_at > self._seconds and fetch.link.withdraw(fetch):
-                self._conclude(
-                    fetch, Cargo(f"the prefill server said nothing of this room for {self._seconds:g} s"), 504
-                )
-        return bool(self._fetches)
+        seconds = self._local.args.disaggregation_timeout
+        for transfer in list(self._transfers.values()):
+            connection = transfer.connection
+            if (connection.polled_at or now) - transfer.heard_at > seconds and connection.withdraw(transfer):
+                silence = PullReply(f"the prefill server said nothing of this room for {seconds:g} s")
+                self._conclude(transfer, silence, 504)
+        return bool(self._transfers)

@@ -1,12 +1,11 @@
-"""One model on several ranks, over torch.distributed.
+"""Tensor, expert and pipeline parallelism and data-parallel attention, over torch.distributed.
 
-`cutting` is a pass over a built model, which leaves a rank its `pieces` of the weights, and `joints` are where the
-ranks' results meet. Every rank takes every step, and holds all of the residual stream. A `Group` carries the tensors
-and rank 0's orders, and its `Pulse` ends it when a rank fails. With data-parallel attention, `teams` of ranks
-divide the sequences.
+`ModelSharding` is a pass over a built model that leaves each rank its shard of the weights, and adds the collectives.
+Every rank takes every step and holds the whole residual stream. A `ProcessGroup` carries the tensors and rank 0's
+messages, and its `Heartbeat` ends it when a rank fails.
 """
 
-from radixlm.distributed.process_group import Group
-from radixlm.distributed.sharding import Shard, Whole
+from radixlm.distributed.process_group import ProcessGroup
+from radixlm.distributed.sharding import ModelSharding
 
-__all__ = ["Group", "Shard", "Whole"]
+__all__ = ["ModelSharding", "ProcessGroup"]

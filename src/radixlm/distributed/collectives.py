@@ -1,4 +1,4 @@
-"""Where the ranks' results meet. Within a pass through the model that is always through `Kernels.host_callback`."""
+"""The all-reduces, all-gathers and broadcasts within a forward pass. They all go through `Kernels.host_callback`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radixlm.distributed.process_group import Circle
-from radixlm.distributed.sharded_layers import VocabularyPiece
+from radixlm.distributed.process_group import Communicator
+from radixlm.distributed.sharded_layers import ShardedVocabulary
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Matrix, Norm, Tables
 from radixlm.layers import Attention, Batch
@@ -21,31 +21,31 @@ from radixlm.layers.caches import Elsewhere, Paged, Recurrent
 
 
 @dataclass(eq=False)
-class Summed:
-    """A mixer or a feed-forward network of which each rank has a piece."""
+class AllReduced:
+    """A rank's shard of a mixer or a feed-forward network, followed by an all-reduce."""
 
-    piece: Any
-    circle: Circle
+    shard: Any
+    communicator: Communicator
 
     @property
     def cache(self) -> Paged | Recurrent:
-        cache: Paged | Recurrent = self.piece.cache
+        cache: Paged | Recurrent = self.shard.cache
         return cache
 
     def __call__(self, x: Tensor, batch: Batch, *rest: Any) -> Tensor:
         *arguments, add_to = rest
-        return self._sum(batch.kernels, self.piece(x, batch, *arguments, None), add_to)
+        return self._sum(batch.kernels, self.shard(x, batch, *arguments, None), add_to)
 
     def _sum(self, kernels: Kernels, y: Tensor, add_to: Tensor | None) -> Tensor:
-        """The stream joins last. Inside the sum it would be rounded once for every rank."""
+        """The residual is added last. Inside the all-reduce it would be rounded once for every rank."""
         if add_to is None:
-            kernels.host_callback(self.circle.add_up, y)
+            kernels.host_callback(self.communicator.all_reduce, y)
         else:
             kernels.host_callback(self._add_to, y, add_to)
         return y if add_to is None else add_to
 
     def _add_to(self, y: Tensor, stream: Tensor) -> None:
-        self.circle.add_up(y)
+        self.communicator.all_reduce(y)
         stream.add_(y)
 
 
@@ -54,7 +54,7 @@ class WideNormAttention(Attention):
     """Its norms span all heads, so the ranks add up their squares."""
 
     num_copies: int  # of this rank's keys
-    circle: Circle = field(init=False, repr=False)
+    communicator: Communicator = field(init=False, repr=False)
 
     def _project(self, x: Tensor, kernels: Kernels, norm: Norm | None) -> tuple[Tensor, None]:
         qkv = kernels.linear(x, self.qkv.matrix, norm)
@@ -66,14 +66,14 @@ class WideNormAttention(Attention):
         q, k, _ = qkv.split(list(self.qkv.num_outputs), dim=1)
         counts = self.query_norm.size, self.key_norm.size * self.num_copies
         means = torch.stack([x.float().square().sum(dim=1) / count for x, count in zip((q, k), counts, strict=True)])
-        self.circle.add_up(means)
+        self.communicator.all_reduce(means)
         for x, mean, norm in zip((q, k), means, (self.query_norm.norm, self.key_norm.norm), strict=True):
             x.copy_(x * (mean[:, None] + norm.eps).rsqrt() * norm.weight)
 
 
 @dataclass(eq=False)
-class AbsentBlock:
-    """In place of another stage's block, and of its mixer."""
+class MissingBlock:
+    """Stands in for a block of another pipeline stage, and for its mixer."""
 
     cache: Elsewhere
 
@@ -89,12 +89,12 @@ class AbsentBlock:
 
 
 @dataclass(eq=False)
-class Handover:
-    """A stage's last block, after which the other stages get the stream from it."""
+class BroadcastBlock:
+    """A block whose output its pipeline stage broadcasts to the others."""
 
     block: Layer
     stage: int
-    circle: Circle  # a rank of each stage
+    communicator: Communicator  # a rank of each stage
 
     @property
     def mixer(self) -> Mixer:
@@ -105,56 +105,56 @@ class Handover:
 
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = self.block.feed_forward(x, batch)
-        batch.kernels.host_callback(partial(self.circle.broadcast, sender=self.stage), x)
+        batch.kernels.host_callback(partial(self.communicator.broadcast, sender=self.stage), x)
         return x
 
 
-class JoinedKernels:
-    """`Kernels` under which a divided vocabulary seems whole, and rank 0 chooses every token."""
+class VocabParallelKernels:
+    """`Kernels` that make a sharded embedding and output head seem whole. Rank 0 samples every token."""
 
-    def __init__(self, kernels: Kernels, pieces: Sequence[VocabularyPiece], circle: Circle) -> None:
-        self._kernels, self._pieces, self._circle = kernels, pieces, circle
+    def __init__(self, kernels: Kernels, shards: Sequence[ShardedVocabulary], communicator: Communicator) -> None:
+        self._kernels, self._shards, self._communicator = kernels, shards, communicator
 
     def embed(self, token_ids: Tensor, matrix: Matrix, scale: float, add_to: Tensor | None = None) -> Tensor:
-        if (piece := self._find(matrix)) is None:
+        if (shard := self._find(matrix)) is None:
             return self._kernels.embed(token_ids, matrix, scale, add_to)
         assert add_to is None
-        (own,), rows = piece.rows, torch.empty_like(token_ids)
+        (own,), rows = shard.rows, torch.empty_like(token_ids)
 
         def find_rows(token_ids: Tensor) -> None:
             torch.clamp(token_ids - own.start, 0, len(own) - 1, out=rows)
 
-        def add_up(token_ids: Tensor, x: Tensor) -> None:
-            self._circle.add_up(x.masked_fill_((rows + own.start != token_ids)[:, None], 0))
+        def all_reduce(token_ids: Tensor, x: Tensor) -> None:
+            self._communicator.all_reduce(x.masked_fill_((rows + own.start != token_ids)[:, None], 0))
 
         self._kernels.host_callback(find_rows, token_ids)
         x = self._kernels.embed(rows, matrix, scale)
-        self._kernels.host_callback(add_up, token_ids, x)
+        self._kernels.host_callback(all_reduce, token_ids, x)
         return x
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
         logits = self._kernels.logits(x, matrix, norm, cap)
-        if (piece := self._find(matrix)) is None:
+        if (shard := self._find(matrix)) is None:
             return logits
-        extra = max(map(len, piece.shares)) - logits.shape[1]
-        parts = self._circle.gather(functional.pad(logits, (0, extra)) if extra else logits)
-        return torch.cat([part[:, : len(share)] for part, share in zip(parts, piece.shares, strict=True)], dim=1)
+        extra = max(map(len, shard.shares)) - logits.shape[1]
+        parts = self._communicator.all_gather(functional.pad(logits, (0, extra)) if extra else logits)
+        return torch.cat([part[:, : len(share)] for part, share in zip(parts, shard.shares, strict=True)], dim=1)
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
-        if self._circle.rank == 0:
+        if self._communicator.rank == 0:
             self._kernels.mask(logits, rows, bits)
 
     def sample(self, logits: Tensor, slots: Tensor, tables: Tables) -> Tensor:
-        chosen = torch.empty_like(slots) if self._circle.rank else self._kernels.sample(logits, slots, tables)
-        self._circle.broadcast(chosen)
-        if self._circle.rank:
+        chosen = torch.empty_like(slots) if self._communicator.rank else self._kernels.sample(logits, slots, tables)
+        self._communicator.broadcast(chosen)
+        if self._communicator.rank:
             positions = tables.num_tokens[slots]
             tables.tokens[slots, positions] = chosen.clamp(0, logits.shape[1] - 1)  # or NOT_FINITE, or garbage
             tables.num_tokens[slots] = positions + 1
         return chosen
 
-    def _find(self, matrix: Matrix) -> VocabularyPiece | None:
-        return next((piece for piece in self._pieces if piece.matrix is matrix), None)
+    def _find(self, matrix: Matrix) -> ShardedVocabulary | None:
+        return next((shard for shard in self._shards if shard.matrix is matrix), None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)

@@ -1,6 +1,6 @@
-"""Finds a rank that has died, frozen or failed, and gives all the others the same reason to end.
+"""Heartbeats between ranks. They find one that has died, frozen or failed, and give all the same reason to end.
 
-Rank 0 and each other rank trade a frame a few times a second, on a thread and a connection of their own. A frame is
+Rank 0 and each other rank exchange a frame a few times a second, on a thread and a connection of their own. A frame is
 empty until its sender knows why the group ends.
 """
 
@@ -23,7 +23,7 @@ FRAME_BYTES = 1024
 STARTING_PATIENCE = 6  # times the timeout: a rank that imports or compiles can hold the interpreter for long
 
 
-class Pulse:
+class Heartbeat:
     def __init__(self, rank: int, timeout: float, on_end: Callable[[str], None]) -> None:
         """`on_end` is called once, with the reason, on any thread."""
         self.reason: str | None = None
@@ -34,7 +34,9 @@ class Pulse:
 
     def watch(self, other: int, pair: Any) -> None:
         """`pair` is a gloo group of rank 0 and one more. `other` is the one of them that this rank is not."""
-        self._threads.append(threading.Thread(target=self._beat, args=(other, pair), name="radixlm-pulse", daemon=True))
+        self._threads.append(
+            threading.Thread(target=self._beat, args=(other, pair), name="radixlm-heartbeat", daemon=True)
+        )
         self._threads[-1].start()
 
     def end(self, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""Who holds what. Integers only. Shares may differ in size, so the number of ranks need not divide anything."""
+"""Divides heads, features, experts and layers among ranks. Shares may differ in size, so any number of ranks works."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ UNITS = (128, 32, 16, 2, 1)
 EVEN_ENOUGH = 16  # units in a share, from which one more or less does not matter
 
 
-class Seat(NamedTuple):
+class Partition(NamedTuple):
     """One of `count` ranks that divide something."""
 
     place: int
@@ -38,10 +38,10 @@ class Seat(NamedTuple):
             kv = self.take(num_kv, "heads")
             return HeadShare(spread(kv, group), kv, 1)
         self.take(num_query, "attention heads")
-        teams = [Seat(head, num_kv).take(self.count, "ranks") for head in range(num_kv)]
-        head, team = next((head, team) for head, team in enumerate(teams) if self.place in team)
-        queries = Seat(self.place - team.start, len(team)).take(group, "heads")
-        return HeadShare(shift(queries, head * group), range(head, head + 1), len(team))
+        holders = [Partition(head, num_kv).take(self.count, "ranks") for head in range(num_kv)]
+        head, ranks = next((head, ranks) for head, ranks in enumerate(holders) if self.place in ranks)
+        queries = Partition(self.place - ranks.start, len(ranks)).take(group, "heads")
+        return HeadShare(shift(queries, head * group), range(head, head + 1), len(ranks))
 
 
 class HeadShare(NamedTuple):

@@ -1,4 +1,4 @@
-"""The ranks that serve one model, and what they send each other. Nothing here touches PyTorch's default group."""
+"""The process group of the ranks that serve one model, and its communicators. PyTorch's default group is not used."""
 
 from __future__ import annotations
 
@@ -16,28 +16,28 @@ from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, Broad
 
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import SHUT_DOWN
-from radixlm.distributed.heartbeat import Pulse, abandon, summarize, wait_briefly
-from radixlm.distributed.rendezvous import Meeting, meet
+from radixlm.distributed.heartbeat import Heartbeat, abandon, summarize, wait_briefly
+from radixlm.distributed.rendezvous import Rendezvous, meet
 from radixlm.errors import EngineError, StartupError
 
 T = TypeVar("T")
 LENGTH = struct.Struct("<Q")
-SMALL_BYTES = 1 << 16  # up to which gloo gathers sooner than it adds up, which takes it more round trips
+SMALL_BYTES = 1 << 16  # up to this size gloo's all-gather is faster than its all-reduce, which has more round trips
 ABORT_SECONDS = 5.0
 HEAD_BYTES = 4096  # of a message's first broadcast, which for most steps is the only one
 
 
-class Circle:
-    """Ranks that compute something together. With NCCL nothing waits for the device, so all of it fits in a graph."""
+class Communicator:
+    """Collectives among some ranks. With NCCL nothing waits for the device, so they can be captured in a CUDA graph."""
 
-    def __init__(self, backend: Any, pulse: Pulse, *, is_nccl: bool = False) -> None:
+    def __init__(self, backend: Any, heartbeat: Heartbeat, *, is_nccl: bool = False) -> None:
         self.rank, self.size = int(backend.rank()), int(backend.size())
-        self.backend, self.is_nccl, self._pulse = backend, is_nccl, pulse
+        self.backend, self.is_nccl, self._heartbeat = backend, is_nccl, heartbeat
 
-    def add_up(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """In place."""
         if not self.is_nccl and x.nbytes <= SMALL_BYTES:
-            x.copy_(reduce(torch.add, self.gather(x)))
+            x.copy_(reduce(torch.add, self.all_gather(x)))
         elif x.numel():
             self._run(self.backend.allreduce, AllreduceOptions(), [x])
 
@@ -47,7 +47,7 @@ class Circle:
             options.rootRank = sender
             self._run(self.backend.broadcast, options, [x])
 
-    def gather(self, x: Tensor) -> list[Tensor]:
+    def all_gather(self, x: Tensor) -> list[Tensor]:
         """Every rank's `x`, which have one shape."""
         with torch.inference_mode(False):  # gloo fills them on a thread of its own
             parts = list(torch.empty(self.size, *x.shape, dtype=x.dtype, device=x.device))
@@ -56,62 +56,69 @@ class Circle:
         return parts
 
     def _run(self, collective: Callable[..., Any], options: Any, *tensors: object) -> None:
-        self._pulse.check()
+        self._heartbeat.check()
         options.asyncOp = not self.is_nccl  # NCCL then works on the current stream
         try:
             work = collective(*tensors, options)
             while work is not None and not (work.wait() if self.is_nccl else wait_briefly(work)):
-                if self._pulse.reason is not None:
+                if self._heartbeat.reason is not None:
                     abandon(self.backend)
-                    self._pulse.check()
+                    self._heartbeat.check()
         except EngineError:
             raise
         except RuntimeError as error:
-            raise self._pulse.explain(error) from None
+            raise self._heartbeat.explain(error) from None
 
 
-class Group:
-    """But for those that end it, its methods are for one thread, and every rank calls them in the same order."""
+class ProcessGroup:
+    """Except for those that end the group, its methods are for one thread, and every rank calls them in one order."""
 
     def __init__(self, args: ServerArgs, rank: int, on_end: Callable[[str], None]) -> None:
         """`on_end` is called once, on any thread, with the reason why the group has ended."""
         self.args, self.rank, self.size = args, rank, args.num_ranks
-        self.pulse = Pulse(rank, args.rank_timeout, self._end)
+        self.heartbeat = Heartbeat(rank, args.rank_timeout, self._end)
         self._on_end = on_end
-        self._circles: list[Circle] = []
+        self._communicators: list[Communicator] = []
         self._aborting: list[threading.Thread] = []
-        self._meeting: Meeting
-        self._hosts: Circle
+        self._rendezvous: Rendezvous
+        self._hosts: Communicator
 
     def join(self, listener: socket.socket | None = None) -> None:
         """Wait for the other ranks. Rank 0 brings the socket that they connect to."""
         try:
-            self._meeting = meeting = meet(self.args, self.rank, listener, self.pulse.check)
-            for other in [0] if self.rank else range(1, self.size):
-                self.pulse.watch(other, meeting.open_gloo(f"pulse/{self.rank or other}", int(self.rank > 0), 2))
-            self._hosts = Circle(meeting.open_gloo("hosts", self.rank, self.size), self.pulse)
+            self._rendezvous = rendezvous = meet(self.args, self.rank, listener, self.heartbeat.check)
+            for other, pair in self.open_pairs("heartbeat").items():
+                self.heartbeat.watch(other, pair)
+            self._hosts = Communicator(rendezvous.open_gloo("hosts", self.rank, self.size), self.heartbeat)
         except RuntimeError as error:
-            self.pulse.check()
+            self.heartbeat.check()
             raise StartupError(
                 f"the ranks cannot reach each other ({summarize(error)}); check their logs, and the network"
             ) from error
 
-    def form(self, ranks: Sequence[int], device: torch.device, *, uses_nccl: bool) -> Circle:
-        """The circle of `ranks`, this one among them."""
-        name = f"circle/{len(self._circles)}/{ranks[0]}"
-        open_backend = self._meeting.open_nccl if uses_nccl else self._meeting.open_gloo
-        circle = Circle(open_backend(name, ranks.index(self.rank), len(ranks)), self.pulse, is_nccl=uses_nccl)
-        self._circles.append(circle)
-        circle.add_up(torch.zeros(1, device=device))  # NCCL connects, and takes its memory, on first use
-        return circle
+    def open_pairs(self, name: str) -> dict[int, Any]:
+        """Gloo groups of two, by the other rank: rank 0 gets one with each rank, and is rank 0 in it."""
+        others, open_gloo = [0] if self.rank else range(1, self.size), self._rendezvous.open_gloo
+        return {other: open_gloo(f"{name}/{self.rank or other}", int(self.rank > 0), 2) for other in others}
+
+    def create_communicator(self, ranks: Sequence[int], device: torch.device, *, uses_nccl: bool) -> Communicator:
+        """For `ranks`, which include this one."""
+        name = f"communicator/{len(self._communicators)}/{ranks[0]}"
+        open_backend = self._rendezvous.open_nccl if uses_nccl else self._rendezvous.open_gloo
+        communicator = Communicator(
+            open_backend(name, ranks.index(self.rank), len(ranks)), self.heartbeat, is_nccl=uses_nccl
+        )
+        self._communicators.append(communicator)
+        communicator.all_reduce(torch.zeros(1, device=device))  # NCCL connects, and takes its memory, on first use
+        return communicator
 
     def begin(self) -> None:
         """Wait until every rank has started."""
-        self.poll(None, None)
-        self.pulse.is_starting = False
+        self.all_gather_values(None, None)
+        self.heartbeat.is_starting = False
 
-    def tell(self, payload: bytes = b"", sender: int = 0) -> bytes:
-        """What `sender` has to say, on every rank."""
+    def broadcast_bytes(self, payload: bytes = b"", sender: int = 0) -> bytes:
+        """Returns the payload of `sender` on every rank."""
         head = bytearray((LENGTH.pack(len(payload)) + payload[: HEAD_BYTES - LENGTH.size]).ljust(HEAD_BYTES, b"\0"))
         self._hosts.broadcast(torch.frombuffer(head, dtype=torch.uint8), sender)
         (length,) = LENGTH.unpack_from(head)
@@ -121,29 +128,33 @@ class Group:
             head = head + rest
         return payload if self.rank == sender else bytes(head[LENGTH.size : LENGTH.size + length])
 
-    def poll(self, answer: T, kind: Any) -> list[T]:
-        """Every rank's answer, each of the type `kind`."""
-        own = msgpack.encode(answer)
-        return [msgpack.decode(self.tell(own, sender), type=kind) for sender in range(self.size)]
+    def all_gather_values(self, value: T, kind: Any) -> list[T]:
+        """Every rank's value, each of the type `kind`."""
+        own = msgpack.encode(value)
+        return [msgpack.decode(self.broadcast_bytes(own, sender), type=kind) for sender in range(self.size)]
+
+    def minimum(self, *numbers: int) -> list[int]:
+        """Of each number, over all ranks. Whatever shapes a step must come from numbers that the ranks agree on."""
+        return [min(column) for column in zip(*self.all_gather_values(list(map(int, numbers)), list[int]), strict=True)]
 
     def close(self, error: BaseException | None = None) -> None:
         """Any error leaves this rank out of step with the others, and so must end the group."""
         cause = str(error) if isinstance(error, StartupError | EngineError) else f"{error!r:.300}"
-        self.pulse.end(f"rank {self.rank} failed: {cause}" if error else SHUT_DOWN)
-        self.pulse.flush()
+        self.heartbeat.end(f"rank {self.rank} failed: {cause}" if error else SHUT_DOWN)
+        self.heartbeat.flush()
 
     def disconnect(self) -> None:
         """After `close`. NCCL lets go of a connection only once every CUDA graph that uses it has been freed."""
         for thread in self._aborting:
             thread.join(ABORT_SECONDS)
-        for circle in self._circles:
-            if circle.is_nccl and not self._aborting:
-                circle.backend.abort()
+        for communicator in self._communicators:
+            if communicator.is_nccl and not self._aborting:
+                communicator.backend.abort()
 
     def _end(self, reason: str) -> None:
         self._on_end(reason)
-        for circle in self._circles:
-            if circle.is_nccl and reason != SHUT_DOWN:  # its kernels would wait for the lost rank for ever
-                thread = threading.Thread(target=circle.backend.abort, name="radixlm-abort", daemon=True)
+        for communicator in self._communicators:
+            if communicator.is_nccl and reason != SHUT_DOWN:  # its kernels would wait for the lost rank for ever
+                thread = threading.Thread(target=communicator.backend.abort, name="radixlm-abort", daemon=True)
                 thread.start()
                 self._aborting.append(thread)

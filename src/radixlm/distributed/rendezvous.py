@@ -1,4 +1,4 @@
-"""How ranks find each other: through a store on rank 0, in which each also shows that it was started alike."""
+"""Rendezvous: the ranks find each other through a store on rank 0, and check that they have the same flags."""
 
 from __future__ import annotations
 
@@ -26,14 +26,16 @@ from radixlm.version import __version__
 logger = logging.getLogger(__name__)
 distributed: Any = torch.distributed  # its stubs leave out the stores
 POLL_PERIOD = 0.02  # seconds
-FOREVER = timedelta(days=3650)  # an idle rank waits for as long as it takes; `Pulse` finds the ones that have failed
+FOREVER = timedelta(
+    days=3650
+)  # an idle rank waits for as long as it takes; `Heartbeat` finds the ones that have failed
 # Settings that begin or end so may differ between machines. The secrets are among them, and so are never sent.
 OWN_PREFIXES = ("host", "port", "ssl_", "log_", "node_rank", "base_gpu_id", "dist_init_addr", "served_model_name")
 OWN_SUFFIXES = ("_key", "_path", "_dir", "enable_metrics", "random_seed", "resolved_revisions")
 
 
-class Card(Struct):
-    """What a rank says of itself."""
+class RankSettings(Struct):
+    """What a rank announces to the others."""
 
     version: str
     settings: dict[str, str]
@@ -41,7 +43,7 @@ class Card(Struct):
     reached: str = "127.0.0.1"  # the address at which it found the first machine
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     store: Any
     host: str  # this machine's address for the others; loopback if all are on it
     patience: float = 60.0  # seconds for ranks that have met to connect to each other
@@ -83,7 +85,7 @@ def listen(address: str | None) -> socket.socket | None:
     return listener
 
 
-def meet(args: ServerArgs, rank: int, listener: socket.socket | None, check: Callable[[], None]) -> Meeting:
+def meet(args: ServerArgs, rank: int, listener: socket.socket | None, check: Callable[[], None]) -> Rendezvous:
     """Wait for all the ranks. `check` raises if there is no point in that any more."""
     assert args.dist_init_addr
     (host, port), timeout = split_address(args.dist_init_addr), timedelta(seconds=args.dist_timeout)
@@ -111,17 +113,17 @@ def meet(args: ServerArgs, rank: int, listener: socket.socket | None, check: Cal
 
     if store.add(f"claims/{rank}", 1) > 1:
         raise StartupError(f"rank {rank} was started twice; give each machine its own --node-rank")
-    own, cards = Card(__version__, _list_settings(args), json.loads(args.resolved_revisions), reached), []
-    store.set(f"cards/{rank}", msgpack.encode(own))
+    own, announced = RankSettings(__version__, _list_settings(args), json.loads(args.resolved_revisions), reached), []
+    store.set(f"announced/{rank}", msgpack.encode(own))
     for other in range(args.num_ranks):
-        while not store.check([f"cards/{other}"]):
+        while not store.check([f"announced/{other}"]):
             pause(f"rank {other}", POLL_PERIOD)
-        cards.append(msgpack.decode(store.get(f"cards/{other}"), type=Card))
-        _compare(own, rank, cards[-1], other)
+        announced.append(msgpack.decode(store.get(f"announced/{other}"), type=RankSettings))
+        _compare(own, rank, announced[-1], other)
     if _is_local(own_host):  # the first machine may know itself only as 0.0.0.0, or by a name for loopback
         loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(own_host, own_host)
-        own_host = next((card.reached for card in cards if not _is_local(card.reached)), loopback)
-    return Meeting(store, own_host, args.rank_timeout * STARTING_PATIENCE)
+        own_host = next((settings.reached for settings in announced if not _is_local(settings.reached)), loopback)
+    return Rendezvous(store, own_host, args.rank_timeout * STARTING_PATIENCE)
 
 
 def _is_local(host: str) -> bool:
@@ -144,7 +146,7 @@ def _list_settings(args: ServerArgs) -> dict[str, str]:
     return {name: repr(getattr(args, name)) for name in shared}
 
 
-def _compare(own: Card, rank: int, theirs: Card, other: int) -> None:
+def _compare(own: RankSettings, rank: int, theirs: RankSettings, other: int) -> None:
     if own.version != theirs.version:
         raise StartupError(f"rank {rank} is radixlm {own.version} and rank {other} is {theirs.version}; install one")
     for name, commit in own.commits.items():

@@ -1,7 +1,7 @@
-"""A rank's pieces of the layers that own weights.
+"""One rank's shards of the layers that own weights.
 
-A piece has its whole layer load itself, and cuts the matrices on their way to `Kernels.pack`. So every layout that a
-layer can read can be cut. Files are mapped, and only a piece's own floats are copied.
+A shard lets the whole layer load itself, and slices the matrices on their way to `Kernels.pack`. So every checkpoint
+layout that a layer can read can be sharded. Files are mapped, and only the shard's own values are copied.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radixlm.distributed.partition import Seat
+from radixlm.distributed.partition import Partition
 from radixlm.kernels import Kernels
 from radixlm.kernels.moe import ALIGNMENT, ExpertWeights
 from radixlm.kernels.operands import Activation, Matrix
@@ -35,7 +35,7 @@ W = TypeVar("W", bound=Weight)
 Cut = Callable[[Sequence[Weight], Tensor | None, Activation | None], tuple[list[Weight], Tensor | None]]
 
 
-class Cutter:
+class ShardingKernels:
     """`Kernels` that pack what `cut` leaves of some matrices and their bias."""
 
     def __init__(self, kernels: Kernels, cut: Cut) -> None:
@@ -53,7 +53,7 @@ class Cutter:
 
 
 @dataclass(eq=False, kw_only=True)
-class LinearPiece(Linear):
+class ShardedLinear(Linear):
     """Some outputs of each part, or some inputs. Of the ranks that divide the inputs, the first has the bias."""
 
     whole: Linear
@@ -61,20 +61,20 @@ class LinearPiece(Linear):
     columns: range
 
     @classmethod
-    def of_outputs(cls, whole: Linear, *rows: range) -> LinearPiece:
+    def of_outputs(cls, whole: Linear, *rows: range) -> ShardedLinear:
         sizes, columns = tuple(map(len, rows)), range(whole.num_inputs)
         return cls(
             len(columns), sizes, whole.bias, whole.gate, whole.activation, whole=whole, rows=rows, columns=columns
         )
 
     @classmethod
-    def of_inputs(cls, whole: Linear, columns: range) -> LinearPiece:
+    def of_inputs(cls, whole: Linear, columns: range) -> ShardedLinear:
         rows, has_bias = list(map(range, whole.num_outputs)), whole.bias and not columns.start
         return cls(len(columns), whole.num_outputs, has_bias, whole=whole, rows=rows, columns=columns)
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         whole = replace(self.whole, gate=self.gate, activation=self.activation)
-        whole.load(cast(Kernels, Cutter(kernels, self._cut)), source, parts)
+        whole.load(cast(Kernels, ShardingKernels(kernels, self._cut)), source, parts)
         self.matrix = whole.matrix
 
     def count_weights(self) -> int:
@@ -90,34 +90,36 @@ class LinearPiece(Linear):
 
 
 @dataclass(eq=False, kw_only=True)
-class VocabularyPiece(LinearPiece):
-    """`num_outputs` stays the size of the whole vocabulary, as `JoinedKernels` makes it seem."""
+class ShardedVocabulary(ShardedLinear):
+    """`num_outputs` stays the size of the whole vocabulary, as `VocabParallelKernels` makes it seem."""
 
     shares: list[range]  # by rank
 
     @classmethod
-    def of(cls, whole: Linear, seat: Seat) -> VocabularyPiece:
-        shares = [Seat(place, seat.count).take_features(whole.num_outputs[0]) for place in range(seat.count)]
-        rows, columns = [shares[seat.place]], range(whole.num_inputs)
+    def of(cls, whole: Linear, partition: Partition) -> ShardedVocabulary:
+        shares = [
+            Partition(place, partition.count).take_features(whole.num_outputs[0]) for place in range(partition.count)
+        ]
+        rows, columns = [shares[partition.place]], range(whole.num_inputs)
         return cls(whole.num_inputs, whole.num_outputs, whole=whole, rows=rows, columns=columns, shares=shares)
 
 
 @dataclass(eq=False, kw_only=True)
-class BankPiece(FusedExperts):
-    """The ranks form teams. Those divide the experts, and a team's ranks divide each expert's inner features."""
+class ShardedExperts(FusedExperts):
+    """Expert-parallel groups of ranks divide the experts, and a group's ranks divide each expert's inner features."""
 
-    seat: Seat
-    member: Seat  # within its team
-    held: range  # the last team also has the shared experts
+    partition: Partition
+    member: Partition  # within its group
+    held: range  # the last group also has the shared experts
 
     @classmethod
-    def of(cls, whole: FusedExperts, seat: Seat, num_teams: int) -> BankPiece:
-        size = seat.count // num_teams
-        team, member = Seat(seat.place // size, num_teams), Seat(seat.place % size, size)
-        routed = team.take(whole.num_routed, "experts", "--ep-size")
+    def of(cls, whole: FusedExperts, partition: Partition, ep_size: int) -> ShardedExperts:
+        size = partition.count // ep_size
+        ep_group, member = Partition(partition.place // size, ep_size), Partition(partition.place % size, size)
+        routed = ep_group.take(whole.num_routed, "experts", "--ep-size")
         held = range(routed.start, routed.stop + (whole.num_shared if routed.stop == whole.num_routed else 0))
         given = {entry.name: getattr(whole, entry.name) for entry in fields(whole) if entry.init}
-        return cls(**given, seat=seat, member=member, held=held)
+        return cls(**given, partition=partition, member=member, held=held)
 
     def count_weights(self) -> int:
         return 3 * len(self.held) * self.hidden * len(self.member.take_features(self.inner))
@@ -125,8 +127,8 @@ class BankPiece(FusedExperts):
     def _pack(self, kernels: Kernels, experts: list[Expert], size: int) -> ExpertWeights:
         is_apart = len(experts) < self.num_routed  # the shared MLP by itself, which all ranks divide
         held = range(1) if is_apart else range(len(experts))[self.held.start : self.held.stop]
-        inner = (self.seat if is_apart else self.member).take_features(size + -size % ALIGNMENT)
-        cutter = cast(Kernels, Cutter(kernels, partial(_cut_experts, inner)))
+        inner = (self.partition if is_apart else self.member).take_features(size + -size % ALIGNMENT)
+        cutter = cast(Kernels, ShardingKernels(kernels, partial(_cut_experts, inner)))
         bank = super()._pack(cutter, experts[held.start : held.stop], size)
         if bank.orders is not None:  # they go by an expert's number among all
             bank = replace(bank, orders=bank.orders[(torch.arange(len(experts)) - held.start).clamp(0, len(held) - 1)])
@@ -146,7 +148,7 @@ def _cut_experts(
 
 
 @dataclass(eq=False)
-class ExpansionPiece(KVUpProjection):
+class ShardedKVUpProjection(KVUpProjection):
     """`heads` are this rank's."""
 
     rows: range = field(kw_only=True)
@@ -159,7 +161,7 @@ class ExpansionPiece(KVUpProjection):
 
 
 @dataclass(eq=False)
-class SinksPiece(Sinks):
+class ShardedSinks(Sinks):
     heads: range = field(kw_only=True)
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
@@ -168,7 +170,7 @@ class SinksPiece(Sinks):
 
 
 @dataclass(eq=False)
-class NormPiece(GroupNorm):
+class ShardedNorm(GroupNorm):
     """The weights of some features, which are whole groups or part of the only one."""
 
     features: range = field(kw_only=True)
@@ -180,7 +182,7 @@ class NormPiece(GroupNorm):
 
 
 @dataclass(eq=False, kw_only=True)
-class RulePiece(DeltaRule):
+class ShardedDeltaRule(DeltaRule):
     """`heads` are this rank's."""
 
     whole: DeltaRule

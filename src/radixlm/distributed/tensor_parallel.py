@@ -1,7 +1,8 @@
-"""The pass that leaves a rank its share of each branch, before anything is loaded.
+"""Tensor parallelism: replaces an attention layer, an MLP or a layer of experts by one rank's shard of it.
 
-A branch's first matrices keep some of their outputs, whole heads or inner features, and its last matrix keeps those
-inputs. The ranks' results then add up to the branch's. Layers keep their places, so their names still find them.
+The first matrices are column-parallel: they keep some of their outputs, in whole heads or inner features. The last is
+row-parallel and keeps those inputs, so the ranks' results add up to the whole. It runs before any weight is loaded.
+Layers keep their places, so their checkpoint names still find them.
 """
 
 from __future__ import annotations
@@ -10,8 +11,15 @@ from dataclasses import fields, replace
 from typing import Any
 
 from radixlm.distributed.collectives import WideNormAttention
-from radixlm.distributed.partition import Seat, shift, spread
-from radixlm.distributed.sharded_layers import BankPiece, ExpansionPiece, LinearPiece, NormPiece, RulePiece, SinksPiece
+from radixlm.distributed.partition import Partition, shift, spread
+from radixlm.distributed.sharded_layers import (
+    ShardedDeltaRule,
+    ShardedExperts,
+    ShardedKVUpProjection,
+    ShardedLinear,
+    ShardedNorm,
+    ShardedSinks,
+)
 from radixlm.errors import StartupError
 from radixlm.layers import MLP, Attention, GatedMLP, GroupNorm
 from radixlm.layers.gated_delta_net import GatedAttention, GatedDeltaNet
@@ -19,73 +27,73 @@ from radixlm.layers.mla import LatentAttention
 from radixlm.layers.moe import MoE
 
 
-def cut_branch(branch: object, seat: Seat, ep_size: int = 1) -> Any:
+def shard_branch(branch: object, partition: Partition, ep_size: int = 1) -> Any:
     match branch:
         case Attention():
-            return _cut_attention(branch, seat)
+            return _shard_attention(branch, partition)
         case GatedAttention(attention, gate):
-            queries = seat.take_heads(attention.heads.num_query, attention.heads.num_kv).queries
-            gate = LinearPiece.of_outputs(gate, spread(queries, attention.heads.dim))
-            return GatedAttention(_cut_attention(attention, seat), gate)
+            queries = partition.take_heads(attention.heads.num_query, attention.heads.num_kv).queries
+            gate = ShardedLinear.of_outputs(gate, spread(queries, attention.heads.dim))
+            return GatedAttention(_shard_attention(attention, partition), gate)
         case LatentAttention():
-            return _cut_latent(branch, seat)
+            return _shard_latent(branch, partition)
         case GatedDeltaNet():
-            return _cut_delta(branch, seat)
+            return _shard_delta(branch, partition)
         case GatedMLP(up, down) | MLP(up, down):
-            inner = seat.take_features(down.num_inputs)
+            inner = partition.take_features(down.num_inputs)
             halves = [inner] * len(up.num_outputs)
-            return type(branch)(LinearPiece.of_outputs(up, *halves), LinearPiece.of_inputs(down, inner))
+            return type(branch)(ShardedLinear.of_outputs(up, *halves), ShardedLinear.of_inputs(down, inner))
         case MoE(router, experts):
-            return MoE(router, BankPiece.of(experts, seat, ep_size))
+            return MoE(router, ShardedExperts.of(experts, partition, ep_size))
     raise StartupError(f"this model's {type(branch).__name__} cannot be divided among ranks; remove --tp-size")
 
 
-def _cut_attention(whole: Attention, seat: Seat) -> Attention:
+def _shard_attention(whole: Attention, partition: Partition) -> Attention:
     heads = whole.heads
-    share = seat.take_heads(heads.num_query, heads.num_kv)
+    share = partition.take_heads(heads.num_query, heads.num_kv)
     q, kv = spread(share.queries, heads.dim), spread(share.kv, heads.dim)
     among = (share.queries.start, heads.num_query) if heads.alibi else None
-    piece = replace(
+    shard = replace(
         whole,
         heads=replace(heads, num_query=len(share.queries), num_kv=len(share.kv), among=among),
-        qkv=LinearPiece.of_outputs(whole.qkv, q, kv, kv),
-        out=LinearPiece.of_inputs(whole.out, q),
-        sinks=SinksPiece(heads.num_query, heads=share.queries) if whole.sinks else None,
+        qkv=ShardedLinear.of_outputs(whole.qkv, q, kv, kv),
+        out=ShardedLinear.of_inputs(whole.out, q),
+        sinks=ShardedSinks(heads.num_query, heads=share.queries) if whole.sinks else None,
     )
     if isinstance(whole.query_norm, GroupNorm) and isinstance(whole.key_norm, GroupNorm):
-        piece.query_norm, piece.key_norm = (
-            NormPiece(norm.size, norm.eps, norm.num_groups, norm.centered, features=features)
+        shard.query_norm, shard.key_norm = (
+            ShardedNorm(norm.size, norm.eps, norm.num_groups, norm.centered, features=features)
             for norm, features in ((whole.query_norm, q), (whole.key_norm, kv))
         )
         if whole.query_norm.size > heads.dim:
-            members = {member.name: getattr(piece, member.name) for member in fields(piece)}
+            members = {member.name: getattr(shard, member.name) for member in fields(shard)}
             return WideNormAttention(**members, num_copies=share.num_copies)
-    return piece
+    return shard
 
 
-def _cut_latent(whole: LatentAttention, seat: Seat) -> LatentAttention:
+def _shard_latent(whole: LatentAttention, partition: Partition) -> LatentAttention:
     """Every rank computes and caches all of the latents."""
-    own = seat.take(whole.heads.count, "attention heads")
+    own = partition.take(whole.heads.count, "attention heads")
     heads = replace(whole.heads, count=len(own))
     queries, width = spread(own, heads.query_dim), heads.plain_dim + heads.value_dim
     return replace(
         whole,
         heads=heads,
-        down=whole.down if whole.query else LinearPiece.of_outputs(whole.down, queries, range(heads.cached_dim)),
-        query=LinearPiece.of_outputs(whole.query, queries) if whole.query else None,
-        up=ExpansionPiece(heads, rows=spread(own, width), num_rows=whole.heads.count * width),
-        out=LinearPiece.of_inputs(whole.out, spread(own, heads.value_dim)),
+        down=whole.down if whole.query else ShardedLinear.of_outputs(whole.down, queries, range(heads.cached_dim)),
+        query=ShardedLinear.of_outputs(whole.query, queries) if whole.query else None,
+        up=ShardedKVUpProjection(heads, rows=spread(own, width), num_rows=whole.heads.count * width),
+        out=ShardedLinear.of_inputs(whole.out, spread(own, heads.value_dim)),
     )
 
 
-def _cut_delta(whole: GatedDeltaNet, seat: Seat) -> GatedDeltaNet:
+def _shard_delta(whole: GatedDeltaNet, partition: Partition) -> GatedDeltaNet:
     heads = whole.rule.heads
-    values, keys, _ = seat.take_heads(heads.num_values, heads.num_keys)
+    values, keys, _ = partition.take_heads(heads.num_values, heads.num_keys)
     k, v, width = spread(keys, heads.key_dim), spread(values, heads.value_dim), heads.input_sizes[0]
     own = replace(heads, num_keys=len(keys), num_values=len(values))
     channels = [*k, *shift(k, width), *shift(v, 2 * width)]
     return GatedDeltaNet(
-        LinearPiece.of_outputs(whole.inputs, k, k, v, v, values, values),
-        RulePiece(own, whole.rule.eps, whole=whole.rule, channels=channels, values=values),
-        LinearPiece.of_inputs(whole.out, v),
+        ShardedLinear.of_outputs(whole.inputs, k, k, v, v, values, values),
+        ShardedDeltaRule(own, whole.rule.eps, whole=whole.rule, channels=channels, values=values),
+        ShardedLinear.of_inputs(whole.out, v),
     )

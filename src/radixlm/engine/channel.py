@@ -15,24 +15,24 @@ from radixlm.config import ServerArgs
 from radixlm.types import Command, Event, Ready
 
 LENGTH = struct.Struct("<Q")
-BEATS = 8  # empty frames from a loop with several ranks, in each --rank-timeout
+BEATS = 8  # empty frames from a core with several ranks, in each --rank-timeout
 
 
 class Setup(Struct, frozen=True, tag=True):
-    """The first message to the loop's process."""
+    """The first message to the core's process."""
 
     args: ServerArgs
     tokenizer: str | None  # as the `tokenizers` library serialises it
 
 
 class Failed(Struct, frozen=True, tag=True):
-    """The last message from a loop that could not start, or could not go on."""
+    """The last message from a core that could not start, or could not go on."""
 
     message: str
 
 
-ToLoop = Setup | list[Command]
-FromLoop = Ready | Failed | list[Event]
+ToCore = Setup | list[Command]
+FromCore = Ready | Failed | list[Event]
 
 
 class Channel:
@@ -45,7 +45,7 @@ class Channel:
         self._encoder = msgpack.Encoder(enc_hook=array.tobytes)  # prompts are the only values of a foreign type
         self._decoder = msgpack.Decoder(incoming, dec_hook=lambda _, data: array("i", data))
 
-    def send(self, message: ToLoop | FromLoop) -> None:
+    def send(self, message: ToCore | FromCore) -> None:
         """Does nothing if the other end has gone; `receive` reports that."""
         frame = bytearray(LENGTH.size)
         self._encoder.encode_into(message, frame, LENGTH.size)

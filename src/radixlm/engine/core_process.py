@@ -1,20 +1,18 @@
-"""Runs the loop in a child process, so that HTTP and tokenising never compete with it for the interpreter."""
+"""Runs the engine core in a child process, so that HTTP and tokenising never compete with it for the interpreter."""
 
 from __future__ import annotations
 
-import os
 import socket
-import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import describe_silence
-from radixlm.engine.channel import BEATS, Channel, Failed, FromLoop, Setup
+from radixlm.engine.channel import BEATS, Channel, Failed, FromCore, Setup
+from radixlm.engine.supervisor import Child, spawn
 from radixlm.errors import StartupError
 from radixlm.types import Command, Ready, Shutdown
 
@@ -23,29 +21,7 @@ if TYPE_CHECKING:
 
     from radixlm.engine.frontend.engine_client import Sink
 
-WORKER = "radixlm.engine.core"
-FAREWELL_TIMEOUT = 3.0  # seconds for a worker to tell other machines that it was shut down
-
-
-class Child(Protocol):
-    def kill(self) -> None: ...
-
-    def wait(self) -> int:
-        """Its exit code."""
-
-
-def spawn(
-    connection: socket.socket, environment: Mapping[str, str] | None = None, command: Sequence[str] = (WORKER,)
-) -> Child:
-    """Start a worker, or another module with its arguments, and hand it `connection`."""
-    with connection:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", *command, str(connection.fileno())],
-            pass_fds=[connection.fileno()],
-            stdin=subprocess.DEVNULL,
-            env={**os.environ, **(environment or {}), "PYTHONPATH": os.pathsep.join(sys.path)},  # for the same imports
-            start_new_session=True,  # Ctrl-C is for the server, which first lets its requests finish
-        )
+FAREWELL_TIMEOUT = 3.0  # seconds for the core to tell other machines that it was shut down
 
 
 class CoreProcess:
@@ -56,7 +32,7 @@ class CoreProcess:
         self._outbox: SimpleQueue[list[Command] | None] = SimpleQueue()
         ours, theirs = socket.socketpair()
         self._child = launch(theirs)
-        self._channel = Channel(ours, FromLoop)
+        self._channel = Channel(ours, FromCore)
         self._reader: threading.Thread | None = None
         self._num_missed = 0  # beats since the last frame
 

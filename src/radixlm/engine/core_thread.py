@@ -1,4 +1,4 @@
-"""Runs the loop on a background thread of the caller's process."""
+"""Runs the engine core on a background thread of the caller's process."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from radixlm.config import ServerArgs
 from radixlm.engine.frontend.engine_client import Sink
 from radixlm.engine.frontend.media_inputs import restore_files
 from radixlm.engine.preload import importing, opening_gpu
-from radixlm.engine.supervisor import Overseer
+from radixlm.engine.supervisor import Supervisor
 from radixlm.errors import EngineError
 from radixlm.text.detokenizer import Detokenizer
 from radixlm.types import Command, Ready, Shutdown
@@ -22,7 +22,7 @@ from radixlm.types import Command, Ready, Shutdown
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from radixlm.engine.core.core import Loop
+    from radixlm.engine.core.core import EngineCore
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ EXIT_TIMEOUT = 60.0  # seconds to wait for the step in flight; a thread cannot b
 class CoreThread:
     def __init__(self, args: ServerArgs) -> None:
         self._args = args
-        self._loop: Loop | None = None
+        self._core: EngineCore | None = None
         self._thread: threading.Thread | None = None
         self._closed = False
         self._early = ExitStack()
@@ -42,7 +42,7 @@ class CoreThread:
         ready: Future[Ready] = Future()
         detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self._thread = threading.Thread(
-            target=self._main, args=(detokenizer, router, ready), name="radixlm-loop", daemon=True
+            target=self._main, args=(detokenizer, router, ready), name="radixlm-core", daemon=True
         )
         self._thread.start()
         try:
@@ -52,8 +52,8 @@ class CoreThread:
             raise
 
     def send(self, commands: list[Command]) -> None:
-        if (loop := self._loop) is not None:
-            loop.send(restore_files(commands))
+        if (core := self._core) is not None:
+            core.send(restore_files(commands))
 
     def close(self) -> None:
         self._stop()
@@ -72,16 +72,16 @@ class CoreThread:
                 ready.set_exception(EngineError(reason, 503))
             router.stop(reason)
 
-        overseer = Overseer(give_up)
+        supervisor = Supervisor(give_up)
         try:
             with self._early.pop_all():
                 with importing():
                     from radixlm.engine.core.startup import build_core
-                self._loop = build_core(self._args, detokenizer, overseer)
-            ready.set_result(self._loop.ready)
+                self._core = build_core(self._args, detokenizer, supervisor)
+            ready.set_result(self._core.ready)
             if self._closed:  # while it loaded. Running it is what ends its ranks and closes its ports
-                self._loop.send([Shutdown()])
-            self._loop.run(router.dispatch)
+                self._core.send([Shutdown()])
+            self._core.run(router.dispatch)
         except BaseException as error:
             if ready.done() and isinstance(error, EngineError):
                 logger.error("The engine stopped: %s", error)
@@ -91,8 +91,8 @@ class CoreThread:
                 router.stop(f"the engine failed: {error}")
             else:
                 ready.set_exception(error)
-        self._loop = None
+        self._core = None
         gc.collect()
-        overseer.close()
+        supervisor.close()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()  # does nothing where CUDA was never used

@@ -1,4 +1,4 @@
-"""Compiles grammars on threads of its own, and holds the requests that wait for them. The loop alone calls it.
+"""Compiles grammars on threads of its own. Only the engine core's thread calls it.
 
 A grammar is checked once and cached as Lark. Each request then gets a matcher of its own, since copies of one would
 share a lexer, its limits and its failure. Matchers are large, so they are built only a little ahead of need.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from llguidance import LLMatcher, LLParserLimits
 
-from radixlm.grammar.guide import Guide
+from radixlm.grammar.matcher import GrammarMatcher
 from radixlm.grammar.validator import GrammarError, GrammarValidator, summarize
 from radixlm.grammar.vocabulary import Vocabulary
 from radixlm.types import Finish, Grammar, Request
@@ -34,14 +34,15 @@ NUM_RESERVED = 16
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, wake: Callable[[], None], *, jumps: bool) -> None:
-        """`wake` is called, on any thread, when `take_ready` may have something new."""
+        """`wake` is called, on any thread, when `poll` has something to do."""
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._wake = wake
         self._jumps = jumps
-        self._queued: OrderedDict[str, tuple[Request, Grammar]] = OrderedDict()  # by request id, like the next
+        self._results: dict[str, Future[GrammarMatcher | Finish]] = {}  # by request id, like the next three
+        self._queued: OrderedDict[str, tuple[Request, Grammar]] = OrderedDict()
         self._firsts: dict[str, None] = {}  # those of them that are the first of their API call
         self._started: dict[str, tuple[Request, Grammar, Future[LLMatcher]]] = {}
         self._cache: dict[Grammar, Future[str]] = {}  # least recently used first
@@ -54,46 +55,38 @@ class Compiler:
         self._vocabulary: Vocabulary | None = None
         self._vocabulary_lock = threading.Lock()
 
-    def __len__(self) -> int:
-        return len(self._queued) + len(self._started)
-
-    def add(self, request: Request, grammar: Grammar) -> None:
+    def submit(self, request: Request, grammar: Grammar) -> Future[GrammarMatcher | Finish]:
+        """The future is completed within `poll`."""
         self._queued[request.rid] = request, grammar
         if not request.index:
             self._firsts[request.rid] = None
+        return self._results.setdefault(request.rid, Future())
 
-    def start(self, max_matchers: int) -> None:
-        """Begin on the oldest requests, as long as no more than `max_matchers` are under way or untaken.
+    def poll(self, max_matchers: int) -> None:
+        """Complete what is done. Begin on the oldest requests, as long as no more than `max_matchers` are under way.
 
         A few more are kept for the first request of each API call, so that one large call does not hold up the rest.
         """
+        for rid in [rid for rid, (*_, future) in self._started.items() if future.done()]:
+            self._results.pop(rid).set_result(self._conclude(*self._started.pop(rid)))
+            max_matchers -= 1
         for rids, limit in (self._firsts, max_matchers + NUM_RESERVED), (self._queued, max_matchers):
-            for rid in list(islice(rids, max(limit - len(self._started), 0))):
+            for rid in list(islice(rids, max(limit - len(self._started), 0))) if rids else ():
                 request, grammar = self._queued.pop(rid)
                 self._firsts.pop(rid, None)
                 self._started[rid] = request, grammar, self._compile(grammar)
 
-    def take_ready(self) -> Iterator[tuple[Request, Guide | Finish]]:
-        """Each request whose grammar is done, with its guide or its failure."""
-        for rid in [rid for rid, (*_, future) in self._started.items() if future.done()]:
-            request, grammar, future = self._started.pop(rid)
-            if (error := future.exception()) is None:
-                jumps = self._jumps and not request.hidden_states  # a last jump would leave its positions uncomputed
-                yield request, Guide(future.result(), grammar.field, jumps=jumps)
-                continue
-            self._cache.pop(grammar, None)  # it may only have met a busy machine
-            if isinstance(error, GrammarError):
-                yield request, Finish("abort", message=str(error), status_code=400, field=grammar.field)
-            else:
-                logger.error("A grammar could not be compiled", exc_info=error)
-                yield request, Finish("abort", message="compiling failed; see the server's log", status_code=500)
-
-    def cancel(self, rid: str | None) -> list[str]:
-        """Forget a request, or all if `rid` is None. Returns the ids of those that were here."""
-        rids = [*self._queued, *self._started] if rid is None else [rid]
-        for one in rids:
-            self._firsts.pop(one, None)
-        return [rid for rid in rids if self._queued.pop(rid, None) or self._stop(rid)]
+    def release(self, rid: str) -> None:
+        """A request has ended, perhaps while it was here."""
+        if self._results.pop(rid, None) is None:
+            return
+        self._firsts.pop(rid, None)
+        if self._queued.pop(rid, None) is None:
+            _, grammar, matcher = self._started.pop(rid)
+            matcher.cancel()
+            is_needed = any(grammar == other for _, other, _ in self._started.values())
+            if not is_needed and grammar in self._cache and self._cache[grammar].cancel():
+                del self._cache[grammar]
 
     def close(self) -> None:
         for threads in (self._checking, self._building):
@@ -101,15 +94,15 @@ class Compiler:
         for checker in self._checkers:
             checker.close()
 
-    def _stop(self, rid: str) -> bool:
-        if rid not in self._started:
-            return False
-        _, grammar, matcher = self._started.pop(rid)
-        matcher.cancel()
-        is_needed = any(grammar == other for _, other, _ in self._started.values())
-        if not is_needed and grammar in self._cache and self._cache[grammar].cancel():
-            del self._cache[grammar]
-        return True
+    def _conclude(self, request: Request, grammar: Grammar, built: Future[LLMatcher]) -> GrammarMatcher | Finish:
+        if (error := built.exception()) is None:
+            jumps = self._jumps and not request.hidden_states  # a last jump would leave its positions uncomputed
+            return GrammarMatcher(built.result(), grammar.field, jumps=jumps)
+        self._cache.pop(grammar, None)  # it may only have met a busy machine
+        if isinstance(error, GrammarError):
+            return Finish("abort", message=str(error), status_code=400, field=grammar.field)
+        logger.error("A grammar could not be compiled", exc_info=error)
+        return Finish("abort", message="compiling failed; see the server's log", status_code=500)
 
     def _compile(self, grammar: Grammar) -> Future[LLMatcher]:
         lark = self._cache.pop(grammar) if grammar in self._cache else self._checking.submit(self._check, grammar)

@@ -1,7 +1,6 @@
-"""The radix prefix cache over paged pools. It deals in page numbers and never sees a tensor."""
+"""The paged KV cache and its radix tree of prefixes. It deals in page numbers and never sees a tensor."""
 
-from radixlm.kv_cache.kv_cache import Cache, Hit, Lease
-from radixlm.kv_cache.page_pool import PagePool
-from radixlm.kv_cache.snapshots import SnapshotCache
+from radixlm.kv_cache.groups import CacheGroup
+from radixlm.kv_cache.kv_cache import Allocation, CacheHit, KVCache
 
-__all__ = ["Cache", "Hit", "Lease", "PagePool", "SnapshotCache"]
+__all__ = ["Allocation", "CacheGroup", "CacheHit", "KVCache"]

@@ -1,199 +1,258 @@
-"""Leases: the pages that one running sequence reads, and how they enter and leave the tree.
+"""Prefix matching, page allocation and eviction.
 
-There is one tree for all cache groups. A node may have lost some of a group's pages, so a hit is the deepest point
-from which every group can resume: an unwindowed group needs all pages before it, a windowed one its last window.
+One radix tree covers all cache groups. A node may lack some of a group's pages, so a hit is the deepest position from
+which every group can resume. Eviction trims the least recently used unlocked leaf.
 """
 
 from __future__ import annotations
 
 from array import array
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from radixlm.kv_cache.groups import CacheGroup
 from radixlm.kv_cache.page_pool import HOLE, PagePool, Pages
-from radixlm.kv_cache.radix_tree import Node, RadixTree
+from radixlm.kv_cache.radix_tree import RadixNode, RadixTree
 from radixlm.plan import PageWrite, SharedPrefix
 
+NO_SLOT = -1
+PageMask = NDArray[np.bool_]  # [group, page]
 
-class Hit(NamedTuple):
+
+class CacheHit(NamedTuple):
     """A cached prefix. It stays valid until the cache next changes."""
 
+    cache: KVCache
     num_tokens: int
-    node: Node  # in which it ends
+    node: RadixNode  # in which it ends
     pages: Pages  # [group, page]
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class Allocation:
+    """The pages that one running sequence holds, or that a connector has pinned."""
+
+    cache: KVCache
     slot: int
     namespace: Hashable
-    node: Node  # locked; the sequence's tokens are in the tree up to its end
-    pages: Pages  # [group, page]; holds [first[group], num_pages), with holes before
+    node: RadixNode  # locked; the sequence's tokens are in the tree up to its end
+    pages: Pages  # [group, page]; there are only holes outside [first[group], num_pages)
     first: list[int]
     num_pages: int
     num_common: int  # so many leading pages are the tree's own and not copies of them
 
 
-class Cache:
-    def __init__(self, pools: list[PagePool], page_size: int, *, reuse: bool = True) -> None:
-        self.pools = pools
-        self.page_size = page_size
-        self.reuse = reuse
-        self.has_window = any(pool.window for pool in pools)
-        self.tree = RadixTree(page_size, len(pools))
+class KVCache:
+    def __init__(self, groups: list[CacheGroup], page_size: int, *, reuse: bool = True, dp_rank: int = 0) -> None:
+        self.page_size, self.dp_rank = page_size, dp_rank
+        self.pools = [PagePool(group) for group in groups]
+        self.paged_pools = [pool for pool in self.pools if not pool.group.is_recurrent]  # which grow with a sequence
+        self.snapshot_pool = self.pools[-1] if groups[-1].is_recurrent else None
+        self.reuse = reuse and all(group.num_pages for group in groups)
+        self.has_window = any(group.window for group in groups)
+        self.tree = RadixTree(page_size, len(groups))
         self._writes: list[PageWrite] = []
-
-    @property
-    def parts(self) -> list[Cache]:
-        """The caches whose trees and pools make up this one."""
-        return [self]
+        # Snapshots are evicted on their own, least recently used first. By page: a node at or below it, and its index.
+        self._snapshots: OrderedDict[int, tuple[RadixNode, int]] = OrderedDict()
 
     def count_pages(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
-    def match(self, namespace: Hashable, tokens: array[int], limit: int) -> Hit:
-        """The longest usable prefix of `tokens[:limit]`. Changes nothing."""
-        root = self.tree.root
-        steps = list(self.tree.descend(root, namespace, self._key(tokens, 0, limit // self.page_size)))
-        if not steps:
-            return Hit(0, root, root.pages)
-        pages = np.concatenate([node.pages[:, :count] for node, count in steps], axis=1)
-        num_pages = self._deepest_resumable(pages)
-        node = next(node for node, _ in steps if node.end >= num_pages) if num_pages else root
-        return Hit(num_pages * self.page_size, node, pages[:, :num_pages])
+    def match(self, namespace: Hashable, tokens: array[int], limit: int, *, needs_snapshot: bool = True) -> CacheHit:
+        """The longest prefix of `tokens[:limit]` from which a sequence can resume. Changes nothing."""
+        nodes, pages = self._find_path(namespace, tokens, limit // self.page_size)
+        num_pages = self._find_resumable(pages if needs_snapshot else pages[: len(self.paged_pools)])
+        node = next(node for node in nodes if node.end >= num_pages)
+        return CacheHit(self, num_pages * self.page_size, node, pages[:, :num_pages])
 
-    def count_revived(self, hit: Hit) -> list[int]:
-        """By group, how many evictable pages a lease on `hit` would take."""
-        return [
-            len(pool.unread(pages[self._first_visible(pool, hit.num_tokens) :]))
-            for pool, pages in zip(self.pools, hit.pages, strict=True)
-        ]
+    def has_room(self, hit: CacheHit, num_tokens: int, chunk_tokens: int, num_reserved_pages: int) -> bool:
+        """Whether a sequence could start from `hit` and compute `num_tokens` more."""
+        for pool, pages in zip(self.paged_pools, hit.pages, strict=False):
+            num_revived = len(pool.unread(pages[self._find_first_needed(pool, hit.num_tokens) :]))
+            num_new = self.count_pages(pool.group.count_held_tokens(num_tokens, chunk_tokens))
+            if num_revived + num_new + num_reserved_pages > pool.num_available:
+                return False
+        return True
 
-    def acquire(self, slot: int, namespace: Hashable, hit: Hit, max_tokens: int) -> Lease:
+    def count_available(self) -> int:
+        """The pages by which an allocation could grow."""
+        return min(pool.num_available for pool in self.paged_pools)
+
+    def allocate(self, slot: int, namespace: Hashable, hit: CacheHit, max_tokens: int) -> Allocation:
+        """Start a sequence from `hit`."""
         num_pages = hit.pages.shape[1]
         node = self.tree.split(hit.node, num_pages - hit.node.start)
         self.tree.lock(node)
         pages = np.full((len(self.pools), self.count_pages(max_tokens)), HOLE, np.int32)
-        first = [self._first_visible(pool, hit.num_tokens) for pool in self.pools]
+        first = [self._find_first_needed(pool, hit.num_tokens) for pool in self.pools]
         for group, (pool, index) in enumerate(zip(self.pools, first, strict=True)):
             held = pages[group, index:num_pages] = hit.pages[group, index:]
-            pool.hold(held)
+            self._hold(pool, held)
             self._writes.append(PageWrite(group, slot, index, held.tolist()))
-        return Lease(slot, namespace, node, pages, first, num_pages, num_pages)
+        return Allocation(self, slot, namespace, node, pages, first, num_pages, num_pages)
 
-    def count_available(self, lease: Lease) -> int:
-        """The pages by which `lease` could grow."""
-        return min(pool.num_available for pool in self.pools)
-
-    def grow(self, lease: Lease, num_tokens: int) -> None:
-        """Give `lease` room for `num_tokens`. The caller has checked that the pages are available."""
-        count = self.count_pages(num_tokens) - lease.num_pages
+    def grow(self, alloc: Allocation, num_tokens: int) -> None:
+        """Give `alloc` room for `num_tokens`. The caller has checked that the pages are available."""
+        count = self.count_pages(num_tokens) - alloc.num_pages
         if count <= 0:
             return
-        for group, pool in enumerate(self.pools):
-            self._make_room(group, count)
-            taken = lease.pages[group, lease.num_pages : lease.num_pages + count] = pool.take(count)
-            self._writes.append(PageWrite(group, lease.slot, lease.num_pages, taken.tolist()))
-        lease.num_pages += count
+        for group in range(len(self.paged_pools)):
+            taken = alloc.pages[group, alloc.num_pages : alloc.num_pages + count] = self._take(group, count)
+            self._writes.append(PageWrite(group, alloc.slot, alloc.num_pages, taken.tolist()))
+        alloc.num_pages += count
 
-    def publish(self, lease: Lease, tokens: array[int], num_computed: int) -> None:
-        """Offer the whole pages of `tokens[:num_computed]` to other requests."""
-        node, end = lease.node, num_computed // self.page_size
+    def take_snapshot_page(self, alloc: Allocation, num_tokens: int) -> int | None:
+        """A page for a snapshot after `num_tokens`, if there is one. The caller puts it in `alloc`, or drops it."""
+        if not self.pools[-1].num_available:
+            return None
+        group = len(self.pools) - 1
+        page = int(self._take(group, 1)[0])
+        self._writes.append(PageWrite(group, alloc.slot, num_tokens // self.page_size - 1, [page]))
+        return page
+
+    def take_writes(self) -> list[PageWrite]:
+        """The pages that allocations have gained since the last call."""
+        writes, self._writes = self._writes, []
+        return writes
+
+    def insert(self, alloc: Allocation, tokens: array[int], num_computed: int) -> None:
+        """Put the whole pages of `tokens[:num_computed]` in the tree, for other requests to reuse."""
+        node, end = alloc.node, num_computed // self.page_size
         if not self.reuse or end <= node.end:
             return
-        for child, count in list(self.tree.descend(node, lease.namespace, self._key(tokens, node.end, end))):
+        for child, count in list(self.tree.descend(node, alloc.namespace, self._key(tokens, node.end, end))):
             node = self.tree.split(child, count)
-            self._fill_holes(node, lease)
+            self._fill_holes(node, alloc)
         if node.end < end:
             holes = np.full((len(self.pools), end - node.end), HOLE, np.int32)
-            node = self.tree.attach(node, lease.namespace, self._key(tokens, node.end, end), holes)
-            self._fill_holes(node, lease)
+            node = self.tree.attach(node, alloc.namespace, self._key(tokens, node.end, end), holes)
+            self._fill_holes(node, alloc)
         self.tree.lock(node)
-        self.tree.unlock(lease.node)
-        lease.node = node
+        self.tree.unlock(alloc.node)
+        alloc.node = node
 
-    def slide(self, lease: Lease, num_computed: int) -> None:
-        """Let go of the pages that have fallen behind a window."""
-        for group, pool in enumerate(self.pools):
-            self._drop(lease, group, self._first_visible(pool, num_computed - num_computed % self.page_size))
+    def free_unneeded(self, alloc: Allocation, num_computed: int) -> None:
+        """Free the pages behind a window, and every snapshot but the latest one that is not in the tree yet."""
+        for group, pool in enumerate(self.paged_pools):
+            self._drop(alloc, group, self._find_first_needed(pool, num_computed - num_computed % self.page_size))
+        if self.snapshot_pool and self.reuse:
+            own = np.flatnonzero(alloc.pages[-1, alloc.node.end : alloc.num_pages] != HOLE)
+            self._drop(alloc, len(self.pools) - 1, alloc.node.end + int(own.max(initial=0)))
 
-    def release(self, lease: Lease) -> None:
+    def free(self, alloc: Allocation) -> None:
         for group in range(len(self.pools)):
-            self._drop(lease, group, lease.num_pages)
-        self.tree.unlock(lease.node)
+            self._drop(alloc, group, alloc.num_pages)
+        self.tree.unlock(alloc.node)
 
-    def forget(self, lease: Lease, tokens: array[int]) -> None:
-        """Evict what a released lease had of `tokens`, except for the prefixes that other sequences share."""
-        steps = self.tree.descend(self.tree.root, lease.namespace, self._key(tokens, 0, len(tokens) // self.page_size))
-        for node, _ in reversed(list(steps)):
+    def evict_prefix(self, namespace: Hashable, tokens: array[int]) -> None:
+        """Evict what is cached of `tokens`, except for the prefixes that other sequences share."""
+        for node in reversed(self._find_path(namespace, tokens, len(tokens) // self.page_size)[0][1:]):
             if not node.children and not node.num_locks:
                 self.tree.idle.move_to_end(node, last=False)
                 self._evict_oldest(node.end)
 
-    def take_writes(self) -> list[PageWrite]:
-        """The page-table changes since the last call."""
-        writes, self._writes = self._writes, []
-        return writes
-
     def flush(self) -> None:
-        """Forget every prefix that no lease has locked."""
+        """Evict every prefix that is not locked."""
         while self.tree.idle:
-            self._evict_oldest(self.pools[0].num_pages)
+            self._evict_oldest(next(iter(self.tree.idle)).end)
 
-    def find_shared(self, leases: Iterable[tuple[int, Lease]]) -> list[SharedPrefix]:
-        """Group (span index, lease) pairs, each under the ancestor whose sharing saves the most reads."""
-        groups: dict[Node, list[int]] = {}
-        for index, lease in leases:
-            node, best, best_saving = lease.node, None, 0
-            while node.parent is not None:
-                saving = (node.num_locks - 1) * node.end
-                if saving > best_saving and node.end <= lease.num_common:
-                    best, best_saving = node, saving
-                node = node.parent
-            if best is not None:
-                groups.setdefault(best, []).append(index)
-        return [SharedPrefix(node.end * self.page_size, spans) for node, spans in groups.items() if len(spans) > 1]
+    # For connectors, which read and write pages by copying them.
+
+    def find_needed(self, num_tokens: int) -> PageMask:
+        """The pages that are needed to resume after `num_tokens`."""
+        firsts = np.array([self._find_first_needed(pool, num_tokens) for pool in self.pools])
+        return np.arange(num_tokens // self.page_size) >= firsts[:, None]
+
+    def pin(self, namespace: Hashable, tokens: array[int], wanted: PageMask) -> Allocation:
+        """Hold those of the wanted pages of `tokens` that the tree has, until the allocation is freed."""
+        nodes, found = self._find_path(namespace, tokens, wanted.shape[1])
+        node = self.tree.split(nodes[-1], found.shape[1] - nodes[-1].start)
+        self.tree.lock(node)
+        pages = np.full(wanted.shape, HOLE, np.int32)
+        np.copyto(pages[:, : node.end], found, where=wanted[:, : node.end])
+        for pool, row in zip(self.pools, pages, strict=True):
+            self._hold(pool, row[row != HOLE])
+        return Allocation(self, NO_SLOT, namespace, node, pages, [0] * len(pages), wanted.shape[1], 0)
+
+    def allocate_missing(self, pinned: Allocation, missing: PageMask) -> bool:
+        """Put new pages in those of its holes that are marked as missing, unless there are too few."""
+        counts = missing.sum(axis=1).tolist()
+        if any(count > pool.num_available for count, pool in zip(counts, self.pools, strict=True)):
+            return False
+        for group, count in enumerate(counts):
+            pinned.pages[group, missing[group]] = self._take(group, count)
+        return True
+
+    def insert_pinned(self, pinned: Allocation, tokens: array[int], num_tokens: int) -> None:
+        """Like `insert`, for pages anywhere in the prefix."""
+        for node in pinned.node.path():
+            self._fill_holes(node, pinned)
+        self.insert(pinned, tokens, num_tokens)
 
     def _key(self, tokens: array[int], first_page: int, end_page: int) -> bytes:
         return tokens[first_page * self.page_size : end_page * self.page_size].tobytes()
 
-    def _first_visible(self, pool: PagePool, position: int) -> int:
-        """The index of the first page that `position` attends to."""
-        return max(position - pool.window + 1, 0) // self.page_size if pool.window else 0
+    def _find_path(self, namespace: Hashable, tokens: array[int], num_pages: int) -> tuple[list[RadixNode], Pages]:
+        """The root and the nodes that match the first pages of `tokens`, and their matching pages."""
+        root = self.tree.root
+        steps = [(root, 0), *self.tree.descend(root, namespace, self._key(tokens, 0, num_pages))]
+        return [node for node, _ in steps], np.concatenate([node.pages[:, :count] for node, count in steps], axis=1)
 
-    def _deepest_resumable(self, pages: Pages) -> int:
+    def _find_first_needed(self, pool: PagePool, position: int) -> int:
+        return 0 if pool.lookback is None else max(position - pool.lookback, 0) // self.page_size
+
+    def _find_resumable(self, pages: Pages) -> int:
+        """The most leading pages after which no group lacks one that it needs."""
         holes = pages == HOLE
         if not holes.any():
             return int(pages.shape[1])
         ends = np.arange(pages.shape[1] + 1)
         usable = np.ones(len(ends), np.bool_)
-        for pool, row in zip(self.pools, holes, strict=True):
-            num_holes_before = np.concatenate([[0], row.cumsum()])
-            firsts = np.maximum(ends * self.page_size - pool.window + 1, 0) // self.page_size if pool.window else 0
+        for pool, row in zip(self.pools, holes, strict=False):
+            num_holes_before, lookback = np.concatenate([[0], row.cumsum()]), pool.lookback
+            firsts = 0 if lookback is None else np.maximum(ends * self.page_size - lookback, 0) // self.page_size
             usable &= num_holes_before == num_holes_before[firsts]
         return int(ends[usable][-1])
 
-    def _fill_holes(self, node: Node, lease: Lease) -> None:
-        is_common = lease.num_common == node.start
-        for pool, theirs, ours in zip(self.pools, node.pages, lease.pages[:, node.start : node.end], strict=True):
+    def _fill_holes(self, node: RadixNode, alloc: Allocation) -> None:
+        is_common = alloc.num_common == node.start
+        for pool, theirs, ours in zip(self.pools, node.pages, alloc.pages[:, node.start : node.end], strict=True):
             missing = (theirs == HOLE) & (ours != HOLE)
             theirs[missing] = ours[missing]
             pool.adopt(ours[missing])
-            is_common = is_common and (pool.window is not None or bool(missing.all()))
+            is_common = is_common and (pool.lookback is not None or bool(missing.all()))
+            for index in np.flatnonzero(ours != HOLE).tolist() if pool is self.snapshot_pool else ():
+                self._snapshots[page := int(theirs[index])] = node, node.start + index
+                self._snapshots.move_to_end(page)
         if is_common:
-            lease.num_common = node.end
+            alloc.num_common = node.end
 
-    def _drop(self, lease: Lease, group: int, end: int) -> None:
-        if end > lease.first[group]:
-            pages = lease.pages[group, lease.first[group] : end]
-            self.pools[group].drop(pages)
+    def _hold(self, pool: PagePool, pages: Pages) -> None:
+        pool.hold(pages)
+        for page in pages.tolist() if pool is self.snapshot_pool else ():
+            self._snapshots.move_to_end(page)
+
+    def _drop(self, alloc: Allocation, group: int, end: int) -> None:
+        if end > alloc.first[group]:
+            pages = alloc.pages[group, alloc.first[group] : end]
+            self.pools[group].drop(pages[pages != HOLE])
             pages[:] = HOLE
-            lease.first[group] = end
+            alloc.first[group] = end
 
-    def _make_room(self, group: int, count: int) -> None:
+    def _take(self, group: int, count: int) -> Pages:
+        pool = self.pools[group]
+        if pool.num_free < count:
+            self._evict_snapshots(count) if pool is self.snapshot_pool else self._evict_pages(group, count)
+        return pool.take(count)
+
+    def _evict_pages(self, group: int, count: int) -> None:
+        """Until `count` of the group's pages are free."""
         pool = self.pools[group]
         while pool.num_free < count and self.tree.idle:
             self._evict_oldest(count - pool.num_free)
@@ -206,7 +265,31 @@ class Cache:
             pool.evict(pages[unread])
             pages[unread] = HOLE
 
+    def _evict_snapshots(self, count: int) -> None:
+        pool = self.pools[-1]
+        unread = (page for page in self._snapshots if pool.in_tree[page] and not pool.num_readers[page])
+        for page in list(islice(unread, count - pool.num_free)):
+            below, index = self._snapshots.pop(page)
+            node = next(node for node in below.path() if node.start <= index)  # it may have been split since
+            node.pages[-1, index - node.start] = HOLE
+            pool.evict(np.array([page], np.int32))
+
     def _evict_oldest(self, num_pages: int) -> None:
         removed = self.tree.trim(next(iter(self.tree.idle)), num_pages)
         for pool, pages in zip(self.pools, removed, strict=True):
             pool.evict(pages[pages != HOLE])
+
+
+def find_shared_prefixes(allocs: Iterable[Allocation]) -> list[SharedPrefix]:
+    """Group the allocations by index, each under the ancestor whose sharing saves attention the most reads."""
+    groups: dict[RadixNode, tuple[int, list[int]]] = {}
+    for index, alloc in enumerate(allocs):
+        node, best, best_saving = alloc.node, None, 0
+        while node.parent is not None:
+            saving = (node.num_locks - 1) * node.end
+            if saving > best_saving and node.end <= alloc.num_common:
+                best, best_saving = node, saving
+            node = node.parent
+        if best is not None:
+            groups.setdefault(best, (best.end * alloc.cache.page_size, []))[1].append(index)
+    return [SharedPrefix(num_tokens, spans) for num_tokens, spans in groups.values() if len(spans) > 1]

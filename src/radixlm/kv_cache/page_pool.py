@@ -1,6 +1,6 @@
-"""Who holds each page of one cache group.
+"""The free list and the reference counts of one cache group's pages.
 
-A page is in use while a lease reads it, evictable while only the tree has it, and free otherwise.
+A page is in use while an allocation holds it, evictable while only the radix tree has it, and free otherwise.
 """
 
 from __future__ import annotations
@@ -8,18 +8,22 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from radixlm.kv_cache.groups import CacheGroup
+
 Pages = NDArray[np.int32]
-HOLE = -1  # stands where a page was given up
+HOLE = -1  # in a list of pages, where there is none
 
 
 class PagePool:
-    def __init__(self, num_pages: int, window: int | None = None) -> None:
-        self.num_pages = num_pages
-        self.window = window  # the group's layers see this many positions, the current one included
+    def __init__(self, group: CacheGroup) -> None:
+        self.group, self.lookback = group, group.lookback
+        self.num_pages = num_pages = group.num_pages
         self.num_free = num_pages
         self.num_evictable = 0
         self.num_readers = np.zeros(num_pages, np.int32)
         self.in_tree = np.zeros(num_pages, np.bool_)
+        # Only for a draft model, whose keys may lag behind the model's: whether it has written the page.
+        self.is_written = np.zeros(num_pages, np.bool_)
         # A stack, so that memory which was touched once is used again before fresh memory is.
         self._free = np.arange(num_pages - 1, -1, -1, dtype=np.int32)
 
@@ -33,6 +37,8 @@ class PagePool:
         self.num_free -= count
         pages = self._free[self.num_free : self.num_free + count][::-1].copy()
         self.num_readers[pages] = 1
+        if self.group.is_draft:
+            self.is_written[pages] = False
         return pages
 
     def hold(self, pages: Pages) -> None:
@@ -49,11 +55,11 @@ class PagePool:
         self._give_back(orphans)
 
     def adopt(self, pages: Pages) -> None:
-        """The tree takes a share in pages that are being read."""
+        """Pages that are in use enter the tree."""
         self.in_tree[pages] = True
 
     def evict(self, pages: Pages) -> None:
-        """The tree gives up pages that nobody reads."""
+        """Free evictable pages."""
         self.in_tree[pages] = False
         self.num_evictable -= len(pages)
         self._give_back(pages)

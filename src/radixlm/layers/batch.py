@@ -1,4 +1,4 @@
-"""A plan as the layers see it."""
+"""The inputs of one forward pass, as the layers see them."""
 
 from __future__ import annotations
 
@@ -29,3 +29,4 @@ class Batch:
     output_rows: Tensor | None  # whose final hidden states are wanted; None for all
     embeddings: Embeddings | None
     local_rotations: Tensor | None = None  # see `Decoder.local_rope`
+    taps: tuple[Callable[[int, Tensor], None], ...] = ()  # each is called with every block's index and input

@@ -6,7 +6,7 @@ tensor to add its output to, so that kernels can fuse both into its matrix produ
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
@@ -146,13 +146,13 @@ class Decoder:
     positions: Linear | None = None  # learned, and added to the embeddings
     local_rope: Rope | None = None  # a second RoPE with fixed frequencies, for Gemma 3's windowed layers
 
-    def __call__(self, batch: Batch, tap: Callable[[int, Tensor], None] | None = None) -> Tensor:
-        """The hidden states of the batch's output rows, before the final norm. `tap` reads each block's input."""
+    def __call__(self, batch: Batch) -> Tensor:
+        """The hidden states of the batch's output rows, before the final norm."""
         x, between = self.embed(batch), batch.embeddings.between if batch.embeddings else None
         for layer, block in enumerate(self.blocks):
             if between:
                 between(layer, x)
-            if tap:
+            for tap in batch.taps:
                 tap(layer, x)
             x = block.mix(x, batch, layer)
             if block is self.blocks[-1] and batch.output_rows is not None:

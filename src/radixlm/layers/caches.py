@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from torch import Tensor
 
@@ -13,6 +13,8 @@ from radixlm.kernels.operands import Heads, Ints, Layout
 
 class Paged(Protocol):
     """Some numbers for each position."""
+
+    page_dim: ClassVar[int]  # of what `allocate` returns
 
     @property
     def window(self) -> int | None:
@@ -30,6 +32,7 @@ class Paged(Protocol):
 
 @dataclass(frozen=True)
 class KeysAndValues:
+    page_dim: ClassVar[int] = 2
     heads: Heads
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from radixlm.layers.weights import Part, Weighted, WeightSource, read_part
 class Latents:
     """A latent and a rotary key for each position, whatever the number of heads."""
 
+    page_dim: ClassVar[int] = 1
     heads: LatentHeads
 
     @property

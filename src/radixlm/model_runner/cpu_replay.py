@@ -10,8 +10,8 @@ from torch import Tensor
 
 from radixlm.kernels.operands import Ints, Layout
 from radixlm.kernels.transfer import join
-from radixlm.model_runner.cuda_graphs import Graphs
-from radixlm.model_runner.model_runner import Forward
+from radixlm.model_runner.cuda_graphs import CudaGraphs
+from radixlm.model_runner.model_runner import ModelRunner
 
 MAX_RECORDINGS = 128
 MAX_SPAN = 32  # a step with a longer one is slow anyway, and seldom comes twice
@@ -22,20 +22,20 @@ class Recording(NamedTuple):
     replay: Callable[[], Tensor]  # its result is good until the next replay of any recording
 
 
-class Replays:
-    def __init__(self, forward: Forward) -> None:
-        self._forward = forward
+class CpuReplays:
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
         self._recordings: dict[Hashable, Recording] = {}  # by the shapes of the inputs; least recently used first
 
     def __call__(self, layout: Layout) -> Tensor:
-        inputs = self._forward.prepare(layout)
+        inputs = self._runner.prepare(layout)
         joined = join(list(inputs.values()))
         shapes = tuple((name, array.shape) for name, array in inputs.items())
         if recording := self._recordings.pop(shapes, None):
             recording.inputs[:] = joined
         else:
             tensor = torch.from_numpy(joined)
-            recording = Recording(joined, self._forward.kernels.record(lambda: self._forward.compute(inputs, tensor)))
+            recording = Recording(joined, self._runner.kernels.record(lambda: self._runner.compute(inputs, tensor)))
         if layout.lengths.max() <= MAX_SPAN:
             self._recordings[shapes] = recording
             if len(self._recordings) > MAX_RECORDINGS:
@@ -43,8 +43,8 @@ class Replays:
         return recording.replay()
 
 
-def accelerate(forward: Forward, examples: list[Layout]) -> Callable[[Layout], Tensor]:
-    """The fastest way to run `forward` on its device. On a GPU, a graph is captured for each of the examples."""
-    if examples and forward.kernels.can_capture:
-        return Graphs(forward, examples)
-    return Replays(forward) if forward.kernels.device.type == "cpu" else forward
+def accelerate(runner: ModelRunner, examples: list[Layout]) -> Callable[[Layout], Tensor]:
+    """The fastest way to run a forward pass on its device. On a GPU, a graph is captured for each of the examples."""
+    if examples and runner.kernels.can_capture:
+        return CudaGraphs(runner, examples)
+    return CpuReplays(runner) if runner.kernels.device.type == "cpu" else runner

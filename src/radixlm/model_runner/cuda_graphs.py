@@ -13,7 +13,7 @@ from torch import Tensor
 
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import join, stage, upload
-from radixlm.model_runner.model_runner import Forward
+from radixlm.model_runner.model_runner import ModelRunner
 from radixlm.plan import SharedPrefix
 
 # Each row of a span reads the context by itself. Past these, that costs more than the launches saved.
@@ -53,26 +53,26 @@ class Graph(NamedTuple):
     hidden: Tensor  # good until the next replay of any graph: they share their memory
 
 
-class Graphs:
-    def __init__(self, forward: Forward, examples: Iterable[Layout]) -> None:
+class CudaGraphs:
+    def __init__(self, runner: ModelRunner, examples: Iterable[Layout]) -> None:
         """Capture a graph for each kind of step among `examples`, which should come largest first."""
-        self._forward = forward
-        self._device = forward.kernels.device
+        self._runner = runner
+        self._device = runner.kernels.device
         self._graphs: dict[tuple[int, Hashable], Graph] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
         torch.cuda.synchronize(self._device)
         with torch.cuda.stream(stream):
             for layout in examples:
                 size = len(layout.slots)
-                inputs = forward.prepare(replace(layout, num_padded_rows=size))
+                inputs = runner.prepare(replace(layout, num_padded_rows=size))
                 if (size, tuple(inputs)) in self._graphs:
                     continue
                 joined = upload(join(list(inputs.values())), self._device)
                 if not self._graphs:
-                    forward.compute(inputs, joined)  # cuBLAS sets up a new stream in ways that cannot be captured
+                    runner.compute(inputs, joined)  # cuBLAS sets up a new stream in ways that cannot be captured
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-                hidden = forward.compute(inputs, joined)
+                hidden = runner.compute(inputs, joined)
                 graph.capture_end()
                 graph.replay()  # the first replay uploads the graph
                 self._graphs[size, tuple(inputs)] = Graph(graph, joined, hidden)
@@ -82,17 +82,17 @@ class Graphs:
     def __call__(self, layout: Layout) -> Tensor:
         count = int(layout.lengths.sum())
         if count > self._sizes[-1] or (count > len(layout.slots) and not _are_short(layout)):
-            return self._forward(layout)
+            return self._runner(layout)
         size = self._sizes[bisect_left(self._sizes, count)]
         singles = layout if count == len(layout.slots) else as_single_rows(layout)
-        inputs = self._forward.prepare(replace(singles, output_rows=None, num_padded_rows=size))
+        inputs = self._runner.prepare(replace(singles, output_rows=None, num_padded_rows=size))
         joined = join(list(inputs.values()))
         if captured := self._graphs.get((size, tuple(inputs))):
             captured.inputs.copy_(stage(joined, self._device), non_blocking=True)
             captured.graph.replay()
             hidden = captured.hidden
         else:  # still padded: other ranks, whose work lists differ, may have a graph and add up that many rows
-            hidden = self._forward.compute(inputs, upload(joined, self._device))
+            hidden = self._runner.compute(inputs, upload(joined, self._device))
         if layout.output_rows is None:
             return hidden[:count]
         return hidden.index_select(0, upload(layout.output_rows, self._device))

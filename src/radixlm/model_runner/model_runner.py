@@ -1,4 +1,7 @@
-"""One pass through the model, in two halves: the host's arrays, then device work that depends only on their copies."""
+"""One forward pass, in two halves: the host builds arrays, then the device does work that depends only on their copies.
+
+That split is what lets a CUDA graph or a CPU recording replay the second half.
+"""
 
 from __future__ import annotations
 
@@ -9,61 +12,142 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from radixlm.distributed.dp_attention import DataParallelRows
 from radixlm.kernels import Kernels
-from radixlm.kernels.operands import Frequencies, Ints, KVView, Layout, Rows, Tables
+from radixlm.kernels.operands import Ints, KVView, Layout, Rows, Tables
 from radixlm.kernels.transfer import join, split, upload
 from radixlm.layers import Batch, Decoder, Embeddings
-from radixlm.model_runner.kv_pools import Group
-from radixlm.model_runner.lora_slots import Seats
-from radixlm.model_runner.mrope import MultimodalRope, Turns
-from radixlm.model_runner.recurrent_states import schedule_states
-from radixlm.types import Request
+from radixlm.model_runner.kv_pools import group_layers
+from radixlm.model_runner.lora_slots import LoraSlots
+from radixlm.model_runner.mrope import GivenRotations, MultimodalRope
+from radixlm.model_runner.recurrent_states import find_recurrent, schedule_states
+from radixlm.plan import Admission
 
-Inputs = dict[tuple[int, str], Ints]  # by (cache group, name)
+Inputs = dict[tuple[int, str], Ints]  # by (layer group, name)
 ROWS = -1  # the "group" of the arrays that describe the rows
-STATES = -2  # and of the work lists that all recurrent layers share
-ADAPTERS = -3  # and of the adapters'
+STATES = -2  # of the work lists that all recurrent layers share
+LORA = -3  # of the adapters' work lists
+OWN_ROWS, OWN_LORA = -4, -5  # of the same for this rank's rows, under data-parallel attention
 
 
-class Forward:
+class ModelRunner:
     def __init__(
-        self, model: Decoder, kernels: Kernels, tables: Tables, groups: list[Group], rope: Frequencies
+        self,
+        model: Decoder,
+        kernels: Kernels,
+        tables: Tables,
+        context_length: int,
+        *,
+        states: Tensor | None = None,
+        lora: LoraSlots | None = None,
+        dp_rank: int | None = None,
+        mrope_axes: list[int] | None = None,
+        taps: tuple[Callable[[int, Tensor], None], ...] = (),
+        reads_next_token: bool = False,
     ) -> None:
-        self.model = model
-        self.run: Callable[[Batch], Tensor] = model  # speculation may also want what lies between the layers
-        self.kernels = kernels
-        self.tables = tables
-        self.groups = groups
-        self.rope = rope
+        """`states` is the pool of its recurrent layers. A draft head's position `reads_next_token`."""
+        self.model, self.kernels, self.tables, self.lora, self.states = model, kernels, tables, lora, states
+        self.model_fn: Callable[[Batch], Tensor] = model  # a draft head also keeps what lies between the layers
+        self.groups = group_layers(model)
+        self.pools: list[Tensor] = []  # by group: [layer, ...]
+        self.rope = rope = model.rope.frequencies(context_length, kernels.device)
+        self.mrope = MultimodalRope(mrope_axes, rope, tables) if mrope_axes else None
+        self._local_rope = model.local_rope.frequencies(0, kernels.device) if model.local_rope else None
+        self._dp_rows = None if dp_rank is None else DataParallelRows(dp_rank, len(tables.tokens))
+        self._taps, self._reads_next_token = taps, reads_next_token
         # Where sequences restart, a token is rotated as if all the known ones were the prompt.
         self._located = replace(tables, num_prompt_tokens=tables.num_tokens) if rope.restarts else tables
-        self.local_rope = model.local_rope.frequencies(0, kernels.device) if model.local_rope else None
-        self.multimodal_rope: MultimodalRope | None = None
-        self.seats: Seats | None = None
-        self.pools: list[list[Tensor]] = []  # [group][layer of the group]
-        self.states: dict[int, Tensor] = {}  # by recurrent layer
+        self._layer_pools: list[tuple[int, int, Tensor, Tensor]] = []  # (layer, group, pool, page table)
+        self._is_recurrent = bool(find_recurrent(model))
 
     def allocate_pools(self, num_pages: list[int], page_size: int) -> None:
-        self.pools = [
-            list(group.cache.allocate(self.kernels, len(group.layers), count, page_size))
-            for group, count in zip(self.groups, num_pages, strict=True)
-        ]
+        counts = zip(self.groups, num_pages, strict=True)
+        self.use_pools([group.cache.allocate(self.kernels, len(group.layers), n, page_size) for group, n in counts])
 
-    def admit(self, slot: int, request: Request) -> None:
-        if self.seats:
-            self.seats.admit(slot, request.adapter)
+    def use_pools(self, pools: list[Tensor]) -> None:
+        self.pools, self._layer_pools = pools, []
+        for index, (group, pool) in enumerate(zip(self.groups, pools, strict=True)):
+            pages = self.tables.pages[index]
+            self._layer_pools += [(layer, index, own, pages) for layer, own in zip(group.layers, pool, strict=True)]
+        for layer, own in zip(find_recurrent(self.model), () if self.states is None else self.states, strict=True):
+            self._layer_pools.append((layer, STATES, own, self.tables.pages[0]))
 
-    def vacate(self) -> None:
-        """While nothing runs: let made-up steps use any slot."""
-        if self.seats:
-            self.seats.vacate()
+    def admit(self, admission: Admission) -> None:
+        if self.lora:
+            self.lora.admit(admission.slot, admission.request.adapter)
+        if self._dp_rows:
+            self._dp_rows.admit(admission.slot, admission.dp_rank)
 
-    def __call__(self, layout: Layout, embeddings: Embeddings | None = None, turns: Turns | None = None) -> Tensor:
+    def clear_slots(self) -> None:
+        """While nothing runs: let dummy batches use any slot."""
+        self.tables.pages.zero_()
+        if self.lora:
+            self.lora.clear_assignments()
+        if self._dp_rows:
+            self._dp_rows.claim_all()
+
+    def __call__(
+        self, layout: Layout, embeddings: Embeddings | None = None, rotations: GivenRotations | None = None
+    ) -> Tensor:
         """The final hidden states of the layout's output rows."""
         inputs = self.prepare(layout)
-        return self.compute(inputs, upload(join(list(inputs.values())), self.kernels.device), embeddings, turns)
+        return self.compute(inputs, upload(join(list(inputs.values())), self.kernels.device), embeddings, rotations)
 
     def prepare(self, layout: Layout) -> Inputs:
+        rows = self._list_rows(layout)
+        inputs = {(ROWS, name): values for name, values in rows.items()}
+        if own := self._dp_rows.restrict(layout) if self._dp_rows else layout:
+            for index, group in enumerate(self.groups):
+                inputs |= {(index, name): work for name, work in group.cache.schedule(self.kernels, own).items()}
+            if self._is_recurrent:
+                inputs |= {(STATES, name): work for name, work in schedule_states(own).items()}
+        if self.lora:
+            lists = self.lora.schedule(rows["slots"], layout.output_rows)
+            inputs |= {(LORA, name): work for name, work in lists.items()}
+        if self._dp_rows:
+            own_rows = self._dp_rows.prepare(rows, layout.num_padded_rows)
+            inputs |= {(OWN_ROWS, name): values for name, values in own_rows.items()}
+            if self.lora and own:
+                inputs[OWN_LORA, "rows"] = self.lora.schedule(own_rows["slots"], None)["rows"]
+        return inputs
+
+    def compute(
+        self,
+        inputs: Inputs,
+        joined: Tensor,
+        embeddings: Embeddings | None = None,
+        given_rotations: GivenRotations | None = None,
+    ) -> Tensor:
+        """`joined` is the device's copy of `inputs`, of which only names and shapes are read here."""
+        tensors: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for (index, name), tensor in zip(inputs, split(joined, list(inputs.values())), strict=True):
+            tensors[index][name] = tensor
+        given, kernels, lora = tensors[ROWS], self.kernels, self.lora
+        shifted = rows = self._locate(given, "offsets")
+        if self._reads_next_token:
+            rows = replace(rows, token_ids=self._locate(given, "next").token_ids)
+        if self.mrope:
+            shifted = self.mrope.shift(kernels, given["slots"], given["starts"], given["shifted"])
+        rotations = kernels.rotations(shifted, self.rope)
+        if given_rotations:
+            rotations.index_copy_(0, *given_rotations)
+        batch = Batch(
+            lora.adapt(tensors[LORA], given.get("outputs")) if lora else kernels,
+            rows,
+            rotations,
+            {layer: KVView(pool, pages, tensors[index]) for layer, index, pool, pages in self._layer_pools},
+            given.get("outputs"),
+            embeddings,
+            kernels.rotations(rows, self._local_rope) if self._local_rope else None,
+            self._taps,
+        )
+        if self._dp_rows:
+            located = self._locate(own, "offsets") if len((own := tensors[OWN_ROWS])["rows"]) else None
+            adapted = lora.adapt(tensors[OWN_LORA], None) if lora and located else kernels
+            batch = self._dp_rows.extend(batch, own, adapted, located)
+        return self.model_fn(batch)
+
+    def _list_rows(self, layout: Layout) -> dict[str, Ints]:
         if layout.num_padded_rows:
             slots, starts, offsets = np.zeros((3, layout.num_padded_rows), np.int32)
             count = len(layout.slots)
@@ -75,56 +159,14 @@ class Forward:
             ahead = layout.offsets.repeat(layout.lengths)
             starts[: len(ahead)] -= ahead
             offsets[: len(ahead)] += ahead
-        inputs = {(ROWS, "slots"): slots, (ROWS, "starts"): starts, (ROWS, "offsets"): offsets}
-        if self.multimodal_rope:
-            inputs[ROWS, "shifted"] = offsets + self.multimodal_rope.shifts[slots]
+        rows = {"slots": slots, "starts": starts, "offsets": offsets}
+        if self._reads_next_token:
+            rows["next"] = offsets + 1
+        if self.mrope:
+            rows["shifted"] = offsets + self.mrope.shifts[slots]
         if layout.output_rows is not None:
-            inputs[ROWS, "outputs"] = layout.output_rows
-        inputs |= self._schedule(layout)
-        if self.states:
-            inputs |= {(STATES, name): work for name, work in schedule_states(layout).items()}
-        if self.seats:
-            inputs |= {(ADAPTERS, name): work for name, work in self.seats.schedule(slots, layout.output_rows).items()}
-        return inputs
+            rows["outputs"] = layout.output_rows
+        return rows
 
-    def compute(
-        self, inputs: Inputs, joined: Tensor, embeddings: Embeddings | None = None, turns: Turns | None = None
-    ) -> Tensor:
-        """`joined` is the device's copy of `inputs`, of which only names and shapes are read here."""
-        tensors: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for (index, name), tensor in zip(inputs, split(joined, list(inputs.values())), strict=True):
-            tensors[index][name] = tensor
-        given = tensors[ROWS]
-        rows = self._locate(given)
-        caches = {
-            layer: KVView(pool, pages, tensors[index])
-            for index, (group, pages) in enumerate(zip(self.groups, self.tables.pages, strict=False))
-            for layer, pool in zip(group.layers, self.pools[index], strict=True)
-        }
-        for layer, pool in self.states.items():
-            caches[layer] = KVView(pool, self.tables.pages[0], tensors[STATES])
-        shifted = rows
-        if self.multimodal_rope:
-            shifted = self.multimodal_rope.shift(self.kernels, given["slots"], given["starts"], given["shifted"])
-        rotations = self.kernels.rotations(shifted, self.rope)
-        if turns:
-            rotations.index_copy_(0, *turns)
-        local = self.kernels.rotations(rows, self.local_rope) if self.local_rope else None
-        kernels = self.seats.adapt(tensors[ADAPTERS], given.get("outputs")) if self.seats else self.kernels
-        batch = Batch(kernels, rows, rotations, caches, given.get("outputs"), embeddings, local)
-        return self.run(self._complete(batch, tensors))
-
-    def _schedule(self, layout: Layout) -> Inputs:
-        """Attention's work lists."""
-        return {
-            (index, name): work
-            for index, group in enumerate(self.groups)
-            for name, work in group.cache.schedule(self.kernels, layout).items()
-        }
-
-    def _complete(self, batch: Batch, tensors: dict[int, dict[str, Tensor]]) -> Batch:
-        """For a subclass that has added inputs of its own."""
-        return batch
-
-    def _locate(self, given: dict[str, Tensor]) -> Rows:
-        return self.kernels.locate(self._located, given["slots"], given["starts"], given["offsets"])
+    def _locate(self, given: dict[str, Tensor], offsets: str) -> Rows:
+        return self.kernels.locate(self._located, given["slots"], given["starts"], given[offsets])

@@ -22,8 +22,8 @@ from radixlm.kernels.transfer import upload
 Coordinates = NDArray[np.int64]  # [axis, position]
 
 
-class Turns(NamedTuple):
-    """Rows whose RoPE is given."""
+class GivenRotations(NamedTuple):
+    """Rows whose rotations do not follow from their positions."""
 
     rows: Tensor  # int64
     rotations: Tensor
@@ -41,11 +41,11 @@ class MultimodalRope:
     def shift(self, kernels: Kernels, slots: Tensor, starts: Tensor, shifted_offsets: Tensor) -> Rows:
         return kernels.locate(self._tables, slots, starts, shifted_offsets)
 
-    def turn(self, rows: Ints, coordinates: Coordinates) -> Turns:
+    def rotate(self, rows: Ints, coordinates: Coordinates) -> GivenRotations:
         table = self._frequencies.table
         angles = upload(np.ascontiguousarray(coordinates[self._axes].T, np.float32), table.device) * table[0]
         rotations = torch.cat([angles.cos(), angles.sin()], dim=1) * self._frequencies.scale
-        return Turns(upload(rows.astype(np.int64), table.device), rotations)
+        return GivenRotations(upload(rows.astype(np.int64), table.device), rotations)
 
 
 def lay_out(runs: Iterable[tuple[int, Coordinates]]) -> tuple[Coordinates, int]:

@@ -1,4 +1,4 @@
-"""The pools of recurrent layers, and a step's work lists for them.
+"""The state pool of recurrent layers, and a step's work lists for them.
 
     spans   first row, the state to start from (-1: zeros), first stop, end stop
     stops   end row, the state to write when the rows before that are done; a span's last is its slot's live state
@@ -41,8 +41,8 @@ def schedule_states(layout: Layout) -> dict[str, Ints]:
     """Neighbouring spans of one slot become one. If all have one row, the shapes depend only on their number."""
     is_first = np.diff(layout.slots, prepend=-1) != 0
     slots, starts, first_rows = layout.slots[is_first], layout.starts[is_first], layout.first_rows[is_first]
-    count, num_rows = len(slots), int(layout.first_rows[-1] + layout.lengths[-1])
-    end_rows = np.append(first_rows[1:], num_rows)
+    count, num_rows = len(slots), int(layout.lengths.sum())
+    end_rows = np.append(first_rows, num_rows)[1:]
     sources, num_stops = np.where(starts > 0, slots, -1), np.ones(count, np.int32)
     stops = np.array([end_rows, slots]).T
 

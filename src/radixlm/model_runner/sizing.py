@@ -1,4 +1,4 @@
-"""How large to make steps, tables and pools, where the user has not said."""
+"""Chooses the sizes of steps, tables and KV pools that the flags leave open."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.hardware import GIB
 from radixlm.model_runner.cuda_graphs import default_sizes
-from radixlm.model_runner.kv_pools import Group
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ SPARE_SNAPSHOTS = 64  # beyond those, if there is memory, for the prefixes of re
 
 
 @dataclass(frozen=True)
-class Sizes:
+class WorkerSizes:
     context_length: int
     page_size: int
     num_slots: int
@@ -33,7 +32,7 @@ class Sizes:
     num_states: int = 0  # of recurrent layers: a live one for each slot, then the snapshots
 
 
-def choose_sizes(args: ServerArgs, context_length: int, device: torch.device, total_bytes: int) -> Sizes:
+def choose_sizes(args: ServerArgs, context_length: int, device: torch.device, total_bytes: int) -> WorkerSizes:
     if device.type == "cuda":
         chunk_tokens, largest_graph = next(sizes for limit, *sizes in GPU_TIERS if total_bytes < limit * GIB)
         page_size, num_slots = 16, 2 * largest_graph
@@ -48,14 +47,14 @@ def choose_sizes(args: ServerArgs, context_length: int, device: torch.device, to
     if largest_graph and not args.disable_cuda_graph:
         wanted = args.cuda_graph_bs or default_sizes(args.cuda_graph_max_bs or largest_graph)
         graph_sizes = sorted({min(size, num_slots) for size in wanted})
-    return Sizes(
+    return WorkerSizes(
         context_length, args.page_size or page_size, num_slots, min(chunk_tokens, args.max_prefill_tokens), graph_sizes
     )
 
 
-def fit_states(args: ServerArgs, sizes: Sizes, state_bytes: int, pool_bytes: int) -> Sizes:
+def fit_states(args: ServerArgs, sizes: WorkerSizes, state_bytes: int, pool_bytes: int) -> WorkerSizes:
     """For a model with recurrent layers. Its states take a share of `pool_bytes`, and that may limit the slots."""
-    reuses, asked = not args.disable_radix_cache, args.max_running_requests
+    reuses, asked = args.keeps_prefixes, args.max_running_requests
     most = pool_bytes // state_bytes - 1  # the pages need something too
     num_states = args.max_mamba_cache_size
     if num_states is None:
@@ -85,12 +84,12 @@ def count_window_tokens(window: int, chunk_tokens: int, page_size: int) -> int:
 
 
 def divide_memory(
-    num_bytes: int, max_tokens: int | None, groups: list[Group], dtype: torch.dtype, sizes: Sizes
+    num_bytes: int, max_tokens: int | None, groups: list[tuple[int, int | None]], sizes: WorkerSizes
 ) -> list[int]:
-    """The number of pages for each group."""
-    windows = [min(group.cache.window or sizes.context_length, sizes.context_length) for group in groups]
+    """The number of pages for each group, which is given as its bytes per token and its window."""
+    windows = [min(window or sizes.context_length, sizes.context_length) for _, window in groups]
     shares = [1.0 if window == max(windows) else WINDOW_SHARE for window in windows]
-    costs = [group.bytes_per_token(dtype) for group in groups]
+    costs = [bytes_per_token for bytes_per_token, _ in groups]
     floors = [count_window_tokens(window, sizes.chunk_tokens, sizes.page_size) for window in windows]
 
     def spread(num_tokens: int) -> list[int]:

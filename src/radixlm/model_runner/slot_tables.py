@@ -33,7 +33,7 @@ def write_admissions(tables: Tables, admissions: list[Admission]) -> None:
     for admission, tokens in zip(admissions, all_tokens.split([len(a.tokens) for a in admissions]), strict=True):
         tables.tokens[admission.slot, : len(tokens)] = tokens
 
-    integers = [(slot, len(tokens), len(r.prompt), _fold(r.sampling.seed)) for slot, r, tokens in admissions]
+    integers = [(slot, len(tokens), len(r.prompt), _fold(r.sampling.seed)) for slot, r, tokens, _ in admissions]
     slots, num_tokens, num_prompt_tokens, seeds = upload(np.array(integers).astype(np.int32), device).T
     tables.num_tokens[slots], tables.num_prompt_tokens[slots], tables.seeds[slots] = (
         num_tokens,

@@ -24,7 +24,7 @@ class Masks(NamedTuple):
     bits: Ints  # [slot, word], as `Kernels.mask` takes them
 
 
-class Seats(NamedTuple):
+class SampleTargets(NamedTuple):
     """Where the sampling kernel finds each row's position and settings, and leaves its token."""
 
     slots: Tensor
@@ -49,15 +49,15 @@ class Sampler:
             self._queries[slot] = request.logprobs
 
     def sample(
-        self, logits: Tensor, slots: list[int], masks: Masks | None, seats: Seats | None = None
+        self, logits: Tensor, slots: list[int], masks: Masks | None, targets: SampleTargets | None = None
     ) -> tuple[Tensor, list[tuple[list[int], Readout]]]:
         """A token for each row, and readouts with the slots that they describe. Overwrites `logits`.
 
-        The token is appended to its slot's. With `seats` it is not, and a slot may have several rows.
+        The token is appended to its slot's. With `targets` it is not, and a slot may have several rows.
         """
         if slots != self._slots:
             self._slots, self._device_slots = slots, upload(np.array(slots, np.int32), logits.device)
-        places, tables = seats or (self._device_slots, self._tables)
+        places, tables = targets or (self._device_slots, self._tables)
         for rows, some in self._slices(logits, self._adjustments):
             adjusted, lengths = logits[rows], tables.num_tokens[places[rows]]
             adjustments = [self._adjustments[slot] for slot in some]

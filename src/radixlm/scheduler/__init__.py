@@ -1,8 +1,7 @@
 """Decides what each step computes. Integers in, an immutable plan out."""
 
-from radixlm.scheduler.scheduler import Limits, Scheduler
+from radixlm.scheduler.limits import SchedulerLimits
+from radixlm.scheduler.scheduler import Scheduler
 from radixlm.scheduler.sequence import Sequence
-from radixlm.scheduler.snapshots import RecurrentScheduler
-from radixlm.scheduler.tiered import TieredScheduler
 
-__all__ = ["Limits", "RecurrentScheduler", "Scheduler", "Sequence", "TieredScheduler"]
+__all__ = ["Scheduler", "SchedulerLimits", "Sequence"]

@@ -1,119 +1,96 @@
-"""Scheduling for data-parallel attention: one queue and one set of slots, over a cache for each team of ranks.
+"""Admission control: whether a waiting request fits in a KV cache, and under data-parallel attention in which.
 
-A sequence gets its home team when it starts, and again after a retraction. Its admission tells the ranks, as the
-request's `replica`. A team that runs out of pages retracts its own newest sequence, and leaves the others alone.
+A request is admitted when its prompt fits with room left for every running sequence's next tokens. It gets its cache
+when it starts, and again after a retraction.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from msgspec import structs
-
-from radixlm.kv_cache import Hit, Lease
-from radixlm.kv_cache.teams import TeamCaches
-from radixlm.plan import Admission
-from radixlm.scheduler.scheduler import Limits, Scheduler
+from radixlm.kv_cache import Allocation, CacheHit, KVCache
+from radixlm.scheduler.limits import SchedulerLimits
 from radixlm.scheduler.sequence import Sequence
 
-# A team is passed over, whatever it has cached, once it has more sequences than the idlest one by both of these.
+HEADROOM_TOKENS = 256  # admission leaves each running sequence room for this much more output
+# A cache is passed over, whatever it holds, once it has more sequences than the idlest one by both of these.
 OVERLOAD_RATIO = 1.5
 OVERLOAD_MARGIN = 4
 WORTHWHILE = 0.2  # the share of a prompt that a longer hit must save in order to outweigh a lighter load
 
 
 @dataclass(slots=True)
-class Load:
-    """Of a team's running sequences."""
+class CacheLoad:
+    """Of the sequences that run in one cache."""
 
     num_sequences: int = 0
-    num_tokens: int = 0  # that its attention reads in a step
-    num_reserved: int = 0  # pages: headroom, and those that prompts have yet to take
+    num_tokens: int = 0  # that attention reads in a step
+    num_reserved_pages: int = 0  # headroom, and the pages that prompts have yet to take
 
 
-class TeamScheduler(Scheduler):
-    cache: TeamCaches
+class AdmissionControl:
+    def __init__(self, caches: list[KVCache], look_up: Callable[[Sequence, KVCache], int]) -> None:
+        """`look_up` says how much of a sequence the connectors could load into a cache."""
+        self._caches, self._look_up = caches, look_up
+        self._num_missed = [0] * len(caches)  # tokens, ever; it spreads new prefixes over equally busy caches
+        # These hold while one step admits requests.
+        self.open_ranks: list[int] = []  # the caches that no earlier request is waiting for
+        self._loads: list[CacheLoad] = []
+        self._limits: SchedulerLimits
 
-    def __init__(self, cache: TeamCaches, limits: Limits, policy: str = "fcfs") -> None:
-        super().__init__(cache, limits, policy)
-        self._loads: list[Load] = []  # by team; they hold during admission only
-        self._open: list[int] = []  # likewise: the teams that no earlier request is waiting for
-        self._num_missed = [0] * len(cache.parts)  # tokens, ever; it spreads new prefixes over equally busy teams
-        self._max_chunk = limits.chunk_tokens
+    def begin(self, running: Mapping[Sequence, Allocation], limits: SchedulerLimits) -> None:
+        self.open_ranks, self._limits = list(range(len(self._caches))), limits
+        self._loads = [CacheLoad() for _ in self._caches]
+        for seq, alloc in running.items():
+            self.reserve(seq, alloc.cache, alloc.num_pages)
 
-    def _continue_running(self) -> tuple[list[Sequence], dict[Sequence, int], int]:
-        """Prompts share the step's budget, since one that took it all would leave the other teams' attention idle."""
-        num_prompts = len(self.waiting) * bool(self._free_slots)
-        num_prompts += sum(seq.num_planned < seq.num_prompt_tokens for seq in self.running)
-        num_shares = 1 if self.limits.whole_prompts else min(max(num_prompts, 1), len(self.cache.parts))
-        self._max_chunk = -(-self.limits.chunk_tokens // num_shares)
-        return super()._continue_running()
+    def match(self, seq: Sequence) -> CacheHit | None:
+        """Its hit in the best cache that has room for it, or else in the best.
 
-    def _cut_chunk(self, seq: Sequence, start: int, budget: int, *, is_first: bool) -> int:
-        return super()._cut_chunk(seq, start, min(budget, self._max_chunk), is_first=is_first)
-
-    def _choose_victim(self, growing: list[tuple[Lease, int]]) -> Sequence | None:
-        cache, needs = self.cache, Counter[int]()
-        for lease, end in growing:
-            needs[cache.homes[lease.slot]] += cache.count_pages(end) - lease.num_pages
-        for team, num_needed in needs.items():
-            if any(num_needed > pool.num_available for pool in cache.parts[team].pools):
-                return next(seq for seq, lease in reversed(self.running.items()) if cache.homes[lease.slot] == team)
+        None if it names a cache that is full. That cache admits nobody after it in this step, and so makes room.
+        """
+        if len(self._caches) == 1:
+            return seq.match(self._caches[0])
+        if (dp_rank := seq.request.replica) is None:
+            ranked = self._rank_caches(seq)
+            return next((hit for hit in ranked if self.fits(seq, hit)), ranked[0])
+        if dp_rank in self.open_ranks:
+            if self.fits(seq, hit := seq.match(self._caches[dp_rank])):
+                return hit
+            self.open_ranks.remove(dp_rank)
         return None
 
-    def _admit(self, chunks: dict[Sequence, int], budget: int) -> list[Admission]:
-        self._loads = [Load() for _ in self.cache.parts]
-        for seq, lease in self.running.items() if self._free_slots else ():
-            self._count(seq, self.cache.homes[lease.slot], lease.num_pages)
-        return [
-            Admission(slot, structs.replace(request, replica=self.cache.homes[slot]), tokens)
-            for slot, request, tokens in super()._admit(chunks, budget)
-        ]
+    def fits(self, seq: Sequence, hit: CacheHit) -> bool:
+        load, num_tokens = self._loads[hit.cache.dp_rank], len(seq.tokens) - hit.num_tokens
+        num_reserved = load.num_reserved_pages + self._count_headroom(seq, hit.cache)
+        return not load.num_sequences or hit.cache.has_room(hit, num_tokens, self._limits.chunk_tokens, num_reserved)
 
-    def _offers(self) -> Iterator[Sequence]:
-        """One that insists on a full team is passed over. That team takes nobody after it, and so makes room."""
-        self._open = list(range(len(self.cache.parts)))
-        for seq in super()._offers():
-            team = seq.request.replica
-            if team is None or (team in self._open and self._fits(seq, self._match(seq), 0)):
-                yield seq
-            elif team in self._open:
-                self._open.remove(team)
-                if not self._open:
-                    return
+    def admit(self, seq: Sequence, alloc: Allocation) -> None:
+        self.reserve(seq, alloc.cache, alloc.num_pages)
+        self._num_missed[alloc.cache.dp_rank] += len(seq.tokens) - seq.num_computed
 
-    def _match(self, seq: Sequence) -> Hit:
-        """In the best team that has room for it, or else in the best."""
-        caches, loads = self.cache.parts, self._loads
-        teams = self._open if seq.request.replica is None else [seq.request.replica]
-        hits = {team: caches[team].match(seq.namespace, seq.tokens, seq.first_logit) for team in teams}
-        limit = min(loads[team].num_sequences for team in teams) * OVERLOAD_RATIO + OVERLOAD_MARGIN
-        calm = {team for team in teams if loads[team].num_sequences <= limit}
-        enough = max(hits[team].num_tokens for team in calm) - WORTHWHILE * len(seq.tokens)
-
-        def rate(team: int) -> tuple[bool, bool, int, int]:
-            return team not in calm, hits[team].num_tokens < enough, loads[team].num_tokens, self._num_missed[team]
-
-        ranked = [hits[team] for team in sorted(teams, key=rate)]
-        return next((hit for hit in ranked if self._fits(seq, hit, 0)), ranked[0])
-
-    def _fits(self, seq: Sequence, hit: Hit, num_reserved: int) -> bool:
-        """Only its own team's headroom counts."""
-        team = self.cache.find_team(hit)
-        load, cache = self._loads[team], self.cache.parts[team]
-        return not load.num_sequences or self._fits_in(cache, seq, hit, load.num_reserved + self._count_headroom(seq))
-
-    def _start(self, seq: Sequence, hit: Hit) -> Lease:
-        team = self.cache.find_team(hit)
-        self._count(seq, team, self.cache.count_pages(hit.num_tokens + self._max_chunk))
-        self._num_missed[team] += len(seq.tokens) - hit.num_tokens
-        return super()._start(seq, hit)
-
-    def _count(self, seq: Sequence, team: int, num_pages: int) -> None:
-        """It has `num_pages` once this step's are taken."""
-        load = self._loads[team]
+    def reserve(self, seq: Sequence, cache: KVCache, num_held_pages: int) -> None:
+        load, num_tokens = self._loads[cache.dp_rank], len(seq.tokens)
         load.num_sequences += 1
-        load.num_tokens += len(seq.tokens)
-        load.num_reserved += self._count_headroom(seq) + max(self.cache.count_pages(len(seq.tokens)) - num_pages, 0)
+        load.num_tokens += num_tokens
+        load.num_reserved_pages += self._count_headroom(seq, cache)
+        if num_tokens > num_held_pages * cache.page_size:
+            load.num_reserved_pages += cache.count_pages(num_tokens) - num_held_pages
+
+    def _count_headroom(self, seq: Sequence, cache: KVCache) -> int:
+        num_tokens = min(seq.end + 1 - len(seq.tokens), HEADROOM_TOKENS)
+        return -(-int(num_tokens * self._limits.conservativeness) // cache.page_size)
+
+    def _rank_caches(self, seq: Sequence) -> list[CacheHit]:
+        """Best first: not overloaded, then with most of the prompt cached, then with the fewest running tokens."""
+        loads, hits = self._loads, {rank: seq.match(self._caches[rank]) for rank in self.open_ranks}
+        cached = {rank: max(hit.num_tokens, self._look_up(seq, hit.cache)) for rank, hit in hits.items()}
+        limit = min(loads[rank].num_sequences for rank in hits) * OVERLOAD_RATIO + OVERLOAD_MARGIN
+        calm = {rank for rank in hits if loads[rank].num_sequences <= limit}
+        enough = max(cached[rank] for rank in calm) - WORTHWHILE * len(seq.tokens)
+
+        def rate(rank: int) -> tuple[bool, bool, int, int]:
+            return rank not in calm, cached[rank] < enough, loads[rank].num_tokens, self._num_missed[rank]
+
+        return [hits[rank] for rank in sorted(hits, key=rate)]

@@ -8,7 +8,7 @@ OVERHEAD = 0.03  # of any step that has drafts
 
 
 @dataclass(frozen=True)
-class Costs:
+class DraftCosts:
     row: float  # of each further row, besides the experts that it wakes
     draft_pass: float = 0.0  # of one pass through the drafter, as a share of the same pass through the model
     expert_share: float = 0.0  # of the weights that one row reads, those in routed experts
@@ -26,7 +26,7 @@ class Costs:
         return self.draft_pass * self.row * num_rows
 
 
-def choose_counts(chances: list[list[float]], costs: Costs | None, max_drafts: int) -> list[int]:
+def choose_counts(chances: list[list[float]], costs: DraftCosts | None, max_drafts: int) -> list[int]:
     """How many drafts to give each span, for the most tokens in a given time. Without `costs`, as many as fit.
 
     A span's `chances` say for each draft how likely it is to be accepted, with all before it.

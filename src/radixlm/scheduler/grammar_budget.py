@@ -21,13 +21,15 @@ DEADLINE_SECONDS = 0.2
 
 class GrammarBudget:
     def __init__(self) -> None:
-        self.guided: dict[Sequence, None] = {}  # the unfinished sequences that have a grammar, oldest first
+        self.constrained: dict[Sequence, None] = {}  # the unfinished sequences that have a grammar, oldest first
         self._served_at: dict[str, float] = {}  # by API call: when a slow grammar of it last ran
         self._resume_at = 0.0
 
     def choose_skipped(self, running: Collection[Sequence]) -> set[Sequence]:
         """The sequences that are to skip the next step, whether they run or wait."""
-        slow = {seq: seq.guide.seconds for seq in self.guided if seq.guide and seq.guide.seconds > SLOW_SECONDS}
+        slow = {
+            seq: seq.matcher.seconds for seq in self.constrained if seq.matcher and seq.matcher.seconds > SLOW_SECONDS
+        }
         skipped, now, spent = set(slow), time.monotonic(), 0.0
         if not slow or (now < self._resume_at and not skipped.issuperset(running)):
             return skipped

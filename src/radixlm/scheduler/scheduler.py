@@ -1,13 +1,13 @@
-"""Continuous batching: `plan()` hands out spans, `commit()` takes their results in the same order.
+"""Continuous batching: `plan()` hands out spans, and `commit()` takes their results in the same order.
 
-There are no prefill and decode modes, only sequences whose computed positions catch up with their known tokens.
-The next plan may be made before the previous one is committed.
+There are no prefill and decode modes, only sequences whose computed positions catch up with their known tokens. The
+next plan may be made before the previous one is committed.
 
-A lease is released before the next plan when its sequence ends or is retracted, even with a span in flight. That is
-safe because the device runs steps in order, so the next owner of a page or slot comes after that span; and because
-only committed pages enter the tree, so nobody reads what the span writes. Its result is dropped at commit.
+A sequence that ends or is retracted frees its pages before the next plan, even with a span in flight. That is safe
+because the device runs steps in order, so the next owner of a page or slot comes after that span; and because only
+committed pages enter the prefix cache, so nobody reads what the span writes. Its result is dropped at commit.
 
-Tokens that a guide forces are appended at commit. The span in flight then no longer ends at the last known token, so
+Tokens that a grammar forces are appended at commit. The span in flight then no longer ends at the last known token, so
 what it samples is dropped too, and the next plan overwrites that on the device.
 """
 
@@ -16,193 +16,271 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from itertools import chain, count
+from typing import TYPE_CHECKING, Any
 
-from radixlm.kv_cache import Cache, Hit, Lease
-from radixlm.plan import NOT_FINITE, Admission, Jump, Plan, Result, Span
+from radixlm.kv_cache import Allocation, CacheHit, KVCache
+from radixlm.kv_cache.connector import KVConnector
+from radixlm.kv_cache.kv_cache import find_shared_prefixes
+from radixlm.plan import NOT_FINITE, Admission, Draft, Jump, Plan, Result, Span
+from radixlm.scheduler.admission import AdmissionControl
+from radixlm.scheduler.drafts import DraftOutcome, DraftPlanner
 from radixlm.scheduler.grammar_budget import DEADLINE_SECONDS, GrammarBudget
-from radixlm.scheduler.sequence import Guide, Restart, Sequence
+from radixlm.scheduler.limits import SchedulerLimits
+from radixlm.scheduler.sequence import Batched, Restart, Sequence
+from radixlm.scheduler.snapshots import MAX_PEEKS, Snapshot, SnapshotPlanner
 from radixlm.scheduler.waiting_queue import WaitingQueue
-from radixlm.types import Finish, Request
+from radixlm.types import Finish, Logprob, Request
 
-HEADROOM_TOKENS = 256  # admission leaves each running sequence room for this much more output
+if TYPE_CHECKING:
+    from radixlm.grammar.matcher import GrammarMatcher
+
 MIN_AWAITED_TOKENS = 16  # a shorter common prefix is cheaper to compute twice than to wait for
 MAX_CALL_SHARE = 8  # so many of an API call's requests are treated like separate ones; the rest give way to others
+MAX_PASSING = 8  # short requests that start in one step beside a long prompt that is under way
+MAX_LOADING = 16  # requests whose prefixes a connector loads at once
 OVERFLOW = Finish(
     "abort",
     message="the model's output is not finite; it may overflow in this --dtype, or its weights or adapter are damaged",
     status_code=500,
 )
 
-Owners = list[tuple[Sequence, Lease]]  # of a plan's spans
-Amend = Callable[[Plan, Owners, int], Plan]  # the number is that of the first spans, which decode
 
-
-@dataclass(frozen=True)
-class Limits:
-    num_slots: int
-    chunk_tokens: int  # a step has at most this many prompt tokens, and one token for each other sequence
-    conservativeness: float = 1.0  # scales the headroom
-    # While prompts keep coming, a sequence that has only its first token sits out this many steps. A burst of
-    # requests then starts to stream together, with one pause each instead of a stutter at every chunk.
-    max_held_steps: int = 32
-    share_prefixes: bool = True  # tell the runner which sequences read the same pages
-    whole_prompts: bool = False  # never split a prompt; one that exceeds the budget is its step's only chunk
+@dataclass
+class PlannedStep:
+    batch: Batched
+    num_decoding: int = 0  # the first spans
+    num_drafts: dict[Sequence, int] = field(default_factory=dict)  # 0 once a jump has made them useless
+    snapshots: dict[int, list[Snapshot]] = field(default_factory=dict)  # by slot
 
 
 class Scheduler:
-    def __init__(self, cache: Cache, limits: Limits, policy: str = "fcfs") -> None:
-        self.cache = cache
-        self.limits = limits
+    def __init__(
+        self, caches: list[KVCache], limits: SchedulerLimits, policy: str = "fcfs", drafts: DraftPlanner | None = None
+    ) -> None:
+        """There is one cache, or under data-parallel attention one for each group of ranks."""
+        self.caches, self.limits, self.drafts = caches, limits, drafts
+        self.connectors: list[KVConnector] = []
         self.sequences: dict[str, Sequence] = {}  # every unfinished one, by request id
-        self.waiting = WaitingQueue(policy, cache)
-        self.running: dict[Sequence, Lease] = {}  # in order of admission
+        self.running: dict[Sequence, Allocation] = {}  # in order of admission
+        self.waiting = WaitingQueue(policy, caches, self.running, limits.num_lora_slots)
+        self._page_size, self._reuse = caches[0].page_size, caches[0].reuse
+        self._admission = AdmissionControl(caches, self._look_up)
+        self._snapshots = SnapshotPlanner(limits, self._page_size) if self._reuse and caches[0].snapshot_pool else None
         self._grammars = GrammarBudget()
-        self._skipped: set[Sequence] = set()  # in the step that is being planned
         self._arrivals = count()
         self._call_share = max(min(limits.num_slots // 8, MAX_CALL_SHARE), 1)
+        # The snapshots that are loaded for later requests must not evict the first one's.
+        self._max_loading = min(MAX_LOADING, caches[0].pools[-1].num_pages // 2 + 1 if self._snapshots else MAX_LOADING)
         self._lacked_pages = False  # at the last attempt to admit
         self._free_slots = list(reversed(range(limits.num_slots)))
-        self._in_flight: deque[Owners] = deque()
+        self._in_flight: deque[PlannedStep] = deque()
         self._jumps: dict[Sequence, Jump] = {}  # that the device has not been told of
-        self._unsettled: Owners = []  # sequences that have stopped running, and whose leases are still held
+        self._stopped: Batched = []  # sequences that no longer run, and whose pages are still held
+        self._copied = 0  # the latest ticket whose copies are known to have ended
 
     @property
-    def has_work(self) -> bool:
-        return bool(self.sequences)
+    def has_copies(self) -> bool:
+        return any(connector.has_copies for connector in self.connectors)
 
     @property
-    def num_guided(self) -> int:
-        return len(self._grammars.guided)
+    def num_constrained(self) -> int:
+        """The unfinished sequences that have a grammar."""
+        return len(self._grammars.constrained)
 
     def add(
-        self, request: Request, namespace: Hashable, guide: Guide | None = None, restart: Restart | None = None
+        self,
+        request: Request,
+        namespace: Hashable,
+        matcher: GrammarMatcher | None = None,
+        restart: Restart | None = None,
+        prompt_logprobs: Collection[Logprob] = (),
     ) -> Sequence:
-        seq = self.sequences[request.rid] = Sequence(request, namespace, guide, restart)
+        """`prompt_logprobs` are those that another server has computed."""
+        seq = self.sequences[request.rid] = Sequence(request, namespace, matcher, restart)
         seq.arrival, seq.round = next(self._arrivals), request.index // self._call_share
-        if guide:
-            self._grammars.guided[seq] = None
+        seq.prompt_logprobs += prompt_logprobs
+        if matcher:
+            self._grammars.constrained[seq] = None
         self.waiting.add(seq)
+        if self._snapshots:
+            for leader in self.running:
+                if leader.num_planned < leader.num_prompt_tokens:
+                    self._snapshots.expect(seq, leader)
         return seq
 
     def finish(self, seq: Sequence, finish: Finish) -> None:
-        """The one way out, from any state. The slow part is left to `settle`, so that the reply need not wait."""
+        """The one way out, from any state. The slow part is left to `free_stopped`, so that the reply need not wait."""
         seq.finish = finish
         del self.sequences[seq.request.rid]
-        self._grammars.guided.pop(seq, None)
+        self._grammars.constrained.pop(seq, None)
         if seq in self.running:
-            self._release(seq)
+            self._stop(seq)
         else:
             self.waiting.remove(seq)
 
-    def settle(self) -> None:
-        """Cache and give back what finished sequences held. Call it before looking at the cache."""
-        for seq, lease in self._unsettled:
-            self.cache.publish(lease, seq.tokens, seq.num_computed)
-            self.cache.release(lease)
-            if seq.finish is OVERFLOW:
-                self.cache.forget(lease, seq.tokens)
-            self._free_slots.append(lease.slot)
-        self._unsettled.clear()
-
-    def flush(self) -> None:
-        self.settle()
-        self.cache.flush()
-
-    def plan(self, amend: Amend | None = None) -> Plan | None:
-        """The next step, or None if nothing can be computed before a commit or a new request.
-
-        `amend` may lengthen its spans. Whoever does that must also give `commit` the spans as they turned out.
-        """
-        self.settle()
-        if self.waiting and (self._lacked_pages or not self._free_slots):
-            self._preempt()
-        self._skipped = self._grammars.choose_skipped(self.running)
-        decoding, chunks, budget = self._continue_running()
-        admissions = self._admit(chunks, budget) if budget and self.waiting else []
-        if any(seq.num_planned < seq.num_prompt_tokens for seq in chunks):
-            decoding = [seq for seq in decoding if not self._holds(seq)]
-        elif not decoding and not chunks:
+    def plan(self, *, copies_only: bool = False) -> Plan | None:
+        """The next step, or None if nothing can be done before a commit or a new request."""
+        self.free_stopped()
+        decoding, chunks, admissions = ([], {}, []) if copies_only else self._choose_batch()
+        if not (decoding or chunks or self.has_copies):
             return None
 
-        owners = [(seq, self.running[seq]) for seq in (*decoding, *chunks)]
+        step = PlannedStep([(seq, self.running[seq]) for seq in (*decoding, *chunks)], len(decoding))
+        self._in_flight.append(step)
         spans = []
-        for seq, lease in owners:
+        for seq, alloc in step.batch:
             start, length = seq.num_planned, chunks.get(seq, 1)
             seq.num_planned = end = start + length
             num_logits = min(max(end - seq.first_logit, 0), length) if seq in chunks else 1
-            spans.append(Span(lease.slot, start, length, num_logits))
-        self._in_flight.append(owners)
-        sharing = owners[: len(decoding)] if self.limits.share_prefixes else []
-        shared = self.cache.find_shared(enumerate(lease for _, lease in sharing))
-        jumps, self._jumps = self._jumps, {}
-        plan = Plan(admissions, self.cache.take_writes(), spans, shared, list(jumps.values()))
-        return amend(plan, owners, len(decoding)) if amend else plan
+            spans.append(Span(alloc.slot, start, length, num_logits))
+        drafts = self._add_drafts(self.drafts, step, spans) if self.drafts and spans else []
+        state_moves = copies = None
+        if self._snapshots:
+            state_moves, step.snapshots = self._snapshots.plan(spans, step.batch)
+
+        writes = [cache.take_writes() for cache in self.caches]
+        for connector in self.connectors:
+            copies = connector.take_copies(writes) or copies
+        num_tables = len(self.caches[0].paged_pools)
+        page_writes = [write for write in chain.from_iterable(writes) if write.group < num_tables]
+        sharing = step.batch[: step.num_decoding] if self.limits.share_prefixes else []
+        shared = find_shared_prefixes(alloc for _, alloc in sharing)
+        jumps, self._jumps = ([], self._jumps) if not spans else (list(self._jumps.values()), {})
+        return Plan(admissions, page_writes, spans, shared, jumps, state_moves, drafts, copies)
 
     def commit(self, plan: Plan, result: Result) -> list[Sequence]:
         """Apply the oldest uncommitted plan. Returns the sequences that got a token or ended."""
-        advanced, grammar_seconds = [], 0.0
-        for (slot, start, length, _), (seq, lease) in zip(plan.spans, self._in_flight.popleft(), strict=True):
-            if seq.lease is not lease:
+        step, self._copied = self._in_flight.popleft(), result.copied
+        advanced = self._accept_drafts(self.drafts, step, result) if self.drafts and step.batch else []
+        grammar_seconds, has_window = 0.0, self.caches[0].has_window
+        for (slot, planned_start, length, _), (seq, alloc) in zip(plan.spans, step.batch, strict=True):
+            if seq.alloc is not alloc:
                 continue
             scores = result.prompt_logprobs.get(slot, ())
             if result.token_ids.get(slot) == NOT_FINITE or (scores and any(math.isnan(s.value) for s in scores)):
                 self.finish(seq, OVERFLOW)
                 advanced.append(seq)
                 continue
-            if seq.guide and grammar_seconds > DEADLINE_SECONDS:
+            if seq.matcher and grammar_seconds > DEADLINE_SECONDS:
                 self.postpone(seq)
                 continue
-            seq.num_computed = end = start + length
+
+            start = seq.num_computed
+            seq.num_computed = end = start + (1 + len(result.accepted[slot]) if plan.drafts else length)
+            has_snapshots = slot in step.snapshots and start == planned_start
+            if has_snapshots and self._snapshots:
+                self._snapshots.commit(seq, step.snapshots.pop(slot))
             # Not after a jump: a node for each would make the path, which every step walks, as long as the output.
-            if start < seq.num_prompt_tokens or (length > 1 and end < len(seq.tokens)):
-                self.cache.publish(lease, seq.tokens, seq.num_computed)
+            is_chunk = start < seq.num_prompt_tokens or (length > 1 and end < len(seq.tokens) and not plan.drafts)
+            if is_chunk:
+                self._insert(seq, alloc)
                 seq.prompt_logprobs += scores
+            if has_window or has_snapshots or (is_chunk and self._snapshots):
+                alloc.cache.free_unneeded(alloc, end)
             if slot in result.hidden_states:
                 seq.add_hidden_states(result.hidden_states[slot])
-            if self.cache.has_window:
-                self.cache.slide(lease, seq.num_computed)
-            if slot in result.token_ids and end == len(seq.tokens):
-                advanced.append(seq)
-                if slot in result.logprobs:
-                    seq.logprobs.append(result.logprobs[slot])
-                began = time.thread_time() if seq.guide else 0.0
-                finish = seq.append(result.token_ids[slot])
-                grammar_seconds += time.thread_time() - began if seq.guide else 0.0
-                if finish:
-                    self.finish(seq, finish)
-                elif seq.restart and len(seq.tokens) > seq.restart[0]:
-                    self._retract(seq)  # which leaves what it has computed in the old namespace
-                    seq.namespace, seq.restart = seq.restart[1], None
-                elif len(seq.tokens) > end + 1:
-                    self._jumps[seq] = Jump(slot, end + 1, seq.tokens[end + 1 :])
+            if slot not in result.token_ids or end != len(seq.tokens):
+                continue
+
+            advanced.append(seq)
+            if slot in result.logprobs:
+                seq.logprobs.append(result.logprobs[slot])
+            began = time.thread_time() if seq.matcher else 0.0
+            finish = seq.append(result.token_ids[slot])
+            grammar_seconds += time.thread_time() - began if seq.matcher else 0.0
+            if finish:
+                self.finish(seq, finish)
+            elif seq.restart and len(seq.tokens) > seq.restart[0]:
+                self._retract(seq)  # which leaves what it has computed in the old namespace
+                seq.namespace, seq.restart = seq.restart[1], None
+            elif len(seq.tokens) > end + 1:
+                self._jumps[seq] = Jump(slot, end + 1, seq.tokens[end + 1 :])
+                self._void_drafts(seq, alloc)
+        self._discard_snapshots(step)
         return advanced
+
+    def find_constrained(self) -> dict[int, Sequence | None]:
+        """By slot, the sequences with a grammar that the latest plan samples for, once the earlier plans are committed.
+
+        None stands for one whose drafts a jump has made useless.
+        """
+        step = self._in_flight[-1]
+        found: dict[int, Sequence | None] = {}
+        for seq, alloc in step.batch if self.num_constrained else ():
+            if seq.matcher and seq.alloc is alloc:
+                if seq.num_planned - step.num_drafts.get(seq, 0) == len(seq.tokens):
+                    found[alloc.slot] = seq
+                elif seq in step.num_drafts:
+                    found[alloc.slot] = None
+        return found
 
     def postpone(self, seq: Sequence) -> None:
         """Retract a sequence whose grammar the step has no time left for."""
-        assert seq.guide is not None
-        seq.guide.seconds = DEADLINE_SECONDS
+        assert seq.matcher is not None
+        seq.matcher.seconds = DEADLINE_SECONDS
         self._retract(seq)
-
-    def find_guided(self) -> dict[int, Sequence]:
-        """By slot, the guided sequences that the latest plan samples for. Every earlier plan must be committed."""
-        return {
-            lease.slot: seq
-            for seq, lease in self._in_flight[-1]
-            if seq.guide is not None and seq.lease is lease and seq.num_planned == len(seq.tokens)
-        }
 
     def retract_all(self) -> None:
         for seq in list(reversed(self.running)):
             self._retract(seq)
 
+    def change_namespaces(self, change: Callable[[Any], Hashable]) -> None:
+        """For when the weights change. No sequence may be running."""
+        for seq in self.sequences.values():
+            seq.namespace = change(seq.namespace)
+            seq.restart = seq.restart and (seq.restart[0], change(seq.restart[1]))
+
+    def free_stopped(self) -> None:
+        """Cache and free the pages of the sequences that have stopped running. Call it before looking at a cache."""
+        for seq, alloc in self._stopped:
+            if seq.finish is not OVERFLOW:
+                self._insert(seq, alloc)
+            if self.drafts:
+                self.drafts.estimator.release(seq, alloc)
+            alloc.cache.free(alloc)
+            if seq.finish is OVERFLOW:
+                alloc.cache.evict_prefix(alloc.namespace, seq.tokens)
+                for connector in self.connectors:
+                    connector.evict_prefix(alloc.namespace, seq.tokens)
+            self._free_slots.append(alloc.slot)
+        self._stopped.clear()
+
+    def flush(self) -> None:
+        """Empty the prefix cache."""
+        self.free_stopped()
+        for cache in self.caches:
+            cache.flush()
+        for connector in self.connectors:
+            connector.flush()
+        if self.drafts:
+            self.drafts.estimator.reset()
+
     def abandon(self) -> list[Sequence]:
         """Forget the uncommitted plans. Returns the running sequences, which the caller must finish."""
-        self._in_flight.clear()
-        self.cache.take_writes()
+        while self._in_flight:
+            self._discard_snapshots(self._in_flight.pop())
+        for cache in self.caches:
+            cache.take_writes()
+        if self._snapshots:
+            self._snapshots.abandon()
+        if self.drafts:
+            self.drafts.estimator.reset()
         return list(self.running)
+
+    def _choose_batch(self) -> tuple[list[Sequence], dict[Sequence, int], list[Admission]]:
+        """The sequences that compute one position, the chunk lengths of the others, and those that start."""
+        if self.waiting and (self._lacked_pages or not self._free_slots):
+            self._preempt()
+        skipped, max_chunk = self._grammars.choose_skipped(self.running), self._find_max_chunk()
+        decoding, chunks, budget = self._continue_running(skipped, max_chunk)
+        can_admit = budget and self.waiting and self._free_slots
+        admissions = self._admit(chunks, budget, skipped, max_chunk) if can_admit else []
+        if any(seq.num_planned < seq.num_prompt_tokens for seq in chunks):
+            decoding = [seq for seq in decoding if not self._holds(seq)]
+        return decoding, chunks, admissions
 
     def _preempt(self) -> None:
         """Make room for another call's request, if one API call has more than its share of running sequences."""
@@ -216,89 +294,122 @@ class Scheduler:
                     victim.round = max(victim.round, 1)
                     self._retract(victim)
 
-    def _continue_running(self) -> tuple[list[Sequence], dict[Sequence, int], int]:
-        """Find pages for the running sequences' next spans, retracting the newest until they suffice.
+    def _find_max_chunk(self) -> int:
+        """Under data-parallel attention prompts share the budget, or one would leave the other ranks idle."""
+        if len(self.caches) == 1 or self.limits.whole_prompts:
+            return self.limits.chunk_tokens
+        num_prompts = len(self.waiting) * bool(self._free_slots)
+        num_prompts += sum(seq.num_planned < seq.num_prompt_tokens for seq in self.running)
+        return -(-self.limits.chunk_tokens // min(max(num_prompts, 1), len(self.caches)))
 
-        Returns those that need one position, the lengths of those that need more, and the budget left over.
-        """
-        cache = self.cache
+    def _continue_running(
+        self, skipped: set[Sequence], max_chunk: int
+    ) -> tuple[list[Sequence], dict[Sequence, int], int]:
+        """Find pages for the running sequences' next spans. Also returns the budget that is left."""
         while True:
             decoding, behind = [], []
             for seq in self.running:
-                if seq in self._skipped:
+                if seq in skipped:
                     continue
                 if seq.num_planned < seq.num_prompt_tokens or seq.num_planned < len(seq.tokens) - 1:
                     behind.append(seq)
                 elif seq.num_planned < seq.end:
                     decoding.append(seq)
             budget = max(self.limits.chunk_tokens - len(decoding), (self.limits.chunk_tokens + 1) // 2)
+            reserved = self._reserve_for_short(budget // 2) if behind else 0
             chunks: dict[Sequence, int] = {}
+            budget -= reserved
             for seq in behind:
-                if budget and (length := self._cut_chunk(seq, seq.num_planned, budget, is_first=not chunks)):
+                if budget and (length := self._cut_chunk(seq, seq.num_planned, min(budget, max_chunk), not chunks)):
                     chunks[seq], budget = length, max(budget - length, 0)
 
             ends = [(self.running[seq], seq.num_planned + chunks.get(seq, 1)) for seq in (*decoding, *chunks)]
-            growing = [(lease, end) for lease, end in ends if end > lease.num_pages * cache.page_size]
+            growing = [(alloc, end) for alloc, end in ends if end > alloc.num_pages * self._page_size]
             if (victim := self._choose_victim(growing)) is None:
-                for lease, end in growing:
-                    cache.grow(lease, end)
-                return decoding, chunks, budget
+                for alloc, end in growing:
+                    alloc.cache.grow(alloc, end)
+                return decoding, chunks, budget + reserved
             self._retract(victim)
 
-    def _choose_victim(self, growing: list[tuple[Lease, int]]) -> Sequence | None:
-        """The sequence to retract, unless the leases can all grow to their ends."""
-        cache = self.cache
-        num_needed = sum(cache.count_pages(end) - lease.num_pages for lease, end in growing)
-        return next(reversed(self.running)) if any(num_needed > pool.num_available for pool in cache.pools) else None
+    def _reserve_for_short(self, limit: int) -> int:
+        """The tokens of a step that long prompts leave to the next few waiting requests, if those need no more."""
+        reserved = 0
+        for seq in self.waiting.peek(MAX_PASSING) if self._free_slots and not self._lacked_pages else ():
+            num_tokens = len(seq.tokens) - max(seq.match(cache).num_tokens for cache in self.caches)
+            if reserved + num_tokens > limit:
+                break
+            reserved += num_tokens
+        return reserved
 
-    def _admit(self, chunks: dict[Sequence, int], budget: int) -> list[Admission]:
+    def _choose_victim(self, growing: list[tuple[Allocation, int]]) -> Sequence | None:
+        """The newest sequence of a cache in which the allocations cannot all grow to their ends."""
+        for cache in self.caches if growing else ():
+            num_needed = sum(cache.count_pages(end) - own.num_pages for own, end in growing if own.cache is cache)
+            if num_needed > cache.count_available():
+                return next(seq for seq, alloc in reversed(self.running.items()) if alloc.cache is cache)
+        return None
+
+    def _admit(
+        self, chunks: dict[Sequence, int], budget: int, skipped: set[Sequence], max_chunk: int
+    ) -> list[Admission]:
         """Start waiting sequences while slots, pages and the budget last, adding their first chunks to `chunks`."""
-        if not self._free_slots:
-            return []
-        cache, admissions, self._lacked_pages = self.cache, [], False
-        num_reserved = sum(self._count_headroom(seq) for seq in self.running)
+        control, snapshots, admissions = self._admission, self._snapshots, []
+        control.begin(self.running, self.limits)
+        self._lacked_pages, is_busy, num_loading = False, bool(self.running), 0
         upcoming = {
-            self._next_block(seq, self._count_offered(lease)): seq
-            for seq, lease in self.running.items()
-            if seq.num_computed < seq.num_prompt_tokens and seq not in self._skipped
+            self._next_block(seq, snapshots.count_cached(seq) if snapshots else alloc.node.end * self._page_size): seq
+            for seq, alloc in self.running.items()
+            if seq.num_computed < seq.num_prompt_tokens and seq not in skipped
         }
-        for seq in self._offers():
-            if seq in self._skipped:
+        for seq in self.waiting.offers():
+            if not control.open_ranks or num_loading == self._max_loading:
+                break
+            if seq in skipped or (hit := control.match(seq)) is None:
                 continue
-            hit = self._match(seq)
+            if self._look_up(seq, hit.cache) > hit.num_tokens and control.fits(seq, hit):
+                for connector in self.connectors:
+                    connector.load(hit.cache, seq.namespace, seq.tokens, seq.first_logit)
+                hit = seq.match(hit.cache)
+            # While others run, it keeps its place in the queue until its pages have arrived, so that no step waits.
+            if num_loading or (is_busy and any(c.find_ticket(hit) > self._copied for c in self.connectors)):
+                control.reserve(seq, hit.cache, 0)
+                num_loading += 1
+                continue
+            # A prefix is computed once: it waits if a running sequence is about to compute its next tokens.
             block = self._next_block(seq, hit.num_tokens)
-            if block is not None and block in upcoming and self._awaits(seq, upcoming[block]):
+            if block is not None and block in upcoming and (not snapshots or snapshots.expect(seq, upcoming[block])):
                 continue
-            num_reserved += self._count_headroom(seq)
-            length = self._cut_chunk(seq, hit.num_tokens, budget, is_first=not chunks)
-            self._lacked_pages = bool(self.running) and not self._fits(seq, hit, num_reserved)
+            length = self._cut_chunk(seq, hit.num_tokens, min(budget, max_chunk), not chunks)
+            self._lacked_pages = not control.fits(seq, hit)
             if not length or self._lacked_pages:
                 break
 
-            lease = self._start(seq, hit)
-            cache.grow(lease, hit.num_tokens + length)
-            admissions.append(Admission(lease.slot, seq.request, seq.tokens[:]))
+            admissions.append(self._start(seq, hit, length))
             chunks[seq], upcoming[block] = length, seq
             budget -= length
             if budget <= 0 or not self._free_slots:
                 break
         return admissions
 
-    def _offers(self) -> Iterator[Sequence]:
-        return self.waiting.offers()
+    def _look_up(self, seq: Sequence, cache: KVCache) -> int:
+        return max((c.look_up(cache, seq.namespace, seq.tokens, seq.first_logit) for c in self.connectors), default=0)
 
-    def _match(self, seq: Sequence) -> Hit:
-        return self.cache.match(seq.namespace, seq.tokens, seq.first_logit)
-
-    def _start(self, seq: Sequence, hit: Hit) -> Lease:
+    def _start(self, seq: Sequence, hit: CacheHit, length: int) -> Admission:
         self.waiting.remove(seq)
-        seq.lease = self.running[seq] = self.cache.acquire(self._free_slots.pop(), seq.namespace, hit, seq.end)
+        alloc = seq.alloc = self.running[seq] = hit.cache.allocate(self._free_slots.pop(), seq.namespace, hit, seq.end)
         seq.num_computed = seq.num_planned = hit.num_tokens
         if not seq.num_retractions:
             seq.num_cached_tokens, seq.admitted_at = hit.num_tokens, time.monotonic()
-        return seq.lease
+        if self._snapshots:
+            self._snapshots.admit(seq, alloc, self.waiting.peek(MAX_PEEKS))
+        if self.drafts:
+            seq.num_accepted = seq.num_accepted or 0
+            self.drafts.estimator.admit(seq, alloc)
+        hit.cache.grow(alloc, hit.num_tokens + length)
+        self._admission.admit(seq, alloc)
+        return Admission(alloc.slot, seq.request, seq.tokens[:], hit.cache.dp_rank)
 
-    def _cut_chunk(self, seq: Sequence, start: int, budget: int, *, is_first: bool) -> int:
+    def _cut_chunk(self, seq: Sequence, start: int, budget: int, is_first: bool) -> int:
         """The length of its next chunk, or 0. A step's first chunk exceeds the budget rather than be empty."""
         end = min(len(seq.tokens), start + budget)
         for first, last in [(0, len(seq.tokens))] if self.limits.whole_prompts else seq.request.unbroken:
@@ -306,51 +417,80 @@ class Scheduler:
                 return first - start if first > start else last - start if is_first else 0
         return end - start
 
-    def _count_offered(self, lease: Lease) -> int:
-        """How many of a running sequence's tokens another could take from the cache now."""
-        return lease.node.end * self.cache.page_size
-
-    def _awaits(self, seq: Sequence, leader: Sequence) -> bool:
-        """Whether `seq` gains by waiting for a running sequence that is about to compute its next tokens."""
-        return True
-
     def _next_block(self, seq: Sequence, num_cached: int) -> Hashable:
         """Equal for two sequences that would compute the same cacheable tokens next; None if there are none."""
-        end = min(num_cached + max(MIN_AWAITED_TOKENS, self.cache.page_size), seq.first_logit)
-        end -= end % self.cache.page_size
-        if end <= num_cached or not self.cache.reuse:
+        end = min(num_cached + max(MIN_AWAITED_TOKENS, self._page_size), seq.first_logit)
+        end -= end % self._page_size
+        if end <= num_cached or not self._reuse:
             return None
         return seq.namespace, num_cached, hash(seq.tokens[:end].tobytes())
 
-    def _count_headroom(self, seq: Sequence) -> int:
-        num_tokens = min(seq.end + 1 - len(seq.tokens), HEADROOM_TOKENS)
-        return self.cache.count_pages(int(num_tokens * self.limits.conservativeness))
-
-    def _fits(self, seq: Sequence, hit: Hit, num_reserved: int) -> bool:
-        return self._fits_in(self.cache, seq, hit, num_reserved)
-
-    def _fits_in(self, cache: Cache, seq: Sequence, hit: Hit, num_reserved: int) -> bool:
-        for pool, num_revived in zip(cache.pools, cache.count_revived(hit), strict=True):
-            num_tokens = len(seq.tokens) - hit.num_tokens
-            if pool.window:
-                num_tokens = min(num_tokens, pool.window + 2 * self.limits.chunk_tokens)
-            if num_revived + cache.count_pages(num_tokens) + num_reserved > pool.num_available:
-                return False
-        return True
-
     def _holds(self, seq: Sequence) -> bool:
+        """Whether it skips this step; see `SchedulerLimits.max_held_steps`."""
         if seq.num_planned > seq.num_prompt_tokens or seq.num_held_steps >= self.limits.max_held_steps:
             return False
         seq.num_held_steps += 1
         return True
 
+    def _add_drafts(self, planner: DraftPlanner, step: PlannedStep, spans: list[Span]) -> list[Draft]:
+        drafts = []
+        for draft in planner.plan(step.batch, step.num_decoding, len(self.running)):
+            drafts.append(draft)
+            if num_drafts := draft.num_tokens:
+                seq, alloc = step.batch[draft.span]
+                step.num_drafts[seq] = num_drafts
+                seq.num_planned += num_drafts
+                alloc.cache.grow(alloc, seq.num_planned)
+                spans[draft.span] = spans[draft.span]._replace(length=1 + num_drafts, num_logits=1 + num_drafts)
+        return drafts
+
+    def _accept_drafts(self, planner: DraftPlanner, step: PlannedStep, result: Result) -> list[Sequence]:
+        """Append the drafts that were right. Returns the sequences that end on one of them."""
+        ended, outcomes, total = [], [], 0
+        for seq, alloc in step.batch if step.num_drafts else ():
+            if seq.alloc is alloc and (num_drafts := step.num_drafts.get(seq)):
+                accepted = result.accepted[alloc.slot]
+                outcomes.append(DraftOutcome(alloc, num_drafts, len(accepted)))
+                self._rewind(seq, alloc, num_drafts - len(accepted))
+                num_gained, finish = seq.accept(accepted, result.accepted_logprobs.get(alloc.slot, ()))
+                total += num_gained
+                if finish:
+                    self.finish(seq, finish)
+                    ended.append(seq)
+        if step.num_drafts:
+            planner.estimator.learn(outcomes, len(step.batch))
+        planner.stats.add(step.num_decoding, total)
+        return ended
+
+    def _void_drafts(self, seq: Sequence, alloc: Allocation) -> None:
+        """After a jump, the span in flight will accept no draft, and the next plan has to know."""
+        if self._in_flight and (num_drafts := self._in_flight[0].num_drafts.get(seq)):
+            self._rewind(seq, alloc, num_drafts)
+            self._in_flight[0].num_drafts[seq] = 0
+
+    def _rewind(self, seq: Sequence, alloc: Allocation, num_tokens: int) -> None:
+        assert self.drafts is not None
+        seq.num_planned -= num_tokens
+        self.drafts.estimator.rewind(alloc, num_tokens)
+
+    def _discard_snapshots(self, step: PlannedStep) -> None:
+        if self._snapshots:
+            self._snapshots.discard(chain.from_iterable(step.snapshots.values()))
+
+    def _insert(self, seq: Sequence, alloc: Allocation) -> None:
+        alloc.cache.insert(alloc, seq.tokens, seq.num_computed)
+        for connector in self.connectors:
+            connector.store(seq.request, alloc, seq.tokens, seq.num_computed)
+
     def _retract(self, seq: Sequence) -> None:
-        self._release(seq)
-        self.settle()
+        self._stop(seq)
+        self.free_stopped()
         seq.num_retractions += 1
         self.waiting.add(seq)
 
-    def _release(self, seq: Sequence) -> None:
-        self._unsettled.append((seq, self.running.pop(seq)))
+    def _stop(self, seq: Sequence) -> None:
+        self._stopped.append((seq, self.running.pop(seq)))
         self._jumps.pop(seq, None)
-        seq.lease = None
+        seq.alloc = None
+        if self._snapshots:
+            self._snapshots.release(seq)

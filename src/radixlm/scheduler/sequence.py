@@ -1,20 +1,16 @@
-"""A request's progress. Only the scheduler writes to it, and the planner of drafts that wraps it."""
+"""A request's progress through the scheduler, which alone writes to it."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Protocol
+from collections.abc import Hashable, Iterable
+from itertools import zip_longest
+from typing import TYPE_CHECKING
 
-from radixlm.kv_cache import Lease
+from radixlm.kv_cache import Allocation, CacheHit, KVCache
 from radixlm.types import RULED_OUT, Finish, Logprob, Request
 
-
-class Guide(Protocol):
-    seconds: float  # of host time that its last token took
-
-    def advance(self, token_id: int) -> tuple[list[int], Finish | None]:
-        """Take a sampled token. Returns the tokens that must follow it, and the reason to end after them, if any."""
-
+if TYPE_CHECKING:
+    from radixlm.grammar.matcher import GrammarMatcher
 
 Restart = tuple[int, Hashable]  # once a sequence has more tokens than this, it is computed afresh in that namespace
 
@@ -23,11 +19,15 @@ class Sequence:
     """While it runs: num_computed < len(tokens), and num_computed <= num_planned <= end."""
 
     def __init__(
-        self, request: Request, namespace: Hashable, guide: Guide | None = None, restart: Restart | None = None
+        self,
+        request: Request,
+        namespace: Hashable,
+        matcher: GrammarMatcher | None = None,
+        restart: Restart | None = None,
     ) -> None:
         self.request = request
         self.call = request.call or request.rid
-        self.guide = guide
+        self.matcher = matcher
         self.namespace = namespace  # all that shapes its KV besides the tokens
         self.restart = restart
         self.tokens = request.prompt[:]  # append-only
@@ -37,7 +37,7 @@ class Sequence:
 
         self.arrival = 0  # counts the scheduler's requests
         self.round = 0  # 0 for the first few requests of its API call, 1 for the next few, and so on
-        self.lease: Lease | None = None
+        self.alloc: Allocation | None = None
         self.num_computed = 0  # positions whose step has been committed
         self.num_planned = 0  # the same, with the step in flight
         self.num_held_steps = 0
@@ -63,16 +63,19 @@ class Sequence:
                 return position
         return len(self.tokens) - 1
 
+    def match(self, cache: KVCache) -> CacheHit:
+        return cache.match(self.namespace, self.tokens, self.first_logit)
+
     def add_hidden_states(self, vectors: list[bytes]) -> None:
         self.hidden_states += vectors
         if self.request.hidden_states == "last":
             del self.hidden_states[:-1]
 
     def append(self, token_id: int) -> Finish | None:
-        """Take a sampled token, and any that the guide forces after it. Says whether they are the last."""
-        if self.guide is None:
+        """Take a sampled token, and any that the grammar forces after it. Says whether they are the last."""
+        if self.matcher is None:
             return self._take(token_id)
-        forced, ending = self.guide.advance(token_id)
+        forced, ending = self.matcher.advance(token_id)
         finish = self._take(token_id)
         for token_id in forced:
             if finish:
@@ -83,6 +86,19 @@ class Sequence:
             finish = self._take(token_id)
         return ending if ending and ending.reason == "abort" else finish or ending
 
+    def accept(self, drafts: list[int], logprobs: Iterable[Logprob]) -> tuple[int, Finish | None]:
+        """Take the drafts that were right. Also returns the tokens gained over the one that any step gives."""
+        num_before, finish = len(self.tokens), None
+        for token_id, logprob in zip_longest(drafts, logprobs):
+            if logprob is not None:
+                self.logprobs.append(logprob)
+            if finish := self.append(token_id):
+                self.num_computed = len(self.tokens) - 1
+                break
+        num_gained = len(self.tokens) - num_before - bool(finish)
+        self.num_accepted = (self.num_accepted or 0) + num_gained
+        return num_gained, finish
+
     def _take(self, token_id: int) -> Finish | None:
         stopping = self.request.stopping
         if stopping.max_new_tokens:
@@ -90,3 +106,6 @@ class Sequence:
         if len(self.tokens) - self.num_prompt_tokens >= stopping.max_new_tokens:
             return Finish("length")
         return Finish("stop", token_id) if token_id in stopping.token_ids else None
+
+
+Batched = list[tuple[Sequence, Allocation]]  # for each span of a plan

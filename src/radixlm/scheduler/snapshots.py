@@ -1,30 +1,26 @@
-"""Scheduling for a model with recurrent layers: where to take snapshots, and when they may be used.
-
-The kernels write a snapshot as they pass its position, so it cuts no chunk and costs no step. It enters the cache when
-that step is committed, and only if the sequence still runs. A live state may be a token ahead of what is committed,
-and is simply abandoned with its slot.
+"""Chooses where a model with recurrent layers takes snapshots of their state, from which later requests can resume.
 
 Snapshots are taken near a prompt's end, after its last picture, where it left a cached path, where waiting requests
 will leave it, and at intervals of the output, of which only the latest is kept.
+
+The kernels write a snapshot as they pass its position, so it cuts no chunk and costs no step. It joins the sequence's
+allocation when that step is committed. A live state may be a token ahead of what is committed, and is never cached.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from radixlm.kv_cache import Hit, Lease
-from radixlm.kv_cache.snapshots import Snapshot, SnapshotCache
-from radixlm.plan import Plan, Result, StateMoves
-from radixlm.scheduler.scheduler import MIN_AWAITED_TOKENS, Amend, Limits, Scheduler
-from radixlm.scheduler.sequence import Guide, Restart, Sequence
-from radixlm.types import Request
+from radixlm.kv_cache import Allocation
+from radixlm.plan import Span, StateMoves
+from radixlm.scheduler.limits import SchedulerLimits
+from radixlm.scheduler.sequence import Batched, Sequence
 
-MIN_GAIN_TOKENS = MIN_AWAITED_TOKENS  # a snapshot that would spare fewer is not taken
+MIN_GAIN_TOKENS = 16  # a snapshot that would spare fewer is not taken
 TAIL_TOKENS = 8  # chat templates write a prompt's last few tokens differently in the next turn
 QUESTION_TOKENS = 512  # a long prompt is often a document and a question, and comes again with another question
 MAX_MARKS = 6  # of one sequence at a time
@@ -32,125 +28,115 @@ MAX_PEEKS = 64  # waiting requests that are compared with one that starts
 
 
 @dataclass(slots=True)
-class Track:
-    """A running sequence's snapshots in its prompt, by position."""
+class PromptSnapshots:
+    """Positions in a running sequence's prompt."""
 
-    base: int  # the deepest that is in the tree
-    marks: set[int] = field(default_factory=set)  # those that are wanted and not yet committed
-
-
-class Save(NamedTuple):
-    seq: Sequence
-    lease: Lease
-    snapshot: Snapshot
-    span: int
-    start: int  # as planned. If the span turns out to begin earlier, the snapshot is of another position
+    cached: int  # of the deepest snapshot that is in the tree
+    marks: set[int] = field(default_factory=set)  # of those that are wanted and not yet committed
 
 
-class RecurrentScheduler(Scheduler):
-    cache: SnapshotCache
+class Snapshot(NamedTuple):
+    """One that a step in flight writes."""
 
-    def __init__(self, cache: SnapshotCache, limits: Limits, policy: str, interval: int) -> None:
-        """`interval` is the tokens of output between snapshots."""
-        super().__init__(cache, limits, policy)
-        self._interval = cache.count_pages(interval) * cache.page_size
-        self._tracks: dict[Lease, Track] = {}
-        self._saves: deque[list[Save]] = deque()  # of each plan in flight
+    alloc: Allocation
+    num_tokens: int
+    page: int
 
-    def add(
-        self, request: Request, namespace: Hashable, guide: Guide | None = None, restart: Restart | None = None
-    ) -> Sequence:
-        seq = super().add(request, namespace, guide, restart)
-        for leader in self.running:
-            if leader.num_planned < leader.num_prompt_tokens:
-                self._mark(leader, _count_common(seq, leader))
-        return seq
 
-    def plan(self, amend: Amend | None = None) -> Plan | None:
-        plan = super().plan(amend)
-        if plan is None or not self.cache.reuse:
-            return plan
-        self._saves.append(saves := [])
-        by_slot: dict[int, list[tuple[int, int]]] = {}
-        for span, (seq, lease) in enumerate(self._in_flight[-1]):
-            slot, start, length, _ = plan.spans[span]
-            if start < seq.num_prompt_tokens or start % self._interval + length >= self._interval:
-                for snapshot in self._reserve(seq, lease, start, start + length):
-                    saves.append(Save(seq, lease, snapshot, span, start))
-                    by_slot.setdefault(slot, []).append(snapshot)
-        return plan._replace(state_moves=StateMoves(self.cache.take_restores(), by_slot))
+class SnapshotPlanner:
+    def __init__(self, limits: SchedulerLimits, page_size: int) -> None:
+        self._page_size, self._first_state = page_size, limits.num_slots
+        self._interval = -(-limits.snapshot_interval // page_size) * page_size
+        self._prompts: dict[Sequence, PromptSnapshots] = {}  # of the running sequences
+        self._restores: dict[int, int] = {}
+        # Snapshots of outputs cannot be evicted while their sequences run, so they get half of the pool at most.
+        self._with_output: set[Sequence] = set()
 
-    def commit(self, plan: Plan, result: Result) -> list[Sequence]:
-        for seq, lease, snapshot, span, start in self._saves.popleft() if plan.state_moves else ():
-            end = plan.spans[span].start + plan.spans[span].length
-            if seq.lease is not lease or start != seq.num_computed or snapshot.num_tokens > end:
-                self.cache.discard(snapshot.state)
-            elif snapshot.num_tokens > seq.num_prompt_tokens:
-                self.cache.renew(lease, snapshot)
-            else:
-                self.cache.publish(lease, seq.tokens, snapshot.num_tokens)
-                self.cache.keep(lease, snapshot)
-                self._tracks[lease].marks.remove(snapshot.num_tokens)
-                self._tracks[lease].base = snapshot.num_tokens
-        return super().commit(plan, result)
+    def count_cached(self, seq: Sequence) -> int:
+        """How many of a running sequence's tokens another could resume from now."""
+        return self._prompts[seq].cached
 
-    def abandon(self) -> list[Sequence]:
-        self.cache.take_restores()
-        while self._saves:
-            for save in self._saves.pop():
-                self.cache.discard(save.snapshot.state)
-        return super().abandon()
+    def expect(self, seq: Sequence, leader: Sequence) -> bool:
+        """Ask the running `leader` for a snapshot where `seq` diverges. Says whether one that `seq` can use is due."""
+        num_common = _count_common(seq, leader)
+        self._mark(leader, num_common)
+        return any(mark <= num_common for mark in self._prompts[leader].marks)
 
-    def _start(self, seq: Sequence, hit: Hit) -> Lease:
-        branch = self.cache.find_branch(seq.namespace, seq.tokens, seq.first_logit)
-        lease = super()._start(seq, hit)
-        self._tracks[lease] = Track(hit.num_tokens)
+    def admit(self, seq: Sequence, alloc: Allocation, waiting: Iterable[Sequence]) -> None:
+        start = seq.num_computed
+        self._prompts[seq] = PromptSnapshots(start)
+        if start:
+            self._restores[alloc.slot] = self._first_state + int(alloc.pages[-1, alloc.node.end - 1])
         if seq.request.media:  # the next prompt may ask something else about the same files
             self._mark(seq, seq.request.media[-1].runs[-1][1])
         self._mark(seq, seq.num_prompt_tokens)
-        if branch - hit.num_tokens >= self._interval:  # less may be just the end of a reply, after its snapshot
+        branch = alloc.cache.match(seq.namespace, seq.tokens, seq.first_logit, needs_snapshot=False).num_tokens
+        if branch - start >= self._interval:  # less may be just the end of a reply, after its snapshot
             self._mark(seq, branch)
-        if seq.num_prompt_tokens - hit.num_tokens >= 2 * QUESTION_TOKENS:
+        if seq.num_prompt_tokens - start >= 2 * QUESTION_TOKENS:
             self._mark(seq, seq.num_prompt_tokens - QUESTION_TOKENS)
-        block = slice(hit.num_tokens, hit.num_tokens + MIN_GAIN_TOKENS)
-        alike = (other for other in self.waiting.peek(MAX_PEEKS) if other.tokens[block] == seq.tokens[block])
+        block = slice(start, start + MIN_GAIN_TOKENS)
+        alike = (other for other in waiting if other.tokens[block] == seq.tokens[block])
         for position in sorted({_count_common(other, seq) for other in alike}):
             self._mark(seq, position)
-        return lease
 
-    def _count_offered(self, lease: Lease) -> int:
-        return self._tracks[lease].base
+    def release(self, seq: Sequence) -> None:
+        del self._prompts[seq]
+        self._with_output.discard(seq)
 
-    def _awaits(self, seq: Sequence, leader: Sequence) -> bool:
-        num_common = _count_common(seq, leader)
-        self._mark(leader, num_common)
-        return any(mark <= num_common for mark in self._tracks[self.running[leader]].marks)
+    def plan(self, spans: list[Span], batch: Batched) -> tuple[StateMoves, dict[int, list[Snapshot]]]:
+        """Also returns the snapshots by slot. Each must end in `commit` or `discard`."""
+        snapshots = {}
+        for (slot, start, length, _), (seq, alloc) in zip(spans, batch, strict=True):
+            is_due = start < seq.num_prompt_tokens or start % self._interval + length >= self._interval
+            if is_due and (some := list(self._take_pages(seq, alloc, start, start + length))):
+                snapshots[slot] = some
+        saves = {slot: [(s.num_tokens, self._first_state + s.page) for s in some] for slot, some in snapshots.items()}
+        restores, self._restores = self._restores, {}
+        return StateMoves(restores, saves), snapshots
 
-    def _release(self, seq: Sequence) -> None:
-        self._tracks.pop(self.running[seq], None)
-        super()._release(seq)
+    def commit(self, seq: Sequence, snapshots: list[Snapshot]) -> None:
+        """Their span has been committed, and began where it was planned to."""
+        for snapshot in snapshots:
+            alloc, num_tokens, page = snapshot
+            if num_tokens > seq.num_computed:  # it follows a draft that was rejected
+                self.discard([snapshot])
+                continue
+            alloc.pages[-1, num_tokens // self._page_size - 1] = page
+            if num_tokens <= seq.num_prompt_tokens:
+                self._prompts[seq].marks.remove(num_tokens)
+                self._prompts[seq].cached = num_tokens
+
+    def discard(self, snapshots: Iterable[Snapshot]) -> None:
+        for alloc, _, page in snapshots:
+            alloc.cache.pools[-1].drop(np.array([page], np.int32))
+
+    def abandon(self) -> None:
+        self._restores.clear()
 
     def _mark(self, seq: Sequence, position: int) -> None:
         """Ask for a snapshot at `position` of a running sequence's prompt, or a little before, if that would pay."""
-        track = self._tracks[self.running[seq]]
+        prompt = self._prompts[seq]
         position = min(position, seq.num_prompt_tokens - TAIL_TOKENS)
-        position -= position % self.cache.page_size
-        if self.cache.reuse and position > seq.num_planned and len(track.marks) < MAX_MARKS:
-            nearest = max(mark for mark in (track.base, *track.marks) if mark <= position)
+        position -= position % self._page_size
+        if position > seq.num_planned and len(prompt.marks) < MAX_MARKS:
+            nearest = max(mark for mark in (prompt.cached, *prompt.marks) if mark <= position)
             if position - nearest >= MIN_GAIN_TOKENS:
-                track.marks.add(position)
+                prompt.marks.add(position)
 
-    def _reserve(self, seq: Sequence, lease: Lease, start: int, end: int) -> Iterator[Snapshot]:
-        """The snapshots that a span is to write."""
-        marks = self._tracks[lease].marks
+    def _take_pages(self, seq: Sequence, alloc: Allocation, start: int, end: int) -> Iterator[Snapshot]:
+        cache, marks = alloc.cache, self._prompts[seq].marks
         for position in sorted(mark for mark in marks if start < mark <= end):
-            if (state := self.cache.reserve()) is None:
+            if (page := cache.take_snapshot_page(alloc, position)) is None:
                 marks.remove(position)
             else:
-                yield Snapshot(position, state)
+                yield Snapshot(alloc, position, page)
         position = end - end % self._interval
-        if position > max(start, seq.num_prompt_tokens) and (state := self.cache.reserve_latest(lease)) is not None:
-            yield Snapshot(position, state)
+        has_room = seq in self._with_output or len(self._with_output) < cache.pools[-1].num_pages // 2
+        if position > max(start, seq.num_prompt_tokens) and has_room:
+            self._with_output.add(seq)
+            if (page := cache.take_snapshot_page(alloc, position)) is not None:
+                yield Snapshot(alloc, position, page)
 
 
 def _count_common(seq: Sequence, other: Sequence) -> int:

@@ -5,16 +5,19 @@ few, so a call with a large `n` or a long list of prompts delays nobody by more 
 
 Under every policy the oldest sequence is overtaken at most `PATIENCE` times, so a request with k others ahead of it
 starts within (k + 1) * (PATIENCE + 1) admissions. A retracted sequence counts as the oldest.
+
+Others may pass a sequence whose LoRA adapter has no free slot, within the same bound. Then nothing starts before it
+does, and the running sequences free a slot by ending.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 
-from radixlm.kv_cache import Cache
+from radixlm.kv_cache import KVCache
 from radixlm.scheduler.sequence import Sequence
 
 PATIENCE = 16
@@ -22,11 +25,12 @@ MAX_OFFERS = 256  # bounds the work of one step, however long the queue
 
 
 class WaitingQueue:
-    def __init__(self, policy: str, cache: Cache) -> None:
+    def __init__(self, policy: str, caches: list[KVCache], running: Collection[Sequence], num_lora_slots: int) -> None:
+        """`running` is the scheduler's own."""
         self.num_tokens = 0
         self.is_closed = False  # to the sequences that have never run
-        self._policy = policy
-        self._cache = cache
+        self.pinned_adapters: set[int] = set()  # which keep a slot; fewer than there are slots
+        self._policy, self._caches, self._running, self._num_lora_slots = policy, caches, running, num_lora_slots
         self._by_age: OrderedDict[Sequence, None] = OrderedDict()  # a dict would scan past its deleted keys
         self._by_rank: list[Sequence] = []
         self._retracted: dict[Sequence, None] = {}
@@ -34,6 +38,10 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._by_age)
+
+    @property
+    def has_retracted(self) -> bool:
+        return bool(self._retracted)
 
     def add(self, seq: Sequence) -> None:
         self.num_tokens += len(seq.tokens)
@@ -55,6 +63,13 @@ class WaitingQueue:
 
     def offers(self) -> Iterator[Sequence]:
         """Candidates, best first. The caller may remove each one as it gets it."""
+        return self._limit_adapters(self._order()) if self._num_lora_slots else self._order()
+
+    def rank(self, seq: Sequence) -> tuple[int, int, int]:
+        """Lower goes first."""
+        return -seq.request.priority if self._policy == "priority" else 0, seq.round, seq.arrival
+
+    def _order(self) -> Iterator[Sequence]:
         if self.is_closed:
             yield from list(islice(reversed(self._retracted), MAX_OFFERS))
             return
@@ -67,9 +82,17 @@ class WaitingQueue:
             if seq in self._by_age:
                 yield seq
 
-    def rank(self, seq: Sequence) -> tuple[int, int, int]:
-        """Lower goes first."""
-        return -seq.request.priority if self._policy == "priority" else 0, seq.round, seq.arrival
+    def _limit_adapters(self, offers: Iterator[Sequence]) -> Iterator[Sequence]:
+        in_use = {seq.request.adapter for seq in self._running} - {0}
+        for seq in offers:
+            adapter = seq.request.adapter
+            has_slot = not adapter or adapter in in_use
+            if has_slot or len(in_use | self.pinned_adapters | {adapter}) <= self._num_lora_slots:
+                yield seq
+                if adapter and seq in self._running:
+                    in_use.add(adapter)
+            elif seq.num_retractions or self._num_overtakes >= PATIENCE:
+                return
 
     def _count_cached(self, seq: Sequence) -> int:
-        return self._cache.match(seq.namespace, seq.tokens, seq.first_logit).num_tokens
+        return max(seq.match(cache).num_tokens for cache in self._caches)

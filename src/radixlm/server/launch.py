@@ -12,8 +12,8 @@ from contextlib import ExitStack, closing, suppress
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import follow_torchrun
 from radixlm.engine.core_process import CoreProcess
-from radixlm.engine.ranks.processes import host_ranks
 from radixlm.engine.replicas import open_transport
+from radixlm.engine.supervisor import host_ranks
 from radixlm.errors import StartupError
 from radixlm.hub import pin_revisions
 from radixlm.server.tls import check_tls

@@ -27,7 +27,7 @@ from radixlm.model_runner.recurrent_states import find_recurrent
 from radixlm.models import llama
 from radixlm.models.family import head_dim, heads, mlp, require, rms
 from radixlm.models.registry import find_family, open_model
-from radixlm.speculative.heads import Columns, Eagle3Head, FusingHead, Head
+from radixlm.speculative.heads import Columns, DraftHead, Eagle3Head, FusingHead
 
 MAX_VOCABULARY_PADDING = 1024  # by which two models with one tokenizer may differ
 QWEN_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
@@ -67,10 +67,10 @@ class Refitted:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class DraftCheckpoint:
     """A drafter's layers, not yet loaded."""
 
-    layers: Decoder | Head
+    layers: Decoder | DraftHead
     names: Names
     files: WeightFiles | None  # None: its weights are made up
     first_block: str = FIRST_BLOCK  # the prefix under which it is stored
@@ -79,7 +79,7 @@ class Blueprint:
 
     @property
     def body(self) -> Decoder:
-        return self.layers.body if isinstance(self.layers, Head) else self.layers
+        return self.layers.body if isinstance(self.layers, DraftHead) else self.layers
 
     def load(self, kernels: Kernels, *, stays_quantized: bool) -> None:
         naming, files, scheme = WeightNames(self.names), self.files, self.scheme
@@ -92,7 +92,7 @@ class Blueprint:
             )
             fill(self.layers, naming, kernels, Refitted(source, self.first_block, self.vocabulary, stays_quantized))
             check_unread(files, naming)
-        if isinstance(self.layers, Head) and self.layers.token_ids is not None:
+        if isinstance(self.layers, DraftHead) and self.layers.token_ids is not None:
             self.layers.token_ids = self.layers.token_ids.to(kernels.device)
 
 
@@ -101,7 +101,7 @@ def has_own_head(checkpoint: Checkpoint) -> bool:
     return checkpoint.text_config.model_type in ("deepseek_v3", *QWEN_TYPES)
 
 
-def read_blueprint(algorithm: str, args: ServerArgs, checkpoint: Checkpoint, model: Decoder) -> Blueprint:
+def read_draft_checkpoint(algorithm: str, args: ServerArgs, checkpoint: Checkpoint, model: Decoder) -> DraftCheckpoint:
     if path := args.speculative_draft_model_path:
         own = {"revision": args.speculative_draft_model_revision, "json_model_override_args": "{}"}
         args = replace(args, model_path=path, context_length=None, model_impl="auto", **own)  # type: ignore[arg-type]
@@ -123,7 +123,7 @@ def read_blueprint(algorithm: str, args: ServerArgs, checkpoint: Checkpoint, mod
         raise StartupError(f"the drafter {args.model_path!r} cannot be used: {error}") from error
 
 
-def _standalone(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
+def _standalone(c: Any, model: Decoder, files: WeightFiles | None) -> DraftCheckpoint:
     text, wanted = c.get_text_config(), model.embedding.num_outputs[0]
     stored, text.vocab_size = text.vocab_size, wanted
     if abs(stored - wanted) > MAX_VOCABULARY_PADDING:
@@ -136,7 +136,7 @@ def _standalone(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
         )
     names = family.find_names(c)
     use_stored_head(draft, names, files.tensors if files else {})
-    return Blueprint(draft, names, files, vocabulary=(stored, wanted))
+    return DraftCheckpoint(draft, names, files, vocabulary=(stored, wanted))
 
 
 def _check_sizes(c: Any, model: Decoder, hidden_size: int) -> None:
@@ -154,7 +154,7 @@ def _block_names(prefix: str) -> dict[str, tuple[Part, ...]]:
     return {path: tuple(str(p).replace("model.layers.{}.", prefix) for p in parts) for path, parts in blocks.items()}
 
 
-def _eagle(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
+def _eagle(c: Any, model: Decoder, files: WeightFiles | None) -> DraftCheckpoint:
     def has(name: str) -> bool:
         return files is not None and any(prefix + name in files for prefix in ("", "model."))
 
@@ -172,10 +172,10 @@ def _eagle(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
     head.body = Decoder(model.embedding, Rope(c, head_dim(c)), blocks, model.norm, model.head)
     names = _block_names("layers.{}.") | {"fuse.{}": ("fc",)}
     unread = (*BORROWED, "*layers.0.input_layernorm.weight")  # which EAGLE skips, and some trainers save
-    return Blueprint(head, WeightNames(names, prefixes={"": ("model.",)}, unread=unread), files)
+    return DraftCheckpoint(head, WeightNames(names, prefixes={"": ("model.",)}, unread=unread), files)
 
 
-def _eagle3(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
+def _eagle3(c: Any, model: Decoder, files: WeightFiles | None) -> DraftCheckpoint:
     prefixes = {"": ("model.",), "midlayer.": ("layers.0.", "model.layers.0.")}
 
     def has(name: str) -> bool:
@@ -223,7 +223,7 @@ def _eagle3(c: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
         "embedding": ("embed_tokens",),
         "head": ("lm_head",),
     }
-    return Blueprint(head, WeightNames(names, prefixes=prefixes, unread=BORROWED), files)
+    return DraftCheckpoint(head, WeightNames(names, prefixes=prefixes, unread=BORROWED), files)
 
 
 def _choose_layers(c: Any, num_layers: int) -> list[int]:
@@ -257,7 +257,7 @@ def _read_token_ids(files: WeightFiles | None, count: int, vocab_size: int) -> T
     raise StartupError(f"its tensor d2t must map {count} tokens into the model's {vocab_size}; download it again")
 
 
-def _nextn(config: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
+def _nextn(config: Any, model: Decoder, files: WeightFiles | None) -> DraftCheckpoint:
     """Its block is like the model's last one with attention. Only the first of several heads is used."""
     config = deepcopy(config)
     c, family = config.get_text_config(), find_family(config)
@@ -285,4 +285,4 @@ def _nextn(config: Any, model: Decoder, files: WeightFiles | None) -> Blueprint:
     head.body = Decoder(model.embedding, model.rope, [block], model.norm, model.head)
     own = {"fuse.{}": fuse, **dict(zip(("token_norm", "feature_norm", "norm"), norms, strict=True))}
     names = {**family.find_names(config), **{path: (name,) for path, name in own.items()}}
-    return Blueprint(head, WeightNames(names, unread=("*",)), files, first_block=prefix)
+    return DraftCheckpoint(head, WeightNames(names, unread=("*",)), files, first_block=prefix)

@@ -1,6 +1,6 @@
-"""The drafters that are models: a smaller one of its own, and a head that reads the model's hidden states.
+"""The drafters that are models: a standalone draft model, and a head (EAGLE, NEXTN) that reads hidden states.
 
-They decode as the model does, into the same token table and under the same noise, but count in a table of their own.
+They decode as the model does, into the same token table and under the same noise, but keep their own sequence lengths.
 Their keys lie in one more cache group, so they are retracted, cached and evicted with the model's.
 """
 
@@ -13,70 +13,72 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm.kernels.operands import Layout, Rows
+from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import upload
 from radixlm.layers import Batch, Decoder
 from radixlm.model_runner.cpu_replay import accelerate
 from radixlm.model_runner.cuda_graphs import as_single_rows
-from radixlm.model_runner.kv_pools import Group, form_groups
-from radixlm.model_runner.model_runner import ROWS, Forward, Inputs
-from radixlm.model_runner.sizing import Sizes
-from radixlm.model_runner.warmup import decode_layouts, size_classes
-from radixlm.plan import Draft, Span
+from radixlm.model_runner.dummy_batches import decode_layouts, size_classes
+from radixlm.model_runner.model_runner import ModelRunner
+from radixlm.model_runner.sizing import WorkerSizes
+from radixlm.plan import Draft, DraftLimits, PageWrite, Plan, Span
 from radixlm.speculative.drafter import Drafter
-from radixlm.speculative.heads import Head
+from radixlm.speculative.heads import DraftHead
 
 Execute = Callable[[Layout], Tensor]
 
 
-class ShiftedForward(Forward):
-    """A head's position reads the token after it."""
-
-    def prepare(self, layout: Layout) -> Inputs:
-        inputs = super().prepare(layout)
-        return inputs | {(ROWS, "next"): inputs[ROWS, "offsets"] + 1}
-
-    def _locate(self, given: dict[str, Tensor]) -> Rows:
-        ahead = super()._locate(given | {"offsets": given["next"]})
-        return replace(super()._locate(given), token_ids=ahead.token_ids)
-
-
 class ModelDrafter(Drafter):
-    """What the two have in common."""
+    runner: ModelRunner
 
-    def __init__(self, target: Forward, body: Decoder, sizes: Sizes, max_rows: int, kind: type[Forward]) -> None:
+    def __init__(self, target: ModelRunner, body: Decoder, sizes: WorkerSizes, max_rows: int, dp_size: int) -> None:
         super().__init__(target)
-        self._body, self._sizes, self._kind = body, sizes, kind
+        self._body, self._sizes, self._dp_size = body, sizes, dp_size
         self._graph_sizes = _cover(sizes.graph_sizes, max_rows)
-        self._groups: list[Group] = form_groups(body)
-        self._forward = self._create_forward()
-        self._execute: Execute = self._forward
+        self.runner = self._create_runner()
+        self._execute: Execute = self.runner
         self._has_graphs = False
+        self._num_pages = 0  # of each data-parallel rank
+        self._dp_ranks: dict[int, int] = {}  # by slot
 
-    def allocate(self, num_pages: int) -> int:
-        self._forward.allocate_pools([num_pages] * len(self._groups), self._sizes.page_size)
-        return sum(layer.nbytes for pool in self._forward.pools for layer in pool)
+    def place_pages(self, plan: Plan) -> list[PageWrite]:
+        """Under data-parallel attention every rank drafts for all sequences, and so holds the pages of every cache."""
+        if self._dp_size == 1:
+            return plan.page_writes
+        self._dp_ranks |= {admission.slot: admission.dp_rank or 0 for admission in plan.admissions}
+        group, writes = len(self.tables.pages) - 1, []
+        for write in plan.page_writes:
+            first = self._dp_ranks[write.slot] * self._num_pages if write.group == group else 0
+            writes.append(write._replace(pages=[first + page for page in write.pages]))
+        return writes
 
-    def rehearse(self) -> None:
+    def allocate_pools(self, num_pages: int) -> None:
+        self._num_pages = num_pages
+        self.runner.allocate_pools([num_pages * self._dp_size] * len(self.runner.groups), self._sizes.page_size)
+
+    def warm_up(self) -> None:
         for layout in self._list_examples(size_classes(max(self._graph_sizes, default=0))):
-            self._forward(layout)
+            self.runner(layout)
 
-    def capture(self) -> None:
-        self._execute = accelerate(self._forward, self._list_examples(self._graph_sizes))
+    def capture_graphs(self) -> None:
+        self._execute = accelerate(self.runner, self._list_examples(self._graph_sizes))
         self._has_graphs = bool(self._graph_sizes) and self.kernels.can_capture
 
-    def _create_forward(self) -> Forward:
-        pages = self.tables.pages[-1:].expand(len(self._groups), -1, -1)
+    def drop_graphs(self) -> None:
+        self._execute, self._has_graphs = self.runner, False
+
+    def _create_runner(self) -> ModelRunner:
+        """All its layers share the last page table."""
+        pages = self.tables.pages[-1:].expand(len(self._body.blocks), -1, -1)
         tables = replace(self.tables, num_tokens=torch.ones_like(self.tables.num_tokens), pages=pages)
-        rope = self._body.rope.frequencies(self._sizes.context_length, self.kernels.device)
-        return self._kind(self._body, self.kernels, tables, self._groups, rope)
+        return ModelRunner(self._body, self.kernels, tables, self._sizes.context_length, reads_next_token=self.follows)
 
     def _list_examples(self, sizes: list[int]) -> list[Layout]:
         layouts = decode_layouts(sizes, self._sizes.context_length, self._sizes.num_slots)
         return [layout for layout in layouts if not layout.shared_prefixes]
 
 
-class Chain:
+class DraftChain:
     """The spans that have drafts, longest first, so that those of each pass are the first few."""
 
     def __init__(self, spans: Sequence[Span], drafts: Sequence[Draft], device: torch.device) -> None:
@@ -94,20 +96,19 @@ class Chain:
 
 
 class StandaloneDrafter(ModelDrafter):
-    def __init__(self, target: Forward, model: Decoder, sizes: Sizes, max_spans: int) -> None:
-        super().__init__(target, model, sizes, 2 * max_spans, Forward)
+    """Its first pass has up to two rows for each span: the last draft of the step before, and the token after it."""
 
     def propose(self, spans: Sequence[Span], drafts: Sequence[Draft]) -> None:
-        tables, chain = self._forward.tables, Chain(spans, drafts, self.kernels.device)
+        tables, chain = self.runner.tables, DraftChain(spans, drafts, self.kernels.device)
         tables.num_tokens.copy_(self.tables.num_tokens)
         hidden = self._execute(self._catch_up(chain))
         for depth, width in enumerate(chain.widths):
             hidden = self._execute(chain.lay_out(depth, 0)) if depth else hidden
             self.kernels.sample(self._body.logits(self.kernels, hidden), chain.device_slots[:width], tables)
 
-    def _catch_up(self, chain: Chain) -> Layout:
+    def _catch_up(self, chain: DraftChain) -> Layout:
         """The first pass: what the draft model has not read, and then the last token if it is to draft."""
-        columns = [(draft.owed.start, len(draft.owed) + (draft.num_tokens > 0)) for draft in chain.drafts]
+        columns = [(draft.catch_up.start, len(draft.catch_up) + (draft.num_tokens > 0)) for draft in chain.drafts]
         starts, lengths = np.array(columns, np.int32).T
         ends = lengths.cumsum(dtype=np.int32)
         outputs = ends[: chain.widths[0] if chain.widths else 0] - 1
@@ -124,8 +125,11 @@ class HeadDrafter(ModelDrafter):
 
     follows = True
 
-    def __init__(self, target: Forward, head: Head, sizes: Sizes, max_spans: int, max_rows: int) -> None:
-        super().__init__(target, head.body, sizes, max_spans, ShiftedForward)
+    def __init__(
+        self, target: ModelRunner, head: DraftHead, sizes: WorkerSizes, limits: DraftLimits, dp_size: int
+    ) -> None:
+        max_spans, max_rows = max(limits.max_spans, 1), limits.max_rows
+        super().__init__(target, head.body, sizes, max_spans, dp_size)
         self._head, self._target = head, target.model
         kernels, width = self.kernels, head.body.embedding.num_inputs
         dtype = torch.float32 if kernels.backend == "cpu" else kernels.dtype
@@ -139,12 +143,13 @@ class HeadDrafter(ModelDrafter):
             shape = (max_spans, self._target.embedding.num_outputs[0])
             self._logits = torch.full(shape, -torch.inf, dtype=torch.float32, device=kernels.device)
 
-        self._follower = self._create_forward()
+        self._follower = self._create_runner()
         self._execute_follower: Execute = self._follower
-        target.run, self._forward.run, self._follower.run = self._run_model, self._run_head, self._store_keys
+        target.model_fn, self.runner.model_fn = self._run_model, self._run_head
+        self._follower.model_fn = self._store_keys
 
     def propose(self, spans: Sequence[Span], drafts: Sequence[Draft]) -> None:
-        tables, chain = self._forward.tables, Chain(spans, drafts, self.kernels.device)
+        tables, chain = self.runner.tables, DraftChain(spans, drafts, self.kernels.device)
         tables.num_tokens.copy_(self.tables.num_tokens)
         features = self._latest.index_select(0, chain.device_slots)
         for depth, width in enumerate(chain.widths):
@@ -162,19 +167,22 @@ class HeadDrafter(ModelDrafter):
         self._latest.index_copy_(0, slots, self._features.index_select(0, last_rows))
         self._execute_follower(layout)
 
-    def allocate(self, num_pages: int) -> int:
-        num_bytes = super().allocate(num_pages)
-        self._follower.pools = self._forward.pools
-        return num_bytes
+    def allocate_pools(self, num_pages: int) -> None:
+        super().allocate_pools(num_pages)
+        self._follower.use_pools(self.runner.pools)
 
-    def rehearse(self) -> None:
-        super().rehearse()
+    def warm_up(self) -> None:
+        super().warm_up()
         for layout in self._list_examples(size_classes(max(self._sizes.graph_sizes, default=0))):
             self._follower(layout)
 
-    def capture(self) -> None:
-        super().capture()
+    def capture_graphs(self) -> None:
+        super().capture_graphs()
         self._execute_follower = accelerate(self._follower, self._list_examples(self._sizes.graph_sizes))
+
+    def drop_graphs(self) -> None:
+        super().drop_graphs()
+        self._execute_follower = self._follower
 
     def _run_model(self, batch: Batch) -> Tensor:
         hidden, features = self._head.tap(self._target, batch)

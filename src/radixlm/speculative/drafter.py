@@ -1,4 +1,4 @@
-"""The device's half of a source of drafts, and the simplest one, which copies the host's guesses."""
+"""The worker's half of a speculative algorithm, and the simplest one, which copies the host's n-gram guesses."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from torch import Tensor
 
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import upload
-from radixlm.model_runner.model_runner import Forward
-from radixlm.plan import Draft, Span
+from radixlm.model_runner.model_runner import ModelRunner
+from radixlm.plan import Draft, PageWrite, Plan, Span
 
 
 class Drafter:
     """None of its methods waits for the device."""
 
     follows = False  # whether it needs `follow`
+    runner: ModelRunner | None = None  # if it is a model
 
-    def __init__(self, target: Forward) -> None:
+    def __init__(self, target: ModelRunner) -> None:
         self.tables, self.kernels = target.tables, target.kernels
 
     def propose(self, spans: Sequence[Span], drafts: Sequence[Draft]) -> None:
@@ -27,23 +28,29 @@ class Drafter:
         raise NotImplementedError
 
     def before_sampling(self) -> None:
-        """If it `follows`: the tables still describe the step as the model computed it."""
+        """The tables still describe the step as the model computed it."""
 
     def follow(self, layout: Layout, slots: Tensor, last_rows: Tensor) -> None:
         """If it `follows`: a step has been sampled. In each of the `slots`, the new token came from its last row."""
 
-    def allocate(self, num_pages: int) -> int:
-        """The pool of its cache group. Returns the bytes taken."""
-        return 0
+    def place_pages(self, plan: Plan) -> list[PageWrite]:
+        """The plan's page writes, with the numbers that the pages have on this rank."""
+        return plan.page_writes
 
-    def rehearse(self) -> None:
-        """Use the kernels that plans will need and that the common rehearsal does not reach."""
+    def allocate_pools(self, num_pages: int) -> None:
+        """For its cache group."""
 
-    def capture(self) -> None:
-        """From now on, replay graphs or recordings."""
+    def warm_up(self) -> None:
+        """Use the kernels that plans will need and that the worker's warm-up does not reach."""
+
+    def capture_graphs(self) -> None:
+        """From now on, replay CUDA graphs or CPU recordings."""
+
+    def drop_graphs(self) -> None:
+        pass
 
 
-class GuessCopier(Drafter):
+class NgramDrafter(Drafter):
     def propose(self, spans: Sequence[Span], drafts: Sequence[Draft]) -> None:
         firsts = accumulate((len(draft.guess) for draft in drafts), initial=0)
         entries = [

@@ -1,4 +1,6 @@
-"""Heads that predict the token after next, from the model's features at a position and the token that follows it.
+"""Draft heads: EAGLE, EAGLE-3 and NEXTN.
+
+They predict the token after next, from the model's features at a position and the token that follows it.
 
 A head yields features of its own, which stand in for the model's when it goes on to the next draft. The published
 matrices read two or three vectors side by side. Here each vector has its columns, and the products are added.
@@ -39,7 +41,7 @@ class Columns(Linear):
         return [cls(num_inputs, num_outputs, bias and not i, index=i, count=count) for i in range(count)]
 
 
-class Head(ABC):
+class DraftHead(ABC):
     """Its dataclass fields are the layers that it loads. `body` also has those that it borrows from the model."""
 
     body: Decoder
@@ -67,7 +69,7 @@ class Head(ABC):
 
 
 @dataclass(eq=False)
-class FusingHead(Head):
+class FusingHead(DraftHead):
     """A matrix fuses the token and the features, and ordinary blocks follow.
 
     EAGLE has no norms of its own, and none before its first attention. A multi-token head (NEXTN) has them all.
@@ -104,7 +106,7 @@ class FusingHead(Head):
 
 
 @dataclass(eq=False)
-class Eagle3Head(Head):
+class Eagle3Head(DraftHead):
     """Its features fuse the inputs of three of the model's blocks. Its one attention reads them and the token."""
 
     tapped_layers: list[int]
@@ -132,7 +134,7 @@ class Eagle3Head(Head):
                 matrix = self.fuse[len(sums)].matrix
                 sums.append(batch.kernels.linear(x, matrix, add_to=sums[0] if sums else None))
 
-        return model(batch, read), sums[0]
+        return model(replace(batch, taps=(*batch.taps, read))), sums[0]
 
     def __call__(self, batch: Batch, features: Tensor) -> Tensor:
         kernels = batch.kernels

@@ -14,11 +14,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from radixlm.kv_cache import Lease
+from radixlm.kv_cache import Allocation
 from radixlm.plan import Draft
 from radixlm.scheduler import Sequence
-from radixlm.scheduler.drafts import Forecaster
-from radixlm.scheduler.scheduler import Owners
+from radixlm.scheduler.drafts import DraftEstimator
 
 TOKEN_BYTES = 4
 MIN_MATCH = 2
@@ -34,7 +33,7 @@ MAX_QUOTE = 2048
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Archive:
+class NgramArchive:
     """A ring of finished sequences, and the latest place of each run of KEY_TOKENS in it. Namespaces stay apart."""
 
     def __init__(self) -> None:
@@ -73,7 +72,7 @@ class Archive:
 
 
 @dataclass(slots=True)
-class Trail:
+class NgramMatch:
     """A sequence's guess: its token at a position will be `source[position + shift]`."""
 
     seq: Sequence
@@ -85,98 +84,98 @@ class Trail:
     next_search: int = 0  # the sequence's length by then
 
 
-class NgramForecaster(Forecaster):
+class NgramEstimator(DraftEstimator):
     def __init__(self, vocab_size: int, *, archives: bool) -> None:
         self._vocab_size = vocab_size
-        self._archive = Archive() if archives else None
-        self._trails: dict[Lease, Trail] = {}
+        self._archive = NgramArchive() if archives else None
+        self._matches: dict[Allocation, NgramMatch] = {}
         self._num_searches = 0
         # That a match goes on for another token, by `_grade`.
         self._chances = [0.0, 0.0, 0.3, 0.45, 0.6, 0.75, 0.85, 0.92, 0.96]
 
-    def admit(self, owners: Owners) -> None:
-        for lease in [lease for lease, trail in self._trails.items() if trail.seq.lease is not lease]:
-            seq = self._trails.pop(lease).seq
-            if self._archive and seq.finish:
-                self._archive.add(seq.namespace, seq.tokens[max(seq.num_cached_tokens - MAX_MATCH, 0) :])
-        self._trails |= {lease: Trail(seq) for seq, lease in owners}
+    def admit(self, seq: Sequence, alloc: Allocation) -> None:
+        self._matches[alloc] = NgramMatch(seq)
+
+    def release(self, seq: Sequence, alloc: Allocation) -> None:
+        del self._matches[alloc]
+        if self._archive and seq.finish:
+            self._archive.add(seq.namespace, seq.tokens[max(seq.num_cached_tokens - MAX_MATCH, 0) :])
 
     def begin_step(self) -> None:
         self._num_searches = 0
 
-    def forecast(self, seq: Sequence, lease: Lease, limit: int) -> list[float]:
-        trail = self._trails[lease]
-        self._advance(trail)
-        is_due = len(seq.tokens) >= trail.next_search and self._num_searches < MAX_SEARCHES
-        if trail.num_matched < GOOD_MATCH and is_due:
-            self._search(trail)
-        if trail.source is None or not limit:
+    def estimate(self, seq: Sequence, alloc: Allocation, limit: int) -> list[float]:
+        match = self._matches[alloc]
+        self._advance(match)
+        is_due = len(seq.tokens) >= match.next_search and self._num_searches < MAX_SEARCHES
+        if match.num_matched < GOOD_MATCH and is_due:
+            self._search(match)
+        if match.source is None or not limit:
             return []
         # The guess must also hold for what is in flight. Drafts from an older guess will have failed.
         num_unseen = seq.num_planned - len(seq.tokens)
-        num_unseen = num_unseen if trail.is_tried else min(num_unseen, 1)
+        num_unseen = num_unseen if match.is_tried else min(num_unseen, 1)
         chances, chance = [], 1.0
         for index in range(num_unseen + limit):
-            chance *= self._chances[_grade(trail.num_matched + index)]
+            chance *= self._chances[_grade(match.num_matched + index)]
             chances.append(chance)
         return chances[num_unseen:]
 
-    def order(self, seq: Sequence, lease: Lease, draft: Draft) -> Draft | None:
-        trail, first = self._trails[lease], len(seq.tokens)
-        assert trail.source is not None
+    def complete(self, seq: Sequence, alloc: Allocation, draft: Draft) -> Draft | None:
+        match, first = self._matches[alloc], len(seq.tokens)
+        assert match.source is not None
         num_unseen = seq.num_planned - first
         count = num_unseen + draft.num_tokens
-        guess = trail.source[first + trail.shift : first + trail.shift + count].tolist()
-        if trail.source is seq.tokens:  # a match that runs into its own continuation repeats
+        guess = match.source[first + match.shift : first + match.shift + count].tolist()
+        if match.source is seq.tokens:  # a match that runs into its own continuation repeats
             guess = (guess * count)[:count]
         # A prompt's pictures are keys, not tokens.
         count = next((i for i, token_id in enumerate(guess) if not 0 <= token_id < self._vocab_size), len(guess))
         if count <= num_unseen:
             return None
-        trail.is_tried = True
+        match.is_tried = True
         return draft._replace(num_tokens=count - num_unseen, guess_first=first, guess=guess[:count])
 
-    def forget(self) -> None:
-        self.admit([])
+    def reset(self) -> None:
         if self._archive:
             self._archive.clear()
 
-    def _advance(self, trail: Trail) -> None:
+    def _advance(self, match: NgramMatch) -> None:
         """Hold the guess against the new tokens."""
-        tokens, first = trail.seq.tokens, len(trail.text) // TOKEN_BYTES
-        trail.text += tokens[first:].tobytes()
+        tokens, first = match.seq.tokens, len(match.text) // TOKEN_BYTES
+        match.text += tokens[first:].tobytes()
         for position in range(first, len(tokens)):
-            if trail.source is None:
+            if match.source is None:
                 break
-            place, grade = position + trail.shift, _grade(trail.num_matched)
-            is_right = place < len(trail.source) and trail.source[place] == tokens[position]
+            place, grade = position + match.shift, _grade(match.num_matched)
+            is_right = place < len(match.source) and match.source[place] == tokens[position]
             self._chances[grade] += LEARNING_RATE * (is_right - self._chances[grade])
-            trail.num_matched += 1
+            match.num_matched += 1
             if not is_right:
-                trail.source, trail.num_matched = None, 0
+                match.source, match.num_matched = None, 0
 
-    def _search(self, trail: Trail) -> None:
+    def _search(self, match: NgramMatch) -> None:
         """Adopt the longest match, and of those the latest."""
-        tokens, text = trail.seq.tokens, trail.text
+        tokens, text = match.seq.tokens, match.text
         self._num_searches += 1
-        trail.next_search = len(tokens) + len(tokens) // TOKENS_PER_PAUSE + -(-len(self._trails) // MAX_SEARCHES)
+        match.next_search = len(tokens) + len(tokens) // TOKENS_PER_PAUSE + -(-len(self._matches) // MAX_SEARCHES)
 
         def consider(source: array[int], place: int) -> None:
             count, most = 0, min(place, len(tokens), MAX_MATCH)
             while count < most and source[place - 1 - count] == tokens[-1 - count]:
                 count += 1
-            if count >= MIN_MATCH and count > trail.num_matched:
-                trail.source, trail.shift, trail.num_matched, trail.is_tried = source, place - len(tokens), count, False
+            if count >= MIN_MATCH and count > match.num_matched:
+                match.source, match.shift, match.num_matched, match.is_tried = source, place - len(tokens), count, False
 
         end = len(text) - TOKEN_BYTES
-        while trail.num_matched < GOOD_MATCH:
-            suffix = text[-max(trail.num_matched + 1, MIN_MATCH) * TOKEN_BYTES :]
+        while match.num_matched < GOOD_MATCH:
+            suffix = text[-max(match.num_matched + 1, MIN_MATCH) * TOKEN_BYTES :]
             if (found := text.rfind(suffix, 0, end)) < 0:
                 break
             end = found + len(suffix) - 1
             if found % TOKEN_BYTES == 0:
                 consider(tokens, (end + 1) // TOKEN_BYTES)
-        if self._archive and (quote := self._archive.find(trail.seq.namespace, tokens)):
+        if self._archive and (quote := self._archive.find(match.seq.namespace, tokens)):
             consider(*quote)
 
 

@@ -1,6 +1,1 @@
-"""Carries out plans on a device. It owns the weights, the pools, the per-slot tables and the graphs."""
-
-from radixlm.worker.startup import Setup, start
-from radixlm.worker.worker import Launched, Pending, Runner, Stepper
-
-__all__ = ["Launched", "Pending", "Runner", "Setup", "Stepper", "start"]
+"""What runs on every rank. A `Worker` owns the weights, the KV pools and the CUDA graphs, and carries out plans."""

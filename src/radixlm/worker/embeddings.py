@@ -1,4 +1,4 @@
-"""Vectors in place of tokens: embeddings that come with a prompt, and final hidden states that go back."""
+"""Embeddings that come with a prompt (`input_embeds`), and hidden states that go back (`return_hidden_states`)."""
 
 from __future__ import annotations
 
@@ -7,29 +7,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from radixlm.kernels.operands import Layout, Norm
+from radixlm.kernels.operands import Layout
 from radixlm.kernels.reference import rms_normalize
 from radixlm.kernels.transfer import download, upload
-from radixlm.layers import Embeddings
+from radixlm.layers import Decoder, Embeddings
 from radixlm.types import Request
 
 
-class Vectors:
-    def __init__(self, final_norm: Norm | None) -> None:
-        """`final_norm` is None if the model applies it itself."""
-        self._norm = final_norm
+class InputEmbeddings:
+    def __init__(self) -> None:
         self._embeddings: dict[int, NDArray[np.float32]] = {}  # by slot, until its prompt has been computed
-        self.readers: set[int] = set()  # the slots whose hidden states are wanted
 
     def admit(self, slot: int, request: Request) -> None:
         self._embeddings.pop(slot, None)
-        self.readers.discard(slot)
         if request.embeddings is not None:
             self._embeddings[slot] = np.frombuffer(request.embeddings, np.float32).reshape(len(request.prompt), -1)
-        if request.hidden_states:
-            self.readers.add(slot)
 
-    def find_embeddings(self, layout: Layout, device: torch.device) -> Embeddings | None:
+    def find(self, layout: Layout, device: torch.device) -> Embeddings | None:
         """Those of the step's rows that have one."""
         rows, values = [], []
         for index in np.isin(layout.slots, list(self._embeddings)).nonzero()[0] if self._embeddings else ():
@@ -43,6 +37,8 @@ class Vectors:
             return None
         return Embeddings(upload(np.concatenate(rows), device), upload(np.concatenate(values), device))
 
-    def read(self, hidden: Tensor) -> Tensor:
-        """The states after the final norm, on their way to the host."""
-        return download(rms_normalize(hidden.float(), self._norm) if self._norm else hidden.float())
+
+def download_hidden_states(hidden: Tensor, model: Decoder) -> Tensor:
+    """The states after the final norm, on their way to the host."""
+    norm = model.norm.norm  # None if the model applies it itself
+    return download(rms_normalize(hidden.float(), norm) if norm else hidden.float())

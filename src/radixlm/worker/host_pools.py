@@ -1,4 +1,4 @@
-"""The host tier's memory, and the copies between it and the device's pools.
+"""One rank's memory for the host tier, and the copies between it and the device's KV pools.
 
 On the host a page is one row of bytes, with all its layers, so neighbouring pages travel in one copy. On the device
 they are gathered into a buffer, or scattered from it. On a GPU all of that runs in order on a stream of its own.
@@ -9,31 +9,29 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from msgspec import structs
+from numpy.typing import NDArray
 from torch import Tensor
 
 from radixlm.kernels.transfer import Fence, SideStream, upload
-from radixlm.layers.caches import KeysAndValues
-from radixlm.model_runner.kv_pools import Group
-from radixlm.plan import Copies, Copy, Plan, Result
-from radixlm.sampling import Masks
-from radixlm.worker.worker import Launched, Pending, Stepper
+from radixlm.kv_cache.groups import CacheGroup
+from radixlm.plan import Copies, Copy
 
 BLOCK_BYTES = 1 << 28  # PyTorch rounds pinned memory up to a power of two, so it is taken in pieces of one
 BUFFER_BYTES = 1 << 26
 
 
 class HostPool:
-    def __init__(self, num_pages: int, page_bytes: int, *, pinned: bool) -> None:
-        self.page_bytes = page_bytes
-        self._block_pages = step = max(BLOCK_BYTES // page_bytes, 1)
+    """The host's pages for one of the device's tensors."""
+
+    def __init__(self, device_pages: Tensor, num_pages: int) -> None:
+        self.device_pages, self.page_bytes = _widen(device_pages), device_pages[0].nbytes
+        self._block_pages = step = max(BLOCK_BYTES // self.page_bytes, 1)
         self._blocks = [
-            torch.empty(min(step, num_pages - first), page_bytes, dtype=torch.uint8, pin_memory=pinned)
-            for first in range(0, num_pages, step)
+            torch.empty(min(step, num_pages - at), self.page_bytes, dtype=torch.uint8, pin_memory=device_pages.is_cuda)
+            for at in range(0, num_pages, step)
         ]
 
     def find_runs(self, pages: Sequence[int]) -> Iterator[Tensor]:
@@ -46,31 +44,36 @@ class HostPool:
                 first = end
 
 
-class Copier:
-    """Only `wait` is for other threads."""
+class HostPools:
+    """Only `wait`, `read` and `write` are for other threads."""
 
-    def __init__(self, pages: list[Tensor], num_host_pages: list[int]) -> None:
-        """`pages` are the device's pools, by group: [page, ...]."""
-        self._device = device = pages[0].device
-        self.num_pages = num_host_pages
-        self._pages = [_widen(pool) for pool in pages]
+    def __init__(
+        self, views: list[list[Tensor]], device_groups: list[CacheGroup], groups: list[CacheGroup], dp_rank: int = 0
+    ) -> None:
+        """`views` are the device's tensors by group, each [page, ...].
+
+        Under data-parallel attention a rank holds the pages of its own `dp_rank`. A drafter runs on every rank, so its
+        tensors hold the pages of all of them, one after another.
+        """
+        self.groups, self._device_groups, self._dp_rank = groups, device_groups, dp_rank
         self.pools = [
-            HostPool(count, pool[0].nbytes, pinned=device.type == "cuda")
-            for pool, count in zip(pages, num_host_pages, strict=True)
+            [HostPool(view, len(view) // on_device.num_pages * on_host.num_pages) for view in own]
+            for own, on_device, on_host in zip(views, device_groups, groups, strict=True)
         ]
-        size = max(BUFFER_BYTES, *(pool.page_bytes for pool in self.pools))
+        self._device = device = next(view.device for own in views for view in own)
+        size = max(BUFFER_BYTES, *(pool.page_bytes for own in self.pools for pool in own))
         self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        self._lane = SideStream(device)
+        self._stream = SideStream(device)
         self._unlaunched: deque[Copies] = deque()  # whatever fails to launch is tried again before the next step
         self._fences: deque[tuple[int, Fence]] = deque()  # of the tickets that may still be under way
         self._launched = 0
         self._changed = threading.Condition()
-        with self._lane.follow():  # so that the first request finds the kernels loaded
-            for group, (pool, count) in enumerate(zip(pages, num_host_pages, strict=True)):
+        with self._stream.follow():  # so that the first request finds the kernels loaded
+            for group, (on_device, on_host) in enumerate(zip(device_groups, groups, strict=True)):
                 for size in (1, 32):
-                    some = list(range(min(size, count, len(pool))))
-                    self._copy(Copy(group, False, some, some))
-                    self._copy(Copy(group, True, some, some))
+                    some = list(range(min(size, on_device.num_pages, on_host.num_pages)))
+                    self._copy(Copy(group, False, some, some, dp_rank))
+                    self._copy(Copy(group, True, some, some, dp_rank))
             Fence(device).wait()
 
     def launch(self, copies: Copies) -> None:
@@ -78,7 +81,7 @@ class Copier:
         if copies.copies:
             self._unlaunched.append(copies)
         while self._unlaunched:
-            with self._lane.follow():
+            with self._stream.follow():
                 for copy in self._unlaunched[0].copies:
                     self._copy(copy)
                 fence = Fence(self._device)
@@ -86,6 +89,7 @@ class Copier:
                 self._launched = self._unlaunched.popleft().ticket
                 self._fences.append((self._launched, fence))
                 self._changed.notify_all()
+        self.find_done()
         if awaited := self._find_fence(copies.awaited):
             awaited.hold_back(self._device)
 
@@ -95,6 +99,9 @@ class Copier:
             while self._fences and self._fences[0][1].is_passed():
                 self._fences.popleft()
             return self._fences[0][0] - 1 if self._fences else self._launched
+
+    def synchronize(self) -> None:
+        self.wait(self._launched, 0)
 
     def wait(self, ticket: int, seconds: float) -> bool:
         """Wait for the copies up to `ticket`, unless they are not even launched in time."""
@@ -107,63 +114,51 @@ class Copier:
             fence.wait()
         return True
 
+    def read(self, group: int, dp_rank: int, pages: list[int]) -> NDArray[np.uint8]:
+        return np.concatenate([np.empty(0, np.uint8), *self._list_runs(group, dp_rank, pages)])
+
+    def write(self, group: int, dp_rank: int, pages: list[int], data: NDArray[np.uint8]) -> None:
+        """`data` is what `read` gave on a rank with the same shard."""
+        runs = self._list_runs(group, dp_rank, pages)
+        if sum(map(len, runs)) != len(data):
+            raise ValueError(f"{len(data)} bytes do not fill {len(pages)} pages")
+        for run in runs:
+            run[:], data = data[: len(run)], data[len(run) :]
+
+    def _list_runs(self, group: int, dp_rank: int, pages: list[int]) -> list[NDArray[np.uint8]]:
+        first = dp_rank * self.groups[group].num_pages if self.groups[group].is_draft else 0
+        pages = [first + page for page in pages]
+        return [run.numpy().ravel() for pool in self.pools[group] for run in pool.find_runs(pages)]
+
     def _find_fence(self, ticket: int) -> Fence | None:
         with self._changed:
             return next((fence for own, fence in self._fences if own == ticket), None)
 
     def _copy(self, copy: Copy) -> None:
-        pages, host = self._pages[copy.group], self.pools[copy.group]
-        order = np.argsort(copy.host_pages)
-        host_pages = np.array(copy.host_pages)[order].tolist()
-        indices = upload(np.array(copy.device_pages, np.int64)[order], self._device)
-        step = len(self._buffer) // host.page_bytes
-        for first in range(0, len(order), step):
-            some, runs = indices[first : first + step], list(host.find_runs(host_pages[first : first + step]))
-            rows = self._buffer[: len(some) * host.page_bytes].view(len(some), host.page_bytes)
-            shaped = rows.view(pages.dtype).view(len(some), *pages.shape[1:])
-            pairs = zip(rows.split([len(run) for run in runs]), runs, strict=True)
-            if copy.is_restore:
-                for part, run in pairs:
-                    part.copy_(run, non_blocking=True)
-                pages.index_copy_(0, some, shaped)
-            else:
-                torch.index_select(pages, 0, some, out=shaped)
-                for part, run in pairs:
-                    run.copy_(part, non_blocking=True)
+        on_device, on_host = self._device_groups[copy.group], self.groups[copy.group]
+        if copy.dp_rank != self._dp_rank and not on_host.is_draft:
+            return
+        share, order = copy.dp_rank if on_host.is_draft else 0, np.argsort(copy.host_pages)
+        host_pages = (np.array(copy.host_pages)[order] + share * on_host.num_pages).tolist()
+        indices = upload(np.array(copy.device_pages, np.int64)[order] + share * on_device.num_pages, self._device)
+        for pool in self.pools[copy.group]:
+            step = len(self._buffer) // pool.page_bytes
+            for at in range(0, len(order), step):
+                self._copy_buffered(pool, indices[at : at + step], host_pages[at : at + step], is_load=copy.is_load)
 
-
-@dataclass(frozen=True)
-class _Copying(Pending):
-    step: Pending
-    copier: Copier
-
-    def wait(self) -> Result:
-        return structs.replace(self.step.wait(), copied=self.copier.find_done())
-
-
-class CopyingRunner:
-    """Launches a plan's copies, and then its step if it has one."""
-
-    def __init__(self, runner: Stepper, copier: Copier) -> None:
-        self._runner = runner
-        self._copier = copier
-
-    def forward(self, plan: Plan) -> Launched:
-        if plan.copies:
-            self._copier.launch(plan.copies)
-        return self._runner.forward(plan) if plan.spans else Launched([], None, [], [])
-
-    def sample(self, launched: Launched, masks: Masks | None = None) -> Pending:
-        step = self._runner.sample(launched, masks)
-        return _Copying(step.launched, step.token_ids, step.readouts, step.fence, step, self._copier)
-
-
-def view_pages(group: Group, layers: list[Tensor]) -> Tensor:
-    """A group's pool as [page, layer, ...]. Its layers are slices of one tensor."""
-    first = layers[0]
-    stride = layers[1].storage_offset() - first.storage_offset() if layers[1:] else first.numel()
-    whole = first.as_strided((len(layers), *first.shape), (int(stride), *first.stride()))
-    return whole.movedim(2 if isinstance(group.cache, KeysAndValues) else 1, 0)
+    def _copy_buffered(self, pool: HostPool, indices: Tensor, host_pages: list[int], *, is_load: bool) -> None:
+        pages, runs = pool.device_pages, list(pool.find_runs(host_pages))
+        rows = self._buffer[: len(indices) * pool.page_bytes].view(len(indices), pool.page_bytes)
+        shaped = rows.view(pages.dtype).view(len(indices), *pages.shape[1:])
+        pairs = zip(rows.split([len(run) for run in runs]), runs, strict=True)
+        if is_load:
+            for part, run in pairs:
+                part.copy_(run, non_blocking=True)
+            pages.index_copy_(0, indices, shaped)
+        else:
+            torch.index_select(pages, 0, indices, out=shaped)
+            for part, run in pairs:
+                run.copy_(part, non_blocking=True)
 
 
 def _widen(pages: Tensor) -> Tensor:

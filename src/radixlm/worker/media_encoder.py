@@ -1,4 +1,4 @@
-"""Runs a tower beside the loop: preprocessing on a few threads, and encoding on one, with a CUDA stream of its own.
+"""Runs the vision tower in the background: preprocessing on a few threads, encoding on one with its own CUDA stream.
 
 Every job runs in a `CancelScope`. Closing that drops a job that waits, kills its video decoder, and stops the tower
 before its next layer.
@@ -32,7 +32,7 @@ MAX_THREADS = 4
 PICTURE_THREADS: dict[float, int] = {1 << 22: MAX_THREADS, 1 << 24: 2, images.MAX_PIXELS: 1}
 
 
-class Encoder:
+class MediaEncoder:
     def __init__(self, tower: VisionTower, args: ServerArgs) -> None:
         """Tries the tower out. On a GPU, that measures its scratch memory."""
         self.tower = tower
@@ -53,7 +53,7 @@ class Encoder:
         keeps_on_gpu = tower.keeps_on_device and self._stream is not None
         default = measure_memory(tower.device)[1] // 16 if keeps_on_gpu else min(measure_host_memory()[1] // 8, 4 * GIB)
         self.cache_bytes = args.media_cache_mb << 20 if args.media_cache_mb else default
-        self.reserved_bytes = self._rehearse() + keeps_on_gpu * self.cache_bytes  # of a GPU's memory
+        self.reserved_bytes = self._warm_up() + keeps_on_gpu * self.cache_bytes  # of a GPU's memory
 
     def prepare(self, media: Media, scope: CancelScope) -> Future[ProcessedMedia]:
         def work() -> ProcessedMedia:
@@ -92,7 +92,7 @@ class Encoder:
             raise ValueError(f"the tower gave {len(encoded.features)} features, and the processor implies {count}")
         return encoded
 
-    def _rehearse(self) -> int:
+    def _warm_up(self) -> int:
         device, side = self.tower.device, self.tower.choose_sample_side(896 if self._stream else 64)
         try:
             prepared = self.tower.prepare(Media(b"", "image", images.serialize(Image.new("RGB", (side, side), "red"))))

@@ -1,4 +1,4 @@
-"""Puts the features of pictures and video into the steps that compute their positions."""
+"""Puts the encoder's features of pictures and video into the steps that compute their positions."""
 
 from __future__ import annotations
 
@@ -17,16 +17,15 @@ from torch import Tensor
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import upload
 from radixlm.layers import Embeddings
-from radixlm.model_runner.model_runner import Forward
-from radixlm.model_runner.mrope import Coordinates, lay_out
+from radixlm.model_runner.model_runner import ModelRunner
+from radixlm.model_runner.mrope import Coordinates, GivenRotations, lay_out
 from radixlm.models.vision.mllama import CrossSpan, MllamaTower
 from radixlm.models.vision.tower import EncodedMedia, VisionTower
-from radixlm.plan import Admission, Plan
+from radixlm.plan import Admission
 from radixlm.types import Request
-from radixlm.worker.worker import Runner
 
 
-class Run(NamedTuple):
+class FeatureRun(NamedTuple):
     start: int
     end: int
     digest: bytes
@@ -34,41 +33,36 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Prompt:
-    runs: list[Run]
+class MediaPrompt:
+    runs: list[FeatureRun]
     coordinates: Coordinates | None
 
 
-class _Span(NamedTuple):
-    prompt: _Prompt
+class MediaSpan(NamedTuple):
+    prompt: MediaPrompt
     start: int
     end: int
     first_row: int
 
 
-class VisionRunner(Runner):
-    def __init__(self, forward: Forward, execute: Callable[[Layout], Tensor], tower: VisionTower) -> None:
-        super().__init__(forward, execute)
+class MediaInputs:
+    def __init__(self, tower: VisionTower, runner: ModelRunner) -> None:
         self.encoded: dict[
             bytes, EncodedMedia
-        ] = {}  # by digest; the loop keeps here what every scheduled request needs
-        self._tower = tower
-        self._device = forward.kernels.device
-        self._hidden_size = forward.model.embedding.num_inputs
-        self._prompts: dict[int, _Prompt] = {}  # by slot, for as long as its steps need more than tokens
+        ] = {}  # by digest; the encoder cache keeps here what scheduled requests need
+        self._tower, self._mrope = tower, runner.mrope
+        self._device, self._hidden_size = runner.kernels.device, runner.model.embedding.num_inputs
+        self._prompts: dict[int, MediaPrompt] = {}  # by slot, for as long as its steps need more than tokens
 
     def fits(self, request: Request) -> bool:
         """A long video's time can run ahead of the positions."""
-        rope = self._forward.multimodal_rope
+        rope = self._mrope
         return rope is None or self._lay_out(_list_runs(request))[1] <= rope.max_shift
 
-    def _apply(self, plan: Plan) -> None:
-        super()._apply(plan._replace(admissions=list(map(self._admit, plan.admissions))) if plan.admissions else plan)
-
-    def _admit(self, admission: Admission) -> Admission:
+    def admit(self, admission: Admission) -> Admission:
         """The same with token ids in place of the keys under which the prefix cache knows features."""
-        slot, request, tokens = admission
-        rope = self._forward.multimodal_rope
+        slot, request, tokens, _ = admission
+        rope = self._mrope
         self._prompts.pop(slot, None)
         if rope:
             rope.shifts[slot] = 0
@@ -78,17 +72,20 @@ class VisionRunner(Runner):
         if rope:
             coordinates, shift = self._lay_out(runs)
             rope.shifts[slot] = shift
-        self._prompts[slot] = _Prompt(runs, coordinates)
+        self._prompts[slot] = MediaPrompt(runs, coordinates)
         tokens = tokens[:]
         for placed in request.media:
             for start, end in placed.runs:
                 tokens[start:end] = array("i", [placed.filler_id]) * (end - start)
-        return Admission(slot, structs.replace(request, prompt=tokens[: len(request.prompt)]), tokens)
+        return admission._replace(request=structs.replace(request, prompt=tokens[: len(request.prompt)]), tokens=tokens)
 
-    def _compute(self, layout: Layout, given: Embeddings | None) -> Tensor:
+    def add_features(
+        self, layout: Layout, given: Embeddings | None
+    ) -> tuple[Layout, Embeddings | None, GivenRotations | None]:
+        """The arguments for the model runner."""
         spans = self._find_spans(layout)
         if not spans:
-            return super()._compute(layout, given)
+            return layout, given, None
         rows, values = [], []
         lookahead = np.zeros(layout.lengths.sum(), np.int32)
         for prompt, start, end, row in spans:
@@ -105,14 +102,14 @@ class VisionRunner(Runner):
         if given is not None:
             both = torch.cat([embeddings.values.float(), given.values])
             embeddings = embeddings._replace(rows=torch.cat([embeddings.rows, given.rows]), values=both)
-        turns = None
-        if rope := self._forward.multimodal_rope:
+        rotations = None
+        if rope := self._mrope:
             parts = [(row, p.coordinates[:, start:end]) for p, start, end, row in spans if p.coordinates is not None]
             turned = np.concatenate([row + np.arange(part.shape[1], dtype=np.int32) for row, part in parts])
-            turns = rope.turn(turned, np.concatenate([part for _, part in parts], axis=1))
-        return self._forward(layout, embeddings, turns)
+            rotations = rope.rotate(turned, np.concatenate([part for _, part in parts], axis=1))
+        return layout, embeddings, rotations
 
-    def _find_spans(self, layout: Layout) -> list[_Span]:
+    def _find_spans(self, layout: Layout) -> list[MediaSpan]:
         """Those that need more than tokens."""
         spans = []
         for index in np.isin(layout.slots, list(self._prompts)).nonzero()[0] if self._prompts else ():
@@ -120,12 +117,14 @@ class VisionRunner(Runner):
             if (prompt := self._prompts.get(slot)) is None:  # in a graph, each of a sequence's drafts is a span
                 continue
             if start < prompt.runs[-1].end or isinstance(self._tower, MllamaTower):
-                spans.append(_Span(prompt, start, start + int(layout.lengths[index]), int(layout.first_rows[index])))
+                spans.append(
+                    MediaSpan(prompt, start, start + int(layout.lengths[index]), int(layout.first_rows[index]))
+                )
             else:
                 del self._prompts[slot]
         return spans
 
-    def _embed(self, places: list[NDArray[np.int64]], values: list[Tensor], spans: list[_Span]) -> Embeddings:
+    def _embed(self, places: list[NDArray[np.int64]], values: list[Tensor], spans: list[MediaSpan]) -> Embeddings:
         device, dtype = self._device, self._tower.dtype
         if values:
             rows, is_cuda = upload(np.concatenate(places), device), device.type == "cuda"
@@ -142,7 +141,7 @@ class VisionRunner(Runner):
             )
         return Embeddings(rows, first, between)
 
-    def _lay_out(self, runs: list[Run]) -> tuple[Coordinates, int]:
+    def _lay_out(self, runs: list[FeatureRun]) -> tuple[Coordinates, int]:
         return lay_out(
             (start, coordinates[:, first : first + end - start])
             for start, end, digest, first in runs
@@ -150,18 +149,12 @@ class VisionRunner(Runner):
         )
 
 
-def rehearse_two_way(forward: Forward, num_tokens: int) -> None:
-    """Attention that looks ahead is a kernel of its own. This is only for `Kernels.prepare`: no slot has tokens yet."""
-    zero, lookahead = np.zeros(1, np.int32), np.arange(num_tokens, dtype=np.int32)[::-1].copy()
-    forward(Layout(zero, zero, zero + num_tokens, zero, [], None, lookahead=lookahead))
-
-
-def _list_runs(request: Request) -> list[Run]:
+def _list_runs(request: Request) -> list[FeatureRun]:
     runs = []
     for placed in request.media:
         first = 0
         for start, end in placed.runs:
-            runs.append(Run(start, end, placed.media.digest, first))
+            runs.append(FeatureRun(start, end, placed.media.digest, first))
             first += end - start
     return runs
 

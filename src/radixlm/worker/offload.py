@@ -29,7 +29,7 @@ BLOCK_BYTES = 1 << 28  # PyTorch rounds pinned memory up to a power of two, so i
 ALIGNMENT = 512  # as PyTorch's own allocations on a GPU
 
 
-class _Moved(NamedTuple):
+class OffloadedTensor(NamedTuple):
     """A field of a matrix. Meanwhile that holds a tensor without memory."""
 
     matrix: Matrix
@@ -38,13 +38,13 @@ class _Moved(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Block:
-    moved: list[_Moved] = field(default_factory=list)
+class OffloadedBlock:
+    moved: list[OffloadedTensor] = field(default_factory=list)
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # to the buffer, from the host
     fence: Fence | None = None  # while the buffer holds it, or is about to
 
 
-class Offload:
+class WeightOffloader:
     def __init__(self, model: Decoder, num_bytes: float, bytes_per_weight: float, device: torch.device) -> None:
         """Chooses the fewest blocks that make up `num_bytes`, or all."""
         if isinstance(model, TransformersDecoder):
@@ -61,11 +61,11 @@ class Offload:
         self.buffer_bytes = sum(max((sizes[index] for index in chosen[side::2]), default=0) for side in (0, 1))
         if self.host_bytes > (free := measure_host_memory()[0]):
             raise StartupError(f"the host has {free / 10**9:.1f} GB free; lower --cpu-offload-gb")
-        self._blocks = [_Block() for _ in chosen]
+        self._blocks = [OffloadedBlock() for _ in chosen]
         self._places = {index: place for place, index in enumerate(chosen)}
         self._owners = {id(layer): self._blocks[self._places[index]] for index in chosen for layer in layers[index]}
-        self._device, self._lane = device, SideStream(device)
-        self._held: dict[int, _Block] = {}  # by buffer
+        self._device, self._stream = device, SideStream(device)
+        self._held: dict[int, OffloadedBlock] = {}  # by buffer
         self._unused = torch.empty(0, dtype=torch.uint8)
         self._lock = threading.Lock()
 
@@ -83,7 +83,7 @@ class Offload:
                     pieces = self._allocate(tensor.nbytes)
                     for piece, part in zip(pieces, _cut(tensor.flatten().view(torch.uint8), pieces), strict=True):
                         piece.copy_(part)
-                    block.moved.append(_Moved(matrix, name, pieces))
+                    block.moved.append(OffloadedTensor(matrix, name, pieces))
                     vars(matrix)[name] = tensor.to("meta")
 
     def connect(self) -> None:
@@ -104,7 +104,7 @@ class Offload:
         logger.info("%d blocks stay in %.2f GiB of host memory", len(self._blocks), self.host_bytes / GIB)
 
     def __call__(self, layer: int, x: Tensor) -> None:
-        """The decoder's `tap`: block `layer` comes next."""
+        """One of `Batch.taps`: block `layer` comes next."""
         if (place := self._places.get(layer)) is None:
             return
         fence, upcoming = self._fetch(place), (place + 1) % len(self._blocks)
@@ -117,7 +117,7 @@ class Offload:
         if block.fence is None:
             if previous := self._held.get(place % 2):
                 previous.fence = None
-            with self._lane.follow():  # so whatever reads the buffer has ended
+            with self._stream.follow():  # so whatever reads the buffer has ended
                 for target, source in block.copies:
                     target.copy_(source, non_blocking=True)
                 self._held[place % 2], block.fence = block, Fence(self._device)

@@ -1,4 +1,4 @@
-"""The readout of a model that pools: the same spans, whose states are summed up on the device into a vector a prompt.
+"""Pooling for embedding and classification models: reduces a prompt's hidden states to one vector, on the device.
 
 Every mode but `max` is a weighted sum over positions. Each slot has running totals, so a prompt may come in chunks.
 """
@@ -6,6 +6,7 @@ Every mode but `max` is a weighted sum over positions. Each slot has running tot
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from radixlm.kernels.operands import Layout
-from radixlm.kernels.transfer import Fence, download, upload
+from radixlm.kernels import Kernels
+from radixlm.kernels.operands import Ints, Layout
+from radixlm.kernels.transfer import download, upload
 from radixlm.layers.encoder import BertEncoder
-from radixlm.model_runner.model_runner import Forward
 from radixlm.models.pooling import PoolingModel
 from radixlm.models.sentence_transformers import Mode
-from radixlm.plan import NOT_FINITE, Plan
-from radixlm.sampling import Masks
-from radixlm.worker.worker import Launched, Pending, Runner
+from radixlm.plan import Admission
+from radixlm.worker.step import LaunchedStep
 
 # The weight of each position in a prompt of `count` tokens.
 WEIGHTS: dict[Mode, Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]] = {
@@ -35,42 +35,37 @@ WEIGHTS: dict[Mode, Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]] = {
 }
 
 
-class PoolingRunner(Runner):
-    def __init__(self, forward: Forward, execute: Callable[[Layout], Tensor], pooling: PoolingModel) -> None:
-        super().__init__(forward, execute)
-        self._pooling = pooling
-        shape = (len(pooling.modes), len(self._num_given), pooling.body.norm.size)
-        self._totals = torch.zeros(shape, device=self._kernels.device)
+class Pooler:
+    def __init__(self, pooling: PoolingModel, kernels: Kernels, num_slots: int) -> None:
+        self._pooling, self._model, self._kernels = pooling, pooling.body, kernels
+        self._totals = torch.zeros(len(pooling.modes), num_slots, pooling.body.norm.size, device=kernels.device)
 
-    def forward(self, plan: Plan) -> Launched:
-        slots, starts, lengths, _ = columns = self._begin(plan)
-        modes, device = self._pooling.modes, self._kernels.device
-        if plan.admissions:
-            admitted = upload(np.array([admission.slot for admission in plan.admissions], np.int64), device)
+    def forward(
+        self, layout: Layout, admissions: list[Admission], prompt_lengths: Ints, compute: Callable[[Layout], Tensor]
+    ) -> LaunchedStep:
+        """`prompt_lengths` go by slot. `compute` runs the model."""
+        slots, starts, lengths, modes = layout.slots, layout.starts, layout.lengths, self._pooling.modes
+        device = self._kernels.device
+        if admissions:
+            admitted = upload(np.array([admission.slot for admission in admissions], np.int64), device)
             for mode, totals in zip(modes, self._totals, strict=True):
                 totals.index_fill_(0, admitted, -torch.inf if mode == "max" else 0.0)
 
-        row_slots, first_rows = slots.repeat(lengths), lengths.cumsum() - lengths
-        positions = np.arange(len(row_slots)) + (starts - first_rows).repeat(lengths)
-        weights = np.array([WEIGHTS[mode](positions, self._num_given[row_slots]) for mode in modes], np.float32)
+        row_slots = slots.repeat(lengths)
+        positions = np.arange(len(row_slots)) + (starts - layout.first_rows).repeat(lengths)
+        weights = np.array([WEIGHTS[mode](positions, prompt_lengths[row_slots]) for mode in modes], np.float32)
         is_read = weights.sum(axis=0) > 0
-        is_read[first_rows] |= ~np.logical_or.reduceat(is_read, first_rows)  # so that no step is without rows
+        is_read[layout.first_rows + lengths - 1] = True  # so that an overflow anywhere in a chunk shows in the totals
         rows = is_read.nonzero()[0].astype(np.int32)
-        hidden = self._run(plan, columns, None if is_read.all() else rows)
+        hidden = compute(layout if is_read.all() else replace(layout, output_rows=rows))
         self._add(hidden, upload(row_slots[rows].astype(np.int64), device), upload(weights[:, rows].copy(), device))
 
-        finished = slots[starts + lengths >= self._num_given[slots]]
-        if not len(finished):
-            return Launched([], None, [], [])
-        vectors = self._finish(upload(finished.astype(np.int64), device))
-        states = list(zip(finished.tolist(), download(vectors).split(1), strict=True))
-        return Launched(finished.tolist(), vectors, [], states)
-
-    def sample(self, launched: Launched, masks: Masks | None = None) -> Pending:
-        """The scheduler ends a request when it gets a token, and keeps none of one that asked for none."""
-        vectors = launched.logits
-        token_ids = None if vectors is None else download(torch.where(vectors.isfinite().all(dim=1), 0, NOT_FINITE))
-        return Pending(launched, token_ids, [], Fence(self._kernels.device))
+        vectors = self._finish(upload(slots.astype(np.int64), device))
+        finished = np.flatnonzero(starts + lengths >= prompt_lengths[slots]).tolist()
+        step, on_host = LaunchedStep(layout, slots[finished].tolist()), download(vectors)
+        step.hidden_states += [(int(slots[index]), on_host[index : index + 1]) for index in finished]
+        step.finite_checks.append((slots.tolist(), download(vectors.isfinite().all(dim=1))))
+        return step
 
     def _add(self, states: Tensor, slots: Tensor, weights: Tensor) -> None:
         if not isinstance(self._model, BertEncoder):

@@ -1,23 +1,21 @@
-"""Gives the pools' and the weights' memory back, and takes it again.
+"""Releases the device memory of the KV pools and the weights, and takes it again (`/release_memory_occupation`).
 
-Every tensor stays, with a storage of no bytes meanwhile. The addresses change, so graphs and recordings are made anew.
+Every tensor stays, with a storage of no bytes meanwhile. The addresses change, so CUDA graphs are captured anew.
 """
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
-from radixlm.kernels.operands import Layout
-from radixlm.model_runner.model_runner import Forward
-from radixlm.worker.worker import Runner
+from radixlm.worker.worker import Worker
 
 
-class Parked:
-    """Storages that have been freed. Either way, work that fails half-way can be done again."""
+class FreedStorages:
+    """If `free` or `restore` fails half-way, it can be called again."""
 
     def __init__(self, *, keeps_contents: bool) -> None:
         self._keeps_contents = keeps_contents
@@ -39,37 +37,38 @@ class Parked:
             self._freed.pop()
 
 
-class Residency:
-    """Use it on the loop's thread, while no sequence runs."""
+class Sleeper:
+    """Use it between steps, while no sequence runs and no copy is left to launch."""
 
-    def __init__(self, runner: Runner, forward: Forward, accelerate: Callable[[], Callable[[Layout], Tensor]]) -> None:
+    def __init__(self, worker: Worker) -> None:
         self.released: set[str] = set()
-        self._runner, self._forward, self._accelerate = runner, forward, accelerate
-        self._parked = {"kv_cache": Parked(keeps_contents=False), "weights": Parked(keeps_contents=True)}
+        self._worker, self._is_host = worker, worker.runner.kernels.device.type == "cpu"
+        self._freed = {"kv_cache": FreedStorages(keeps_contents=False), "weights": FreedStorages(keeps_contents=True)}
 
     def release(self, tags: Collection[str], weights: list[Tensor]) -> None:
-        forward = self._forward
-        self._runner.check_device()
+        worker, runner = self._worker, self._worker.runner
+        worker.synchronize()
+        if worker.host_pools:
+            worker.host_pools.synchronize()
         self.released.update(tags)
-        self._runner.execute_with(forward)
+        worker.drop_graphs()
         if "kv_cache" in tags:
-            self._parked["kv_cache"].free([*(t for pool in forward.pools for t in pool), *forward.states.values()])
-        if "weights" in tags and forward.kernels.device.type != "cpu":  # else they are where their backup would be
-            stacks = forward.seats.stacks.values() if forward.seats else ()
-            self._parked["weights"].free([*weights, *(t for stack in stacks for t in (stack.down, stack.up))])
+            states = [] if runner.states is None else [runner.states]
+            self._freed["kv_cache"].free([*runner.pools, *worker.draft_pools, *states])
+        if "weights" in tags and not self._is_host:  # else they are where their backup would be
+            stacks = runner.lora.stacks.values() if runner.lora else ()
+            self._freed["weights"].free([*weights, *(t for stack in stacks for t in (stack.down, stack.up))])
         gc.collect()
         torch.cuda.empty_cache()  # does nothing where CUDA was never used
 
     def reclaim(self, tags: Collection[str]) -> None:
-        for tag in self._parked.keys() & tags:
-            self._parked[tag].restore()
-        if "kv_cache" in self.released.intersection(tags) and self._forward.kernels.device.type != "cpu":
-            for states in self._forward.states.values():  # as `allocate_states` leaves them
-                states.zero_()
+        states = self._worker.runner.states
+        for tag in self._freed.keys() & tags:
+            self._freed[tag].restore()
+        if "kv_cache" in self.released.intersection(tags) and states is not None and not self._is_host:
+            states.zero_()  # as `allocate_states` leaves them
         if self.released and self.released.issubset(tags):
-            self._forward.tables.pages.zero_()  # graphs are captured on made-up steps; see `rehearsal`
-            self._forward.vacate()
-            self._runner.execute_with(self._accelerate())
+            self._worker.capture_graphs()
         self.released.difference_update(tags)
 
 

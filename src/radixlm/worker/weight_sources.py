@@ -1,6 +1,6 @@
 """Where an update's tensors come from: a checkpoint, a file, the caller's memory, or a trainer's broadcasts.
 
-All of this may wait for a long time, and runs beside the loop.
+All of this may wait for a long time, and runs on a thread of its own.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ INCIDENTAL = frozenset(
 )
 
 
-class Origins:
+class WeightFetcher:
     def __init__(self, args: ServerArgs, config: Any, device: torch.device, weights: WeightUpdater | None) -> None:
         self._args, self._device, self._weights = args, device, weights
         self._settings = _list_settings(config.to_dict())

@@ -88,7 +88,7 @@ def test_vectors_survive_retraction_and_the_aborts_of_others(name, tmp_path):
 
         def disturb(output):
             outputs[int(output.rid)] = output
-            engine.loop.send(rng.choice([[Pause("retract"), Resume()], [Abort(str(len(outputs) + 1))], []]))
+            engine.core.send(rng.choice([[Pause("retract"), Resume()], [Abort(str(len(outputs) + 1))], []]))
 
         engine.on_output = disturb
         engine.run(*(request(i, prompt, 0, hidden_states="last") for i, prompt in enumerate(prompts)))

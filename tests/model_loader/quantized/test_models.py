@@ -95,7 +95,7 @@ def score(folder, **settings):
     with Harness(folder, **(SMALL | settings)) as harness:
         (reply,) = harness.run(request(0, PROMPT, 3, logprobs=ALL_LOGPROBS))
         assert len(reply.token_ids) == 3
-        return torch.tensor([entry.value for entry in reply.prompt_logprobs]), harness.loop.ready.memory_bytes
+        return torch.tensor([entry.value for entry in reply.prompt_logprobs]), harness.core.ready.memory_bytes
 
 
 @pytest.mark.parametrize("case", CASES)

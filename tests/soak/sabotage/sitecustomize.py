@@ -27,14 +27,14 @@ if "radixlm.launch_server" in sys.orig_argv:
     FileFolder.remove = lambda folder, name: None
 
 if "radixlm.engine.core" in sys.orig_argv:
-    from radixlm.kv_cache import Cache
+    from radixlm.kv_cache import KVCache
 
-    release = Cache.release
+    free = KVCache.free
 
-    def release_badly(cache, lease):
+    def free_badly(cache, alloc):
         torch = sys.modules["torch"]
         hoard.append(torch.ones(1 << 18, device="cuda" if torch.cuda.is_initialized() else "cpu"))
         if next(numbers) != 5:
-            release(cache, lease)
+            free(cache, alloc)
 
-    Cache.release = release_badly
+    KVCache.free = free_badly

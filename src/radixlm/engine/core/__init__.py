@@ -1,1 +1,1 @@
-"""All that runs on the loop's thread. `assembly` builds a `Loop` and attaches a `Part` for each feature in use."""
+"""What runs in the scheduler's process: the step loop, and the work that a request needs before and after it."""

@@ -15,33 +15,33 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from radixlm.config.ranks import SHUT_DOWN
-from radixlm.engine.channel import BEATS, Channel, Failed, Setup, ToLoop
+from radixlm.engine.channel import BEATS, Channel, Failed, Setup, ToCore
 from radixlm.engine.frontend.media_inputs import restore_files
 from radixlm.engine.preload import opening_gpu
-from radixlm.engine.supervisor import Overseer
+from radixlm.engine.supervisor import Supervisor
 from radixlm.errors import EngineError, StartupError
 from radixlm.logs import configure_logging, download_progress, logger
 from radixlm.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
-    from radixlm.engine.core.core import Loop
+    from radixlm.engine.core.core import EngineCore
 
 
 def main(descriptor: int) -> NoReturn:
     # A supervisor may signal every process of the service. The server then drains its requests and ends this one.
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.set_inheritable(descriptor, False)
-    channel = Channel(socket.socket(fileno=descriptor), ToLoop)
+    channel = Channel(socket.socket(fileno=descriptor), ToCore)
     setup: Future[Setup] = Future()
-    started: Future[Loop] = Future()
+    started: Future[EngineCore] = Future()
     threading.Thread(target=_listen, args=(channel, setup, started), name="radixlm-reader", daemon=True).start()
     try:
-        loop = _load(channel, setup)
-        started.set_result(loop)
-        channel.send(loop.ready)
+        core = _load(channel, setup)
+        started.set_result(core)
+        channel.send(core.ready)
         if (args := setup.result().args).num_ranks > 1:
             threading.Thread(target=_beat, args=(channel, args.rank_timeout), name="radixlm-beat", daemon=True).start()
-        loop.run(channel.send)
+        core.run(channel.send)
     except (StartupError, EngineError) as error:
         _leave(channel, str(error))
     except Exception as error:
@@ -56,7 +56,7 @@ def _leave(channel: Channel, reason: str) -> NoReturn:
     os._exit(1)  # the reader is still blocked, and the device may be in no state to be torn down
 
 
-def _load(channel: Channel, pending: Future[Setup]) -> Loop:
+def _load(channel: Channel, pending: Future[Setup]) -> EngineCore:
     gc.disable()  # what start-up allocates stays, so searching it for garbage is wasted, now and later
     from tokenizers import Tokenizer
 
@@ -68,10 +68,10 @@ def _load(channel: Channel, pending: Future[Setup]) -> Loop:
     gc.freeze()
     gc.enable()
     with download_progress(), opening_gpu(setup.args):
-        loop = build_core(setup.args, detokenizer, Overseer(partial(_leave, channel)))
+        core = build_core(setup.args, detokenizer, Supervisor(partial(_leave, channel)))
     gc.collect()
     gc.freeze()
-    return loop
+    return core
 
 
 def _beat(channel: Channel, timeout: float) -> NoReturn:
@@ -81,7 +81,7 @@ def _beat(channel: Channel, timeout: float) -> NoReturn:
         channel.send([])
 
 
-def _listen(channel: Channel, setup: Future[Setup], started: Future[Loop]) -> NoReturn:
+def _listen(channel: Channel, setup: Future[Setup], started: Future[EngineCore]) -> NoReturn:
     """Pass commands on, and end the process when the server has gone, whatever the main thread is doing."""
     try:
         while (message := channel.receive()) is not None:

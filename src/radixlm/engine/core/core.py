@@ -1,11 +1,9 @@
-"""The engine's one loop: commands in, steps through the scheduler and the runner, events out.
+"""The engine's one loop: commands in, steps through the scheduler and the worker, events out.
 
     host     plan N | launch forward N | wait, commit N-1 | masks, launch sample N | detokenise N-1 | plan N+1 ...
     device   ... forward N-1, sample N-1 ................ | forward N ....................... sample N | forward N+1
 
 The device always has the next forward pass queued, and sampling still comes after the previous step's commit.
-
-A feature either wraps what a step calls (`Pipeline`) or is attached as a `Part`. Neither needs a change here.
 """
 
 from __future__ import annotations
@@ -13,182 +11,227 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from radixlm.engine.core.output_processor import Emitter
-from radixlm.engine.core.part import Part
+from radixlm.engine.core.admin_commands import AdminCommands
+from radixlm.engine.core.grammar_masks import compute_step_masks
+from radixlm.engine.core.media_preprocessor import MediaPreprocessor
+from radixlm.engine.core.output_processor import OutputProcessor
+from radixlm.engine.core.pending_requests import PendingRequests
 from radixlm.engine.core.profiler import Profiler
-from radixlm.engine.core.stats import Meter
-from radixlm.plan import Plan, Result
-from radixlm.sampling import Masks
+from radixlm.engine.core.stats import EngineStats
+from radixlm.engine.core.tree_report import describe_tree
+from radixlm.engine.ranks.broadcast import RankBroadcaster
+from radixlm.plan import Plan
 from radixlm.scheduler import Scheduler, Sequence
-from radixlm.types import Abort, Command, Event, Finish, Ready, Shutdown
-from radixlm.worker import Launched, Pending, Stepper
+from radixlm.types import (
+    Abort,
+    AdminCommand,
+    Command,
+    DescribeTree,
+    Event,
+    Finish,
+    Flush,
+    Flushed,
+    GetStatus,
+    Output,
+    Pause,
+    PreprocessMedia,
+    Profile,
+    Ready,
+    Request,
+    Resume,
+    Shutdown,
+)
+from radixlm.worker.step import PendingStep
+from radixlm.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 
-class Planning(Protocol):
-    """A scheduler, or what wraps one."""
+@dataclass
+class EngineCore:
+    """Only `send` and `ready` are for other threads."""
 
-    def plan(self) -> Plan | None: ...
-
-    def commit(self, plan: Plan, result: Result) -> list[Sequence]: ...
-
-    def settle(self) -> None: ...
-
-    def flush(self) -> None: ...
-
-    def abandon(self) -> list[Sequence]: ...
-
-
-class Pipeline(NamedTuple):
-    """What a step calls."""
-
-    plans: Planning
-    steps: Stepper
-    mask: Callable[[Launched], Masks | None]
+    inbox: SimpleQueue[list[Command]]  # an empty list only wakes the loop
+    ready: Ready
+    scheduler: Scheduler
+    worker: Worker
+    ranks: RankBroadcaster | None  # the workers of the other ranks
+    pending: PendingRequests
+    preprocessor: MediaPreprocessor | None
+    outputs: OutputProcessor
+    admin: AdminCommands
+    stats: EngineStats
+    profiler: Profiler
     overlaps: bool  # whether a step is planned before the last is committed
-
-
-class Loop:
-    """Build it on the thread that will call `run`. Only `send`, `wake` and `ready` are for other threads."""
-
-    def __init__(
-        self,
-        inbox: SimpleQueue[list[Command]],
-        scheduler: Scheduler,
-        pipeline: Pipeline,
-        emitter: Emitter,
-        meter: Meter,
-        profiler: Profiler,
-        ready: Ready,
-    ) -> None:
-        self.scheduler, self.pipeline, self.emitter, self.ready = scheduler, pipeline, emitter, ready
-        self.meter, self.profiler = meter, profiler
-        self.parts: list[Part] = []
-        self.is_paused = False  # at a client's wish
-        self.is_halted = False  # nothing can be computed
-        self._inbox = inbox
-        self._handlers: dict[type, Callable[[Any], None]] = {Abort: self._abort, Shutdown: self._shut_down}
-        self._in_flight: tuple[Plan, Pending] | None = None
-        self._is_open = True
-
-    @property
-    def is_stepping(self) -> bool:
-        return self._in_flight is not None
-
-    def attach(self, part: Part) -> None:
-        """Hooks are called in the order of attachment."""
-        self.parts.append(part)
-        self._handlers.update(part.list_handlers())
+    _in_flight: tuple[Plan, PendingStep] | None = field(default=None, init=False)
+    _is_open: bool = field(default=True, init=False)
 
     def send(self, commands: list[Command]) -> None:
-        self._inbox.put(commands)
-
-    def wake(self) -> None:
-        self._inbox.put([])
+        self.inbox.put(commands)
 
     @torch.inference_mode()
     def run(self, emit: Callable[[list[Event]], None]) -> None:
         """Serve until `Shutdown`. Raises if the device or another rank is lost."""
         with ExitStack() as closing:
-            for part in reversed(self.parts):
-                closing.push(lambda _, error, __, part=part: part.close(error))  # type: ignore[misc]
+            closing.callback(self.profiler.stop)
+            closing.callback(self.pending.close)
+            if self.preprocessor:
+                closing.callback(self.preprocessor.close)
+            if ranks := self.ranks:
+                closing.push(lambda _, error, __: ranks.close(error))
             while self._is_open:
+                self._poll()
                 self._receive()
                 try:
-                    self._step()
+                    self._step(copies_only=not self.admin.can_compute)
                 except Exception as error:
                     self._recover(error)
                 self._deliver(emit)
 
-    def cancel(self, rid: str | None, message: str, status_code: int | None = None) -> None:
-        """End one request, or all if `rid` is None, wherever it is."""
-        finish, sequences = Finish("abort", message=message, status_code=status_code), self.scheduler.sequences
-        for part in self.parts:
-            part.cancel(rid, finish)
-        self._end(list(sequences.values()) if rid is None else [sequences[rid]] if rid in sequences else [], finish)
-
-    def flush(self) -> None:
-        """Empty the prefix cache. No sequence may be running."""
-        self.pipeline.plans.flush()
-        for part in self.parts:
-            part.flush()
+    def _poll(self) -> None:
+        """Take up what other threads have finished."""
+        if self.preprocessor:
+            self.outputs.events += self.preprocessor.poll()
+        self.pending.poll()
+        while (prepared := self.admin.poll()) and (not prepared.is_exclusive or self._make_idle(prepared.aborts)):
+            self.outputs.events.append(self.admin.run(prepared))
+            self.scheduler.waiting.is_closed = False
 
     def _receive(self) -> None:
-        for part in self.parts:
-            part.attend()
-        can_plan = self.scheduler.has_work and not (self.is_paused or self.is_halted)
-        if not (can_plan or self._in_flight or self.emitter.events):
-            self._obey(self._inbox.get())  # idle
-            self.meter.restart()
-        for _ in range(self._inbox.qsize()):
-            self._obey(self._inbox.get())
+        can_plan = (self.scheduler.sequences and self.admin.can_compute) or self.scheduler.has_copies
+        if not (can_plan or self._in_flight or self.outputs.events):
+            self._handle_all(self.inbox.get())  # idle
+            self.stats.restart()
+        for _ in range(self.inbox.qsize()):
+            self._handle_all(self.inbox.get())
 
-    def _obey(self, commands: list[Command]) -> None:
+    def _handle_all(self, commands: list[Command]) -> None:
         for command in commands:
-            self._handlers[type(command)](command)
+            if event := self._handle(command):
+                self.outputs.events.append(event)
         if not self._is_open:
-            self.cancel(None, "the engine is shutting down", 503)
+            self._cancel(None, "the engine is shutting down", 503)
 
-    def _step(self) -> None:
-        (plans, steps, mask, overlaps), profiler = self.pipeline, self.profiler
+    def _handle(self, command: Command) -> Event | None:
+        scheduler = self.scheduler
+        match command:
+            case Request():
+                self.pending.add(command)
+            case Abort(rid):
+                self._cancel(rid, "the request was aborted")
+            case GetStatus(ticket):
+                return self.stats.status(ticket, len(self.pending))
+            case DescribeTree(ticket):
+                status = self.stats.status(ticket, len(self.pending))
+                return describe_tree(scheduler.caches, status, self.stats.num_generated)
+            case Flush(ticket):
+                is_active = bool(scheduler.running if self.admin.is_paused else scheduler.sequences)
+                if not is_active:
+                    self._flush()
+                return Flushed(ticket, success=not is_active)
+            case PreprocessMedia() if self.preprocessor:
+                self.preprocessor.submit(command)
+            case Profile():
+                return self.profiler.handle(command)
+            case AdminCommand():
+                self.admin.add(command)
+            case Pause(mode):
+                self.admin.is_paused = True
+                if mode == "retract":
+                    scheduler.retract_all()
+            case Resume():
+                self.admin.is_paused = False
+            case Shutdown():
+                self._is_open = False
+        return None
+
+    def _step(self, *, copies_only: bool) -> None:
+        profiler, ranks = self.profiler, self.ranks
         profiler.mark("plan")
-        plan = None if self.is_paused or self.is_halted else plans.plan()
+        plan = self.scheduler.plan(copies_only=copies_only)
         profiler.begin_step(plan)
-        launched = plan and steps.forward(plan)
+        if plan and ranks:
+            ranks.send_plan(plan, self.worker.media)
+        launched = plan and self.worker.forward(plan)
         profiler.mark("commit")
         advanced = self._commit()
         try:
             profiler.mark("sample")
             if plan and launched:
-                self._in_flight = plan, steps.sample(launched, mask(launched))
+                masks = compute_step_masks(self.scheduler, launched, self.ready.vocab_size)
+                if ranks:
+                    ranks.send_masks(masks)
+                self._in_flight = plan, self.worker.sample(launched, masks)
         finally:
             profiler.mark("detokenise")
-            self.emitter.report(advanced)
-        if not overlaps:
-            self.emitter.report(self._commit())
+            self.outputs.process(advanced)
+        if not self.overlaps:
+            self.outputs.process(self._commit())
         profiler.end_step()
 
     def _commit(self) -> list[Sequence]:
         if self._in_flight is None:
             return []
         (plan, pending), self._in_flight = self._in_flight, None
-        advanced = self.pipeline.plans.commit(plan, pending.wait())
-        self.meter.count_step(len(advanced))
+        advanced = self.scheduler.commit(plan, pending.wait())
+        self.stats.count_step(len(advanced))
         return advanced
 
     def _deliver(self, emit: Callable[[list[Event]], None]) -> None:
-        for part in self.parts:
-            part.check()
-        if events := self.emitter.take_events():
-            emit(events)
-            self.pipeline.plans.settle()
-            for part in self.parts:
-                part.release(events)
+        if self.ranks:
+            self.ranks.check()
+        if not (events := self.outputs.take_events()):
+            return
+        emit(events)
+        self.scheduler.free_stopped()
+        if ended := [event for event in events if isinstance(event, Output) and event.finish]:
+            self.pending.release(ended)
+            self.admin.drop_unused_adapters()
 
     def _recover(self, error: Exception) -> None:
         """End the requests of a failed step. The waiting ones and the cache were not part of it."""
-        for part in self.parts:
-            part.recover(error)
+        if self.ranks:
+            raise error  # the ranks are no longer in step
+        self.worker.synchronize()  # which raises if the device is lost
         logger.error("A step failed", exc_info=error)
         self._in_flight = None
-        if not (running := self.pipeline.plans.abandon()):
+        if not (running := self.scheduler.abandon()):
             raise error
         message = f"the step failed with {type(error).__name__}; see the server's log"
         self._end(running, Finish("abort", message=message, status_code=500))
 
+    def _make_idle(self, aborts: bool) -> bool:
+        """For a command that changes the weights or the pools. Says whether no KV is left anywhere.
+
+        No new sequence starts, and those under way finish. While the engine is paused they cannot, so they go back to
+        the queue and are computed afresh later.
+        """
+        scheduler = self.scheduler
+        scheduler.waiting.is_closed = True
+        if aborts:
+            self._cancel(None, "the weights were updated")
+        if self._in_flight or (self.admin.can_compute and (scheduler.running or scheduler.waiting.has_retracted)):
+            return False
+        scheduler.retract_all()
+        self._flush()
+        return not scheduler.has_copies
+
+    def _flush(self) -> None:
+        self.scheduler.flush()
+        self.pending.flush()
+
+    def _cancel(self, rid: str | None, message: str, status_code: int | None = None) -> None:
+        """End one request, or all if `rid` is None, wherever it is."""
+        finish, sequences = Finish("abort", message=message, status_code=status_code), self.scheduler.sequences
+        self.pending.cancel(rid, finish)
+        self._end(list(sequences.values()) if rid is None else [sequences[rid]] if rid in sequences else [], finish)
+
     def _end(self, sequences: list[Sequence], finish: Finish) -> None:
         for seq in sequences:
             self.scheduler.finish(seq, finish)
-        self.emitter.report(sequences)
-
-    def _abort(self, command: Abort) -> None:
-        self.cancel(command.rid, "the request was aborted")
-
-    def _shut_down(self, _: Shutdown) -> None:
-        self._is_open = False
+        self.outputs.process(sequences)

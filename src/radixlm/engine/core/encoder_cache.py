@@ -1,7 +1,7 @@
-"""The loop's side of pictures and video: it holds requests until their files are encoded, and caches the results.
+"""Caches the vision encoder's outputs, and encodes the pictures and video that a request needs before it is scheduled.
 
-Only the loop calls it. A request holds its files' features until it ends, since a retraction needs them again. When
-the cache is full of those, later requests wait, in order.
+A request holds its files' features until it ends, since a retraction needs them again. When the cache is full of held
+features, later requests wait in order. Only the engine core's thread calls it.
 """
 
 from __future__ import annotations
@@ -10,96 +10,47 @@ import itertools
 import logging
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any
 
 from cachetools import LRUCache
 from msgspec.structs import replace
 
 from radixlm.cancellation import CancelScope
-from radixlm.engine.core.output_processor import Emitter
-from radixlm.engine.core.part import Part
 from radixlm.media import MediaError
-from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia
-from radixlm.scheduler.stage import Stage
-from radixlm.types import Event, Finish, Media, MediaPreprocessed, Output, Placed, PreprocessMedia, Request
-from radixlm.worker.media_encoder import Encoder
-from radixlm.worker.media_inputs import VisionRunner
+from radixlm.models.vision.tower import EncodedMedia
+from radixlm.types import Finish, Media, Placed, Request
+from radixlm.worker.media_encoder import MediaEncoder
+from radixlm.worker.media_inputs import MediaInputs
 
 logger = logging.getLogger(__name__)
 
 MAX_KEYS = 1 << 16
 NUM_TOKENS = 1 << 31  # that are negative
 FAILED = "the file could not be processed; see the server's log"
-ABORTED = Finish("abort", message="the request was aborted", status_code=503)
 
 
 @dataclass(eq=False)
-class _Entry:
+class EncoderCacheEntry:
     future: Future[EncodedMedia]
     scope: CancelScope  # of its encoding
     num_bytes: int
     holders: dict[str, None] = field(default_factory=dict)  # request ids, oldest first
 
 
-class Examiner(Part):
-    """Says how a file is laid out in tokens, which the caller needs in order to make its request."""
-
-    def __init__(self, encoder: Encoder, emitter: Emitter, wake: Callable[[], None]) -> None:
-        self._encoder, self._emitter, self._wake = encoder, emitter, wake
-        self._answers: SimpleQueue[MediaPreprocessed] = SimpleQueue()
-        self._running: dict[int, tuple[bytes, CancelScope]] = {}  # by ticket: the file's digest, and its scope
-
-    def list_handlers(self) -> Mapping[type, Callable[[Any], None]]:
-        return {PreprocessMedia: self._examine}
-
-    def attend(self) -> None:
-        for _ in range(self._answers.qsize()):
-            answer = self._answers.get()
-            self._running.pop(answer.ticket, None)
-            self._emitter.post(answer)
-
-    def close(self, error: BaseException | None) -> None:
-        for _, scope in self._running.values():
-            scope.close()
-
-    def _examine(self, question: PreprocessMedia) -> None:
-        ticket, media = question.ticket, question.media
-        if question.stop:
-            for digest, running in self._running.values():
-                if digest == media.digest:
-                    running.close()
-            self._emitter.post(MediaPreprocessed(ticket, []))
-            return
-
-        def answer(future: Future[ProcessedMedia]) -> None:
-            if future.cancelled():
-                return
-            if scope.is_closed:
-                self._answers.put(MediaPreprocessed(ticket, [], ABORTED))
-            elif error := future.exception():
-                self._answers.put(MediaPreprocessed(ticket, [], _describe(error)))
-            else:
-                self._answers.put(MediaPreprocessed(ticket, future.result().pieces))
-            self._wake()
-
-        self._running[ticket] = media.digest, (scope := CancelScope())
-        self._encoder.prepare(media, scope).add_done_callback(answer)
-
-
-class Gallery(Stage):
-    def __init__(self, encoder: Encoder, runner: VisionRunner, wake: Callable[[], None]) -> None:
-        """`wake` is called, on any thread, when `take_ready` may have something new."""
-        self._encoder, self._runner, self._wake = encoder, runner, wake
-        self._queued: OrderedDict[str, Request] = OrderedDict()  # by request id, like the next two
+class EncoderCache:
+    def __init__(self, encoder: MediaEncoder, inputs: MediaInputs, wake: Callable[[], None]) -> None:
+        """`wake` is called, on any thread, when `poll` has something to do."""
+        self._encoder, self._inputs, self._wake = encoder, inputs, wake
+        self._results: dict[str, Future[Request | Finish]] = {}  # by request id, like the next three
+        self._queued: OrderedDict[str, Request] = OrderedDict()
         self._started: dict[str, Request] = {}
         self._held: dict[str, set[bytes]] = {}
         self._due: dict[str, None] = {}  # the started requests that may have become ready
         self._encoded: SimpleQueue[bytes] = SimpleQueue()  # digests, as their futures end
-        self._entries: dict[bytes, _Entry] = {}  # by digest
+        self._entries: dict[bytes, EncoderCacheEntry] = {}  # by digest
         self._num_bytes = 0  # of them all
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # those that nobody holds, least recently used first
         self._has_news = False
@@ -107,23 +58,39 @@ class Gallery(Stage):
         self._keys = LRUCache[bytes, int](MAX_KEYS)
         self._new_keys = itertools.count(1)
 
-    @property
-    def num_waiting(self) -> int:
-        return len(self._queued) + len(self._started)
+    def acquire(self, request: Request) -> Future[Request | Finish]:
+        """The future is completed within `poll`, with the request as the scheduler is to see it."""
+        self._queued[request.rid], self._has_news = request, True
+        return self._results.setdefault(request.rid, Future())
 
-    def wants(self, request: Request) -> bool:
-        return bool(request.media)
+    def poll(self) -> None:
+        if self._has_news:
+            self._has_news = False
+            for request, outcome in itertools.chain(self._start(), self._take_encoded()):
+                self._results.pop(request.rid).set_result(outcome)
 
-    def add(self, request: Request) -> None:
-        self._queued[request.rid] = request
-        self._has_news = True
+    def release(self, rid: str) -> None:
+        """A request has ended, perhaps while it was waiting here."""
+        for requests in self._results, self._queued, self._started:
+            self._has_news |= requests.pop(rid, None) is not None
+        for digest in self._held.pop(rid, ()):
+            entry, self._has_news = self._entries[digest], True
+            del entry.holders[rid]
+            if not entry.holders:
+                self._idle[digest] = None
+                if not entry.future.done() or entry.future.exception():
+                    self._evict(digest)
 
-    def take_ready(self) -> Iterator[tuple[Request, Finish | None]]:
-        """Each request whose files are done, as the scheduler is to see it, or with its failure."""
-        if not self._has_news:
-            return
-        self._has_news = False
-        yield from self._start()
+    def flush(self) -> None:
+        for digest in list(self._idle):
+            self._evict(digest)
+
+    def close(self) -> None:
+        for entry in self._entries.values():
+            entry.scope.close()
+        self._encoder.close()
+
+    def _take_encoded(self) -> Iterator[tuple[Request, Request | Finish]]:
         due, self._due = self._due, {}
         for _ in range(self._encoded.qsize()):
             if entry := self._entries.get(self._encoded.get()):
@@ -134,40 +101,13 @@ class Gallery(Stage):
                 continue
             del self._started[request.rid]
             if error := next(filter(None, (future.exception() for future in futures.values())), None):
-                yield request, _describe(error)
+                yield request, describe_failure(error)
                 continue
-            self._runner.encoded |= {digest: future.result() for digest, future in futures.items()}
-            if self._runner.fits(request):
-                yield self._with_keys(request), None
+            self._inputs.encoded |= {digest: future.result() for digest, future in futures.items()}
+            if self._inputs.fits(request):
+                yield request, self._with_keys(request)
             else:
                 yield request, _refusal("the video lasts too long for the model's context; send a shorter one")
-
-    def cancel(self, rid: str | None) -> list[str]:
-        rids = [*self._queued, *self._started] if rid is None else [rid]
-        self._has_news = True
-        return [rid for rid in rids if self._queued.pop(rid, None) or self._started.pop(rid, None)]
-
-    def release(self, events: Iterable[Event]) -> None:
-        for event in events if self._held else ():
-            if isinstance(event, Output) and event.finish:
-                for digest in self._held.pop(event.rid, ()):
-                    entry = self._entries[digest]
-                    del entry.holders[event.rid]
-                    future = entry.future
-                    if not entry.holders:
-                        self._idle[digest] = None
-                        if not future.done() or future.exception():
-                            self._evict(digest)
-                    self._has_news = True
-
-    def flush(self) -> None:
-        for digest in list(self._idle):
-            self._evict(digest)
-
-    def close(self) -> None:
-        for entry in self._entries.values():
-            entry.scope.close()
-        self._encoder.close()
 
     def _start(self) -> Iterator[tuple[Request, Finish]]:
         """Begin on the oldest requests, as long as their features fit."""
@@ -207,9 +147,9 @@ class Gallery(Stage):
         entry = self._entries.pop(digest)
         entry.scope.close()
         self._num_bytes -= entry.num_bytes
-        self._runner.encoded.pop(digest, None)
+        self._inputs.encoded.pop(digest, None)
 
-    def _encode(self, media: Media, num_bytes: int) -> _Entry:
+    def _encode(self, media: Media, num_bytes: int) -> EncoderCacheEntry:
         digest, scope = media.digest, CancelScope()
 
         def announce(_: object) -> None:
@@ -219,7 +159,7 @@ class Gallery(Stage):
 
         future = self._encoder.encode(media, scope)
         future.add_done_callback(announce)
-        return _Entry(future, scope, num_bytes)
+        return EncoderCacheEntry(future, scope, num_bytes)
 
     def _with_keys(self, request: Request) -> Request:
         tower, prompt, salt = self._encoder.tower, request.prompt[:], request.cache_salt
@@ -238,7 +178,7 @@ def _refusal(problem: str) -> Finish:
     return Finish("abort", message=problem, status_code=400, field="media")
 
 
-def _describe(error: BaseException) -> Finish:
+def describe_failure(error: BaseException) -> Finish:
     if isinstance(error, MediaError):
         return _refusal(str(error))
     logger.error("A picture or video could not be processed", exc_info=error)

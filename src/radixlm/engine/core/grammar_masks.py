@@ -1,68 +1,54 @@
-"""A grammar's masks for the rows of a span that has drafts.
+"""Computes the grammar masks for the rows that a step samples.
 
-They go as far as the drafts are allowed, and stop where the grammar forces tokens or ends. Drafts are accepted only
-as far as the masks go, so a jump can follow only a step's last token, as it does without speculation.
+In a span with drafts the masks go as far as the grammar allows the drafts, and stop where it forces tokens or ends.
+Drafts are accepted only as far as the masks go, so a jump can follow only a step's last token.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
-from typing import cast
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from radixlm.grammar.guide import Guide, compute_masks
+from radixlm.grammar.matcher import GrammarMatcher, compute_masks
 from radixlm.sampling import Masks
-from radixlm.scheduler import Scheduler, Sequence
-from radixlm.scheduler.drafts import Planner
+from radixlm.scheduler import Scheduler
 from radixlm.scheduler.grammar_budget import DEADLINE_SECONDS
-from radixlm.speculative.verifier import Drafted
-from radixlm.worker import Launched
+from radixlm.worker.step import LaunchedStep
 
 
-class DraftMasker:
-    def __init__(self, planner: Planner, mask_plain: Callable[[Launched], Masks | None], vocab_size: int) -> None:
-        self._scheduler = planner._scheduler
-        self._planner, self._mask_plain, self._vocab_size = planner, mask_plain, vocab_size
-
-    def __call__(self, launched: Launched) -> Masks | None:
-        if not isinstance(launched, Drafted):
-            return self._mask_plain(launched)
-        guides = self._planner.find_guides()
-        return _mask_drafts(self._scheduler, guides, launched, self._vocab_size) if guides else None
-
-
-def mask_in_time(scheduler: Scheduler, guided: Mapping[int, Sequence], vocab_size: int) -> NDArray[np.int32]:
-    sequences = list(guided.values())
-    masks, left_out = compute_masks([cast(Guide, seq.guide) for seq in sequences], vocab_size, DEADLINE_SECONDS)
+def compute_step_masks(scheduler: Scheduler, step: LaunchedStep, vocab_size: int) -> Masks | None:
+    """For the latest plan. Every earlier one must be committed."""
+    if not (constrained := scheduler.find_constrained()):
+        return None
+    due = [(slot, seq, seq.matcher) for slot, seq in constrained.items() if seq and seq.matcher]
+    firsts, left_out = compute_masks([matcher for *_, matcher in due], vocab_size, DEADLINE_SECONDS)
     for index in left_out:
-        scheduler.postpone(sequences[index])
-    return masks
+        scheduler.postpone(due[index][1])
+    if step.drafts is None or step.layout is None:
+        return Masks([slot for slot, *_ in due], firsts)
+
+    # A single row that allows everything makes a span accept none of its drafts.
+    rows = {slot: [np.full(firsts.shape[1], -1, np.int32)] for slot in constrained}
+    drafts, deadline = step.drafts.read(step.layout), time.monotonic() + DEADLINE_SECONDS
+    for (slot, seq, matcher), first in zip(due, firsts, strict=True):
+        if seq.alloc:
+            rows[slot] = list(_follow_drafts(matcher, first, drafts.get(slot, []), vocab_size, deadline))
+    return Masks([slot for slot, own in rows.items() for _ in own], np.concatenate(list(rows.values())))
 
 
-def _mask_drafts(
-    scheduler: Scheduler, guides: Mapping[int, Sequence | None], launched: Drafted, vocab_size: int
-) -> Masks | None:
-    """`guides` go by slot. A slot with None is to accept no drafts, and may sample anything."""
-    guided = {slot: seq for slot, seq in guides.items() if seq is not None}
-    firsts = dict(zip(guided, mask_in_time(scheduler, guided, vocab_size), strict=True))
-    current = {slot: cast(Guide, seq.guide) for slot, seq in guided.items() if seq.lease}
-    deadline = time.monotonic() + DEADLINE_SECONDS
-    drafts = launched.read_drafts()
-    slots, rows = [], []
-    for slot in guides:
-        slots.append(slot)
-        rows.append(firsts[slot] if slot in current else np.full(-(-vocab_size // 32), -1, np.int32))
-        ahead = None
-        for token_id in drafts.get(slot, ()) if slot in current else ():
-            if not rows[-1][token_id // 32] >> token_id % 32 & 1 or time.monotonic() > deadline:
-                break
-            ahead = ahead or current[slot].fork()
-            forced, finish = ahead.advance(token_id)
-            if forced or finish:
-                break
-            slots.append(slot)
-            rows.append(compute_masks([ahead], vocab_size)[0][0])
-    return Masks(slots, np.stack(rows))
+def _follow_drafts(
+    matcher: GrammarMatcher, mask: NDArray[np.int32], drafts: list[int], vocab_size: int, deadline: float
+) -> Iterator[NDArray[np.int32]]:
+    """`mask`, and then the mask after each draft."""
+    yield mask
+    ahead = None
+    for token_id in drafts:
+        if not mask[token_id // 32] >> token_id % 32 & 1 or time.monotonic() > deadline:
+            return
+        ahead = ahead or matcher.fork()
+        if any(ahead.advance(token_id)):
+            return
+        yield (mask := compute_masks([ahead], vocab_size)[0][0])

@@ -1,4 +1,4 @@
-"""Gathers the events that go out after a step. It turns tokens into `Output`s: text, stop strings and the interval."""
+"""Turns sampled tokens into `Output`s: detokenises them, finds stop strings, and keeps to the stream interval."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _Reply:
+class OutputState:
     text: TextStream | None
     num_read: int  # of the sequence's tokens, prompt included
     num_sent: int
@@ -24,22 +24,19 @@ class _Reply:
     began_at: float = field(default_factory=time.monotonic)
 
 
-class Emitter:
+class OutputProcessor:
     def __init__(self, scheduler: Scheduler, detokenizer: Detokenizer | None) -> None:
         self.weight_version = DEFAULT_VERSION
-        self.events: list[Event] = []
+        self.events: list[Event] = []  # all that go out after this step
         self._scheduler = scheduler
         self._detokenizer = detokenizer
-        self._replies: dict[Sequence, _Reply] = {}
-
-    def post(self, event: Event) -> None:
-        self.events.append(event)
+        self._states: dict[Sequence, OutputState] = {}
 
     def refuse(self, rid: str, finish: Finish) -> None:
         """End a request that the scheduler has never seen."""
-        self.post(Output(rid, [], "", finish=finish, weight_version=self.weight_version))
+        self.events.append(Output(rid, [], "", finish=finish, weight_version=self.weight_version))
 
-    def report(self, sequences: Iterable[Sequence]) -> None:
+    def process(self, sequences: Iterable[Sequence]) -> None:
         """Catch up with sequences that got tokens or ended. One is ended here if a stop string appears."""
         self.events += filter(None, map(self._catch_up, sequences))
 
@@ -48,63 +45,63 @@ class Emitter:
         return events
 
     def _catch_up(self, seq: Sequence) -> Output | None:
-        reply = self._replies.get(seq)
-        if reply is None:
-            reply = self._replies[seq] = _Reply(None, seq.num_prompt_tokens, seq.num_prompt_tokens)
+        state = self._states.get(seq)
+        if state is None:
+            state = self._states[seq] = OutputState(None, seq.num_prompt_tokens, seq.num_prompt_tokens)
         try:
-            finish = self._read(seq, reply)
+            finish = self._read(seq, state)
         except Exception:
             logger.exception("Could not decode the output of request %r", seq.request.rid)
             finish = Finish("abort", message="the output could not be decoded; see the server's log", status_code=500)
 
-        is_first = reply.num_sent == seq.num_prompt_tokens
+        is_first = state.num_sent == seq.num_prompt_tokens
         if finish is not None:
-            del self._replies[seq]
+            del self._states[seq]
             if seq.finish is None:
                 self._scheduler.finish(seq, finish)
         elif not (interval := seq.request.stream_interval) or (
-            reply.num_read - reply.num_sent < interval and not is_first
+            state.num_read - state.num_sent < interval and not is_first
         ):
             return None
 
-        query, token_ids = seq.request.logprobs, seq.tokens[reply.num_sent : reply.num_read].tolist()
+        query, token_ids = seq.request.logprobs, seq.tokens[state.num_sent : state.num_read].tolist()
         output = Output(
             seq.request.rid,
             token_ids,
-            "".join(reply.unsent_text),
+            "".join(state.unsent_text),
             seq.num_cached_tokens,
             seq.num_retractions,
-            None if query is None else seq.logprobs[reply.num_sent - seq.num_prompt_tokens :][: len(token_ids) or 1],
+            None if query is None else seq.logprobs[state.num_sent - seq.num_prompt_tokens :][: len(token_ids) or 1],
             seq.prompt_logprobs if is_first and query is not None and query.prompt_start is not None else None,
             finish,
-            (seq.admitted_at, reply.began_at) if is_first and seq.admitted_at else None,
+            (seq.admitted_at, state.began_at) if is_first and seq.admitted_at else None,
             b"".join(seq.hidden_states) if finish and seq.request.hidden_states else None,
             seq.num_accepted,
             self.weight_version,
         )
-        reply.num_sent = reply.num_read
-        reply.unsent_text.clear()
+        state.num_sent = state.num_read
+        state.unsent_text.clear()
         return output
 
-    def _read(self, seq: Sequence, reply: _Reply) -> Finish | None:
+    def _read(self, seq: Sequence, state: OutputState) -> Finish | None:
         """Detokenise the new tokens. Returns the reason to end, if there is one."""
-        finish, new_tokens = seq.finish, seq.tokens[reply.num_read :]
-        reply.num_read += len(new_tokens)
+        finish, new_tokens = seq.finish, seq.tokens[state.num_read :]
+        state.num_read += len(new_tokens)
         if self._detokenizer is None:
             return finish
-        if reply.text is None:
-            reply.text = self._detokenizer.open(seq.request)
+        if state.text is None:
+            state.text = self._detokenizer.open(seq.request)
         stopping, grammar = seq.request.stopping, seq.request.grammar
         for index, token_id in enumerate(new_tokens):
-            if reply.text.matched is not None:  # the rest came with a jump, or as drafts
-                reply.num_read, finish = reply.num_read - len(new_tokens) + index, None
+            if state.text.matched is not None:  # the rest came with a jump, or as drafts
+                state.num_read, finish = state.num_read - len(new_tokens) + index, None
                 break
             if grammar and token_id in grammar.eos_token_ids:  # no part of the match, even under `ignore_eos`
                 continue
             if stopping.keep_match or token_id not in stopping.token_ids:
-                reply.unsent_text.append(reply.text.push(token_id))
-        if reply.text.matched is not None and (finish is None or finish == Finish("stop")):
-            finish = Finish("stop", reply.text.matched)
+                state.unsent_text.append(state.text.push(token_id))
+        if state.text.matched is not None and (finish is None or finish == Finish("stop")):
+            finish = Finish("stop", state.text.matched)
         if finish is not None:
-            reply.unsent_text.append(reply.text.close())
+            state.unsent_text.append(state.text.close())
         return finish

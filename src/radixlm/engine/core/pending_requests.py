@@ -1,75 +1,123 @@
-"""A request's way to the scheduler: through each stage that wants it, in order."""
+"""Holds a request back from the scheduler while it waits for its pictures, its KV pages or its grammar."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future
 from typing import Any
 
-from radixlm.engine.core.core import Loop
-from radixlm.engine.core.part import Part
-from radixlm.scheduler import Sequence
-from radixlm.scheduler.sequence import Guide
-from radixlm.scheduler.stage import Stage
-from radixlm.types import Event, Finish, Request
+from msgspec.structs import replace
+
+from radixlm.engine.core.admin_commands import AdminCommands
+from radixlm.engine.core.encoder_cache import EncoderCache
+from radixlm.engine.core.output_processor import OutputProcessor
+from radixlm.grammar.compiler import GrammarCompiler
+from radixlm.scheduler import Scheduler
+from radixlm.types import Finish, Output, Request
 
 FULL = Finish("abort", message="the request queue is full; try again later", status_code=503)
-Schedule = Callable[[Request, Guide | None], Sequence | Finish]
+# It yields each future that it waits for, and is sent its result. A result that is a `Finish` ends the request instead.
+Preparation = Generator[Future[Any], Any, None]
 
 
-class Lobby(Part):
-    def __init__(self, loop: Loop, stages: list[Stage], schedule: Schedule, max_queued: int | None) -> None:
-        """Only the last stage may give guides."""
-        self._scheduler, self._emitter = loop.scheduler, loop.emitter
-        self.stages, self._schedule, self._max_queued = stages, schedule, max_queued
+class PendingRequests:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        admin: AdminCommands,
+        outputs: OutputProcessor,
+        encoder_cache: EncoderCache | None,
+        compiler: GrammarCompiler,
+        max_queued: int | None,
+    ) -> None:
+        self._scheduler, self._admin, self._outputs = scheduler, admin, outputs
+        self._encoder_cache, self._compiler, self._max_queued = encoder_cache, compiler, max_queued
+        self._waiting: dict[str, Preparation] = {}  # by request id
+        self._due: deque[tuple[str, Future[Any]]] = deque()
 
-    @property
-    def num_waiting(self) -> int:
-        return sum(stage.num_waiting for stage in self.stages)
+    def __len__(self) -> int:
+        return len(self._waiting)
 
-    def list_handlers(self) -> Mapping[type, Callable[[Any], None]]:
-        return {Request: self._enter}
+    def add(self, request: Request) -> None:
+        rid = request.rid
+        for connector in self._scheduler.connectors:
+            if isinstance(added := connector.add(request), Finish):
+                self._outputs.refuse(rid, added)
+                return
+            request = added
+        if self._max_queued is not None and len(self._scheduler.waiting) + len(self) >= self._max_queued:
+            self._outputs.refuse(rid, FULL)
+        else:
+            self._advance(rid, self._prepare(request), None)
 
-    def attend(self) -> None:
-        for index, stage in enumerate(self.stages):
-            for request, outcome in stage.take_ready():
-                if isinstance(outcome, Finish):
-                    self._emitter.refuse(request.rid, outcome)
-                else:
-                    self._pass_on(request, index + 1, outcome)
-
-    def release(self, events: list[Event]) -> None:
-        for stage in self.stages:
-            stage.release(events)
+    def poll(self) -> None:
+        scheduler = self._scheduler
+        if self._encoder_cache:
+            self._encoder_cache.poll()
+            self._resume()
+        for connector in scheduler.connectors:
+            connector.poll()
+            self._resume()
+        if self._waiting:
+            self._compiler.poll(2 * scheduler.limits.num_slots - scheduler.num_constrained)
+            self._resume()
 
     def cancel(self, rid: str | None, finish: Finish) -> None:
-        for stage in self.stages:
-            for held in stage.cancel(rid):
-                self._emitter.refuse(held, finish)
+        """End a request that is here, or all if `rid` is None."""
+        for one in list(self._waiting) if rid is None else [rid]:
+            if self._waiting.pop(one, None):
+                self._outputs.refuse(one, finish)
+
+    def release(self, ended: list[Output]) -> None:
+        """These requests have ended, here or in the scheduler, which has freed their pages."""
+        for output in ended:
+            self._compiler.release(output.rid)
+            if self._encoder_cache:
+                self._encoder_cache.release(output.rid)
+            for connector in self._scheduler.connectors:
+                connector.release(output)
 
     def flush(self) -> None:
-        for stage in self.stages:
-            stage.flush()
+        if self._encoder_cache:
+            self._encoder_cache.flush()
 
-    def close(self, error: BaseException | None) -> None:
-        for stage in self.stages:
-            stage.close()
+    def close(self) -> None:
+        for part in *self._scheduler.connectors, self._encoder_cache, self._compiler:
+            if part:
+                part.close()
 
-    def _enter(self, request: Request) -> None:
-        if self._max_queued is None or len(self._scheduler.waiting) + self.num_waiting < self._max_queued:
-            self._pass_on(request, 0, None)
+    def _prepare(self, request: Request) -> Preparation:
+        if request.media and self._encoder_cache:
+            request = yield self._encoder_cache.acquire(request)
+        prompt_logprobs, fetched_for = [], self._admin.find_namespace(request)
+        for connector in self._scheduler.connectors:
+            if transfer := connector.prefetch(request, fetched_for):
+                dp_rank, prompt_logprobs = yield transfer
+                request = replace(request, replica=dp_rank)
+        matcher = (yield self._compiler.submit(request, request.grammar)) if request.grammar else None
+
+        if isinstance(checked := self._admin.check(request), Finish):
+            self._outputs.refuse(request.rid, checked)
             return
-        for stage in self._list_wanting(request):
-            stage.turn_away(request)
-        self._emitter.refuse(request.rid, FULL)
+        namespace = self._admin.find_namespace(checked)  # the weights or the adapter may have changed meanwhile
+        restart = self._admin.find_restart(namespace)
+        self._scheduler.add(checked, namespace, matcher, restart, prompt_logprobs if namespace == fetched_for else ())
 
-    def _pass_on(self, request: Request, first_stage: int, guide: Guide | None) -> None:
-        if ahead := self._list_wanting(request, first_stage):
-            ahead[0].add(request)
-        elif isinstance(seq := self._schedule(request, guide), Finish):
-            self._emitter.refuse(request.rid, seq)
-        else:
-            for stage in self._list_wanting(request):
-                stage.watch(seq)
+    def _advance(self, rid: str, preparation: Preparation, result: Any) -> None:
+        try:
+            future = preparation.send(result)
+        except StopIteration:
+            return
+        self._waiting[rid] = preparation
+        future.add_done_callback(lambda done: self._due.append((rid, done)))
 
-    def _list_wanting(self, request: Request, first_stage: int = 0) -> list[Stage]:
-        return [stage for stage in self.stages[first_stage:] if stage.wants(request)]
+    def _resume(self) -> None:
+        while self._due:
+            rid, future = self._due.popleft()
+            if (preparation := self._waiting.pop(rid, None)) is None:
+                continue
+            if isinstance(result := future.result(), Finish):
+                self._outputs.refuse(rid, result)
+            else:
+                self._advance(rid, preparation, result)

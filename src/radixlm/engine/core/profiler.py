@@ -1,4 +1,4 @@
-"""Records steps with PyTorch's profiler, as traces that Perfetto opens. It lives on the loop's thread.
+"""Records steps with PyTorch's profiler, as traces that Perfetto opens.
 
 A step is EXTEND if it computes any of a prompt, else DECODE. A profile by stage makes one trace of each. Whatever goes
 wrong here ends the profile, and never a request.
@@ -31,7 +31,7 @@ MAX_STEPS_WITH_STACK = 100
 
 
 @dataclass
-class _Session:
+class ProfileSession:
     tracing: Tracing
     stem: Path
     num_steps_per_trace: int
@@ -39,7 +39,7 @@ class _Session:
 
 
 @dataclass
-class _Trace:
+class OpenTrace:
     stage: str
     path: str
     recorder: profile
@@ -52,13 +52,13 @@ class Profiler:
         self._device = device
         self._step = 0
         self._num_given: dict[int, int] = {}  # by slot, the tokens that its sequence was admitted with
-        self._session: _Session | None = None
-        self._trace: _Trace | None = None
+        self._session: ProfileSession | None = None
+        self._trace: OpenTrace | None = None
         self._num_steps = 0
         self._paths: list[str] = []
         self._failure: str | None = None
 
-    def obey(self, command: Profile) -> Profiled:
+    def handle(self, command: Profile) -> Profiled:
         refusal = None
         try:
             if command.tracing:
@@ -88,7 +88,7 @@ class Profiler:
             cause = getattr(error, "strerror", error)
             raise RequestError("output_dir", f"the server cannot write there ({cause}); choose another") from None
         stem = Path(folder, f"{datetime.now():%Y%m%d-%H%M%S-%f}-TP-0{suffix}")
-        self._session = _Session(tracing, stem, num_steps, list(STAGES) if tracing.profile_by_stage else [""])
+        self._session = ProfileSession(tracing, stem, num_steps, list(STAGES) if tracing.profile_by_stage else [""])
         self._num_steps, self._paths, self._failure = 0, [], None
 
     def stop(self) -> None:
@@ -104,7 +104,7 @@ class Profiler:
 
     def begin_step(self, plan: Plan | None) -> None:
         """Between planning and the forward pass."""
-        if plan is None:
+        if plan is None or not plan.spans:
             return
         self._step += 1
         for admission in plan.admissions:
@@ -120,7 +120,7 @@ class Profiler:
                 with self._guard():
                     self._write()
 
-    def _record(self, session: _Session, plan: Plan) -> None:
+    def _record(self, session: ProfileSession, plan: Plan) -> None:
         num_tokens = sum(span.length for span in plan.spans)
         kind = "EXTEND" if any(span.start < self._num_given[span.slot] for span in plan.spans) else "DECODE"
         stage = kind if session.tracing.profile_by_stage else ""
@@ -134,7 +134,7 @@ class Profiler:
             self._num_steps += 1
             self.mark(f"forward {kind}: {len(plan.spans)} sequences, {num_tokens} tokens")
 
-    def _open(self, session: _Session, stage: str) -> _Trace:
+    def _open(self, session: ProfileSession, stage: str) -> OpenTrace:
         tracing = session.tracing
         if torch.autograd.profiler._is_profiler_enabled:
             raise RuntimeError("this process is being profiled already")
@@ -146,7 +146,7 @@ class Profiler:
         )
         self._wait_for_device()  # or the trace would begin with the end of the step before
         recorder.start()
-        return _Trace(stage, f"{session.stem}{stage and '-'}{stage}.trace.json.gz", recorder)
+        return OpenTrace(stage, f"{session.stem}{stage and '-'}{stage}.trace.json.gz", recorder)
 
     def _write(self) -> None:
         trace, self._trace = self._trace, None

@@ -1,4 +1,4 @@
-"""Builds a loop from the flags. This is the one place that knows which features there are, and how they nest."""
+"""Builds an `EngineCore` from the flags."""
 
 from __future__ import annotations
 
@@ -10,46 +10,38 @@ import torch
 
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
-from radixlm.disaggregation import Decode, Local, Prefill, describe_server
-from radixlm.engine.core.admin_commands import Steward
-from radixlm.engine.core.console import Console
-from radixlm.engine.core.core import Loop, Pipeline
-from radixlm.engine.core.encoder_cache import Examiner, Gallery
-from radixlm.engine.core.grammar_masks import DraftMasker
-from radixlm.engine.core.grammars import Grammars, Masker
-from radixlm.engine.core.guards import DeviceGuard, RankGuard
-from radixlm.engine.core.output_processor import Emitter
-from radixlm.engine.core.pending_requests import Lobby
+from radixlm.disaggregation import DecodeConnector, HostShards, LocalServer, PrefillConnector, describe_server
+from radixlm.engine.core.admin_commands import AdminCommands
+from radixlm.engine.core.core import EngineCore
+from radixlm.engine.core.encoder_cache import EncoderCache
+from radixlm.engine.core.media_preprocessor import MediaPreprocessor
+from radixlm.engine.core.output_processor import OutputProcessor
+from radixlm.engine.core.pending_requests import PendingRequests
 from radixlm.engine.core.profiler import Profiler
-from radixlm.engine.core.stats import Meter
-from radixlm.engine.core.tiers import create_copier
+from radixlm.engine.core.stats import EngineStats
 from radixlm.engine.preload import importing
-from radixlm.engine.ranks.broadcast import Leader
-from radixlm.engine.supervisor import Overseer
-from radixlm.grammar.compiler import Compiler
-from radixlm.kv_cache import Cache, PagePool, SnapshotCache
-from radixlm.kv_cache.host_connector import TieredCache
-from radixlm.kv_cache.teams import TeamCaches
+from radixlm.engine.ranks.broadcast import RankBroadcaster
+from radixlm.engine.supervisor import Supervisor
+from radixlm.grammar.compiler import GrammarCompiler
+from radixlm.kv_cache import KVCache
+from radixlm.kv_cache.host_connector import HostConnector
 from radixlm.models.registry import open_model
-from radixlm.scheduler import Limits, RecurrentScheduler, Scheduler, TieredScheduler
-from radixlm.scheduler.admission import TeamScheduler
-from radixlm.scheduler.gate import GatedQueue
-from radixlm.scheduler.stage import Stage
-from radixlm.speculative.speculation import Speculation
+from radixlm.scheduler import Scheduler, SchedulerLimits
+from radixlm.scheduler.drafts import DraftEstimator, DraftPlanner
+from radixlm.speculative.acceptance import DraftModelEstimator, HeadEstimator
+from radixlm.speculative.ngram import NgramEstimator
 from radixlm.text.detokenizer import Detokenizer
 from radixlm.types import Command, Ready
-from radixlm.worker import Setup, start
-from radixlm.worker.host_pools import Copier, CopyingRunner
-from radixlm.worker.media_inputs import VisionRunner
+from radixlm.worker.startup import WorkerSetup, build_worker
 
 
 @torch.inference_mode()
-def build_core(args: ServerArgs, detokenizer: Detokenizer | None, overseer: Overseer | None = None) -> Loop:
+def build_core(args: ServerArgs, detokenizer: Detokenizer | None, supervisor: Supervisor | None = None) -> EngineCore:
     with importing():
         checkpoint = open_model(args)
     inbox: SimpleQueue[list[Command]] = SimpleQueue()
-    ranks = Leader(args, partial(inbox.put, []), overseer) if args.num_ranks > 1 else None
-    with ranks.guard() if ranks else nullcontext():
+    ranks = RankBroadcaster(args, partial(inbox.put, []), supervisor or Supervisor()) if args.num_ranks > 1 else None
+    with ranks.closing_on_error() if ranks else nullcontext():
         return _build(args, checkpoint, detokenizer, inbox, ranks)
 
 
@@ -58,82 +50,76 @@ def _build(
     checkpoint: Checkpoint,
     detokenizer: Detokenizer | None,
     inbox: SimpleQueue[list[Command]],
-    ranks: Leader | None,
-) -> Loop:
-    speculation = Speculation(args, checkpoint) if args.speculative_algorithm else None
-    runner, setup = start(args, checkpoint, speculation, ranks.join() if ranks else None)
-    copier = create_copier(args, setup) if args.has_host_tier else None
-    scheduler, ready, tally = create_scheduler(args, setup, copier), _describe(args, checkpoint, setup), None
+    ranks: RankBroadcaster | None,
+) -> EngineCore:
+    group, wake = ranks.join() if ranks else None, partial(inbox.put, [])
+    setup = build_worker(args, checkpoint, group)
+    worker, scheduler, ready = setup.worker, create_scheduler(args, setup), _describe(args, checkpoint, setup)
+    outputs = OutputProcessor(scheduler, detokenizer)
+    admin = AdminCommands(args, checkpoint.config, setup, scheduler, outputs, ranks, wake)
+    if worker.host_pools:
+        scheduler.connectors.append(host := HostConnector(scheduler.caches, worker.host_pools.groups))
+        if args.disaggregation_mode != "null":
+            shards, identity = HostShards(args, worker.host_pools, group), describe_server(args, checkpoint, setup)
+            local = LocalServer(args, identity, host, shards, admin.describe_namespace, wake)
+            is_prefill = args.disaggregation_mode == "prefill"
+            scheduler.connectors.append(PrefillConnector(local) if is_prefill else DecodeConnector(local))
+    if group:
+        group.begin()
 
-    # What a step calls, from the inside out.
-    pipeline = Pipeline(scheduler, runner, Masker(scheduler, ready.vocab_size), not args.disable_overlap_schedule)
-    if speculation:
-        planner = speculation.wrap_scheduler(scheduler)
-        mask, tally = DraftMasker(planner, pipeline.mask, ready.vocab_size), planner.tally
-        pipeline = Pipeline(planner, speculation.wrap_runner(runner), mask, pipeline.overlaps and speculation.overlaps)
-    if copier:
-        pipeline = pipeline._replace(steps=CopyingRunner(pipeline.steps, copier))
-    if ranks:
-        pipeline = pipeline._replace(steps=ranks.lead(pipeline.steps, runner))
-
-    emitter, meter = Emitter(scheduler, detokenizer), Meter(scheduler, args.decode_log_interval, tally)
-    loop = Loop(inbox, scheduler, pipeline, emitter, meter, Profiler(setup.device), ready)
-    loop.attach(RankGuard(ranks) if ranks else DeviceGuard(runner))
-    steward = Steward(loop, args, checkpoint.config, setup, ranks)
-
-    # What a request may have to wait for, in order.
-    stages: list[Stage] = []
-    if copier and isinstance(cache := scheduler.cache, TieredCache) and args.disaggregation_mode != "null":
-        identity = describe_server(args, checkpoint, setup)
-        local = Local(args, identity, cache, copier, steward.find_namespace, lambda: emitter.weight_version, loop.wake)
-        stages.append(Prefill(local) if args.disaggregation_mode == "prefill" else Decode(local))
-    if setup.encoder and isinstance(runner, VisionRunner):
-        stages.append(Gallery(setup.encoder, runner, loop.wake))
-        loop.attach(Examiner(setup.encoder, emitter, loop.wake))
-    tokenizer = detokenizer.tokenizer if detokenizer else None
-    compiler = Compiler(tokenizer, ready.vocab_size, loop.wake, jumps=not args.disable_jump_forward)
-    stages.append(Grammars(compiler, scheduler))
-
-    lobby = Lobby(loop, stages, steward.schedule, args.max_queued_requests)
-    for part in lobby, steward, Console(loop, lobby):
-        loop.attach(part)
-    return loop
+    encoder, tokenizer = setup.encoder, detokenizer.tokenizer if detokenizer else None
+    encoder_cache = EncoderCache(encoder, worker.media, wake) if encoder and worker.media else None
+    compiler = GrammarCompiler(tokenizer, ready.vocab_size, wake, jumps=not args.disable_jump_forward)
+    return EngineCore(
+        inbox=inbox,
+        ready=ready,
+        scheduler=scheduler,
+        worker=worker,
+        ranks=ranks,
+        pending=PendingRequests(scheduler, admin, outputs, encoder_cache, compiler, args.max_queued_requests),
+        preprocessor=MediaPreprocessor(encoder, wake) if encoder else None,
+        outputs=outputs,
+        admin=admin,
+        stats=EngineStats(scheduler, args.decode_log_interval),
+        profiler=Profiler(setup.device),
+        overlaps=not args.disable_overlap_schedule and (setup.speculation is None or setup.speculation.overlaps),
+    )
 
 
-def create_scheduler(args: ServerArgs, setup: Setup, copier: Copier | None = None) -> Scheduler:
-    pools = [PagePool(num_pages, window) for num_pages, window in setup.pools]
-    limits = Limits(
-        setup.sizes.num_slots,
-        setup.sizes.chunk_tokens,
+def create_scheduler(args: ServerArgs, setup: WorkerSetup) -> Scheduler:
+    sizes, reuse = setup.worker.sizes, args.keeps_prefixes and (setup.pooling is None or setup.pooling.reuses_prefixes)
+    caches = [KVCache(setup.groups, sizes.page_size, reuse=reuse, dp_rank=i) for i in range(args.attention_dp_size)]
+    limits = SchedulerLimits(
+        sizes.num_slots,
+        sizes.chunk_tokens,
         args.schedule_conservativeness,
-        max_held_steps=0 if args.enable_mixed_chunk else Limits.max_held_steps,
+        max_held_steps=0 if args.enable_mixed_chunk else SchedulerLimits.max_held_steps,
         share_prefixes=not args.disable_shared_prefix_attention,
         whole_prompts=bool(setup.pooling and setup.pooling.is_two_way),
+        num_lora_slots=args.max_loras_per_batch if args.uses_adapters else 0,
+        snapshot_interval=args.mamba_track_interval,
     )
     policy = "priority" if args.enable_priority_scheduling else args.schedule_policy
-    reuse = not args.disable_radix_cache and (setup.pooling is None or setup.pooling.reuses_prefixes)
-    if setup.sizes.num_states:
-        snapshots = range(setup.sizes.num_slots, setup.sizes.num_states if reuse else 0)
-        cache = SnapshotCache(pools, setup.sizes.page_size, snapshots)
-        scheduler: Scheduler = RecurrentScheduler(cache, limits, policy, args.mamba_track_interval)
-    elif copier:
-        host_pools = [PagePool(count, pool.window) for count, pool in zip(copier.num_pages, pools, strict=True)]
-        scheduler = TieredScheduler(TieredCache(pools, setup.sizes.page_size, host_pools), limits, policy)
-    elif args.num_teams > 1:
-        copies = ([PagePool(*shape) for shape in setup.pools] for _ in range(args.num_teams))
-        caches = [Cache(own, setup.sizes.page_size, reuse=reuse) for own in copies]
-        has_drafter = args.speculative_algorithm not in (None, "NGRAM")  # whose keys are the last group
-        scheduler = TeamScheduler(TeamCaches(caches, len(pools) - 1 if has_drafter else None), limits, policy)
+    return Scheduler(caches, limits, policy, _create_draft_planner(args, setup, caches))
+
+
+def _create_draft_planner(args: ServerArgs, setup: WorkerSetup, caches: list[KVCache]) -> DraftPlanner | None:
+    if (speculation := setup.speculation) is None:
+        return None
+    adapts, worker = not args.disable_adaptive_speculation, setup.worker
+    estimator: DraftEstimator
+    if speculation.algorithm == "NGRAM":
+        estimator = NgramEstimator(worker.runner.model.embedding.num_outputs[0], archives=caches[0].reuse)
+    elif speculation.algorithm == "STANDALONE":
+        estimator = DraftModelEstimator(speculation.costs, caches, worker.sizes.chunk_tokens, adapts=adapts)
     else:
-        scheduler = Scheduler(Cache(pools, setup.sizes.page_size, reuse=reuse), limits, policy)
-    num_seats = args.max_loras_per_batch if args.uses_adapters else 0
-    scheduler.waiting = GatedQueue(policy, scheduler.cache, scheduler.running, num_seats)
-    return scheduler
+        estimator = HeadEstimator(speculation.costs)
+    return DraftPlanner(estimator, speculation.limits, speculation.costs if adapts else None)
 
 
-def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: Setup) -> Ready:
-    config, sizes = checkpoint.config, setup.sizes
-    num_pool_tokens = max(num_pages for num_pages, _ in setup.pools) * sizes.page_size
+def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup) -> Ready:
+    config, sizes = checkpoint.config, setup.worker.sizes
+    num_pool_tokens = max(group.num_pages for group in setup.groups if not group.is_recurrent) * sizes.page_size
     return Ready(
         model_type=config.model_type,
         architectures=list(config.architectures or []),
@@ -143,7 +129,7 @@ def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: Setup) -> Ready:
         sampling_defaults=checkpoint.sampling_defaults,
         context_length=sizes.context_length,
         max_length=min(sizes.context_length, num_pool_tokens),
-        num_pool_tokens=num_pool_tokens * args.num_teams,
+        num_pool_tokens=num_pool_tokens * args.attention_dp_size,
         memory_bytes=setup.memory_bytes,
         pooling=setup.pooling.description if setup.pooling else None,
         markers=setup.encoder.tower.markers if setup.encoder else {},

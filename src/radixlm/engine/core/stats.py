@@ -1,4 +1,4 @@
-"""The loop's load and throughput, for its log and for `Status`."""
+"""The engine's load and throughput, for the log and for `Status`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ import logging
 import time
 
 from radixlm.scheduler import Scheduler
-from radixlm.scheduler.drafts import Tally
 from radixlm.types import Status
 
 logger = logging.getLogger(__name__)
 MIN_SECONDS_BETWEEN_LINES = 1.0
 
 
-class Meter:
-    def __init__(self, scheduler: Scheduler, num_steps_per_reading: int, tally: Tally | None = None) -> None:
-        self._tally = tally
+class EngineStats:
+    def __init__(self, scheduler: Scheduler, num_steps_per_reading: int) -> None:
+        self._accepts = scheduler.drafts.stats if scheduler.drafts else None
         self._scheduler = scheduler
         self._num_steps_per_reading = num_steps_per_reading
         self._tokens_per_second = 0.0
@@ -45,9 +44,9 @@ class Meter:
             )
 
     def status(self, ticket: int, num_compiling: int = 0) -> Status:
-        self._scheduler.settle()
-        scheduler, page_size = self._scheduler, self._scheduler.cache.page_size
-        pools = [max(cache.pools, key=lambda pool: pool.num_pages) for cache in scheduler.cache.parts]
+        self._scheduler.free_stopped()
+        scheduler, page_size = self._scheduler, self._scheduler.caches[0].page_size
+        pools = [max(cache.paged_pools, key=lambda pool: pool.num_pages) for cache in scheduler.caches]
         num_used = sum(pool.num_pages - pool.num_available for pool in pools) * page_size
         num_cached = sum(pool.num_evictable for pool in pools) * page_size
         return Status(
@@ -59,8 +58,8 @@ class Meter:
             tokens_per_second=self._tokens_per_second,
             num_waiting_tokens=scheduler.waiting.num_tokens,
             num_compiling=num_compiling,
-            accept_lengths=self._tally.read() if self._tally else None,
+            accept_lengths=self._accepts.read() if self._accepts else None,
         )
 
     def _count_accepted(self) -> int:
-        return self._tally.num_accepted if self._tally else 0
+        return self._accepts.num_accepted if self._accepts else 0

@@ -5,30 +5,26 @@ from __future__ import annotations
 from collections import defaultdict
 from itertools import chain, islice, takewhile
 
-from radixlm.kv_cache import Cache
-from radixlm.kv_cache.radix_tree import Node
+from radixlm.kv_cache import KVCache
+from radixlm.kv_cache.radix_tree import RadixNode
 from radixlm.types import Branch, Status, TreeDescription
 
 MAX_BRANCHES = 256
 
 
-def survey(cache: Cache, status: Status, num_generated: int) -> TreeDescription:
-    num_nodes = sum(len(part.tree.locked) + len(part.tree.idle) for part in cache.parts)
-    return TreeDescription(status.ticket, status, num_generated, list_branches(cache), num_nodes)
-
-
-def list_branches(cache: Cache) -> list[Branch]:
+def describe_tree(caches: list[KVCache], status: Status, num_generated: int) -> TreeDescription:
     branches: list[Branch] = []
-    for part in cache.parts:
-        _add_branches(part, MAX_BRANCHES // len(cache.parts), branches)
-    return branches
+    for cache in caches:
+        _add_branches(cache, MAX_BRANCHES // len(caches), branches)
+    num_nodes = sum(len(cache.tree.locked) + len(cache.tree.idle) for cache in caches)
+    return TreeDescription(status.ticket, status, num_generated, branches, num_nodes)
 
 
-def _add_branches(cache: Cache, limit: int, branches: list[Branch]) -> None:
+def _add_branches(cache: KVCache, limit: int, branches: list[Branch]) -> None:
     """The nodes in use, then those used most recently, each with the path to it."""
     tree = cache.tree
-    chosen: set[Node] = set()
-    children: defaultdict[Node | None, list[Node]] = defaultdict(list)
+    chosen: set[RadixNode] = set()
+    children: defaultdict[RadixNode | None, list[RadixNode]] = defaultdict(list)
     for node in islice(chain(tree.locked, reversed(tree.idle)), limit):
         room = limit - len(chosen)
         path = list(islice(takewhile(lambda step: step not in chosen, node.path()), room + 1))

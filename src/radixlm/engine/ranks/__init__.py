@@ -1,1 +1,1 @@
-"""The ranks behind one loop. Rank 0 tells the others of each launch before it makes it, and they make the same."""
+"""What runs on the ranks other than 0. Rank 0 broadcasts each call that it makes to its worker, and they repeat it."""

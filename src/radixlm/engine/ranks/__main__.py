@@ -1,4 +1,4 @@
-"""A child process of `RankProcesses`. Its arguments are its rank, and the descriptor of its socket."""
+"""The process of a rank other than 0. Its arguments are its rank, and the descriptor of its socket."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ LINGER = 1.0  # seconds in which the other ranks hear why this one ends
 
 
 def main(descriptor: int, rank: int) -> NoReturn:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # as in `worker`: the server first drains its requests
+    signal.signal(signal.SIGTERM, lambda *_: None)  # the server first drains its requests
     os.set_inheritable(descriptor, False)
     channel = Channel(socket.socket(fileno=descriptor), Setup)
     if (setup := channel.receive()) is None:
         os._exit(0)
-    threading.Thread(target=_outlive_nobody, args=(channel,), name="radixlm-reader", daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(channel,), name="radixlm-reader", daemon=True).start()
     configure_logging(setup.args.log_level if setup.args.log_level in ("debug", "critical") else "error")
 
     def leave(reason: str) -> NoReturn:
@@ -31,15 +31,15 @@ def main(descriptor: int, rank: int) -> NoReturn:
         channel.send(Failed(reason))
         os._exit(0)  # whatever the main thread is doing
 
-    from radixlm.engine.ranks.worker_loop import follow
+    from radixlm.engine.ranks.worker_loop import run_rank
 
     with suppress(Exception):  # the group has the reason, and `leave` passes it on
-        follow(setup.args, rank, lambda reason: threading.Thread(target=leave, args=(reason,)).start())
+        run_rank(setup.args, rank, lambda reason: threading.Thread(target=leave, args=(reason,)).start())
     time.sleep(2 * LINGER)
     os._exit(1)
 
 
-def _outlive_nobody(channel: Channel) -> NoReturn:
+def _exit_with_parent(channel: Channel) -> NoReturn:
     channel.receive()
     os._exit(0)
 

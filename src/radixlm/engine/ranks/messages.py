@@ -1,4 +1,4 @@
-"""What rank 0 tells the others, as MessagePack and safetensors."""
+"""The messages that rank 0 broadcasts to the other workers, as MessagePack and safetensors."""
 
 from __future__ import annotations
 
@@ -15,28 +15,28 @@ from radixlm.models.vision.tower import EncodedMedia
 from radixlm.plan import Plan
 
 
-class Step(Struct, tag=True, array_like=True):
+class ExecutePlan(Struct, tag=True, array_like=True):
     plan: Plan
     features: dict[bytes, bytes]  # by digest, as safetensors: of the admitted files that the ranks do not have yet
     forgotten: list[bytes]  # the digests of those that are no longer needed
 
 
-class Sample(Struct, tag=True, array_like=True):
+class SampleTokens(Struct, tag=True, array_like=True):
     masked: list[int] | None  # the slots of the masks, whose bits only rank 0 needs
 
 
-class Prepare(Struct, tag=True, array_like=True):
-    """Get ready for an errand. Each rank answers with its objection, and carries it out if there is none."""
+class PrepareTask(Struct, tag=True, array_like=True):
+    """Each rank prepares an admin task and answers with its error, if any. If no rank has one, all run the task."""
 
     task: admin_tasks.LoadAdapter | admin_tasks.Update | admin_tasks.Release | admin_tasks.Reclaim
     names: list[str] | None  # of an update's tensors, if rank 0 sends them next
 
 
-class Keep(Struct, tag=True, array_like=True):
+class KeepAdapters(Struct, tag=True, array_like=True):
     adapters: list[int]
 
 
-Order = Step | Sample | Prepare | Keep
+RankMessage = ExecutePlan | SampleTokens | PrepareTask | KeepAdapters
 
 
 def _encode(value: Any) -> Any:
@@ -62,4 +62,4 @@ def load_features(saved: bytes) -> EncodedMedia:
 
 
 encode = msgpack.Encoder(enc_hook=_encode).encode
-decode = msgpack.Decoder(Order, dec_hook=_decode).decode
+decode = msgpack.Decoder(RankMessage, dec_hook=_decode).decode

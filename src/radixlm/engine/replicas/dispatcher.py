@@ -192,7 +192,7 @@ class Dispatcher:
         prompt = [each.load for each in replicas if not each.is_late] or [each.load for each in replicas]
         batches: dict[int, list[Request]] = {}
         for request, num_retries in requests:
-            chosen = request.replica if self._args.num_teams == 1 else None  # else it names a team
+            chosen = request.replica if self._args.attention_dp_size == 1 else None  # else it names a team
             loads = prompt if chosen is None else [each.load for each in replicas if each.load.rank == chosen]
             if not loads:
                 problem = f"replica {chosen} is down; try again later, or leave out data_parallel_rank"

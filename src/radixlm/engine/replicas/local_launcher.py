@@ -9,7 +9,8 @@ import psutil
 
 from radixlm import cgroups
 from radixlm.config import ServerArgs
-from radixlm.engine.core_process import CoreProcess, spawn
+from radixlm.engine.core_process import CoreProcess
+from radixlm.engine.supervisor import spawn
 from radixlm.errors import StartupError
 
 SIZES = ("max_running_requests", "max_mamba_cache_size")  # that a replica chooses by its share of the memory

@@ -9,9 +9,8 @@ import ray
 from msgspec import msgpack
 
 from radixlm.config import ServerArgs
-from radixlm.engine.core_process import Child, spawn
-from radixlm.engine.ranks.processes import host_ranks
 from radixlm.engine.replicas.local_launcher import describe_share
+from radixlm.engine.supervisor import Child, host_ranks, spawn
 from radixlm.errors import EngineError
 from radixlm.version import __version__
 

@@ -52,7 +52,7 @@ class RayLauncher:
         cores = [int(each.get("CPU", 0)) for each in nodes if each.get("GPU", 0) >= num_gpus]
         num_cpus = divide_cores(cores, int(ray.available_resources().get("CPU", 0)), args.num_replicas * args.nnodes)
         self._bundle = {"CPU": min(num_cpus, CPUS_PER_GPU * num_gpus or num_cpus), "GPU": num_gpus}
-        own: dict[str, Any] = {"dp_size": args.num_teams, "device": device, **dict.fromkeys(SECRETS)}
+        own: dict[str, Any] = {"dp_size": args.attention_dp_size, "device": device, **dict.fromkeys(SECRETS)}
         self._args = replace(args, **own)
 
     def launch(self, rank: int) -> RayReplica:

@@ -63,7 +63,7 @@ class TransformersDecoder(Decoder, Weighted):
     def count_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._model.parameters())
 
-    def __call__(self, batch: Batch, tap: object = None) -> Tensor:
+    def __call__(self, batch: Batch) -> Tensor:
         """The hidden states of the batch's output rows, after the final norm."""
         # During warm-up, kernels are only collected for compiling and do not run, so these may hold garbage.
         tokens = batch.rows.token_ids.long().clamp_(0, self.embedding.num_outputs[0] - 1)

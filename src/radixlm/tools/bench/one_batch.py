@@ -114,7 +114,7 @@ def _trace(model: StaticModel, prompts: list[list[int]], shape: Shape) -> None:
     model.profiler.start(Tracing(num_steps=NUM_TRACED_STEPS, profile_by_stage=True))
     list(model.run(prompts, min(shape.output_len, NUM_TRACED_STEPS + 1)))
     model.profiler.stop()
-    found = model.profiler.obey(Profile(0))
+    found = model.profiler.handle(Profile(0))
     print("{} x ({} + {})".format(*shape))
     announce(found.traces, found.failure)
 

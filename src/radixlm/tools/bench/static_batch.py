@@ -19,7 +19,7 @@ from radixlm.engine.core.startup import create_scheduler
 from radixlm.errors import StartupError
 from radixlm.models.registry import open_model
 from radixlm.types import Request, Sampling, Stopping
-from radixlm.worker import start
+from radixlm.worker.startup import build_worker
 
 
 class TimedStep(NamedTuple):
@@ -39,7 +39,8 @@ class StaticModel:
     def __init__(self, args: ServerArgs) -> None:
         checkpoint = open_model(args)
         self._args = replace(args, disable_radix_cache=True)
-        self._runner, self._setup = start(self._args, checkpoint)
+        self._setup = build_worker(self._args, checkpoint)
+        self._worker = self._setup.worker
         if self._setup.pooling:
             raise StartupError("this model generates nothing, so it has no decoding to time")
         self.vocab_size: int = checkpoint.text_config.vocab_size
@@ -60,10 +61,10 @@ class StaticModel:
         while plan := scheduler.plan():
             self.profiler.begin_step(plan)
             began = time.perf_counter()
-            launched = self._runner.forward(plan)
+            launched = self._worker.forward(plan)
             logits = launched.logits.float().cpu().clone() if with_logits and launched.logits is not None else None
             self.profiler.mark("sample")
-            result = self._runner.sample(launched).wait()
+            result = self._worker.sample(launched).wait()
             seconds = time.perf_counter() - began
             self.profiler.end_step()
             scheduler.commit(plan, result)
@@ -72,13 +73,13 @@ class StaticModel:
             num_unstarted -= len(result.token_ids)
 
     def _check_room(self, batch_size: int, length: int) -> None:
-        sizes = self._setup.sizes
+        sizes = self._worker.sizes
         if batch_size > sizes.num_slots:
             raise DoesNotFit(f"only {sizes.num_slots} sequences can run at once; raise --max-running-requests")
         if length > sizes.context_length:
             raise DoesNotFit(f"the context holds only {sizes.context_length} tokens")
-        for num_pages, window in self._setup.pools:
-            num_held = min(length, window + 2 * sizes.chunk_tokens) if window else length
-            if batch_size * -(-num_held // sizes.page_size) > num_pages:
+        for group in self._setup.groups:
+            num_pages, num_held = group.num_pages, group.count_held_tokens(length, sizes.chunk_tokens)
+            if not group.is_recurrent and batch_size * -(-num_held // sizes.page_size) > num_pages:
                 advice = "raise --max-total-tokens or --mem-fraction-static"
                 raise DoesNotFit(f"the KV pool holds only {num_pages * sizes.page_size} tokens; {advice}")

@@ -1,0 +1,91 @@
+"""What both connectors need of the server that they are in, and what must be equal on a peer."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from radixlm.checkpoint import Checkpoint
+from radixlm.config import ServerArgs
+from radixlm.disaggregation.channel import Identity
+from radixlm.disaggregation.shards import HostShards
+from radixlm.hub import find_revision
+from radixlm.kv_cache.host_connector import HostConnector
+from radixlm.types import Request
+from radixlm.version import __version__
+from radixlm.worker.startup import WorkerSetup
+
+SWEEP_SECONDS = 0.25
+INCIDENTAL = ("origin", "_name_or_path", "_commit_hash", "transformers_version")  # in a config, but not of the model
+
+
+class LocalServer(NamedTuple):
+    """Only the engine core's thread touches the caches. Other threads read or fill pinned host pages."""
+
+    args: ServerArgs
+    identity: Identity
+    host: HostConnector
+    shards: HostShards
+    describe_namespace: Callable[[Hashable], str]
+    wake: Callable[[], None]  # the engine core, from any thread
+
+    def digest(self, request: Request, namespace: Hashable) -> bytes:
+        """Of all that shapes a prompt's pages and logprobs, so that a room cannot deliver those of another."""
+        files = [(placed.media.digest, placed.runs) for placed in request.media]
+        tokens = np.frombuffer(request.prompt, np.int32).clip(min=-1)  # each server has its own keys for files
+        shape = repr((self.describe_namespace(namespace), files, request.logprobs))
+        return hashlib.sha256(shape.encode() + tokens.tobytes()).digest()
+
+
+class SweepTimer:
+    """Wakes the engine core a few times a second while there are deadlines to check."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.has_deadlines = False
+        self.closed = threading.Event()
+        self._wake, self._swept_at = wake, 0.0
+        threading.Thread(target=self._tick, name="radixlm-sweep", daemon=True).start()
+
+    def poll(self, sweep: Callable[[float], bool]) -> None:
+        """`sweep` gives up whatever has not been heard of for too long, and says whether anything is left.
+
+        A connection says nothing of other rooms while it carries pages, so its time is that of its last poll.
+        """
+        if (now := time.monotonic()) >= self._swept_at + SWEEP_SECONDS / 2:
+            self._swept_at, self.has_deadlines = now, sweep(now)
+
+    def _tick(self) -> None:
+        while not self.closed.wait(SWEEP_SECONDS):
+            if self.has_deadlines:
+                self._wake()
+
+
+def describe_server(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup) -> Identity:
+    config = {name: value for name, value in checkpoint.text_config.to_dict().items() if name not in INCIDENTAL}
+    pools = setup.worker.host_pools.pools if setup.worker.host_pools else []
+    draft = args.speculative_algorithm, args.speculative_draft_model_path, args.speculative_draft_model_revision
+    return {
+        "radixlm's version": __version__,
+        "--served-model-name": args.served_model_name or args.model_path,
+        "--revision": str(find_revision(args.model_path, args)),
+        "the model's config": hashlib.sha256(json.dumps(config, default=str).encode()).hexdigest()[:16],
+        "--device": setup.device.type,
+        "--dtype": str(setup.dtype),
+        "--quantization": str(args.quantization),
+        "--torchao-config": str(args.torchao_config),
+        "--load-format dummy": str(args.load_format == "dummy"),
+        "--model-impl transformers": str(args.model_impl == "transformers"),
+        "--page-size": str(setup.worker.sizes.page_size),
+        "--kv-cache-dtype": args.kv_cache_dtype,
+        "--disable-radix-cache": str(args.disable_radix_cache),
+        "--mm-process-config": args.mm_process_config,
+        "the draft model or head": str(draft if any(group.is_draft for group in setup.groups) else None),
+        "--tp-size, --pp-size or --dp-size": str((args.tp_size, args.pp_size, args.attention_dp_size)),
+        "the cache's layout": str([[pool.device_pages.shape[1:] for pool in own] for own in pools]),
+    }
