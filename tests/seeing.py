@@ -211,10 +211,12 @@ def _flatten_config(path):
 class Oracle:
     """A family's checkpoint, which it writes into `folder`, as transformers runs it."""
 
-    def __init__(self, folder, family, adds_bos=False):
+    def __init__(self, folder, family, adds_bos=False, **text):
+        """`text` changes the language model's config."""
         self.family, self.case, self.folder = family, CASES[family], str(folder)
         torch.manual_seed(0)
-        config = AutoConfig.for_model(family, **json.loads(json.dumps(self.case.config)))
+        given = json.loads(json.dumps(self.case.config))
+        config = AutoConfig.for_model(family, **given | {"text_config": given["text_config"] | text})
         self.model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
         with torch.no_grad():  # gates and projections may begin at zero, which would hide a fault
             for parameter in self.model.parameters():

@@ -26,8 +26,6 @@ def read_bootstraps(
         return [None] * num_prompts
     if args.disaggregation_mode == "null":
         raise RequestError(given, "this server was started without --disaggregation-mode")
-    if batch.files:
-        raise RequestError(given, "pictures and video cannot be split between a prefill and a decode server")
 
     def each(name: str) -> list[Any]:
         value = getattr(call, name)

@@ -1,0 +1,253 @@
+"""Every pair of features gives the plain answer, and each feature is seen to do its work.
+
+The plain answer comes from the same weights on a CPU, one request at a time and without a prefix cache, by the reference
+kernels unless they are quantized. With a GPU, the pairs that need one device run on it.
+"""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+from itertools import combinations, count
+from pathlib import Path
+from tempfile import mkdtemp
+
+import pytest
+import seeing
+import torch
+from drafting import EXPERTS, HYBRID, LATENT, make_random_head
+from ranks import other_ranks
+from safetensors.torch import load_file, save_file
+from tiny import make_checkpoint
+
+from radixlm import Engine
+from radixlm.errors import StartupError
+from radixlm.speculative import speculation
+from radixlm.worker.host_pools import HostPools
+
+HAS_GPU = torch.cuda.is_available()
+MODEL = ("recurrent", "windows", "latent", "experts", "pictures")
+DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
+RANKS = ("tp", "pp", "dp_attention")
+OTHERS = ("lora", "quantization", "grammars", "host_tier", "disaggregation", "deterministic", "memory_release")
+
+# There is nothing to run: no supported family has both, or the two are values of one flag.
+ABSENT = [
+    *({"recurrent", "windows"}, {"recurrent", "latent"}, {"windows", "latent"}, {"windows", "NEXTN"}),
+    {"recurrent", "EAGLE"},  # for the families with recurrent layers, EAGLE means NEXTN
+    *map(set, combinations(DRAFTERS, 2)),
+]
+NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization"}
+PAIRS = [pair for pair in combinations(MODEL + DRAFTERS + RANKS + OTHERS, 2) if set(pair) not in ABSENT]
+MANY_AT_ONCE = [
+    ("recurrent", "NEXTN", "host_tier"),
+    ("tp", "host_tier", "disaggregation"),
+    ("recurrent", "experts", "NEXTN", "quantization", "lora", "grammars", "host_tier", "disaggregation"),
+    ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "host_tier", "disaggregation", "memory_release"),
+]
+
+DEPTH = {"num_hidden_layers": 4}
+RECURRENT = HYBRID | DEPTH | {"layer_types": ["linear_attention", "full_attention"] * 2}
+WINDOWS = DEPTH | {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"] * 2}
+# Every row takes all experts, so that rounding breaks no tie.
+MIXTRAL = DEPTH | {"num_local_experts": 4, "num_experts_per_tok": 4 if HAS_GPU else 2}
+DEEPSEEK = LATENT | DEPTH | {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
+DEEPSEEK |= {"kv_lora_rank": 512, "q_lora_rank": 32, "head_dim": 64, "qk_rope_head_dim": 64} if HAS_GPU else {}
+DEEPSEEK |= {"qk_nope_head_dim": 32, "v_head_dim": 32} if HAS_GPU else {}
+SIZES = {"max_total_tokens": 112, "context_length": 112, "page_size": 4, "max_running_requests": 4}
+SIZES |= {"chunked_prefill_size": 24, "mamba_track_interval": 4, "max_mamba_cache_size": 9}
+DOCUMENTS = [f"{name} wrote this. " * 3 for name in ("Ann", "Bob", "Cem", "Dua")]
+ROOMS = count(step=100)
+
+
+def choose_family(features):
+    """The model type and its shape. With pictures, the shape is that of the language model."""
+    if "pictures" in features:
+        if features & {"recurrent", "NEXTN"}:
+            return "qwen3_5", seeing.HYBRID | RECURRENT
+        if features & {"latent", "experts"}:
+            text = {"model_type": "deepseek_v2", **DEEPSEEK} if "latent" in features else {"model_type": "mixtral"}
+            return "llava", MIXTRAL | text
+        return ("gemma3", WINDOWS) if "windows" in features else ("qwen3_vl", DEPTH)
+    if "recurrent" in features:
+        experts = EXPERTS | {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
+        return ("qwen3_next", RECURRENT | experts) if "experts" in features else ("qwen3_5_text", RECURRENT)
+    if features & {"latent", "NEXTN"}:
+        return "deepseek_v2" if "EAGLE" in features else "deepseek_v3", DEEPSEEK
+    if "experts" in features:
+        return "mixtral", MIXTRAL | ({"sliding_window": 20} if "windows" in features else {})
+    return ("gemma2", WINDOWS | {"tie_word_embeddings": False}) if "windows" in features else ("llama", DEPTH)
+
+
+class Model:
+    """A tiny checkpoint, with an adapter for it, and a drafter of each kind."""
+
+    def __init__(self, folder, family, shape):
+        self.folder, self.path, self.family, self.shape, self.mark = folder, folder / "model", family, shape, ""
+        if family in seeing.CASES:
+            self.mark = seeing.Oracle(self.path, family, **shape).case.image
+        else:
+            make_checkpoint(self.path, family, **shape)
+        self.write_adapter(folder / "lora")
+        self.drafters, self.answers = {}, {}
+
+    def write_adapter(self, folder):
+        generator, tensors = torch.Generator().manual_seed(0), {}
+        for name, weight in load_file(self.path / "model.safetensors").items():
+            if name.endswith("o_proj.weight"):
+                stem = "base_model.model." + name.removesuffix("weight")
+                tensors[stem + "lora_A.weight"] = 0.3 * torch.randn(8, weight.shape[1], generator=generator)
+                tensors[stem + "lora_B.weight"] = 0.1 * torch.randn(len(weight), 8, generator=generator)
+        folder.mkdir()
+        save_file(tensors, folder / "adapter_model.safetensors")
+        config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+
+    def find_drafter(self, algorithm):
+        if algorithm not in self.drafters:
+            self.drafters[algorithm] = self.write_drafter(algorithm, self.folder / algorithm)
+        return self.drafters[algorithm] | {"disable_adaptive_speculation": True, "speculative_num_steps": 3}
+
+    def write_drafter(self, algorithm, folder):
+        """An untrained one, for a text model of the same size. Only NEXTN must be of the model's own family."""
+        vocabulary = {"vocab_size": seeing.TEXT["vocab_size"]} if self.mark else {}
+        if algorithm == "NGRAM":
+            return {"speculative_algorithm": algorithm}
+        if algorithm == "NEXTN":
+            family = "qwen3_5_text" if self.mark else self.family
+            twin = make_checkpoint(folder / "twin", family, **self.shape, **vocabulary)
+            return make_random_head(algorithm, twin).save(folder, self.path)
+        twin = make_checkpoint(folder / "twin", **vocabulary)
+        if algorithm == "STANDALONE":
+            return {"speculative_algorithm": algorithm, "speculative_draft_model_path": twin}
+        layers = {"layer_ids": [0, 1, 2]} if algorithm == "EAGLE3" else {}
+        return make_random_head(algorithm, twin, **layers).save(folder, self.path)
+
+    def list_settings(self, features):
+        """Those that change the answer."""
+        settings = {"model_path": self.path, **SIZES} | ({"quantization": "int8"} if "quantization" in features else {})
+        return settings | ({"lora_paths": {"a": str(self.folder / "lora")}} if "lora" in features else {})
+
+    def list_calls(self, features):
+        """Four documents, which overflow the device's cache, and then a question about each."""
+        # The noise decides at a high temperature, so even an untrained drafter is often right. The bias suits NGRAM.
+        params = [{"temperature": 8, "sampling_seed": seed} for seed in range(3)]
+        params.append({"temperature": 0, "logit_bias": {"70": 30}})
+        if "grammars" in features:
+            params[1] = params[1] | {"regex": r"[a-z]{3} and then [^q]{4} or [0-9]+"}
+        fields = {"sampling_params": [each | {"max_new_tokens": 14, "ignore_eos": True} for each in params]}
+        if self.mark:
+            fields["image_data"] = [seeing.noise(seed, 24, 24) for seed in range(4)]
+        if "lora" in features:
+            fields["lora_path"] = ["a", None, None, "a"]
+        prompts = [[self.mark + document + question for document in DOCUMENTS] for question in ("", "Who did?")]
+        return [fields | {"prompt": each, "return_logprob": True} for each in prompts]
+
+    def answer_plainly(self, features):
+        key = features & {"quantization", "lora", "grammars"}
+        if key not in self.answers:
+            plain = {"device": "cpu", "dtype": "float32"}
+            plain |= {} if "quantization" in key else {"attention_backend": "torch_native"}
+            plain |= {"max_running_requests": 1, "disable_radix_cache": True, "chunked_prefill_size": 112}
+            with Engine(**self.list_settings(key) | plain) as engine:
+                self.answers[key] = [reply for call in self.list_calls(key) for reply in engine.generate(**call)]
+        return self.answers[key]
+
+
+@pytest.fixture(scope="module")
+def find_model(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pairs")
+    make = cache(lambda family, shape: Model(Path(mkdtemp(dir=root)), family, json.loads(shape)))
+    return lambda family, shape: make(family, json.dumps(shape))
+
+
+def start(stack, model, features, **settings):
+    settings |= model.list_settings(features) | {"dtype": "float16" if HAS_GPU else "float32"}
+    settings |= {"enable_deterministic_inference": "deterministic" in features}
+    for algorithm in features.intersection(DRAFTERS):
+        settings |= model.find_drafter(algorithm)
+    if "host_tier" in features:
+        settings |= {"enable_hierarchical_cache": True, "hicache_ratio": 8}
+    if "dp_attention" in features:
+        settings |= {"enable_dp_attention": True, "dp_size": 2}
+    if features.intersection(RANKS):
+        settings |= {"tp_size": 2 ** len(features & {"tp", "dp_attention"}), "pp_size": 1 + ("pp" in features)}
+        path = settings.pop("model_path")
+        settings = stack.enter_context(other_ranks(path, **settings)) | {"model_path": path}
+    return stack.enter_context(Engine(**settings))
+
+
+def serve(model, features):
+    """The replies, and the server info of the engine that decoded them."""
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        if "disaggregation" in features:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            shared = {"disaggregation_bootstrap_port": port, "hicache_ratio": 8}
+            modes = "prefill", "decode"
+            engines = [start(stack, model, features, disaggregation_mode=mode, **shared) for mode in modes]
+        else:
+            engines = [start(stack, model, features)]
+
+        def generate(call):
+            """As the router does, it sends the same call to both servers."""
+            call = call | ({"bootstrap_host": "127.0.0.1", "bootstrap_room": next(ROOMS)} if engines[1:] else {})
+            return list(threads.map(lambda engine: engine.generate(**call), engines))[-1]
+
+        documents, questions = model.list_calls(features)
+        if "memory_release" in features:
+            generate(questions)
+            for engine in engines:
+                engine.release_memory_occupation()
+                worker = engine._frontend._transport._core.worker
+                assert not any(pool.untyped_storage().nbytes() for pool in worker.runner.pools + worker.draft_pools)
+                engine.resume_memory_occupation()
+        return generate(documents) + generate(questions), engines[-1].get_server_info()
+
+
+def count_agreeing(reply, expected):
+    """The tokens that are the same, with about the same logprobs. On a GPU, rounding may tip one, and so the rest."""
+    ours, theirs = (each["meta_info"]["output_token_logprobs"] for each in (reply, expected))
+    num_same = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a[1] != b[1]), len(theirs))
+    assert HAS_GPU or reply["output_ids"] == expected["output_ids"]
+    assert [a[0] for a in ours[:num_same]] == pytest.approx(
+        [b[0] for b in theirs[:num_same]], abs=0.02 if HAS_GPU else 1e-4
+    )
+    return num_same
+
+
+@pytest.mark.parametrize(
+    "features", [*MANY_AT_ONCE, *(pytest.param(pair, marks=pytest.mark.slow) for pair in PAIRS)], ids="+".join
+)
+def test_features_compose(features, find_model, monkeypatch):
+    features = frozenset(features)
+    if HAS_GPU and features.intersection(RANKS):
+        pytest.skip("it needs several GPUs")
+    # NEXTN's own family on a GPU would be DeepSeek's, whose latent attention is not deterministic there.
+    is_refused = HAS_GPU and "deterministic" in features and features & {*NOT_DETERMINISTIC_ON_GPUS, "NEXTN"}
+    model = find_model(*choose_family(features))
+    if is_refused:
+        with pytest.raises(StartupError, match="--enable-deterministic-inference"):
+            serve(model, features)
+        return
+
+    loads, launch = [], HostPools.launch
+    monkeypatch.setattr(HostPools, "launch", lambda *given: loads.extend(given[1].copies) or launch(*given))
+    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
+    expected, (replies, info) = model.answer_plainly(features), serve(model, features)
+
+    num_agreeing = sum(map(count_agreeing, replies, expected))
+    assert num_agreeing >= 0.75 * sum(len(reply["output_ids"]) for reply in expected)
+    num_cached = [reply["meta_info"]["cached_tokens"] for reply in replies]
+    if "disaggregation" in features:
+        assert min(num_cached) >= 32
+    if "host_tier" in features:
+        assert min(num_cached[4:]) >= 32 and any(copy.is_load for copy in loads)
+    if features.intersection(DRAFTERS):
+        assert info["internal_states"][0]["avg_spec_accept_length"] > 1.05
+    for feature in features & {"lora", "quantization", "grammars"}:
+        without = model.answer_plainly(features - {feature})
+        assert [each["meta_info"]["output_token_logprobs"] for each in expected] != [
+            each["meta_info"]["output_token_logprobs"] for each in without
+        ]
