@@ -11,7 +11,7 @@ from soak.client import send
 from soak.mix import CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSES, ROUTES, Ask, make_prompt
 
 from radixlm.server.launch import allow_many_connections
-from radixlm.types import Ready
+from radixlm.types import EngineInfo
 
 LETTER = "64"  # the id of "a"
 FULL = (32 << 20) - 1000  # bytes that just fit a body
@@ -24,7 +24,7 @@ class Puppet:
         self.context, self.commands = context, []
 
     def start(self, tokenizer, router):
-        return Ready("llama", [], 258, 8, [257], {}, *[self.context] * 3, {}, {})
+        return EngineInfo("llama", [], 258, 8, [257], {}, *[self.context] * 3, {}, {})
 
     def send(self, commands):
         self.commands += commands

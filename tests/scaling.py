@@ -24,7 +24,7 @@ from radixlm.plan import Result
 from radixlm.scheduler import Scheduler, SchedulerLimits
 from radixlm.server.metrics import Metrics
 from radixlm.text.detokenizer import Detokenizer
-from radixlm.types import Finish, Logprob, LogprobQuery, Media, Output, Placed, Request, Stopping
+from radixlm.types import Finish, Logprob, LogprobQuery, Media, Output, PlacedMedia, Request, Stopping
 
 DONE = Finish("length")
 
@@ -104,7 +104,7 @@ def pictures(size):
     def work():
         results = []
         for request in requests:
-            placed = Placed(Media(request.rid.encode(), "image", b""), ((0, 1),), 0)
+            placed = PlacedMedia(Media(request.rid.encode(), "image", b""), ((0, 1),), 0)
             results.append(cache.acquire(replace(request, media=(placed,))))
         cache.poll()
         for result in results:

@@ -1,7 +1,7 @@
 """Every pair of features gives the plain answer, and each feature is seen to do its work.
 
-The plain answer comes from the same weights on a CPU, one request at a time and without a prefix cache, by the reference
-kernels unless they are quantized. With a GPU, the pairs that need one device run on it.
+The plain answer comes from the same weights on a CPU, one request at a time and without a prefix cache, by the
+reference kernels unless they are quantized. With a GPU, the pairs that need one device run on it.
 """
 
 import json

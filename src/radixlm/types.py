@@ -31,7 +31,7 @@ class Sampling(Struct, frozen=True):
 
 
 class Stopping(Struct, frozen=True):
-    """When to end. The prompt plus `max_new_tokens` is at most `Ready.max_length`."""
+    """When to end. The prompt plus `max_new_tokens` is at most `EngineInfo.max_length`."""
 
     max_new_tokens: int = 128
     min_new_tokens: int = 0  # stop tokens are masked until then
@@ -57,7 +57,7 @@ class Grammar(Struct, frozen=True):
 
 
 MediaKind = Literal["image", "video"]
-Pieces = list[str | int]  # how a file appears in a prompt: as text, and runs of so many features
+MediaLayout = list[str | int]  # how a file appears in a prompt: as text, and runs of so many features
 
 
 class Media(Struct, frozen=True):
@@ -66,13 +66,13 @@ class Media(Struct, frozen=True):
     digest: bytes  # the SHA-256 of all the rest
     kind: MediaKind
     data: bytes
-    is_coarse: bool = False  # OpenAI's `detail: "low"`
+    is_low_detail: bool = False  # OpenAI's `detail: "low"`
     is_alone: bool = False  # its prompt has no other picture, and the model minds
     num_frames: int | None = None
     num_pixels: int = 0  # of a picture, as its header gives them
 
 
-class Placed(Struct, frozen=True):
+class PlacedMedia(Struct, frozen=True):
     """Where a file's features go in a prompt."""
 
     media: Media
@@ -80,7 +80,7 @@ class Placed(Struct, frozen=True):
     filler_id: int  # the token at those positions
 
 
-class Marker(Struct, frozen=True):
+class MediaPlaceholder(Struct, frozen=True):
     """How a model's prompts hold one kind of file."""
 
     text: str  # the placeholder
@@ -91,7 +91,7 @@ class Marker(Struct, frozen=True):
     feature_id: int
     filler_id: int  # the same, if that is inside the vocabulary
     replaces_frame: bool = False  # a file's pieces stand for `before` and `after` too
-    minds_company: bool = False  # see `Media.is_alone`
+    depends_on_image_count: bool = False  # see `Media.is_alone`
 
     @property
     def written(self) -> str:
@@ -122,7 +122,7 @@ class Request(Struct, frozen=True, tag=True):
     embeddings: bytes | None = None  # float32 [position, hidden], in place of those of the prompt's tokens
     hidden_states: Literal["all", "last"] | None = None  # of the positions computed, those to report
     unbroken: tuple[tuple[int, int], ...] = ()  # (start, end) of runs of the prompt inside which no chunk may end
-    media: tuple[Placed, ...] = ()  # in the order of the prompt
+    media: tuple[PlacedMedia, ...] = ()  # in the order of the prompt
     bootstrap: Bootstrap | None = None
     adapter: int = 0  # the number of an adapter's load; 0 for the base model
     replica: int | None = None  # the one that the caller insists on
@@ -183,7 +183,7 @@ class DescribeTree(Struct, frozen=True, tag=True):
     ticket: int
 
 
-class Tracing(Struct, frozen=True):
+class ProfileOptions(Struct, frozen=True):
     """What a profile records. These are the fields of `/start_profile`."""
 
     output_dir: str | None = None
@@ -196,10 +196,10 @@ class Tracing(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True, tag=True):
-    """Start a profile with `tracing`, stop it, or with neither only ask about it. Answered by `Profiled`."""
+    """Start a profile with `tracing`, stop it, or with neither only ask about it. Answered by `ProfileStatus`."""
 
     ticket: int
-    tracing: Tracing | None = None
+    tracing: ProfileOptions | None = None
     stop: bool = False
     replica: int | None = None  # goes into the names of the traces
 
@@ -293,7 +293,7 @@ class AdminResult(Struct, frozen=True, tag=True):
 
 class MediaPreprocessed(Struct, frozen=True, tag=True):
     ticket: int
-    pieces: Pieces
+    pieces: MediaLayout
     failure: Finish | None = None
 
 
@@ -308,10 +308,10 @@ class Status(Struct, frozen=True, tag=True):
     num_compiling: int  # requests that wait for their grammar or their files, and are not yet among the waiting
     # Under speculation, the tokens that a decoding step has given a request: since the start, and lately.
     accept_lengths: tuple[float, float] | None = None
-    shares: tuple[Share, ...] = ()  # of the replicas, if this is their sum
+    shares: tuple[ReplicaStatus, ...] = ()  # of the replicas, if this is their sum
 
 
-class Share(Struct, frozen=True):
+class ReplicaStatus(Struct, frozen=True):
     """How one replica stands."""
 
     rank: int
@@ -319,7 +319,7 @@ class Share(Struct, frozen=True):
     status: Status
 
 
-class Branch(Struct, frozen=True, array_like=True):
+class TreeBranch(Struct, frozen=True, array_like=True):
     """A node of the radix tree, with nothing of what its tokens are."""
 
     parent: int  # the index of an earlier branch, or -1 for the root
@@ -331,11 +331,11 @@ class TreeDescription(Struct, frozen=True, tag=True):
     ticket: int
     status: Status
     num_generated: int  # tokens, since the start
-    branches: list[Branch]  # a bounded part of the tree, depth first
+    branches: list[TreeBranch]  # a bounded part of the tree, depth first
     num_nodes: int  # of the whole tree
 
 
-class Profiled(Struct, frozen=True, tag=True):
+class ProfileStatus(Struct, frozen=True, tag=True):
     """How the latest profile stands."""
 
     ticket: int
@@ -363,7 +363,7 @@ class Pooling(Struct, frozen=True):
     pad_token_id: int | None = None  # a decoder's head reads the last token that is not this one
 
 
-class Ready(Struct, frozen=True, tag=True):
+class EngineInfo(Struct, frozen=True, tag=True):
     """What start-up found out and chose."""
 
     model_type: str
@@ -378,7 +378,7 @@ class Ready(Struct, frozen=True, tag=True):
     memory_bytes: dict[str, int]  # "weight", "kvcache", "graph"
     chosen: dict[str, int | str]  # the values of the settings that were left to the engine, by field name
     pooling: Pooling | None = None  # None: the model generates
-    markers: dict[MediaKind, Marker] = {}  # for each kind of file that it takes
+    markers: dict[MediaKind, MediaPlaceholder] = {}  # for each kind of file that it takes
 
     @property
     def max_prompt_length(self) -> int:
@@ -386,4 +386,4 @@ class Ready(Struct, frozen=True, tag=True):
         return self.max_length - (self.pooling is None)
 
 
-Event = Output | Flushed | MediaPreprocessed | AdminResult | Status | TreeDescription | Profiled
+Event = Output | Flushed | MediaPreprocessed | AdminResult | Status | TreeDescription | ProfileStatus

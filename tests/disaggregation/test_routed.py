@@ -17,10 +17,10 @@ from pathlib import Path
 
 import httpx
 import pytest
+from disaggregation.test_disaggregation import GREEDY, assert_same, free_port, prompt
 from families import list_cases
 from huggingface_hub import snapshot_download
 from serving import KEY, events, serve, wait_for
-from disaggregation.test_disaggregation import GREEDY, assert_same, free_port, prompt
 
 FOLDER = os.environ.get("RADIXLM_ROUTER", str(Path(sys.prefix, "router")))
 IS_INSTALLED = Path(FOLDER, "sglang_router").is_dir() or find_spec("sglang_router")

@@ -1,6 +1,5 @@
 """When the host tier stores, evicts and loads."""
 
-
 import pytest
 from fake_device import Rig
 

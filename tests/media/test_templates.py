@@ -8,9 +8,9 @@ from tiny import CHATML
 from radixlm.text.chat_renderer import ChatRenderer
 from radixlm.text.messages import Messages
 from radixlm.text.named_templates import NAMED, TemplateSource
-from radixlm.types import Marker
+from radixlm.types import MediaPlaceholder
 
-MARKERS = {kind: Marker(f"<{kind}>", 0, "(", ")", f"<{kind}>", 0, 0) for kind in ("image", "video")}
+MARKERS = {kind: MediaPlaceholder(f"<{kind}>", 0, "(", ")", f"<{kind}>", 0, 0) for kind in ("image", "video")}
 IMAGE, VIDEO = ({"type": f"{kind}_url", f"{kind}_url": {"url": "x"}} for kind in ("image", "video"))
 # It takes strings and parts, and has no place for video or for a system prompt.
 EITHER = (

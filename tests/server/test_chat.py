@@ -14,10 +14,10 @@ from radixlm.server.chat import ChatPipeline
 from radixlm.server.openai.chat_completions import ChatCompletionBody
 from radixlm.server.openai.responses.body import ResponsesBody
 from radixlm.text.tokenizer import Tokenizer
-from radixlm.types import Finish, Output, Ready
+from radixlm.types import EngineInfo, Finish, Output
 
 HI = [{"role": "user", "content": "Hi"}]
-READY = Ready(
+READY = EngineInfo(
     model_type="llama",
     architectures=[],
     vocab_size=258,

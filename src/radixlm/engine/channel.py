@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from radixlm.config import ServerArgs
-from radixlm.types import Command, Event, Ready
+from radixlm.types import Command, EngineInfo, Event
 
 LENGTH = struct.Struct("<Q")
 BEATS = 8  # empty frames from a core with several ranks, in each --rank-timeout
@@ -32,7 +32,7 @@ class Failed(Struct, frozen=True, tag=True):
 
 
 ToCore = Setup | list[Command]
-FromCore = Ready | Failed | list[Event]
+FromCore = EngineInfo | Failed | list[Event]
 
 
 class Channel:

@@ -14,7 +14,7 @@ from radixlm.config.ranks import describe_silence
 from radixlm.engine.channel import BEATS, Channel, Failed, FromCore, Setup
 from radixlm.engine.supervisor import Child, spawn
 from radixlm.errors import StartupError
-from radixlm.types import Command, Ready, Shutdown
+from radixlm.types import Command, EngineInfo, Shutdown
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -27,7 +27,7 @@ FAREWELL_TIMEOUT = 3.0  # seconds for the core to tell other machines that it wa
 class CoreProcess:
     def __init__(self, args: ServerArgs, launch: Callable[[socket.socket], Child] = spawn) -> None:
         """Start the child at once: it imports PyTorch while this process loads the tokenizer."""
-        self.ready: Ready | None = None
+        self.ready: EngineInfo | None = None
         self._args = args
         self._outbox: SimpleQueue[list[Command] | None] = SimpleQueue()
         ours, theirs = socket.socketpair()
@@ -36,10 +36,10 @@ class CoreProcess:
         self._reader: threading.Thread | None = None
         self._num_missed = 0  # beats since the last frame
 
-    def start(self, tokenizer: Tokenizer | None, router: Sink) -> Ready:
+    def start(self, tokenizer: Tokenizer | None, router: Sink) -> EngineInfo:
         self._channel.send(Setup(self._args, None if tokenizer is None else tokenizer.to_str()))
         message = self._channel.receive()
-        if not isinstance(message, Ready):
+        if not isinstance(message, EngineInfo):
             raise StartupError(self._last_words(message))
         self.ready = message
         threading.Thread(target=self._write, name="radixlm-writer", daemon=True).start()

@@ -17,7 +17,7 @@ from radixlm.engine.preload import importing, opening_gpu
 from radixlm.engine.supervisor import Supervisor
 from radixlm.errors import EngineError
 from radixlm.text.detokenizer import Detokenizer
-from radixlm.types import Command, Ready, Shutdown
+from radixlm.types import Command, EngineInfo, Shutdown
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -38,8 +38,8 @@ class CoreThread:
         self._early = ExitStack()
         self._early.enter_context(opening_gpu(args))  # while the caller loads the tokenizer
 
-    def start(self, tokenizer: Tokenizer | None, router: Sink) -> Ready:
-        ready: Future[Ready] = Future()
+    def start(self, tokenizer: Tokenizer | None, router: Sink) -> EngineInfo:
+        ready: Future[EngineInfo] = Future()
         detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self._thread = threading.Thread(
             target=self._main, args=(detokenizer, router, ready), name="radixlm-core", daemon=True
@@ -65,7 +65,7 @@ class CoreThread:
         self._closed = True
         self.send([Shutdown()])
 
-    def _main(self, detokenizer: Detokenizer | None, router: Sink, ready: Future[Ready]) -> None:
+    def _main(self, detokenizer: Detokenizer | None, router: Sink, ready: Future[EngineInfo]) -> None:
         def give_up(reason: str) -> None:
             self._thread = None  # nobody is to wait for it
             with suppress(InvalidStateError):

@@ -21,11 +21,11 @@ KINDS = ("json_schema", "regex", "ebnf", "structural_tag")
 MAX_CHARS = 1 << 20
 LARK = "%llguidance {}\n"
 WHITESPACE = r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,32}"  # allows indentation, but not endless whitespace
-Marker = Annotated[str, Meta(min_length=1, max_length=1024)]
+MediaPlaceholder = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
 class Structure(Struct):
-    begin: Marker
+    begin: MediaPlaceholder
     end: Annotated[str, Meta(max_length=1024)]
     schema: dict[str, Any] | None = None
 
@@ -34,7 +34,7 @@ class StructuralTag(Struct, forbid_unknown_fields=True):
     """Free text, in which every trigger must continue as one of the structures that begin with it."""
 
     structures: Annotated[list[Structure], Meta(min_length=1)]
-    triggers: Annotated[list[Marker], Meta(min_length=1, max_length=64)]
+    triggers: Annotated[list[MediaPlaceholder], Meta(min_length=1, max_length=64)]
     at_least_one: bool = False
     type: Literal["structural_tag"] = "structural_tag"
 

@@ -1,7 +1,7 @@
 """Expands each placeholder in a prompt, such as `<image>`, into the tokens that its file occupies.
 
-A file's layout (`Pieces`) is a list of strings, such as the separators between tiles, and of integers. Each integer is
-the length of a run of positions whose embeddings come from the vision encoder. Those positions hold a filler token.
+A file's layout (`MediaLayout`) is a list of strings, such as the separators between tiles, and of integers. Each
+integer is the length of a run of positions whose embeddings come from the vision encoder. They hold a filler token.
 """
 
 from __future__ import annotations
@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from radixlm.media import MediaError
-from radixlm.types import Marker, Media, MediaKind, Pieces, Placed
+from radixlm.types import Media, MediaKind, MediaLayout, MediaPlaceholder, PlacedMedia
 
 Encode = Callable[[str, bool], list[int]]  # tokenises a text, with or without special tokens
 
 
 class MediaItem(NamedTuple):
     media: Media
-    pieces: Pieces
+    pieces: MediaLayout
 
     @property
     def lengths(self) -> list[int]:
@@ -32,12 +32,15 @@ MediaItems = Mapping[MediaKind, Sequence[MediaItem]]  # a prompt's files in orde
 
 class ExpandedPrompt(NamedTuple):
     token_ids: list[int]
-    placed: tuple[Placed, ...]
+    placed: tuple[PlacedMedia, ...]
 
 
 class PlaceholderExpander:
     def __init__(
-        self, markers: Mapping[MediaKind, Marker], encode: Encode, find_token: Callable[[str], int | None] | None
+        self,
+        markers: Mapping[MediaKind, MediaPlaceholder],
+        encode: Encode,
+        find_token: Callable[[str], int | None] | None,
     ) -> None:
         """`find_token` gives a token's id, or None if the tokenizer lacks it. It is None if there is no tokenizer."""
         self._markers = markers
@@ -129,7 +132,7 @@ class PlaceholderExpander:
             for length in item.lengths:
                 runs.append((len(token_ids), len(token_ids) + length))
                 token_ids += [filler] * length + next(following)
-            placed.append(Placed(item.media, tuple(runs), filler))
+            placed.append(PlacedMedia(item.media, tuple(runs), filler))
         return ExpandedPrompt(token_ids, tuple(placed))
 
 

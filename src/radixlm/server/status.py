@@ -11,7 +11,7 @@ from radixlm.engine.frontend.sampling_params import preferred_params
 from radixlm.errors import EngineError
 from radixlm.server.http_flow import frontend_of, status_of
 from radixlm.server.serialization import Json
-from radixlm.types import Share
+from radixlm.types import ReplicaStatus
 
 routes = APIRouter()
 
@@ -86,7 +86,7 @@ async def loads(request: Request) -> Response:
 
 
 async def _list_loads(frontend: Frontend) -> list[dict[str, Any]]:
-    def describe(share: Share) -> dict[str, Any]:
+    def describe(share: ReplicaStatus) -> dict[str, Any]:
         status = share.status
         return {
             "dp_rank": share.rank,

@@ -15,7 +15,7 @@ from radixlm.text.named_templates import TemplateSource
 from radixlm.text.normalize_messages import MessageNormalizer, Tools
 from radixlm.text.parsers import choose_format
 from radixlm.text.template_capabilities import TemplateCapabilities, TemplateMessage, turn
-from radixlm.types import Marker, MediaKind
+from radixlm.types import MediaKind, MediaPlaceholder
 
 
 class ChatRenderer:
@@ -72,7 +72,7 @@ class ChatRenderer:
         }
         return self._apply(turns, tools=tools, documents=documents, **ending, **variables)
 
-    def open_parts(self, markers: Mapping[MediaKind, Marker]) -> MediaParts:
+    def open_parts(self, markers: Mapping[MediaKind, MediaPlaceholder]) -> MediaParts:
         """Returns the `parts` for one call of `render`, which collects the prompt's files in it."""
         return MediaParts(self._plain_capabilities, markers)
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from radixlm.text.messages import ContentPart, Message
 from radixlm.text.template_capabilities import TemplateCapabilities, TemplateMessage
-from radixlm.types import Marker, MediaKind
+from radixlm.types import MediaKind, MediaPlaceholder
 
 BORDER = f"\0{secrets.token_hex(8)}\0"
 
@@ -22,7 +22,7 @@ BORDER = f"\0{secrets.token_hex(8)}\0"
 class MediaParts:
     """The files of one conversation."""
 
-    def __init__(self, capabilities: TemplateCapabilities, markers: Mapping[MediaKind, Marker]) -> None:
+    def __init__(self, capabilities: TemplateCapabilities, markers: Mapping[MediaKind, MediaPlaceholder]) -> None:
         self._capabilities, self._markers = capabilities, markers
         self._marked: dict[str, ContentPart] = {}
         self.files: list[ContentPart] = []  # in the prompt's order, which normalisation may have changed

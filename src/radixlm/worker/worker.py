@@ -22,7 +22,7 @@ from radixlm.speculative.verifier import DraftVerifier
 from radixlm.types import LogprobQuery
 from radixlm.worker.embeddings import InputEmbeddings, download_hidden_states
 from radixlm.worker.host_pools import HostPools
-from radixlm.worker.media_inputs import MediaInputs
+from radixlm.worker.media_features import MediaFeatures
 from radixlm.worker.model_spec import ModelSpec
 from radixlm.worker.pooler import Pooler
 from radixlm.worker.step import LaunchedStep, PendingStep
@@ -33,7 +33,7 @@ class Worker:
         self, spec: ModelSpec, runner: ModelRunner, sizes: WorkerSizes, verifier: DraftVerifier | None = None
     ) -> None:
         self.runner, self.sizes, self.verifier = runner, sizes, verifier
-        self.media = MediaInputs(spec.tower, runner) if spec.tower else None
+        self.media = MediaFeatures(spec.tower, runner) if spec.tower else None
         self.host_pools: HostPools | None = None  # start-up adds them once the device's pools have their size
         self._model, self._kernels, self._tables = runner.model, runner.kernels, runner.tables
         self._can_replay = spec.can_replay

@@ -5,9 +5,9 @@ from radixlm.engine.frontend.input_processor import CallLimits, InputProcessor
 from radixlm.engine.frontend.inputs import GenerateInput
 from radixlm.engine.frontend.sampling_params import SamplingParams
 from radixlm.engine.frontend.validation import parse
-from radixlm.types import Ready
+from radixlm.types import EngineInfo
 
-READY = Ready(
+READY = EngineInfo(
     model_type="llama",
     architectures=[],
     vocab_size=50,

@@ -16,7 +16,6 @@ from radixlm.types import (
     Abort,
     AdminCommand,
     AdminResult,
-    Branch,
     DescribeTree,
     Finish,
     Flush,
@@ -26,13 +25,14 @@ from radixlm.types import (
     MediaPreprocessed,
     Output,
     Pause,
-    Placed,
+    PlacedMedia,
     PreprocessMedia,
     Profile,
-    Profiled,
+    ProfileStatus,
     Request,
     Resume,
     Status,
+    TreeBranch,
     TreeDescription,
 )
 
@@ -110,7 +110,7 @@ def test_one_hot_prefix_spills_over():
 
 @pytest.mark.parametrize(
     "difference",
-    [{"cache_salt": "x"}, {"adapter": 1}, {"media": (Placed(Media(b"d", "image", b"."), ((3, 9),), 0),)}],
+    [{"cache_salt": "x"}, {"adapter": 1}, {"media": (PlacedMedia(Media(b"d", "image", b"."), ((3, 9),), 0),)}],
 )
 def test_equal_tokens_under_another_key_are_no_hit(difference):
     rig, prompt = Rig(), random_tokens(0, 128)
@@ -160,7 +160,7 @@ def test_a_request_that_kills_replicas_is_given_up():
 
 
 def test_each_replica_gets_the_bytes_of_a_file_once_and_so_does_a_retry():
-    rig, media = Rig(load_balance_method="round_robin"), (Placed(Media(b"d", "image", b"bytes"), ((0, 1),), 0),)
+    rig, media = Rig(load_balance_method="round_robin"), (PlacedMedia(Media(b"d", "image", b"bytes"), ((0, 1),), 0),)
     rig.send(*send_files_once([request(i, [1], media=media) for i in range(4)]))
     rig.answer(0, ended("0"))
     rig.dispatcher.lose(0, "killed")
@@ -177,8 +177,8 @@ def test_answers_are_merged():
         Profile(3, stop=True, replica=1),
         PreprocessMedia(4, media),
     ]
-    tree = [Branch(-1, 4, 0), Branch(0, 2, 1)]
-    unknown, busy = Profiled(3, False, 0, [], None, ("profile", "none")), Finish("abort", status_code=500)
+    tree = [TreeBranch(-1, 4, 0), TreeBranch(0, 2, 1)]
+    unknown, busy = ProfileStatus(3, False, 0, [], None, ("profile", "none")), Finish("abort", status_code=500)
     rig.answer(
         1,
         status(0, 2),
@@ -188,7 +188,7 @@ def test_answers_are_merged():
         MediaPreprocessed(4, [], busy),
     )
     assert rig.events == []
-    traced = Profiled(3, False, 5, ["a"], None)
+    traced = ProfileStatus(3, False, 5, ["a"], None)
     rig.answer(
         0,
         status(0, 3),

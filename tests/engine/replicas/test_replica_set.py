@@ -15,7 +15,7 @@ from radixlm.engine.replicas import local_launcher, replica_set
 from radixlm.engine.replicas.replica_set import ReplicaSet
 from radixlm.errors import EngineError, StartupError
 from radixlm.hardware import measure_host_memory
-from radixlm.types import Finish, Output, Ready
+from radixlm.types import EngineInfo, Finish, Output
 
 ARGS = ServerArgs(model_path="model", dp_size=2)
 
@@ -30,7 +30,7 @@ class Link:
         if not self.pool:
             raise StartupError("no memory")
         self.sink = sink
-        return Ready("llama", [], 256, 8, [], {}, 512, self.pool, self.pool, {}, {})
+        return EngineInfo("llama", [], 256, 8, [], {}, 512, self.pool, self.pool, {}, {})
 
     def send(self, commands):
         self.sink.dispatch([Output(each.rid, [self.number], "", finish=Finish("length")) for each in commands])

@@ -32,6 +32,7 @@ from radixlm.types import (
     AdminCommand,
     Command,
     DescribeTree,
+    EngineInfo,
     Event,
     Finish,
     Flush,
@@ -41,7 +42,6 @@ from radixlm.types import (
     Pause,
     PreprocessMedia,
     Profile,
-    Ready,
     Request,
     Resume,
     Shutdown,
@@ -57,7 +57,7 @@ class EngineCore:
     """Only `send` and `ready` are for other threads."""
 
     inbox: SimpleQueue[list[Command]]  # an empty list only wakes the loop
-    ready: Ready
+    ready: EngineInfo
     scheduler: Scheduler
     worker: Worker
     ranks: RankBroadcaster | None  # the workers of the other ranks

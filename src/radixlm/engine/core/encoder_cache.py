@@ -21,9 +21,9 @@ from msgspec.structs import replace
 from radixlm.cancellation import CancelScope
 from radixlm.media import MediaError
 from radixlm.models.vision.tower import EncodedMedia
-from radixlm.types import Finish, Media, Placed, Request
+from radixlm.types import Finish, Media, PlacedMedia, Request
 from radixlm.worker.media_encoder import MediaEncoder
-from radixlm.worker.media_inputs import MediaInputs
+from radixlm.worker.media_features import MediaFeatures
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class EncoderCacheEntry:
 
 
 class EncoderCache:
-    def __init__(self, encoder: MediaEncoder, inputs: MediaInputs, wake: Callable[[], None]) -> None:
+    def __init__(self, encoder: MediaEncoder, inputs: MediaFeatures, wake: Callable[[], None]) -> None:
         """`wake` is called, on any thread, when `poll` has something to do."""
         self._encoder, self._inputs, self._wake = encoder, inputs, wake
         self._results: dict[str, Future[Request | Finish]] = {}  # by request id, like the next three
@@ -131,7 +131,7 @@ class EncoderCache:
             self._held[request.rid], self._due[request.rid] = set(files), None
             self._started[request.rid] = self._queued.pop(request.rid)
 
-    def _count_bytes(self, placed: Placed) -> int:
+    def _count_bytes(self, placed: PlacedMedia) -> int:
         return self._encoder.tower.count_kept_bytes(sum(end - start for start, end in placed.runs))
 
     def _make_room(self, sizes: dict[bytes, int]) -> bool:

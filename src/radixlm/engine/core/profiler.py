@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from radixlm.errors import RequestError
 from radixlm.plan import Plan
-from radixlm.types import Profile, Profiled, Tracing
+from radixlm.types import Profile, ProfileOptions, ProfileStatus
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ MAX_STEPS_WITH_STACK = 100
 
 @dataclass
 class ProfileSession:
-    tracing: Tracing
+    tracing: ProfileOptions
     stem: Path
     num_steps_per_trace: int
     stages: list[str]  # that have yet to begin; "" stands for both
@@ -58,7 +58,7 @@ class Profiler:
         self._paths: list[str] = []
         self._failure: str | None = None
 
-    def handle(self, command: Profile) -> Profiled:
+    def handle(self, command: Profile) -> ProfileStatus:
         refusal = None
         try:
             if command.tracing:
@@ -69,9 +69,11 @@ class Profiler:
                 self.stop()
         except RequestError as error:
             refusal = error.field, error.problem
-        return Profiled(command.ticket, bool(self._session), self._num_steps, self._paths[:], self._failure, refusal)
+        return ProfileStatus(
+            command.ticket, bool(self._session), self._num_steps, self._paths[:], self._failure, refusal
+        )
 
-    def start(self, tracing: Tracing, suffix: str = "") -> None:
+    def start(self, tracing: ProfileOptions, suffix: str = "") -> None:
         """Recording begins with the next step."""
         if self._session:
             raise RequestError("profile", "one is running already; stop it first")
@@ -164,7 +166,7 @@ class Profiler:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
-    def _choose_activities(self, tracing: Tracing) -> list[ProfilerActivity]:
+    def _choose_activities(self, tracing: ProfileOptions) -> list[ProfilerActivity]:
         on_host = [ProfilerActivity.CPU] if {"CPU", "MEM"} & set(tracing.activities) else []
         return on_host + [ProfilerActivity.CUDA] * ("GPU" in tracing.activities and self._device.type == "cuda")
 

@@ -31,7 +31,7 @@ from radixlm.scheduler.drafts import DraftEstimator, DraftPlanner
 from radixlm.speculative.acceptance import DraftModelEstimator, HeadEstimator
 from radixlm.speculative.ngram import NgramEstimator
 from radixlm.text.detokenizer import Detokenizer
-from radixlm.types import Command, Ready
+from radixlm.types import Command, EngineInfo
 from radixlm.worker.startup import WorkerSetup, build_worker
 
 
@@ -117,10 +117,10 @@ def _create_draft_planner(args: ServerArgs, setup: WorkerSetup, caches: list[KVC
     return DraftPlanner(estimator, speculation.limits, speculation.costs if adapts else None)
 
 
-def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup) -> Ready:
+def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup) -> EngineInfo:
     config, sizes = checkpoint.config, setup.worker.sizes
     num_pool_tokens = max(group.num_pages for group in setup.groups if not group.is_recurrent) * sizes.page_size
-    return Ready(
+    return EngineInfo(
         model_type=config.model_type,
         architectures=list(config.architectures or []),
         vocab_size=checkpoint.text_config.vocab_size,

@@ -7,20 +7,20 @@ from itertools import chain, islice, takewhile
 
 from radixlm.kv_cache import KVCache
 from radixlm.kv_cache.radix_tree import RadixNode
-from radixlm.types import Branch, Status, TreeDescription
+from radixlm.types import Status, TreeBranch, TreeDescription
 
 MAX_BRANCHES = 256
 
 
 def describe_tree(caches: list[KVCache], status: Status, num_generated: int) -> TreeDescription:
-    branches: list[Branch] = []
+    branches: list[TreeBranch] = []
     for cache in caches:
         _add_branches(cache, MAX_BRANCHES // len(caches), branches)
     num_nodes = sum(len(cache.tree.locked) + len(cache.tree.idle) for cache in caches)
     return TreeDescription(status.ticket, status, num_generated, branches, num_nodes)
 
 
-def _add_branches(cache: KVCache, limit: int, branches: list[Branch]) -> None:
+def _add_branches(cache: KVCache, limit: int, branches: list[TreeBranch]) -> None:
     """The nodes in use, then those used most recently, each with the path to it."""
     tree = cache.tree
     chosen: set[RadixNode] = set()
@@ -38,4 +38,4 @@ def _add_branches(cache: KVCache, limit: int, branches: list[Branch]) -> None:
     while stack:
         parent, node = stack.pop()
         stack += [(len(branches), child) for child in sorted(children[node], key=id)]
-        branches.append(Branch(parent, node.pages.shape[1] * cache.page_size, node.num_locks))
+        branches.append(TreeBranch(parent, node.pages.shape[1] * cache.page_size, node.num_locks))

@@ -29,7 +29,7 @@ from radixlm.engine.preload import importing
 from radixlm.errors import EngineError, RequestError
 from radixlm.logs import download_progress
 from radixlm.text.tokenizer import Tokenizer
-from radixlm.types import Command, GetStatus, Ready, Share, Status
+from radixlm.types import Command, EngineInfo, GetStatus, ReplicaStatus, Status
 from radixlm.version import __version__
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ WATCHDOG_PERIOD = 2.0  # seconds
 class Transport(Protocol):
     """The connection to an engine core: in a thread, in a child process, or in several replicas."""
 
-    def start(self, tokenizer: tokenizers.Tokenizer | None, sink: Sink, /) -> Ready:
+    def start(self, tokenizer: tokenizers.Tokenizer | None, sink: Sink, /) -> EngineInfo:
         """Blocks until the model has loaded. From then on events go to `sink`, which is stopped if the core ends."""
 
     def send(self, commands: list[Command]) -> None:
@@ -142,11 +142,11 @@ class Frontend:
             "version": __version__,
         }
 
-    def list_shares(self, status: Status) -> tuple[Share, ...]:
+    def list_shares(self, status: Status) -> tuple[ReplicaStatus, ...]:
         """One for each replica that serves."""
-        return status.shares or (Share(0, self.ready.num_pool_tokens, status),)
+        return status.shares or (ReplicaStatus(0, self.ready.num_pool_tokens, status),)
 
-    def _describe(self, share: Share) -> dict[str, Any]:
+    def _describe(self, share: ReplicaStatus) -> dict[str, Any]:
         status = share.status
         gigabytes = {part: round(size / 2**30, 2) for part, size in self.ready.memory_bytes.items()}
         state = {

@@ -17,7 +17,7 @@ from radixlm.config import ServerArgs
 from radixlm.config.adapters import AdapterPath, parse_paths
 from radixlm.engine.frontend.engine_client import EngineClient
 from radixlm.errors import EngineError, RequestError, StartupError
-from radixlm.types import AdminCommand, AdminResult, Profile, Profiled, Tracing
+from radixlm.types import AdminCommand, AdminResult, Profile, ProfileOptions, ProfileStatus
 
 NOT_ENABLED = "LoRA is not enabled; start with --enable-lora or --lora-paths"
 
@@ -54,7 +54,7 @@ class MemoryTags(Struct, frozen=True):
     tags: list[admin_tasks.Tag] | None = None
 
 
-class StartProfile(Tracing, frozen=True):
+class StartProfile(ProfileOptions, frozen=True):
     @classmethod
     def prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """SGLang's tools send `num_steps` as a string."""
@@ -165,9 +165,9 @@ class Admin:
     def reclaim(self, given: MemoryTags) -> None:
         self._ask_or_raise("tags", admin_tasks.Reclaim(given.tags or ["kv_cache", "weights", "cuda_graph"]))
 
-    def profile(self, start: Tracing | None = None, *, stop: bool = False) -> Profiled:
+    def profile(self, start: ProfileOptions | None = None, *, stop: bool = False) -> ProfileStatus:
         """Starts or stops the profiler, or with no argument only asks about it."""
-        answer: Profiled = self._client.ask(lambda ticket: Profile(ticket, start, stop)).result()
+        answer: ProfileStatus = self._client.ask(lambda ticket: Profile(ticket, start, stop)).result()
         if answer.refusal:
             raise RequestError(*answer.refusal)
         if answer.failure and (start or stop):

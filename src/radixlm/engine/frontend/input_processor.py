@@ -30,7 +30,7 @@ from radixlm.engine.frontend.sampling_params import SamplingResolver, reseed
 from radixlm.engine.frontend.validation import per_prompt, renaming_errors
 from radixlm.errors import RequestError
 from radixlm.text.tokenizer import Tokenizer
-from radixlm.types import LogprobQuery, Ready, Request, Stopping
+from radixlm.types import EngineInfo, LogprobQuery, Request, Stopping
 
 MAX_LOGPROBS = 2**22  # of one call over HTTP: positions times the values at each
 MIN_LOWERED_LIMIT = 8192  # tokens; a call whose logprobs leave room for fewer must set its own limit
@@ -64,7 +64,7 @@ class InputProcessor:
     def __init__(
         self,
         args: ServerArgs,
-        ready: Ready,
+        ready: EngineInfo,
         tokenizer: Tokenizer | None,
         limits: CallLimits,
         media: MediaInputs | None = None,

@@ -26,7 +26,7 @@ from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import MediaError
 from radixlm.media.placeholders import ExpandedPrompt, MediaItem, MediaItems, PlaceholderExpander
 from radixlm.media.sources import MediaAccess, MediaReader
-from radixlm.types import Command, Marker, Media, MediaKind, MediaPreprocessed, PreprocessMedia, Request
+from radixlm.types import Command, Media, MediaKind, MediaPlaceholder, MediaPreprocessed, PreprocessMedia, Request
 
 if TYPE_CHECKING:
     from radixlm.text.tokenizer import Tokenizer
@@ -64,7 +64,11 @@ class MediaPolicy(NamedTuple):
 
 class MediaInputs:
     def __init__(
-        self, policy: MediaPolicy, markers: dict[MediaKind, Marker], tokenizer: Tokenizer | None, client: EngineClient
+        self,
+        policy: MediaPolicy,
+        markers: dict[MediaKind, MediaPlaceholder],
+        tokenizer: Tokenizer | None,
+        client: EngineClient,
     ) -> None:
         self._policy, self._markers, self._tokenizer, self._client = policy, markers, tokenizer, client
         self._expander = PlaceholderExpander(
@@ -135,7 +139,7 @@ class MediaInputs:
 
     def _read(self, reader: MediaReader, value: Any, kind: MediaKind, is_alone: bool) -> Media:
         with _as_request_error(kind):
-            return reader.read(value, kind, is_alone=is_alone and self._markers[kind].minds_company)
+            return reader.read(value, kind, is_alone=is_alone and self._markers[kind].depends_on_image_count)
 
     def _preprocess(self, scope: CancelScope, media: Media) -> MediaItem:
         answer = self._find_layout(scope, media)

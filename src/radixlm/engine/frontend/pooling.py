@@ -21,7 +21,7 @@ from radixlm.engine.frontend.prompts import PromptBatch
 from radixlm.engine.frontend.unsupported_fields import POOLING, Refusals
 from radixlm.errors import EngineError, RequestError
 from radixlm.text.tokenizer import Tokenizer, encode_in_groups
-from radixlm.types import Pooling, Ready
+from radixlm.types import EngineInfo, Pooling
 
 MAX_PAIR_CHARS = 2**27  # of one call, in which a query counts once for each document
 
@@ -108,7 +108,9 @@ class PoolingCall:
 
 
 class PoolingProcessor:
-    def __init__(self, args: ServerArgs, ready: Ready, tokenizer: Tokenizer | None, processor: InputProcessor) -> None:
+    def __init__(
+        self, args: ServerArgs, ready: EngineInfo, tokenizer: Tokenizer | None, processor: InputProcessor
+    ) -> None:
         self._ready = ready
         self._processor = processor
         self._backend = tokenizer.backend if tokenizer else None

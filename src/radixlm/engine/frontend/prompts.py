@@ -15,7 +15,7 @@ from radixlm.engine.frontend.input_embeds import check_embeddings, split_embeddi
 from radixlm.engine.frontend.media_inputs import MediaInputs
 from radixlm.errors import RequestError
 from radixlm.text.tokenizer import BYTES_PER_CALL, Tokenizer, count_bytes
-from radixlm.types import MediaKind, Placed, Ready
+from radixlm.types import EngineInfo, MediaKind, PlacedMedia
 
 MAX_CHARS_PER_TOKEN = 32  # a longer text is not tokenised just to be found too long
 USUAL_BYTES_PER_TOKEN = 4  # a longer text is first counted a part at a time, and only until it proves too long
@@ -56,14 +56,14 @@ class PromptBatch(NamedTuple):
 
 class TokenizedPrompt(NamedTuple):
     tokens: array[int]  # all inside the vocabulary, and few enough
-    media: tuple[Placed, ...] = ()
+    media: tuple[PlacedMedia, ...] = ()
     embeddings: bytes | None = None  # used in place of the tokens
     digest: str = ""  # of the embeddings, for the prefix cache's key
 
 
 class PromptProcessor:
     def __init__(
-        self, ready: Ready, tokenizer: Tokenizer | None, media: MediaInputs | None, *, truncates: bool
+        self, ready: EngineInfo, tokenizer: Tokenizer | None, media: MediaInputs | None, *, truncates: bool
     ) -> None:
         self._ready = ready
         self._tokenizer = tokenizer
@@ -84,7 +84,7 @@ class PromptProcessor:
                 raise self._too_long(field, f"{len(value)} tokens")
             yield TokenizedPrompt(tokens, placed)
 
-    def expand(self, batch: PromptBatch) -> Iterator[tuple[Any, tuple[Placed, ...]]]:
+    def expand(self, batch: PromptBatch) -> Iterator[tuple[Any, tuple[PlacedMedia, ...]]]:
         """Each prompt with its text tokenised and its files' positions inserted. Its length is not checked yet."""
         field, inputs, is_batch, add_special_tokens, files = batch
         if not files:

@@ -21,7 +21,7 @@ from radixlm.engine.frontend.validation import Count, parse, renaming_errors
 from radixlm.errors import RequestError, StartupError
 from radixlm.grammar.builder import KINDS, GrammarBuilder
 from radixlm.text.tokenizer import Tokenizer
-from radixlm.types import Grammar, Ready, Sampling, Stopping
+from radixlm.types import EngineInfo, Grammar, Sampling, Stopping
 
 GREEDY_BELOW = 1e-6
 MIN_TOP_P = 1e-9  # keeps only the best token, as any smaller value would, and is not zero in float32
@@ -131,7 +131,7 @@ def preferred_params(args: ServerArgs) -> dict[str, Any]:
 class SamplingResolver:
     """Applies the server's defaults to `SamplingParams`, and checks them against the model's vocabulary and context."""
 
-    def __init__(self, args: ServerArgs, ready: Ready, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, args: ServerArgs, ready: EngineInfo, tokenizer: Tokenizer | None) -> None:
         self._args = args
         self._ready = ready
         self._tokenizer = tokenizer

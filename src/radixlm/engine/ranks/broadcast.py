@@ -20,7 +20,7 @@ from radixlm.errors import StartupError
 from radixlm.model_loader.reload import Tensors
 from radixlm.plan import Plan
 from radixlm.sampling import Masks
-from radixlm.worker.media_inputs import MediaInputs
+from radixlm.worker.media_features import MediaFeatures
 
 
 class RankBroadcaster:
@@ -41,7 +41,7 @@ class RankBroadcaster:
         self._group.join(self._listener)
         return self._group
 
-    def send_plan(self, plan: Plan, media: MediaInputs | None) -> None:
+    def send_plan(self, plan: Plan, media: MediaFeatures | None) -> None:
         encoded = media.encoded if media else {}
         new = {placed.media.digest for admission in plan.admissions for placed in admission.request.media} - self._sent
         forgotten = self._sent - encoded.keys() if new else set()

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from radixlm.types import (
     AdminResult,
-    Branch,
     Event,
     Flushed,
     MediaPreprocessed,
-    Profiled,
-    Share,
+    ProfileStatus,
+    ReplicaStatus,
     Status,
+    TreeBranch,
     TreeDescription,
 )
 
@@ -41,7 +41,7 @@ def merge(answers: Mapping[int, Any], pools: Mapping[int, int]) -> Event:
             status = _merge_statuses({rank: each.status for rank, each in answers.items()}, pools)
             num_generated, num_nodes = sum(each.num_generated for each in every), sum(each.num_nodes for each in every)
             return TreeDescription(first.ticket, status, num_generated, _join_trees(every), num_nodes)
-        case Profiled():
+        case ProfileStatus():
             return _merge_profiles(every)
         case MediaPreprocessed():
             return next((each for each in every if not each.failure), first)
@@ -61,13 +61,13 @@ def _merge_statuses(statuses: Mapping[int, Status], pools: Mapping[int, int]) ->
         **{name: sum(getattr(status, name) for status in every) for name in SUMMED},
         tokens_per_second=sum(status.tokens_per_second for status in busy or every),
         accept_lengths=tuple(map(fmean, zip(*lengths, strict=True))) or None,
-        shares=tuple(Share(rank, pools[rank], status) for rank, status in statuses.items()),
+        shares=tuple(ReplicaStatus(rank, pools[rank], status) for rank, status in statuses.items()),
     )
 
 
-def _join_trees(surveys: list[TreeDescription]) -> list[Branch]:
+def _join_trees(surveys: list[TreeDescription]) -> list[TreeBranch]:
     """Put the replicas' radix trees side by side under one root."""
-    branches: list[Branch] = []
+    branches: list[TreeBranch] = []
     for survey in surveys:
         offset = len(branches)
         branches += [
@@ -76,9 +76,9 @@ def _join_trees(surveys: list[TreeDescription]) -> list[Branch]:
     return branches
 
 
-def _merge_profiles(profiles: list[Profiled]) -> Profiled:
+def _merge_profiles(profiles: list[ProfileStatus]) -> ProfileStatus:
     """A restarted replica knows of no running profile, so the command fails only if all refuse it."""
-    return Profiled(
+    return ProfileStatus(
         profiles[0].ticket,
         is_active=any(each.is_active for each in profiles),
         num_steps=max(each.num_steps for each in profiles),

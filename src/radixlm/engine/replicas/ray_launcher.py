@@ -26,7 +26,7 @@ from radixlm.engine.core_process import CoreProcess
 from radixlm.engine.frontend.engine_client import Sink
 from radixlm.engine.replicas.ray_actor import CHUNK_BYTES, ReplicaActor
 from radixlm.errors import StartupError
-from radixlm.types import Command, Event, Output, Ready
+from radixlm.types import Command, EngineInfo, Event, Output
 from radixlm.version import __version__
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class RayReplica:
         actor: Any = ray.remote(ReplicaActor)
         self._actors = [actor.options(**needs, scheduling_strategy=place).remote(bundle["CPU"]) for place in places]
 
-    def start(self, tokenizer: Tokenizer | None, router: Sink) -> Ready:
+    def start(self, tokenizer: Tokenizer | None, router: Sink) -> EngineInfo:
         args, (first, *others) = self._args, self._actors
         wanted = "{} x ({CPU} CPUs, {GPU} GPUs)".format(args.nnodes, **self._bundle)
         logger.info("Waiting for Ray to place %s", wanted)

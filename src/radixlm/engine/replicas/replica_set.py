@@ -22,7 +22,7 @@ from radixlm.engine.replicas.admin_log import AdminLog
 from radixlm.engine.replicas.dispatcher import Dispatcher, Replica
 from radixlm.engine.replicas.load_balancer import ReplicaLoad
 from radixlm.errors import StartupError
-from radixlm.types import Command, Event, Ready
+from radixlm.types import Command, EngineInfo, Event
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -83,9 +83,9 @@ class ReplicaSet:
             self.close()
             raise
 
-    def start(self, tokenizer: Tokenizer | None, router: Sink) -> Ready:
+    def start(self, tokenizer: Tokenizer | None, router: Sink) -> EngineInfo:
         """Wait for all replicas. If any fails its first start, the server does not start."""
-        firsts: list[Future[Ready]] = [Future() for _ in self._transports]
+        firsts: list[Future[EngineInfo]] = [Future() for _ in self._transports]
         for rank, first in enumerate(firsts):
             arguments = rank, tokenizer, first
             threading.Thread(
@@ -125,7 +125,7 @@ class ReplicaSet:
             logger.exception("The replicas' dispatcher failed")
             router.stop(f"the engine failed: {error}")
 
-    def _supervise(self, rank: int, tokenizer: Tokenizer | None, first: Future[Ready]) -> None:
+    def _supervise(self, rank: int, tokenizer: Tokenizer | None, first: Future[EngineInfo]) -> None:
         delay = FIRST_DELAY
         while not (first.done() and self._closed.is_set()):
             try:
@@ -141,7 +141,7 @@ class ReplicaSet:
             self._wait(rank, delay)
             delay = min(2 * delay, LONGEST_DELAY)
 
-    def _run_replica(self, rank: int, tokenizer: Tokenizer | None, first: Future[Ready]) -> float:
+    def _run_replica(self, rank: int, tokenizer: Tokenizer | None, first: Future[EngineInfo]) -> float:
         """Start one process of a replica and wait until it is lost. Returns the seconds for which it served."""
         with self._lock:
             if self._closed.is_set():

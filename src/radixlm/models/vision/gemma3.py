@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radixlm.media import images
 from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
-from radixlm.types import Media, Pieces
+from radixlm.types import Media, MediaLayout
 
 START, FEATURE, END = "<start_of_image>", "<image_soft_token>", "<end_of_image>"
 # transformers keeps these defaults outside the image processor.
@@ -26,10 +26,10 @@ class GemmaTower(VisionTower):
         self._crops = {name: getattr(self._processor, name, None) or default for name, default in CROPS.items()}
 
     def prepare(self, media: Media) -> ProcessedMedia:
-        options = self._crops | ({"do_pan_and_scan": False} if media.is_coarse else {})
+        options = self._crops | ({"do_pan_and_scan": False} if media.is_low_detail else {})
         self._check_tiles(pixels := self._processor([[images.decode(media.data)]], **options)["pixel_values"])
         tiles = np.stack(pixels)
-        tile: Pieces = [f"\n\n{START}", self.two_way_tokens, f"{END}\n\n"]
+        tile: MediaLayout = [f"\n\n{START}", self.two_way_tokens, f"{END}\n\n"]
         if len(tiles) == 1:
             return ProcessedMedia(tile, tiles)
         crops = [*tile, " "] * (len(tiles) - 1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from radixlm.media import images
 from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
-from radixlm.types import Media, Pieces
+from radixlm.types import Media, MediaLayout
 
 FENCE = "<fake_token_around_image>"
 PROCESSORS = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
@@ -22,13 +22,13 @@ class IdeficsTower(VisionTower):
         self._processor = self.settings.create_processor(c.model_type, PROCESSORS[c.model_type])
 
     def prepare(self, media: Media) -> ProcessedMedia:
-        options: dict[str, Any] = {"do_image_splitting": False} if media.is_coarse else {}
+        options: dict[str, Any] = {"do_image_splitting": False} if media.is_low_detail else {}
         inputs = self._processor(
             [[images.decode(media.data)]], return_row_col_info=True, return_tensors="np", **options
         )
         tiles, num_rows, num_columns = inputs["pixel_values"][0], int(inputs["rows"][0][0]), int(inputs["cols"][0][0])
         count = int((tiles.shape[-1] // self.config.vision_config.patch_size // self.config.scale_factor) ** 2)
-        pieces: Pieces = []
+        pieces: MediaLayout = []
         for row in range(num_rows):
             for column in range(num_columns):
                 pieces += [f"{FENCE}<row_{row + 1}_col_{column + 1}>", count]

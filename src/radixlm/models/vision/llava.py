@@ -48,7 +48,7 @@ class LlavaTower(VisionTower):
 
         self.module = create_module(c)
         self.markers = {
-            "image": self._mark("<image>", c.image_token_index, after="\n", minds_company=self._is_onevision)
+            "image": self._mark("<image>", c.image_token_index, after="\n", depends_on_image_count=self._is_onevision)
         }
         if hasattr(c, "video_token_index"):
             self.markers["video"] = self._mark("<video>", c.video_token_index, after="\n")
@@ -73,7 +73,7 @@ class LlavaTower(VisionTower):
             tiles = self._processor([[image, image.resize((8, 8))]], return_tensors="np")["pixel_values"][0]
         else:
             tiles = self._processor([image], return_tensors="np")["pixel_values"][0]
-        tiles, size = self._check(tiles[:1].copy() if media.is_coarse else tiles), [image.height, image.width]
+        tiles, size = self._check(tiles[:1].copy() if media.is_low_detail else tiles), [image.height, image.width]
         return ProcessedMedia(
             [len(self._arrange(torch.zeros(len(tiles), self._count, 1), size, torch.zeros(1)))], tiles, size
         )

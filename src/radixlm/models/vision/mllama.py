@@ -84,7 +84,7 @@ class MllamaTower(VisionTower):
 
     def prepare(self, media: Media) -> ProcessedMedia:
         image = images.decode(media.data)
-        if media.is_coarse:
+        if media.is_low_detail:
             image.thumbnail((self.config.vision_config.image_size,) * 2)
         inputs = self._processor([[image]], return_tensors="np")
         return ProcessedMedia([1], inputs["pixel_values"], (inputs["aspect_ratio_ids"], inputs["aspect_ratio_mask"]))

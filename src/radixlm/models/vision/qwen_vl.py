@@ -16,7 +16,7 @@ from radixlm.models import qwen, qwen3_next
 from radixlm.models.family import Family, attention, decoder, head_dim, heads, mlp, rms
 from radixlm.models.vision.processor_config import ProcessorConfig
 from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
-from radixlm.types import Media, Pieces
+from radixlm.types import Media, MediaLayout
 
 START, END = "<|vision_start|>", "<|vision_end|>"
 COARSE_PIXELS = 512 * 512
@@ -49,14 +49,14 @@ class QwenTower(VisionTower):
         if media.kind == "video":
             return self._prepare_video(media)
         image, (least, most) = images.decode(media.data), self._bounds
-        resizes = self._processor.do_resize or media.is_coarse
+        resizes = self._processor.do_resize or media.is_low_detail
         unit = self._feature_side
         if not resizes and (image.width % unit or image.height % unit or image.width * image.height > most):
             raise MediaError(
                 f"the server does not resize pictures (do_resize); send one whose sides are multiples of {unit}, "
                 f"with at most {most} pixels"
             )
-        pixels, grid = self._cut(image, least, min(most, COARSE_PIXELS) if media.is_coarse else most, resizes)
+        pixels, grid = self._cut(image, least, min(most, COARSE_PIXELS) if media.is_low_detail else most, resizes)
         coordinates = self._locate(1, grid, 1)
         return ProcessedMedia([coordinates.shape[1]], pixels, grid, coordinates)
 
@@ -94,7 +94,7 @@ class QwenTower(VisionTower):
             FRAME_FEATURES[1], VIDEO_FEATURES // num_steps
         )
         least = self._bounds[0] // len(clip.frames) if self._is_third else FRAME_FEATURES[0] * self._feature_pixels
-        most = min(most, COARSE_PIXELS // 4) if media.is_coarse else most
+        most = min(most, COARSE_PIXELS // 4) if media.is_low_detail else most
         # The image processor repeats a picture `depth` times in each temporal patch. Put one frame in each copy.
         steps = []
         for index, frame in enumerate(clip.frames):
@@ -107,7 +107,7 @@ class QwenTower(VisionTower):
 
         if self._is_third:  # Qwen3 writes timestamps as text, and not in M-RoPE
             coordinates = self._locate(1, grid, 1)
-            pieces: Pieces = []
+            pieces: MediaLayout = []
             for first, last in zip(clip.times[::depth], clip.times[depth - 1 :: depth], strict=True):
                 pieces += [f"<{(first + last) / 2:.1f} seconds>{START}", coordinates.shape[1], END]
             return ProcessedMedia(pieces, pixels, grid, np.tile(coordinates, num_steps))

@@ -21,7 +21,7 @@ from radixlm.model_loader.weight_names import Names, WeightNames
 from radixlm.models.family import Family
 from radixlm.models.registry import list_families
 from radixlm.models.vision.processor_config import ProcessorConfig
-from radixlm.types import Marker, Media, MediaKind, Pieces
+from radixlm.types import Media, MediaKind, MediaLayout, MediaPlaceholder
 
 TILES_PER_CALL = {"cpu": 1, "cuda": 16}  # which bounds the scratch memory
 BUILDING = threading.Lock()  # transformers patches PyTorch meanwhile, and two threads would leave it patched
@@ -36,7 +36,7 @@ PREFIXES = {
 class ProcessedMedia:
     """A picture or video after preprocessing, ready for the tower."""
 
-    pieces: Pieces
+    pieces: MediaLayout
     pixels: NDArray[np.float32]  # [tile or patch, ...]
     facts: Any = None  # whatever else the tower needs
     coordinates: NDArray[np.int64] | None = (
@@ -59,7 +59,7 @@ class VisionTower(FrozenModule):
 
     config: Any
     settings: ProcessorConfig
-    markers: dict[MediaKind, Marker] = field(init=False)
+    markers: dict[MediaKind, MediaPlaceholder] = field(init=False)
     module: Any = field(init=False, repr=False)
     two_way_tokens: int = field(init=False, default=0)  # the length of a picture's bidirectional run, if any
     axes: list[int] | None = field(init=False, default=None)  # M-RoPE: the axis of each frequency
@@ -126,11 +126,11 @@ class VisionTower(FrozenModule):
         step = self._tiles_per_call
         return torch.cat([compute(self._upload(tiles[at : at + step])).cpu() for at in range(0, len(tiles), step)])
 
-    def _mark(self, text: str, token_id: int, before: str = "", after: str = "", **rest: Any) -> Marker:
+    def _mark(self, text: str, token_id: int, before: str = "", after: str = "", **rest: Any) -> MediaPlaceholder:
         """Describe a placeholder token. By default the same token is repeated once for each feature."""
         rest = {"feature": text, "feature_id": token_id, **rest}
         is_known = 0 <= rest["feature_id"] < self.config.get_text_config().vocab_size
-        return Marker(text, token_id, before, after, filler_id=rest["feature_id"] if is_known else 0, **rest)
+        return MediaPlaceholder(text, token_id, before, after, filler_id=rest["feature_id"] if is_known else 0, **rest)
 
 
 def spell(name: str) -> Iterator[str]:

@@ -19,7 +19,7 @@ from radixlm.server.launch import hide_torch
 from radixlm.text.messages import ContentPart, Message
 from radixlm.tools import flags, mmmu, reports
 from radixlm.tools.data_files import DataRecord, HubFiles, read_records
-from radixlm.types import Marker
+from radixlm.types import MediaPlaceholder
 
 if TYPE_CHECKING:
     from radixlm.text.tokenizer import Tokenizer
@@ -94,7 +94,7 @@ class DatasetSampler:
         self.random = np.random.RandomState(options.seed)
         self._tokenizer = tokenizer
         self._for_chat = for_chat
-        self._marker = Marker(placeholder or "<image>", 0, "", "", "", 0, 0)
+        self._marker = MediaPlaceholder(placeholder or "<image>", 0, "", "", "", 0, 0)
         self._vocab_size: int = tokenizer.backend.get_vocab_size(with_added_tokens=False)
         self._special_ids = set(tokenizer.backend.get_added_tokens_decoder())
         self._records: list[DataRecord] = []

@@ -13,7 +13,7 @@ from radixlm.errors import EngineError, StartupError
 from radixlm.tools import flags, reports
 from radixlm.tools.bench.shapes import Shape, add_shape_flags, list_shapes
 from radixlm.tools.profile import announce
-from radixlm.types import Profile, Tracing
+from radixlm.types import Profile, ProfileOptions
 
 if TYPE_CHECKING:
     from radixlm.text.tokenizer import Tokenizer
@@ -111,7 +111,7 @@ def _time(model: StaticModel, prompts: list[list[int]], shape: Shape) -> reports
 
 
 def _trace(model: StaticModel, prompts: list[list[int]], shape: Shape) -> None:
-    model.profiler.start(Tracing(num_steps=NUM_TRACED_STEPS, profile_by_stage=True))
+    model.profiler.start(ProfileOptions(num_steps=NUM_TRACED_STEPS, profile_by_stage=True))
     list(model.run(prompts, min(shape.output_len, NUM_TRACED_STEPS + 1)))
     model.profiler.stop()
     found = model.profiler.handle(Profile(0))

@@ -45,7 +45,7 @@ class MediaSpan(NamedTuple):
     first_row: int
 
 
-class MediaInputs:
+class MediaFeatures:
     def __init__(self, tower: VisionTower, runner: ModelRunner) -> None:
         self.encoded: dict[
             bytes, EncodedMedia
