@@ -39,6 +39,8 @@ class Harness:
         self.events = SimpleQueue()
         self.on_output = lambda output: None  # runs on the loop's thread, between two steps
         self.core = build_core(ServerArgs(model_path=str(folder), **settings), None)
+        if "speculative_algorithm" not in settings:  # steps overlap as on a GPU; tests of drafts choose for themselves
+            self.core.overlaps = not settings.get("disable_overlap_schedule")
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 

@@ -23,7 +23,6 @@ from tiny import make_checkpoint
 
 from radixlm import Engine
 from radixlm.errors import StartupError
-from radixlm.speculative import speculation
 from radixlm.worker.host_pools import HostPools
 
 HAS_GPU = torch.cuda.is_available()
@@ -234,7 +233,7 @@ def test_features_compose(features, find_model, monkeypatch):
 
     loads, launch = [], HostPools.launch
     monkeypatch.setattr(HostPools, "launch", lambda *given: loads.extend(given[1].copies) or launch(*given))
-    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
+    monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
     expected, (replies, info) = model.answer_plainly(features), serve(model, features)
 
     num_agreeing = sum(map(count_agreeing, replies, expected))

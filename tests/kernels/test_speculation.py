@@ -8,7 +8,6 @@ from drafting import make_pair
 from harness import Harness, random_tokens, request
 
 from radixlm.model_runner.model_runner import ModelRunner
-from radixlm.speculative import speculation
 from radixlm.types import LogprobQuery, Sampling
 from radixlm.worker import startup
 from radixlm.worker.worker import Worker
@@ -37,7 +36,7 @@ def interpret(monkeypatch, kernels):
     monkeypatch.setattr(launch, "prepare", launch.collect)
     monkeypatch.setattr(startup, "choose_kernels", lambda *_: kernels)
     monkeypatch.setattr(startup, "choose_sizes", lambda *args: replace(choose_sizes(*args), graph_sizes=[1, 2]))
-    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
+    monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
     return state
 
 

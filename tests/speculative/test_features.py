@@ -83,7 +83,7 @@ def test_grammars_give_the_same_replies(tmp_path, monkeypatch, algorithm, name, 
     params = [
         {"temperature": 6, "sampling_seed": seed, "max_new_tokens": 60, **grammars[seed % 4]} for seed in range(8)
     ]
-    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
+    monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
     runs = []
     for settings in ({}, drafter | ALWAYS):
         with Engine(model_path=folder, device="cpu", disable_jump_forward=not jumps, **SMALL, **settings) as engine:
@@ -98,7 +98,9 @@ def test_pictures_give_the_same_replies(tmp_path, monkeypatch, family, as_in_gra
     mark = Oracle(tmp_path, family).case.image
     prompts, images = [f"<|im_start|>ab{mark}cd ab{mark} ab"] * 2, [[noise(1, 60, 34)] * 2] * 2
     params = [{"temperature": 0, "max_new_tokens": 20}, {"temperature": 1, "sampling_seed": 1, "max_new_tokens": 20}]
-    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: not as_in_graphs)  # else no first step has drafts
+    monkeypatch.setattr(
+        "radixlm.engine.core.startup._can_overlap", lambda device: not as_in_graphs
+    )  # else no first step has drafts
     monkeypatch.setattr(
         speculation, "DraftVerifier", lambda *args, has_graphs: DraftVerifier(*args, has_graphs=as_in_graphs)
     )

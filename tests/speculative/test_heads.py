@@ -11,7 +11,6 @@ from harness import Harness, random_tokens, request
 from safetensors.torch import load_file
 from tiny import load_oracle
 
-from radixlm.speculative import speculation
 from radixlm.types import Sampling
 from radixlm.worker.worker import Worker
 
@@ -33,7 +32,7 @@ def proposals(monkeypatch):
         return sample(self, launched, masks)
 
     monkeypatch.setattr(Worker, "sample", record)
-    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
+    monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
     return seen
 
 

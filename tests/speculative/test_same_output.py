@@ -10,7 +10,6 @@ import torch
 from drafting import make_pair
 from harness import GREEDY, Harness, random_tokens, request
 
-from radixlm.speculative import speculation
 from radixlm.speculative.verifier import DraftVerifier
 from radixlm.types import Abort, LogprobQuery, Sampling, Stopping
 
@@ -57,7 +56,7 @@ def pair(request, tmp_path_factory):
 @pytest.mark.parametrize("seed", range(3))
 def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
     (folder, drafter, expected), rng = pair, random.Random(seed)
-    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
+    monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
     settings = {
         "page_size": [16, 1, 2][seed % 3],
         "chunked_prefill_size": [512, 7, 16][seed % 3],
@@ -87,7 +86,7 @@ def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
 
 
 def test_pages_add_up_when_a_third_of_a_crowd_is_aborted(tiny_llama, monkeypatch):
-    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
+    monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
     drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_llama}
     settings = {"page_size": 16, "max_total_tokens": 384, "chunked_prefill_size": 24, "schedule_conservativeness": 0.0}
     rng, penalized = random.Random(0), Sampling(0, presence_penalty=2)  # which the drafter does not know of
@@ -114,7 +113,7 @@ def test_pages_add_up_when_a_third_of_a_crowd_is_aborted(tiny_llama, monkeypatch
 
 def test_a_next_turn_resumes_from_a_state_that_saw_no_rejected_draft(tmp_path, monkeypatch):
     folder, drafter = make_pair(tmp_path, "NEXTN", "qwen3.5")
-    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
+    monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
     firsts, runs = [request(i, random_tokens(i, 3), 24 + i, Sampling(3.0, seed=i)) for i in range(8)], []
     for more in ({"disable_radix_cache": True}, drafter | {"disable_adaptive_speculation": True}):
         with Harness(folder, **SMALL, page_size=2, mamba_track_interval=4, **more) as engine:
@@ -129,7 +128,7 @@ def test_a_next_turn_resumes_from_a_state_that_saw_no_rejected_draft(tmp_path, m
 def test_a_failed_step_with_drafts_ends_only_its_own_requests(tiny_llama, monkeypatch):
     drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_llama}
     settings = SMALL | {"max_running_requests": 1, "disable_adaptive_speculation": True}
-    monkeypatch.setattr(speculation, "_can_overlap", lambda kernels: True)
+    monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
     with Harness(tiny_llama, **settings, **drafter) as engine:
         (expected,) = engine.run(request(0, [1, 2, 3], 20))
         verify, calls = DraftVerifier.verify, iter(range(100))

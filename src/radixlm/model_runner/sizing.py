@@ -37,7 +37,8 @@ def choose_sizes(args: ServerArgs, context_length: int, device: torch.device, to
         chunk_tokens, largest_graph = next(sizes for limit, *sizes in GPU_TIERS if total_bytes < limit * GIB)
         page_size, num_slots = 16, 2 * largest_graph
     else:
-        page_size, num_slots, chunk_tokens, largest_graph = 1, 64, 512, 0
+        # A new request waits for up to two steps, and a chunk of this size already keeps the cores busy.
+        page_size, num_slots, chunk_tokens, largest_graph = 1, 64, 128, 0
     # The token table has a row as long as the context for each slot; keep it to a small share of the memory.
     num_slots = args.max_running_requests or max(min(num_slots, total_bytes // 64 // (4 * context_length)), 16)
     if args.chunked_prefill_size is not None:

@@ -49,13 +49,11 @@ class Speculation:
         self.num_draft_values = sum(group.count_values() for group in groups) * args.attention_dp_size
         # `resize` settles these.
         self.num_spare_states = 0  # of the model's recurrent layers, after the snapshots
-        self.overlaps: bool  # whether a step is to be planned before the last is committed
         self.limits: DraftLimits
         self.costs: DraftCosts
 
     def resize(self, sizes: WorkerSizes, kernels: Kernels) -> WorkerSizes:
         kind = "cpu" if kernels.device.type == "cpu" else "cuda"
-        self.overlaps = _can_overlap(kernels)
         depth = max(min(self._choose_depth(), sizes.context_length - 4), 0)
         max_rows = min(MAX_ROWS[kind], sizes.num_slots * (1 + depth))
         if not kernels.can_capture:
@@ -102,11 +100,6 @@ class Speculation:
         if num_steps and num_tokens and args.speculative_eagle_topk != 1:
             return min(num_steps, num_tokens - 1)
         return num_steps or DEPTHS[self.algorithm]
-
-
-def _can_overlap(kernels: Kernels) -> bool:
-    """A CPU's step is over when it has been launched, so to plan ahead of it would only make the drafts stale."""
-    return kernels.device.type != "cpu"
 
 
 def _count_speed_up(kernels: Kernels) -> float:

@@ -82,8 +82,13 @@ def _build(
         admin=admin,
         stats=EngineStats(scheduler, args.decode_log_interval),
         profiler=Profiler(setup.device),
-        overlaps=not args.disable_overlap_schedule and (setup.speculation is None or setup.speculation.overlaps),
+        overlaps=not args.disable_overlap_schedule and _can_overlap(setup.device),
     )
+
+
+def _can_overlap(device: torch.device) -> bool:
+    """A CPU's step is over when it has been launched, so to plan ahead of it would only delay its outputs."""
+    return device.type != "cpu"
 
 
 def create_scheduler(args: ServerArgs, setup: WorkerSetup) -> Scheduler:
