@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save
 from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
-from radixlm.hub import pin_revisions
+from radixlm.hub import fetch, pin_revisions
 from radixlm.model_loader.weight_files import open_weights
 from radixlm.text.tokenizer import Tokenizer
 from radixlm.tools.fingerprint import fingerprint
@@ -120,6 +120,28 @@ def test_without_the_hub_the_cache_serves(hub, tmp_path, monkeypatch, outage):
     assert start("v2", tmp_path) == start(COMMIT, tmp_path) == expected
     with pytest.raises(StartupError, match="the network" if outage == "503" else outage):
         start("v2", tmp_path / "empty")
+
+
+@pytest.mark.parametrize("outage", ["HF_HUB_OFFLINE", "503"])
+def test_a_pinned_commit_is_served_from_a_cache_without_file_lists(hub, tmp_path, monkeypatch, outage):
+    """Older clients write no trees/, and huggingface-hub 1.33 then asks the hub for a commit's files."""
+    given = ServerArgs(model_path="org/open", revision="v2", download_dir=tmp_path)
+    expected = fetch("org/open", ["*.json"], given)
+    for trees in tmp_path.glob("*/trees"):
+        shutil.rmtree(trees)
+    if outage == "503":
+        monkeypatch.setattr(Hub, "do_GET", lambda handler: handler.reply(503, {}))
+    else:
+        monkeypatch.setattr(huggingface_hub.constants, outage, True)
+    download = huggingface_hub.snapshot_download
+
+    def as_in_1_33(name, *, revision, local_files_only=False, **options):
+        if revision == COMMIT and not local_files_only:
+            list(huggingface_hub.HfApi().list_repo_tree(name, revision=revision))
+        return download(name, revision=revision, local_files_only=local_files_only, **options)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", as_in_1_33)
+    assert fetch("org/open", ["*.json"], pin_revisions(given)) == expected
 
 
 def move_branch(hub, tiny_llama):

@@ -7,7 +7,9 @@ commits in the settings that every process gets, including a replica that restar
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from radixlm.config import ServerArgs
@@ -75,8 +77,9 @@ def _uses_modelscope() -> bool:
 def _from_hugging_face(name: str, patterns: list[str], revision: str | None, cache: str | None) -> str:
     from huggingface_hub import errors, snapshot_download
 
+    download = partial(snapshot_download, name, revision=revision, cache_dir=cache, allow_patterns=patterns)
     try:
-        return snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns)
+        return download()
     except errors.GatedRepoError as error:
         raise StartupError(
             f"{name!r} is gated; ask for access on its Hugging Face page, and set HF_TOKEN to a token of that account"
@@ -88,6 +91,10 @@ def _from_hugging_face(name: str, patterns: list[str], revision: str | None, cac
             f"{name!r} is neither a folder nor a model on Hugging Face; check the name or, if it is private, HF_TOKEN"
         ) from error
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        if getattr(error, "errno", None) is None:  # the hub is at fault, not the disk
+            # For a commit, some versions of the client ask the hub for a list of files even though all are cached.
+            with suppress(Exception):
+                return download(local_files_only=True)
         raise _explain(name, "Hugging Face", "HF_TOKEN", error) from error
 
 
