@@ -1,7 +1,5 @@
 """Changes to the weights, the LoRA adapters and the device's memory. Each is sent in an `AdminCommand`."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct

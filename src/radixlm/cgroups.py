@@ -1,7 +1,5 @@
 """The limits that Linux control groups, and so containers, put on this process."""
 
-from __future__ import annotations
-
 import math
 import os
 from pathlib import Path

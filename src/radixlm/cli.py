@@ -1,7 +1,5 @@
 """The `radixlm` command. Only the chosen subcommand's module is imported, so that `--help` and mistakes are quick."""
 
-from __future__ import annotations
-
 import argparse
 import difflib
 import io

@@ -1,7 +1,5 @@
 """The frontend language's process-wide settings, where SGLang's users look for them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

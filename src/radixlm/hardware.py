@@ -1,7 +1,5 @@
 """Which device and precision to use, and how much memory there is."""
 
-from __future__ import annotations
-
 import logging
 from pathlib import Path
 from typing import Any

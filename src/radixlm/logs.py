@@ -1,7 +1,5 @@
 """Sets up what the engine prints."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The plan of one step, which the scheduler sends to the worker, and the result that comes back. Integers only."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple

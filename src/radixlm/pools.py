@@ -4,8 +4,6 @@ Each range of sizes has threads of its own. So a small job never waits behind a 
 progress is at most the sum, over the ranges, of the largest size times the number of threads.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """The helpers that SGLang's example scripts import from `sglang.utils`."""
 
-from __future__ import annotations
-
 import shlex
 import socket
 import subprocess

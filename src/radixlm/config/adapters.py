@@ -1,7 +1,5 @@
 """Parses --lora-paths, whose entries are a path, name=path, or a JSON object."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from os import PathLike, fspath

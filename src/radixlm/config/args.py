@@ -1,7 +1,5 @@
 """`ServerArgs`: every setting with its help text and range. A default of None means off, or chosen at start-up."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import MISSING, Field, dataclass, field, fields
 from os import PathLike, fspath

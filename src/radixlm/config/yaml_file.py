@@ -1,7 +1,5 @@
 """Reads the YAML file that `--config` names."""
 
-from __future__ import annotations
-
 from datetime import date
 from pathlib import Path
 from typing import Any

@@ -6,8 +6,6 @@
 Messages are MessagePack in tensors of bytes. Every exchange has a timeout, and after any error the channel is dead.
 """
 
-from __future__ import annotations
-
 import logging
 import socket
 import threading

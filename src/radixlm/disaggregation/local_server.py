@@ -1,7 +1,5 @@
 """What both connectors need of the server that they are in, and what must be equal on a peer."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import threading

@@ -5,8 +5,6 @@ other ranks' shards over a gloo pair with each, which a thread on that rank serv
 so a shard goes to the rank with the same place.
 """
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Iterator

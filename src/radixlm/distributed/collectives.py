@@ -1,7 +1,5 @@
 """The all-reduces, all-gathers and broadcasts within a forward pass. They all go through `Kernels.host_callback`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial

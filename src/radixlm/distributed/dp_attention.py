@@ -4,8 +4,6 @@ It writes zeros for the other rows, so the one all-reduce that follows the atten
 CUDA graph a group's rows are padded to as many as the whole step has, so the shapes depend on nothing else.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

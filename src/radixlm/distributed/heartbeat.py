@@ -4,8 +4,6 @@ Rank 0 and each other rank exchange a frame a few times a second, on a thread an
 empty until its sender knows why the group ends.
 """
 
-from __future__ import annotations
-
 import ctypes
 import threading
 import time

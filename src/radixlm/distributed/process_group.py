@@ -1,7 +1,5 @@
 """The process group of the ranks that serve one model, and its communicators. PyTorch's default group is not used."""
 
-from __future__ import annotations
-
 import socket
 import struct
 import threading

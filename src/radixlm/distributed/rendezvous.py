@@ -1,7 +1,5 @@
 """Rendezvous: the ranks find each other through a store on rank 0, and check that they have the same flags."""
 
-from __future__ import annotations
-
 import ipaddress
 import json
 import logging

@@ -5,8 +5,6 @@ row-parallel and keeps those inputs, so the ranks' results add up to the whole. 
 Layers keep their places, so their checkpoint names still find them.
 """
 
-from __future__ import annotations
-
 from dataclasses import fields, replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`Engine`: the model in your own process, with the methods of SGLang's class of that name."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os

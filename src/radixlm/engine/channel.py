@@ -1,7 +1,5 @@
 """Typed messages over a socket: each frame is a length, then that many bytes of MessagePack."""
 
-from __future__ import annotations
-
 import socket
 import struct
 import threading

@@ -4,8 +4,6 @@ A rank that dies closes that socket. One that freezes, or runs on another machin
 heartbeat. Either way the group ends, and the supervisor makes sure that the engine core ends with it.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 import socket

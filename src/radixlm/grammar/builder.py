@@ -1,7 +1,5 @@
 """Builds the grammar text for a request's JSON schema, regex, EBNF or structural tag. `validator` checks it later."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

@@ -4,8 +4,6 @@ The converter drops the leading zeros of `\\u00e9`, makes `.` exclude newlines, 
 splits the root into greedy lexemes, so that `[a-z]+` in one rule leaves nothing for an `"ing"` after it.
 """
 
-from __future__ import annotations
-
 import re
 
 from llguidance.gbnf_to_lark import ASTNode, GrammarParser, LiteralNode, RegexNode, RuleNode, RuleRefNode, resolve

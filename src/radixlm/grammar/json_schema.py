@@ -5,8 +5,6 @@ The exception is an integer that a float cannot hold, which llguidance would rou
 constant is refused.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Negates JSON schemas and proves them disjoint, so that `not`, `if` and `oneOf` can be rewritten. Work is bounded."""
 
-from __future__ import annotations
-
 from functools import reduce
 from itertools import groupby
 from typing import Any

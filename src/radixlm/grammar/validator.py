@@ -4,8 +4,6 @@ The protocol is one JSON line each way: the grammar's text in, and `[lark, messa
 grammar. The subprocess exits when its standard input closes.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import os

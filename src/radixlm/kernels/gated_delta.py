@@ -4,8 +4,6 @@ A sequence's state is float32. It holds a [key dim, value dim] matrix for each v
 convolution, oldest first. Each backend chooses its own layout for a head's matrix.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

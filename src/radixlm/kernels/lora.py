@@ -4,8 +4,6 @@ The device has a fixed number of LoRA slots. Each holds one adapter's A and B fo
 kernels, "slot" always means a LoRA slot.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import accumulate
 

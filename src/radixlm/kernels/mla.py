@@ -5,8 +5,6 @@ expand a latent into keys and values is absorbed: its key half projects the quer
 averages the latents, and its value half projects that average to the output.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import torch

@@ -3,8 +3,6 @@
 Shared experts are stored after the routed ones, and every row picks them.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

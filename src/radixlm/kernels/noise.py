@@ -1,7 +1,5 @@
 """Sampling noise as a pure function of (seed, position, token). Every backend computes these same bits."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

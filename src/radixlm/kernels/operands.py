@@ -1,7 +1,5 @@
 """The kernels' arguments: packed weights, the device's per-request tables, and the metadata of one step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

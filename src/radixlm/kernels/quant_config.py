@@ -1,7 +1,5 @@
 """Turns --quantization, --torchao-config and --kv-cache-dtype into what the kernels need."""
 
-from __future__ import annotations
-
 import torch
 
 from radixlm.checkpoint.quantization import SPELLINGS, Scheme

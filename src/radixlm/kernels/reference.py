@@ -4,8 +4,6 @@ Activations are [row, feature], with a row for each token. An operation computes
 and rounds once at its end.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module

@@ -1,7 +1,5 @@
 """Asynchronous copies between host and device, and the events and streams that order them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

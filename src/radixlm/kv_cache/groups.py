@@ -9,8 +9,6 @@
 A sequence frees whatever it no longer needs in order to resume.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -3,8 +3,6 @@
 A page is in use while an allocation holds it, evictable while only the radix tree has it, and free otherwise.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

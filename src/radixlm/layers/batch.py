@@ -1,7 +1,5 @@
 """The inputs of one forward pass, as the layers see them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What a mixer remembers of earlier positions. Layers that are `Paged` alike share a pool and a page table."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 

@@ -1,7 +1,5 @@
 """The child process of `decoder_process.py`, which describes its messages. It exits when its parent does."""
 
-from __future__ import annotations
-
 import os
 import resource
 import select

@@ -8,8 +8,6 @@ Each message is 8 bytes of length and then its payload. A job is a `DecodeJob` a
 and then each frame's RGB bytes, a strip of rows at a time.
 """
 
-from __future__ import annotations
-
 import os
 import select
 import subprocess

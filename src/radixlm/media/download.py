@@ -4,8 +4,6 @@ At every redirect, the host is resolved once, all its addresses are checked, and
 a DNS answer cannot change between the check and the connection.
 """
 
-from __future__ import annotations
-
 import http.client
 import io
 import ipaddress

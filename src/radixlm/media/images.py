@@ -3,8 +3,6 @@
 `read_size` and `decode` hand the file to a decoder process, which calls `open_header` and `to_rgb` on it.
 """
 
-from __future__ import annotations
-
 import io
 import math
 import re

@@ -4,8 +4,6 @@ A file's layout (`MediaLayout`) is a list of strings, such as the separators bet
 integer is the length of a run of positions whose embeddings come from the vision encoder. They hold a filler token.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Reads the bytes of a picture or video from what a request gives: base64, a URL, a path, bytes or a PIL image."""
 
-from __future__ import annotations
-
 import binascii
 import hashlib
 import math

@@ -1,7 +1,5 @@
 """Samples frames from a video file. FFmpeg runs in a decoder process, where `video_frames.py` drives it."""
 
-from __future__ import annotations
-
 import importlib.util
 import math
 from typing import NamedTuple

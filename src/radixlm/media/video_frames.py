@@ -1,7 +1,5 @@
 """Chooses a video's frames and decodes them with PyAV. It runs only in a decoder process."""
 
-from __future__ import annotations
-
 import io
 import math
 from bisect import bisect_left

@@ -1,7 +1,5 @@
 """Steps that are recorded once and replayed without Python, for kernels that run on the host."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 

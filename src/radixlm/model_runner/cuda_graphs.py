@@ -1,7 +1,5 @@
 """CUDA graphs for steps in which every span is short. Other steps launch their kernels one by one."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable
 from dataclasses import replace

@@ -3,8 +3,6 @@
 They run while no request does. Every page table is then zero, so they all read and write page 0.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Groups the layers whose attention is alike. Each group has one KV pool, one page table and one set of work lists."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from radixlm.layers import Decoder

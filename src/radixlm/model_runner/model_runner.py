@@ -3,8 +3,6 @@
 That split is what lets a CUDA graph or a CPU recording replay the second half.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace

@@ -4,8 +4,6 @@ Text has all three equal, and goes on from the largest so far. After a prompt's 
 a constant, so decoding needs only a shift for each slot, and stays within graphs and recordings.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple

@@ -7,8 +7,6 @@
 Padding spans have no stops, and padding rows have the owner -1. The lists take the host's positions to be exact.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Creates the per-slot device tables, and applies a plan's changes to them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

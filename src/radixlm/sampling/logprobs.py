@@ -1,7 +1,5 @@
 """Log-probabilities: computed on the device now, read on the host later."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

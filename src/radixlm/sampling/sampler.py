@@ -1,7 +1,5 @@
 """Chooses the next token of each sequence. Rows that ask for nothing special cost the host nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator
 from itertools import count
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What drafts cost, and how many are worth it. The unit is the time of a step with one row."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 OVERHEAD = 0.03  # of any step that has drafts

@@ -6,8 +6,6 @@ makes the next span's start, and the pages taken for it, upper bounds. Both are 
 Drafts take only pages that are to spare, so they never cause a retraction.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple

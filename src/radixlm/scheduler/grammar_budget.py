@@ -4,8 +4,6 @@ Most grammars need microseconds for a token, but an ambiguous one can need a lar
 such a grammar skip steps, so that together they take a bounded share of each step and of the engine's time.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Collection
 

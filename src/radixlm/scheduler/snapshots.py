@@ -7,8 +7,6 @@ The kernels write a snapshot as they pass its position, so it cuts no chunk and 
 allocation when that step is committed. A live state may be a token ahead of what is committed, and is never cached.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple

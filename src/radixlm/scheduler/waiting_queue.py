@@ -10,8 +10,6 @@ Others may pass a sequence whose LoRA adapter has no free slot, within the same 
 does, and the running sequences free a slot by ending.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Collection, Iterator

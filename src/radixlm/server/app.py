@@ -1,7 +1,5 @@
 """Builds the FastAPI application: routes, access control and error replies."""
 
-from __future__ import annotations
-
 import difflib
 from http import HTTPStatus
 

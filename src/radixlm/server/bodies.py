@@ -4,8 +4,6 @@ A body that is still arriving, or waits for a worker thread, stays in memory whi
 a temporary file after that. So clients that stall cannot exhaust memory, and a burst of large requests is still served.
 """
 
-from __future__ import annotations
-
 import asyncio
 import threading
 import time

@@ -4,8 +4,6 @@ A protocol's body gives a `Conversation`. The pipeline renders it with the chat 
 splits the model's text into reasoning, content and tool calls. A whole reply is parsed as a stream of one output.
 """
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from dataclasses import replace

@@ -4,8 +4,6 @@ uvicorn buffers headers of any length, its keep-alive timer runs only from a res
 response for as long as the client does not read it.
 """
 
-from __future__ import annotations
-
 import asyncio
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol

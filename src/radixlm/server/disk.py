@@ -1,7 +1,5 @@
 """Turns the errors of a full disk, from the operating system or from SQLite, into one HTTP 507."""
 
-from __future__ import annotations
-
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """SGLang's own routes that run the model: /generate with its sessions, and /v1/score."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The fields that OpenAI's and Anthropic's generation routes share: sampling, structured output and the adapter."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal

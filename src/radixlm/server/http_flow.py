@@ -4,8 +4,6 @@ A route supplies its body's struct and a handler. For a route that runs the mode
 that grows with the input runs on a worker thread. A streamed token costs one wake-up, one encoding and one write.
 """
 
-from __future__ import annotations
-
 import asyncio
 import math
 import re

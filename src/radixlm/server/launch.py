@@ -1,7 +1,5 @@
 """`radixlm serve`: binds the port, starts the scheduler's process, and imports the HTTP stack while that loads."""
 
-from __future__ import annotations
-
 import os
 import resource
 import signal

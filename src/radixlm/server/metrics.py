@@ -4,8 +4,6 @@ Counts are kept as plain numbers and converted at each scrape. prometheus-client
 every observation, and cannot record several tokens in one call.
 """
 
-from __future__ import annotations
-
 import time
 from bisect import bisect_left
 from collections import Counter, deque

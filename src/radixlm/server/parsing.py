@@ -1,7 +1,5 @@
 """SGLang's routes that find tool calls and reasoning in a text, for clients that generate through /generate."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Annotated, Any
 

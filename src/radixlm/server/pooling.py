@@ -1,7 +1,5 @@
 """The routes of pooling models: OpenAI's embeddings, and SGLang's /encode, /classify and /v1/rerank."""
 
-from __future__ import annotations
-
 import base64
 import time
 from typing import Annotated, Any, Literal

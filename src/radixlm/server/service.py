@@ -1,7 +1,5 @@
 """The server's life: it answers 503 while the model loads, serves, and goes when told to or when the engine does."""
 
-from __future__ import annotations
-
 import asyncio
 import gc
 import ipaddress

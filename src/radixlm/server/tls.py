@@ -1,7 +1,5 @@
 """Checks the TLS certificate and key before the model loads, so that a mistake in them fails at once."""
 
-from __future__ import annotations
-
 import ssl
 from os.path import expanduser
 from typing import Any

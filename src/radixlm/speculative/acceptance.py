@@ -3,8 +3,6 @@
 A model's drafts must be tried to be judged. Where they seem not to pay, trials get a small share of the time.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Draft models and heads as they are published: their configs, and the names of their tensors."""
 
-from __future__ import annotations
-
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any

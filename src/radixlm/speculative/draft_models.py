@@ -4,8 +4,6 @@ They decode as the model does, into the same token table and under the same nois
 Their keys lie in one more cache group, so they are retracted, cached and evicted with the model's.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The worker's half of a speculative algorithm, and the simplest one, which copies the host's n-gram guesses."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import accumulate
 

@@ -1,7 +1,5 @@
 """From the `--speculative-*` flags to a drafter and its verifier. Start-up calls the methods in their order here."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

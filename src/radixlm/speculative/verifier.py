@@ -4,8 +4,6 @@ Every row is sampled as it would be in a step of its own: at its position, after
 finds out how many drafts were right, and sets the sequence's length. The host hears of it at commit.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Renders a conversation with the model's chat template, in transformers' Jinja sandbox."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -4,8 +4,6 @@
 files and the borders between parts. `restore` turns it back into parts, or placeholders, for the template.
 """
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Mapping
 from typing import Any

@@ -3,8 +3,6 @@
 `Message` has the shape that chat templates were written for, which is also its shape in a chat completion's JSON.
 """
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct

@@ -1,7 +1,5 @@
 """The chat templates that `--chat-template` can name: a file, or the prompt format of a model that ships none."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import NamedTuple

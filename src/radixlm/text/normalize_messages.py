@@ -4,8 +4,6 @@ Only what the template would reject, drop or garble is changed. If it has no sup
 results are written into the text of the messages.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections import Counter

@@ -3,8 +3,6 @@
 Each sample holds `MARK` in one place. The template supports that place if the mark appears in the prompt.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Loads a checkpoint's tokenizer. transformers assembles it; the `tokenizers` library then does the work."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections import Counter

@@ -3,8 +3,6 @@
 What a class adds to its file is recorded in `RECIPES`, so its code never runs.
 """
 
-from __future__ import annotations
-
 import re
 from base64 import b64decode
 from collections.abc import Mapping

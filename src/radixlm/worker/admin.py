@@ -1,7 +1,5 @@
 """A rank's part in an admin command: loading a LoRA adapter, updating weights, or releasing memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path

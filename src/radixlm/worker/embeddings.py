@@ -1,7 +1,5 @@
 """Embeddings that come with a prompt (`input_embeds`), and hidden states that go back (`return_hidden_states`)."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from numpy.typing import NDArray

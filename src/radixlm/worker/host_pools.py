@@ -4,8 +4,6 @@ On the host a page is one row of bytes, with all its layers, so neighbouring pag
 they are gathered into a buffer, or scattered from it. On a GPU all of that runs in order on a stream of its own.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Sizes and allocates this rank's share of the host tier."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Estimates the memory that the weights will need, with the drafter, LoRA slots and offloading, and then loads them."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time

@@ -4,8 +4,6 @@ Every job runs in a `CancelScope`. Closing that drops a job that waits, kills it
 before its next layer.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor

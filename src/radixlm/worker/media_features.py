@@ -1,7 +1,5 @@
 """Puts the encoder's features of pictures and video into the steps that compute their positions."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Builds this rank's model, without weights, and describes how vision and pooling models differ from the rest."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from radixlm.checkpoint import Checkpoint

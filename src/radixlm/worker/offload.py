@@ -5,8 +5,6 @@ next offloaded block is copied into the other, on a stream of its own. The block
 has as much computing as possible to hide behind.
 """
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 Every mode but `max` is a weighted sum over positions. Each slot has running totals, so a prompt may come in chunks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

@@ -3,8 +3,6 @@
 Every tensor stays, with a storage of no bytes meanwhile. The addresses change, so CUDA graphs are captured anew.
 """
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Collection, Iterable
 

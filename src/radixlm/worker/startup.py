@@ -1,8 +1,6 @@
 """Builds a warm `Worker`, in the same way on every rank: load, compile, measure scratch memory, size the KV pools,
 and capture CUDA graphs."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The outputs of a step while the device is still computing them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from torch import Tensor

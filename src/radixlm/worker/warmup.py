@@ -1,7 +1,5 @@
 """Warm-up: runs a dummy step of every size class, so that no request waits for a kernel to be compiled or loaded."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Iterator
 

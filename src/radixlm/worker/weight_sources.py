@@ -3,8 +3,6 @@
 All of this may wait for a long time, and runs on a thread of its own.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext

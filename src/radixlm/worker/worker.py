@@ -1,7 +1,5 @@
 """Runs a plan in two launches, `forward` and `sample`. Neither waits for the device; only `PendingStep.wait` does."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain

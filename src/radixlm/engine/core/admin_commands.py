@@ -4,8 +4,6 @@ A command first reads and checks what it needs on a thread of its own, while the
 between two steps, on every rank. This module also knows which weights and adapter a request is computed with.
 """
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections import deque

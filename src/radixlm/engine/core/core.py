@@ -6,8 +6,6 @@
 The device always has the next forward pass queued, and sampling still comes after the previous step's commit.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -4,8 +4,6 @@ A request holds its files' features until it ends, since a retraction needs them
 features, later requests wait in order. Only the engine core's thread calls it.
 """
 
-from __future__ import annotations
-
 import itertools
 import logging
 from array import array

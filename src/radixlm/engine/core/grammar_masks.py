@@ -4,8 +4,6 @@ In a span with drafts the masks go as far as the grammar allows the drafts, and 
 Drafts are accepted only as far as the masks go, so a jump can follow only a step's last token.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 

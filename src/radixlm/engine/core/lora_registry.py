@@ -1,7 +1,5 @@
 """The LoRA adapters that new requests may use. One that is unloaded stays in memory until its last request ends."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from radixlm.admin_tasks import LoadAdapter

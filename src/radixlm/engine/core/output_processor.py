@@ -1,7 +1,5 @@
 """Turns sampled tokens into `Output`s: detokenises them, finds stop strings, and keeps to the stream interval."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Iterable

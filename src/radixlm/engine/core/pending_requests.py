@@ -1,7 +1,5 @@
 """Holds a request back from the scheduler while it waits for its pictures, its KV pages or its grammar."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future

@@ -4,8 +4,6 @@ A step is EXTEND if it computes any of a prompt, else DECODE. A profile by stage
 wrong here ends the profile, and never a request.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 import tempfile

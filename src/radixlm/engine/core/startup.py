@@ -1,7 +1,5 @@
 """Builds an `EngineCore` from the flags."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from functools import partial
 from queue import SimpleQueue

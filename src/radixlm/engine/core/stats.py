@@ -1,7 +1,5 @@
 """The engine's load and throughput, for the log and for `Status`."""
 
-from __future__ import annotations
-
 import logging
 import time
 

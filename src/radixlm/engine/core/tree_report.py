@@ -1,7 +1,5 @@
 """The radix tree's shape, for the live page. It holds sizes only, and its cost does not grow with the tree."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from itertools import chain, islice, takewhile
 

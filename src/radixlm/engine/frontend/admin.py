@@ -3,8 +3,6 @@
 It also keeps the names of the loaded adapters and the weight version.
 """
 
-from __future__ import annotations
-
 import itertools
 import threading
 from dataclasses import dataclass, replace

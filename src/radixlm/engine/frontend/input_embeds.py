@@ -1,7 +1,5 @@
 """Checks `input_embeds`: prompts that are given as vectors."""
 
-from __future__ import annotations
-
 import hashlib
 from typing import Annotated, Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """`Engine.score` and `/v1/score`: the probability of each label as the token that follows the query and an item."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, ClassVar
 
 import numpy as np

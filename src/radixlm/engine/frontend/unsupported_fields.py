@@ -4,8 +4,6 @@ Unknown fields are ignored, because routers and proxies add their own. Ignoring 
 with a 200, so it gets a 400 instead. A table applies only to fields that the route's body does not declare.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Converts a JSON object or keyword arguments into a typed struct, with errors that name the field at fault."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Iterator, Mapping

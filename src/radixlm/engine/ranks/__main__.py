@@ -1,7 +1,5 @@
 """The process of a rank other than 0. Its arguments are its rank, and the descriptor of its socket."""
 
-from __future__ import annotations
-
 import os
 import signal
 import socket

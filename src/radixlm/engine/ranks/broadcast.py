@@ -1,7 +1,5 @@
 """Rank 0's connection to the workers of the other ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace

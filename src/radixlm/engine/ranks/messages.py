@@ -1,7 +1,5 @@
 """The messages that rank 0 broadcasts to the other workers, as MessagePack and safetensors."""
 
-from __future__ import annotations
-
 from array import array
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The loop of a rank other than 0: it builds the same worker as rank 0, and makes the calls that rank 0 broadcasts."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 

@@ -4,8 +4,6 @@ The kernel `foo_bar` takes the tuple `FooBarArgs`. The host fills a pointer fiel
 a null pointer. The kernel sees a `Pointer` to the element type that the field is annotated with.
 """
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal, NamedTuple
 
 LANES = 16  # floats in a vector

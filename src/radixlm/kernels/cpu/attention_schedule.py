@@ -1,7 +1,5 @@
 """Divides a step's attention into tiles of rows that read the same pages, so that each tile reads them once."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from radixlm.kernels.cpu.arguments import BLOCK, GROUP, LANES, PANEL

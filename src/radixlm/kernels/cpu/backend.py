@@ -3,8 +3,6 @@
 Activations and arithmetic are float32. `dtype` is the type of the KV cache, and also of the weights if it has 16 bits.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, cast

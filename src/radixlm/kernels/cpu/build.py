@@ -1,7 +1,5 @@
 """Compiles kernels in child processes. They work in parallel, and Numba's memory goes back to the system with them."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

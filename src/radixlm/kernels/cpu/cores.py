@@ -1,7 +1,5 @@
 """How many of the machine's cores this process should use."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import torch

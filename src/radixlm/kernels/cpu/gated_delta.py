@@ -1,7 +1,5 @@
 """`GatedDeltaOps` for a CPU. The kernels are in `jit/gated_delta.py`."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The CPU's counterpart of a CUDA graph: a replayable list of kernel launches, and memory for their activations."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import struct

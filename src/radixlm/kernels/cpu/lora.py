@@ -1,7 +1,5 @@
 """`LoraOps` for a CPU: a shrink and an expand launch for each matrix. The kernels are in `jit/lora.py`."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """`MlaOps` for a CPU. Prefill also uses absorbed weights, so that a row's result does not depend on its span."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from torch import Tensor

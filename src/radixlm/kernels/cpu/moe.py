@@ -5,8 +5,6 @@ expert's places start at a tile boundary. A work item is a few tiles of one expe
 places).
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -4,8 +4,6 @@ Kernels compute on vectors of 16 floats, which LLVM spreads over one, two or fou
 decides how many rows a tile keeps in registers, and never the order of a sum.
 """
 
-from __future__ import annotations
-
 import os
 import platform
 from dataclasses import dataclass, replace

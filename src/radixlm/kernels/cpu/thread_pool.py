@@ -1,7 +1,5 @@
 """The threads that run a `CpuGraph`: the calling thread, and workers that sleep when there is nothing to do."""
 
-from __future__ import annotations
-
 import ctypes
 import threading
 import weakref

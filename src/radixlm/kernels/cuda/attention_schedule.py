@@ -9,8 +9,6 @@ device. Each list is an int32 table with these columns:
     members  a row that shares a prefix, its first part's index
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from radixlm.kernels.cuda.common import ceil_div

@@ -1,7 +1,5 @@
 """`Kernels` for CUDA: allocates each operation's result and launches the Triton kernel or cuBLAS call that fills it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -6,8 +6,6 @@ the two round alike. Attention is in `attention_batch_invariant.py`. Every other
 and has one specialisation.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache

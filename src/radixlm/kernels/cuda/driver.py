@@ -4,8 +4,6 @@ Triton's own launcher builds a C extension for every kernel, so it needs a C com
 serving machine. Calling the driver directly needs neither, and costs the host less for each launch.
 """
 
-from __future__ import annotations
-
 import ctypes
 import struct
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`LoraOps` for CUDA: a shrink and an expand launch for each matrix, with grids that fit a CUDA graph."""
 
-from __future__ import annotations
-
 from functools import partial
 from math import gcd
 

@@ -8,8 +8,6 @@ The work lists are those of `attention_schedule.py`, and these:
     expanded  first row of a tile, its number of rows, where its span's context was gathered to
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any

@@ -1,7 +1,5 @@
 """`MoeOps` for CUDA. Every grid depends only on the number of rows, so the launches fit in a CUDA graph."""
 
-from __future__ import annotations
-
 from functools import cache, partial
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Chooses tile sizes by fixed rules, measured on an H100 with `benchmarks/tune.py` and shrunk for smaller GPUs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Routes that flush the prefix cache, abort requests, pause generation, and control the PyTorch profiler."""
 
-from __future__ import annotations
-
 import asyncio
 from typing import Literal
 

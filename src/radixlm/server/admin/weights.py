@@ -1,7 +1,5 @@
 """Routes that load LoRA adapters, update and read weights, and release and resume GPU memory."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import tempfile

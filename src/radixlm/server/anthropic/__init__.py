@@ -1,7 +1,5 @@
 """The routes of Anthropic's Messages API."""
 
-from __future__ import annotations
-
 from fastapi import APIRouter, Request, Response
 
 from radixlm.engine.frontend import Frontend

@@ -1,7 +1,5 @@
 """Writes a chat reply as an Anthropic message: a list of content blocks, or the events that build it up."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

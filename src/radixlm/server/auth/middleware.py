@@ -4,8 +4,6 @@ Any path that is not listed here is an admin route, so a new route starts out cl
 On a server with no key, they need a client on the same machine.
 """
 
-from __future__ import annotations
-
 import hmac
 
 from starlette.datastructures import Headers

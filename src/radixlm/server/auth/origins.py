@@ -5,8 +5,6 @@ reply. And a page that points its own domain at this server's address (DNS rebin
 so only `Host` gives it away.
 """
 
-from __future__ import annotations
-
 import ipaddress
 import socket
 

@@ -1,7 +1,5 @@
 """Decides whether a request comes from the server's own machine, and refuses fields that other machines may not use."""
 
-from __future__ import annotations
-
 import ipaddress
 import socket
 from collections.abc import Iterable

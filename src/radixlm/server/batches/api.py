@@ -1,7 +1,5 @@
 """OpenAI's routes for files and batches."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial

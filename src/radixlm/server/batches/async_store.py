@@ -1,7 +1,5 @@
 """The `BatchStore` for the event loop: it is opened on first use, and all its calls run on one thread."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import sqlite3

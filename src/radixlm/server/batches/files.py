@@ -3,8 +3,6 @@
 A file is written as `ID.partial`, and renamed once it is complete and on disk. So a file with a plain id is whole.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Reads a batch's input lines and formats its output lines. An invalid line gets its error result as it is read."""
 
-from __future__ import annotations
-
 import codecs
 import json
 from collections.abc import Iterator

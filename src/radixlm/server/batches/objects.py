@@ -1,7 +1,5 @@
 """OpenAI's file and batch objects. The index stores the same JSON that clients get, so a new field needs a default."""
 
-from __future__ import annotations
-
 import time
 import uuid
 from typing import Any, Literal

@@ -3,8 +3,6 @@
 Only results are stored. A line that was running when the process ended has none, so it runs again after a restart.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Callable

@@ -9,8 +9,6 @@ the index does not know (it was restored from an older copy, or a crash came bef
 A new format raises `VERSION`, and must upgrade every older one in `_prepare`.
 """
 
-from __future__ import annotations
-
 import logging
 import math
 import sqlite3

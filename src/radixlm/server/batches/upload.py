@@ -3,8 +3,6 @@
 Starlette's parser would first copy the file to the system's temporary folder, which the storage limit does not cover.
 """
 
-from __future__ import annotations
-
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 

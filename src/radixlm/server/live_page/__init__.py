@@ -3,8 +3,6 @@
 The static files hold no data, so they need no API key. The routes that the page calls do need it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import time
 from importlib.resources import files

@@ -1,7 +1,5 @@
 """OpenAI's routes, with SGLang's additions."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The envelope and the usage around the choices of /v1/completions and /v1/chat/completions."""
 
-from __future__ import annotations
-
 import time
 from abc import abstractmethod
 from array import array

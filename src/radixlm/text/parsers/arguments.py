@@ -4,8 +4,6 @@ Every reader also takes JSON itself, which is what a grammar makes a model write
 unfinished JSON, so that nobody mistakes them for whole ones.
 """
 
-from __future__ import annotations
-
 import ast
 import json
 import warnings

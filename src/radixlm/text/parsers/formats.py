@@ -1,7 +1,5 @@
 """How each model family marks its reasoning and its tool calls, and how to tell the family from a chat template."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace

@@ -3,8 +3,6 @@
 A call uses the model's own markers, but its arguments are always JSON, for which a whole schema can be enforced.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any, Protocol

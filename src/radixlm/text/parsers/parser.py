@@ -4,8 +4,6 @@ No text is lost: whatever only looks like a call, or calls a tool that was not o
 that sets reasoning and calls apart from the content is dropped.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from functools import partial

@@ -4,8 +4,6 @@ Each method is a generator that yields whenever its answer depends on text that 
 on how the text was chunked. Nothing is read twice, except for a lookahead of one marker.
 """
 
-from __future__ import annotations
-
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Sequence

@@ -1,7 +1,5 @@
 """The routes of OpenAI's Responses API, and the running of background responses."""
 
-from __future__ import annotations
-
 import asyncio
 from contextlib import closing
 from functools import partial

@@ -1,7 +1,5 @@
 """The body of POST /v1/responses, and the `Conversation` that it describes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 

@@ -1,7 +1,5 @@
 """An in-memory LRU store of responses, each with the whole conversation that led to it."""
 
-from __future__ import annotations
-
 import threading
 from contextlib import suppress
 from typing import Any
