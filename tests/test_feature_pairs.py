@@ -1,7 +1,7 @@
 """Every pair of features gives the plain answer, and each feature is seen to do its work.
 
-The plain answer comes from the same weights on a CPU, one request at a time and without a prefix cache, by the
-reference kernels unless they are quantized. With a GPU, the pairs that need one device run on it.
+The plain answer comes from the same weights, one request at a time and without a prefix cache. Unless they are
+quantized, the reference kernels compute it on a CPU. With a GPU, the pairs that need one device run on it.
 """
 
 import json
@@ -76,7 +76,7 @@ def choose_family(features):
         return "deepseek_v2" if "EAGLE" in features else "deepseek_v3", DEEPSEEK
     if "experts" in features:
         return "mixtral", MIXTRAL | ({"sliding_window": 20} if "windows" in features else {})
-    return ("gemma2", WINDOWS | {"tie_word_embeddings": False}) if "windows" in features else ("llama", DEPTH)
+    return ("qwen2", WINDOWS | {"use_sliding_window": True}) if "windows" in features else ("llama", DEPTH)
 
 
 class Model:
@@ -89,6 +89,7 @@ class Model:
         else:
             make_checkpoint(self.path, family, **shape)
         self.write_adapter(folder / "lora")
+        self.dtype = "float16" if HAS_GPU and family != "gemma3" else "float32"
         self.drafters, self.answers = {}, {}
 
     def write_adapter(self, folder):
@@ -146,8 +147,8 @@ class Model:
     def answer_plainly(self, features):
         key = features & {"quantization", "lora", "grammars"}
         if key not in self.answers:
-            plain = {"device": "cpu", "dtype": "float32"}
-            plain |= {} if "quantization" in key else {"attention_backend": "torch_native"}
+            reference = {"device": "cpu", "dtype": "float32", "attention_backend": "torch_native"}
+            plain = {"dtype": self.dtype} if "quantization" in key else reference
             plain |= {"max_running_requests": 1, "disable_radix_cache": True, "chunked_prefill_size": 112}
             with Engine(**self.list_settings(key) | plain) as engine:
                 self.answers[key] = [reply for call in self.list_calls(key) for reply in engine.generate(**call)]
@@ -162,7 +163,7 @@ def find_model(tmp_path_factory):
 
 
 def start(stack, model, features, **settings):
-    settings |= model.list_settings(features) | {"dtype": "float16" if HAS_GPU else "float32"}
+    settings |= model.list_settings(features) | {"dtype": model.dtype}
     settings |= {"enable_deterministic_inference": "deterministic" in features}
     for algorithm in features.intersection(DRAFTERS):
         settings |= model.find_drafter(algorithm)
@@ -211,7 +212,7 @@ def count_agreeing(reply, expected):
     num_same = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a[1] != b[1]), len(theirs))
     assert HAS_GPU or reply["output_ids"] == expected["output_ids"]
     assert [a[0] for a in ours[:num_same]] == pytest.approx(
-        [b[0] for b in theirs[:num_same]], abs=0.02 if HAS_GPU else 1e-4
+        [b[0] for b in theirs[:num_same]], abs=0.005 if HAS_GPU else 1e-4
     )
     return num_same
 
