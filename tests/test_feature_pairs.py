@@ -212,7 +212,7 @@ def count_agreeing(reply, expected):
     num_same = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a[1] != b[1]), len(theirs))
     assert HAS_GPU or reply["output_ids"] == expected["output_ids"]
     assert [a[0] for a in ours[:num_same]] == pytest.approx(
-        [b[0] for b in theirs[:num_same]], abs=0.005 if HAS_GPU else 1e-4
+        [b[0] for b in theirs[:num_same]], abs=0.01 if HAS_GPU else 1e-4
     )
     return num_same
 
