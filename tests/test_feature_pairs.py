@@ -45,6 +45,11 @@ MANY_AT_ONCE = [
     ("recurrent", "experts", "NEXTN", "quantization", "lora", "grammars", "host_tier", "disaggregation"),
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "host_tier", "disaggregation", "memory_release"),
 ]
+OUTSIDE_THE_PAIRS = [
+    ("offload", "EAGLE3", "tp"),
+    ("offload", "NEXTN", "pp"),
+    ("recurrent", "no_reuse", "disaggregation"),
+]
 
 DEPTH = {"num_hidden_layers": 4}
 RECURRENT = HYBRID | DEPTH | {"layer_types": ["linear_attention", "full_attention"] * 2}
@@ -165,6 +170,7 @@ def find_model(tmp_path_factory):
 def start(stack, model, features, **settings):
     settings |= model.list_settings(features) | {"dtype": model.dtype}
     settings |= {"enable_deterministic_inference": "deterministic" in features}
+    settings |= {"cpu_offload_gb": int("offload" in features), "disable_radix_cache": "no_reuse" in features}
     for algorithm in features.intersection(DRAFTERS):
         settings |= model.find_drafter(algorithm)
     if "host_tier" in features:
@@ -218,7 +224,9 @@ def count_agreeing(reply, expected):
 
 
 @pytest.mark.parametrize(
-    "features", [*MANY_AT_ONCE, *(pytest.param(pair, marks=pytest.mark.slow) for pair in PAIRS)], ids="+".join
+    "features",
+    [*MANY_AT_ONCE, *(pytest.param(pair, marks=pytest.mark.slow) for pair in PAIRS + OUTSIDE_THE_PAIRS)],
+    ids="+".join,
 )
 def test_features_compose(features, find_model, monkeypatch):
     features = frozenset(features)

@@ -244,3 +244,18 @@ def test_bad_fields_are_named(pair, fields):
 def test_flags_that_do_not_go_with_it_are_refused(other):
     with pytest.raises(StartupError, match=next(iter(other)).replace("_", "-")):
         ServerArgs(model_path="any", disaggregation_mode="decode", **other)
+
+
+@pytest.mark.slow
+def test_an_adapter_is_known_by_its_files_and_not_by_its_name(tiny_llama, tmp_path):
+    pytest.importorskip("peft")
+    from adapting import make_adapter
+
+    for seed in range(2):
+        make_adapter(tiny_llama, tmp_path / str(seed), seed)
+    first, second = (str(tmp_path / str(seed)) for seed in range(2))
+    with start_pair(tiny_llama, {"lora_paths": {"a": first, "b": first}}, lora_paths={"b": second, "a": first}) as pair:
+        call = {"input_ids": prompt(0), "sampling_params": GREEDY}
+        assert pair.generate(**call, lora_path="a")[0]["meta_info"]["cached_tokens"] >= 48
+        with pytest.raises(EngineError, match="other weights"):
+            pair.generate(**call, lora_path="b")

@@ -210,3 +210,15 @@ def test_refuses_what_the_model_does_not_allow(options, words, tiny_llama):
 def test_refuses_flags(options, words):
     with pytest.raises(StartupError, match=words):
         ServerArgs(model_path="any", **options)
+
+
+@pytest.mark.slow
+def test_an_eagle3_head_reads_layers_of_every_pipeline_stage(tmp_path):
+    folder, drafter = make_pair(tmp_path, "EAGLE3", "deep")
+    options, lengths = SETTINGS | drafter | {"disable_adaptive_speculation": True}, []
+    requests = [request(seed, PROMPT[:5], 40, Sampling(3.0, seed=seed)) for seed in range(3)]
+    for pp_size in 1, 3:
+        with other_ranks(folder, **options, pp_size=pp_size) as settings, Harness(folder, **settings) as engine:
+            engine.run(*requests)
+            lengths.append(engine.status().accept_lengths[0])
+    assert lengths[0] == lengths[1] > 1
