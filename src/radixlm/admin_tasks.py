@@ -12,10 +12,10 @@ DEFAULT_VERSION = "default"
 
 
 class LoadAdapter(Struct, frozen=True, tag=True):
-    number: int  # of this load, which is never used again
+    number: int  # the adapter's id; each load gets a new one
     folder: str
     is_pinned: bool
-    replaces: int  # the load to forget if this one works, or 0
+    replaces: int  # the id of the adapter to unload if this one loads, or 0
 
 
 class UnloadAdapter(Struct, frozen=True, tag=True):
@@ -33,13 +33,13 @@ class FromFile(Struct, frozen=True, tag=True):
 
 
 class FromMemory(Struct, frozen=True, tag=True):
-    """Only for a loop in the sender's process."""
+    """Tensors passed by reference, for an engine core that runs in the sender's process."""
 
     named_tensors: list[tuple[str, Any]]
 
 
 class FromGroup(Struct, frozen=True, tag=True):
-    """Rank 0 broadcasts these tensors, in this order."""
+    """The trainer broadcasts these tensors over a weight update group, in this order."""
 
     names: list[str]
     dtypes: list[str]
@@ -52,8 +52,8 @@ Origin = FromDisk | FromFile | FromMemory | FromGroup
 
 class Update(Struct, frozen=True, tag=True):
     origin: Origin
-    version: str | None  # None keeps the name that the weights have
-    aborts: bool  # the requests under way, instead of waiting for them
+    version: str | None  # None keeps the current weight version
+    aborts: bool  # abort the requests in flight, instead of waiting for them
 
 
 class Rename(Struct, frozen=True, tag=True):

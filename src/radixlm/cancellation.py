@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -88,21 +88,6 @@ class CancelScope:
 
     def on_close(self, action: Callable[[], None]) -> None:
         self._closed.add_done_callback(lambda _: action())
-
-    @contextmanager
-    def interrupting(self, action: Callable[[], None]) -> Iterator[None]:
-        """`on_close` for the length of a block. The scope then lets go of `action`, and of all that it refers to."""
-
-        def interrupt() -> None:
-            for each in actions:
-                each()
-
-        actions = [action]
-        self.on_close(interrupt)
-        try:
-            yield
-        finally:
-            actions.clear()
 
     def last_for(self, task: asyncio.Task[Any] | None) -> None:
         """The scope closes with the last of the tasks that it is given, which share an event loop."""

@@ -4,7 +4,7 @@ import math
 import os
 from pathlib import Path
 
-SHARE_VARIABLE = "RADIXLM_MEMORY_SHARE"  # set for each of several loops on one machine
+SHARE_VARIABLE = "RADIXLM_MEMORY_SHARE"  # set for each of several engine cores on one machine
 
 
 def find_folders(controller: str, root: Path = Path("/")) -> list[Path]:

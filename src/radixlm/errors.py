@@ -28,3 +28,8 @@ class EngineError(RuntimeError):
 def one_line(error: BaseException, limit: int = 300) -> str:
     """Another library's exception, short enough to quote in one of these messages."""
     return " ".join(str(error).split())[:limit] or type(error).__name__
+
+
+def first_line(error: BaseException) -> str:
+    """The same for PyTorch and compilers, whose later lines are a stack trace."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

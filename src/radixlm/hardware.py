@@ -10,7 +10,7 @@ import torch
 from radixlm import cgroups
 from radixlm.config import ServerArgs
 from radixlm.config.gpus import has_nvidia_gpu
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
 GIB = 1 << 30
@@ -49,7 +49,7 @@ def choose_device(args: ServerArgs) -> torch.device:
     except StartupError:
         raise
     except Exception as error:  # each backend has its own way of being absent
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line(error)
         raise StartupError(
             f"the device {name!r} cannot be used ({cause}); `radixlm check-env` says how to repair it, "
             "and --device cpu serves without it"

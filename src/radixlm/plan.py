@@ -30,7 +30,7 @@ class Admission(NamedTuple):
     slot: int
     request: Request
     tokens: array  # type: ignore[type-arg]
-    dp_rank: int | None = None  # under data-parallel attention, the ranks that attend for it; None in warm-up, for all
+    dp_rank: int | None = None  # the data-parallel attention group that serves it; None in warm-up, for all groups
 
 
 class Jump(NamedTuple):
@@ -99,7 +99,7 @@ class Copy(NamedTuple):
 
 
 class Copies(NamedTuple):
-    """They run in order, after the earlier steps and beside this one, which waits only for the ticket `awaited`."""
+    """A step's KV copies, numbered by `ticket`. They overlap the step, which waits only for the ticket `awaited`."""
 
     ticket: int
     copies: list[Copy]
@@ -126,6 +126,6 @@ class Result(Struct, frozen=True):
     logprobs: dict[int, Logprob] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}
     hidden_states: dict[int, list[bytes]] = {}  # a vector for each position that had logits
-    accepted: dict[int, list[int]] = {}  # the drafts that were right; they come before the sampled token
+    accepted: dict[int, list[int]] = {}  # the accepted draft tokens, which come before the sampled one
     accepted_logprobs: dict[int, list[Logprob]] = {}
     copied: int = 0  # the latest ticket whose copies had ended by then

@@ -1,7 +1,7 @@
-"""What crosses into and out of the engine's loop: commands in, events out.
+"""The messages between the frontend and the engine core: commands go in, and events come out.
 
 Everything here is a msgspec struct, so it passes between threads as it is and between processes as MessagePack.
-The loop trusts a `Request`: every field was checked when it was built.
+The core does not validate a `Request`: the frontend checked every field when it built it.
 """
 
 from __future__ import annotations
@@ -49,10 +49,10 @@ class LogprobQuery(Struct, frozen=True):
 
 
 class Grammar(Struct, frozen=True):
-    """What the output must match. It is the one thing in a request that the loop may still refuse."""
+    """A structured-output constraint. The engine core compiles it, and refuses the request if that fails."""
 
     text: str  # llguidance's Lark, or GBNF
-    field: str  # of the call, for errors
+    field: str  # the API field that it came from, for error messages
     eos_token_ids: tuple[int, ...]  # allowed once the output matches; the same for every request
 
 
@@ -63,11 +63,11 @@ MediaLayout = list[str | int]  # how a file appears in a prompt: as text, and ru
 class Media(Struct, frozen=True):
     """A file, and how it is to be preprocessed."""
 
-    digest: bytes  # the SHA-256 of all the rest
+    digest: bytes  # the SHA-256 of the file and its options
     kind: MediaKind
     data: bytes
     is_low_detail: bool = False  # OpenAI's `detail: "low"`
-    is_alone: bool = False  # its prompt has no other picture, and the model minds
+    is_alone: bool = False  # it is its prompt's only picture; set only for models that then preprocess it differently
     num_frames: int | None = None
     num_pixels: int = 0  # of a picture, as its header gives them
 
@@ -90,7 +90,7 @@ class MediaPlaceholder(Struct, frozen=True):
     feature: str  # the token that transformers' processor writes for each feature
     feature_id: int
     filler_id: int  # the same, if that is inside the vocabulary
-    replaces_frame: bool = False  # a file's pieces stand for `before` and `after` too
+    replaces_frame: bool = False  # a file's `MediaLayout` replaces `before` and `after` too
     depends_on_image_count: bool = False  # see `Media.is_alone`
 
     @property
@@ -99,7 +99,7 @@ class MediaPlaceholder(Struct, frozen=True):
 
 
 class Bootstrap(Struct, frozen=True):
-    """Pairs a request on a prefill server with the same on a decode server."""
+    """Pairs a request on a prefill server with its counterpart on a decode server, by their common `room` number."""
 
     room: int
     peer: tuple[str, int] | None = None  # on a decode server: the prefill server, at an address that is allowed
@@ -107,7 +107,7 @@ class Bootstrap(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True, tag=True):
-    """One prompt to continue once. `rid` is unique among the requests in the loop."""
+    """One prompt to continue once. `rid` is unique among the requests in the engine."""
 
     rid: str
     prompt: array  # type: ignore[type-arg]  # of typecode "i", not empty
@@ -124,8 +124,8 @@ class Request(Struct, frozen=True, tag=True):
     unbroken: tuple[tuple[int, int], ...] = ()  # (start, end) of runs of the prompt inside which no chunk may end
     media: tuple[PlacedMedia, ...] = ()  # in the order of the prompt
     bootstrap: Bootstrap | None = None
-    adapter: int = 0  # the number of an adapter's load; 0 for the base model
-    replica: int | None = None  # the one that the caller insists on
+    adapter: int = 0  # the LoRA adapter's id, which is new each time that it is loaded; 0 for the base model
+    replica: int | None = None  # the data-parallel rank that the caller asked for
     call: str = ""  # shared by the prompts and samples of one API call; empty if it has only this request
     index: int = 0  # among the requests of that call
 
@@ -174,7 +174,7 @@ class Resume(Struct, frozen=True, tag=True):
 
 
 class Shutdown(Struct, frozen=True, tag=True):
-    """Abort every request and leave the loop."""
+    """Abort every request and stop the engine core."""
 
 
 class DescribeTree(Struct, frozen=True, tag=True):
@@ -204,19 +204,8 @@ class Profile(Struct, frozen=True, tag=True):
     replica: int | None = None  # goes into the names of the traces
 
 
-Command = (
-    Request
-    | Abort
-    | Flush
-    | GetStatus
-    | DescribeTree
-    | Profile
-    | PreprocessMedia
-    | AdminCommand
-    | Pause
-    | Resume
-    | Shutdown
-)
+Query = Flush | GetStatus | DescribeTree | Profile | PreprocessMedia | AdminCommand  # each gets one answer, by ticket
+Command = Request | Abort | Pause | Resume | Shutdown | Query
 
 
 RULED_OUT = -(2.0**100)  # the logprob of a token that a grammar forbids: finite for JSON, and exact in float32
@@ -301,18 +290,18 @@ class Status(Struct, frozen=True, tag=True):
     ticket: int
     num_running: int
     num_waiting: int
-    num_used_tokens: int  # of the pool, held by running requests
-    num_cached_tokens: int  # of the pool, held by the prefix cache alone
+    num_used_tokens: int  # KV cache tokens that running requests hold
+    num_cached_tokens: int  # KV cache tokens that only the prefix cache holds
     tokens_per_second: float  # generated, over the last logging interval
-    num_waiting_tokens: int  # of the waiting requests, which need them computed
+    num_waiting_tokens: int  # the waiting requests' tokens
     num_compiling: int  # requests that wait for their grammar or their files, and are not yet among the waiting
-    # Under speculation, the tokens that a decoding step has given a request: since the start, and lately.
+    # With speculative decoding, the mean accept length: since the start, and over recent steps.
     accept_lengths: tuple[float, float] | None = None
-    shares: tuple[ReplicaStatus, ...] = ()  # of the replicas, if this is their sum
+    shares: tuple[ReplicaStatus, ...] = ()  # each replica's own status, if this is their sum
 
 
 class ReplicaStatus(Struct, frozen=True):
-    """How one replica stands."""
+    """One data-parallel replica's status."""
 
     rank: int
     num_pool_tokens: int
@@ -320,7 +309,7 @@ class ReplicaStatus(Struct, frozen=True):
 
 
 class TreeBranch(Struct, frozen=True, array_like=True):
-    """A node of the radix tree, with nothing of what its tokens are."""
+    """A node of the radix tree. It has only sizes, so that no prompt is revealed."""
 
     parent: int  # the index of an earlier branch, or -1 for the root
     num_tokens: int
@@ -336,7 +325,7 @@ class TreeDescription(Struct, frozen=True, tag=True):
 
 
 class ProfileStatus(Struct, frozen=True, tag=True):
-    """How the latest profile stands."""
+    """The state of the latest profile."""
 
     ticket: int
     is_active: bool
@@ -364,7 +353,7 @@ class Pooling(Struct, frozen=True):
 
 
 class EngineInfo(Struct, frozen=True, tag=True):
-    """What start-up found out and chose."""
+    """The model's properties and the sizes that start-up chose. The core sends it once, when it is ready."""
 
     model_type: str
     architectures: list[str]

@@ -1,7 +1,5 @@
 """Resolves options into `ServerArgs`. Each of SGLang's flags works, is ignored with a notice, or is refused by name."""
 
-from __future__ import annotations
-
 import difflib
 import os
 from collections.abc import Mapping

@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store, TCPStore
 from torch.distributed import DistStoreError
 
-from radixlm.distributed.heartbeat import summarize
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, first_line
 from radixlm.types import Logprob
 
 logger = logging.getLogger(__name__)
@@ -155,4 +154,4 @@ class BootstrapServer:
         try:
             self._serve(_open_channel(self._connect(), number, PREFILL, self._host, self._seconds))
         except Exception as error:  # which is also how a decode server hangs up
-            logger.info("A decode server has gone: %s", summarize(error))
+            logger.info("A decode server has gone: %s", first_line(error))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from radixlm.disaggregation.channel import Identity, PeerChannel, PollRooms, PullPages, PullReply, RoomStatus, connect
 from radixlm.disaggregation.local_server import LocalServer
-from radixlm.distributed.heartbeat import summarize
+from radixlm.errors import first_line
 from radixlm.kv_cache import Allocation
 from radixlm.kv_cache.connector import Prefetched
 from radixlm.types import Finish
@@ -25,7 +25,7 @@ ALLOCATION_SECONDS = 0.02  # to wait for the engine core to allocate a ready pro
 
 @dataclass(eq=False)
 class PromptTransfer:
-    """One prompt on its way, for all its samples."""
+    """The transfer of one prompt's KV pages, shared by all its samples."""
 
     prompt: array[int]
     namespace: Hashable
@@ -69,14 +69,14 @@ class PrefillConnection:
             return self._is_open
 
     def pull(self, transfer: PromptTransfer, pull: PullPages) -> None:
-        """Its pages have been allocated."""
+        """Queue the pull of a transfer whose host pages have been allocated."""
         with self._changed:
             if transfer in self._transfers:
                 self._transfers[transfer] = pull
                 self._changed.notify()
 
     def withdraw(self, transfer: PromptTransfer) -> bool:
-        """Unless it is too late, and its pages may be written to."""
+        """Cancel a transfer. Returns False if it is too late, in which case its pages may still be written to."""
         with self._changed:
             return self._transfers.pop(transfer, False) is not False
 
@@ -98,7 +98,7 @@ class PrefillConnection:
                 differences = " and ".join(name for name in ours if theirs.get(name) != ours[name])
                 failure = f"{server} differs from this one in {differences}; start both alike"
         except Exception as error:
-            logger.warning("Lost %s: %s", server, summarize(error))
+            logger.warning("Lost %s: %s", server, first_line(error))
         with self._changed:
             self._is_open = False
             transfers, self._transfers = self._transfers, {}

@@ -99,7 +99,7 @@ class DecodeConnector(KVConnector):
         return True
 
     def _conclude(self, transfer: PromptTransfer, reply: PullReply, status_code: int = 502) -> None:
-        """For a transfer that its connection no longer has."""
+        """Finish a transfer that its connection has returned or given up, and answer the requests that wait for it."""
         tier, prompt, namespace = self._local.host.tiers[transfer.dp_rank], transfer.prompt, transfer.namespace
         del self._transfers[transfer.peer, transfer.room, transfer.digest]
         transfer.is_over = True

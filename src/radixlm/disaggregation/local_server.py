@@ -34,7 +34,7 @@ class LocalServer(NamedTuple):
     wake: Callable[[], None]  # the engine core, from any thread
 
     def digest(self, request: Request, namespace: Hashable) -> bytes:
-        """Of all that shapes a prompt's pages and logprobs, so that a room cannot deliver those of another."""
+        """A hash of all that determines a prompt's KV and logprobs, so that a room cannot deliver another's."""
         files = [(placed.media.digest, placed.runs) for placed in request.media]
         tokens = np.frombuffer(request.prompt, np.int32).clip(min=-1)  # each server has its own keys for files
         shape = repr((self.describe_namespace(namespace), files, request.logprobs))

@@ -45,11 +45,11 @@ class HostShards:
         self._channels = {rank: PeerChannel(pair, timeout) for rank, pair in pairs.items()}
 
     def wait(self, ticket: int) -> bool:
-        """For rank 0's copies. The other ranks have been told to launch theirs by then."""
+        """Wait for rank 0's copies to the host. By then the other ranks have been told to launch theirs."""
         return self._pools.wait(ticket, self._args.disaggregation_timeout / 2)
 
     def send(self, peer: PeerChannel, ticket: int, dp_rank: int, pages: list[list[int]]) -> None:
-        """`pages` go by cache group."""
+        """Send every rank's shard of `pages`, which are listed by cache group."""
         for shard, group, some in self._cut(pages):
             access = ShardAccess(ticket, group, dp_rank, some, is_write=False)
             peer.send_bytes(self._access(shard[dp_rank], access, np.empty(0, np.uint8)))
@@ -61,7 +61,7 @@ class HostShards:
                 self._access(rank, ShardAccess(ticket, group, dp_rank, some, is_write=True), data)
 
     def _cut(self, pages: list[list[int]]) -> Iterator[tuple[range, int, list[int]]]:
-        """For each piece of each shard: the rank that holds the shard, by data-parallel rank; its group; its pages."""
+        """Split a transfer into messages: (the rank with the shard in each data-parallel group, cache group, pages)."""
         tp_size, size = self._args.tp_size, self._args.tp_size // self._args.attention_dp_size
         for stage in range(0, self._args.num_ranks, tp_size):
             for shard in (range(stage + place, stage + tp_size, size) for place in range(size)):

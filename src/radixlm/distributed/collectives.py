@@ -49,7 +49,7 @@ class AllReduced:
 
 @dataclass(eq=False, kw_only=True)
 class WideNormAttention(Attention):
-    """Its norms span all heads, so the ranks add up their squares."""
+    """Attention whose query and key norms span all heads, so the ranks all-reduce their mean squares."""
 
     num_copies: int  # of this rank's keys
     communicator: Communicator = field(init=False, repr=False)

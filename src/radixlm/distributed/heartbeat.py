@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from radixlm.config.ranks import describe_death, describe_silence
-from radixlm.errors import EngineError
+from radixlm.errors import EngineError, first_line
 
 PERIOD = 0.25  # seconds
 FRAME_BYTES = 1024
@@ -32,10 +32,9 @@ class Heartbeat:
 
     def watch(self, other: int, pair: Any) -> None:
         """`pair` is a gloo group of rank 0 and one more. `other` is the one of them that this rank is not."""
-        self._threads.append(
-            threading.Thread(target=self._beat, args=(other, pair), name="radixlm-heartbeat", daemon=True)
-        )
-        self._threads[-1].start()
+        thread = threading.Thread(target=self._beat, args=(other, pair), name="radixlm-heartbeat", daemon=True)
+        self._threads.append(thread)
+        thread.start()
 
     def end(self, reason: str) -> None:
         """The first reason is the one that counts."""
@@ -51,14 +50,14 @@ class Heartbeat:
             raise EngineError(self.reason, 503)
 
     def wait(self) -> str:
-        """Until it has ended. Returns the reason."""
+        """Block until the process group has ended, and return the reason."""
         self._ended.wait()
         return str(self.reason)
 
     def explain(self, error: Exception) -> EngineError:
-        """For a collective that broke. That is a symptom, and the cause is about to be known."""
+        """The error for a failed collective. It waits briefly, since a heartbeat usually brings the real cause."""
         self._ended.wait(8 * PERIOD)
-        self.end(f"rank {self._rank} lost its connection to the others ({summarize(error)}); check the network")
+        self.end(f"rank {self._rank} lost its connection to the others ({first_line(error)}); check the network")
         return EngineError(str(self.reason), 503)
 
     def flush(self) -> None:
@@ -106,9 +105,5 @@ def wait_briefly(work: Any) -> bool:
 
 
 def abandon(backend: object) -> None:
-    """Never free it. Gloo cannot cancel a collective, and its destructor would wait for one that will never end."""
+    """Leak the backend. Gloo cannot cancel a collective, and its destructor would wait for one that will never end."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
-
-
-def summarize(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

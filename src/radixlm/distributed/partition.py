@@ -51,7 +51,7 @@ class HeadShare(NamedTuple):
 
 
 def spread(share: range, size: int) -> range:
-    """From things to their features, of which each has `size`."""
+    """Convert a range of heads or units to the range of their features, of which each has `size`."""
     return range(share.start * size, share.stop * size)
 
 

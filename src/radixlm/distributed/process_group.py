@@ -14,9 +14,9 @@ from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, Broad
 
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import SHUT_DOWN
-from radixlm.distributed.heartbeat import Heartbeat, abandon, summarize, wait_briefly
+from radixlm.distributed.heartbeat import Heartbeat, abandon, wait_briefly
 from radixlm.distributed.rendezvous import Rendezvous, meet
-from radixlm.errors import EngineError, StartupError
+from radixlm.errors import EngineError, StartupError, first_line
 
 T = TypeVar("T")
 LENGTH = struct.Struct("<Q")
@@ -91,7 +91,7 @@ class ProcessGroup:
         except RuntimeError as error:
             self.heartbeat.check()
             raise StartupError(
-                f"the ranks cannot reach each other ({summarize(error)}); check their logs, and the network"
+                f"the ranks cannot reach each other ({first_line(error)}); check their logs, and the network"
             ) from error
 
     def open_pairs(self, name: str) -> dict[int, Any]:
@@ -100,12 +100,11 @@ class ProcessGroup:
         return {other: open_gloo(f"{name}/{self.rank or other}", int(self.rank > 0), 2) for other in others}
 
     def create_communicator(self, ranks: Sequence[int], device: torch.device, *, uses_nccl: bool) -> Communicator:
-        """For `ranks`, which include this one."""
+        """Create a communicator among `ranks`, which must include this rank."""
         name = f"communicator/{len(self._communicators)}/{ranks[0]}"
         open_backend = self._rendezvous.open_nccl if uses_nccl else self._rendezvous.open_gloo
-        communicator = Communicator(
-            open_backend(name, ranks.index(self.rank), len(ranks)), self.heartbeat, is_nccl=uses_nccl
-        )
+        backend = open_backend(name, ranks.index(self.rank), len(ranks))
+        communicator = Communicator(backend, self.heartbeat, is_nccl=uses_nccl)
         self._communicators.append(communicator)
         communicator.all_reduce(torch.zeros(1, device=device))  # NCCL connects, and takes its memory, on first use
         return communicator
@@ -132,7 +131,7 @@ class ProcessGroup:
         return [msgpack.decode(self.broadcast_bytes(own, sender), type=kind) for sender in range(self.size)]
 
     def minimum(self, *numbers: int) -> list[int]:
-        """Of each number, over all ranks. Whatever shapes a step must come from numbers that the ranks agree on."""
+        """The minimum of each number over all ranks. The ranks must agree on every size that shapes a step."""
         return [min(column) for column in zip(*self.all_gather_values(list(map(int, numbers)), list[int]), strict=True)]
 
     def close(self, error: BaseException | None = None) -> None:

@@ -24,9 +24,7 @@ from radixlm.version import __version__
 logger = logging.getLogger(__name__)
 distributed: Any = torch.distributed  # its stubs leave out the stores
 POLL_PERIOD = 0.02  # seconds
-FOREVER = timedelta(
-    days=3650
-)  # an idle rank waits for as long as it takes; `Heartbeat` finds the ones that have failed
+FOREVER = timedelta(days=3650)  # an idle rank may wait indefinitely; `Heartbeat` detects failures
 # Settings that begin or end so may differ between machines. The secrets are among them, and so are never sent.
 OWN_PREFIXES = ("host", "port", "ssl_", "log_", "node_rank", "base_gpu_id", "dist_init_addr", "served_model_name")
 OWN_SUFFIXES = ("_key", "_path", "_dir", "enable_metrics", "random_seed", "resolved_revisions")

@@ -4,14 +4,12 @@ A shard lets the whole layer load itself, and slices the matrices on their way t
 layout that a layer can read can be sharded. Files are mapped, and only the shard's own values are copied.
 """
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -61,14 +59,14 @@ class ShardedLinear(Linear):
     columns: range
 
     @classmethod
-    def of_outputs(cls, whole: Linear, *rows: range) -> ShardedLinear:
+    def of_outputs(cls, whole: Linear, *rows: range) -> Self:
         sizes, columns = tuple(map(len, rows)), range(whole.num_inputs)
         return cls(
             len(columns), sizes, whole.bias, whole.gate, whole.activation, whole=whole, rows=rows, columns=columns
         )
 
     @classmethod
-    def of_inputs(cls, whole: Linear, columns: range) -> ShardedLinear:
+    def of_inputs(cls, whole: Linear, columns: range) -> Self:
         rows, has_bias = list(map(range, whole.num_outputs)), whole.bias and not columns.start
         return cls(len(columns), whole.num_outputs, has_bias, whole=whole, rows=rows, columns=columns)
 
@@ -84,9 +82,8 @@ class ShardedLinear(Linear):
         weights = [take_columns(take(part, rows), self.columns) for part, rows in zip(parts, self.rows, strict=True)]
         if bias is None or not self.bias:
             return weights, None
-        return weights, torch.cat(
-            [take(*pair) for pair in zip(bias.split(list(self.whole.num_outputs)), self.rows, strict=True)]
-        )
+        biases = bias.split(list(self.whole.num_outputs))
+        return weights, torch.cat([take(part, rows) for part, rows in zip(biases, self.rows, strict=True)])
 
 
 @dataclass(eq=False, kw_only=True)
@@ -96,10 +93,9 @@ class ShardedVocabulary(ShardedLinear):
     shares: list[range]  # by rank
 
     @classmethod
-    def of(cls, whole: Linear, partition: Partition) -> ShardedVocabulary:
-        shares = [
-            Partition(place, partition.count).take_features(whole.num_outputs[0]) for place in range(partition.count)
-        ]
+    def of(cls, whole: Linear, partition: Partition) -> Self:
+        size, count = whole.num_outputs[0], partition.count
+        shares = [Partition(place, count).take_features(size) for place in range(count)]
         rows, columns = [shares[partition.place]], range(whole.num_inputs)
         return cls(whole.num_inputs, whole.num_outputs, whole=whole, rows=rows, columns=columns, shares=shares)
 
@@ -113,7 +109,7 @@ class ShardedExperts(FusedExperts):
     held: range  # the last group also has the shared experts
 
     @classmethod
-    def of(cls, whole: FusedExperts, partition: Partition, ep_size: int) -> ShardedExperts:
+    def of(cls, whole: FusedExperts, partition: Partition, ep_size: int) -> Self:
         size = partition.count // ep_size
         ep_group, member = Partition(partition.place // size, ep_size), Partition(partition.place % size, size)
         routed = ep_group.take(whole.num_routed, "experts", "--ep-size")

@@ -1,7 +1,5 @@
 """Shards a model among the ranks. Start-up calls `shard`, `connect`, and after loading `add_collectives`."""
 
-from __future__ import annotations
-
 import logging
 import re
 import socket
@@ -10,18 +8,11 @@ from typing import Any, cast
 
 import torch
 
-from radixlm.distributed.collectives import (
-    AllReduced,
-    BroadcastBlock,
-    MissingBlock,
-    VocabParallelKernels,
-    WideNormAttention,
-)
-from radixlm.distributed.dp_attention import DataParallelMixer
+from radixlm.distributed import collectives
 from radixlm.distributed.partition import Partition
 from radixlm.distributed.process_group import Communicator, ProcessGroup
 from radixlm.distributed.sharded_layers import ShardedVocabulary
-from radixlm.distributed.tensor_parallel import shard_branch
+from radixlm.distributed.tensor_parallel import add_all_reduce, shard_branch
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers import Decoder
@@ -45,10 +36,8 @@ class ModelSharding:
         self._partition = Partition(place, self._args.tp_size)
         attention_tp_size = self._args.tp_size // self._args.attention_dp_size
         self.dp_rank = place // attention_tp_size if self._args.attention_dp_size > 1 else None
-        self._partitions = {
-            "mixer": Partition(place % attention_tp_size, attention_tp_size),
-            "ffn": self._partition,
-        }  # by a block's field
+        # By the name of a block's field.
+        self._partitions = {"mixer": Partition(place % attention_tp_size, attention_tp_size), "ffn": self._partition}
         self._branches: list[tuple[Any, str]] = []  # that are sharded: the block, and its field
         self._stages: list[range] = []  # their blocks
         self._vocabularies: list[ShardedVocabulary] = []
@@ -74,8 +63,8 @@ class ModelSharding:
             if layer in self._stages[self._stage]:
                 self._branches += [(block, name) for name in divided]
             else:
-                blocks[layer] = MissingBlock(Elsewhere(block.mixer.cache))
-        self._has_wide_norms = any(isinstance(block.mixer, WideNormAttention) for block in model.blocks)
+                blocks[layer] = collectives.MissingBlock(Elsewhere(block.mixer.cache))
+        self._has_wide_norms = any(isinstance(block.mixer, collectives.WideNormAttention) for block in model.blocks)
         model.blocks = blocks
 
         everyone = Partition(self._group.rank, self._group.size)
@@ -110,21 +99,19 @@ class ModelSharding:
         if self.dp_rank is not None and self._has_wide_norms:
             place, count = self._partitions["mixer"]
             self._heads = form(range(group.rank - place, group.rank - place + count))
-        return cast(Kernels, VocabParallelKernels(kernels, self._vocabularies, everyone))
+        return cast(Kernels, collectives.VocabParallelKernels(kernels, self._vocabularies, everyone))
 
     def add_collectives(self, model: Decoder, tapped_layers: Collection[int]) -> None:
-        """Make it compute what the whole model does. Every stage gets the inputs of the `tapped_layers`."""
+        """Add the all-reduces and pipeline broadcasts. Every stage gets the inputs of the `tapped_layers`."""
         self._group.all_gather_values(None, None)  # so that no device waits for a rank that is still loading
         for block, name in self._branches:
-            if isinstance(shard := getattr(block, name), WideNormAttention):
-                shard.communicator = self._heads
-            wrapper = DataParallelMixer if self.dp_rank is not None and name == "mixer" else AllReduced
-            setattr(block, name, wrapper(shard, self._within))
+            is_data_parallel = self.dp_rank is not None and name == "mixer"
+            setattr(block, name, add_all_reduce(getattr(block, name), self._within, self._heads, is_data_parallel))
         blocks = list(model.blocks)
         for stage, layers in enumerate(self._stages if len(self._stages) > 1 else ()):
             for layer in layers:
                 if layer == layers[-1] or layer + 1 in tapped_layers:
-                    blocks[layer] = BroadcastBlock(blocks[layer], stage, self._across)
+                    blocks[layer] = collectives.BroadcastBlock(blocks[layer], stage, self._across)
         model.blocks = blocks
 
     def _check(self, model: Decoder) -> None:

@@ -1,15 +1,17 @@
-"""Tensor parallelism: replaces an attention layer, an MLP or a layer of experts by one rank's shard of it.
+"""Tensor parallelism: replaces attention, MLPs and experts by one rank's shards, each followed by an all-reduce.
 
 The first matrices are column-parallel: they keep some of their outputs, in whole heads or inner features. The last is
-row-parallel and keeps those inputs, so the ranks' results add up to the whole. It runs before any weight is loaded.
+row-parallel and keeps those inputs, so the ranks' results add up to the whole. Sharding comes before loading.
 Layers keep their places, so their checkpoint names still find them.
 """
 
 from dataclasses import fields, replace
 from typing import Any
 
-from radixlm.distributed.collectives import WideNormAttention
+from radixlm.distributed.collectives import AllReduced, WideNormAttention
+from radixlm.distributed.dp_attention import DataParallelMixer
 from radixlm.distributed.partition import Partition, shift, spread
+from radixlm.distributed.process_group import Communicator
 from radixlm.distributed.sharded_layers import (
     ShardedDeltaRule,
     ShardedExperts,
@@ -44,6 +46,13 @@ def shard_branch(branch: object, partition: Partition, ep_size: int = 1) -> Any:
         case MoE(router, experts):
             return MoE(router, ShardedExperts.of(experts, partition, ep_size))
     raise StartupError(f"this model's {type(branch).__name__} cannot be divided among ranks; remove --tp-size")
+
+
+def add_all_reduce(shard: Any, ranks: Communicator, head_ranks: Communicator, is_data_parallel: bool) -> AllReduced:
+    """Follow a loaded shard with an all-reduce among `ranks`. Norms that span all heads reduce among `head_ranks`."""
+    if isinstance(shard, WideNormAttention):
+        shard.communicator = head_ranks
+    return (DataParallelMixer if is_data_parallel else AllReduced)(shard, ranks)
 
 
 def _shard_attention(whole: Attention, partition: Partition) -> Attention:

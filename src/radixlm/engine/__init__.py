@@ -1,1 +1,1 @@
-"""The loop, what feeds it, and the two ways to run it: on a thread (`Engine`) or in a child process (the server)."""
+"""The frontend and the engine core. The core runs on a thread (`Engine`) or in a child process (the server)."""

@@ -15,16 +15,7 @@ from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs, resolve
 from radixlm.config.adapters import AdapterPath
 from radixlm.engine.core_thread import CoreThread
-from radixlm.engine.frontend import Frontend
-from radixlm.engine.frontend.admin import (
-    AdapterResult,
-    MemoryTags,
-    NewVersion,
-    StartProfile,
-    TensorOptions,
-    UpdateOptions,
-    UpdateResult,
-)
+from radixlm.engine.frontend import Frontend, admin
 from radixlm.engine.frontend.engine_client import IndexedOutput, Job
 from radixlm.engine.frontend.input_processor import CallLimits, RequestGroup
 from radixlm.engine.frontend.inputs import GenerateInput
@@ -175,19 +166,19 @@ class Engine:
 
     def start_profile(self, **fields: Any) -> None:
         """Record a trace from the next step on. `fields` are those of `/start_profile`, such as `output_dir`."""
-        _refuse_unknown("start_profile", fields, StartProfile)
-        self._admin.profile(parse(fields, StartProfile))
+        _refuse_unknown("start_profile", fields, admin.StartProfile)
+        self._admin.profile(parse(fields, admin.StartProfile))
 
     def stop_profile(self) -> list[str]:
         """End the profile, unless it has ended by itself. Returns the paths of its traces."""
         return self._admin.profile(stop=True).traces
 
-    def load_lora_adapter(self, lora_name: str, lora_path: Location, pinned: bool = False) -> AdapterResult:
+    def load_lora_adapter(self, lora_name: str, lora_path: Location, pinned: bool = False) -> admin.AdapterResult:
         """Load a PEFT adapter, in place of any other of that name."""
         fields = {"lora_name": lora_name, "lora_path": _as_str(lora_path), "pinned": pinned}
         return self._admin.load_adapter(parse(fields, AdapterPath))
 
-    def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+    def unload_lora_adapter(self, lora_name: str) -> admin.AdapterResult:
         """Requests that already use the adapter keep it until they end."""
         return self._admin.unload_adapter(lora_name)
 
@@ -197,7 +188,7 @@ class Engine:
         """Load all the weights of another checkpoint. Returns `(success, message, num_paused_requests)`."""
         given = {"model_path": _as_str(model_path), "load_format": load_format, "revision": revision}
         origin = parse(given, admin_tasks.FromDisk)
-        outcome = self._admin.update(origin, _parse_update(options, UpdateOptions))
+        outcome = self._admin.update(origin, _parse_update(options, admin.UpdateOptions))
         return outcome.success, outcome.message, outcome.num_paused_requests
 
     def update_weights_from_tensor(
@@ -216,7 +207,7 @@ class Engine:
         for device in {tensor.device for _, tensor in pairs if isinstance(tensor, torch.Tensor) and tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # the engine reads them on another thread's stream
         options |= {"load_format": load_format, "flush_cache": flush_cache}
-        checked = _parse_update(options, TensorOptions)
+        checked = _parse_update(options, admin.TensorOptions)
         if self._shares_memory:
             return _verdict(self._admin.update(admin_tasks.FromMemory(pairs), checked))
         from safetensors.torch import save_file
@@ -240,9 +231,8 @@ class Engine:
         """Receive the tensors that the group's rank 0 broadcasts, in this order."""
         fields = {"names": names, "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
         origin = parse(fields | {"group_name": group_name}, admin_tasks.FromGroup)
-        return _verdict(
-            self._admin.update(origin, _parse_update(options | {"flush_cache": flush_cache}, TensorOptions))
-        )
+        checked = _parse_update(options | {"flush_cache": flush_cache}, admin.TensorOptions)
+        return _verdict(self._admin.update(origin, checked))
 
     def init_weights_update_group(
         self,
@@ -264,7 +254,7 @@ class Engine:
     def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Verdict:
         """Set the `weight_version` that replies report."""
         fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
-        return _verdict(self._admin.rename(parse(fields, NewVersion)))
+        return _verdict(self._admin.rename(parse(fields, admin.NewVersion)))
 
     def get_weight_version(self) -> str:
         return self._admin.weight_version
@@ -275,11 +265,11 @@ class Engine:
 
     def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """Free the device memory of the `kv_cache`, the `weights` or both, once the running requests have ended."""
-        self._admin.release(parse({"tags": tags}, MemoryTags))
+        self._admin.release(parse({"tags": tags}, admin.MemoryTags))
 
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """Allocate the released memory again. The weights are restored."""
-        self._admin.reclaim(parse({"tags": tags}, MemoryTags))
+        self._admin.reclaim(parse({"tags": tags}, admin.MemoryTags))
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in force, the pool's size and the current load."""
@@ -338,7 +328,7 @@ def _parse_generate(prompt: Any, sampling_params: Params, input_ids: Any, fields
     return parse({"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **fields}, GenerateInput)
 
 
-def _parse_update(options: dict[str, Any], kind: type[UpdateOptions]) -> UpdateOptions:
+def _parse_update(options: dict[str, Any], kind: type[admin.UpdateOptions]) -> admin.UpdateOptions:
     _refuse_unknown("update_weights", options, kind)
     return parse(options, kind)
 
@@ -353,5 +343,5 @@ def _as_str(location: Any) -> Any:
     return os.fspath(location) if isinstance(location, os.PathLike) else location
 
 
-def _verdict(result: UpdateResult) -> Verdict:
+def _verdict(result: admin.UpdateResult) -> Verdict:
     return result.success, result.message

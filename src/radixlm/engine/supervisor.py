@@ -47,7 +47,7 @@ def spawn(
 
 
 class Supervisor:
-    """It belongs to whoever runs the engine core, and holds nothing of it."""
+    """Owned by the thread or process that runs the engine core. It keeps no reference to the core."""
 
     def __init__(self, give_up: Callable[[str], None] = lambda reason: None) -> None:
         """If the core goes on after its group has ended, `give_up` is called with the reason, on another thread."""
@@ -85,7 +85,7 @@ class Supervisor:
             child.wait()
 
     def close(self) -> None:
-        """Once the core has ended, and has been freed with its CUDA graphs."""
+        """Call it once the core has stopped and its CUDA graphs have been freed."""
         self._closed.set()
         if self._disconnect:
             self._disconnect()

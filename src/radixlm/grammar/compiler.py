@@ -137,7 +137,7 @@ class GrammarCompiler:
 
     def _build(self, lark: str, grammar: Grammar) -> LLMatcher:
         matcher = LLMatcher(self._index_vocabulary(grammar).choose_trie(lark), lark, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # shows a grammar that allows nothing, and spares the loop the first step's work
+        matcher.compute_bitmask()  # shows a grammar that allows nothing, and spares the core the first step's work
         if matcher.is_error():
             raise GrammarError(summarize(matcher.get_error()))
         return matcher

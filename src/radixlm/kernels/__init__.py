@@ -1,7 +1,5 @@
 """The operations that models are made of: one interface, `Kernels`, and an implementation for each device."""
 
-from __future__ import annotations
-
 import logging
 from typing import Literal
 
@@ -9,7 +7,7 @@ import torch
 
 from radixlm.checkpoint.quantization import Scheme
 from radixlm.config import ServerArgs
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, first_line
 from radixlm.kernels.quant_config import CACHE_TYPES, choose_quant_config
 from radixlm.kernels.reference import Kernels
 
@@ -93,5 +91,5 @@ def _load_cpu_kernels(dtype: torch.dtype, quantization: OwnQuantization | None, 
 
         return CpuKernels(dtype, quantization, cache_dtype=cache_dtype)
     except Exception as error:  # Numba, LLVM and the system each have their own ways to fail
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line(error)
         raise StartupError(f"the CPU kernels cannot be loaded ({cause}); repair that, or {SLOW_ALTERNATIVE}") from error

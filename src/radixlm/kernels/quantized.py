@@ -4,12 +4,10 @@ Every supported checkpoint layout converts to it without loss. It can be sharded
 columns.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -45,7 +43,7 @@ class Quantized:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: slice | list[int] | Tensor) -> Quantized:
+    def __getitem__(self, rows: slice | list[int] | Tensor) -> Self:
         zeros = None if self.zeros is None else self.zeros[rows]
         return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
 
@@ -53,14 +51,14 @@ class Quantized:
         """Whether `take_columns` may begin and end at multiples of this."""
         return self.order is None and num_columns % (self.group_size if self.scales.shape[1] > 1 else 2) == 0
 
-    def take_columns(self, first: int, end: int) -> Quantized:
+    def take_columns(self, first: int, end: int) -> Self:
         assert self.can_cut(math.gcd(first, end))
         per_byte, groups = 8 // CODE_BITS[self.kind], slice(first // self.group_size, -(-end // self.group_size))
         codes = self.codes[:, first // per_byte : end // per_byte]
         zeros = None if self.zeros is None else self.zeros[:, groups]
         return replace(self, codes=codes, scales=self.scales[:, groups], zeros=zeros)
 
-    def pad(self, num_rows: int, num_columns: int) -> Quantized:
+    def pad(self, num_rows: int, num_columns: int) -> Self:
         """Pad to that shape. New rows are zero. New columns are not, so their inputs must be."""
         rows, columns = num_rows - len(self), num_columns - self.shape[1]
         groups = columns // self.group_size if self.scales.shape[1] > 1 else 0
@@ -68,7 +66,7 @@ class Quantized:
         zeros = None if self.zeros is None else functional.pad(self.zeros, (0, groups, 0, rows))
         return replace(self, codes=codes, scales=functional.pad(self.scales, (0, groups, 0, rows)), zeros=zeros)
 
-    def regroup(self, size: int) -> Quantized:
+    def regroup(self, size: int) -> Self:
         """The same weights in groups of `size`, which divides the present one."""
         if (count := self.group_size // size) == 1:
             return self

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from radixlm.kv_cache.kv_cache import Allocation, CacheHit, KVCache
+from radixlm.kv_cache.radix_cache import Allocation, CacheHit, KVCache
 from radixlm.plan import Copies, PageWrite
 from radixlm.types import Finish, Logprob, Output, Request
 
@@ -57,7 +57,7 @@ class KVConnector:
         """A request has ended with this output, in whatever state it was."""
 
     def poll(self) -> None:
-        """Take up what other threads have finished. Called before every step, and before the core sleeps."""
+        """Collect the transfers that have finished. Called before every step, and before the core sleeps."""
 
     def evict_prefix(self, namespace: Hashable, tokens: array[int]) -> None:
         """As `KVCache.evict_prefix`."""

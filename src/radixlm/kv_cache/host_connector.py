@@ -16,8 +16,8 @@ import numpy as np
 
 from radixlm.kv_cache.connector import KVConnector
 from radixlm.kv_cache.groups import CacheGroup
-from radixlm.kv_cache.kv_cache import Allocation, CacheHit, KVCache, PageMask
 from radixlm.kv_cache.page_pool import HOLE
+from radixlm.kv_cache.radix_cache import Allocation, CacheHit, KVCache, PageMask
 from radixlm.plan import Copies, Copy, PageWrite
 from radixlm.types import Request
 
@@ -39,7 +39,7 @@ class HostConnector(KVConnector):
 
     @property
     def last_ticket(self) -> int:
-        """That of the last copy planned so far."""
+        """The ticket of the last copy planned so far."""
         return self._ticket if self._copies else self._ticket - 1
 
     def look_up(self, cache: KVCache, namespace: Hashable, tokens: array[int], limit: int) -> int:

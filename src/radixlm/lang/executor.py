@@ -70,9 +70,7 @@ class StreamExecutor:
         self._lock = threading.Lock()
         self._queue: deque[QueuedStep] = deque()
         self._scope_starts: list[int] = []
-        self._held: list[QueuedStep] | None = (
-            None  # an assistant's steps, until one speculative call can serve them all
-        )
+        self._held: list[QueuedStep] | None = None  # an assistant's steps, until one speculative call serves them all
         self._holds_replies = bool(run.num_api_spec_tokens) and run.backend.is_chat_model
         self._lookahead = Lookahead(run.backend, run.num_api_spec_tokens) if run.num_api_spec_tokens else None
 

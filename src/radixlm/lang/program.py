@@ -86,9 +86,8 @@ class SglFunction:
             return []
         num_threads = min(_count_threads(num_threads), len(calls))
         workers = shared_pool if num_threads <= shared_pool.limit else CallPool(num_threads)
-        run = RunContext(
-            find_backend(backend), GenParams().override(settings), workers, False, self.num_api_spec_tokens
-        )
+        defaults = GenParams().override(settings)
+        run = RunContext(find_backend(backend), defaults, workers, False, self.num_api_spec_tokens)
         if len(calls) > 1 and global_config.enable_precache_with_tracing:
             with suppress(Exception):  # if the backend is at fault, each program will say so
                 self.cache(run.backend)
@@ -98,9 +97,8 @@ class SglFunction:
 
     def trace(self, backend: Any = None, **arguments: Any) -> TracedState:
         """Record the program's steps without calling a model. Arguments that are not given are placeholders."""
-        return trace(
-            self._call((), self._placeholders() | arguments), ProgramStart({}, backend, self.num_api_spec_tokens)
-        )
+        call = self._call((), self._placeholders() | arguments)
+        return trace(call, ProgramStart({}, backend, self.num_api_spec_tokens))
 
     def cache(self, backend: Any = None) -> None:
         """Have the backend compute the constant text that the program begins with."""

@@ -3,11 +3,9 @@
 It has one writer. `text` only grows, except when reasoning is removed from it, so other threads may stream it.
 """
 
-from __future__ import annotations
-
 from copy import copy
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 from radixlm.lang.chat_template import ChatTemplate, Message
 from radixlm.lang.ir import LoadedMedia, MediaKind, RoleBegin, RoleEnd, Text
@@ -28,7 +26,7 @@ class Transcript:
         self._suffix = ""
         self._may_reason = False  # the model itself began the open role, with no constraint
 
-    def copy(self) -> Transcript:
+    def copy(self) -> Self:
         twin = copy(self)
         twin.entries, twin._turns = list(self.entries), list(self._turns)
         return twin

@@ -1,10 +1,8 @@
 """Multi-head and grouped-query attention over the paged KV cache."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -44,7 +42,7 @@ class Attention:
     @classmethod
     def of(
         cls, hidden: int, heads: Heads, *, bias: bool = False, out_bias: bool = False, qk_norm_eps: float | None = None
-    ) -> Attention:
+    ) -> Self:
         q, kv = heads.num_query * heads.dim, heads.num_kv * heads.dim
         query_norm, key_norm = (None if qk_norm_eps is None else RMSNorm(heads.dim, qk_norm_eps) for _ in "qk")
         return cls(heads, Linear(hidden, (q, kv, kv), bias), Linear(q, (hidden,), out_bias), query_norm, key_norm)

@@ -4,12 +4,10 @@ The residual stream `x` is [token, hidden], and is updated in place. Each sublay
 tensor to add its output to, so that kernels can fuse both into its matrix products.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, Self
 
 from torch import Tensor
 
@@ -56,7 +54,7 @@ class GatedMLP:
     down: Linear
 
     @classmethod
-    def of(cls, hidden: int, inner: int, gate: Activation, *, bias: bool = False) -> GatedMLP:
+    def of(cls, hidden: int, inner: int, gate: Activation, *, bias: bool = False) -> Self:
         return cls(Linear(hidden, (inner, inner), bias, gate), Linear(inner, (hidden,), bias))
 
     def __call__(self, x: Tensor, batch: Batch, norm: Norm | None, add_to: Tensor | None) -> Tensor:
@@ -70,7 +68,7 @@ class MLP:
     down: Linear
 
     @classmethod
-    def of(cls, hidden: int, inner: int, activation: Activation, *, bias: bool = False) -> MLP:
+    def of(cls, hidden: int, inner: int, activation: Activation, *, bias: bool = False) -> Self:
         return cls(Linear(hidden, (inner,), bias, activation=activation), Linear(inner, (hidden,), bias))
 
     def __call__(self, x: Tensor, batch: Batch, norm: Norm | None, add_to: Tensor | None) -> Tensor:

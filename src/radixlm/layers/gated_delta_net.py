@@ -1,9 +1,8 @@
 """The two attention layers of Qwen's hybrid models: Gated DeltaNet (linear attention), and gated full attention."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -47,7 +46,7 @@ class GatedDeltaNet:
     out: Linear
 
     @classmethod
-    def of(cls, hidden: int, heads: DeltaHeads, eps: float) -> GatedDeltaNet:
+    def of(cls, hidden: int, heads: DeltaHeads, eps: float) -> Self:
         return cls(Linear(hidden, heads.input_sizes), DeltaRule(heads, eps), Linear(heads.num_outputs, (hidden,)))
 
     @property

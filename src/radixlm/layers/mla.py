@@ -1,10 +1,8 @@
 """Multi-head latent attention (MLA), as in DeepSeek V2: the layer, and the compressed KV cache that it needs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from torch import Tensor
 
@@ -73,7 +71,7 @@ class LatentAttention:
     out: Linear
 
     @classmethod
-    def of(cls, hidden: int, heads: LatentHeads, query_rank: int | None, eps: float, *, bias: bool) -> LatentAttention:
+    def of(cls, hidden: int, heads: LatentHeads, query_rank: int | None, eps: float, *, bias: bool) -> Self:
         """`bias` never applies to the projection that produces the queries."""
         num_queries = heads.count * heads.query_dim
         is_apart = bool(query_rank or bias)

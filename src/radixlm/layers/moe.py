@@ -1,7 +1,5 @@
 """The mixture-of-experts layer: its router, its fused experts, and readers for the ways that checkpoints store them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple

@@ -1,13 +1,11 @@
 """The interface between layers and checkpoints: `Weighted` layers read their tensors from a `WeightSource`."""
 
-from __future__ import annotations
-
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 from torch import Tensor
 
@@ -45,7 +43,7 @@ class View:
     num_rows: int | None = None  # that the module has, if not as many as are taken
     transposed: bool = False  # its weight is [inputs, outputs]
 
-    def format(self, *indices: int) -> View:
+    def format(self, *indices: int) -> Self:
         return replace(self, module=self.module.format(*indices))
 
 

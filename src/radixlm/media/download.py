@@ -150,9 +150,8 @@ def _resolve(host: str, port: int) -> Future[list[str]]:
 
     def look_up() -> None:
         try:
-            addresses.set_result(
-                [str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
-            )
+            entries = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            addresses.set_result([str(entry[4][0]) for entry in entries])
         except (OSError, ValueError) as error:
             addresses.set_exception(error)
 

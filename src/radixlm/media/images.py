@@ -37,9 +37,8 @@ _header_threads = ThreadPoolExecutor(FEW_THREADS, "radixlm-image-header")  # eac
 def read_size(data: bytes) -> tuple[int, int]:
     """The width and height in a picture's header. A picture that is past a limit is refused here."""
     scope = CancelScope.current()
-    reply, _ = scope.wait(
-        _header_threads.submit(scope.run, decoder_process.run, DecodeJob("header"), data, HEADER_LIMITS)
-    )
+    decoding = _header_threads.submit(scope.run, decoder_process.run, DecodeJob("header"), data, HEADER_LIMITS)
+    reply, _ = scope.wait(decoding)
     return reply.size
 
 

@@ -16,7 +16,7 @@ from radixlm.layers.weights import Part, Path, Weighted, WeightSource, find_weig
 from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.read_log import LoadedLayer, ReadLog
 from radixlm.model_loader.unused_weights import check_cache_scales, check_unread
-from radixlm.model_loader.weight_files import open_weights
+from radixlm.model_loader.weight_files import WeightFiles, open_weights
 from radixlm.model_loader.weight_names import Names, PrefixedSource, WeightNames
 
 logger = logging.getLogger(__name__)
@@ -59,15 +59,16 @@ def load_weights(
         return fill(model, names, kernels, DummyWeights(kernels.device, stored), on_loaded)
     files = open_weights(args)
     naming = WeightNames(names)
-    source = (
-        QuantizedWeights(files, naming.prefixes, scheme, kernels.device)
-        if scheme
-        else PrefixedSource(files, naming.prefixes)
-    )
+    source = open_source(files, naming, scheme, kernels.device)
     check_cache_scales(files, kernels)
     layers = fill(model, names, kernels, source, on_loaded)
     check_unread(files, naming)
     return layers
+
+
+def open_source(files: WeightFiles, naming: WeightNames, scheme: Scheme | None, device: torch.device) -> WeightSource:
+    prefixes = naming.prefixes
+    return QuantizedWeights(files, prefixes, scheme, device) if scheme else PrefixedSource(files, prefixes)
 
 
 def list_layers(model: object, names: Names) -> Iterator[tuple[Path, Weighted, list[Part]]]:

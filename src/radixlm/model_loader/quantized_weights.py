@@ -7,8 +7,6 @@ FP8 and int8         weight [N, K], and weight_scale or weight_scale_inv, which 
 MXFP4                NAME_blocks [N, K / 32, 16], and NAME_scales [N, K / 32], which are exponents
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -41,11 +39,9 @@ class QuantizedWeights:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         quantized = self.read_quantized(name, shape) if len(shape) > 1 else None
-        return (
-            self._files.read(self._resolve(name), shape)
-            if quantized is None
-            else quantized.dequantize().cpu().view(shape)
-        )
+        if quantized is None:
+            return self._files.read(self._resolve(name), shape)
+        return quantized.dequantize().cpu().view(shape)
 
     def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
         if self._has(_beside(name, "qweight")) and self._scheme.method in ("awq", "gptq"):

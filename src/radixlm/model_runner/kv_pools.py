@@ -12,7 +12,7 @@ class LayerGroup:
     layers: list[int]  # those on this rank
 
     def count_values(self) -> int:
-        """For one position."""
+        """The values that the group caches for one token."""
         return len(self.layers) * self.cache.count_values()
 
 

@@ -4,8 +4,6 @@ The scheduler lets no more adapters run than there are LoRA slots. An adapter is
 needs it. The device works in order, so the step in flight still finds the adapter that was there before.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Collection
 from dataclasses import replace
@@ -38,7 +36,7 @@ class LoraSlots:
         if isinstance(model, PoolingModel | TransformersDecoder):
             raise StartupError("LoRA needs a model that generates with our own layers; merge the adapter into it")
         self.count = args.max_loras_per_batch
-        self.adapters: dict[int, LoraAdapter] = {}  # by the number of their load
+        self.adapters: dict[int, LoraAdapter] = {}  # by adapter id
         # Of each load's files, so that a prefill and a decode server can tell that they mean the same adapter.
         self.digests: dict[int, bytes] = {}
         self._needs_digests = args.disaggregation_mode != "null"
@@ -77,7 +75,7 @@ class LoraSlots:
         return sum(stack.down.nbytes + stack.up.nbytes for stack in self.stacks.values())
 
     def read(self, number: int, folder: Path, is_pinned: bool, *, is_trusted: bool = False) -> LoraAdapter:
-        """On any thread."""
+        """Read an adapter into host memory. Safe to call from any thread."""
         adapter = self._targets.fit(PeftAdapter(folder, is_trusted=is_trusted), self._kit.dtype, is_pinned)
         for path in sorted(folder.glob("adapter_*.*")) if self._needs_digests else ():
             with path.open("rb") as file:
@@ -117,9 +115,9 @@ class LoraSlots:
         self._num_steps += 1
         self._last_steps[lora_slots] = self._num_steps
         work = {"rows": self._kit.schedule(lora_slots, self.count)}
-        return (
-            work if output_rows is None else work | {"outputs": self._kit.schedule(lora_slots[output_rows], self.count)}
-        )
+        if output_rows is not None:
+            work["outputs"] = self._kit.schedule(lora_slots[output_rows], self.count)
+        return work
 
     def adapt(self, work: dict[str, Tensor], output_rows: Tensor | None) -> Kernels:
         stacks = {id(layer.matrix): stack for layer, stack in self.stacks.items()}
@@ -128,12 +126,8 @@ class LoraSlots:
     def _assign(self, needed: set[int]) -> None:
         def rate(lora_slot: int) -> tuple[bool, bool, bool, int]:
             holder = int(self._loaded[lora_slot])
-            return (
-                holder in needed,
-                holder > 0 and self.adapters[holder].is_pinned,
-                holder > 0,
-                self._last_steps[lora_slot],
-            )
+            is_pinned = holder > 0 and self.adapters[holder].is_pinned
+            return holder in needed, is_pinned, holder > 0, self._last_steps[lora_slot]
 
         assert len(needed) <= self.count
         for number in needed:

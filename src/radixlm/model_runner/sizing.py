@@ -1,7 +1,5 @@
 """Chooses the sizes of steps, tables and KV pools that the flags leave open."""
 
-from __future__ import annotations
-
 import logging
 from bisect import bisect_right
 from dataclasses import dataclass, replace
@@ -48,9 +46,8 @@ def choose_sizes(args: ServerArgs, context_length: int, device: torch.device, to
     if largest_graph and not args.disable_cuda_graph:
         wanted = args.cuda_graph_bs or default_sizes(args.cuda_graph_max_bs or largest_graph)
         graph_sizes = sorted({min(size, num_slots) for size in wanted})
-    return WorkerSizes(
-        context_length, args.page_size or page_size, num_slots, min(chunk_tokens, args.max_prefill_tokens), graph_sizes
-    )
+    chunk_tokens = min(chunk_tokens, args.max_prefill_tokens)
+    return WorkerSizes(context_length, args.page_size or page_size, num_slots, chunk_tokens, graph_sizes)
 
 
 def fit_states(args: ServerArgs, sizes: WorkerSizes, state_bytes: int, pool_bytes: int) -> WorkerSizes:

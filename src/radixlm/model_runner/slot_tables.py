@@ -33,11 +33,9 @@ def write_admissions(tables: Tables, admissions: list[Admission]) -> None:
 
     integers = [(slot, len(tokens), len(r.prompt), _fold(r.sampling.seed)) for slot, r, tokens, _ in admissions]
     slots, num_tokens, num_prompt_tokens, seeds = upload(np.array(integers).astype(np.int32), device).T
-    tables.num_tokens[slots], tables.num_prompt_tokens[slots], tables.seeds[slots] = (
-        num_tokens,
-        num_prompt_tokens,
-        seeds,
-    )
+    tables.num_tokens[slots] = num_tokens
+    tables.num_prompt_tokens[slots] = num_prompt_tokens
+    tables.seeds[slots] = seeds
     choices = [a.request.sampling for a in admissions]
     floats = [(s.temperature, min(s.top_k, 1 << 24), s.top_p, s.min_p) for s in choices]
     tables.sampling[slots] = upload(np.array(floats, np.float32), device)

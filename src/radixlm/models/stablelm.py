@@ -1,7 +1,5 @@
 """StableLM: LayerNorm and RoPE over a part of each head. The 12B has parallel branches and a norm for each head."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from radixlm.layers import Attention, Block, Decoder, LayerNorm, ParallelBlock, Rope

@@ -59,9 +59,8 @@ def adjust(logits: Tensor, slots: Tensor, lengths: Tensor, adjustments: Sequence
         return upload(rows, device), upload(np.concatenate(ids), device)
 
     if any(len(a.biased_ids) for a in adjustments):
-        logits[index([a.biased_ids for a in adjustments])] += upload(
-            np.concatenate([a.biases for a in adjustments]), device
-        )
+        biases = upload(np.concatenate([a.biases for a in adjustments]), device)
+        logits[index([a.biased_ids for a in adjustments])] += biases
     logits.clamp_(-LIMIT, LIMIT)
     if any(len(a.stop_ids) for a in adjustments):
         rows, ids = index([a.stop_ids for a in adjustments])

@@ -16,7 +16,7 @@ def count_slice_rows(vocab_size: int, device: torch.device) -> int:
 
 
 class Readout:
-    """Answers a query for each row of `logits`, in which `token_ids` were chosen or given."""
+    """Computes the logprobs that `queries` ask for, one for each row. `token_ids` are the sampled or prompt tokens."""
 
     def __init__(self, logits: Tensor, token_ids: Tensor, queries: Sequence[LogprobQuery]) -> None:
         self._queries = queries
@@ -25,7 +25,7 @@ class Readout:
             row[: len(query.token_ids)] = query.token_ids
         logprobs = _log_softmax(logits).clamp_(min=RULED_OUT)
         top = _find_best(logprobs, min(max(query.num_top for query in queries), logits.shape[1]))
-        # The ids are garbage while start-up rehearses with idle kernels, and a bad index would poison the device.
+        # The ids are garbage while warm-up only compiles kernels, and a bad index is fatal to a CUDA context.
         values = logprobs.gather(1, token_ids.long().clamp_(0, logits.shape[1] - 1)[:, None])[:, 0]
         chosen = logprobs.gather(1, upload(wanted, logits.device)) if wanted.size else logprobs[:, :0].clone()
         self._columns = [download(column) for column in (token_ids, values, *top, chosen)]

@@ -16,7 +16,7 @@ from radixlm.types import LogprobQuery, Request
 
 
 class Masks(NamedTuple):
-    """The tokens that some slots may choose from. A slot that is repeated means its next row."""
+    """Grammar bitmasks for some slots. A slot with drafts is listed once for each of its masked rows, in order."""
 
     slots: list[int]
     bits: Ints  # [slot, word], as `Kernels.mask` takes them

@@ -22,7 +22,7 @@ WORTHWHILE = 0.2  # the share of a prompt that a longer hit must save in order t
 
 @dataclass(slots=True)
 class CacheLoad:
-    """Of the sequences that run in one cache."""
+    """Totals over the sequences that run in one KV cache."""
 
     num_sequences: int = 0
     num_tokens: int = 0  # that attention reads in a step

@@ -49,7 +49,7 @@ class DraftEstimator:
         """Its sequence has `count` fewer positions than were planned."""
 
     def learn(self, outcomes: list[DraftOutcome], num_spans: int) -> None:
-        """What became of a step's drafts."""
+        """Update the estimates from how many of a step's drafts were accepted."""
 
     def reset(self) -> None:
         """The prefix cache was emptied, or a step failed."""

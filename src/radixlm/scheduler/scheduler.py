@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 
 from radixlm.kv_cache import Allocation, CacheHit, KVCache
 from radixlm.kv_cache.connector import KVConnector
-from radixlm.kv_cache.kv_cache import find_shared_prefixes
+from radixlm.kv_cache.radix_cache import find_shared_prefixes
 from radixlm.plan import NOT_FINITE, Admission, Draft, Jump, Plan, Result, Span
 from radixlm.scheduler.admission import AdmissionControl
 from radixlm.scheduler.drafts import DraftOutcome, DraftPlanner
@@ -112,7 +112,7 @@ class Scheduler:
         return seq
 
     def finish(self, seq: Sequence, finish: Finish) -> None:
-        """The one way out, from any state. The slow part is left to `free_stopped`, so that the reply need not wait."""
+        """End a waiting or running sequence. `free_stopped` frees its pages later, so that the reply need not wait."""
         seq.finish = finish
         del self.sequences[seq.request.rid]
         self._grammars.constrained.pop(seq, None)
@@ -445,7 +445,7 @@ class Scheduler:
         return drafts
 
     def _accept_drafts(self, planner: DraftPlanner, step: PlannedStep, result: Result) -> list[Sequence]:
-        """Append the drafts that were right. Returns the sequences that end on one of them."""
+        """Append the accepted drafts. Returns the sequences that end on one of them."""
         ended, outcomes, total = [], [], 0
         for seq, alloc in step.batch if step.num_drafts else ():
             if seq.alloc is alloc and (num_drafts := step.num_drafts.get(seq)):

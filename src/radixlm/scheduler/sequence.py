@@ -28,7 +28,7 @@ class Sequence:
         self.request = request
         self.call = request.call or request.rid
         self.matcher = matcher
-        self.namespace = namespace  # all that shapes its KV besides the tokens
+        self.namespace = namespace  # everything besides the tokens that determines its KV
         self.restart = restart
         self.tokens = request.prompt[:]  # append-only
         self.num_prompt_tokens = len(request.prompt)
@@ -87,7 +87,7 @@ class Sequence:
         return ending if ending and ending.reason == "abort" else finish or ending
 
     def accept(self, drafts: list[int], logprobs: Iterable[Logprob]) -> tuple[int, Finish | None]:
-        """Take the drafts that were right. Also returns the tokens gained over the one that any step gives."""
+        """Append the accepted drafts. Returns the tokens gained over a step without drafts, and any finish."""
         num_before, finish = len(self.tokens), None
         for token_id, logprob in zip_longest(drafts, logprobs):
             if logprob is not None:

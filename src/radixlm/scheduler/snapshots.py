@@ -34,7 +34,7 @@ class PromptSnapshots:
 
 
 class Snapshot(NamedTuple):
-    """One that a step in flight writes."""
+    """A snapshot that a step in flight is writing."""
 
     alloc: Allocation
     num_tokens: int

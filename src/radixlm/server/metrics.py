@@ -123,10 +123,8 @@ class Metrics:
             counter.add_metric([self._model_name], self._counts[name])
             yield counter
         for name, description in HISTOGRAMS.items():
-            found, histogram = (
-                self._histograms[name],
-                HistogramMetricFamily(f"sglang:{name}", description, labels=list(model_label)),
-            )
+            found = self._histograms[name]
+            histogram = HistogramMetricFamily(f"sglang:{name}", description, labels=list(model_label))
             bounds = [*map(floatToGoString, BUCKETS), "+Inf"]
             histogram.add_metric(
                 [self._model_name], list(zip(bounds, accumulate(found.counts), strict=True)), found.sum

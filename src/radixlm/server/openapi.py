@@ -1,7 +1,5 @@
 """/openapi.json. Each request body is described from the struct that its route decodes it into."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from functools import cache

@@ -1,7 +1,5 @@
 """Routes for health checks, and for information about the model, the settings and the load."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from fastapi import APIRouter, Request, Response

@@ -1,7 +1,5 @@
 """/tokenize, /detokenize and /tokenizer_info, for clients that have no tokenizer of their own."""
 
-from __future__ import annotations
-
 from itertools import chain
 from typing import Any, ClassVar
 

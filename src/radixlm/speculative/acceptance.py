@@ -1,6 +1,6 @@
 """Estimates the acceptance rate of a draft head or model, and tracks how far a draft model has read. Integers only.
 
-A model's drafts must be tried to be judged. Where they seem not to pay, trials get a small share of the time.
+The rate can be measured only by drafting. So when drafts seem not to pay, a small share of the time goes to trials.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ MAX_CATCH_UP_SHARE = 0.1  # of the time that a sequence may still run
 
 @dataclass(slots=True)
 class AcceptRecord:
-    """Recent drafts that were judged, which are those up to a span's first wrong one."""
+    """Decaying counts of recent drafts. A span's drafts count only up to and including its first rejected one."""
 
     num_right: float = 0.0
     num_judged: float = 0.0

@@ -15,7 +15,7 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.quantized import Quantized
 from radixlm.layers import Attention, Block, Decoder, Linear, Rope, VocabEmbedding
 from radixlm.layers.weights import Part, WeightSource
-from radixlm.model_loader.loader import DummyWeights, fill
+from radixlm.model_loader.loader import DummyWeights, fill, open_source
 from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.tied_embeddings import use_stored_head
 from radixlm.model_loader.unused_weights import check_unread
@@ -84,10 +84,7 @@ class DraftCheckpoint:
         if files is None:
             fill(self.layers, naming, kernels, DummyWeights(kernels.device))
         else:
-            prefixes = naming.prefixes
-            source = (
-                QuantizedWeights(files, prefixes, scheme, kernels.device) if scheme else PrefixedSource(files, prefixes)
-            )
+            source = open_source(files, naming, scheme, kernels.device)
             fill(self.layers, naming, kernels, Refitted(source, self.first_block, self.vocabulary, stays_quantized))
             check_unread(files, naming)
         if isinstance(self.layers, DraftHead) and self.layers.token_ids is not None:
@@ -111,9 +108,8 @@ def read_draft_checkpoint(algorithm: str, args: ServerArgs, checkpoint: Checkpoi
     try:
         files = None if args.load_format == "dummy" else open_weights(args)
         if algorithm == "NEXTN":
-            return replace(
-                _nextn(checkpoint.config, model, files), scheme=(open_model(args) if path else checkpoint).scheme
-            )
+            head = _nextn(checkpoint.config, model, files)
+            return replace(head, scheme=(open_model(args) if path else checkpoint).scheme)
         read = {"STANDALONE": _standalone, "EAGLE": _eagle, "EAGLE3": _eagle3}[algorithm]
         draft = open_model(args)
         return replace(read(draft.config, model, files), scheme=draft.scheme)
@@ -261,11 +257,8 @@ def _nextn(config: Any, model: Decoder, files: WeightFiles | None) -> DraftCheck
     c, family = config.get_text_config(), find_family(config)
     if c.model_type in QWEN_TYPES:
         c.num_hidden_layers, c.layer_types, offset = 1, ["full_attention"], 1.0
-        prefix, fuse, norms = (
-            "mtp.layers.0.",
-            "mtp.fc",
-            ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"],
-        )
+        prefix, fuse = "mtp.layers.0.", "mtp.fc"
+        norms = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
     elif c.model_type == "deepseek_v3":
         is_apart = files is not None and "model.layers.0.eh_proj.weight" in files
         prefix, offset = f"model.layers.{0 if is_apart else c.num_hidden_layers}.", 0.0

@@ -105,7 +105,7 @@ class StandaloneDrafter(ModelDrafter):
             self.kernels.sample(self._body.logits(self.kernels, hidden), chain.device_slots[:width], tables)
 
     def _catch_up(self, chain: DraftChain) -> Layout:
-        """The first pass: what the draft model has not read, and then the last token if it is to draft."""
+        """The first pass: the tokens for which the draft model lacks KV, then the last token if it is to draft."""
         columns = [(draft.catch_up.start, len(draft.catch_up) + (draft.num_tokens > 0)) for draft in chain.drafts]
         starts, lengths = np.array(columns, np.int32).T
         ends = lengths.cumsum(dtype=np.int32)

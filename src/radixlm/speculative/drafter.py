@@ -36,7 +36,7 @@ class Drafter:
         return plan.page_writes
 
     def allocate_pools(self, num_pages: int) -> None:
-        """For its cache group."""
+        """Allocate the KV pools of the drafter's cache group."""
 
     def warm_up(self) -> None:
         """Use the kernels that plans will need and that the worker's warm-up does not reach."""
@@ -60,5 +60,5 @@ class NgramDrafter(Drafter):
         given = upload(np.concatenate([np.array(entries).T.ravel(), guesses], dtype=np.int32), self.kernels.device)
         slots, indices, shifts, tokens = given.split([len(entries)] * 3 + [len(guesses)])
         positions = self.tables.num_tokens[slots] + indices
-        # A sequence that ended or jumped in the step before may be anywhere, and a bad index would poison the device.
+        # A sequence that ended or jumped in the step before may be anywhere, and a bad index is fatal on a GPU.
         self.tables.tokens[slots, positions] = tokens[(positions + shifts).clamp_(0, len(guesses) - 1)]

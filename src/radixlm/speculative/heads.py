@@ -59,7 +59,7 @@ class DraftHead(ABC):
 
     @abstractmethod
     def store_keys(self, batch: Batch, features: Tensor) -> None:
-        """As little of the same as fills the cache."""
+        """Run only as much of the head as is needed to write its KV cache."""
 
     def logits(self, kernels: Kernels, features: Tensor) -> Tensor:
         return kernels.logits(features, (self.body.head or self.body.embedding).matrix, None, self.body.logit_cap)

@@ -141,7 +141,7 @@ class NgramEstimator(DraftEstimator):
             self._archive.clear()
 
     def _advance(self, match: NgramMatch) -> None:
-        """Hold the guess against the new tokens."""
+        """Compare the guess with the new tokens, and update the acceptance estimates."""
         tokens, first = match.seq.tokens, len(match.text) // TOKEN_BYTES
         match.text += tokens[first:].tobytes()
         for position in range(first, len(tokens)):

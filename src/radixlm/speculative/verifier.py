@@ -60,7 +60,7 @@ class DraftVerifier:
         self._discard = self._tables.tokens.new_zeros(width + limits.max_rows).unfold(0, width, 1)
 
     def propose(self, plan: Plan, layout: Layout) -> tuple[DraftRows, Layout]:
-        """Have the drafts written. Also returns the step as the model is to compute it."""
+        """Run the drafter. Returns the draft rows, and the layout in which the model is to compute them."""
         self.drafter.propose(plan.spans, plan.drafts)
         host_slots = layout.slots.repeat(layout.lengths)
         offsets = np.arange(len(host_slots), dtype=np.int32) - layout.first_rows.repeat(layout.lengths)
@@ -135,7 +135,7 @@ class DraftVerifier:
         return StateMoves(restores, saves)
 
     def _roll_back(self, layout: Layout, last_rows: Tensor) -> None:
-        """Make each live state that after its span's last good row."""
+        """Roll each sequence's recurrent state back to the one after its last accepted token."""
         spans, ends = (layout.lengths > 1).nonzero()[0], layout.first_rows + layout.lengths - 1
         after_row = self._first_spare + np.arange(ends[-1] + 1) - np.arange(len(ends)).repeat(layout.lengths)
         after_row[ends] = layout.slots

@@ -42,13 +42,8 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.add_launch_flags(parser)
     parser.usage = f"{parser.prog} MODEL -i FILE -o FILE [flags]"
     parser.add_argument("-i", "--input", required=True, metavar="FILE", help="{custom_id, body} on each line.")
-    parser.add_argument(
-        "-o",
-        "--output",
-        required=True,
-        metavar="FILE",
-        help="The results. Requests that it already answers are skipped.",
-    )
+    results = "The results. Requests that it already answers are skipped."
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help=results)
 
 
 def run(options: Namespace) -> None:

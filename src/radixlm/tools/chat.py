@@ -126,9 +126,5 @@ class ChatSession:
 def _aside(text: str) -> None:
     """Print dimmed text to standard error, so that a pipe gets only the replies."""
     if text:
-        print(
-            f"\x1b[2m{printable(text)}\x1b[0m" if sys.stderr.isatty() else printable(text),
-            end="",
-            file=sys.stderr,
-            flush=True,
-        )
+        shown = f"\x1b[2m{printable(text)}\x1b[0m" if sys.stderr.isatty() else printable(text)
+        print(shown, end="", file=sys.stderr, flush=True)

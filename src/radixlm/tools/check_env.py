@@ -119,10 +119,8 @@ def _cpu_kernels() -> Iterator[Line]:
             raise RuntimeError(f"{OVERRIDE} asks for {TARGET.name}, which this processor cannot run")
     except Exception as error:  # Numba, LLVM and the system each have their own ways to fail
         yield "CPU kernels", "none"
-        yield (
-            PROBLEM,
-            f"the CPU kernels cannot be loaded, so only the slow torch_native backend works: {one_line(error)}",
-        )
+        cause = one_line(error)
+        yield PROBLEM, f"the CPU kernels cannot be loaded, so only the slow torch_native backend works: {cause}"
         return
     yield "CPU kernels", f"tuned, for {TARGET.name} ({TARGET.cpu})"
     yield "CPU threads", count_cores()

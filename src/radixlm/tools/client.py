@@ -33,9 +33,9 @@ class Client:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         key = api_key or os.environ.get("OPENAI_API_KEY")
         authorization = f"Bearer {key}" if key else os.environ.get("API_KEY")
-        self._headers = {"content-type": "application/json"} | (
-            {"authorization": authorization} if authorization else {}
-        )
+        self._headers = {"content-type": "application/json"}
+        if authorization:
+            self._headers["authorization"] = authorization
         self._headers |= {name.lower(): value for name, value in (headers or {}).items()}
 
     @classmethod

@@ -25,7 +25,7 @@ class PreparedTask(NamedTuple):
 class WorkerAdmin:
     def __init__(self, args: ServerArgs, config: Any, setup: WorkerSetup) -> None:
         self.sleeper = Sleeper(setup.worker)
-        self.stale_layers: set[object] = set()  # of an update that broke off, until another writes them
+        self.stale_layers: set[object] = set()  # those of a failed update, until another update writes them
         self._args, self._setup, self._lora = args, setup, setup.worker.runner.lora
         self._fetcher = WeightFetcher(args, config, setup.device, setup.weights)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import list_own_ranks
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, first_line
 from radixlm.hardware import GIB, measure_host_memory
 from radixlm.kv_cache.groups import CacheGroup
 from radixlm.model_runner.model_runner import ModelRunner
@@ -54,7 +54,7 @@ def create_host_pools(
     try:
         pools = HostPools(views, groups, host_groups, dp_rank)
     except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line(error)
         raise StartupError(f"the host tier could not be allocated ({cause}); lower --hicache-size") from error
     logger.info(
         "The host tier holds %d tokens in %.2f GiB, and took %.1f s to allocate",

@@ -45,20 +45,18 @@ class MediaSpan(NamedTuple):
 
 class MediaFeatures:
     def __init__(self, tower: VisionTower, runner: ModelRunner) -> None:
-        self.encoded: dict[
-            bytes, EncodedMedia
-        ] = {}  # by digest; the encoder cache keeps here what scheduled requests need
+        self.encoded: dict[bytes, EncodedMedia] = {}  # by digest; the encoder cache fills it for scheduled requests
         self._tower, self._mrope = tower, runner.mrope
         self._device, self._hidden_size = runner.kernels.device, runner.model.embedding.num_inputs
         self._prompts: dict[int, MediaPrompt] = {}  # by slot, for as long as its steps need more than tokens
 
     def fits(self, request: Request) -> bool:
-        """A long video's time can run ahead of the positions."""
+        """Whether its M-RoPE positions fit. A long video's time coordinate can exceed the number of tokens."""
         rope = self._mrope
         return rope is None or self._lay_out(_list_runs(request))[1] <= rope.max_shift
 
     def admit(self, admission: Admission) -> Admission:
-        """The same with token ids in place of the keys under which the prefix cache knows features."""
+        """Returns the admission with real token ids in place of the prefix cache's negative keys for features."""
         slot, request, tokens, _ = admission
         rope = self._mrope
         self._prompts.pop(slot, None)
@@ -108,16 +106,15 @@ class MediaFeatures:
         return layout, embeddings, rotations
 
     def _find_spans(self, layout: Layout) -> list[MediaSpan]:
-        """Those that need more than tokens."""
+        """The spans that need encoder features or cross-attention."""
         spans = []
         for index in np.isin(layout.slots, list(self._prompts)).nonzero()[0] if self._prompts else ():
             slot, start = int(layout.slots[index]), int(layout.starts[index])
             if (prompt := self._prompts.get(slot)) is None:  # in a graph, each of a sequence's drafts is a span
                 continue
             if start < prompt.runs[-1].end or isinstance(self._tower, MllamaTower):
-                spans.append(
-                    MediaSpan(prompt, start, start + int(layout.lengths[index]), int(layout.first_rows[index]))
-                )
+                end = start + int(layout.lengths[index])
+                spans.append(MediaSpan(prompt, start, end, int(layout.first_rows[index])))
             else:
                 del self._prompts[slot]
         return spans

@@ -128,10 +128,8 @@ class WeightOffloader:
                 if not len(self._unused):
                     self._unused = torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
                 pieces.append(self._unused[:num_bytes])
-                self._unused, num_bytes = (
-                    self._unused[num_bytes + -num_bytes % ALIGNMENT :],
-                    num_bytes - len(pieces[-1]),
-                )
+                self._unused = self._unused[num_bytes + -num_bytes % ALIGNMENT :]
+                num_bytes -= len(pieces[-1])
         return pieces
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from radixlm.admin_tasks import FromDisk, FromFile, FromGroup, FromMemory, Join, Origin
 from radixlm.config import ServerArgs
-from radixlm.errors import StartupError
+from radixlm.errors import StartupError, first_line
 from radixlm.hardware import measure_memory
 from radixlm.model_loader.reload import Tensors, WeightUpdater
 from radixlm.model_loader.weight_files import StoredTensor, WeightFiles, open_weights
@@ -76,7 +76,7 @@ class WeightFetcher:
                 options._timeout = timeout
                 group = distributed.ProcessGroupNCCL(store, task.rank_offset, task.world_size, options)
         except RuntimeError as error:
-            raise StartupError(f"the group cannot be joined ({_shorten(error)}); check that rank 0 is up") from error
+            raise StartupError(f"the group cannot be joined ({first_line(error)}); check that rank 0 is up") from error
         self._groups[name] = group, device
 
     def leave(self, name: str) -> None:
@@ -99,7 +99,7 @@ class WeightFetcher:
         return self._weights.unpack(files, checkpoint.scheme) if checkpoint.scheme and self._weights else files.tensors
 
     def _receive(self, origin: FromGroup) -> list[Tensor]:
-        """All of them, fit for the model or not: the trainer is sending, and the group must stay in step."""
+        """Receive every tensor, even those that the model will refuse, so that the trainer's broadcasts complete."""
         group, device = self._find(origin.group_name)
         if not len(origin.names) == len(origin.dtypes) == len(origin.shapes):
             raise StartupError("names, dtypes and shapes must be equally long")
@@ -121,7 +121,7 @@ class WeightFetcher:
                     stream.synchronize()
         except RuntimeError as error:
             self.leave(origin.group_name)
-            raise StartupError(f"a broadcast failed ({_shorten(error)}); make the group again") from error
+            raise StartupError(f"a broadcast failed ({first_line(error)}); make the group again") from error
         return tensors
 
     def _find(self, name: str) -> tuple[Any, torch.device]:
@@ -154,7 +154,3 @@ def _list_settings(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
             is_nested = isinstance(value, dict) and str(name).endswith("_config")
             settings |= _list_settings(value, f"{prefix}{name}.") if is_nested else {f"{prefix}{name}": value}
     return settings
-
-
-def _shorten(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]

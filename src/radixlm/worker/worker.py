@@ -92,7 +92,7 @@ class Worker:
             self.verifier.drafter.capture_graphs()
 
     def drop_graphs(self) -> None:
-        """For when the addresses in them no longer hold."""
+        """Run eagerly from now on, because the addresses in the graphs are about to change."""
         self._execute = self.runner
         if self.verifier:
             self.verifier.drafter.drop_graphs()

@@ -30,19 +30,19 @@ logger = logging.getLogger(__name__)
 
 
 class CacheNamespace(NamedTuple):
-    """All that shapes a request's KV besides its tokens. Requests share prefixes only within one."""
+    """Everything besides its tokens that determines a request's KV. Prefixes are shared only within a namespace."""
 
     salt: Hashable
     adapter: int
     num_updates: int
-    rope_row: int  # keys rotated with other frequencies are other keys
+    rope_row: int  # keys that were rotated with different RoPE frequencies cannot be shared
 
 
 class PreparedCommand(NamedTuple):
     command: AdminCommand
     task: Future[PreparedTask]
     is_exclusive: bool  # the engine must be idle, and its caches empty
-    aborts: bool  # the requests under way, instead of waiting for them
+    aborts: bool  # abort the requests in flight, instead of waiting for them
 
 
 class AdminCommands:
@@ -121,7 +121,7 @@ class AdminCommands:
         return (self._rope.switch, namespace._replace(rope_row=1)) if restarts else None
 
     def describe_namespace(self, namespace: Any) -> str:
-        """In a form that is equal on another server with the same weights and adapter."""
+        """The namespace as a string that is the same on another server with the same weights and adapter."""
         adapter = self._adapters.find_digest(namespace.adapter) if self._adapters else b""
         return repr((*namespace._replace(adapter=adapter), self._outputs.weight_version))
 
@@ -150,5 +150,5 @@ class AdminCommands:
                 self._outputs.weight_version = version
             case admin_tasks.Update(_, new_version):
                 self._outputs.weight_version = new_version or self._outputs.weight_version
-                return sum(seq.num_retractions > 0 for seq in scheduler.sequences.values())  # that go on under them
+                return sum(seq.num_retractions > 0 for seq in scheduler.sequences.values())  # continue on new weights
         return value

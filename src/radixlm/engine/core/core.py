@@ -1,4 +1,4 @@
-"""The engine's one loop: commands in, steps through the scheduler and the worker, events out.
+"""The engine core: it reads commands, runs steps through the scheduler and the worker, and emits events.
 
     host     plan N | launch forward N | wait, commit N-1 | masks, launch sample N | detokenise N-1 | plan N+1 ...
     device   ... forward N-1, sample N-1 ................ | forward N ....................... sample N | forward N+1
@@ -14,6 +14,7 @@ from queue import SimpleQueue
 
 import torch
 
+from radixlm import types
 from radixlm.engine.core.admin_commands import AdminCommands
 from radixlm.engine.core.grammar_masks import compute_step_masks
 from radixlm.engine.core.media_preprocessor import MediaPreprocessor
@@ -25,25 +26,6 @@ from radixlm.engine.core.tree_report import describe_tree
 from radixlm.engine.ranks.broadcast import RankBroadcaster
 from radixlm.plan import Plan
 from radixlm.scheduler import Scheduler, Sequence
-from radixlm.types import (
-    Abort,
-    AdminCommand,
-    Command,
-    DescribeTree,
-    EngineInfo,
-    Event,
-    Finish,
-    Flush,
-    Flushed,
-    GetStatus,
-    Output,
-    Pause,
-    PreprocessMedia,
-    Profile,
-    Request,
-    Resume,
-    Shutdown,
-)
 from radixlm.worker.step import PendingStep
 from radixlm.worker.worker import Worker
 
@@ -54,8 +36,8 @@ logger = logging.getLogger(__name__)
 class EngineCore:
     """Only `send` and `ready` are for other threads."""
 
-    inbox: SimpleQueue[list[Command]]  # an empty list only wakes the loop
-    ready: EngineInfo
+    inbox: SimpleQueue[list[types.Command]]  # an empty list only wakes the core
+    ready: types.EngineInfo
     scheduler: Scheduler
     worker: Worker
     ranks: RankBroadcaster | None  # the workers of the other ranks
@@ -69,11 +51,11 @@ class EngineCore:
     _in_flight: tuple[Plan, PendingStep] | None = field(default=None, init=False)
     _is_open: bool = field(default=True, init=False)
 
-    def send(self, commands: list[Command]) -> None:
+    def send(self, commands: list[types.Command]) -> None:
         self.inbox.put(commands)
 
     @torch.inference_mode()
-    def run(self, emit: Callable[[list[Event]], None]) -> None:
+    def run(self, emit: Callable[[list[types.Event]], None]) -> None:
         """Serve until `Shutdown`. Raises if the device or another rank is lost."""
         with ExitStack() as closing:
             closing.callback(self.profiler.stop)
@@ -92,7 +74,7 @@ class EngineCore:
                 self._deliver(emit)
 
     def _poll(self) -> None:
-        """Take up what other threads have finished."""
+        """Collect the work that background threads have finished."""
         if self.preprocessor:
             self.outputs.events += self.preprocessor.poll()
         self.pending.poll()
@@ -108,43 +90,43 @@ class EngineCore:
         for _ in range(self.inbox.qsize()):
             self._handle_all(self.inbox.get())
 
-    def _handle_all(self, commands: list[Command]) -> None:
+    def _handle_all(self, commands: list[types.Command]) -> None:
         for command in commands:
             if event := self._handle(command):
                 self.outputs.events.append(event)
         if not self._is_open:
             self._cancel(None, "the engine is shutting down", 503)
 
-    def _handle(self, command: Command) -> Event | None:
+    def _handle(self, command: types.Command) -> types.Event | None:
         scheduler = self.scheduler
         match command:
-            case Request():
+            case types.Request():
                 self.pending.add(command)
-            case Abort(rid):
+            case types.Abort(rid):
                 self._cancel(rid, "the request was aborted")
-            case GetStatus(ticket):
+            case types.GetStatus(ticket):
                 return self.stats.status(ticket, len(self.pending))
-            case DescribeTree(ticket):
+            case types.DescribeTree(ticket):
                 status = self.stats.status(ticket, len(self.pending))
                 return describe_tree(scheduler.caches, status, self.stats.num_generated)
-            case Flush(ticket):
+            case types.Flush(ticket):
                 is_active = bool(scheduler.running if self.admin.is_paused else scheduler.sequences)
                 if not is_active:
                     self._flush()
-                return Flushed(ticket, success=not is_active)
-            case PreprocessMedia() if self.preprocessor:
+                return types.Flushed(ticket, success=not is_active)
+            case types.PreprocessMedia() if self.preprocessor:
                 self.preprocessor.submit(command)
-            case Profile():
+            case types.Profile():
                 return self.profiler.handle(command)
-            case AdminCommand():
+            case types.AdminCommand():
                 self.admin.add(command)
-            case Pause(mode):
+            case types.Pause(mode):
                 self.admin.is_paused = True
                 if mode == "retract":
                     scheduler.retract_all()
-            case Resume():
+            case types.Resume():
                 self.admin.is_paused = False
-            case Shutdown():
+            case types.Shutdown():
                 self._is_open = False
         return None
 
@@ -180,14 +162,14 @@ class EngineCore:
         self.stats.count_step(len(advanced))
         return advanced
 
-    def _deliver(self, emit: Callable[[list[Event]], None]) -> None:
+    def _deliver(self, emit: Callable[[list[types.Event]], None]) -> None:
         if self.ranks:
             self.ranks.check()
         if not (events := self.outputs.take_events()):
             return
         emit(events)
         self.scheduler.free_stopped()
-        if ended := [event for event in events if isinstance(event, Output) and event.finish]:
+        if ended := [event for event in events if isinstance(event, types.Output) and event.finish]:
             self.pending.release(ended)
             self.admin.drop_unused_adapters()
 
@@ -201,10 +183,10 @@ class EngineCore:
         if not (running := self.scheduler.abandon()):
             raise error
         message = f"the step failed with {type(error).__name__}; see the server's log"
-        self._end(running, Finish("abort", message=message, status_code=500))
+        self._end(running, types.Finish("abort", message=message, status_code=500))
 
     def _make_idle(self, aborts: bool) -> bool:
-        """For a command that changes the weights or the pools. Says whether no KV is left anywhere.
+        """Drain the engine for a command that changes the weights or the pools. Returns whether all KV is freed.
 
         No new sequence starts, and those under way finish. While the engine is paused they cannot, so they go back to
         the queue and are computed afresh later.
@@ -225,11 +207,11 @@ class EngineCore:
 
     def _cancel(self, rid: str | None, message: str, status_code: int | None = None) -> None:
         """End one request, or all if `rid` is None, wherever it is."""
-        finish, sequences = Finish("abort", message=message, status_code=status_code), self.scheduler.sequences
+        finish, sequences = types.Finish("abort", message=message, status_code=status_code), self.scheduler.sequences
         self.pending.cancel(rid, finish)
         self._end(list(sequences.values()) if rid is None else [sequences[rid]] if rid in sequences else [], finish)
 
-    def _end(self, sequences: list[Sequence], finish: Finish) -> None:
+    def _end(self, sequences: list[Sequence], finish: types.Finish) -> None:
         for seq in sequences:
             self.scheduler.finish(seq, finish)
         self.outputs.process(sequences)

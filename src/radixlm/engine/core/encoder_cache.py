@@ -26,7 +26,7 @@ from radixlm.worker.media_features import MediaFeatures
 logger = logging.getLogger(__name__)
 
 MAX_KEYS = 1 << 16
-NUM_TOKENS = 1 << 31  # that are negative
+NUM_TOKENS = 1 << 31  # the negative token ids that can serve as keys
 FAILED = "the file could not be processed; see the server's log"
 
 

@@ -11,12 +11,12 @@ from radixlm.types import Finish, Request
 
 
 class LoraRegistry:
-    """An adapter goes by the number of its load, which is never used again."""
+    """Adapters are identified by ids. Each load gets a new one."""
 
     def __init__(self, slots: LoraSlots, scheduler: Scheduler, ranks: RankBroadcaster | None) -> None:
         self._slots, self._scheduler, self._ranks = slots, scheduler, ranks
         self._loaded = set(slots.adapters)
-        self._successors: dict[int, int] = {}  # the load that replaced each one
+        self._successors: dict[int, int] = {}  # by id, the adapter that replaced it
         self._pinned = scheduler.waiting.pinned_adapters
         self._pinned.update(number for number, adapter in slots.adapters.items() if adapter.is_pinned)
 
@@ -35,7 +35,7 @@ class LoraRegistry:
             raise StartupError("pinned adapters must leave one of --max-loras-per-batch free; unload one, or raise it")
 
     def add(self, task: LoadAdapter) -> None:
-        """Every rank has loaded it."""
+        """Call it once every rank has loaded the adapter."""
         self._loaded.add(task.number)
         if task.is_pinned:
             self._pinned.add(task.number)

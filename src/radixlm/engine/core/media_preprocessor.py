@@ -1,7 +1,5 @@
 """Preprocesses a picture or video for the caller, who needs its layout in tokens in order to build a prompt."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from radixlm.errors import RequestError
+from radixlm.errors import RequestError, one_line
 from radixlm.plan import Plan
 from radixlm.types import Profile, ProfileOptions, ProfileStatus
 
@@ -67,9 +67,8 @@ class Profiler:
                 self.stop()
         except RequestError as error:
             refusal = error.field, error.problem
-        return ProfileStatus(
-            command.ticket, bool(self._session), self._num_steps, self._paths[:], self._failure, refusal
-        )
+        is_active = self._session is not None
+        return ProfileStatus(command.ticket, is_active, self._num_steps, self._paths[:], self._failure, refusal)
 
     def start(self, tracing: ProfileOptions, suffix: str = "") -> None:
         """Recording begins with the next step."""
@@ -173,6 +172,6 @@ class Profiler:
         try:
             yield
         except Exception as error:
-            self._failure = f"the profile failed: {' '.join(str(error).split())[:300]}"
+            self._failure = f"the profile failed: {one_line(error)}"
             logger.error(self._failure)
             self._session = self._trace = None

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
 from radixlm.config.args import SECRETS
+from radixlm.config.ranks import SHUT_DOWN
 from radixlm.engine.frontend.admin import Admin
 from radixlm.engine.frontend.engine_client import EngineClient, Sink
 from radixlm.engine.frontend.input_processor import CallLimits, InputProcessor
@@ -163,7 +164,7 @@ class Frontend:
         return state
 
     def close(self) -> None:
-        self.client.stop("the engine has been shut down")
+        self.client.stop(SHUT_DOWN)
         self._transport.close()
 
     def _watch(self) -> None:

@@ -150,9 +150,8 @@ class Admin:
 
     def join_or_leave_group(self, task: admin_tasks.Join | admin_tasks.Leave) -> UpdateResult:
         error = self._ask(task).error
-        return UpdateResult(
-            not error, error or f"The group is {'joined' if isinstance(task, admin_tasks.Join) else 'left'}."
-        )
+        verb = "joined" if isinstance(task, admin_tasks.Join) else "left"
+        return UpdateResult(not error, error or f"The group is {verb}.")
 
     def read_weight(self, task: admin_tasks.ReadWeight) -> list[Any]:
         return list(self._ask_or_raise("name", task))

@@ -1,7 +1,5 @@
 """Validates the `bootstrap_*` fields, which a router sets to pair a request on a prefill and a decode server."""
 
-from __future__ import annotations
-
 import ipaddress
 from collections.abc import Collection
 from typing import Any

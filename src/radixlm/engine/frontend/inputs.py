@@ -1,7 +1,5 @@
 """The options that every call to the model may carry, and the input of `Engine.generate` and `/generate`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 

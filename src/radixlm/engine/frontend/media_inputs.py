@@ -71,9 +71,8 @@ class MediaInputs:
         client: EngineClient,
     ) -> None:
         self._policy, self._markers, self._tokenizer, self._client = policy, markers, tokenizer, client
-        self._expander = PlaceholderExpander(
-            markers, self._encode, tokenizer.backend.token_to_id if tokenizer else None
-        )
+        find_token = tokenizer.backend.token_to_id if tokenizer else None
+        self._expander = PlaceholderExpander(markers, self._encode, find_token)
         self._lock = threading.Lock()
         self._layouts = LRUCache[bytes, Future[MediaPreprocessed]](MAX_CACHED_LAYOUTS)
         self._num_waiting = Counter[bytes]()  # by digest: the callers that wait for a file's layout

@@ -90,10 +90,8 @@ class GenerateOutputs:
                 meta_info["spec_accept_length"] = num_tokens / num_steps
         if output.hidden_states is not None:
             meta_info["hidden_states"] = self._hidden_states(request, output.hidden_states)
-        result = {
-            "output_ids": list(output.token_ids if self._incremental else progress.token_ids),
-            "meta_info": meta_info,
-        }
+        output_ids = list(output.token_ids if self._incremental else progress.token_ids)
+        result = {"output_ids": output_ids, "meta_info": meta_info}
         return {"text": progress.text, **result} if self._has_text else result
 
     def _hidden_states(self, request: Request, values: bytes) -> list[Any]:

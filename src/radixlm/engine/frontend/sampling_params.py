@@ -3,13 +3,11 @@
 A field added to `SamplingParams` is accepted by every route and by `Engine`, and appears in /openapi.json.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import random
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -86,7 +84,7 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
             raise RequestError("top_k", "must be at least 1, or -1 to keep every token")
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any], given_as: dict[str, str] | None = None) -> SamplingParams:
+    def from_dict(cls, values: Mapping[str, Any], given_as: dict[str, str] | None = None) -> Self:
         """A null means the default, except that `max_new_tokens: null` fills the context."""
         refuse_unsupported(values, cls.__struct_fields__, GENERATION)
         values = {
@@ -107,7 +105,7 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
         kinds = [kind for kind in KINDS if getattr(self, kind) is not None]
         return only_constraint([Constraint(self.given_as.get(kind, kind), kind, getattr(self, kind)) for kind in kinds])
 
-    def with_constraint(self, constraint: Constraint) -> SamplingParams:
+    def with_constraint(self, constraint: Constraint) -> Self:
         """Replaces any constraint that these parameters have."""
         values = dict.fromkeys(KINDS) | {constraint.kind: constraint.value}
         return replace(self, **values, given_as=self.given_as | {constraint.kind: constraint.field})

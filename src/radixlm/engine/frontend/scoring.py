@@ -1,16 +1,16 @@
 """`Engine.score` and `/v1/score`: the probability of each label as the token that follows the query and an item."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta
 
 from radixlm.engine.frontend.engine_client import IndexedOutput
 from radixlm.engine.frontend.input_processor import InputProcessor
-from radixlm.engine.frontend.inputs import CallOptions, PromptOptions
+from radixlm.engine.frontend.inputs import PromptOptions
+from radixlm.engine.frontend.pooling import PoolingOptions
 from radixlm.engine.frontend.prompts import PromptBatch
 from radixlm.engine.frontend.sampling_params import SamplingParams
-from radixlm.engine.frontend.unsupported_fields import POOLING, Refusals
 from radixlm.engine.frontend.validation import Label, renaming_errors
 from radixlm.errors import EngineError, RequestError
 from radixlm.types import LogprobQuery
@@ -19,9 +19,7 @@ MAX_REPEATED = 2**25  # characters or ids of the query, over all items
 FIELD_NAMES = {"token_ids_logprob": "label_token_ids", "text": "items", "input_ids": "items"}
 
 
-class ScoreInput(CallOptions):
-    UNSUPPORTED: ClassVar[Refusals] = POOLING
-
+class ScoreInput(PoolingOptions):
     items: str | Annotated[list[str | list[int]], Meta(min_length=1)]
     label_token_ids: Annotated[list[int], Meta(min_length=1)]
     query: str | list[int] = ""

@@ -35,7 +35,7 @@ class RankBroadcaster:
         supervisor.watch(self._group.heartbeat.wait, self._group.disconnect)
 
     def join(self) -> ProcessGroup:
-        """Wait for the others."""
+        """Wait for the other ranks to connect."""
         self._group.join(self._listener)
         return self._group
 
@@ -54,7 +54,7 @@ class RankBroadcaster:
 
     @contextmanager
     def run_together(self, task: Task, tensors: Tensors | None) -> Iterator[None]:
-        """The block is rank 0's part of an admin task, and the others do theirs. Raises before it if one cannot."""
+        """Run an admin task on all ranks; the block is rank 0's part. Raises first if a rank cannot prepare it."""
         if not isinstance(task, LoadAdapter | Update | Release | Reclaim):
             yield
             return
@@ -73,7 +73,7 @@ class RankBroadcaster:
             raise
 
     def check(self) -> None:
-        """Raises if the group has ended. What the device has computed since then means nothing."""
+        """Raises if the group has ended. Whatever the device has computed since then is invalid."""
         self._group.heartbeat.check()
 
     @contextmanager

@@ -11,10 +11,9 @@ from radixlm import admin_tasks
 from radixlm.config import ServerArgs
 from radixlm.disaggregation import serve_shard
 from radixlm.distributed import ProcessGroup
-from radixlm.distributed.heartbeat import summarize
 from radixlm.engine.ranks import messages
 from radixlm.engine.ranks.messages import ExecutePlan, KeepAdapters, PrepareTask, SampleTokens
-from radixlm.errors import EngineError, StartupError
+from radixlm.errors import EngineError, StartupError, first_line
 from radixlm.models.registry import open_model
 from radixlm.sampling import Masks
 from radixlm.worker.admin import WorkerAdmin
@@ -25,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @torch.inference_mode()
 def run_rank(args: ServerArgs, rank: int, on_end: Callable[[str], None]) -> None:
-    """It ends with an error, whose reason `on_end` gets first."""
+    """Serve until the process group ends, and then raise. `on_end` is called with the reason first."""
     group = ProcessGroup(args, rank, on_end)
     try:
         group.join()
@@ -68,7 +67,7 @@ def _run_task(group: ProcessGroup, admin: WorkerAdmin, task: admin_tasks.Task, n
     try:
         prepared = admin.prepare(task)
     except (StartupError, torch.OutOfMemoryError) as error:
-        group.all_gather_values(summarize(error), str | None)
+        group.all_gather_values(first_line(error), str | None)
     else:
         if not any(group.all_gather_values(None, str | None)):
             prepared.run()

@@ -28,13 +28,13 @@ from radixlm.types import (
     DescribeTree,
     Event,
     Finish,
-    Flush,
     Flushed,
     GetStatus,
     Output,
     Pause,
     PreprocessMedia,
     Profile,
+    Query,
     Request,
     Resume,
     Shutdown,
@@ -44,8 +44,6 @@ logger = logging.getLogger(__name__)
 
 MAX_RETRIES = 2  # in case the request itself crashes the replicas
 CATCHING_UP = -1  # the ticket of a joining replica's admin commands
-
-Query = Flush | GetStatus | DescribeTree | Profile | PreprocessMedia | AdminCommand
 
 
 @dataclass(eq=False)
@@ -192,7 +190,8 @@ class Dispatcher:
         prompt = [each.load for each in replicas if not each.is_late] or [each.load for each in replicas]
         batches: dict[int, list[Request]] = {}
         for request, num_retries in requests:
-            chosen = request.replica if self._args.attention_dp_size == 1 else None  # else it names a team
+            # Under data-parallel attention, `request.replica` names a group of ranks within a replica.
+            chosen = request.replica if self._args.attention_dp_size == 1 else None
             loads = prompt if chosen is None else [each.load for each in replicas if each.load.rank == chosen]
             if not loads:
                 problem = f"replica {chosen} is down; try again later, or leave out data_parallel_rank"

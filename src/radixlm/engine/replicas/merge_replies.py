@@ -6,53 +6,36 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from radixlm.types import (
-    AdminResult,
-    Event,
-    Flushed,
-    MediaPreprocessed,
-    ProfileStatus,
-    ReplicaStatus,
-    Status,
-    TreeBranch,
-    TreeDescription,
-)
+from radixlm import types
 
-SUMMED = (
-    "num_running",
-    "num_waiting",
-    "num_used_tokens",
-    "num_cached_tokens",
-    "num_waiting_tokens",
-    "num_compiling",
-)
+SUMMED = tuple(name for name in types.Status.__struct_fields__ if name.startswith("num_"))
 
 
-def merge(answers: Mapping[int, Any], pools: Mapping[int, int]) -> Event:
+def merge(answers: Mapping[int, Any], pools: Mapping[int, int]) -> types.Event:
     """`answers` are of one type, and there is at least one. They and the KV pools' sizes are keyed by replica."""
     answers = dict(sorted(answers.items()))
     every = list(answers.values())
     match first := every[0]:
-        case Flushed():
+        case types.Flushed():
             return replace(first, success=all(each.success for each in every))
-        case Status():
+        case types.Status():
             return _merge_statuses(answers, pools)
-        case TreeDescription():
+        case types.TreeDescription():
             status = _merge_statuses({rank: each.status for rank, each in answers.items()}, pools)
             num_generated, num_nodes = sum(each.num_generated for each in every), sum(each.num_nodes for each in every)
-            return TreeDescription(first.ticket, status, num_generated, _join_trees(every), num_nodes)
-        case ProfileStatus():
+            return types.TreeDescription(first.ticket, status, num_generated, _join_trees(every), num_nodes)
+        case types.ProfileStatus():
             return _merge_profiles(every)
-        case MediaPreprocessed():
+        case types.MediaPreprocessed():
             return next((each for each in every if not each.failure), first)
-        case AdminResult():
+        case types.AdminResult():
             done = [each for each in every if not each.error] or [first]
             is_count = isinstance(done[0].value, int)
             return replace(first, error="", value=sum(each.value for each in done)) if is_count else done[0]
     raise TypeError(f"answers of type {type(first).__name__} cannot be merged")
 
 
-def _merge_statuses(statuses: Mapping[int, Status], pools: Mapping[int, int]) -> Status:
+def _merge_statuses(statuses: Mapping[int, types.Status], pools: Mapping[int, int]) -> types.Status:
     every = list(statuses.values())
     busy = [status for status in every if status.num_running]  # an idle one still reports its last rate
     lengths = [status.accept_lengths for status in every if status.accept_lengths]
@@ -61,13 +44,13 @@ def _merge_statuses(statuses: Mapping[int, Status], pools: Mapping[int, int]) ->
         **{name: sum(getattr(status, name) for status in every) for name in SUMMED},
         tokens_per_second=sum(status.tokens_per_second for status in busy or every),
         accept_lengths=tuple(map(fmean, zip(*lengths, strict=True))) or None,
-        shares=tuple(ReplicaStatus(rank, pools[rank], status) for rank, status in statuses.items()),
+        shares=tuple(types.ReplicaStatus(rank, pools[rank], status) for rank, status in statuses.items()),
     )
 
 
-def _join_trees(surveys: list[TreeDescription]) -> list[TreeBranch]:
+def _join_trees(surveys: list[types.TreeDescription]) -> list[types.TreeBranch]:
     """Put the replicas' radix trees side by side under one root."""
-    branches: list[TreeBranch] = []
+    branches: list[types.TreeBranch] = []
     for survey in surveys:
         offset = len(branches)
         branches += [
@@ -76,9 +59,9 @@ def _join_trees(surveys: list[TreeDescription]) -> list[TreeBranch]:
     return branches
 
 
-def _merge_profiles(profiles: list[ProfileStatus]) -> ProfileStatus:
+def _merge_profiles(profiles: list[types.ProfileStatus]) -> types.ProfileStatus:
     """A restarted replica knows of no running profile, so the command fails only if all refuse it."""
-    return ProfileStatus(
+    return types.ProfileStatus(
         profiles[0].ticket,
         is_active=any(each.is_active for each in profiles),
         num_steps=max(each.num_steps for each in profiles),

@@ -4,8 +4,6 @@ The cache holds object files in the user's cache folder, keyed by a digest of th
 the compiler's versions. Loading one needs LLVM's linker, but not Numba.
 """
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import os

@@ -58,12 +58,8 @@ class CpuMlaOps(MlaOps):
         halves = (functional.pad(half, (0, 0, 0, -half.shape[1] % PANEL)) for half in (to_keys.mT, to_values))
         absorb, expand = (self.kernels.pack([half.flatten(0, 1)]) for half in halves)
         assert isinstance(absorb, PackedMatrix)
-        load_kernels(
-            [
-                KernelVariant(PerHeadMatmulArgs, absorb.element),
-                KernelVariant(StoreLatentArgs, ELEMENTS[self.kernels.dtype]),
-            ]
-        )
+        store = KernelVariant(StoreLatentArgs, ELEMENTS[self.kernels.dtype])
+        load_kernels([KernelVariant(PerHeadMatmulArgs, absorb.element), store])
         return absorb, expand
 
     def schedule(self, layout: Layout, heads: LatentHeads) -> dict[str, Ints]:

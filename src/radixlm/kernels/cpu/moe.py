@@ -94,11 +94,9 @@ class CpuMoeOps(MoeOps):
         typed = (
             KernelVariant(kernel, element) for element in elements for kernel in (GroupedMatmulArgs, StagePairsArgs)
         )
-        plain = (
-            (RouteArgs, SortByExpertArgs, CombineArgs)
-            if experts.orders is None
-            else (RouteArgs, SortByExpertArgs, CombineArgs, arguments.ReorderArgs)
-        )
+        plain: list[type] = [RouteArgs, SortByExpertArgs, CombineArgs]
+        if experts.orders is not None:
+            plain.append(arguments.ReorderArgs)
         load_kernels([*typed, *map(KernelVariant, plain)])
 
     def apply(

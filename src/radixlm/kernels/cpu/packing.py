@@ -15,8 +15,6 @@ A core reads several streams of memory faster than it reads one. So 16-bit float
 each a whole [panel][group]: plane p has the inputs p, p + 4, p + 8 and so on. The other elements have one plane.
 """
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 from collections.abc import Sequence

@@ -32,10 +32,8 @@ class CpuThreadPool:
         self.num_threads = num_threads
         self._control = control = np.zeros(CONTROL_WORDS, np.int64)
         self._scratch = torch.empty(num_threads, 0, dtype=torch.float32)
-        kernel, arguments = (
-            Kernel(find_kernel(KernelVariant(WorkArgs))),
-            (ctypes.c_int64 * 2)(*WorkArgs(control.ctypes.data, num_threads)),
-        )
+        kernel = Kernel(find_kernel(KernelVariant(WorkArgs)))
+        arguments = (ctypes.c_int64 * 2)(*WorkArgs(control.ctypes.data, num_threads))
 
         def work(thread: int, keep_alive: object = control) -> None:
             kernel(arguments, thread, None)

@@ -4,8 +4,6 @@ A kernel is specialised by its constants and its arguments' types, never by thei
 compiles every specialisation that requests can need. Triton caches the results on disk.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 import re
@@ -13,7 +11,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import triton
@@ -63,7 +61,7 @@ class Gpu:
         return self.capability >= 89
 
     @classmethod
-    def of(cls, device: torch.device) -> Gpu:
+    def of(cls, device: torch.device) -> Self:
         if Version(triton.__version__).release[:2] not in TRITON_RELEASES:
             oldest, *_, newest = (f"{major}.{minor}" for major, minor in TRITON_RELEASES)
             raise StartupError(

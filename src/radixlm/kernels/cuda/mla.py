@@ -50,16 +50,11 @@ def tile_mla(gpu: Gpu, heads: LatentHeads, itemsize: int) -> MlaTiling:
     prepare = finish = (small, small)
     if itemsize == 2 and gpu.capability >= 80:
         wide, narrow, flat = AttentionTile(32, 16, 8, 2), AttentionTile(16, 32, 4, 2), AttentionTile(64, 32, 4, 2)
-        prepare, finish = (
-            (AttentionTile(16, 64, 4, 1), AttentionTile(64, 128, 4, 1)),
-            (small, AttentionTile(32, 32, 4, 1)),
-        )
+        prepare = AttentionTile(16, 64, 4, 1), AttentionTile(64, 128, 4, 1)
+        finish = small, AttentionTile(32, 32, 4, 1)
     if itemsize == 2 and gpu.capability == 90:
-        wide, flat, finish = (
-            AttentionTile(64, 64, 8, 2),
-            AttentionTile(128, 64, 8, 3),
-            (small, AttentionTile(64, 64, 8, 1)),
-        )
+        wide, flat = AttentionTile(64, 64, 8, 2), AttentionTile(128, 64, 8, 3)
+        finish = small, AttentionTile(64, 64, 8, 1)
         narrow = AttentionTile(16, 32, 4, 3) if heads.count <= 16 else wide
     num_programs = gpu.num_multiprocessors * (2 if narrow.block_m == 16 else 1)
     num_items = max(num_programs // ceil_div(heads.count, narrow.block_m), 1)

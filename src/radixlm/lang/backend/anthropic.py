@@ -25,9 +25,8 @@ class Anthropic(BaseBackend):
 
     def generate(self, transcript: Transcript, sampling: GenParams) -> BackendReply:
         message = self.client.messages.create(**self._request(transcript, sampling))
-        return BackendReply(
-            ["".join(block.text for block in message.content if block.type == "text")], _meta_of(message)
-        )
+        text = "".join(block.text for block in message.content if block.type == "text")
+        return BackendReply([text], _meta_of(message))
 
     def stream(self, transcript: Transcript, sampling: GenParams) -> Iterator[BackendReply]:
         with self.client.messages.stream(**self._request(transcript, sampling)) as stream:

@@ -80,9 +80,8 @@ class GenerateBackend(BaseBackend):
         prompt, media = context["text"], {name: [urls] * len(choices) for name, urls in _media(transcript).items()}
         num_prompt_tokens = self._prefill(context)["meta_info"]["prompt_tokens"] if prompt else 0
         # The prompt's last token may merge with a choice, so it is scored too. The first token asked for never is.
-        results = self._score(
-            context | media | {"text": [prompt + choice for choice in choices]}, start=max(num_prompt_tokens - 2, 0)
-        )
+        texts = [prompt + choice for choice in choices]
+        results = self._score(context | media | {"text": texts}, start=max(num_prompt_tokens - 2, 0))
         rows = [result["input_token_logprobs"][1:] for result in results]
         if not all(rows):
             raise ValueError("select needs some text before it, to score its choices against")

@@ -51,9 +51,7 @@ class OpenAI(BaseBackend):
 
     def generate(self, transcript: Transcript, sampling: GenParams) -> BackendReply:
         reply = self._complete(self._request(transcript, sampling))
-        return (
-            BackendReply([f'"{text}"' for text in reply.texts], reply.meta_info) if sampling.dtype == "str" else reply
-        )
+        return reply._replace(texts=[f'"{text}"' for text in reply.texts]) if sampling.dtype == "str" else reply
 
     def stream(self, transcript: Transcript, sampling: GenParams) -> Iterator[BackendReply]:
         if sampling.dtype is not None:

@@ -62,9 +62,8 @@ class RuntimeEndpoint(GenerateBackend):
 
     def open(self, path: str, body: Body | None = None, method: str | None = None) -> HTTPResponse:
         data = None if body is None else json.dumps(body, default=_plain).encode()
-        request = Request(
-            self.base_url + path, data, {"Content-Type": "application/json; charset=utf-8"}, method=method
-        )
+        headers = {"Content-Type": "application/json; charset=utf-8"}
+        request = Request(self.base_url + path, data, headers, method=method)
         if self.api_key is not None:
             request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
         try:

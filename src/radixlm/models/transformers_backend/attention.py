@@ -1,11 +1,9 @@
 """Registers our paged attention with transformers' `AttentionInterface`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +58,7 @@ class AttentionCall:
     sinks: Tensor | None  # float32
 
     @property
-    def mixer(self) -> AttentionCall:
+    def mixer(self) -> Self:
         return self
 
     @property

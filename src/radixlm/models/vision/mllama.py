@@ -99,7 +99,7 @@ class MllamaTower(VisionTower):
             attention = layer.cross_attn
             keys.copy_(attention.k_norm(attention.k_proj(states).view(-1, num_heads, dim)).transpose(0, 1))
             values.copy_(attention.v_proj(states).view(-1, num_heads, dim).transpose(0, 1))
-        if pool.is_cuda:  # the loop may let go of it with a step in flight
+        if pool.is_cuda:  # the encoder cache may evict it with a step in flight
             pool.record_stream(torch.cuda.default_stream(self.device))
         tiles = prepared.facts[1]
         return EncodedMedia(self._embedding, memory=CrossKV(pool, len(states) // tiles.size * int(tiles.sum())))

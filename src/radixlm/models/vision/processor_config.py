@@ -1,11 +1,9 @@
 """The image and video processors' settings: the checkpoint's own, overridden by --mm-process-config."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta, Struct
@@ -39,7 +37,7 @@ class ProcessorConfig:
     options: ProcessorOptions
 
     @classmethod
-    def of(cls, c: Any) -> ProcessorConfig:
+    def of(cls, c: Any) -> Self:
         try:
             options = msgspec.json.decode(c.origin["mm_process_config"], type=ProcessorOptions)
         except msgspec.ValidationError as error:

@@ -57,10 +57,7 @@ class ReplyParser:
         self._scanner = Scanner()
         self._segments: list[Segment] = []
         self._space = ""  # whitespace that is sent only if more text follows
-        self._at_edge = spec.start in (
-            ReplyStart.REASONING,
-            ReplyStart.AFTER_REASONING,
-        )  # where whitespace is dropped
+        self._at_edge = spec.start in (ReplyStart.REASONING, ReplyStart.AFTER_REASONING)  # where whitespace is dropped
         self._content = partial(self._write, "content")
         self._reading = self._read_messages() if spec.format.has_channels else self._read_reply()
 

@@ -1,11 +1,9 @@
 """What one reply may hold. Its parser and its grammar are both built from this, so they always agree."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from msgspec import Meta, Struct
 
@@ -28,7 +26,7 @@ class ReplyStart(Enum):
     ANSWER = auto()  # every character is part of the answer
 
     @classmethod
-    def after(cls, prompt: str, format: ReplyFormat, begun: str | None = None) -> ReplyStart:
+    def after(cls, prompt: str, format: ReplyFormat, begun: str | None = None) -> Self:
         """`begun` is the text of the assistant's message that the reply continues, if it continues one."""
         reasoning, ending = format.reasoning, prompt.rstrip()
         if reasoning is None:

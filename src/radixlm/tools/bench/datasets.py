@@ -146,9 +146,8 @@ class DatasetSampler:
         for problem in map(mmmu.read_problem, self._shuffled(MMMU)):
             if problem.images:
                 question = re.sub(r"<(image \d+)>", r"\1", problem.question)
-                yield self._prompt(
-                    f"Question: {question}\n\nAnswer: ", self.options.random_output_len, problem.images[:1]
-                )
+                text = f"Question: {question}\n\nAnswer: "
+                yield self._prompt(text, self.options.random_output_len, problem.images[:1])
 
     def random_images(self) -> Iterator[BenchPrompt]:
         for num_tokens, num_output_tokens in self._draw_lengths():
@@ -159,10 +158,8 @@ class DatasetSampler:
         """A trace gives lengths, times, and a hash for each block of a prompt. Equal hashes become equal tokens."""
         if not self.options.dataset_path:
             raise StartupError("give --dataset-path a trace from the Mooncake project's FAST25-release folder")
-        calls = sorted(
-            (record.read(_MooncakeCall) for record in read_records([self.options.dataset_path])),
-            key=lambda c: c.timestamp,
-        )
+        records = read_records([self.options.dataset_path])
+        calls = sorted((record.read(_MooncakeCall) for record in records), key=lambda call: call.timestamp)
         for call in calls:
             sources = (np.random.default_rng([self.options.seed, block]) for block in call.hash_ids)
             ids = np.concatenate([source.integers(self._vocab_size, size=MOONCAKE_BLOCK_TOKENS) for source in sources])

@@ -123,10 +123,8 @@ def run(options: Namespace) -> None:
                 seconds = send_all(client, requests, arrivals, limit, hidden=options.disable_tqdm)
             require_success(requests, "every request")
             figures, details = summarize(requests, seconds, tokenizer)
-            result = {name: getattr(options, name) for name in SETTINGS} | {
-                "request_rate": rate,
-                "max_concurrency": limit,
-            }
+            result = {name: getattr(options, name) for name in SETTINGS}
+            result |= {"request_rate": rate, "max_concurrency": limit}
             results.append(result := result | figures | {"accept_length": _accept_length(client, options.backend)})
             reports.append_result(path, result | details if options.output_details else result)
             reports.print_figures("Serving benchmark", {label: result[key] for key, label in LABELS.items()})

@@ -1,4 +1,4 @@
-"""Runs a fixed batch on the runner, a step at a time: no loop, no overlap and no text.
+"""Runs a fixed batch on the worker, a step at a time, without the engine core, overlap or detokenising.
 
 A scheduler only allots the pages and cuts the chunks, outside the time that is measured. It holds every sequence back
 until all the prompts are computed, so each decoding step has the whole batch.
