@@ -31,7 +31,7 @@ def gate(monkeypatch):
     """Steps run only while this is set."""
     gate, step = threading.Event(), EngineCore._step
     gate.set()
-    monkeypatch.setattr(EngineCore, "_step", lambda loop: gate.wait() and step(loop))
+    monkeypatch.setattr(EngineCore, "_step", lambda core, **options: gate.wait() and step(core, **options))
     yield gate
     gate.set()
 
