@@ -177,7 +177,7 @@ def test_a_transfer_that_outlasts_the_timeout_does_not_fail_the_prompts_behind_i
         send(*given)
 
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped))
-    for module in "local_server", "connection", "prefill":
+    for module in "local_server", "prefill_connection", "prefill":
         monkeypatch.setattr(f"radixlm.disaggregation.{module}.time", clock)
     monkeypatch.setattr(HostShards, "send", send_slowly)
     with start_pair(tiny_llama, page_size=1, disaggregation_timeout=60) as pair:

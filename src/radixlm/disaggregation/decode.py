@@ -11,8 +11,8 @@ from concurrent.futures import Future
 import numpy as np
 
 from radixlm.disaggregation.channel import PullPages, PullReply, bind
-from radixlm.disaggregation.connection import PrefillConnection, PromptTransfer
 from radixlm.disaggregation.local_server import LocalServer, SweepTimer
+from radixlm.disaggregation.prefill_connection import PrefillConnection, PromptTransfer
 from radixlm.kv_cache import Allocation
 from radixlm.kv_cache.connector import KVConnector, Prefetched
 from radixlm.kv_cache.page_pool import HOLE

@@ -26,7 +26,7 @@ from radixlm.kv_cache.host_connector import HostConnector
 from radixlm.models.registry import open_model
 from radixlm.scheduler import Scheduler, SchedulerLimits
 from radixlm.scheduler.drafts import DraftEstimator, DraftPlanner
-from radixlm.speculative.acceptance import DraftModelEstimator, HeadEstimator
+from radixlm.speculative.acceptance_rate import DraftModelEstimator, HeadEstimator
 from radixlm.speculative.ngram import NgramEstimator
 from radixlm.text.detokenizer import Detokenizer
 from radixlm.types import Command, EngineInfo
