@@ -2,7 +2,7 @@
 
 import torch
 
-from radixlm.kernels.operands import Heads, KVView, Norm, Rows
+from radixlm.kernels.operands import Heads, KVView, Norm, Rows, Temperature
 
 # The width of the rotations, the shapes of the norms' weights, whether they are centered, and options of the heads.
 TURNS = {
@@ -12,6 +12,8 @@ TURNS = {
     "interleaved-head-norms": (40, [(6, 40), (2, 40)], True, {"interleaved": True}),
     "interleaved-partial": (36, [(40,), (40,)], False, {"interleaved": True}),
     "projection-norms": (40, [(1, 240), (1, 80)], False, {"clip": 1.1}),
+    "value-norm": (40, [(40,), (40,)], False, {"value_eps": 0.1}),
+    "temperature": (40, None, False, {"temperature": Temperature(0.5, 2, 1)}),
 }
 
 

@@ -71,6 +71,14 @@ def test_normalize(kernels, adds, centered):
     assert_close(kernels.normalize(x, norm, base if adds else None), expected, kernels.dtype)
 
 
+def test_scale_after_a_norm_and_multiply(kernels):
+    x, base, factors = (normal(3, width, dtype=kernels.dtype) for width in (40, 40, 200))
+    norm, scale = random_norm(40), normal(1)
+    expected = REFERENCE.normalize(x.float(), norm, base.float().clone(), scale) * factors[:, 80:120]
+    kernels.multiply(kernels.normalize(x, norm, base, scale), factors, 80)
+    assert_close(base, expected, kernels.dtype)
+
+
 SHAPES = [(96, 1280), (70, 60)] + ([(4096, 1024), (1024, 3072), (14336, 4096), (4096, 14336)] if HAS_GPU else [])
 ROW_COUNTS = [1, 2, 13, 32, 50, 128, 150, 200, 350, 512, 3000] if HAS_GPU else [1, 5, 40, 130]
 
@@ -156,6 +164,8 @@ def check_attention(kernels, heads, page_size, spans, shared=(), padding=0, num_
         view = KVView(pool, pages, work)
         backend.rotate_and_store(qkv, heads, norms, rotations[: len(qkv)], rows, view)
         backend.attend(qkv, heads, rows, view, sinks)  # the second call shows that the first left nothing behind
+        if heads.value_eps or heads.chunked:  # as in a layer that shares another's cache
+            qkv = qkv[:, : heads.num_query * heads.dim].contiguous()
         return backend.attend(qkv, heads, rows, view, sinks)[: len(positions)], work
 
     reference_pool = pool[:, num_spare_pages:].float().clone()
@@ -180,6 +190,7 @@ GEOMETRIES = {
     "mha-page-1": (geometry(2, 2, 20), 1),
     "window-cap": (geometry(4, 2, 32, window=150, logit_cap=2.0), 2),
     "short-window": (geometry(1, 1, 16, window=5), 16),
+    "chunks": (geometry(2, 1, 16, window=160, chunked=True), 4),
 }
 if HAS_GPU:
     GEOMETRIES |= {
@@ -189,6 +200,8 @@ if HAS_GPU:
         "mqa-20-dim-96": (geometry(20, 1, 96), 16),
         "gemma2": (geometry(16, 8, 256, window=200, logit_cap=50.0), 16),
         "dim-256": (geometry(8, 2, 256), 16),
+        "gemma4-global": (geometry(16, 2, 512, value_eps=1e-6), 16),
+        "llama4-chunks": (geometry(40, 8, 128, window=160, chunked=True), 16),
     }
 
 

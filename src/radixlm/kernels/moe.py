@@ -28,6 +28,7 @@ class Routing:
     top_groups: int = 1
     num_shared: int = 0
     gates_shared: bool = False  # their weight is not 1, but the sigmoid of one more logit
+    scales_inputs: bool = False  # a pick's weight multiplies the expert's input instead of its output, as in Llama 4
 
     @property
     def num_experts(self) -> int:
@@ -44,6 +45,8 @@ class RouterWeights:
     matrix: Matrix  # may be padded with extra outputs
     logit_bias: Tensor | None  # float32, like the next
     choice_bias: Tensor | None  # added when choosing experts, but not to their weights
+    norm: Norm | None = None  # if given, the router reads its input through this norm instead of the experts'
+    expert_scales: Tensor | None = None  # float32: they multiply the weights, after those are normalized
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,17 @@ class MoeOps(Ops):
         add_to: Tensor | None,
     ) -> Tensor:
         """The mixture of norm(x), added in place to `add_to` if that is given. Rows of slot -1 may be skipped."""
-        x = self.kernels.normalize(x, norm) if norm else x
-        picks, weights = route(functional.linear(x.float(), router.matrix.weight.float()), router)
+        normed = self.kernels.normalize(x, norm) if norm else x
+        x, scored = normed, self.kernels.normalize(x, router.norm) if router.norm else normed
+        picks, weights = route(functional.linear(scored.float(), router.matrix.weight.float()), router)
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in picks.unique().tolist():  # waits for the device
             if experts.held and expert not in experts.held:
                 continue
             rows, turns = (picks == expert).nonzero(as_tuple=True)
-            y.index_add_(0, rows, _apply_one(x[rows], experts, expert).float() * weights[rows, turns, None])
+            weight = weights[rows, turns, None]
+            before, after = (weight, 1) if router.routing.scales_inputs else (1, weight)
+            y.index_add_(0, rows, _apply_one((x[rows] * before).to(x.dtype), experts, expert).float() * after)
         return y.to(x.dtype) if add_to is None else add_to.add_(y)
 
 
@@ -96,6 +102,7 @@ def route(logits: Tensor, router: RouterWeights) -> tuple[Tensor, Tensor]:
     picks = merits.flatten(1).topk(r.top_k).indices
     weights = scores.gather(1, picks)
     weights *= r.scale / (weights.sum(dim=1, keepdim=True) + 1e-20) if r.normalized else r.scale
+    weights *= 1 if router.expert_scales is None else router.expert_scales[picks]
 
     shared = torch.arange(r.num_routed, r.num_experts, device=logits.device).expand(len(logits), -1)
     share = logits[:, r.num_routed, None].sigmoid() if r.gates_shared else logits.new_ones(1)

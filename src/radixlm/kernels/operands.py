@@ -1,7 +1,7 @@
 """The kernels' arguments: packed weights, the device's per-request tables, and the metadata of one step."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +60,14 @@ class Frequencies:
         return min(max(horizon - self.switch, 0), len(self.table) - 1)
 
 
+class Temperature(NamedTuple):
+    """Llama 4's attention temperature: a query is multiplied by 1 + gain * ln(1 + (position + offset) // period)."""
+
+    gain: float
+    period: int
+    offset: int = 0
+
+
 @dataclass(frozen=True)
 class Heads:
     """The geometry and scoring of one attention layer."""
@@ -75,6 +83,10 @@ class Heads:
     alibi: bool = False  # whether a score falls in proportion to the distance
     two_way: bool = False  # bidirectional: each token of a span also sees the rest of that span
     among: tuple[int, int] | None = None  # for ALiBi on one of several ranks: its first query head, and the total
+    chunked: bool = False  # the window does not slide: it starts at the last multiple of its size, as in Llama 4
+    always_causal: bool = False  # it ignores `Layout.lookahead`, as Gemma 4's global layers do
+    value_eps: float | None = None  # if given, values get an RMS norm without weights
+    temperature: Temperature | None = None
 
 
 @dataclass(frozen=True)

@@ -130,10 +130,15 @@ class Kernels:
         angles = rows.positions[:, None] * table[(rows.horizons - frequencies.switch).clamp(0, len(table) - 1)]
         return torch.cat([angles.cos(), angles.sin()], dim=1) * frequencies.scale
 
-    def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
-        """norm(x), added in place to `add_to` if that is given."""
+    def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
+        """norm(x), added in place to `add_to` if that is given. `scale`, one float32, multiplies the result."""
         y = rms_normalize(x.float(), norm)
-        return y.to(x.dtype) if add_to is None else add_to.add_(y)
+        y = (y if add_to is None else y + add_to) * (1 if scale is None else scale)
+        return y.to(x.dtype) if add_to is None else add_to.copy_(y)
+
+    def multiply(self, x: Tensor, factors: Tensor, first_column: int) -> None:
+        """Multiply `x` in place by as many columns of `factors` as it has, from `first_column` on."""
+        x.mul_(factors[:, first_column : first_column + x.shape[1]])
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         """matrix(norm(x)), added in place to `add_to` if that is given."""
@@ -162,9 +167,12 @@ class Kernels:
 
         A norm's weight is [dim] for an RMS norm that all heads share, or [group, size] for a norm over groups of the
         whole projection. RoPE applies to the first `rotations.shape[1]` dimensions of each head.
+
+        If `qkv` holds only queries, as in a layer that reads another's cache, nothing is stored.
         """
-        q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.num_query, heads.num_kv, heads.num_kv], dim=1)
-        for index, x in enumerate((q, k)):
+        num_kv = count_stored_heads(qkv, heads)
+        q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.num_query, num_kv, num_kv], dim=1)
+        for index, x in enumerate((q, k) if num_kv else (q,)):
             y = x.float()
             if norms:
                 y = rms_normalize(y.reshape(len(y), -1, norms[index].weight.shape[-1]), norms[index]).view(x.shape)
@@ -172,7 +180,13 @@ class Kernels:
                 y = y.clamp(-heads.clip, heads.clip)
             if rotations is not None:
                 _rotate(y, rotations, heads.interleaved)
+            if x is q and (t := heads.temperature):
+                y *= 1 + t.gain * ((rows.positions + t.offset) // t.period).log1p()[:, None, None]
             x.copy_(y)
+        if not num_kv:
+            return
+        if heads.value_eps:
+            v = functional.rms_norm(v.float(), (heads.dim,), eps=heads.value_eps).to(v.dtype)
         if heads.clip:
             v = v.clamp(-heads.clip, heads.clip)
         page_size = kv.pool.shape[3]
@@ -229,10 +243,15 @@ class Kernels:
         return chosen.where(is_finite, NOT_FINITE)
 
 
+def count_stored_heads(qkv: Tensor, heads: Heads) -> int:
+    """The KV heads in `qkv`: all of them, or none."""
+    return (qkv.shape[1] // heads.dim - heads.num_query) // 2
+
+
 def list_lookahead(layout: Layout, heads: Heads) -> dict[str, Ints]:
     """The extra work list for a step whose attention is not causal; see `Layout.lookahead`."""
     if not heads.two_way:
-        return {} if layout.lookahead is None else {"lookahead": layout.lookahead}
+        return {} if layout.lookahead is None or heads.always_causal else {"lookahead": layout.lookahead}
     assert layout.num_padded_rows is None, "graphs treat each token as a span"
     last_rows = (layout.first_rows + layout.lengths - 1).repeat(layout.lengths)
     return {"lookahead": (last_rows - np.arange(len(last_rows))).astype(np.int32)}
@@ -274,10 +293,12 @@ def _attend(
     k, v = (half[pages[seen // page_size], :, seen % page_size].float() for half in pool)
     q = queries.float().unflatten(1, (heads.num_kv, -1, heads.dim))
     scores = soft_cap(torch.einsum("qhgd,khd->hgqk", q * heads.scale, k), heads.logit_cap)
-    distance = torch.arange(start, start + len(queries), device=pool.device)[:, None] - seen
+    positions = torch.arange(start, start + len(queries), device=pool.device)[:, None]
+    distance = positions - seen
     if heads.alibi:
         scores -= alibi_slopes(heads, pool.device).view(heads.num_kv, -1, 1, 1) * distance.abs()
-    scores.masked_fill_((seen > last_seen[:, None]) | (distance >= window), -torch.inf)
+    first_seen = positions // window * window if heads.chunked else positions - window + 1
+    scores.masked_fill_((seen > last_seen[:, None]) | (seen < first_seen), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(heads.num_kv, -1, 1, 1).expand(-1, -1, len(queries), 1)], dim=3)
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=3)[..., : len(seen)], v).flatten(1)

@@ -148,6 +148,14 @@ class NormalizeArgs(NamedTuple):
     stride: int  # from row to row
     centers: int
     adds: int
+    scale: Floats  # may be null
+
+
+class MultiplyArgs(NamedTuple):
+    x: Floats
+    factors: Floats
+    width: int
+    stride: int  # of `factors`
 
 
 class EmbedArgs(NamedTuple):
@@ -210,8 +218,12 @@ class RotateArgs(NamedTuple):
     key_eps: float
     cache: PagedKV
     num_query: int
-    num_kv: int
+    num_kv: int  # 0 if `qkv` holds only queries
     dim: int
+    value_eps: float  # 0 for no norm
+    gain: float  # this and the next two are the `Temperature`
+    period: int
+    offset: int
 
 
 class AttendArgs(NamedTuple):
@@ -222,6 +234,7 @@ class AttendArgs(NamedTuple):
     num_tiles: int
     scale: float
     window: int
+    is_chunked: int
     cap: float
     lookahead: Ints  # this and the next two may be null
     sinks: Floats
@@ -230,6 +243,7 @@ class AttendArgs(NamedTuple):
     num_query: int
     num_kv: int
     dim: int
+    row_heads: int  # in a row of `qkv`
     value_offset: int  # from a key to its value; 0 if the value is the start of the key
     value_dim: int
 

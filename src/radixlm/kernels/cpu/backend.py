@@ -20,7 +20,7 @@ from radixlm.kernels.cpu.target import TARGET
 from radixlm.kernels.cpu.thread_pool import CpuThreadPool
 from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
 from radixlm.kernels.quantized import Quantized, Weight
-from radixlm.kernels.reference import Kernels, alibi_slopes, list_lookahead
+from radixlm.kernels.reference import Kernels, alibi_slopes, count_stored_heads, list_lookahead
 
 ELEMENTS = {dtype: element for element, dtype in packing.FLOAT_TYPES.items()}
 ELEMENTS |= {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
@@ -146,10 +146,13 @@ class CpuKernels(Kernels):
         self.launch(Launch(arguments.RotationsArgs(out, rows.positions, rows.horizons, *given), len(out)))
         return out
 
-    def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
         out = self.empty(*x.shape) if add_to is None else add_to
-        self.launch(_normalize(x, norm, out, out is add_to))
+        self.launch(_normalize(x, norm, out, out is add_to, scale))
         return out
+
+    def multiply(self, x: Tensor, factors: Tensor, first_column: int) -> None:
+        self.launch(Launch(arguments.MultiplyArgs(x, factors[:, first_column:], x.shape[1], factors.shape[1]), len(x)))
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         return self._multiply(x, matrix, norm, add_to, None)
@@ -172,9 +175,9 @@ class CpuKernels(Kernels):
             norms = None
         query, key = (_norm_args(norm) for norm in norms or (None, None))
         turns = (rotations, 0 if rotations is None else rotations.shape[1] // 2, heads.interleaved, heads.clip or 0)
-        rotate = arguments.RotateArgs(
-            qkv, *turns, *query, *key, _cache_args(rows, kv), heads.num_query, heads.num_kv, heads.dim
-        )
+        shape = (heads.num_query, count_stored_heads(qkv, heads), heads.dim)
+        scaling = (heads.value_eps or 0, *(heads.temperature or (0, 1, 0)))
+        rotate = arguments.RotateArgs._make((qkv, *turns, *query, *key, _cache_args(rows, kv), *shape, *scaling))
         self.launch(Launch(rotate, len(qkv), ELEMENTS[self.cache_dtype]))
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
@@ -187,9 +190,9 @@ class CpuKernels(Kernels):
         value_offset: int, value_dim: int, sinks: Tensor | None = None,
     ) -> Launch:  # fmt: skip
         lists = (work["tiles"], work["members"], num_tiles := len(work["tiles"]))
-        scoring = (heads.scale, heads.window or attention_schedule.EVERY_POSITION, heads.logit_cap or 0)
+        scoring = (heads.scale, heads.window or attention_schedule.EVERY_POSITION, heads.chunked, heads.logit_cap or 0)
         extras = (work.get("lookahead"), sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
-        shape = (heads.num_query, heads.num_kv, heads.dim, value_offset, value_dim)
+        shape = (heads.num_query, heads.num_kv, heads.dim, qkv.shape[1] // heads.dim, value_offset, value_dim)
         attend = arguments.AttendArgs(out, qkv, *lists, *scoring, *extras, cache, *shape)
         scratch_floats = attention_schedule.count_scratch_floats(heads)
         return Launch(attend, num_tiles * heads.num_kv, ELEMENTS[self.cache_dtype], scratch_floats)
@@ -266,12 +269,12 @@ def _list_variants(floats: Element, cache: Element, quantization: Element | None
     ]
 
 
-def _normalize(x: Tensor, norm: Norm, out: Tensor, adds: bool) -> Launch:
+def _normalize(x: Tensor, norm: Norm, out: Tensor, adds: bool, scale: Tensor | None = None) -> Launch:
     """A launch that normalises the first `norm.weight.numel()` columns of each row."""
     width = norm.weight.shape[-1]
     num_groups = norm.weight.numel() // width
     shape = (width, num_groups, x.stride(0))
-    normalize = arguments.NormalizeArgs(out, x, norm.weight, norm.bias, norm.eps, *shape, norm.centered, adds)
+    normalize = arguments.NormalizeArgs(out, x, norm.weight, norm.bias, norm.eps, *shape, norm.centered, adds, scale)
     return Launch(normalize, len(x) * num_groups, scratch_floats=width if norm.centered else 0)
 
 

@@ -27,6 +27,7 @@ class RouteArgs(NamedTuple):
     stride: int
     logit_bias: Floats
     choice_bias: Floats
+    expert_scales: Floats
     num_routed: int
     top_k: int
     num_picks: int
@@ -53,6 +54,7 @@ class SortByExpertArgs(NamedTuple):
 class StagePairsArgs(NamedTuple):
     staged: Stored
     x: Floats
+    weights: Floats  # by pair, to multiply by; may be null
     places: Ints
     pairs_per_row: int  # of `x`; 0 if it has a row for each place
     width: int
@@ -79,7 +81,7 @@ class CombineArgs(NamedTuple):
     out: Floats
     parts: Floats
     places: Ints
-    weights: Floats
+    weights: Floats  # may be null
     num_picks: int
     stride: int
     width: int
@@ -112,8 +114,8 @@ class CpuMoeOps(MoeOps):
         out = kernels.empty(num_rows, hidden) if add_to is None else add_to
         if not num_rows:
             return out
-        x = kernels.normalize(x, norm) if norm else x
-        logits = kernels.logits(x, router.matrix, None, None)
+        normed = kernels.normalize(x, norm) if norm else x
+        x, logits = normed, kernels.logits(x if router.norm else normed, router.matrix, router.norm, None)
 
         num_pairs, tile_rows = num_rows * r.num_picks, min(num_rows, TARGET.tile_rows)
         most_used = min(r.num_experts, num_pairs)
@@ -123,8 +125,9 @@ class CpuMoeOps(MoeOps):
         picks, places, items, cursors = (kernels.empty(size, dtype=torch.int32) for size in sizes)
         weights = kernels.empty(num_pairs)
         route = RouteArgs(
-            picks, weights, logits, logits.shape[1], router.logit_bias, router.choice_bias, r.num_routed, r.top_k,
-            r.num_picks, r.num_groups, r.top_groups, r.scoring == "sigmoid", r.normalized, r.gates_shared, r.scale,
+            picks, weights, logits, logits.shape[1], router.logit_bias, router.choice_bias, router.expert_scales,
+            r.num_routed, r.top_k, r.num_picks, r.num_groups, r.top_groups, r.scoring == "sigmoid", r.normalized,
+            r.gates_shared, r.scale,
         )  # fmt: skip
         held = experts.held or range(r.num_experts)
         sort_by_expert = SortByExpertArgs(
@@ -134,6 +137,7 @@ class CpuMoeOps(MoeOps):
             Launch(route, num_rows, scratch_floats=2 * r.num_routed + r.num_groups), Launch(sort_by_expert, 1)
         )
 
+        before, after = (weights, None) if r.scales_inputs else (None, weights)
         pairs_per_row = r.num_picks
         if experts.orders is not None:
             x, pairs_per_row = kernels.reorder(x, experts.orders, picks, r.num_picks), 1
@@ -142,7 +146,9 @@ class CpuMoeOps(MoeOps):
             num_groups, num_panels = matrix.weight.shape[2], width // (LANES if matrix.gate else PANEL)
             staged = kernels.empty(num_places * num_groups * arguments.count_staged_words(matrix.element))
             y = kernels.empty(num_places, width)
-            stage = StagePairsArgs(staged, x, places, pairs_per_row if matrix.gate else 0, x.shape[1], tile_rows)
+            stage = StagePairsArgs(
+                staged, x, before, places, pairs_per_row if matrix.gate else 0, x.shape[1], tile_rows
+            )
             matmul = GroupedMatmulArgs(
                 y, staged, matrix.weight, matrix.weight.stride(0), matrix.bias, items, tile_rows, num_groups,
                 num_panels, width, GATES[matrix.gate], *(experts.clamped or (0, 0)),
@@ -151,8 +157,8 @@ class CpuMoeOps(MoeOps):
                 Launch(stage, num_pairs, matrix.element),
                 Launch(matmul, num_items * num_panels, matrix.element, tile_rows * PANEL),
             )
-            x = y
+            x, before = y, None
         kernels.launch(
-            Launch(CombineArgs(out, x, places, weights, r.num_picks, experts.height, hidden, out is add_to), num_rows)
+            Launch(CombineArgs(out, x, places, after, r.num_picks, experts.height, hidden, out is add_to), num_rows)
         )
         return out

@@ -7,7 +7,8 @@ parts (flash-decoding), and the last program to finish merges them. `shared` is 
 A program handles one KV head. The rows of its tile are (token, query head) pairs, so a page is read once for all query
 heads of that KV head. Scores are in base 2. `attention_schedule.py` builds the work lists.
 
-`sinks`, ALiBi's `slopes` and `lookahead` are None for most models, and are then compiled out.
+`sinks`, ALiBi's `slopes` and `lookahead` are None for most models, and are then compiled out. A row of `qkv` has
+ROW_HEADS heads, of which the queries come first.
 """
 
 import triton
@@ -56,12 +57,18 @@ def _start_at_sinks(sinks, wanted):
 
 
 @triton.jit
+def _find_first(position, WINDOW: tl.constexpr, CHUNKED: tl.constexpr):
+    """The first key in the window of the query at `position`."""
+    return position // WINDOW * WINDOW if CHUNKED else tl.maximum(position - WINDOW + 1, 0)
+
+
+@triton.jit
 def _accumulate(
-    acc, best, total, q, positions, last_seen, slope, keys, values, table, begin, end, MASKED: tl.constexpr,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
-    WINDOW: tl.constexpr, BLOCK_N: tl.constexpr,
+    acc, best, total, q, positions, first_seen, last_seen, slope, keys, values, table, begin, end,
+    MASKED: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
+    CAP: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """Add the keys in [begin, end), which are whole blocks unless MASKED. `last_seen` bounds each row's keys."""
+    """Add the keys in [begin, end), which are whole blocks unless MASKED. A row sees `first_seen` to `last_seen`."""
     FACTOR: tl.constexpr = (SCALE if CAP is None else CAP) * LOG2_E
     if keys.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
         q = q.to(tl.float16)  # which FP8 becomes in one instruction
@@ -83,8 +90,8 @@ def _accumulate(
             visible = (n < end)[None, :]
             if last_seen is not None:
                 visible = visible & (n[None, :] <= last_seen[:, None])
-                if WINDOW is not None:
-                    visible = visible & (n[None, :] > positions[:, None] - WINDOW)
+            if first_seen is not None:
+                visible = visible & (n[None, :] >= first_seen[:, None])
             scores = tl.where(visible, scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1) * FACTOR)
         weights = tl.exp2(scores * FACTOR - new_best[:, None])
@@ -108,7 +115,7 @@ def extend(
     qkv, keys, values, pages, slots, positions, tiles, lookahead, sinks, slopes, out, pages_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    CHUNKED: tl.constexpr, ROW_HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -127,29 +134,30 @@ def extend(
         end += tl.load(lookahead + first_row + (end - start - 1))
         if WINDOW is None:
             open_limit += tl.load(lookahead + first_row + first_pair // GROUP)
+    first_seen = None if WINDOW is None else _find_first(position, WINDOW, CHUNKED)
     slope = None if slopes is None else tl.load(slopes + head)
     wait_for_inputs(OVERLAP)
 
-    q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, token < length, DIM, BLOCK_D)
+    q = _load(qkv + (row * ROW_HEADS + head) * DIM, token < length, DIM, BLOCK_D)
     acc, best, total = _start(q)
     if sinks is not None:
         best, total = _start_at_sinks(sinks + head, token < length)
     # Every row sees the keys in [open_begin, open_end). Those before and after need a mask.
     open_begin = 0
     if WINDOW is not None:
-        open_begin = tl.minimum(tl.maximum(end - WINDOW, 0), earliest)
+        open_begin = tl.minimum(_find_first(end - 1, WINDOW, CHUNKED), earliest)
         acc, best, total = _accumulate(
-            acc, best, total, q, position, last_seen, slope, keys, values, table,
-            tl.maximum(earliest - WINDOW + 1, 0), open_begin, True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+            acc, best, total, q, position, first_seen, last_seen, slope, keys, values, table,
+            _find_first(earliest, WINDOW, CHUNKED), open_begin, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N,
         )  # fmt: skip
     open_end = open_begin + (open_limit - open_begin) // BLOCK_N * BLOCK_N
     acc, best, total = _accumulate(
-        acc, best, total, q, position, None, slope, keys, values, table, open_begin, open_end,
-        False, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+        acc, best, total, q, position, None, None, slope, keys, values, table, open_begin, open_end,
+        False, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N,
     )  # fmt: skip
     acc, best, total = _accumulate(
-        acc, best, total, q, position, last_seen, slope, keys, values, table, open_end, end,
-        True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+        acc, best, total, q, position, first_seen, last_seen, slope, keys, values, table, open_end, end,
+        True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N,
     )  # fmt: skip
     _store(out + (row * HEADS + head) * DIM, acc * (1 / tl.maximum(total, 1e-30))[:, None], token < length, DIM)
 
@@ -159,7 +167,7 @@ def shared(
     qkv, keys, values, pages, slots, items, members, parts, lse, pages_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    CHUNKED: tl.constexpr, ROW_HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -180,11 +188,11 @@ def shared(
     table = pages + tl.load(slots + tl.load(members)).to(tl.int64) * pages_stride
     wait_for_inputs(OVERLAP)
 
-    q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, member < count, DIM, BLOCK_D)
+    q = _load(qkv + (row * ROW_HEADS + head) * DIM, member < count, DIM, BLOCK_D)
     acc, best, total = _start(q)
     acc, best, total = _accumulate(
-        acc, best, total, q, None, None, None, keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM,
-        table, begin, end, False, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+        acc, best, total, q, None, None, None, None, keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM,
+        table, begin, end, False, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N,
     )  # fmt: skip
     _store_part(parts, lse, index, acc, best, total, member < count, DIM)
 
@@ -216,7 +224,7 @@ def decode(
     qkv, keys, values, pages, slots, positions, items, parts, lse, counters, sinks, slopes, out, pages_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    CHUNKED: tl.constexpr, ROW_HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -228,7 +236,7 @@ def decode(
     first_part, num_shared_parts, counter = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
     length = tl.load(positions + row) + 1
     if WINDOW is not None:
-        lowest = tl.maximum(length - WINDOW, 0)
+        lowest = _find_first(length - 1, WINDOW, CHUNKED)
     share = tl.cdiv(tl.cdiv(length - lowest, num_parts), BLOCK_N) * BLOCK_N
     begin = lowest + part * share
     end = tl.minimum(begin + share, length)
@@ -244,14 +252,14 @@ def decode(
     wait_for_inputs(OVERLAP)
 
     g, first_head = tl.arange(0, BLOCK_M), kv_head * GROUP
-    q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + first_head + g) * DIM, g < GROUP, DIM, BLOCK_D)
+    q = _load(qkv + (row * ROW_HEADS + first_head + g) * DIM, g < GROUP, DIM, BLOCK_D)
     acc, best, total = _start(q)
     if sinks is not None:  # they belong to the first of the row's own parts
         best, total = _start_at_sinks(sinks + first_head + g, (g < GROUP) & (part == 0))
     slope = None if slopes is None else tl.load(slopes + first_head + g, g < GROUP, other=0.0)
     acc, best, total = _accumulate(
-        acc, best, total, q, tl.full((BLOCK_M,), -1, tl.int32) + length, None, slope, keys, values, table, begin, end,
-        True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N,
+        acc, best, total, q, tl.full((BLOCK_M,), -1, tl.int32) + length, None, None, slope, keys, values, table,
+        begin, end, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N,
     )  # fmt: skip
     out += (row * HEADS + first_head) * DIM
     if num_shared_parts + num_parts == 1:

@@ -12,7 +12,7 @@ lists of `attention.py`.
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.attention import LOG2_E, LOWEST, _load, _start, _start_at_sinks, _store
+from radixlm.kernels.cuda.attention import LOG2_E, LOWEST, _find_first, _load, _start, _start_at_sinks, _store
 from radixlm.kernels.cuda.common import is_last, prefetch, release_next, tanh, wait_for_inputs
 
 
@@ -67,9 +67,9 @@ def _store_whole(pointers, whole, wanted, DIM: tl.constexpr):
 
 @triton.jit
 def _scan(
-    whole, part, q, positions, slope, keys, values, table, begin, end, lowest, length, stored, wanted,
+    whole, part, q, positions, first_seen, slope, keys, values, table, begin, end, lowest, length, stored, wanted,
     MASKED: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
-    CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr, PART: tl.constexpr, GROUP: tl.constexpr,
+    CAP: tl.constexpr, BLOCK_N: tl.constexpr, PART: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """Add the blocks that begin in [begin, end). Only the keys in [lowest, length) may be read.
 
@@ -91,8 +91,8 @@ def _scan(
             scores -= (slope * (LOG2_E / FACTOR))[:, None] * (positions[:, None] - n[None, :]).to(tl.float32)
         if MASKED:
             visible = n[None, :] <= positions[:, None]
-            if WINDOW is not None:
-                visible = visible & (n[None, :] > positions[:, None] - WINDOW)
+            if first_seen is not None:
+                visible = visible & (n[None, :] >= first_seen[:, None])
             scores = tl.where(visible, scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1) * FACTOR)
         weights = tl.exp2(tl.fma(scores, tl.full((1, 1), FACTOR, tl.float32), -new_best[:, None]))
@@ -122,7 +122,7 @@ def invariant_extend(
     qkv, keys, values, pages, slots, positions, sinks, slopes, out, pages_stride, tiles,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    PART: tl.constexpr, OVERLAP: tl.constexpr,
+    CHUNKED: tl.constexpr, ROW_HEADS: tl.constexpr, PART: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -135,27 +135,28 @@ def invariant_extend(
     keys, values = keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM
     earliest = start + first_pair // GROUP
     length = start + tl.minimum((first_pair + BLOCK_M - 1) // GROUP + 1, num_tokens)
+    first_seen = None if WINDOW is None else _find_first(start + token, WINDOW, CHUNKED)
     slope = None if slopes is None else tl.load(slopes + head)
     wait_for_inputs(OVERLAP)
 
-    q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, token < num_tokens, DIM, BLOCK_D)
+    q = _load(qkv + (row * ROW_HEADS + head) * DIM, token < num_tokens, DIM, BLOCK_D)
     whole, part = _start_whole(q, sinks, head, token < num_tokens), _start(q)
     # Every row sees the blocks in [open_begin, open_end). Those before and after need a mask.
     lowest, open_begin, open_end = 0, 0, earliest // BLOCK_N * BLOCK_N
     if WINDOW is not None:
-        lowest = tl.maximum(earliest - WINDOW + 1, 0)
-        open_begin = tl.minimum(tl.cdiv(tl.maximum(length - WINDOW, 0), BLOCK_N) * BLOCK_N, open_end)
+        lowest = _find_first(earliest, WINDOW, CHUNKED)
+        open_begin = tl.minimum(tl.cdiv(_find_first(length - 1, WINDOW, CHUNKED), BLOCK_N) * BLOCK_N, open_end)
         whole, part = _scan(
-            whole, part, q, start + token, slope, keys, values, table, lowest // BLOCK_N * BLOCK_N, open_begin,
-            lowest, length, None, None, True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N, PART, GROUP,
+            whole, part, q, start + token, first_seen, slope, keys, values, table, lowest // BLOCK_N * BLOCK_N,
+            open_begin, lowest, length, None, None, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP,
         )  # fmt: skip
     whole, part = _scan(
-        whole, part, q, start + token, slope, keys, values, table, open_begin, open_end,
-        lowest, length, None, None, False, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N, PART, GROUP,
+        whole, part, q, start + token, first_seen, slope, keys, values, table, open_begin, open_end,
+        lowest, length, None, None, False, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP,
     )  # fmt: skip
     whole, part = _scan(
-        whole, part, q, start + token, slope, keys, values, table, open_end, length,
-        lowest, length, None, None, True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N, PART, GROUP,
+        whole, part, q, start + token, first_seen, slope, keys, values, table, open_end, length,
+        lowest, length, None, None, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP,
     )  # fmt: skip
     _store_whole(out + (row * HEADS + head) * DIM, whole, token < num_tokens, DIM)
 
@@ -181,7 +182,7 @@ def invariant_decode(
     qkv, keys, values, pages, slots, positions, sinks, slopes, out, pages_stride, items, parts, counters, max_parts,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    PART: tl.constexpr, OVERLAP: tl.constexpr,
+    CHUNKED: tl.constexpr, ROW_HEADS: tl.constexpr, PART: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`parts` is [row that has several programs, key head, max_parts, query head, BLOCK_D + 4]."""
     release_next(OVERLAP)
@@ -193,7 +194,7 @@ def invariant_decode(
     turn, row, counter = tl.load(item + 1), tl.load(item + 2).to(tl.int64), (tl.load(item + 6) - 1) * KV_HEADS + kv_head
     length, lowest = tl.load(positions + row) + 1, tl.zeros((), tl.int32)
     if WINDOW is not None:
-        lowest = tl.maximum(length - WINDOW, 0)
+        lowest = _find_first(length - 1, WINDOW, CHUNKED)
     share = tl.cdiv(length - lowest, num_programs)
     begin = tl.where(turn == 0, lowest // BLOCK_N * BLOCK_N, _round_up_to_part(lowest + turn * share, PART))
     end = tl.minimum(_round_up_to_part(lowest + (turn + 1) * share, PART), length)
@@ -208,22 +209,24 @@ def invariant_decode(
     wait_for_inputs(OVERLAP)
 
     g, first_head = tl.arange(0, BLOCK_M), kv_head * GROUP
-    q = _load(qkv + (row * (HEADS + 2 * KV_HEADS) + first_head + g) * DIM, g < GROUP, DIM, BLOCK_D)
+    q = _load(qkv + (row * ROW_HEADS + first_head + g) * DIM, g < GROUP, DIM, BLOCK_D)
     slope = None if slopes is None else tl.load(slopes + first_head + g, g < GROUP, other=0.0)
     position = tl.full((BLOCK_M,), -1, tl.int32) + length
+    first_seen = None if WINDOW is None else _find_first(position, WINDOW, CHUNKED)
     out += (row * HEADS + first_head) * DIM
     if num_programs == 1:
         whole, _ = _scan(
-            _start_whole(q, sinks, first_head + g, g < GROUP), _start(q), q, position, slope, keys, values, table,
-            begin, end, lowest, length, None, None, True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N, PART, GROUP,
+            _start_whole(q, sinks, first_head + g, g < GROUP), _start(q), q, position, first_seen, slope, keys,
+            values, table, begin, end, lowest, length, None, None,
+            True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP,
         )  # fmt: skip
         _store_whole(out + g * DIM, whole, g < GROUP, DIM)
         return
 
     stored = parts + counter.to(tl.int64) * max_parts * (GROUP * (BLOCK_D + 4))
     _scan(
-        _start(q), _start(q), q, position, slope, keys, values, table, begin, end, lowest, length,
-        stored + g * (BLOCK_D + 4), g < GROUP, True, KV_HEADS, DIM, PAGE, SCALE, CAP, WINDOW, BLOCK_N, PART, GROUP,
+        _start(q), _start(q), q, position, first_seen, slope, keys, values, table, begin, end, lowest, length,
+        stored + g * (BLOCK_D + 4), g < GROUP, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP,
     )  # fmt: skip
     if is_last(counters + counter, num_programs):
         first, last = _find_part(lowest, PART)[0], _find_part(length - 1, PART)[0]

@@ -34,7 +34,7 @@ from radixlm.kernels.operands import (
     size_class,
 )
 from radixlm.kernels.quantized import MIN_GROUP, Weight, share_groups
-from radixlm.kernels.reference import ACTIVATIONS, Kernels, alibi_slopes, list_lookahead, soft_cap
+from radixlm.kernels.reference import ACTIVATIONS, Kernels, alibi_slopes, count_stored_heads, list_lookahead, soft_cap
 
 SCAN_BLOCK = 2048
 
@@ -101,10 +101,17 @@ class CudaKernels(Kernels):
         )  # fmt: skip
         return out
 
-    def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x) if add_to is None else add_to
-        self._normalize(_aligned(x), 0, norm, out, add_to is not None)
+        self._normalize(_aligned(x), 0, norm, out, add_to is not None, scale)
         return out
+
+    def multiply(self, x: Tensor, factors: Tensor, first_column: int) -> None:
+        num_rows, width = x.shape
+        self.launch(
+            rowwise.multiply, (num_rows, 1), x, factors, first_column, WIDTH=width, STRIDE=factors.shape[1],
+            BLOCK=next_power_of_2(width), num_warps=2, carveout=choose_carveout(num_rows),
+        )  # fmt: skip
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         if isinstance(matrix, QuantizedMatrix):
@@ -148,12 +155,14 @@ class CudaKernels(Kernels):
             norms = None
         num_pairs = 0 if rotations is None else rotations.shape[1] // 2
         gains, eps = ((norms[0].weight, norms[1].weight), float(norms[0].eps)) if norms else ((None, None), 0.0)
-        grid = (qkv.shape[0] * ceil_div(heads.num_query + 2 * heads.num_kv, 16), 1)
+        gain, period, offset = heads.temperature or (None, None, None)
+        grid = (qkv.shape[0] * ceil_div(qkv.shape[1] // heads.dim, 16), 1)
         self.launch(
             rowwise.rotate_and_store, grid, qkv, *gains, rotations if num_pairs else None,
             rows.slots, rows.positions, kv.pages, *self._split(kv.pool), eps, kv.pages.stride(0),
-            HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=kv.pool.shape[3],
-            PAIRS=num_pairs, INTERLEAVED=heads.interleaved, CLIP=heads.clip,
+            HEADS=heads.num_query, KV_HEADS=count_stored_heads(qkv, heads), DIM=heads.dim, PAGE=kv.pool.shape[3],
+            PAIRS=num_pairs, INTERLEAVED=heads.interleaved, CLIP=heads.clip, VALUE_EPS=heads.value_eps,
+            GAIN=gain, PERIOD=period, OFFSET=offset,
             BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(heads.dim // 2), carveout=choose_carveout(qkv.shape[0]),
         )  # fmt: skip
 
@@ -168,12 +177,12 @@ class CudaKernels(Kernels):
                 HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
                 CAP=heads.logit_cap, WINDOW=heads.window, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
                 BLOCK_D=max(next_power_of_2(heads.dim), 16), num_warps=tile.num_warps, num_stages=tile.num_stages,
-                carveout=choose_carveout(qkv.shape[0]),
+                CHUNKED=heads.chunked, ROW_HEADS=qkv.shape[1] // heads.dim, carveout=choose_carveout(qkv.shape[0]),
             )  # fmt: skip
 
         tiles, lookahead = work.get("tiles"), work.get("lookahead")
         extras = (sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
-        is_plain = sinks is None and lookahead is None and keys.itemsize > 1
+        is_plain = sinks is None and lookahead is None and keys.itemsize > 1 and count_stored_heads(qkv, heads)
         if tiles is not None and tiling.is_pipelined and is_plain and keys.shape[2] % 16 == 0:
             from radixlm.kernels.cuda.attention_hopper import pipelined_extend
 
@@ -219,11 +228,13 @@ class CudaKernels(Kernels):
         """Keys and values, in a type that Triton has for this GPU."""
         return (pool.view(torch.uint8) if pool.dtype == torch.float8_e4m3fn and not self.gpu.has_fp8 else pool).unbind()
 
-    def _normalize(self, x: Tensor, first_column: int, norm: Norm, out: Tensor, adds: bool) -> None:
+    def _normalize(
+        self, x: Tensor, first_column: int, norm: Norm, out: Tensor, adds: bool, scale: Tensor | None = None
+    ) -> None:
         width = norm.weight.shape[-1]
         num_groups, block = norm.weight.numel() // width, next_power_of_2(width)
         self.launch(
-            rowwise.normalize, (x.shape[0], num_groups), x, norm.weight, norm.bias, out, float(norm.eps),
+            rowwise.normalize, (x.shape[0], num_groups), x, norm.weight, norm.bias, scale, out, float(norm.eps),
             WIDTH=width, GROUPS=num_groups, FIRST=first_column, STRIDE=x.shape[1], CENTER=norm.centered, ADD=adds,
             BLOCK=block, num_warps=min(max(block // 512, 2), 16), carveout=choose_carveout(x.shape[0]),
         )  # fmt: skip

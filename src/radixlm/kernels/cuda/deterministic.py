@@ -92,7 +92,8 @@ class DeterministicKernels(CudaKernels):
                 sinks, slopes, out, kv.pages.stride(0), items, *args,
                 HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
                 CAP=heads.logit_cap, WINDOW=heads.window, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, BLOCK_D=block_d,
-                PART=PART, num_warps=tile.num_warps, num_stages=tile.num_stages,
+                CHUNKED=heads.chunked, ROW_HEADS=qkv.shape[1] // heads.dim, PART=PART,
+                num_warps=tile.num_warps, num_stages=tile.num_stages,
             )  # fmt: skip
 
         if (tiles := kv.work.get("tiles")) is not None:

@@ -46,8 +46,10 @@ class CudaMoeOps(MoeOps):
         if not num_rows:
             return out
         launch = partial(self.kernels.launch, carveout=choose_carveout(num_rows))
-        x = self.kernels.normalize(x, norm) if norm else x
-        picks, weights = self.route(self.kernels.logits(x, router.matrix, None, None), router, slots)
+        normed = self.kernels.normalize(x, norm) if norm else x
+        x, logits = normed, self.kernels.logits(x if router.norm else normed, router.matrix, router.norm, None)
+        picks, weights = self.route(logits, router, slots)
+        before, after = (weights, None) if r.scales_inputs else (None, weights)
         held = experts.held or range(r.num_experts)
         members, counts = picks.new_empty(len(held), num_rows), picks.new_empty(len(held))
         block = 256 if num_rows <= 256 else 2048
@@ -71,15 +73,15 @@ class CudaMoeOps(MoeOps):
             )
             launch(
                 moe_matmul.grouped_matmul, (num_tiles * num_blocks, 1),
-                x, matrix.weight, matrix.bias, y, members, counts, num_rows, scales,
+                x, matrix.weight, matrix.bias, y, members, counts, num_rows, scales, before,
                 EXPERTS=len(held), INPUTS=x.shape[1], OUTPUTS=width, HEIGHT=height,
                 PAIRS_PER_ROW=pairs_per_row, GATE=matrix.gate, LIMIT=limit, SLOPE=slope, **codes,
                 BLOCK_E=next_power_of_2(len(held)), BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
                 BLOCK_K=tile.block_k, num_warps=tile.num_warps, num_stages=tile.num_stages,
             )  # fmt: skip
-            x, pairs_per_row = y, 1
+            x, pairs_per_row, before = y, 1, None
         launch(
-            moe_matmul.combine, (num_rows * ceil_div(hidden, 512), 1), x, weights, out,
+            moe_matmul.combine, (num_rows * ceil_div(hidden, 512), 1), x, after, out,
             WIDTH=hidden, PICKS=r.num_picks, ADD=add_to is not None, BLOCK=512, num_warps=2,
         )  # fmt: skip
         return out
@@ -89,7 +91,7 @@ class CudaMoeOps(MoeOps):
         picks = logits.new_empty(num_rows, next_power_of_2(r.num_picks), dtype=torch.int32)
         weights = logits.new_empty(num_rows, r.num_picks)
         self.kernels.launch(
-            moe_matmul.route, (num_rows, 1), logits, router.logit_bias, router.choice_bias,
+            moe_matmul.route, (num_rows, 1), logits, router.logit_bias, router.choice_bias, router.expert_scales,
             picks if slots is None else slots, picks, weights, int(slots is not None), float(r.scale),
             STRIDE=logits.shape[1], ROUTED=r.num_routed, TOP_K=r.top_k, PICKS=r.num_picks, GROUPS=r.num_groups,
             TOP_GROUPS=r.top_groups, SIGMOID=r.scoring == "sigmoid", NORMALIZED=r.normalized,

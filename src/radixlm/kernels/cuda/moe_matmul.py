@@ -20,7 +20,7 @@ def _first_best(merits, index):
 
 @triton.jit
 def route(
-    logits, logit_bias, choice_bias, slots, picks, weights, has_padding, scale,
+    logits, logit_bias, choice_bias, expert_scales, slots, picks, weights, has_padding, scale,
     STRIDE: tl.constexpr, ROUTED: tl.constexpr, TOP_K: tl.constexpr, PICKS: tl.constexpr, GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZED: tl.constexpr, GATES_SHARED: tl.constexpr,
     BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_P: tl.constexpr, OVERLAP: tl.constexpr,
@@ -65,6 +65,8 @@ def route(
         merits = tl.where(expert == best, NEVER, merits)
     if NORMALIZED:
         weight /= tl.sum(weight) + 1e-20
+    if expert_scales is not None:
+        weight *= tl.load(expert_scales + chosen, turn < TOP_K, other=0.0)
     share = tl.sigmoid(tl.load(logits + row * STRIDE + ROUTED)) if GATES_SHARED else 1.0
     tl.store(picks + row * BLOCK_P + turn, tl.where((turn < PICKS) & is_real, chosen, -1))
     tl.store(weights + row * PICKS + turn, tl.where(turn < TOP_K, weight * scale, share), turn < PICKS)
@@ -91,7 +93,7 @@ def sort_by_expert(
 
 @triton.jit
 def grouped_matmul(
-    x, weight, bias, out, members, counts, num_rows, scales,
+    x, weight, bias, out, members, counts, num_rows, scales, input_weights,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, HEIGHT: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
@@ -140,6 +142,8 @@ def grouped_matmul(
             sums = finish_product(tl.dot(w, tl.trans(v), sums, input_precision="ieee"), OVERLAP)
         y = tl.trans(sums)
 
+    if input_weights is not None:
+        y *= tl.load(input_weights + pair)[:, None]
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)[None, :]
     if GATE is not None:
@@ -166,5 +170,6 @@ def combine(
     y = tl.load(out + row * WIDTH + column, column < WIDTH).to(tl.float32) if ADD else tl.zeros((BLOCK,), tl.float32)
     for turn in tl.static_range(PICKS):
         pair = row * PICKS + turn
-        y += tl.load(weights + pair) * tl.load(parts + pair * WIDTH + column, column < WIDTH).to(tl.float32)
+        part = tl.load(parts + pair * WIDTH + column, column < WIDTH).to(tl.float32)
+        y += part if weights is None else tl.load(weights + pair) * part
     tl.store(out + row * WIDTH + column, y, column < WIDTH)

@@ -50,8 +50,8 @@ def embed(
 
 @triton.jit
 def normalize(
-    x, weight, bias, out, eps, WIDTH: tl.constexpr, GROUPS: tl.constexpr, FIRST: tl.constexpr, STRIDE: tl.constexpr,
-    CENTER: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    x, weight, bias, scale, out, eps, WIDTH: tl.constexpr, GROUPS: tl.constexpr, FIRST: tl.constexpr,
+    STRIDE: tl.constexpr, CENTER: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Rows are STRIDE apart. From column FIRST each has GROUPS groups of WIDTH, and a program takes one."""
     release_next(OVERLAP)
@@ -61,6 +61,8 @@ def normalize(
         column += tl.program_id(1) * WIDTH
     at = tl.program_id(0).to(tl.int64) * STRIDE + FIRST + column
     gain = tl.load(weight + column, inside)
+    if scale is not None:
+        factor = tl.load(scale)
     wait_for_inputs(OVERLAP)
     y = tl.load(x + at, inside, other=0.0).to(tl.float32)
     if CENTER:
@@ -70,7 +72,21 @@ def normalize(
         y += tl.load(bias + column, inside)
     if ADD:
         y += tl.load(out + at, inside).to(tl.float32)
+    if scale is not None:
+        y *= factor
     tl.store(out + at, y, inside)
+
+
+@triton.jit
+def multiply(
+    x, factors, first_column, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):  # fmt: skip
+    release_next(OVERLAP)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    wait_for_inputs(OVERLAP)
+    y = tl.load(x + row * WIDTH + column, column < WIDTH).to(tl.float32)
+    y *= tl.load(factors + row * STRIDE + first_column + column, column < WIDTH).to(tl.float32)
+    tl.store(x + row * WIDTH + column, y, column < WIDTH)
 
 
 @triton.jit
@@ -91,12 +107,14 @@ def gate(x, out, WIDTH: tl.constexpr, GATE: tl.constexpr, BLOCK: tl.constexpr, O
 def rotate_and_store(
     qkv, query_gain, key_gain, rotations, slots, positions, pages, keys, values, eps, pages_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, CLIP: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, CLIP: tl.constexpr, VALUE_EPS: tl.constexpr,
+    GAIN: tl.constexpr, PERIOD: tl.constexpr, OFFSET: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes a few of one row's heads, be they queries, keys or values.
 
-    Pair d of a head is its dimensions i and i + gap. The first PAIRS of them turn.
+    Pair d of a head is its dimensions i and i + gap. The first PAIRS of them turn. KV_HEADS is 0 if there are only
+    queries. GAIN, PERIOD and OFFSET are the `Temperature`.
     """
     release_next(OVERLAP)
     HALF: tl.constexpr = DIM // 2
@@ -126,6 +144,9 @@ def rotate_and_store(
     source = qkv + (row.to(tl.int64) * ALL + head) * DIM + i
     raw_a, raw_b = tl.load(source, inside, other=0.0), tl.load(source + gap, inside, other=0.0)
     a, b = raw_a.to(tl.float32), raw_b.to(tl.float32)
+    if VALUE_EPS is not None:
+        value_inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / DIM + VALUE_EPS)
+        raw_a, raw_b = a * value_inverse, b * value_inverse
     if query_gain is not None:
         inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / DIM + eps)
         a, b = a * inverse * gain_a, b * inverse * gain_b
@@ -133,15 +154,19 @@ def rotate_and_store(
         a, b, raw_a, raw_b = _clip(a, CLIP), _clip(b, CLIP), _clip(raw_a, CLIP), _clip(raw_b, CLIP)
     if rotations is not None:
         a, b = a * cos - b * sin, b * cos + a * sin
+    if GAIN is not None:
+        factor = tl.where(is_query, 1 + GAIN * tl.log(1 + ((position + OFFSET) // PERIOD).to(tl.float32)), 1.0)
+        a, b = a * factor, b * factor
 
-    at = ((page.to(tl.int64) * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + position % PAGE) * DIM + i
-    is_key = ~is_query & ~is_value
     tl.store(source, a, inside & is_query)
     tl.store(source + gap, b, inside & is_query)
-    tl.store(keys + at, to_cache(a, keys), inside & is_key)
-    tl.store(keys + at + gap, to_cache(b, keys), inside & is_key)
-    tl.store(values + at, to_cache(raw_a, values), inside & is_value)
-    tl.store(values + at + gap, to_cache(raw_b, values), inside & is_value)
+    if KV_HEADS > 0:
+        at = ((page.to(tl.int64) * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + position % PAGE) * DIM + i
+        is_key = ~is_query & ~is_value
+        tl.store(keys + at, to_cache(a, keys), inside & is_key)
+        tl.store(keys + at + gap, to_cache(b, keys), inside & is_key)
+        tl.store(values + at, to_cache(raw_a, values), inside & is_value)
+        tl.store(values + at + gap, to_cache(raw_b, values), inside & is_value)
 
 
 @triton.jit

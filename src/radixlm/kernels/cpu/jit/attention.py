@@ -81,17 +81,14 @@ def attend(a: AttendArgs, task: int, scratch: Pointer) -> None:
         maxima[query] = LOWEST
         if is_given(a.sinks):
             maxima[query], totals[query * LANES] = a.sinks[head * per_row + query % per_row], 1
-        x = (
-            a.qkv
-            + (members[query // per_row] * (a.num_query + 2 * a.num_kv) + head * per_row + query % per_row) * a.dim
-        )
+        x = a.qkv + (members[query // per_row] * a.row_heads + head * per_row + query % per_row) * a.dim
         for i in range(0, num_parts * GROUP, LANES):
             store(queries + _index(s, query, i), load(x + i, a.dim - i) * a.scale, LANES)
 
     # Turn 0 is the whole tile's; each later turn is one row's.
     for turn in range(num_rows + 1):
         first_row, end_row = (turn - 1, turn) if turn else (0, num_rows)
-        first = max(a.cache.positions[members[first_row]] + 1 - a.window, num_shared if turn else 0)
+        first = max(_find_first(a, members[first_row]), num_shared if turn else 0)
         end = _find_end(a, members[end_row - 1])
         end = end if turn else min(end, num_shared)
         for start in range(first // BLOCK * BLOCK, end if first < end else 0, BLOCK):
@@ -111,6 +108,13 @@ def attend(a: AttendArgs, task: int, scratch: Pointer) -> None:
 def _index(s: AttentionScratch, query: int, i: int) -> int:
     """Where a query's `i`th dimension or position is, in an array of [part][query][32]."""
     return (i // GROUP * s.num_queries + query) * GROUP + i % GROUP
+
+
+@jit
+def _find_first(a: AttendArgs, row: int) -> int:
+    """The first position that a row sees. It may be negative."""
+    position = a.cache.positions[row]
+    return position // a.window * a.window if a.is_chunked else position + 1 - a.window
 
 
 @jit
@@ -166,7 +170,7 @@ def _softmax(a: AttendArgs, s: AttentionScratch, first_row: int, end_row: int, s
     per_row = a.num_query // a.num_kv
     for row in range(first_row, end_row):
         position, end = a.cache.positions[s.members[row]] - start, _find_end(a, s.members[row]) - start
-        first = max(position + 1 - a.window, 0)
+        first = max(_find_first(a, s.members[row]) - start, 0)
         for query in range(row * per_row, (row + 1) * per_row):
             highest = splat(s.maxima[query])
             for i in range(0, BLOCK, LANES):

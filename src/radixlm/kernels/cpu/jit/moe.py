@@ -42,6 +42,8 @@ def route(a: RouteArgs, row: int, scores: Pointer) -> None:
         mass += scores[best]
     for turn in range(a.top_k):
         weights[turn] = weights[turn] * (a.scale / mass if a.normalized else a.scale)
+        if is_given(a.expert_scales):
+            weights[turn] = weights[turn] * a.expert_scales[picks[turn]]
     for turn in range(a.top_k, a.num_picks):
         picks[turn] = count + turn - a.top_k
         weights[turn] = 1 / (1 + math.exp(-logits[count])) if a.gates_shared else 1.0
@@ -103,6 +105,8 @@ def stage_pairs(a: StagePairsArgs, pair: int, scratch: Pointer) -> None:
     first = place // a.tile_rows * num_groups * a.tile_rows + place % a.tile_rows
     for i in range(0, a.width, GROUP):
         low, high = load(x + i, a.width - i), load(x + i + LANES, a.width - i - LANES)
+        if is_given(a.weights):
+            low, high = low * a.weights[pair], high * a.weights[pair]
         stage_group(a.staged, (first + i // GROUP * a.tile_rows) * staged_words(a.staged), low, high)
 
 
@@ -147,5 +151,6 @@ def combine(a: CombineArgs, row: int, scratch: Pointer) -> None:
         y = splat(0)
         for pair in range(row * a.num_picks, (row + 1) * a.num_picks):
             if a.places[pair] >= 0:
-                y = fma(load(a.parts + a.places[pair] * a.stride + i, LANES), a.weights[pair], y)
+                part = load(a.parts + a.places[pair] * a.stride + i, LANES)
+                y = fma(part, a.weights[pair], y) if is_given(a.weights) else y + part
         store(out + i, load(out + i, a.width - i) + y if a.adds else y, a.width - i)

@@ -9,6 +9,7 @@ from numba import float32
 from radixlm.kernels.cpu.arguments import (
     LANES,
     LocateArgs,
+    MultiplyArgs,
     NormalizeArgs,
     PagedKV,
     ReorderArgs,
@@ -66,7 +67,15 @@ def normalize(a: NormalizeArgs, task: int, scratch: Pointer) -> None:
         y = load(x + i, count) * factor * load(a.weight + (first + i), count)
         if is_given(a.bias):
             y += load(a.bias + (first + i), count)
-        store(out + i, load(out + i, count) + y if a.adds else y, count)
+        if a.adds:
+            y = load(out + i, count) + y
+        store(out + i, y * a.scale[0] if is_given(a.scale) else y, count)
+
+
+def multiply(a: MultiplyArgs, row: int, scratch: Pointer) -> None:
+    x, factors = a.x + row * a.width, a.factors + row * a.stride
+    for i in range(0, a.width, LANES):
+        store(x + i, load(x + i, a.width - i) * load(factors + i, a.width - i), a.width - i)
 
 
 def rotate(a: RotateArgs, row: int, scratch: Pointer) -> None:
@@ -79,10 +88,15 @@ def rotate(a: RotateArgs, row: int, scratch: Pointer) -> None:
         factor = inverse_rms(x, a.dim, eps)
         for i in range(0, a.dim, LANES):
             store(x + i, load(x + i, a.dim - i) * factor * load(norm + i, a.dim - i), a.dim - i)
+    for head in range(a.num_kv if a.value_eps else 0):
+        x = qkv + (a.num_query + a.num_kv + head) * a.dim
+        _scale(x, a.dim, inverse_rms(x, a.dim, a.value_eps))
     for i in range(0, width if a.clip else 0, LANES):
         store(qkv + i, 0 - maximum(0 - maximum(load(qkv + i, width - i), -a.clip), -a.clip), width - i)
     for head in range(a.num_query + a.num_kv):
         _turn(qkv + head * a.dim, angles, a.num_pairs, a.interleaved)
+    if a.gain:
+        _scale(qkv, a.num_query * a.dim, 1 + a.gain * math.log(1 + (position + a.offset) // a.period))
 
     place = find_place(a.cache, a.cache.slots[row], position)
     for head in range(a.num_kv):
@@ -91,6 +105,12 @@ def rotate(a: RotateArgs, row: int, scratch: Pointer) -> None:
             out = a.cache.pool + ((head * a.cache.num_places + place) * 2 + part) * a.dim
             for i in range(0, a.dim, LANES):
                 store(out + i, load(x + i, a.dim - i), a.dim - i)
+
+
+@jit
+def _scale(x: Pointer, count: int, factor: float) -> None:
+    for i in range(0, count, LANES):
+        store(x + i, load(x + i, count - i) * factor, count - i)
 
 
 @jit
