@@ -16,7 +16,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load, save_file
-from tiny import SHAPE, SPECIALS
+from tiny import GEMMA4_E, GEMMA4_EXPERTS, SHAPE, SPECIALS, randomize_buffers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -26,6 +26,7 @@ MARKERS = [
     *("<image>", "<video>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
     *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
     *("<start_of_image>", "<end_of_image>", "<image_soft_token>", "<|python_tag|>"),
+    *("<|image>", "<image|>", "[IMG]", "[IMG_BREAK]", "[IMG_END]"),
     *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)),
     "<|image|>",  # the last, and so outside the vocabulary, as in Llama 3.2
 ]
@@ -56,6 +57,7 @@ class Case:
     video: str | None = None
     processor: dict = field(default_factory=dict)
     images_like: tuple | None = None  # the model type and name of the image processor, if it is another's
+    model_type: str | None = None  # if that is not the case's name
 
 
 def _idefics(name):
@@ -87,6 +89,15 @@ def _qwen(name, vision, **text):
     image, video = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
     images = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 64 * 20}}
     return Case(name, config | tokens, images, image, video, images_like=("qwen2_vl", "Qwen2VL"))
+
+
+def _gemma4(vision, **text):
+    tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tower |= {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 2, "position_embedding_size": 256}
+    size = {"vocab_size": len(IDS) + 258, "vocab_size_per_layer_input": len(IDS) + 258, "pad_token_id": 3}
+    config = {"text_config": TEXT | text | size | {"sliding_window": 80}, "vision_config": tower | vision}
+    config |= {"image_token_id": IDS["<|image|>"], "tie_word_embeddings": False}
+    return Case("Gemma4", config, {"patch_size": 2, "max_soft_tokens": 70}, "<|image|>", model_type="gemma4")
 
 
 WIDTHS = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}
@@ -151,6 +162,8 @@ CASES = {
         "<start_of_image>",
         processor={"image_seq_length": 16},
     ),
+    "gemma4": _gemma4({"standardize": True}, **GEMMA4_EXPERTS, use_bidirectional_attention="vision"),
+    "gemma4-e": _gemma4({"use_clipped_linears": True}, **GEMMA4_E),
     "mllama": Case(
         "Mllama",
         {
@@ -216,19 +229,27 @@ class Oracle:
         self.family, self.case, self.folder = family, CASES[family], str(folder)
         torch.manual_seed(0)
         given = json.loads(json.dumps(self.case.config))
-        config = AutoConfig.for_model(family, **given | {"text_config": given["text_config"] | text})
+        config = AutoConfig.for_model(
+            self.case.model_type or family, **given | {"text_config": given["text_config"] | text}
+        )
         self.model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
         with torch.no_grad():  # gates and projections may begin at zero, which would hide a fault
             for parameter in self.model.parameters():
                 parameter.add_((0.2 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter))
+            randomize_buffers(self.model)
         self.model.save_pretrained(folder)
-        if family != "llava_next_video":  # which keeps the names that transformers saves
+        if family not in (
+            "llava_next_video",
+            "gemma4",
+            "gemma4-e",
+            "mistral3",
+        ):  # which keeps the names that transformers saves
             _restore_tower_names(folder / "model.safetensors")
         if family == "qwen2_5_vl":
             _flatten_config(folder / "config.json")
         self.tokenizer = make_tokenizer(adds_bos=adds_bos)
         self.tokenizer.save_pretrained(folder)
-        kind, name = self.case.images_like or (family, self.case.name)
+        kind, name = self.case.images_like or (config.model_type, self.case.name)
         module = import_module(f"transformers.models.{kind}.image_processing_pil_{kind}")
         self.images = getattr(module, f"{name}ImageProcessorPil")(**json.loads(json.dumps(self.case.images)))
         self.images.save_pretrained(folder)
@@ -259,6 +280,10 @@ class Oracle:
                 "image_token": "<image_soft_token>",
             }
             tokenizer._set_model_specific_special_tokens(names)
+        if self.case.name == "Gemma4":
+            names = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+            tokenizer._set_model_specific_special_tokens(names)
+            return kind(None, self.images, tokenizer, None)
         return kind(image_processor=self.images, tokenizer=tokenizer, **self.case.processor)
 
 

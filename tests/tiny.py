@@ -25,6 +25,37 @@ SHAPE = {
     "eos_token_id": 257,
     "pad_token_id": None,
 }
+GEMMA4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 10,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 5.0,
+    "rms_norm_eps": 1e-2,  # large enough to show where it is added
+    "tie_word_embeddings": False,
+}
+GEMMA4_EXPERTS = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
+GEMMA4_E = GEMMA4 | {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": SHAPE["vocab_size"],
+}
+# The learned tensors that transformers holds as buffers, and a range for each.
+BUFFERS = {"layer_scalar": (0.5, 1.2), "std_scale": (0.5, 1.5), "std_bias": (-1, 1)}
+BUFFERS |= {"input_min": (-3, -2), "output_max": (1, 2)}
+
+
+def randomize_buffers(model, ranges=BUFFERS):
+    for name, buffer in model.named_buffers():
+        if bounds := ranges.get(name.rpartition(".")[2]):
+            buffer.uniform_(*bounds)
 
 
 def make_checkpoint(folder, family="llama", *, dtype=torch.float32, max_shard_size="1GB", **overrides):
@@ -35,6 +66,7 @@ def make_checkpoint(folder, family="llama", *, dtype=torch.float32, max_shard_si
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
+    randomize_buffers(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -22,7 +22,7 @@ DTYPES = {
     "float32": torch.float32,
 }
 # The beginnings of the model types whose activations exceed 65,504. A config may set `overflows_float16` instead.
-FLOAT16_OVERFLOWS = ("gemma2", "gemma3", "glm", "plamo2")
+FLOAT16_OVERFLOWS = ("gemma2", "gemma3", "gemma4", "glm", "plamo2")
 # A control group's files in versions 2 and 1: limit, usage, and the line of memory.stat that counts reclaimable cache.
 CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),

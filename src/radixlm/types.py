@@ -368,6 +368,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     chosen: dict[str, int | str]  # the values of the settings that were left to the engine, by field name
     pooling: Pooling | None = None  # None: the model generates
     markers: dict[MediaKind, MediaPlaceholder] = {}  # for each kind of file that it takes
+    needs_token_ids: bool = False  # besides their embeddings, so that it cannot take `input_embeds`
 
     @property
     def max_prompt_length(self) -> int:

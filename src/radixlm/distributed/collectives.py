@@ -26,8 +26,8 @@ class AllReduced:
     communicator: Communicator
 
     @property
-    def cache(self) -> Paged | Recurrent:
-        cache: Paged | Recurrent = self.shard.cache
+    def cache(self) -> Paged | Recurrent | None:
+        cache: Paged | Recurrent | None = self.shard.cache
         return cache
 
     def __call__(self, x: Tensor, batch: Batch, *rest: Any) -> Tensor:

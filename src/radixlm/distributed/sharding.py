@@ -17,7 +17,7 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers import Decoder
 from radixlm.layers.caches import Elsewhere
-from radixlm.layers.moe import MoE
+from radixlm.layers.moe import MoE, find_mixtures
 from radixlm.model_loader.weight_names import Names, WeightNames
 from radixlm.models.transformers_backend import TransformersDecoder
 from radixlm.models.vision.tower import VisionDecoder
@@ -37,7 +37,8 @@ class ModelSharding:
         attention_tp_size = self._args.tp_size // self._args.attention_dp_size
         self.dp_rank = place // attention_tp_size if self._args.attention_dp_size > 1 else None
         # By the name of a block's field.
-        self._partitions = {"mixer": Partition(place % attention_tp_size, attention_tp_size), "ffn": self._partition}
+        self._partitions = {"mixer": Partition(place % attention_tp_size, attention_tp_size)}
+        self._partitions |= {"ffn": self._partition, "moe": self._partition}
         self._branches: list[tuple[Any, str]] = []  # that are sharded: the block, and its field
         self._stages: list[range] = []  # their blocks
         self._vocabularies: list[ShardedVocabulary] = []
@@ -50,13 +51,12 @@ class ModelSharding:
         """Leave the model only this rank's shard. Returns the names to load it by."""
         args, count = self._args, len(model.blocks)
         self._check(model)
-        self._stages = [
-            Partition(stage, args.pp_size).take(count, "layers", "--pp-size") for stage in range(args.pp_size)
-        ]
+        self._stages = _divide_layers(model, args.pp_size)
         blocks: list[Any] = list(model.blocks)
         for layer, block in enumerate(blocks):
-            keeps_ffn = args.moe_dense_tp_size and not isinstance(block.ffn, MoE)
-            divided = [] if args.tp_size == 1 else ["mixer"] if keeps_ffn else ["mixer", "ffn"]
+            divided = [name for name in self._partitions if args.tp_size > 1 and getattr(block, name, None)]
+            if args.moe_dense_tp_size:
+                divided = [name for name in divided if name == "mixer" or isinstance(getattr(block, name), MoE)]
             for name in divided:
                 if self._partitions[name].count > 1:
                     setattr(block, name, shard_branch(getattr(block, name), self._partitions[name], args.ep_size))
@@ -70,6 +70,9 @@ class ModelSharding:
         everyone = Partition(self._group.rank, self._group.size)
         self._vocabularies = [ShardedVocabulary.of(table, everyone) for table in (model.embedding, model.head) if table]
         model.embedding, model.head = self._vocabularies[0], self._vocabularies[1] if model.head else None
+        if inputs := model.layer_inputs:
+            inputs.table = table = ShardedVocabulary.of(inputs.table, everyone)
+            self._vocabularies.append(table)
         absent = [layer for layer in range(count) if layer not in self._stages[self._stage]]
         return WeightNames(names, elsewhere=[f"*{stem}.{layer}.*" for stem in _find_stems(names) for layer in absent])
 
@@ -120,9 +123,18 @@ class ModelSharding:
             raise StartupError("transformers' layers cannot be divided among ranks; remove --tp-size and --pp-size")
         if isinstance(model, VisionDecoder) and model.tower.keeps_on_device:
             raise StartupError("cross-attention cannot be divided among ranks; remove --tp-size and --pp-size")
-        has_experts = any(isinstance(getattr(block, "ffn", None), MoE) for block in model.blocks)
-        if not has_experts and (args.ep_size > 1 or args.moe_dense_tp_size):
+        if not find_mixtures(model.blocks) and (args.ep_size > 1 or args.moe_dense_tp_size):
             raise StartupError("this model has no experts; remove --ep-size and --moe-dense-tp-size")
+
+
+def _divide_layers(model: Decoder, num_stages: int) -> list[range]:
+    """Each pipeline stage's blocks. Layers that share a KV cache, and all after the first of them, are in the last."""
+    count, sources = len(model.blocks), (getattr(block.mixer, "source", None) for block in model.blocks)
+    stages = [Partition(stage, num_stages).take(count, "layers", "--pp-size") for stage in range(num_stages)]
+    if (first := min((source for source in sources if source is not None), default=count)) >= stages[-1].start:
+        return stages
+    earlier = (Partition(stage, num_stages - 1) for stage in range(num_stages - 1))
+    return [*(each.take(first, "layers before its shared ones", "--pp-size") for each in earlier), range(first, count)]
 
 
 def _find_stems(names: Names) -> set[str]:

@@ -63,7 +63,7 @@ def _shard_attention(whole: Attention, partition: Partition) -> Attention:
     shard = replace(
         whole,
         heads=replace(heads, num_query=len(share.queries), num_kv=len(share.kv), among=among),
-        qkv=ShardedLinear.of_outputs(whole.qkv, q, kv, kv),
+        qkv=ShardedLinear.of_outputs(whole.qkv, *(q, kv, kv)[: len(whole.qkv.num_outputs)]),
         out=ShardedLinear.of_inputs(whole.out, q),
         sinks=ShardedSinks(heads.num_query, heads=share.queries) if whole.sinks else None,
     )

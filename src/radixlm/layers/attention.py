@@ -1,7 +1,7 @@
 """Multi-head and grouped-query attention over the paged KV cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import torch
@@ -38,6 +38,7 @@ class Attention:
     key_norm: Normalization | None = None
     rope: Literal["main", "local"] | None = "main"  # `Decoder.rope`, `Decoder.local_rope`, or no RoPE
     sinks: Sinks | None = None
+    source: int | None = None  # an earlier layer whose cache it reads; `qkv` then has only the queries
 
     @classmethod
     def of(
@@ -47,16 +48,21 @@ class Attention:
         query_norm, key_norm = (None if qk_norm_eps is None else RMSNorm(heads.dim, qk_norm_eps) for _ in "qk")
         return cls(heads, Linear(hidden, (q, kv, kv), bias), Linear(q, (hidden,), out_bias), query_norm, key_norm)
 
+    def sharing(self, source: int) -> Self:
+        """The same without keys and values of its own. The layer `source` must have the same `heads`."""
+        queries = Linear(self.qkv.num_inputs, self.qkv.num_outputs[:1], self.qkv.bias)
+        return replace(self, qkv=queries, key_norm=None, source=source)
+
     @property
-    def cache(self) -> Paged:
-        return KeysAndValues(self.heads)
+    def cache(self) -> Paged | None:
+        return KeysAndValues(self.heads) if self.source is None else None
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         return batch.kernels.linear(self.attend(x, batch, layer, norm), self.out.matrix, add_to=add_to)
 
     def attend(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None) -> Tensor:
         """Attention without the output projection."""
-        kernels, kv = batch.kernels, batch.caches[layer]
+        kernels, kv = batch.kernels, batch.caches[layer if self.source is None else self.source]
         qkv, norms = self._project(x, kernels, norm)
         rotations = batch.rotations if self.rope == "main" else batch.local_rotations if self.rope else None
         kernels.rotate_and_store(qkv, self.heads, norms, rotations, batch.rows, kv)
@@ -64,5 +70,5 @@ class Attention:
 
     def _project(self, x: Tensor, kernels: Kernels, norm: Norm | None) -> tuple[Tensor, tuple[Norm, Norm] | None]:
         """The fused QKV projection, and the QK norms that `rotate_and_store` is to apply."""
-        norms = (self.query_norm.norm, self.key_norm.norm) if self.query_norm and self.key_norm else None
+        norms = (self.query_norm.norm, (self.key_norm or self.query_norm).norm) if self.query_norm else None
         return kernels.linear(x, self.qkv.matrix, norm), norms

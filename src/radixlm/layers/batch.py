@@ -28,3 +28,4 @@ class Batch:
     embeddings: Embeddings | None
     local_rotations: Tensor | None = None  # see `Decoder.local_rope`
     taps: tuple[Callable[[int, Tensor], None], ...] = ()  # each is called with every block's index and input
+    layer_inputs: Tensor | None = None  # [row, block * width], from `Decoder.layer_inputs`

@@ -16,6 +16,7 @@ from radixlm.kernels.operands import Activation, Norm
 from radixlm.layers.attention import Attention
 from radixlm.layers.batch import Batch
 from radixlm.layers.caches import Paged, Recurrent
+from radixlm.layers.layer_inputs import LayerInputs
 from radixlm.layers.linear import Linear
 from radixlm.layers.norms import Normalization
 from radixlm.layers.rope import NoRope, Rope
@@ -25,7 +26,8 @@ class Mixer(Protocol):
     """The sublayer that mixes tokens: attention, or a recurrent layer."""
 
     @property
-    def cache(self) -> Paged | Recurrent: ...
+    def cache(self) -> Paged | Recurrent | None:
+        """None if it has no cache of its own."""
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm, add_to: Tensor | None) -> Tensor: ...
 
@@ -143,10 +145,13 @@ class Decoder:
     input_scale: float = 1.0  # for embeddings that come with the prompt, such as a picture's
     positions: Linear | None = None  # learned, and added to the embeddings
     local_rope: Rope | None = None  # a second RoPE with fixed frequencies, for Gemma 3's windowed layers
+    layer_inputs: LayerInputs | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
         """The hidden states of the batch's output rows, before the final norm."""
         x, between = self.embed(batch), batch.embeddings.between if batch.embeddings else None
+        if self.layer_inputs:
+            batch = replace(batch, layer_inputs=self.layer_inputs(x, batch))
         for layer, block in enumerate(self.blocks):
             if between:
                 between(layer, x)
@@ -155,6 +160,8 @@ class Decoder:
             x = block.mix(x, batch, layer)
             if block is self.blocks[-1] and batch.output_rows is not None:
                 x = batch.kernels.select(x, batch.output_rows)  # nothing reads the other rows from here on
+                if batch.layer_inputs is not None:
+                    batch = replace(batch, layer_inputs=batch.kernels.select(batch.layer_inputs, batch.output_rows))
             x = block.feed_forward(x, batch)
         return x
 

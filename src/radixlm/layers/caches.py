@@ -58,4 +58,4 @@ class Recurrent:
 class Elsewhere:
     """The cache of a layer that another rank computes. Its group exists here too, so that all number them alike."""
 
-    cache: Paged | Recurrent
+    cache: Paged | Recurrent | None

@@ -66,7 +66,7 @@ class GatedAttention:
     gate: Linear
 
     @property
-    def cache(self) -> Paged:
+    def cache(self) -> Paged | None:
         return self.attention.cache
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:

@@ -210,3 +210,7 @@ class MoE:
             return apply(x, norm, self.router.scorer, bank, slots, add_to)
         x, (routed, shared) = batch.kernels.normalize(x, norm), self.router.halves  # once, as `add_to` may be `x`
         return apply(x, None, shared, apart, slots, apply(x, None, routed, bank, slots, add_to))
+
+
+def find_mixtures(blocks: Sequence[object]) -> list[MoE]:
+    return [member for block in blocks for member in vars(block).values() if isinstance(member, MoE)]

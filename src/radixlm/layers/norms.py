@@ -19,11 +19,16 @@ class Normalization(Weighted):
 
 @dataclass(eq=False)
 class RMSNorm(Normalization):
+    """A family whose weight names list no module for it gets an RMSNorm without weights."""
+
     offset: float = 0.0  # added to the checkpoint's weight
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
-        (part,) = parts
-        weight = read_part(source, part, "weight", (self.size,)).float() + self.offset
+        weight = (
+            read_part(source, parts[0], "weight", (self.size,)).float() + self.offset
+            if parts
+            else torch.ones(self.size)
+        )
         self.norm = Norm(weight.to(kernels.device), self.eps)
 
 

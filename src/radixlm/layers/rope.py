@@ -9,7 +9,7 @@ import torch
 from radixlm.errors import StartupError
 from radixlm.kernels.operands import Frequencies
 
-SCALINGS = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+SCALINGS = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
 
 
 class Rope:
@@ -30,7 +30,8 @@ class Rope:
         if self.scaling not in SCALINGS:
             raise StartupError(f"the RoPE scaling {self.scaling!r} is not supported; use one of {', '.join(SCALINGS)}")
         self._restarts = restarts and self.scaling == "longrope"  # see `Frequencies`
-        share = self._parameters.pop("partial_rotary_factor", None) or 1.0
+        # The proportional scaling keeps the whole head, and gives the pairs past its share a frequency of zero.
+        share = (self.scaling != "proportional" and self._parameters.pop("partial_rotary_factor", None)) or 1.0
         self.dim = int(dim * share)
         if share != 1.0 and not partial:
             raise StartupError("partial_rotary_factor is not supported for this architecture; fix config.json")

@@ -4,6 +4,7 @@ import logging
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -74,9 +75,10 @@ def open_source(files: WeightFiles, naming: WeightNames, scheme: Scheme | None, 
 def list_layers(model: object, names: Names) -> Iterator[tuple[Path, Weighted, list[Part]]]:
     """Each layer that owns weights, with its path in the model and its module names in the checkpoint."""
     for path, layer in find_weighted(model):
-        pattern = ".".join("{}" if isinstance(part, int) else part for part in path)
         indices = [part for part in path if isinstance(part, int)]
-        yield path, layer, [name.format(*indices) for name in names[pattern]]
+        patterns = map(".".join, product(*((str(part), "{}") if isinstance(part, int) else (part,) for part in path)))
+        modules = next(names[pattern] for pattern in patterns if pattern in names)
+        yield path, layer, [name.format(*indices) for name in modules]
 
 
 def fill(

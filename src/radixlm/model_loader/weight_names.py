@@ -8,6 +8,7 @@ from torch import Tensor
 from radixlm.layers.weights import Part, WeightSource
 
 # From a layer's path in the `Decoder` to its checkpoint modules; {} stands for the block's index.
+# A path that has the index itself wins, for a block that differs from the rest.
 Names = Mapping[str, tuple[Part, ...]]
 ALWAYS_UNREAD = ("*inv_freq", "*lm_head.weight")  # `tied_embeddings` checks a head that is not read
 OLDER_ENDINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}  # as in Google's BERT

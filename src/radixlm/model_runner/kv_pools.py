@@ -19,7 +19,8 @@ class LayerGroup:
 def group_layers(model: Decoder) -> list[LayerGroup]:
     layers: dict[Paged, list[int]] = {}
     for layer, block in enumerate(model.blocks):
-        own: Paged | Recurrent | Elsewhere = block.mixer.cache
-        if not isinstance(cache := own.cache if isinstance(own, Elsewhere) else own, Recurrent):
+        own: Paged | Recurrent | Elsewhere | None = block.mixer.cache
+        cache = own.cache if isinstance(own, Elsewhere) else own
+        if cache and not isinstance(cache, Recurrent):
             layers.setdefault(cache, []).extend([layer] if cache is own else [])
     return [LayerGroup(cache, members) for cache, members in layers.items()]

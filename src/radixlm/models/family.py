@@ -25,9 +25,14 @@ class Family(NamedTuple):
     model_type: str
     build: Callable[[Any], Decoder]
     names: Names | Callable[[Any], Names]  # a function of the config if the names depend on sizes
+    varies_by_layer: bool = False  # whether `build` reads the config's `per_layer_config`
 
     def find_names(self, config: Any) -> Names:
         return self.names(config) if callable(self.names) else self.names
+
+    def check_layers(self, text: Any) -> None:
+        if (varying := text.per_layer_attributes) and not self.varies_by_layer:
+            raise StartupError(f"this model needs one {min(varying)} for all layers; remove it from per_layer_config")
 
 
 def head_dim(c: Any) -> int:

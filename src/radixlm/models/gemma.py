@@ -1,5 +1,6 @@
 """Gemma 1, 2 and 3: Llama with scaled embeddings, a GELU gate, and norms that multiply by 1 + weight."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -49,10 +50,16 @@ def gemma3(c: Any) -> Decoder:
         mixer.rope = "local" if geometry.window else "main"
         return Block(mixer, mlp(c, c.hidden_activation), *(rms(c, offset=1.0) for _ in range(4)))
 
-    main, local = (Rope(c, head_dim(c), parameters=c.rope_parameters[f"{k}_attention"]) for k in ("full", "sliding"))
-    if local.scaling in ("dynamic", "longrope"):
+    return with_two_ropes(c, block, rms(c, offset=1.0), head_dim(c), head_dim(c))
+
+
+def with_two_ropes(c: Any, block: Callable[[int], Block], norm: RMSNorm, dim: int, local_dim: int | None) -> Decoder:
+    """The decoder of Gemma 3 and 4. The sizes are those of a head in the global layers and in the windowed ones."""
+    main = Rope(c, dim, parameters=c.rope_parameters["full_attention"])
+    local = Rope(c, local_dim, parameters=c.rope_parameters["sliding_attention"]) if local_dim else None
+    if local and local.scaling in ("dynamic", "longrope"):
         raise StartupError(f"the RoPE scaling {local.scaling!r} is not supported on windowed layers; use another")
-    model = decoder(c, block, rms(c, offset=1.0), main)
+    model = decoder(c, block, norm, main)
     return replace(model, local_rope=local, embedding_scale=c.hidden_size**0.5, logit_cap=c.final_logit_softcapping)
 
 

@@ -69,8 +69,7 @@ def find_family(config: Any) -> Family:
         raise StartupError(f"the architecture {architecture!r} is not supported; docs/models.md lists those that are")
     if family.model_type != config.model_type:
         raise StartupError(f"{architecture} does not go with model_type {config.model_type!r}; fix config.json")
-    if varying := config.get_text_config().per_layer_attributes:
-        raise StartupError(f"{architecture} needs one {min(varying)} for all layers; remove it from per_layer_config")
+    family.check_layers(config.get_text_config())
     return family
 
 

@@ -8,7 +8,7 @@ from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers import Decoder
-from radixlm.layers.moe import MoE
+from radixlm.layers.moe import find_mixtures
 from radixlm.layers.weights import find_weighted
 from radixlm.model_runner.cuda_graphs import default_sizes
 from radixlm.model_runner.kv_pools import group_layers
@@ -107,15 +107,14 @@ def _count_speed_up(kernels: Kernels) -> float:
 
 def _count_weights(layers: object, body: Decoder) -> tuple[float, float, float]:
     """The weights that one row reads, those of them that are in routed experts, and its odds of picking an expert."""
-    tables = (body.embedding, body.head, body.positions)
+    tables = (body.embedding, body.head, body.positions, body.layer_inputs and body.layer_inputs.table)
     parts = [part for path, part in find_weighted(layers) if part not in tables and "tower" not in path]
     total: float = sum(part.count_weights() for part in (*parts, body.head or body.embedding))
     routed, odds = 0.0, 1.0
-    for ffn in (getattr(block, "ffn", None) for block in body.blocks):
-        if isinstance(ffn, MoE):
-            bank, odds = ffn.experts, ffn.router.routing.top_k / ffn.experts.num_routed
-            count = 3 * bank.num_routed * bank.hidden * bank.inner
-            total, routed = total - count * (1 - odds), routed + count * odds
+    for moe in find_mixtures(body.blocks):
+        bank, odds = moe.experts, moe.router.routing.top_k / moe.experts.num_routed
+        count = 3 * bank.num_routed * bank.hidden * bank.inner
+        total, routed = total - count * (1 - odds), routed + count * odds
     return total, routed, odds
 
 

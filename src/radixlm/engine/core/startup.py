@@ -136,6 +136,7 @@ def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup) -> E
         memory_bytes=setup.memory_bytes,
         pooling=setup.pooling.description if setup.pooling else None,
         markers=setup.encoder.tower.markers if setup.encoder else {},
+        needs_token_ids=setup.worker.runner.model.layer_inputs is not None,
         chosen={
             "device": setup.device.type,
             "dtype": str(setup.dtype).removeprefix("torch."),

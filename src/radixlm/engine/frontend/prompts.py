@@ -74,6 +74,8 @@ class PromptProcessor:
         field = batch.field
         for value, placed in self.expand(batch):
             if field == "input_embeds":
+                if self._ready.needs_token_ids:
+                    raise RequestError(field, "this model has per-layer embeddings, which need tokens; send input_ids")
                 embedded = check_embeddings(value, self._ready.hidden_size)
                 tokens = self.check(field, [0] * embedded.num_tokens)
                 num_bytes = len(embedded.values) // embedded.num_tokens * len(tokens)

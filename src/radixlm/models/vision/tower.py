@@ -4,6 +4,7 @@ import copy
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -130,7 +131,8 @@ class VisionTower(FrozenModule):
         """Describe a placeholder token. By default the same token is repeated once for each feature."""
         rest = {"feature": text, "feature_id": token_id, **rest}
         is_known = 0 <= rest["feature_id"] < self.config.get_text_config().vocab_size
-        return MediaPlaceholder(text, token_id, before, after, filler_id=rest["feature_id"] if is_known else 0, **rest)
+        rest.setdefault("filler_id", rest["feature_id"] if is_known else 0)
+        return MediaPlaceholder(text, token_id, before, after, **rest)
 
 
 def spell(name: str) -> Iterator[str]:
@@ -142,20 +144,28 @@ def spell(name: str) -> Iterator[str]:
         yield name
 
 
-def create_module(config: Any, language_model: str = "language_model") -> Any:
-    """transformers' model without its language model. The weights are uninitialised, so take no memory yet."""
-    from transformers import AutoModel
+@contextmanager
+def building() -> Iterator[None]:
+    """For creating transformers' modules. Their weights are uninitialised, so take no memory yet."""
     from transformers.initialization import no_init_weights
+
+    try:
+        with BUILDING, no_init_weights():
+            yield
+    except Exception as error:  # each module checks its config in its own way, or not at all
+        cause = one_line(error)
+        raise StartupError(f"the vision tower cannot be built ({cause}); fix config.json or its overrides") from error
+
+
+def create_module(config: Any, language_model: str = "language_model") -> Any:
+    """transformers' model without its language model."""
+    from transformers import AutoModel
 
     config = copy.deepcopy(config)
     text = config.get_text_config()
     text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
-    try:
-        with BUILDING, no_init_weights():
-            module = AutoModel.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
-    except Exception as error:  # each module checks its config in its own way, or not at all
-        cause = one_line(error)
-        raise StartupError(f"the vision tower cannot be built ({cause}); fix config.json or its overrides") from error
+    with building():
+        module = AutoModel.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
     delattr(module, language_model)
     return module
 
@@ -167,11 +177,14 @@ class VisionDecoder(Decoder):
 
 def vision_family(
     model_type: str,
-    create_tower: Callable[[Any, ProcessorConfig], VisionTower],
+    create_tower: Callable[[Any, ProcessorConfig], VisionTower | None] | None,
     text_families: Mapping[str, Family] | None = None,
     unread: Sequence[str] = (),
 ) -> Family:
-    """A family that adds a tower to a text family. `text_families`, by text model type, replace the registry's."""
+    """A family that adds a tower to a text family. `text_families`, by text model type, replace the registry's.
+
+    Without a tower, only the language model is served.
+    """
 
     def find_text_family(c: Any) -> Family:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
@@ -188,9 +201,13 @@ def vision_family(
         return text
 
     def build(c: Any) -> Decoder:
-        model = find_text_family(c).build(text_config(c))
+        family, text = find_text_family(c), text_config(c)
+        family.check_layers(text)
+        model = family.build(text)
+        if not (tower := create_tower and create_tower(c, ProcessorConfig.of(c))):
+            return model
         members = {member.name: getattr(model, member.name) for member in fields(model) if member.init}
-        return VisionDecoder(**members, tower=create_tower(c, ProcessorConfig.of(c)))
+        return VisionDecoder(**members, tower=tower)
 
     def names(c: Any) -> Names:
         naming = WeightNames(
@@ -199,4 +216,4 @@ def vision_family(
         naming["tower"] = ()
         return naming
 
-    return Family(model_type, build, names)
+    return Family(model_type, build, names, varies_by_layer=True)
