@@ -6,7 +6,7 @@ import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import load_oracle, make_checkpoint
+from tiny import GLM_FLASH, GLM_MOE, load_oracle, make_checkpoint
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama import modeling_llama as llama
@@ -34,6 +34,8 @@ TARGETS = {
     "mistral": ("mistral", {"sliding_window": 12}),
     "gemma2": ("gemma2", {"sliding_window": 12, "tie_word_embeddings": False}),
     "deepseek": ("deepseek_v3", LATENT),
+    "glm": ("glm4_moe", GLM_MOE | {"use_qk_norm": True}),
+    "glm-flash": ("glm4_moe_lite", GLM_FLASH),
     "qwen3.5": ("qwen3_5_text", HYBRID),
     "qwen3-next": ("qwen3_next", HYBRID | EXPERTS),
 }
@@ -165,8 +167,8 @@ class NextN(Head):
     def __init__(self, target):
         super().__init__(target)
         c = copy.deepcopy(target.config)
-        self.is_deepseek = c.model_type == "deepseek_v3"
-        c.num_hidden_layers, c.first_k_dense_replace = 1, 0
+        self.is_deepseek = "qwen" not in c.model_type
+        c.num_hidden_layers, c.first_k_dense_replace, c.mlp_layer_types = 1, 0, ["sparse"]
         if not self.is_deepseek:
             c.layer_types = ["full_attention"]
         self.body = AutoModelForCausalLM.from_config(c)

@@ -16,7 +16,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load, save_file
-from tiny import GEMMA4_E, GEMMA4_EXPERTS, SHAPE, SPECIALS, randomize_buffers
+from tiny import GEMMA4_E, GEMMA4_EXPERTS, MINISTRAL3, SHAPE, SPECIALS, randomize_buffers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -109,6 +109,7 @@ HYBRID = {
     "linear_value_head_dim": 32,
     "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
 }
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 VIDEO_TOKEN = {"video_token_index": IDS["<video>"]}
 CASES = {
     "idefics3": _idefics("Idefics3"),
@@ -141,6 +142,21 @@ CASES = {
     ),
     "qwen3_vl": _qwen(
         "Qwen3VL", WIDTHS | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}, num_hidden_layers=3
+    ),
+    "qwen3_vl_moe": _qwen(
+        "Qwen3VL", WIDTHS | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}, **QWEN_EXPERTS
+    ),
+    "mistral3": Case(
+        "Pixtral",
+        {
+            "text_config": TEXT | MINISTRAL3 | {"model_type": "ministral3", "max_position_embeddings": 512},
+            "vision_config": TOWER | {"model_type": "pixtral", "head_dim": 16, "image_size": 32},
+            "image_token_index": IDS["[IMG]"],
+            "tie_word_embeddings": False,
+        },
+        {"size": {"longest_edge": 32}, "patch_size": 4},
+        "[IMG]",
+        images_like=("pixtral", "Pixtral"),
     ),
     "qwen3_5": _qwen("Qwen3VL", WIDTHS | {"num_position_embeddings": 16}, **HYBRID),
     "gemma3": Case(
@@ -209,6 +225,12 @@ def _restore_tower_names(path):
     save_file({pattern.sub("vision_tower.vision_model.", name): value for name, value in tensors.items()}, path)
 
 
+def _transpose_experts(path, model):
+    """As Qwen publishes them."""
+    stacks = {name: x.mT.contiguous() for name, x in model.state_dict().items() if ".experts." in name}
+    save_file(load(path.read_bytes()) | stacks, path)
+
+
 def _flatten_config(path):
     """As Qwen publishes it."""
     config = json.loads(path.read_text())
@@ -245,6 +267,8 @@ class Oracle:
             "mistral3",
         ):  # which keeps the names that transformers saves
             _restore_tower_names(folder / "model.safetensors")
+        if family == "qwen3_vl_moe":
+            _transpose_experts(folder / "model.safetensors", self.model)
         if family == "qwen2_5_vl":
             _flatten_config(folder / "config.json")
         self.tokenizer = make_tokenizer(adds_bos=adds_bos)
@@ -258,6 +282,8 @@ class Oracle:
         """The inputs that transformers' processor gives."""
         if not images:
             return dict(self.tokenizer([text], return_tensors="pt", return_token_type_ids=False))
+        if self.family == "mistral3":
+            return self._process_like_pixtral(text, images)
         return dict(self._create_processor()(text=[text], images=[list(images)], return_tensors="pt", **options))
 
     @torch.no_grad()
@@ -267,6 +293,13 @@ class Oracle:
         greedy = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": count}
         out = self.model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
         return out.sequences[0, -count:].tolist(), torch.cat(out.logits).log_softmax(-1).max(-1).values.tolist()
+
+    def _process_like_pixtral(self, text, images):
+        """transformers' own processor needs torchvision."""
+        inputs, (written, *rest) = self.images(images, patch_size=8, return_tensors="pt"), text.split("[IMG]")
+        for (height, width), after in zip(inputs["image_sizes"].tolist(), rest, strict=True):
+            written += "[IMG_BREAK]".join(["[IMG]" * (width // 8)] * (height // 8)) + "[IMG_END]" + after
+        return self.process(written) | dict(inputs)
 
     def _create_processor(self):
         """Those with a part for video cannot be made without torchvision or num2words, unless that part is let be."""
@@ -282,7 +315,8 @@ class Oracle:
             tokenizer._set_model_specific_special_tokens(names)
         if self.case.name == "Gemma4":
             names = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
-            tokenizer._set_model_specific_special_tokens(names)
+            tokenizer._set_model_specific_special_tokens(names | dict.fromkeys(("boa_token", "eoa_token"), "<video>"))
+            tokenizer.pad_token = tokenizer.eos_token
             return kind(None, self.images, tokenizer, None)
         return kind(image_processor=self.images, tokenizer=tokenizer, **self.case.processor)
 

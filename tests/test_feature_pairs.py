@@ -19,14 +19,14 @@ import torch
 from drafting import EXPERTS, HYBRID, LATENT, make_random_head
 from ranks import other_ranks
 from safetensors.torch import load_file, save_file
-from tiny import make_checkpoint
+from tiny import GEMMA4_E, GEMMA4_EXPERTS, LLAMA4, make_checkpoint
 
 from radixlm import Engine
 from radixlm.errors import StartupError
 from radixlm.worker.host_pools import HostPools
 
 HAS_GPU = torch.cuda.is_available()
-MODEL = ("recurrent", "windows", "latent", "experts", "pictures")
+MODEL = ("recurrent", "windows", "latent", "experts", "pictures", "shared_kv", "chunks")
 DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
 RANKS = ("tp", "pp", "dp_attention")
 OTHERS = ("lora", "quantization", "grammars", "host_tier", "disaggregation", "deterministic", "memory_release")
@@ -34,6 +34,8 @@ OTHERS = ("lora", "quantization", "grammars", "host_tier", "disaggregation", "de
 # There is nothing to run: no supported family has both, or the two are values of one flag.
 ABSENT = [
     *({"recurrent", "windows"}, {"recurrent", "latent"}, {"windows", "latent"}, {"windows", "NEXTN"}),
+    *({kind, other} for kind in ("shared_kv", "chunks") for other in ("recurrent", "latent", "NEXTN")),
+    *({"chunks", other} for other in ("windows", "pictures", "shared_kv")),
     {"recurrent", "EAGLE"},  # for the families with recurrent layers, EAGLE means NEXTN
     *map(set, combinations(DRAFTERS, 2)),
 ]
@@ -42,6 +44,7 @@ PAIRS = [pair for pair in combinations(MODEL + DRAFTERS + RANKS + OTHERS, 2) if 
 MANY_AT_ONCE = [
     ("recurrent", "NEXTN", "host_tier"),
     ("tp", "host_tier", "disaggregation"),
+    ("shared_kv", "experts", "NGRAM", "lora", "quantization", "host_tier"),
     ("recurrent", "experts", "NEXTN", "quantization", "lora", "grammars", "host_tier", "disaggregation"),
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "host_tier", "disaggregation", "memory_release"),
 ]
@@ -67,6 +70,11 @@ ROOMS = count(step=100)
 
 def choose_family(features):
     """The model type and its shape. With pictures, the shape is that of the language model."""
+    if "shared_kv" in features:  # with per-layer embeddings
+        experts = GEMMA4_EXPERTS | {"top_k_experts": 6 if HAS_GPU else 2} if "experts" in features else {}
+        return ("gemma4-e", {}) if "pictures" in features else ("gemma4_text", experts | GEMMA4_E)
+    if "chunks" in features:
+        return "llama4_text", LLAMA4 | {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
     if "pictures" in features:
         if features & {"recurrent", "NEXTN"}:
             return "qwen3_5", seeing.HYBRID | RECURRENT
@@ -116,7 +124,7 @@ class Model:
 
     def write_drafter(self, algorithm, folder):
         """An untrained one, for a text model of the same size. Only NEXTN must be of the model's own family."""
-        vocabulary = {"vocab_size": seeing.TEXT["vocab_size"]} if self.mark else {}
+        vocabulary = {"vocab_size": seeing.CASES[self.family].config["text_config"]["vocab_size"]} if self.mark else {}
         if algorithm == "NGRAM":
             return {"speculative_algorithm": algorithm}
         if algorithm == "NEXTN":
@@ -143,7 +151,8 @@ class Model:
             params[1] = params[1] | {"regex": r"[a-z]{3} and then [^q]{4} or [0-9]+"}
         fields = {"sampling_params": [each | {"max_new_tokens": 14, "ignore_eos": True} for each in params]}
         if self.mark:
-            fields["image_data"] = [seeing.noise(seed, 24, 24) for seed in range(4)]
+            size = (180, 10) if self.family == "gemma4-e" else (24, 24)  # which it gives the fewest features
+            fields["image_data"] = [seeing.noise(seed, *size) for seed in range(4)]
         if "lora" in features:
             fields["lora_path"] = ["a", None, None, "a"]
         prompts = [[self.mark + document + question for document in DOCUMENTS] for question in ("", "Who did?")]

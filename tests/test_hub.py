@@ -98,6 +98,24 @@ def test_one_format_of_a_revision_goes_to_the_download_dir(hub, tmp_path, expect
     assert downloaded == {"config.json", "generation_config.json", expected}
 
 
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"hidden_act": "relu6"}, "the activation 'relu6'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM"),
+        ({"intermediate_size": 1 << 36}, "the weights need"),
+    ],
+)
+def test_a_refusal_comes_before_the_weights_are_downloaded(hub, tmp_path, changes, reason):
+    """The head of a tied model is looked for in the weights, earlier than they are loaded."""
+    config = json.loads(hub.files["config.json"]) | changes | {"tie_word_embeddings": True}
+    hub.files["config.json"] = json.dumps(config).encode()
+    with pytest.raises(StartupError, match=reason):
+        Harness("org/open", revision="v2", download_dir=tmp_path, **SETTINGS)
+    assert {path.suffix for path in tmp_path.glob(f"*/snapshots/{COMMIT}/*")} == {".json"}
+
+
 def test_only_the_shards_of_an_index_are_downloaded(hub, tmp_path):
     hub.files["part.safetensors"] = hub.files["model.safetensors"]
     hub.files["model.safetensors.index.json"] = json.dumps({"weight_map": {"x": "part.safetensors"}}).encode()

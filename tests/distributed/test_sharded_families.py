@@ -50,6 +50,7 @@ def test_two_ranks(case, tmp_path):
         ("qwen3-next", {"tp_size": 3}),
         ("gemma2", {"pp_size": 2}),  # each stage lacks one of the cache groups
         ("qwen3.5", {"pp_size": 3}),  # and two stages lack any
+        ("gemma4-e", {"pp_size": 2, "tp_size": 2}),  # the layers that share a cache must stay together
         ("deepseek-v3", {"pp_size": 2, "tp_size": 2, "ep_size": 2}),
         ("deepseek-v2", {"tp_size": 2, "ep_size": 2, "moe_dense_tp_size": 1}),
         ("gpt-oss", {"tp_size": 4, "ep_size": 2}),

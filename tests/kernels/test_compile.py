@@ -16,7 +16,7 @@ SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
 
 def exercise(kernels):
     """Ask for each kernel at a large model's sizes. The tensors have no memory."""
-    from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm
+    from radixlm.kernels.operands import Frequencies, Heads, KVView, Layout, Norm, Temperature
     from radixlm.model_runner.slot_tables import create_tables
     from radixlm.plan import SharedPrefix
 
@@ -30,7 +30,10 @@ def exercise(kernels):
     rows = kernels.locate(tables, *[empty(202, dtype=torch.int32)] * 3)
     rotations = kernels.rotations(rows, Frequencies(empty(1, 64, dtype=torch.float32)))
     unusual = Heads(8, 1, 64, 0.1, window=128, interleaved=True, clip=8.0, alibi=True, two_way=True)
-    for heads in (Heads(14, 2, 64, 0.1), Heads(32, 8, 128, 0.1), Heads(16, 8, 256, 0.1, logit_cap=50.0), unusual):
+    usual = [Heads(14, 2, 64, 0.1), Heads(32, 8, 128, 0.1), Heads(16, 8, 256, 0.1, logit_cap=50.0)]
+    usual += [Heads(40, 8, 128, 0.1, 8192, chunked=True, temperature=Temperature(0.1, 8192, 1))]
+    usual += [Heads(16, 2, 512, 1.0, value_eps=1e-6)] * (kernels.dtype.itemsize == 2)
+    for heads in (*usual, unusual):
         work = {name: empty(*a.shape, dtype=torch.int32) for name, a in kernels.schedule(layout, heads).items()}
         view = KVView(kernels.allocate_pool(1, 4, 16, heads)[0], tables.pages[0], work)
         qkv, norm = (
@@ -41,6 +44,8 @@ def exercise(kernels):
             kernels.rotate_and_store(qkv, heads, (norm, norm), rotations.new_empty(202, width), rows, view)
         kernels.attend(qkv, heads, rows, view, norm.weight if heads is unusual else None)
     kernels.rotate_and_store(qkv, heads, (Norm(norm.weight.expand(8, 64), 0.1),) * 2, None, rows, view)
+    kernels.rotate_and_store(empty(202, 8 * 64), heads, (norm, norm), rotations, rows, view)  # only queries
+    kernels.multiply(kernels.normalize(qkv, norm, qkv, norm.weight), qkv, 0)
     plain = replace(kernels.pack([empty(3072, 768)], empty(3072)), activation="gelu")
     layer_norm = Norm(empty(768, dtype=torch.float32), 0.1, empty(768, dtype=torch.float32), centered=True)
     for num_rows in (1, 16):

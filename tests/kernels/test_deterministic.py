@@ -115,6 +115,7 @@ def test_experts(kernels):
 HEADS = {
     "plain": Heads(32, 8, 128, 0.09) if HAS_GPU else Heads(2, 1, 16, 0.25),
     "window and sinks": Heads(14, 2, 64, 0.12, window=700) if HAS_GPU else Heads(3, 1, 24, 0.2, window=150),
+    "chunks": Heads(4, 2, 512, 0.05, 600, chunked=True) if HAS_GPU else Heads(2, 1, 16, 0.2, 150, chunked=True),
     "cap and slopes": Heads(4, 2, 256 if HAS_GPU else 16, 0.1, logit_cap=5.0, alibi=True),
 }
 

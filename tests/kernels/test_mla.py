@@ -21,6 +21,7 @@ SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227}
 ODD = LatentHeads(3, 20, 12, 6, 10, 0.25)
 TINY = LatentHeads(4, 32, 16, 8, 12, 0.2)
 LITE, V3 = (LatentHeads(count, 512, 128, 64, 128, 0.11) for count in (16, 128))
+FLASH = LatentHeads(20, 512, 192, 64, 256, 0.06)
 MINICPM3 = LatentHeads(40, 256, 64, 32, 64, 0.1)
 
 # Spans are (start, length). On a GPU the first has parts to merge, and those of 256 or more are expanded.
@@ -139,6 +140,7 @@ if HAS_GPU:
         "lite": (LITE, 16, "bfloat16"),
         "lite-page-1": (LITE, 1, "float16"),
         "v3": (V3, 16, "bfloat16"),
+        "glm-flash": (FLASH, 16, "bfloat16"),
         "minicpm3": (MINICPM3, 16, "bfloat16"),
     }
 
@@ -230,10 +232,10 @@ def test_compiles_within_shared_memory(run_as_script):
 
 
 TARGETS = [
-    (90, torch.bfloat16, LITE, V3),
+    (90, torch.bfloat16, LITE, V3, FLASH),
     (90, torch.float32, TINY),
-    (89, torch.bfloat16, LITE, V3),
-    (80, torch.bfloat16, V3),
+    (89, torch.bfloat16, LITE, V3, FLASH),
+    (80, torch.bfloat16, V3, FLASH),
     (75, torch.float16, V3),
 ]
 

@@ -9,6 +9,7 @@ from machine_code import compile_safely
 from radixlm.kernels import Kernels
 from radixlm.kernels.moe import MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Norm
+from radixlm.layers.gemma4 import Gemma4Router
 from radixlm.layers.moe import Expert, FusedExperts, Router
 
 HAS_GPU = torch.cuda.is_available()
@@ -19,6 +20,8 @@ MIXTURES = {
     "odd": (Routing(5, 2, False, num_shared=1, gates_shared=True), 72, 40, (1.0, 1.7)),
     "groups": (Routing(6, 2, False, scale=2.0, num_groups=3, top_groups=1), 64, 32, None),
     "sigmoid": (Routing(12, 3, True, "sigmoid", 2.5, 4, 2, num_shared=2), 64, 32, None),
+    "llama4": (Routing(4, 2, False, "sigmoid", num_shared=1, scales_inputs=True), 64, 32, None),
+    "gemma4": (Routing(6, 2, True), 64, 32, None),
 }
 if HAS_GPU:
     MIXTURES["large"] = (Routing(128, 8, True), 2048, 768, None)
@@ -49,6 +52,7 @@ def read_biased(source, module, count, hidden, inner):
 def make_mixture(kernels, name):
     routing, hidden, inner, clamped = MIXTURES[name]
     router = Router(hidden, routing, bias=bool(clamped), choice_bias=routing.scoring == "sigmoid")
+    router = Gemma4Router(hidden, routing, eps=0.0) if name == "gemma4" else router
     bank = FusedExperts(hidden, inner, routing.num_routed, "silu", routing.num_shared * inner, clamped=clamped)
     if clamped:
         bank.num_routed, bank.shared_inner, bank.read = routing.num_experts, 0, read_biased

@@ -250,7 +250,7 @@ CASES = ["llama-biased-tied", "gpt2", "phi3", "gemma2", "command-r-plus", "qwen2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [*CASES, "qwen3-next", "llama-sharded-bf16"])
+@pytest.mark.parametrize("case", [*CASES, "gemma4-experts", "llama4-scout", "qwen3-next", "llama-sharded-bf16"])
 def test_any_family_can_be_updated_a_few_tensors_at_a_time(case, tmp_path):
     list_cases()[case](tmp_path)
     shards = {path: perturb(load_file(path)) for path in tmp_path.glob("*.safetensors")}

@@ -51,6 +51,8 @@ def run_with_gaps(engine):
         ("EAGLE3", "deep", {}),
         ("EAGLE3", "deep", {"layer_ids": [0, 2, 6]}),
         ("NEXTN", "deepseek", {}),
+        ("NEXTN", "glm", {}),
+        pytest.param("NEXTN", "glm-flash", {}, marks=pytest.mark.slow),
         ("NEXTN", "qwen3.5", {}),
         pytest.param("NEXTN", "qwen3-next", {}, marks=pytest.mark.slow),
     ],

@@ -47,18 +47,18 @@ def train_sentencepiece(folder, **options):
     return library.SentencePieceProcessor(str(folder / "tokenizer.model"))
 
 
-def train_tiktoken(path, digits):
+def train_tiktoken(path, digits, pattern=None):
     library = pytest.importorskip("tiktoken")
     bpe, level = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel
     bpe.pre_tokenizer = level(add_prefix_space=False)
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=level.alphabet(), show_progress=False)
-    bpe.train_from_iterator(CORPUS + ["2024"] * 99, trainer)
+    bpe.train_from_iterator(CORPUS + ["2024", "a你好", "aBc"] * 99, trainer)
     octets = {letter: octet for octet, letter in bytes_to_unicode().items()}
     ranks = {bytes(map(octets.get, piece)): rank for piece, rank in bpe.get_vocab().items()}
     path.write_bytes(b"".join(b"%s %d\n" % (b64encode(piece), rank) for piece, rank in ranks.items()))
     words = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}"
     words += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    return library.Encoding("test", pat_str=words, mergeable_ranks=ranks, special_tokens={})
+    return library.Encoding("test", pat_str=pattern or words, mergeable_ranks=ranks, special_tokens={})
 
 
 def assert_alike(tokenizer, oracle, prefix, prepare=str):
@@ -93,6 +93,18 @@ def test_internlm2_renames_unused_pieces(tmp_path):
     assert next(tokenizer.encode(["<|im_end|>a<|more|></s>"])) == [1, 3, *oracle.encode("a"), 900, 2]
     with pytest.raises(StartupError, match="does not follow the tokens"):
         load(tmp_path, "InternLM2Tokenizer", added_tokens_decoder={"999": added["900"]})
+
+
+def test_kimi(tmp_path):
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    before, after = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    words = [r"[\p{Han}]+", f"{before}{upper}*{lower}+{after}", f"{before}{upper}+{lower}*{after}", r"\p{N}{1,3}"]
+    words += [r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"]
+    oracle = train_tiktoken(tmp_path / "tiktoken.model", None, "|".join(words))
+    added = {"901": {"content": "[EOS]", "special": True}, "1155": {"content": "[PAD]", "special": True}}
+    tokenizer = load(tmp_path, "TikTokenTokenizer", added_tokens_decoder=added)
+    assert_alike(tokenizer, oracle, [])
+    assert next(tokenizer.encode(["[PAD]<|reserved_token_902|>"])) == [1155, 902] and tokenizer.eos_token_id == 901
 
 
 def test_chatglm3(tmp_path):

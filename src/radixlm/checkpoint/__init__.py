@@ -99,8 +99,9 @@ def _parse_config(stored: Fields, args: ServerArgs, custom_configs: Mapping[str,
             fields[key] = fields[key] | value if isinstance(fields[key], dict) and isinstance(value, dict) else value
         overrides = inner
     text |= {key: value for key, value in overrides.items() if key not in ROPE_KEYS}
-    if isinstance(text.get("layer_types"), list) and "layer_types" not in overrides:
-        text["layer_types"] = text["layer_types"][: text.get("num_hidden_layers")]
+    for key in {"layer_types", "mlp_layer_types"} - overrides.keys():
+        if isinstance(text.get(key), list):
+            text[key] = text[key][: text.get("num_hidden_layers")]
 
     config = _create_config(fields, args, custom_configs)
     if overrides.keys() & ROPE_KEYS:  # apply them after the config class has converted older RoPE keys
@@ -183,7 +184,7 @@ def _override_rope(rope: Fields, overrides: Fields) -> Fields:
             for kind, change in changes.items()
         }
     if "rope_type" in changes:  # another scaling keeps nothing of the last
-        kept = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+        kept = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "llama_4_scaling_beta")
         rope = {key: rope[key] for key in kept if key in rope}
     return rope | changes
 

@@ -19,6 +19,7 @@ class CustomConfig:
     renames: Mapping[str, str] = field(default_factory=dict)  # to transformers' names, which win if both are given
     derive: Callable[[Fields], Fields] | None = None  # returns fields to add or replace
     like: str | None = None  # the model type whose transformers config class to use; None for a plain config
+    is_alias: bool = False  # it is that model under another name, so the config takes that model type
 
     def translate(self, given: Fields) -> Fields:
         fields = dict(given)
@@ -36,7 +37,7 @@ class CustomConfig:
         from transformers import CONFIG_MAPPING
 
         config = (CONFIG_MAPPING[self.like] if self.like else _define_plain_config())(**fields)
-        config.model_type = self.model_type
+        config.model_type = self.like if self.is_alias else self.model_type
         return config
 
 

@@ -1,6 +1,7 @@
 """The mixture-of-experts layer: its router, its fused experts, and readers for the ways that checkpoints store them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -44,11 +45,23 @@ def read_per_expert(names: tuple[str, str, str] = PROJECTIONS) -> Reader:
     def read(source: WeightSource, module: str, count: int, hidden: int, inner: int) -> list[Expert]:
         if f"{module}.0.{names[0]}.weight" in source or f"{module}.gate_up_proj" not in source:
             return [_read_mlp(source, f"{module}.{index}", names, hidden, inner) for index in range(count)]
-        both = read_stack(source, f"{module}.gate_up_proj", (count, 2 * inner, hidden))
-        downs = read_stack(source, f"{module}.down_proj", (count, hidden, inner))
-        return [Expert(up[:inner], up[inner:], down) for up, down in zip(both, downs, strict=True)]
+        try:
+            return _read_stacks(source, module, count, hidden, inner, transposed=False)
+        except StartupError:  # Qwen3-VL and Llama 4 are published as [expert, inputs, outputs]
+            with suppress(StartupError):
+                return _read_stacks(source, module, count, hidden, inner, transposed=True)
+            raise
 
     return read
+
+
+def _read_stacks(
+    source: WeightSource, module: str, count: int, hidden: int, inner: int, *, transposed: bool
+) -> list[Expert]:
+    """The two tensors cannot both be square, so their shapes fit at most one value of `transposed`."""
+    both = read_stack(source, f"{module}.gate_up_proj", (count, 2 * inner, hidden), transposed)
+    downs = read_stack(source, f"{module}.down_proj", (count, hidden, inner), transposed)
+    return [Expert(up[:inner], up[inner:], down) for up, down in zip(both, downs, strict=True)]
 
 
 def _read_mlp(source: WeightSource, module: str, names: tuple[str, str, str], hidden: int, inner: int) -> Expert:
@@ -58,7 +71,10 @@ def _read_mlp(source: WeightSource, module: str, names: tuple[str, str, str], hi
 
 @dataclass(eq=False)
 class Router(Weighted):
-    """Picks each token's experts. Its parts are the router's module, then the shared experts' gate if there is one."""
+    """Picks each token's experts.
+
+    Its parts are the router's module, then the shared experts' gate or the module with the choice bias, if separate.
+    """
 
     hidden: int
     routing: Routing
@@ -77,15 +93,15 @@ class Router(Weighted):
             )
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
-        def read_vector(member: str, wanted: bool) -> Tensor | None:
-            return read_part(source, parts[0], member, (count,)).to(kernels.device, torch.float32) if wanted else None
+        def read_vector(part: Part, member: str, wanted: bool) -> Tensor | None:
+            return read_part(source, part, member, (count,)).to(kernels.device, torch.float32) if wanted else None
 
         count = self.routing.num_routed
         sizes = (count, 1) if self.routing.gates_shared else (count,)
         rows = [read_part(source, part, "weight", (n, self.hidden)) for part, n in zip(parts, sizes, strict=False)]
         matrix = kernels.pack_vocabulary(_pad(torch.cat(rows)))  # like an embedding, it is never held in 4 bits
-        biases = read_vector("bias", self.bias), read_vector("e_score_correction_bias", self.choice_bias)
-        self.scorer = RouterWeights(self.routing, matrix, *biases)
+        choice_bias = read_vector(parts[-1], "e_score_correction_bias", self.choice_bias)
+        self.scorer = RouterWeights(self.routing, matrix, read_vector(parts[0], "bias", self.bias), choice_bias)
         routed = replace(self.scorer, routing=replace(self.routing, num_shared=0, gates_shared=False))
         alone = Routing(1, 1, normalized=len(rows) == 1, scoring="softmax" if len(rows) == 1 else "sigmoid")
         self.halves = (

@@ -48,6 +48,8 @@ class QuantizedWeights:
             return self._read_words(name, *shape)
         if self._has(f"{name}_blocks"):
             return self._read_blocks(name, shape)
+        if transposed and self._scheme.blocks and self._has(f"{name}_scale_inv"):
+            return self._read_transposed_fp8(name, shape)
         if transposed:  # the other layouts keep the floats' shape, so their groups would run along the outputs
             return None
         if self._has(f"{name}_packed"):
@@ -102,6 +104,17 @@ class QuantizedWeights:
         else:
             matrix = Quantized("fp8", values.view(torch.uint8), scales, rounds_inputs=self._scheme.rounds_inputs)
         return self._group_columns(name, matrix, f"{name}_g_idx", size)
+
+    def _read_transposed_fp8(self, name: str, shape: tuple[int, ...]) -> Quantized:
+        """FP8 with a scale for each block, stored as [..., inputs, outputs]."""
+        (*stack, num_outputs, num_inputs), (columns, rows) = shape, self._scheme.blocks[0]
+        values = self._take(name, (torch.float8_e4m3fn,), (*stack, num_inputs, num_outputs)).view(torch.uint8).mT
+        grid = self._take(
+            f"{name}_scale_inv", SCALE_TYPES, (*stack, -(-num_inputs // columns), -(-num_outputs // rows))
+        )
+        scales = grid.mT.repeat_interleave(rows, dim=-2)[..., :num_outputs, :].flatten(0, -2)
+        matrix = Quantized("fp8", values.contiguous().flatten(0, -2), scales, rounds_inputs=self._scheme.rounds_inputs)
+        return self._group_columns(name, matrix, f"{name}_g_idx", columns)
 
     def _read_blocks(self, name: str, shape: tuple[int, ...]) -> Quantized:
         groups = (*shape[:-1], -(-shape[-1] // 32))

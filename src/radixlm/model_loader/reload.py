@@ -48,8 +48,10 @@ class LayerUpdate:
         return name in self.loaded.reads.present
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        dtype = self.loaded.reads.tensors[name].dtype  # which may have decided how the layer is packed
+        loaded_shape, dtype, _ = self.loaded.reads.tensors[name]  # the dtype may have decided how the layer is packed
         assert isinstance(dtype, torch.dtype)
+        if shape != loaded_shape:  # a layer may try several layouts
+            raise StartupError(f"{name} has the shape {list(loaded_shape)}, not {list(shape)}")
         if name in self.tensors:
             return self.tensors[name].read().to(self.device, dtype)
         return torch.full(shape, torch.nan, dtype=dtype, device=self.device)

@@ -26,7 +26,9 @@ BUFFERS = (
 )
 # Scales of activations and of the cache. Where those are rounded at all, it is by scales of their own.
 ACTIVATION_SCALES = tuple(
-    f"*.{of}_{what}" for of in ("input", "output", "q", "k", "v", "kv", "prob") for what in ("scale", "zero_point")
+    f"*.{of}_{what}"
+    for of in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
+    for what in ("scale", "zero_point")
 )
 CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 

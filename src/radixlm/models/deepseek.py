@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3 and MiniCPM3, which have multi-head latent attention (MLA), and the first DeepSeek-MoE."""
+"""DeepSeek V2 and V3, Kimi K2 and MiniCPM3, which have latent attention (MLA), and the first DeepSeek-MoE."""
 
 import math
 from dataclasses import replace
@@ -71,8 +71,12 @@ def deepseek(c: Any) -> Decoder:
 
 
 def deepseek_names(c: Any) -> Names:
-    names = _names(c, interleaved=getattr(c, "rope_interleave", True)) | DEEPSEEK_NAMES
-    return WeightNames(names, unread=(f"model.layers.{c.num_hidden_layers}.*",))  # V3's multi-token head
+    return with_experts(c, _names(c, interleaved=getattr(c, "rope_interleave", True)))
+
+
+def with_experts(c: Any, names: Names) -> Names:
+    """Add the names of DeepSeek's experts. V3's multi-token head, which is stored as one more layer, is not read."""
+    return WeightNames({**names, **DEEPSEEK_NAMES}, unread=(f"model.layers.{c.num_hidden_layers}.*",))
 
 
 def minicpm3(c: Any) -> Decoder:
@@ -93,7 +97,10 @@ def deepseek_moe(c: Any) -> Decoder:
     return decoder(c, block, rms(c))
 
 
-CUSTOM_CONFIGS = [CustomConfig("deepseek", MOE_DEFAULTS, like="llama")]
+CUSTOM_CONFIGS = [
+    CustomConfig("deepseek", MOE_DEFAULTS, like="llama"),
+    CustomConfig("kimi_k2", like="deepseek_v3", is_alias=True),
+]
 FAMILIES = {
     "DeepseekV2ForCausalLM": Family("deepseek_v2", deepseek, deepseek_names),
     "DeepseekV3ForCausalLM": Family("deepseek_v3", deepseek, deepseek_names),

@@ -1,7 +1,8 @@
-"""Llama, and Mistral, which is Llama behind a sliding window."""
+"""Llama; Mistral, which is Llama behind a sliding window; and Ministral 3, which adds an attention temperature."""
 
 from typing import Any
 
+from radixlm.kernels.operands import Temperature
 from radixlm.layers import Attention, Block, Decoder
 from radixlm.layers.weights import Part
 from radixlm.models.family import Family, attention, decoder, heads, mlp, rms
@@ -26,14 +27,25 @@ def llama(c: Any) -> Decoder:
     return decoder(c, block, rms(c))
 
 
-def mistral(c: Any) -> Decoder:
+def mistral(c: Any, temperature: Temperature | None = None) -> Decoder:
     kinds = getattr(c, "layer_types", None)  # Ministral has the window on some layers only
 
     def block(layer: int) -> Block:
         window = None if kinds and kinds[layer] == "full_attention" else c.sliding_window
-        return Block(Attention.of(c.hidden_size, heads(c, window)), mlp(c, c.hidden_act), rms(c), rms(c))
+        mixer = Attention.of(c.hidden_size, heads(c, window, temperature=temperature))
+        return Block(mixer, mlp(c, c.hidden_act), rms(c), rms(c))
 
     return decoder(c, block, rms(c))
 
 
-FAMILIES = {"LlamaForCausalLM": Family("llama", llama, NAMES), "MistralForCausalLM": Family("mistral", mistral, NAMES)}
+def ministral3(c: Any) -> Decoder:
+    gain = c.rope_parameters.get("llama_4_scaling_beta")
+    period = c.rope_parameters.get("original_max_position_embeddings", c.max_position_embeddings)
+    return mistral(c, Temperature(gain, period) if gain else None)
+
+
+FAMILIES = {
+    "LlamaForCausalLM": Family("llama", llama, NAMES),
+    "MistralForCausalLM": Family("mistral", mistral, NAMES),
+    "Ministral3ForCausalLM": Family("ministral3", ministral3, NAMES),
+}

@@ -17,6 +17,8 @@ DEEPSEEK_NAMES: dict[str, tuple[Part, ...]] = {
     "blocks.{}.ffn.router": ("model.layers.{}.mlp.gate",),
     "blocks.{}.ffn.experts": ("model.layers.{}.mlp.experts", "model.layers.{}.mlp.shared_experts"),
 }
+# The model types with DeepSeek V3's routing. Their checkpoints may have its multi-token head too.
+V3_TYPES = ("deepseek_v3", "glm4_moe", "glm4_moe_lite")
 
 
 def mixture(bank: FusedExperts, top_k: int, *, normalized: bool, bias: bool = False, **routing: Any) -> MoE:
@@ -37,9 +39,11 @@ def qwen_ffn(c: Any, layer: int) -> FeedForward:
 
 def deepseek_ffn(c: Any, layer: int) -> FeedForward:
     """The first layers are dense. V3 scores with a sigmoid, and picks with a bias."""
-    if not c.n_routed_experts or layer < c.first_k_dense_replace or layer % (getattr(c, "moe_layer_freq", None) or 1):
+    kinds = getattr(c, "mlp_layer_types", None)  # it has no entry for a multi-token head
+    is_dense = kinds[layer : layer + 1] == ["dense"] if kinds else layer < c.first_k_dense_replace
+    if not c.n_routed_experts or is_dense or layer % (getattr(c, "moe_layer_freq", None) or 1):
         return mlp(c, c.hidden_act)
-    is_v3 = c.model_type == "deepseek_v3"
+    is_v3 = c.model_type in V3_TYPES
     method = getattr(c, "topk_method", None) or ("noaux_tc" if is_v3 else "greedy")
     scoring = getattr(c, "scoring_func", None) or ("sigmoid" if is_v3 else "softmax")
     if (method, scoring) not in (("greedy", "softmax"), ("group_limited_greedy", "softmax"), ("noaux_tc", "sigmoid")):

@@ -24,11 +24,13 @@ from radixlm.model_loader.weight_names import Names, PrefixedSource, WeightNames
 from radixlm.model_runner.recurrent_states import find_recurrent
 from radixlm.models import llama
 from radixlm.models.family import head_dim, heads, mlp, require, rms
+from radixlm.models.moe_blocks import V3_TYPES
 from radixlm.models.registry import find_family, open_model
 from radixlm.speculative.heads import Columns, DraftHead, Eagle3Head, FusingHead
 
 MAX_VOCABULARY_PADDING = 1024  # by which two models with one tokenizer may differ
 QWEN_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+WITH_HEADS = "DeepSeek V3, GLM-4.5 to 4.7, Qwen3-Next and Qwen3.5"
 FIRST_BLOCK = "model.layers.0."
 BORROWED = ("*embed_tokens.weight", "*shared_head.head.weight", "d2t", "t2d")
 
@@ -93,7 +95,7 @@ class DraftCheckpoint:
 
 def has_own_head(checkpoint: Checkpoint) -> bool:
     """Whether its family's checkpoints may come with a multi-token head."""
-    return checkpoint.text_config.model_type in ("deepseek_v3", *QWEN_TYPES)
+    return checkpoint.text_config.model_type in (*V3_TYPES, *QWEN_TYPES)
 
 
 def read_draft_checkpoint(algorithm: str, args: ServerArgs, checkpoint: Checkpoint, model: Decoder) -> DraftCheckpoint:
@@ -102,8 +104,8 @@ def read_draft_checkpoint(algorithm: str, args: ServerArgs, checkpoint: Checkpoi
         args = replace(args, model_path=path, context_length=None, model_impl="auto", **own)  # type: ignore[arg-type]
     elif not has_own_head(checkpoint):
         raise StartupError(
-            f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path; only DeepSeek V3, Qwen3-Next "
-            "and Qwen3.5 have heads of their own"
+            f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path; only {WITH_HEADS} have heads "
+            "of their own"
         )
     try:
         files = None if args.load_format == "dummy" else open_weights(args)
@@ -259,13 +261,13 @@ def _nextn(config: Any, model: Decoder, files: WeightFiles | None) -> DraftCheck
         c.num_hidden_layers, c.layer_types, offset = 1, ["full_attention"], 1.0
         prefix, fuse = "mtp.layers.0.", "mtp.fc"
         norms = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
-    elif c.model_type == "deepseek_v3":
+    elif c.model_type in V3_TYPES:
         is_apart = files is not None and "model.layers.0.eh_proj.weight" in files
         prefix, offset = f"model.layers.{0 if is_apart else c.num_hidden_layers}.", 0.0
         fuse, *norms = (prefix + name for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))
         c.num_hidden_layers += 1
     else:
-        raise StartupError("NEXTN is for DeepSeek V3, Qwen3-Next and Qwen3.5; give another --speculative-algorithm")
+        raise StartupError(f"NEXTN is for {WITH_HEADS}; give another --speculative-algorithm")
     if files is not None and f"{fuse}.weight" not in files:
         raise StartupError(f"it has no multi-token head ({fuse}.weight); give another --speculative-algorithm")
 

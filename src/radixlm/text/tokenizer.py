@@ -26,6 +26,7 @@ FILES = (
     "tokenizer*",
     "vocab.*",
     "*.tiktoken",
+    "tiktoken.model",
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",

@@ -15,6 +15,12 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Kimi keeps Chinese apart from other letters, and starts a word at a capital.
+UPPER, LOWER = (rf"[{kinds}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for kinds in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+KIMI_WORDS = (
+    rf"\p{{Han}}+|(?:[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*)"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}" + WORDS.partition("DIGITS")[2]
+)
 GLM_MARKS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 GLM_ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
 
@@ -27,6 +33,7 @@ class TokenizerRecipe(NamedTuple):
     prefix: tuple[str, ...] | None = None  # of every text; None for what the config says
     eos_token: str = "</s>"
     template: str | None = None  # the name of the chat template, if only the model's code has it
+    num_reserved: int = 0  # ids after the file's tokens that are special tokens even if the config does not name them
 
 
 RECIPES = {
@@ -35,6 +42,7 @@ RECIPES = {
     "ChatGLM4Tokenizer": TokenizerRecipe(
         words=WORDS.replace("DIGITS", r"\p{N}{1,3}"), prefix=("[gMASK]", "<sop>"), eos_token="<|endoftext|>"
     ),
+    "TikTokenTokenizer": TokenizerRecipe("tiktoken.model", KIMI_WORDS, prefix=(), eos_token="[EOS]", num_reserved=256),
     "QWenTokenizer": TokenizerRecipe(
         "qwen.tiktoken",
         WORDS.replace("DIGITS", r"\p{N}"),
@@ -58,6 +66,8 @@ def rebuild(folder: Path, recipe: TokenizerRecipe, settings: Mapping[str, Any]) 
         _read_tiktoken(path, recipe.words, recipe.is_composed) if recipe.words else _read_sentencepiece(path, added)
     )
     added |= enumerate((AddedToken(name, special=True) for name in recipe.specials), backend.get_vocab_size())
+    for index in range(backend.get_vocab_size(), backend.get_vocab_size() + recipe.num_reserved):
+        added.setdefault(index, AddedToken(f"<|reserved_token_{index}|>", special=True))
     backend.add_tokens([added[index] for index in sorted(added)])
     if misplaced := [token.content for index, token in added.items() if backend.token_to_id(token.content) != index]:
         raise ValueError(f"the added token {misplaced[0]!r} does not follow the tokens of {recipe.file}")

@@ -3,11 +3,15 @@
 import logging
 import math
 import time
+from dataclasses import replace
+
+import torch
 
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
+from radixlm.distributed import ModelSharding
 from radixlm.errors import StartupError
-from radixlm.hardware import GIB
+from radixlm.hardware import GIB, choose_device, measure_memory
 from radixlm.kernels import Kernels
 from radixlm.layers.weights import find_weighted
 from radixlm.model_loader.loader import load_weights
@@ -15,10 +19,27 @@ from radixlm.model_loader.reload import WeightUpdater
 from radixlm.model_runner.lora_slots import LoraSlots
 from radixlm.models.transformers_backend import TransformersDecoder
 from radixlm.speculative.speculation import Speculation
-from radixlm.worker.model_spec import ModelSpec
+from radixlm.worker.model_spec import ModelSpec, build_model
 from radixlm.worker.offload import WeightOffloader
 
 logger = logging.getLogger(__name__)
+
+
+def check_before_download(args: ServerArgs, checkpoint: Checkpoint, sharding: ModelSharding | None) -> None:
+    """Refuse what the config alone rules out. Building the real model may already download the weights."""
+    spec, device = build_model(replace(args, load_format="dummy"), checkpoint, sharding), choose_device(args)
+    spec.model.rope.frequencies(spec.context_length, torch.device("cpu"))
+    bits = checkpoint.scheme.bits if checkpoint.scheme else 4 if args.quantization or args.torchao_config else 16
+    least = sum(part.count_weights() for _, part in find_weighted(spec.model)) * bits / 8
+    _check_room(least - args.cpu_offload_gb * 10**9, measure_memory(device)[0], device)
+
+
+def _check_room(num_bytes: float, free_bytes: int, device: torch.device) -> None:
+    if num_bytes > free_bytes:
+        raise StartupError(
+            f"the weights need {num_bytes / GIB:.1f} GiB and {device} has {free_bytes / GIB:.1f} GiB free; "
+            f"free some, {'raise --cpu-offload-gb, ' * (device.type != 'cpu')}or use a smaller model"
+        )
 
 
 class WeightLoader:
@@ -38,12 +59,7 @@ class WeightLoader:
         self.num_bytes -= self.offloader.saved_bytes if self.offloader else 0
 
     def check_room(self, free_bytes: int) -> None:
-        if self.num_bytes > free_bytes:
-            device = self._kernels.device
-            raise StartupError(
-                f"the weights need {self.num_bytes / GIB:.1f} GiB and {device} has {free_bytes / GIB:.1f} GiB free; "
-                f"free some, {'raise --cpu-offload-gb, ' * (device.type != 'cpu')}or use a smaller model"
-            )
+        _check_room(self.num_bytes, free_bytes, self._kernels.device)
 
     def load(self, checkpoint: Checkpoint) -> WeightUpdater | None:
         """Returns the weights if they can be updated."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -25,7 +26,7 @@ from radixlm.model_runner.slot_tables import create_tables
 from radixlm.models.pooling import PoolingModel
 from radixlm.speculative.speculation import Speculation
 from radixlm.worker.host_sizing import create_host_pools
-from radixlm.worker.load_model import WeightLoader
+from radixlm.worker.load_model import WeightLoader, check_before_download
 from radixlm.worker.media_encoder import MediaEncoder
 from radixlm.worker.model_spec import ModelSpec, build_model
 from radixlm.worker.warmup import warm_up, warm_up_two_way
@@ -62,6 +63,8 @@ def build_worker(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup |
 
 
 def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None) -> WorkerSetup:
+    if not Path(args.model_path).is_dir():
+        check_before_download(args, checkpoint, ModelSharding(ranks) if ranks else None)
     sharding = ModelSharding(ranks) if ranks else None
     minimum: Callable[..., list[int]] = ranks.minimum if ranks else lambda *numbers: list(numbers)
     spec, device = build_model(args, checkpoint, sharding), choose_device(args)

@@ -38,8 +38,15 @@ def fp8(name, weight):
     scales = (1 + torch.rand(-(-len(weight) // 16), weight.shape[1] // 32)) / 448
     spread = scales.repeat_interleave(16, 0)[: len(weight)].repeat_interleave(32, 1)
     codes = (weight / spread).to(torch.float8_e4m3fn)
-    stored = {name: codes, f"{name}_scale_inv": scales, name.replace("weight", "input_scale"): torch.ones(())}
+    stored = {name.replace("weight", "input_scale"): torch.ones(()), name: codes, f"{name}_scale_inv": scales}
     return stored, codes.float() * spread
+
+
+def transposed_fp8(name, weight):
+    """Stacked experts, [expert, inputs, outputs], as Qwen3-VL's are published."""
+    each, widened = zip(*(fp8(name, matrix) for matrix in weight), strict=True)
+    stored = {key: torch.stack([one[key] for one in each]) for key in (name, f"{name}_scale_inv")}
+    return stored, torch.stack(widened)
 
 
 def mxfp4(name, weight):
@@ -54,7 +61,7 @@ def mxfp4(name, weight):
 
 CONFIGS = {
     gptq: {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
-    fp8: {"quant_method": "fp8", "weight_block_size": [16, 32]},
+    **dict.fromkeys((fp8, transposed_fp8), {"quant_method": "fp8", "weight_block_size": [16, 32]}),
     mxfp4: {"quant_method": "mxfp4"},
 }
 QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 128}
@@ -67,6 +74,7 @@ CASES = {  # a family and its config, a layout, and the tensors that are in it
     "experts": ("qwen2_moe", QWEN, gptq, PROJECTIONS),
     "shared-floats": ("qwen2_moe", QWEN, fp8, r"experts\.\d.*weight|[kv]_proj.weight"),
     "latent": ("deepseek_v3", LATENT, fp8, PROJECTIONS),
+    "transposed": ("llama4_text", {"num_local_experts": 4}, transposed_fp8, r"\.experts\.\w+_proj$"),
     "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}, mxfp4, r"experts\.\w+_proj$"),
 }
 

@@ -56,6 +56,8 @@ def tile_mla(gpu: Gpu, heads: LatentHeads, itemsize: int) -> MlaTiling:
         wide, flat = AttentionTile(64, 64, 8, 2), AttentionTile(128, 64, 8, 3)
         finish = small, AttentionTile(64, 64, 8, 1)
         narrow = AttentionTile(16, 32, 4, 3) if heads.count <= 16 else wide
+    if max(heads.plain_dim, heads.value_dim) > 128:  # as in GLM-4.7-Flash: half as many keys fit in shared memory
+        flat = replace(flat, block_n=max(flat.block_n // 2, 16))
     num_programs = gpu.num_multiprocessors * (2 if narrow.block_m == 16 else 1)
     num_items = max(num_programs // ceil_div(heads.count, narrow.block_m), 1)
     attention = AttentionTiling(wide, wide, narrow, narrow, num_items, gpu.num_multiprocessors, 64, is_pipelined=False)

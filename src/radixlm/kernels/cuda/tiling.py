@@ -50,8 +50,8 @@ def tile_attention(gpu: Gpu, heads: Heads, itemsize: int) -> AttentionTiling:
         while (tile.block_m + 2 * tile.num_stages * tile.block_n) * row_bytes > gpu.shared_bytes * 0.9:
             if tile.num_stages > 2:
                 tile = replace(tile, num_stages=tile.num_stages - 1)
-            elif tile.block_m > max(tile.block_n, min_block_m):
-                tile = replace(tile, block_m=tile.block_m // 2, num_warps=4)
+            elif tile.block_m > max(tile.block_n, min_block_m):  # larger heads need all warps' registers for the sums
+                tile = replace(tile, block_m=tile.block_m // 2, num_warps=4 if heads.dim <= 256 else tile.num_warps)
             elif tile.block_n > 16:
                 tile = replace(tile, block_n=tile.block_n // 2)
             else:

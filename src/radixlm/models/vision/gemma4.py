@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from radixlm.errors import StartupError
 from radixlm.media import images
 from radixlm.models.vision.processor_config import ProcessorConfig
 from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, building, vision_family
@@ -25,9 +24,7 @@ class Gemma4Tower(VisionTower):
             self.module = torch.nn.Module()
             self.module.vision_tower = Gemma4VisionModel._from_config(c.vision_config, dtype=torch.float32)
             self.module.embed_vision = Gemma4MultimodalEmbedder(c.vision_config, text)
-        self._processor = self.settings.create_processor("gemma4", "Gemma4")
-        if not self._processor.do_resize:
-            raise StartupError("Gemma 4's pictures must be resized; remove do_resize from the processor's settings")
+        self._processor = self.settings.create_processor("gemma4", "Gemma4", must_resize=True)
         self.two_way_tokens = self._processor.max_soft_tokens if text.use_bidirectional_attention else 0
         # Per-layer embeddings take a feature's token to be padding.
         self.markers = {"image": self._mark(FEATURE, c.image_token_id, filler_id=text.pad_token_id or 0)}

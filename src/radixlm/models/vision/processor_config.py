@@ -44,7 +44,7 @@ class ProcessorConfig:
             raise StartupError(f"--mm-process-config is not valid: {error}; see docs/media.md") from None
         return cls(read_stored(fetch_files(c, *FILES)), options)
 
-    def create_processor(self, family: str, name: str) -> Any:
+    def create_processor(self, family: str, name: str, *, must_resize: bool = False) -> Any:
         """Create the Pillow variant of transformers' image processor, which needs no torchvision."""
         if not self.stored:
             raise StartupError(f"the checkpoint has no {FILES[0]}; copy it from the model that this one was made from")
@@ -57,6 +57,8 @@ class ProcessorConfig:
                 f"it has {', '.join(sorted(known))}"
             )
         stored = self.stored
+        if must_resize and (stored | self.options.image).get("do_resize") is False:
+            raise StartupError("this model's pictures must be resized; remove do_resize from the processor's settings")
         if "size" in self.options.image:  # these are older names for the same, and would win
             stored = {key: value for key, value in stored.items() if key not in ("min_pixels", "max_pixels")}
         try:

@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from radixlm.errors import StartupError
 from radixlm.layers import Block, Decoder
 from radixlm.media import MediaError, images, video
-from radixlm.models import qwen, qwen3_next
+from radixlm.models import qwen, qwen3_next, qwen_moe
 from radixlm.models.family import Family, attention, decoder, head_dim, heads, mlp, rms
 from radixlm.models.vision.processor_config import ProcessorConfig
 from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
 from radixlm.types import Media, MediaLayout
 
 START, END = "<|vision_start|>", "<|vision_end|>"
+
 COARSE_PIXELS = 512 * 512
 FRAME_FEATURES = (128, 768)  # the least and the most
 VIDEO_FEATURES = 12288  # for all its frames
-SECTIONS = {"qwen3_vl_text": [24, 20, 20], "qwen3_5_text": [11, 11, 10], "qwen3_5_moe_text": [11, 11, 10]}  # defaults
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class QwenTower(VisionTower):
         self._merge, self._depth = vision.spatial_merge_size, vision.temporal_patch_size
         self._feature_side: int = self._merge * vision.patch_size
         self._feature_pixels = self._feature_side**2
-        self._num_stacked = len(vision.deepstack_visual_indexes) if c.model_type == "qwen3_vl" else 0
+        self._num_stacked = len(vision.deepstack_visual_indexes) if c.model_type.startswith("qwen3_vl") else 0
         if self._num_stacked >= c.get_text_config().num_hidden_layers:
             raise StartupError("the model needs more layers than deepstack_visual_indexes; fix config.json")
         self.module = create_module(c)
@@ -133,7 +133,8 @@ class QwenTower(VisionTower):
 def _assign_axes(c: Any, *, interleaved: bool) -> list[int]:
     parameters = c.rope_parameters
     count = int(head_dim(c) * (parameters.get("partial_rotary_factor") or 1)) // 2
-    sections = parameters.get("mrope_section") or (SECTIONS[c.model_type] if interleaved else [16, 24, 24])
+    default = [11, 11, 10] if "qwen3_5" in c.model_type else [24, 20, 20] if interleaved else [16, 24, 24]
+    sections = parameters.get("mrope_section") or default
     if len(sections) != 3 or sum(sections) != count or parameters.get("rope_type") in ("dynamic", "longrope"):
         raise StartupError(f"multimodal RoPE needs fixed frequencies and an mrope_section that adds up to {count}")
     if interleaved:
@@ -157,11 +158,14 @@ def hybrid_family(kind: str, build_text: Callable[[Any], Decoder]) -> Family:
 
 
 FAMILIES = {
-    f"{name}ForConditionalGeneration": vision_family(kind, QwenTower, {f"{kind}_text": Family(kind, text, qwen.NAMES)})
+    f"{name}ForConditionalGeneration": vision_family(
+        kind, QwenTower, {f"{kind}_text": Family(kind, text, qwen_moe.NAMES)}
+    )
     for name, kind, text in (
         ("Qwen2VL", "qwen2_vl", qwen.qwen2),
         ("Qwen2_5_VL", "qwen2_5_vl", qwen.qwen2),
         ("Qwen3VL", "qwen3_vl", qwen3_text),
+        ("Qwen3VLMoe", "qwen3_vl_moe", qwen_moe.qwen3_moe),
     )
 } | {
     "Qwen3_5ForConditionalGeneration": hybrid_family("qwen3_5", qwen3_next.dense),

@@ -29,6 +29,7 @@ BUILDING = threading.Lock()  # transformers patches PyTorch meanwhile, and two t
 # Where checkpoints keep the language model. The published ones and those that transformers 5 can save differ.
 PREFIXES = {
     "model.": ("language_model.model.", "model.language_model.", "model.text_model.", "model.language_model.model."),
+    "model.layers.": ("language_model.model.blocks.",),  # Kimi K2.5, as transformers saves it
     "lm_head": ("language_model.lm_head",),
 }
 
