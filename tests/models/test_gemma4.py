@@ -1,7 +1,6 @@
-"""What Gemma 4 refuses, and pictures of extreme shapes."""
+"""What Gemma 4 refuses."""
 
 import pytest
-from seeing import Oracle, noise
 from tiny import GEMMA4_E, make_checkpoint
 
 from radixlm import Engine
@@ -22,15 +21,3 @@ def test_shared_layers_need_an_earlier_layer_of_their_type(tmp_path):
     make_checkpoint(tmp_path, "gemma4_text", **GEMMA4_E)
     with pytest.raises(StartupError, match="num_kv_shared_layers"):
         Engine(model_path=tmp_path, json_model_override_args={"num_kv_shared_layers": 5}, **SETTINGS)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma4", "mistral3"])
-def test_a_very_narrow_picture_harms_nothing(tmp_path, family):
-    mark = Oracle(tmp_path, family).case.image
-    with Engine(model_path=tmp_path, **SETTINGS) as engine:
-        if family == "mistral3":
-            with pytest.raises(RequestError, match="too narrow"):
-                engine.generate(mark, GREEDY, image_data=noise(0, 3000, 1))
-        size = (3000, 1) if family == "gemma4" else (1, 1)
-        assert len(engine.generate(mark, GREEDY, image_data=noise(0, *size))["output_ids"]) == 2

@@ -1,7 +1,6 @@
 """The mixture-of-experts layer: its router, its fused experts, and readers for the ways that checkpoints store them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -45,12 +44,13 @@ def read_per_expert(names: tuple[str, str, str] = PROJECTIONS) -> Reader:
     def read(source: WeightSource, module: str, count: int, hidden: int, inner: int) -> list[Expert]:
         if f"{module}.0.{names[0]}.weight" in source or f"{module}.gate_up_proj" not in source:
             return [_read_mlp(source, f"{module}.{index}", names, hidden, inner) for index in range(count)]
-        try:
-            return _read_stacks(source, module, count, hidden, inner, transposed=False)
-        except StartupError:  # Qwen3-VL and Llama 4 are published as [expert, inputs, outputs]
-            with suppress(StartupError):
-                return _read_stacks(source, module, count, hidden, inner, transposed=True)
-            raise
+        causes = []
+        for transposed in False, True:  # Qwen3-VL and Llama 4 are published as [expert, inputs, outputs]
+            try:
+                return _read_stacks(source, module, count, hidden, inner, transposed=transposed)
+            except StartupError as error:
+                causes.append(str(error))
+        raise StartupError(". Transposed: ".join(dict.fromkeys(causes)))
 
     return read
 

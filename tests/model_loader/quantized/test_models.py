@@ -33,10 +33,10 @@ def gptq(name, weight):
     return stored, (codes - zeros[groups].T) * scales[groups].T
 
 
-def fp8(name, weight):
-    """In blocks of 16 by 32, and with a scale for the inputs."""
-    scales = (1 + torch.rand(-(-len(weight) // 16), weight.shape[1] // 32)) / 448
-    spread = scales.repeat_interleave(16, 0)[: len(weight)].repeat_interleave(32, 1)
+def fp8(name, weight, rows=16):
+    """In blocks of `rows` by 32, and with a scale for the inputs."""
+    scales = (1 + torch.rand(-(-len(weight) // rows), weight.shape[1] // 32)) / 448
+    spread = scales.repeat_interleave(rows, 0)[: len(weight)].repeat_interleave(32, 1)
     codes = (weight / spread).to(torch.float8_e4m3fn)
     stored = {name.replace("weight", "input_scale"): torch.ones(()), name: codes, f"{name}_scale_inv": scales}
     return stored, codes.float() * spread
@@ -44,7 +44,7 @@ def fp8(name, weight):
 
 def transposed_fp8(name, weight):
     """Stacked experts, [expert, inputs, outputs], as Qwen3-VL's are published."""
-    each, widened = zip(*(fp8(name, matrix) for matrix in weight), strict=True)
+    each, widened = zip(*(fp8(name, matrix, 32) for matrix in weight), strict=True)
     stored = {key: torch.stack([one[key] for one in each]) for key in (name, f"{name}_scale_inv")}
     return stored, torch.stack(widened)
 
@@ -61,7 +61,8 @@ def mxfp4(name, weight):
 
 CONFIGS = {
     gptq: {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
-    **dict.fromkeys((fp8, transposed_fp8), {"quant_method": "fp8", "weight_block_size": [16, 32]}),
+    fp8: {"quant_method": "fp8", "weight_block_size": [16, 32]},
+    transposed_fp8: {"quant_method": "fp8", "weight_block_size": [32, 32]},
     mxfp4: {"quant_method": "mxfp4"},
 }
 QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 128}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from radixlm.media import MediaError, images
+from radixlm.media import images
 from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
 from radixlm.types import Media, MediaLayout
 
@@ -26,8 +26,6 @@ class PixtralTower(VisionTower):
     def prepare(self, media: Media) -> ProcessedMedia:
         image, side = images.decode(media.data), self._feature_side
         longest = min(self._longest, COARSE_SIDE) if media.is_low_detail else self._longest
-        if min(image.size) * longest < max(image.size):
-            raise MediaError(f"the picture is too narrow; its sides may differ by a factor of at most {longest}")
         options: dict[str, Any] = {"size": {"longest_edge": longest}, "patch_size": side, "return_tensors": "np"}
         pixels = self._processor([image], **options)["pixel_values"]
         rows: MediaLayout = [pixels.shape[3] // side, ROW_END] * (pixels.shape[2] // side)
