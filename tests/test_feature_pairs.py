@@ -26,7 +26,7 @@ from radixlm.errors import StartupError
 from radixlm.worker.host_pools import HostPools
 
 HAS_GPU = torch.cuda.is_available()
-MODEL = ("recurrent", "windows", "latent", "experts", "pictures", "shared_kv", "chunks")
+MODEL = ("recurrent", "windows", "latent", "experts", "pictures", "shared_kv", "chunks", "mamba", "short_conv")
 DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
 RANKS = ("tp", "pp", "dp_attention")
 OTHERS = ("lora", "quantization", "grammars", "host_tier", "disaggregation", "deterministic", "memory_release")
@@ -37,14 +37,17 @@ ABSENT = [
     *({kind, other} for kind in ("shared_kv", "chunks") for other in ("recurrent", "latent", "NEXTN")),
     *({"chunks", other} for other in ("windows", "pictures", "shared_kv")),
     {"recurrent", "EAGLE"},  # for the families with recurrent layers, EAGLE means NEXTN
+    *({own, other} for own in ("mamba", "short_conv") for other in {*MODEL, "NEXTN"} - {"experts"}),
     *map(set, combinations(DRAFTERS, 2)),
 ]
-NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization"}
+NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization", "mamba", "short_conv"}
 PAIRS = [pair for pair in combinations(MODEL + DRAFTERS + RANKS + OTHERS, 2) if set(pair) not in ABSENT]
 MANY_AT_ONCE = [
     ("recurrent", "NEXTN", "host_tier"),
     ("tp", "host_tier", "disaggregation"),
     ("shared_kv", "experts", "NGRAM", "lora", "quantization", "host_tier"),
+    ("mamba", "experts", "NGRAM", "quantization", "lora", "host_tier"),
+    ("short_conv", "EAGLE3", "lora", "host_tier"),
     ("recurrent", "experts", "NEXTN", "quantization", "lora", "grammars", "host_tier", "disaggregation"),
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "host_tier", "disaggregation", "memory_release"),
 ]
@@ -62,6 +65,9 @@ MIXTRAL = DEPTH | {"num_local_experts": 4, "num_experts_per_tok": 4 if HAS_GPU e
 DEEPSEEK = LATENT | DEPTH | {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
 DEEPSEEK |= {"kv_lora_rank": 512, "q_lora_rank": 32, "head_dim": 64, "qk_rope_head_dim": 64} if HAS_GPU else {}
 DEEPSEEK |= {"qk_nope_head_dim": 32, "v_head_dim": 32} if HAS_GPU else {}
+NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 16, "n_routed_experts": 4}
+NEMOTRON |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64}
+LFM2 = DEPTH | {"layer_types": ["conv", "full_attention"] * 2, "num_experts": 4, "moe_intermediate_size": 32}
 SIZES = {"max_total_tokens": 112, "context_length": 112, "page_size": 4, "max_running_requests": 4}
 SIZES |= {"chunked_prefill_size": 24, "mamba_track_interval": 4, "max_mamba_cache_size": 9}
 DOCUMENTS = [f"{name} wrote this. " * 3 for name in ("Ann", "Bob", "Cem", "Dua")]
@@ -82,8 +88,13 @@ def choose_family(features):
             text = {"model_type": "deepseek_v2", **DEEPSEEK} if "latent" in features else {"model_type": "mixtral"}
             return "llava", MIXTRAL | text
         return ("gemma3", WINDOWS) if "windows" in features else ("qwen3_vl", DEPTH)
+    picks = {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
+    if "mamba" in features:
+        return "nemotron_h", NEMOTRON | picks | {"hybrid_override_pattern": "ME*M" if "experts" in features else "M-*M"}
+    if "short_conv" in features:
+        return "lfm2_moe", LFM2 | picks | {"num_dense_layers": 1 if "experts" in features else 4}
     if "recurrent" in features:
-        experts = EXPERTS | {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
+        experts = EXPERTS | picks
         return ("qwen3_next", RECURRENT | experts) if "experts" in features else ("qwen3_5_text", RECURRENT)
     if features & {"latent", "NEXTN"}:
         return "deepseek_v2" if "EAGLE" in features else "deepseek_v3", DEEPSEEK
@@ -108,7 +119,7 @@ class Model:
     def write_adapter(self, folder):
         generator, tensors = torch.Generator().manual_seed(0), {}
         for name, weight in load_file(self.path / "model.safetensors").items():
-            if name.endswith("o_proj.weight"):
+            if name.endswith(("o_proj.weight", ".in_proj.weight", "conv.out_proj.weight")):
                 stem = "base_model.model." + name.removesuffix("weight")
                 tensors[stem + "lora_A.weight"] = 0.3 * torch.randn(8, weight.shape[1], generator=generator)
                 tensors[stem + "lora_B.weight"] = 0.1 * torch.randn(len(weight), 8, generator=generator)

@@ -13,7 +13,7 @@ from radixlm.types import LogprobQuery, Sampling
 CASES = {name: case for name, case in list_cases().items() if not name.startswith("transformers")}
 # Between them and `test_other_layouts`, these have every kind of block.
 QUICK = {"llama-odd-shapes", "gpt2", "phi3", "command-r-plus", "stablelm-12b", "internlm2", "baichuan-13b", "dbrx"}
-QUICK |= {"deepseek-v2-lite", "deepseek-v2-lite-biased", "qwen3.5-moe"}
+QUICK |= {"deepseek-v2-lite", "deepseek-v2-lite-biased", "qwen3.5-moe", "granite-4-h", "lfm2"}
 SETTINGS = {"dtype": "float32", "chunked_prefill_size": 16, "page_size": 4, "max_total_tokens": 512}
 SETTINGS |= {"max_running_requests": 4, "device": "cpu"}
 
@@ -48,6 +48,7 @@ def test_two_ranks(case, tmp_path):
         ("llama-biased-tied", {"tp_size": 4}),  # more ranks than KV heads
         ("olmo2", {"tp_size": 3}),  # and shares that differ
         ("qwen3-next", {"tp_size": 3}),
+        ("nemotron-3", {"tp_size": 3}),  # one group of Mamba heads on one rank, and the other on two
         ("gemma2", {"pp_size": 2}),  # each stage lacks one of the cache groups
         ("qwen3.5", {"pp_size": 3}),  # and two stages lack any
         ("gemma4-e", {"pp_size": 2, "tp_size": 2}),  # the layers that share a cache must stay together

@@ -24,6 +24,14 @@ FAMILIES = {
     "qwen3_moe": {"head_dim": 128, "num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
     "deepseek_v2": {"head_dim": 64, "num_key_value_heads": 4, "q_lora_rank": None, "first_k_dense_replace": 2},
     "qwen3_5_text": {"head_dim": 256, "num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "nemotron_h": {"head_dim": 128, "hybrid_override_pattern": "ME*M-", "mamba_num_heads": 16, "n_groups": 2}
+    | {
+        "n_routed_experts": 2,
+        "moe_intermediate_size": 192,
+        "moe_shared_expert_intermediate_size": 384,
+        "chunk_size": 32,
+    },
+    "lfm2": {"head_dim": 64, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
 }
 FOLDERS = [folder for folder in os.environ.get("RADIXLM_TEST_CHECKPOINTS", "").split(":") if folder]
 PROBES = tuple(range(0, 256, 8))  # compared at every position

@@ -10,7 +10,7 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.moe import MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Norm
 from radixlm.layers.gemma4 import Gemma4Router
-from radixlm.layers.moe import Expert, FusedExperts, Router
+from radixlm.layers.moe import Expert, FusedExperts, Router, read_per_expert
 
 HAS_GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -22,6 +22,7 @@ MIXTURES = {
     "sigmoid": (Routing(12, 3, True, "sigmoid", 2.5, 4, 2, num_shared=2), 64, 32, None),
     "llama4": (Routing(4, 2, False, "sigmoid", num_shared=1, scales_inputs=True), 64, 32, None),
     "gemma4": (Routing(6, 2, True), 64, 32, None),
+    "ungated": (Routing(4, 2, True, num_shared=1), 64, 96, None),
 }
 if HAS_GPU:
     MIXTURES["large"] = (Routing(128, 8, True), 2048, 768, None)
@@ -56,9 +57,12 @@ def make_mixture(kernels, name):
     bank = FusedExperts(hidden, inner, routing.num_routed, "silu", routing.num_shared * inner, clamped=clamped)
     if clamped:
         bank.num_routed, bank.shared_inner, bank.read = routing.num_experts, 0, read_biased
-    source = Seeded(kernels.device)
+    source, parts = Seeded(kernels.device), ["routed", "shared"]
+    if name == "ungated":
+        bank.gate, bank.is_gated, bank.read = "relu2", False, read_per_expert(("up", "down"))
+        parts.append("shared down")
     for layer in router, bank:
-        layer.load(kernels, source, ["routed", "shared"])
+        layer.load(kernels, source, parts)
     norm = Norm(torch.ones(hidden, device=kernels.device), 0.0)
     return lambda x, slots=None, add_to=None: kernels.ops(MoeOps).apply(
         x, norm, router.scorer, bank.bank, slots, add_to

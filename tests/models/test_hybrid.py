@@ -11,6 +11,7 @@ from harness import Harness, random_tokens, request
 from radixlm import Engine
 from radixlm.config import ServerArgs, resolve
 from radixlm.errors import StartupError
+from radixlm.kernels.mamba import MambaOps
 from radixlm.model_runner.sizing import WorkerSizes, fit_states
 from radixlm.types import Flush, LogprobQuery, Stopping
 
@@ -76,6 +77,20 @@ def test_the_reference_kernels_match_transformers(checkpoint):
     prompt = random_tokens(0, 40)
     _, token_ids, logprobs = oracle(prompt, 6)
     with Harness(folder, max_total_tokens=256, attention_backend="torch_native", **SETTINGS) as engine:
+        for reply in (replies := engine.run(ask(0, prompt, 6), ask(1, prompt, 6))):
+            assert reply.token_ids == token_ids
+            assert [entry.value for entry in reply.logprobs] == pytest.approx(logprobs.amax(1).tolist(), abs=1e-4)
+    assert replies[1].num_cached_tokens == 32
+
+
+@pytest.mark.parametrize("case", ["nemotron-3", "lfm2"])
+def test_a_layer_without_tuned_kernels_runs_through_its_specification(case, tmp_path, monkeypatch):
+    monkeypatch.setattr("radixlm.kernels.reference.find_spec", lambda module: not module.endswith(".mamba"))
+    prompt = random_tokens(0, 40)
+    _, token_ids, logprobs = list_cases()[case](tmp_path)(prompt, 6)
+    with Harness(tmp_path, max_total_tokens=256, **SETTINGS) as engine:
+        kernels = engine.core.worker.runner.kernels
+        assert kernels.backend and type(kernels.ops(MambaOps)) is MambaOps
         for reply in (replies := engine.run(ask(0, prompt, 6), ask(1, prompt, 6))):
             assert reply.token_ids == token_ids
             assert [entry.value for entry in reply.logprobs] == pytest.approx(logprobs.amax(1).tolist(), abs=1e-4)

@@ -1,7 +1,7 @@
 """The all-reduces, all-gathers and broadcasts within a forward pass. They all go through `Kernels.host_callback`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,12 @@ from torch.nn import functional
 from radixlm.distributed.process_group import Communicator
 from radixlm.distributed.sharded_layers import ShardedVocabulary
 from radixlm.kernels import Kernels
+from radixlm.kernels.mamba import MambaHeads
 from radixlm.kernels.operands import Matrix, Norm, Tables
 from radixlm.layers import Attention, Batch
 from radixlm.layers.blocks import Layer, Mixer
 from radixlm.layers.caches import Elsewhere, Paged, Recurrent
+from radixlm.layers.mamba import Mamba2
 
 
 @dataclass(eq=False)
@@ -47,12 +49,32 @@ class AllReduced:
         stream.add_(y)
 
 
-@dataclass(eq=False, kw_only=True)
-class WideNormAttention(Attention):
-    """Attention whose query and key norms span all heads, so the ranks all-reduce their mean squares."""
+class WideNorm:
+    """A shard of a mixer whose norms span the heads of several ranks, so that the ranks add up their squares."""
 
+    communicator: Communicator
+
+
+@dataclass(eq=False, kw_only=True)
+class WideNormMamba(Mamba2, WideNorm):
+    group: int  # of which this rank has some heads
+    whole: MambaHeads
+
+    def _normalize(self, kernels: Kernels, y: Tensor) -> Tensor:
+        kernels.host_callback(self._normalize_in_place, y)
+        return y
+
+    def _normalize_in_place(self, y: Tensor) -> None:
+        squares = y.new_zeros(self.whole.num_groups, len(y), dtype=torch.float32)
+        squares[self.group] = y.float().square().sum(dim=1)
+        self.communicator.all_reduce(squares)
+        means = squares[self.group, :, None] * (self.whole.num_groups / self.whole.num_outputs)
+        y.copy_(y * (means + self.eps).rsqrt() * self.gain.values)
+
+
+@dataclass(eq=False, kw_only=True)
+class WideNormAttention(Attention, WideNorm):
     num_copies: int  # of this rank's keys
-    communicator: Communicator = field(init=False, repr=False)
 
     def _project(self, x: Tensor, kernels: Kernels, norm: Norm | None) -> tuple[Tensor, None]:
         qkv = kernels.linear(x, self.qkv.matrix, norm)

@@ -30,7 +30,7 @@ from radixlm.layers.weights import Part, View, WeightSource
 
 logger = logging.getLogger(__name__)
 W = TypeVar("W", bound=Weight)
-Cut = Callable[[Sequence[Weight], Tensor | None, Activation | None], tuple[list[Weight], Tensor | None]]
+Cut = Callable[[Sequence[Weight], Tensor | None], tuple[list[Weight], Tensor | None]]
 
 
 class ShardingKernels:
@@ -40,10 +40,10 @@ class ShardingKernels:
         self._kernels, self._cut = kernels, cut
 
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
-        return self._kernels.pack(*self._cut(parts, bias, gate), gate)
+        return self._kernels.pack(*self._cut(parts, bias), gate)
 
     def pack_vocabulary(self, weight: Tensor) -> Matrix:
-        (rows,), _ = self._cut([weight], None, None)
+        (rows,), _ = self._cut([weight], None)
         return self._kernels.pack_vocabulary(cast(Tensor, rows))
 
     def __getattr__(self, name: str) -> Any:
@@ -78,7 +78,7 @@ class ShardedLinear(Linear):
     def count_weights(self) -> int:
         return self.num_inputs * sum(map(len, self.rows))
 
-    def _cut(self, parts: Sequence[Weight], bias: Tensor | None, _: object) -> tuple[list[Weight], Tensor | None]:
+    def _cut(self, parts: Sequence[Weight], bias: Tensor | None) -> tuple[list[Weight], Tensor | None]:
         weights = [take_columns(take(part, rows), self.columns) for part, rows in zip(parts, self.rows, strict=True)]
         if bias is None or not self.bias:
             return weights, None
@@ -118,26 +118,27 @@ class ShardedExperts(FusedExperts):
         return cls(**given, partition=partition, member=member, held=held)
 
     def count_weights(self) -> int:
-        return 3 * len(self.held) * self.hidden * len(self.member.take_features(self.inner))
+        return self.num_matrices * len(self.held) * self.hidden * len(self.member.take_features(self.inner))
 
-    def _pack(self, kernels: Kernels, experts: list[Expert], size: int) -> ExpertWeights:
+    def _pack(self, kernels: Kernels, experts: list[Expert], size: int, _: object = None) -> ExpertWeights:
         is_apart = len(experts) < self.num_routed  # the shared MLP by itself, which all ranks divide
         held = range(1) if is_apart else range(len(experts))[self.held.start : self.held.stop]
         inner = (self.partition if is_apart else self.member).take_features(size + -size % ALIGNMENT)
-        cutter = cast(Kernels, ShardingKernels(kernels, partial(_cut_experts, inner)))
-        bank = super()._pack(cutter, experts[held.start : held.stop], size)
+        up, down = (cast(Kernels, ShardingKernels(kernels, partial(cut, inner))) for cut in (_cut_ups, _cut_downs))
+        bank = super()._pack(up, experts[held.start : held.stop], size, down)
         if bank.orders is not None:  # they go by an expert's number among all
             bank = replace(bank, orders=bank.orders[(torch.arange(len(experts)) - held.start).clamp(0, len(held) - 1)])
         is_all = len(held) == len(experts)
         return replace(bank, inner=len(inner) + -len(inner) % ALIGNMENT, held=None if is_all else held)
 
 
-def _cut_experts(
-    inner: range, parts: Sequence[Weight], bias: Tensor | None, gate: Activation | None
-) -> tuple[list[Weight], Tensor | None]:
+def _cut_downs(inner: range, parts: Sequence[Weight], bias: Tensor | None) -> tuple[list[Weight], Tensor | None]:
     extra = -len(inner) % ALIGNMENT
-    if not gate:
-        return [_pad(take_columns(part, inner), (0, extra)) for part in parts], None if inner.start else bias
+    return [_pad(take_columns(part, inner), (0, extra)) for part in parts], None if inner.start else bias
+
+
+def _cut_ups(inner: range, parts: Sequence[Weight], bias: Tensor | None) -> tuple[list[Weight], Tensor | None]:
+    extra = -len(inner) % ALIGNMENT
     if bias is not None:
         bias = functional.pad(bias.view(len(parts), -1)[:, inner.start : inner.stop], (0, extra)).flatten()
     return [_pad(take(part, inner), (0, 0, 0, extra)) for part in parts], bias

@@ -64,7 +64,7 @@ class ModelSharding:
                 self._branches += [(block, name) for name in divided]
             else:
                 blocks[layer] = collectives.MissingBlock(Elsewhere(block.mixer.cache))
-        self._has_wide_norms = any(isinstance(block.mixer, collectives.WideNormAttention) for block in model.blocks)
+        self._has_wide_norms = any(isinstance(block.mixer, collectives.WideNorm) for block in model.blocks)
         model.blocks = blocks
 
         everyone = Partition(self._group.rank, self._group.size)

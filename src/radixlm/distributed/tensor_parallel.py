@@ -5,10 +5,11 @@ row-parallel and keeps those inputs, so the ranks' results add up to the whole. 
 Layers keep their places, so their checkpoint names still find them.
 """
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from radixlm.distributed.collectives import AllReduced, WideNormAttention
+from radixlm.distributed.collectives import AllReduced, WideNorm, WideNormAttention, WideNormMamba
 from radixlm.distributed.dp_attention import DataParallelMixer
 from radixlm.distributed.partition import Partition, shift, spread
 from radixlm.distributed.process_group import Communicator
@@ -23,6 +24,7 @@ from radixlm.distributed.sharded_layers import (
 from radixlm.errors import StartupError
 from radixlm.layers import MLP, Attention, GatedMLP, GroupNorm
 from radixlm.layers.gated_delta_net import GatedAttention, GatedDeltaNet
+from radixlm.layers.mamba import Convolution, Mamba2, ShortConv
 from radixlm.layers.mla import LatentAttention
 from radixlm.layers.moe import MoE
 
@@ -39,6 +41,12 @@ def shard_branch(branch: object, partition: Partition, ep_size: int = 1) -> Any:
             return _shard_latent(branch, partition)
         case GatedDeltaNet():
             return _shard_delta(branch, partition)
+        case Mamba2():
+            return _shard_mamba(branch, partition)
+        case ShortConv(inputs, conv, out):
+            own = partition.take_features(out.num_inputs)
+            inputs, out = ShardedLinear.of_outputs(inputs, own, own, own), ShardedLinear.of_inputs(out, own)
+            return ShortConv(inputs, _shard_convolution(conv, own), out)
         case GatedMLP(up, down) | MLP(up, down):
             inner = partition.take_features(down.num_inputs)
             halves = [inner] * len(up.num_outputs)
@@ -50,7 +58,7 @@ def shard_branch(branch: object, partition: Partition, ep_size: int = 1) -> Any:
 
 def add_all_reduce(shard: Any, ranks: Communicator, head_ranks: Communicator, is_data_parallel: bool) -> AllReduced:
     """Follow a loaded shard with an all-reduce among `ranks`. Norms that span all heads reduce among `head_ranks`."""
-    if isinstance(shard, WideNormAttention):
+    if isinstance(shard, WideNorm):
         shard.communicator = head_ranks
     return (DataParallelMixer if is_data_parallel else AllReduced)(shard, ranks)
 
@@ -104,3 +112,23 @@ def _shard_delta(whole: GatedDeltaNet, partition: Partition) -> GatedDeltaNet:
         ShardedDeltaRule(own, whole.rule.eps, whole=whole.rule, channels=channels, values=values),
         ShardedLinear.of_inputs(whole.out, v),
     )
+
+
+def _shard_mamba(whole: Mamba2, partition: Partition) -> Mamba2:
+    heads = whole.heads
+    own, groups, _ = partition.take_heads(heads.count, heads.num_groups)
+    x, b, (x_width, b_width, *_) = spread(own, heads.dim), spread(groups, heads.state_dim), heads.input_sizes
+    shard = replace(
+        whole,
+        heads=replace(heads, count=len(own), num_groups=len(groups)),
+        inputs=ShardedLinear.of_outputs(whole.inputs, x, b, b, x, own),
+        conv=_shard_convolution(whole.conv, [*x, *shift(b, x_width), *shift(b, x_width + b_width)]),
+        **{name: replace(getattr(whole, name), kept=own) for name in ("log_rates", "step_biases", "skips")},
+        gain=replace(whole.gain, kept=x),
+        outputs=ShardedLinear.of_inputs(whole.outputs, x),
+    )
+    return shard if heads.num_groups >= partition.count else WideNormMamba(**vars(shard), group=groups[0], whole=heads)
+
+
+def _shard_convolution(whole: Convolution, channels: Sequence[int]) -> Convolution:
+    return Convolution(replace(whole.taps, kept=channels), whole.bias and replace(whole.bias, kept=channels))

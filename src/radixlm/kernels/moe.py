@@ -1,4 +1,4 @@
-"""Mixture of experts (MoE) in plain PyTorch: a router picks gated MLPs for each row, and their results are summed.
+"""Mixture of experts (MoE) in plain PyTorch: a router picks MLPs for each row, and their results are summed.
 
 Shared experts are stored after the routed ones, and every row picks them.
 """
@@ -51,7 +51,7 @@ class RouterWeights:
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    up: Matrix  # gated: the first halves of all experts, then their second halves
+    up: Matrix  # with a gate, the first halves of all experts, then their second halves; or else with an activation
     down: Matrix
     inner: int  # an expert's outputs in `up`, after the gate
     height: int  # and in `down`
@@ -114,15 +114,17 @@ def _apply_one(x: Tensor, experts: ExpertWeights, expert: int) -> Tensor:
         rows = slice(first, first + count)
         return functional.linear(x, matrix.weight[rows], None if matrix.bias is None else matrix.bias[rows])
 
-    assert experts.up.gate
-    x = x if experts.orders is None else x[:, experts.orders[expert]]
+    x, width = x if experts.orders is None else x[:, experts.orders[expert]], x.shape[1]
     expert -= experts.held.start if experts.held else 0
-    halves = (0, len(experts.up.weight) // 2)
-    a, b = (multiply(x, experts.up, half + expert * experts.inner, experts.inner).float() for half in halves)
+    a = multiply(x, experts.up, expert * experts.inner, experts.inner).float()
+    if experts.up.activation:
+        return multiply(ACTIVATIONS[experts.up.activation](a).to(x.dtype), experts.down, expert * experts.height, width)
+    assert experts.up.gate
+    b = multiply(x, experts.up, len(experts.up.weight) // 2 + expert * experts.inner, experts.inner).float()
     if experts.clamped:
         limit, slope = experts.clamped
         a = a.clamp(max=limit)
         inner = a * (slope * a).sigmoid() * (b.clamp(-limit, limit) + 1)
     else:
         inner = ACTIVATIONS[experts.up.gate](a) * b
-    return multiply(inner.to(x.dtype), experts.down, expert * experts.height, x.shape[1])
+    return multiply(inner.to(x.dtype), experts.down, expert * experts.height, width)

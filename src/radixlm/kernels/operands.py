@@ -10,7 +10,7 @@ from torch import Tensor
 from radixlm.plan import SharedPrefix, StateMoves
 
 Ints = NDArray[np.int32]
-Activation = Literal["silu", "gelu_tanh", "gelu"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu2"]
 
 
 def size_class(num_rows: int) -> int:
@@ -37,7 +37,7 @@ class Matrix:
 class Norm:
     """x / sqrt(mean(x^2) + eps) * weight + bias, over the last dimension."""
 
-    weight: Tensor  # float32, like the bias
+    weight: Tensor  # float32, like the bias; [group, size] normalises each group of columns by itself
     eps: float
     bias: Tensor | None = None  # only if centered
     centered: bool = False  # whether the mean is subtracted first, as in LayerNorm

@@ -7,6 +7,7 @@ and rounds once at its end.
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -23,6 +24,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "gelu": functional.gelu,
+    "relu2": lambda x: functional.relu(x).square_(),
 }
 MAX_SCORES = 1 << 24  # attention scores held at once
 
@@ -32,7 +34,7 @@ class Ops:
 
     `Kernels.ops` finds the tuned version by name: for `MoeOps` in `kernels/moe.py`, it is `CudaMoeOps` in
     `kernels/cuda/moe.py` or `CpuMoeOps` in `kernels/cpu/moe.py`. Only the models that use a group import and compile
-    it.
+    it. A group that has no tuned version runs as it is, without CUDA graphs or CPU recordings.
     """
 
     def __init__(self, kernels: Any) -> None:
@@ -45,6 +47,7 @@ K = TypeVar("K", bound=Ops)
 class Kernels:
     backend: str | None = None  # the package of a tuned subclass
     can_capture = False  # whether a step makes no host decision from device data, and so fits a CUDA graph
+    can_record = False  # whether a step is made only of launches and host callbacks, which `record` can replay
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -57,10 +60,11 @@ class Kernels:
     def ops(self, kind: type[K]) -> K:
         """This backend's version of `kind`."""
         if kind not in self._ops:
-            tuned = kind
-            if self.backend:
-                module = import_module(f"radixlm.kernels.{self.backend}.{kind.__module__.rpartition('.')[2]}")
-                tuned = getattr(module, self.backend.title() + kind.__name__)
+            tuned, module = kind, f"radixlm.kernels.{self.backend}.{kind.__module__.rpartition('.')[2]}"
+            if self.backend and find_spec(module):
+                tuned = getattr(import_module(module), self.backend.title() + kind.__name__)
+            else:
+                self.can_capture = self.can_record = False
             self._ops[kind] = tuned(self)
         return cast(K, self._ops[kind])
 
@@ -132,7 +136,7 @@ class Kernels:
 
     def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
         """norm(x), added in place to `add_to` if that is given. `scale`, one float32, multiplies the result."""
-        y = rms_normalize(x.float(), norm)
+        y = rms_normalize(x.float().unflatten(-1, norm.weight.shape), norm).view(x.shape)
         y = (y if add_to is None else y + add_to) * (1 if scale is None else scale)
         return y.to(x.dtype) if add_to is None else add_to.copy_(y)
 

@@ -78,6 +78,18 @@ class MLP:
         return kernels.linear(kernels.linear(x, self.up.matrix, norm), self.down.matrix, add_to=add_to)
 
 
+class Absent:
+    """The mixer or feed-forward network that a `Block` lacks. Nemotron-H has only one of the two in each block."""
+
+    cache = None
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __call__(self, x: Tensor, *_: object, **__: object) -> Tensor:
+        return x
+
+
 @dataclass(eq=False)
 class Block:
     """The usual pre-norm block: attention, then a feed-forward network. Gemma also normalises after each."""

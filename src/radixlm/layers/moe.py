@@ -28,7 +28,7 @@ from radixlm.layers.weights import (
 
 class Expert(NamedTuple):
     gate: Weight  # [inner, hidden], like the next
-    up: Weight
+    up: Weight | None  # None in a plain MLP, whose inner features are the activation of `gate` alone
     down: Weight  # [hidden, inner]
     biases: tuple[Tensor, Tensor, Tensor] | None = None
 
@@ -38,16 +38,18 @@ Reader = Callable[[WeightSource, str, int, int, int], list[Expert]]
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
-def read_per_expert(names: tuple[str, str, str] = PROJECTIONS) -> Reader:
+def read_per_expert(names: Sequence[str] = PROJECTIONS) -> Reader:
     """Reads a module per expert, with the matrices `names`; or else stacked tensors, as transformers 5 saves them."""
 
     def read(source: WeightSource, module: str, count: int, hidden: int, inner: int) -> list[Expert]:
         if f"{module}.0.{names[0]}.weight" in source or f"{module}.gate_up_proj" not in source:
-            return [_read_mlp(source, f"{module}.{index}", names, hidden, inner) for index in range(count)]
+            return [_read_mlp(source, [f"{module}.{i}.{name}" for name in names], hidden, inner) for i in range(count)]
         causes = []
         for transposed in False, True:  # Qwen3-VL and Llama 4 are published as [expert, inputs, outputs]
             try:
-                return _read_stacks(source, module, count, hidden, inner, transposed=transposed)
+                return read_stacked("gate_up_proj", "down_proj", transposed=transposed)(
+                    source, module, count, hidden, inner
+                )
             except StartupError as error:
                 causes.append(str(error))
         raise StartupError(". Transposed: ".join(dict.fromkeys(causes)))
@@ -55,18 +57,21 @@ def read_per_expert(names: tuple[str, str, str] = PROJECTIONS) -> Reader:
     return read
 
 
-def _read_stacks(
-    source: WeightSource, module: str, count: int, hidden: int, inner: int, *, transposed: bool
-) -> list[Expert]:
-    """The two tensors cannot both be square, so their shapes fit at most one value of `transposed`."""
-    both = read_stack(source, f"{module}.gate_up_proj", (count, 2 * inner, hidden), transposed)
-    downs = read_stack(source, f"{module}.down_proj", (count, hidden, inner), transposed)
-    return [Expert(up[:inner], up[inner:], down) for up, down in zip(both, downs, strict=True)]
+def read_stacked(gate_up: str, down: str, *, transposed: bool = False) -> Reader:
+    """Reads two stacks of matrices. They cannot both be square, so their shapes fit at most one `transposed`."""
+
+    def read(source: WeightSource, module: str, count: int, hidden: int, inner: int) -> list[Expert]:
+        both = read_stack(source, f"{module}.{gate_up}", (count, 2 * inner, hidden), transposed)
+        downs = read_stack(source, f"{module}.{down}", (count, hidden, inner), transposed)
+        return [Expert(up[:inner], up[inner:], last) for up, last in zip(both, downs, strict=True)]
+
+    return read
 
 
-def _read_mlp(source: WeightSource, module: str, names: tuple[str, str, str], hidden: int, inner: int) -> Expert:
-    gate, up = (read_matrix(source, f"{module}.{name}", inner, hidden) for name in names[:2])
-    return Expert(gate, up, read_matrix(source, f"{module}.{names[2]}", hidden, inner))
+def _read_mlp(source: WeightSource, parts: Sequence[Part], hidden: int, inner: int) -> Expert:
+    """From the modules of its three matrices, or of the two of a plain MLP."""
+    gate, *up = (read_matrix(source, part, inner, hidden) for part in parts[:-1])
+    return Expert(gate, up[0] if up else None, read_matrix(source, parts[-1], hidden, inner))
 
 
 @dataclass(eq=False)
@@ -114,8 +119,8 @@ class Router(Weighted):
 class FusedExperts(Weighted):
     """All of a layer's experts, packed for grouped matrix products.
 
-    Its parts are the routed experts' module, then the shared MLP's. The shared MLP is split into experts of the routed
-    size, so that one kernel computes both.
+    Its parts are the routed experts' module, then the shared MLP's or those of its matrices. The shared MLP is split
+    into experts of the routed size, so that one kernel computes both.
     """
 
     hidden: int
@@ -125,6 +130,7 @@ class FusedExperts(Weighted):
     shared_inner: int = 0
     read: Reader = field(default_factory=read_per_expert)
     clamped: tuple[float, float] | None = None
+    is_gated: bool = True  # else the experts are plain MLPs, and `gate` is their activation
     bank: ExpertWeights = field(init=False, repr=False)
     apart: ExpertWeights | None = field(init=False, repr=False, default=None)  # a shared MLP of another format
 
@@ -132,10 +138,15 @@ class FusedExperts(Weighted):
     def num_shared(self) -> int:
         return -(-self.shared_inner // self.inner)
 
+    @property
+    def num_matrices(self) -> int:
+        return 3 if self.is_gated else 2
+
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         experts = list(map(_sort_inner, self.read(source, str(parts[0]), self.num_routed, self.hidden, self.inner)))
         if self.shared_inner:
-            shared = _sort_inner(_read_mlp(source, str(parts[1]), PROJECTIONS, self.hidden, self.shared_inner))
+            matrices = parts[1:] if parts[2:] else [f"{parts[1]}.{name}" for name in PROJECTIONS]
+            shared = _sort_inner(_read_mlp(source, matrices, self.hidden, self.shared_inner))
             if _can_join(shared, experts[0], self.inner):
                 experts += [_cut(shared, first, self.inner) for first in range(0, self.shared_inner, self.inner)]
             else:
@@ -143,23 +154,28 @@ class FusedExperts(Weighted):
         self.bank = self._pack(kernels, experts, self.inner)
 
     def count_weights(self) -> int:
-        return 3 * (self.num_routed + self.num_shared) * self.hidden * self.inner
+        return self.num_matrices * (self.num_routed + self.num_shared) * self.hidden * self.inner
 
     def count_bytes(self) -> int:
         return sum(bank.up.nbytes + bank.down.nbytes for bank in (self.bank, self.apart) if bank)
 
-    def _pack(self, kernels: Kernels, experts: list[Expert], size: int) -> ExpertWeights:
+    def _pack(
+        self, kernels: Kernels, experts: list[Expert], size: int, down_kernels: Kernels | None = None
+    ) -> ExpertWeights:
         inner, height = (count + -count % ALIGNMENT for count in (size, self.hidden))
-        halves, orders = _take_orders([expert.gate for expert in experts], [expert.up for expert in experts])
+        halves, orders = _take_orders([e.gate for e in experts], [e.up for e in experts if e.up is not None])
         ups = prepare_parts(kernels, [_pad_matrix(half, inner, self.hidden) for half in halves])
         downs = prepare_parts(kernels, [_pad_matrix(expert.down, height, inner) for expert in experts])
         up_bias = down_bias = None
         if biases := [expert.biases for expert in experts if expert.biases]:
             up_bias = torch.cat([_pad(three[side]) for side in (0, 1) for three in biases])
             down_bias = torch.cat([_pad(three[2]) for three in biases])
-        matrices = kernels.pack(ups, up_bias, self.gate), kernels.pack(downs, down_bias)
+        up = (
+            kernels.pack(ups, up_bias, self.gate) if self.is_gated else replace(kernels.pack(ups), activation=self.gate)
+        )
+        down = (down_kernels or kernels).pack(downs, down_bias)
         bank = ExpertWeights(
-            *matrices, inner, height, self.clamped, None if orders is None else orders.to(kernels.device)
+            up, down, inner, height, self.clamped, None if orders is None else orders.to(kernels.device)
         )
         kernels.ops(MoeOps).prepare(bank)
         return bank
@@ -171,7 +187,7 @@ def _sort_inner(expert: Expert) -> Expert:
     if not isinstance(down, Quantized) or (order := down.order) is None:
         return expert
     biases = biases and (biases[0][order], biases[1][order], biases[2])
-    return Expert(gate[order], up[order], replace(down, order=None), biases)
+    return Expert(gate[order], None if up is None else up[order], replace(down, order=None), biases)
 
 
 def _take_orders(gates: list[Weight], ups: list[Weight]) -> tuple[list[Weight], Tensor | None]:
@@ -180,7 +196,7 @@ def _take_orders(gates: list[Weight], ups: list[Weight]) -> tuple[list[Weight], 
     orders = [half.order if isinstance(half, Quantized) else None for half in halves]
     if all(order is None for order in orders):
         return halves, None
-    if not all(map(are_alike, zip(gates, ups, strict=True))):
+    if not all(map(are_alike, zip(gates, ups, strict=False))):
         warn_of_widening()
         return [dequantize(half) for half in halves], None
     plain = torch.arange(gates[0].shape[1], dtype=torch.int32)
@@ -198,7 +214,7 @@ def _cut(mlp: Expert, first: int, count: int) -> Expert:
     gate, up, down, _ = mlp
     end = min(first + count, len(gate))
     columns = down.take_columns(first, end) if isinstance(down, Quantized) else down[:, first:end]
-    return Expert(gate[first:end], up[first:end], columns)
+    return Expert(gate[first:end], None if up is None else up[first:end], columns)
 
 
 def _pad_matrix(matrix: Weight, num_rows: int, num_columns: int) -> Weight:

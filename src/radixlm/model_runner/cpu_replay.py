@@ -45,4 +45,4 @@ def accelerate(runner: ModelRunner, examples: list[Layout]) -> Callable[[Layout]
     """The fastest way to run a forward pass on its device. On a GPU, a graph is captured for each of the examples."""
     if examples and runner.kernels.can_capture:
         return CudaGraphs(runner, examples)
-    return CpuReplays(runner) if runner.kernels.device.type == "cpu" else runner
+    return CpuReplays(runner) if runner.kernels.can_record else runner

@@ -11,6 +11,7 @@ from radixlm.errors import StartupError
 from radixlm.kernels.operands import Activation, Heads
 from radixlm.layers import Attention, Block, Decoder, GatedMLP, GroupNorm, NoRope, RMSNorm, Rope, VocabEmbedding
 from radixlm.layers.blocks import Layer
+from radixlm.layers.caches import Recurrent
 from radixlm.layers.norms import Normalization
 from radixlm.model_loader.weight_names import Names
 
@@ -18,6 +19,7 @@ GATES: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
     "gelu": "gelu",
+    "relu2": "relu2",
 }
 
 
@@ -96,10 +98,13 @@ def require(c: Any, **supported: object) -> None:
 
 
 def decoder(c: Any, block: Callable[[int], Layer], norm: Normalization, rope: Rope | NoRope | None = None) -> Decoder:
+    blocks = [block(layer) for layer in range(c.num_hidden_layers)]
+    if blocks and all(isinstance(each.mixer.cache, Recurrent | None) for each in blocks):
+        raise StartupError("a model with only recurrent layers is not supported; keep a full_attention layer")
     return Decoder(
         embedding=VocabEmbedding(c.hidden_size, (c.vocab_size,)),
         rope=rope or Rope(c, head_dim(c)),
-        blocks=[block(layer) for layer in range(c.num_hidden_layers)],
+        blocks=blocks,
         norm=norm,
         head=None if c.tie_word_embeddings else VocabEmbedding(c.hidden_size, (c.vocab_size,)),
     )

@@ -39,8 +39,6 @@ def _mixer(c: Any, layer: int) -> Mixer:
 def _hybrid(whole: Any, ffn: Callable[[Any, int], FeedForward]) -> Decoder:
     c = whole.get_text_config()
     require(c, hidden_act="silu", attn_output_gate=True)
-    if "full_attention" not in c.layer_types[: c.num_hidden_layers]:
-        raise StartupError("a model with only linear attention is not supported; keep a full_attention layer")
 
     def block(layer: int) -> Block:
         return Block(_mixer(c, layer), ffn(c, layer), rms(c, 1.0), rms(c, 1.0))

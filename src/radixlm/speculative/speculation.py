@@ -113,7 +113,7 @@ def _count_weights(layers: object, body: Decoder) -> tuple[float, float, float]:
     routed, odds = 0.0, 1.0
     for moe in find_mixtures(body.blocks):
         bank, odds = moe.experts, moe.router.routing.top_k / moe.experts.num_routed
-        count = 3 * bank.num_routed * bank.hidden * bank.inner
+        count = bank.num_matrices * bank.num_routed * bank.hidden * bank.inner
         total, routed = total - count * (1 - odds), routed + count * odds
     return total, routed, odds
 

@@ -57,7 +57,7 @@ SCALE_TYPES: dict[Element, Element] = {
 FP4_LEVELS = (0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24, 0)  # twice each value, plus FP4_OFFSET
 FP4_OFFSET = 12
 INT4_OFFSET = 8  # added to a 4-bit weight, so that it is stored without a sign
-GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3}
+GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "relu2": 4}
 
 Floats = Annotated[Any, "float32"]
 Ints = Annotated[Any, "int32"]

@@ -47,6 +47,7 @@ class Launch(NamedTuple):
 
 class CpuKernels(Kernels):
     backend = "cpu"
+    can_record = True
 
     def __init__(
         self,

@@ -73,6 +73,7 @@ class GroupedMatmulArgs(NamedTuple):
     num_panels: int  # of one expert
     width: int
     gate: int
+    activation: int
     limit: float
     slope: float
 
@@ -146,18 +147,16 @@ class CpuMoeOps(MoeOps):
             num_groups, num_panels = matrix.weight.shape[2], width // (LANES if matrix.gate else PANEL)
             staged = kernels.empty(num_places * num_groups * arguments.count_staged_words(matrix.element))
             y = kernels.empty(num_places, width)
-            stage = StagePairsArgs(
-                staged, x, before, places, pairs_per_row if matrix.gate else 0, x.shape[1], tile_rows
-            )
+            stage = StagePairsArgs(staged, x, before, places, pairs_per_row, x.shape[1], tile_rows)
             matmul = GroupedMatmulArgs(
                 y, staged, matrix.weight, matrix.weight.stride(0), matrix.bias, items, tile_rows, num_groups,
-                num_panels, width, GATES[matrix.gate], *(experts.clamped or (0, 0)),
+                num_panels, width, GATES[matrix.gate], GATES[matrix.activation], *(experts.clamped or (0, 0)),
             )  # fmt: skip
             kernels.launch(
                 Launch(stage, num_pairs, matrix.element),
                 Launch(matmul, num_items * num_panels, matrix.element, tile_rows * PANEL),
             )
-            x, before = y, None
+            x, before, pairs_per_row = y, None, 0
         kernels.launch(
             Launch(CombineArgs(out, x, places, after, r.num_picks, experts.height, hidden, out is add_to), num_rows)
         )

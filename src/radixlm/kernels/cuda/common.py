@@ -74,9 +74,17 @@ def tanh(x):
 
 
 @triton.jit
+def softplus(x):
+    small = tl.exp(-tl.abs(x))  # 1 + small would round away the time steps of the heads that remember longest
+    return tl.maximum(x, 0.0) + tl.where(small < 3e-3, small - 0.5 * small * small, tl.log(1 + small))
+
+
+@triton.jit
 def activate(x, KIND: tl.constexpr):
     if KIND == "silu":
         return x * tl.sigmoid(x)
+    elif KIND == "relu2":
+        return tl.maximum(x, 0.0) * x
     elif KIND == "gelu_tanh":
         return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:

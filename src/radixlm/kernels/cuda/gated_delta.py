@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixlm.kernels.cuda.common import ceil_div, next_power_of_2, release_next, wait_for_inputs
+from radixlm.kernels.cuda.common import ceil_div, next_power_of_2, release_next, softplus, wait_for_inputs
 from radixlm.kernels.cuda.tiling import choose_carveout
 from radixlm.kernels.gated_delta import L2_EPS, PANEL, DeltaHeads, DeltaWeights, GatedDeltaOps
 from radixlm.kernels.operands import KVView
@@ -64,9 +64,7 @@ def convolve(
         strength = tl.load(scalars, h < VALUES, other=0.0).to(tl.float32)
         step = tl.load(scalars + VALUES, h < VALUES, other=0.0).to(tl.float32)
         step += tl.load(step_biases + h, h < VALUES, other=0.0)
-        small = tl.exp(-tl.abs(step))  # 1 + small would round away the steps of the heads that remember longest
-        softplus = tl.maximum(step, 0.0) + tl.where(small < 3e-3, small - 0.5 * small * small, tl.log(1 + small))
-        tl.store(out + CHANNELS + h, tl.exp(-tl.load(rates + h, h < VALUES, other=0.0) * softplus), h < VALUES)
+        tl.store(out + CHANNELS + h, tl.exp(-tl.load(rates + h, h < VALUES, other=0.0) * softplus(step)), h < VALUES)
         tl.store(out + CHANNELS + VALUES + h, tl.sigmoid(strength), h < VALUES)
 
 

@@ -62,7 +62,8 @@ class CudaMoeOps(MoeOps):
         if experts.orders is not None:
             x, pairs_per_row = quantized.reorder(x, experts.orders, picks, r.num_picks), 1
         for matrix, width, height in (experts.up, experts.inner, experts.inner), (experts.down, hidden, experts.height):
-            allocate = x.new_zeros if experts.held and not matrix.gate else x.new_empty  # `combine` reads every pair
+            # `combine` reads every pair.
+            allocate = x.new_zeros if experts.held and matrix is experts.down else x.new_empty
             tile, y = self.tile(num_rows, router, matrix), allocate(num_pairs, width)
             most_used = min(len(held), num_pairs)
             num_tiles = most_used + (num_pairs - most_used) // tile.block_m
@@ -75,7 +76,8 @@ class CudaMoeOps(MoeOps):
                 moe_matmul.grouped_matmul, (num_tiles * num_blocks, 1),
                 x, matrix.weight, matrix.bias, y, members, counts, num_rows, scales, before,
                 EXPERTS=len(held), INPUTS=x.shape[1], OUTPUTS=width, HEIGHT=height,
-                PAIRS_PER_ROW=pairs_per_row, GATE=matrix.gate, LIMIT=limit, SLOPE=slope, **codes,
+                PAIRS_PER_ROW=pairs_per_row, GATE=matrix.gate, ACTIVATION=matrix.activation,
+                LIMIT=limit, SLOPE=slope, **codes,
                 BLOCK_E=next_power_of_2(len(held)), BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
                 BLOCK_K=tile.block_k, num_warps=tile.num_warps, num_stages=tile.num_stages,
             )  # fmt: skip

@@ -7,7 +7,7 @@ other rows, so the result is batch-invariant.
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.common import finish_product, gated, release_next, wait_for_inputs
+from radixlm.kernels.cuda.common import activate, finish_product, gated, release_next, wait_for_inputs
 from radixlm.kernels.cuda.dequantize import load_weights
 
 NEVER = tl.constexpr(float("-inf"))
@@ -95,7 +95,7 @@ def sort_by_expert(
 def grouped_matmul(
     x, weight, bias, out, members, counts, num_rows, scales, input_weights,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, HEIGHT: tl.constexpr,
-    PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
     KIND: tl.constexpr = None, GROUP: tl.constexpr = None, NATIVE: tl.constexpr = None,
 ):  # fmt: skip
@@ -146,6 +146,8 @@ def grouped_matmul(
         y *= tl.load(input_weights + pair)[:, None]
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)[None, :]
+    if ACTIVATION is not None:
+        y = activate(y, ACTIVATION)
     if GATE is not None:
         a, b = tl.split(tl.reshape(y, (BLOCK_M, WIDTH, 2)))
         if LIMIT is None:

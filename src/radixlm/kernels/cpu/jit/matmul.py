@@ -29,13 +29,15 @@ from radixlm.kernels.cpu.jit.microkernel import (
     streaming_lead,
 )
 
-GELU_TANH, GELU = GATES["gelu_tanh"], GATES["gelu"]
+GELU_TANH, GELU, RELU2 = GATES["gelu_tanh"], GATES["gelu"], GATES["relu2"]
 GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # 2 sqrt(2 / pi), and that times 0.044715
 
 
 @jit
 def activate(x: Vector, kind: int) -> Vector:
     """`kind` is one of `GATES`."""
+    if kind == RELU2:
+        return maximum(x, 0) * x
     if kind == GELU:  # with erfc to within 1.5e-7, by formula 7.1.26 of Abramowitz and Stegun
         size = maximum(x, 0 - x)
         t = 1 / fma(size, 0.3275911 * 0.5**0.5, 1)

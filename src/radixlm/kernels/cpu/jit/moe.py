@@ -135,6 +135,8 @@ def grouped_matmul(a: GroupedMatmulArgs, task: int, sums: Pointer) -> None:
                     high + load(a.bias + index * PANEL + LANES, LANES),
                 )
             out = a.out + (first + done + i) * a.width
+            if a.activation:
+                low, high = activate(low, a.activation), activate(high, a.activation)
             if not a.gate:
                 store(out + within * PANEL, low, LANES)
                 store(out + within * PANEL + LANES, high, LANES)
