@@ -14,11 +14,11 @@ from torch import Tensor
 
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2, release_next, softplus, wait_for_inputs
 from radixlm.kernels.cuda.tiling import choose_carveout
-from radixlm.kernels.mamba import MambaHeads, MambaOps, ScanWeights
+from radixlm.kernels.mamba import DIM_MULTIPLE, MambaHeads, MambaOps, ScanWeights
 from radixlm.kernels.operands import KVView
 
-CONV_ROWS, CONV_CHANNELS = 16, 256
-CHUNK = MAX_PANEL = 32  # below 64, so that Hopper does not use wgmma: see `common.finish_product`
+CONV_ROWS, CONV_CHANNELS = 16, 128
+CHUNK = 32  # also the largest panel. It is below 64, so that Hopper does not use wgmma: see `common.finish_product`
 
 
 @triton.jit
@@ -166,13 +166,13 @@ class CudaMambaOps(MambaOps):
 
     def scan(self, x: Tensor, convolved: Tensor, heads: MambaHeads, weights: ScanWeights, states: KVView) -> Tensor:
         num_rows, num_spans, work = x.shape[0], states.work["spans"].shape[0], states.work
-        out, panel = x.new_empty(num_rows, heads.num_outputs), math.gcd(heads.dim, MAX_PANEL)
+        chunk = 1 if num_rows == num_spans else CHUNK  # a graph has as many spans as rows, whatever their lengths
+        out, panel = x.new_empty(num_rows, heads.num_outputs), math.gcd(heads.dim, max(chunk, DIM_MULTIPLE))
         self.kernels.launch(
             selective_scan, (heads.num_outputs // panel, num_spans),
             x, convolved, *weights, states.pool, work["spans"], work["stops"], work["owners"], out,
             HEADS=heads.count, GROUPS=heads.num_groups, DIM=heads.dim, STATE_DIM=heads.state_dim,
-            STATE=states.pool.shape[1], PANEL=panel, BLOCK_S=next_power_of_2(heads.state_dim),
-            CHUNK=1 if num_rows == num_spans else CHUNK,  # a graph has as many spans as rows, whatever their lengths
+            STATE=states.pool.shape[1], PANEL=panel, BLOCK_S=next_power_of_2(heads.state_dim), CHUNK=chunk,
             PRECISION="ieee" if x.dtype == torch.float32 else "tf32", num_stages=2, carveout=choose_carveout(num_rows),
         )  # fmt: skip
         return out
