@@ -121,6 +121,21 @@ def every_mode(family, **overrides):
     return case
 
 
+def embedding_gemma(folder):
+    """As published: attention in both directions, within 6 positions on most layers; mean pooling; two dense layers."""
+    fields = {"use_bidirectional_attention": True, "layer_types": ["sliding_attention", "full_attention"]}
+    write_model(folder, AutoModel, "gemma3_text", query_pre_attn_scalar=16, **fields)
+    edit_config(folder, sliding_window=12)
+    model = AutoModel.from_pretrained(folder, attn_implementation="eager").requires_grad_(False)
+    write_modules(folder, "Dense", "Dense", "Normalize", pooling_mode_mean_tokens=True)
+    up, down = torch.randn(96, 64), torch.randn(64, 96)
+    for path, weight in (folder / "2_Dense", up), (folder / "3_Dense", down):
+        sizes = {"in_features": weight.shape[1], "out_features": len(weight), "bias": False}
+        write_json(path / "config.json", sizes | {"activation_function": "torch.nn.modules.linear.Identity"})
+        save_file({"linear.weight": weight}, path / "model.safetensors")
+    return lambda prompt: functional.normalize(down @ up @ states(model, prompt).mean(0), dim=0)
+
+
 def with_head(folder, architecture, name, head, rename=lambda tensors: tensors):
     """Adds `head` to the bare model in `folder`, as a publisher's own code would save it."""
     tensors = {f"model.{key}": value for key, value in load_file(folder / "model.safetensors").items()}
@@ -168,6 +183,7 @@ CASES = {
     "Qwen3ForCausalLM": (causal_without_head, True),
     "Qwen3Model-every-mode": (every_mode("qwen3"), False),
     "Qwen2Model-two-way": (every_mode("qwen2", is_causal=False), False),
+    "Gemma3TextModel": (embedding_gemma, False),
     "LlamaForSequenceClassification": (classifier("llama", num_labels=1), True),
     "Qwen2ForSequenceClassification": (classifier("qwen2", num_labels=3), True),
     "Qwen3ForSequenceClassification": (classifier("qwen3", num_labels=1), True),

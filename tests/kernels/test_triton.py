@@ -226,6 +226,7 @@ EXTRAS = {
     "sinks-window": (geometry(3, 1, DIM, window=128), True, ()),
     "alibi": (geometry(3, 1, DIM, alibi=True), False, ()),
     "two-way": (geometry(2, 1, DIM, two_way=True), False, ()),
+    "two-way-window": (geometry(2, 1, DIM, two_way=True, window=45), False, ()),
     "runs": (geometry(2, 1, DIM), False, (range(2, 9), range(30, 135), range(141, 150))),
     "runs-window": (geometry(2, 1, DIM, window=70), False, (range(2, 9), range(30, 135), range(141, 150))),
 }

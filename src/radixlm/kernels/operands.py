@@ -81,7 +81,7 @@ class Heads:
     interleaved: bool = False  # whether RoPE pairs adjacent dimensions (GPT-J) instead of halves (NeoX)
     clip: float | None = None  # the bound on queries, keys and values, after their norms
     alibi: bool = False  # whether a score falls in proportion to the distance
-    two_way: bool = False  # bidirectional: each token of a span also sees the rest of that span
+    two_way: bool = False  # bidirectional: each token of a span also sees the rest of that span, or `window` - 1 of it
     among: tuple[int, int] | None = None  # for ALiBi on one of several ranks: its first query head, and the total
     chunked: bool = False  # the window does not slide: it starts at the last multiple of its size, as in Llama 4
     always_causal: bool = False  # it ignores `Layout.lookahead`, as Gemma 4's global layers do

@@ -258,7 +258,8 @@ def list_lookahead(layout: Layout, heads: Heads) -> dict[str, Ints]:
         return {} if layout.lookahead is None or heads.always_causal else {"lookahead": layout.lookahead}
     assert layout.num_padded_rows is None, "graphs treat each token as a span"
     last_rows = (layout.first_rows + layout.lengths - 1).repeat(layout.lengths)
-    return {"lookahead": (last_rows - np.arange(len(last_rows))).astype(np.int32)}
+    lookahead = (last_rows - np.arange(len(last_rows))).astype(np.int32)
+    return {"lookahead": np.minimum(lookahead, heads.window - 1) if heads.window else lookahead}
 
 
 @cache

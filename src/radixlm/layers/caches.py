@@ -35,7 +35,7 @@ class KeysAndValues:
 
     @property
     def window(self) -> int | None:
-        return self.heads.window
+        return None if self.heads.two_way else self.heads.window  # such a prompt is computed whole
 
     def count_values(self) -> int:
         return 2 * self.heads.num_kv * self.heads.dim

@@ -20,7 +20,7 @@ from radixlm.models.sentence_transformers import EmbeddingPipeline, Mode, apply_
 from radixlm.types import Pooling
 
 # Any decoder may come without a head, or with transformers' classification head. Reward heads differ by publisher.
-VARIANT = re.compile(r"(\w+?)(Model|ForSequenceClassification|(?:(?<=^Qwen2)|(?<=^InternLM2))ForRewardModel)")
+VARIANT = re.compile(r"(\w+?)((?:Text)?Model|ForSequenceClassification|(?:(?<=^Qwen2)|(?<=^InternLM2))ForRewardModel)")
 ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
 BARE_PREFIXES = ("model.", "transformer.")  # that a checkpoint without an output head may lack
 
@@ -67,7 +67,7 @@ def build_pooling(args: ServerArgs, checkpoint: Checkpoint) -> PoolingModel | No
     limits.append(body.rope.num_positions if isinstance(body.rope, NoRope) else None)
     context_length = args.context_length or min(filter(None, limits))
     if is_two_way and not is_encoder:
-        _make_bidirectional(body, context_length)
+        _make_bidirectional(body, c, context_length)
     skips_padding = architecture.endswith("ForSequenceClassification") and not is_two_way
     description = Pooling(
         size=pipeline.head[-1].num_outputs if pipeline.head else len(pipeline.modes) * c.hidden_size,
@@ -117,15 +117,20 @@ def _find_activation(config: Any) -> str | None:
     return str(path) if path else None
 
 
-def _make_bidirectional(body: Decoder, context_length: int) -> None:
+def _make_bidirectional(body: Decoder, c: Any, context_length: int) -> None:
+    own_window = None
+    if c.model_type == "gemma3_text" and c.use_bidirectional_attention:
+        # EmbeddingGemma sees half of its sliding_window to each side. The config class halves it, and older releases
+        # of transformers also add the token itself.
+        own_window = c.sliding_window + 2 - type(c)(use_bidirectional_attention=True, sliding_window=2).sliding_window
     for block in body.blocks:
         if type(mixer := block.mixer) is not Attention or mixer.heads.alibi:
             raise StartupError("two-way attention is not supported for this architecture; use a causal model")
-        if (window := mixer.heads.window) and window < context_length:
+        if (window := mixer.heads.window) and not own_window and window < context_length:
             raise StartupError(
                 f"two-way attention in a sliding window is not supported; set --context-length to {window} or less"
             )
-        mixer.heads = replace(mixer.heads, window=None, two_way=True)
+        mixer.heads = replace(mixer.heads, window=window and own_window, two_way=True)
 
 
 def _rename(names: Names) -> WeightNames:

@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 from tiny import make_checkpoint
 
 NEMOTRON = {"mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 32, "chunk_size": 8}
+NEMOTRON |= {"time_step_min": 1e-9}  # only for initialising, but transformers 5.17 also clamps to it
 NEMOTRON_EXPERTS = {"n_routed_experts": 6, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64}
 GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2}
 GRANITE |= {"shared_intermediate_size": 64, "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 8}
