@@ -121,7 +121,7 @@ def test_vectors_in_and_out(tiny_llama):
 def test_what_cannot_work_is_refused(tmp_path, family, fields, message):
     (tmp_path / "config.json").write_text(json.dumps(SHAPE | {"model_type": family} | fields))
     with pytest.raises(StartupError, match=message) as caught:
-        Harness(tmp_path, load_format="dummy", **SETTINGS)
+        Harness(tmp_path, load_format="dummy", **SETTINGS | {"model_impl": "transformers"})
     assert "\n" not in str(caught.value)
 
 
@@ -161,7 +161,8 @@ def test_a_checkpoints_own_model_runs_only_when_trusted(tiny_llama, folder, monk
         ({"num_hidden_layers": 3}, {}, "lacks the tensor model.layers.2"),
         ({"intermediate_size": 32}, {}, r"down_proj.weight has the shape \[64, 96\]"),
         ({"architectures": ["NovelForCausalLM"]}, {}, "neither radixlm nor transformers has .*Novel"),
-        ({}, {"quantization": "int8"}, "--quantization does not work with transformers' layers"),
+        ({}, {"enable_deterministic_inference": True}, "inference does not work with transformers' layers"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, {}, "MXFP4 does not work with transformers' layers"),
         ({}, {"is_embedding": True}, "only generates"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, "only generates"),
     ],

@@ -53,8 +53,10 @@ def load_weights(
     stored: torch.dtype | None = None,
 ) -> list[LoadedLayer]:
     """`stored` is the config's dtype. Returns what each layer read, which a later weight update needs."""
-    if isinstance(model, Weighted):  # the transformers backend, which loads itself
-        model.load(kernels, DummyWeights(kernels.device) if args.load_format == "dummy" else open_weights(args), ())
+    if isinstance(model, Weighted):  # the transformers backend, which loads itself on the host
+        whole = None if args.load_format == "dummy" else open_weights(args)
+        quantized = QuantizedWeights(whole, {}, scheme, torch.device("cpu")) if whole and scheme else None
+        model.load(kernels, quantized or whole or DummyWeights(kernels.device), ())
         return []
     if args.load_format == "dummy":
         return fill(model, names, kernels, DummyWeights(kernels.device, stored), on_loaded)

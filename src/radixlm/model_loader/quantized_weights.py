@@ -8,7 +8,7 @@ MXFP4                NAME_blocks [N, K / 32, 16], and NAME_scales [N, K / 32], w
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -32,7 +32,7 @@ class QuantizedWeights:
         self, files: WeightFiles, prefixes: Mapping[str, Sequence[str]], scheme: Scheme, device: torch.device
     ) -> None:
         """`prefixes` are those of a `WeightNames`. Codes that need repacking are repacked on `device`."""
-        self._files, self._prefixes, self._scheme, self._device = files, prefixes, scheme, device
+        self.files, self._prefixes, self._scheme, self._device = files, prefixes, scheme, device
 
     def __contains__(self, name: str) -> bool:
         return any(map(self._has, (name, _beside(name, "qweight"), f"{name}_packed", f"{name}_blocks")))
@@ -40,7 +40,7 @@ class QuantizedWeights:
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         quantized = self.read_quantized(name, shape) if len(shape) > 1 else None
         if quantized is None:
-            return self._files.read(self._resolve(name), shape)
+            return self.files.read(self._resolve(name), shape)
         return quantized.dequantize().cpu().view(shape)
 
     def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
@@ -54,8 +54,24 @@ class QuantizedWeights:
             return None
         if self._has(f"{name}_packed"):
             return self._read_packed(name, shape)
-        stored = self._files.tensors.get(self._resolve(name))
+        stored = self.files.tensors.get(self._resolve(name))
         return self._read_bytes(name, shape) if stored and stored.dtype in BYTES else None
+
+    def read_all(self) -> Iterator[tuple[str, tuple[int, ...], Quantized]]:
+        """Every quantized matrix but those in MXFP4, with the name and the shape that it would have as floats."""
+        for stored, (dtype, shape, _) in self.files.tensors.items():
+            name = stored.removesuffix("_packed").replace(".qweight", ".weight")
+            if stored.endswith(".qweight"):
+                num_inputs = shape[0] if self._scheme.method == "awq" else shape[0] * 32 // self._scheme.bits
+                if self._has(indices := _beside(name, "g_idx")):  # right even if its bits are not the scheme's
+                    num_inputs = self._peek(indices)[0]
+                shape = (self._peek(_beside(name, "scales"))[-1], num_inputs)
+            elif stored.endswith("_packed"):
+                shape = tuple(self._take(f"{name}_shape", (torch.int64, torch.int32), (len(shape),)).tolist())
+            elif dtype not in BYTES or len(shape) < 2 or stored.endswith("zero_point"):
+                continue
+            if (matrix := self.read_quantized(name, shape)) is not None:
+                yield name, shape, matrix
 
     def _read_words(self, name: str, num_outputs: int, num_inputs: int) -> Quantized:
         def take(member: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
@@ -159,24 +175,24 @@ class QuantizedWeights:
         return replace(matrix, scales=matrix.scales[:, groups[::size]], zeros=zeros)
 
     def _resolve(self, name: str) -> str:
-        return find_spelling(name, self._files, self._prefixes)
+        return find_spelling(name, self.files, self._prefixes)
 
     def _has(self, name: str) -> bool:
-        return self._resolve(name) in self._files
+        return self._resolve(name) in self.files
 
     def _peek(self, name: str) -> tuple[int, ...]:
         if not self._has(name):
             raise StartupError(f"the checkpoint lacks the tensor {name}; check that config.json belongs to it")
-        return self._files.tensors[self._resolve(name)].shape
+        return self.files.tensors[self._resolve(name)].shape
 
     def _take(self, name: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
-        shape, stored = self._peek(name), self._files.tensors[self._resolve(name)]
+        shape, stored = self._peek(name), self.files.tensors[self._resolve(name)]
         if shape not in shapes or stored.dtype not in dtypes:
             raise StartupError(
                 f"{name} is {stored.dtype} {list(shape)}, but {self._scheme.method} needs {dtypes[0]} "
                 f"{' or '.join(str(list(each)) for each in shapes)} here; check that config.json belongs to it"
             )
-        self._files.unread.discard(self._resolve(name))
+        self.files.unread.discard(self._resolve(name))
         return stored.read()
 
 

@@ -17,7 +17,6 @@ from radixlm.layers.weights import find_weighted
 from radixlm.model_loader.loader import load_weights
 from radixlm.model_loader.reload import WeightUpdater
 from radixlm.model_runner.lora_slots import LoraSlots
-from radixlm.models.transformers_backend import TransformersDecoder
 from radixlm.speculative.speculation import Speculation
 from radixlm.worker.model_spec import ModelSpec, build_model
 from radixlm.worker.offload import WeightOffloader
@@ -50,8 +49,7 @@ class WeightLoader:
         model, self._whole = spec.model, spec.pooling or spec.model
         self.lora = LoraSlots(args, self._whole, spec.names, kernels, num_slots) if args.uses_adapters else None
         self._weighted = [part for _, part in find_weighted([model, speculation and speculation.layers])]
-        is_packed = not isinstance(model, TransformersDecoder)
-        width = kernels.bytes_per_weight if is_packed else kernels.dtype.itemsize
+        width = kernels.bytes_per_weight
         offloaded = args.cpu_offload_gb * 10**9
         self.offloader = WeightOffloader(model, offloaded, width, kernels.device) if offloaded else None
         # On the device. An estimate until they are loaded.

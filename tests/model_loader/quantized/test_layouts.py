@@ -42,6 +42,15 @@ def test_weights_are_exactly_their_makers(name):
         assert torch.equal(matrix.take_columns(32, 96).pad(40, 96).dequantize()[:32, :64], expected[:, 32:])
 
 
+@pytest.mark.parametrize("name", [name for name in CONFIGS if CONFIGS[name]["quant_method"] != "mxfp4"])
+def test_matrices_are_found_without_a_config(name, tmp_path):
+    tensors = {key: x for key, x in load_file(EXAMPLES).items() if key.startswith(f"{name}.")}
+    save_file(tensors, tmp_path / "model.safetensors")
+    ((found, shape, matrix),) = open_example(name, tmp_path / "model.safetensors")[1].read_all()
+    assert (found, shape) == (f"{name}.weight", (32, 96))
+    assert torch.equal(matrix.dequantize(), tensors[f"{name}.expected"])
+
+
 def group(**weights):
     return {"config_groups": {"g": {"weights": {"type": "int", "num_bits": 4, "strategy": "channel"} | weights}}}
 

@@ -13,6 +13,7 @@ from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.engine.core.startup import build_core
 from radixlm.errors import StartupError
+from radixlm.models.transformers_backend import matrices
 
 PROMPT = random_tokens(0, 24)
 SMALL = {"device": "cpu", "max_total_tokens": 256}
@@ -124,6 +125,32 @@ def test_checkpoints_stay_small_on_the_tuned_kernels(tmp_path, case):
     on_gpu_error = 0.05 if case == "latent" else 0.02
     assert (found - expected).abs().median() < (on_gpu_error if torch.cuda.is_available() else 1e-3)
     assert memory["weight"] < 2.2 * (tmp_path / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(
+    "case", ["experts", *(pytest.param(case, marks=pytest.mark.slow) for case in ("fused", "latent"))]
+)
+def test_the_transformers_backend_keeps_checkpoints_quantized(tmp_path, case, monkeypatch):
+    expected, kinds, prepare_parts = quantize_checkpoint(tmp_path, case), [], matrices.prepare_parts
+
+    def record(kernels, parts):
+        kinds.extend(getattr(part, "kind", tuple(part.shape)) for part in parts)
+        return prepare_parts(kernels, parts)
+
+    monkeypatch.setattr(matrices, "prepare_parts", record)
+    on_gpu = {"device": "cuda", "dtype": "float16", "max_running_requests": 2, "chunked_prefill_size": 32}
+    found, _ = score(tmp_path, model_impl="transformers", **(on_gpu if torch.cuda.is_available() else {}))
+    assert (found - expected).abs().median() < (0.05 if torch.cuda.is_available() else 1e-3)
+    assert set(kinds) - {(1, 64)} == {"fp8" if case == "latent" else "int4"}  # Qwen's gate of the shared expert
+
+
+@pytest.mark.slow
+def test_the_transformers_backend_quantizes_at_load(tmp_path):
+    device = {"device": "cuda", "dtype": "bfloat16", "max_running_requests": 2} if torch.cuda.is_available() else {}
+    make_checkpoint(tmp_path, "granitemoe", num_local_experts=2, attention_multiplier=0.2)
+    exact, before = score(tmp_path, **device)
+    found, after = score(tmp_path, quantization="int8", **device)
+    assert 0 < (found - exact).abs().mean() < 0.1 and after["weight"] < 0.8 * before["weight"]
 
 
 @pytest.mark.slow

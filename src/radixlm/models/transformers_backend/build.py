@@ -12,8 +12,8 @@ from radixlm.checkpoint.remote_code import import_class
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError, one_line
 from radixlm.model_loader.unused_weights import check_unused
-from radixlm.model_loader.weight_files import WeightFiles
 from radixlm.models.transformers_backend.attention import MaskRule
+from radixlm.models.transformers_backend.matrices import StoredWeights
 from radixlm.models.transformers_backend.probe import refuse
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -75,17 +75,17 @@ def build_on_meta(kind: Any, config: Any) -> Any:
     return model
 
 
-def load_model(kind: Any, config: Any, dtype: torch.dtype, files: WeightFiles | None) -> Any:
-    """The model in host memory, with random weights if there are no `files`."""
+def load_model(kind: Any, config: Any, dtype: torch.dtype, stored: StoredWeights | None) -> Any:
+    """The model in host memory, with random weights if none are `stored`."""
     options = {"dtype": dtype, "attn_implementation": "eager"}
     if dtype != torch.bfloat16:  # the one type that PyTorch has tuned grouped matrices for
         options["experts_implementation"] = "eager"
-    if files is None:
+    if stored is None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return kind._from_config(deepcopy(config), **options).eval()
 
-    tensors = {name: stored.read() for name, stored in files.tensors.items() if isinstance(stored.dtype, torch.dtype)}
+    tensors, files = dict(stored.floats), stored.files
     options["use_kernels"] = False  # by default, newer releases download layers' code from the hub and run it
     model, report = kind.from_pretrained(
         None, config=config, state_dict=tensors, ignore_mismatched_sizes=True, output_loading_info=True, **options

@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from typing import Any, cast
 
 from torch import Tensor
 
-from radixlm.config.args import ServerArgs, flag
+from radixlm.config.args import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers import Batch, Decoder, NoRope, VocabEmbedding
 from radixlm.layers.norms import Normalization
 from radixlm.layers.weights import Part, Weighted, WeightSource
+from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.weight_files import WeightFiles
 from radixlm.models.transformers_backend.attention import AttentionHook, PagedAttention
 from radixlm.models.transformers_backend.build import build_on_meta, explain_errors, find_class, load_model
+from radixlm.models.transformers_backend.matrices import PackedLinear, StoredWeights, pack_matrices, warm_up_experts
 from radixlm.models.transformers_backend.probe import probe_and_split
 
 
@@ -30,13 +33,15 @@ class TransformersDecoder(Decoder, Weighted):
     """The model's Python runs in every step, so it cannot use CUDA graphs or recorded CPU programs."""
 
     def __init__(self, config: Any, args: ServerArgs, context_length: int) -> None:
-        for name in ("quantization", "torchao_config", "enable_deterministic_inference"):
-            if getattr(args, name):
-                raise StartupError(f"{flag(name)} does not work with transformers' layers; leave it out")
-        if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
-            raise StartupError("a quantized checkpoint does not work with transformers' layers; use one in 16 bits")
+        if args.enable_deterministic_inference:
+            raise StartupError("--enable-deterministic-inference does not work with transformers' layers; leave it out")
+        config = deepcopy(config)
         self._config, self._context_length = config, context_length
         text = config.get_text_config()
+        schemes = [vars(part).pop("quantization_config", None) for part in (config, text)]  # transformers gets floats
+        if any(scheme and scheme.get("quant_method") == "mxfp4" for scheme in schemes):
+            raise StartupError("MXFP4 does not work with transformers' layers; use a checkpoint in another format")
+        self._is_quantized = bool(args.quantization or args.torchao_config or any(schemes))
         for part in (config, text):  # what training may have left on
             part.update({"return_dict": True, "output_router_logits": False, "output_hidden_states": False})
         with explain_errors(config):
@@ -47,12 +52,16 @@ class TransformersDecoder(Decoder, Weighted):
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         """The probe runs on the CPU, where a bad index in the model's code cannot poison the CUDA context."""
+        stored = StoredWeights(source, kernels.dtype) if isinstance(source, WeightFiles | QuantizedWeights) else None
         with explain_errors(self._config):
-            files = source if isinstance(source, WeightFiles) else None
-            self._model = load_model(self._class, self._config, kernels.dtype, files)
+            self._model = load_model(self._class, self._config, kernels.dtype, stored).requires_grad_(False)
             self._hook = AttentionHook(self._model)
-            self._body, self._head, self._calls = probe_and_split(self._model, self._hook, self._context_length)
+            split = probe_and_split(self._model, self._hook, self._context_length)
+        self._body, self._head, self._calls, called = split
+        # For floats on a GPU, PyTorch's grouped products are faster than one expert after another.
+        pack_matrices(self._body, called, kernels, stored, experts=self._is_quantized or kernels.backend == "cpu")
         self._model.to(kernels.device)
+        kernels.prepare(lambda: warm_up_experts(self._body))
         for call in self._calls:
             call.sinks = None if call.sinks is None else call.sinks.to(kernels.device, copy=True)
         self.blocks = cast(Any, self._calls)  # only their caches are looked at
@@ -61,7 +70,8 @@ class TransformersDecoder(Decoder, Weighted):
         return sum(parameter.numel() for parameter in self._model.parameters())
 
     def count_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self._model.parameters())
+        packed = (module.matrix for module in self._model.modules() if isinstance(module, PackedLinear))
+        return sum(weight.nbytes for weight in (*self._model.parameters(), *packed))
 
     def __call__(self, batch: Batch) -> Tensor:
         """The hidden states of the batch's output rows, after the final norm."""

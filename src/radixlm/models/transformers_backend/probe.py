@@ -26,6 +26,7 @@ class SplitModel(NamedTuple):
     body: nn.Module  # from tokens to final hidden states
     head: nn.Module  # from those, as `inputs_embeds`, to logits
     calls: list[AttentionCall]
+    called: set[nn.Module]  # the modules that ran
 
 
 class IdentityBody(nn.Module):
@@ -117,7 +118,7 @@ def probe_and_split(model: Any, attention: AttentionHook, context_length: int) -
             raise refuse(config, "it mixes tokens outside attention, or does not go by their position_ids")
     if logits.shape[2] != config.get_text_config().vocab_size:
         raise refuse(config, "it does not have one logit for each token of its vocabulary")
-    return SplitModel(body, head, first.calls)
+    return SplitModel(body, head, first.calls, set(outputs))
 
 
 def _copy_with(module: nn.Module, path: str, replacement: nn.Module) -> nn.Module:
