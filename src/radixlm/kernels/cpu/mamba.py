@@ -52,16 +52,19 @@ class CpuMambaOps(MambaOps):
 
     def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, states: KVView, *, is_gated: bool) -> Tensor:
         num_taps, num_channels = taps.shape
-        step = self._describe(x, num_channels, num_channels, states)
+        out: Tensor = self.kernels.empty(len(x), num_channels)
+        step = _describe(x, out, num_channels, states)
         self.kernels.launch(Launch(CausalConvArgs(step, taps, bias, states.work["owners"], num_taps, is_gated), len(x)))
-        return step.out
+        return out
 
     def scan(self, x: Tensor, convolved: Tensor, heads: MambaHeads, weights: ScanWeights, states: KVView) -> Tensor:
-        step = self._describe(x, heads.num_outputs, heads.num_channels, states)
+        out: Tensor = self.kernels.empty(len(x), heads.num_outputs)
+        step = _describe(x, out, heads.num_channels, states)
         scan = SelectiveScanArgs(step, convolved, *weights, heads.count, heads.num_groups, heads.dim, heads.state_dim)
         self.kernels.launch(Launch(scan, len(step.spans) * heads.num_outputs // LANES))
-        return step.out
+        return out
 
-    def _describe(self, x: Tensor, num_outputs: int, num_channels: int, states: KVView) -> RecurrentStep:
-        out, pool, work = self.kernels.empty(len(x), num_outputs), states.pool, states.work
-        return RecurrentStep(x, out, pool, work["spans"], work["stops"], x.shape[1], pool.shape[1], num_channels)
+
+def _describe(x: Tensor, out: Tensor, num_channels: int, states: KVView) -> RecurrentStep:
+    pool, work = states.pool, states.work
+    return RecurrentStep(x, out, pool, work["spans"], work["stops"], x.shape[1], pool.shape[1], num_channels)
