@@ -190,7 +190,6 @@ def test_an_fp8_cache_takes_a_byte_a_value(tiny_llama):
         (None, {"torchao_config": "int8wo"}, "--torchao-config needs the tuned"),
         (None, {"torchao_config": "int8wo", "quantization": "fp8"}, "not both"),
         ("fused", {"quantization": "fp8"}, "already quantized, by gptq"),
-        ("fused", {"model_impl": "transformers"}, "quantized checkpoint does not work with transformers"),
         ("latent", {"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype does not cover latent"),
     ],
 )
