@@ -28,6 +28,7 @@ class Sampling(Struct, frozen=True):
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias), ids distinct
+    bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the output may not complete
 
 
 class Stopping(Struct, frozen=True):
@@ -54,6 +55,17 @@ class Grammar(Struct, frozen=True):
     text: str  # llguidance's Lark, or GBNF
     field: str  # the API field that it came from, for error messages
     eos_token_ids: tuple[int, ...]  # allowed once the output matches; the same for every request
+
+
+class ReasoningLimit(Struct, frozen=True):
+    """When to close the model's reasoning, so that it answers. Markers are written without whitespace."""
+
+    max_tokens: int
+    closes_loops: bool
+    # For each block of reasoning that the reply may begin with: its opener, or "" if the prompt has opened it, and the
+    # tokens that close it.
+    blocks: tuple[tuple[str, tuple[int, ...]], ...]
+    ends: tuple[str, ...]  # the markers with which the model ends a block by itself
 
 
 MediaKind = Literal["image", "video"]
@@ -119,6 +131,7 @@ class Request(Struct, frozen=True, tag=True):
     priority: int = 0  # larger goes first
     cache_salt: str = ""  # requests share cached prefixes only under equal salts
     grammar: Grammar | None = None
+    reasoning: ReasoningLimit | None = None
     embeddings: bytes | None = None  # float32 [position, hidden], in place of those of the prompt's tokens
     hidden_states: Literal["all", "last"] | None = None  # of the positions computed, those to report
     unbroken: tuple[tuple[int, int], ...] = ()  # (start, end) of runs of the prompt inside which no chunk may end

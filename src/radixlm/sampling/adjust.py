@@ -1,11 +1,12 @@
-"""Penalties, logit bias and `min_new_tokens`, applied to logits in place.
+"""Penalties, logit bias, `min_new_tokens` and `bad_words`, applied to logits in place.
 
-What a sequence has generated is read from the device's token table, so all three are exact while steps overlap.
+What a sequence has generated is read from the device's token table, so all are exact while steps overlap.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -30,12 +31,18 @@ class Adjustment:
         self.stop_ids = np.fromiter(stopping.token_ids if stopping.min_new_tokens else (), np.int64)
         self.min_length = len(request.prompt) + stopping.min_new_tokens
         self.output_positions = range(len(request.prompt), len(request.prompt) + stopping.max_new_tokens)
+        self.bad_ids = np.array([word[-1] for word in sampling.bad_words], np.int64)
+        # For each token that must come before a bad one: (its word, how far back it is, its id).
+        leads = [
+            (i, back, word[-1 - back]) for i, word in enumerate(sampling.bad_words) for back in range(1, len(word))
+        ]
+        self.bad_leads = np.array(leads, np.int64).reshape(-1, 3)
 
     @staticmethod
     def is_needed(request: Request) -> bool:
         s = request.sampling
         penalizes = s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
-        return bool(penalizes or s.logit_bias or request.stopping.min_new_tokens)
+        return bool(penalizes or s.logit_bias or s.bad_words or request.stopping.min_new_tokens)
 
 
 def adjust(logits: Tensor, slots: Tensor, lengths: Tensor, adjustments: Sequence[Adjustment], tables: Tables) -> None:
@@ -66,3 +73,13 @@ def adjust(logits: Tensor, slots: Tensor, lengths: Tensor, adjustments: Sequence
         rows, ids = index([a.stop_ids for a in adjustments])
         too_short = lengths < upload(np.array([a.min_length for a in adjustments]), device)
         logits[rows, ids] = logits[rows, ids].masked_fill(too_short[rows], -2 * LIMIT)
+    if any(len(a.bad_ids) for a in adjustments):
+        rows, ids = index([a.bad_ids for a in adjustments])
+        first_words = accumulate((len(a.bad_ids) for a in adjustments[:-1]), initial=0)
+        leads = [a.bad_leads + np.array([first, 0, 0]) for a, first in zip(adjustments, first_words, strict=True)]
+        words, back, expected = upload(np.concatenate(leads), device).unbind(1)
+        own, at = slots[rows[words]], lengths[rows[words]] - back
+        differs = (tables.tokens[own, at.clamp(min=0)] != expected) | (at < tables.num_prompt_tokens[own])
+        num_differing = torch.zeros_like(ids).index_add_(0, words, differs.long())
+        ceilings = torch.where(num_differing > 0, LIMIT, -2 * LIMIT).to(logits.dtype)
+        logits.view(-1).scatter_reduce_(0, rows * logits.shape[1] + ids, ceilings, "amin")  # words may end alike

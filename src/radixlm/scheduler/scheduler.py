@@ -36,6 +36,7 @@ from radixlm.types import Finish, Logprob, Request
 
 if TYPE_CHECKING:
     from radixlm.grammar.matcher import GrammarMatcher
+    from radixlm.text.reasoning_tracker import ReasoningTracker
 
 MIN_AWAITED_TOKENS = 16  # a shorter common prefix is cheaper to compute twice than to wait for
 MAX_CALL_SHARE = 8  # so many of an API call's requests are treated like separate ones; the rest give way to others
@@ -97,9 +98,10 @@ class Scheduler:
         matcher: GrammarMatcher | None = None,
         restart: Restart | None = None,
         prompt_logprobs: Collection[Logprob] = (),
+        reasoning: ReasoningTracker | None = None,
     ) -> Sequence:
         """`prompt_logprobs` are those that another server has computed."""
-        seq = self.sequences[request.rid] = Sequence(request, namespace, matcher, restart)
+        seq = self.sequences[request.rid] = Sequence(request, namespace, matcher, restart, reasoning)
         seq.arrival, seq.round = next(self._arrivals), request.index // self._call_share
         seq.prompt_logprobs += prompt_logprobs
         if matcher:
@@ -203,14 +205,16 @@ class Scheduler:
         return advanced
 
     def find_constrained(self) -> dict[int, Sequence | None]:
-        """By slot, the sequences with a grammar that the latest plan samples for, once the earlier plans are committed.
+        """By slot, the sequences whose tokens in the latest plan need masks, once the earlier plans are committed.
 
-        None stands for one whose drafts a jump has made useless.
+        They have a grammar, or reasoning that may have to be closed within their span. None stands for one whose
+        drafts a jump has made useless.
         """
         step = self._in_flight[-1]
         found: dict[int, Sequence | None] = {}
-        for seq, alloc in step.batch if self.num_constrained else ():
-            if seq.matcher and seq.alloc is alloc:
+        for seq, alloc in step.batch:
+            is_masked = seq.matcher or (seq.reasoning and seq.reasoning.num_free <= step.num_drafts.get(seq, 0))
+            if is_masked and seq.alloc is alloc:
                 if seq.num_planned - step.num_drafts.get(seq, 0) == len(seq.tokens):
                     found[alloc.slot] = seq
                 elif seq in step.num_drafts:

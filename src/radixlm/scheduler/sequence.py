@@ -11,6 +11,7 @@ from radixlm.types import RULED_OUT, Finish, Logprob, Request
 
 if TYPE_CHECKING:
     from radixlm.grammar.matcher import GrammarMatcher
+    from radixlm.text.reasoning_tracker import ReasoningTracker
 
 Restart = tuple[int, Hashable]  # once a sequence has more tokens than this, it is computed afresh in that namespace
 
@@ -24,10 +25,12 @@ class Sequence:
         namespace: Hashable,
         matcher: GrammarMatcher | None = None,
         restart: Restart | None = None,
+        reasoning: ReasoningTracker | None = None,
     ) -> None:
         self.request = request
         self.call = request.call or request.rid
         self.matcher = matcher
+        self.reasoning = reasoning  # None once the reasoning is over
         self.namespace = namespace  # everything besides the tokens that determines its KV
         self.restart = restart
         self.tokens = request.prompt[:]  # append-only
@@ -103,6 +106,9 @@ class Sequence:
         stopping = self.request.stopping
         if stopping.max_new_tokens:
             self.tokens.append(token_id)
+        if self.reasoning:
+            self.reasoning.advance(token_id)
+            self.reasoning = None if self.reasoning.is_done else self.reasoning
         if len(self.tokens) - self.num_prompt_tokens >= stopping.max_new_tokens:
             return Finish("length")
         return Finish("stop", token_id) if token_id in stopping.token_ids else None

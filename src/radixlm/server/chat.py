@@ -76,7 +76,7 @@ class ChatPipeline:
 
     def make_requests(self, logprobs: LogprobQuery | None = None, *, hidden_states: bool = False) -> RequestGroup:
         with renaming_errors(self._field_names):
-            options = PromptOptions(self._final_params(), logprobs, "last" if hidden_states else None)
+            options = PromptOptions(self._final_params(), logprobs, "last" if hidden_states else None, self._spec)
             return self._body.make_requests(self._frontend, self._as_batch(), options)
 
     def tokenize(self) -> list[int]:

@@ -65,15 +65,15 @@ class TextStream:
         self._initials = frozenset(stop[0] for stop in stops)
         self._keep_match = keep_match
         self._decoder = _Utf8Decoder("replace")
-        self._is_partial = False  # the decoder holds the first bytes of a character
+        self.is_partial = False  # the decoder holds the first bytes of a character
         self._held = ""  # text that may be the start of a stop string
 
     def push(self, token_id: int) -> str:
         """Take one token; return the text that is now safe to send. Not to be called once `matched` is set."""
         text = self._pieces[token_id]
-        if self._is_partial or REPLACEMENT in text:
+        if self.is_partial or REPLACEMENT in text:
             text = self._decoder.decode(self._pieces.as_bytes(token_id))
-            self._is_partial = bool(self._decoder.getstate()[0])
+            self.is_partial = bool(self._decoder.getstate()[0])
         return self._scan(text) if self._stops else text
 
     def close(self) -> str:
@@ -104,6 +104,10 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._pieces = {skip: TokenTexts(tokenizer, skip_special_tokens=skip) for skip in (False, True)}
+
+    def open_unfiltered(self) -> TextStream:
+        """With special tokens, and without stop strings."""
+        return TextStream(self._pieces[False], (), keep_match=False)
 
     def open(self, request: Request) -> TextStream:
         stopping = request.stopping

@@ -12,6 +12,8 @@ from radixlm.engine.core.encoder_cache import EncoderCache
 from radixlm.engine.core.output_processor import OutputProcessor
 from radixlm.grammar.compiler import GrammarCompiler
 from radixlm.scheduler import Scheduler
+from radixlm.text.detokenizer import Detokenizer
+from radixlm.text.reasoning_tracker import ReasoningTracker
 from radixlm.types import Finish, Output, Request
 
 FULL = Finish("abort", message="the request queue is full; try again later", status_code=503)
@@ -27,9 +29,10 @@ class PendingRequests:
         outputs: OutputProcessor,
         encoder_cache: EncoderCache | None,
         compiler: GrammarCompiler,
+        detokenizer: Detokenizer | None,
         max_queued: int | None,
     ) -> None:
-        self._scheduler, self._admin, self._outputs = scheduler, admin, outputs
+        self._scheduler, self._admin, self._outputs, self._detokenizer = scheduler, admin, outputs, detokenizer
         self._encoder_cache, self._compiler, self._max_queued = encoder_cache, compiler, max_queued
         self._waiting: dict[str, Preparation] = {}  # by request id
         self._due: deque[tuple[str, Future[Any]]] = deque()
@@ -100,7 +103,10 @@ class PendingRequests:
             return
         namespace = self._admin.find_namespace(checked)  # the weights or the adapter may have changed meanwhile
         restart = self._admin.find_restart(namespace)
-        self._scheduler.add(checked, namespace, matcher, restart, prompt_logprobs if namespace == fetched_for else ())
+        limit, detokenizer = request.reasoning, self._detokenizer
+        reasoning = ReasoningTracker(limit, detokenizer.open_unfiltered()) if limit and detokenizer else None
+        scored = prompt_logprobs if namespace == fetched_for else ()
+        self._scheduler.add(checked, namespace, matcher, restart, scored, reasoning)
 
     def _advance(self, rid: str, preparation: Preparation, result: Any) -> None:
         try:

@@ -74,7 +74,9 @@ def _build(
         scheduler=scheduler,
         worker=worker,
         ranks=ranks,
-        pending=PendingRequests(scheduler, admin, outputs, encoder_cache, compiler, args.max_queued_requests),
+        pending=PendingRequests(
+            scheduler, admin, outputs, encoder_cache, compiler, detokenizer, args.max_queued_requests
+        ),
         preprocessor=MediaPreprocessor(encoder, wake) if encoder else None,
         outputs=outputs,
         admin=admin,

@@ -167,6 +167,7 @@ class InputProcessor:
             stream_interval=(params.stream_interval or self._args.stream_interval) if stream else 0,
             skip_special_tokens=params.skip_special_tokens and not grammar,  # a grammar allows only those it names
             grammar=grammar,
+            reasoning=resolver.reasoning(params, prompt.tokens, stopping, options.reply),
             embeddings=prompt.embeddings,
             hidden_states=options.hidden_states,
             media=prompt.media,

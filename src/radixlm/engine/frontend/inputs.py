@@ -9,6 +9,7 @@ from radixlm.engine.frontend.prompts import PromptBatch
 from radixlm.engine.frontend.sampling_params import ALIASES, SamplingParams, SamplingResolver
 from radixlm.engine.frontend.unsupported_fields import GENERATION, Refusals, is_given, refusals, refuse_unsupported
 from radixlm.engine.frontend.validation import Count, Label, NumTop, per_prompt
+from radixlm.text.parsers import ReplySpec
 from radixlm.types import LogprobQuery, MediaKind
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -46,6 +47,7 @@ class PromptOptions(NamedTuple):
     params: SamplingParams  # with the defaults applied
     logprobs: LogprobQuery | None = None
     hidden_states: Literal["all", "last"] | None = None
+    reply: ReplySpec | None = None  # of a chat
 
 
 class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):

@@ -6,7 +6,8 @@ A field added to `SamplingParams` is accepted by every route and by `Engine`, an
 import hashlib
 import json
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, Self
 
 from msgspec import Meta, Struct
@@ -18,12 +19,14 @@ from radixlm.engine.frontend.unsupported_fields import GENERATION, refuse_unsupp
 from radixlm.engine.frontend.validation import Count, parse, renaming_errors
 from radixlm.errors import RequestError, StartupError
 from radixlm.grammar.builder import KINDS, GrammarBuilder
+from radixlm.text.parsers import ReplySpec, ReplyStart
 from radixlm.text.tokenizer import Tokenizer
-from radixlm.types import EngineInfo, Grammar, Sampling, Stopping
+from radixlm.types import EngineInfo, Grammar, ReasoningLimit, Sampling, Stopping
 
 GREEDY_BELOW = 1e-6
 MIN_TOP_P = 1e-9  # keeps only the best token, as any smaller value would, and is not zero in float32
 SEED_BITS = 63
+MAX_BAD_TOKENS = 8192  # of all of a request's bad words, which are compared with its output at every step
 
 # The names that OpenAI, Anthropic, vLLM and llama.cpp have for our parameters.
 ALIASES = {
@@ -36,10 +39,15 @@ ALIASES = {
     "guided_regex": "regex",
     "guided_grammar": "ebnf",
     "grammar": "ebnf",
+    **dict.fromkeys(
+        ("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"),
+        "max_thinking_tokens",
+    ),
 }
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=256)]
+BadWord = Annotated[str, Meta(pattern=r"\S", max_length=256)]
 # The largest bias, divided by the smallest temperature and repetition penalty, is still finite in float32.
 Bias = Annotated[float, Meta(ge=-1e20, le=1e20)]
 
@@ -64,6 +72,9 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
     presence_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=2)] = 1.0
     logit_bias: Annotated[dict[int | str, Bias], Meta(max_length=4096)] = {}
+    bad_words: Annotated[tuple[BadWord, ...], Meta(max_length=1024)] = ()
+    max_thinking_tokens: Annotated[int, Meta(ge=-1)] = -1
+    close_thinking_loops: bool = False
     sampling_seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = ""
     stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=1024)] = ()
@@ -134,6 +145,7 @@ class SamplingResolver:
         self._ready = ready
         self._tokenizer = tokenizer
         self._preferred = preferred_params(args)
+        self._tokenize_bad_words = lru_cache(8)(self._find_bad_sequences)  # a batch repeats them
         self._seeds = random.Random(args.random_seed)
         eos = (*ready.eos_token_ids, tokenizer.eos_token_id if tokenizer else None)
         self._eos = frozenset(token for token in eos if token is not None and 0 <= token < ready.vocab_size)
@@ -163,7 +175,46 @@ class SamplingResolver:
             presence_penalty=params.presence_penalty,
             repetition_penalty=params.repetition_penalty,
             logit_bias=tuple(bias.items()),
+            bad_words=self._tokenize_bad_words(params.bad_words) if params.bad_words else (),
         )
+
+    def _find_bad_sequences(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+        """The tokens of each word, with and without a space before it."""
+        texts = [space + check_unicode("bad_words", word).lstrip() for word in words for space in ("", " ")]
+        encoded = self._require_tokenizer("bad_words").encode(texts, add_special_tokens=False)
+        sequences = {tuple(ids) for ids in encoded if ids and max(ids) < self._ready.vocab_size}
+        if sum(map(len, sequences)) > MAX_BAD_TOKENS:
+            raise RequestError("bad_words", f"may have {MAX_BAD_TOKENS // 2} tokens in all; send fewer")
+        return tuple(sorted(sequences))
+
+    def reasoning(
+        self, params: SamplingParams, prompt: Sequence[int], stopping: Stopping, spec: ReplySpec | None
+    ) -> ReasoningLimit | None:
+        """A chat has a `spec`. For any other prompt, its markers tell whether it leaves the reasoning open."""
+        budget, room = params.max_thinking_tokens, stopping.max_new_tokens
+        if not room or (budget < 0 and not params.close_thinking_loops):
+            return None
+        tokenizer = self._require_tokenizer("close_thinking_loops" if budget < 0 else "max_thinking_tokens")
+        if spec is None:
+            text, format = tokenizer.decode(prompt, skip_special_tokens=False), tokenizer.chat.format
+            is_open = ReplyStart.after(text, format, text) is ReplyStart.REASONING
+            spec = ReplySpec(format, ReplyStart.REASONING if is_open else ReplyStart.after(text, format))
+        if not (markers := spec.reasoning_blocks):
+            return None
+        closings = tokenizer.encode([closing for _, closing in markers], add_special_tokens=False)
+        blocks = tuple((opener, tuple(ids)) for (opener, _), ids in zip(markers, closings, strict=True))
+        if max(max(ids) for _, ids in blocks) >= self._ready.vocab_size:
+            raise RequestError(
+                "max_thinking_tokens", "the token that closes reasoning is not in the model's vocabulary"
+            )
+        if budget + len(blocks[0][1]) >= room:  # no answer could follow
+            budget = min(budget, room * 3 // 4)
+        return ReasoningLimit(room if budget < 0 else budget, params.close_thinking_loops, blocks, spec.reasoning_ends)
+
+    def _require_tokenizer(self, field: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(field, "needs the tokenizer; start without --skip-tokenizer-init")
+        return self._tokenizer
 
     def stopping(self, params: SamplingParams, num_prompt_tokens: int) -> Stopping:
         """A token limit that the client set must fit the context. A default one is lowered to the room that is left."""
@@ -195,8 +246,7 @@ class SamplingResolver:
         if (constraint := params.constraint) is None:
             return None
         grammar = self.grammars.read(constraint.kind, constraint.value)
-        if self._tokenizer is None:
-            raise RequestError(constraint.kind, "structured output needs the tokenizer (--skip-tokenizer-init)")
+        self._require_tokenizer(constraint.kind)
         return replace(grammar, field=constraint.field)  # named if it fails to compile later
 
 

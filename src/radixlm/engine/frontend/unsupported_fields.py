@@ -67,7 +67,7 @@ GENERATION = {
         **dict.fromkeys(("typical_p", "typ_p", "tfs_z"), 1),
     ),
     **unsupported("use n for several samples", "use_beam_search", beam_width=1, best_of=1, n_cmpl=1),
-    **unsupported("use logit_bias, or a regex", "bad_words allowed_token_ids custom_logit_processor logits_processors"),
+    **unsupported("use logit_bias, or a regex", "allowed_token_ids custom_logit_processor logits_processors"),
     **unsupported("leave it out", "watermark watermarking task", custom_params={}, vllm_xargs={}),
     # Stopping
     **unsupported("use max_tokens", n_predict=-1, t_max_predict_ms=-1, n_indent=0),
@@ -79,11 +79,6 @@ GENERATION = {
     # Chat
     **unsupported("use tools and tool_choice", "functions function_call", parse_tool_calls=True),
     **unsupported("use separate_reasoning", "thinking_forced_open", reasoning_format="auto", include_reasoning=True),
-    **unsupported(
-        "use reasoning_effort or max_tokens",
-        "max_thinking_tokens",
-        **dict.fromkeys(("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"), -1),
-    ),
     **unsupported("only text can be generated", "audio", modalities=["text"]),
     **unsupported("the server runs no tools; offer a function and run it yourself", "web_search_options"),
     **unsupported("the server moderates nothing", "moderation"),

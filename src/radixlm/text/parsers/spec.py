@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from msgspec import Meta, Struct
 
 from radixlm.text.parsers.formats import FINAL_CHANNEL, NEXT_MESSAGE, ReplyFormat
+from radixlm.text.parsers.scanner import compact
 
 
 class Tool(Struct):
@@ -67,6 +68,27 @@ class ReplySpec:
         if self.format.has_channels and self.start is not ReplyStart.ANSWER:
             return (closer and closer + NEXT_MESSAGE) + FINAL_CHANNEL
         return closer
+
+    @property
+    def reasoning_blocks(self) -> list[tuple[str, str]]:
+        """For each block of reasoning that the reply may begin with: its opener, and the text that closes it early."""
+        reasoning = self.format.reasoning
+        if reasoning is None or self.start not in (ReplyStart.UNDECIDED, ReplyStart.REASONING):
+            return []
+        opener = "" if self.start is ReplyStart.REASONING else reasoning.opener
+        if not self.format.has_channels:
+            return [(opener, reasoning.closer)]
+        # The model must be free to call a tool next, and so could begin a second block. After that it has to answer.
+        closing = reasoning.closer + NEXT_MESSAGE
+        return [(opener, closing), (NEXT_MESSAGE + reasoning.opener, closing + FINAL_CHANNEL)]
+
+    @property
+    def reasoning_ends(self) -> tuple[str, ...]:
+        """The markers that end reasoning, without whitespace. A call may begin before the reasoning is closed."""
+        assert self.format.reasoning is not None
+        calls = self.format.calls
+        call = compact(calls.trigger + calls.first + ("{" if calls.key else ""))
+        return (self.format.reasoning.closer, call) if self.tools else (self.format.reasoning.closer,)
 
     @property
     def allows_bare_calls(self) -> bool:
