@@ -30,6 +30,7 @@ MODEL = ("recurrent", "windows", "latent", "experts", "pictures", "shared_kv", "
 DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
 RANKS = ("tp", "pp", "dp_attention")
 OTHERS = ("lora", "quantization", "grammars", "host_tier", "disaggregation", "deterministic", "memory_release")
+OTHERS += ("thinking_budget",)
 
 # There is nothing to run: no supported family has both, or the two are values of one flag.
 ABSENT = [
@@ -41,13 +42,14 @@ ABSENT = [
     *map(set, combinations(DRAFTERS, 2)),
 ]
 NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization", "mamba", "short_conv"}
+CHANGE_THE_ANSWER = {"quantization", "lora", "grammars", "thinking_budget"}
 PAIRS = [pair for pair in combinations(MODEL + DRAFTERS + RANKS + OTHERS, 2) if set(pair) not in ABSENT]
 MANY_AT_ONCE = [
-    ("recurrent", "NEXTN", "host_tier"),
-    ("tp", "host_tier", "disaggregation"),
     ("shared_kv", "experts", "NGRAM", "lora", "quantization", "host_tier"),
     ("mamba", "experts", "NGRAM", "quantization", "lora", "host_tier"),
     ("short_conv", "EAGLE3", "lora", "host_tier"),
+    ("recurrent", "NEXTN", "host_tier", "thinking_budget"),
+    ("tp", "host_tier", "disaggregation", "thinking_budget"),
     ("recurrent", "experts", "NEXTN", "quantization", "lora", "grammars", "host_tier", "disaggregation"),
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "host_tier", "disaggregation", "memory_release"),
 ]
@@ -151,6 +153,7 @@ class Model:
     def list_settings(self, features):
         """Those that change the answer."""
         settings = {"model_path": self.path, **SIZES} | ({"quantization": "int8"} if "quantization" in features else {})
+        settings |= {"reasoning_parser": "qwen3"} if "thinking_budget" in features else {}
         return settings | ({"lora_paths": {"a": str(self.folder / "lora")}} if "lora" in features else {})
 
     def list_calls(self, features):
@@ -160,17 +163,21 @@ class Model:
         params.append({"temperature": 0, "logit_bias": {"70": 30}})
         if "grammars" in features:
             params[1] = params[1] | {"regex": r"[a-z]{3} and then [^q]{4} or [0-9]+"}
+        opener = "<think>" if "thinking_budget" in features else ""
+        if opener:
+            params = [each | {"max_thinking_tokens": budget} for each, budget in zip(params, (0, 2, 3, 5), strict=True)]
+            params[1] |= {"regex": r"[a-z]+</think> and [^q]+"} if "grammars" in features else {}
         fields = {"sampling_params": [each | {"max_new_tokens": 14, "ignore_eos": True} for each in params]}
         if self.mark:
             size = (180, 10) if self.family == "gemma4-e" else (24, 24)  # which it gives the fewest features
             fields["image_data"] = [seeing.noise(seed, *size) for seed in range(4)]
         if "lora" in features:
             fields["lora_path"] = ["a", None, None, "a"]
-        prompts = [[self.mark + document + question for document in DOCUMENTS] for question in ("", "Who did?")]
+        prompts = [[self.mark + text + question + opener for text in DOCUMENTS] for question in ("", "Who did?")]
         return [fields | {"prompt": each, "return_logprob": True} for each in prompts]
 
     def answer_plainly(self, features):
-        key = features & {"quantization", "lora", "grammars"}
+        key = features & CHANGE_THE_ANSWER
         if key not in self.answers:
             reference = {"device": "cpu", "dtype": "float32", "attention_backend": "torch_native"}
             plain = {"dtype": self.dtype} if "quantization" in key else reference
@@ -274,7 +281,9 @@ def test_features_compose(features, find_model, monkeypatch):
         assert min(num_cached[4:]) >= 32 and any(copy.is_load for copy in loads)
     if features.intersection(DRAFTERS):
         assert info["internal_states"][0]["avg_spec_accept_length"] > 1.05
-    for feature in features & {"lora", "quantization", "grammars"}:
+    if "thinking_budget" in features:
+        assert all("</think>" in reply["text"] for reply in replies)
+    for feature in features & CHANGE_THE_ANSWER:
         without = model.answer_plainly(features - {feature})
         assert [each["meta_info"]["output_token_logprobs"] for each in expected] != [
             each["meta_info"]["output_token_logprobs"] for each in without

@@ -47,6 +47,7 @@ class LogprobQuery(Struct, frozen=True):
     prompt_start: int | None = None  # score the prompt tokens after this index; None scores none
     num_top: int = 0
     token_ids: tuple[int, ...] = ()
+    wants_ranks: bool = False
 
 
 class Grammar(Struct, frozen=True):
@@ -235,6 +236,7 @@ class Logprob(Struct, frozen=True, array_like=True, gc=False):
     value: float
     packed_top: bytes = b""
     packed_chosen: bytes = b""
+    rank: int = 0  # 1 for the best token; 0 unless the query wants ranks
 
     @classmethod
     def of(cls, token_id: int, value: float, top: list[tuple[float, int]], chosen: list[float]) -> Logprob:

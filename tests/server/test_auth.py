@@ -38,7 +38,7 @@ OPEN_TO_ALL = PUBLIC | set(
     /parse_function_call /separate_reasoning /model_info /get_model_info /server_info /get_server_info /get_load
     /weight_version /get_weight_version /flush_cache /abort_request
     /v1/completions /v1/chat/completions /v1/models /v1/models/x /v1/loads /v1/tokenize /v1/detokenize
-    /v1/embeddings /v1/classify /v1/rerank /v1/score /v1/messages /v1/messages/count_tokens
+    /v1/embeddings /v1/classify /v1/rerank /rerank /v2/rerank /v1/score /v1/messages /v1/messages/count_tokens
     /v1/responses /v1/responses/input_tokens /v1/responses/x /v1/responses/x/cancel
     /v1/files /v1/files/x /v1/files/x/content /v1/batches /v1/batches/x /v1/batches/x/cancel
     """.split()  # noqa: SIM905

@@ -141,6 +141,21 @@ def test_rerank(reranker):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("route", ["/rerank", "/v2/rerank"])
+def test_rerank_as_open_webui_asks_for_it(reranker, route):
+    server, logits = reranker
+    body = {"model": "reranker", "query": "Who?", "documents": TEXTS[:2], "top_n": 2}
+    scores, order = logits([("Who?", document) for document in TEXTS[:2]]).sigmoid().sort(descending=True)
+    results = server.http.post(route, json=body).json()["results"]
+    assert_near([item["relevance_score"] for item in results], scores)
+    assert [(item["index"], item["document"]["text"]) for item in results] == [(i, TEXTS[i]) for i in order.tolist()]
+    for side, pair in ("right", ("Who?", "abcdefg")), ("left", ("Who?", "tuvwxyz")):
+        cut = {"documents": ["abcdefg" + "-" * 99 + "tuvwxyz"], "truncate_prompt_tokens": 14, "truncation_side": side}
+        (result,) = server.http.post(route, json=body | cut).json()["results"]
+        assert_near([result["relevance_score"]], logits([pair]).sigmoid())
+
+
+@pytest.mark.slow
 def test_classify_with_one_label(reranker):
     server, logits = reranker
     raw = server.http.post("/classify", json={"text": TEXTS}).json()

@@ -15,7 +15,6 @@ BODIES = {
 }
 # Each field with a value that asks for something, one that asks for nothing, and words of the advice.
 REFUSED = {
-    "bad_words": (["no"], [], "logit_bias"),
     "allowed_token_ids": ([1], None, "logit_bias"),
     "repeat_penalty": (1.1, 1.0, "repetition_penalty"),
     "n_predict": (5, -1, "max_tokens"),
@@ -23,13 +22,9 @@ REFUSED = {
     "mirostat": (2, 0, "top_p"),
     "dry_multiplier": (0.8, 0.0, "repetition_penalty"),
     "use_beam_search": (True, False, "use n"),
-    "prompt_logprobs": (0, None, "echo"),
-    "truncate_prompt_tokens": (5, None, "--allow-auto-truncate"),
-    "thinking_token_budget": (0, -1, "reasoning_effort"),
     "include_reasoning": (False, True, "separate_reasoning"),
     "chat_template": ("{{ 1 }}", "", "--chat-template"),
     "mm_processor_kwargs": ({"max_pixels": 1}, {}, "detail"),
-    "return_token_ids": (True, False, "output_ids"),
     "return_routed_experts": (True, False, "leave it out"),
     "use_audio_in_video": (True, False, "send text"),
     "stop_regex": ("a", None, "use stop"),
@@ -74,7 +69,9 @@ def test_a_missing_feature_is_refused_only_if_it_is_asked_for(server, route):
         (CHAT, {"structured_outputs": {"regex": "a", "disable_any_whitespace": True}}, "--constrained-json"),
         (CHAT, {"guided_regex": "("}, "regex"),
         ("/tokenize", {"with_pieces": True, "prompt": "a"}, "/detokenize"),
-        ("/v1/score", {"truncate_prompt_tokens": 1, "items": ["a"], "label_token_ids": [1]}, "shorten"),
+        ("/v1/score", {"instruction": "a", "items": ["a"], "label_token_ids": [1]}, "into the text"),
+        ("/v1/messages", {"prompt_logprobs": 0}, "/v1/completions"),
+        ("/generate", {"thinking_token_budget": 0}, "belongs in sampling_params, as max_thinking_tokens"),
         ("/v1/embeddings", {"normalize": False, "input": "a"}, "pooling configuration"),
     ],
 )

@@ -29,6 +29,8 @@ class Readout:
         values = logprobs.gather(1, token_ids.long().clamp_(0, logits.shape[1] - 1)[:, None])[:, 0]
         chosen = logprobs.gather(1, upload(wanted, logits.device)) if wanted.size else logprobs[:, :0].clone()
         self._columns = [download(column) for column in (token_ids, values, *top, chosen)]
+        wants_ranks = any(query.wants_ranks for query in queries)
+        self._ranks = download((logprobs > values[:, None]).sum(dim=1) + 1) if wants_ranks else None
 
     def collect(self) -> list[Logprob]:
         token_ids, values, top_values, top_ids, wanted = (column.numpy() for column in self._columns)
@@ -37,10 +39,17 @@ class Readout:
         top = np.empty(top_ids.shape, "f4,i4")  # laid out as `types.RANKED`
         top["f0"], top["f1"] = top_values, top_ids
         counts, wanted = (top_values > RULED_OUT).sum(axis=1).tolist(), wanted.astype(np.float32, copy=False)
-        rows = zip(self._queries, token_ids.tolist(), values.tolist(), top, counts, wanted, strict=True)
+        ranks = [0] * len(counts) if self._ranks is None else self._ranks.tolist()
+        rows = zip(self._queries, token_ids.tolist(), values.tolist(), top, counts, wanted, ranks, strict=True)
         return [
-            Logprob(token, value, best[: min(count, query.num_top)].tobytes(), chosen[: len(query.token_ids)].tobytes())
-            for query, token, value, best, count, chosen in rows
+            Logprob(
+                token,
+                value,
+                best[: min(count, query.num_top)].tobytes(),
+                chosen[: len(query.token_ids)].tobytes(),
+                rank * query.wants_ranks,
+            )
+            for query, token, value, best, count, chosen, rank in rows
         ]
 
 

@@ -1,4 +1,4 @@
-"""The routes of pooling models: OpenAI's embeddings, and SGLang's /encode, /classify and /v1/rerank."""
+"""The routes of pooling models: OpenAI's embeddings, Cohere's /rerank, and SGLang's /encode, /classify, /v1/rerank."""
 
 import base64
 import time
@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import IndexedOutput
-from radixlm.engine.frontend.pooling import Dimensions, EncodeInput, PoolingCall, PoolingOptions
+from radixlm.engine.frontend.pooling import Dimensions, EncodeInput, PoolingCall, PoolingOptions, sigmoid
 from radixlm.engine.frontend.prompts import PromptBatch
 from radixlm.engine.frontend.validation import Label, renaming_errors
 from radixlm.errors import RequestError
@@ -37,6 +37,7 @@ class RerankBody(PoolingOptions):
     documents: Annotated[list[str | Passage], Meta(min_length=1)]
     top_n: Annotated[int, Meta(ge=1)] | None = None
     return_documents: bool = True
+    model: Label = "default"
 
 
 class EncodeWriter(ReplyWriter):
@@ -95,13 +96,28 @@ class RerankWriter(ReplyWriter):
             self._call = frontend.pooler.score_pairs([(body.query, each) for each in self._documents], body)
         self.group = self._call.group
 
-    def whole(self, outputs: list[IndexedOutput]) -> list[dict[str, Any]]:
+    def whole(self, outputs: list[IndexedOutput]) -> Any:
         ranked = sorted(enumerate(self._call.scores(outputs)), key=lambda entry: -entry[1]["embedding"])
         return [
             {"score": result["embedding"], "index": index, "meta_info": result["meta_info"]}
             | ({"document": self._documents[index]} if self._body.return_documents else {})
             for index, result in ranked[: self._body.top_n]
         ]
+
+
+class RelevanceWriter(RerankWriter):
+    """The shape of Cohere, Jina and vLLM, whose clients expect scores between 0 and 1."""
+
+    def whole(self, outputs: list[IndexedOutput]) -> dict[str, Any]:
+        values = self._call.vectors(outputs)[:, 0]
+        scores = (values if self._call.model.squashes_scores else sigmoid(values)).tolist()
+        results = [
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": {"text": self._documents[index]}} if self._body.return_documents else {})
+            for index in (-values).argsort(kind="stable")[: self._body.top_n].tolist()
+        ]
+        head = {"id": f"rerank-{self.group.id}", "model": self._body.model}
+        return head | {"results": results, "usage": prompt_usage(self.group)}
 
 
 def _pool_input(frontend: Frontend, body: ClassifyBody, dimensions: int | None) -> PoolingCall:
@@ -127,3 +143,4 @@ add_json_route(routes, ["/v1/embeddings"], EmbeddingBody, EmbeddingWriter)
 add_json_route(routes, ["/encode", "/classify"], EncodeInput, EncodeWriter, methods=["POST", "PUT"])
 add_json_route(routes, ["/v1/classify"], ClassifyBody, ClassifyWriter)
 add_json_route(routes, ["/v1/rerank"], RerankBody, RerankWriter, methods=["POST", "PUT"])
+add_json_route(routes, ["/rerank", "/v2/rerank"], RerankBody, RelevanceWriter)

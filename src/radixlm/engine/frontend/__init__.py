@@ -69,7 +69,7 @@ class Frontend:
             self.ready = transport.start(self.tokenizer.backend if self.tokenizer else None, self.client)
         media = MediaInputs(policy, self.ready.markers, self.tokenizer, self.client)
         self.input_processor = InputProcessor(args, self.ready, self.tokenizer, limits, media, self.admin.find_adapter)
-        self.pooler = PoolingProcessor(args, self.ready, self.tokenizer, self.input_processor)
+        self.pooler = PoolingProcessor(self.ready, self.tokenizer, self.input_processor)
         threading.Thread(target=self._watch, name="radixlm-watchdog", daemon=True).start()
 
     def require_tokenizer(self) -> Tokenizer:

@@ -95,14 +95,16 @@ class InputProcessor:
         if any(each.params.n != num_samples for each in options):
             raise RequestError("n", "must be the same for every prompt")
         self._check_count("n", count * num_samples)
-        self._check_values(batch.field, num_samples * self.prompts.estimate_least_tokens(batch.field, batch.values))
+        num_reserved = max(each.params.max_new_tokens or 0 for each in options)
+        prompts = self.prompts.truncating(call.truncate_prompt_tokens, call.truncation_side != "right", num_reserved)
+        self._check_values(batch.field, num_samples * prompts.estimate_least_tokens(batch.field, batch.values))
 
         call_id, identities = self._identify(call, count, batch.is_batch)
         bootstraps = read_bootstraps(self._args, call, batch, num_samples)
         adapters = list(map(self._find_adapter, per_prompt("lora_path", call.lora_path, count)))
         requests: list[Request] = []
         num_values = num_logprobs = 0
-        for i, prompt in enumerate(self.prompts.read(batch)):
+        for i, prompt in enumerate(prompts.read(batch)):
             identity, params = identities[i] | {"bootstrap": bootstraps[i], "adapter": adapters[i]}, options[i].params
             with renaming_errors(params.given_as):
                 request = self._build(prompt, options[i], identity, stream)
@@ -186,7 +188,7 @@ class InputProcessor:
         if not isinstance(query.token_ids, int) and len(query.token_ids) > MAX_CHOSEN_TOKENS:
             raise RequestError("token_ids_logprob", f"may name at most {MAX_CHOSEN_TOKENS} tokens")
         token_ids = check_token_ids("token_ids_logprob", query.token_ids, vocab_size)
-        return LogprobQuery(start, query.num_top, tuple(token_ids))
+        return replace(query, prompt_start=start, token_ids=tuple(token_ids))
 
     def _check_count(self, field: str, num_requests: int) -> None:
         if num_requests > self.limits.num_requests:

@@ -29,6 +29,8 @@ class CallOptions(Struct, kw_only=True):
     extra_key: Label | list[Label | None] | None = None
     cache_salt: Label | list[Label | None] | None = None
     lora_path: Label | list[Label | None] | None = None  # an adapter's name
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 keeps as many as fit
+    truncation_side: Literal["left", "right"] | None = None
     data_parallel_rank: Count | None = None
     routed_dp_rank: Count | None = None  # newer SGLang's name for the same
     bootstrap_host: Label | list[Label | None] | None = None

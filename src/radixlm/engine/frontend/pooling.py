@@ -8,16 +8,14 @@ from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-import tokenizers
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from radixlm.config import ServerArgs
 from radixlm.engine.frontend.engine_client import IndexedOutput
 from radixlm.engine.frontend.input_processor import InputProcessor, RequestGroup
 from radixlm.engine.frontend.inputs import CallOptions
 from radixlm.engine.frontend.outputs import Result
-from radixlm.engine.frontend.prompts import PromptBatch
+from radixlm.engine.frontend.prompts import PromptBatch, PromptProcessor
 from radixlm.engine.frontend.unsupported_fields import POOLING, Refusals
 from radixlm.errors import EngineError, RequestError
 from radixlm.text.tokenizer import Tokenizer, encode_in_groups
@@ -108,16 +106,10 @@ class PoolingCall:
 
 
 class PoolingProcessor:
-    def __init__(
-        self, args: ServerArgs, ready: EngineInfo, tokenizer: Tokenizer | None, processor: InputProcessor
-    ) -> None:
+    def __init__(self, ready: EngineInfo, tokenizer: Tokenizer | None, processor: InputProcessor) -> None:
         self._ready = ready
         self._processor = processor
         self._backend = tokenizer.backend if tokenizer else None
-        if self._backend and ready.pooling and args.allow_auto_truncate:
-            # The tokenizer cuts a text, since it knows which special tokens must stay at the end.
-            self._backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-            self._backend.enable_truncation(max(ready.max_length, self._backend.num_special_tokens_to_add(True) + 2))
 
     @property
     def model(self) -> Pooling:
@@ -132,7 +124,10 @@ class PoolingProcessor:
             raise RequestError("dimensions", "a classifier's logits cannot be shortened; leave it out")
         if dimensions and dimensions > model.size:
             raise RequestError("dimensions", f"the model's embeddings have only {model.size}")
-        prompts = self._tokenize([values]) if field == "text" else (self._check(field, ids) for ids in values)
+        reader = self._choose_reader(options)
+        prompts = (
+            self._tokenize(reader, [values]) if field == "text" else (self._check(reader, field, x) for x in values)
+        )
         group = self._processor.process_pooled(field, prompts, len(values), options, is_batch=batch.is_batch)
         return PoolingCall(group, model, dimensions)
 
@@ -142,34 +137,50 @@ class PoolingProcessor:
             raise RequestError("model", f"this model gives {gives}; reranking needs a cross-encoder with one score")
         if sum(len(query) + len(document) for query, document in pairs) > MAX_PAIR_CHARS:
             raise RequestError("text", f"the pairs of a call may have {MAX_PAIR_CHARS} characters; split it")
-        prompts = self._tokenize([list(column) for column in zip(*pairs, strict=True)])
+        prompts = self._tokenize(self._choose_reader(options), [list(column) for column in zip(*pairs, strict=True)])
         group = self._processor.process_pooled("text", prompts, len(pairs), options, is_batch=True)
         return PoolingCall(group, model, applies_sigmoid=model.squashes_scores)
 
-    def _tokenize(self, columns: list[list[str]]) -> Iterator[array[int]]:
+    def _choose_reader(self, options: CallOptions) -> PromptProcessor:
+        return self._processor.prompts.truncating(options.truncate_prompt_tokens, options.truncation_side == "left")
+
+    def _tokenize(self, reader: PromptProcessor, columns: list[list[str]]) -> Iterator[array[int]]:
         """`columns` are the texts, or the first and the second texts of pairs."""
-        model, columns = self.model, [self._processor.prompts.check_texts(texts) for texts in columns]
+        model, columns = self.model, [reader.check_texts(texts) for texts in columns]
         assert self._backend is not None  # or the texts were refused
         columns[0] = [model.prefix + text for text in columns[0]]
         if model.lowercases:
             columns = [[text.lower() for text in texts] for texts in columns]
         rows: list[Any] = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
-        for encoding in encode_in_groups(
-            self._backend, [rows[i] for i in self._processor.prompts.find_suspects(*columns)]
-        ):
-            self._check("text", encoding.ids)
+        for encoding in encode_in_groups(self._backend, [rows[i] for i in reader.find_suspects(*columns)]):
+            self._check(reader, "text", encoding.ids)
         for encoding in encode_in_groups(self._backend, rows):
-            prompt = self._check("text", encoding.ids)
+            kept = _truncate(encoding, reader) if reader.truncates and len(encoding) > reader.max_tokens else None
+            prompt = self._check(reader, "text", encoding.ids if kept is None else np.array(encoding.ids)[kept])
             if model.has_segments and len(columns) > 1:
                 ids = np.frombuffer(prompt, np.intc)
-                ids[np.array(encoding.type_ids[: len(ids)]) > 0] += self._ready.vocab_size
+                ids[np.array(encoding.type_ids)[slice(None) if kept is None else kept][: len(ids)] > 0] += (
+                    self._ready.vocab_size
+                )
             yield prompt
 
-    def _check(self, field: str, ids: Any) -> array[int]:
-        prompt = self._processor.prompts.check(field, ids)
+    def _check(self, reader: PromptProcessor, field: str, ids: Any) -> array[int]:
+        prompt = reader.check(field, ids)
         if prompt[-1] == (pad := self.model.pad_token_id):
             del prompt[np.flatnonzero(np.frombuffer(prompt, np.intc) != pad).max(initial=0) + 1 :]
         return prompt
+
+
+def _truncate(encoding: Any, reader: PromptProcessor) -> NDArray[np.bool_]:
+    """Which tokens to keep: the special ones, and of two texts the shorter one whole if it fits in half the room."""
+    owners = np.array([-1 if owner is None else owner for owner in encoding.sequence_ids])
+    kept = owners < 0
+    room = max(reader.max_tokens - int(kept.sum()), 0)
+    shorter, longer = sorted((np.flatnonzero(owners == owner) for owner in (0, 1)), key=len)
+    share = min(len(shorter), room // 2)
+    for positions, count in (shorter, share), (longer, room - share):
+        kept[(positions[::-1] if reader.keeps_end else positions)[:count]] = True
+    return np.asarray(kept)
 
 
 def sigmoid(logits: NDArray[np.float32]) -> NDArray[np.float32]:

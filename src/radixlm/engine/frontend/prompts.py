@@ -5,11 +5,13 @@ from __future__ import annotations
 import random
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from heapq import nlargest
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from radixlm.engine.frontend.input_embeds import check_embeddings, split_embeddings
 from radixlm.engine.frontend.media_inputs import MediaInputs
@@ -28,6 +30,8 @@ STRIDE_CHARS = 32 * SNIPPET_CHARS
 MIN_ESTIMATED_CHARS = 1 << 21  # of a batch; a smaller one is soon counted exactly
 ESTIMATE_MARGIN = 0.75
 MAX_SUSPECTS = 4
+
+Sliced = TypeVar("Sliced", str, "array[int]")
 
 
 class PromptBatch(NamedTuple):
@@ -68,7 +72,23 @@ class PromptProcessor:
         self._ready = ready
         self._tokenizer = tokenizer
         self._media = media
-        self._truncates = truncates
+        self.truncates = truncates
+        self.max_tokens = ready.max_prompt_length
+        self.keeps_end = False  # of a prompt that is truncated
+
+    def truncating(self, num_tokens: int | None, keeps_end: bool, num_reserved: int = 0) -> PromptProcessor:
+        """For a call with `truncate_prompt_tokens`. Its -1 leaves room for `num_reserved` new tokens."""
+        if num_tokens is None:
+            return self
+        if num_tokens == -1:
+            num_tokens = self._ready.max_length - num_reserved
+        if num_tokens < 1:
+            raise RequestError(
+                "truncate_prompt_tokens", "leaves no token of the prompt; raise it, or ask for fewer new tokens"
+            )
+        other = copy(self)
+        other.truncates, other.keeps_end, other.max_tokens = True, keeps_end, min(num_tokens, self.max_tokens)
+        return other
 
     def read(self, batch: PromptBatch) -> Iterator[TokenizedPrompt]:
         field = batch.field
@@ -79,11 +99,16 @@ class PromptProcessor:
                 embedded = check_embeddings(value, self._ready.hidden_size)
                 tokens = self.check(field, [0] * embedded.num_tokens)
                 num_bytes = len(embedded.values) // embedded.num_tokens * len(tokens)
-                yield TokenizedPrompt(tokens, (), embedded.values[:num_bytes], embedded.digest)
+                if self.keeps_end and len(tokens) < embedded.num_tokens:
+                    yield TokenizedPrompt(tokens, (), embedded.values[-num_bytes:], f"{embedded.digest}[-{num_bytes}:]")
+                else:
+                    yield TokenizedPrompt(tokens, (), embedded.values[:num_bytes], embedded.digest)
                 continue
             tokens = self.check(field, value)
-            if placed and placed[-1].runs[-1][1] > len(tokens):  # truncation may cut only text
-                raise self._too_long(field, f"{len(value)} tokens")
+            if shift := self.keeps_end * (len(value) - len(tokens)):
+                placed = tuple(replace(p, runs=tuple((a - shift, b - shift) for a, b in p.runs)) for p in placed)
+            if placed and (placed[0].runs[0][0] < 0 or placed[-1].runs[-1][1] > len(tokens)):
+                raise self._too_long(field, f"{len(value)} tokens, and truncation may cut only text")
             yield TokenizedPrompt(tokens, placed)
 
     def expand(self, batch: PromptBatch) -> Iterator[tuple[Any, tuple[PlacedMedia, ...]]]:
@@ -119,7 +144,7 @@ class PromptProcessor:
 
         They are checked ahead of the rest, so that their refusal does not wait for all the rows before them.
         """
-        if self._truncates or len(columns[0]) < 2 or sum(map(count_bytes, chain(*columns))) <= BYTES_PER_CALL:
+        if self.truncates or len(columns[0]) < 2 or sum(map(count_bytes, chain(*columns))) <= BYTES_PER_CALL:
             return []
         room = self._ready.max_prompt_length * ESTIMATE_MARGIN
         rows = {index: row for index, row in enumerate(zip(*columns, strict=True)) if sum(map(count_bytes, row)) > room}
@@ -130,19 +155,18 @@ class PromptProcessor:
         """Well under the tokens of a huge batch of texts, found without tokenising it all. For other inputs, 0."""
         if field != "text" or self._tokenizer is None or sum(map(len, inputs)) < MIN_ESTIMATED_CHARS:
             return 0
-        room = self._ready.max_prompt_length
-        return int(ESTIMATE_MARGIN * sum(min(count, room) for count in self._estimate_tokens(inputs)))
+        return int(ESTIMATE_MARGIN * sum(min(count, self.max_tokens) for count in self._estimate_tokens(inputs)))
 
     def check_texts(self, texts: list[str]) -> list[str]:
         """`texts`, fit to be tokenised. Under truncation, each is cut a little past the tokens that can be used."""
         if self._tokenizer is None:
             raise RequestError("text", "there is no tokenizer (--skip-tokenizer-init); send input_ids")
         limit = self._ready.max_length * MAX_CHARS_PER_TOKEN
-        if not self._truncates and (longest := max(map(len, texts), default=0)) > limit:
+        if not self.truncates and (longest := max(map(len, texts), default=0)) > limit:
             raise self._too_long("text", f"{longest} characters")
-        texts = [check_unicode("text", text[:limit]) for text in texts]
-        if self._truncates:
-            return [text[: self._find_overflow(text)] for text in texts]
+        texts = [check_unicode("text", self._keep(text, limit)) for text in texts]
+        if self.truncates:
+            return [self._keep(text, self._find_overflow(text) or limit) for text in texts]
         long = [text for text in texts if self._is_long(text)]
         for text in [*(long[index] for index in self.find_suspects(long)), *long]:
             if self._find_overflow(text):
@@ -151,23 +175,27 @@ class PromptProcessor:
 
     def check(self, field: str, ids: Any) -> array[int]:
         ids = _as_list(field, ids)
-        if len(ids) > self._ready.max_prompt_length and not self._truncates:
+        if len(ids) > self._ready.max_prompt_length and not self.truncates:
             raise self._too_long(field, f"{len(ids)} tokens")
         prompt = check_token_ids(field, ids, self._ready.vocab_size)
         if not prompt:
             raise RequestError(field, "must not be empty")
-        del prompt[self._ready.max_prompt_length :]
-        return prompt
+        return self._keep(prompt, self.max_tokens)
+
+    def _keep(self, items: Sliced, count: int) -> Sliced:
+        """The part that truncation keeps."""
+        return items if len(items) <= count else items[-count:] if self.keeps_end else items[:count]
 
     def _is_long(self, text: str) -> bool:
         return count_bytes(text) > max(USUAL_BYTES_PER_TOKEN * self._ready.max_length, PART_CHARS)
 
     def _find_overflow(self, text: str) -> int | None:
-        """The length of a prefix of a long text that is certain to pass the context, if one is found."""
+        """How much of a long text, from the side that is kept, is certain to pass the context, if that is found."""
         assert self._tokenizer is not None
         room = self._ready.max_length
         for start in range(0, len(text), PART_CHARS) if self._is_long(text) else ():
-            (ids,) = self._tokenizer.encode([text[start : start + PART_CHARS]])
+            first = max(len(text) - start - PART_CHARS, 0) if self.keeps_end else start
+            (ids,) = self._tokenizer.encode([text[first : first + PART_CHARS]])
             room -= len(ids) - TOKENS_PER_CUT
             if room < 0:
                 return start + PART_CHARS
@@ -188,7 +216,7 @@ class PromptProcessor:
 
     def _too_long(self, field: str, size: str) -> RequestError:
         # Clients recognise an overflow by these words.
-        problem = f"the prompt is too long ({size}): it must be under {self._ready.max_prompt_length + 1} tokens"
+        problem = f"the prompt is too long ({size}): it must be under {self.max_tokens + 1} tokens"
         return RequestError(field, f"{problem} (context_length_exceeded)")
 
 

@@ -37,7 +37,7 @@ class Scoring:
             raise RequestError("items", "the query and the items must be all texts, or all lists of token ids")
         if len(query) * len(items) > MAX_REPEATED:
             raise RequestError("items", f"the query's length times their number may be {MAX_REPEATED}; split the call")
-        if query and isinstance(query, list):
+        if query and isinstance(query, list) and call.truncate_prompt_tokens is None:
             processor.prompts.check("query", query)
         prompts = [item + query if call.item_first else query + item for item in items]
         # No defaults are applied: scores are the model's own, whatever --preferred-sampling-params says.

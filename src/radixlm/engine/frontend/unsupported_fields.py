@@ -43,7 +43,6 @@ def _asks_for_nothing(value: Any, neutral: Any) -> bool:
 
 _ANY_MODEL = {
     **unsupported("send text, pictures or video", "audio_data use_audio_in_video"),
-    **unsupported("shorten the prompt, or start with --allow-auto-truncate", "truncate_prompt_tokens"),
     **unsupported("choose the template with --chat-template", "chat_template"),
     **unsupported("send input_embeds to /generate", "input_embeds prompt_embeds positional_embed_overrides"),
     **unsupported("name the adapter in model or lora_path", "lora"),
@@ -87,13 +86,13 @@ GENERATION = {
     # Additions to the reply
     **unsupported(
         "use return_logprob on /generate, logprobs on /v1/completions (with echo for the prompt's) or in chat",
-        "echo logprobs prompt_logprobs logprob_token_ids post_sampling_probs return_logprob token_ids_logprob",
+        "echo logprobs logprob_token_ids post_sampling_probs return_logprob token_ids_logprob",
         top_logprobs=0,
         n_probs=0,
     ),
     **unsupported(
         "/generate returns output_ids and meta_info, and /tokenize the prompt's ids",
-        "return_token_ids return_tokens return_tokens_as_token_ids return_prompt_token_ids return_prompt_text "
+        "return_tokens return_tokens_as_token_ids return_prompt_token_ids return_prompt_text "
         "return_input_ids_in_sglext return_output_ids_in_sglext return_meta_info return_hidden_states "
         "return_cached_tokens_details return_spec_tokens_details",
     ),
@@ -102,6 +101,7 @@ GENERATION = {
     ),
     **unsupported("pair servers with bootstrap_host and bootstrap_room", kv_transfer_params={}, ec_transfer_params={}),
     # Our own, on the wrong route
+    **refusals("is a field of /v1/completions and /v1/chat/completions", "prompt_logprobs return_token_ids"),
     **refusals("is a field of /generate; here, sampling parameters go at the top level", sampling_params={}),
     **refusals("is a field of /generate; in chat, put files into the messages", "image_data video_data"),
     **refusals("is a field of /generate; /v1/completions takes token ids in prompt", "input_ids"),
@@ -113,7 +113,7 @@ POOLING = {
     **refusals("only text and token ids can be pooled; leave it out", "image_data video_data input_embeds"),
     **unsupported("render the conversation with /tokenize, and send its ids", "messages"),
     **unsupported("put the instruction into the text", "instruct instruction"),
-    **unsupported("shorten the text yourself", max_tokens_per_doc=0, max_tokens_per_query=0),
+    **unsupported("use truncate_prompt_tokens", max_tokens_per_doc=0, max_tokens_per_query=0),
     **unsupported("send token ids", add_special_tokens=True),
     **unsupported(
         "the checkpoint's pooling configuration decides this",

@@ -24,7 +24,17 @@ USER_PREFIX = "/v1/"
 SESSION_PATHS = frozenset({"/open_session", "/close_session"})  # the only user routes on which a GET has an effect
 USER_PATHS = SESSION_PATHS | {
     *("/generate", "/parse_function_call", "/separate_reasoning"),
-    *("/encode", "/classify", "/tokenize", "/detokenize", "/tokenizer_info", "/openapi.json", "/live"),
+    *(
+        "/encode",
+        "/classify",
+        "/rerank",
+        "/v2/rerank",
+        "/tokenize",
+        "/detokenize",
+        "/tokenizer_info",
+        "/openapi.json",
+        "/live",
+    ),
     *("/model_info", "/get_model_info", "/server_info", "/get_server_info"),
     *("/get_load", "/weight_version", "/get_weight_version"),
 }

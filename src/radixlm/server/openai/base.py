@@ -10,9 +10,8 @@ from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import IndexedOutput
 from radixlm.server.generation import GenerationBody, StreamOptions
 from radixlm.server.http_flow import ReplyWriter
+from radixlm.server.openai.token_report import TokenReport
 from radixlm.types import Finish, Output
-
-LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 Choice = dict[str, Any]
 
@@ -21,9 +20,10 @@ class ChoicesWriter(ReplyWriter):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    _report: TokenReport
 
     def __init__(self, frontend: Frontend, body: GenerationBody, options: StreamOptions | None) -> None:
-        """A subclass sets `group` first."""
+        """A subclass sets `group` and `_report` first."""
         self._token_texts = frontend.require_tokenizer().token_texts
         self._reports_cache = frontend.args.enable_cache_report
         self._options = options or StreamOptions()
@@ -50,7 +50,7 @@ class ChoicesWriter(ReplyWriter):
         choices = []
         for index, output in sorted(outputs, key=lambda each: each[0]):
             self._count(index, output)
-            choices.append(_add_hidden_states(self._choice(index, output), output))
+            choices.append(self._extend(self._choice(index, output), output))
         return {
             **self._head,
             "object": self.whole_object,
@@ -64,8 +64,8 @@ class ChoicesWriter(ReplyWriter):
         self._count(index, output)
         usage = self._usage() if self._options.continuous_usage_stats else None
         deltas = list(self._deltas(index, output, is_first))
-        if output.finish:
-            _add_hidden_states(deltas[-1], output)
+        if deltas:
+            self._extend(deltas[-1], output)
         return [{**self._head, "choices": [delta], "usage": usage} for delta in deltas]
 
     def last_events(self) -> Iterable[Any]:
@@ -87,11 +87,14 @@ class ChoicesWriter(ReplyWriter):
             "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens} if report else None,
         }
 
+    def _extend(self, last: Choice, output: Output) -> Choice:
+        last |= self._report.describe_output(output)
+        if output.hidden_states is not None:
+            last["hidden_states"] = array("f", output.hidden_states).tolist()
+        return last
 
-def _add_hidden_states(last: Choice, output: Output) -> Choice:
-    if output.hidden_states is not None:
-        last["hidden_states"] = array("f", output.hidden_states).tolist()
-    return last
+    def _describe_prompt(self, index: int, first: Output) -> dict[str, Any]:
+        return self._report.describe_prompt(self.group.requests[index], first, self._token_texts)
 
 
 def choice(index: int, finish: Finish | None, **fields: Any) -> Choice:

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.frontend.validation import NumTop
+from radixlm.engine.frontend.engine_client import IndexedOutput
+from radixlm.engine.frontend.validation import NumTop, renaming_errors
 from radixlm.errors import RequestError
 from radixlm.server.chat import ChatBody, ChatPipeline, FunctionTool
 from radixlm.server.generation import StreamOptions
-from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, ChoicesWriter, choice
+from radixlm.server.openai.base import Choice, ChoicesWriter, choice
+from radixlm.server.openai.token_report import LOWEST_LOGPROB, TokenReport
 from radixlm.server.serialization import new_id
 from radixlm.text.messages import Conversation, Messages, ToolMode
 from radixlm.text.parsers import Segment, Tool, texts_of
@@ -56,6 +58,8 @@ class ChatCompletionBody(ChatBody, kw_only=True):
     top_logprobs: NumTop = 0
     stream_options: StreamOptions | None = None
     return_hidden_states: bool | Literal["last"] = False
+    prompt_logprobs: NumTop | None = None
+    return_token_ids: bool = False
 
     def conversation(self) -> Conversation:
         choice, reasoning = self.tool_choice, self.reasoning or ChatReasoning()
@@ -83,8 +87,19 @@ class ChatCompletionWriter(ChoicesWriter):
         self._chat = ChatPipeline(frontend, body, body.conversation())
         self._num_calls = Counter[int]()
         query = LogprobQuery(num_top=body.top_logprobs) if body.logprobs else None
-        self.group = self._chat.make_requests(query, hidden_states=bool(body.return_hidden_states))
+        self._report, self._query = TokenReport(body.prompt_logprobs, body.return_token_ids), query
+        with renaming_errors(dict.fromkeys(("logprobs", "top_logprobs"), "prompt_logprobs") if query is None else {}):
+            self.group = self._chat.make_requests(
+                self._report.widen(query), hidden_states=bool(body.return_hidden_states)
+            )
         super().__init__(frontend, body, body.stream_options)
+
+    def whole(self, outputs: list[IndexedOutput]) -> dict[str, Any]:
+        return super().whole(outputs) | self._describe_prompt(*outputs[0])
+
+    def events(self, index: int, output: Output) -> Iterable[Any]:
+        prompt = {} if self._started else self._describe_prompt(index, output)
+        return [chunk | prompt if number == 0 else chunk for number, chunk in enumerate(super().events(index, output))]
 
     def _choice(self, index: int, output: Output) -> Choice:
         segments = self._chat.parse(index, output)
@@ -99,7 +114,7 @@ class ChatCompletionWriter(ChoicesWriter):
         if is_first:
             yield choice(index, None, delta={"role": "assistant", "content": ""})
         deltas = [self._delta(index, segment) for segment in self._chat.parse(index, output)]
-        if output.logprobs and not deltas:
+        if not deltas and ((self._query and output.logprobs) or self._report.has_ids):
             deltas = [{"content": ""}]
         for number, delta in enumerate(deltas):
             yield choice(index, None, delta=delta, logprobs=None if number else self._logprobs(index, output))
@@ -120,10 +135,14 @@ class ChatCompletionWriter(ChoicesWriter):
         return last
 
     def _logprobs(self, index: int, output: Output) -> dict[str, Any] | None:
-        if self.group.requests[index].logprobs is None:
+        if (query := self._query) is None:
             return None
         positions = (output.logprobs or [])[: len(output.token_ids)]
-        return {"content": (self._entry(at.value, at.token_id) | self._alternatives(at.top) for at in positions)}
+        return {
+            "content": (
+                self._entry(at.value, at.token_id) | self._alternatives(at.top[: query.num_top]) for at in positions
+            )
+        }
 
     def _alternatives(self, top: Iterable[tuple[float, int]]) -> dict[str, Any]:
         return {"top_logprobs": [self._entry(*pair) for pair in top]}

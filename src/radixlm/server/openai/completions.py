@@ -10,7 +10,8 @@ from radixlm.engine.frontend.prompts import PromptBatch
 from radixlm.engine.frontend.validation import NumTop, renaming_errors
 from radixlm.errors import RequestError
 from radixlm.server.generation import GenerationBody, StreamOptions
-from radixlm.server.openai.base import LOWEST_LOGPROB, Choice, ChoicesWriter, choice
+from radixlm.server.openai.base import Choice, ChoicesWriter, choice
+from radixlm.server.openai.token_report import LOWEST_LOGPROB, TokenReport
 from radixlm.types import Logprob, LogprobQuery, Output
 
 FIELD_NAMES = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs", "return_logprob": "logprobs"}
@@ -24,6 +25,8 @@ class CompletionBody(GenerationBody):
     best_of: int | None = None
     stream_options: StreamOptions | None = None
     return_hidden_states: bool | Literal["last"] = False
+    prompt_logprobs: NumTop | None = None
+    return_token_ids: bool = False
 
 
 class CompletionWriter(ChoicesWriter):
@@ -35,13 +38,14 @@ class CompletionWriter(ChoicesWriter):
         if body.best_of not in (None, 1, params.n):
             raise RequestError("best_of", "choosing among samples is not supported; use n")
         query = None if body.logprobs is None else LogprobQuery(0 if body.echo else None, body.logprobs)
-        options = PromptOptions(params, query, "last" if body.return_hidden_states else None)
-        with renaming_errors(FIELD_NAMES):
+        self._report, self._num_top = TokenReport(body.prompt_logprobs, body.return_token_ids), body.logprobs
+        options = PromptOptions(params, self._report.widen(query), "last" if body.return_hidden_states else None)
+        with renaming_errors({} if query else {"logprobs": "prompt_logprobs"}), renaming_errors(FIELD_NAMES):
             batch = PromptBatch.detect(body.prompt, body.add_special_tokens)
             self.group = body.make_requests(frontend, batch, options)
         super().__init__(frontend, body, body.stream_options)
         self._echoes: list[str] = batch.values if body.echo else []
-        if body.echo and batch.field != "text":
+        if body.echo and (batch.field != "text" or body.truncate_prompt_tokens):
             self._echoes = [
                 tokenizer.decode(request.prompt, skip_special_tokens=request.skip_special_tokens)
                 for request in self.group.requests[:: params.n]
@@ -52,14 +56,17 @@ class CompletionWriter(ChoicesWriter):
         text, first_token = output.text, None
         if is_first and self._echoes:
             text, first_token = self._echoes[index // self.group.num_samples] + text, request.prompt[0]
-        if request.logprobs is None:
-            return choice(index, output.finish, text=text)
-        positions = (output.prompt_logprobs or []) + (output.logprobs or [])[: len(output.token_ids)]
-        return choice(index, output.finish, text=text, logprobs=self._logprobs(first_token, positions))
+        fields = self._describe_prompt(index, output) if is_first else {}
+        if self._num_top is not None:
+            echoed = output.prompt_logprobs if self._echoes else None
+            positions = (echoed or []) + (output.logprobs or [])[: len(output.token_ids)]
+            fields["logprobs"] = self._logprobs(first_token, positions)
+        return choice(index, output.finish, text=text, **fields)
 
     def _deltas(self, index: int, output: Output, is_first: bool) -> Iterable[Choice]:
         delta = self._choice(index, output, is_first)
-        return (delta,) if delta["text"] or delta["logprobs"] or output.finish else ()
+        has_more = delta["logprobs"] or "prompt_logprobs" in delta or self._report.has_ids
+        return (delta,) if delta["text"] or has_more or output.finish else ()
 
     def _logprobs(self, first_token: int | None, positions: list[Logprob]) -> dict[str, Iterable[Any]]:
         """OpenAI's legacy columns. An echoed prompt begins with `first_token`, which has no logprob."""
@@ -74,6 +81,6 @@ class CompletionWriter(ChoicesWriter):
     def _alternatives(self, position: Logprob) -> dict[str, float]:
         """Keyed by text, so of tokens that decode alike only the best is kept."""
         top: dict[str, float] = {}
-        for value, token in position.top:
+        for value, token in position.top[: self._num_top]:
             top.setdefault(self._token_texts[token], max(value, LOWEST_LOGPROB))
         return top
