@@ -9,6 +9,7 @@ TOOLS = {"get": Tool("get"), "get_sky": Tool("get_sky", parameters={"properties"
 CITY = 'Zü "<b>" \\ {1}'
 CALLS = [("get_sky", {"city": CITY, "days": 7}), ("get", {})]
 JSON = r'{"city": "Zü \"<b>\" \\ {1}", "days": 7}'
+COMPLETE = {"is_last": True, "is_complete": True}
 
 # The two calls as each family writes them. ¦ stands for a full-width bar.
 SAMPLES = [
@@ -63,6 +64,16 @@ SAMPLES = [
         f'<|tool_call>call:get_sky{{city:<|"|>{CITY}<|"|>,days:7}}<tool_call|><|tool_call>call:get{{}}<tool_call|>',
     ),
     ("pythonic", f"<|python_start|>[get_sky(city={CITY!r}, days=7), get()]<|python_end|>"),
+    (
+        "minimax-m2",
+        f'<minimax:tool_call>\n<invoke name="get_sky">\n<parameter name="city">{CITY}</parameter>\n'
+        '<parameter name="days">7</parameter>\n</invoke>\n<invoke name="get">\n</invoke>\n</minimax:tool_call>',
+    ),
+    (
+        "minimax-m3",
+        f'§<tool_call>\n§<invoke name="get_sky">§<city>{CITY}§</city>§<days>7§</days>§</invoke>\n'
+        '§<invoke name="get">§</invoke>\n§</tool_call>'.replace("§", "]<]minimax[>["),
+    ),
 ]
 SAMPLES = [(name, text.replace("¦", "\uff5c")) for name, text in SAMPLES]
 
@@ -76,10 +87,10 @@ def parse(outline, text, *options, **named):
     """The pieces of a reply, which must be the same whole, cut anywhere, and a few characters at a time."""
     cuts = [[text[:at], text[at:]] for at in range(len(text) + 1)]
     cuts += [[text[at : at + size] for at in range(0, len(text), size)] for size in (1, 2, 3)]
-    whole = ReplyParser(outline, *options, **named).feed(text, is_last=True)
+    whole = ReplyParser(outline, *options, **named).feed(text, **COMPLETE)
     for chunks in cuts:
         parser = ReplyParser(outline, *options, **named)
-        pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.feed("", is_last=True)
+        pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.feed("", **COMPLETE)
         assert joined(pieces) == whole, chunks
     return whole
 

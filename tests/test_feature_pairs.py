@@ -167,7 +167,9 @@ class Model:
         if opener:
             params = [each | {"max_thinking_tokens": budget} for each, budget in zip(params, (0, 2, 3, 5), strict=True)]
             params[1] |= {"regex": r"[a-z]+</think> and [^q]+"} if "grammars" in features else {}
-        fields = {"sampling_params": [each | {"max_new_tokens": 14, "ignore_eos": True} for each in params]}
+        fields = {
+            "sampling_params": [each | {"max_new_tokens": 14 + len(opener), "ignore_eos": True} for each in params]
+        }
         if self.mark:
             size = (180, 10) if self.family == "gemma4-e" else (24, 24)  # which it gives the fewest features
             fields["image_data"] = [seeing.noise(seed, *size) for seed in range(4)]

@@ -91,7 +91,9 @@ class ChatPipeline:
 
     def parse(self, index: int, output: Output) -> list[Segment]:
         """The segments that an output adds to the reply of request `index`."""
-        segments = self._parsers[index].feed(output.text, is_last=output.finish is not None)
+        finish = output.finish
+        is_complete = finish is not None and finish.reason == "stop" and not isinstance(finish.matched, str)
+        segments = self._parsers[index].feed(output.text, is_last=finish is not None, is_complete=is_complete)
         if self._body.stream_reasoning:
             return segments
         self._held_reasoning[index] += segments

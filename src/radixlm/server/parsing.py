@@ -27,7 +27,7 @@ class SeparateReasoningBody(Struct):
 def parse_function_call(frontend: Frontend, body: ParseCallsBody) -> dict[str, Any]:
     format, tools = _choose_format(frontend, body.tool_call_parser, None), body.by_name()
     spec = ReplySpec(format if format.has_channels else replace(format, reasoning=None), ReplyStart.UNDECIDED, tools)
-    segments = ReplyParser(spec, separate_reasoning=False).feed(body.text, is_last=True)
+    segments = ReplyParser(spec, separate_reasoning=False).feed(body.text, is_last=True, is_complete=True)
     calls = [
         {"tool_index": list(tools).index(name), "name": name, "parameters": arguments}
         for name, arguments in zip(texts_of(segments, "call"), texts_of(segments, "arguments"), strict=True)

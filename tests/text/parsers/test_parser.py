@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 from replies import CALLS, JSON, SAMPLES, TOOLS, outline, parse, summary
 
@@ -138,28 +135,6 @@ def test_text_around_a_call_is_kept():
 def test_a_json_answer_may_quote_a_call():
     answer = '["<tool_call>get</tool_call>"]'
     assert parse(outline("glm45", schema={}), answer) == [("content", answer)]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "arguments", "content"),
-    [
-        ("qwen25", '<tool_call>{"name": "get", "arguments": [1]}</tool_call>', "[1]", ""),
-        ("qwen25", '<tool_call>{"name": "get", "arguments": null}</tool_call>', "{}", ""),
-        ("qwen25", '<tool_call>{"name": "get", "arguments": {}, "why": 1}', "{}", ', "why": 1}'),
-        ("pythonic", "[get(a=1, 'Bern')]", '{"a": 1', ", 'Bern')]"),
-        ("pythonic", '[get(a="""x, "y"\n""", b="")]', r'{"a": "x, \"y\"\n", "b": ""}', ""),
-        ("gemma4", "<|tool_call>call:get{a:1<tool_call|>Done", '{"a": ', "1<tool_call|>Done"),
-    ],
-)
-def test_a_malformed_call_loses_no_text(name, text, arguments, content):
-    pieces = parse(outline(name), text)
-    assert (texts_of(pieces, "arguments"), "".join(texts_of(pieces, "content"))) == ([arguments], content)
-
-
-def test_python_that_would_be_warned_of_stays_out_of_the_log():
-    code = "from radixlm.text.parsers.arguments import _typed; print(_typed('[1if 1else 2]', set()))"
-    done = subprocess.run([sys.executable, "-Walways", "-c", code], capture_output=True, text=True, check=True)
-    assert (done.stdout, done.stderr) == ('"[1if 1else 2]"\n', "")
 
 
 def test_text_outside_the_channels_streams_and_is_kept():

@@ -5,13 +5,11 @@ import re
 
 import pytest
 from fuzzing import count_calls, rounds
-from replies import JSON, SAMPLES, TOOLS, outline, summary
+from replies import COMPLETE, JSON, SAMPLES, TOOLS, outline, summary
 
 from radixlm.text.parsers import ReplyParser, ReplyStart, Tool, joined, texts_of
 from radixlm.text.parsers.formats import REASONING_FORMATS
 from radixlm.text.parsers.scanner import MAX_SPACE
-
-pytestmark = pytest.mark.filterwarnings("ignore:::<arguments>")  # as the parser does, outside pytest
 
 CHANNELS = (
     "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Yes<|end|>"
@@ -37,11 +35,11 @@ def write_anything(rng, name, reasoning):
     return "".join(words)
 
 
-def feed_in_chunks(rng, parser, text):
+def feed_in_chunks(rng, parser, text, ending=COMPLETE):
     pieces, at, most = [], 0, rng.choice([1, 3, 20]) + len(text) // 300
     while at < len(text):
         pieces += parser.feed(text[at : (at := at + rng.randint(1, most))])
-    return joined(pieces + parser.feed("", is_last=True))
+    return joined(pieces + parser.feed("", **ending))
 
 
 def check_any_reply(rng, name):
@@ -53,13 +51,18 @@ def check_any_reply(rng, name):
     text = write_anything(rng, name, shape.format.reasoning)
     hidden, separates = rng.choice([(), ("<pad>", shape.format.calls.trigger)]), rng.random() < 0.8
 
-    whole = ReplyParser(shape, hidden, separate_reasoning=separates).feed(text, is_last=True)
-    assert feed_in_chunks(rng, ReplyParser(shape, hidden, separate_reasoning=separates), text) == whole, text
+    for ending in {"is_last": True}, COMPLETE:
+        whole = ReplyParser(shape, hidden, separate_reasoning=separates).feed(text, **ending)
+        assert feed_in_chunks(rng, ReplyParser(shape, hidden, separate_reasoning=separates), text, ending) == whole, (
+            text
+        )
+    for arguments in texts_of(whole, "arguments"):
+        assert isinstance(json.loads(arguments, parse_constant=pytest.fail), dict), text
     assert re.fullmatch("(re|co|caar)*", "".join(piece.kind[:2] for piece in whole)), text
     assert all(piece.text for piece in whole) and set(texts_of(whole, "call")) <= set(tools), text
-    # Headers, and a call's own type or id, are markup whatever they hold.
+    # Headers, and a call's fields other than its arguments, are markup whatever they hold.
     markup = r"(?:<\|(?:start|channel|constrain)\|>|t\s*o\s*=).*?(?:<\|message\|>|$)" if name == "gpt-oss" else "(?!)"
-    markup += r'|"(?:id|type)"\s*:.*'
+    markup += r'|"(?:id|type)"\s*[:=].*' + (r"|\}.*" if shape.format.calls.key else "")
     shown = "".join(piece.text for piece in whole)
     for mark in re.findall("[\u4e00-\u4eff]", re.sub(markup, "", text, flags=re.DOTALL)):
         assert shown.count(mark) == 1, text
@@ -93,6 +96,7 @@ def write_natively(name, arguments):
     tags = {
         "qwen3_coder": "<parameter={}>\n{}\n</parameter>\n",
         "glm45": "\n<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>",
+        "minimax-m2": '<parameter name="{}">{}</parameter>\n',
         "step3": '<steptml:parameter name="{}">{}</steptml:parameter>',
     }
     if name in tags:

@@ -1,76 +1,98 @@
-"""Readers that convert a tool call's arguments from a model's notation (tags, Python, Gemma's) to streamed JSON.
+"""Readers that convert a tool call's arguments from a model's notation (JSON, tags, Python, Gemma's) to streamed JSON.
 
-Every reader also takes JSON itself, which is what a grammar makes a model write. Arguments that are cut short stay
-unfinished JSON, so that nobody mistakes them for whole ones.
+Every reader also takes JSON itself, which is what a grammar makes a model write. A string streams as it is written, and
+any other value is sent when it is whole.
 """
 
-import ast
-import json
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from radixlm.text.parsers.scanner import Mismatch, Reading, Scanner, Sink
+from radixlm.text.parsers.scanner import END, Mismatch, Reading, Scanner, Sink, compact
+from radixlm.text.parsers.value_schema import ValueSchema
+from radixlm.text.parsers.values import QUOTES, dump, from_text, is_absent, pass_string, read_members, read_value
 
-Schema = dict[str, Any]
-Reader = Callable[[Scanner, Schema, Sink], Reading[None]]
-
-GEMMA_QUOTE = '<|"|>'
-MAX_SCHEMA_NODES = 64  # visited to learn one parameter's types; references may form a cycle
-
-# Python's parser warns of such things as an unknown escape, which would let a model's text fill the log.
-warnings.filterwarnings("ignore", module="<arguments>")
-
-_TYPE_NAMES = {
-    str: {"string"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-}
+MALFORMED_KEY = "INVALID_JSON"
 
 
-def read_json(scanner: Scanner, schema: Schema, sink: Sink) -> Reading[None]:
-    if not (yield from scanner.sees("{")):
-        raise Mismatch
-    yield from scanner.pass_value(sink)
+class ArgumentWriter:
+    """Writes one call's JSON. It sends nothing before the first string, so until then the call can be abandoned."""
+
+    def __init__(self, schema: ValueSchema, sink: Sink) -> None:
+        self.schema = schema
+        self.given: dict[str, Any] = {}
+        self.has_begun = False  # something has been sent
+        self.has_key = False
+        self._sink = sink
+        self._unsent = ["{"]
+        self._is_in_string = False
+
+    def expect(self, key: str) -> ValueSchema:
+        self.has_key = True
+        return self.schema.member(key, self.given)
+
+    def add(self, key: str, value: Any) -> None:
+        if not is_absent(value, key, self.schema, self.given):
+            self._add_key(key, value, dump(value))
+        if self.has_begun:
+            self.flush()
+
+    def stream(self, key: str, read: Callable[[Sink], Reading[None]]) -> Reading[None]:
+        parts: list[str] = []
+
+        def write(text: str) -> None:
+            parts.append(text)
+            self._sink(dump(text)[1:-1])
+
+        self._add_key(key, "", '"')
+        self.flush()
+        self._is_in_string = True
+        yield from read(write)
+        self._is_in_string, self.given[key] = False, "".join(parts)
+        self._sink('"')
+
+    def close(self, malformed: str | None = None) -> None:
+        """`malformed` is the rest of a call that has begun, and cannot be read any further."""
+        self._unsent.append('"' * self._is_in_string)
+        if malformed is not None:
+            self._add_key(MALFORMED_KEY, malformed, dump(malformed))
+        self._unsent.append("}")
+        self.flush()
+
+    def flush(self) -> None:
+        self._sink("".join(self._unsent))
+        self._unsent, self.has_begun = [], True
+
+    def _add_key(self, key: str, value: Any, written: str) -> None:
+        self._unsent.append(f"{', ' * bool(self.given)}{dump(key)}: {written}")
+        self.given[key] = value
 
 
-def read_keywords(scanner: Scanner, schema: Schema, sink: Sink) -> Reading[None]:
-    """Python's `city="Bern", days=2`."""
-    if (yield from scanner.sees("{")):
-        return (yield from scanner.pass_value(sink))
-    lead = "{"
-    while not (yield from scanner.sees(")")):
-        key, marker = yield from scanner.read_until("=", ")")
-        if marker != "=" or not key.strip().isidentifier():
-            raise Mismatch
-        sink(f"{lead}{_dump(key.strip())}: {_typed((yield from _read_python(scanner)), set())}")
-        lead = ", "
-        yield from scanner.accept(",")
-    sink("{}" if lead == "{" else "}")
+# It is also given the markup that may follow a call's arguments, without whitespace.
+Reader = Callable[[Scanner, ArgumentWriter, tuple[str, ...]], Reading[None]]
 
 
-def read_gemma(scanner: Scanner, schema: Schema, sink: Sink) -> Reading[None]:
-    """JSON with bare keys, and with strings that lie unescaped between two quote tokens."""
+def read_object(scanner: Scanner, writer: ArgumentWriter, followers: tuple[str, ...] = ()) -> Reading[None]:
+    """JSON, or Gemma's object with bare keys and its own quotes."""
     yield from scanner.expect("{")
-    sink("{")
-    depth = 1
-    while depth:
-        if (yield from scanner.accept(GEMMA_QUOTE)):
-            yield from _pass_string(scanner, sink, GEMMA_QUOTE)
-        elif (yield from scanner.sees('"')):
-            yield from scanner.pass_value(sink)
-        word, marker = yield from scanner.read_until(*"{}[],:")
-        if not marker:
-            raise Mismatch
-        if word := word.strip():
-            sink(_dump(word) if marker == ":" else _typed(word, set()))
-        sink(marker + " " if marker in ",:" else marker)
-        depth += (marker in "{[") - (marker in "}]")
+    yield from read_members(scanner, partial(_read_argument, scanner, writer))
+
+
+def read_keywords(scanner: Scanner, writer: ArgumentWriter, followers: tuple[str, ...]) -> Reading[None]:
+    """Python's `city="Bern", days=2)`."""
+    if (yield from scanner.sees("{")):
+        return (yield from read_object(scanner, writer))
+    yield from read_members(scanner, partial(_read_argument, scanner, writer), ")")
+
+
+def _read_argument(scanner: Scanner, writer: ArgumentWriter, key: str) -> Reading[None]:
+    schema = writer.expect(key)
+    yield from scanner.skip_space()
+    if "string" in schema.types and (quote := (yield from scanner.take(*QUOTES))):
+        yield from writer.stream(key, lambda sink: pass_string(scanner, sink, quote))
+    else:
+        writer.add(key, (yield from read_value(scanner, schema)))
 
 
 @dataclass(frozen=True)
@@ -84,85 +106,48 @@ class Tagged:
     end: str  # what follows the last argument
     padding: str = ""  # a character on either side of a value that is not part of it
 
-    def __call__(self, scanner: Scanner, schema: Schema, sink: Sink) -> Reading[None]:
+    def __call__(self, scanner: Scanner, writer: ArgumentWriter, followers: tuple[str, ...]) -> Reading[None]:
         if (yield from scanner.sees("{")):
-            return (yield from scanner.pass_value(sink))
-        lead, closers = "{", (self.padding + self.after_value, self.after_value)
+            return (yield from read_object(scanner, writer))
         while (yield from scanner.accept(self.before_key)):
-            key, marker = yield from scanner.read_until(self.after_key)
-            if not marker:
+            key, marker = yield from scanner.read_until(self.after_key, self.before_value or ">", "\n")
+            if not marker or not (key := key.strip().strip("\"'")):
                 raise Mismatch
-            yield from scanner.expect(self.before_value)
-            yield from scanner.skip(self.padding)
-            sink(f"{lead}{_dump(key.strip())}: ")
-            lead, types = ", ", _types(schema, key.strip())
-            if types == {"string"}:
-                yield from _pass_string(scanner, sink, *closers)
+            if marker != "\n":
+                yield from scanner.accept(self.before_value)
+                yield from scanner.take(self.padding)
+            schema, read = writer.expect(key), partial(self._pass_value, scanner, writer, key, followers)
+            if schema.types == {"string"}:
+                yield from writer.stream(key, read)
             else:
-                sink(_typed((yield from scanner.read_until(*closers))[0], types))
-        if not (yield from scanner.sees(self.end)):
+                parts: list[str] = []
+                yield from read(parts.append)
+                writer.add(key, from_text("".join(parts), schema))
+        if (yield from scanner.sees(END)):  # once there are arguments, the tags that close the call may be missing
+            is_whole = writer.has_key and scanner.is_complete
+        else:
+            is_whole = yield from scanner.sees_any(sorted({self.end, *followers}))
+        if not is_whole:
             raise Mismatch
-        sink("{}" if lead == "{" else "}")
 
-
-def _read_python(scanner: Scanner) -> Reading[str]:
-    """A value's text. To the scanner, a string in triple quotes begins with an empty one."""
-    text = yield from scanner.read_value()
-    if text[-2:] in ('""', "''") and text[:-2] in ("", "r") and (yield from scanner.skip(text[-1])):
-        quotes = 3 * text[-1]
-        return text + text[-1] + "".join((yield from scanner.read_until(quotes)))
-    return text
-
-
-def _pass_string(scanner: Scanner, sink: Sink, *closers: str) -> Reading[None]:
-    sink('"')
-    if (yield from scanner.pass_until(lambda text: sink(_dump(text)[1:-1]), *closers)):
-        sink('"')
-
-
-def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
-
-
-def _typed(text: str, types: set[str]) -> str:
-    """As JSON, the value that `text` spells in JSON or Python. It stays a string if it may, and fits no other type."""
-    for load in json.loads, _load_python:
-        try:
-            value = load(text.strip())
-            dumped = _dump(value).encode().decode()  # refuses a lone surrogate
-        except (ValueError, TypeError, OverflowError, SyntaxError, RecursionError, MemoryError):
-            continue
-        if "string" not in types or _TYPE_NAMES.get(type(value), set()) & (types - {"string"}):
-            return dumped
-    return _dump(text)
-
-
-def _load_python(text: str) -> Any:
-    return ast.literal_eval(ast.parse(text, "<arguments>", "eval"))
-
-
-def _types(schema: Schema, key: str) -> set[str]:
-    """The JSON types that a parameter may have; none if the schema does not say."""
-    types: set[str] = set()
-    named = _child(schema.get("properties"), key)
-    nodes = [schema.get("additionalProperties") if named is None else named]
-    for _ in range(MAX_SCHEMA_NODES):
-        if nodes and isinstance(node := nodes.pop(), dict):
-            types.update(name for name in _listed(node.get("type")) if isinstance(name, str))
-            values = [node["const"]] if "const" in node else _listed(node.get("enum"))
-            types.update(*(_TYPE_NAMES[type(value)] for value in values))
-            nodes += [option for word in ("anyOf", "oneOf", "allOf") for option in _listed(node.get(word))]
-            if isinstance(reference := node.get("$ref"), str):
-                target: Any = schema
-                for step in reference.split("/")[1:]:
-                    target = _child(target, step)
-                nodes.append(target)
-    return types
-
-
-def _child(node: Any, key: str) -> Any:
-    return node.get(key) if isinstance(node, dict) else None
-
-
-def _listed(value: Any) -> list[Any]:
-    return value[:MAX_SCHEMA_NODES] if isinstance(value, list) else [] if value is None else [value]
+    def _pass_value(
+        self, scanner: Scanner, writer: ArgumentWriter, key: str, followers: tuple[str, ...], sink: Sink
+    ) -> Reading[None]:
+        """A value may quote these very tags, so a tag ends it only if what follows fits the rest of a call."""
+        names = writer.schema.names
+        closers = (self.end, *followers[:1])
+        endings = [self.after_value + tag for tag in (self.before_key, self.after_value, self.end, *followers, END)]
+        endings += [closer + tag for closer in closers for tag in (*followers, END)]
+        endings += [self.before_key + name + self.after_key for name in names - writer.given.keys() - {key}]
+        endings = sorted(map(compact, endings if names else [*endings, self.before_key]))
+        tags = (self.after_value, self.before_key, *closers)
+        has_passed_tag = False
+        while tag := (yield from scanner.pass_before(sink, *tags, *(self.padding + tag for tag in tags))):
+            if (yield from scanner.sees_any(endings)):
+                while (yield from scanner.accept(self.after_value)):
+                    pass
+                return
+            sink((yield from scanner.take(tag)))
+            has_passed_tag = True
+        if has_passed_tag or not scanner.is_complete:
+            raise Mismatch

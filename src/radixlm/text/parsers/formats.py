@@ -1,12 +1,17 @@
 """How each model family marks its reasoning and its tool calls, and how to tell the family from a chat template."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 from radixlm.errors import RequestError
-from radixlm.text.parsers.arguments import GEMMA_QUOTE, Reader, Tagged, read_gemma, read_json, read_keywords
+from radixlm.text.parsers.arguments import Reader, Tagged, read_keywords, read_object
+from radixlm.text.parsers.elements import NAMESPACE, read_elements
+from radixlm.text.parsers.scanner import compact
+from radixlm.text.parsers.values import GEMMA_QUOTE
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,26 @@ class CallFormat:
     again: str = ""  # empty if there can be only one call
     closing: str = ""
     sign_off: str = ""  # may follow the closing
-    read: Reader = read_json
+    read: Reader = read_object
     key: str = ""  # if set, a CALL is instead a JSON object, with its arguments under this key
     is_bare: bool = False  # calls that begin the reply need no trigger
     is_numbered: bool = False  # a name is followed by a colon and the number of the call
+
+    @cached_property
+    def tail_parts(self) -> list[str]:
+        """A model may leave out any of them."""
+        return re.findall(r"<[^<>]+>|[^<\s]+", self.tail)
+
+    @cached_property
+    def followers(self) -> tuple[str, ...]:
+        """The markup that may come after a call's arguments, without whitespace. The first closes the call."""
+        markup = (*self.tail_parts[-1:], self.closing, self.sign_off, self.trigger, self.again)
+        return tuple(dict.fromkeys(compact(each) for each in markup if "<" in each or each == self.trigger))
+
+    @cached_property
+    def opening(self) -> str:
+        """How a run of calls goes on after its trigger, without whitespace. It is empty if a name comes first."""
+        return compact(self.first + ('{"' if self.key else ""))
 
     def around(self, name: str, number: int) -> tuple[str, str]:
         """The text of a CALL before and after its arguments."""
@@ -65,9 +86,11 @@ REASONING_FORMATS: Mapping[str, tuple[ReasoningFormat, ...]] = {
     "gemma4": (ReasoningFormat("<|channel>", "<|channel>thought", "<channel|>"),),
     "mistral": (ReasoningFormat("[THINK]", "[THINK]", "[/THINK]"),),
     "kimi": (ReasoningFormat("◁think▷", "◁think▷", "◁/think▷"),),
+    "minimax-m3": (ReasoningFormat("<mm:think>", "<mm:think>", "</mm:think>"),),
     "granite": (replace(_THINK, sign="<response></response>", wrappers=("<response>", "</response>")),),
-    **dict.fromkeys(("qwen3", "deepseek-v3", "glm45"), (_THINK,)),
-    **dict.fromkeys(("deepseek-r1", "qwen3-thinking", "step3"), (_ALWAYS_THINK,)),
+    **dict.fromkeys(("qwen3", "deepseek-v3", "glm45", "glm47", "kimi_k2", "nemotron_3"), (_THINK,)),
+    **dict.fromkeys(("deepseek-r1", "qwen3-thinking", "step3", "step3p5"), (_ALWAYS_THINK,)),
+    **dict.fromkeys(("minimax", "minimax-append-think"), (_ALWAYS_THINK,)),
 }
 
 
@@ -90,23 +113,44 @@ _GLM = CallFormat(
     again="<tool_call>",
     read=Tagged("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", end="</tool_call>"),
 )
+_QWEN_CODER = CallFormat(
+    "<parameter=",
+    "<tool_call>",
+    first="\n<function=",
+    middle=">\n",
+    tail="\n</function>\n</tool_call>",
+    again="\n<tool_call>\n<function=",
+    read=Tagged("<parameter=", ">", "", "</parameter>", end="</function>", padding="\n"),
+)
 
 CALL_FORMATS: Mapping[str, tuple[CallFormat, ...]] = {
     "gpt-oss": (CHANNEL_CALLS,),
-    "gemma4": (
-        CallFormat(GEMMA_QUOTE, "<|tool_call>", "call:", "", "<tool_call|>", "<|tool_call>call:", read=read_gemma),
-    ),
-    "qwen3_coder": (
+    "gemma4": (CallFormat(GEMMA_QUOTE, "<|tool_call>", "call:", "", "<tool_call|>", "<|tool_call>call:"),),
+    "minimax-m3": (
         CallFormat(
-            "<parameter=",
-            "<tool_call>",
-            first="\n<function=",
-            middle=">\n",
-            tail="\n</function>\n</tool_call>",
-            again="\n<tool_call>\n<function=",
-            read=Tagged("<parameter=", ">", "", "</parameter>", end="</function>", padding="\n"),
+            NAMESPACE,
+            f"{NAMESPACE}<tool_call>",
+            first=f'\n{NAMESPACE}<invoke name="',
+            middle='">',
+            tail=f"{NAMESPACE}</invoke>",
+            again=f'\n{NAMESPACE}<invoke name="',
+            closing=f"\n{NAMESPACE}</tool_call>",
+            read=read_elements,
         ),
     ),
+    "minimax-m2": (
+        CallFormat(
+            "<minimax:tool_call>",
+            "<minimax:tool_call>",
+            first='\n<invoke name="',
+            middle='">\n',
+            tail="\n</invoke>",
+            again='\n<invoke name="',
+            closing="\n</minimax:tool_call>",
+            read=Tagged('<parameter name="', '">', "", "</parameter>", end="</invoke>"),
+        ),
+    ),
+    **dict.fromkeys(("qwen3_coder", "step3p5"), (_QWEN_CODER,)),
     **dict.fromkeys(("glm45", "glm47", "glm"), (_GLM,)),
     "step3": (
         CallFormat(

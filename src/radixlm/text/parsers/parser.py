@@ -1,22 +1,19 @@
 """Splits a reply into reasoning, content and tool calls while it is being written.
 
-No text is lost: whatever only looks like a call, or calls a tool that was not offered, stays content. The whitespace
-that sets reasoning and calls apart from the content is dropped.
+Whatever only looks like a call, or calls a tool that was not offered, stays content. A near miss whose intent is plain
+is delivered as a call: one that lacks its trigger or some of its closing tags, or that ends the reasoning without
+closing it. The whitespace that sets reasoning and calls apart from the content is dropped.
 """
 
 import re
-from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
-from itertools import groupby
-from typing import Literal, NamedTuple
 
-import msgspec
-
+from radixlm.text.parsers.calls import CallReader
 from radixlm.text.parsers.formats import ReasoningFormat
-from radixlm.text.parsers.scanner import Mismatch, Reading, Scanner, Sink, compact
+from radixlm.text.parsers.scanner import Reading, Scanner, Sink
+from radixlm.text.parsers.segments import Kind, Segment, joined
 from radixlm.text.parsers.spec import ReplySpec, ReplyStart
-
-Kind = Literal["reasoning", "content", "call", "arguments"]
 
 MAX_HEADER_WORDS = 4
 
@@ -26,44 +23,32 @@ _ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 
 
-class Segment(NamedTuple):
-    """A part of a reply. The text of a "call" is the tool's name, and the "arguments" after it add up to JSON."""
-
-    kind: Kind
-    text: str
-
-
-def joined(segments: Iterable[Segment]) -> list[Segment]:
-    """Merges adjacent segments of one kind. A call always has arguments, so two calls are never adjacent."""
-    runs = groupby(segments, key=lambda segment: segment.kind)
-    return [Segment(kind, "".join(segment.text for segment in run)) for kind, run in runs]
-
-
-def texts_of(segments: Iterable[Segment], kind: str) -> list[str]:
-    return [segment.text for segment in segments if segment.kind == kind]
-
-
 class ReplyParser:
     def __init__(self, spec: ReplySpec, hidden: tuple[str, ...] = (), *, separate_reasoning: bool = True) -> None:
         """`hidden` are special tokens to leave out. Reasoning that is not separated is content, markers and all."""
-        self.num_calls = 0
         self._spec = spec
-        self._format = spec.format.calls
-        after_name = ":" if self._format.is_numbered else self._format.middle
-        self._names = {compact(name + after_name): name for name in spec.tools}  # by how a call spells them
-        self._spellings = sorted(self._names)
         self._hidden = hidden
         self._separates = separate_reasoning
         self._scanner = Scanner()
+        self._calls = CallReader(spec, self._scanner, self._add)
         self._segments: list[Segment] = []
         self._space = ""  # whitespace that is sent only if more text follows
-        self._at_edge = spec.start in (ReplyStart.REASONING, ReplyStart.AFTER_REASONING)  # where whitespace is dropped
+        self._at_edge = spec.start in (ReplyStart.REASONING, ReplyStart.AFTER_REASONING)  # whitespace is dropped
+        self._text_end = self._calls_start = 0  # where the latest text ended, and the text before the latest call
         self._content = partial(self._write, "content")
         self._reading = self._read_messages() if spec.format.has_channels else self._read_reply()
 
-    def feed(self, text: str, *, is_last: bool = False) -> list[Segment]:
-        """Returns the segments that this text completes. Once joined, they do not depend on the chunking."""
-        self._scanner.add(text, is_last=is_last)
+    @property
+    def num_calls(self) -> int:
+        return self._calls.num_calls
+
+    def feed(self, text: str, *, is_last: bool = False, is_complete: bool = False) -> list[Segment]:
+        """Returns the segments that this text completes. Once joined, they do not depend on the chunking.
+
+        `is_complete` says that the model ended the reply itself. Otherwise a call that is still open was cut short, and
+        its arguments stay unfinished JSON, so that nobody mistakes them for whole ones.
+        """
+        self._scanner.add(text, is_last=is_last, is_complete=is_complete)
         next(self._reading, None)
         if is_last and self._space and not self._at_edge:
             self._segments.append(Segment("content", self._space))
@@ -71,89 +56,80 @@ class ReplyParser:
         return joined(segments) if len(segments) > 1 else segments
 
     def _read_reply(self) -> Reading[None]:
-        spec, scanner, reasoning = self._spec, self._scanner, self._spec.format.reasoning
+        spec, scanner, format, reasoning = (
+            self._spec,
+            self._scanner,
+            self._spec.format.calls,
+            self._spec.format.reasoning,
+        )
         if reasoning and spec.start in (ReplyStart.UNDECIDED, ReplyStart.REASONING):
             opener = reasoning.opener if (yield from scanner.accept(reasoning.opener)) else ""
-            if opener or spec.start is ReplyStart.REASONING:
+            if opener or spec.start is ReplyStart.REASONING or (yield from scanner.sees(reasoning.closer)):
                 yield from self._read_reasoning(reasoning, opener)
-        trigger = self._format.trigger
-        if spec.tools and ((yield from scanner.sees(trigger)) or spec.allows_bare_calls):
-            scanner.record()
-            yield from scanner.accept(trigger)
-            yield from self._read_calls()
-        triggers = (trigger,) if spec.tools and spec.schema is None else ()  # JSON may quote one
-        while (yield from self._pass_text(self._content, *triggers)):
-            scanner.record(trigger)
-            yield from self._read_calls()
+        if spec.tools and ((yield from scanner.sees(format.trigger)) or spec.allows_bare_calls):
+            self._content((yield from self._calls.read_run()))
+        triggers = [format.trigger] if spec.tools and spec.schema is None else []  # JSON may quote one
+        # Where a call without its trigger could begin. One that begins with its tool's name must begin a line.
+        heads = [format.opening[: 1 if format.key else 5] or "\n"] if self._calls.recoverable else []
+        marker = "\n" if heads == ["\n"] else (yield from self._pass_text(self._content, *triggers, *heads))
+        while marker:
+            self._content((yield from scanner.skip_space()))
+            before = scanner.position
+            if (yield from scanner.sees(format.trigger)):
+                self._content((yield from self._calls.read_run()))
+            elif (yield from scanner.sees(format.opening)):
+                self._content((yield from self._calls.recover_run()))
+            if scanner.position == before:
+                self._content((yield from scanner.take(marker)))
+            marker = yield from self._pass_text(self._content, *triggers, *heads)
 
     def _read_reasoning(self, reasoning: ReasoningFormat, opener: str) -> Reading[None]:
-        if not self._separates:
-            self._content(opener)
-            self._content((yield from self._pass_text(self._content, reasoning.closer)))
-            return
-        self._at_edge = True
-        yield from self._pass_text(partial(self._write, "reasoning"), reasoning.closer)
-        self._space, self._at_edge = "", True
-        self._hidden += reasoning.wrappers
+        format, scanner = self._spec.format.calls, self._scanner
+        sink = partial(self._write, "reasoning") if self._separates else self._content
+        if self._separates:
+            self._at_edge = True
+        else:
+            sink(opener)
+        heads: tuple[str, ...] = ()
+        if self._spec.format.has_channels:
+            heads = _HEADER_STARTS
+        elif self._calls.recoverable:
+            heads = (format.trigger, format.first.strip()) if format.opening.startswith("<") else (format.trigger,)
+        marker = yield from self._pass_text(sink, reasoning.closer, *heads)
+        last: list[Segment] = []
+        if marker in heads and not self._spec.format.has_channels:
+            last = yield from self._read_last_calls(sink, reasoning.closer)
+        closer = yield from scanner.take(reasoning.closer)
+        if self._separates:
+            self._space, self._at_edge = "", True
+            self._hidden += reasoning.wrappers
+        else:
+            sink(closer)
+        for segment in last:
+            self._calls.send(segment)
+        scanner.stop_recording()
 
-    def _read_calls(self) -> Reading[None]:
-        """Read a run of calls. The scanner records what has not been passed on, since that may yet be content."""
-        scanner, format = self._scanner, self._format
-        try:
-            yield from scanner.expect(format.first)
-            while True:
-                yield from self._read_object() if format.key else self._read_named()
-                yield from scanner.accept(format.tail)
-                scanner.record()
-                if not (yield from scanner.accept(format.again)):
-                    break
-            yield from scanner.accept(format.closing)
-            yield from scanner.accept(format.sign_off)
-            scanner.stop_recording()
-        except Mismatch:
-            self._content(scanner.stop_recording())
+    def _read_last_calls(self, sink: Sink, closer: str) -> Reading[list[Segment]]:
+        """Reads the rest of reasoning that holds a call. Returns the calls that are meant, and not only drafted.
 
-    def _read_named(self) -> Reading[None]:
-        scanner, format = self._scanner, self._format
-        if (spelling := (yield from scanner.accept_longest(self._spellings))) is None:
-            raise Mismatch
-        if format.is_numbered:
-            number, marker = yield from scanner.read_until(format.middle, format.tail)
-            if marker != format.middle or not re.fullmatch(r"\w*", number.strip(), re.ASCII):
-                raise Mismatch
-        name = self._names[spelling]
-        yield from format.read(scanner, self._spec.tools[name].parameters or {}, self._call(name))
-
-    def _read_object(self) -> Reading[None]:
-        """A call as a JSON object. Its arguments stream if its name comes first."""
-        scanner, num_calls = self._scanner, self.num_calls
-        name, arguments = None, ""
-        yield from scanner.expect("{")
-        while True:
-            key = _string((yield from scanner.read_value()))
-            if key not in ("name", "arguments", "parameters", "type", "id"):
-                raise Mismatch
-            yield from scanner.expect(":")
-            if key == "name":
-                if (name := _string((yield from scanner.read_value()))) not in self._spec.tools:
-                    raise Mismatch
-            elif key in ("type", "id"):
-                yield from scanner.read_value()
-            elif arguments or self.num_calls > num_calls:
-                raise Mismatch
-            elif name and (yield from scanner.sees("{")):
-                yield from scanner.pass_value(self._call(name))
-            else:
-                value = yield from scanner.read_value()
-                text = _string(value)  # some write JSON in a string
-                arguments = "" if value.strip() in ("null", "None") else value if text is None else text
-            if not (yield from scanner.accept(",")):
-                break
-        yield from scanner.expect("}") if self.num_calls == num_calls else scanner.accept("}")
-        if name is None:
-            raise Mismatch
-        if self.num_calls == num_calls:
-            self._call(name)(arguments or "{}")
+        They are meant if they end the reasoning and no call follows at once, or if the reasoning is never closed.
+        """
+        spec, scanner, parts = self._spec, self._scanner, list[str]()
+        is_closed = yield from scanner.pass_before(parts.append, closer)
+        text, tools = "".join(parts), {name: spec.tools[name] for name in self._calls.recoverable}
+        inner = ReplyParser(replace(spec, start=ReplyStart.ANSWER, tools=tools), self._hidden)
+        segments = inner.feed(text, is_last=True, is_complete=True)
+        if is_closed:
+            is_last = bool(segments) and segments[-1].kind == "arguments"
+            is_meant = is_last and not (yield from scanner.sees(closer + spec.format.calls.trigger))
+        else:
+            is_meant = scanner.is_complete and inner.num_calls > 0
+        thought = text[: inner._calls_start] if is_meant else text
+        sink(re.sub("|".join(map(re.escape, self._hidden)), "", thought))
+        if not is_meant:
+            return []
+        texts = [at for at, segment in enumerate(segments[:-1]) if segment.kind == "content"]
+        return segments[texts[-1] + 1 if texts else 0 :]
 
     def _read_messages(self) -> Reading[None]:
         """gpt-oss: each message's header says whether it is reasoning, content or a call."""
@@ -161,45 +137,36 @@ class ReplyParser:
         while header is not None or (header := (yield from self._read_header())) is not None:
             recipient = _RECIPIENT.search(header)
             if recipient and recipient[1] in self._spec.tools:
-                yield from self._pass_text(self._call(recipient[1]), *_MESSAGE_ENDS)
+                self._content((yield from self._calls.read_message(recipient[1], _MESSAGE_ENDS)))
             elif _ANALYSIS.search(header) and (reasoning := self._spec.format.reasoning):
                 yield from self._read_reasoning(reasoning, reasoning.opener)
             else:
-                yield from self._pass_text(self._content, *_MESSAGE_ENDS)
+                yield from self._scanner.take((yield from self._pass_text(self._content, *_MESSAGE_ENDS)))
             header = None
 
     def _read_header(self) -> Reading[str | None]:
         """None if the reply ends first. Text outside any message is content: the model has left the format."""
-        start = ""
-        if not (yield from self._scanner.sees("to=")):
-            start = yield from self._pass_text(self._content, *_HEADER_STARTS, "<|message|>")
+        start, scanner = "", self._scanner
+        if not (yield from scanner.sees("to=")):
+            start = yield from scanner.take((yield from self._pass_text(self._content, *_HEADER_STARTS, "<|message|>")))
         if start == "<|message|>":
             return ""
-        rest, marker = yield from self._scanner.read_until("<|message|>")
+        rest, marker = yield from scanner.read_until("<|message|>")
         if not marker and len(rest.split()) > MAX_HEADER_WORDS:  # or else it was only cut short
             self._content(start + rest)
         return start + rest if marker else None
 
     def _pass_text(self, sink: Sink, *ends: str) -> Reading[str]:
-        while (marker := (yield from self._scanner.pass_until(sink, *ends, *self._hidden))) and marker not in ends:
-            pass
+        """Hands over the text before the first of `ends`, without the hidden tokens."""
+        while (marker := (yield from self._scanner.pass_before(sink, *ends, *self._hidden))) and marker not in ends:
+            yield from self._scanner.take(marker)
         return marker
 
-    def _call(self, name: str) -> Sink:
-        """Where a call's arguments go. The call begins with the first of them."""
-        number = self.num_calls
-
-        def write(arguments: str) -> None:
-            if not arguments:
-                return
-            if self.num_calls == number:
-                self.num_calls += 1
-                self._at_edge = True
-                self._segments.append(Segment("call", name))
-            self._segments.append(Segment("arguments", arguments))
-            self._scanner.record()
-
-        return write
+    def _add(self, segment: Segment) -> None:
+        """Takes a part of a call, or the text after one."""
+        if segment.kind == "call":
+            self._at_edge, self._calls_start = True, self._text_end
+        self._segments.append(segment)
 
     def _write(self, kind: Kind, text: str) -> None:
         if self._at_edge:
@@ -207,12 +174,5 @@ class ReplyParser:
         body = text.rstrip() if kind == "reasoning" or self._spec.tools else text
         if body:
             self._segments.append(Segment(kind, self._space + body))
-            self._space, self._at_edge = "", False
+            self._space, self._at_edge, self._text_end = "", False, self._scanner.position
         self._space += text[len(body) :]
-
-
-def _string(value: str) -> str | None:
-    try:
-        return msgspec.json.decode(value, type=str)
-    except (msgspec.DecodeError, UnicodeError):
-        return None

@@ -8,15 +8,14 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
-from typing import TypeVar
+from typing import TypeVar, cast
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 MAX_SPACE = 256  # characters of whitespace in and before a literal, which bounds the look ahead
-
-_PUNCTUATION = re.compile(r"""[][(){},<`"'\\]""")
+END = "\uffff"  # stands for the end of the text in a literal
 
 
 class Mismatch(Exception):
@@ -29,13 +28,34 @@ def compact(literal: str) -> str:
 
 class Scanner:
     def __init__(self) -> None:
+        self.is_complete = False  # the text has ended, and by the model's own choice
         self._text = ""
         self._at = 0
+        self._num_dropped = 0
         self._has_ended = False
         self._record: list[str] | None = None
 
-    def add(self, text: str, *, is_last: bool) -> None:
-        self._text, self._at, self._has_ended = self._text[self._at :] + text, 0, is_last
+    @classmethod
+    def read_whole(cls, text: str, read: Callable[["Scanner"], Reading[T]]) -> T:
+        """What `read` makes of a text, of which it must leave nothing over."""
+        scanner = cls()
+        scanner.add(text, is_last=True, is_complete=True)
+        try:
+            next(read(scanner))
+        except StopIteration as stop:  # at once, since it never has to wait
+            if not text[scanner.position :].strip():
+                return cast(T, stop.value)
+        raise Mismatch
+
+    @property
+    def position(self) -> int:
+        """How many characters have been read."""
+        return self._num_dropped + self._at
+
+    def add(self, text: str, *, is_last: bool, is_complete: bool = False) -> None:
+        self._num_dropped += self._at
+        self._text, self._at = self._text[self._at :] + text, 0
+        self._has_ended, self.is_complete = is_last, is_complete
 
     def record(self, already_read: str = "") -> None:
         """Keep a copy of what is read from here on."""
@@ -47,7 +67,11 @@ class Scanner:
 
     def sees(self, literal: str) -> Reading[bool]:
         """Is `literal` next? Whitespace counts on neither side."""
-        return (yield from self._measure((compact(literal),)))[0] is not None
+        return (yield from self.sees_any((compact(literal),)))
+
+    def sees_any(self, literals: Sequence[str]) -> Reading[bool]:
+        """The same for several, which are sorted and `compact`."""
+        return (yield from self._measure(literals))[0] is not None
 
     def accept(self, literal: str) -> Reading[bool]:
         """Read past `literal`, if the scanner `sees` it."""
@@ -63,11 +87,29 @@ class Scanner:
         if not (yield from self.accept(literal)):
             raise Mismatch
 
-    def skip(self, char: str) -> Reading[bool]:
-        """Read past one character, if it is exactly this one."""
-        return (yield from self._peek(0)) == char and bool(self._take(len(char)))
+    def look(self, length: int) -> Reading[str]:
+        """The next characters, or fewer at the end."""
+        yield from self._peek(length - 1)
+        return self._text[self._at : self._at + length]
 
-    def pass_until(self, sink: Sink, *markers: str) -> Reading[str]:
+    def take(self, *literals: str) -> Reading[str]:
+        """Read past the first of these that is next exactly as it is written. Returns it, or else ""."""
+        for literal in literals:
+            while not self._has_ended and len(rest := self._text[self._at : self._at + len(literal)]) < len(literal):
+                if not literal.startswith(rest):
+                    break
+                yield
+            if self._text.startswith(literal, self._at):
+                return self._take(len(literal))
+        return ""
+
+    def skip_space(self) -> Reading[str]:
+        space = []
+        while (yield from self._peek(0)).isspace():
+            space.append(self._take(1))
+        return "".join(space)
+
+    def pass_before(self, sink: Sink, *markers: str) -> Reading[str]:
         """Hand over the text before the first marker, as it comes. Returns the marker, or "" if the text ends."""
         finder = _finder(markers)
         while True:
@@ -75,48 +117,21 @@ class Scanner:
             match = finder.pattern.search(self._text, self._at)
             if match and match.start() < unsure:
                 sink(self._take(match.start() - self._at))
-                return self._take(len(match[0]))
+                return match[0]
             sink(self._take(unsure - self._at))
             if self._has_ended:
                 return ""
             yield
+
+    def pass_until(self, sink: Sink, *markers: str) -> Reading[str]:
+        """The same, and read past the marker."""
+        return self._take(len((yield from self.pass_before(sink, *markers))))
 
     def read_until(self, *markers: str) -> Reading[tuple[str, str]]:
         """The text before the first marker, and that marker."""
         parts: list[str] = []
         marker = yield from self.pass_until(parts.append, *markers)
         return "".join(parts), marker
-
-    def pass_value(self, sink: Sink) -> Reading[None]:
-        """Hand over one JSON or Python value, as it comes. It is not checked; markup ends one that is left open."""
-        while (yield from self._peek(0)).isspace():
-            self._take(1)
-        depth, quote = 0, ""
-        while (yield from self._peek(0)):
-            match = _PUNCTUATION.search(self._text, self._at)
-            sink(self._take((match.start() if match else len(self._text)) - self._at))
-            if match is None:
-                continue
-            char = match[0]
-            if quote and char == "\\":
-                sink(self._take(1 + len((yield from self._peek(1)))))
-                continue
-            if quote:
-                quote = "" if char == quote else quote
-            elif char in "<`" or (char in ",)]}" and not depth):
-                return
-            elif char in "\"'":
-                quote = char
-            else:
-                depth += (char in "([{") - (char in ")]}")
-            sink(self._take(1))
-            if not depth and not quote:
-                return
-
-    def read_value(self) -> Reading[str]:
-        parts: list[str] = []
-        yield from self.pass_value(parts.append)
-        return "".join(parts)
 
     def _measure(self, literals: Sequence[str]) -> Reading[tuple[str | None, int]]:
         """The longest literal that is next, and the length of the text up to its end."""
@@ -131,7 +146,7 @@ class Scanner:
             while (char := (yield from self._peek(length))).isspace() and length - len(seen) < MAX_SPACE:
                 length += 1
             if not char:
-                return found
+                return (seen + END, length) if seen + END in literals else found
             seen, length = seen + char, length + 1
 
     def _peek(self, offset: int) -> Reading[str]:

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Self
 from msgspec import Meta, Struct
 
 from radixlm.text.parsers.formats import FINAL_CHANNEL, NEXT_MESSAGE, ReplyFormat
-from radixlm.text.parsers.scanner import compact
 
 
 class Tool(Struct):
@@ -87,8 +86,15 @@ class ReplySpec:
         """The markers that end reasoning, without whitespace. A call may begin before the reasoning is closed."""
         assert self.format.reasoning is not None
         calls = self.format.calls
-        call = compact(calls.trigger + calls.first + ("{" if calls.key else ""))
+        call = calls.trigger + calls.opening
         return (self.format.reasoning.closer, call) if self.tools else (self.format.reasoning.closer,)
+
+    @property
+    def unchecked_tools(self) -> set[str]:
+        """The tools whose calls need not come from a grammar, and so may be recovered from a near miss."""
+        if self.must_call or self.schema is not None:
+            return set()
+        return {name for name, tool in self.tools.items() if not tool.strict}
 
     @property
     def allows_bare_calls(self) -> bool:
