@@ -6,56 +6,18 @@ RADIXLM_CHAT_TEMPLATES may name a folder of further `.jinja` files to put throug
 import json
 import os
 import re
-from pathlib import Path
 
 import msgspec
 import pytest
 from replies import parse, summary
+from templates import TEMPLATES
 from transformers import AutoTokenizer
 
 from radixlm.text.chat_renderer import ChatRenderer
 from radixlm.text.messages import Messages
-from radixlm.text.named_templates import NAMED, TemplateSource
-from radixlm.text.normalize_messages import NO_RESULT
+from radixlm.text.named_templates import TemplateSource
 from radixlm.text.parsers import ReplySpec, ReplyStart, Tool
-
-
-def each_message(body, before="{{ tools | tojson }}", generation="(assistant)"):
-    shown = "{% for m in messages %}({{ m.role }})" + body + "</s>{% endfor %}"
-    return before + shown + "{% if add_generation_prompt %}" + generation + "{% endif %}"
-
-
-TEMPLATES = {
-    **{name: NAMED[name].source for name in ("chatml", "llama-2", "vicuna_v1.1")},
-    "alternating": each_message(
-        "{{ m.content if m.role == ['user', 'assistant'][loop.index0 % 2] else raise_exception('alternate') }}", ""
-    ),
-    "tagged": each_message(
-        "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
-        "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}{% for k, v in c.function.arguments.items() %}"
-        "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>{% endfor %}",
-        generation="(assistant){{ '<think>' if enable_thinking }}",
-    ),
-    "parts": each_message(
-        "{% for p in ([{'text': m.content}] if m.content is string else m.content) %}"
-        "{{ '[THINK]' + p.thinking + '[/THINK]' if p.thinking else p.text }}{% endfor %}"
-        "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name + '[ARGS]' + c.function.arguments }}{% endfor %}"
-    ),
-    "one-call": each_message(
-        "{% if m.tool_calls %}{{ raise_exception('not both') if m.content and m.thinking }}"
-        "{{ '<|channel|>analysis<|message|>' + m.thinking + '<|end|>' if m.thinking }}"
-        "{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}<|message|>{{ f.arguments | tojson }}"
-        "{% else %}{{ m.content }}{% endif %}",
-        "{% for t in tools or [] %}{{ t.function.name + t.function.description }}{% endfor %}",
-    ),
-    "numbered": each_message(
-        "{{ m.content }}{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}"
-        "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>"
-        "{% endfor %}<|tool_calls_section_end|>{% endif %}"
-    ),
-}
-if folder := os.environ.get("RADIXLM_CHAT_TEMPLATES"):
-    TEMPLATES |= {path.name: path.read_text() for path in sorted(Path(folder).glob("*.jinja"))}
+from radixlm.text.repairs import NO_RESULT
 
 TYPES = {"city": "string", "zip": "string", "days": "integer", "exact": "boolean", "hours": "array"}
 PARAMETERS = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}

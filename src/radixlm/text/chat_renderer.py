@@ -1,7 +1,7 @@
 """Renders a conversation with the model's chat template, in transformers' Jinja sandbox."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -12,6 +12,7 @@ from radixlm.text.messages import Message
 from radixlm.text.named_templates import TemplateSource
 from radixlm.text.normalize_messages import MessageNormalizer, Tools
 from radixlm.text.parsers import choose_format
+from radixlm.text.repairs import alternate, join_replies, quote_markers, simplify_tool
 from radixlm.text.template_capabilities import TemplateCapabilities, TemplateMessage, turn
 from radixlm.types import MediaKind, MediaPlaceholder
 
@@ -61,18 +62,42 @@ class ChatRenderer:
             raise RequestError("chat_template_kwargs", f"{min(reserved)!r} is not a template variable")
         if documents and not self._capabilities.shows_documents:
             raise RequestError("documents", "this model's chat template does not show them; put them into a message")
-        turns, tools = self._normalizer.normalize(list(map(parts.mark, messages)) if parts else messages, tools)
-        turns = list(map(parts.restore, turns)) if parts else turns
-        continuing = continue_final_message and turns[-1]["role"] == "assistant"
-        ending = {
-            "continue_final_message": continuing,
-            "add_generation_prompt": add_generation_prompt and not continuing,
-        }
-        return self._apply(turns, tools=tools, documents=documents, **ending, **variables)
+        if parts:
+            messages = list(map(parts.mark, messages))
+            tools, documents = parts.quote([tools, documents])
+        errors = []
+        for turns, shown in self._list_forms(messages, tools):
+            turns = parts.restore(turns) if parts else turns
+            continuing = continue_final_message and turns[-1]["role"] == "assistant"
+            ending = {
+                "continue_final_message": continuing,
+                "add_generation_prompt": add_generation_prompt and not continuing,
+            }
+            try:
+                return self._apply(turns, tools=shown, documents=documents, **ending, **variables)
+            except RequestError as error:
+                errors.append(error)
+        raise errors[0]
 
     def open_parts(self, markers: Mapping[MediaKind, MediaPlaceholder]) -> MediaParts:
         """Returns the `parts` for one call of `render`, which collects the prompt's files in it."""
         return MediaParts(self._plain_capabilities, markers)
+
+    def _list_forms(
+        self, messages: Sequence[Message], tools: Tools | None
+    ) -> Iterator[tuple[list[TemplateMessage], Tools | None]]:
+        """The turns and the tools for the template. Each later form is for one that has rejected the earlier ones."""
+        turns, shown = self._normalizer.normalize(messages, tools)
+        if shown and all(each["role"] != "user" for each in turns) and not self._capabilities.shows_tools_without_user:
+            turns = alternate(turns)
+        yield turns, shown
+        if shown and not self._capabilities.accepts_tools(shown):
+            tools = [tool if self._capabilities.accepts_tools([tool]) else simplify_tool(tool) for tool in shown]
+            yield turns, tools
+        for quotes in False, True:
+            repaired = join_replies(quote_markers(messages, self.source) if quotes else messages)
+            turns, shown = self._normalizer.normalize(repaired, tools)
+            yield alternate(turns), shown
 
     def _apply(self, turns: list[TemplateMessage], /, **variables: Any) -> str:
         if self._plain_capabilities.needs_parts:

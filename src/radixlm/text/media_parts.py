@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from radixlm.text.messages import ContentPart, Message
+from radixlm.text.repairs import make_quoter
 from radixlm.text.template_capabilities import TemplateCapabilities, TemplateMessage
 from radixlm.types import MediaKind, MediaPlaceholder
 
@@ -37,10 +38,20 @@ class MediaParts:
                 self._marked[pieces[-1]] = part
         return replace(message, content="".join(BORDER + piece + BORDER for piece in pieces if piece))
 
-    def restore(self, turn: TemplateMessage) -> TemplateMessage:
-        content, shown = turn["content"], self._capabilities.shown_files
-        if not isinstance(content, str) or BORDER not in content:
+    def quote(self, value: Any) -> Any:
+        """Makes plain text of what only spells a placeholder, if there are files or its token is no ordinary one."""
+        markers = [each for each in self._markers.values() if self._marked or each.feature_id != each.filler_id]
+        spellings = [text for each in markers for text in (each.text, each.feature)]
+        return make_quoter(spellings, BORDER)(value) if spellings else value
+
+    def restore(self, turns: list[TemplateMessage]) -> list[TemplateMessage]:
+        self.files = []
+        return list(map(self._restore_turn, self.quote(turns)))
+
+    def _restore_turn(self, turn: TemplateMessage) -> TemplateMessage:
+        if not isinstance(content := turn["content"], str) or BORDER not in content:
             return turn
+        shown = self._capabilities.find_shown_files(turn["role"])
         parts: list[dict[str, Any]] = []
         for piece in filter(None, content.split(BORDER)):
             if (file := self._marked.get(piece)) and (kind := file.kind):

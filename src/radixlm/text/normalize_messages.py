@@ -7,7 +7,7 @@ results are written into the text of the messages.
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby, takewhile
 from operator import itemgetter
 from typing import Any
@@ -16,6 +16,7 @@ import msgspec
 
 from radixlm.text.messages import Message, ToolCall
 from radixlm.text.parsers.formats import CallFormat
+from radixlm.text.repairs import NO_RESULT, RESULT
 from radixlm.text.template_capabilities import SHORT_ID, TemplateCapabilities, TemplateMessage, call, turn
 
 # The example comes last, so that the model sees a turn end after a call.
@@ -26,8 +27,6 @@ TOOLS_PROMPT = """You can use these tools, each given with a JSON Schema of its 
 If no tool is needed, just answer. A tool's result comes back to you in the next turn. Use a tool by writing:
 
 {example}"""
-RESULT = "The tool returned: {}\nUse this to answer the question."
-NO_RESULT = "This call has not returned a result."
 
 Tools = list[dict[str, Any]]
 
@@ -56,8 +55,9 @@ class MessageNormalizer:
         converted = turn(role, message.text)
         if message.name is not None:
             converted["name"] = message.name
-        if message.tool_call_id is not None:
-            converted["tool_call_id"] = call_ids.get(message.tool_call_id) or self._call_id(message.tool_call_id)
+        if message.tool_call_id is not None or (role == "tool" and template.wants_short_call_ids):
+            given_id = message.tool_call_id or ""
+            converted["tool_call_id"] = call_ids.get(given_id) or self._call_id(given_id)
         if message.tool_calls and template.shows_calls:
             converted["tool_calls"] = [self._call(each, call_ids) for each in message.tool_calls]
         elif message.tool_calls:
@@ -108,31 +108,38 @@ class MessageNormalizer:
         listed = [{key: value for key, value in tool["function"].items() if key != "strict"} for tool in tools]
         example = self._format.write([("TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
         prompt = TOOLS_PROMPT.format(tools="\n".join(map(_as_text, listed)), example=example)
-        if turns[0]["role"] == "system":
+        if turns and turns[0]["role"] == "system":
             return [turn("system", f"{turns[0]['content']}\n\n{prompt}"), *turns[1:]]
         return [turn("system", prompt), *turns]
 
-    def _move_unsupported_roles(self, turns: Iterable[TemplateMessage]) -> list[TemplateMessage]:
+    def _move_unsupported_roles(self, turns: list[TemplateMessage]) -> list[TemplateMessage]:
         """Merges a message whose role cannot be rendered at its place into the first system message, or a user's."""
         template, placed, follows_moved = self._capabilities, list[TemplateMessage](), False
+        texts: list[list[str]] = []  # of each placed turn
+        is_question_last = bool(turns) and turns[-1]["role"] == "user"
+        shows_system = template.shows_system and (is_question_last or template.shows_system_to_the_end)
         for each in turns:
             is_moved = True
-            if each["role"] == "tool" and not template.shows_results:
+            has_call = bool(placed) and (placed[-1]["role"] == "tool" or "tool_calls" in placed[-1])
+            if each["role"] == "tool" and not (template.shows_results if has_call else template.shows_lone_results):
                 each = turn("user", RESULT.format(each["content"]))
             elif each["role"] != "system":
                 is_moved = False
             elif len(placed) == 1 and placed[0]["role"] == "system":
                 is_moved = not template.shows_second_system
-            elif template.shows_late_system if placed else template.shows_system:
+            elif template.shows_late_system if placed else shows_system:
                 is_moved = False
             else:
                 each = each | {"role": "user"}
             if placed and (is_moved or follows_moved) and each["role"] == placed[-1]["role"]:
-                placed[-1]["content"] += "\n\n" + each["content"]  # or the roles would not alternate
+                texts[-1].append(each["content"])  # or the roles would not alternate
             else:
                 placed.append(each)
+                texts.append([each["content"]])
             follows_moved = is_moved
-        return placed
+        return [
+            each | {"content": "\n\n".join(own)} if own[1:] else each for each, own in zip(placed, texts, strict=True)
+        ]
 
 
 def _results_in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
@@ -142,7 +149,7 @@ def _results_in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
         run = list(group)
         if is_assistant:
             calls = [each for message in run for each in message.tool_calls or ()]
-        elif len(calls) > 1:
+        elif calls:
             results = [message for message in run if message.role == "tool"]
             run = _sort_results(results, calls) + [message for message in run if message.role != "tool"]
         yield from run

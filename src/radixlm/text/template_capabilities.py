@@ -28,6 +28,7 @@ class TemplateCapabilities:
     def __init__(self, source: str, apply: Callable[..., str]) -> None:
         self._source = source
         self._apply = apply
+        self._shown_files: dict[str, set[MediaKind]] = {}
 
     @cached_property
     def knows_developer(self) -> bool:
@@ -37,6 +38,12 @@ class TemplateCapabilities:
     @cached_property
     def shows_system(self) -> bool:
         return MARK in self._sample(turn("system", MARK), turn("user", "?"))
+
+    @cached_property
+    def shows_system_to_the_end(self) -> bool:
+        """Mistral Nemo's template shows the system message only if a user's message is the last."""
+        shown = self._sample(turn("system", MARK), turn("user", "?"), turn("assistant", "!"))
+        return MARK in shown or not shown
 
     @cached_property
     def shows_second_system(self) -> bool:
@@ -49,6 +56,12 @@ class TemplateCapabilities:
     @cached_property
     def shows_tools(self) -> bool:
         return MARK in self._sample(turn("user", "?"), tools=[_tool(MARK, description="?")])
+
+    @cached_property
+    def shows_tools_without_user(self) -> bool:
+        return MARK in self._sample(
+            turn("assistant", "", tool_calls=[self._call()]), tools=[_tool(MARK, description="?")]
+        )
 
     @cached_property
     def shows_documents(self) -> bool:
@@ -70,6 +83,11 @@ class TemplateCapabilities:
     @cached_property
     def shows_results(self) -> bool:
         return "tool" in self._source and MARK in self._sample_call(result=MARK)
+
+    @cached_property
+    def shows_lone_results(self) -> bool:
+        """Whether it shows a tool's result that follows no call."""
+        return self.shows_results and MARK in self._sample(turn("user", "?"), turn("tool", MARK, tool_call_id=SHORT_ID))
 
     @cached_property
     def wants_string_arguments(self) -> bool:
@@ -113,15 +131,25 @@ class TemplateCapabilities:
         parts = [{"type": "text", "text": MARK}]
         return MARK not in self._sample(turn("user", MARK)) and MARK in self._sample(turn("user", parts))
 
-    @cached_property
-    def shown_files(self) -> set[MediaKind]:
-        """The kinds of file for which the template writes a placeholder."""
-        text = {"type": "text", "text": MARK}
-        plain = self._sample(turn("user", [text]))
-        if MARK not in plain or repr(MARK) in plain:
-            return set()
-        kinds: tuple[MediaKind, ...] = ("image", "video")
-        return {kind for kind in kinds if self._sample(turn("user", [text, {"type": kind}])) not in ("", plain)}
+    def find_shown_files(self, role: str) -> set[MediaKind]:
+        """The kinds of file for which the template writes a placeholder, in a message of this role."""
+
+        def sample(*parts: dict[str, str]) -> str:
+            content = [{"type": "text", "text": MARK}, *parts]
+            if role == "tool":
+                return self._sample_call(result=content)
+            asking, own = turn("user", [{"type": "text", "text": "?"}]), turn(role, content)
+            return self._sample(*{"user": [own], "assistant": [asking, own, asking]}.get(role, [own, asking]))
+
+        if role not in self._shown_files:
+            plain = sample()
+            reads_parts = MARK in plain and repr(MARK) not in plain and f'"text": "{MARK}"' not in plain
+            kinds: tuple[MediaKind, ...] = ("image", "video") if reads_parts else ()
+            self._shown_files[role] = {kind for kind in kinds if sample({"type": kind}) not in ("", plain)}
+        return self._shown_files[role]
+
+    def accepts_tools(self, tools: list[dict[str, Any]]) -> bool:
+        return bool(self._sample(turn("user", "?"), tools=tools))
 
     def _shows_late(self, role: str) -> bool:
         exchange = turn(role, MARK), turn("user", "?"), turn("assistant", "!")
@@ -130,7 +158,7 @@ class TemplateCapabilities:
     def _call(self, call_id: str = SHORT_ID) -> dict[str, Any]:
         return call(call_id, "f", "{}" if self.wants_string_arguments else {})
 
-    def _sample_call(self, arguments: str | dict[str, Any] | None = None, *, result: str = "!", **fields: Any) -> str:
+    def _sample_call(self, arguments: str | dict[str, Any] | None = None, *, result: Any = "!", **fields: Any) -> str:
         calls = [self._call() if arguments is None else call(SHORT_ID, "f", arguments)]
         asking = turn("assistant", "", tool_calls=calls) | fields
         answer = turn("tool", result, tool_call_id=asking["tool_calls"][0]["id"])
