@@ -11,7 +11,10 @@ from radixlm import ServerArgs, StartupError, __version__
 from radixlm.cli import COMMANDS, main, parse
 from radixlm.config import resolve
 from radixlm.config.args import flag
+from radixlm.config.compat import canonical
 from radixlm.config.ignored_flags import IGNORED
+from radixlm.config.vllm_flags import ADVICE
+from radixlm.tools.flags import LAUNCH_NAMES
 
 
 def settings(line, *more):
@@ -84,6 +87,9 @@ def test_flags_without_effect_spoil_no_abbreviation():
         ("m --allowed-hosts http://example.com", "--allowed-hosts takes names such as"),
         ("m --frobnicate", "no flag --frobnicate; remove it (see `radixlm serve --help`)"),
         ("m --enable-fp32-lm-head", "no flag --enable-fp32-lm-head"),
+        ("m --max-model-len 4096", "--max-model-len is vLLM's flag; here, use --context-length"),
+        ("m -tp 2", "use --tp-size"),
+        ("m --speculative-config.method=ngram", "use --speculative-algorithm"),
         ("m --prot 1", "no flag --prot; remove it, unless you meant --port"),
         ("m --api_key=secret", "no flag --api_key; remove it, unless you meant --api-key"),
         ("m --enable-metrics true", "'true'; a switch takes no value"),
@@ -95,6 +101,14 @@ def test_what_cannot_work_is_refused_in_one_line(line, message):
         main(["serve", *line.split()])
     assert message in exit.value.code
     assert "\n" not in exit.value.code
+
+
+def test_the_advice_for_vllms_flags_names_flags_that_exist():
+    for name, advice in ADVICE.items():
+        assert name not in LAUNCH_NAMES
+        assert all(canonical(flag) in LAUNCH_NAMES for flag in re.findall(r"--[\w-]+", advice)), advice
+    with pytest.raises(StartupError, match="use --mem-fraction-static"):
+        resolve({"model_path": "m", "gpu_memory_utilization": 0.9})
 
 
 @pytest.mark.parametrize(

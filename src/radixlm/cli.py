@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from radixlm.config.ignored_flags import IGNORED
+from radixlm.config.vllm_flags import explain_vllm_flag
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.tools.flags import read_launch_options
 from radixlm.version import __version__
@@ -69,9 +70,11 @@ class _Parser(argparse.ArgumentParser):
 
     def refuse_unknown(self, word: str) -> NoReturn:
         """Report an unknown argument, and suggest the closest flag."""
+        name = word.partition("=")[0]  # the value may be a key
+        if word.startswith("-") and "--model-path" in self._option_string_actions and (hint := explain_vllm_flag(name)):
+            self.error(hint)
         if not word.startswith("--"):
             self.error(f"unexpected argument {word!r}; a switch takes no value, and JSON needs quotes around it")
-        name = word.partition("=")[0]  # the value may be a key
         similar = difflib.get_close_matches(name.replace("_", "-"), self._option_string_actions, n=1, cutoff=0.8)
         self.error(f"there is no flag {name}; remove it" + (f", unless you meant {similar[0]}" if similar else ""))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from radixlm.config.args import ServerArgs, flag
 from radixlm.config.ignored_flags import IGNORED
+from radixlm.config.vllm_flags import explain_vllm_flag
 from radixlm.errors import StartupError
 
 _FEATURES = {
@@ -69,7 +70,7 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
         elif name not in UNSUPPORTED:
             similar = difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0.75)
             hint = f"did you mean {flag(similar[0])}?" if similar else "`radixlm serve --help` lists them"
-            raise StartupError(f"{spelling!r} is not a setting; {hint}")
+            raise StartupError(explain_vllm_flag(spelling) or f"{spelling!r} is not a setting; {hint}")
         elif value is not None and value is not False and not _is_neutral(name, value):
             raise StartupError(f"remove {flag(name)}: {UNSUPPORTED[name]} is not supported yet")
     if settings.get("attention_backend") not in (None, "triton", "torch_native"):
