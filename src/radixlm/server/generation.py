@@ -18,8 +18,7 @@ from radixlm.grammar.builder import LARK
 # Every top-level name of a sampling parameter, with ours for it.
 SAMPLING_NAMES = {name: name for name in SamplingParams.__struct_fields__ if name != "given_as"} | ALIASES
 # Anthropic's and OpenRouter's thinking budgets lie inside an object.
-NESTED_BUDGETS = {"thinking": "budget_tokens", "reasoning": "max_tokens"}
-SAMPLING_NAMES |= {f"{outer}.{inner}": "max_thinking_tokens" for outer, inner in NESTED_BUDGETS.items()}
+NESTED_NAMES = dict.fromkeys(("thinking.budget_tokens", "reasoning.max_tokens"), "max_thinking_tokens")
 
 Choices = Annotated[list[str], Meta(min_length=1)]
 
@@ -76,10 +75,10 @@ class GenerationBody(CallOptions, kw_only=True):
     def prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Collects the sampling parameters, under whichever names they came, into `sampling`."""
         given_as: dict[str, str] = {}
-        for outer, inner in NESTED_BUDGETS.items():
+        for outer, inner in (name.split(".") for name in NESTED_NAMES):
             if isinstance(nested := fields.get(outer), dict) and nested.get(inner) is not None:
                 fields = fields | {f"{outer}.{inner}": nested[inner]}
-        for name, ours in SAMPLING_NAMES.items():
+        for name, ours in (SAMPLING_NAMES | NESTED_NAMES).items():
             if name not in fields or (name == "grammar" and fields[name] == ""):  # llama.cpp's "no grammar"
                 continue
             other = given_as.get(ours)

@@ -12,7 +12,7 @@ from radixlm.text.messages import Message
 from radixlm.text.named_templates import TemplateSource
 from radixlm.text.normalize_messages import MessageNormalizer, Tools
 from radixlm.text.parsers import choose_format
-from radixlm.text.repairs import alternate, join_replies, quote_markers, simplify_tool
+from radixlm.text.repairs import join_replies, quote_markers, simplify_tool
 from radixlm.text.template_capabilities import TemplateCapabilities, TemplateMessage, turn
 from radixlm.types import MediaKind, MediaPlaceholder
 
@@ -88,16 +88,13 @@ class ChatRenderer:
     ) -> Iterator[tuple[list[TemplateMessage], Tools | None]]:
         """The turns and the tools for the template. Each later form is for one that has rejected the earlier ones."""
         turns, shown = self._normalizer.normalize(messages, tools)
-        if shown and all(each["role"] != "user" for each in turns) and not self._capabilities.shows_tools_without_user:
-            turns = alternate(turns)
         yield turns, shown
         if shown and not self._capabilities.accepts_tools(shown):
             tools = [tool if self._capabilities.accepts_tools([tool]) else simplify_tool(tool) for tool in shown]
             yield turns, tools
         for quotes in False, True:
             repaired = join_replies(quote_markers(messages, self.source) if quotes else messages)
-            turns, shown = self._normalizer.normalize(repaired, tools)
-            yield alternate(turns), shown
+            yield self._normalizer.normalize(repaired, tools, alternates=True)
 
     def _apply(self, turns: list[TemplateMessage], /, **variables: Any) -> str:
         if self._plain_capabilities.needs_parts:

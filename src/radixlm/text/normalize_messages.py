@@ -16,7 +16,7 @@ import msgspec
 
 from radixlm.text.messages import Message, ToolCall
 from radixlm.text.parsers.formats import CallFormat
-from radixlm.text.repairs import NO_RESULT, RESULT
+from radixlm.text.repairs import NO_RESULT, RESULT, alternate
 from radixlm.text.template_capabilities import SHORT_ID, TemplateCapabilities, TemplateMessage, call, turn
 
 # The example comes last, so that the model sees a turn end after a call.
@@ -36,7 +36,9 @@ class MessageNormalizer:
         self._capabilities = template
         self._format = format
 
-    def normalize(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[TemplateMessage], Tools | None]:
+    def normalize(
+        self, messages: Sequence[Message], tools: Tools | None, *, alternates: bool = False
+    ) -> tuple[list[TemplateMessage], Tools | None]:
         """The turns and the tools to hand to the template."""
         template, call_ids = self._capabilities, dict[str, str]()
         turns = [self._convert(message, call_ids) for message in _results_in_call_order(messages)]
@@ -46,7 +48,9 @@ class MessageNormalizer:
             turns, tools = self._add_tools_prompt(turns, tools), None
         elif tools and template.needs_descriptions:
             tools = [_with_description(tool) for tool in tools]
-        return self._move_unsupported_roles(turns), tools
+        turns = self._move_unsupported_roles(turns)
+        is_unasked = tools and all(each["role"] != "user" for each in turns) and not template.shows_tools_without_user
+        return self._move_unsupported_roles(alternate(turns)) if alternates or is_unasked else turns, tools
 
     def _convert(self, message: Message, call_ids: dict[str, str]) -> TemplateMessage:
         """`call_ids` maps the ids so far to those that the template is shown."""

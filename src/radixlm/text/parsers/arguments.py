@@ -14,6 +14,7 @@ from radixlm.text.parsers.value_schema import ValueSchema
 from radixlm.text.parsers.values import QUOTES, dump, from_text, is_absent, pass_string, read_members, read_value
 
 MALFORMED_KEY = "INVALID_JSON"
+MAX_NAMES = 256  # with more parameters than this, a tag with any name ends a value that is left open
 
 
 class ArgumentWriter:
@@ -134,7 +135,7 @@ class Tagged:
         self, scanner: Scanner, writer: ArgumentWriter, key: str, followers: tuple[str, ...], sink: Sink
     ) -> Reading[None]:
         """A value may quote these very tags, so a tag ends it only if what follows fits the rest of a call."""
-        names = writer.schema.names
+        names = writer.schema.names if len(writer.schema.names) <= MAX_NAMES else set()
         closers = (self.end, *followers[:1])
         endings = [self.after_value + tag for tag in (self.before_key, self.after_value, self.end, *followers, END)]
         endings += [closer + tag for closer in closers for tag in (*followers, END)]

@@ -14,6 +14,7 @@ Branch = list[Node]  # a value of this branch satisfies all of them
 
 MAX_NODES = 200  # visited for one place; references may form a cycle
 MAX_BRANCHES = 128
+MAX_TAGS = 8  # properties that tell a branch from the others
 
 TYPES_OF = {
     str: {"string"},
@@ -38,8 +39,11 @@ class ValueSchema:
         """The value satisfies all the schemas of one of the `options`. By default it is the root's own value."""
         self._root, self._num_visits = root or {}, 0
         expanded = (branch for option in options or [[self._root]] for branch in self._expand_all(option))
-        self._branches = list(islice(expanded, MAX_BRANCHES + 1))
-        if self._num_visits > MAX_NODES or not 0 < len(self._branches) <= MAX_BRANCHES:
+        try:
+            self._branches = list(islice(expanded, MAX_BRANCHES + 1))
+        except OverflowError:
+            self._branches = []
+        if not 0 < len(self._branches) <= MAX_BRANCHES:
             self._branches = [[]]
         self._children: dict[Any, ValueSchema] = {}
 
@@ -87,7 +91,7 @@ class ValueSchema:
     def _tags(self) -> list[list[tuple[str, list[Any]]]]:
         """For each branch of a union, the properties that it limits to listed values."""
         members = ([item for node in b for item in _mapping(node, "properties").items()] for b in self._branches)
-        tags = [[(key, values) for key, node in own if (values := _list_values(node))] for own in members]
+        tags = [[(key, values) for key, node in own if (values := _list_values(node))][:MAX_TAGS] for own in members]
         return tags if len(tags) > 1 else [[]]
 
     @cached_property
@@ -95,17 +99,19 @@ class ValueSchema:
         return max((len(_list_prefix(node)) for branch in self._branches for node in branch), default=0)
 
     def _expand_all(self, nodes: list[Any]) -> list[Branch]:
-        return _combine([self._expand(node) for node in nodes])
+        return _combine([self._expand(node) for node in nodes if node is not None])
 
     def _expand(self, node: Any) -> list[Branch]:
         self._num_visits += 1
-        if not isinstance(node, dict) or self._num_visits > MAX_NODES:
+        if self._num_visits > MAX_NODES:
+            raise OverflowError
+        if not isinstance(node, dict):
             return [] if node is False else [[]]
-        parts = [[[node]], *map(self._expand, _listed(node.get("allOf"))[:MAX_NODES])]
+        parts = [[[node]], *map(self._expand, _listed(node.get("allOf")))]
         unions = [_listed(node.get("anyOf")), _listed(node.get("oneOf"))]
         unions += [[{"allOf": [node["if"], node.get("then")]}, node.get("else")]] if "if" in node else []
         unions += [[each, True] for each in islice(_mapping(node, "dependentSchemas").values(), MAX_NODES)]
-        parts += [[branch for each in union[:MAX_NODES] for branch in self._expand(each)] for union in unions if union]
+        parts += [[branch for each in union for branch in self._expand(each)] for union in unions if union]
         if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
             parts.append(self._expand(self._resolve(reference)))
         return _combine(parts)
@@ -113,7 +119,9 @@ class ValueSchema:
     def _resolve(self, reference: str) -> Any:
         target: Any = self._root
         for step in unquote(reference).split("/")[1:]:
-            children = {str(at): each for at, each in enumerate(target)} if isinstance(target, list) else target
+            children = (
+                {str(at): each for at, each in enumerate(target[:MAX_NODES])} if isinstance(target, list) else target
+            )
             target = children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
         return target
 
@@ -131,8 +139,8 @@ def _find_types(branch: Branch) -> frozenset[str]:
     for node in branch:
         named = [_NAMED_TYPES.get(str(name).lower(), ANY_TYPE) for name in _listed(node.get("type"))]
         listed = [TYPES_OF[type(value)] for value in _list_values(node)]
-        for own in filter(None, (named, listed)):
-            types &= set[str]().union(*own)
+        for own in named, listed:
+            types &= {name for names in own for name in names} or ANY_TYPE
     if types == ANY_TYPE:
         implied = [_NAMED_TYPES[name] for node in branch for word, name in _IMPLIED_TYPES.items() if word in node]
         types = frozenset[str]().union(*implied) or types
@@ -158,7 +166,8 @@ def _list_prefix(node: Node) -> list[Any]:
 
 
 def _list_values(node: Any) -> list[Any]:
-    return [] if not isinstance(node, dict) else [node["const"]] if "const" in node else _listed(node.get("enum"))
+    values = [] if not isinstance(node, dict) else [node["const"]] if "const" in node else _listed(node.get("enum"))
+    return values if len(values) <= MAX_NODES else []
 
 
 def _mapping(node: Node, word: str) -> Node:
