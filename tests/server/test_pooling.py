@@ -121,8 +121,9 @@ def test_each_model_refuses_the_work_of_the_others(embedder, server):
     del body["messages"]
     for path in "/v1/classify", "/v1/rerank":
         assert "gives embeddings" in refused(embedder[0], path, body)["message"]
-    for path in "/encode", "/classify", "/v1/embeddings", "/v1/classify", "/v1/rerank":
+    for path in "/encode", "/classify", "/v1/embeddings", "/v1/classify":
         assert "--is-embedding" in refused(server, path, body)["message"]
+    assert "serve a cross-encoder" in refused(server, "/v1/rerank", body)["message"]
 
 
 @pytest.mark.slow

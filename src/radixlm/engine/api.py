@@ -138,10 +138,10 @@ class Engine:
         return pooled.whole(await self._run_async(pooled.group))
 
     def rerank(self, prompt: Sequence[Sequence[str]]) -> list[Result]:
-        """Score `[query, document]` pairs with a cross-encoder. Each result, in order, has its score in `embedding`."""
+        """Score `[query, document]` pairs with a reranker. Each result, in order, has its score in `embedding`."""
         try:
             call = parse({"pairs": prompt}, PairsInput)
-            pooled = self._frontend.pooler.score_pairs(call.pairs, call)
+            pooled = self._frontend.score_pairs(call.pairs, call)
         except RequestError as error:
             raise RequestError("model" if error.field == "model" else "prompt", error.problem) from None
         return pooled.scores(self._run(pooled.group))

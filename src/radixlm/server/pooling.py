@@ -37,6 +37,8 @@ class RerankBody(PoolingOptions):
     documents: Annotated[list[str | Passage], Meta(min_length=1)]
     top_n: Annotated[int, Meta(ge=1)] | None = None
     return_documents: bool = True
+    instruct: str | None = None
+    instruction: str | None = None  # vLLM's name for the same
     model: Label = "default"
 
 
@@ -93,7 +95,8 @@ class RerankWriter(ReplyWriter):
     def __init__(self, frontend: Frontend, body: RerankBody) -> None:
         self._body, self._documents = body, [each if isinstance(each, str) else each.text for each in body.documents]
         with renaming_errors({"text": "documents"}):
-            self._call = frontend.pooler.score_pairs([(body.query, each) for each in self._documents], body)
+            pairs = [(body.query, each) for each in self._documents]
+            self._call = frontend.score_pairs(pairs, body, body.instruct or body.instruction or None)
         self.group = self._call.group
 
     def whole(self, outputs: list[IndexedOutput]) -> Any:

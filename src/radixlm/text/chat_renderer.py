@@ -79,6 +79,13 @@ class ChatRenderer:
                 errors.append(error)
         raise errors[0]
 
+    def render_pair(self, query: str, document: str, instruction: str | None) -> str:
+        """A reranker's prompt. Templates take the texts by role or by index, and the instruction in three ways."""
+        turns = [turn("query", query), turn("document", document)]
+        if instruction is None:
+            return self._fill(turns)
+        return self._fill([*turns, turn("system", instruction)], instruct=instruction, instruction=instruction)
+
     def open_parts(self, markers: Mapping[MediaKind, MediaPlaceholder]) -> MediaParts:
         """Returns the `parts` for one call of `render`, which collects the prompt's files in it."""
         return MediaParts(self._plain_capabilities, markers)

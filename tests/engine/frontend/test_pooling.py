@@ -62,9 +62,10 @@ def test_a_large_batch_is_judged_by_its_longest_text_first(embedder):
 
 def test_a_model_that_generates_does_not_pool(tmp_path):
     with Engine(model_path=make_checkpoint(tmp_path), max_total_tokens=64) as engine:
-        for call in lambda: engine.encode("Hi"), lambda: engine.rerank([["a", "b"]]):
-            with pytest.raises(RequestError, match="--is-embedding"):
-                call()
+        with pytest.raises(RequestError, match="--is-embedding"):
+            engine.encode("Hi")
+        with pytest.raises(RequestError, match="serve a cross-encoder"):
+            engine.rerank([["a", "b"]])
 
 
 def test_labels_compete_unless_the_config_says_that_they_do_not(tmp_path):

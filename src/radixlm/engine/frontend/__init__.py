@@ -20,10 +20,11 @@ from radixlm.config.ranks import SHUT_DOWN
 from radixlm.engine.frontend.admin import Admin
 from radixlm.engine.frontend.engine_client import EngineClient, Sink
 from radixlm.engine.frontend.input_processor import CallLimits, InputProcessor
-from radixlm.engine.frontend.inputs import GenerateInput
+from radixlm.engine.frontend.inputs import CallOptions, GenerateInput
 from radixlm.engine.frontend.media_inputs import MediaInputs, MediaPolicy
 from radixlm.engine.frontend.outputs import GenerateOutputs
-from radixlm.engine.frontend.pooling import PoolingProcessor
+from radixlm.engine.frontend.pooling import Pair, PoolingCall, PoolingProcessor
+from radixlm.engine.frontend.reranking import YesNoCall
 from radixlm.engine.frontend.sampling_params import preferred_params
 from radixlm.engine.frontend.sessions import Sessions
 from radixlm.engine.preload import importing
@@ -71,6 +72,14 @@ class Frontend:
         self.input_processor = InputProcessor(args, self.ready, self.tokenizer, limits, media, self.admin.find_adapter)
         self.pooler = PoolingProcessor(self.ready, self.tokenizer, self.input_processor)
         threading.Thread(target=self._watch, name="radixlm-watchdog", daemon=True).start()
+
+    def score_pairs(self, pairs: list[Pair], call: CallOptions, instruction: str | None = None) -> PoolingCall:
+        """Rerank with a cross-encoder, or with a model that answers "yes" or "no"."""
+        if self.ready.pooling is None:
+            return YesNoCall(self.input_processor, self.tokenizer, pairs, call, instruction)
+        if instruction is not None:
+            raise RequestError("instruct", "a cross-encoder takes no instruction; put it into the query")
+        return self.pooler.score_pairs(pairs, call)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

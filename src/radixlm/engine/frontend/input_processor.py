@@ -89,12 +89,12 @@ class InputProcessor:
         """For a model that generates. `is_cumulative` says that each streamed event repeats all earlier output."""
         self.require_generation()
         count = len(batch.values)
-        self._check_count(batch.field, count)
+        self.check_count(batch.field, count)
         options = list(prompt_options)
         num_samples = options[0].params.n
         if any(each.params.n != num_samples for each in options):
             raise RequestError("n", "must be the same for every prompt")
-        self._check_count("n", count * num_samples)
+        self.check_count("n", count * num_samples)
         num_reserved = max(each.params.max_new_tokens or 0 for each in options)
         prompts = self.prompts.truncating(call.truncate_prompt_tokens, call.truncation_side != "right", num_reserved)
         self._check_values(batch.field, num_samples * prompts.estimate_least_tokens(batch.field, batch.values))
@@ -126,7 +126,7 @@ class InputProcessor:
         assert self._ready.pooling is not None
         if any(per_prompt("lora_path", call.lora_path or None, count)):
             raise RequestError("lora_path", "a model that pools takes no adapters; merge the adapter into it")
-        self._check_count(field, count)
+        self.check_count(field, count)
         call_id, identities = self._identify(call, count, is_batch)
         requests, num_values = [], 0
         for identity, prompt in zip(identities, prompts, strict=True):
@@ -190,7 +190,7 @@ class InputProcessor:
         token_ids = check_token_ids("token_ids_logprob", query.token_ids, vocab_size)
         return replace(query, prompt_start=start, token_ids=tuple(token_ids))
 
-    def _check_count(self, field: str, num_requests: int) -> None:
+    def check_count(self, field: str, num_requests: int) -> None:
         if num_requests > self.limits.num_requests:
             unit = "vectors" if self._ready.pooling else "completions"
             raise RequestError(field, f"a call may ask for {self.limits.num_requests} {unit}, not {num_requests}")
