@@ -58,6 +58,10 @@ def test_a_plain_intent_is_delivered(name, text):
     assert read(name, text) == ("", "", BERN)
 
 
+def test_a_line_that_only_names_a_tool_is_no_call():
+    assert read("glm45", "get_sky\n<tool_call>get</tool_call>") == ("", "get_sky", [("get", {})])
+
+
 def test_channels_are_forgiven_too():
     call = '<|channel|>commentary to=functions.get_sky<|message|>{"city": "Bern", "days": "7"'
     assert read("gpt-oss", f"<|channel|>analysis<|message|>Hm.{call}", reasoning="gpt-oss") == ("Hm.", "", BERN)

@@ -127,7 +127,7 @@ class Tagged:
         if (yield from scanner.sees(END)):  # once there are arguments, the tags that close the call may be missing
             is_whole = writer.has_key and scanner.is_complete
         else:
-            is_whole = yield from scanner.sees_any(sorted({self.end, *followers}))
+            is_whole = yield from scanner.sees_any(sorted({self.end, *followers[: None if writer.has_key else 1]}))
         if not is_whole:
             raise Mismatch
 
