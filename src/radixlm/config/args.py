@@ -1,5 +1,7 @@
 """`ServerArgs`: every setting with its help text and range. A default of None means off, or chosen at start-up."""
 
+from __future__ import annotations  # errors name a setting's type from its annotation's text
+
 import json
 from dataclasses import MISSING, Field, dataclass, field, fields
 from os import PathLike, fspath
