@@ -50,6 +50,22 @@ def chat(server, url, question=QUESTION, kind="image_url", settings=SHORT, **opt
     return server.openai.chat.completions.create(messages=[{"role": "user", "content": content}], **settings)
 
 
+def test_text_may_spell_a_placeholder_beside_a_picture(server, oracle):
+    reply = chat(server, as_uri(IMAGE), {"type": "text", "text": "<image>?"})
+    inputs = oracle.process(PROMPT.replace("What?", "<\u200bimage>?"), [IMAGE])
+    assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
+
+
+def test_truncation_moves_a_picture_but_does_not_cut_it(server, expected):
+    text, count = expected
+    ids = server.http.post("/tokenize", json={"prompt": PROMPT}).json()["tokens"]
+    body = {"input_ids": [70] * 9 + ids, "image_data": as_uri(IMAGE)}
+    body["sampling_params"] = {"temperature": 0, "max_new_tokens": 8}
+    assert server.generate(**body, truncate_prompt_tokens=count)["text"] == text
+    refused = server.http.post("/generate", json=body | {"truncate_prompt_tokens": count - 12})
+    assert refused.status_code == 400 and "may cut only text" in refused.text
+
+
 def test_every_protocol_gives_transformers_answer(server, site, expected):
     text, count = expected
     for url in as_uri(IMAGE), f"{site.url}/a.png":

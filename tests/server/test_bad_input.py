@@ -64,6 +64,7 @@ POOLING = {
     "/v1/classify": {"input": [{"text": "Hi"}]},
     "/encode": {"input_ids": [[1, 2]]},
     "/v1/rerank": {"query": "Hi", "documents": ["One", {"text": "Two"}]},
+    "/rerank": {"query": "Hi", "documents": ["One", {"text": "Two"}]},
 }
 EXAMPLES = POOLING | {
     "/generate": {"input_ids": [[1, 2]], "sampling_params": SAMPLING, "return_logprob": True, "token_ids_logprob": [1]},

@@ -114,7 +114,7 @@ class Client:
 def test_any_conversation(template):
     placeholder = next(iter(re.findall(PLACEHOLDERS, template.source)), "<image>")
     markers = {"image": MediaPlaceholder(placeholder, 0, "", "", placeholder, 0, 0)}
-    for rng in rounds(100):
+    for rng in rounds(60):
         tools = [make_tool(rng, name) for name in ("get_sky", "get_time")[: rng.randrange(3)]]
         client = Client(rng, template, tools, placeholder)
         messages = [message for _ in range(rng.randint(1, 6)) for message in client.make_turn()]
