@@ -50,7 +50,6 @@ def cut(fields):
         text["num_hidden_layers"] = len(text["layer_types"])
     if pattern := text.get("hybrid_override_pattern"):
         text["hybrid_override_pattern"] = "".join(dict.fromkeys(pattern))
-        text["num_hidden_layers"] = len(set(pattern))
     if kind == "qwen3_next":
         text["full_attention_interval"] = 2
     if kind.startswith("gemma4"):

@@ -1,13 +1,18 @@
 """Gemma 4. A picture keeps its aspect ratio, and is scaled to at most `max_soft_tokens` features."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from radixlm.media import images
-from radixlm.models.vision.processor_config import ProcessorConfig
-from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, building, vision_family
+from radixlm.models.vision.tower import (
+    EncodedMedia,
+    ProcessedMedia,
+    VisionTower,
+    building,
+    if_configured,
+    vision_family,
+)
 from radixlm.types import Media
 
 START, FEATURE, END = "<|image>", "<|image|>", "<image|>"
@@ -46,9 +51,5 @@ class Gemma4Tower(VisionTower):
         return EncodedMedia(self.module.embed_vision(hidden).cpu())
 
 
-def create_tower(c: Any, settings: ProcessorConfig) -> Gemma4Tower | None:
-    return Gemma4Tower(c, settings) if c.vision_config else None
-
-
 AUDIO = ("*audio_tower.*", "*embed_audio.*")
-FAMILIES = {"Gemma4ForConditionalGeneration": vision_family("gemma4", create_tower, unread=AUDIO)}
+FAMILIES = {"Gemma4ForConditionalGeneration": vision_family("gemma4", if_configured(Gemma4Tower), unread=AUDIO)}

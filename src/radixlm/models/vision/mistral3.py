@@ -6,7 +6,14 @@ from typing import Any
 import torch
 
 from radixlm.media import images
-from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
+from radixlm.models.vision.tower import (
+    EncodedMedia,
+    ProcessedMedia,
+    VisionTower,
+    create_module,
+    if_configured,
+    vision_family,
+)
 from radixlm.types import Media, MediaLayout
 
 FEATURE, ROW_END, END = "[IMG]", "[IMG_BREAK]", "[IMG_END]"
@@ -44,4 +51,4 @@ class PixtralTower(VisionTower):
         return EncodedMedia(features.cpu())
 
 
-FAMILIES = {"Mistral3ForConditionalGeneration": vision_family("mistral3", PixtralTower)}
+FAMILIES = {"Mistral3ForConditionalGeneration": vision_family("mistral3", if_configured(PixtralTower))}

@@ -14,8 +14,14 @@ from radixlm.layers import Block, Decoder
 from radixlm.media import MediaError, images, video
 from radixlm.models import qwen, qwen3_next, qwen_moe
 from radixlm.models.family import Family, attention, decoder, head_dim, heads, mlp, rms
-from radixlm.models.vision.processor_config import ProcessorConfig
-from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
+from radixlm.models.vision.tower import (
+    EncodedMedia,
+    ProcessedMedia,
+    VisionTower,
+    create_module,
+    if_configured,
+    vision_family,
+)
 from radixlm.types import Media, MediaLayout
 
 START, END = "<|vision_start|>", "<|vision_end|>"
@@ -151,23 +157,16 @@ def qwen3_text(c: Any) -> Decoder:
     return decoder(c, block, rms(c))
 
 
-def hybrid_family(kind: str, build_text: Callable[[Any], Decoder]) -> Family:
-    """Qwen3.5. A checkpoint that lacks the processor's settings is served for text alone."""
-    seeing = vision_family(kind, QwenTower, {f"{kind}_text": Family(kind, build_text, qwen3_next.qwen3_5_names)})
-    return Family(kind, lambda c: seeing.build(c) if ProcessorConfig.of(c).stored else build_text(c), seeing.names)
+def _family(kind: str, build_text: Callable[[Any], Decoder], names: Any, tower: Any = QwenTower) -> Family:
+    return vision_family(kind, tower, {f"{kind}_text": Family(kind, build_text, names)})
 
 
+OPTIONAL, HYBRID_NAMES = if_configured(QwenTower), qwen3_next.qwen3_5_names
 FAMILIES = {
-    f"{name}ForConditionalGeneration": vision_family(
-        kind, QwenTower, {f"{kind}_text": Family(kind, text, qwen_moe.NAMES)}
-    )
-    for name, kind, text in (
-        ("Qwen2VL", "qwen2_vl", qwen.qwen2),
-        ("Qwen2_5_VL", "qwen2_5_vl", qwen.qwen2),
-        ("Qwen3VL", "qwen3_vl", qwen3_text),
-        ("Qwen3VLMoe", "qwen3_vl_moe", qwen_moe.qwen3_moe),
-    )
-} | {
-    "Qwen3_5ForConditionalGeneration": hybrid_family("qwen3_5", qwen3_next.dense),
-    "Qwen3_5MoeForConditionalGeneration": hybrid_family("qwen3_5_moe", qwen3_next.sparse),
+    "Qwen2VLForConditionalGeneration": _family("qwen2_vl", qwen.qwen2, qwen.NAMES),
+    "Qwen2_5_VLForConditionalGeneration": _family("qwen2_5_vl", qwen.qwen2, qwen.NAMES),
+    "Qwen3VLForConditionalGeneration": _family("qwen3_vl", qwen3_text, qwen.NAMES),
+    "Qwen3VLMoeForConditionalGeneration": _family("qwen3_vl_moe", qwen_moe.qwen3_moe, qwen_moe.NAMES, OPTIONAL),
+    "Qwen3_5ForConditionalGeneration": _family("qwen3_5", qwen3_next.dense, HYBRID_NAMES, OPTIONAL),
+    "Qwen3_5MoeForConditionalGeneration": _family("qwen3_5_moe", qwen3_next.sparse, HYBRID_NAMES, OPTIONAL),
 }

@@ -176,6 +176,11 @@ class VisionDecoder(Decoder):
     tower: VisionTower = field(kw_only=True)
 
 
+def if_configured(kind: type[VisionTower]) -> Callable[[Any, ProcessorConfig], VisionTower | None]:
+    """For families whose text-only fine-tunes keep the architecture, but leave out the tower or its processor."""
+    return lambda c, settings: kind(c, settings) if c.vision_config and settings.stored else None
+
+
 def vision_family(
     model_type: str,
     create_tower: Callable[[Any, ProcessorConfig], VisionTower | None] | None,
