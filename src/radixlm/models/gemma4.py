@@ -52,14 +52,14 @@ def gemma4(c: Any) -> Decoder:
     require(c, use_bidirectional_attention="vision")
     if varying := set(c.per_layer_attributes or ()) - {"head_dim", "num_key_value_heads"}:
         raise StartupError(f"Gemma 4 needs one {min(varying)} for all layers; remove it from per_layer_config")
-    hidden, eps, width = c.hidden_size, c.rms_norm_eps, c.hidden_size_per_layer_input
+    hidden, eps, width = c.hidden_size, c.rms_norm_eps, getattr(c, "hidden_size_per_layer_input", 0)
     gate = find_activation(c.hidden_activation)
 
     def block(layer: int) -> Gemma4Block:
         mixer = _attention(c, layer)
         inner = c.intermediate_size * (2 if c.use_double_wide_mlp and mixer.source is not None else 1)
         block = Gemma4Block(mixer, GatedMLP.of(hidden, inner, gate), *(rms(c) for _ in range(4)))
-        if c.enable_moe_block:
+        if getattr(c, "enable_moe_block", False):
             router = Gemma4Router(hidden, Routing(c.num_experts, c.top_k_experts, normalized=True), eps=eps)
             block.moe = MoE(router, FusedExperts(hidden, c.moe_intermediate_size, c.num_experts, gate))
             block.moe_norms = [RMSNorm(hidden, eps) for _ in range(3)]
@@ -85,4 +85,7 @@ def names(c: Any) -> Names:
     return WeightNames(NAMES | own, unread=unread)
 
 
-FAMILIES = {"Gemma4ForCausalLM": Family("gemma4_text", gemma4, names, varies_by_layer=True)}
+FAMILIES = {
+    "Gemma4ForCausalLM": Family("gemma4_text", gemma4, names, varies_by_layer=True),
+    "Gemma4UnifiedForCausalLM": Family("gemma4_unified_text", gemma4, names, varies_by_layer=True),
+}

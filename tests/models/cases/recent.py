@@ -1,9 +1,19 @@
-"""GLM-4.5 to 4.7, MiniMax M2, Ministral 3, Kimi K2 and Llama 4."""
+"""GLM-4.5 to 4.7, MiniMax M2, Ministral 3, Kimi K2, Llama 4 and Gemma 4 Unified."""
 
 import json
 
 from families import generating, like_transformers, recomputing
-from tiny import GLM_FLASH, GLM_MOE, LLAMA4, MINISTRAL3, SHAPE, make_checkpoint, oracle_logprobs, randomize_buffers
+from tiny import (
+    GEMMA4,
+    GLM_FLASH,
+    GLM_MOE,
+    LLAMA4,
+    MINISTRAL3,
+    SHAPE,
+    make_checkpoint,
+    oracle_logprobs,
+    randomize_buffers,
+)
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 KIMI = GLM_FLASH | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
@@ -48,6 +58,9 @@ CASES = {
     "kimi-k2": kimi_k2,
     "kimi-k2.5": with_unused_tower(
         "kimi_k25", KIMI | {"model_type": "kimi_k2"}, TOWER, architectures=["KimiK25ForConditionalGeneration"]
+    ),
+    "gemma4-unified": with_unused_tower(
+        "gemma4_unified", GEMMA4 | {"pad_token_id": 0}, {"mm_embed_dim": 32, "output_proj_dims": 32}
     ),
     "llama4-scout": like_transformers("llama4_text", **LLAMA4),
     "llama4-maverick": with_unused_tower("llama4", MAVERICK, LLAMA4_TOWER),

@@ -194,7 +194,7 @@ class CpuKernels(Kernels):
         scoring = (heads.scale, heads.window or attention_schedule.EVERY_POSITION, heads.chunked, heads.logit_cap or 0)
         extras = (work.get("lookahead"), sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
         shape = (heads.num_query, heads.num_kv, heads.dim, qkv.shape[1] // heads.dim, value_offset, value_dim)
-        attend = arguments.AttendArgs(out, qkv, *lists, *scoring, *extras, cache, *shape)
+        attend = arguments.AttendArgs._make((out, qkv, *lists, *scoring, *extras, cache, *shape))
         scratch_floats = attention_schedule.count_scratch_floats(heads)
         return Launch(attend, num_tiles * heads.num_kv, ELEMENTS[self.cache_dtype], scratch_floats)
 
