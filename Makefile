@@ -9,7 +9,7 @@ UV := .venv/uv/bin/uv
 # A process for each of two cores, with one thread each unless a test asks for more.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: serve soak test test-slow test-all test-install test-oldest test-newest lint
+.PHONY: serve soak test test-slow test-all test-install test-agents test-oldest test-newest lint
 .PHONY: environment-oldest environment-newest
 
 serve: .venv/.runtime
@@ -26,6 +26,9 @@ test-all: .venv/.clients .venv/.cluster
 
 test-install: .venv/.dev
 	$(BIN)/pytest tests/check_install.py
+
+test-agents: .venv/.dev .venv/.agents
+	$(BIN)/pytest tests/check_agents.py -rP
 
 test-oldest test-newest: test-%: environment-%
 	$(PYTEST)
@@ -73,6 +76,12 @@ lint: .venv/.dev
 	rm -rf .venv/ray .venv/router
 	$(BIN)/pip install --no-compile --target .venv/ray "ray==2.61.0; python_version < '3.15'"
 	$(BIN)/pip install --no-compile --target .venv/router "sglang-router==0.3.2; python_version < '3.15'"
+	touch $@
+
+# The coding agents, in the releases that the docs name. They need Node.js.
+.venv/.agents: .venv/.dev
+	npm install --prefix .venv/agents --no-audit --no-fund \
+		@openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5
 	touch $@
 
 # Every dependency, with those of two extras, at its lower bound. UV_TORCH_BACKEND=cpu leaves out CUDA's libraries.

@@ -14,6 +14,7 @@ import httpx
 import psutil
 
 KEY = "secret"
+LAUNCHER = ("-m", "radixlm.launch_server")
 
 
 def is_gone(process):
@@ -93,11 +94,11 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, wait=True, authority=None, has_children=True, key=KEY):
+def serve(model, *flags, wait=True, authority=None, has_children=True, key=KEY, program=LAUNCHER):
     """`authority` is the SSL context that trusts the server, if its flags turn TLS on."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "radixlm.launch_server", "--model-path", model, "--port", port]
+    command = [sys.executable, *program, "--model-path", model, "--port", port]
     command += ["--api-key", key] if key else []
     env = {**os.environ, "OMP_NUM_THREADS": "1"}  # threads that spin on each other crawl when the cores are shared
     with (

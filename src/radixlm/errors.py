@@ -1,5 +1,7 @@
 """The errors a user can cause. Each message is one line that names the cause and the fix."""
 
+OVERFLOW = "context_length_exceeded"  # OpenAI's code, which clients also look for in the message
+
 
 class StartupError(ValueError):
     """The settings or the checkpoint cannot work."""
@@ -15,6 +17,11 @@ class RequestError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"
+
+    @property
+    def is_overflow(self) -> bool:
+        """Whether the request does not fit the model's context."""
+        return self.problem.endswith(f"({OVERFLOW})")
 
 
 class EngineError(RuntimeError):

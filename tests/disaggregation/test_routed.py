@@ -28,7 +28,7 @@ IS_INSTALLED = Path(FOLDER, "sglang_router").is_dir() or find_spec("sglang_route
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not IS_INSTALLED, reason="run `make test-slow`")]
 
 MODELS = os.environ.get("RADIXLM_ROUTED_MODELS", "deepseek-v3").split(",")
-FLAGS = ("--dtype", "float32", "--max-total-tokens", 2048, "--max-running-requests", 8, "--enable-cache-report")
+FLAGS = ("--dtype", "float32", "--max-total-tokens", 2048, "--max-running-requests", 8)
 FLAGS += ("--disaggregation-timeout", 5)
 
 

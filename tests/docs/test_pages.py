@@ -80,7 +80,10 @@ def test_every_block_is_valid(page, tmp_path, monkeypatch):
         elif block.language == "python":
             ast.parse(block.text)
         elif block.language == "json":
-            assert all(isinstance(json.loads(line), dict) for line in block.text.splitlines())
+            objects = [block.text] if block.text.startswith("{\n") else block.text.splitlines()
+            assert all(isinstance(json.loads(each), dict) for each in objects)
+        elif block.language == "toml":
+            assert tomllib.loads(block.text)
         elif block.language == "yaml":
             (tmp_path / "flags.yaml").write_text(block.text)
             args, notices = resolve({"model_path": "MODEL"} | read_options("flags.yaml"))

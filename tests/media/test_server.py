@@ -33,7 +33,7 @@ def site():
 
 @pytest.fixture(scope="module")
 def server(oracle, site):
-    flags = "--allowed-private-media-hosts", site.host, "--media-timeout", 120, "--enable-cache-report"
+    flags = "--allowed-private-media-hosts", site.host, "--media-timeout", 120
     with serve(oracle.folder, "--device", "cpu", "--max-total-tokens", 2048, *flags) as server:
         yield server
 

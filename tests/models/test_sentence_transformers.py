@@ -66,7 +66,7 @@ def test_modules_apply_in_order_and_bound_the_length(folder):
     with Engine(model_path=folder, **SMALL) as engine:
         assert engine.encode("HELLO")["embedding"] == pytest.approx((expected / expected.norm()).tolist(), abs=1e-5)
         assert engine.encode("x" * 28)["meta_info"]["prompt_tokens"] == 32
-        with pytest.raises(RequestError, match=r"too long \(33 tokens\)"):
+        with pytest.raises(RequestError, match=r"too long: 33 tokens > 32"):
             engine.encode("x" * 29)
     with Engine(model_path=folder, context_length=40, **SMALL) as engine:
         assert engine.encode("x" * 29)["meta_info"]["prompt_tokens"] == 33

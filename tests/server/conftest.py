@@ -23,7 +23,7 @@ def oracle(checkpoint):
 
 @pytest.fixture(scope="session")
 def server(checkpoint):
-    flags = "--served-model-name Org/Tiny --enable-cache-report --chunked-prefill-size 16 --max-total-tokens 131072"
+    flags = "--served-model-name Org/Tiny --chunked-prefill-size 16 --max-total-tokens 131072"
     with serve(checkpoint, "--dtype", "float32", "--enable-return-hidden-states", *flags.split()) as server:
         yield server
 

@@ -174,7 +174,7 @@ def test_the_tables_leave_no_route_out(document):
 
 @pytest.mark.parametrize("path", marked(EXAMPLES | UNSENT))
 def test_a_body_that_is_no_json_object_is_a_400(served, path):
-    for content in b"[]", b"null", b"{", b'{"a": "\xff"}', b'{"a": "\\ud800"}', b'{"a": NaN}', b'{"a":' + b"[" * 10**5:
+    for content in b"[]", b"null", b"{", b'{"a": "\xff"}', b'{"a": NaN}', b'{"a":' + b"[" * 10**5:
         assert served.http.post(path, content=content).status_code == 400, content[:20]
 
 

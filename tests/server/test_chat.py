@@ -125,7 +125,7 @@ def test_every_protocol_shows_results_in_the_order_of_their_calls(tiny_llama):
     message = parse({"messages": messages, "max_tokens": 1}, MessagesBody)
 
     frontend = make_frontend(tiny_llama)
-    conversations = chat.conversation(), response.conversation(response.input_messages()), message.conversation()
+    conversations = chat.conversation(), response.conversation(response.input, {}), message.conversation()
     (prompt,) = {
         ChatPipeline(frontend, *pair).prompt for pair in zip((chat, response, message), conversations, strict=True)
     }

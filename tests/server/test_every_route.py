@@ -133,7 +133,7 @@ def test_a_bad_value_is_a_400_that_names_its_field(client, route):
     for fault in faults:
         with pytest.raises(Refused, match=f"^400 {next(iter(fault))}"):
             client.ask(route, "Hi", GREEDY | fault)
-    for count in -1, 40_000, 2**64:
+    for count in -1, 2**64:
         with pytest.raises(Refused, match=r"^400 max_\w*tokens"):
             client.ask(route, "Hi", GREEDY | {"max_new_tokens": count})
     with pytest.raises(Refused, match=r"^400 .*context_length_exceeded"):

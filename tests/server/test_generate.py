@@ -143,8 +143,8 @@ def test_a_bad_field_is_a_400_that_names_it(server, field):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"{}", b"[]", b'{"text": "\xff"}', b'{"text": "\\ud800"}', b'{"text": 1e999}', b'{"a":' + b"[" * 100_000],
-    ids=range(7),
+    [b"", b"{}", b"[]", b'{"text": "\xff"}', b'{"text": 1e999}', b'{"a":' + b"[" * 100_000],
+    ids=range(6),
 )
 def test_a_bad_body_is_a_400(server, content):
     for path in "/generate", "/v1/completions", "/v1/chat/completions":

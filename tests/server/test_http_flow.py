@@ -115,7 +115,7 @@ def test_a_cumulative_stream_rests_after_large_events(app, monkeypatch):
     """Its rests are made endless, so one large event is all that goes out while the tokens come."""
 
     async def rest(seconds):
-        await (has_ended.wait() if seconds > 0.001 else sleep(seconds))
+        await (has_ended.wait() if 0.001 < seconds < 1 else sleep(seconds))
 
     async def main():
         stream = Stream(app, GENERATE, 300, num_top=128)

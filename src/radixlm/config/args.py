@@ -288,7 +288,6 @@ class ServerArgs:
         False, "Stream /generate as deltas, not as the whole text so far.", aliases=("stream_output",)
     )
     enable_return_hidden_states: bool = option(False, "Let requests ask for hidden states.")
-    enable_cache_report: bool = option(False, "Report cached prompt tokens in OpenAI usage.")
 
     # Pictures and video
     mm_process_config: str = option("{}", "A JSON object of options for the image and video processors.", is_json=True)

@@ -1,11 +1,12 @@
-"""SGLang's flags that only tune its own kernels, processes and scheduling. They are accepted, and have no effect."""
+"""SGLang's flags that tune its own internals, or turn on what is always on here. They are accepted, with no effect."""
 
 SWITCHES = """
 disable_attn_tp_gather disable_chunked_prefix_cache disable_cuda_graph_padding disable_custom_all_reduce
 disable_flashinfer disable_flashinfer_autotune disable_flashinfer_sampling disable_hybrid_swa_memory disable_mla
 disable_outlines_disk_cache disable_piecewise_cuda_graph disable_prefill_cuda_graph disable_shared_experts_fusion
 disable_tokenizer_batch_decode enable_aiter_allreduce_fusion enable_attn_tp_input_scattered
-enable_breakable_cuda_graph enable_cudagraph_gc enable_dp_attention_local_control_broadcast enable_dp_lm_head
+enable_breakable_cuda_graph enable_cache_report
+enable_cudagraph_gc enable_dp_attention_local_control_broadcast enable_dp_lm_head
 enable_draft_weights_cpu_backup enable_dynamic_batch_tokenizer enable_dynamic_chunking enable_eplb
 enable_flashinfer_allreduce_fusion enable_fused_moe_sum_all_reduce enable_fused_qk_norm_rope
 enable_lora_overlap_loading enable_memory_saver enable_mscclpp enable_multimodal enable_nccl_nvls

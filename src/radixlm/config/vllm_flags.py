@@ -40,10 +40,10 @@ _ADVICE = {
     "use --media-cache-mb": "mm_processor_cache_gb",
     "use --log-requests": "enable_log_requests",
     "use --log-level": "uvicorn_log_level disable_log_stats disable_uvicorn_access_log",
-    "use --enable-cache-report": "enable_prompt_tokens_details",
     "use --constrained-json-disable-any-whitespace, or remove it": "structured_outputs_config",
     "set HF_TOKEN in the environment": "hf_token",
     "remove it, as that is the default": "enable_prefix_caching enable_chunked_prefill async_scheduling "
+    "enable_prompt_tokens_details "
     "enable_auto_tool_choice enable_reasoning enable_sleep_mode enable_prompt_embeds disable_log_requests "
     "no_enable_log_requests",
     "remove it, as the server chooses this": "guided_decoding_backend chat_template_content_format reasoning_config",

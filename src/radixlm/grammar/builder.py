@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from radixlm.config import ServerArgs
 from radixlm.errors import RequestError
 from radixlm.grammar.json_schema import rewrite
+from radixlm.grammar.json_string import escape_grammar
 from radixlm.types import Grammar
 
 KINDS = ("json_schema", "regex", "ebnf", "structural_tag")
@@ -71,6 +72,13 @@ class GrammarBuilder:
             raise RequestError(field, str(error)) from None
         own = schema.get("x-guidance")
         return "%json " + _encode(field, schema | {"x-guidance": self._style | (own if isinstance(own, dict) else {})})
+
+    def json_string(self, lark: str, field: str) -> str:
+        """The Lark for the inside of a JSON string whose value matches `lark`. It must be a rule's whole right side."""
+        try:
+            return f"%lark {{\n{escape_grammar(lark)}\n}}"
+        except ValueError as error:
+            raise RequestError(field, f"a tool's grammar {error}") from None
 
     def literal(self, text: str) -> str:
         """The Lark for exactly `text`. Added tokens are given by id, or the model would have to spell them out."""

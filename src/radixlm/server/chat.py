@@ -5,7 +5,8 @@ splits the model's text into reasoning, content and tool calls. A whole reply is
 """
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -21,11 +22,13 @@ from radixlm.engine.frontend.sampling_params import Constraint, SamplingParams
 from radixlm.engine.frontend.validation import parse, renaming_errors
 from radixlm.errors import RequestError
 from radixlm.server.generation import GenerationBody
-from radixlm.text.messages import MAX_MESSAGES, Conversation
-from radixlm.text.parsers import ReplyParser, ReplySpec, ReplyStart, Segment, Tool, joined, reply_grammar
+from radixlm.text.messages import MAX_MESSAGES, ContentPart, Conversation, Message, left_out
+from radixlm.text.parsers import ReplyParser, ReplySpec, ReplyStart, Segment, Tool, joined, reply_grammar, texts_of
 from radixlm.types import LogprobQuery, MediaKind, Output
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
+VERBOSITY_PROMPTS = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}
+ATTACHMENTS = {"image_url": "A picture", "video_url": "A video", "input_audio": "A recording", "file": "A file"}
 
 
 class FunctionTool(Struct):
@@ -73,6 +76,9 @@ class ChatPipeline:
             lambda: ReplyParser(self._spec, hidden, separate_reasoning=body.separate_reasoning)
         )
         self._held_reasoning: dict[int, list[Segment]] = defaultdict(list)
+        self._reasoning: dict[int, list[str]] = defaultdict(list)
+        self._num_tokens = Counter[int]()
+        self.num_reasoning_tokens = 0  # of the requests that have finished
 
     def make_requests(self, logprobs: LogprobQuery | None = None, *, hidden_states: bool = False) -> RequestGroup:
         with renaming_errors(self._field_names):
@@ -94,6 +100,7 @@ class ChatPipeline:
         finish = output.finish
         is_complete = finish is not None and finish.reason == "stop" and not isinstance(finish.matched, str)
         segments = self._parsers[index].feed(output.text, is_last=finish is not None, is_complete=is_complete)
+        self._count_reasoning(index, output, segments)
         if self._body.stream_reasoning:
             return segments
         self._held_reasoning[index] += segments
@@ -104,12 +111,22 @@ class ChatPipeline:
     def has_tool_calls(self, index: int) -> bool:
         return self._parsers[index].num_calls > 0
 
+    def _count_reasoning(self, index: int, output: Output, segments: list[Segment]) -> None:
+        """The parser sees only text, so the reasoning is tokenised again when its request ends."""
+        self._num_tokens[index] += len(output.token_ids)
+        self._reasoning[index] += texts_of(segments, "reasoning")
+        if output.finish and (text := "".join(self._reasoning.pop(index))):
+            (token_ids,) = self._tokenizer.encode([text], add_special_tokens=False)
+            self.num_reasoning_tokens += min(len(token_ids), self._num_tokens[index])
+
     def _render(self, conversation: Conversation) -> tuple[str, ReplySpec]:
         if not 1 <= len(conversation.messages) <= MAX_MESSAGES:
             raise RequestError("messages", f"a conversation must have from 1 to {MAX_MESSAGES} messages")
         format, constraint, last = self._tokenizer.chat.format, self._params.constraint, conversation.messages[-1]
         tools, mode = _callable_tools(conversation), conversation.tool_mode
-        shown = [tool for tool in conversation.tools if mode == "named" or tool["function"]["name"] in tools]
+        listed = {tool["function"]["name"] for tool in conversation.tools} if mode == "named" else set(tools)
+        listed -= conversation.unlisted_tools.difference(conversation.tool_names)
+        shown = [tool for tool in conversation.tools if tool["function"]["name"] in listed]
         prompt = self._apply_template(conversation, shown)
         begun = last.text if conversation.continue_final_message and last.role == "assistant" else None
         spec = ReplySpec(
@@ -118,6 +135,7 @@ class ChatPipeline:
             tools,
             must_call=mode in ("named", "required"),
             one_call=mode == "named" or not conversation.parallel_tool_calls,
+            input_grammars={name: lark for name, lark in conversation.input_grammars.items() if name in tools},
         )
         if constraint is None:
             return prompt, spec
@@ -131,12 +149,13 @@ class ChatPipeline:
 
     def _apply_template(self, conversation: Conversation, tools: list[dict[str, Any]]) -> str:
         renderer, markers = self._tokenizer.chat, self._frontend.ready.markers
-        for content in (message.content for message in conversation.messages if isinstance(message.content, list)):
-            if kind := next((part.kind for part in content if part.kind and part.kind not in markers), None):
-                raise refuse_kind("messages", kind)
+        messages = _without_unreadable(conversation, markers)
+        if hint := VERBOSITY_PROMPTS.get(conversation.verbosity or ""):
+            first = next((at for at, each in enumerate(messages) if each.role not in ("system", "developer")), 0)
+            messages.insert(first, Message("system", hint))
         parts = renderer.open_parts(markers) if markers else None
         prompt = renderer.render(
-            conversation.messages,
+            messages,
             tools or None,
             self._template_variables(conversation),
             continue_final_message=conversation.continue_final_message,
@@ -179,6 +198,8 @@ class ChatPipeline:
             stop=[*params.stop_strings, *(stop for stop, token in stops.items() if token is None)],
             stop_token_ids=(*params.stop_token_ids, *(token for token in stops.values() if token is not None)),
             skip_special_tokens=params.skip_special_tokens and not spec.has_markers,  # the parser needs the markers
+            # Agents send a large limit whatever the model, so it is lowered to the room left, as a default one is.
+            given_as={ours: name for ours, name in params.given_as.items() if ours != "max_new_tokens"},
         )
 
     def _model_defaults(self) -> dict[str, float]:
@@ -189,6 +210,28 @@ class ChatPipeline:
         if "top_k" in defaults:
             defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers writes 0 for "no limit"
         return defaults
+
+
+def _without_unreadable(conversation: Conversation, readable: Container[MediaKind]) -> list[Message]:
+    """Puts a note in place of each attachment that the model cannot take, as a client resends it with every turn.
+
+    Only the first question of a chat without tools is refused instead: its sender has no history to lose.
+    """
+    is_under_way = conversation.tools or any(each.role in ("assistant", "tool") for each in conversation.messages)
+
+    def check(part: ContentPart) -> ContentPart:
+        if part.type not in ATTACHMENTS or part.kind in readable:
+            return part
+        if is_under_way:
+            return ContentPart("text", left_out(ATTACHMENTS[part.type]))
+        if part.kind:
+            raise refuse_kind("messages", part.kind)
+        return part
+
+    return [
+        structs.replace(each, content=list(map(check, each.content))) if isinstance(each.content, list) else each
+        for each in conversation.messages
+    ]
 
 
 def _callable_tools(conversation: Conversation) -> dict[str, Tool]:

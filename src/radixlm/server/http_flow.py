@@ -7,9 +7,10 @@ that grows with the input runs on a worker thread. A streamed token costs one wa
 import asyncio
 import math
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain
 from typing import Any, ClassVar, TypeVar
 
@@ -21,7 +22,7 @@ from starlette.types import Receive, Scope, Send
 
 from radixlm.cancellation import Budget, CancelScope
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.frontend.engine_client import EngineClient, IndexedOutput, Job
+from radixlm.engine.frontend.engine_client import IndexedOutput, Job
 from radixlm.engine.frontend.input_processor import RequestGroup
 from radixlm.engine.frontend.validation import parse
 from radixlm.errors import EngineError, RequestError
@@ -38,6 +39,7 @@ Handler = Callable[[Frontend, Any], T]  # takes the decoded body, on a worker th
 # A name may be spelled with escapes, which ordinary clients do not write for letters.
 SLOW_FIELDS = re.compile(
     rb'"(?:(?:image|video)_(?:url|data)|source|previous_response_id|documents|label_token_ids)"\s*:|\\u00[5-7]'
+    rb'|"item_reference"'
 )
 MAX_HELD_FILE_BYTES = 2 << 30  # of all the requests in flight
 MAX_UNREAD = 1 << 22  # tokens and logprobs of a stream; one completion never has more
@@ -47,6 +49,8 @@ CHUNK_BYTES = 1 << 20  # a larger reply is rendered and sent in chunks
 # grows with its duration, and not with the square of its length.
 LARGE_EVENT_BYTES = 64 << 10
 BYTES_PER_SECOND = 32 << 20
+PING_SECONDS = 5.0  # a stream that has been silent this long gets a keep-alive
+HEADER_SECONDS = 0.25  # a stream's status waits this long for the first output, which may turn out to be a refusal
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -78,6 +82,10 @@ class ReplyWriter(ABC):
         """The events that one output adds to a stream."""
         return ()
 
+    def ping_events(self) -> Iterable[Any]:
+        """The protocol's keep-alive, if it has one."""
+        return ()
+
     def last_events(self) -> Iterable[Any]:
         return ()
 
@@ -107,7 +115,7 @@ def add_json_route(
     def handle(frontend: Frontend, body: Struct) -> Response:
         result = handler(frontend, body)
         if isinstance(result, ReplyWriter):
-            return ModelResponse(frontend.client, result)
+            return ModelResponse(frontend, result)
         return result if isinstance(result, Response) else Json(result)
 
     @takes(body_type)
@@ -188,24 +196,23 @@ def prompt_usage(group: RequestGroup) -> dict[str, int]:
 class ModelResponse(Response):
     """Submits a writer's requests and sends the reply. The requests are aborted if the client disconnects."""
 
-    def __init__(self, client: EngineClient, writer: ReplyWriter) -> None:
+    def __init__(self, frontend: Frontend, writer: ReplyWriter) -> None:
         super().__init__()
-        self._client = client
+        self._frontend = frontend
         self._writer = writer
+        self._sent_at = time.monotonic()  # when the stream last sent anything; infinite while it is sending
         self._frame = _named_frame if writer.names_events else _frame
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         group = self._writer.group
         check_bootstrap_peers(scope, group.requests)
-        with closing(self._client.submit(group.id, group.requests, MAX_UNREAD)) as job:
+        with closing(self._frontend.client.submit(group.id, group.requests, MAX_UNREAD)) as job:
             watcher = asyncio.create_task(_close_on_disconnect(receive, job))
             try:
-                # Nothing is sent before the first output, so a full queue is a 503 even for a stream.
-                outputs = await job.take_async()
                 if group.requests[0].stream_interval:
-                    await self._stream(job, outputs, send)
+                    await self._stream(job, send)
                 else:
-                    await self._send_whole(outputs, send)
+                    await self._send_whole(await job.take_async(), send)
             finally:
                 watcher.cancel()
 
@@ -220,23 +227,55 @@ class ModelResponse(Response):
             await _send_chunks(pieces, send)
             await send({"type": "http.response.body"})
 
-    async def _stream(self, job: Job, outputs: list[IndexedOutput], send: Send) -> None:
+    async def _stream(self, job: Job, send: Send) -> None:
+        outputs = await self._wait_for_refusal(job)
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        if not outputs:
+            await self._ping(send)
+        pinger = asyncio.create_task(self._keep_alive(send))
         try:
-            while outputs:
+            while outputs := outputs or await job.take_async():
                 if _is_large(outputs):
+                    self._sent_at = math.inf  # no ping may come between the chunks of an event
                     size = await _send_chunks(self._render_large(outputs), send)
+                    self._sent_at = time.monotonic()
                 elif size := len(body := self._render(outputs)):
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    await self._send_events(body, send)
                 if self._writer.is_cumulative and size > LARGE_EVENT_BYTES * len(outputs) and not outputs[-1][1].finish:
                     await asyncio.sleep(size / BYTES_PER_SECOND)
-                outputs = await job.take_async()
+                outputs = []
             ending = self._writer.last_events()
         except (EngineError, RequestError) as error:
             ending = self._writer.failure_events(error)
+        finally:
+            pinger.cancel()
         await asyncio.sleep(0)  # streams often end together: let the others send their last tokens first
         done = b"" if self._writer.names_events else b"data: [DONE]\n\n"
         await send({"type": "http.response.body", "body": b"".join(map(self._frame, ending)) + done})
+
+    async def _wait_for_refusal(self, job: Job) -> list[IndexedOutput]:
+        """The first outputs, if they come soon. A refusal by the engine core is raised while it can be a status."""
+        first, has_queue_limit = self._writer.group.requests[0], self._frontend.args.max_queued_requests is not None
+        may_be_refused = has_queue_limit or first.grammar or first.media or first.bootstrap
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PING_SECONDS if may_be_refused else HEADER_SECONDS):
+                return await job.take_async()
+        return []
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(PING_SECONDS - max(time.monotonic() - self._sent_at, 0))
+            if time.monotonic() - self._sent_at >= PING_SECONDS:
+                await self._ping(send)
+
+    async def _ping(self, send: Send) -> None:
+        # An empty event, as SGLang's benchmark client fails on the comment that server-sent events have for this.
+        await self._send_events(b"".join(map(self._frame, self._writer.ping_events())) or b"\n\n", send)
+
+    async def _send_events(self, body: bytes, send: Send) -> None:
+        self._sent_at = math.inf
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        self._sent_at = time.monotonic()
 
     def _render(self, outputs: list[IndexedOutput]) -> bytes:
         return b"".join([self._frame(event) for each in outputs for event in self._writer.events(*each)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 from collections.abc import Iterator
 from http import HTTPStatus
@@ -14,12 +15,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from radixlm.errors import EngineError, RequestError
+from radixlm.errors import OVERFLOW, EngineError, RequestError
 
 MAX_DEPTH = 128  # of arrays and objects, so that code which recurses into a body has stack to spare
 MAX_STRUCTURES = 1 << 20  # arrays, objects and strings: no other thread runs while they are built
 UNSTRUCTURED = bytes(set(range(256)) - set(b'"[]{}'))
 ITEMS_PER_SLICE = 64
+# The escape of a high surrogate with no low one after it, or of a low one with no high one before it.
+HALF_PAIR = re.compile(rb"\\u(?i:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})")
 
 encode = msgspec.json.Encoder(enc_hook=list).encode  # an iterator is written as an array
 
@@ -56,9 +59,19 @@ def new_id(prefix: str) -> str:
 def decode_object(body: bytes) -> dict[str, Any]:
     _check_structure(body)
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        return msgspec.json.decode(_replace_half_pairs(body.removeprefix(b"\xef\xbb\xbf")), type=dict[str, Any])
     except (ValueError, msgspec.DecodeError) as error:
         raise RequestError("body", f"expected a JSON object in UTF-8 ({error})") from None
+
+
+def _replace_half_pairs(body: bytes) -> bytes | bytearray:
+    """JavaScript writes half a surrogate pair when it cuts a string inside an emoji. It becomes U+FFFD."""
+    if b"\\ud" not in body and b"\\uD" not in body:
+        return body
+    replaced = bytearray(body)
+    for half in HALF_PAIR.finditer(body.replace(b"\\\\", b"  ")):  # an escaped backslash begins no escape
+        replaced[half.start() : half.end()] = rb"\ufffd"
+    return replaced
 
 
 def _check_structure(body: bytes) -> None:
@@ -97,7 +110,8 @@ def describe(error: Exception) -> dict[str, Any]:
 def error_body(error: Exception) -> dict[str, Any]:
     """OpenAI's clients look under `error`, and SGLang's at the top."""
     flat = describe(error)
-    return {**flat, "error": flat}
+    is_overflow = isinstance(error, RequestError) and error.is_overflow
+    return {**flat, "error": flat | {"code": OVERFLOW} if is_overflow else flat}
 
 
 async def error_response(request: Request, error: Exception) -> Response:

@@ -3,6 +3,7 @@
 `Message` has the shape that chat templates were written for, which is also its shape in a chat completion's JSON.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -15,6 +16,21 @@ FILE_PARTS: dict[str, MediaKind] = {"image_url": "image", "video_url": "video"}
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ToolMode = Literal["auto", "none", "required", "named"]
+Verbosity = Literal["low", "medium", "high"]
+
+
+def left_out(what: str) -> str:
+    """The note that the model is shown in place of something that it cannot be."""
+    return f"[{what} was left out here, because you cannot read it.]"
+
+
+def function_tool(**fields: Any) -> dict[str, Any]:
+    """A tool in the form that chat templates take. Fields that are None are left out."""
+    return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
+
+
+def object_schema(properties: Mapping[str, Any], *required: str) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
 class FunctionCall(Struct):
@@ -109,3 +125,7 @@ class Conversation(Struct, frozen=True):
     continue_final_message: bool = False
     thinking: bool | None = None  # None leaves it to `reasoning_effort`, or to the template
     reasoning_effort: str | None = None
+    verbosity: Verbosity | None = None
+    # Tools that are defined where a message loads them, so that the list at the start of the prompt stays cached.
+    unlisted_tools: frozenset[str] = frozenset()
+    input_grammars: dict[str, str] = {}  # by tool: the Lark grammar of its one argument, the string `input`

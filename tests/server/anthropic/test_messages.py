@@ -1,9 +1,13 @@
+import json
 import re
 
 import anthropic
 import pytest
 from anthropic.types import Message
 from thinking import EOS, QUESTION, SCHEMA, Sky, call_text, scripted, steered
+
+from radixlm.engine.frontend.validation import parse
+from radixlm.server.anthropic.body import CountTokensBody
 
 TOOL = {"name": "get_sky", "description": "The sky.", "input_schema": SCHEMA}
 BASE = {"model": "m", "max_tokens": 600, "messages": QUESTION}
@@ -23,6 +27,10 @@ def create(server, extra, **fields):
 
     assert essence(streamed) == essence(whole)
     return whole
+
+
+def prompt_tokens(message):
+    return message.usage.input_tokens + message.usage.cache_read_input_tokens
 
 
 def test_text_and_the_reasons_to_stop(thinker):
@@ -68,7 +76,7 @@ def test_a_conversation_counts_as_its_chat_completion_does(thinker):
     chat = {"messages": messages, "tools": [tool], "reasoning_effort": "none"}
     expected = thinker.http.post("/tokenize", json=chat).json()["count"]
     assert thinker.anthropic.messages.count_tokens(**options).input_tokens == expected
-    assert thinker.anthropic.messages.create(**options, max_tokens=1).usage.input_tokens == expected
+    assert prompt_tokens(thinker.anthropic.messages.create(**options, max_tokens=1)) == expected
 
 
 def test_a_last_assistant_message_is_continued_and_any_length_is_counted(thinker):
@@ -99,6 +107,97 @@ def test_fields_that_change_the_prompt(thinker):
     )
 
 
+def as_text(content, role="user", **fields):
+    """The roles and texts that a message becomes."""
+    body = parse({"messages": [{"role": role, "content": content}], **fields}, CountTokensBody)
+    return [(message.role, message.text) for message in body.conversation().messages]
+
+
+def test_documents_search_results_and_hosted_calls_become_text(thinker):
+    text, note = (
+        {"type": "text", "text": "Rain"},
+        "[A PDF or an uploaded file was left out here, because you cannot read it.]",
+    )
+    attached = [
+        {"type": "document", "title": "Sky", "source": {"type": "text", "media_type": "text/plain", "data": "Fog"}},
+        {"type": "document", "source": {"type": "content", "content": [text]}},
+        {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBE"}},
+        {"type": "search_result", "source": "wiki", "title": "Bern", "content": [text]},
+    ]
+    expected = f"title: Sky\n\nFog\n\nRain\n\n{note}\n\nsource: wiki\ntitle: Bern\n\nRain"
+    assert as_text(attached) == [("user", expected)]
+    assert as_text([{"type": "tool_result", "tool_use_id": "1", "content": attached}]) == [("tool", expected)]
+    hit = {"type": "web_search_result", "title": "Sky", "url": "u", "encrypted_content": "x"}
+    ran = {"type": "code_execution_result", "stdout": "7", "stderr": "", "return_code": 0, "content": []}
+    hosted = [
+        {"type": "server_tool_use", "id": "1", "name": "web_search", "input": {"query": "sky"}},
+        {"type": "web_search_tool_result", "tool_use_id": "1", "content": [hit]},
+        {"type": "server_tool_use", "id": "2", "name": "code_execution", "input": {}},
+        {"type": "code_execution_tool_result", "tool_use_id": "2", "content": ran},
+        text,
+    ]
+    results = [("tool", "title: Sky\nurl: u"), ("tool", "stdout: 7\nreturn_code: 0"), ("assistant", "Rain")]
+    assert [each for each in as_text(hosted, "assistant") if each[1]] == results
+    messages = [{"role": "user", "content": attached}, {"role": "assistant", "content": hosted}, *QUESTION]
+    assert create(thinker, scripted("Yes"), messages=messages).content[0].text == "Yes"
+
+
+def test_a_deferred_tool_is_defined_where_it_is_loaded(thinker):
+    tools = [TOOL | {"name": "search"}, TOOL | {"defer_loading": True}]
+    found = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference", "tool_name": "get_sky"}]}
+    ((_, first), (_, again)) = as_text([found, found], tools=tools)
+    assert json.dumps(SCHEMA, ensure_ascii=False) in first and "get_sky" in again and "city" not in again
+    before = create(thinker, scripted("Yes"), tools=tools[:1])
+    messages = [*QUESTION, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": [found]}]
+    after = thinker.anthropic.messages.create(
+        **BASE | {"messages": messages}, tools=tools, extra_body=scripted(call_text("{}"))
+    )
+    assert after.content[0].name == "get_sky"
+    assert after.usage.cache_read_input_tokens >= prompt_tokens(before) - 2
+
+
+def test_a_system_message_changes_the_tools_and_the_effort():
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": kind, "tool": tool}]}
+
+    messages = [*QUESTION, change("tool_addition", definition=TOOL), change("tool_removal", name="old")]
+    messages += [{"role": "system", "output_config": {"effort": "low"}}]
+    fields = {"messages": messages, "tools": [TOOL | {"name": "old"}], "output_config": {"effort": "high"}}
+    conversation = parse(fields, CountTokensBody).conversation()
+    assert [tool["function"]["name"] for tool in conversation.tools] == ["get_sky"]
+    assert "city" in conversation.messages[-1].text and conversation.reasoning_effort == "low"
+
+
+def test_hosted_tools_are_not_offered_and_typed_ones_get_their_schemas(thinker):
+    def count(*tools):
+        return thinker.anthropic.messages.count_tokens(model="m", messages=QUESTION, tools=tools).input_tokens
+
+    search = {"type": "web_search_20250305", "name": "web_search"}
+    assert count(search, TOOL | {"allowed_callers": ["code_execution_20250825"]}) == count()
+    assert count({"type": "tool_search_tool_regex_20251119", "name": "s"}, TOOL | {"defer_loading": True}) == count(
+        TOOL
+    )
+    with pytest.raises(anthropic.BadRequestError, match="tool_choice: this server cannot run"):
+        create(thinker, {}, tools=[search], tool_choice={"type": "tool", "name": "web_search"})
+    typed = {
+        "bash_20250124": "bash",
+        "text_editor_20250728": "edit",
+        "memory_20250818": "memory",
+        "computer_20251124": "pc",
+    }
+    tools = [{"type": kind, "name": name} for kind, name in typed.items()]
+    (use,) = create(thinker, scripted(call_text('{"command": "ls"}').replace("get_sky", "bash")), tools=tools).content
+    assert (use.name, use.input) == ("bash", {"command": "ls"})
+    assert all(count(tool) > count() + 200 for tool in tools)
+
+
+def test_the_billing_header_is_dropped():
+    header, rule = "x-anthropic-billing-header: cc_version=2.1; cch=7;", {"type": "text", "text": "Be brief"}
+    for system in [{"type": "text", "text": header}, rule], f"{header}\nBe brief":
+        assert as_text("Hi", system=system) == [("system", "Be brief"), ("user", "Hi")]
+    assert as_text(header, system=header) == [("user", header)]
+
+
 def test_the_tool_runner_is_told_to_send_its_whole_history(thinker):
     asked = []
 
@@ -112,7 +211,7 @@ def test_the_tool_runner_is_told_to_send_its_whole_history(thinker):
     first, second = thinker.anthropic.beta.messages.tool_runner(
         **BASE, tools=[get_sky], max_iterations=2, extra_body=extra
     )
-    assert asked[0] == "Bern" and second.usage.input_tokens > first.usage.input_tokens
+    assert asked[0] == "Bern" and prompt_tokens(second) > prompt_tokens(first)
 
 
 def test_an_aborted_stream_ends_in_an_error(thinker):
@@ -129,10 +228,10 @@ def test_an_aborted_stream_ends_in_an_error(thinker):
     ("field", "value"),
     [
         ("max_tokens", None),
-        ("max_tokens", 40_000),
         ("messages", []),
         ("messages", [{"role": "user", "content": [{"type": "image"}]}]),
-        ("tools", [{"type": "web_search_20250305", "name": "web_search"}]),
+        ("tools", [{"type": "browser_toolset_20260801"}]),
+        ("messages", [{"role": "user", "content": [{"type": "txet"}]}]),
         ("tool_choice", {"type": "tool", "name": "other"}),
         ("stop_sequences", ["x" * 300]),
         ("output_config", {"format": {"type": "json_schema", "schema": {"type": "x"}}}),
@@ -141,7 +240,7 @@ def test_an_aborted_stream_ends_in_an_error(thinker):
         ("resumption", {"type": "enabled"}),
         ("context_management", {"edits": [{"type": "clear_tool_uses_20250919"}]}),
         ("output_config", {"task_budget": {"type": "tokens", "total": 9}}),
-        ("tools", [TOOL | {"allowed_callers": ["code_execution_20250825"]}]),
+        ("tools", [TOOL, TOOL]),
     ],
 )
 def test_a_refusal_has_anthropics_shape_and_names_the_field(thinker, field, value):

@@ -88,7 +88,7 @@ def test_defaults_nulls_and_the_cache_report(server):
     body = {"model": None, "prompt": "A prompt to be cached " * 2, "stream": None, "seed": None, "ignore_eos": True}
     server.http.post("/flush_cache")
     first, second = (server.http.post("/v1/completions", json=body).json()["usage"] for _ in range(2))
-    assert (first["completion_tokens"], first["prompt_tokens_details"]) == (16, None)
+    assert (first["completion_tokens"], first["prompt_tokens_details"]) == (16, {"cached_tokens": 0})
     assert second["prompt_tokens_details"]["cached_tokens"] > 0
 
 
@@ -105,7 +105,7 @@ def test_the_second_turn_of_a_tool_loop(server):
         ("chat/completions", {"messages": []}),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
         ("chat/completions", {"top_logprobs": 1_000_000, "logprobs": True}),
-        ("chat/completions", {"max_completion_tokens": 70_000}),
+        ("chat/completions", {"max_completion_tokens": -1}),
         ("chat/completions", {"tool_choice": "required"}),
         ("chat/completions", {"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": [TOOL]}),
         ("chat/completions", {"tools": [TOOL, TOOL]}),
@@ -119,7 +119,7 @@ def test_the_second_turn_of_a_tool_loop(server):
         ("completions", {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}),
         ("completions", {"regex": "("}),
         ("chat/completions", {"seed": "x"}),
-        ("chat/completions", {"verbosity": "low"}),
+        ("chat/completions", {"verbosity": "none"}),
         ("chat/completions", {"moderation": {"model": "m"}}),
         ("chat/completions", {"tool_choice": {"type": "allowed_tools"}, "tools": [TOOL]}),
         ("chat/completions", {"messages": [*HI, {"role": "assistant", "function_call": {"name": "f"}}]}),

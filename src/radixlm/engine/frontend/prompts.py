@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from radixlm.engine.frontend.input_embeds import check_embeddings, split_embeddings
 from radixlm.engine.frontend.media_inputs import MediaInputs
-from radixlm.errors import RequestError
+from radixlm.errors import OVERFLOW, RequestError
 from radixlm.text.tokenizer import BYTES_PER_CALL, Tokenizer, count_bytes
 from radixlm.types import EngineInfo, MediaKind, PlacedMedia
 
@@ -124,7 +124,7 @@ class PromptProcessor:
 
         def check_length(num_tokens: int) -> None:
             if num_tokens >= self._ready.max_length:
-                raise self._too_long(field, f"its files alone take at least {num_tokens} tokens; ask for less detail")
+                raise self._too_long(field, f"at this detail its files alone take at least {num_tokens} tokens")
 
         for value, items in zip(inputs, self._media.gather(files, len(inputs), is_batch, check_length), strict=True):
             if not items:
@@ -215,9 +215,10 @@ class PromptProcessor:
         return [count * len(text) / (len(part) or 1) for count, text, part in zip(counts, texts, samples, strict=True)]
 
     def _too_long(self, field: str, size: str) -> RequestError:
-        # Clients recognise an overflow by these words.
-        problem = f"the prompt is too long ({size}): it must be under {self.max_tokens + 1} tokens"
-        return RequestError(field, f"{problem} (context_length_exceeded)")
+        # Agents shorten their history when they see these words. Claude Code also reads "N tokens > M".
+        limit = self.max_tokens
+        problem = f"the prompt is too long: {size} > {limit} tokens; this model's maximum context length is {limit + 1}"
+        return RequestError(field, f"{problem} tokens, with the reply ({OVERFLOW})")
 
 
 def _split(field: str, value: Any) -> tuple[list[Any], bool]:

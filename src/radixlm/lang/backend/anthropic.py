@@ -69,4 +69,6 @@ def _meta_of(message: Any) -> dict[str, Any]:
     if message.stop_reason is None:
         raise ConnectionError("the provider closed the stream before its end")
     usage = message.usage
-    return provider.meta_info(message.stop_reason == "max_tokens", usage.input_tokens, usage.output_tokens)
+    is_cut_short = message.stop_reason in ("max_tokens", "model_context_window_exceeded")
+    num_prompt_tokens = usage.input_tokens + (usage.cache_read_input_tokens or 0)
+    return provider.meta_info(is_cut_short, num_prompt_tokens, usage.output_tokens)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,65 +12,29 @@ from msgspec import Meta, Struct
 from radixlm.engine.frontend.unsupported_fields import GENERATION, Refusals, unsupported
 from radixlm.engine.frontend.validation import Count
 from radixlm.errors import RequestError
+from radixlm.server.anthropic.blocks import BlockReader, ContentBlock, as_blocks
+from radixlm.server.anthropic.tools import ToolParam
 from radixlm.server.chat import ChatBody
-from radixlm.text.messages import ContentPart, Conversation, FunctionCall, Message, Role, ToolCall, ToolMode
+from radixlm.text.messages import Conversation, Message, ToolMode
 
 TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "tool": "named", "none": "none"}
-BLOCKS_OF_ROLE = {
-    "system": ("text",),
-    "user": ("text", "image", "tool_result"),
-    "tool": ("text", "image"),
-    "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
-}
+# Claude Code's first system block. It changes between requests, so it would keep the prefix cache from ever matching.
+BILLING_HEADER = re.compile(r"x-anthropic-billing-header:.*\n*")
 
 
-class BlockSource(Struct):
-    type: str
-    data: str = ""
-    url: str = ""
-
-
-class ContentBlock(Struct):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = {}
-    tool_use_id: str = ""
-    content: str | list[ContentBlock] | None = None
-    is_error: bool | None = None
-    status: Literal["completed", "failed"] | None = None
-    source: BlockSource | None = None
-    transformations: dict[str, Literal["downsize"]] | None = None
+class TurnConfig(Struct, forbid_unknown_fields=True):
+    effort: str | None = None
 
 
 class MessageParam(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[ContentBlock]
+    content: str | list[ContentBlock] | None = None
     clear_at: Literal["next_user_message", "never"] | None = None
-    output_config: Annotated[dict[str, Any], Meta(max_length=0)] | None = None
+    output_config: TurnConfig | None = None
 
-
-class ToolParam(Struct):
-    name: str
-    type: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
-    input_examples: list[dict[str, Any]] | None = None
-    allowed_callers: list[str] | None = None
-
-    def definition(self) -> dict[str, Any]:
-        """The tool in the form that chat templates take."""
-        if self.type not in (None, "custom") or self.input_schema is None:
-            raise RequestError("tools", "the server runs no tools of its own; give each a name and an input_schema")
-        if "direct" not in (self.allowed_callers or ["direct"]):
-            raise RequestError("tools", 'the server runs no code; allowed_callers must hold "direct"')
-        examples = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples or ()]
-        description = "\n".join(filter(None, (self.description, *examples))) if examples else self.description
-        fields = {"name": self.name, "description": description, "parameters": self.input_schema, "strict": self.strict}
-        return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
+    def __post_init__(self) -> None:
+        if self.content is None and not (self.role == "system" and self.output_config):
+            raise RequestError("messages", "a message needs content")
 
 
 class ToolChoiceParam(Struct):
@@ -80,7 +44,7 @@ class ToolChoiceParam(Struct):
 
 
 class ThinkingConfig(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class OutputConfig(Struct):
@@ -124,64 +88,45 @@ class CountTokensBody(ChatBody, kw_only=True):
         edits = self.context_management.edits if self.context_management else []
         if any(not edit.type.startswith("clear_thinking") for edit in edits):  # which is up to the chat template
             raise RequestError("context_management", "the server edits no conversations; shorten it yourself")
-        messages = [Message("system", _text(_blocks(self.system, "system")))] if self.system else []
-        asked = max((at for at, each in enumerate(self.messages) if each.role == "user"), default=0)
-        shown = [each for at, each in enumerate(self.messages) if at >= asked or each.clear_at != "next_user_message"]
-        for role, run in groupby(shown, key=lambda each: each.role):  # Anthropic's API joins these too
-            messages += _messages(role, [block for each in run for block in _blocks(each.content, role)])
-        choice = self.tool_choice or ToolChoiceParam("auto")
+        choice, reader = self.tool_choice or ToolChoiceParam("auto"), self._block_reader()
+        messages = [*self._system_message(reader), *self._turns(reader)]
+        if choice.type == "tool" and any(tool.name == choice.name and not tool.is_offered for tool in self.tools):
+            raise RequestError("tool_choice", "this server cannot run that tool; name one that the client runs")
+        configs = [self.output_config, *(each.output_config for each in self.messages)]
         return Conversation(
             messages,
-            [tool.definition() for tool in self.tools],
+            [tool for name, tool in reader.tools.items() if name not in reader.removed],
             TOOL_MODES[choice.type],
             [choice.name] if choice.type == "tool" else [],
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            continue_final_message=not messages[-1].tool_calls,
+            continue_final_message=not (messages and messages[-1].tool_calls),
             thinking=self.thinking is not None and self.thinking.type != "disabled",
-            reasoning_effort=self.output_config.effort if self.output_config else None,
+            reasoning_effort=next((each.effort for each in reversed(configs) if each and each.effort), None),
+            unlisted_tools=frozenset(reader.unlisted),
         )
+
+    def _block_reader(self) -> BlockReader:
+        """A deferred tool is defined where a block loads it. If a hosted search was to find it, it is listed."""
+        offered = [tool for tool in self.tools if tool.is_offered]
+        definitions = {tool.name: tool.definition() for tool in offered}
+        if len(definitions) < len(offered):
+            raise RequestError("tools", "two tools have the same name")
+        has_hosted_search = any((tool.type or "").startswith("tool_search_tool") for tool in self.tools)
+        return BlockReader(definitions, {tool.name for tool in offered if tool.defer_loading and not has_hosted_search})
+
+    def _system_message(self, reader: BlockReader) -> Iterable[Message]:
+        blocks = as_blocks(self.system or None)
+        if blocks and (header := BILLING_HEADER.match(blocks[0].text)):
+            blocks = [*as_blocks(blocks[0].text[header.end() :] or None), *blocks[1:]]
+        return reader.messages("system", blocks) if blocks else ()
+
+    def _turns(self, reader: BlockReader) -> Iterator[Message]:
+        asked = max((at for at, each in enumerate(self.messages) if each.role == "user"), default=0)
+        shown = [each for at, each in enumerate(self.messages) if at >= asked or each.clear_at != "next_user_message"]
+        shown = [each for each in shown if each.content or each.role != "system"]  # it may only set the effort
+        for role, run in groupby(shown, key=lambda each: each.role):  # Anthropic's API joins these too
+            yield from reader.messages(role, [block for each in run for block in as_blocks(each.content)])
 
 
 class MessagesBody(CountTokensBody, kw_only=True):
     max_tokens: Count
-
-
-def _messages(role: Role, blocks: list[ContentBlock]) -> Iterator[Message]:
-    """A message for each tool result, then one with the other blocks."""
-    results = [block for block in blocks if block.type == "tool_result"]
-    for result in results:
-        prefix = "Error: " if result.is_error or result.status == "failed" else ""
-        yield Message("tool", _content(_blocks(result.content or "", "tool"), prefix), tool_call_id=result.tool_use_id)
-    thoughts = [block.thinking for block in blocks if block.type == "thinking"]
-    calls = [ToolCall(FunctionCall(block.name, block.input), block.id) for block in blocks if block.type == "tool_use"]
-    if (content := _content(blocks)) or not results:
-        yield Message(role, content, reasoning_content="\n\n".join(thoughts) if thoughts else None, tool_calls=calls)
-
-
-def _blocks(content: str | list[ContentBlock], role: str) -> list[ContentBlock]:
-    if isinstance(content, str):
-        return [ContentBlock("text", text=content)]
-    if other := next((block for block in content if block.type not in BLOCKS_OF_ROLE[role]), None):
-        allowed = " or ".join(BLOCKS_OF_ROLE[role])
-        raise RequestError("messages", f"a block of type {other.type[:40]!r} is not supported here; send {allowed}")
-    return content
-
-
-def _text(blocks: list[ContentBlock]) -> str:
-    return "\n\n".join(block.text for block in blocks if block.type == "text")
-
-
-def _content(blocks: list[ContentBlock], prefix: str = "") -> str | list[ContentPart]:
-    if all(block.type != "image" for block in blocks):
-        return prefix + _text(blocks)
-    parts = [ContentPart("text", prefix)]
-    for is_image, run in groupby(blocks, key=lambda block: block.type == "image"):
-        alike = list(run)
-        parts += map(_image, alike) if is_image else [ContentPart("text", _text(alike))]
-    return parts
-
-
-def _image(block: ContentBlock) -> ContentPart:
-    if (source := block.source) is None or source.type not in ("base64", "url"):
-        raise RequestError("messages", "an image needs a source of the type base64 or url")
-    return ContentPart("image_url", image_url=source.url if source.type == "url" else f"data:;base64,{source.data}")

@@ -37,7 +37,7 @@ class MessageWriter(ReplyWriter):
         self.group = self._chat.make_requests()
         self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": body.model_name}
         self._stop_sequences = body.sampling.stop_strings  # without those that a named template adds
-        self._reports_cache = frontend.args.enable_cache_report
+        self._max_tokens = body.sampling.max_new_tokens or 0
         self._has_begun = False
         self._num_new_tokens = 0
         self._index = -1  # of the open block
@@ -79,6 +79,9 @@ class MessageWriter(ReplyWriter):
             yield from self._close()
             yield {"type": "message_delta", "delta": self._ending(output.finish), "usage": self._usage(output)}
 
+    def ping_events(self) -> Iterable[Object]:
+        return [{"type": "ping"}]
+
     def last_events(self) -> Iterable[Object]:
         return [{"type": "message_stop"}]
 
@@ -93,19 +96,20 @@ class MessageWriter(ReplyWriter):
         if finish.reason == "abort":  # the protocol has no such reason to stop
             raise EngineError("the request was aborted", 503)
         if finish.reason == "length":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+            reason = "max_tokens" if self._num_new_tokens >= self._max_tokens else "model_context_window_exceeded"
+            return {"stop_reason": reason, "stop_sequence": None}
         if self._chat.has_tool_calls(0):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         sequence = finish.matched if finish.matched in self._stop_sequences else None
         return {"stop_reason": "stop_sequence" if sequence else "end_turn", "stop_sequence": sequence}
 
     def _usage(self, output: Output) -> Object:
-        num_cached = output.num_cached_tokens if self._reports_cache else 0
         return {
-            "input_tokens": len(self.group.requests[0].prompt) - num_cached,
-            "cache_read_input_tokens": num_cached,
+            "input_tokens": len(self.group.requests[0].prompt) - output.num_cached_tokens,
+            "cache_read_input_tokens": output.num_cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": self._num_new_tokens,
+            "output_tokens_details": {"thinking_tokens": self._chat.num_reasoning_tokens},
         }
 
 

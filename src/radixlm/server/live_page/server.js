@@ -23,7 +23,7 @@ export async function* stream(path, body, signal) {
   for (let rest = "", part; !(part = await reader.read()).done; ) {
     const frames = (rest + part.value).split("\n\n");
     rest = frames.pop();
-    for (const frame of frames) {
+    for (const frame of frames.filter(Boolean)) {
       if (frame === "data: [DONE]") return;
       const event = JSON.parse(frame.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);

@@ -25,7 +25,6 @@ class ChoicesWriter(ReplyWriter):
     def __init__(self, frontend: Frontend, body: GenerationBody, options: StreamOptions | None) -> None:
         """A subclass sets `group` and `_report` first."""
         self._token_texts = frontend.require_tokenizer().token_texts
-        self._reports_cache = frontend.args.enable_cache_report
         self._options = options or StreamOptions()
         self._head = {
             "id": self.group.id if body.rid else f"{self.id_prefix}-{self.group.id}",
@@ -79,12 +78,11 @@ class ChoicesWriter(ReplyWriter):
         self._started.add(index)
 
     def _usage(self) -> dict[str, Any]:
-        report = self._reports_cache and self._num_cached_tokens
         return {
             "prompt_tokens": self._num_prompt_tokens,
             "completion_tokens": self._num_new_tokens,
             "total_tokens": self._num_prompt_tokens + self._num_new_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens} if report else None,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
         }
 
     def _extend(self, last: Choice, output: Output) -> Choice:

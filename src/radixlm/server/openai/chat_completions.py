@@ -15,7 +15,7 @@ from radixlm.server.generation import StreamOptions
 from radixlm.server.openai.base import Choice, ChoicesWriter, choice
 from radixlm.server.openai.token_report import LOWEST_LOGPROB, TokenReport
 from radixlm.server.serialization import new_id
-from radixlm.text.messages import Conversation, Messages, ToolMode
+from radixlm.text.messages import Conversation, Messages, ToolMode, Verbosity
 from radixlm.text.parsers import Segment, Tool, texts_of
 from radixlm.types import LogprobQuery, Output
 
@@ -54,6 +54,7 @@ class ChatCompletionBody(ChatBody, kw_only=True):
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
     reasoning: ChatReasoning | None = None
+    verbosity: Verbosity | None = None
     logprobs: bool = False
     top_logprobs: NumTop = 0
     stream_options: StreamOptions | None = None
@@ -73,6 +74,7 @@ class ChatCompletionBody(ChatBody, kw_only=True):
             continue_final_message=self.continue_final_message,
             thinking=reasoning.enabled,
             reasoning_effort=reasoning.effort,
+            verbosity=self.verbosity,
         )
 
 
@@ -133,6 +135,9 @@ class ChatCompletionWriter(ChoicesWriter):
         if last["finish_reason"] == "stop" and self._chat.has_tool_calls(index):
             last |= {"finish_reason": "tool_calls", "matched_stop": None}
         return last
+
+    def _usage(self) -> dict[str, Any]:
+        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": self._chat.num_reasoning_tokens}}
 
     def _logprobs(self, index: int, output: Output) -> dict[str, Any] | None:
         if (query := self._query) is None:

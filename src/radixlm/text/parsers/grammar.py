@@ -24,6 +24,8 @@ class Expressions(Protocol):
 
     def json(self, schema: dict[str, Any], field: str) -> str: ...
 
+    def json_string(self, lark: str, field: str) -> str: ...
+
     def literal(self, text: str) -> str: ...
 
 
@@ -90,7 +92,8 @@ class _Writer:
     def _call(self, tool: Tool) -> str:
         format = self._spec.format.calls
         schema = (tool.parameters or NO_PARAMETERS) if tool.strict or self._spec.must_call else {}
-        arguments = self._json({**schema, "type": "object"}, "tools")
+        lark = self._spec.input_grammars.get(tool.name)
+        arguments = self._json({**schema, "type": "object"}, "tools") if lark is None else self._input(lark)
         before, after = format.around(tool.name, 0)
         head = self._text(before)
         if format.is_numbered:
@@ -102,6 +105,13 @@ class _Writer:
         self._num_schema_chars += len(msgspec.json.encode(schema).decode())
         self._expressions.check_length(field, self._num_schema_chars)
         return self._rule(self._expressions.json(schema, field))
+
+    def _input(self, lark: str) -> str:
+        """The arguments of a tool whose one parameter, `input`, has a grammar."""
+        self._num_schema_chars += len(lark)
+        self._expressions.check_length("tools", self._num_schema_chars)
+        string = self._rule(self._expressions.json_string(lark, "tools"))
+        return rf'/\{{ ?"input": ?"/ {string} "\"}}"'
 
     def _through(self, marker: str, text: str) -> str:
         """`text` and then a marker, whether that is a special token or spelled out: the parser cannot tell."""

@@ -46,11 +46,12 @@ class ReplySpec:
     must_call: bool = False
     one_call: bool = False  # at most
     schema: dict[str, Any] | None = None  # of an answer that is not a call
+    input_grammars: Mapping[str, str] = field(default_factory=dict)  # by tool: the Lark of its one argument, `input`
 
     @property
     def needs_grammar(self) -> bool:
         limits_calls = self.must_call or self.one_call or any(tool.strict for tool in self.tools.values())
-        return self.schema is not None or (bool(self.tools) and limits_calls)
+        return self.schema is not None or bool(self.input_grammars) or (bool(self.tools) and limits_calls)
 
     @property
     def has_markers(self) -> bool:
@@ -94,7 +95,7 @@ class ReplySpec:
         """The tools whose calls need not come from a grammar, and so may be recovered from a near miss."""
         if self.must_call or self.schema is not None:
             return set()
-        return {name for name, tool in self.tools.items() if not tool.strict}
+        return {name for name, tool in self.tools.items() if not tool.strict and name not in self.input_grammars}
 
     @property
     def allows_bare_calls(self) -> bool:

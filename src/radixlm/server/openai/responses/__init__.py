@@ -66,13 +66,13 @@ class Responses:
 @routes.post("")
 @takes(ResponsesBody)
 async def create_response(request: Request) -> Response:
-    responses, client = _responses_of(request), frontend_of(request).client
-    frontend_of(request).input_processor.require_generation()
+    responses, frontend = _responses_of(request), frontend_of(request)
+    frontend.input_processor.require_generation()
     writer = await handle_body(request, ResponsesBody, partial(ResponseWriter, responses.store))
     if not writer.body.background:
-        return ModelResponse(client, writer)
+        return ModelResponse(frontend, writer)
     check_bootstrap_peers(request.scope, writer.group.requests)
-    responses.start(client, writer)
+    responses.start(frontend.client, writer)
     request.state.scope.last_for(responses.running[writer.id].task)
     return Json(writer.snapshot("queued"))
 

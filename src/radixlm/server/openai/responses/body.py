@@ -1,6 +1,5 @@
 """The body of POST /v1/responses, and the `Conversation` that it describes."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, structs
@@ -9,42 +8,38 @@ from radixlm.engine.frontend.unsupported_fields import GENERATION, Refusals, uns
 from radixlm.engine.frontend.validation import Label
 from radixlm.errors import RequestError
 from radixlm.server.chat import ChatBody
-from radixlm.text.messages import ContentPart, Conversation, FunctionCall, MediaUrl, Message, ToolCall, ToolMode
+from radixlm.server.openai.responses.items import InputItem, to_messages
+from radixlm.server.openai.responses.tools import BUILT_IN, OfferedTool, full_name, input_grammars, read_tools
+from radixlm.text.messages import Conversation, Message, ToolMode, Verbosity
 
-TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 
+class ResponsesToolChoice(Struct, omit_defaults=True):
+    """One tool, or with the type `allowed_tools`, a subset of them."""
 
-class ItemPart(Struct):
     type: str
-    text: str = ""
-    refusal: str = ""
-    image_url: str | None = None
-    detail: str | None = None
+    name: str = ""
+    namespace: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: "list[ResponsesToolChoice]" = []
 
-
-class InputItem(Struct):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[ItemPart] | None = None
-    summary: list[ItemPart] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str = ""
-    output: str | list[ItemPart] = ""
-
-
-class NamedChoice(Struct, tag="function"):
-    name: str
-
-
-class AllowedChoice(Struct, tag="allowed_tools"):
-    mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedChoice], Meta(min_length=1)]
+    def resolve(self, offered: dict[str, OfferedTool]) -> tuple[ToolMode, list[str]]:
+        chosen = self.tools if self.type == "allowed_tools" else [self]
+        if not chosen or (self.type == "allowed_tools") != (self.mode is not None):
+            raise RequestError("tool_choice", "allowed_tools needs a mode and tools, and no other type takes them")
+        by_short_name = {tool.name: name for name, tool in offered.items()} | {name: name for name in offered}
+        names = []
+        for each in chosen:
+            if each.type not in ("function", "custom", *BUILT_IN):
+                problem = f"this server cannot run a tool of the type {each.type[:40]!r}"
+                raise RequestError("tool_choice", f"{problem}; name a function or a custom tool")
+            name = full_name(each.namespace, each.name or each.type)
+            names.append(by_short_name.get(name, name))
+        return self.mode or "named", names
 
 
 class TextOptions(Struct):
     format: dict[str, Any] | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Verbosity | None = None
 
 
 class ReasoningOptions(Struct):
@@ -66,18 +61,18 @@ class ResponsesBody(ChatBody):
             "send the whole input, or use previous_response_id",
             "conversation prompt context_management previous_input_messages",
         ),
-        **unsupported("shorten the input yourself", truncation="disabled"),
         **unsupported("leave it out", "personality enable_response_messages"),
     }
 
     input: str | list[InputItem] = []
     instructions: str | None = None
     tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
     n: Literal[1] = 1
     previous_response_id: Label | None = None
     store: bool = True
@@ -93,84 +88,35 @@ class ResponsesBody(ChatBody):
             raise RequestError("include", "this route reports no logprobs; use /v1/chat/completions")
         if self.background and (self.stream or not self.store):
             raise RequestError("background", "needs store to be true and stream to be false; poll for the response")
-        if any(tool.get("allowed_callers") == ["programmatic"] for tool in self.tools):
-            raise RequestError("tools", 'the server runs no programs; allowed_callers must hold "direct"')
-        if any(tool.get("type") != "function" for tool in self.tools):
-            raise RequestError("tools", 'the server runs no tools of its own; each must have the type "function"')
 
     def formats(self) -> dict[str, dict[str, Any] | None]:
         return super().formats() | {"text.format": self.text.format if self.text else None}
 
-    def input_messages(self) -> list[Message]:
-        return [Message("user", self.input)] if isinstance(self.input, str) else to_messages(self.input)
+    def offered_tools(self, items: list[InputItem]) -> dict[str, OfferedTool]:
+        """The request's tools, and those that items add. A later definition replaces an earlier one."""
+        offered = read_tools(self.tools)
+        for item in items:
+            if item.type in ("additional_tools", "tool_search_output"):
+                offered |= read_tools(item.tools)
+        return offered
 
-    def conversation(self, history: list[Message]) -> Conversation:
-        """`history` is that of the previous response, followed by `input_messages`."""
-        reasoning, choice = self.reasoning or ReasoningOptions(), self.tool_choice
+    def conversation(self, items: list[InputItem], offered: dict[str, OfferedTool]) -> Conversation:
+        """`items` are those of the previous response, followed by the input."""
+        reasoning, choice, history = self.reasoning or ReasoningOptions(), self.tool_choice, to_messages(items)
         if reasoning.context == "current_turn":
             asked = max((at for at, message in enumerate(history) if message.role == "user"), default=0)
             history = [structs.replace(each, reasoning_content=None) for each in history[:asked]] + history[asked:]
-        mode: ToolMode
-        if isinstance(choice, AllowedChoice):
-            mode, names = choice.mode, [tool.name for tool in choice.tools]
-        else:
-            mode, names = (choice, []) if isinstance(choice, str) else ("named", [choice.name])
-        functions = [{key: tool[key] for key in tool if key != "type" and tool[key] is not None} for tool in self.tools]
+        mode, names = (choice, []) if isinstance(choice, str) else choice.resolve(offered)
+        efforts = [reasoning.effort, *(item.reasoning.effort for item in items if item.reasoning)]
+        found = {name for item in items if item.type == "tool_search_output" for name in read_tools(item.tools)}
         return Conversation(
             [Message("system", self.instructions), *history] if self.instructions else history,
-            [{"type": "function", "function": function} for function in functions],
+            [tool.function for tool in offered.values()],
             mode,
             names,
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=reasoning.effort,
+            reasoning_effort=next(filter(None, reversed(efforts)), None),
+            verbosity=self.text.verbosity if self.text else None,
+            unlisted_tools=frozenset(found.difference(read_tools(self.tools)) if found else ()),
+            input_grammars=input_grammars(offered),
         )
-
-
-def to_messages(items: Iterable[InputItem]) -> list[Message]:
-    """Consecutive items of the assistant (reasoning, text and calls) become one message."""
-    messages: list[Message] = []
-
-    def assistant() -> Message:
-        if not messages or messages[-1].role != "assistant":
-            messages.append(Message("assistant"))
-        return messages[-1]
-
-    def extend(field: str, text: str) -> None:
-        setattr(assistant(), field, "\n\n".join(filter(None, (getattr(assistant(), field), text))))
-
-    for item in items:
-        if item.type == "reasoning":
-            extend("reasoning_content", _text(item.content or item.summary))
-        elif item.type == "function_call" and item.name:
-            calls = assistant().tool_calls = assistant().tool_calls or []
-            calls.append(ToolCall(FunctionCall(item.name, item.arguments), item.call_id))
-        elif item.type == "function_call_output":
-            messages.append(Message("tool", _content(item.output), tool_call_id=item.call_id))
-        elif item.type != "message" or item.role is None:
-            kinds = "a message with a role, reasoning, a function_call with a name, or a function_call_output"
-            raise RequestError("input", f"each item must be {kinds}; this one has the type {item.type[:40]!r}")
-        elif item.role == "assistant":
-            extend("content", _text(item.content))
-        else:
-            messages.append(Message(item.role, _content(item.content)))
-    return messages
-
-
-def _content(content: str | list[ItemPart] | None) -> str | list[ContentPart]:
-    if not isinstance(content, list) or all(part.type != "input_image" for part in content):
-        return _text(content)
-    return [_image(part) if part.type == "input_image" else ContentPart("text", _text([part])) for part in content]
-
-
-def _image(part: ItemPart) -> ContentPart:
-    if part.image_url is None:
-        raise RequestError("input", "an input_image needs an image_url; a file_id is not supported")
-    return ContentPart("image_url", image_url=MediaUrl(part.image_url, part.detail))
-
-
-def _text(content: str | list[ItemPart] | None) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    if other := next((part for part in content if part.type not in TEXT_PARTS), None):
-        raise RequestError("input", f"content of type {other.type[:40]!r} is not supported here; send text")
-    return "".join(part.text or part.refusal for part in content)
