@@ -180,6 +180,7 @@ def test_hosted_tools_are_not_offered_and_every_item_of_a_history_is_read(thinke
         {"type": "apply_patch_call_output", "call_id": "1", "status": "failed"},
         {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image", "image_url": "data:,"}]},
         {"role": "user", "content": [{"type": "input_file", "file_id": "1"}, {"type": "input_image", "file_id": "2"}]},
+        {"type": "computer_call_output", "call_id": "1", "output": {"type": "computer_screenshot", "file_id": "1"}},
         {"type": "compaction", "encrypted_content": "x"},
         {"type": "agent_message", "author": "a", "content": [{"type": "input_text", "text": "Done"}]},
     ]:

@@ -165,7 +165,7 @@ class BlockReader:
 
 def _check_types(role: str, blocks: list[ContentBlock]) -> None:
     for block in blocks:
-        is_hosted_result = role == "assistant" and block.type.endswith("_tool_result")
+        is_hosted_result = role in ("assistant", "user") and block.type.endswith("_tool_result")
         if block.type not in BLOCKS_OF_ROLE[role] and not is_hosted_result:
             allowed = " or ".join(BLOCKS_OF_ROLE[role])
             raise RequestError("messages", f"a block of type {block.type[:40]!r} does not belong here; send {allowed}")

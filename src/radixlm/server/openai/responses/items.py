@@ -14,6 +14,7 @@ from radixlm.text.messages import ContentPart, FunctionCall, MediaUrl, Message, 
 TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 UNREADABLE_PARTS = {
     "input_image": "An uploaded picture",
+    "computer_screenshot": "An uploaded picture",
     "input_file": "A file",
     "input_audio": "A recording",
     "encrypted_content": "Encrypted text",
