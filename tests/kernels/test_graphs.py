@@ -1,5 +1,6 @@
 """What the runner does around a CUDA graph. Without a GPU, a stand-in replays by running the kernels again."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,10 +12,12 @@ from harness import request
 from radixlm.checkpoint import open_checkpoint
 from radixlm.config import ServerArgs
 from radixlm.distributed.dp_attention import DataParallelMixer
+from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Layout
 from radixlm.model_loader.loader import load_weights
 from radixlm.model_runner.cuda_graphs import CudaGraphs
 from radixlm.model_runner.dummy_batches import decode_layouts
+from radixlm.model_runner.kv_pools import group_layers
 from radixlm.model_runner.model_runner import ModelRunner
 from radixlm.model_runner.recurrent_states import allocate_states
 from radixlm.model_runner.slot_tables import create_tables
@@ -26,10 +29,11 @@ def make_runner(folder, kernels):
     args = ServerArgs(model_path=str(folder))
     config = open_checkpoint(args).config
     family = find_family(config)
-    model, tables = family.build(config), create_tables(4, 64, 1, 16, kernels.device)
+    model = family.build(config)
+    tables = create_tables(4, 64, num_groups := len(group_layers(model)), 16, kernels.device)
     load_weights(model, family.find_names(config), kernels, args)
     runner = ModelRunner(model, kernels, tables, 64, states=allocate_states(model, 6, kernels.device))
-    runner.allocate_pools([16], 16)
+    runner.allocate_pools([16] * num_groups, 16)
     return runner
 
 
@@ -105,3 +109,18 @@ def test_one_graph_serves_whichever_rows_are_its_own(case, tmp_path, make_triton
     summed.clear()
     torch.testing.assert_close(graphs(lay_out((1, 0, 3))), expected[:3], atol=1e-4, rtol=0)
     assert summed == [4, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["gemma4-e", "gemma4-experts", "llama4-scout"])
+def test_a_graph_gives_what_the_reference_kernels_do(case, tmp_path, make_triton, graphs_anywhere):
+    list_cases()[case](tmp_path)
+    tuned, results = make_triton(torch.float32), []
+    for kernels in tuned, Kernels(tuned.device, torch.float32):
+        runner = make_runner(tmp_path, kernels)
+        tables = runner.tables
+        tables.tokens[:], tables.num_tokens[:], tables.pages[:] = torch.arange(65), 20, torch.arange(4)
+        execute = CudaGraphs(runner, decode_layouts([4], 1)) if kernels is tuned else runner
+        runner(replace(lay_out((0, 0, 13)), output_rows=np.array([12], np.int32)))
+        results.append(execute(lay_out((0, 13, 3))))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0)

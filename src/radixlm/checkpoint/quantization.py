@@ -44,6 +44,8 @@ def parse_scheme(fields: Any) -> Scheme | None:
         if method == "mxfp4":
             return Scheme(method, 4, is_float=True)
         return {"fp8": _fp8, "awq": _awq, "gptq": _gptq}.get(method, _compressed)(fields)
+    except StartupError:  # which is a ValueError
+        raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(f"quantization_config is malformed ({error!r}); fix config.json") from error
 
@@ -65,7 +67,7 @@ def _read_block(sizes: Any) -> tuple[int, int]:
 
 
 def _fp8(fields: Fields) -> Scheme:
-    _require("fp8", fields, fmt=("e4m3",), activation_scheme=("dynamic", "static"))
+    _require("fp8", fields, fmt=("e4m3", "float8_e4m3fn"), activation_scheme=("dynamic", "static"))
     blocks = (_read_block(sizes),) if (sizes := fields.get("weight_block_size")) else ()
     return Scheme("fp8", 8, is_float=True, blocks=blocks, rounds_inputs=True)
 

@@ -64,7 +64,7 @@ def group(**weights):
         ("gptq", {"bits": 3}, "bits = 3"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
         ("gptq", {"rotation": "hadamard"}, "rotation"),
-        ("fp8-blocks", {"fmt": "e5m2"}, "e5m2"),
+        ("fp8-blocks", {"fmt": "e5m2"}, "^fp8 with fmt = 'e5m2'"),
         ("fp8-blocks", {"weight_block_size": [0, 128]}, "malformed"),
         ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         ("w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),

@@ -63,7 +63,7 @@ def mxfp4(name, weight):
 CONFIGS = {
     gptq: {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
     fp8: {"quant_method": "fp8", "weight_block_size": [16, 32]},
-    transposed_fp8: {"quant_method": "fp8", "weight_block_size": [32, 32]},
+    transposed_fp8: {"quant_method": "fp8", "weight_block_size": [32, 32], "fmt": "float8_e4m3fn"},
     mxfp4: {"quant_method": "mxfp4"},
 }
 QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 128}
