@@ -72,6 +72,7 @@ NEMOTRON |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size":
 LFM2 = DEPTH | {"layer_types": ["conv", "full_attention"] * 2, "num_experts": 4, "moe_intermediate_size": 32}
 SIZES = {"max_total_tokens": 112, "context_length": 112, "page_size": 4, "max_running_requests": 4}
 SIZES |= {"chunked_prefill_size": 24, "mamba_track_interval": 4, "max_mamba_cache_size": 9}
+TOLERANCES = {"float32": 1e-3 if HAS_GPU else 1e-4, "float16": 0.01, "bfloat16": 0.08}  # of a logprob
 DOCUMENTS = [f"{name} wrote this. " * 3 for name in ("Ann", "Bob", "Cem", "Dua")]
 ROOMS = count(step=100)
 
@@ -115,7 +116,6 @@ class Model:
         else:
             make_checkpoint(self.path, family, **shape)
         self.write_adapter(folder / "lora")
-        self.dtype = "float16" if HAS_GPU and family != "gemma3" else "float32"
         self.drafters, self.answers = {}, {}
 
     def write_adapter(self, folder):
@@ -150,6 +150,12 @@ class Model:
         layers = {"layer_ids": [0, 1, 2]} if algorithm == "EAGLE3" else {}
         return make_random_head(algorithm, twin, **layers).save(folder, self.path)
 
+    def choose_dtype(self, features):
+        """Gemma never runs in float16, and bfloat16 is too coarse to test in unless a feature needs 16 bits."""
+        if not HAS_GPU or not self.family.startswith("gemma"):
+            return "float16" if HAS_GPU else "float32"
+        return "bfloat16" if features & {"quantization", "deterministic"} else "float32"
+
     def list_settings(self, features):
         """Those that change the answer."""
         settings = {"model_path": self.path, **SIZES} | ({"quantization": "int8"} if "quantization" in features else {})
@@ -182,7 +188,7 @@ class Model:
         key = features & CHANGE_THE_ANSWER
         if key not in self.answers:
             reference = {"device": "cpu", "dtype": "float32", "attention_backend": "torch_native"}
-            plain = {"dtype": self.dtype} if "quantization" in key else reference
+            plain = {"dtype": self.choose_dtype(key)} if "quantization" in key else reference
             plain |= {"max_running_requests": 1, "disable_radix_cache": True, "chunked_prefill_size": 112}
             with Engine(**self.list_settings(key) | plain) as engine:
                 self.answers[key] = [reply for call in self.list_calls(key) for reply in engine.generate(**call)]
@@ -197,7 +203,7 @@ def find_model(tmp_path_factory):
 
 
 def start(stack, model, features, **settings):
-    settings |= model.list_settings(features) | {"dtype": model.dtype}
+    settings |= model.list_settings(features) | {"dtype": model.choose_dtype(features)}
     settings |= {"enable_deterministic_inference": "deterministic" in features}
     settings |= {"cpu_offload_gb": int("offload" in features), "disable_radix_cache": "no_reuse" in features}
     for algorithm in features.intersection(DRAFTERS):
@@ -241,14 +247,12 @@ def serve(model, features):
         return generate(documents) + generate(questions), engines[-1].get_server_info()
 
 
-def count_agreeing(reply, expected):
+def count_agreeing(reply, expected, tolerance):
     """The tokens that are the same, with about the same logprobs. On a GPU, rounding may tip one, and so the rest."""
     ours, theirs = (each["meta_info"]["output_token_logprobs"] for each in (reply, expected))
     num_same = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a[1] != b[1]), len(theirs))
     assert HAS_GPU or reply["output_ids"] == expected["output_ids"]
-    assert [a[0] for a in ours[:num_same]] == pytest.approx(
-        [b[0] for b in theirs[:num_same]], abs=0.01 if HAS_GPU else 1e-4
-    )
+    assert [a[0] for a in ours[:num_same]] == pytest.approx([b[0] for b in theirs[:num_same]], abs=tolerance)
     return num_same
 
 
@@ -274,7 +278,8 @@ def test_features_compose(features, find_model, monkeypatch):
     monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
     expected, (replies, info) = model.answer_plainly(features), serve(model, features)
 
-    num_agreeing = sum(map(count_agreeing, replies, expected))
+    tolerance = TOLERANCES[model.choose_dtype(features)]
+    num_agreeing = sum(count_agreeing(*both, tolerance) for both in zip(replies, expected, strict=True))
     assert num_agreeing >= 0.75 * sum(len(reply["output_ids"]) for reply in expected)
     num_cached = [reply["meta_info"]["cached_tokens"] for reply in replies]
     if "disaggregation" in features:

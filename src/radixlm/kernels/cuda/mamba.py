@@ -118,7 +118,9 @@ def selective_scan(
         tl.store(out + tl.program_id(1).to(tl.int64) * OUTPUTS + column, 0.0, is_padding)
     for stop in range(first_stop, end_stop):
         end, target = tl.load(stops + 2 * stop), tl.load(stops + 2 * stop + 1)
-        for first in range(start, end, CHUNK):
+        # Loaded, since Triton 3.6 drops a loop-carried value that is used only as an inner loop's bound.
+        begin = tl.load(stops + 2 * stop - 2, stop > first_stop, other=start)
+        for first in range(begin, end, CHUNK):
             if CHUNK == 1:
                 row = tl.cast(first, tl.int64)
                 b = tl.load(b_at + row * CHANNELS, inside, other=0.0).to(tl.float32)
@@ -147,7 +149,6 @@ def selective_scan(
                 change *= tl.exp(-rate * tl.maximum(whole - elapsed, 0.0))[:, None]
                 panel *= tl.exp(-rate * whole)
                 panel = tl.dot(tl.trans(change), b.to(tl.float32), panel, input_precision=PRECISION)
-        start = end
         tl.store(pool + target.to(tl.int64) * STATE + cells, panel, inside)
 
 
