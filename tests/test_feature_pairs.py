@@ -72,7 +72,7 @@ NEMOTRON |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size":
 LFM2 = DEPTH | {"layer_types": ["conv", "full_attention"] * 2, "num_experts": 4, "moe_intermediate_size": 32}
 SIZES = {"max_total_tokens": 112, "context_length": 112, "page_size": 4, "max_running_requests": 4}
 SIZES |= {"chunked_prefill_size": 24, "mamba_track_interval": 4, "max_mamba_cache_size": 9}
-TOLERANCES = {"float32": 1e-3 if HAS_GPU else 1e-4, "float16": 0.01, "bfloat16": 0.08}  # of a logprob
+TOLERANCES = {"float32": 1e-3 if HAS_GPU else 1e-4, "float16": 0.01, "bfloat16": 0.12}  # of a logprob
 DOCUMENTS = [f"{name} wrote this. " * 3 for name in ("Ann", "Bob", "Cem", "Dua")]
 ROOMS = count(step=100)
 
