@@ -44,7 +44,7 @@ async def send(session, ask, rid, **fields):
         number, rest = 0, b""
         async for chunk in response.content.iter_any():
             *frames, rest = (rest + chunk).split(b"\n\n")
-            for frame in frames:
+            for frame in filter(lambda frame: b"data: " in frame, frames):  # the others are keep-alives
                 number += 1
                 if (event := frame.partition(b"data: ")[2]) != b"[DONE]":
                     read_event(ask.path, json.loads(event), reply)

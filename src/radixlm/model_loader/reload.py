@@ -24,9 +24,9 @@ from radixlm.layers.weights import FrozenModule
 from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.read_log import LoadedLayer, ReadLog, describe
 from radixlm.model_loader.tied_embeddings import find_matrix, find_other_head, sum_rows
-from radixlm.model_loader.unused_weights import check_unread, check_unused
+from radixlm.model_loader.unused_weights import BUFFERS, check_unread, check_unused
 from radixlm.model_loader.weight_files import FLOATS, StoredTensor, WeightFiles
-from radixlm.model_loader.weight_names import Names, WeightNames, find_spelling
+from radixlm.model_loader.weight_names import Names, WeightNames, find_spelling, leave_out
 
 SLICE_VALUES = 1 << 24  # merged at once
 Tensors = Mapping[str, StoredTensor]
@@ -99,7 +99,7 @@ class WeightUpdater:
         unexpected = self.naming.find_unexpected(tensors.keys() - used)
         if is_checkpoint:
             check_unused(unexpected, used, tensors)
-        elif unexpected:
+        elif unexpected := leave_out(unexpected, BUFFERS):
             raise StartupError(f"the model has no tensor {unexpected[0][:200]}; use the names in its checkpoint")
         for patch in patches:
             self._check_patch(patch)
