@@ -39,6 +39,7 @@ CHATS = [route for route in ROUTES if route.path in (CHAT, RESPONSES, MESSAGES)]
 # The routes that count a conversation's tokens, and whose bodies they take.
 COUNTERS = {"/tokenize": CHAT, f"{RESPONSES}/input_tokens": RESPONSES, f"{MESSAGES}/count_tokens": MESSAGES}
 REASONS = {"tool_calls": "stop", "completed": "stop", "incomplete": "length", "max_tokens": "length"}
+REASONS |= {"model_context_window_exceeded": "length"}
 REASONS |= dict.fromkeys(("end_turn", "stop_sequence", "tool_use"), "stop")
 
 

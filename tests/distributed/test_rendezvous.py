@@ -101,7 +101,7 @@ def test_two_networks_meet_when_the_first_listens_on_all_its_addresses():
 def be_rank(rank, address):
     group = ProcessGroup(settings(address, node_rank=rank), rank, print)
     group.join(None if rank else listen(address))
-    assert group.poll(rank, int) == [0, 1]
+    assert group.all_gather_values(rank, int) == [0, 1]
     assert group._rendezvous.host == f"192.0.2.{rank + 1}"  # which also keeps NCCL off loopback
     os._exit(0)
 

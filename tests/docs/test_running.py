@@ -33,9 +33,10 @@ from serving import wait_for
 from standins import jsonl
 from tiny import load_oracle, make_checkpoint, oracle_logprobs
 
-from radixlm import Engine, StartupError, global_config, models
+from radixlm import Engine, StartupError, global_config
 from radixlm.cli import main, parse
 from radixlm.config import resolve
+from radixlm.models import registry
 from radixlm.utils import terminate_process
 
 pytestmark = pytest.mark.slow
@@ -251,8 +252,8 @@ def test_a_page_can_be_followed(name, files, shared, tmp_path, monkeypatch):
 def test_the_example_of_a_new_family_loads_its_checkpoint(tiny_llama, tmp_path, monkeypatch):
     (block,) = (block for block in PAGES["docs/models.md"].blocks if "FAMILIES" in block.text)
     exec(block.text, vars(module := ModuleType("novel")))
-    monkeypatch.setattr(models, "_import_modules", lambda: [module])
-    monkeypatch.setattr(models, "list_families", lambda: module.FAMILIES)
+    monkeypatch.setattr(registry, "_import_modules", lambda: [module])
+    monkeypatch.setattr(registry, "list_families", lambda: module.FAMILIES)
 
     folder = make_checkpoint(tmp_path, attention_bias=True)
     tensors = load_file(folder / "model.safetensors")

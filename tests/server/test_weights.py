@@ -44,7 +44,8 @@ def test_every_protocol_can_name_an_adapter(server, adapter):
     }
     for path, (body, read) in routes.items():
         choices = [{"model": "tiny"}, {"model": "tiny:a"}, {"model": "any:a"}, {"model": "a"}, {"lora_path": "a"}]
-        base, *adapted = (read(server.http.post(path, json=body | {"temperature": 0} | c).json()) for c in choices)
+        greedy = body if path == "/v1/score" else body | {"temperature": 0}
+        base, *adapted = (read(server.http.post(path, json=greedy | choice).json()) for choice in choices)
         assert adapted == adapted[:1] * 4 and base != adapted[0]
         refusal = server.http.post(path, json=body | {"model": "tiny:b"})
         assert refusal.status_code == 400 and "no adapter is called 'b'" in refusal.text
