@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from PIL import Image
 from seeing import Oracle, as_file, as_uri, as_video, noise
 from serving import wait_for
-from tiny import make_checkpoint
+from tiny import CHATML, make_checkpoint
 
 import radixlm as sgl
 from radixlm.cancellation import Budget, CancelScope
@@ -55,8 +55,10 @@ def oracle(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def running(oracle):
-    with sgl.Engine(model_path=oracle.folder, limit_mm_data_per_request=LIMITS, **SIZES) as engine:
+def running(oracle, tmp_path_factory):
+    (template := tmp_path_factory.mktemp("template") / "chat.jinja").write_text(CHATML)
+    options = {"limit_mm_data_per_request": LIMITS, "chat_template": str(template), **SIZES}
+    with sgl.Engine(model_path=oracle.folder, **options) as engine:
         yield Watched(engine)
 
 
@@ -238,7 +240,7 @@ def test_a_line_of_a_batch_waits_for_room_for_its_files(watched, monkeypatch):
             take(num_bytes)
 
     monkeypatch.setattr(allowance, "take", take_and_then_make_room)
-    parts = [{"type": "image_url", "image_url": {"url": as_uri(PICTURE)}}, {"type": "text", "text": TEXT}]
+    parts = [{"type": "image_url", "image_url": {"url": as_uri(PICTURE)}}, {"type": "text", "text": "What?"}]
     line = BatchLine(1, "a", json.dumps({"messages": [{"role": "user", "content": parts}], "max_tokens": 1}).encode())
     result = asyncio.run(runner.answer_line(watched.engine._frontend, "/v1/chat/completions", line))
     assert (result.failed, len(attempts)) == (False, 2)
@@ -248,7 +250,7 @@ def test_the_files_of_all_requests_share_a_limit_until_each_ends(watched, monkey
     monkeypatch.setattr(http_flow, "_file_budget", Budget(len(PICTURE) * 3 // 2, "files"))
     app = create_app(watched.engine.server_args)
     app.state.frontend = frontend = watched.engine._frontend
-    parts = [{"type": "input_image", "image_url": as_uri(PICTURE)}, {"type": "input_text", "text": TEXT}]
+    parts = [{"type": "input_image", "image_url": as_uri(PICTURE)}, {"type": "input_text", "text": "What?"}]
     shown = [{"role": "user", "content": parts}]
 
     async def run(http):

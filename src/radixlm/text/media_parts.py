@@ -41,7 +41,7 @@ class MediaParts:
     def quote(self, value: Any) -> Any:
         """Makes plain text of what only spells a placeholder, if there are files or its token is no ordinary one."""
         markers = [each for each in self._markers.values() if self._marked or each.feature_id != each.filler_id]
-        spellings = [text for each in markers for text in (each.text, each.feature)]
+        spellings = [text for each in markers for text in (each.text, each.feature) if text]
         return make_quoter(spellings, BORDER)(value) if spellings else value
 
     def restore(self, turns: list[TemplateMessage]) -> list[TemplateMessage]:
