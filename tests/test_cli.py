@@ -10,9 +10,9 @@ import pytest
 from radixlm import ServerArgs, StartupError, __version__
 from radixlm.cli import COMMANDS, main, parse
 from radixlm.config import resolve
-from radixlm.config.args import flag
 from radixlm.config.compat import canonical
 from radixlm.config.ignored_flags import IGNORED
+from radixlm.config.options import flag
 from radixlm.config.vllm_flags import ADVICE
 from radixlm.tools.flags import LAUNCH_NAMES
 
@@ -42,7 +42,7 @@ def test_sglangs_spellings_and_prefixes_are_understood():
 
 def test_flags_for_another_engines_internals_get_a_notice():
     args, notices = settings("--disable-flashinfer m --mamba-ssm-dtype bfloat16 --attention-backend fa3")
-    assert args == ServerArgs(model_path="m")
+    assert args == ServerArgs(model_path="m", disable_flashinfer=True, mamba_ssm_dtype="bfloat16")
     assert [notice.split()[0] for notice in notices] == [
         "--disable-flashinfer",
         "--mamba-ssm-dtype",
@@ -53,7 +53,8 @@ def test_flags_for_another_engines_internals_get_a_notice():
 def test_a_tuned_launch_line_gets_a_notice_for_each_flag():
     line = "--sleep-on-idle m --gc-threshold 700 10 10 --moe-a2a deepep --tokenizer-worker-num=4 --stream-output"
     args, notices = settings(line)
-    assert args == ServerArgs(model_path="m", incremental_streaming_output=True)
+    assert args == ServerArgs(model_path="m", incremental_streaming_output=True, ignored_flags=args.ignored_flags)
+    assert '"tokenizer_worker_num": 4' in args.ignored_flags
     named = [notice.split()[0] for notice in notices]
     assert named == ["--sleep-on-idle", "--gc-threshold", "--moe-a2a-backend", "--tokenizer-worker-num"]
 

@@ -16,8 +16,7 @@ from manual import PAGES, ROOT, SHELLS
 from radixlm import Engine, ServerArgs
 from radixlm.cli import COMMANDS, parse
 from radixlm.config import resolve
-from radixlm.config.args import flag
-from radixlm.config.compat import UNSUPPORTED
+from radixlm.config.options import UNSUPPORTED, flag
 from radixlm.config.yaml_file import read_options
 from radixlm.server.app import ROUTERS
 

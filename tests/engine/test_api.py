@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from serving import wait_for
 
-from radixlm import Engine, EngineError, RequestError, StartupError
+from radixlm import Engine, EngineError, RequestError, ServerArgs, StartupError
 from radixlm.engine.core.core import EngineCore
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
@@ -22,7 +23,8 @@ def start(folder, **options):
 
 @pytest.fixture(scope="module")
 def engine(tiny_llama):
-    with start(tiny_llama, constrained_json_disable_any_whitespace=True) as engine:
+    args = ServerArgs(model=tiny_llama, enable_memory_saver=True, nccl_port=1234, custom_weight_loader=None)
+    with start(tiny_llama, server_args=args, constrained_json_disable_any_whitespace=True, gpu_id_step=2) as engine:
         yield engine
 
 
@@ -38,6 +40,24 @@ def gate(monkeypatch):
 
 def tokens(results):
     return [result["output_ids"] for result in results]
+
+
+def test_server_args_take_what_the_command_line_takes(engine):
+    expected = {"enable_memory_saver": True, "nccl_port": 1234, "gpu_id_step": 2}
+    assert expected.items() <= engine.get_server_info().items()
+    for name, message in ("enable_trace", "not supported"), ("page_sise", "did you mean --page-size"):
+        with pytest.raises(StartupError, match=message):
+            ServerArgs(model_path="MODEL", **{name: True})
+
+
+def test_requests_wait_while_generation_is_paused(engine):
+    engine.pause_generation()
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(engine.generate, "Hi", GREEDY)
+        wait_for(lambda: engine.get_server_info()["internal_states"][0]["num_waiting_reqs"])
+        assert not reply.done()
+        engine.continue_generation()
+        assert len(reply.result()["output_ids"]) == 8
 
 
 def test_every_form_of_input_gives_the_same_tokens(engine):

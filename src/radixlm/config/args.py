@@ -11,6 +11,7 @@ import msgspec
 
 from radixlm.config.access import check_access
 from radixlm.config.adapters import parse_paths, spell_paths
+from radixlm.config.options import flag, sort_options
 from radixlm.config.ranks import check_ranks
 from radixlm.errors import StartupError
 
@@ -43,11 +44,7 @@ def option(default: Any, help: str, **rules: Any) -> Any:
     return field(default=default, metadata={"option": Option(help, **rules)})
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False)
 class ServerArgs:
     """Values may be given as they are typed on a command line; they are converted and checked here, once."""
 
@@ -104,6 +101,7 @@ class ServerArgs:
     # Device
     device: str | None = option(None, "A PyTorch device type, such as cuda or cpu.")
     base_gpu_id: int = option(0, "The index of the first GPU to use.", low=0)
+    gpu_id_step: int = option(1, "The distance between the GPUs of neighbouring ranks: 2 uses GPUs 0, 2, 4.", low=1)
     tp_size: int = option(
         1,
         "Tensor parallelism: the number of devices that each layer is split across.",
@@ -345,10 +343,19 @@ class ServerArgs:
     log_requests: bool = option(False, "Log each request as it arrives and as it ends.")
     enable_metrics: bool = option(False, "Serve Prometheus metrics at /metrics.")
     decode_log_interval: int = option(40, "Steps between throughput lines in the log.", low=1)
+    ignored_flags: str = option(
+        "{}", "A JSON object of SGLang's flags that have no effect here. Those that you give are added.", is_json=True
+    )
 
-    def __post_init__(self) -> None:
+    def __init__(self, **options: Any) -> None:
+        """Takes whatever the command line takes, under any spelling. None selects a setting's default."""
+        settings, ignored = sort_options(options, FIELD_NAMES)
+        if "model_path" not in settings:
+            raise StartupError("name a model: a checkpoint folder or a Hugging Face id (--model-path)")
         for setting in fields(self):
-            object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
+            object.__setattr__(self, setting.name, _checked(setting, settings.get(setting.name, setting.default)))
+        if ignored:
+            object.__setattr__(self, "ignored_flags", json.dumps(json.loads(self.ignored_flags) | ignored, default=str))
         check_ranks(self)
         check_access(self)
         if self.quantization and self.torchao_config:
@@ -412,6 +419,9 @@ class ServerArgs:
 
 
 TYPES: dict[str, Any] = get_type_hints(ServerArgs)
+FIELD_NAMES = {
+    name: setting.name for setting in fields(ServerArgs) for name in (setting.name, *setting.metadata["option"].aliases)
+}
 SECRETS = tuple(setting.name for setting in fields(ServerArgs) if setting.metadata["option"].is_secret)
 
 

@@ -1,26 +1,12 @@
-"""Resolves options into `ServerArgs`. Each of SGLang's flags works, is ignored with a notice, or is refused by name."""
+"""Resolves options into `ServerArgs`, with a notice for each one that has no effect, and checks the environment."""
 
-import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
-from radixlm.config.args import ServerArgs, flag
-from radixlm.config.ignored_flags import IGNORED
-from radixlm.config.vllm_flags import explain_vllm_flag
+from radixlm.config.args import FIELD_NAMES, ServerArgs
+from radixlm.config.options import flag, snake_case, sort_options
 from radixlm.errors import StartupError
-
-_FEATURES = {
-    "accepting drafts that the model did not choose": "speculative_accept_threshold_single "
-    "speculative_accept_threshold_acc",
-    "a prefix cache on disk or on other machines": "hicache_storage_backend",
-    "a custom logit processor": "enable_custom_logit_processor",
-    "exporting traces": "enable_trace",
-    "another tokenizer implementation": "tokenizer_mode",
-    "sparse attention": "enable_double_sparsity",
-}
-UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in names.split()}
 
 # SGLang's environment variables that would change results.
 REFUSED_VARIABLES = {
@@ -34,53 +20,24 @@ REFUSED_VARIABLES = {
     "SGLANG_EMBEDDINGS_SPARSE_HEAD": "sparse embeddings are not supported yet",
 }
 
-# Values that leave a feature off, and so are accepted like None and false.
-_NEUTRAL: dict[str, Any] = {
-    "tokenizer_mode": "auto",
-    "torchao_config": "",
-    **dict.fromkeys(("tool_call_parser", "reasoning_parser"), "auto"),
-    **dict.fromkeys(("speculative_accept_threshold_single", "speculative_accept_threshold_acc"), 1.0),
-}
-
-_FIELDS = {
-    name: setting.name for setting in fields(ServerArgs) for name in (setting.name, *setting.metadata["option"].aliases)
-}
-
 
 def canonical(name: str) -> str:
     """The field name of a setting, given any of its spellings: `--tp`, `tp-size`, `tensor_parallel_size`."""
-    name = name.strip().lstrip("-").replace("-", "_").lower()
-    return _FIELDS.get(name, name)
+    return FIELD_NAMES.get(name := snake_case(name), name)
 
 
 def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
     """The settings that `options` ask for, and a notice for each option that has no effect here."""
-    settings: dict[str, Any] = {}
-    notices = []
-    for spelling, value in options.items():
-        name = canonical(spelling)
-        if name in _FIELDS:
-            if value is not None and not _is_neutral(name, value):
-                settings[name] = value
-        elif name in IGNORED:
-            notices.append(f"{flag(name)} has no effect in radixlm")
-        elif name == "mamba_ssm_dtype":
-            if value not in (None, "float32"):
-                notices.append(f"{flag(name)} {value} has no effect in radixlm: recurrent states stay in float32")
-        elif name not in UNSUPPORTED:
-            similar = difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0.75)
-            hint = f"did you mean {flag(similar[0])}?" if similar else "`radixlm serve --help` lists them"
-            raise StartupError(explain_vllm_flag(spelling) or f"{spelling!r} is not a setting; {hint}")
-        elif value is not None and value is not False and not _is_neutral(name, value):
-            raise StartupError(f"remove {flag(name)}: {UNSUPPORTED[name]} is not supported yet")
+    settings, ignored = sort_options(options, FIELD_NAMES)
+    notices = [f"{flag(name)} has no effect in radixlm" for name in ignored if name != "mamba_ssm_dtype"]
+    if (dtype := ignored.get("mamba_ssm_dtype", "float32")) != "float32":
+        notices.append(f"--mamba-ssm-dtype {dtype} has no effect in radixlm: recurrent states stay in float32")
     if settings.get("attention_backend") not in (None, "triton", "torch_native"):
         notices.append(f"--attention-backend {settings.pop('attention_backend')} has no effect in radixlm")
     for name, advice in REFUSED_VARIABLES.items():
         if os.environ.get(name, "").lower() not in ("", "0", "false", "n", "no"):
             raise StartupError(f"unset {name}: {advice}")
-    if "model_path" not in settings:
-        raise StartupError("name a model: a checkpoint folder or a Hugging Face id (--model-path)")
-    args = ServerArgs(**settings)
+    args = ServerArgs(**settings, **ignored)
     if not args.speculative_algorithm:
         unused = (name for name in settings if name.startswith("speculative_"))
         notices += [f"{flag(name)} has no effect without --speculative-algorithm" for name in unused]
@@ -94,12 +51,3 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
         unused = (name for name in ("hicache_ratio", "hicache_size") if getattr(args, name))
         notices += [f"{flag(name)} has no effect without --enable-hierarchical-cache" for name in unused]
     return args, notices
-
-
-def _is_neutral(name: str, value: Any) -> bool:
-    if (neutral := _NEUTRAL.get(name)) is None:
-        return False
-    try:
-        return bool(type(neutral)(value) == neutral)
-    except (TypeError, ValueError):
-        return False

@@ -71,7 +71,7 @@ def follow_torchrun(args: ServerArgs) -> ServerArgs:
             f"torchrun started {count} processes; make --tp-size times --pp-size {count}, "
             "and leave out --nnodes and --dp-size"
         )
-    rank, gpu = int(os.environ["RANK"]), args.base_gpu_id + int(os.environ["LOCAL_RANK"])
+    rank, gpu = int(os.environ["RANK"]), args.base_gpu_id + int(os.environ["LOCAL_RANK"]) * args.gpu_id_step
     return replace(args, nnodes=count, node_rank=rank, base_gpu_id=gpu, dist_init_addr=_find_master())
 
 

@@ -15,7 +15,7 @@ import torch.distributed
 from msgspec import Struct, msgpack
 
 from radixlm.config import ServerArgs
-from radixlm.config.args import flag
+from radixlm.config.options import flag
 from radixlm.config.ranks import split_address, uses_agent_store
 from radixlm.distributed.heartbeat import STARTING_PATIENCE
 from radixlm.errors import StartupError
@@ -27,7 +27,16 @@ POLL_PERIOD = 0.02  # seconds
 FOREVER = timedelta(days=3650)  # an idle rank may wait indefinitely; `Heartbeat` detects failures
 # Settings that begin or end so may differ between machines. The secrets are among them, and so are never sent.
 OWN_PREFIXES = ("host", "port", "ssl_", "log_", "node_rank", "base_gpu_id", "dist_init_addr", "served_model_name")
-OWN_SUFFIXES = ("_key", "_path", "_dir", "enable_metrics", "random_seed", "resolved_revisions")
+OWN_SUFFIXES = (
+    "_key",
+    "_path",
+    "_dir",
+    "enable_metrics",
+    "random_seed",
+    "resolved_revisions",
+    "ignored_flags",
+    "gpu_id_step",
+)
 
 
 class RankSettings(Struct):

@@ -160,6 +160,13 @@ class Engine:
         if abort_all or rid is not None:
             self._frontend.client.abort(None if abort_all else rid)
 
+    def pause_generation(self, mode: str = "abort") -> None:
+        """Compute nothing until `continue_generation`. `mode` is `abort`, `retract` or `in_place`."""
+        self._admin.pause(parse({"mode": mode}, admin.PauseOptions))
+
+    def continue_generation(self) -> None:
+        self._admin.resume()
+
     def flush_cache(self) -> FlushResult:
         """Empty the prefix cache, unless a request is active."""
         return FlushResult(self._frontend.client.ask(Flush).result().success)

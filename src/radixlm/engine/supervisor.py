@@ -61,7 +61,7 @@ class Supervisor:
         for rank in ranks:
             connection, theirs = socket.socketpair()
             self._children.append(spawn(theirs, command=(RANK_MODULE, str(rank))))
-            own = replace(args, base_gpu_id=args.base_gpu_id + rank - list_own_ranks(args).start)
+            own = replace(args, base_gpu_id=args.base_gpu_id + (rank - list_own_ranks(args).start) * args.gpu_id_step)
             watched = (Channel(connection, Failed), Setup(own, None), rank, on_end)
             threading.Thread(target=_watch_rank, args=watched, name="radixlm-rank", daemon=True).start()
 

@@ -19,7 +19,7 @@ NEUTRAL_SETTINGS = (
     *("max_*", "speculative_*", "disaggregation_*", "dist_*", "log_*", "ssl_*", "disable_*", "*revision"),
     *("device", "base_gpu_id", "nnodes", "use_ray", "load_balance_method", "enable_dp_attention", "attention_backend"),
     *("mem_fraction_static", "enable_mixed_chunk", "enable_metrics", "download_dir", "host", "port"),
-    *("network_is_trusted", "allowed_origins", "allowed_hosts", "file_storage_path"),
+    *("network_is_trusted", "allowed_origins", "allowed_hosts", "file_storage_path", "gpu_id_step", "ignored_flags"),
 )
 MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 MODEL_PATTERNS = ("*", "[0-9]_*/*", "additional_chat_templates/*")  # the second are sentence-transformers' modules

@@ -9,9 +9,9 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from radixlm.config import ServerArgs, resolve
-from radixlm.config.args import TYPES, Option, flag
-from radixlm.config.compat import UNSUPPORTED
+from radixlm.config.args import TYPES, Option
 from radixlm.config.ignored_flags import IGNORED, LISTS, SWITCHES
+from radixlm.config.options import UNSUPPORTED, flag
 from radixlm.config.yaml_file import read_options
 from radixlm.errors import StartupError
 from radixlm.logs import configure_logging

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from radixlm.config import ServerArgs
-from radixlm.config.args import flag
+from radixlm.config.options import flag
 from radixlm.errors import StartupError
 from radixlm.tools.client import Client
 from radixlm.tools.flags import read_launch_options, resolve_args

@@ -139,6 +139,8 @@ class Frontend:
     def server_info(self, status: Status) -> dict[str, Any]:
         ready = self.ready
         return {
+            "enable_memory_saver": False,  # slime compares it with its own setting, given or not
+            **json.loads(self.args.ignored_flags),
             **asdict(self.args),
             **ready.chosen,
             **dict.fromkeys(SECRETS),

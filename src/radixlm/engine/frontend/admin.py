@@ -6,7 +6,7 @@ It also keeps the names of the loaded adapters and the weight version.
 import itertools
 import threading
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, msgpack, structs
 
@@ -15,7 +15,7 @@ from radixlm.config import ServerArgs
 from radixlm.config.adapters import AdapterPath, parse_paths
 from radixlm.engine.frontend.engine_client import EngineClient
 from radixlm.errors import EngineError, RequestError, StartupError
-from radixlm.types import AdminCommand, AdminResult, Profile, ProfileOptions, ProfileStatus
+from radixlm.types import AdminCommand, AdminResult, GetStatus, Profile, ProfileOptions, ProfileStatus
 
 NOT_ENABLED = "LoRA is not enabled; start with --enable-lora or --lora-paths"
 
@@ -50,6 +50,10 @@ class NewVersion(Struct, frozen=True):
 
 class MemoryTags(Struct, frozen=True):
     tags: list[admin_tasks.Tag] | None = None
+
+
+class PauseOptions(Struct, frozen=True):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
 class StartProfile(ProfileOptions, frozen=True):
@@ -161,6 +165,14 @@ class Admin:
 
     def reclaim(self, given: MemoryTags) -> None:
         self._ask_or_raise("tags", admin_tasks.Reclaim(given.tags or ["kv_cache", "weights", "cuda_graph"]))
+
+    def pause(self, options: PauseOptions) -> None:
+        self._client.pause(options.mode)
+        self._client.ask(GetStatus).result()  # commands are handled in order, so the pause is now in effect
+
+    def resume(self) -> None:
+        self._client.resume()
+        self._client.ask(GetStatus).result()
 
     def profile(self, start: ProfileOptions | None = None, *, stop: bool = False) -> ProfileStatus:
         """Starts or stops the profiler, or with no argument only asks about it."""

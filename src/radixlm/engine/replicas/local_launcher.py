@@ -30,7 +30,7 @@ class LocalLauncher:
     def launch(self, rank: int) -> CoreProcess:
         args = self._args
         num_threads = len(range(rank, self._num_cores, args.dp_size))
-        own = replace(args, dp_size=1, base_gpu_id=args.base_gpu_id + rank * args.num_ranks)
+        own = replace(args, dp_size=1, base_gpu_id=args.base_gpu_id + rank * args.num_ranks * args.gpu_id_step)
         share, first = 1 / args.dp_size, self._firsts.get(rank)
         if first and (ready := first.ready) and ready.chosen["device"] == "cpu":
             # On a restart the others hold their memory, so a share of what is free would be too small. Reuse the sizes.

@@ -40,8 +40,8 @@ KILL_SECONDS = 5.0
 
 class RayLauncher:
     def __init__(self, args: ServerArgs) -> None:
-        if args.base_gpu_id or ":" in (args.device or ""):
-            raise StartupError("Ray chooses the GPUs; leave out --base-gpu-id and the number in --device")
+        if args.base_gpu_id or args.gpu_id_step > 1 or ":" in (args.device or ""):
+            raise StartupError("Ray chooses the GPUs; remove --base-gpu-id, --gpu-id-step and the number in --device")
         if not ray.is_initialized():
             _connect()
         device = args.device or ("cuda" if ray.cluster_resources().get("GPU") else "cpu")

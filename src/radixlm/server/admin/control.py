@@ -1,13 +1,12 @@
 """Routes that flush the prefix cache, abort requests, pause generation, and control the PyTorch profiler."""
 
 import asyncio
-from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Struct
 
-from radixlm.engine.frontend.admin import StartProfile
+from radixlm.engine.frontend.admin import PauseOptions, StartProfile
 from radixlm.server.auth.peers import require_trust
 from radixlm.server.http_flow import frontend_of, read_fields, status_of, takes
 from radixlm.server.serialization import Json
@@ -19,10 +18,6 @@ routes = APIRouter()
 class AbortBody(Struct):
     rid: str = ""
     abort_all: bool = False
-
-
-class PauseBody(Struct):
-    mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
 @routes.api_route("/flush_cache", methods=["GET", "POST"])
@@ -44,10 +39,10 @@ async def abort_request(request: Request) -> Response:
 
 
 @routes.post("/pause_generation")
-@takes(PauseBody)
+@takes(PauseOptions)
 async def pause_generation(request: Request) -> Response:
     frontend = frontend_of(request)
-    frontend.client.pause((await read_fields(request, PauseBody)).mode)
+    frontend.client.pause((await read_fields(request, PauseOptions)).mode)
     await status_of(frontend)  # commands are handled in order, so an answer means that the pause is in effect
     return Json({"message": "Generation is paused.", "status": "ok"})
 
