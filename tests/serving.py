@@ -98,7 +98,7 @@ def serve(model, *flags, wait=True, authority=None, has_children=True, key=KEY, 
     """`authority` is the SSL context that trusts the server, if its flags turn TLS on."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, *program, "--model-path", model, "--port", port]
+    command = [sys.executable, *program, *(["--model-path", model] if model else []), "--port", port]
     command += ["--api-key", key] if key else []
     env = {**os.environ, "OMP_NUM_THREADS": "1"}  # threads that spin on each other crawl when the cores are shared
     with (

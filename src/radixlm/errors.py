@@ -7,6 +7,15 @@ class StartupError(ValueError):
     """The settings or the checkpoint cannot work."""
 
 
+class MemoryShortage(StartupError):
+    """The model would load if more memory were free."""
+
+    def __init__(self, message: str, num_bytes: int = 1) -> None:
+        """At least `num_bytes` are missing."""
+        super().__init__(message)
+        self.num_bytes = num_bytes
+
+
 class RequestError(ValueError):
     """A request cannot be served as written."""
 
@@ -22,6 +31,13 @@ class RequestError(ValueError):
     def is_overflow(self) -> bool:
         """Whether the request does not fit the model's context."""
         return self.problem.endswith(f"({OVERFLOW})")
+
+
+class UnknownModel(RequestError):
+    """A 404: the request names a model that the server does not have."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__("model", problem)
 
 
 class EngineError(RuntimeError):

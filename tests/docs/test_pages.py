@@ -16,6 +16,7 @@ from manual import PAGES, ROOT, SHELLS
 from radixlm import Engine, ServerArgs
 from radixlm.cli import COMMANDS, parse
 from radixlm.config import resolve
+from radixlm.config.model_list import resolve_models
 from radixlm.config.options import UNSUPPORTED, flag
 from radixlm.config.yaml_file import read_options
 from radixlm.server.app import ROUTERS
@@ -49,7 +50,7 @@ def check_command(command):
         case _ if command.arguments is not None:
             name, options = parse(command.arguments)
             if name in ("serve", "warmup"):
-                resolve(options)
+                (resolve_models if "models" in options else resolve)(options)
         case ("curl", *rest):
             (url,) = (urlsplit(word if "://" in word else f"//{word}") for word in rest if ":30000/" in word)
             assert url.hostname in ("localhost", "127.0.0.1") and url.path in ROUTES
@@ -83,6 +84,9 @@ def test_every_block_is_valid(page, tmp_path, monkeypatch):
             assert all(isinstance(json.loads(each), dict) for each in objects)
         elif block.language == "toml":
             assert tomllib.loads(block.text)
+        elif block.language == "yaml" and "\nmodels:" in f"\n{block.text}":
+            (tmp_path / "models.yaml").write_text(block.text)
+            assert not resolve_models(read_options("models.yaml"))[1]
         elif block.language == "yaml":
             (tmp_path / "flags.yaml").write_text(block.text)
             args, notices = resolve({"model_path": "MODEL"} | read_options("flags.yaml"))

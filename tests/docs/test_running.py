@@ -148,7 +148,7 @@ class Reader:
 
     def run_block(self, block):
         if block.language == "yaml":
-            (self.folder / "secrets.yaml").write_text(block.text)
+            (self.folder / ("models.yaml" if "models:" in block.text else "secrets.yaml")).write_text(block.text)
         elif block.language == "python":
             self.run_python(block)
         for command in filter(is_run, block.commands):
@@ -219,7 +219,7 @@ class Reader:
         if arguments == ["serve", DEFAULT]:
             return self.address()
         self.address = cache(lambda: self.stack.enter_context(launch(arguments, self.folder)))
-        if arguments[1] not in AS_NAMED:
+        if arguments[1] not in (*AS_NAMED, "--config"):
             args = resolve(parse([*arguments, *SMALL])[1])[0]
             with Engine(server_args=replace(args, hicache_size=min(args.hicache_size, 0.01))) as engine:
                 assert len(engine.generate("Hello", {"max_new_tokens": 4, "ignore_eos": True})["output_ids"]) == 4

@@ -249,7 +249,7 @@ def test_a_line_of_a_batch_waits_for_room_for_its_files(watched, monkeypatch):
 def test_the_files_of_all_requests_share_a_limit_until_each_ends(watched, monkeypatch):
     monkeypatch.setattr(http_flow, "_file_budget", Budget(len(PICTURE) * 3 // 2, "files"))
     app = create_app(watched.engine.server_args)
-    app.state.frontend = frontend = watched.engine._frontend
+    app.state.models.only.frontend = frontend = watched.engine._frontend
     parts = [{"type": "input_image", "image_url": as_uri(PICTURE)}, {"type": "input_text", "text": "What?"}]
     shown = [{"role": "user", "content": parts}]
 

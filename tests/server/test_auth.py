@@ -13,7 +13,7 @@ import pytest
 from serving import serve
 
 from radixlm import ServerArgs
-from radixlm.server.admin import control, weights
+from radixlm.server.admin import control, unloading, weights
 from radixlm.server.app import ROUTERS, create_app
 
 PUBLIC = {"/health", "/health_generate", "/ping", "/ready", "/metrics", "/", "/page/x"}
@@ -26,7 +26,7 @@ def calls(*routers):
 
 
 EVERY = {path for _, path in calls(*ROUTERS) + UNKNOWN}
-ADMIN = {path for _, path in calls(control.routes, weights.routes) + UNKNOWN}
+ADMIN = {path for _, path in calls(control.routes, weights.routes, unloading.routes) + UNKNOWN}
 CHROME = {"User-Agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0"}
 EVERYWHERE = {"host": "0.0.0.0"}
 REMOTE = "192.0.2.7"

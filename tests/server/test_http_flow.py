@@ -23,7 +23,7 @@ from radixlm.engine.frontend.prompts import PromptProcessor
 from radixlm.errors import RequestError
 from radixlm.server import http_flow, serialization
 from radixlm.server.app import create_app
-from radixlm.server.service import LIMITS
+from radixlm.server.served_models import LIMITS
 from radixlm.types import Abort, Finish, Logprob, Output, Request
 
 CONTEXT = 50_000
@@ -34,10 +34,10 @@ EXCESSES = crowds.list_excesses(CONTEXT, SIZE)
 @pytest.fixture(scope="module")
 def app(tiny_llama):
     app = create_app(args := ServerArgs(model_path=tiny_llama))
-    app.state.frontend = Frontend(args, puppet := crowds.Puppet(CONTEXT), LIMITS)
+    app.state.models.only.frontend = Frontend(args, puppet := crowds.Puppet(CONTEXT), LIMITS)
     app.state.puppet = puppet
     yield app
-    app.state.frontend.close()
+    app.state.models.only.frontend.close()
 
 
 class Stream:
@@ -45,7 +45,7 @@ class Stream:
 
     def __init__(self, app, path, num_tokens, num_top=0):
         self.is_reading, self.bodies = asyncio.Event(), []
-        self._path, self._router, self.commands = path, app.state.frontend.client, app.state.puppet.commands
+        self._path, self._router, self.commands = path, app.state.models.only.frontend.client, app.state.puppet.commands
         self._incoming = asyncio.Queue()
         body = json.dumps(crowds.make_body(path, "a", num_tokens, num_top)).encode()
         self._incoming.put_nowait({"type": "http.request", "body": body})
@@ -105,7 +105,7 @@ def test_a_stream_that_is_too_far_behind_ends_with_an_error(app, path, num_top, 
         assert stream.commands[1:] == [Abort(stream.commands[0].rid)]
         await stream.generate(1, Finish("abort"))
         assert "left unread" in (await stream.read()).error
-        assert app.state.frontend.client.is_idle
+        assert app.state.models.only.frontend.client.is_idle
 
     monkeypatch.setattr(http_flow, "MAX_UNREAD", 200)
     asyncio.run(main())
@@ -154,7 +154,7 @@ def test_logprobs_are_held_packed_and_rendered_a_chunk_at_a_time(app, path, fiel
         tracemalloc.start()
         logprobs = [Logprob.of(64, -1.0, [(-1.0 - token, token) for token in range(128)], []) for _ in range(count)]
         output = Output(commands[0].rid, [64] * count, "a" * count, logprobs=logprobs, finish=Finish("length"))
-        app.state.frontend.client.dispatch([output])
+        app.state.models.only.frontend.client.dispatch([output])
         await task
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
@@ -178,7 +178,7 @@ def test_logprobs_are_held_packed_and_rendered_a_chunk_at_a_time(app, path, fiel
 )
 def test_input_past_a_limit_is_refused_having_cost_little(app, name):
     path, make, words = EXCESSES[name]
-    tokenizer, app.state.puppet.commands[:] = app.state.frontend.tokenizer, []
+    tokenizer, app.state.puppet.commands[:] = app.state.models.only.frontend.tokenizer, []
     with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
         response = TestClient(app, base_url="http://localhost").post(path, content=make())
     assert response.status_code in (400, 413) and words in response.text
@@ -188,12 +188,12 @@ def test_input_past_a_limit_is_refused_having_cost_little(app, name):
 
 def test_a_long_text_of_few_tokens_fits(app):
     """Even if it is counted in parts that cut its tokens."""
-    (ids,) = app.state.frontend.input_processor.prompts.encode(["<|im_start|>" * (CONTEXT - 1)], False)
+    (ids,) = app.state.models.only.frontend.input_processor.prompts.encode(["<|im_start|>" * (CONTEXT - 1)], False)
     assert len(ids) == CONTEXT - 1
 
 
 def test_a_text_is_tokenised_little_further_than_truncation_keeps(app):
-    frontend, text = app.state.frontend, "水車" * 400_000
+    frontend, text = app.state.models.only.frontend, "水車" * 400_000
     prompts = PromptProcessor(frontend.ready, frontend.tokenizer, None, truncates=True)
     (ids,) = prompts.encode([text], True)
     assert (
@@ -203,7 +203,7 @@ def test_a_text_is_tokenised_little_further_than_truncation_keeps(app):
 
 
 def test_a_batch_is_tokenised_a_bounded_part_at_a_time(app, monkeypatch):
-    rng, tokenizer = random.Random(0), app.state.frontend.tokenizer
+    rng, tokenizer = random.Random(0), app.state.models.only.frontend.tokenizer
     texts = ["a" * rng.choice([0, 1, 2, 30, 99, 101]) for _ in range(300)] + ["b"] * 200
     expected = [tokenizer.backend.encode(text).ids for text in texts]
     monkeypatch.setattr("radixlm.text.tokenizer.BYTES_PER_CALL", 100)

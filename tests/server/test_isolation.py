@@ -17,7 +17,7 @@ from radixlm.engine.frontend import Frontend
 from radixlm.server import bodies, connections, tokenization
 from radixlm.server.app import create_app
 from radixlm.server.connections import BoundedProtocol
-from radixlm.server.service import LIMITS
+from radixlm.server.served_models import LIMITS
 
 HUGE = "水" * 400_000
 MIB = 1 << 20
@@ -27,9 +27,9 @@ MIB = 1 << 20
 def app(tiny_llama):
     app = create_app(args := ServerArgs(model_path=tiny_llama))
     app.state.puppet = crowds.Puppet(1 << 21)
-    app.state.frontend = Frontend(args, app.state.puppet, LIMITS)
+    app.state.models.only.frontend = Frontend(args, app.state.puppet, LIMITS)
     yield app
-    app.state.frontend.close()
+    app.state.models.only.frontend.close()
 
 
 class Client:
@@ -81,7 +81,7 @@ class Gate:
 
 @pytest.fixture
 def gate(app, monkeypatch):
-    tokenizer = app.state.frontend.tokenizer
+    tokenizer = app.state.models.only.frontend.tokenizer
     monkeypatch.setattr(tokenizer, "backend", gate := Gate(tokenizer.backend))
     yield gate
     gate.opened.set()

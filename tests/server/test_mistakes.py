@@ -6,6 +6,7 @@ import pytest
 
 from radixlm import ServerArgs, StartupError
 from radixlm.server import service
+from radixlm.server.served_models import ServedModels
 from radixlm.text.tokenizer import Tokenizer
 
 
@@ -45,7 +46,8 @@ def test_a_server_that_anyone_can_use_says_so(host, keys, warning, monkeypatch):
     """Nothing listens here."""
     warnings = []
     monkeypatch.setattr(service.logger, "warning", lambda text, *values: warnings.append(text % values))
-    frontend = SimpleNamespace(tokenizer=None, model_name="m", ready=SimpleNamespace(pooling=None))
+    frontend = SimpleNamespace(tokenizer=None, ready=SimpleNamespace(pooling=None))
     unstarted = SimpleNamespace(_args=ServerArgs(model_path="m", **keys), config=SimpleNamespace(is_ssl=False))
+    unstarted._models = ServedModels(unstarted._args)
     service.Service._announce(unstarted, frontend, host, 1)
     assert [warning in each for each in warnings] == ([True] if warning else [])

@@ -12,7 +12,7 @@ def document(server):
 def test_every_route_that_reads_a_body_describes_it(document):
     posts = {path: methods["post"] for path, methods in document["paths"].items() if "post" in methods}
     bare = {path for path, post in posts.items() if "requestBody" not in post and not path.endswith("/cancel")}
-    assert bare == {"/flush_cache", "/continue_generation", "/stop_profile"}
+    assert bare == {"/flush_cache", "/continue_generation", "/stop_profile", "/unload_model"}
     for schema in document["components"]["schemas"].values():
         Draft202012Validator.check_schema(schema)
 

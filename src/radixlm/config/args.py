@@ -329,6 +329,12 @@ class ServerArgs:
     ssl_keyfile: str | None = option(None, "The certificate's private key, if it is in a file of its own.")
     ssl_keyfile_password: str | None = option(None, "The password of an encrypted private key.", is_secret=True)
     served_model_name: str | None = option(None, "The model's name in the API. The default is --model-path.")
+    max_loaded_models: int | None = option(
+        None, "With `models` in a config file: the most that are loaded at once. The default is up to 4.", low=1
+    )
+    model_idle_timeout: float | None = option(
+        None, "With `models`: unload one after this many idle seconds, or never with -1. The default is 300.", low=-1
+    )
     file_storage_path: str | None = option(None, "The folder for files and batches. The default is ./radixlm_storage.")
     max_file_storage_gb: float = option(10.0, "Maximum disk space for files and batches, in GB.", low=0)
     watchdog_timeout: float = option(300.0, "Stop the engine if a step takes longer, in seconds.", low=0.1)

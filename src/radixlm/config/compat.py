@@ -28,6 +28,8 @@ def canonical(name: str) -> str:
 
 def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
     """The settings that `options` ask for, and a notice for each option that has no effect here."""
+    if "models" in options:
+        raise StartupError("only `radixlm serve` and `radixlm warmup` take a list of `models`; name one model")
     settings, ignored = sort_options(options, FIELD_NAMES)
     notices = [f"{flag(name)} has no effect in radixlm" for name in ignored if name != "mamba_ssm_dtype"]
     if (dtype := ignored.get("mamba_ssm_dtype", "float32")) != "float32":

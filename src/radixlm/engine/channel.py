@@ -27,6 +27,7 @@ class Failed(Struct, frozen=True, tag=True):
     """The last message from a core that could not start, or could not go on."""
 
     message: str
+    num_missing_bytes: int = 0  # if more free memory would have let it start
 
 
 ToCore = Setup | list[Command]

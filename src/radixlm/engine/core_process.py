@@ -13,7 +13,7 @@ from radixlm.config import ServerArgs
 from radixlm.config.ranks import describe_silence
 from radixlm.engine.channel import BEATS, Channel, Failed, FromCore, Setup
 from radixlm.engine.supervisor import Child, spawn
-from radixlm.errors import StartupError
+from radixlm.errors import MemoryShortage, StartupError
 from radixlm.types import Command, EngineInfo, Shutdown
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class CoreProcess:
     def start(self, tokenizer: Tokenizer | None, router: Sink) -> EngineInfo:
         self._channel.send(Setup(self._args, None if tokenizer is None else tokenizer.to_str()))
         message = self._channel.receive()
+        if isinstance(message, Failed) and message.num_missing_bytes:
+            raise MemoryShortage(message.message, message.num_missing_bytes)
         if not isinstance(message, EngineInfo):
             raise StartupError(self._last_words(message))
         self.ready = message

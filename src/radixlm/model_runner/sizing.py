@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from radixlm.config import ServerArgs
-from radixlm.errors import StartupError
+from radixlm.errors import MemoryShortage, StartupError
 from radixlm.hardware import GIB
 from radixlm.model_runner.cuda_graphs import default_sizes
 
@@ -61,7 +61,7 @@ def fit_states(args: ServerArgs, sizes: WorkerSizes, state_bytes: int, pool_byte
         num_states = max(share, min(asked * 4 // 3 if asked and reuses else asked or 1, most * 4 // 5), 1)
     if num_states > most:
         advice = f"lower --max-mamba-cache-size to {most}" if most > 0 else "free some, or use a smaller model"
-        raise StartupError(f"there is too little memory for states of {state_bytes / 2**20:.1f} MiB each; {advice}")
+        raise MemoryShortage(f"there is too little memory for states of {state_bytes / 2**20:.1f} MiB each; {advice}")
 
     room = num_states if not reuses else num_states - num_states // 4 if asked else num_states // STATES_PER_SLOT
     num_slots = min(sizes.num_slots, max(room, 1))
@@ -79,6 +79,12 @@ def fit_states(args: ServerArgs, sizes: WorkerSizes, state_bytes: int, pool_byte
 def count_window_tokens(window: int, chunk_tokens: int, page_size: int) -> int:
     """The least that a windowed pool must hold for one sequence: its window, two chunks in flight, and part pages."""
     return window + 2 * chunk_tokens + 3 * page_size
+
+
+def share_memory(num_bytes: int, num_models: int, groups: list[tuple[int, int | None]], sizes: WorkerSizes) -> int:
+    """One model's part of the memory for KV pools. It is never cut below what one request of full length needs."""
+    whole_context = (sizes.context_length + sizes.page_size) * sum(bytes_per_token for bytes_per_token, _ in groups)
+    return max(num_bytes // num_models, min(num_bytes, whole_context))
 
 
 def divide_memory(
@@ -102,7 +108,7 @@ def divide_memory(
     if min(num_pages) * sizes.page_size < 2:
         if max_tokens and cost(max_tokens) <= num_bytes:
             raise StartupError(f"--max-total-tokens {max_tokens} is too small for pages of {sizes.page_size}; raise it")
-        raise StartupError(
+        raise MemoryShortage(
             "no memory is left for the KV cache; free some, raise --mem-fraction-static, "
             "lower --chunked-prefill-size or use a smaller model"
         )

@@ -1,9 +1,10 @@
 """Builds the FastAPI application: routes, access control and error replies."""
 
 import difflib
+from collections import defaultdict
 from http import HTTPStatus
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from radixlm.config import ServerArgs
@@ -13,7 +14,6 @@ from radixlm.server import (
     batches,
     generate,
     live_page,
-    metrics,
     openai,
     openapi,
     parsing,
@@ -21,11 +21,14 @@ from radixlm.server import (
     status,
     tokenization,
 )
-from radixlm.server.admin import control, weights
-from radixlm.server.auth.middleware import AccessControl
+from radixlm.server.admin import control, unloading, weights
+from radixlm.server.auth.middleware import ROUTER_PATHS, AccessControl
+from radixlm.server.http_flow import hold_model
 from radixlm.server.openai import responses
 from radixlm.server.serialization import error_response
+from radixlm.server.served_models import ServedModels
 
+ADMIN_ROUTERS = (control.routes, weights.routes)  # their routes act on the model that ?model= names
 # Starlette matches routes in this order, so the busiest come first.
 ROUTERS = (
     openai.routes,
@@ -34,30 +37,33 @@ ROUTERS = (
     responses.routes,
     anthropic.routes,
     status.routes,
-    metrics.routes,
     tokenization.routes,
     parsing.routes,
     batches.routes,
-    control.routes,
-    weights.routes,
+    *ADMIN_ROUTERS,
+    unloading.routes,
     live_page.routes,
     openapi.routes,
 )
 
 
-def create_app(args: ServerArgs) -> FastAPI:
-    """The app answers 503 until the caller sets `state.frontend`. The caller must also set `state.storage`."""
+def create_app(args: ServerArgs, models: ServedModels | None = None) -> FastAPI:
+    """By default it serves the model of `args`, once that is attached. The caller must set `state.storage`."""
     app = FastAPI(openapi_url=None)
-    app.state.frontend = None
+    app.state.models = models or ServedModels(args)
     app.state.responses = responses.Responses()
-    app.state.live_stats = live_page.LiveStats()
+    app.state.live_stats = defaultdict(live_page.LiveStats)  # by model
     app.state.routers = ROUTERS
     for routes in ROUTERS:
-        app.include_router(routes)
+        app.include_router(routes, dependencies=[Depends(_hold_for_admin)] * (routes in ADMIN_ROUTERS))
     for kind in (RequestError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     app.add_middleware(AccessControl, args=args)
     return app
+
+
+async def _hold_for_admin(request: Request) -> None:
+    await hold_model(request, pins=request.scope["path"] not in ROUTER_PATHS)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -65,6 +65,10 @@ class Body:
 
     def take(self) -> bytes:
         with self._lock, closing(self):
+            return self.read()
+
+    def read(self) -> bytes:
+        with self._lock:
             if self._file.closed:
                 raise EngineError("the request was aborted", 503)
             self._file.seek(0)

@@ -24,12 +24,13 @@ from radixlm.cancellation import Budget, CancelScope
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import IndexedOutput, Job
 from radixlm.engine.frontend.input_processor import RequestGroup
-from radixlm.engine.frontend.validation import parse
-from radixlm.errors import EngineError, RequestError
+from radixlm.engine.frontend.validation import Label, parse
+from radixlm.errors import EngineError, RequestError, UnknownModel
 from radixlm.pools import FEW_THREADS, PoolsBySize
 from radixlm.server.auth.peers import check_bootstrap_peers
 from radixlm.server.bodies import SMALL_BODY_BYTES, Body
 from radixlm.server.serialization import Json, decode_object, describe, encode, encode_in_slices
+from radixlm.server.served_models import ServedModel, models_of
 from radixlm.types import GetStatus, Output, Status
 
 T = TypeVar("T")
@@ -64,6 +65,10 @@ _waiting_workers = PoolsBySize("input-waiting", {SMALL_BODY_BYTES: 32, 4 << 20: 
 _file_budget = Budget(MAX_HELD_FILE_BYTES, "files")
 
 BODY_TYPES: dict[Callable[..., Any], tuple[type[Struct], ...]] = {}  # of each endpoint, for /openapi.json
+
+
+class _NamesModel(Struct):
+    model: Label | None = None
 
 
 class ReplyWriter(ABC):
@@ -120,27 +125,53 @@ def add_json_route(
 
     @takes(body_type)
     async def endpoint(request: Request) -> Response:
-        if getattr(handler, "generates", False):  # before the body's own faults, such as a missing chat template
-            frontend_of(request).input_processor.require_generation()
-        return await handle_body(request, body_type, handle)
+        return await handle_body(request, body_type, handle, generates=getattr(handler, "generates", False))
 
     for path in paths:
         routes.add_api_route(path, endpoint, methods=list(methods), name=routes.prefix + path)
 
 
-async def handle_body(request: Request, body_type: type[Struct], handler: Handler[T]) -> T:
+async def handle_body(request: Request, body_type: type[Struct], handler: Handler[T], *, generates: bool = False) -> T:
     """Receives the body and runs `handler` on it. The work is cancelled if the client disconnects."""
-    frontend = frontend_of(request)
     with closing(Body()) as body:
         await body.receive(request)
         request.state.scope = scope = begin_scope()
         scope.on_close(body.close)
         watcher = asyncio.create_task(_close_on_disconnect(request.receive, scope))
         try:
+            name = None
+            if not models_of(request).only:
+                name = await off_loop(lambda: read_model_name(body.read()), size=body.size)
+            frontend = (await hold_model(request, name, scope)).require_frontend()
+            if generates:  # before the body's own faults, such as a missing chat template
+                frontend.input_processor.require_generation()
             content = body.take() if body.size <= SMALL_BODY_BYTES else body
             return await handle_off_loop(frontend, content, body_type, handler, scope)
         finally:
             watcher.cancel()
+
+
+def read_model_name(body: bytes) -> str | None:
+    return parse(decode_object(body or b"{}"), _NamesModel).model
+
+
+async def hold_model(
+    request: Request, name: str | None = None, scope: CancelScope | None = None, *, pins: bool = False
+) -> ServedModel:
+    """The model of this name, or else of `?model=`. It stays loaded until the scope closes or the request ends."""
+    models = models_of(request)
+    model = models.only or models.find(name or request.query_params.get("model"))
+    if not (models.only or name) and (asked := request.query_params["model"]) != model.name:
+        raise UnknownModel(f"?model= takes a name from /v1/models, without an adapter or a tag; not {asked[:100]!r}")
+    model.is_pinned |= pins  # first, so that it is not chosen for unloading meanwhile
+    await models.hold(model, scope or begin_scope())
+    request.state.model = model
+    return model
+
+
+async def load_frontend(request: Request) -> Frontend:
+    """For a route without a body."""
+    return (await hold_model(request)).require_frontend()
 
 
 def begin_scope() -> CancelScope:
@@ -182,10 +213,9 @@ async def status_of(frontend: Frontend) -> Status:
 
 
 def frontend_of(request: Request) -> Frontend:
-    frontend: Frontend | None = request.app.state.frontend
-    if frontend is None:
-        raise EngineError("the model is still loading", 503)
-    return frontend
+    """That of the model which the request holds."""
+    model: ServedModel = request.state.model
+    return model.require_frontend()
 
 
 def prompt_usage(group: RequestGroup) -> dict[str, int]:

@@ -34,9 +34,24 @@ def serve(args: ServerArgs) -> None:
         allow_many_connections()
         if not args.trust_remote_code:
             hide_torch()
+        from radixlm.server.served_models import ServedModels
         from radixlm.server.service import Service
 
-        Service(args, transport, tls).run_on(listener)
+        Service(ServedModels(args), transport, tls).run_on(listener)
+
+
+def serve_several(models: list[ServerArgs]) -> None:
+    """Serve until a signal arrives, and load each model on demand. All have the same settings for the server."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    tls = check_tls(models[0])
+    with _listen(models[0].host, models[0].port) as listener:
+        allow_many_connections()
+        if not any(args.trust_remote_code for args in models):
+            hide_torch()
+        from radixlm.server.model_pool import ModelPool
+        from radixlm.server.service import Service
+
+        Service(ModelPool(*models), None, tls).run_on(listener)
 
 
 def _listen(host: str, port: int) -> socket.socket:

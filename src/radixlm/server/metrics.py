@@ -11,14 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
-from starlette.exceptions import HTTPException
 
 from radixlm import types
-from radixlm.server.http_flow import frontend_of, status_of
 from radixlm.types import Event, Output, Status
 
 COUNTERS = {
@@ -35,19 +31,9 @@ HISTOGRAMS = {
     "inter_token_latency_seconds": "Time between consecutive output tokens.",
     "e2e_request_latency_seconds": "Time from a request's arrival to its end.",
 }
+NUM_REPLICAS = "Replicas that are serving."
 BUCKETS = [digits * 10**exponent / 10**4 for exponent in range(6) for digits in (10, 15, 20, 30, 50, 70)]  # seconds
 NUM_RECENT = 1000  # the cache hit rate and the retraction count cover this many finished requests
-
-routes = APIRouter()
-
-
-@routes.get("/metrics")
-async def scrape(request: Request) -> Response:
-    frontend = frontend_of(request)
-    if not frontend.args.enable_metrics or not isinstance(metrics := frontend.client.observer, Metrics):
-        raise HTTPException(404, "metrics are off; start the server with --enable-metrics")
-    metrics.status = await status_of(frontend)
-    return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 class _Histogram:
@@ -71,7 +57,7 @@ class _RequestTimes:
 class Metrics:
     """Observes submitted requests and their outputs, and serves as a Prometheus collector."""
 
-    status: Status  # the scheduler's state for the gauges, set before each scrape
+    status: Status | None = None  # the scheduler's state, set before each scrape; None if the model is not loaded
 
     def __init__(self, model_name: str, num_pool_tokens: int) -> None:
         self._model_name = model_name
@@ -81,6 +67,11 @@ class Metrics:
         self._histograms = {name: _Histogram() for name in HISTOGRAMS}
         self._times: dict[str, _RequestTimes] = {}
         self._recent: deque[tuple[int, int, int]] = deque(maxlen=NUM_RECENT)  # prompt and cached tokens, retractions
+
+    def restart(self, num_pool_tokens: int) -> None:
+        """The model has been loaded, perhaps not for the first time. The counts go on."""
+        self._num_pool_tokens = num_pool_tokens
+        self._times.clear()
 
     def submitted(self, requests: Sequence[types.Request]) -> None:
         now = time.monotonic()
@@ -138,9 +129,11 @@ class Metrics:
 
     def _gauges(self) -> list[tuple[str, float, str]]:
         status = self.status
+        if status is None:
+            return [("num_replicas", 0, NUM_REPLICAS)]
         num_prompt, num_cached, num_retractions = map(sum, zip((0, 0, 0), *self._recent, strict=True))
         return [
-            ("num_replicas", len(status.shares) or 1, "Replicas that are serving."),
+            ("num_replicas", len(status.shares) or 1, NUM_REPLICAS),
             ("num_running_reqs", status.num_running, "Running requests."),
             ("num_queue_reqs", status.num_waiting, "Requests in the waiting queue."),
             ("num_grammar_queue_reqs", status.num_compiling, "Requests whose grammar is compiling."),
@@ -166,3 +159,17 @@ class Metrics:
         if not is_aborted:
             self._histograms["e2e_request_latency_seconds"].add(now - times.arrived_at)
             self._recent.append((len(request.prompt), output.num_cached_tokens, output.num_retractions))
+
+
+class MergedMetrics:
+    """The metrics of several models as one collector. Prometheus wants each name once, with all its samples."""
+
+    def __init__(self, parts: Sequence[Metrics]) -> None:
+        self._parts = parts
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for family in (family for part in self._parts for family in part.collect()):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        return iter(families.values())

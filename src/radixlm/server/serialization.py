@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from radixlm.errors import OVERFLOW, EngineError, RequestError
+from radixlm.errors import OVERFLOW, EngineError, RequestError, UnknownModel
 
 MAX_DEPTH = 128  # of arrays and objects, so that code which recurses into a body has stack to spare
 MAX_STRUCTURES = 1 << 20  # arrays, objects and strings: no other thread runs while they are built
@@ -95,7 +95,7 @@ def _check_structure(body: bytes) -> None:
 def describe(error: Exception) -> dict[str, Any]:
     """An error as SGLang's OpenAI routes report it."""
     if isinstance(error, RequestError):
-        status, message = 400, str(error)
+        status, message = 404 if isinstance(error, UnknownModel) else 400, str(error)
     elif isinstance(error, EngineError):
         status, message = error.status_code, str(error)
     elif isinstance(error, HTTPException):
@@ -110,6 +110,8 @@ def describe(error: Exception) -> dict[str, Any]:
 def error_body(error: Exception) -> dict[str, Any]:
     """OpenAI's clients look under `error`, and SGLang's at the top."""
     flat = describe(error)
+    if isinstance(error, UnknownModel):
+        return {**flat, "error": flat | {"type": "invalid_request_error", "code": "model_not_found"}}
     is_overflow = isinstance(error, RequestError) and error.is_overflow
     return {**flat, "error": flat | {"code": OVERFLOW} if is_overflow else flat}
 

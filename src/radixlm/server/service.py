@@ -13,29 +13,28 @@ from typing import Any
 
 import uvicorn
 
-from radixlm.config import ServerArgs
 from radixlm.engine.frontend import Frontend, Transport
-from radixlm.engine.frontend.input_processor import CallLimits
 from radixlm.errors import EngineError
 from radixlm.server.app import create_app
 from radixlm.server.batches import AsyncBatchStore, BatchRunner
 from radixlm.server.connections import BoundedProtocol
-from radixlm.server.metrics import Metrics
+from radixlm.server.served_models import LIMITS, ServedModels
 
 logger = logging.getLogger(__name__)
 
-LIMITS = CallLimits(num_requests=8192, num_values=2**25)
 DRAIN_SECONDS = 10  # for the requests in flight to finish after a signal
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection idle, so that it is they who close it
 
 
 class Service(uvicorn.Server):
-    def __init__(self, args: ServerArgs, transport: Transport, tls: dict[str, Any]) -> None:
-        self._args = args
+    def __init__(self, models: ServedModels, transport: Transport | None, tls: dict[str, Any]) -> None:
+        """`transport` is that of the only model. Without one, the models are loaded on demand."""
+        self._args = args = models.all[0].args
+        self._models = models
         self._transport = transport
-        self._app = create_app(args)
+        self._app = create_app(args, models)
         self._app.state.storage = AsyncBatchStore(args)
-        self._loaded: Future[Frontend] = Future()
+        self._loaded: Future[None] = Future()
         self._failure: Exception | None = None
         config = uvicorn.Config(
             self._app,
@@ -67,41 +66,46 @@ class Service(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain get an error, not a stream that just ends."""
-        if frontend := self._app.state.frontend:
-            asyncio.get_running_loop().call_later(DRAIN_SECONDS, frontend.client.stop, "the server is shutting down")
+        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._models.stop, "the server is shutting down")
         await super().shutdown(sockets)
 
     async def _run_batches(self) -> None:
-        frontend = await asyncio.shield(asyncio.wrap_future(self._loaded))
-        await BatchRunner(self._app.state.storage, frontend).run()
+        await asyncio.shield(asyncio.wrap_future(self._loaded))
+        await BatchRunner(self._app.state.storage, self._models).run()
 
     def _supervise(self, host: str, port: int) -> None:
         try:
-            frontend = Frontend(self._args, self._transport, LIMITS)
-            if self._args.enable_metrics:
-                frontend.client.observer = Metrics(frontend.model_name, frontend.ready.num_pool_tokens)
+            frontend = Frontend(self._args, self._transport, LIMITS) if self._transport else None
             gc.freeze()  # a full collection would otherwise walk every module, and stall every stream
-            self._app.state.frontend = frontend
-            self._loaded.set_result(frontend)
+            if frontend:
+                self._models.all[0].attach(frontend)
+            self._loaded.set_result(None)
             self._announce(frontend, host, port)
-            frontend.client.stopped.wait()
-            raise EngineError(frontend.client.stop_reason)
+            if frontend:
+                frontend.client.stopped.wait()
+                raise EngineError(frontend.client.stop_reason)
         except Exception as error:
             if not self.should_exit:
                 self._failure = error
             self.should_exit = True
 
-    def _announce(self, frontend: Frontend, host: str, port: int) -> None:
+    def _announce(self, frontend: Frontend | None, host: str, port: int) -> None:
         if not (self._args.api_key or ipaddress.ip_address(host).is_loopback):
             right = "use and control" if self._args.network_is_trusted and not self._args.admin_api_key else "use"
             logger.warning("Whoever reaches port %d can %s this server; --api-key prevents that", port, right)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         scheme = "https" if self.config.is_ssl else "http"
         url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-        prompt = {"text": "The capital of France is"} if frontend.tokenizer else {"input_ids": [1, 2, 3]}
-        body = json.dumps({**prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 16}})
-        route, body = ("encode", json.dumps(prompt)) if frontend.ready.pooling else ("generate", body)
+        route, body = _example_request(frontend) if frontend else ("v1/models", None)
+        names = ", ".join(model.name for model in self._models.all)
         key = ' -H "Authorization: Bearer $API_KEY"' if self._args.api_key else ""
         # Launch scripts written for SGLang wait for the first sentence.
-        logger.info("The server is fired up and ready to roll! Serving %s at %s", frontend.model_name, url)
-        logger.info("Try: curl %s/%s%s -d '%s'", url, route, key, body)
+        logger.info("The server is fired up and ready to roll! Serving %s at %s", names, url)
+        logger.info("Try: curl %s/%s%s%s", url, route, key, f" -d '{json.dumps(body)}'" if body else "")
+
+
+def _example_request(frontend: Frontend) -> tuple[str, dict[str, Any] | None]:
+    prompt = {"text": "The capital of France is"} if frontend.tokenizer else {"input_ids": [1, 2, 3]}
+    if frontend.ready.pooling:
+        return "encode", prompt
+    return "generate", {**prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 16}}

@@ -1,14 +1,19 @@
-"""Routes for health checks, and for information about the model, the settings and the load."""
+"""Routes for health checks and metrics, and for information about the model, the settings and the load."""
 
+import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.exceptions import HTTPException
 
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.sampling_params import preferred_params
 from radixlm.errors import EngineError
-from radixlm.server.http_flow import frontend_of, status_of
+from radixlm.server.http_flow import load_frontend, status_of
+from radixlm.server.metrics import MergedMetrics, Metrics
 from radixlm.server.serialization import Json
+from radixlm.server.served_models import ServedModel, models_of
 from radixlm.types import ReplicaStatus
 
 routes = APIRouter()
@@ -18,21 +23,41 @@ routes = APIRouter()
 @routes.get("/health_generate")
 @routes.get("/ping")
 async def health(request: Request) -> Response:
-    await status_of(frontend_of(request))
+    """With several models the server is healthy whichever are loaded: one that fails is loaded again."""
+    if model := models_of(request).only:
+        await status_of(model.require_frontend())
     return Response()
 
 
 @routes.get("/ready")
 async def ready(request: Request) -> Response:
-    if frontend_of(request).client.is_paused:
+    if (model := models_of(request).only) and model.require_frontend().client.is_paused:
         raise EngineError("generation is paused; POST /continue_generation resumes it", 503)
     return await health(request)
+
+
+@routes.get("/metrics")
+async def scrape(request: Request) -> Response:
+    models = models_of(request)
+
+    async def refresh(model: ServedModel, metrics: Metrics) -> Metrics:
+        try:
+            metrics.status = await status_of(model.require_frontend())
+        except EngineError:
+            if models.only:
+                raise
+            metrics.status = None
+        return metrics
+
+    if not (parts := await asyncio.gather(*(refresh(model, model.metrics) for model in models.all if model.metrics))):
+        raise HTTPException(404, "metrics are off; start the server with --enable-metrics")
+    return Response(generate_latest(MergedMetrics(parts)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @routes.get("/model_info")
 @routes.get("/get_model_info")
 async def model_info(request: Request) -> Response:
-    frontend = frontend_of(request)
+    frontend = await load_frontend(request)
     args = frontend.args
     return Json(
         {
@@ -53,14 +78,14 @@ async def model_info(request: Request) -> Response:
 @routes.get("/server_info")
 @routes.get("/get_server_info")
 async def server_info(request: Request) -> Response:
-    frontend = frontend_of(request)
+    frontend = await load_frontend(request)
     return Json(frontend.server_info(await status_of(frontend)))
 
 
 @routes.get("/weight_version")
 @routes.get("/get_weight_version")
 async def weight_version(request: Request) -> Response:
-    return Json({"weight_version": frontend_of(request).admin.weight_version})
+    return Json({"weight_version": (await load_frontend(request)).admin.weight_version})
 
 
 @routes.get("/get_load")
@@ -73,14 +98,14 @@ async def load(request: Request) -> Response:
                 "num_waiting_reqs": each["num_waiting_reqs"],
                 "num_tokens": each["num_total_tokens"],
             }
-            for each in await _list_loads(frontend_of(request))
+            for each in await _list_loads(await load_frontend(request))
         ]
     )
 
 
 @routes.get("/v1/loads")
 async def loads(request: Request) -> Response:
-    return Json({"loads": await _list_loads(frontend_of(request))})
+    return Json({"loads": await _list_loads(await load_frontend(request))})
 
 
 async def _list_loads(frontend: Frontend) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from radixlm.engine.frontend.prompts import check_countable, check_token_ids
 from radixlm.engine.frontend.unsupported_fields import GENERATION, TOKENIZATION, Refusals
 from radixlm.errors import RequestError
 from radixlm.server.chat import ChatPipeline
-from radixlm.server.http_flow import add_json_route, frontend_of
+from radixlm.server.http_flow import add_json_route, load_frontend
 from radixlm.server.openai.chat_completions import ChatCompletionBody
 from radixlm.server.serialization import Json
 from radixlm.text.messages import Message
@@ -85,4 +85,4 @@ add_json_route(routes, ["/detokenize", "/v1/detokenize"], DetokenizeBody, detoke
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Response:
-    return Json(frontend_of(request).tokenizer_info())
+    return Json((await load_frontend(request)).tokenizer_info())

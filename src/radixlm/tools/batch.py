@@ -144,7 +144,8 @@ async def _answer_all(
 
     async def work() -> None:
         for name, line in queue:
-            result = await answer_line(frontend, endpoint, line)
+            if (result := await answer_line(frontend, endpoint, line)) is None:
+                raise EngineError(f"{frontend.client.stop_reason}; run the command again to go on")
             results[name] = msgspec.json.encode(msgspec.json.decode(result.text) | {"id": name}) + b"\n"
             output.write(results[name])
             output.flush()
@@ -152,12 +153,7 @@ async def _answer_all(
 
     num_workers = 2 * int(frontend.ready.chosen["max_running_requests"])  # so that one is ready when a slot frees
     with reports.progress(len(results) + len(pending), "Lines", initial=len(results)) as bar:
-        working = {asyncio.create_task(work()) for _ in range(min(num_workers, len(pending)))}
-        while working:
-            ended, working = await asyncio.wait(working, timeout=1)
-            await asyncio.gather(*ended)
-            if working and frontend.client.stopped.is_set():
-                raise EngineError(f"{frontend.client.stop_reason}; run the command again to go on")
+        await asyncio.gather(*(work() for _ in range(min(num_workers, len(pending)))))
 
 
 def _replace(path: Path, content: bytes) -> None:

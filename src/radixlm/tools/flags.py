@@ -11,6 +11,7 @@ from typing import Any
 from radixlm.config import ServerArgs, resolve
 from radixlm.config.args import TYPES, Option
 from radixlm.config.ignored_flags import IGNORED, LISTS, SWITCHES
+from radixlm.config.model_list import resolve_models
 from radixlm.config.options import UNSUPPORTED, flag
 from radixlm.config.yaml_file import read_options
 from radixlm.errors import StartupError
@@ -84,10 +85,29 @@ def read_launch_options(options: Namespace) -> dict[str, Any]:
 def resolve_args(options: Namespace, **defaults: Any) -> ServerArgs:
     """Build the engine's settings and set up logging. The user's flags override the command's `defaults`."""
     args, notices = resolve(defaults | read_launch_options(options))
+    _start_logging(args, notices)
+    return args
+
+
+def resolve_served(options: Namespace) -> ServerArgs | list[ServerArgs]:
+    """As `resolve_args`, but a config file may list `models`."""
+    given = read_launch_options(options)
+    if "models" in given:
+        models, notices = resolve_models(given)
+        _start_logging(models[0], notices)
+        return models
+    for name in "max_loaded_models", "model_idle_timeout":
+        if given.get(name) is not None:
+            raise StartupError(f"{flag(name)} needs `models` in a --config file; list the model there, or remove it")
+    args, notices = resolve(given)
+    _start_logging(args, notices)
+    return args
+
+
+def _start_logging(args: ServerArgs, notices: list[str]) -> None:
     configure_logging(args.log_level)
     for notice in notices:
         logger.warning(notice)
-    return args
 
 
 def add_address_flags(parser: ArgumentParser) -> None:

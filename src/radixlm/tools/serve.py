@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from radixlm.tools.flags import add_launch_flags, resolve_args
+from radixlm.tools.flags import add_launch_flags, resolve_served
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -10,7 +10,10 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    args = resolve_args(options)
-    from radixlm.server.launch import serve
+    served = resolve_served(options)
+    from radixlm.server.launch import serve, serve_several
 
-    serve(args)
+    if isinstance(served, list):
+        serve_several(served)
+    else:
+        serve(served)

@@ -3,7 +3,7 @@
 import logging
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
-from radixlm.tools.flags import add_launch_flags, resolve_args
+from radixlm.tools.flags import add_launch_flags, resolve_served
 
 logger = logging.getLogger(__name__)
 
@@ -14,10 +14,11 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    args = resolve_args(options)
+    served = resolve_served(options)
     if options.timeout:
         logger.warning("--timeout has no effect in radixlm")
     from radixlm.engine.api import Engine
 
-    Engine(server_args=args).shutdown()
+    for args in served if isinstance(served, list) else [served]:
+        Engine(server_args=args).shutdown()
     logger.info("The model's files and kernels are cached.")

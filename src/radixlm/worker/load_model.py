@@ -10,7 +10,7 @@ import torch
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.distributed import ModelSharding
-from radixlm.errors import StartupError
+from radixlm.errors import MemoryShortage
 from radixlm.hardware import GIB, choose_device, measure_memory
 from radixlm.kernels import Kernels
 from radixlm.layers.weights import find_weighted
@@ -35,9 +35,10 @@ def check_before_download(args: ServerArgs, checkpoint: Checkpoint, sharding: Mo
 
 def _check_room(num_bytes: float, free_bytes: int, device: torch.device) -> None:
     if num_bytes > free_bytes:
-        raise StartupError(
+        raise MemoryShortage(
             f"the weights need {num_bytes / GIB:.1f} GiB and {device} has {free_bytes / GIB:.1f} GiB free; "
-            f"free some, {'raise --cpu-offload-gb, ' * (device.type != 'cpu')}or use a smaller model"
+            f"free some, {'raise --cpu-offload-gb, ' * (device.type != 'cpu')}or use a smaller model",
+            math.ceil(num_bytes - free_bytes),
         )
 
 

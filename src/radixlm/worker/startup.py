@@ -13,7 +13,7 @@ import torch
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.distributed import ModelSharding, ProcessGroup
-from radixlm.errors import StartupError
+from radixlm.errors import MemoryShortage, StartupError
 from radixlm.hardware import GIB, choose_device, choose_dtype, measure_memory
 from radixlm.kernels import choose_kernels
 from radixlm.kv_cache.groups import CacheGroup
@@ -21,7 +21,7 @@ from radixlm.model_loader.reload import WeightUpdater
 from radixlm.model_runner.kv_pools import group_layers
 from radixlm.model_runner.model_runner import ModelRunner
 from radixlm.model_runner.recurrent_states import allocate_states, count_state_bytes
-from radixlm.model_runner.sizing import choose_sizes, divide_memory, fit_states
+from radixlm.model_runner.sizing import choose_sizes, divide_memory, fit_states, share_memory
 from radixlm.model_runner.slot_tables import create_tables
 from radixlm.models.pooling import PoolingModel
 from radixlm.speculative.speculation import Speculation
@@ -56,7 +56,7 @@ def build_worker(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup |
     try:
         return _build(args, checkpoint, ranks)
     except torch.OutOfMemoryError as error:
-        raise StartupError(
+        raise MemoryShortage(
             "the GPU ran out of memory during start-up; free some, lower --mem-fraction-static or "
             "--chunked-prefill-size, or use a smaller model"
         ) from error
@@ -130,6 +130,8 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     elif max_tokens is None:
         max_tokens = sizes.num_slots * sizes.context_length + sizes.page_size  # every slot at full length
     costs = [(num_values * kernels.cache_dtype.itemsize, window) for num_values, window in costs]
+    if args.max_loaded_models and not (args.mem_fraction_static or args.max_total_tokens):
+        pool_bytes = share_memory(pool_bytes, args.max_loaded_models, costs, sizes)
     num_pages = minimum(*divide_memory(pool_bytes, max_tokens, costs, sizes))
     groups = [CacheGroup(num_pages[i], window, is_draft=i == num_own_groups) for i, (_, window) in enumerate(costs)]
     if sizes.num_states:

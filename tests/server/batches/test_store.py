@@ -48,9 +48,9 @@ def contents(store):
 
 def with_routes(folder, use, **settings):
     """Runs `use(client, app)` against the real routes. They need no model."""
-    app = create_app(ServerArgs(model_path="none"))
+    app = create_app(ServerArgs(model_path="model"))
     ready = SimpleNamespace(chosen={"max_running_requests": 1})
-    app.state.frontend = SimpleNamespace(model_name="model", ready=ready)
+    app.state.models.only.frontend = SimpleNamespace(ready=ready)
     with closing(open_storage(folder, **settings)) as app.state.storage:
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost/v1")
         asyncio.run(asyncio.wait_for(use(client, app), 60))
@@ -139,7 +139,7 @@ def test_a_folder_from_the_first_release_opens_whole(tmp_path, monkeypatch):
 
     async def use(client, app):
         assert {path: (await client.get(path)).text for path in replies} == replies
-        running = asyncio.create_task(BatchRunner(app.state.storage, app.state.frontend).run())
+        running = asyncio.create_task(BatchRunner(app.state.storage, app.state.models).run())
         while (batch := (await client.get("/batches/" + unfinished["id"])).json())["status"] != "completed":
             await asyncio.sleep(0.01)
         running.cancel()
@@ -257,7 +257,7 @@ def test_a_batch_waits_while_its_results_have_no_room(tmp_path, monkeypatch):
         filler = (await upload(client, bytes(800_000))).json()["id"]
         body = {"input_file_id": (await upload(client, "\n".join(LINES).encode())).json()["id"], "endpoint": ENDPOINT}
         created = (await client.post("/batches", json=body)).json()
-        running = asyncio.create_task(BatchRunner(app.state.storage, app.state.frontend).run())
+        running = asyncio.create_task(BatchRunner(app.state.storage, app.state.models).run())
         await wait_for(lambda batch: batch["errors"])
         await asyncio.sleep(0.1)
         waiting = await wait_for(lambda batch: True)

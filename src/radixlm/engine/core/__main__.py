@@ -19,7 +19,7 @@ from radixlm.engine.channel import BEATS, Channel, Failed, Setup, ToCore
 from radixlm.engine.frontend.media_inputs import restore_files
 from radixlm.engine.preload import opening_gpu
 from radixlm.engine.supervisor import Supervisor
-from radixlm.errors import EngineError, StartupError
+from radixlm.errors import EngineError, MemoryShortage, StartupError
 from radixlm.logs import configure_logging, download_progress, logger
 from radixlm.text.detokenizer import Detokenizer
 
@@ -42,6 +42,8 @@ def main(descriptor: int) -> NoReturn:
         if (args := setup.result().args).num_ranks > 1:
             threading.Thread(target=_beat, args=(channel, args.rank_timeout), name="radixlm-beat", daemon=True).start()
         core.run(channel.send)
+    except MemoryShortage as error:
+        _leave(channel, str(error), error.num_bytes)
     except (StartupError, EngineError) as error:
         _leave(channel, str(error))
     except Exception as error:
@@ -50,8 +52,8 @@ def main(descriptor: int) -> NoReturn:
     _leave(channel, SHUT_DOWN)
 
 
-def _leave(channel: Channel, reason: str) -> NoReturn:
-    channel.send(Failed(reason))
+def _leave(channel: Channel, reason: str, num_missing_bytes: int = 0) -> NoReturn:
+    channel.send(Failed(reason, num_missing_bytes))
     logging.shutdown()
     os._exit(1)  # the reader is still blocked, and the device may be in no state to be torn down
 

@@ -132,8 +132,9 @@ class ReplicaSet:
                 delay = FIRST_DELAY if self._run_replica(rank, tokenizer, first) > LONGEST_DELAY else delay
             except Exception as error:
                 if not first.done():
-                    is_ours = isinstance(error, StartupError)
-                    first.set_exception(StartupError(f"replica {rank}: {error}") if is_ours else error)
+                    if isinstance(error, StartupError):
+                        error.args = (f"replica {rank}: {error}",)
+                    first.set_exception(error)
                     return
                 if not self._closed.is_set():
                     logger.error("Replica %d could not restart: %s", rank, error)

@@ -18,8 +18,9 @@ from radixlm.server.batches.runner import ENDPOINTS
 from radixlm.server.batches.store import BatchStore
 from radixlm.server.batches.upload import UploadForm
 from radixlm.server.bodies import stream_body
-from radixlm.server.http_flow import frontend_of, read_fields, takes
+from radixlm.server.http_flow import read_fields, read_model_name, takes
 from radixlm.server.serialization import Json
+from radixlm.server.served_models import ServedModels, models_of
 
 T = TypeVar("T", FileObject, BatchObject)
 Q = TypeVar("Q")
@@ -108,7 +109,8 @@ async def delete_file(request: Request, name: str) -> Response:
 @routes.post("/batches")
 @takes(BatchBody)
 async def create_batch(request: Request) -> Response:
-    body, model, storage = await read_fields(request, BatchBody), frontend_of(request).model_name, _storage(request)
+    body, models, storage = await read_fields(request, BatchBody), models_of(request), _storage(request)
+    model = models.only.name if models.only else partial(_name_model, models)
     batch = await storage.use(lambda store: store.add_batch(body.input_file_id, body.endpoint, model, body.metadata))
     storage.changed.set()
     return Json(batch)
@@ -137,8 +139,13 @@ async def cancel_batch(request: Request, name: str) -> Response:
     return Json(batch)
 
 
+def _name_model(models: ServedModels, body: bytes) -> str:
+    return models.find(read_model_name(body)).name
+
+
 def _storage(request: Request) -> AsyncBatchStore:
-    frontend_of(request)  # a 503 while the model loads, as on every route
+    if model := models_of(request).only:
+        model.require_frontend()  # a 503 while it loads, as on every route
     storage: AsyncBatchStore = request.app.state.storage
     return storage
 

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
 
+from radixlm.cancellation import CancelScope
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.inputs import CallOptions
 from radixlm.errors import EngineError, RequestError
@@ -19,6 +20,7 @@ from radixlm.server.http_flow import Handler, ReplyWriter, begin_scope, handle_o
 from radixlm.server.openai.chat_completions import ChatCompletionBody, ChatCompletionWriter
 from radixlm.server.openai.completions import CompletionBody, CompletionWriter
 from radixlm.server.pooling import EmbeddingBody, EmbeddingWriter
+from radixlm.server.served_models import ServedModels
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +34,10 @@ CHECK_SECONDS = 30  # between checks for expired batches, and between retries af
 
 
 class BatchRunner:
-    def __init__(self, storage: AsyncBatchStore, frontend: Frontend) -> None:
+    def __init__(self, storage: AsyncBatchStore, models: ServedModels) -> None:
         self._storage = storage
-        self._frontend = frontend
-        # Enough lines to fill the running batch, and no more, so that other clients do not wait behind a long queue.
-        self._max_running = int(frontend.ready.chosen["max_running_requests"])
+        self._models = models
+        self._by_name = {model.name: model for model in models.all}
         self._running: dict[asyncio.Task[LineResult], PendingLine] = {}
         self._position = 0  # of the latest line that was started
         self._other_models_batches: set[str] = set()  # created under another served model name
@@ -66,21 +67,41 @@ class BatchRunner:
     async def _advance(self) -> None:
         results = [(self._running.pop(task), task.result()) for task in list(self._running) if task.done()]
         await self._storage.use(lambda store: store.record(results))
-        batches = list(filter(self._is_for_this_model, await self._storage.use(BatchStore.end_finished_batches)))
+        batches = list(filter(self._is_for_this_server, await self._storage.use(BatchStore.end_finished_batches)))
         names = {batch.id for batch in batches}
         self._stop(lambda work: work.batch.id not in names)
         excess = await self._storage.use(BatchStore.describe_limit_excess) if batches else None
         if excess and not self._is_waiting:
             logger.warning("Batches are waiting for room for their results: %s", excess)
         self._is_waiting = excess is not None
-        room = 0 if excess else self._max_running - len(self._running)
+        room = 0 if excess or not batches else max(self._count_slots(batches[0]) - len(self._running), 0)
         for work in await self._storage.use(lambda store: store.pending(batches, self._position, room)):
-            task = asyncio.create_task(answer_line(self._frontend, work.batch.endpoint, work.line))
+            task = asyncio.create_task(self._answer(work))
             task.add_done_callback(lambda _: self._storage.changed.set())
             self._running[task], self._position = work, work.position
 
-    def _is_for_this_model(self, batch: BatchObject) -> bool:
-        if batch.model != self._frontend.model_name and batch.id not in self._other_models_batches:
+    def _count_slots(self, batch: BatchObject) -> int:
+        """Enough lines to fill the running batch and no more, so that other clients wait behind no long queue."""
+        frontend = self._by_name[batch.model].frontend
+        return int(frontend.ready.chosen["max_running_requests"]) if frontend else 1
+
+    async def _answer(self, work: PendingLine) -> LineResult:
+        """If the engine stops, the line runs again once its model has been loaded again."""
+        model = self._by_name[work.batch.model]
+        while True:
+            with closing(CancelScope()) as scope:
+                try:
+                    await self._models.hold(model, scope)
+                except EngineError as error:
+                    if error.status_code != 503:
+                        return work.line.failure(error)
+                else:
+                    if result := await answer_line(model.require_frontend(), work.batch.endpoint, work.line):
+                        return result
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _is_for_this_server(self, batch: BatchObject) -> bool:
+        if batch.model not in self._by_name and batch.id not in self._other_models_batches:
             self._other_models_batches.add(batch.id)
             logger.warning("%s waits for a server of the model %r", batch.id, batch.model)
         return batch.id not in self._other_models_batches
@@ -92,10 +113,12 @@ class BatchRunner:
                 del self._running[task]
 
 
-async def answer_line(frontend: Frontend, endpoint: str, line: BatchLine) -> LineResult:
-    """Runs one line, and retries for as long as the queue is full or the request is aborted."""
+async def answer_line(frontend: Frontend, endpoint: str, line: BatchLine) -> LineResult | None:
+    """Runs one line, and retries while the queue is full or the request is aborted. None if the engine has stopped."""
     try:
         while (result := await asyncio.create_task(_attempt(frontend, endpoint, line))) is None:
+            if frontend.client.stopped.is_set():
+                break
             await asyncio.sleep(RETRY_SECONDS)
     except Exception as error:
         if not isinstance(error, RequestError | EngineError):

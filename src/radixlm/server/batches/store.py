@@ -12,7 +12,7 @@ A new format raises `VERSION`, and must upgrade every older one in `_prepare`.
 import logging
 import math
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
@@ -138,7 +138,10 @@ class BatchStore:
         with self._db:
             self._db.execute("UPDATE objects SET label = NULL, document = NULL WHERE id = ?", (name,))
 
-    def add_batch(self, input_file_id: str, endpoint: str, model: str, metadata: dict[str, str] | None) -> BatchObject:
+    def add_batch(
+        self, input_file_id: str, endpoint: str, model: str | Callable[[bytes], str], metadata: dict[str, str] | None
+    ) -> BatchObject:
+        """`model` is the batch's, or finds it in each line's body. A line that names no model of the server fails."""
         if (file := self.get(FileObject, input_file_id)).purpose != "batch":
             raise RequestError("input_file_id", 'must name a file that was uploaded with the purpose "batch"')
         self.require_space(file.bytes)  # for the copy of its lines
@@ -146,7 +149,7 @@ class BatchStore:
         batch = BatchObject(
             id=new_id("batch_"),
             endpoint=endpoint,
-            model=model,
+            model=model if isinstance(model, str) else "",
             input_file_id=file.id,
             created_at=created_at,
             in_progress_at=created_at,
@@ -155,6 +158,8 @@ class BatchStore:
         )
         with self._db:
             for line, failure in read_lines(self._files.find(file.id), endpoint):
+                if callable(model) and not failure:
+                    failure = _adopt_model(batch, line, model)
                 row = batch.id, line.number, line.custom_id, *(failure or (None, line.body))
                 self._db.execute("INSERT INTO lines VALUES (NULL, ?, ?, ?, ?, ?)", row)
                 batch.request_counts.total += 1
@@ -277,3 +282,15 @@ class BatchStore:
                 self._put(batch)
                 self._db.execute("DELETE FROM lines WHERE batch = ?", (batch.id,))
             on_failure.pop_all()
+
+
+def _adopt_model(batch: BatchObject, line: BatchLine, find_model: Callable[[bytes], str]) -> LineResult | None:
+    try:
+        name = find_model(line.body)
+    except RequestError as error:
+        return line.failure(error)
+    if batch.model not in ("", name):
+        problem = f"a batch has one model, and line {line.number} names {name!r} after {batch.model!r}; split the file"
+        raise RequestError("input_file_id", problem)
+    batch.model = name
+    return None

@@ -12,9 +12,11 @@ from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
 from radixlm.engine.frontend import Frontend
-from radixlm.server.http_flow import frontend_of
+from radixlm.errors import EngineError
+from radixlm.server.http_flow import hold_model
 from radixlm.server.metrics import Metrics
 from radixlm.server.serialization import Json
+from radixlm.server.served_models import models_of
 from radixlm.types import DescribeTree, TreeDescription
 
 TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -42,7 +44,15 @@ async def page_file(request: Request) -> Response:
 
 @routes.get("/live")
 async def live(request: Request) -> Response:
-    return Json(await request.app.state.live_stats.read(frontend_of(request)))
+    """Of several models it shows the one that ?model= names, or else the last one used, without keeping it loaded."""
+    models = models_of(request)
+    if models.only or "model" in request.query_params:
+        model = await hold_model(request)
+    elif loaded := [model for model in models.all if model.frontend]:
+        model = max(loaded, key=lambda each: each.used_at)
+    else:
+        raise EngineError("no model is loaded; name one as ?model=NAME", 503)
+    return Json(await request.app.state.live_stats[model].read(model.require_frontend()))
 
 
 def _serve_file(name: str) -> Response:

@@ -12,7 +12,7 @@ const STATES = { 401: "Locked", 503: "Not ready" };
 async function refresh() {
   let reading;
   try {
-    reading = await (await call("live")).json();
+    reading = await (await call(`live${location.search}`)).json();
   } catch (error) {
     return showState(STATES[error.status] ?? "Unreachable");
   }

@@ -5,10 +5,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from radixlm.server.http_flow import add_json_route, frontend_of
+from radixlm.errors import UnknownModel
+from radixlm.server.http_flow import add_json_route
 from radixlm.server.openai.chat_completions import ChatCompletionBody, ChatCompletionWriter
 from radixlm.server.openai.completions import CompletionBody, CompletionWriter
 from radixlm.server.serialization import Json
+from radixlm.server.served_models import models_of
 
 UNKNOWN_DATE = "1970-01-01T00:00:00Z"
 
@@ -24,29 +26,28 @@ async def models(request: Request) -> Response:
 
 @routes.get("/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
-    frontend = frontend_of(request)
     for card in _list_cards(request):
         if name == card["id"]:
             return Json(card)
-    message = f"the model {name!r} is not served here; {frontend.model_name!r} is"
-    error = {"message": message, "type": "invalid_request_error", "param": "model", "code": "model_not_found"}
-    return Json({"error": error}, 404)
+    raise UnknownModel(f"the model {name[:100]!r} is not served here; /v1/models lists those that are")
 
 
 def _list_cards(request: Request) -> list[dict[str, Any]]:
-    """The model's card, then one for each adapter. Anthropic's clients ask at the same path, and read other fields."""
-    frontend = frontend_of(request)
-    base = {
-        "id": frontend.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "radixlm",
-        "root": frontend.model_name,
-        "max_model_len": frontend.ready.context_length,
-    }
-    paths = frontend.admin.adapter_paths.items()
-    cards = [base, *(base | {"id": name, "root": path, "parent": frontend.model_name} for name, path in paths)]
-    if "anthropic-version" not in request.headers:
-        return cards
-    more = {"type": "model", "lifecycle": "active", "max_input_tokens": frontend.ready.max_prompt_length}
-    return [card | more | {"display_name": card["id"], "created_at": UNKNOWN_DATE} for card in cards]
+    """Each model's card, then its adapters'. Anthropic's clients ask at the same path, and read other fields."""
+    models, cards = models_of(request), []
+    for model in models.all:
+        frontend = model.require_frontend() if models.only else model.frontend
+        card: dict[str, Any] = {
+            "id": model.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "radixlm",
+            "root": model.name,
+            "max_model_len": frontend.ready.context_length if frontend else model.args.context_length,
+        }
+        if "anthropic-version" in request.headers:
+            card |= {"type": "model", "lifecycle": "active", "created_at": UNKNOWN_DATE}
+            card["max_input_tokens"] = frontend and frontend.ready.max_prompt_length
+        adapters = models.list_adapters(model).items()
+        cards += [card, *(card | {"id": name, "root": path, "parent": model.name} for name, path in adapters)]
+    return [card | {"display_name": card["id"]} if "type" in card else card for card in cards]

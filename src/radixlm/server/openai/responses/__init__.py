@@ -66,9 +66,9 @@ class Responses:
 @routes.post("")
 @takes(ResponsesBody)
 async def create_response(request: Request) -> Response:
-    responses, frontend = _responses_of(request), frontend_of(request)
-    frontend.input_processor.require_generation()
-    writer = await handle_body(request, ResponsesBody, partial(ResponseWriter, responses.store))
+    responses = _responses_of(request)
+    writer = await handle_body(request, ResponsesBody, partial(ResponseWriter, responses.store), generates=True)
+    frontend = frontend_of(request)
     if not writer.body.background:
         return ModelResponse(frontend, writer)
     check_bootstrap_peers(request.scope, writer.group.requests)
