@@ -164,9 +164,9 @@ def audit_cache(cache, allocs, snapshots=()):
 class Rig:
     def __init__(
         self, groups, page_size=1, limits=SchedulerLimits(8, 64), policy="fcfs", *, overlap=True, reuse=True,  # noqa: B008
-        num_snapshots=None, dp_size=1, host_ratio=None, eagerness=0, num_drafts=0,
+        num_snapshots=None, dp_size=1, host_ratio=None, eagerness=0, num_drafts=0, audits=True,
     ):  # fmt: skip
-        """With `num_snapshots`, the model has recurrent layers."""
+        """With `num_snapshots`, the model has recurrent layers. Audits after each step take most of the time."""
         groups = groups + ([] if num_snapshots is None else [CacheGroup(num_snapshots, is_recurrent=True)])
         caches = [KVCache(groups, page_size, reuse=reuse, dp_rank=rank) for rank in range(dp_size)]
         drafts = DraftPlanner(FakeEstimator(), DraftLimits(num_drafts, 8, 32, 32), None) if num_drafts else None
@@ -175,6 +175,7 @@ class Rig:
             host = HostConnector(caches, [replace(g, num_pages=max(int(g.num_pages * host_ratio), 1)) for g in groups])
             self.scheduler.connectors, self.host_tiers = [host], host.tiers
         self.device, self.ids = FakeDevice(self.scheduler, eagerness), itertools.count()
+        self.audits = audits
         self.overlap, self.in_flight, self.admitted, self.plans = overlap, None, [], []
 
     def add(self, prompt, max_new_tokens=1, has_grammar=False, **fields):
@@ -194,7 +195,8 @@ class Rig:
             launched, self.in_flight = self.in_flight, launched
         if launched:
             self.scheduler.commit(*launched)
-        self.audit()
+        if self.audits:
+            self.audit()
 
     def audit(self):
         scheduler = self.scheduler

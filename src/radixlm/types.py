@@ -136,6 +136,7 @@ class Request(Struct, frozen=True, tag=True):
     embeddings: bytes | None = None  # float32 [position, hidden], in place of those of the prompt's tokens
     hidden_states: Literal["all", "last"] | None = None  # of the positions computed, those to report
     unbroken: tuple[tuple[int, int], ...] = ()  # (start, end) of runs of the prompt inside which no chunk may end
+    branch_points: tuple[int, ...] = ()  # positions at which later prompts are likely to leave this one
     media: tuple[PlacedMedia, ...] = ()  # in the order of the prompt
     bootstrap: Bootstrap | None = None
     adapter: int = 0  # the LoRA adapter's id, which is new each time that it is loaded; 0 for the base model
@@ -384,6 +385,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     pooling: Pooling | None = None  # None: the model generates
     markers: dict[MediaKind, MediaPlaceholder] = {}  # for each kind of file that it takes
     needs_token_ids: bool = False  # besides their embeddings, so that it cannot take `input_embeds`
+    has_snapshots: bool = False  # it has recurrent layers, whose prefixes are reused only up to a snapshot
 
     @property
     def max_prompt_length(self) -> int:

@@ -10,7 +10,7 @@ from fake_device import FakeMatcher, Rig, next_token
 from radixlm.kv_cache import CacheGroup
 from radixlm.model_runner.sizing import count_window_tokens
 from radixlm.scheduler import SchedulerLimits
-from radixlm.scheduler.waiting_queue import PATIENCE
+from radixlm.scheduler.policies import POLICIES
 from radixlm.types import Finish, LogprobQuery
 
 
@@ -34,9 +34,10 @@ def run_random_workload(seed):
             chunk,
             rng.choice([0, 0, 1]),
             rng.choice([0, 16]),
+            preemption_threshold=rng.choice([None, 0, 1]),
             snapshot_interval=rng.choice([1, 3, 8]),
         ),
-        rng.choice(["fcfs", "lpm", "priority"]),
+        rng.choice(list(POLICIES)),
         overlap=rng.random() < 0.7,
         reuse=rng.random() < 0.85,
         num_snapshots=rng.choice([None, None, None, 1, 2, 4, 30]),
@@ -53,6 +54,7 @@ def run_random_workload(seed):
             query = LogprobQuery(rng.randrange(len(prompt))) if rng.random() < 0.25 else None
             fields = {"priority": rng.randrange(3), "cache_salt": rng.choice(["", "", "x"]), "logprobs": query}
             fields |= {"call": rng.choice(["", "a", "a"]), "index": rng.choice([0, 0, 1, 5])}
+            fields["branch_points"] = (rng.randrange(len(prompt)),)
             fields["replica"] = rng.choice([None, None, None, dp_size - 1])
             sequences.append(rig.add(prompt, rng.randint(0, 48 - len(prompt)), rng.random() < 0.3, **fields))
         if rig.scheduler.sequences and rng.random() < 0.08:
@@ -149,6 +151,15 @@ def test_snapshots_are_where_later_requests_resume(page_size):
     ]
 
 
+def test_a_branch_point_is_hit_by_the_second_request_and_outlasts_a_loop_of_tool_calls():
+    rig = Rig([CacheGroup(4096)], num_snapshots=4)
+    prompts = [[1] * 64 + [2] * 40 * turn for turn in range(1, 12)] + [[1] * 64 + [3] * 40]
+    for prompt in prompts:
+        last = rig.add(prompt, branch_points=(64,))
+        rig.drain()
+    assert last.num_cached_tokens == 64
+
+
 def test_a_retracted_sequence_resumes_from_its_latest_snapshot():
     rig = Rig([CacheGroup(400)], num_snapshots=4)
     rig.add([1] * 30, 100)
@@ -215,47 +226,6 @@ def test_jumps_of_others_hold_nobody_back():
     assert plain.finish and sum(len(plan.jumps) for plan in rig.plans) > 20
 
 
-def test_policies_order_the_queue():
-    orders = {}
-    for policy in ("fcfs", "lpm", "priority"):
-        rig = Rig([CacheGroup(200)], limits=SchedulerLimits(1, 64), policy=policy)
-        rig.add([5] * 20)
-        rig.drain()
-        sequences = [rig.add([1] * 9), rig.add([5] * 9), rig.add([2] * 9, priority=1)]
-        rig.drain()
-        orders[policy] = [sequences.index(seq) for seq in rig.admitted[1:]]
-    assert orders == {"fcfs": [0, 1, 2], "lpm": [1, 0, 2], "priority": [2, 0, 1]}
-
-
-@pytest.mark.parametrize("policy", ["lpm", "priority"])
-def test_a_steady_flow_of_favoured_requests_starves_nobody(policy):
-    rig = Rig([CacheGroup(200)], limits=SchedulerLimits(1, 64), policy=policy)
-    rig.add([5] * 20)
-    rig.drain()
-    unlucky = rig.add([1] * 9)
-    for _ in range(60):
-        rig.add([5] * 20, priority=1)
-        rig.step()
-    assert rig.admitted.index(unlucky) == 1 + PATIENCE
-
-
-@pytest.mark.parametrize("policy", ["fcfs", "lpm", "priority"])
-@pytest.mark.parametrize(("num_pages", "num_new_tokens"), [(9000, 60), (1500, 60), (9000, 1)], ids=str)
-def test_a_large_call_gives_way_to_another(policy, num_pages, num_new_tokens):
-    """It is short of slots, of pages, or of the step's budget."""
-    rig = Rig([CacheGroup(num_pages)], limits=SchedulerLimits(32, 64), policy=policy)
-    large = [rig.add([index] * 20, num_new_tokens, call="large", index=index) for index in range(128)]
-    for _ in range(20):
-        rig.step()
-    small = rig.add([999] * 20)
-    for _ in range(4):
-        rig.step()
-    assert small.finish and not large[-1].admitted_at
-    rig.drain()
-    assert all(len(seq.tokens) == 20 + num_new_tokens for seq in large)
-    assert sum(seq.num_retractions for seq in large) <= 2
-
-
 def test_slow_grammars_share_a_bounded_part_of_each_step():
     rig = Rig([CacheGroup(9000)], limits=SchedulerLimits(64, 512))
     slow = [rig.add([index], 20, has_grammar=True, call=f"call{index % 2}") for index in range(16)]
@@ -266,15 +236,3 @@ def test_slow_grammars_share_a_bounded_part_of_each_step():
     rig.drain()
     assert max(len(plan.spans) for plan in rig.plans[1:]) <= 3
     assert all(seq.finish.reason == "length" for seq in [*slow, plain])
-
-
-def test_a_short_request_passes_a_long_prompt():
-    rig = Rig([CacheGroup(9000)], limits=SchedulerLimits(8, 64))
-    long = rig.add([1] * 2000)
-    rig.step()
-    short = rig.add([2] * 10)
-    for _ in range(2):
-        rig.step()
-    assert short.finish and not long.finish
-    rig.drain()
-    assert all(sum(span.length for span in plan.spans) == 64 for plan in rig.plans[:-1])

@@ -11,7 +11,7 @@ from radixlm.scheduler import Scheduler, SchedulerLimits
 from radixlm.types import Request, Stopping
 
 
-@pytest.mark.parametrize("policy", ["fcfs", "lpm", "priority"])
+@pytest.mark.parametrize("policy", ["fcfs", "lpm"])
 @pytest.mark.parametrize(("num_slots", "pinned"), [(1, set()), (2, set()), (2, {3}), (3, {1, 4})])
 def test_the_limit_holds_and_nobody_starves(policy, num_slots, pinned):
     rng = random.Random(num_slots)

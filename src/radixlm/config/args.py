@@ -213,11 +213,16 @@ class ServerArgs:
     max_prefill_tokens: int = option(16384, "Upper bound on prompt tokens in one step, whatever the chunk size.", low=1)
     schedule_policy: str = option(
         "fcfs",
-        "The order of the waiting queue: by arrival, by longest cached prefix, or by priority.",
-        choices=("fcfs", "lpm", "priority"),
+        "The order of the waiting queue: by arrival, longest cached prefix, busiest cached prefix, largest token "
+        "limit, chance or priority.",
+        choices=("fcfs", "lpm", "dfs-weight", "lof", "random", "priority"),
     )
     enable_priority_scheduling: bool = option(False, "Start requests with a larger priority first.")
     schedule_low_priority_values_first: bool = option(False, "Start requests with a smaller priority first instead.")
+    priority_scheduling_preemption_threshold: int = option(
+        10, "A request that cannot start preempts running ones whose priority is lower by more than this.", low=0
+    )
+    disable_priority_preemption: bool = option(False, "Let priorities only order the waiting requests.")
     schedule_conservativeness: float = option(
         1.0, "Higher values admit fewer requests at once, so that fewer are retracted (preempted).", low=0
     )

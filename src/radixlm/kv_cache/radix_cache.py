@@ -116,6 +116,11 @@ class KVCache:
         self._writes.append(PageWrite(group, alloc.slot, num_tokens // self.page_size - 1, [page]))
         return page
 
+    def touch_snapshot(self, namespace: Hashable, tokens: array[int], limit: int) -> None:
+        """Count the last snapshot of `tokens[:limit]` as recently used."""
+        for page in self.match(namespace, tokens, limit).pages[-1, -1:].tolist():
+            self._snapshots.move_to_end(page)
+
     def take_writes(self) -> list[PageWrite]:
         """The pages that allocations have gained since the last call."""
         writes, self._writes = self._writes, []

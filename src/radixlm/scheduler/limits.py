@@ -9,8 +9,10 @@ class SchedulerLimits:
     chunk_tokens: int  # a step has at most this many prompt tokens, and one token for each other sequence
     conservativeness: float = 1.0  # scales the pages that admission reserves for output
     # While prompts keep coming, a sequence that has only its first token skips up to this many steps. A burst of
-    # requests then starts to stream together, with one pause each instead of a stutter at every chunk.
+    # requests then starts to stream together, with one pause each instead of a stutter at every chunk. It skips
+    # none for a prompt that is longer than a step and much longer than its own.
     max_held_steps: int = 32
+    preemption_threshold: int | None = None  # a request preempts those whose priority is lower by more than this
     share_prefixes: bool = True  # tell the worker which sequences read the same pages
     whole_prompts: bool = False  # never split a prompt; one that exceeds the budget is its step's only chunk
     num_lora_slots: int = 0  # the most adapters in a batch; 0 without LoRA

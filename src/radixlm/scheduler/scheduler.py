@@ -15,8 +15,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, count
 from typing import TYPE_CHECKING, Any
@@ -26,9 +26,11 @@ from radixlm.kv_cache.connector import KVConnector
 from radixlm.kv_cache.radix_cache import find_shared_prefixes
 from radixlm.plan import NOT_FINITE, Admission, Draft, Jump, Plan, Result, Span
 from radixlm.scheduler.admission import AdmissionControl
+from radixlm.scheduler.chunking import ChunkPlanner, Chunks
 from radixlm.scheduler.drafts import DraftOutcome, DraftPlanner
 from radixlm.scheduler.grammar_budget import DEADLINE_SECONDS, GrammarBudget
 from radixlm.scheduler.limits import SchedulerLimits
+from radixlm.scheduler.preemption import choose_for_call, choose_for_pages, choose_for_priority
 from radixlm.scheduler.sequence import Batched, Restart, Sequence
 from radixlm.scheduler.snapshots import MAX_PEEKS, Snapshot, SnapshotPlanner
 from radixlm.scheduler.waiting_queue import WaitingQueue
@@ -40,7 +42,6 @@ if TYPE_CHECKING:
 
 MIN_AWAITED_TOKENS = 16  # a shorter common prefix is cheaper to compute twice than to wait for
 MAX_CALL_SHARE = 8  # so many of an API call's requests are treated like separate ones; the rest give way to others
-MAX_PASSING = 8  # short requests that start in one step beside a long prompt that is under way
 MAX_LOADING = 16  # requests whose prefixes a connector loads at once
 OVERFLOW = Finish(
     "abort",
@@ -66,16 +67,16 @@ class Scheduler:
         self.connectors: list[KVConnector] = []
         self.sequences: dict[str, Sequence] = {}  # every unfinished one, by request id
         self.running: dict[Sequence, Allocation] = {}  # in order of admission
-        self.waiting = WaitingQueue(policy, caches, self.running, limits.num_lora_slots)
+        self.waiting = WaitingQueue(policy, caches, self.running, limits.num_lora_slots, self._look_up)
         self._page_size, self._reuse = caches[0].page_size, caches[0].reuse
         self._admission = AdmissionControl(caches, self._look_up)
         self._snapshots = SnapshotPlanner(limits, self._page_size) if self._reuse and caches[0].snapshot_pool else None
-        self._grammars = GrammarBudget()
+        self._chunker, self._grammars = ChunkPlanner(limits), GrammarBudget()
         self._arrivals = count()
         self._call_share = max(min(limits.num_slots // 8, MAX_CALL_SHARE), 1)
         # The snapshots that are loaded for later requests must not evict the first one's.
         self._max_loading = min(MAX_LOADING, caches[0].pools[-1].num_pages // 2 + 1 if self._snapshots else MAX_LOADING)
-        self._lacked_pages = False  # at the last attempt to admit
+        self._too_large: Sequence | None = None  # the one that lacked pages at the last attempt to admit
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._in_flight: deque[PlannedStep] = deque()
         self._jumps: dict[Sequence, Jump] = {}  # that the device has not been told of
@@ -274,41 +275,33 @@ class Scheduler:
             self.drafts.estimator.reset()
         return list(self.running)
 
-    def _choose_batch(self) -> tuple[list[Sequence], dict[Sequence, int], list[Admission]]:
+    def _choose_batch(self) -> tuple[list[Sequence], Chunks, list[Admission]]:
         """The sequences that compute one position, the chunk lengths of the others, and those that start."""
-        if self.waiting and (self._lacked_pages or not self._free_slots):
+        if self.waiting and not self.waiting.is_closed:
             self._preempt()
-        skipped, max_chunk = self._grammars.choose_skipped(self.running), self._find_max_chunk()
-        decoding, chunks, budget = self._continue_running(skipped, max_chunk)
-        can_admit = budget and self.waiting and self._free_slots
-        admissions = self._admit(chunks, budget, skipped, max_chunk) if can_admit else []
-        if any(seq.num_planned < seq.num_prompt_tokens for seq in chunks):
-            decoding = [seq for seq in decoding if not self._holds(seq)]
-        return decoding, chunks, admissions
+        self._too_large, num_prompts = None, 1
+        if len(self.caches) > 1:
+            num_prompts = len(self.waiting) * bool(self._free_slots)
+            num_prompts += sum(seq.num_planned < seq.num_prompt_tokens for seq in self.running)
+        self._chunker = ChunkPlanner(self.limits, min(max(num_prompts, 1), len(self.caches)))
+        skipped = self._grammars.choose_skipped(self.running)
+        decoding, chunks, budget = self._continue_running(skipped)
+        admissions = self._admit_waiting(chunks, budget, skipped) if self.waiting and self._free_slots else []
+        return self._chunker.hold_back(decoding, chunks), chunks, admissions
 
     def _preempt(self) -> None:
-        """Make room for another call's request, if one API call has more than its share of running sequences."""
-        (head,) = self.waiting.peek(1)
-        if head.round or self.waiting.is_closed:
+        """Make room for the request that lacks pages or a slot, if it has a better claim than a running one."""
+        head = self._too_large if self._free_slots else self.waiting.peek(1)[0]
+        if head is None or head.finish:
             return
-        for call, num_running in Counter(seq.call for seq in self.running).most_common(1):
-            if num_running > self._call_share and call != head.call:
-                victim = next(seq for seq in reversed(self.running) if seq.call == call)
-                if self.waiting.rank(head)[0] <= self.waiting.rank(victim)[0]:  # by priority
-                    victim.round = max(victim.round, 1)
-                    self._retract(victim)
+        threshold = self.limits.preemption_threshold
+        if threshold is not None and (victim := choose_for_priority(head, self.running, threshold)):
+            self._retract(victim)
+        elif not head.round and (victim := choose_for_call(head, self.running, self._call_share)):
+            victim.round = max(victim.round, 1)
+            self._retract(victim)
 
-    def _find_max_chunk(self) -> int:
-        """Under data-parallel attention prompts share the budget, or one would leave the other ranks idle."""
-        if len(self.caches) == 1 or self.limits.whole_prompts:
-            return self.limits.chunk_tokens
-        num_prompts = len(self.waiting) * bool(self._free_slots)
-        num_prompts += sum(seq.num_planned < seq.num_prompt_tokens for seq in self.running)
-        return -(-self.limits.chunk_tokens // min(max(num_prompts, 1), len(self.caches)))
-
-    def _continue_running(
-        self, skipped: set[Sequence], max_chunk: int
-    ) -> tuple[list[Sequence], dict[Sequence, int], int]:
+    def _continue_running(self, skipped: set[Sequence]) -> tuple[list[Sequence], Chunks, int]:
         """Find pages for the running sequences' next spans. Also returns the budget that is left."""
         while True:
             decoding, behind = [], []
@@ -319,53 +312,58 @@ class Scheduler:
                     behind.append(seq)
                 elif seq.num_planned < seq.end:
                     decoding.append(seq)
-            budget = max(self.limits.chunk_tokens - len(decoding), (self.limits.chunk_tokens + 1) // 2)
-            reserved = self._reserve_for_short(budget // 2) if behind else 0
-            chunks: dict[Sequence, int] = {}
-            budget -= reserved
-            for seq in behind:
-                if budget and (length := self._cut_chunk(seq, seq.num_planned, min(budget, max_chunk), not chunks)):
-                    chunks[seq], budget = length, max(budget - length, 0)
+            chunks, budget = self._chunker.divide(behind, len(decoding))
 
             ends = [(self.running[seq], seq.num_planned + chunks.get(seq, 1)) for seq in (*decoding, *chunks)]
             growing = [(alloc, end) for alloc, end in ends if end > alloc.num_pages * self._page_size]
-            if (victim := self._choose_victim(growing)) is None:
+            if (victim := choose_for_pages(self.caches, self.running, growing)) is None:
                 for alloc, end in growing:
                     alloc.cache.grow(alloc, end)
-                return decoding, chunks, budget + reserved
+                return decoding, chunks, budget
             self._retract(victim)
 
-    def _reserve_for_short(self, limit: int) -> int:
-        """The tokens of a step that long prompts leave to the next few waiting requests, if those need no more."""
-        reserved = 0
-        for seq in self.waiting.peek(MAX_PASSING) if self._free_slots and not self._lacked_pages else ():
-            num_tokens = len(seq.tokens) - max(seq.match(cache).num_tokens for cache in self.caches)
-            if reserved + num_tokens > limit:
-                break
-            reserved += num_tokens
-        return reserved
+    def _admit_waiting(self, chunks: Chunks, budget: int, skipped: set[Sequence]) -> list[Admission]:
+        """Start waiting sequences in the queue's order, and let short ones pass a prompt that holds up the queue."""
+        num_planned = sum(chunks.values())
+        if budget:
+            admissions = self._admit(self.waiting.offer_all(), chunks, budget, skipped)
+            budget -= sum(chunks.values()) - num_planned
+            if (large := self._too_large) and budget > 0:
+                offers = self.waiting.offer_passing(large, large.num_uncached)
+                admissions += self._admit(offers, chunks, budget, skipped)
+            return admissions
 
-    def _choose_victim(self, growing: list[tuple[Allocation, int]]) -> Sequence | None:
-        """The newest sequence of a cache in which the allocations cannot all grow to their ends."""
-        for cache in self.caches if growing else ():
-            num_needed = sum(cache.count_pages(end) - own.num_pages for own, end in growing if own.cache is cache)
-            if num_needed > cache.count_available():
-                return next(seq for seq, alloc in reversed(self.running.items()) if alloc.cache is cache)
-        return None
+        # The running prompts use up the budget, so the longest chunk shrinks for those that pass it.
+        long = max(chunks, key=chunks.__getitem__)
+        kept = self._chunker.find_kept(long, chunks[long])
+        if chunks[long] in (kept, long.num_unplanned):
+            return []
+        offers = self.waiting.offer_passing(long, long.num_unplanned)
+        admissions = self._admit(offers, chunks, chunks[long] - kept, skipped, long)
+        num_left = chunks[long] - (sum(chunks.values()) - num_planned)
+        chunks[long] = self._chunker.cut(long, long.num_planned, num_left, must_advance=True)
+        return admissions
 
     def _admit(
-        self, chunks: dict[Sequence, int], budget: int, skipped: set[Sequence], max_chunk: int
+        self,
+        offers: Iterator[Sequence],
+        chunks: Chunks,
+        budget: int,
+        skipped: set[Sequence],
+        passed: Sequence | None = None,
     ) -> list[Admission]:
-        """Start waiting sequences while slots, pages and the budget last, adding their first chunks to `chunks`."""
+        """Start sequences while slots, pages and the budget last, adding their first chunks to `chunks`."""
+        if (first := next(offers, None)) is None:
+            return []
         control, snapshots, admissions = self._admission, self._snapshots, []
         control.begin(self.running, self.limits)
-        self._lacked_pages, is_busy, num_loading = False, bool(self.running), 0
+        is_busy, num_loading = bool(self.running), 0
         upcoming = {
             self._next_block(seq, snapshots.count_cached(seq) if snapshots else alloc.node.end * self._page_size): seq
             for seq, alloc in self.running.items()
             if seq.num_computed < seq.num_prompt_tokens and seq not in skipped
         }
-        for seq in self.waiting.offers():
+        for seq in chain([first], offers):
             if not control.open_ranks or num_loading == self._max_loading:
                 break
             if seq in skipped or (hit := control.match(seq)) is None:
@@ -383,11 +381,13 @@ class Scheduler:
             block = self._next_block(seq, hit.num_tokens)
             if block is not None and block in upcoming and (not snapshots or snapshots.expect(seq, upcoming[block])):
                 continue
-            length = self._cut_chunk(seq, hit.num_tokens, min(budget, max_chunk), not chunks)
-            self._lacked_pages = not control.fits(seq, hit)
-            if not length or self._lacked_pages:
+            if not control.fits(seq, hit):
+                self._too_large = self._too_large or seq
+                break
+            if not (length := self._chunker.cut(seq, hit.num_tokens, budget, must_advance=not chunks)):
                 break
 
+            self.waiting.remove(seq, passed)
             admissions.append(self._start(seq, hit, length))
             chunks[seq], upcoming[block] = length, seq
             budget -= length
@@ -399,9 +399,9 @@ class Scheduler:
         return max((c.look_up(cache, seq.namespace, seq.tokens, seq.first_logit) for c in self.connectors), default=0)
 
     def _start(self, seq: Sequence, hit: CacheHit, length: int) -> Admission:
-        self.waiting.remove(seq)
         alloc = seq.alloc = self.running[seq] = hit.cache.allocate(self._free_slots.pop(), seq.namespace, hit, seq.end)
         seq.num_computed = seq.num_planned = hit.num_tokens
+        seq.num_uncached = seq.num_unplanned
         if not seq.num_retractions:
             seq.num_cached_tokens, seq.admitted_at = hit.num_tokens, time.monotonic()
         if self._snapshots:
@@ -413,14 +413,6 @@ class Scheduler:
         self._admission.admit(seq, alloc)
         return Admission(alloc.slot, seq.request, seq.tokens[:], hit.cache.dp_rank)
 
-    def _cut_chunk(self, seq: Sequence, start: int, budget: int, is_first: bool) -> int:
-        """The length of its next chunk, or 0. A step's first chunk exceeds the budget rather than be empty."""
-        end = min(len(seq.tokens), start + budget)
-        for first, last in [(0, len(seq.tokens))] if self.limits.whole_prompts else seq.request.unbroken:
-            if first < end < last:
-                return first - start if first > start else last - start if is_first else 0
-        return end - start
-
     def _next_block(self, seq: Sequence, num_cached: int) -> Hashable:
         """Equal for two sequences that would compute the same cacheable tokens next; None if there are none."""
         end = min(num_cached + max(MIN_AWAITED_TOKENS, self._page_size), seq.first_logit)
@@ -428,13 +420,6 @@ class Scheduler:
         if end <= num_cached or not self._reuse:
             return None
         return seq.namespace, num_cached, hash(seq.tokens[:end].tobytes())
-
-    def _holds(self, seq: Sequence) -> bool:
-        """Whether it skips this step; see `SchedulerLimits.max_held_steps`."""
-        if seq.num_planned > seq.num_prompt_tokens or seq.num_held_steps >= self.limits.max_held_steps:
-            return False
-        seq.num_held_steps += 1
-        return True
 
     def _add_drafts(self, planner: DraftPlanner, step: PlannedStep, spans: list[Span]) -> list[Draft]:
         drafts = []
@@ -489,7 +474,7 @@ class Scheduler:
     def _retract(self, seq: Sequence) -> None:
         self._stop(seq)
         self.free_stopped()
-        seq.num_retractions += 1
+        seq.num_retractions, seq.retracted_at = seq.num_retractions + 1, len(seq.tokens)
         self.waiting.add(seq)
 
     def _stop(self, seq: Sequence) -> None:

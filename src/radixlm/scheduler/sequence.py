@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from radixlm.grammar.matcher import GrammarMatcher
     from radixlm.text.reasoning_tracker import ReasoningTracker
 
+PASSING_RATIO = 2  # a request may go ahead of a prompt that has so many times as much left to compute
+
 Restart = tuple[int, Hashable]  # once a sequence has more tokens than this, it is computed afresh in that namespace
 
 
@@ -45,7 +47,9 @@ class Sequence:
         self.num_planned = 0  # the same, with the step in flight
         self.num_held_steps = 0
         self.num_cached_tokens = 0
+        self.num_uncached = 0  # tokens that it had to compute when it last started; an estimate while it waits
         self.num_retractions = 0
+        self.retracted_at = 0  # its length at the last one
         self.num_accepted: int | None = None  # of its tokens, those that were drafts; None without speculation
         self.admitted_at: float | None = None  # the first time, for metrics only
 
@@ -65,6 +69,16 @@ class Sequence:
             if position < self.num_prompt_tokens - 1:
                 return position
         return len(self.tokens) - 1
+
+    @property
+    def num_unplanned(self) -> int:
+        return len(self.tokens) - self.num_planned
+
+    def passes(self, other: Sequence, num_tokens: int) -> bool:
+        """Whether it may go ahead of a sequence that has so many tokens left to compute."""
+        if self.request.priority != other.request.priority:
+            return self.request.priority > other.request.priority
+        return not self.round and self.num_uncached * PASSING_RATIO <= num_tokens
 
     def match(self, cache: KVCache) -> CacheHit:
         return cache.match(self.namespace, self.tokens, self.first_logit)

@@ -1,7 +1,7 @@
 """Chooses where a model with recurrent layers takes snapshots of their state, from which later requests can resume.
 
-Snapshots are taken near a prompt's end, after its last picture, where it left a cached path, where waiting requests
-will leave it, and at intervals of the output, of which only the latest is kept.
+Snapshots are taken near a prompt's end, after its last picture, at the request's branch points, where it left a cached
+path, where waiting requests will leave it, and at intervals of the output, of which only the latest is kept.
 
 The kernels write a snapshot as they pass its position, so it cuts no chunk and costs no step. It joins the sequence's
 allocation when that step is committed. A live state may be a token ahead of what is committed, and is never cached.
@@ -21,7 +21,7 @@ from radixlm.scheduler.sequence import Batched, Sequence
 MIN_GAIN_TOKENS = 16  # a snapshot that would spare fewer is not taken
 TAIL_TOKENS = 8  # chat templates write a prompt's last few tokens differently in the next turn
 QUESTION_TOKENS = 512  # a long prompt is often a document and a question, and comes again with another question
-MAX_MARKS = 6  # of one sequence at a time
+MAX_MARKS = 8  # of one sequence at a time
 MAX_PEEKS = 64  # waiting requests that are compared with one that starts
 
 
@@ -68,6 +68,11 @@ class SnapshotPlanner:
         if seq.request.media:  # the next prompt may ask something else about the same files
             self._mark(seq, seq.request.media[-1].runs[-1][1])
         self._mark(seq, seq.num_prompt_tokens)
+        for position in seq.request.branch_points:
+            if position > start:
+                self._mark(seq, position)
+            else:  # a loop of tool calls resumes from deeper snapshots, and must not let this one age
+                alloc.cache.touch_snapshot(seq.namespace, seq.tokens, position)
         branch = alloc.cache.match(seq.namespace, seq.tokens, seq.first_logit, needs_snapshot=False).num_tokens
         if branch - start >= self._interval:  # less may be just the end of a reply, after its snapshot
             self._mark(seq, branch)

@@ -45,6 +45,11 @@ class ChatRenderer:
             if override is not None and isinstance(error.__cause__, jinja2.TemplateSyntaxError):
                 raise StartupError(f"--chat-template is not valid Jinja: {error.__cause__.message}") from error
 
+    @property
+    def text_after_system(self) -> str:
+        """What the template writes after a system message's text, to the end of a short prompt."""
+        return self._capabilities.text_after_system
+
     def render(
         self,
         messages: Sequence[Message],

@@ -46,6 +46,10 @@ class TemplateCapabilities:
         return MARK in shown or not shown
 
     @cached_property
+    def text_after_system(self) -> str:
+        return self._sample(turn("system", MARK), turn("user", "?")).partition(MARK)[2]
+
+    @cached_property
     def shows_second_system(self) -> bool:
         return self._sample(turn("system", MARK), turn("system", MARK), turn("user", "?")).count(MARK) == 2
 

@@ -84,8 +84,9 @@ def test_an_open_ended_call_shares_the_limit_on_logprobs_between_its_samples(mon
 
 
 def test_low_priority_values_can_go_first():
-    assert request({"priority": 3}).priority == 3
-    assert request({"priority": 3}, settings={"schedule_low_priority_values_first": True}).priority == -3
+    enabled = {"enable_priority_scheduling": True}
+    settings = {}, enabled, {"schedule_policy": "priority"}, enabled | {"schedule_low_priority_values_first": True}
+    assert [request({"priority": 3}, settings=each).priority for each in settings] == [0, 3, 3, -3]
 
 
 @pytest.mark.parametrize(

@@ -94,18 +94,19 @@ def _can_overlap(device: torch.device) -> bool:
 def create_scheduler(args: ServerArgs, setup: WorkerSetup) -> Scheduler:
     sizes, reuse = setup.worker.sizes, args.keeps_prefixes and (setup.pooling is None or setup.pooling.reuses_prefixes)
     caches = [KVCache(setup.groups, sizes.page_size, reuse=reuse, dp_rank=i) for i in range(args.attention_dp_size)]
+    preempts = args.enable_priority_scheduling and not args.disable_priority_preemption
     limits = SchedulerLimits(
         sizes.num_slots,
         sizes.chunk_tokens,
         args.schedule_conservativeness,
         max_held_steps=0 if args.enable_mixed_chunk else SchedulerLimits.max_held_steps,
+        preemption_threshold=args.priority_scheduling_preemption_threshold if preempts else None,
         share_prefixes=not args.disable_shared_prefix_attention,
         whole_prompts=bool(setup.pooling and setup.pooling.is_two_way),
         num_lora_slots=args.max_loras_per_batch if args.uses_adapters else 0,
         snapshot_interval=args.mamba_track_interval,
     )
-    policy = "priority" if args.enable_priority_scheduling else args.schedule_policy
-    return Scheduler(caches, limits, policy, _create_draft_planner(args, setup, caches))
+    return Scheduler(caches, limits, args.schedule_policy, _create_draft_planner(args, setup, caches))
 
 
 def _create_draft_planner(args: ServerArgs, setup: WorkerSetup, caches: list[KVCache]) -> DraftPlanner | None:
@@ -139,6 +140,7 @@ def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup) -> E
         pooling=setup.pooling.description if setup.pooling else None,
         markers=setup.encoder.tower.markers if setup.encoder else {},
         needs_token_ids=setup.worker.runner.model.layer_inputs is not None,
+        has_snapshots=setup.groups[-1].is_recurrent,
         chosen={
             "device": setup.device.type,
             "dtype": str(setup.dtype).removeprefix("torch."),

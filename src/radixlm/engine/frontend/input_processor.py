@@ -29,6 +29,7 @@ from radixlm.engine.frontend.prompts import (
 from radixlm.engine.frontend.sampling_params import SamplingResolver, reseed
 from radixlm.engine.frontend.validation import per_prompt, renaming_errors
 from radixlm.errors import RequestError
+from radixlm.text.branch_points import BranchPoints
 from radixlm.text.tokenizer import Tokenizer
 from radixlm.types import EngineInfo, LogprobQuery, Request, Stopping
 
@@ -74,6 +75,7 @@ class InputProcessor:
         self._ready = ready
         self._find_adapter = find_adapter
         self.limits = limits
+        self._branch_points = BranchPoints(tokenizer) if tokenizer and ready.has_snapshots else None
         self.resolver = SamplingResolver(args, ready, tokenizer)
         self.prompts = PromptProcessor(ready, tokenizer, media, truncates=args.allow_auto_truncate)
 
@@ -146,6 +148,7 @@ class InputProcessor:
         if (replica or 0) >= self._args.dp_size:
             raise RequestError("data_parallel_rank", f"must be less than --dp-size, which is {self._args.dp_size}")
         priority = -call.priority if self._args.schedule_low_priority_values_first else call.priority
+        priority *= self._args.enable_priority_scheduling or self._args.schedule_policy == "priority"
         call_id = call.rid if call.rid and isinstance(call.rid, str) else uuid.uuid4().hex
         rids = call.rid if isinstance(call.rid, list) else _numbered(call_id, count) if is_batch else [call_id]
         keys = per_prompt("extra_key", call.extra_key, count), per_prompt("cache_salt", call.cache_salt, count)
@@ -173,6 +176,7 @@ class InputProcessor:
             embeddings=prompt.embeddings,
             hidden_states=options.hidden_states,
             media=prompt.media,
+            branch_points=self._branch_points.find(prompt.tokens) if self._branch_points else (),
         )
 
     def _check_query(self, query: LogprobQuery, prompt: TokenizedPrompt, stopping: Stopping) -> LogprobQuery:
