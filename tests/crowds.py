@@ -20,11 +20,11 @@ FULL = (32 << 20) - 1000  # bytes that just fit a body
 class Puppet:
     """A transport to no model: the test gives the outputs."""
 
-    def __init__(self, context):
-        self.context, self.commands = context, []
+    def __init__(self, context, vocab_size=258):
+        self.context, self.vocab_size, self.commands = context, vocab_size, []
 
     def start(self, tokenizer, router):
-        return EngineInfo("llama", [], 258, 8, [257], {}, *[self.context] * 3, {}, {})
+        return EngineInfo("llama", [], self.vocab_size, 8, [257], {}, *[self.context] * 3, {}, {})
 
     def send(self, commands):
         self.commands += commands

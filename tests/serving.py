@@ -66,8 +66,14 @@ class Server:
 
         return anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0)
 
+    @cached_property
+    def ollama(self):
+        import ollama
+
+        return ollama.Client(self.url, headers={"Authorization": f"Bearer {KEY}"}, trust_env=False)
+
     def close(self):
-        for name in vars(self).keys() & {"http", "openai", "anthropic"}:
+        for name in vars(self).keys() & {"http", "openai", "anthropic", "ollama"}:
             getattr(self, name).close()
 
     def log(self):

@@ -41,6 +41,7 @@ OPEN_TO_ALL = PUBLIC | set(
     /v1/embeddings /v1/classify /v1/rerank /rerank /v2/rerank /v1/score /v1/messages /v1/messages/count_tokens
     /v1/responses /v1/responses/input_tokens /v1/responses/x /v1/responses/x/cancel
     /v1/files /v1/files/x /v1/files/x/content /v1/batches /v1/batches/x /v1/batches/x/cancel
+    /api/chat /api/generate /api/embed /api/embeddings /api/tags /api/show /api/ps /api/version
     """.split()  # noqa: SIM905
 )
 LOCAL_ONLY = EVERY - OPEN_TO_ALL
@@ -64,7 +65,7 @@ def send(settings, requests, headers, peer="127.0.0.1", **options):
 def forbidden(settings, headers, flag, peer="127.0.0.1"):
     """The paths that answer 403. Each refusal must name the flag."""
     replies = [reply for reply in send(settings, calls(*ROUTERS) + UNKNOWN, headers, peer) if reply.status_code == 403]
-    assert all(flag in reply.json()["error"]["message"] for reply in replies)
+    assert all(flag in str(reply.json()["error"]) for reply in replies)
     return {reply.url.path for reply in replies}
 
 

@@ -165,3 +165,17 @@ def test_classify_with_one_label(reranker):
     assert_near([item.pop("probs") for item in data], logits(TEXTS)[:, None].sigmoid())
     assert data == [{"index": index, "label": "relevant", "num_classes": 1} for index in range(3)]
     assert refused(server, "/classify", {"text": "Hi", "dimensions": 1})["param"] == "dimensions"
+
+
+def test_ollamas_client_gets_the_same_embeddings(embedder):
+    server, ids, expected = embedder
+    reply = server.ollama.embed("m", TEXTS)
+    assert_near(reply.embeddings, expected)
+    assert_near([server.ollama.embeddings("m", TEXTS[0]).embedding], expected[:1])
+    assert_near(
+        server.ollama.embed("m", TEXTS, dimensions=4).embeddings, torch.nn.functional.normalize(expected[:, :4])
+    )
+    assert reply.prompt_eval_count == sum(map(len, ids))
+    assert server.ollama.embed("m", "a" * 500).prompt_eval_count == server.ollama.ps().models[0].context_length
+    assert server.http.post("/api/embed", json={"input": "a" * 500, "truncate": False}).status_code == 400
+    assert server.ollama.show("m").capabilities == ["embedding"]

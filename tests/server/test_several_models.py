@@ -3,9 +3,11 @@
 import asyncio
 import json
 import random
+import time
 from types import SimpleNamespace
 
 import httpx
+import ollama
 import openai
 import psutil
 import pytest
@@ -51,7 +53,7 @@ class Machine:
             client.stop("closed")
             del self.loaded[name]
 
-        return SimpleNamespace(args=args, client=client, ready=ready, close=close)
+        return SimpleNamespace(args=args, client=client, ready=ready, tokenizer=None, close=close)
 
     async def hold(self, name):
         await self.pool.hold(self.pool.find(name), scope := CancelScope())
@@ -181,6 +183,26 @@ def test_a_request_that_is_refused_or_only_looks_loads_nothing(monkeypatch):
 
     run(test)
     assert not machine.loads
+
+
+def test_ollamas_keep_alive_loads_and_unloads(monkeypatch):
+    machine = Machine(monkeypatch, {"a": 1, "b": 1})
+    transport = httpx.ASGITransport(create_app(machine.pool.all[0].args, machine.pool))
+    client = ollama.AsyncClient("http://localhost", transport=transport)
+
+    async def test():
+        for name, keep_alive, reason in ("a:latest", "2h", "load"), ("b", 0, "unload"):
+            assert (await asyncio.create_task(client.generate(name, keep_alive=keep_alive))).done_reason == reason
+        (loaded,) = (await client.ps()).models
+        assert (loaded.model, round((loaded.expires_at.timestamp() - time.time()) / 3600)) == ("a", 2)
+        await asyncio.create_task(client.chat("a", keep_alive=0))
+        await until(lambda: not machine.loaded)
+        assert (await client.show("a")).details.family == "llama"
+        with pytest.raises(ollama.ResponseError, match=r"'a', 'b'.*404"):
+            await client.show("c")
+
+    run(test)
+    assert machine.loads == ["a"]
 
 
 def test_a_share_of_memory_holds_a_whole_context_if_it_can():

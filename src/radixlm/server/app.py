@@ -14,6 +14,7 @@ from radixlm.server import (
     batches,
     generate,
     live_page,
+    ollama,
     openai,
     openapi,
     parsing,
@@ -23,9 +24,10 @@ from radixlm.server import (
 )
 from radixlm.server.admin import control, unloading, weights
 from radixlm.server.auth.middleware import ROUTER_PATHS, AccessControl
+from radixlm.server.error_replies import error_body_for
 from radixlm.server.http_flow import hold_model
 from radixlm.server.openai import responses
-from radixlm.server.serialization import error_response
+from radixlm.server.serialization import Json, describe
 from radixlm.server.served_models import ServedModels
 
 ADMIN_ROUTERS = (control.routes, weights.routes)  # their routes act on the model that ?model= names
@@ -36,6 +38,7 @@ ROUTERS = (
     pooling.routes,
     responses.routes,
     anthropic.routes,
+    ollama.routes,
     status.routes,
     tokenization.routes,
     parsing.routes,
@@ -69,8 +72,7 @@ async def _hold_for_admin(request: Request) -> None:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.detail == HTTPStatus(error.status_code).phrase:
         error = HTTPException(error.status_code, _explain_routing(request, error), error.headers)
-    is_anthropic = request.url.path.startswith(anthropic.routes.prefix)
-    return await (anthropic.error_response if is_anthropic else error_response)(request, error)
+    return Json(error_body_for(request.url.path, error), describe(error)["code"], getattr(error, "headers", None))
 
 
 def _explain_routing(request: Request, error: HTTPException) -> str:

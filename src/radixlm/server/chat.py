@@ -1,4 +1,4 @@
-"""The chat pipeline under all three chat protocols.
+"""The chat pipeline under every chat protocol.
 
 A protocol's body gives a `Conversation`. The pipeline renders it with the chat template, builds the requests, and
 splits the model's text into reasoning, content and tool calls. A whole reply is parsed as a stream of one output.
@@ -67,7 +67,7 @@ class ChatPipeline:
             "return_logprob": "logprobs",
             "top_logprobs_num": "top_logprobs",
         }
-        self._params = body.sampling_params(frontend, max_new_tokens=None, **self._model_defaults())
+        self._params = body.sampling_params(frontend, max_new_tokens=None, **model_defaults(frontend))
         self._files: dict[MediaKind, list[Any]] = {}
         with renaming_errors(self._field_names):
             self.prompt, self._spec = self._render(conversation)
@@ -198,18 +198,17 @@ class ChatPipeline:
             stop=[*params.stop_strings, *(stop for stop, token in stops.items() if token is None)],
             stop_token_ids=(*params.stop_token_ids, *(token for token in stops.values() if token is not None)),
             skip_special_tokens=params.skip_special_tokens and not spec.has_markers,  # the parser needs the markers
-            # Agents send a large limit whatever the model, so it is lowered to the room left, as a default one is.
-            given_as={ours: name for ours, name in params.given_as.items() if ours != "max_new_tokens"},
-        )
+        ).with_lenient_limit()  # agents send a large limit whatever the model
 
-    def _model_defaults(self) -> dict[str, float]:
-        """The sampling parameters in the checkpoint's generation config."""
-        if self._frontend.args.sampling_defaults != "model":
-            return {}
-        defaults = dict(self._frontend.ready.sampling_defaults)
-        if "top_k" in defaults:
-            defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers writes 0 for "no limit"
-        return defaults
+
+def model_defaults(frontend: Frontend) -> dict[str, float]:
+    """The sampling parameters in the checkpoint's generation config."""
+    if frontend.args.sampling_defaults != "model":
+        return {}
+    defaults = dict(frontend.ready.sampling_defaults)
+    if "top_k" in defaults:
+        defaults["top_k"] = int(defaults["top_k"]) or -1  # transformers writes 0 for "no limit"
+    return defaults
 
 
 def _without_unreadable(conversation: Conversation, readable: Container[MediaKind]) -> list[Message]:

@@ -14,6 +14,8 @@ from radixlm.engine.frontend.sampling_params import ALIASES, Constraint, Samplin
 from radixlm.engine.frontend.validation import Label, parse, renaming_errors
 from radixlm.errors import RequestError
 from radixlm.grammar.builder import LARK
+from radixlm.server.bodies import MAX_BODY_BYTES
+from radixlm.text.infill import find_infill_format
 
 # Every top-level name of a sampling parameter, with ours for it.
 SAMPLING_NAMES = {name: name for name in SamplingParams.__struct_fields__ if name != "given_as"} | ALIASES
@@ -95,6 +97,11 @@ class GenerationBody(CallOptions, kw_only=True):
         """The name that the reply echoes."""
         return "default" if self.model is None else self.model
 
+    @property
+    def adapter_source(self) -> str | None:
+        """The name that may choose an adapter."""
+        return self.model
+
     def formats(self) -> dict[str, dict[str, Any] | None]:
         """The fields in which this protocol may give a response format."""
         return {"response_format": self.response_format}
@@ -111,10 +118,25 @@ class GenerationBody(CallOptions, kw_only=True):
         return params.with_constraint(constraint) if constraint else params
 
     def make_requests(self, frontend: Frontend, batch: PromptBatch, options: PromptOptions) -> RequestGroup:
-        adapter = frontend.admin.name_adapter(self.model, frontend.model_name)
+        adapter = frontend.admin.name_adapter(self.adapter_source, frontend.model_name)
         call = structs.replace(self, lora_path=adapter) if adapter else self
         with renaming_errors({"lora_path": "model"} if adapter else {}):
             return frontend.input_processor.process(batch, [options] * len(batch.values), call, stream=self.stream)
+
+
+def fill_in_middle(
+    frontend: Frontend, batch: PromptBatch, suffix: str, params: SamplingParams
+) -> tuple[PromptBatch, SamplingParams]:
+    """The prompts and the stop tokens with which the model writes what lies between each text and `suffix`."""
+    if (format := find_infill_format(frontend.require_tokenizer().backend.token_to_id)) is None:
+        raise RequestError("suffix", "this model has no tokens for fill-in-the-middle; serve a code model that has")
+    if batch.field != "text":
+        raise RequestError("suffix", "needs a prompt that is text")
+    if len(batch.values) * len(suffix) > MAX_BODY_BYTES:
+        raise RequestError("suffix", f"once for each prompt, it is over {MAX_BODY_BYTES >> 20} MiB; split the call")
+    stops = (token for token in format.stop_token_ids if token < frontend.ready.vocab_size)
+    batch = batch._replace(values=[format.render(prefix, suffix) for prefix in batch.values])
+    return batch, structs.replace(params, stop_token_ids=(*params.stop_token_ids, *stops))
 
 
 def _read_format(field: str, given: dict[str, Any] | None) -> Constraint | None:

@@ -9,9 +9,8 @@ import math
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
-from itertools import chain
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, ClassVar, TypeVar
 
 from fastapi import APIRouter
@@ -29,7 +28,8 @@ from radixlm.errors import EngineError, RequestError, UnknownModel
 from radixlm.pools import FEW_THREADS, PoolsBySize
 from radixlm.server.auth.peers import check_bootstrap_peers
 from radixlm.server.bodies import SMALL_BODY_BYTES, Body
-from radixlm.server.serialization import Json, decode_object, describe, encode, encode_in_slices
+from radixlm.server.framing import SSE, Framing
+from radixlm.server.serialization import Json, decode_object, describe, encode_in_slices
 from radixlm.server.served_models import ServedModel, models_of
 from radixlm.types import GetStatus, Output, Status
 
@@ -39,7 +39,7 @@ Handler = Callable[[Frontend, Any], T]  # takes the decoded body, on a worker th
 # With these fields even a small body can hold its thread for long: they name files, or expand to much more text.
 # A name may be spelled with escapes, which ordinary clients do not write for letters.
 SLOW_FIELDS = re.compile(
-    rb'"(?:(?:image|video)_(?:url|data)|source|previous_response_id|documents|label_token_ids)"\s*:|\\u00[5-7]'
+    rb'"(?:(?:image|video)_(?:url|data)|images|source|previous_response_id|documents|label_token_ids)"\s*:|\\u00[5-7]'
     rb'|"item_reference"'
 )
 MAX_HELD_FILE_BYTES = 2 << 30  # of all the requests in flight
@@ -53,7 +53,6 @@ BYTES_PER_SECOND = 32 << 20
 PING_SECONDS = 5.0  # a stream that has been silent this long gets a keep-alive
 HEADER_SECONDS = 0.25  # a stream's status waits this long for the first output, which may turn out to be a refusal
 STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold events back
 ]
@@ -75,7 +74,7 @@ class ReplyWriter(ABC):
     """Builds the requests of one body in `__init__`, and writes their outputs in the route's protocol."""
 
     generates: ClassVar[bool] = True  # it needs a model that generates, and not one that pools
-    names_events: ClassVar[bool] = False  # each event has an `event:` line with its type, and there is no `[DONE]`
+    framing: ClassVar[Framing] = SSE
     is_cumulative = False  # each event repeats all earlier output
     group: RequestGroup
 
@@ -132,23 +131,36 @@ def add_json_route(
 
 
 async def handle_body(request: Request, body_type: type[Struct], handler: Handler[T], *, generates: bool = False) -> T:
-    """Receives the body and runs `handler` on it. The work is cancelled if the client disconnects."""
+    """Receives the body, and runs `handler` on it with the model that it names."""
+    async with receiving(request) as (body, scope):
+        name = None
+        if not models_of(request).only:
+            name = await off_loop(lambda: read_model_name(body.read()), size=body.size)
+        frontend = (await hold_model(request, name, scope)).require_frontend()
+        return await handle_received(frontend, body, body_type, handler, scope, generates=generates)
+
+
+@asynccontextmanager
+async def receiving(request: Request) -> AsyncIterator[tuple[Body, CancelScope]]:
+    """Gives the whole body, and the request's scope. Within the block, a disconnect closes the scope."""
     with closing(Body()) as body:
         await body.receive(request)
         request.state.scope = scope = begin_scope()
         scope.on_close(body.close)
         watcher = asyncio.create_task(_close_on_disconnect(request.receive, scope))
         try:
-            name = None
-            if not models_of(request).only:
-                name = await off_loop(lambda: read_model_name(body.read()), size=body.size)
-            frontend = (await hold_model(request, name, scope)).require_frontend()
-            if generates:  # before the body's own faults, such as a missing chat template
-                frontend.input_processor.require_generation()
-            content = body.take() if body.size <= SMALL_BODY_BYTES else body
-            return await handle_off_loop(frontend, content, body_type, handler, scope)
+            yield body, scope
         finally:
             watcher.cancel()
+
+
+async def handle_received(
+    frontend: Frontend, body: Body, body_type: type[Struct], handler: Handler[T], scope: CancelScope, *, generates: bool
+) -> T:
+    if generates:  # before the body's own faults, such as a missing chat template
+        frontend.input_processor.require_generation()
+    content = body.take() if body.size <= SMALL_BODY_BYTES else body
+    return await handle_off_loop(frontend, content, body_type, handler, scope)
 
 
 def read_model_name(body: bytes) -> str | None:
@@ -231,7 +243,7 @@ class ModelResponse(Response):
         self._frontend = frontend
         self._writer = writer
         self._sent_at = time.monotonic()  # when the stream last sent anything; infinite while it is sending
-        self._frame = _named_frame if writer.names_events else _frame
+        self._framing, self._frame = writer.framing, writer.framing.frame
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         group = self._writer.group
@@ -259,7 +271,8 @@ class ModelResponse(Response):
 
     async def _stream(self, job: Job, send: Send) -> None:
         outputs = await self._wait_for_refusal(job)
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        headers = [(b"content-type", self._framing.content_type), *STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         if not outputs:
             await self._ping(send)
         pinger = asyncio.create_task(self._keep_alive(send))
@@ -280,8 +293,7 @@ class ModelResponse(Response):
         finally:
             pinger.cancel()
         await asyncio.sleep(0)  # streams often end together: let the others send their last tokens first
-        done = b"" if self._writer.names_events else b"data: [DONE]\n\n"
-        await send({"type": "http.response.body", "body": b"".join(map(self._frame, ending)) + done})
+        await send({"type": "http.response.body", "body": b"".join(map(self._frame, ending)) + self._framing.end})
 
     async def _wait_for_refusal(self, job: Job) -> list[IndexedOutput]:
         """The first outputs, if they come soon. A refusal by the engine core is raised while it can be a status."""
@@ -299,8 +311,7 @@ class ModelResponse(Response):
                 await self._ping(send)
 
     async def _ping(self, send: Send) -> None:
-        # An empty event, as SGLang's benchmark client fails on the comment that server-sent events have for this.
-        await self._send_events(b"".join(map(self._frame, self._writer.ping_events())) or b"\n\n", send)
+        await self._send_events(b"".join(map(self._frame, self._writer.ping_events())) or self._framing.ping, send)
 
     async def _send_events(self, body: bytes, send: Send) -> None:
         self._sent_at = math.inf
@@ -312,8 +323,7 @@ class ModelResponse(Response):
 
     def _render_large(self, outputs: list[IndexedOutput]) -> Iterator[bytes]:
         for event in (event for each in outputs for event in self._writer.events(*each)):
-            name = _name_line(event) if self._writer.names_events else b""
-            yield from chain([name, b"data: "], encode_in_slices(event), [b"\n\n"])
+            yield from self._framing.frame_in_slices(event)
 
     def _render_whole(self, outputs: list[IndexedOutput]) -> Iterator[bytes]:
         yield from encode_in_slices(self._writer.whole(outputs))
@@ -344,18 +354,6 @@ def _is_large(outputs: list[IndexedOutput]) -> bool:
             if positions:
                 count += len(positions) * (1 + len(positions[0].top) + len(positions[0].chosen))
     return count > MAX_RENDERED_ON_LOOP
-
-
-def _frame(event: Any) -> bytes:
-    return b"data: %b\n\n" % encode(event)
-
-
-def _named_frame(event: Any) -> bytes:
-    return _name_line(event) + _frame(event)
-
-
-def _name_line(event: Any) -> bytes:
-    return b"event: %b\n" % event["type"].encode()
 
 
 async def _close_on_disconnect(receive: Receive, work: Job | CancelScope) -> None:

@@ -23,13 +23,12 @@ from radixlm.engine.frontend import Frontend
 from radixlm.engine.replicas import open_transport
 from radixlm.errors import EngineError, MemoryShortage, RequestError, StartupError, UnknownModel, one_line
 from radixlm.hub import pin_revisions
-from radixlm.server.served_models import LIMITS, ServedModel, ServedModels
+from radixlm.server.served_models import DEFAULT_TAG, LIMITS, ServedModel, ServedModels
 
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_TAG = "latest"  # Ollama's clients add it to a name that has no tag
 RETRY_SECONDS = 5.0  # a failed load is the answer for this long, so that clients' retries do not each start a process
 MIN_USEFUL_TOKENS = 4096  # other models are unloaded if the KV cache holds less than this, and less than the context
 

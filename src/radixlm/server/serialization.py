@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 import numpy as np
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import Response
 
 from radixlm.errors import OVERFLOW, EngineError, RequestError, UnknownModel
@@ -114,8 +113,3 @@ def error_body(error: Exception) -> dict[str, Any]:
         return {**flat, "error": flat | {"type": "invalid_request_error", "code": "model_not_found"}}
     is_overflow = isinstance(error, RequestError) and error.is_overflow
     return {**flat, "error": flat | {"code": OVERFLOW} if is_overflow else flat}
-
-
-async def error_response(request: Request, error: Exception) -> Response:
-    body = error_body(error)
-    return Json(body, body["code"], error.headers if isinstance(error, HTTPException) else None)

@@ -6,6 +6,7 @@ Everything here belongs to the event loop.
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from starlette.requests import Request
 
@@ -17,16 +18,29 @@ from radixlm.engine.frontend.input_processor import CallLimits
 from radixlm.engine.frontend.sessions import Sessions
 from radixlm.errors import EngineError, RequestError
 from radixlm.server.metrics import Metrics
+from radixlm.text.infill import find_infill_format
+from radixlm.types import EngineInfo
 
 LIMITS = CallLimits(num_requests=8192, num_values=2**25)
+DEFAULT_TAG = "latest"  # Ollama's clients add it to a name that has no tag
+
+
+class ModelFacts(NamedTuple):
+    """What a load has shown of a model."""
+
+    ready: EngineInfo
+    template: str = ""
+    can_reason: bool = False
+    can_infill: bool = False
 
 
 @dataclass(eq=False)
 class ServedModel:
-    """A model, loaded or not. Its sessions and metrics outlast its engine."""
+    """A model, loaded or not. Its facts, sessions and metrics outlast its engine."""
 
     args: ServerArgs
     frontend: Frontend | None = None
+    facts: ModelFacts | None = None
     metrics: Metrics | None = None
     sessions: Sessions = field(default_factory=Sessions)
     is_pinned: bool = False  # an admin route may have changed it, and unloading it would undo that
@@ -46,7 +60,10 @@ class ServedModel:
         return ready.memory_bytes["weight"] if ready.chosen["device"] == "cpu" else sum(ready.memory_bytes.values())
 
     def attach(self, frontend: Frontend) -> None:
-        frontend.sessions = self.sessions
+        frontend.sessions, self.facts = self.sessions, ModelFacts(frontend.ready)
+        if tokenizer := frontend.tokenizer:
+            chat, infill = tokenizer.chat, find_infill_format(tokenizer.backend.token_to_id)
+            self.facts = ModelFacts(frontend.ready, chat.source, chat.format.reasoning is not None, infill is not None)
         if self.metrics:
             self.metrics.restart(frontend.ready.num_pool_tokens)
             frontend.client.observe(self.metrics)

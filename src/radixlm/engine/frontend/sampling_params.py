@@ -116,6 +116,10 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
         kinds = [kind for kind in KINDS if getattr(self, kind) is not None]
         return only_constraint([Constraint(self.given_as.get(kind, kind), kind, getattr(self, kind)) for kind in kinds])
 
+    def with_lenient_limit(self) -> Self:
+        """Its token limit is lowered to the room that is left, as a default one is, instead of being refused."""
+        return replace(self, given_as={ours: name for ours, name in self.given_as.items() if ours != "max_new_tokens"})
+
     def with_constraint(self, constraint: Constraint) -> Self:
         """Replaces any constraint that these parameters have."""
         values = dict.fromkeys(KINDS) | {constraint.kind: constraint.value}

@@ -82,7 +82,7 @@ GENERATION = {
     **unsupported("the server runs no tools; offer a function and run it yourself", "web_search_options"),
     **unsupported("the server moderates nothing", "moderation"),
     **unsupported("ask for the length in the prompt", verbosity="medium"),
-    **unsupported("write the model's own markers for filling in the middle", "suffix"),
+    **refusals("is a field of /v1/completions and /api/generate", "suffix"),
     # Additions to the reply
     **unsupported(
         "use return_logprob on /generate, logprobs on /v1/completions (with echo for the prompt's) or in chat",

@@ -8,6 +8,7 @@ from radixlm.engine.frontend.engine_client import IndexedOutput
 from radixlm.errors import EngineError, RequestError
 from radixlm.server.anthropic.body import MessagesBody
 from radixlm.server.chat import ChatPipeline
+from radixlm.server.framing import NAMED_SSE
 from radixlm.server.http_flow import ReplyWriter
 from radixlm.server.serialization import decode_object, describe, new_id
 from radixlm.text.parsers import Segment
@@ -30,7 +31,7 @@ ERROR_TYPES = {
 
 
 class MessageWriter(ReplyWriter):
-    names_events = True
+    framing = NAMED_SSE
 
     def __init__(self, frontend: Frontend, body: MessagesBody) -> None:
         self._chat = ChatPipeline(frontend, body, body.conversation())

@@ -13,10 +13,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixlm.config import ServerArgs
-from radixlm.server import anthropic
+from radixlm.server import ollama
 from radixlm.server.auth.origins import OriginPolicy
 from radixlm.server.auth.peers import IS_TRUSTED, is_local, refuse_remote
-from radixlm.server.serialization import Json, error_body
+from radixlm.server.error_replies import error_body_for
+from radixlm.server.serialization import Json
 
 PUBLIC_PATHS = frozenset({"/health", "/health_generate", "/ping", "/ready", "/metrics", "/"})
 PUBLIC_PREFIX = "/page/"  # the live page's own files
@@ -36,6 +37,7 @@ USER_PATHS = SESSION_PATHS | {
         "/live",
     ),
     *("/model_info", "/get_model_info", "/server_info", "/get_server_info"),
+    *(f"/api/{name}" for name in ("chat", "generate", "embed", "embeddings", "tags", "show", "ps", "version")),
     *("/get_load", "/weight_version", "/get_weight_version"),
 }
 # Admin routes that routers and benchmarks call from other machines, so only a key closes them.
@@ -98,8 +100,8 @@ def _is_admin(path: str) -> bool:
 
 
 def _refusal(path: str, error: HTTPException) -> Response:
-    body = (anthropic.reply.error_body if path.startswith(anthropic.routes.prefix) else error_body)(error)
-    if error.status_code == 401 and not path.startswith(USER_PREFIX):
+    body = error_body_for(path, error)
+    if error.status_code == 401 and not path.startswith((USER_PREFIX, ollama.routes.prefix)):
         body["error"] = "Unauthorized"  # as SGLang words it
     return Json(body, error.status_code, error.headers)
 

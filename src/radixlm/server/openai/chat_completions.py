@@ -13,7 +13,7 @@ from radixlm.errors import RequestError
 from radixlm.server.chat import ChatBody, ChatPipeline, FunctionTool
 from radixlm.server.generation import StreamOptions
 from radixlm.server.openai.base import Choice, ChoicesWriter, choice
-from radixlm.server.openai.token_report import LOWEST_LOGPROB, TokenReport
+from radixlm.server.openai.token_report import TokenReport, describe_logprobs
 from radixlm.server.serialization import new_id
 from radixlm.text.messages import Conversation, Messages, ToolMode, Verbosity
 from radixlm.text.parsers import Segment, Tool, texts_of
@@ -140,21 +140,7 @@ class ChatCompletionWriter(ChoicesWriter):
         return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": self._chat.num_reasoning_tokens}}
 
     def _logprobs(self, index: int, output: Output) -> dict[str, Any] | None:
-        if (query := self._query) is None:
-            return None
-        positions = (output.logprobs or [])[: len(output.token_ids)]
-        return {
-            "content": (
-                self._entry(at.value, at.token_id) | self._alternatives(at.top[: query.num_top]) for at in positions
-            )
-        }
-
-    def _alternatives(self, top: Iterable[tuple[float, int]]) -> dict[str, Any]:
-        return {"top_logprobs": [self._entry(*pair) for pair in top]}
-
-    def _entry(self, logprob: float, token_id: int) -> dict[str, Any]:
-        encoded = list(self._token_texts.as_bytes(token_id))
-        return {"token": self._token_texts[token_id], "logprob": max(logprob, LOWEST_LOGPROB), "bytes": encoded}
+        return self._query and {"content": describe_logprobs(output, self._query, self._token_texts)}
 
 
 def _call(name: str, arguments: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from radixlm.engine.frontend.inputs import PromptOptions
 from radixlm.engine.frontend.prompts import PromptBatch
 from radixlm.engine.frontend.validation import NumTop, renaming_errors
 from radixlm.errors import RequestError
-from radixlm.server.generation import GenerationBody, StreamOptions
+from radixlm.server.generation import GenerationBody, StreamOptions, fill_in_middle
 from radixlm.server.openai.base import Choice, ChoicesWriter, choice
 from radixlm.server.openai.token_report import LOWEST_LOGPROB, TokenReport
 from radixlm.types import Logprob, LogprobQuery, Output
@@ -20,6 +20,7 @@ FIELD_NAMES = {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "log
 class CompletionBody(GenerationBody):
     prompt: Any  # a text or token ids, or a list of either
     add_special_tokens: bool = True
+    suffix: str = ""
     echo: bool = False
     logprobs: NumTop | None = None
     best_of: int | None = None
@@ -42,6 +43,11 @@ class CompletionWriter(ChoicesWriter):
         options = PromptOptions(params, self._report.widen(query), "last" if body.return_hidden_states else None)
         with renaming_errors({} if query else {"logprobs": "prompt_logprobs"}), renaming_errors(FIELD_NAMES):
             batch = PromptBatch.detect(body.prompt, body.add_special_tokens)
+            if body.suffix:
+                if body.echo or body.truncate_prompt_tokens:
+                    raise RequestError("suffix", "cannot be given with echo or truncate_prompt_tokens; leave one out")
+                batch, params = fill_in_middle(frontend, batch, body.suffix, params)
+                options = options._replace(params=params)
             self.group = body.make_requests(frontend, batch, options)
         super().__init__(frontend, body, body.stream_options)
         self._echoes: list[str] = batch.values if body.echo else []

@@ -1,5 +1,6 @@
-"""vLLM's additions to a completion or a chat completion: `prompt_logprobs` and `return_token_ids`."""
+"""A chat's logprobs, and vLLM's additions to a completion or a chat: `prompt_logprobs` and `return_token_ids`."""
 
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -36,3 +37,14 @@ class TokenReport(NamedTuple):
             str(token): {"logprob": max(value, LOWEST_LOGPROB), "rank": rank, "decoded_token": texts[token]}
             for token, (value, rank) in ranked.items()
         }
+
+
+def describe_logprobs(output: Output, query: LogprobQuery, texts: TokenTexts) -> Iterator[dict[str, Any]]:
+    """An entry for each of the output's tokens, made as the reply is encoded."""
+
+    def entry(logprob: float, token_id: int) -> dict[str, Any]:
+        encoded = list(texts.as_bytes(token_id))
+        return {"token": texts[token_id], "logprob": max(logprob, LOWEST_LOGPROB), "bytes": encoded}
+
+    for at in (output.logprobs or [])[: len(output.token_ids)]:
+        yield entry(at.value, at.token_id) | {"top_logprobs": [entry(*pair) for pair in at.top[: query.num_top]]}

@@ -13,14 +13,15 @@ from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import IndexedOutput
 from radixlm.errors import RequestError
 from radixlm.server.chat import ChatPipeline
+from radixlm.server.framing import NAMED_SSE
 from radixlm.server.http_flow import ReplyWriter
 from radixlm.server.openai.responses.body import ResponsesBody, TextOptions
 from radixlm.server.openai.responses.items import InputItem
 from radixlm.server.openai.responses.output_item import Object, OutputItem
 from radixlm.server.openai.responses.store import ResponseStore
 from radixlm.server.openai.responses.tools import OfferedTool
-from radixlm.server.openai.responses.truncation import drop_oldest
 from radixlm.server.serialization import describe, new_id
+from radixlm.server.truncation import drop_oldest
 from radixlm.types import Output
 
 STATUSES = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
@@ -29,7 +30,7 @@ ECHOED += " metadata reasoning truncation"
 
 
 class ResponseWriter(ReplyWriter):
-    names_events = True
+    framing = NAMED_SSE
 
     def __init__(self, store: ResponseStore, frontend: Frontend, body: ResponsesBody) -> None:
         self.body = body
@@ -139,7 +140,8 @@ def _pipeline(
     frontend: Frontend, body: ResponsesBody, history: list[InputItem], tools: dict[str, OfferedTool]
 ) -> ChatPipeline:
     conversation = body.conversation(history, tools)
-    conversation = drop_oldest(frontend, body, conversation) if body.truncation == "auto" else conversation
+    if body.truncation == "auto":
+        conversation = drop_oldest(frontend, body, conversation, frontend.ready.max_length)
     return ChatPipeline(frontend, body, conversation)
 
 

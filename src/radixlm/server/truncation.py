@@ -1,4 +1,4 @@
-"""`truncation: "auto"`: drops the oldest messages of a conversation that leaves no room for a reply."""
+"""Drops the oldest messages of a conversation that leaves no room for a reply."""
 
 from bisect import bisect_left
 
@@ -6,17 +6,19 @@ from msgspec import structs
 
 from radixlm.engine.frontend import Frontend
 from radixlm.errors import RequestError
-from radixlm.server.chat import ChatPipeline
-from radixlm.server.openai.responses.body import ResponsesBody
+from radixlm.server.chat import ChatBody, ChatPipeline
 from radixlm.text.messages import Conversation
 
 REPLY_SHARE = 8  # one part in so many of the context is kept free, unless the request's token limit is lower
 
 
-def drop_oldest(frontend: Frontend, body: ResponsesBody, conversation: Conversation) -> Conversation:
-    """System messages and the last user message stay, and so does the call of every result that stays."""
-    messages, length = conversation.messages, frontend.ready.max_length
-    room = length - min(body.max_output_tokens or length, length // REPLY_SHARE)
+def drop_oldest(frontend: Frontend, body: ChatBody, conversation: Conversation, length: int) -> Conversation:
+    """Fits it and a reply into `length` tokens.
+
+    System messages and the last user message stay, and so does the call of every result that stays.
+    """
+    messages, limit = conversation.messages, "max_new_tokens" in body.sampling.given_as and body.sampling.max_new_tokens
+    room = length - min(limit or length, length // REPLY_SHARE)
     asked = max((at for at, each in enumerate(messages) if each.role == "user"), default=0)
 
     def without_first(count: int) -> Conversation:
