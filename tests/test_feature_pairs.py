@@ -30,7 +30,7 @@ MODEL = ("recurrent", "windows", "latent", "experts", "pictures", "shared_kv", "
 DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
 RANKS = ("tp", "pp", "dp_attention")
 OTHERS = ("lora", "quantization", "grammars", "host_tier", "disaggregation", "deterministic", "memory_release")
-OTHERS += ("thinking_budget",)
+OTHERS += ("disk_tier", "thinking_budget")
 
 # There is nothing to run: no supported family has both, or the two are values of one flag.
 ABSENT = [
@@ -47,13 +47,14 @@ PAIRS = [pair for pair in combinations(MODEL + DRAFTERS + RANKS + OTHERS, 2) if 
 MANY_AT_ONCE = [
     ("shared_kv", "experts", "NGRAM", "lora", "quantization", "host_tier"),
     ("mamba", "experts", "NGRAM", "quantization", "lora", "host_tier"),
-    ("short_conv", "EAGLE3", "lora", "host_tier"),
+    ("short_conv", "EAGLE3", "lora", "disk_tier"),
     ("recurrent", "NEXTN", "host_tier", "thinking_budget"),
     ("tp", "host_tier", "disaggregation", "thinking_budget"),
     ("recurrent", "experts", "NEXTN", "quantization", "lora", "grammars", "host_tier", "disaggregation"),
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "host_tier", "disaggregation", "memory_release"),
 ]
 OUTSIDE_THE_PAIRS = [
+    ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "disk_tier", "disaggregation"),
     ("offload", "EAGLE3", "tp"),
     ("offload", "NEXTN", "pp"),
     ("recurrent", "no_reuse", "disaggregation"),
@@ -202,7 +203,7 @@ def find_model(tmp_path_factory):
     return lambda family, shape: make(family, json.dumps(shape))
 
 
-def start(stack, model, features, **settings):
+def start(stack, model, features, folder, **settings):
     settings |= model.list_settings(features) | {"dtype": model.choose_dtype(features)}
     settings |= {"enable_deterministic_inference": "deterministic" in features}
     settings |= {"cpu_offload_gb": int("offload" in features), "disable_radix_cache": "no_reuse" in features}
@@ -210,6 +211,8 @@ def start(stack, model, features, **settings):
         settings |= model.find_drafter(algorithm)
     if "host_tier" in features:
         settings |= {"enable_hierarchical_cache": True, "hicache_ratio": 8}
+    if "disk_tier" in features:
+        settings |= {"hicache_storage_backend": "file", "hicache_storage_dir": folder}
     if "dp_attention" in features:
         settings |= {"enable_dp_attention": True, "dp_size": 2}
     if features.intersection(RANKS):
@@ -219,7 +222,7 @@ def start(stack, model, features, **settings):
     return stack.enter_context(Engine(**settings))
 
 
-def serve(model, features):
+def serve(model, features, folder):
     """The replies, and the server info of the engine that decoded them."""
     with ExitStack() as stack, ThreadPoolExecutor() as threads:
         if "disaggregation" in features:
@@ -227,9 +230,9 @@ def serve(model, features):
                 port = probe.getsockname()[1]
             shared = {"disaggregation_bootstrap_port": port, "hicache_ratio": 8}
             modes = "prefill", "decode"
-            engines = [start(stack, model, features, disaggregation_mode=mode, **shared) for mode in modes]
+            engines = [start(stack, model, features, folder, disaggregation_mode=mode, **shared) for mode in modes]
         else:
-            engines = [start(stack, model, features)]
+            engines = [start(stack, model, features, folder)]
 
         def generate(call):
             """As the router does, it sends the same call to both servers."""
@@ -261,7 +264,7 @@ def count_agreeing(reply, expected, tolerance):
     [*MANY_AT_ONCE, *(pytest.param(pair, marks=pytest.mark.slow) for pair in PAIRS + OUTSIDE_THE_PAIRS)],
     ids="+".join,
 )
-def test_features_compose(features, find_model, monkeypatch):
+def test_features_compose(features, find_model, monkeypatch, tmp_path):
     features = frozenset(features)
     if HAS_GPU and features.intersection(RANKS):
         pytest.skip("it needs several GPUs")
@@ -270,19 +273,22 @@ def test_features_compose(features, find_model, monkeypatch):
     model = find_model(*choose_family(features))
     if is_refused:
         with pytest.raises(StartupError, match="--enable-deterministic-inference"):
-            serve(model, features)
+            serve(model, features, tmp_path)
         return
 
     loads, launch = [], HostPools.launch
     monkeypatch.setattr(HostPools, "launch", lambda *given: loads.extend(given[1].copies) or launch(*given))
     monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
-    expected, (replies, info) = model.answer_plainly(features), serve(model, features)
+    if "disk_tier" in features:  # the replies that count are those after a restart
+        monkeypatch.setattr("radixlm.kv_cache.segments.BLOCK_TOKENS", 16)
+        serve(model, features, tmp_path)
+    expected, (replies, info) = model.answer_plainly(features), serve(model, features, tmp_path)
 
     tolerance = TOLERANCES[model.choose_dtype(features)]
     num_agreeing = sum(count_agreeing(*both, tolerance) for both in zip(replies, expected, strict=True))
     assert num_agreeing >= 0.75 * sum(len(reply["output_ids"]) for reply in expected)
     num_cached = [reply["meta_info"]["cached_tokens"] for reply in replies]
-    if "disaggregation" in features:
+    if features & {"disaggregation", "disk_tier"}:
         assert min(num_cached) >= 32
     if "host_tier" in features:
         assert min(num_cached[4:]) >= 32 and any(copy.is_load for copy in loads)

@@ -16,9 +16,9 @@ from tiny import make_checkpoint
 from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.disaggregation.local_server import SWEEP_SECONDS
-from radixlm.disaggregation.shards import HostShards
 from radixlm.engine.frontend.bootstrap import check_peer
 from radixlm.errors import EngineError, RequestError, StartupError
+from radixlm.worker.host_shards import HostShards
 
 SETTINGS = {"dtype": "float32", "max_total_tokens": 256, "max_running_requests": 4, "chunked_prefill_size": 32}
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
@@ -61,7 +61,7 @@ def start_pair(folder, prefill=None, **settings):
     settings = {"model_path": str(folder), "disaggregation_bootstrap_port": port, **SETTINGS, **settings}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("radixlm.disaggregation.shards.PIECE_BYTES", 10_000)
+        patch.setattr("radixlm.worker.host_shards.PIECE_BYTES", 10_000)
         with (
             Engine(disaggregation_mode="prefill", **settings | (prefill or {})) as first,
             Engine(disaggregation_mode="decode", **settings) as second,
@@ -168,18 +168,18 @@ def test_a_peer_that_never_comes_times_out_and_frees_its_pages(tiny_llama):
 
 
 def test_a_transfer_that_outlasts_the_timeout_does_not_fail_the_prompts_behind_it(tiny_llama, monkeypatch):
-    skipped, send = [], HostShards.send
+    skipped, read = [], HostShards.read
 
-    def send_slowly(*given):
+    def read_slowly(*given):
         if not skipped:
             skipped.append(1000)
             time.sleep(3 * SWEEP_SECONDS)
-        send(*given)
+        return read(*given)
 
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped))
     for module in "local_server", "prefill_connection", "prefill":
         monkeypatch.setattr(f"radixlm.disaggregation.{module}.time", clock)
-    monkeypatch.setattr(HostShards, "send", send_slowly)
+    monkeypatch.setattr(HostShards, "read", read_slowly)
     with start_pair(tiny_llama, page_size=1, disaggregation_timeout=60) as pair:
         call = {"input_ids": [prompt(0), prompt(1)], "sampling_params": GREEDY, **pair.fields()}
         pair.prefill.generate(**call)

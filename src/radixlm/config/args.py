@@ -184,6 +184,15 @@ class ServerArgs:
         low=0.001,
     )
     hicache_size: float = option(0.0, "Size of the host cache in GB. It overrides --hicache-ratio.", low=0)
+    hicache_storage_backend: str | None = option(
+        None,
+        "Keep the prefix cache on disk too, as well as in host memory.",
+        choices=("file",),
+    )
+    hicache_storage_dir: str | None = option(
+        None, "The disk tier's folder. The default is SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR, or else ~/.cache."
+    )
+    hicache_storage_size: float = option(100.0, "Maximum size of the disk tier in GB.", low=1e-6)
     cpu_offload_gb: float = option(0.0, "GB of weights to keep in host memory and copy to the GPU in each step.", low=0)
 
     # Prefill and decode on separate servers
@@ -413,13 +422,24 @@ class ServerArgs:
         return not self.disable_radix_cache or self.disaggregation_mode != "null"
 
     @property
+    def tier_flag(self) -> str | None:
+        """The flag that asks for prefixes to be kept outside the device, if one does."""
+        names = "enable_hierarchical_cache", "hicache_storage_backend"
+        return next((flag(name) for name in names if getattr(self, name)), None)
+
+    @property
     def has_host_tier(self) -> bool:
-        return self.enable_hierarchical_cache or self.disaggregation_mode != "null"
+        return self.enable_hierarchical_cache or self.exports_pages
+
+    @property
+    def exports_pages(self) -> bool:
+        """Whether KV pages leave the process, for a disk or another server."""
+        return bool(self.hicache_storage_backend) or self.disaggregation_mode != "null"
 
     def _check_host_memory(self) -> None:
         is_split = self.disaggregation_mode != "null"
-        if self.enable_hierarchical_cache and self.disable_radix_cache:
-            raise StartupError("--enable-hierarchical-cache has nothing to keep with --disable-radix-cache; remove one")
+        if self.tier_flag and self.disable_radix_cache:
+            raise StartupError(f"{self.tier_flag} has nothing to keep with --disable-radix-cache; remove one")
         if is_split and (self.num_replicas > 1 or self.use_ray):
             raise StartupError(
                 "with --disaggregation-mode the router chooses among servers; "

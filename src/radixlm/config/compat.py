@@ -52,4 +52,7 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
     if not args.has_host_tier:
         unused = (name for name in ("hicache_ratio", "hicache_size") if getattr(args, name))
         notices += [f"{flag(name)} has no effect without --enable-hierarchical-cache" for name in unused]
+    if not args.hicache_storage_backend:
+        unused = (name for name in settings if name.startswith("hicache_storage_"))
+        notices += [f"{flag(name)} has no effect without --hicache-storage-backend file" for name in unused]
     return args, notices

@@ -11,7 +11,6 @@ from radixlm.errors import StartupError
 _FEATURES = {
     "accepting drafts that the model did not choose": "speculative_accept_threshold_single "
     "speculative_accept_threshold_acc",
-    "a prefix cache on disk or on other machines": "hicache_storage_backend",
     "a custom logit processor": "enable_custom_logit_processor",
     "a custom weight loader": "custom_weight_loader",
     "exporting traces": "enable_trace",

@@ -8,6 +8,5 @@ token. Neither scheduler knows of the other, and no page of a device is held whi
 from radixlm.disaggregation.decode import DecodeConnector
 from radixlm.disaggregation.local_server import LocalServer, describe_server
 from radixlm.disaggregation.prefill import PrefillConnector
-from radixlm.disaggregation.shards import HostShards, serve_shard
 
-__all__ = ["DecodeConnector", "HostShards", "LocalServer", "PrefillConnector", "describe_server", "serve_shard"]
+__all__ = ["DecodeConnector", "LocalServer", "PrefillConnector", "describe_server"]

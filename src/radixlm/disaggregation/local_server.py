@@ -1,7 +1,6 @@
 """What both connectors need of the server that they are in, and what must be equal on a peer."""
 
 import hashlib
-import json
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -12,15 +11,14 @@ import numpy as np
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.disaggregation.channel import Identity
-from radixlm.disaggregation.shards import HostShards
 from radixlm.hub import find_revision
 from radixlm.kv_cache.host_connector import HostConnector
 from radixlm.types import Request
-from radixlm.version import __version__
+from radixlm.worker.host_shards import HostShards
+from radixlm.worker.kv_identity import describe_pages
 from radixlm.worker.startup import WorkerSetup
 
 SWEEP_SECONDS = 0.25
-INCIDENTAL = ("origin", "_name_or_path", "_commit_hash", "transformers_version")  # in a config, but not of the model
 
 
 class LocalServer(NamedTuple):
@@ -65,25 +63,12 @@ class SweepTimer:
 
 
 def describe_server(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup) -> Identity:
-    config = {name: value for name, value in checkpoint.text_config.to_dict().items() if name not in INCIDENTAL}
-    pools = setup.worker.host_pools.pools if setup.worker.host_pools else []
     draft = args.speculative_algorithm, args.speculative_draft_model_path, args.speculative_draft_model_revision
     return {
-        "radixlm's version": __version__,
         "--served-model-name": args.served_model_name or args.model_path,
         "--revision": str(find_revision(args.model_path, args)),
-        "the model's config": hashlib.sha256(json.dumps(config, default=str).encode()).hexdigest()[:16],
-        "--device": setup.device.type,
-        "--dtype": str(setup.dtype),
-        "--quantization": str(args.quantization),
-        "--torchao-config": str(args.torchao_config),
         "--load-format dummy": str(args.load_format == "dummy"),
-        "--model-impl transformers": str(args.model_impl == "transformers"),
-        "--page-size": str(setup.worker.sizes.page_size),
-        "--kv-cache-dtype": args.kv_cache_dtype,
         "--disable-radix-cache": str(args.disable_radix_cache),
-        "--mm-process-config": args.mm_process_config,
         "the draft model or head": str(draft if any(group.is_draft for group in setup.groups) else None),
-        "--tp-size, --pp-size or --dp-size": str((args.tp_size, args.pp_size, args.attention_dp_size)),
-        "the cache's layout": str([[pool.device_pages.shape[1:] for pool in own] for own in pools]),
+        **describe_pages(args, checkpoint, setup),
     }

@@ -14,13 +14,13 @@ from msgspec import structs
 from radixlm.disaggregation.channel import (
     BootstrapServer,
     Identity,
-    PeerChannel,
     PollRooms,
     PullPages,
     PullReply,
     RoomStatus,
 )
 from radixlm.disaggregation.local_server import LocalServer, SweepTimer
+from radixlm.distributed.peer_channel import PeerChannel
 from radixlm.kv_cache import Allocation
 from radixlm.kv_cache.connector import KVConnector
 from radixlm.kv_cache.page_pool import HOLE
@@ -151,7 +151,8 @@ class PrefillConnector(KVConnector):
             has_pages = bool(pinned) and not any(HOLE in own for own in pages) and shards.wait(room.ticket)
             channel.send(structs.replace(reply, has_pages=has_pages))
             if pinned and has_pages:
-                shards.send(channel, room.ticket, pinned.cache.dp_rank, pages)
+                for piece in shards.read(room.ticket, pinned.cache.dp_rank, pages):
+                    channel.send_bytes(piece)
         finally:
             self._spent.append(room)
             self._local.wake()

@@ -11,8 +11,9 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from radixlm.disaggregation.channel import Identity, PeerChannel, PollRooms, PullPages, PullReply, RoomStatus, connect
+from radixlm.disaggregation.channel import Identity, PollRooms, PullPages, PullReply, RoomStatus, connect
 from radixlm.disaggregation.local_server import LocalServer
+from radixlm.distributed.peer_channel import PeerChannel
 from radixlm.errors import first_line
 from radixlm.kv_cache import Allocation
 from radixlm.kv_cache.connector import Prefetched
@@ -146,7 +147,8 @@ class PrefillConnection:
             reply: PullReply = channel.receive(PullReply)
             if reply.has_pages:
                 pages = [row[some].tolist() for row, some in zip(transfer.pinned.pages, pull.indices, strict=True)]
-                self._local.shards.receive(channel, transfer.ticket, transfer.dp_rank, pages)
+                pieces = map(channel.receive_bytes, self._local.shards.list_sizes(pages))
+                self._local.shards.write(transfer.ticket, transfer.dp_rank, pages, pieces)
             outcome = reply
         finally:
             self._returned.append((transfer, outcome))

@@ -1,4 +1,4 @@
-"""The interface through which KV pages leave a `KVCache` and come back: to host memory, or to another server.
+"""The interface through which KV pages leave a `KVCache` and come back: host memory, a disk or another server.
 
 A request meets the methods in the order in which they are listed. Only the engine core's thread calls them, and the
 default of each does nothing.
@@ -35,6 +35,13 @@ class KVConnector:
         """Start a slow transfer, for which the request waits before it joins the scheduler's queue."""
         return None
 
+    def fetch(self, cache: KVCache, request: Request, namespace: Hashable, tokens: array[int], limit: int) -> bool:
+        """The request is about to start. Returns whether it should wait while more of its prefix is brought near.
+
+        Other requests may pass it meanwhile. The connector wakes the engine core when it is worth asking again.
+        """
+        return False
+
     def look_up(self, cache: KVCache, namespace: Hashable, tokens: array[int], limit: int) -> int:
         """The length of the longest prefix of `tokens[:limit]` that `load` could put in `cache`."""
         return 0
@@ -59,7 +66,7 @@ class KVConnector:
     def poll(self) -> None:
         """Collect the transfers that have finished. Called before every step, and before the core sleeps."""
 
-    def evict_prefix(self, namespace: Hashable, tokens: array[int]) -> None:
+    def evict_prefix(self, request: Request, namespace: Hashable, tokens: array[int]) -> None:
         """As `KVCache.evict_prefix`."""
 
     def flush(self) -> None:

@@ -27,6 +27,10 @@ class CacheGroup:
         """How many positions before n must be cached in order to resume at n. None means all."""
         return 1 if self.is_recurrent else None if self.window is None else self.window - 1
 
+    def find_first_needed(self, position: int, page_size: int) -> int:
+        """The first page that is needed in order to resume at `position`."""
+        return 0 if (lookback := self.lookback) is None else max(position - lookback, 0) // page_size
+
     def count_held_tokens(self, num_tokens: int, chunk_tokens: int) -> int:
         """The most positions that a sequence holds while it computes `num_tokens`, with two chunks in flight."""
         return num_tokens if self.window is None else min(num_tokens, self.window + 2 * chunk_tokens)

@@ -76,7 +76,7 @@ class HostConnector(KVConnector):
         self._copies = []
         return copies
 
-    def evict_prefix(self, namespace: Hashable, tokens: array[int]) -> None:
+    def evict_prefix(self, request: Request, namespace: Hashable, tokens: array[int]) -> None:
         for host in self.tiers:
             host.evict_prefix(namespace, tokens)
 

@@ -210,7 +210,7 @@ class KVCache:
         return [node for node, _ in steps], np.concatenate([node.pages[:, :count] for node, count in steps], axis=1)
 
     def _find_first_needed(self, pool: PagePool, position: int) -> int:
-        return 0 if pool.lookback is None else max(position - pool.lookback, 0) // self.page_size
+        return pool.group.find_first_needed(position, self.page_size)
 
     def _find_resumable(self, pages: Pages) -> int:
         """The most leading pages after which no group lacks one that it needs."""

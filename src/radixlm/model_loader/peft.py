@@ -1,11 +1,13 @@
 """Reads a LoRA adapter's folder as PEFT saves it: adapter_config.json, and the A and B matrices of each module."""
 
+import hashlib
 import math
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
@@ -61,6 +63,15 @@ class PeftAdapter:
     @property
     def unread(self) -> list[str]:
         return sorted(name.removeprefix(PREFIX) for name in self._files.unread)
+
+    def digest(self) -> bytes:
+        """A hash of the scaling and all the tensors, from the file that is open, even if it has been replaced."""
+        digest = hashlib.sha256(repr(self._scaling).encode())
+        for name, stored in sorted(self._files.tensors.items()):
+            tensor = stored.read()
+            digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
+            digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+        return digest.digest()
 
     def __contains__(self, name: str) -> bool:
         return name in self._names

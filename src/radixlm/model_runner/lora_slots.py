@@ -4,7 +4,6 @@ The scheduler lets no more adapters run than there are LoRA slots. An adapter is
 needs it. The device works in order, so the step in flight still finds the adapter that was there before.
 """
 
-import hashlib
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -37,9 +36,9 @@ class LoraSlots:
             raise StartupError("LoRA needs a model that generates with our own layers; merge the adapter into it")
         self.count = args.max_loras_per_batch
         self.adapters: dict[int, LoraAdapter] = {}  # by adapter id
-        # Of each load's files, so that a prefill and a decode server can tell that they mean the same adapter.
+        # Of each load's files, so that another server, or a later one, can tell that it has the same adapter.
         self.digests: dict[int, bytes] = {}
-        self._needs_digests = args.disaggregation_mode != "null"
+        self._needs_digests = args.exports_pages
         self._kernels, self._kit = kernels, kernels.ops(LoraOps)
         self._targets = LoraTargets(model, names)
         layers = self._targets.select(args.lora_target_modules or ())
@@ -76,10 +75,10 @@ class LoraSlots:
 
     def read(self, number: int, folder: Path, is_pinned: bool, *, is_trusted: bool = False) -> LoraAdapter:
         """Read an adapter into host memory. Safe to call from any thread."""
-        adapter = self._targets.fit(PeftAdapter(folder, is_trusted=is_trusted), self._kit.dtype, is_pinned)
-        for path in sorted(folder.glob("adapter_*.*")) if self._needs_digests else ():
-            with path.open("rb") as file:
-                self.digests[number] = self.digests.get(number, b"") + hashlib.file_digest(file, "sha256").digest()
+        files = PeftAdapter(folder, is_trusted=is_trusted)
+        adapter = self._targets.fit(files, self._kit.dtype, is_pinned)
+        if self._needs_digests:
+            self.digests[number] = files.digest()
         if self._kernels.device.type != "cuda":
             return adapter
         staged = {layer: LoraMatrices(*(t.pin_memory() for t in factors)) for layer, factors in adapter.factors.items()}

@@ -33,7 +33,7 @@ from radixlm.scheduler.limits import SchedulerLimits
 from radixlm.scheduler.preemption import choose_for_call, choose_for_pages, choose_for_priority
 from radixlm.scheduler.sequence import Batched, Restart, Sequence
 from radixlm.scheduler.snapshots import MAX_PEEKS, Snapshot, SnapshotPlanner
-from radixlm.scheduler.waiting_queue import WaitingQueue
+from radixlm.scheduler.waiting_queue import MAX_PASSING, WaitingQueue
 from radixlm.types import Finish, Logprob, Request
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ class Scheduler:
         """There is one cache, or under data-parallel attention one for each group of ranks."""
         self.caches, self.limits, self.drafts = caches, limits, drafts
         self.connectors: list[KVConnector] = []
+        self.is_stalled = False  # the last `plan` found nothing to do until a connector has fetched a prefix
         self.sequences: dict[str, Sequence] = {}  # every unfinished one, by request id
         self.running: dict[Sequence, Allocation] = {}  # in order of admission
         self.waiting = WaitingQueue(policy, caches, self.running, limits.num_lora_slots, self._look_up)
@@ -127,10 +128,12 @@ class Scheduler:
     def plan(self, *, copies_only: bool = False) -> Plan | None:
         """The next step, or None if nothing can be done before a commit or a new request."""
         self.free_stopped()
+        self.is_stalled = False
         decoding, chunks, admissions = ([], {}, []) if copies_only else self._choose_batch()
         if not (decoding or chunks or self.has_copies):
             return None
 
+        self.is_stalled = False
         step = PlannedStep([(seq, self.running[seq]) for seq in (*decoding, *chunks)], len(decoding))
         self._in_flight.append(step)
         spans = []
@@ -249,7 +252,7 @@ class Scheduler:
             if seq.finish is OVERFLOW:
                 alloc.cache.evict_prefix(alloc.namespace, seq.tokens)
                 for connector in self.connectors:
-                    connector.evict_prefix(alloc.namespace, seq.tokens)
+                    connector.evict_prefix(seq.request, alloc.namespace, seq.tokens)
             self._free_slots.append(alloc.slot)
         self._stopped.clear()
 
@@ -324,6 +327,7 @@ class Scheduler:
 
     def _admit_waiting(self, chunks: Chunks, budget: int, skipped: set[Sequence]) -> list[Admission]:
         """Start waiting sequences in the queue's order, and let short ones pass a prompt that holds up the queue."""
+        self._fetch_ahead()
         num_planned = sum(chunks.values())
         if budget:
             admissions = self._admit(self.waiting.offer_all(), chunks, budget, skipped)
@@ -368,6 +372,9 @@ class Scheduler:
                 break
             if seq in skipped or (hit := control.match(seq)) is None:
                 continue
+            if self._fetch(seq, hit.cache) and control.fits(seq, hit):  # others may pass it, but not take its room
+                control.reserve(seq, hit.cache, 0)
+                continue
             if self._look_up(seq, hit.cache) > hit.num_tokens and control.fits(seq, hit):
                 for connector in self.connectors:
                     connector.load(hit.cache, seq.namespace, seq.tokens, seq.first_logit)
@@ -394,6 +401,19 @@ class Scheduler:
             if budget <= 0 or not self._free_slots:
                 break
         return admissions
+
+    def _fetch(self, seq: Sequence, cache: KVCache) -> bool:
+        """Whether it waits for a slow tier."""
+        waits = any(c.fetch(cache, seq.request, seq.namespace, seq.tokens, seq.first_logit) for c in self.connectors)
+        self.is_stalled |= waits
+        return waits
+
+    def _fetch_ahead(self) -> None:
+        """Fetch for the next few requests, as far as they fit. One whose prefix is found may pass a long prompt."""
+        room = self.caches[0].count_available() * self._page_size
+        for seq in self.waiting.peek(MAX_PASSING) if self.connectors else ():
+            if (room := room - len(seq.tokens)) >= 0:
+                self._fetch(seq, self.caches[(seq.request.replica or 0) % len(self.caches)])
 
     def _look_up(self, seq: Sequence, cache: KVCache) -> int:
         return max((c.look_up(cache, seq.namespace, seq.tokens, seq.first_logit) for c in self.connectors), default=0)

@@ -73,4 +73,6 @@ class WorkerAdmin:
         for patch in patches:
             weights.apply(patch)
         self._setup.worker.synchronize()  # the sender may change its tensors as soon as it has the answer
+        if digest := self._setup.weight_digest:
+            digest.update(layers)
         self.stale_layers = stale

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from radixlm.kernels.transfer import Fence, SideStream, upload
 from radixlm.kv_cache.groups import CacheGroup
+from radixlm.kv_cache.page_pool import HOLE
 from radixlm.plan import Copies, Copy
 
 BLOCK_BYTES = 1 << 28  # PyTorch rounds pinned memory up to a power of two, so it is taken in pieces of one
@@ -113,20 +114,25 @@ class HostPools:
         return True
 
     def read(self, group: int, dp_rank: int, pages: list[int]) -> NDArray[np.uint8]:
-        return np.concatenate([np.empty(0, np.uint8), *self._list_runs(group, dp_rank, pages)])
+        own = self._find_own(group, dp_rank, pages)
+        runs = (run.numpy().ravel() for pool in self.pools[group] for run in pool.find_runs(own))
+        return np.concatenate([np.empty(0, np.uint8), *runs])
 
     def write(self, group: int, dp_rank: int, pages: list[int], data: NDArray[np.uint8]) -> None:
-        """`data` is what `read` gave on a rank with the same shard."""
-        runs = self._list_runs(group, dp_rank, pages)
-        if sum(map(len, runs)) != len(data):
+        """`data` is what `read` gave on a rank with the same shard. Where `pages` has a hole, that page is skipped."""
+        if len(data) != len(pages) * sum(pool.page_bytes for pool in self.pools[group]):
             raise ValueError(f"{len(data)} bytes do not fill {len(pages)} pages")
-        for run in runs:
-            run[:], data = data[: len(run)], data[len(run) :]
+        own = self._find_own(group, dp_rank, [page for page in pages if page != HOLE])
+        for pool in self.pools[group]:
+            part, data = np.split(data, [len(pages) * pool.page_bytes])
+            rows = part.reshape(len(pages), pool.page_bytes)
+            rows = rows[np.not_equal(pages, HOLE)] if HOLE in pages else rows
+            for run in pool.find_runs(own):
+                run.numpy()[:], rows = rows[: len(run)], rows[len(run) :]
 
-    def _list_runs(self, group: int, dp_rank: int, pages: list[int]) -> list[NDArray[np.uint8]]:
+    def _find_own(self, group: int, dp_rank: int, pages: list[int]) -> list[int]:
         first = dp_rank * self.groups[group].num_pages if self.groups[group].is_draft else 0
-        pages = [first + page for page in pages]
-        return [run.numpy().ravel() for pool in self.pools[group] for run in pool.find_runs(pages)]
+        return [first + page for page in pages]
 
     def _find_fence(self, ticket: int) -> Fence | None:
         with self._changed:

@@ -33,7 +33,7 @@ def create_host_pools(
     minimum: Callable[..., list[int]],
 ) -> HostPools:
     """`minimum` makes the ranks agree on some numbers."""
-    feature = "--enable-hierarchical-cache" if args.disaggregation_mode == "null" else "--disaggregation-mode"
+    feature = args.tier_flag if args.disaggregation_mode == "null" else "--disaggregation-mode"
     if spec.pooling and args.disaggregation_mode != "null":
         raise StartupError(f"{feature} needs a model that generates; leave it out")
     if spec.pooling and not spec.pooling.reuses_prefixes:
@@ -43,7 +43,7 @@ def create_host_pools(
 
     began, sizes, views = time.monotonic(), worker.sizes, _view_groups(worker, groups)
     device_bytes, default = sum(view.nbytes for own in views for view in own), DEFAULT_RATIO
-    if not args.enable_hierarchical_cache:  # it only holds the prompts that are on their way
+    if not args.tier_flag:  # it only holds the prompts that are on their way
         longest = sizes.context_length / sizes.page_size / max(group.num_pages for group in groups)
         default = min(default, max(TRANSIT_BYTES / device_bytes, longest))
     ratio = _choose_ratio(args, device_bytes, default, is_shared=worker.runner.kernels.device.type == "cpu")

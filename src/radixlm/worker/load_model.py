@@ -49,12 +49,12 @@ class WeightLoader:
         self._args, self._spec, self._speculation, self._kernels = args, spec, speculation, kernels
         model, self._whole = spec.model, spec.pooling or spec.model
         self.lora = LoraSlots(args, self._whole, spec.names, kernels, num_slots) if args.uses_adapters else None
-        self._weighted = [part for _, part in find_weighted([model, speculation and speculation.layers])]
+        self.layers = [part for _, part in find_weighted([model, speculation and speculation.layers])]
         width = kernels.bytes_per_weight
         offloaded = args.cpu_offload_gb * 10**9
         self.offloader = WeightOffloader(model, offloaded, width, kernels.device) if offloaded else None
         # On the device. An estimate until they are loaded.
-        self.num_bytes = math.ceil(sum(part.count_weights() for part in self._weighted) * width)
+        self.num_bytes = math.ceil(sum(part.count_weights() for part in self.layers) * width)
         self.num_bytes -= self.offloader.saved_bytes if self.offloader else 0
 
     def check_room(self, free_bytes: int) -> None:
@@ -67,7 +67,7 @@ class WeightLoader:
         layers = load_weights(self._whole, spec.names, kernels, self._args, checkpoint.scheme, on_loaded, stored)
         if self._speculation:
             self._speculation.load(kernels)
-        self.num_bytes = sum(part.count_bytes() for part in self._weighted)
+        self.num_bytes = sum(part.count_bytes() for part in self.layers)
         self.num_bytes += self.lora.count_bytes() if self.lora else 0
         if offload:
             offload.connect()

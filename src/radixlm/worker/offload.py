@@ -101,6 +101,10 @@ class WeightOffloader:
                     self.host_bytes += blank.nbytes
         logger.info("%d blocks stay in %.2f GiB of host memory", len(self._blocks), self.host_bytes / GIB)
 
+    def find_host_copies(self) -> dict[int, list[Tensor]]:
+        """By the id of an offloaded tensor, whose memory it shares with others: its bytes on the host."""
+        return {id(vars(matrix)[name]): pieces for block in self._blocks for matrix, name, pieces in block.moved}
+
     def __call__(self, layer: int, x: Tensor) -> None:
         """One of `Batch.taps`: block `layer` comes next."""
         if (place := self._places.get(layer)) is None:

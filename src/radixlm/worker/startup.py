@@ -30,6 +30,7 @@ from radixlm.worker.load_model import WeightLoader, check_before_download
 from radixlm.worker.media_encoder import MediaEncoder
 from radixlm.worker.model_spec import ModelSpec, build_model
 from radixlm.worker.warmup import warm_up, warm_up_two_way
+from radixlm.worker.weight_digest import WeightDigest
 from radixlm.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class WorkerSetup:
     speculation: Speculation | None
     encoder: MediaEncoder | None  # only on rank 0
     weights: WeightUpdater | None  # if they can be updated
+    weight_digest: WeightDigest | None  # for the disk tier
 
 
 def build_worker(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None = None) -> WorkerSetup:
@@ -153,8 +155,10 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     )
     if args.has_host_tier:
         worker.host_pools = create_host_pools(args, spec, worker, groups, dp_rank or 0, minimum)
+    parts = loader.layers, model, runner.rope
+    digest = WeightDigest(parts, loader.offloader, ranks) if args.hicache_storage_backend else None
     memory_bytes = {"weight": loader.num_bytes, "kvcache": pool_bytes + state_bytes, "graph": graph_bytes}
-    return WorkerSetup(worker, device, dtype, groups, memory_bytes, spec.pooling, speculation, encoder, weights)
+    return WorkerSetup(worker, device, dtype, groups, memory_bytes, spec.pooling, speculation, encoder, weights, digest)
 
 
 def _check_determinism(args: ServerArgs, spec: ModelSpec, device: torch.device) -> None:

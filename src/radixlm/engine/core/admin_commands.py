@@ -63,7 +63,7 @@ class AdminCommands:
         self._rope, self._isolates = runner.rope, args.disable_radix_cache and args.keeps_prefixes
         self._commands: deque[AdminCommand] = deque()
         self._task: Future[PreparedTask] | None = None  # of the first command
-        self._num_updates = 0
+        self._num_updates, self._weight_digest = 0, setup.weight_digest
 
     @property
     def can_compute(self) -> bool:
@@ -124,6 +124,13 @@ class AdminCommands:
         """The namespace as a string that is the same on another server with the same weights and adapter."""
         adapter = self._adapters.find_digest(namespace.adapter) if self._adapters else b""
         return repr((*namespace._replace(adapter=adapter), self._outputs.weight_version))
+
+    def describe_contents(self, namespace: Any) -> str | None:
+        """The same, by the weights' contents. None if its pages were computed with weights that have changed since."""
+        if self._weight_digest is None or namespace.num_updates != self._num_updates or self._worker.stale_layers:
+            return None
+        adapter = self._adapters.find_digest(namespace.adapter) if self._adapters else b""
+        return repr(tuple(namespace._replace(adapter=adapter, num_updates=self._weight_digest.value)))
 
     def _prepare(self, task: admin_tasks.Task, prepared: Future[PreparedTask]) -> None:
         try:

@@ -8,9 +8,9 @@ The device always has the next forward pass queued, and sampling still comes aft
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import torch
 
@@ -30,6 +30,7 @@ from radixlm.worker.step import PendingStep
 from radixlm.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
+STALLED_SECONDS = 0.1  # between two attempts to plan, while the only requests wait for a connector that is silent
 
 
 @dataclass
@@ -59,11 +60,11 @@ class EngineCore:
         """Serve until `Shutdown`. Raises if the device or another rank is lost."""
         with ExitStack() as closing:
             closing.callback(self.profiler.stop)
-            closing.callback(self.pending.close)
             if self.preprocessor:
                 closing.callback(self.preprocessor.close)
             if ranks := self.ranks:
                 closing.push(lambda _, error, __: ranks.close(error))
+            closing.callback(self.pending.close)  # before the ranks, whose shards the last writes to disk need
             while self._is_open:
                 self._poll()
                 self._receive()
@@ -87,6 +88,9 @@ class EngineCore:
         if not (can_plan or self._in_flight or self.outputs.events):
             self._handle_all(self.inbox.get())  # idle
             self.stats.restart()
+        elif self.scheduler.is_stalled and not (self._in_flight or self.outputs.events):
+            with suppress(Empty):
+                self._handle_all(self.inbox.get(timeout=STALLED_SECONDS))
         for _ in range(self.inbox.qsize()):
             self._handle_all(self.inbox.get())
 

@@ -8,8 +8,8 @@ import torch
 
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
-from radixlm.disaggregation import DecodeConnector, HostShards, LocalServer, PrefillConnector, describe_server
 from radixlm.engine.core.admin_commands import AdminCommands
+from radixlm.engine.core.connectors import create_connectors, open_file_store
 from radixlm.engine.core.core import EngineCore
 from radixlm.engine.core.encoder_cache import EncoderCache
 from radixlm.engine.core.media_preprocessor import MediaPreprocessor
@@ -22,7 +22,6 @@ from radixlm.engine.ranks.broadcast import RankBroadcaster
 from radixlm.engine.supervisor import Supervisor
 from radixlm.grammar.compiler import GrammarCompiler
 from radixlm.kv_cache import KVCache
-from radixlm.kv_cache.host_connector import HostConnector
 from radixlm.models.registry import open_model
 from radixlm.scheduler import Scheduler, SchedulerLimits
 from radixlm.scheduler.drafts import DraftEstimator, DraftPlanner
@@ -51,17 +50,12 @@ def _build(
     ranks: RankBroadcaster | None,
 ) -> EngineCore:
     group, wake = ranks.join() if ranks else None, partial(inbox.put, [])
+    files = open_file_store(args)
     setup = build_worker(args, checkpoint, group)
     worker, scheduler, ready = setup.worker, create_scheduler(args, setup), _describe(args, checkpoint, setup)
     outputs = OutputProcessor(scheduler, detokenizer)
     admin = AdminCommands(args, checkpoint.config, setup, scheduler, outputs, ranks, wake)
-    if worker.host_pools:
-        scheduler.connectors.append(host := HostConnector(scheduler.caches, worker.host_pools.groups))
-        if args.disaggregation_mode != "null":
-            shards, identity = HostShards(args, worker.host_pools, group), describe_server(args, checkpoint, setup)
-            local = LocalServer(args, identity, host, shards, admin.describe_namespace, wake)
-            is_prefill = args.disaggregation_mode == "prefill"
-            scheduler.connectors.append(PrefillConnector(local) if is_prefill else DecodeConnector(local))
+    scheduler.connectors += create_connectors(args, checkpoint, setup, group, files, scheduler.caches, admin, wake)
     if group:
         group.begin()
 

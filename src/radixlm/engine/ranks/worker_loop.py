@@ -9,7 +9,6 @@ import torch
 
 from radixlm import admin_tasks
 from radixlm.config import ServerArgs
-from radixlm.disaggregation import serve_shard
 from radixlm.distributed import ProcessGroup
 from radixlm.engine.ranks import messages
 from radixlm.engine.ranks.messages import ExecutePlan, KeepAdapters, PrepareTask, SampleTokens
@@ -17,6 +16,7 @@ from radixlm.errors import EngineError, StartupError, first_line
 from radixlm.models.registry import open_model
 from radixlm.sampling import Masks
 from radixlm.worker.admin import WorkerAdmin
+from radixlm.worker.host_shards import serve_shard
 from radixlm.worker.startup import build_worker
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def _serve(args: ServerArgs, group: ProcessGroup) -> None:
     setup = build_worker(args, checkpoint, group)
     worker, admin = setup.worker, WorkerAdmin(args, checkpoint.config, setup)
     encoded = worker.media.encoded if worker.media else {}
-    if worker.host_pools and args.disaggregation_mode != "null":
+    if worker.host_pools and args.exports_pages:
         serve_shard(args, worker.host_pools, group)
     group.begin()
     while True:
