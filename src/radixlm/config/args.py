@@ -11,6 +11,7 @@ import msgspec
 
 from radixlm.config.access import check_access
 from radixlm.config.adapters import parse_paths, spell_paths
+from radixlm.config.kv_events import KVEventsConfig
 from radixlm.config.options import flag, sort_options
 from radixlm.config.ranks import check_ranks
 from radixlm.errors import StartupError
@@ -193,6 +194,9 @@ class ServerArgs:
         None, "The disk tier's folder. The default is SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR, or else ~/.cache."
     )
     hicache_storage_size: float = option(100.0, "Maximum size of the disk tier in GB.", low=1e-6)
+    kv_events_config: str | None = option(
+        None, "A JSON object that says where to publish the prefix cache's events for a router.", is_json=True
+    )
     cpu_offload_gb: float = option(0.0, "GB of weights to keep in host memory and copy to the GPU in each step.", low=0)
 
     # Prefill and decode on separate servers
@@ -378,6 +382,7 @@ class ServerArgs:
             object.__setattr__(self, "ignored_flags", json.dumps(json.loads(self.ignored_flags) | ignored, default=str))
         check_ranks(self)
         check_access(self)
+        KVEventsConfig.parse(self.kv_events_config)
         if self.quantization and self.torchao_config:
             raise StartupError("give --quantization or --torchao-config, not both")
         if self.chunked_prefill_size == 0:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from radixlm.config.args import FIELD_NAMES, ServerArgs
+from radixlm.config.kv_events import KVEventsConfig
 from radixlm.config.options import flag, snake_case, sort_options
 from radixlm.errors import StartupError
 
@@ -55,4 +56,6 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
     if not args.hicache_storage_backend:
         unused = (name for name in settings if name.startswith("hicache_storage_"))
         notices += [f"{flag(name)} has no effect without --hicache-storage-backend file" for name in unused]
+    if args.kv_events_config and not KVEventsConfig.parse(args.kv_events_config):
+        notices.append('--kv-events-config publishes nothing, since it lacks "publisher": "zmq" or is switched off')
     return args, notices

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -39,12 +40,23 @@ class RadixNode:
             node = node.parent
 
 
+class TreeListener(Protocol):
+    """It is told of each change once that is made."""
+
+    def attached(self, leaf: RadixNode, namespace: Hashable) -> None: ...
+
+    def split(self, upper: RadixNode, lower: RadixNode) -> None: ...
+
+    def trimmed(self, leaf: RadixNode) -> None: ...
+
+
 class RadixTree:
     def __init__(self, page_size: int, num_groups: int) -> None:
         self._page_bytes = page_size * TOKEN_BYTES
         self.root = RadixNode(None, None, bytearray(), np.empty((num_groups, 0), np.int32), 0)
         self.idle: OrderedDict[RadixNode, None] = OrderedDict()
         self.locked: dict[RadixNode, None] = {}
+        self.listener: TreeListener | None = None
 
     def descend(self, node: RadixNode, namespace: Hashable, key: bytes) -> Iterator[tuple[RadixNode, int]]:
         """Follow `key` down from the end of `node`: each node on the way, and how many of its pages match."""
@@ -60,6 +72,8 @@ class RadixTree:
         """A new leaf, which the caller must lock."""
         label = self._label(parent, namespace, key, 0)
         leaf = parent.children[label] = RadixNode(parent, label, bytearray(key), pages, parent.end + pages.shape[1])
+        if self.listener:
+            self.listener.attached(leaf, namespace)
         return leaf
 
     def split(self, node: RadixNode, num_pages: int) -> RadixNode:
@@ -74,6 +88,8 @@ class RadixTree:
         node.parent, node.key, node.pages = upper, node.key[cut:], tail
         node.label = bytes(node.key[: self._page_bytes])
         upper.children[node.label] = node
+        if self.listener:
+            self.listener.split(upper, node)
         return upper
 
     def trim(self, leaf: RadixNode, num_pages: int) -> Pages:
@@ -86,6 +102,8 @@ class RadixTree:
         del leaf.key[num_kept * self._page_bytes :]
         if not num_kept:
             del leaf.parent.children[leaf.label], self.idle[leaf]
+        if self.listener:
+            self.listener.trimmed(leaf)
         return removed
 
     def lock(self, node: RadixNode) -> None:

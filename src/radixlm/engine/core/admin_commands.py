@@ -37,6 +37,10 @@ class CacheNamespace(NamedTuple):
     num_updates: int
     rope_row: int  # keys that were rotated with different RoPE frequencies cannot be shared
 
+    def is_plain(self) -> bool:
+        """Whether a request needs only the right tokens in order to share its prefixes."""
+        return not (self.salt or self.adapter)
+
 
 class PreparedCommand(NamedTuple):
     command: AdminCommand

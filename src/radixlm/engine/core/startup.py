@@ -9,7 +9,7 @@ import torch
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.engine.core.admin_commands import AdminCommands
-from radixlm.engine.core.connectors import create_connectors, open_file_store
+from radixlm.engine.core.connectors import ConnectorBuilder
 from radixlm.engine.core.core import EngineCore
 from radixlm.engine.core.encoder_cache import EncoderCache
 from radixlm.engine.core.media_preprocessor import MediaPreprocessor
@@ -38,8 +38,8 @@ def build_core(args: ServerArgs, detokenizer: Detokenizer | None, supervisor: Su
         checkpoint = open_model(args)
     inbox: SimpleQueue[list[Command]] = SimpleQueue()
     ranks = RankBroadcaster(args, partial(inbox.put, []), supervisor or Supervisor()) if args.num_ranks > 1 else None
-    with ranks.closing_on_error() if ranks else nullcontext():
-        return _build(args, checkpoint, detokenizer, inbox, ranks)
+    with ranks.closing_on_error() if ranks else nullcontext(), ConnectorBuilder(args) as connectors:
+        return _build(args, checkpoint, detokenizer, inbox, ranks, connectors)
 
 
 def _build(
@@ -48,14 +48,14 @@ def _build(
     detokenizer: Detokenizer | None,
     inbox: SimpleQueue[list[Command]],
     ranks: RankBroadcaster | None,
+    connectors: ConnectorBuilder,
 ) -> EngineCore:
     group, wake = ranks.join() if ranks else None, partial(inbox.put, [])
-    files = open_file_store(args)
     setup = build_worker(args, checkpoint, group)
     worker, scheduler, ready = setup.worker, create_scheduler(args, setup), _describe(args, checkpoint, setup)
     outputs = OutputProcessor(scheduler, detokenizer)
     admin = AdminCommands(args, checkpoint.config, setup, scheduler, outputs, ranks, wake)
-    scheduler.connectors += create_connectors(args, checkpoint, setup, group, files, scheduler.caches, admin, wake)
+    scheduler.connectors += connectors.build(checkpoint, setup, group, scheduler.caches, admin, wake)
     if group:
         group.begin()
 

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
 from radixlm.config.args import SECRETS
+from radixlm.config.kv_events import KVEventsConfig
 from radixlm.config.ranks import SHUT_DOWN
 from radixlm.engine.frontend.admin import Admin
 from radixlm.engine.frontend.engine_client import EngineClient, Sink
@@ -137,7 +138,7 @@ class Frontend:
         }
 
     def server_info(self, status: Status) -> dict[str, Any]:
-        ready = self.ready
+        ready, events = self.ready, KVEventsConfig.parse(self.args.kv_events_config)
         return {
             "enable_memory_saver": False,  # slime compares it with its own setting, given or not
             **json.loads(self.args.ignored_flags),
@@ -150,6 +151,7 @@ class Frontend:
             "context_length": ready.context_length,
             "max_total_num_tokens": ready.num_pool_tokens,
             "max_req_input_len": ready.max_prompt_length,
+            "kv_events": events and events.describe(ready.chosen["page_size"], self.args.dp_size),
             "internal_states": [self._describe(share) for share in self.list_shares(status)],
             "version": __version__,
         }

@@ -9,6 +9,7 @@ import psutil
 
 from radixlm import cgroups
 from radixlm.config import ServerArgs
+from radixlm.config.kv_events import for_replica
 from radixlm.engine.core_process import CoreProcess
 from radixlm.engine.supervisor import spawn
 from radixlm.errors import StartupError
@@ -31,6 +32,7 @@ class LocalLauncher:
         args = self._args
         num_threads = len(range(rank, self._num_cores, args.dp_size))
         own = replace(args, dp_size=1, base_gpu_id=args.base_gpu_id + rank * args.num_ranks * args.gpu_id_step)
+        own = replace(own, kv_events_config=for_replica(args.kv_events_config, rank))
         share, first = 1 / args.dp_size, self._firsts.get(rank)
         if first and (ready := first.ready) and ready.chosen["device"] == "cpu":
             # On a restart the others hold their memory, so a share of what is free would be too small. Reuse the sizes.

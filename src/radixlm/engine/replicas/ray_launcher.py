@@ -22,6 +22,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from radixlm.config import ServerArgs
 from radixlm.config.args import SECRETS
 from radixlm.config.gpus import has_nvidia_gpu
+from radixlm.config.kv_events import for_replica
 from radixlm.engine.core_process import CoreProcess
 from radixlm.engine.frontend.engine_client import Sink
 from radixlm.engine.replicas.ray_actor import CHUNK_BYTES, ReplicaActor
@@ -56,7 +57,8 @@ class RayLauncher:
         self._args = replace(args, **own)
 
     def launch(self, rank: int) -> RayReplica:
-        return RayReplica(self._args, self._bundle)
+        events = for_replica(self._args.kv_events_config, rank)
+        return RayReplica(replace(self._args, kv_events_config=events), self._bundle)
 
 
 def _connect() -> None:
