@@ -155,6 +155,16 @@ def test_arrivals_are_a_poisson_process_or_the_traces(radixlm, command, monkeypa
     assert first[:512] == second[:512] and first[512:] != second[512:520]
 
 
+def test_the_best_hit_rate_of_a_trace(radixlm, command):
+    calls = [([1, 2], 1024), ([3], 100), ([1, 4], 640), ([1, 2, 5], 1280), ([1, 2], 1024)]
+    lines = [{"timestamp": 0, "input_length": size, "output_length": 9, "hash_ids": ids} for ids, size in calls]
+    Path("trace").write_text(jsonl(lines))
+    radixlm(f"{command} --dataset-name mooncake --dataset-path trace --tokenize-prompt --mooncake-scale 0.125")
+    (result,) = read_jsonl("out.jsonl")
+    assert result["best_cache_hit_rate"] == (64 + 128 + 127) / (128 + 13 + 80 + 160 + 128)
+    assert (result["cached_turns"], result["cache_hit_rate"]) == (3, None)
+
+
 def test_a_sweep_flushes_between_its_runs_and_is_drawn(radixlm, refusal, command, server):
     server.answer = lambda call: answer(call) or {}
     radixlm(f"{command} {FIXED} --max-concurrency 1 4 --lora-name x y --plot sweep.svg")
@@ -221,6 +231,7 @@ def test_pictures(sent, hub):
         ("--backend trt --lora-name a", "no field for --lora-name"),
         ("--backend vllm --dataset-name mmmu", "no field for images"),
         ("--use-trace-timestamps", "needs --dataset-name mooncake"),
+        ("--dataset-name agents --backend vllm", "use one of sglang"),
         ("--request-rate 0", "--request-rate: must be a number"),
         ("--random-range-ratio nan", "must be a number"),
         ("--sharegpt-output-len 3", "at least 4"),

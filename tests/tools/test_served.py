@@ -47,6 +47,15 @@ def test_bench_serving(radixlm, served, flags):
     assert 0 < result["median_ttft_ms"] <= result["median_e2e_latency_ms"]
 
 
+def test_agents_send_their_replies_back_and_get_the_best_possible_hits(radixlm, served):
+    agents = "--agent-count 2 --agent-turns 3 --agent-system-prompt-len 40 --agent-tool-result-len 8"
+    load = "--agent-output-len 6 --agent-pause 0.01 --max-concurrency 1 --flush-cache --output-file out.jsonl"
+    radixlm(f"bench serving --port {served.port} --dataset-name agents {agents} {load}")
+    (result,) = read_jsonl("out.jsonl")
+    assert (result["completed"], result["cached_turns"]) == (6, 5) and result["p99_cached_ttft_ms"] > 0
+    assert result["cache_hit_rate"] == result["best_cache_hit_rate"] > 0.6
+
+
 def test_bench_one_batch_server(radixlm, refusal, served, caplog):
     line = f"bench one-batch-server --base-url {served.url} --dataset-name random-ids --input-len 9 --output-len 6"
     report = radixlm(f"{line} --batch 3 1000 --show-report --output-path all.json --profile --profile-by-stage")

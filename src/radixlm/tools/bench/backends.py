@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from msgspec import Struct
-from msgspec.json import Decoder
+from msgspec import Raw, Struct
+from msgspec.json import Decoder, decode
 
 from radixlm.errors import EngineError
-from radixlm.tools.bench.datasets import BenchPrompt
+from radixlm.tools.bench.datasets import AgentTurn, BenchPrompt
 from radixlm.tools.client import Client, explain, user_message
 
 
@@ -29,7 +29,7 @@ class TimedRequest(ABC):
     """One request and its timing, in seconds."""
 
     path: ClassVar[str]
-    features: ClassVar[frozenset[str]] = frozenset()  # of "ids", "images", "lora" and "logprobs"
+    features: ClassVar[frozenset[str]] = frozenset()  # of "ids", "images", "lora", "logprobs" and "turns"
 
     def __init__(self, prompt: BenchPrompt, settings: RunSettings, lora: str | None = None) -> None:
         self.prompt = prompt
@@ -39,22 +39,34 @@ class TimedRequest(ABC):
         self.latency = 0.0
         self.gaps: list[float] = []
         self.pieces: list[str] = []
+        self._ids: list[Raw] = []  # JSON arrays of the output's token ids, if the protocol has them
         self.num_tokens: int | None = None  # of the output, if the server says
+        self.num_prompt_tokens = 0  # likewise
+        self.num_cached_tokens: int | None = None
         self.error = ""
+        self.later_turns: list[Self] = []  # of an agent that begins with this request, as far as they were sent
         self._has_ended = False
-        self._began = self._last = 0.0
+        self.began = self._last = 0.0
 
     async def send(self, client: Client) -> None:
         body = self.body() | self.settings.extra
-        self._began = perf_counter()
+        self.began = perf_counter()
         try:
             await client.stream(self.path, body, self.take)
             if not self._has_ended:
                 raise EngineError("the reply ended before its last token")
         except EngineError as error:
             self.error = str(error)
-        self.latency = perf_counter() - self._began
+        self.latency = perf_counter() - self.began
         self.ttft = self.ttft or self.latency
+
+    def list_output_ids(self) -> list[int]:
+        return [token_id for some in self._ids for token_id in decode(some) or ()]
+
+    def follow(self, turn: AgentTurn) -> Self:
+        """The agent's next request, once this one has its reply."""
+        ids = [*self.prompt.token_ids.tolist(), *self.list_output_ids(), *turn.result]
+        return type(self)(BenchPrompt.of(ids, turn.num_output_tokens), self.settings, self.lora)
 
     @abstractmethod
     def body(self) -> dict[str, Any]: ...
@@ -68,7 +80,7 @@ class TimedRequest(ABC):
         if self.ttft:
             self.gaps += [(now - self._last) / num_tokens] * num_tokens
         else:
-            self.ttft = now - self._began
+            self.ttft = now - self.began
         self._last = now
 
     def _end(self, reason: object) -> None:
@@ -77,14 +89,19 @@ class TimedRequest(ABC):
         self._has_ended = True
 
 
+NO_IDS = Raw(b"[]")
+
+
 class _Meta(Struct, frozen=True, gc=False):
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    cached_tokens: int | None = None
     finish_reason: dict[str, Any] | None = None
 
 
 class GenerateEvent(Struct, gc=False):
     text: str | None = None
+    output_ids: Raw = NO_IDS  # decoded only after the reply
     meta_info: _Meta = _Meta()
     index: int = 0
     error: Any = None
@@ -92,7 +109,7 @@ class GenerateEvent(Struct, gc=False):
 
 class Generate(TimedRequest):
     path = "/generate"
-    features = frozenset({"ids", "images", "lora", "logprobs"})
+    features = frozenset({"ids", "images", "lora", "logprobs", "turns"})
     decode = Decoder(GenerateEvent).decode
     _num_timed = 0
 
@@ -111,6 +128,9 @@ class Generate(TimedRequest):
         event = self.decode(data)
         raise_if(event.error)
         count = self.num_tokens = event.meta_info.completion_tokens
+        if not self.settings.is_incremental:
+            self._ids.clear()
+        self._ids.append(event.output_ids)
         if event.text and self.settings.is_incremental:
             self.pieces.append(event.text)
         elif event.text:
@@ -119,6 +139,8 @@ class Generate(TimedRequest):
             self._count(count - self._num_timed)
             self._num_timed = count
         if event.meta_info.finish_reason:
+            self.num_prompt_tokens = event.meta_info.prompt_tokens
+            self.num_cached_tokens = event.meta_info.cached_tokens
             self._end(event.meta_info.finish_reason.get("type"))
 
 
@@ -135,7 +157,13 @@ class _Choice(Struct, gc=False):
     finish_reason: str | None = None
 
 
+class _PromptDetails(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
 class _Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
     completion_tokens: int | None = None
 
 
@@ -166,8 +194,9 @@ class Completions(TimedRequest):
                 self.pieces.append(text)
             if choice.finish_reason:
                 self._end(choice.finish_reason)
-        if chunk.usage:
-            self.num_tokens = chunk.usage.completion_tokens
+        if usage := chunk.usage:
+            self.num_tokens, self.num_prompt_tokens = usage.completion_tokens, usage.prompt_tokens or 0
+            self.num_cached_tokens = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens
 
     def _common(self) -> dict[str, Any]:
         settings = self.settings

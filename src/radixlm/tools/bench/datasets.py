@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import math
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
@@ -33,17 +35,32 @@ RESOLUTIONS = {"4k": "2160x3840", "1080p": "1080x1920", "720p": "720x1280", "360
 MOONCAKE_BLOCK_TOKENS = 512
 
 
+class AgentTurn(NamedTuple):
+    """Its prompt is the previous turn's prompt and reply, and then a tool's result."""
+
+    pause: float  # seconds for which the tool runs
+    result: list[int]
+    num_output_tokens: int
+
+
 class BenchPrompt(NamedTuple):
     content: str | list[int]
     num_tokens: int  # of the text alone
     num_output_tokens: int
     images: Sequence[str] = ()  # data URIs
     arrival: float = 0.0  # seconds after the first, in a trace
+    token_ids: NDArray[np.int32] = np.empty(0, np.int32)  # of the text, as the client's tokenizer gives them
+    later_turns: Sequence[AgentTurn] = ()
+
+    @classmethod
+    def of(cls, ids: list[int], num_output_tokens: int) -> BenchPrompt:
+        return cls(ids, len(ids), num_output_tokens, token_ids=np.array(ids, np.int32))
 
 
-def add_dataset_flags(parser: ArgumentParser) -> None:
+def add_dataset_flags(parser: ArgumentParser, *, has_turns: bool = False) -> None:
+    """`has_turns` says that the command can send an agent's later turns."""
     group = parser.add_argument_group("dataset")
-    add_source_flags(group, "sharegpt", list(DATASETS), seed=1)
+    add_source_flags(group, "sharegpt", [name for name in DATASETS if has_turns or name != "agents"], seed=1)
     flags.add_number(group, "--num-prompts", 1000, "How many prompts to send.")
     flags.add_switch(group, "--apply-chat-template", "Send each text as a user's turn.")
     flags.add_switch(group, "--tokenize-prompt", "Send token ids instead of text.")
@@ -62,6 +79,15 @@ def add_dataset_flags(parser: ArgumentParser) -> None:
     flags.add_number(group, "--gsp-system-prompt-len", 2048, "Tokens of a prefix.")
     flags.add_number(group, "--gsp-question-len", 128, "Tokens after the prefix.")
     flags.add_number(group, "--gsp-output-len", 256, "Tokens of output.")
+    flags.add_number(group, "--mooncake-scale", 1.0, "mooncake: multiplies the trace's lengths.", 1 / 512, 1)
+    if not has_turns:
+        return
+    flags.add_number(group, "--agent-count", 16, "The number of agents.")
+    flags.add_number(group, "--agent-turns", 20, "Requests of each agent.")
+    flags.add_number(group, "--agent-system-prompt-len", 8192, "Tokens that all agents begin with.")
+    flags.add_number(group, "--agent-tool-result-len", 2048, "Mean tokens of an agent's task, and of a tool's result.")
+    flags.add_number(group, "--agent-output-len", 256, "Mean tokens of a reply.")
+    flags.add_number(group, "--agent-pause", 2.0, "Mean seconds for which a tool runs.", 0.0, 3600)
 
 
 def add_source_flags(group: Any, default: str, names: list[str], seed: int) -> None:
@@ -101,7 +127,7 @@ class DatasetSampler:
 
     def sample(self) -> list[BenchPrompt]:
         options = self.options
-        count = options.num_prompts
+        count = options.agent_count if options.dataset_name == "agents" else options.num_prompts
         if options.dataset_name == "generated-shared-prefix":
             count = options.gsp_num_groups * options.gsp_prompts_per_group
         prompts = []
@@ -160,11 +186,27 @@ class DatasetSampler:
             raise StartupError("give --dataset-path a trace from the Mooncake project's FAST25-release folder")
         records = read_records([self.options.dataset_path])
         calls = sorted((record.read(_MooncakeCall) for record in records), key=lambda call: call.timestamp)
+        scale = (block_tokens := round(MOONCAKE_BLOCK_TOKENS * self.options.mooncake_scale)) / MOONCAKE_BLOCK_TOKENS
         for call in calls:
             sources = (np.random.default_rng([self.options.seed, block]) for block in call.hash_ids)
-            ids = np.concatenate([source.integers(self._vocab_size, size=MOONCAKE_BLOCK_TOKENS) for source in sources])
-            prompt = self._prompt(ids[: call.input_length].tolist(), max(call.output_length, 1))
+            ids = np.concatenate([source.integers(self._vocab_size, size=block_tokens) for source in sources])
+            lengths = [max(math.ceil(length * scale), 1) for length in (call.input_length, call.output_length)]
+            prompt = self._prompt(ids[: lengths[0]].tolist(), lengths[1])
             yield prompt._replace(arrival=(call.timestamp - calls[0].timestamp) / 1000)
+
+    def agents(self) -> Iterator[BenchPrompt]:
+        """Each prompt is an agent's first. Lengths are uniform around their means, and pauses are exponential."""
+        options, random = self.options, self.random
+        system_prompt = random.randint(self._vocab_size, size=options.agent_system_prompt_len).tolist()
+
+        def draw_turn() -> AgentTurn:
+            result = random.randint(self._vocab_size, size=random.randint(1, 2 * options.agent_tool_result_len))
+            num_output_tokens = random.randint(1, 2 * options.agent_output_len)
+            return AgentTurn(random.exponential(options.agent_pause), result.tolist(), num_output_tokens)
+
+        while True:
+            first, *later = (draw_turn() for _ in range(options.agent_turns))
+            yield BenchPrompt.of(system_prompt + first.result, first.num_output_tokens)._replace(later_turns=later)
 
     def _prompt(self, content: str | list[int], num_output_tokens: int, images: Sequence[str] = ()) -> BenchPrompt:
         """Make one prompt, as text or token ids and with the chat template if the flags ask for it."""
@@ -179,7 +221,8 @@ class DatasetSampler:
             start = tokenizer.decode(next(tokenizer.encode([""])), skip_special_tokens=False)
             content = text = text.removeprefix(start)  # which the server adds
         ids = next(tokenizer.encode([content])) if isinstance(content, str) else content
-        return BenchPrompt(ids if options.tokenize_prompt else text, len(ids), num_output_tokens, images)
+        prompt = BenchPrompt.of(ids, num_output_tokens)
+        return prompt._replace(content=ids if options.tokenize_prompt else text, images=images)
 
     def _conversations(self) -> Iterator[tuple[str, str]]:
         for record in self._shuffled(SHAREGPT):
@@ -224,6 +267,7 @@ DATASETS: dict[str, Callable[[DatasetSampler], Iterator[BenchPrompt]]] = {
     "mmmu": DatasetSampler.mmmu_questions,
     "random-image": DatasetSampler.random_images,
     "mooncake": DatasetSampler.mooncake,
+    "agents": DatasetSampler.agents,
 }
 
 

@@ -36,11 +36,21 @@ def send_all(
     *,
     hidden: bool = False,
 ) -> float:
-    """Send each request at its arrival time, or once concurrency allows. Returns the run's duration in seconds."""
+    """Send each request at its arrival time, or once concurrency allows. Returns the run's duration in seconds.
+
+    An agent's first request stands for all its turns, and counts against the concurrency until the last has ended.
+    """
     room = asyncio.Semaphore(max_concurrency or len(requests))
 
     async def send(request: TimedRequest) -> None:
         await request.send(client)
+        last = request
+        for turn in request.prompt.later_turns:
+            if last.error:
+                break
+            await asyncio.sleep(turn.pause)
+            request.later_turns.append(last := last.follow(turn))
+            await last.send(client)
         room.release()
         bar.update()
 

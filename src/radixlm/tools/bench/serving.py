@@ -16,6 +16,7 @@ from radixlm.tools import flags, reports
 from radixlm.tools.bench import plot
 from radixlm.tools.bench.backends import BACKENDS, Chat, Generate, RunSettings, TensorRT, TimedRequest, Truss
 from radixlm.tools.bench.datasets import BenchPrompt, DatasetSampler, add_dataset_flags, load_tokenizer
+from radixlm.tools.bench.hit_rate import summarize_hits
 from radixlm.tools.bench.load_generator import find_placeholder, read_state, require_success, send_all, summarize
 from radixlm.tools.client import Client
 from radixlm.tools.profile import profiled
@@ -47,6 +48,12 @@ LABELS = {
     "total_throughput": "Total token throughput (tok/s)",
     "concurrency": "Concurrency",
     "accept_length": "Accept length",
+    "cache_hit_rate": "Cache hit rate",
+    "best_cache_hit_rate": "Best possible hit rate",
+    "working_set_tokens": "Working set (tokens)",
+    "cached_turns": "Cached turns",
+    "median_cached_ttft_ms": "Median TTFT of cached turns (ms)",
+    "p99_cached_ttft_ms": "P99 TTFT of cached turns (ms)",
     **{
         f"{kind}_{key}_ms": f"{kind.title()} {name} (ms)"
         for key, name in (("e2e_latency", "E2E Latency"), ("ttft", "TTFT"), ("tpot", "TPOT"), ("itl", "ITL"))
@@ -77,7 +84,7 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.add_switch(load, "--return-logprob", "Ask for the output's logprobs.")
     load.add_argument("--lora-name", nargs="*", default=[], metavar="NAME", help="Adapters to pick from at random.")
     flags.add_extra_body(load)
-    add_dataset_flags(parser)
+    add_dataset_flags(parser, has_turns=True)
 
     output = parser.add_argument_group("output")
     output.add_argument(
@@ -107,9 +114,9 @@ def run(options: Namespace) -> None:
         prompts = sampler.sample()
         gaps = sampler.random.exponential(size=len(prompts) - 1)
         adapters = sampler.random.choice(options.lora_name or [None], len(prompts)).tolist()
-        if options.warmup_requests:
-            short = prompts[0]._replace(num_output_tokens=min(prompts[0].num_output_tokens, WARMUP_TOKENS))
-            warmups = [protocol(short, settings, adapters[0]) for _ in range(options.warmup_requests)]
+        num_short = min(prompts[0].num_output_tokens, WARMUP_TOKENS)
+        short = prompts[0]._replace(num_output_tokens=num_short, later_turns=())
+        if warmups := [protocol(short, settings, adapters[0]) for _ in range(options.warmup_requests)]:
             send_all(client, warmups, hidden=True)
             require_success(warmups, "the warm-up")
 
@@ -117,12 +124,15 @@ def run(options: Namespace) -> None:
         for rate, limit in points:
             if options.flush_cache or len(points) > 1:
                 _flush(client, is_required=options.flush_cache)
+                warmups = []
             requests = [protocol(prompt, settings, lora) for prompt, lora in zip(prompts, adapters, strict=True)]
             arrivals = _replay(prompts, options) or [0.0, *np.cumsum(gaps / rate).tolist()]
             with profiled(client) if options.profile else nullcontext():
                 seconds = send_all(client, requests, arrivals, limit, hidden=options.disable_tqdm)
             require_success(requests, "every request")
+            requests = [turn for first in requests for turn in (first, *first.later_turns)]
             figures, details = summarize(requests, seconds, tokenizer)
+            figures |= summarize_hits(requests, warmups)
             result = {name: getattr(options, name) for name in SETTINGS}
             result |= {"request_rate": rate, "max_concurrency": limit}
             results.append(result := result | figures | {"accept_length": _accept_length(client, options.backend)})
@@ -142,6 +152,7 @@ def _check(options: Namespace, protocol: type[TimedRequest]) -> None:
     for feature, is_wanted, cause in (
         ("ids", options.tokenize_prompt, "--tokenize-prompt"),
         ("images", options.dataset_name in ("mmmu", "random-image"), "images"),
+        ("turns", options.dataset_name == "agents", "an agent's history of token ids"),
         ("lora", options.lora_name, "--lora-name"),
         ("logprobs", options.return_logprob, "--return-logprob"),
     ):
