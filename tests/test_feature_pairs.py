@@ -4,6 +4,7 @@ The plain answer comes from the same weights, one request at a time and without 
 quantized, the reference kernels compute it on a CPU. With a GPU, the pairs that need one device run on it.
 """
 
+import base64
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -30,27 +31,28 @@ MODEL = ("recurrent", "windows", "latent", "experts", "pictures", "shared_kv", "
 DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
 RANKS = ("tp", "pp", "dp_attention")
 OTHERS = ("lora", "quantization", "grammars", "host_tier", "disaggregation", "deterministic", "memory_release")
-OTHERS += ("disk_tier", "thinking_budget")
+OTHERS += ("disk_tier", "thinking_budget", "routed_experts", "logit_processors")
 
 # There is nothing to run: no supported family has both, or the two are values of one flag.
 ABSENT = [
     *({"recurrent", "windows"}, {"recurrent", "latent"}, {"windows", "latent"}, {"windows", "NEXTN"}),
     *({kind, other} for kind in ("shared_kv", "chunks") for other in ("recurrent", "latent", "NEXTN")),
     *({"chunks", other} for other in ("windows", "pictures", "shared_kv")),
+    {"routed_experts", "experts"},  # the first brings the second
     {"recurrent", "EAGLE"},  # for the families with recurrent layers, EAGLE means NEXTN
     *({own, other} for own in ("mamba", "short_conv") for other in {*MODEL, "NEXTN"} - {"experts"}),
     *map(set, combinations(DRAFTERS, 2)),
 ]
 NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization", "mamba", "short_conv"}
-CHANGE_THE_ANSWER = {"quantization", "lora", "grammars", "thinking_budget"}
+CHANGE_THE_ANSWER = {"quantization", "lora", "grammars", "thinking_budget", "logit_processors"}
 PAIRS = [pair for pair in combinations(MODEL + DRAFTERS + RANKS + OTHERS, 2) if set(pair) not in ABSENT]
 MANY_AT_ONCE = [
-    ("shared_kv", "experts", "NGRAM", "lora", "quantization", "host_tier"),
+    ("shared_kv", "routed_experts", "NGRAM", "lora", "quantization", "host_tier"),
     ("mamba", "experts", "NGRAM", "quantization", "lora", "host_tier"),
-    ("short_conv", "EAGLE3", "lora", "disk_tier"),
+    ("short_conv", "EAGLE3", "lora", "disk_tier", "logit_processors"),
     ("recurrent", "NEXTN", "host_tier", "thinking_budget"),
     ("tp", "host_tier", "disaggregation", "thinking_budget"),
-    ("recurrent", "experts", "NEXTN", "quantization", "lora", "grammars", "host_tier", "disaggregation"),
+    ("recurrent", "routed_experts", "NEXTN", "quantization", "lora", "grammars", "host_tier", "disaggregation"),
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "host_tier", "disaggregation", "memory_release"),
 ]
 OUTSIDE_THE_PAIRS = [
@@ -80,6 +82,7 @@ ROOMS = count(step=100)
 
 def choose_family(features):
     """The model type and its shape. With pictures, the shape is that of the language model."""
+    features |= {"experts"} if "routed_experts" in features else set()
     if "shared_kv" in features:  # with per-layer embeddings
         experts = GEMMA4_EXPERTS | {"top_k_experts": 6 if HAS_GPU else 2} if "experts" in features else {}
         return ("gemma4-e", {}) if "pictures" in features else ("gemma4_text", experts | GEMMA4_E)
@@ -161,6 +164,8 @@ class Model:
         """Those that change the answer."""
         settings = {"model_path": self.path, **SIZES} | ({"quantization": "int8"} if "quantization" in features else {})
         settings |= {"reasoning_parser": "qwen3"} if "thinking_budget" in features else {}
+        settings |= {"enable_return_routed_experts": "routed_experts" in features}
+        settings |= {"logit_processors": ["fresh=transformers:NoRepeatNGramLogitsProcessor"]}
         return settings | ({"lora_paths": {"a": str(self.folder / "lora")}} if "lora" in features else {})
 
     def list_calls(self, features):
@@ -170,6 +175,8 @@ class Model:
         params.append({"temperature": 0, "logit_bias": {"70": 30}})
         if "grammars" in features:
             params[1] = params[1] | {"regex": r"[a-z]{3} and then [^q]{4} or [0-9]+"}
+        if "logit_processors" in features:
+            params[:3] = [each | {"custom_params": {"fresh": {"ngram_size": 1}}} for each in params[:3]]
         opener = "<think>" if "thinking_budget" in features else ""
         if opener:
             params = [each | {"max_thinking_tokens": budget} for each, budget in zip(params, (0, 2, 3, 5), strict=True)]
@@ -177,6 +184,7 @@ class Model:
         fields = {
             "sampling_params": [each | {"max_new_tokens": 14 + len(opener), "ignore_eos": True} for each in params]
         }
+        fields["return_routed_experts"] = "routed_experts" in features
         if self.mark:
             size = (180, 10) if self.family == "gemma4-e" else (24, 24)  # which it gives the fewest features
             fields["image_data"] = [seeing.noise(seed, *size) for seed in range(4)]
@@ -186,7 +194,7 @@ class Model:
         return [fields | {"prompt": each, "return_logprob": True} for each in prompts]
 
     def answer_plainly(self, features):
-        key = features & CHANGE_THE_ANSWER
+        key = features & {*CHANGE_THE_ANSWER, "routed_experts"}
         if key not in self.answers:
             reference = {"device": "cpu", "dtype": "float32", "attention_backend": "torch_native"}
             plain = {"dtype": self.choose_dtype(key)} if "quantization" in key else reference
@@ -245,7 +253,7 @@ def serve(model, features, folder):
             for engine in engines:
                 engine.release_memory_occupation()
                 worker = engine._frontend._transport._core.worker
-                assert not any(pool.untyped_storage().nbytes() for pool in worker.runner.pools + worker.draft_pools)
+                assert not any(pool.untyped_storage().nbytes() for pool in worker.pools)
                 engine.resume_memory_occupation()
         return generate(documents) + generate(questions), engines[-1].get_server_info()
 
@@ -255,6 +263,7 @@ def count_agreeing(reply, expected, tolerance):
     ours, theirs = (each["meta_info"]["output_token_logprobs"] for each in (reply, expected))
     num_same = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a[1] != b[1]), len(theirs))
     assert HAS_GPU or reply["output_ids"] == expected["output_ids"]
+    assert HAS_GPU or reply["meta_info"].get("routed_experts") == expected["meta_info"].get("routed_experts")
     assert [a[0] for a in ours[:num_same]] == pytest.approx([b[0] for b in theirs[:num_same]], abs=tolerance)
     return num_same
 
@@ -294,6 +303,8 @@ def test_features_compose(features, find_model, monkeypatch, tmp_path):
         assert min(num_cached[4:]) >= 32 and any(copy.is_load for copy in loads)
     if features.intersection(DRAFTERS):
         assert info["internal_states"][0]["avg_spec_accept_length"] > 1.05
+    if "routed_experts" in features:
+        assert all(any(base64.b64decode(reply["meta_info"]["routed_experts"])) for reply in replies)
     if "thinking_budget" in features:
         assert all("</think>" in reply["text"] for reply in replies)
     for feature in features & CHANGE_THE_ANSWER:

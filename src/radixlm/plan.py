@@ -129,3 +129,4 @@ class Result(Struct, frozen=True):
     accepted: dict[int, list[int]] = {}  # the accepted draft tokens, which come before the sampled one
     accepted_logprobs: dict[int, list[Logprob]] = {}
     copied: int = 0  # the latest ticket whose copies had ended by then
+    routed_experts: dict[int, tuple[int, list[bytes]]] = {}  # a position, and the picks from there on

@@ -29,6 +29,7 @@ class Sampling(Struct, frozen=True):
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias), ids distinct
     bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the output may not complete
+    processors: tuple[tuple[str, bytes], ...] = ()  # registered logit processors: the name, and its arguments as JSON
 
 
 class Stopping(Struct, frozen=True):
@@ -39,6 +40,7 @@ class Stopping(Struct, frozen=True):
     token_ids: frozenset[int] = frozenset()  # the model's own included; empty under `ignore_eos`
     strings: tuple[str, ...] = ()
     keep_match: bool = False  # leave the stop string or token in the text
+    patterns: tuple[str, ...] = ()  # regular expressions; their match stays in the text
 
 
 class LogprobQuery(Struct, frozen=True):
@@ -48,6 +50,9 @@ class LogprobQuery(Struct, frozen=True):
     num_top: int = 0
     token_ids: tuple[int, ...] = ()
     wants_ranks: bool = False
+    wants_entropy: bool = False
+    # If not 0: list the tokens that top-k, top-p and min-p keep, up to so many in all, and normalise over those.
+    max_kept_tokens: int = 0
 
 
 class Grammar(Struct, frozen=True):
@@ -135,6 +140,7 @@ class Request(Struct, frozen=True, tag=True):
     reasoning: ReasoningLimit | None = None
     embeddings: bytes | None = None  # float32 [position, hidden], in place of those of the prompt's tokens
     hidden_states: Literal["all", "last"] | None = None  # of the positions computed, those to report
+    routed_experts_start: int | None = None  # report the experts of the positions from here on; None reports none
     unbroken: tuple[tuple[int, int], ...] = ()  # (start, end) of runs of the prompt inside which no chunk may end
     branch_points: tuple[int, ...] = ()  # positions at which later prompts are likely to leave this one
     media: tuple[PlacedMedia, ...] = ()  # in the order of the prompt
@@ -227,7 +233,7 @@ RULED_OUT = -(2.0**100)  # the logprob of a token that a grammar forbids: finite
 RANKED = struct.Struct("=fi")  # a logprob and its token id
 
 
-class Logprob(Struct, frozen=True, array_like=True, gc=False):
+class Logprob(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """The distribution at one position, as far as a `LogprobQuery` asked for it.
 
     Its lists are packed, because a request may hold millions of entries, and as Python objects each takes 120 bytes.
@@ -238,6 +244,8 @@ class Logprob(Struct, frozen=True, array_like=True, gc=False):
     packed_top: bytes = b""
     packed_chosen: bytes = b""
     rank: int = 0  # 1 for the best token; 0 unless the query wants ranks
+    entropy: float = 0.0
+    packed_kept: bytes = b""  # int32 token ids; empty if they are not wanted, or if a grammar forced the token
 
     @classmethod
     def of(cls, token_id: int, value: float, top: list[tuple[float, int]], chosen: list[float]) -> Logprob:
@@ -283,6 +291,7 @@ class Output(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
     hidden_states: bytes | None = None  # whole, in the last output: float32 [position, hidden]
     num_accepted: int | None = None  # under speculation: how many of its tokens so far were drafts
     weight_version: str = DEFAULT_VERSION
+    routed_experts: bytes | None = None  # whole, in the last output: int16 [position, layer, pick]
 
 
 class Flushed(Struct, frozen=True, tag=True):
@@ -386,6 +395,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     markers: dict[MediaKind, MediaPlaceholder] = {}  # for each kind of file that it takes
     needs_token_ids: bool = False  # besides their embeddings, so that it cannot take `input_embeds`
     has_snapshots: bool = False  # it has recurrent layers, whose prefixes are reused only up to a snapshot
+    num_routed_values: int = 0  # under --enable-return-routed-experts: the layers times the experts that each picks
 
     @property
     def max_prompt_length(self) -> int:

@@ -64,8 +64,8 @@ def make_mixture(kernels, name):
     for layer in router, bank:
         layer.load(kernels, source, parts)
     norm = Norm(torch.ones(hidden, device=kernels.device), 0.0)
-    return lambda x, slots=None, add_to=None: kernels.ops(MoeOps).apply(
-        x, norm, router.scorer, bank.bank, slots, add_to
+    return lambda x, slots=None, add_to=None, picks=None: kernels.ops(MoeOps).apply(
+        x, norm, router.scorer, bank.bank, slots, add_to, picks
     )
 
 
@@ -91,6 +91,15 @@ def test_triton_matches_the_reference(make_triton, name, dtype):
         total = x.to(kernels.dtype) / 8
         assert tuned(x.to(kernels.dtype), add_to=total) is total
         assert_close(total, x / 8 + reference(x), kernels.dtype, count // 100)
+
+
+def test_triton_keeps_the_picks_that_the_reference_does(make_triton):
+    kernels, routing, found = make_triton(torch.float32), MIXTURES["plain"][0], []
+    for own in kernels, Kernels(kernels.device, torch.float32):
+        width, picks = own.ops(MoeOps).count_columns(routing), torch.zeros(256, dtype=torch.int32, device=own.device)
+        make_mixture(own, "plain")(make_rows(3, "plain", own.device), picks=picks)
+        found.append(picks[: 3 * width].view(3, width)[:, : routing.top_k].sort().values.tolist())
+    assert found[0] == found[1] and found[0][0] != found[0][1]
 
 
 def test_triton_skips_padding_rows_and_survives_bad_ones(make_triton):

@@ -25,9 +25,9 @@ REFUSED = {
     "include_reasoning": (False, True, "separate_reasoning"),
     "chat_template": ("{{ 1 }}", "", "--chat-template"),
     "mm_processor_kwargs": ({"max_pixels": 1}, {}, "detail"),
-    "return_routed_experts": (True, False, "leave it out"),
+    "return_indexer_topk": (True, False, "leave it out"),
     "use_audio_in_video": (True, False, "send text"),
-    "stop_regex": ("a", None, "use stop"),
+    "custom_logit_processor": ("a", None, "--logit-processors"),
 }
 # What sglang-router, LiteLLM and vLLM's routers add to the bodies that they forward.
 BOOKKEEPING = {"model": None, "stream": None, "top_k": -1, "no_logs": False, "return_bytes": False, "log_metrics": True}

@@ -12,6 +12,7 @@ import msgspec
 from radixlm.config.access import check_access
 from radixlm.config.adapters import parse_paths, spell_paths
 from radixlm.config.kv_events import KVEventsConfig
+from radixlm.config.logit_processors import parse_processors
 from radixlm.config.options import flag, sort_options
 from radixlm.config.ranks import check_ranks
 from radixlm.errors import StartupError
@@ -304,6 +305,10 @@ class ServerArgs:
         False, "Stream /generate as deltas, not as the whole text so far.", aliases=("stream_output",)
     )
     enable_return_hidden_states: bool = option(False, "Let requests ask for hidden states.")
+    enable_return_routed_experts: bool = option(False, "Let requests ask which experts each token was routed to.")
+    logit_processors: tuple[str, ...] | None = option(
+        None, "Logit processors that requests may choose in custom_params, each as name=module:class."
+    )
 
     # Pictures and video
     mm_process_config: str = option("{}", "A JSON object of options for the image and video processors.", is_json=True)
@@ -383,6 +388,7 @@ class ServerArgs:
         check_ranks(self)
         check_access(self)
         KVEventsConfig.parse(self.kv_events_config)
+        parse_processors(self.logit_processors)
         if self.quantization and self.torchao_config:
             raise StartupError("give --quantization or --torchao-config, not both")
         if self.chunked_prefill_size == 0:

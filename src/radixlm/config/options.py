@@ -11,7 +11,7 @@ from radixlm.errors import StartupError
 _FEATURES = {
     "accepting drafts that the model did not choose": "speculative_accept_threshold_single "
     "speculative_accept_threshold_acc",
-    "a custom logit processor": "enable_custom_logit_processor",
+    "code in a request (the operator can register --logit-processors)": "enable_custom_logit_processor",
     "a custom weight loader": "custom_weight_loader",
     "exporting traces": "enable_trace",
     "another tokenizer implementation": "tokenizer_mode",

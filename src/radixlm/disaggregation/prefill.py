@@ -65,7 +65,7 @@ class PrefillConnector(KVConnector):
                     return IN_USE
                 self._rooms[request.bootstrap.room] = self._running[request.rid] = Room()
         stopping = Stopping(min(request.stopping.max_new_tokens, 1))
-        return structs.replace(request, stopping=stopping, grammar=None, hidden_states=None)
+        return structs.replace(request, stopping=stopping, grammar=None, hidden_states=None, routed_experts_start=None)
 
     def store(self, request: Request, alloc: Allocation, tokens: array[int], num_computed: int) -> None:
         if room := self._running.get(request.rid):

@@ -43,6 +43,7 @@ class ModelSharding:
         self._stages: list[range] = []  # their blocks
         self._vocabularies: list[ShardedVocabulary] = []
         self._has_wide_norms = False
+        self._everyone: Communicator
         self._within: Communicator  # the stage
         self._across: Communicator  # the stages
         self._heads: Communicator  # the ranks that divide attention's heads, if its norms span them
@@ -94,7 +95,7 @@ class ModelSharding:
         def form(ranks: Sequence[int]) -> Communicator:
             return group.create_communicator(ranks, device, uses_nccl=uses_nccl)
 
-        self._within = self._across = everyone = form(range(group.size))
+        self._within = self._across = self._everyone = form(range(group.size))
         if 1 < tp_size < group.size:
             self._within = form(range(self._stage * tp_size, (self._stage + 1) * tp_size))
             self._across = form(range(self._partition.place, group.size, tp_size))
@@ -102,7 +103,7 @@ class ModelSharding:
         if self.dp_rank is not None and self._has_wide_norms:
             place, count = self._partitions["mixer"]
             self._heads = form(range(group.rank - place, group.rank - place + count))
-        return cast(Kernels, collectives.VocabParallelKernels(kernels, self._vocabularies, everyone))
+        return cast(Kernels, collectives.VocabParallelKernels(kernels, self._vocabularies, self._everyone))
 
     def add_collectives(self, model: Decoder, tapped_layers: Collection[int]) -> None:
         """Add the all-reduces and pipeline broadcasts. Every stage gets the inputs of the `tapped_layers`."""
@@ -116,6 +117,16 @@ class ModelSharding:
                 if layer == layers[-1] or layer + 1 in tapped_layers:
                     blocks[layer] = collectives.BroadcastBlock(blocks[layer], stage, self._across)
         model.blocks = blocks
+
+    @property
+    def divides_caches(self) -> bool:
+        """Whether rank 0 lacks the pages of some layers or of some requests."""
+        return self._args.pp_size > 1 or self.dp_rank is not None
+
+    def merge_caches(self, x: torch.Tensor) -> torch.Tensor:
+        """Add up `x` over the stages and attention groups, in place. The ranks within each have equal values."""
+        self._everyone.all_reduce(x.zero_() if self._partitions["mixer"].place else x)
+        return x
 
     def _check(self, model: Decoder) -> None:
         args = self._args

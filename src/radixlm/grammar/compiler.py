@@ -96,7 +96,8 @@ class GrammarCompiler:
 
     def _conclude(self, request: Request, grammar: Grammar, built: Future[LLMatcher]) -> GrammarMatcher | Finish:
         if (error := built.exception()) is None:
-            jumps = self._jumps and not request.hidden_states  # a last jump would leave its positions uncomputed
+            # A last jump would leave its positions uncomputed.
+            jumps = self._jumps and not request.hidden_states and request.routed_experts_start is None
             return GrammarMatcher(built.result(), grammar.field, jumps=jumps)
         self._cache.pop(grammar, None)  # it may only have met a busy machine
         if isinstance(error, GrammarError):

@@ -65,6 +65,9 @@ class MoeOps(Ops):
     def prepare(self, experts: ExpertWeights) -> None:
         """Compile the kernels for these weights now, so that no request waits for them."""
 
+    def count_columns(self, routing: Routing) -> int:
+        return routing.num_picks
+
     def apply(
         self,
         x: Tensor,
@@ -73,11 +76,17 @@ class MoeOps(Ops):
         experts: ExpertWeights,
         slots: Tensor | None,
         add_to: Tensor | None,
+        kept_picks: Tensor | None = None,
     ) -> Tensor:
-        """The mixture of norm(x), added in place to `add_to` if that is given. Rows of slot -1 may be skipped."""
+        """The mixture of norm(x), added in place to `add_to` if that is given. Rows of slot -1 may be skipped.
+
+        `kept_picks` is a flat int32 buffer. It gets `count_columns` values for each row, which begin with its experts.
+        """
         normed = self.kernels.normalize(x, norm) if norm else x
         x, scored = normed, self.kernels.normalize(x, router.norm) if router.norm else normed
         picks, weights = route(functional.linear(scored.float(), router.matrix.weight.float()), router)
+        if kept_picks is not None:
+            kept_picks[: picks.numel()] = picks.flatten()
         y = torch.zeros_like(x, dtype=torch.float32)
         for expert in picks.unique().tolist():  # waits for the device
             if experts.held and expert not in experts.held:

@@ -3,6 +3,7 @@
     kind                            a page holds                      needed to resume at position n
     full or latent attention        `page_size` positions             every page before n
     sliding-window attention        the same                          the pages of the last `window` - 1 positions
+    routed experts                  the same                          every page before n
     a drafter's keys                the same                          every page before n
     recurrent state                 a snapshot at the page's end      the snapshot at n
 
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """The model's attention groups come first, then the drafter's, then the recurrent one."""
+    """The model's attention groups come first, then the routed experts', the drafter's, and the recurrent one."""
 
     num_pages: int
     window: int | None = None  # a token attends to this many positions, its own included

@@ -234,14 +234,20 @@ def _pad(x: Tensor) -> Tensor:
 class MoE:
     router: Router
     experts: FusedExperts
+    picks: Tensor | None = field(default=None, repr=False)  # see `kept_picks` of `MoeOps.apply`
+
+    @property
+    def scorer(self) -> RouterWeights:
+        """The router of `experts.bank`."""
+        return self.router.scorer if self.experts.apart is None else self.router.halves[0]
 
     def __call__(self, x: Tensor, batch: Batch, norm: Norm, add_to: Tensor | None) -> Tensor:
         slots = batch.rows.slots if batch.output_rows is None else None  # else `x` may hold only some of the rows
         apply, bank, apart = batch.kernels.ops(MoeOps).apply, self.experts.bank, self.experts.apart
         if apart is None:
-            return apply(x, norm, self.router.scorer, bank, slots, add_to)
-        x, (routed, shared) = batch.kernels.normalize(x, norm), self.router.halves  # once, as `add_to` may be `x`
-        return apply(x, None, shared, apart, slots, apply(x, None, routed, bank, slots, add_to))
+            return apply(x, norm, self.scorer, bank, slots, add_to, self.picks)
+        x, shared = batch.kernels.normalize(x, norm), self.router.halves[1]  # once, as `add_to` may be `x`
+        return apply(x, None, shared, apart, slots, apply(x, None, self.scorer, bank, slots, add_to, self.picks))
 
 
 def find_mixtures(blocks: Sequence[object]) -> list[MoE]:

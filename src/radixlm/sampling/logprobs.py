@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from msgspec.structs import replace
+from numpy.typing import NDArray
 from torch import Tensor
 
 from radixlm.kernels.transfer import download, upload
@@ -18,15 +20,27 @@ def count_slice_rows(vocab_size: int, device: torch.device) -> int:
 class Readout:
     """Computes the logprobs that `queries` ask for, one for each row. `token_ids` are the sampled or prompt tokens."""
 
-    def __init__(self, logits: Tensor, token_ids: Tensor, queries: Sequence[LogprobQuery]) -> None:
+    def __init__(
+        self, logits: Tensor, token_ids: Tensor, queries: Sequence[LogprobQuery], filters: Tensor | None = None
+    ) -> None:
+        """`filters` are the rows of `Tables.sampling` that chose the tokens, if they were sampled."""
         self._queries = queries
         wanted = np.zeros((len(queries), max(len(query.token_ids) for query in queries)), np.int64)
         for row, query in zip(wanted, queries, strict=True):
             row[: len(query.token_ids)] = query.token_ids
         logprobs = _log_softmax(logits).clamp_(min=RULED_OUT)
-        top = _find_best(logprobs, min(max(query.num_top for query in queries), logits.shape[1]))
         # The ids are garbage while warm-up only compiles kernels, and a bad index is fatal to a CUDA context.
-        values = logprobs.gather(1, token_ids.long().clamp_(0, logits.shape[1] - 1)[:, None])[:, 0]
+        columns = token_ids.long().clamp_(0, logits.shape[1] - 1)[:, None]
+        self._entropies = self._kept = None
+        if filters is not None and any(query.wants_entropy for query in queries):
+            self._entropies = download(torch.special.entr(logprobs.exp()).sum(dim=1))
+        if filters is not None and (listed := [row for row, query in enumerate(queries) if query.max_kept_tokens]):
+            rows = upload(np.array(listed), logits.device)
+            kept = _find_kept(logprobs[rows], filters[rows]).scatter_(1, columns[rows], True)
+            logprobs[rows] = _log_softmax(logits[rows].masked_fill_(~kept, -torch.inf)).clamp_(min=RULED_OUT)
+            self._kept = listed, download(_pack_bits(kept))
+        top = _find_best(logprobs, min(max(query.num_top for query in queries), logits.shape[1]))
+        values = logprobs.gather(1, columns)[:, 0]
         chosen = logprobs.gather(1, upload(wanted, logits.device)) if wanted.size else logprobs[:, :0].clone()
         self._columns = [download(column) for column in (token_ids, values, *top, chosen)]
         wants_ranks = any(query.wants_ranks for query in queries)
@@ -41,7 +55,7 @@ class Readout:
         counts, wanted = (top_values > RULED_OUT).sum(axis=1).tolist(), wanted.astype(np.float32, copy=False)
         ranks = [0] * len(counts) if self._ranks is None else self._ranks.tolist()
         rows = zip(self._queries, token_ids.tolist(), values.tolist(), top, counts, wanted, ranks, strict=True)
-        return [
+        found = [
             Logprob(
                 token,
                 value,
@@ -51,6 +65,37 @@ class Readout:
             )
             for query, token, value, best, count, chosen, rank in rows
         ]
+        if self._entropies is not None:
+            found = [replace(at, entropy=each) for at, each in zip(found, self._entropies.tolist(), strict=True)]
+        if self._kept is not None:
+            for row, bits in zip(self._kept[0], self._kept[1].numpy(), strict=True):
+                found[row] = replace(found[row], packed_kept=_list_bits(bits).astype(np.int32).tobytes())
+        return found
+
+
+def _find_kept(logprobs: Tensor, filters: Tensor) -> Tensor:
+    """The tokens that pass top-k, top-p and min-p, by the rules of `Kernels.sample`. A greedy row keeps none.
+
+    The sampling kernel adds in another order, so at the edge of top-p it may choose a token that is not among these.
+    """
+    temperatures, top_k, top_p, min_p = filters.split(1, dim=1)
+    ranked, width = logprobs.sort(dim=1, descending=True).values, logprobs.shape[1]
+    last = (ranked[:, :-1].exp().cumsum(dim=1) < top_p).sum(dim=1, keepdim=True).where(top_p < 1, width - 1)
+    least = ranked.gather(1, last.minimum(top_k.long().where(top_k > 0, width) - 1))
+    least = least.maximum(ranked[:, :1] + min_p.log())
+    return (logprobs >= least) & (logprobs > RULED_OUT) & (temperatures > 0)
+
+
+def _pack_bits(mask: Tensor) -> Tensor:
+    """The number of kept tokens is not known without waiting for the device, so the whole mask is downloaded."""
+    octets = torch.nn.functional.pad(mask, (0, -mask.shape[1] % 8)).view(len(mask), -1, 8).byte()
+    return (octets << torch.arange(8, dtype=torch.uint8, device=mask.device)).sum(dim=2, dtype=torch.uint8)
+
+
+def _list_bits(octets: NDArray[np.uint8]) -> NDArray[np.intp]:
+    used = octets.nonzero()[0]
+    indices, bits = np.unpackbits(octets[used, None], axis=1, bitorder="little").nonzero()
+    return used[indices] * 8 + bits
 
 
 def _log_softmax(logits: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from radixlm.kernels.operands import Ints, Tables
 from radixlm.kernels.transfer import upload
 from radixlm.sampling.adjust import Adjustment, adjust
 from radixlm.sampling.logprobs import Readout, count_slice_rows
+from radixlm.sampling.processors import LogitProcessors
 from radixlm.types import LogprobQuery, Request
 
 
@@ -30,7 +31,8 @@ class SampleTargets(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, tables: Tables) -> None:
+    def __init__(self, kernels: Kernels, tables: Tables, processors: LogitProcessors | None = None) -> None:
+        self._processors = processors
         self._kernels = kernels
         self._tables = tables
         self._adjustments: dict[int, Adjustment] = {}  # by slot, like the next
@@ -41,6 +43,8 @@ class Sampler:
     def admit(self, slot: int, request: Request) -> None:
         self._adjustments.pop(slot, None)
         self._queries.pop(slot, None)
+        if self._processors:
+            self._processors.admit(slot, request)
         if Adjustment.is_needed(request):
             self._adjustments[slot] = Adjustment(request)
         if request.logprobs is not None:
@@ -61,6 +65,8 @@ class Sampler:
             adjustments = [self._adjustments[slot] for slot in some]
             adjust(adjusted, self._device_slots[rows], lengths, adjustments, self._tables)
             logits[rows] = adjusted
+        if self._processors:
+            self._processors.apply(logits, slots, places, tables.num_tokens, self._tables.tokens)
         if masks is not None:
             rows_of = {slot: count(row) for row, slot in reversed(list(enumerate(slots)))}
             rows = upload(np.array([next(rows_of[slot]) for slot in masks.slots], np.int32), logits.device)
@@ -70,9 +76,9 @@ class Sampler:
 
         readouts = []
         for rows, some in self._slices(logits, self._queries):
-            temperatures = self._tables.sampling[self._device_slots[rows], :1]
-            scaled = logits[rows].div_(temperatures.where(temperatures > 0, 1.0))
-            readouts.append((some, Readout(scaled, token_ids[rows], [self._queries[slot] for slot in some])))
+            filters = self._tables.sampling[self._device_slots[rows]]
+            scaled = logits[rows].div_(filters[:, :1].where(filters[:, :1] > 0, 1.0))
+            readouts.append((some, Readout(scaled, token_ids[rows], [self._queries[slot] for slot in some], filters)))
         return token_ids, readouts
 
     def _slices(self, logits: Tensor, wanted: Container[int]) -> Iterator[tuple[Tensor, list[int]]]:

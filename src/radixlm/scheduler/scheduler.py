@@ -160,6 +160,9 @@ class Scheduler:
     def commit(self, plan: Plan, result: Result) -> list[Sequence]:
         """Apply the oldest uncommitted plan. Returns the sequences that got a token or ended."""
         step, self._copied = self._in_flight.popleft(), result.copied
+        for seq, alloc in step.batch if result.routed_experts else ():  # first, since a draft may end the sequence
+            if seq.alloc is alloc and alloc.slot in result.routed_experts:
+                seq.add_routed_experts(*result.routed_experts[alloc.slot])
         advanced = self._accept_drafts(self.drafts, step, result) if self.drafts and step.batch else []
         grammar_seconds, has_window = 0.0, self.caches[0].has_window
         for (slot, planned_start, length, _), (seq, alloc) in zip(plan.spans, step.batch, strict=True):

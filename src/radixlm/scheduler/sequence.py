@@ -56,6 +56,7 @@ class Sequence:
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
         self.hidden_states: list[bytes] = []
+        self.routed_experts: list[bytes] = []  # by position, from `request.routed_experts_start` on
         self.finish: Finish | None = None
 
     @property
@@ -87,6 +88,10 @@ class Sequence:
         self.hidden_states += vectors
         if self.request.hidden_states == "last":
             del self.hidden_states[:-1]
+
+    def add_routed_experts(self, first: int, rows: list[bytes]) -> None:
+        """A position that is computed again after a retraction keeps the picks that its logprob came from."""
+        self.routed_experts += rows[(self.request.routed_experts_start or 0) + len(self.routed_experts) - first :]
 
     def append(self, token_id: int) -> Finish | None:
         """Take a sampled token, and any that the grammar forces after it. Says whether they are the last."""

@@ -17,7 +17,7 @@ from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.input_processor import RequestGroup
 from radixlm.engine.frontend.inputs import PromptOptions
 from radixlm.engine.frontend.media_inputs import FIELDS, refuse_kind
-from radixlm.engine.frontend.prompts import PromptBatch, check_countable
+from radixlm.engine.frontend.prompts import PromptBatch, check_countable, check_token_ids
 from radixlm.engine.frontend.sampling_params import Constraint, SamplingParams
 from radixlm.engine.frontend.validation import parse, renaming_errors
 from radixlm.errors import RequestError
@@ -28,6 +28,7 @@ from radixlm.types import LogprobQuery, MediaKind, Output
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
 VERBOSITY_PROMPTS = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}
+NUM_DECODED_TOKENS = 1024
 ATTACHMENTS = {"image_url": "A picture", "video_url": "A video", "input_audio": "A recording", "file": "A file"}
 
 
@@ -55,6 +56,7 @@ class ChatBody(GenerationBody):
     add_special_tokens: bool = False  # on top of those that the template writes
     separate_reasoning: bool = True
     stream_reasoning: bool = True
+    input_ids: Annotated[list[int], Meta(min_length=1)] | None = None  # the prompt, in place of the template's
 
 
 class ChatPipeline:
@@ -80,9 +82,12 @@ class ChatPipeline:
         self._num_tokens = Counter[int]()
         self.num_reasoning_tokens = 0  # of the requests that have finished
 
-    def make_requests(self, logprobs: LogprobQuery | None = None, *, hidden_states: bool = False) -> RequestGroup:
+    def make_requests(
+        self, logprobs: LogprobQuery | None = None, *, hidden_states: bool = False, experts_start: int | None = None
+    ) -> RequestGroup:
         with renaming_errors(self._field_names):
-            options = PromptOptions(self._final_params(), logprobs, "last" if hidden_states else None, self._spec)
+            states: Literal["last"] | None = "last" if hidden_states else None
+            options = PromptOptions(self._final_params(), logprobs, states, self._spec, experts_start)
             return self._body.make_requests(self._frontend, self._as_batch(), options)
 
     def tokenize(self) -> list[int]:
@@ -90,7 +95,9 @@ class ChatPipeline:
         check_countable(self._body.MESSAGES_FIELD, self.prompt)
         batch = self._as_batch()
         if not batch.files:
-            return next(self._tokenizer.encode([self.prompt], add_special_tokens=batch.add_special_tokens))
+            return self._body.input_ids or next(
+                self._tokenizer.encode([self.prompt], add_special_tokens=batch.add_special_tokens)
+            )
         with renaming_errors(self._field_names):
             token_ids, _ = next(self._frontend.input_processor.prompts.expand(batch))
         return list(token_ids)
@@ -120,15 +127,17 @@ class ChatPipeline:
             self.num_reasoning_tokens += min(len(token_ids), self._num_tokens[index])
 
     def _render(self, conversation: Conversation) -> tuple[str, ReplySpec]:
-        if not 1 <= len(conversation.messages) <= MAX_MESSAGES:
+        given_ids = self._body.input_ids
+        if not (conversation.messages or given_ids) or len(conversation.messages) > MAX_MESSAGES:
             raise RequestError("messages", f"a conversation must have from 1 to {MAX_MESSAGES} messages")
-        format, constraint, last = self._tokenizer.chat.format, self._params.constraint, conversation.messages[-1]
+        format, constraint = self._tokenizer.chat.format, self._params.constraint
         tools, mode = _callable_tools(conversation), conversation.tool_mode
         listed = {tool["function"]["name"] for tool in conversation.tools} if mode == "named" else set(tools)
         listed -= conversation.unlisted_tools.difference(conversation.tool_names)
         shown = [tool for tool in conversation.tools if tool["function"]["name"] in listed]
-        prompt = self._apply_template(conversation, shown)
-        begun = last.text if conversation.continue_final_message and last.role == "assistant" else None
+        prompt = self._decode(given_ids, conversation) if given_ids else self._apply_template(conversation, shown)
+        last = conversation.messages[-1] if conversation.messages else None
+        begun = last.text if conversation.continue_final_message and last and last.role == "assistant" else None
         spec = ReplySpec(
             format,
             ReplyStart.after(prompt, format, begun),
@@ -146,6 +155,13 @@ class ChatPipeline:
             raise RequestError(constraint.field, problem)
         # The client's grammar describes the whole reply, which leaves no room for reasoning.
         return prompt + spec.skip_reasoning_text, replace(spec, start=ReplyStart.ANSWER)
+
+    def _decode(self, input_ids: list[int], conversation: Conversation) -> str:
+        """The end of a prompt that the client has tokenised. It tells whether the reply starts with reasoning."""
+        if conversation.messages and self._frontend.ready.markers:
+            self._apply_template(conversation, [])  # which collects the files
+        check_token_ids("input_ids", input_ids, self._frontend.ready.vocab_size)
+        return self._tokenizer.decode(input_ids[-NUM_DECODED_TOKENS:], skip_special_tokens=False)
 
     def _apply_template(self, conversation: Conversation, tools: list[dict[str, Any]]) -> str:
         renderer, markers = self._tokenizer.chat, self._frontend.ready.markers
@@ -180,6 +196,8 @@ class ChatPipeline:
         return variables | given
 
     def _as_batch(self) -> PromptBatch:
+        if self._body.input_ids:
+            return PromptBatch.of("input_ids", self._body.input_ids, files=self._files)
         # A vision processor's template may leave the BOS to the tokenizer, as LLaVA's does.
         lacks_bos = self._frontend.ready.markers and not self.prompt.startswith(self._tokenizer.info["bos_token"] or "")
         return PromptBatch.of("text", self.prompt, self._body.add_special_tokens or bool(lacks_bos), self._files)

@@ -118,6 +118,10 @@ class GenerationBody(CallOptions, kw_only=True):
         return params.with_constraint(constraint) if constraint else params
 
     def make_requests(self, frontend: Frontend, batch: PromptBatch, options: PromptOptions) -> RequestGroup:
+        if options.params.wants_kept_tokens:
+            raise RequestError("custom_params", "only /generate can return the kept tokens")
+        if options.routed_experts_start is not None and len(batch.values) * options.params.n > 1:
+            raise RequestError("return_routed_experts", "a reply here has room for one choice's; use /generate")
         adapter = frontend.admin.name_adapter(self.adapter_source, frontend.model_name)
         call = structs.replace(self, lora_path=adapter) if adapter else self
         with renaming_errors({"lora_path": "model"} if adapter else {}):

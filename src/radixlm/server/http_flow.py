@@ -298,7 +298,7 @@ class ModelResponse(Response):
     async def _wait_for_refusal(self, job: Job) -> list[IndexedOutput]:
         """The first outputs, if they come soon. A refusal by the engine core is raised while it can be a status."""
         first, has_queue_limit = self._writer.group.requests[0], self._frontend.args.max_queued_requests is not None
-        may_be_refused = has_queue_limit or first.grammar or first.media or first.bootstrap
+        may_be_refused = has_queue_limit or first.grammar or first.media or first.bootstrap or first.sampling.processors
         with suppress(TimeoutError):
             async with asyncio.timeout(PING_SECONDS if may_be_refused else HEADER_SECONDS):
                 return await job.take_async()

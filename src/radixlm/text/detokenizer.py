@@ -10,6 +10,8 @@ import codecs
 import re
 from typing import TYPE_CHECKING
 
+from radixlm.text.stop_patterns import StopPatterns
+
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
@@ -58,7 +60,10 @@ class TokenTexts(dict[int, str]):
 class TextStream:
     """One request's text. It holds back at most three bytes, and less than its longest stop string."""
 
-    def __init__(self, pieces: TokenTexts, stops: tuple[str, ...], keep_match: bool) -> None:
+    def __init__(
+        self, pieces: TokenTexts, stops: tuple[str, ...], keep_match: bool, patterns: tuple[str, ...] = ()
+    ) -> None:
+        self.patterns = StopPatterns(patterns) if patterns else None
         self.matched: str | None = None
         self._pieces = pieces
         self._stops = stops
@@ -74,7 +79,11 @@ class TextStream:
         if self.is_partial or REPLACEMENT in text:
             text = self._decoder.decode(self._pieces.as_bytes(token_id))
             self.is_partial = bool(self._decoder.getstate()[0])
-        return self._scan(text) if self._stops else text
+        safe = self._scan(text) if self._stops else text
+        if self.patterns and text and self.matched is None and (pattern := self.patterns.search(text)):
+            self.matched = pattern
+            return safe + self._held
+        return safe
 
     def close(self) -> str:
         """Return whatever was held back."""
@@ -110,5 +119,5 @@ class Detokenizer:
         return TextStream(self._pieces[False], (), keep_match=False)
 
     def open(self, request: Request) -> TextStream:
-        stopping = request.stopping
-        return TextStream(self._pieces[request.skip_special_tokens], stopping.strings, stopping.keep_match)
+        stopping, pieces = request.stopping, self._pieces[request.skip_special_tokens]
+        return TextStream(pieces, stopping.strings, stopping.keep_match, stopping.patterns)

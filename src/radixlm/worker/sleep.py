@@ -52,7 +52,7 @@ class Sleeper:
         worker.drop_graphs()
         if "kv_cache" in tags:
             states = [] if runner.states is None else [runner.states]
-            self._freed["kv_cache"].free([*runner.pools, *worker.draft_pools, *states])
+            self._freed["kv_cache"].free([*worker.pools, *states])
         if "weights" in tags and not self._is_host:  # else they are where their backup would be
             stacks = runner.lora.stacks.values() if runner.lora else ()
             self._freed["weights"].free([*weights, *(t for stack in stacks for t in (stack.down, stack.up))])

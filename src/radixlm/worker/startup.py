@@ -12,6 +12,7 @@ import torch
 
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
+from radixlm.config.logit_processors import parse_processors
 from radixlm.distributed import ModelSharding, ProcessGroup
 from radixlm.errors import MemoryShortage, StartupError
 from radixlm.hardware import GIB, choose_device, choose_dtype, measure_memory
@@ -24,11 +25,13 @@ from radixlm.model_runner.recurrent_states import allocate_states, count_state_b
 from radixlm.model_runner.sizing import choose_sizes, divide_memory, fit_states, share_memory
 from radixlm.model_runner.slot_tables import create_tables
 from radixlm.models.pooling import PoolingModel
+from radixlm.sampling.processors import LogitProcessors
 from radixlm.speculative.speculation import Speculation
 from radixlm.worker.host_sizing import create_host_pools
 from radixlm.worker.load_model import WeightLoader, check_before_download
 from radixlm.worker.media_encoder import MediaEncoder
 from radixlm.worker.model_spec import ModelSpec, build_model
+from radixlm.worker.routed_experts import ExpertsLayout, RoutedExperts
 from radixlm.worker.warmup import warm_up, warm_up_two_way
 from radixlm.worker.weight_digest import WeightDigest
 from radixlm.worker.worker import Worker
@@ -65,6 +68,7 @@ def build_worker(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup |
 
 
 def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None) -> WorkerSetup:
+    processors = LogitProcessors(parse_processors(args.logit_processors)) if args.logit_processors else None
     if not Path(args.model_path).is_dir():
         check_before_download(args, checkpoint, ModelSharding(ranks) if ranks else None)
     sharding = ModelSharding(ranks) if ranks else None
@@ -96,6 +100,7 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
 
     # Compile, by warming up in pools of one page.
     began = time.monotonic()
+    experts = _lay_out_experts(spec, minimum) if args.enable_return_routed_experts else None
     if sharding:
         sharding.add_collectives(model, speculation.tapped_layers if speculation else ())
     costs = [(group.count_values(), group.cache.window) for group in group_layers(model)]
@@ -105,7 +110,7 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     runner = ModelRunner(
         model,
         kernels,
-        create_tables(sizes.num_slots, sizes.context_length, len(costs), sizes.page_size, device),
+        create_tables(sizes.num_slots, sizes.context_length, len(costs) + bool(experts), sizes.page_size, device),
         sizes.context_length,
         states=allocate_states(model, num_states, device),
         lora=loader.lora,
@@ -114,7 +119,12 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
         taps=(loader.offloader,) if loader.offloader else (),
     )
     runner.allocate_pools([1] * num_own_groups, sizes.page_size)
-    worker = Worker(spec, runner, sizes, speculation.create_verifier(runner, sizes) if speculation else None)
+    verifier = speculation.create_verifier(runner, sizes) if speculation else None
+    worker = Worker(spec, runner, sizes, verifier, processors)
+    if experts:
+        max_rows = max(sizes.chunk_tokens + sizes.num_slots, verifier.limits.max_rows if verifier else 0)
+        max_rows = max([max_rows, *sizes.graph_sizes])
+        worker.routed_experts = RoutedExperts(runner, experts, sizes.page_size, max_rows, sharding)
     run_warm_up = partial(warm_up, worker, spec.count_step_tokens(sizes))
     kernels.prepare(run_warm_up)
     if spec.picture_tokens:
@@ -132,16 +142,21 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     elif max_tokens is None:
         max_tokens = sizes.num_slots * sizes.context_length + sizes.page_size  # every slot at full length
     costs = [(num_values * kernels.cache_dtype.itemsize, window) for num_values, window in costs]
+    if experts:
+        costs.insert(num_own_groups, (experts.num_values * torch.int16.itemsize, None))
     if args.max_loaded_models and not (args.mem_fraction_static or args.max_total_tokens):
         pool_bytes = share_memory(pool_bytes, args.max_loaded_models, costs, sizes)
     num_pages = minimum(*divide_memory(pool_bytes, max_tokens, costs, sizes))
-    groups = [CacheGroup(num_pages[i], window, is_draft=i == num_own_groups) for i, (_, window) in enumerate(costs)]
+    draft_group = num_own_groups + bool(experts)
+    groups = [CacheGroup(num_pages[i], window, is_draft=i == draft_group) for i, (_, window) in enumerate(costs)]
     if sizes.num_states:
         groups.append(CacheGroup(sizes.num_states - sizes.num_slots, is_recurrent=True))
     runner.allocate_pools(num_pages[:num_own_groups], sizes.page_size)
     if worker.verifier:
         worker.verifier.drafter.allocate_pools(num_pages[-1])
-    pool_bytes = sum(pool.nbytes for pool in runner.pools + worker.draft_pools)
+    if worker.routed_experts:
+        worker.routed_experts.allocate_pool(num_pages[num_own_groups])
+    pool_bytes = sum(pool.nbytes for pool in worker.pools)
 
     # Capture the graphs.
     free_before_graphs, _ = measure_memory(device)
@@ -167,6 +182,17 @@ def _check_determinism(args: ServerArgs, spec: ModelSpec, device: torch.device) 
             f"--enable-deterministic-inference on a GPU does not cover {'pooling' if spec.pooling else 'pictures'}, "
             "where PyTorch adds in an order that depends on the step; leave it out"
         )
+
+
+def _lay_out_experts(spec: ModelSpec, minimum: Callable[..., list[int]]) -> ExpertsLayout:
+    layout = ExpertsLayout.of(list(spec.model.blocks))
+    top_k = -minimum(-layout.top_k)[0]  # a pipeline stage may have only dense layers
+    if spec.pooling or not top_k:
+        raise StartupError(
+            "--enable-return-routed-experts needs a mixture of experts that generates, in radixlm's own model code; "
+            "leave it out"
+        )
+    return layout._replace(top_k=top_k)
 
 
 def _estimate_pools(args: ServerArgs, device: torch.device, weight_bytes: int) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from radixlm.kernels.operands import Layout
@@ -11,6 +12,7 @@ from radixlm.sampling import Readout
 from radixlm.speculative.verifier import DraftRows, list_spans
 from radixlm.types import Logprob
 from radixlm.worker.host_pools import HostPools
+from radixlm.worker.routed_experts import ExpertsReadout
 
 
 @dataclass
@@ -24,6 +26,7 @@ class LaunchedStep:
     prompt_readouts: list[tuple[int, Readout]] = field(default_factory=list)
     hidden_states: list[tuple[int, Tensor]] = field(default_factory=list)  # by slot, in order of position
     finite_checks: list[tuple[list[int], Tensor]] = field(default_factory=list)  # for slots that sample nothing
+    routed_experts: ExpertsReadout | None = None
 
 
 @dataclass
@@ -63,4 +66,6 @@ class PendingStep:
             result.prompt_logprobs.setdefault(slot, []).extend(readout.collect())
         for slot, vectors in step.hidden_states:
             result.hidden_states.setdefault(slot, []).extend(vector.tobytes() for vector in vectors.numpy())
+        if step.routed_experts:
+            return replace(result, routed_experts=step.routed_experts.collect(result.accepted))
         return result

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from radixlm.kernels.operands import Ints, Layout
-from radixlm.kernels.transfer import Fence, download
+from radixlm.kernels.transfer import Fence, download, upload
 from radixlm.model_runner.cpu_replay import accelerate
 from radixlm.model_runner.dummy_batches import decode_layouts
 from radixlm.model_runner.model_runner import ModelRunner
@@ -16,6 +16,7 @@ from radixlm.model_runner.sizing import WorkerSizes
 from radixlm.model_runner.slot_tables import write_admissions, write_jumps, write_pages
 from radixlm.plan import Plan
 from radixlm.sampling import Masks, Readout, Sampler, count_slice_rows
+from radixlm.sampling.processors import LogitProcessors
 from radixlm.speculative.verifier import DraftVerifier
 from radixlm.types import LogprobQuery
 from radixlm.worker.embeddings import InputEmbeddings, download_hidden_states
@@ -23,20 +24,28 @@ from radixlm.worker.host_pools import HostPools
 from radixlm.worker.media_features import MediaFeatures
 from radixlm.worker.model_spec import ModelSpec
 from radixlm.worker.pooler import Pooler
+from radixlm.worker.routed_experts import RoutedExperts
 from radixlm.worker.step import LaunchedStep, PendingStep
 
 
 class Worker:
     def __init__(
-        self, spec: ModelSpec, runner: ModelRunner, sizes: WorkerSizes, verifier: DraftVerifier | None = None
+        self,
+        spec: ModelSpec,
+        runner: ModelRunner,
+        sizes: WorkerSizes,
+        verifier: DraftVerifier | None = None,
+        processors: LogitProcessors | None = None,
     ) -> None:
+        self.processors = processors
         self.runner, self.sizes, self.verifier = runner, sizes, verifier
         self.media = MediaFeatures(spec.tower, runner) if spec.tower else None
         self.host_pools: HostPools | None = None  # start-up adds them once the device's pools have their size
+        self.routed_experts: RoutedExperts | None = None  # start-up adds it, if it is enabled
         self._model, self._kernels, self._tables = runner.model, runner.kernels, runner.tables
         self._can_replay = spec.can_replay
         self._execute: Callable[[Layout], Tensor] = runner
-        self._sampler, self._embeddings = Sampler(self._kernels, self._tables), InputEmbeddings()
+        self._sampler, self._embeddings = Sampler(self._kernels, self._tables, processors), InputEmbeddings()
         self._pooler = Pooler(spec.pooling, self._kernels, sizes.num_slots) if spec.pooling else None
         # By slot:
         self._num_given = np.zeros(sizes.num_slots, np.int32)  # the tokens that came from the host
@@ -44,9 +53,11 @@ class Worker:
         self._wants_states: set[int] = set()
 
     @property
-    def draft_pools(self) -> list[Tensor]:
-        runner = self.verifier.drafter.runner if self.verifier else None
-        return runner.pools if runner else []
+    def pools(self) -> list[Tensor]:
+        """Those of every paged cache group."""
+        draft_runner = self.verifier.drafter.runner if self.verifier else None
+        experts = [self.routed_experts.pool] if self.routed_experts else []
+        return [*self.runner.pools, *experts, *(draft_runner.pools if draft_runner else ())]
 
     def forward(self, plan: Plan) -> LaunchedStep:
         if plan.copies and self.host_pools:
@@ -61,8 +72,13 @@ class Worker:
         if self._pooler:
             return self._pooler.forward(layout, plan.admissions, self._num_given, self._compute)
         if plan.drafts and self.verifier:
-            return self._forward_drafts(self.verifier, plan, layout)
-        return self._forward_plain(plan, layout, num_logits)
+            step = self._forward_drafts(self.verifier, plan, layout)
+        else:
+            step = self._forward_plain(plan, layout, num_logits)
+        if self.routed_experts:
+            self.routed_experts.store(layout)
+            step.routed_experts = self.routed_experts.read(layout)
+        return step
 
     def sample(self, step: LaunchedStep, masks: Masks | None = None) -> PendingStep:
         verifier, layout, logits, step.logits = self.verifier, step.layout, step.logits, None
@@ -112,6 +128,8 @@ class Worker:
             self._sampler.admit(slot, request)
             self._embeddings.admit(slot, request)
             self.runner.admit(admission)
+            if self.routed_experts:
+                self.routed_experts.admit(admission)
         if writes := self.verifier.drafter.place_pages(plan) if self.verifier else plan.page_writes:
             write_pages(self._tables, writes)
         if plan.jumps:
@@ -121,6 +139,9 @@ class Worker:
 
     def _compute(self, layout: Layout) -> Tensor:
         """The final hidden states of the layout's output rows."""
+        if self.routed_experts and layout.output_rows is not None:  # or the last layer would route only those rows
+            hidden = self._compute(replace(layout, output_rows=None))
+            return hidden.index_select(0, upload(layout.output_rows, hidden.device))
         embeddings, rotations = self._embeddings.find(layout, self._kernels.device), None
         if self.media:
             layout, embeddings, rotations = self.media.add_features(layout, embeddings)

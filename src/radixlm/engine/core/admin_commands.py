@@ -65,6 +65,7 @@ class AdminCommands:
         self._worker, runner = WorkerAdmin(args, config, setup), setup.worker.runner
         self._adapters = LoraRegistry(runner.lora, scheduler, ranks) if runner.lora else None
         self._rope, self._isolates = runner.rope, args.disable_radix_cache and args.keeps_prefixes
+        self._processors = setup.worker.processors
         self._commands: deque[AdminCommand] = deque()
         self._task: Future[PreparedTask] | None = None  # of the first command
         self._num_updates, self._weight_digest = 0, setup.weight_digest
@@ -112,6 +113,8 @@ class AdminCommands:
             return Finish("abort", message="a weight update broke off; send it again", status_code=503)
         if self._worker.sleeper.released and not self.is_paused:
             return Finish("abort", message="memory is released; call resume_memory_occupation", status_code=503)
+        if request.sampling.processors and self._processors and (refusal := self._processors.check(request)):
+            return refusal
         return self._adapters.resolve(request) if self._adapters else request
 
     def find_namespace(self, request: Request) -> CacheNamespace:

@@ -11,6 +11,13 @@ from radixlm.text.detokenizer import Detokenizer, TextStream
 from radixlm.types import Event, Finish, Output
 
 logger = logging.getLogger(__name__)
+TOO_MANY_KEPT = Finish(
+    "abort",
+    message="the kept tokens are too many to return; lower top_p, top_k or the temperature, or split the call",
+    status_code=400,
+    field="custom_params",
+)
+SLOW_PATTERN = Finish("abort", message="takes too long to match; simplify it", status_code=400, field="stop_regex")
 
 
 @dataclass(slots=True)
@@ -19,6 +26,7 @@ class OutputState:
     num_read: int  # of the sequence's tokens, prompt included
     num_sent: int
     unsent_text: list[str] = field(default_factory=list)
+    num_kept_tokens: int = 0
     began_at: float = field(default_factory=time.monotonic)
 
 
@@ -76,6 +84,7 @@ class OutputProcessor:
             b"".join(seq.hidden_states) if finish and seq.request.hidden_states else None,
             seq.num_accepted,
             self.weight_version,
+            _join_routed_experts(seq, state.num_read) if finish else None,
         )
         state.num_sent = state.num_read
         state.unsent_text.clear()
@@ -84,6 +93,10 @@ class OutputProcessor:
     def _read(self, seq: Sequence, state: OutputState) -> Finish | None:
         """Detokenise the new tokens. Returns the reason to end, if there is one."""
         finish, new_tokens = seq.finish, seq.tokens[state.num_read :]
+        if (query := seq.request.logprobs) and query.max_kept_tokens:
+            new_logprobs = seq.logprobs[state.num_read - seq.num_prompt_tokens :]
+            state.num_kept_tokens += sum(len(logprob.packed_kept) for logprob in new_logprobs) // 4
+            finish = finish or (TOO_MANY_KEPT if state.num_kept_tokens > query.max_kept_tokens else None)
         state.num_read += len(new_tokens)
         if self._detokenizer is None:
             return finish
@@ -100,6 +113,16 @@ class OutputProcessor:
                 state.unsent_text.append(state.text.push(token_id))
         if state.text.matched is not None and (finish is None or finish == Finish("stop")):
             finish = Finish("stop", state.text.matched)
+        if finish is None and state.text.patterns and state.text.patterns.is_too_slow:
+            finish = SLOW_PATTERN
         if finish is not None:
             state.unsent_text.append(state.text.close())
         return finish
+
+
+def _join_routed_experts(seq: Sequence, num_tokens: int) -> bytes | None:
+    """Those of every token but the last, which is never computed. None if it ended before its prompt was computed."""
+    if (start := seq.request.routed_experts_start) is None:
+        return None
+    count = max(num_tokens - 1 - start, 0)
+    return b"".join(seq.routed_experts[:count]) if len(seq.routed_experts) >= count else None

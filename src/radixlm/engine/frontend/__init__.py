@@ -107,6 +107,7 @@ class Frontend:
             has_text=tokenizer is not None,
             incremental=incremental,
             is_lazy=not processor.limits.is_local,
+            has_prompt_ids=call.return_prompt_token_ids,
         )
 
     def _after(self, history: list[int], call: GenerateInput) -> GenerateInput:

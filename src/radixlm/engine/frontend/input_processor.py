@@ -37,6 +37,8 @@ MAX_LOGPROBS = 2**22  # of one call over HTTP: positions times the values at eac
 MIN_LOWERED_LIMIT = 8192  # tokens; a call whose logprobs leave room for fewer must set its own limit
 MAX_CHOSEN_TOKENS = 1024  # in `token_ids_logprob`
 MAX_HIDDEN_VALUES = 2**23  # of one request
+MAX_ROUTED_VALUES = 2**28  # of one call over HTTP: positions times layers times picks
+MAX_KEPT_TOKENS = 2**27  # of one call over HTTP, divided equally among its requests
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class InputProcessor:
         bootstraps = read_bootstraps(self._args, call, batch, num_samples)
         adapters = list(map(self._find_adapter, per_prompt("lora_path", call.lora_path, count)))
         requests: list[Request] = []
-        num_values = num_logprobs = 0
+        num_values = num_logprobs = num_routed = 0
         for i, prompt in enumerate(prompts.read(batch)):
             identity, params = identities[i] | {"bootstrap": bootstraps[i], "adapter": adapters[i]}, options[i].params
             with renaming_errors(params.given_as):
@@ -115,6 +117,11 @@ class InputProcessor:
                 request, cost = _fit_logprobs(request, query, share, stream and is_cumulative)
                 num_logprobs += num_samples * cost
                 _check_logprobs(num_logprobs, query)
+            if params.wants_kept_tokens:
+                request = self._list_kept_tokens(request, count * num_samples)
+            if (start := request.routed_experts_start) is not None:
+                num_routed += num_samples * (len(prompt.tokens) + request.stopping.max_new_tokens - start)
+                self._check_routed(num_routed)
             num_values += num_samples * (len(prompt.tokens) + self._count_vectors(request))
             self._check_values(batch.field, num_values)
             requests += _samples(request, num_samples)
@@ -175,9 +182,30 @@ class InputProcessor:
             reasoning=resolver.reasoning(params, prompt.tokens, stopping, options.reply),
             embeddings=prompt.embeddings,
             hidden_states=options.hidden_states,
+            routed_experts_start=self._find_experts_start(options.routed_experts_start, len(prompt.tokens)),
             media=prompt.media,
             branch_points=self._branch_points.find(prompt.tokens) if self._branch_points else (),
         )
+
+    def _find_experts_start(self, start: int | None, num_prompt_tokens: int) -> int | None:
+        if start is not None and not self._ready.num_routed_values:
+            raise RequestError("return_routed_experts", "start the server with --enable-return-routed-experts")
+        if (start or 0) > num_prompt_tokens:
+            raise RequestError("routed_experts_start_len", f"must not exceed the prompt's {num_prompt_tokens} tokens")
+        return num_prompt_tokens - 1 if start == -1 else start
+
+    def _check_routed(self, num_positions: int) -> None:
+        if num_positions > (limit := MAX_ROUTED_VALUES // self._ready.num_routed_values) and not self.limits.is_local:
+            problem = f"a call may ask for those of {limit} tokens; limit the new tokens, or split the call"
+            raise RequestError("return_routed_experts", problem)
+
+    def _list_kept_tokens(self, request: Request, num_requests: int) -> Request:
+        """Without a filter every token is kept, and none is listed."""
+        sampling, query = request.sampling, request.logprobs
+        if query is None or (sampling.temperature and sampling.top_p == 1 and not (sampling.top_k or sampling.min_p)):
+            return request
+        limit = 2**31 - 1 if self.limits.is_local else MAX_KEPT_TOKENS // num_requests
+        return replace(request, logprobs=replace(query, max_kept_tokens=limit))
 
     def _check_query(self, query: LogprobQuery, prompt: TokenizedPrompt, stopping: Stopping) -> LogprobQuery:
         start, length, vocab_size = query.prompt_start, len(prompt.tokens), self._ready.vocab_size

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from radixlm.engine.frontend.prompts import PromptBatch
 from radixlm.engine.frontend.sampling_params import ALIASES, SamplingParams, SamplingResolver
@@ -50,6 +51,7 @@ class PromptOptions(NamedTuple):
     logprobs: LogprobQuery | None = None
     hidden_states: Literal["all", "last"] | None = None
     reply: ReplySpec | None = None  # of a chat
+    routed_experts_start: int | None = None  # -1 stands for the prompt's last token
 
 
 class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
@@ -87,6 +89,10 @@ class GenerateInput(CallOptions):
     token_ids_logprob: Annotated[list[int | TokenIds | None], Meta(max_length=2**22)] | None = None
     return_text_in_logprobs: bool = False
     return_hidden_states: bool | Literal["last"] | list[bool | Literal["last"] | None] = False
+    return_entropy: bool = False
+    return_prompt_token_ids: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: LogprobStart = 0
     session_params: SessionParams | None = None
 
     @property
@@ -113,6 +119,10 @@ class GenerateInput(CallOptions):
         chosen = [chosen] * count if is_shared else per_prompt("token_ids_logprob", chosen, count)
         names = "return_logprob", "logprob_start_len", "top_logprobs_num", "return_hidden_states"
         columns = [per_prompt(name, getattr(self, name), count) for name in names]
+        experts_start = self.routed_experts_start_len if self.return_routed_experts else None
         for own, token_ids, wanted, start, num_top, states in zip(params, chosen, *columns, strict=True):
             query = LogprobQuery(None if start == -1 else start, num_top or 0, () if token_ids is None else token_ids)
-            yield PromptOptions(own, query if wanted else None, "all" if states is True else states or None)
+            if self.return_entropy or own.wants_kept_tokens:  # each comes with the logprobs
+                query, wanted = replace(query if wanted else LogprobQuery(), wants_entropy=self.return_entropy), True
+            hidden = "all" if states is True else states or None
+            yield PromptOptions(own, query if wanted else None, hidden, routed_experts_start=experts_start)

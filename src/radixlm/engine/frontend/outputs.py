@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import base64
 import time
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from radixlm.engine.frontend.engine_client import IndexedOutput
 from radixlm.engine.frontend.input_processor import RequestGroup
@@ -30,6 +33,7 @@ class GenerateOutputs:
         has_text: bool,
         incremental: bool,
         is_lazy: bool = False,
+        has_prompt_ids: bool = False,
     ) -> None:
         """`token_texts` fills in the text in logprobs. `incremental` results hold only what is new.
 
@@ -38,7 +42,7 @@ class GenerateOutputs:
         self.group = group
         self.on_finish: Callable[[Request, list[int]], None] | None = None  # gets a finished request's output ids
         self._token_texts = token_texts
-        self._is_lazy = is_lazy
+        self._is_lazy, self._has_prompt_ids = is_lazy, has_prompt_ids
         self._hidden_size = hidden_size
         self._has_text = has_text
         self._incremental = incremental
@@ -72,6 +76,9 @@ class GenerateOutputs:
             for key, entries in self._logprobs(request, request.logprobs, output, is_first).items():
                 is_lazy = self._is_lazy and (self._incremental or not request.stream_interval)
                 progress.logprobs[key] = entries if is_lazy else [*progress.logprobs.get(key, ()), *entries]
+            if request.logprobs.max_kept_tokens:
+                positions = (output.logprobs or [])[: len(output.token_ids)]
+                progress.kept += [at.packed_kept or array("i", [at.token_id]).tobytes() for at in positions]
 
         meta_info: dict[str, Any] = {
             "id": request.rid,
@@ -88,10 +95,18 @@ class GenerateOutputs:
             if output.num_accepted is not None and num_tokens > 1:
                 num_steps = meta_info["spec_verify_ct"] = max(num_tokens - 1 - output.num_accepted, 1)
                 meta_info["spec_accept_length"] = num_tokens / num_steps
+            if progress.kept:
+                offsets = np.cumsum([0, *map(len, progress.kept)]) // 4
+                meta_info["top_p_token_ids"] = encode_int32(np.frombuffer(b"".join(progress.kept), np.int32))
+                meta_info["top_p_token_offsets"] = encode_int32(offsets)
+        if output.routed_experts is not None:
+            meta_info["routed_experts"] = encode_routed_experts(output.routed_experts)
         if output.hidden_states is not None:
             meta_info["hidden_states"] = self._hidden_states(request, output.hidden_states)
         output_ids = list(output.token_ids if self._incremental else progress.token_ids)
         result = {"output_ids": output_ids, "meta_info": meta_info}
+        if self._has_prompt_ids and (is_first or not self._incremental):
+            result["prompt_token_ids"] = request.prompt.tolist()
         return {"text": progress.text, **result} if self._has_text else result
 
     def _hidden_states(self, request: Request, values: bytes) -> list[Any]:
@@ -114,6 +129,8 @@ class GenerateOutputs:
         outputs = self._columns("output", query, output.logprobs or [])
         if not output.token_ids:
             outputs["output_token_logprobs"] = []  # `max_new_tokens: 0` reports a position, but no token
+        if query.wants_entropy:
+            outputs["output_token_entropy"] = (at.entropy for at in output.logprobs or ())
         return inputs | outputs
 
     def _columns(self, side: str, query: LogprobQuery, positions: list[Logprob]) -> Columns:
@@ -136,6 +153,16 @@ class _Produced:
         self.text = ""
         self.token_ids: list[int] = []
         self.logprobs: Columns = {}
+        self.kept: list[bytes] = []  # for each token: see `Logprob.packed_kept`
+
+
+def encode_int32(values: NDArray[Any]) -> str:
+    """SGLang's encoding of an array: base64 of little-endian int32."""
+    return base64.b64encode(values.astype("<i4", copy=False).tobytes()).decode()
+
+
+def encode_routed_experts(packed: bytes) -> str:
+    return encode_int32(np.frombuffer(packed, np.int16))
 
 
 def _finish_reason(finish: Finish, request: Request) -> dict[str, Any]:

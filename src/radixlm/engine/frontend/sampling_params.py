@@ -14,12 +14,14 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
+from radixlm.config.logit_processors import KEPT_TOKENS, parse_processors
 from radixlm.engine.frontend.prompts import check_token_ids, check_unicode
 from radixlm.engine.frontend.unsupported_fields import GENERATION, refuse_unsupported
 from radixlm.engine.frontend.validation import Count, parse, renaming_errors
 from radixlm.errors import RequestError, StartupError
 from radixlm.grammar.builder import KINDS, GrammarBuilder
 from radixlm.text.parsers import ReplySpec, ReplyStart
+from radixlm.text.stop_patterns import compile_patterns
 from radixlm.text.tokenizer import Tokenizer
 from radixlm.types import EngineInfo, Grammar, ReasoningLimit, Sampling, Stopping
 
@@ -27,6 +29,7 @@ GREEDY_BELOW = 1e-6
 MIN_TOP_P = 1e-9  # keeps only the best token, as any smaller value would, and is not zero in float32
 SEED_BITS = 63
 MAX_BAD_TOKENS = 8192  # of all of a request's bad words, which are compared with its output at every step
+MAX_ARGUMENT_BYTES = 1 << 14  # of one logit processor
 
 # The names that OpenAI, Anthropic, vLLM and llama.cpp have for our parameters.
 ALIASES = {
@@ -77,6 +80,7 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
     close_thinking_loops: bool = False
     sampling_seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = ""
+    stop_regex: Stop | Annotated[list[Stop], Meta(max_length=16)] = ""
     stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=1024)] = ()
     ignore_eos: bool = False
     no_stop_trim: bool = False
@@ -87,6 +91,7 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
     regex: str | None = None
     ebnf: str | None = None
     structural_tag: str | dict[str, Any] | None = None
+    custom_params: dict[str, Any] = {}  # by a logit processor's name, its arguments; and `KEPT_TOKENS`
     # Not sent by clients. It maps each parameter that the client set to the name under which it did.
     given_as: dict[str, str] = {}
 
@@ -110,6 +115,10 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def wants_kept_tokens(self) -> bool:
+        return bool(self.custom_params.get(KEPT_TOKENS))
 
     @property
     def constraint(self) -> Constraint | None:
@@ -150,6 +159,7 @@ class SamplingResolver:
         self._tokenizer = tokenizer
         self._preferred = preferred_params(args)
         self._tokenize_bad_words = lru_cache(8)(self._find_bad_sequences)  # a batch repeats them
+        self._processors = list(parse_processors(args.logit_processors))
         self._seeds = random.Random(args.random_seed)
         eos = (*ready.eos_token_ids, tokenizer.eos_token_id if tokenizer else None)
         self._eos = frozenset(token for token in eos if token is not None and 0 <= token < ready.vocab_size)
@@ -180,7 +190,23 @@ class SamplingResolver:
             repetition_penalty=params.repetition_penalty,
             logit_bias=tuple(bias.items()),
             bad_words=self._tokenize_bad_words(params.bad_words) if params.bad_words else (),
+            processors=self._choose_processors(params.custom_params) if params.custom_params else (),
         )
+
+    def _choose_processors(self, custom_params: dict[str, Any]) -> tuple[tuple[str, bytes], ...]:
+        """In the order in which they were registered."""
+        chosen = {name: value for name, value in custom_params.items() if name != KEPT_TOKENS and value is not None}
+        if unknown := chosen.keys() - self._processors:
+            advice = f"choose from {', '.join(self._processors)}" if self._processors else "see --logit-processors"
+            raise RequestError("custom_params", f"no logit processor is called {min(unknown)[:100]!r}; {advice}")
+        try:
+            encoded = tuple((name, json.dumps(chosen[name]).encode()) for name in self._processors if name in chosen)
+        except (TypeError, ValueError, RecursionError):
+            raise RequestError("custom_params", "may hold only what JSON can") from None
+        for name, arguments in encoded:
+            if not isinstance(chosen[name], dict) or len(arguments) > MAX_ARGUMENT_BYTES:
+                raise RequestError("custom_params", f"{name} needs an object of arguments, of at most 16 KiB as JSON")
+        return encoded
 
     def _find_bad_sequences(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
         """The tokens of each word, with and without a space before it."""
@@ -236,14 +262,17 @@ class SamplingResolver:
         if params.min_new_tokens and len(token_ids) == vocab_size:
             raise RequestError("stop_token_ids", "no token is left to generate before min_new_tokens")
         strings = tuple(check_unicode("stop", stop) for stop in params.stop_strings if stop)
-        if strings and self._tokenizer is None:
-            raise RequestError("stop", "there is no tokenizer (--skip-tokenizer-init); use stop_token_ids")
+        patterns = _check_patterns(params.stop_regex) if params.stop_regex else ()
+        if (strings or patterns) and self._tokenizer is None:
+            field = "stop" if strings else "stop_regex"
+            raise RequestError(field, "there is no tokenizer (--skip-tokenizer-init); use stop_token_ids")
         return Stopping(
             max_new_tokens=limit,
             min_new_tokens=min(params.min_new_tokens, limit),
             token_ids=frozenset() if params.ignore_eos else token_ids,
             strings=strings,
             keep_match=params.no_stop_trim,
+            patterns=patterns,
         )
 
     def grammar(self, params: SamplingParams) -> Grammar | None:
@@ -252,6 +281,17 @@ class SamplingResolver:
         grammar = self.grammars.read(constraint.kind, constraint.value)
         self._require_tokenizer(constraint.kind)
         return replace(grammar, field=constraint.field)  # named if it fails to compile later
+
+
+def _check_patterns(given: str | list[str]) -> tuple[str, ...]:
+    patterns = tuple(
+        check_unicode("stop_regex", each) for each in ([given] if isinstance(given, str) else given) if each
+    )
+    try:
+        compile_patterns(patterns)
+    except ValueError as error:
+        raise RequestError("stop_regex", str(error)) from None
+    return patterns
 
 
 def reseed(sampling: Sampling, sample: int) -> Sampling:

@@ -66,11 +66,11 @@ GENERATION = {
         **dict.fromkeys(("typical_p", "typ_p", "tfs_z"), 1),
     ),
     **unsupported("use n for several samples", "use_beam_search", beam_width=1, best_of=1, n_cmpl=1),
-    **unsupported("use logit_bias, or a regex", "allowed_token_ids custom_logit_processor logits_processors"),
-    **unsupported("leave it out", "watermark watermarking task", custom_params={}, vllm_xargs={}),
+    **unsupported("use logit_bias, or a regex", "allowed_token_ids"),
+    **unsupported("choose one of --logit-processors in custom_params", "custom_logit_processor logits_processors"),
+    **unsupported("leave it out", "watermark watermarking task", vllm_xargs={}),
     # Stopping
     **unsupported("use max_tokens", n_predict=-1, t_max_predict_ms=-1, n_indent=0),
-    **unsupported("use stop", "stop_regex"),
     **unsupported("a prompt must fit the context", n_keep=0, n_discard=0),
     # Structured output
     **unsupported("use structural_tag", "grammar_lazy grammar_triggers"),
@@ -96,15 +96,16 @@ GENERATION = {
         "return_input_ids_in_sglext return_output_ids_in_sglext return_meta_info return_hidden_states "
         "return_cached_tokens_details return_spec_tokens_details",
     ),
-    **unsupported(
-        "leave it out", "return_entropy return_indexer_topk return_routed_experts return_sampling_mask response_fields"
-    ),
+    **unsupported("leave it out", "return_indexer_topk response_fields"),
+    **unsupported('send {"return_top_p_token_ids": true} in custom_params to /generate', "return_sampling_mask"),
     **unsupported("pair servers with bootstrap_host and bootstrap_room", kv_transfer_params={}, ec_transfer_params={}),
     # Our own, on the wrong route
     **refusals("is a field of /v1/completions and /v1/chat/completions", "prompt_logprobs return_token_ids"),
+    **refusals("is a field of /generate, /v1/completions and /v1/chat/completions", "return_routed_experts"),
     **refusals("is a field of /generate; here, sampling parameters go at the top level", sampling_params={}),
     **refusals("is a field of /generate; in chat, put files into the messages", "image_data video_data"),
-    **refusals("is a field of /generate; /v1/completions takes token ids in prompt", "input_ids"),
+    **refusals("is a field of /generate and of chat; /v1/completions takes token ids in prompt", "input_ids"),
+    **refusals("is a field of /generate", "return_entropy"),
     **refusals("sessions work with /generate only", "session_params"),
 }
 

@@ -110,6 +110,7 @@ class CpuMoeOps(MoeOps):
         experts: ExpertWeights,
         slots: Tensor | None,
         add_to: Tensor | None,
+        kept_picks: Tensor | None = None,
     ) -> Tensor:
         kernels, (num_rows, hidden), r = self.kernels, x.shape, router.routing
         out = kernels.empty(num_rows, hidden) if add_to is None else add_to
@@ -124,6 +125,7 @@ class CpuMoeOps(MoeOps):
         num_places = (most_used + (num_pairs - most_used) // tile_rows) * tile_rows
         sizes = (num_pairs, num_pairs, 3 * num_items, r.num_experts)
         picks, places, items, cursors = (kernels.empty(size, dtype=torch.int32) for size in sizes)
+        picks = picks if kept_picks is None else kept_picks[:num_pairs].view(num_pairs)
         weights = kernels.empty(num_pairs)
         route = RouteArgs(
             picks, weights, logits, logits.shape[1], router.logit_bias, router.choice_bias, router.expert_scales,

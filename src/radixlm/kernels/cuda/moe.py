@@ -12,7 +12,7 @@ from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
 from radixlm.kernels.cuda.quant_linear import QuantizedMatrix
 from radixlm.kernels.cuda.tiling import choose_carveout
-from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights
+from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Matrix, Norm, size_class
 
 
@@ -32,6 +32,9 @@ class CudaMoeOps(MoeOps):
         width = matrix.num_inputs if isinstance(matrix, QuantizedMatrix) else matrix.weight.shape[1]
         return tile_moe(self.kernels.gpu, load, width, self.kernels.dtype.itemsize, isinstance(matrix, QuantizedMatrix))
 
+    def count_columns(self, routing: Routing) -> int:
+        return next_power_of_2(routing.num_picks)
+
     def apply(
         self,
         x: Tensor,
@@ -40,6 +43,7 @@ class CudaMoeOps(MoeOps):
         experts: ExpertWeights,
         slots: Tensor | None,
         add_to: Tensor | None,
+        kept_picks: Tensor | None = None,
     ) -> Tensor:
         (num_rows, hidden), r = x.shape, router.routing
         out = torch.empty_like(x) if add_to is None else add_to
@@ -48,7 +52,7 @@ class CudaMoeOps(MoeOps):
         launch = partial(self.kernels.launch, carveout=choose_carveout(num_rows))
         normed = self.kernels.normalize(x, norm) if norm else x
         x, logits = normed, self.kernels.logits(x if router.norm else normed, router.matrix, router.norm, None)
-        picks, weights = self.route(logits, router, slots)
+        picks, weights = self.route(logits, router, slots, kept_picks)
         before, after = (weights, None) if r.scales_inputs else (None, weights)
         held = experts.held or range(r.num_experts)
         members, counts = picks.new_empty(len(held), num_rows), picks.new_empty(len(held))
@@ -88,9 +92,15 @@ class CudaMoeOps(MoeOps):
         )  # fmt: skip
         return out
 
-    def route(self, logits: Tensor, router: RouterWeights, slots: Tensor | None) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, router: RouterWeights, slots: Tensor | None, kept_picks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         r, num_rows = router.routing, len(logits)
-        picks = logits.new_empty(num_rows, next_power_of_2(r.num_picks), dtype=torch.int32)
+        width = self.count_columns(r)
+        if kept_picks is None:
+            picks = logits.new_empty(num_rows, width, dtype=torch.int32)
+        else:
+            picks = kept_picks[: num_rows * width].view(num_rows, width)
         weights = logits.new_empty(num_rows, r.num_picks)
         self.kernels.launch(
             moe_matmul.route, (num_rows, 1), logits, router.logit_bias, router.choice_bias, router.expert_scales,

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import IndexedOutput
+from radixlm.engine.frontend.outputs import encode_routed_experts
 from radixlm.server.generation import GenerationBody, StreamOptions
 from radixlm.server.http_flow import ReplyWriter
 from radixlm.server.openai.token_report import TokenReport
@@ -36,6 +37,7 @@ class ChoicesWriter(ReplyWriter):
         self._num_prompt_tokens = self.group.num_prompt_tokens
         self._num_cached_tokens = 0
         self._num_new_tokens = 0
+        self._extension: dict[str, Any] = {}  # SGLang's additions to the reply, which a stream sends in its own chunk
 
     @abstractmethod
     def _choice(self, index: int, output: Output) -> Choice:
@@ -56,6 +58,7 @@ class ChoicesWriter(ReplyWriter):
             "choices": choices,
             "usage": self._usage(),
             "metadata": {"weight_version": outputs[-1][1].weight_version},
+            **self._extension,
         }
 
     def events(self, index: int, output: Output) -> Iterable[Any]:
@@ -68,7 +71,8 @@ class ChoicesWriter(ReplyWriter):
         return [{**self._head, "choices": [delta], "usage": usage} for delta in deltas]
 
     def last_events(self) -> Iterable[Any]:
-        return [{**self._head, "choices": [], "usage": self._usage()}] if self._options.include_usage else []
+        usage = {"usage": self._usage()} if self._options.include_usage else {}
+        return [{**self._head, "choices": [], **fields} for fields in (self._extension, usage) if fields]
 
     def _count(self, index: int, output: Output) -> None:
         """Adds an output to the usage. A prompt's cached tokens count once for all its samples."""
@@ -87,6 +91,8 @@ class ChoicesWriter(ReplyWriter):
 
     def _extend(self, last: Choice, output: Output) -> Choice:
         last |= self._report.describe_output(output)
+        if output.routed_experts is not None:
+            self._extension = {"sglext": {"routed_experts": encode_routed_experts(output.routed_experts)}}
         if output.hidden_states is not None:
             last["hidden_states"] = array("f", output.hidden_states).tolist()
         return last

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from radixlm.engine.frontend import Frontend
 from radixlm.engine.frontend.engine_client import IndexedOutput
+from radixlm.engine.frontend.inputs import LogprobStart
 from radixlm.engine.frontend.validation import NumTop, renaming_errors
 from radixlm.errors import RequestError
 from radixlm.server.chat import ChatBody, ChatPipeline, FunctionTool
@@ -61,6 +62,9 @@ class ChatCompletionBody(ChatBody, kw_only=True):
     return_hidden_states: bool | Literal["last"] = False
     prompt_logprobs: NumTop | None = None
     return_token_ids: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: LogprobStart = 0
+    return_prompt_token_ids: bool = False
 
     def conversation(self) -> Conversation:
         choice, reasoning = self.tool_choice, self.reasoning or ChatReasoning()
@@ -87,12 +91,14 @@ class ChatCompletionWriter(ChoicesWriter):
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
         self._chat = ChatPipeline(frontend, body, body.conversation())
-        self._num_calls = Counter[int]()
+        self._num_calls, self._has_prompt_ids = Counter[int](), body.return_prompt_token_ids
         query = LogprobQuery(num_top=body.top_logprobs) if body.logprobs else None
         self._report, self._query = TokenReport(body.prompt_logprobs, body.return_token_ids), query
         with renaming_errors(dict.fromkeys(("logprobs", "top_logprobs"), "prompt_logprobs") if query is None else {}):
             self.group = self._chat.make_requests(
-                self._report.widen(query), hidden_states=bool(body.return_hidden_states)
+                self._report.widen(query),
+                hidden_states=bool(body.return_hidden_states),
+                experts_start=body.routed_experts_start_len if body.return_routed_experts else None,
             )
         super().__init__(frontend, body, body.stream_options)
 
@@ -134,6 +140,8 @@ class ChatCompletionWriter(ChoicesWriter):
         last = choice(index, output.finish, **fields)
         if last["finish_reason"] == "stop" and self._chat.has_tool_calls(index):
             last |= {"finish_reason": "tool_calls", "matched_stop": None}
+        if self._has_prompt_ids:
+            last["prompt_token_ids"] = self.group.requests[index].prompt.tolist()
         return last
 
     def _usage(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any, Literal
 
 from radixlm.engine.frontend import Frontend
-from radixlm.engine.frontend.inputs import PromptOptions
+from radixlm.engine.frontend.inputs import LogprobStart, PromptOptions
 from radixlm.engine.frontend.prompts import PromptBatch
 from radixlm.engine.frontend.validation import NumTop, renaming_errors
 from radixlm.errors import RequestError
@@ -28,6 +28,8 @@ class CompletionBody(GenerationBody):
     return_hidden_states: bool | Literal["last"] = False
     prompt_logprobs: NumTop | None = None
     return_token_ids: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: LogprobStart = 0
 
 
 class CompletionWriter(ChoicesWriter):
@@ -41,6 +43,8 @@ class CompletionWriter(ChoicesWriter):
         query = None if body.logprobs is None else LogprobQuery(0 if body.echo else None, body.logprobs)
         self._report, self._num_top = TokenReport(body.prompt_logprobs, body.return_token_ids), body.logprobs
         options = PromptOptions(params, self._report.widen(query), "last" if body.return_hidden_states else None)
+        if body.return_routed_experts:
+            options = options._replace(routed_experts_start=body.routed_experts_start_len)
         with renaming_errors({} if query else {"logprobs": "prompt_logprobs"}), renaming_errors(FIELD_NAMES):
             batch = PromptBatch.detect(body.prompt, body.add_special_tokens)
             if body.suffix:
