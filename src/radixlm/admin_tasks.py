@@ -9,6 +9,10 @@ Size = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Tag = Literal["kv_cache", "weights", "cuda_graph"]
 DEFAULT_GROUP = "weight_update_group"
 DEFAULT_VERSION = "default"
+NOT_SAFETENSORS = (
+    "the tensors are not in the safetensors format, and pickle is never read; "
+    "serialize them with radixlm.utils.serialize_tensors"
+)
 
 
 class LoadAdapter(Struct, frozen=True, tag=True):
@@ -45,6 +49,7 @@ class FromGroup(Struct, frozen=True, tag=True):
     dtypes: list[str]
     shapes: list[Annotated[list[Size], Meta(max_length=8)]]
     group_name: Name = DEFAULT_GROUP
+    load_format: Literal["flattened_bucket"] | None = None  # if so, as one tensor of all their bytes
 
 
 Origin = FromDisk | FromFile | FromMemory | FromGroup
@@ -54,6 +59,13 @@ class Update(Struct, frozen=True, tag=True):
     origin: Origin
     version: str | None  # None keeps the current weight version
     aborts: bool  # abort the requests in flight, instead of waiting for them
+    may_hold: bool = False  # nothing is being computed, so part of a quantized matrix may wait for the next update
+
+
+class CheckWeights(Struct, frozen=True, tag=True):
+    """`complete` only asks whether any tensor is still missing. Each answers with a string, which may be empty."""
+
+    action: Literal["checksum", "snapshot", "reset_tensors", "compare", "complete"] = "checksum"
 
 
 class Rename(Struct, frozen=True, tag=True):
@@ -86,4 +98,12 @@ class Reclaim(Struct, frozen=True, tag=True):
     tags: list[Tag]
 
 
-Task = LoadAdapter | UnloadAdapter | Update | Rename | Join | Leave | ReadWeight | Release | Reclaim
+Task = LoadAdapter | UnloadAdapter | Update | CheckWeights | Rename | Join | Leave | ReadWeight | Release | Reclaim
+
+
+def changes_weights(task: Task) -> bool:
+    return isinstance(task, Update) or task == CheckWeights("reset_tensors")
+
+
+def uses_trainers_group(task: Task) -> bool:
+    return isinstance(task, Join | Leave) or (isinstance(task, Update) and isinstance(task.origin, FromGroup))

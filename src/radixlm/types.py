@@ -323,6 +323,7 @@ class Status(Struct, frozen=True, tag=True):
     # With speculative decoding, the mean accept length: since the start, and over recent steps.
     accept_lengths: tuple[float, float] | None = None
     shares: tuple[ReplicaStatus, ...] = ()  # each replica's own status, if this is their sum
+    problem: str = ""  # why it cannot compute, apart from a pause
 
 
 class ReplicaStatus(Struct, frozen=True):

@@ -1,16 +1,25 @@
-"""The helpers that SGLang's example scripts import from `sglang.utils`."""
+"""The helpers that SGLang's example scripts import from `sglang.utils`, and one for trainers that send tensors."""
 
+import base64
 import shlex
 import socket
 import subprocess
 import time
 import urllib.request
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import psutil
 
-__all__ = ["launch_server_cmd", "print_highlight", "stream_and_merge", "terminate_process", "wait_for_server"]
+__all__ = [
+    "launch_server_cmd",
+    "print_highlight",
+    "serialize_tensors",
+    "stream_and_merge",
+    "terminate_process",
+    "wait_for_server",
+]
 
 EXIT_SECONDS = 15
 
@@ -56,3 +65,14 @@ def stream_and_merge(llm: Any, prompt: str, sampling_params: dict[str, Any]) -> 
     """The whole text of one prompt that an `Engine` streams."""
     texts = [event["text"] for event in llm.generate(prompt, sampling_params, stream=True)]
     return "".join(texts if llm.server_args.incremental_streaming_output else texts[-1:])
+
+
+def serialize_tensors(named_tensors: Iterable[tuple[str, Any]] | Mapping[str, Any], output_str: bool = False) -> Any:
+    """A safetensors file for the routes that take tensors: as bytes, or with `output_str` in base64 for a JSON body.
+
+    The tensors may be on any device, share memory, or need gradients.
+    """
+    from safetensors.torch import save
+
+    content = save({name: t.detach().to("cpu", copy=True).contiguous() for name, t in dict(named_tensors).items()})
+    return base64.b64encode(content).decode() if output_str else content

@@ -13,6 +13,7 @@ from harness import Harness, random_tokens, request
 from ranks import assert_alike, free_address, other_ranks
 from seeing import Oracle, noise
 from tiny import load_oracle, make_checkpoint
+from weight_group import trainer_group
 
 from radixlm import Engine
 from radixlm.config import ServerArgs
@@ -140,8 +141,17 @@ def test_updates(layout, tiny_llama, tmp_path):
         engine.resume_memory_occupation()
         assert_matches(generate(engine, PROMPT), PROMPT, oracle)
 
-        success, message = engine.init_weights_update_group("127.0.0.1", 1, 1, 3, backend="gloo")
-        assert not success and "several ranks" in message
+        assert engine.check_weights("snapshot").success and engine.check_weights("reset_tensors").success
+        rest = {name: tensor for name, tensor in oracle.state_dict().items() if name != names[0]}
+        with trainer_group(engine.init_weights_update_group, 3) as send:
+            assert send(engine.update_weights_from_distributed, rest, load_format="flattened_bucket")[0]
+            assert names[0] in engine.check_weights("compare").message
+            with pytest.raises(EngineError, match=names[0]):  # which only the second stage knows of
+                generate(engine, PROMPT)
+            assert send(engine.update_weights_from_distributed, dict(changed[:1]))[0]
+            assert engine.destroy_weights_update_group()[0]
+        assert engine.check_weights("compare").success
+        assert_matches(generate(engine, PROMPT), PROMPT, oracle)
 
 
 @pytest.mark.parametrize("layout", [{"tp_size": 2}, {"pp_size": 2}], ids=str)

@@ -279,6 +279,7 @@ def test_the_example_of_a_new_family_loads_its_checkpoint(tiny_llama, tmp_path, 
 
 
 def test_the_training_example_updates_the_weights(tiny_llama, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["reinforce.py", str(tiny_llama)])
-    runpy.run_path(ROOT / "examples/training/reinforce.py", run_name="__main__")
-    assert re.findall(r"^weights (\w+):", capsys.readouterr().out, re.M) == ["default", "1", "2", "3", "4"]
+    monkeypatch.setattr(sys, "argv", ["grpo.py", str(tiny_llama), "--steps", "3"])
+    runpy.run_path(ROOT / "examples/training/grpo.py", run_name="__main__")
+    steps = re.findall(r"^weights (\w+): .* by (\S+) on average", capsys.readouterr().out, re.M)
+    assert [version for version, _ in steps] == ["default", "1", "2"] and all(float(gap) < 0.1 for _, gap in steps)

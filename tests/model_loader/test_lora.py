@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import asdict
 
 import pytest
 import torch
 from adapting import SETTINGS, assert_matches, generate, make_adapter
 from families import list_cases
 from harness import random_tokens
+from peft import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from tiny import load_oracle
 
@@ -54,6 +56,14 @@ def test_more_adapters_than_slots_share_batches_with_the_base_model(engine, orac
     assert_batch_matches(engine, oracles, [*oracles] * 2)
     results = assert_batch_matches(engine, oracles, [*oracles] * 2, logprob_start_len=-1)
     assert all(result["meta_info"]["cached_tokens"] for result in results)
+
+
+def test_an_adapter_from_a_trainers_tensors(engine, oracles):
+    tensors, config = get_peft_model_state_dict(oracles["patterns"]), asdict(oracles["patterns"].peft_config["default"])
+    assert engine.load_lora_adapter_from_tensors("trained", tensors, config).success
+    assert "use_dora" in engine.load_lora_adapter_from_tensors("trained", tensors, {"use_dora": True}).error_message
+    assert_matches(generate(engine, PROMPT, lora_path="trained"), PROMPT, oracles["patterns"])
+    assert engine.unload_lora_adapter("trained").success
 
 
 def test_a_name_loaded_again_shares_no_cache(engine, folder, oracles):

@@ -18,6 +18,7 @@ from harness import random_tokens
 from safetensors.torch import load_file, save_file
 from serving import wait_for
 from tiny import load_oracle, make_checkpoint
+from weight_group import flatten
 
 from radixlm import Engine
 from radixlm.errors import EngineError, RequestError
@@ -156,6 +157,39 @@ def test_an_update_that_breaks_off_serves_nothing_until_it_is_sent_again(engine,
     assert_serves(engine, load_oracle(trained))
 
 
+def test_a_flattened_bucket(engine, tiny_llama, new):
+    some = {"model.rotary_emb.inv_freq": torch.ones(3, dtype=torch.uint8), KEY: new[KEY], UP: new[UP].bfloat16()}
+    bucket = flatten(some)  # whose second tensor is not aligned
+    assert engine.update_weights_from_tensor(bucket, "flattened_bucket")[0]
+    assert_serves(engine, holding(tiny_llama, {KEY: some[KEY], UP: some[UP]}))
+    with pytest.raises(RequestError, match="a flattened bucket needs"):
+        engine.update_weights_from_tensor(bucket | {"flattened_tensor": torch.ones(5)}, "flattened_bucket")
+
+
+def test_a_refused_bucket_after_a_good_one_serves_nothing_until_it_is_sent_again(engine, tiny_llama, new):
+    engine.pause_generation()
+    assert engine.update_weights_from_tensor({KEY: new[KEY]})[0]
+    assert not engine.update_weights_from_tensor({UP: new[UP] * torch.nan, "typo": new[UP]})[0]
+    engine.continue_generation()
+    with pytest.raises(EngineError, match=f"1 missing tensors, such as {UP}"):
+        generate(engine, PROMPT)
+    assert engine.update_weights_from_tensor({UP: new[UP]})[0]
+    assert_serves(engine, holding(tiny_llama, {KEY: new[KEY], UP: new[UP]}))
+
+
+def test_the_checker_finds_what_an_update_left_out(engine, tiny_llama, new):
+    old, checksum = load_file(tiny_llama / "model.safetensors"), engine.check_weights().per_engine_checksum
+    assert "no snapshot" in engine.check_weights("compare").message
+    assert engine.check_weights("snapshot").success and engine.check_weights("reset_tensors").success
+    assert engine.update_weights_from_tensor({name: tensor for name, tensor in old.items() if name != KEY})[0]
+    assert KEY in engine.check_weights("compare").message and engine.check_weights().per_engine_checksum != checksum
+    with pytest.raises(EngineError, match=KEY):
+        generate(engine, PROMPT)
+    assert engine.update_weights_from_tensor({KEY: old[KEY]})[0]
+    assert engine.check_weights("compare").success and engine.check_weights().per_engine_checksum == checksum
+    assert_serves(engine, load_oracle(tiny_llama))
+
+
 def test_under_load_each_reply_comes_from_one_version(engine, tiny_llama, trained):
     folders = {"old": tiny_llama, "new": trained}
     with ThreadPoolExecutor(4) as threads:
@@ -281,10 +315,19 @@ def test_any_family_can_be_updated_a_few_tensors_at_a_time(case, tmp_path):
 
 
 @pytest.mark.slow
-def test_quantized_matrices_are_updated_whole(tiny_llama, trained, new):
+def test_quantized_matrices_are_updated_whole_or_in_a_pause(tiny_llama, trained, new):
     with Engine(model_path=tiny_llama, quantization="int8", **SETTINGS) as engine:
         assert "send them in one update" in engine.update_weights_from_tensor([(UP, new[UP])])[1]
-        assert engine.update_weights_from_tensor(new)[0]
+        engine.pause_generation()
+        for name, tensor in new.items():
+            if name != KEY:
+                reused = tensor.clone()
+                assert engine.update_weights_from_tensor({name: reused})[0]
+                reused.zero_()
+        engine.continue_generation()
+        with pytest.raises(EngineError, match=KEY):
+            generate(engine, PROMPT)
+        assert engine.update_weights_from_tensor({KEY: new[KEY]})[0]
         after = generate(engine, PROMPT)["meta_info"]
     with Engine(model_path=trained, quantization="int8", **SETTINGS) as fresh:
         assert after["input_token_logprobs"] == generate(fresh, PROMPT)["meta_info"]["input_token_logprobs"]

@@ -111,7 +111,7 @@ def test_routed_dp_rank_names_a_replica(server, route):
 
 def test_a_chats_own_token_ids_are_not_passed_over(server):
     route = "/v1/chat/completions"
-    assert server.http.post(route, json=BODIES[route] | {"input_ids": [1]}).json()["param"] == "input_ids"
+    assert server.http.post(route, json=BODIES[route] | {"input_ids": [-1]}).json()["param"] == "input_ids"
 
 
 def test_the_weight_version_has_both_routes(server):

@@ -1,13 +1,17 @@
 """Adapters and updates over HTTP."""
 
 import base64
+import json
+from pathlib import Path
 
 import pytest
 import torch
 from adapting import assert_matches, make_adapter
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from serving import serve
 from tiny import load_oracle
+
+from radixlm.utils import serialize_tensors
 
 pytestmark = pytest.mark.slow
 PROMPT = [5, 6, 7, 8]
@@ -62,6 +66,22 @@ def test_load_and_unload(server, adapter):
         assert server.http.post("/load_lora_adapter", json={"lora_name": "c", "lora_path": path}).status_code == 400
 
 
+def test_an_adapter_from_tensors(server, adapter):
+    route, folder = "/load_lora_adapter_from_tensors", Path(adapter[0])
+    tensors, config = load_file(folder / "adapter_model.safetensors"), (folder / "adapter_config.json").read_text()
+    body = {"lora_name": "t", "config_dict": json.loads(config)}
+    pickled = server.http.post(route, json=body | {"serialized_named_tensors": ["gARdlC4="]})
+    assert pickled.status_code == 400 and "radixlm.utils.serialize_tensors" in pickled.json()["error_message"]
+
+    first = server.http.post(route, json=body | {"serialized_named_tensors": [serialize_tensors(tensors, True)] * 2})
+    query, headers = {"lora_name": "t", "config_dict": config}, {"Content-Type": "application/octet-stream"}
+    second = server.http.post(route, content=serialize_tensors(tensors), params=query, headers=headers)
+    assert_matches(ask(server, lora_path="t"), PROMPT, adapter[1])
+    kept = [Path(reply.json()["loaded_adapters"]["t"]) for reply in (first, second)]
+    assert [path.exists() for path in kept] == [False, True]
+    assert server.http.post("/unload_lora_adapter", json={"lora_name": "t"}).is_success and not kept[1].exists()
+
+
 def test_updates(server, tiny_llama):
     def post(path, **body):
         return server.http.post(path, json=body)
@@ -74,7 +94,7 @@ def test_updates(server, tiny_llama):
     for content in b"\x80\x04]\x94.", save({NAME: ones})[:-1], b"":  # the first is a pickled list
         encoded = [base64.b64encode(content).decode()]
         for reply in upload(content), post("/update_weights_from_tensor", serialized_named_tensors=encoded):
-            assert reply.status_code == 400 and "safetensors" in reply.json()["message"]
+            assert reply.status_code == 400 and "radixlm.utils.serialize_tensors" in reply.json()["message"]
     assert post("/update_weights_from_tensor", serialized_named_tensors=["é"]).status_code == 400
     assert_matches(ask(server), PROMPT, oracle)
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import tempfile
 import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -185,6 +184,24 @@ class Engine:
         fields = {"lora_name": lora_name, "lora_path": _as_str(lora_path), "pinned": pinned}
         return self._admin.load_adapter(parse(fields, AdapterPath))
 
+    def load_lora_adapter_from_tensors(
+        self,
+        lora_name: str,
+        tensors: Iterable[tuple[str, Any]] | Mapping[str, Any],
+        config_dict: dict[str, Any],
+        load_format: str | None = None,
+        pinned: bool = False,
+    ) -> admin.AdapterResult:
+        """The same, from the tensors and the config that PEFT would save."""
+        from radixlm.engine.named_tensors import find_obstacle, list_pairs, saved
+
+        options = parse({"lora_name": lora_name, "config_dict": config_dict, "pinned": pinned}, admin.AdapterOptions)
+        pairs = list_pairs("tensors", tensors, parse({"load_format": load_format}, admin.TensorOptions).load_format)
+        if obstacle := find_obstacle(pairs):
+            return admin.AdapterResult(False, obstacle, self._admin.adapter_paths)
+        with saved(pairs) as path:
+            return self._admin.load_adapter_file(path, options)
+
     def unload_lora_adapter(self, lora_name: str) -> admin.AdapterResult:
         """Requests that already use the adapter keep it until they end."""
         return self._admin.unload_adapter(lora_name)
@@ -206,25 +223,17 @@ class Engine:
         **options: Any,
     ) -> Verdict:
         """Replace some or all tensors, under the checkpoint's names. They are copied before this returns."""
-        import torch
+        from radixlm.engine.named_tensors import find_obstacle, list_pairs, saved
 
-        pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
-        if not all(isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs):
-            raise RequestError("named_tensors", "expected (name, tensor) pairs")
-        for device in {tensor.device for _, tensor in pairs if isinstance(tensor, torch.Tensor) and tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()  # the engine reads them on another thread's stream
         options |= {"load_format": load_format, "flush_cache": flush_cache}
         checked = _parse_update(options, admin.TensorOptions)
+        pairs = list_pairs("named_tensors", named_tensors, load_format)
         if self._shares_memory:
             return _verdict(self._admin.update(admin_tasks.FromMemory(pairs), checked))
-        from safetensors.torch import save_file
-
-        if len(dict(pairs)) < len(pairs) or not all(isinstance(tensor, torch.Tensor) for _, tensor in pairs):
-            return False, "each name must come once, with a torch.Tensor"
-        with tempfile.TemporaryDirectory(prefix="radixlm-") as folder:
-            path = os.path.join(folder, "update.safetensors")
-            save_file({name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in pairs}, path)
-            return _verdict(self._admin.update(admin_tasks.FromFile(path), checked))
+        if obstacle := find_obstacle(pairs):
+            return False, obstacle
+        with saved(pairs) as path:
+            return _verdict(self._admin.update(admin_tasks.FromFile(str(path)), checked))
 
     def update_weights_from_distributed(
         self,
@@ -236,8 +245,9 @@ class Engine:
         **options: Any,
     ) -> Verdict:
         """Receive the tensors that the group's rank 0 broadcasts, in this order."""
-        fields = {"names": names, "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
-        origin = parse(fields | {"group_name": group_name}, admin_tasks.FromGroup)
+        fields: dict[str, Any] = {"names": names, "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
+        fields |= {"group_name": group_name, "load_format": options.get("load_format")}
+        origin = parse(fields, admin_tasks.FromGroup)
         checked = _parse_update(options | {"flush_cache": flush_cache}, admin.TensorOptions)
         return _verdict(self._admin.update(origin, checked))
 
@@ -262,6 +272,10 @@ class Engine:
         """Set the `weight_version` that replies report."""
         fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
         return _verdict(self._admin.rename(parse(fields, admin.NewVersion)))
+
+    def check_weights(self, action: str = "checksum") -> admin.CheckerResult:
+        """`action` is `checksum`, `snapshot`, `reset_tensors` or `compare`, as for /weights_checker."""
+        return self._admin.check_weights(parse({"action": action}, admin.CheckerOptions))
 
     def get_weight_version(self) -> str:
         return self._admin.weight_version

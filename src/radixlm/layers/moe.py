@@ -234,7 +234,9 @@ def _pad(x: Tensor) -> Tensor:
 class MoE:
     router: Router
     experts: FusedExperts
-    picks: Tensor | None = field(default=None, repr=False)  # see `kept_picks` of `MoeOps.apply`
+
+    def __post_init__(self) -> None:
+        self.picks: Tensor | None = None  # see `kept_picks` of `MoeOps.apply`; not a field, since it holds no weights
 
     @property
     def scorer(self) -> RouterWeights:

@@ -2,12 +2,13 @@
 
 To update a layer, a temporary copy of it is loaded from the new tensors and copied over the old. A tensor that the
 update leaves out is loaded as NaN. However the layer shards, fuses or packs its weights, the NaNs then mark exactly the
-old values to keep.
+old values to keep. That cannot work for a quantized layer, so its tensors are held until all of them have arrived.
 """
 
 import copy
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, is_dataclass
+import hashlib
+from collections.abc import Collection, Container, Iterator, Mapping
+from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
 from typing import Any, cast
 
@@ -24,7 +25,7 @@ from radixlm.layers.weights import FrozenModule
 from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.read_log import LoadedLayer, ReadLog, describe
 from radixlm.model_loader.tied_embeddings import find_matrix, find_other_head, sum_rows
-from radixlm.model_loader.unused_weights import BUFFERS, check_unread, check_unused
+from radixlm.model_loader.unused_weights import BUFFERS, check_unread, check_unused, leave_out_harmless
 from radixlm.model_loader.weight_files import FLOATS, StoredTensor, WeightFiles
 from radixlm.model_loader.weight_names import Names, WeightNames, find_spelling, leave_out
 
@@ -39,6 +40,7 @@ class LayerUpdate:
     loaded: LoadedLayer
     tensors: Tensors  # by the names that the layer asks for
     device: torch.device
+    is_held: bool = False  # it is part of a quantized layer, and waits for the rest
 
     @property
     def missing(self) -> list[str]:
@@ -62,16 +64,36 @@ class LayerUpdate:
 
 
 class WeightUpdater:
-    def __init__(self, model: Decoder, layers: list[LoadedLayer], names: Names, kernels: Kernels) -> None:
+    def __init__(
+        self, model: Decoder, layers: list[LoadedLayer], names: Names, kernels: Kernels, scheme: Scheme | None
+    ) -> None:
         self.layers, self.naming, self.kernels = layers, WeightNames(names), kernels
-        self._model = model
+        self._model, self._scheme = model, scheme
+        self._held: dict[object, dict[str, StoredTensor]] = {}  # by layer
         self._embedding_sums: Tensor | None = None  # of a tied embedding, as the last update gave it
 
     def unpack(self, checkpoint: WeightFiles, scheme: Scheme) -> Tensors:
         """A quantized checkpoint's tensors, under the names that the layers use and in the form that they read."""
+        tensors = self._unpack(checkpoint, scheme, is_whole=True)
+        self._check_tie(checkpoint.tensors)
+        check_unread(checkpoint, self.naming)
+        return tensors
+
+    def unpack_some(self, given: Tensors) -> Tensors:
+        """The same for a trainer's tensors, if the model's checkpoint is quantized. `check` judges the rest."""
+        if self._scheme is None:
+            return given
+        files = WeightFiles([])
+        files.tensors, files.unread = dict(given), set(given)
+        tensors = self._unpack(files, self._scheme, is_whole=False)
+        return {name: given[name] for name in leave_out_harmless(files.unread, given)} | tensors
+
+    def _unpack(self, checkpoint: WeightFiles, scheme: Scheme, *, is_whole: bool) -> dict[str, StoredTensor]:
         source, tensors = QuantizedWeights(checkpoint, self.naming.prefixes, scheme, self.kernels.device), {}
         for loaded in self.layers:
             for name, (shape, dtype, transposed) in loaded.reads.tensors.items():
+                if not (is_whole or name in source):
+                    continue
                 read: Any = partial(source.read, name, shape)
                 if isinstance(dtype, str):
                     read = partial(source.read_quantized, name, shape, transposed)
@@ -80,11 +102,9 @@ class WeightUpdater:
                     raise StartupError(f"{name} has scales that are NaN or infinite; quantize it again")
                 kind = describe(found) if isinstance(found, Quantized) else getattr(found, "dtype", "not quantized")
                 tensors[name] = StoredTensor(kind, shape, read)
-        self._check_tie(checkpoint.tensors)
-        check_unread(checkpoint, self.naming)
         return tensors
 
-    def check(self, tensors: Tensors, *, is_checkpoint: bool) -> list[LayerUpdate]:
+    def check(self, tensors: Tensors, *, is_checkpoint: bool, may_hold: bool = False) -> list[LayerUpdate]:
         """Raises unless all of the update can be applied. It changes nothing, and may run on any thread."""
         patches = []
         used: set[str] = set()
@@ -104,7 +124,13 @@ class WeightUpdater:
         for patch in patches:
             self._check_patch(patch)
         self._check_tie(tensors)
-        return [patch for patch in patches if not isinstance(patch.loaded.layer, FrozenModule)]
+        return [self._join(patch, may_hold) for patch in patches if not isinstance(patch.loaded.layer, FrozenModule)]
+
+    def find_known(self, given: Collection[str]) -> set[str]:
+        """Those names that belong to the model on any rank. A packed matrix gets the name that it has as floats."""
+        names = {name.removesuffix("_packed").replace(".qweight", ".weight") for name in given}
+        used = {spelling for loaded in self.layers for spelling in self.match(loaded, names).values()}
+        return names.difference(self.naming.find_unexpected(names - used))
 
     def match(self, loaded: LoadedLayer, given: Container[str]) -> dict[str, str]:
         """Map each of a layer's tensors that is in `given` to the name that it has there."""
@@ -114,6 +140,10 @@ class WeightUpdater:
     def apply(self, patch: LayerUpdate) -> None:
         """Overwrite one layer's weights. Call it between steps, on the thread that runs the model."""
         layer, is_partial = patch.loaded.layer, bool(patch.missing)
+        if patch.is_held:
+            held = self._held.setdefault(layer, {})
+            held |= {name: _copy(given) for name, given in patch.tensors.items() if given is not held.get(name)}
+            return
         fresh = copy.copy(layer)
         fresh.load(self.kernels, patch, patch.loaded.parts)
         for old, new in zip(self._list_values(layer), self._list_values(fresh), strict=True):
@@ -121,6 +151,7 @@ class WeightUpdater:
             step = max(SLICE_VALUES * len(old) // max(old.numel(), 1), 1)
             for target, values in zip(old.split(step), new.split(step), strict=True):
                 target.copy_(target.where(values.isnan(), values) if is_partial else values)
+        self._held.pop(layer, None)
         vars(self._model).pop("_scaled_norm", None)  # `Decoder` derives it again
         if layer is self._model.embedding and self._model.head is None:
             (given,) = patch.tensors.values()
@@ -129,6 +160,36 @@ class WeightUpdater:
     def list_tensors(self) -> list[Tensor]:
         """Every weight tensor of the model, except those of a vision tower."""
         return [tensor for loaded in self.layers for tensor in self._list_values(loaded.layer)]
+
+    def erase(self) -> set[str]:
+        """Overwrite those with zeros. Returns their names."""
+        self._held.clear()
+        layers = [each for each in self.layers if each.reads.tensors and not isinstance(each.layer, FrozenModule)]
+        for loaded in layers:
+            for tensor in self._list_values(loaded.layer):
+                tensor.zero_()
+        return {name for loaded in layers for name in loaded.reads.tensors}
+
+    def hash_layers(self) -> list[bytes]:
+        """A SHA-256 for each of `layers`, as it lies in memory."""
+        digests = [hashlib.sha256() for _ in self.layers]
+        for digest, loaded in zip(digests, self.layers, strict=True):
+            for tensor in self._list_values(loaded.layer):
+                digest.update(tensor.flatten().contiguous().view(torch.uint8).cpu().numpy().data)
+        return [digest.digest() for digest in digests]
+
+    def _join(self, patch: LayerUpdate, may_hold: bool) -> LayerUpdate:
+        """Add the layer's held tensors, and decide whether the result can be applied now."""
+        layer = patch.loaded.layer
+        joined = replace(patch, tensors={**self._held.get(layer, {}), **patch.tensors})
+        if not joined.missing or (not patch.loaded.reads.is_quantized and all(map(self._has_floats, _walk(layer)))):
+            return joined
+        if not may_hold:
+            raise StartupError(
+                f"{next(iter(patch.tensors))} is quantized together with {joined.missing[0]}; "
+                "send them in one update, or pause generation first"
+            )
+        return replace(joined, is_held=True)
 
     def _check_tie(self, tensors: Tensors) -> None:
         """A tied model has no separate head, so an update may contain one only as a copy of the embedding."""
@@ -152,16 +213,12 @@ class WeightUpdater:
             for name, held in zip(reads.tensors, layer.module.state_dict().values(), strict=True):
                 if name in patch.tensors and not torch.equal(patch.read(name, held.shape).to(held), held):
                     raise StartupError(f"{name} has changed, and a vision tower cannot be updated; freeze it")
-        elif patch.missing and (reads.is_quantized or not all(map(self._has_floats, _walk(layer)))):
-            raise StartupError(
-                f"{next(iter(patch.tensors))} is quantized together with {patch.missing[0]}; send them in one update"
-            )
 
     def _check_tensor(self, name: str, given: StoredTensor, reads: ReadLog) -> None:
         shape, dtype, _ = reads.tensors[name]
         if isinstance(dtype, str):
             if given.dtype != dtype:
-                raise StartupError(f"{name} is held quantized; update it from a checkpoint that is quantized alike")
+                raise StartupError(f"{name} is held quantized; send it and its scales, quantized alike")
             return
         if given.shape != shape or given.dtype not in (*FLOATS.values(), torch.float64):
             raise StartupError(
@@ -183,6 +240,17 @@ class WeightUpdater:
             for tensor in _walk(list(vars(item).values())):
                 assert isinstance(tensor, Tensor)
                 yield floats if floats is not None and tensor is item.weight else tensor
+
+
+def _copy(stored: StoredTensor) -> StoredTensor:
+    """The sender may reuse its memory, and an uploaded file is deleted."""
+    value: Any = stored.read()
+    if isinstance(value, Quantized):
+        parts: dict[str, Any] = {name: part.clone() for name, part in vars(value).items() if isinstance(part, Tensor)}
+        value = replace(value, **parts)
+    else:
+        value = value.to("cpu", copy=True)
+    return stored._replace(read=lambda: value)
 
 
 def _walk(value: object) -> Iterator[Tensor | Matrix]:

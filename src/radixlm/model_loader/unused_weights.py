@@ -39,8 +39,7 @@ def check_unread(files: WeightFiles, naming: WeightNames) -> None:
 
 
 def check_unused(unused: Iterable[str], used: Collection[str], tensors: Mapping[str, StoredTensor]) -> None:
-    names = sorted(leave_out(unused, (*BUFFERS, *ACTIVATION_SCALES)))
-    names = [name for name in names if not _adds_nothing(name, tensors)]
+    names = leave_out_harmless(unused, tensors)
     in_use = set(map(_find_owner, used)) if names else set()
     # The output head is in use even when its matrix is the embedding.
     if needed := [name for name in names if (owner := _find_owner(name)) in in_use or owner.endswith("lm_head")]:
@@ -50,6 +49,11 @@ def check_unused(unused: Iterable[str], used: Collection[str], tensors: Mapping[
         )
     if names:
         logger.warning("The model has no layer for %s, which it leaves out", _list_some(names))
+
+
+def leave_out_harmless(unused: Iterable[str], tensors: Mapping[str, StoredTensor]) -> list[str]:
+    names = sorted(leave_out(unused, (*BUFFERS, *ACTIVATION_SCALES)))
+    return [name for name in names if not _adds_nothing(name, tensors)]
 
 
 def check_cache_scales(files: WeightFiles, kernels: Kernels) -> None:

@@ -127,17 +127,16 @@ class ChatPipeline:
             self.num_reasoning_tokens += min(len(token_ids), self._num_tokens[index])
 
     def _render(self, conversation: Conversation) -> tuple[str, ReplySpec]:
-        given_ids = self._body.input_ids
-        if not (conversation.messages or given_ids) or len(conversation.messages) > MAX_MESSAGES:
+        if not 1 <= len(conversation.messages) <= MAX_MESSAGES:
             raise RequestError("messages", f"a conversation must have from 1 to {MAX_MESSAGES} messages")
-        format, constraint = self._tokenizer.chat.format, self._params.constraint
+        format, constraint, last = self._tokenizer.chat.format, self._params.constraint, conversation.messages[-1]
         tools, mode = _callable_tools(conversation), conversation.tool_mode
         listed = {tool["function"]["name"] for tool in conversation.tools} if mode == "named" else set(tools)
         listed -= conversation.unlisted_tools.difference(conversation.tool_names)
         shown = [tool for tool in conversation.tools if tool["function"]["name"] in listed]
+        given_ids = self._body.input_ids
         prompt = self._decode(given_ids, conversation) if given_ids else self._apply_template(conversation, shown)
-        last = conversation.messages[-1] if conversation.messages else None
-        begun = last.text if conversation.continue_final_message and last and last.role == "assistant" else None
+        begun = last.text if conversation.continue_final_message and last.role == "assistant" else None
         spec = ReplySpec(
             format,
             ReplyStart.after(prompt, format, begun),
@@ -158,7 +157,7 @@ class ChatPipeline:
 
     def _decode(self, input_ids: list[int], conversation: Conversation) -> str:
         """The end of a prompt that the client has tokenised. It tells whether the reply starts with reasoning."""
-        if conversation.messages and self._frontend.ready.markers:
+        if self._frontend.ready.markers:
             self._apply_template(conversation, [])  # which collects the files
         check_token_ids("input_ids", input_ids, self._frontend.ready.vocab_size)
         return self._tokenizer.decode(input_ids[-NUM_DECODED_TOKENS:], skip_special_tokens=False)

@@ -31,9 +31,13 @@ async def health(request: Request) -> Response:
 
 @routes.get("/ready")
 async def ready(request: Request) -> Response:
-    if (model := models_of(request).only) and model.require_frontend().client.is_paused:
+    if (model := models_of(request).only) is None:
+        return await health(request)
+    if model.require_frontend().client.is_paused:
         raise EngineError("generation is paused; POST /continue_generation resumes it", 503)
-    return await health(request)
+    if problem := (await status_of(model.require_frontend())).problem:
+        raise EngineError(problem, 503)
+    return Response()
 
 
 @routes.get("/metrics")

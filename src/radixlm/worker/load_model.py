@@ -75,4 +75,4 @@ class WeightLoader:
         seconds = time.monotonic() - began
         logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", self.num_bytes / GIB, kernels.device, seconds)
         can_update = layers and not spec.pooling and not offload
-        return WeightUpdater(spec.model, layers, spec.names, kernels) if can_update else None
+        return WeightUpdater(spec.model, layers, spec.names, kernels, checkpoint.scheme) if can_update else None

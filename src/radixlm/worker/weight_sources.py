@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from radixlm.admin_tasks import FromDisk, FromFile, FromGroup, FromMemory, Join, Origin
+from radixlm.admin_tasks import NOT_SAFETENSORS, FromDisk, FromFile, FromGroup, FromMemory, Join, Origin
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError, first_line
 from radixlm.hardware import measure_memory
@@ -33,8 +33,10 @@ INCIDENTAL = frozenset(
 
 
 class WeightFetcher:
-    def __init__(self, args: ServerArgs, config: Any, device: torch.device, weights: WeightUpdater | None) -> None:
-        self._args, self._device, self._weights = args, device, weights
+    def __init__(
+        self, args: ServerArgs, config: Any, device: torch.device, weights: WeightUpdater | None, rank: int
+    ) -> None:
+        self._args, self._device, self._weights, self._rank = args, device, weights, rank
         self._settings = _list_settings(config.to_dict())
         self._stream: torch.cuda.Stream | None = None  # for broadcasts, so that no step waits for the trainer
         self._groups: dict[str, tuple[Any, torch.device]] = {}  # each with the device of its tensors
@@ -47,7 +49,7 @@ class WeightFetcher:
                 try:
                     return WeightFiles([Path(path)]).tensors
                 except StartupError:
-                    raise StartupError("the tensors are not in the safetensors format; pickle is never read") from None
+                    raise StartupError(NOT_SAFETENSORS) from None
             case FromMemory(named_tensors):
                 return _as_table(named_tensors)
             case FromGroup():
@@ -59,22 +61,22 @@ class WeightFetcher:
         name, device = task.group_name, self._device if task.backend == "nccl" else torch.device("cpu")
         if name in self._groups:
             raise StartupError(f"the group {name!r} exists already; destroy it first")
-        if task.rank_offset >= task.world_size:
-            raise StartupError("rank_offset must be less than world_size")
+        if task.rank_offset + self._args.num_ranks > task.world_size:
+            raise StartupError(f"the engine takes {self._args.num_ranks} ranks from rank_offset on; raise world_size")
         if task.backend == "nccl" and not (device.type == "cuda" and distributed.is_nccl_available()):
             raise StartupError("the backend nccl needs a GPU; use gloo")
-        timeout = timedelta(seconds=self._args.watchdog_timeout)
+        timeout, rank = timedelta(seconds=self._args.watchdog_timeout), task.rank_offset + self._rank
         try:
             store = distributed.TCPStore(task.master_address, task.master_port, task.world_size, False, timeout)
             for prefix in (name, f"{name}/", f"{device.type}/"):
                 store = distributed.PrefixStore(prefix, store)
             if task.backend == "gloo":
-                group = distributed.ProcessGroupGloo(store, task.rank_offset, task.world_size, timeout)
+                group = distributed.ProcessGroupGloo(store, rank, task.world_size, timeout)
             else:
                 self._stream = self._stream or torch.cuda.Stream(device)
                 options = distributed.ProcessGroupNCCL.Options()
                 options._timeout = timeout
-                group = distributed.ProcessGroupNCCL(store, task.rank_offset, task.world_size, options)
+                group = distributed.ProcessGroupNCCL(store, rank, task.world_size, options)
         except RuntimeError as error:
             raise StartupError(f"the group cannot be joined ({first_line(error)}); check that rank 0 is up") from error
         self._groups[name] = group, device
@@ -109,11 +111,11 @@ class WeightFetcher:
         if (home := next(fits, None)) is None:
             raise StartupError(f"there is no room for {num_bytes >> 20} MiB of tensors; send them in several updates")
 
-        tensors = []
+        tensors, is_flat = [], origin.load_format == "flattened_bucket"
         stream = self._stream if device.type == "cuda" else None
         try:
             with nullcontext() if stream is None else torch.cuda.stream(stream):
-                for shape, dtype in kinds:
+                for shape, dtype in [([num_bytes], torch.uint8)] if is_flat else kinds:
                     tensor = torch.empty(shape, dtype=dtype, device=device)
                     group.broadcast(tensor, 0).wait()
                     tensors.append(tensor.to(home))
@@ -122,12 +124,20 @@ class WeightFetcher:
         except RuntimeError as error:
             self.leave(origin.group_name)
             raise StartupError(f"a broadcast failed ({first_line(error)}); make the group again") from error
-        return tensors
+        if not is_flat:
+            return tensors
+        pieces = tensors[0].split([math.prod(shape) * dtype.itemsize for shape, dtype in kinds]) if kinds else ()
+        return [view_bytes(piece, dtype, shape) for piece, (shape, dtype) in zip(pieces, kinds, strict=True)]
 
     def _find(self, name: str) -> tuple[Any, torch.device]:
         if name not in self._groups:
             raise StartupError(f"there is no group {name!r}; make it with init_weights_update_group")
         return self._groups[name]
+
+
+def view_bytes(octets: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """A tensor of a flattened bucket. It is copied if its bytes do not start at a multiple of its elements' size."""
+    return (octets.clone() if octets.storage_offset() % dtype.itemsize else octets).view(dtype).view(tuple(shape))
 
 
 def _as_table(named_tensors: Sequence[tuple[str, Any]]) -> Tensors:

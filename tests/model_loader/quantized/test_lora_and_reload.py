@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,13 @@ def test_an_update_from_a_checkpoint_that_is_quantized_alike(tmp_path, case):
         assert not success and "quantized alike" in message and score(engine) == before
         assert engine.update_weights_from_disk(new)[0]
         assert before != score(engine) == score(fresh)
+
+        engine.pause_generation()
+        for _, module in groupby(sorted(tensors), lambda name: name.rpartition(".")[0]):  # a matrix and its scales
+            success, message = engine.update_weights_from_tensor({name: tensors[name] for name in module})
+            assert success, message
+        engine.continue_generation()
+        assert score(engine) == before
 
 
 @pytest.mark.slow

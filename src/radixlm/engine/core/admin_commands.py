@@ -5,14 +5,13 @@ between two steps, on every rank. This module also knows which weights and adapt
 """
 
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from radixlm import admin_tasks
 from radixlm.config import ServerArgs
@@ -23,7 +22,7 @@ from radixlm.errors import StartupError
 from radixlm.scheduler import Scheduler
 from radixlm.scheduler.sequence import Restart
 from radixlm.types import AdminCommand, AdminResult, Finish, Request
-from radixlm.worker.admin import PreparedTask, WorkerAdmin
+from radixlm.worker.admin import PreparedTask, TaskOutcome, WorkerAdmin
 from radixlm.worker.startup import WorkerSetup
 
 logger = logging.getLogger(__name__)
@@ -69,10 +68,25 @@ class AdminCommands:
         self._commands: deque[AdminCommand] = deque()
         self._task: Future[PreparedTask] | None = None  # of the first command
         self._num_updates, self._weight_digest = 0, setup.weight_digest
+        self._staleness = ""  # on any rank; see `WorkerAdmin.describe_stale`
+        self._is_syncing = False  # tensors have been updated since the engine last could compute
 
     @property
     def can_compute(self) -> bool:
-        return not (self.is_paused or self._worker.sleeper.released or self._worker.stale_layers)
+        return not (self._is_suspended or self._staleness)
+
+    @property
+    def problem(self) -> str:
+        """Why a request would be refused, unless generation is paused. Empty if it would not."""
+        return "memory is released; call resume_memory_occupation" if self._worker.sleeper.released else self._staleness
+
+    @property
+    def _is_suspended(self) -> bool:
+        return self.is_paused or bool(self._worker.sleeper.released)
+
+    def resume(self) -> None:
+        self.is_paused = False
+        self._is_syncing &= self._is_suspended
 
     def add(self, command: AdminCommand) -> None:
         self._commands.append(command)
@@ -83,25 +97,30 @@ class AdminCommands:
             return None
         task = self._commands[0].task
         if self._task is None:
-            self._task = Future()
-            threading.Thread(target=self._prepare, args=(task, self._task), name="radixlm-admin", daemon=True).start()
+            if isinstance(task, admin_tasks.Update) and not self.can_compute:
+                task = replace(task, may_hold=True)
+                self._commands[0] = replace(self._commands[0], task=task)
+            if self._ranks:
+                self._ranks.begin_task(task)
+            self._task = self._worker.begin(task)
+            self._task.add_done_callback(lambda _: self._wake())
         if not self._task.done():
             return None
-        is_exclusive = isinstance(task, admin_tasks.Update | admin_tasks.Release) and not self._task.exception()
+        is_exclusive = admin_tasks.changes_weights(task) or isinstance(task, admin_tasks.Release)
         aborts = isinstance(task, admin_tasks.Update) and task.aborts
-        return PreparedCommand(self._commands[0], self._task, is_exclusive, aborts)
+        return PreparedCommand(self._commands[0], self._task, is_exclusive and not self._task.exception(), aborts)
 
     def run(self, prepared: PreparedCommand) -> AdminResult:
+        """A trainer that sends buckets in a pause means them as one version, so one that fails leaves it unfinished."""
         command, self._task = self._commands.popleft(), None
-        try:
-            return AdminResult(command.ticket, value=self._run(command.task, prepared.task.result()))
-        except StartupError as error:
-            return AdminResult(command.ticket, str(error))
-        except torch.OutOfMemoryError:
-            return AdminResult(command.ticket, "the GPU is out of memory; free some and try again")
-        except Exception as error:
-            logger.error("An admin command failed", exc_info=error)
-            return AdminResult(command.ticket, f"it failed with {type(error).__name__}; see the server's log")
+        result, task = self._try(command, prepared), command.task
+        if isinstance(task, admin_tasks.Update) and not isinstance(task.origin, admin_tasks.FromDisk):
+            if result.error and self._is_syncing:
+                self._worker.mark_refused()
+            self._is_syncing |= not result.error
+        self._is_syncing &= self._is_suspended
+        self._staleness = self._worker.describe_stale() or self._staleness
+        return result
 
     def drop_unused_adapters(self) -> None:
         if self._adapters:
@@ -109,10 +128,8 @@ class AdminCommands:
 
     def check(self, request: Request) -> Request | Finish:
         """The request as it is to be scheduled now, or why it cannot be."""
-        if self._worker.stale_layers:
-            return Finish("abort", message="a weight update broke off; send it again", status_code=503)
-        if self._worker.sleeper.released and not self.is_paused:
-            return Finish("abort", message="memory is released; call resume_memory_occupation", status_code=503)
+        if not (self.can_compute or self.is_paused):
+            return Finish("abort", message=self.problem, status_code=503)
         if request.sampling.processors and self._processors and (refusal := self._processors.check(request)):
             return refusal
         return self._adapters.resolve(request) if self._adapters else request
@@ -134,28 +151,39 @@ class AdminCommands:
 
     def describe_contents(self, namespace: Any) -> str | None:
         """The same, by the weights' contents. None if its pages were computed with weights that have changed since."""
-        if self._weight_digest is None or namespace.num_updates != self._num_updates or self._worker.stale_layers:
+        if self._weight_digest is None or namespace.num_updates != self._num_updates or self._staleness:
             return None
         adapter = self._adapters.find_digest(namespace.adapter) if self._adapters else b""
         return repr(tuple(namespace._replace(adapter=adapter, num_updates=self._weight_digest.value)))
 
-    def _prepare(self, task: admin_tasks.Task, prepared: Future[PreparedTask]) -> None:
+    def _try(self, command: AdminCommand, prepared: PreparedCommand) -> AdminResult:
         try:
-            prepared.set_result(self._worker.prepare(task))
+            return AdminResult(command.ticket, value=self._run(command.task, prepared.task.result()))
+        except StartupError as error:
+            return AdminResult(command.ticket, str(error))
+        except torch.OutOfMemoryError:
+            return AdminResult(command.ticket, "the GPU is out of memory; free some and try again")
         except Exception as error:
-            prepared.set_exception(error)
-        self._wake()
+            logger.error("An admin command failed", exc_info=error)
+            return AdminResult(command.ticket, f"it failed with {type(error).__name__}; see the server's log")
 
     def _run(self, task: admin_tasks.Task, prepared: PreparedTask) -> Any:
         scheduler, adapters = self._scheduler, self._adapters
         if isinstance(task, admin_tasks.LoadAdapter) and adapters:
             adapters.check(task)
-        with self._ranks.run_together(task, prepared.tensors) if self._ranks else nullcontext():
-            if isinstance(task, admin_tasks.Update):
+
+        def run() -> TaskOutcome:
+            if admin_tasks.changes_weights(task):
                 self._num_updates += 1
                 scheduler.change_namespaces(lambda namespace: namespace._replace(num_updates=self._num_updates))
-            value = prepared.run()
+            return self._worker.run(prepared)
+
+        outcomes = self._ranks.run_together(task, prepared.tensors, run) if self._ranks else [run()]
+        if admin_tasks.changes_weights(task):
+            self._staleness = max(outcome.staleness for outcome in outcomes)
         match task:
+            case admin_tasks.CheckWeights():
+                return "; ".join(outcome.value for outcome in outcomes if outcome.value)
             case admin_tasks.LoadAdapter() if adapters:
                 adapters.add(task)
             case admin_tasks.UnloadAdapter(number) if adapters:
@@ -165,4 +193,4 @@ class AdminCommands:
             case admin_tasks.Update(_, new_version):
                 self._outputs.weight_version = new_version or self._outputs.weight_version
                 return sum(seq.num_retractions > 0 for seq in scheduler.sequences.values())  # continue on new weights
-        return value
+        return outcomes[0].value

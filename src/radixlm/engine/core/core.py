@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
 import torch
+from msgspec.structs import replace
 
 from radixlm import types
 from radixlm.engine.core.admin_commands import AdminCommands
@@ -109,7 +110,7 @@ class EngineCore:
             case types.Abort(rid):
                 self._cancel(rid, "the request was aborted")
             case types.GetStatus(ticket):
-                return self.stats.status(ticket, len(self.pending))
+                return replace(self.stats.status(ticket, len(self.pending)), problem=self.admin.problem)
             case types.DescribeTree(ticket):
                 status = self.stats.status(ticket, len(self.pending))
                 return describe_tree(scheduler.caches, status, self.stats.num_generated)
@@ -129,7 +130,7 @@ class EngineCore:
                 if mode == "retract":
                     scheduler.retract_all()
             case types.Resume():
-                self.admin.is_paused = False
+                self.admin.resume()
             case types.Shutdown():
                 self._is_open = False
         return None

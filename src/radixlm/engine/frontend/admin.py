@@ -3,16 +3,24 @@
 It also keeps the names of the loaded adapters and the weight version.
 """
 
+import hashlib
 import itertools
+import shutil
+import tempfile
 import threading
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, msgpack, structs
+import msgspec
+from msgspec import Meta, Struct, msgpack, structs
+from safetensors import SafetensorError, safe_open
 
 from radixlm import admin_tasks, hub
 from radixlm.config import ServerArgs
-from radixlm.config.adapters import AdapterPath, parse_paths
+from radixlm.config.adapters import AdapterName, AdapterPath, parse_paths
 from radixlm.engine.frontend.engine_client import EngineClient
 from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.types import AdminCommand, AdminResult, GetStatus, Profile, ProfileOptions, ProfileStatus
@@ -40,7 +48,32 @@ class UpdateOptions(Struct, frozen=True):
 
 
 class TensorOptions(UpdateOptions, frozen=True):
-    load_format: None = None  # SGLang's other values name its own tensor layouts
+    load_format: Literal["flattened_bucket"] | None = None  # SGLang's other values name its own tensor layouts
+
+
+class AdapterOptions(Struct, frozen=True):
+    """Of an adapter that comes as tensors."""
+
+    lora_name: AdapterName
+    config_dict: dict[str, Any]  # PEFT's adapter_config.json
+    pinned: bool = False
+    added_tokens_config: Annotated[dict[str, Any], Meta(max_length=0)] | None = None
+
+
+class CheckerOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    action: Literal["checksum", "snapshot", "reset_tensors", "compare"] = "checksum"
+    allow_quant_error: bool = False  # an update quantizes as the start did, so there is no error to allow
+
+
+class CheckerResult(Struct, frozen=True, omit_defaults=True):
+    success: bool
+    message: str
+    per_engine_checksum: str | None = None
+
+
+class PostProcessOptions(Struct, frozen=True):
+    restore_weights_before_load: bool = False
+    post_process_quantization: bool = False
 
 
 class NewVersion(Struct, frozen=True):
@@ -80,6 +113,7 @@ class Admin:
         self._lock = threading.Lock()  # keeps these names in step with the engine core's weights
         paths = parse_paths(args.lora_paths)
         self._adapters = {path.lora_name: (number, path) for number, path in paths.items()}  # replaced, never changed
+        self._folders: dict[str, Callable[[], None]] = {}  # of adapters that came as tensors, and what removes each
         self._numbers = itertools.count(len(paths) + 1)
 
     @property
@@ -113,11 +147,31 @@ class Admin:
         except (StartupError, OSError, RuntimeError, ValueError) as error:  # the last three for an impossible path
             return self._report(str(error))
         with self._lock:
-            number, (replaced, _) = next(self._numbers), self._adapters.get(path.lora_name, (0, None))
+            number, (replaced, old) = next(self._numbers), self._adapters.get(path.lora_name, (0, None))
             error_message = self._ask(admin_tasks.LoadAdapter(number, str(folder), path.pinned, replaced)).error
             if not error_message:
                 self._adapters = self._adapters | {path.lora_name: (number, path)}
+                if old and old.lora_path != path.lora_path:
+                    self._remove_folder(old.lora_path)
             return self._report(error_message)
+
+    def load_adapter_file(self, file: Path, options: AdapterOptions) -> AdapterResult:
+        """Moves a safetensors file into a folder, which lasts while the adapter is loaded, for restarted replicas."""
+        try:
+            with safe_open(file, "numpy"):
+                config = msgspec.json.encode(options.config_dict)
+        except SafetensorError:
+            return self._report(admin_tasks.NOT_SAFETENSORS)
+        except (TypeError, ValueError) as error:
+            return self._report(f"config_dict may hold only what JSON can ({error})")
+        folder = Path(tempfile.mkdtemp(prefix="radixlm-adapter-"))
+        self._folders[str(folder)] = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        (folder / "adapter_config.json").write_bytes(config)
+        shutil.move(file, folder / "adapter_model.safetensors")
+        result = self.load_adapter(AdapterPath(options.lora_name, str(folder), options.pinned))
+        if not result.success:
+            self._remove_folder(str(folder))
+        return result
 
     def unload_adapter(self, name: str) -> AdapterResult:
         """Requests that already use the adapter keep it until they end."""
@@ -126,6 +180,7 @@ class Admin:
             if (entry := adapters.pop(name, None)) is None:
                 return self._report(f"no adapter is called {name!r}; choose one of those that are loaded")
             self._adapters = adapters
+            self._remove_folder(entry[1].lora_path)
             return self._report(self._ask(admin_tasks.UnloadAdapter(entry[0])).error)
 
     def update(self, origin: admin_tasks.Origin, options: UpdateOptions) -> UpdateResult:
@@ -143,6 +198,18 @@ class Admin:
             if isinstance(origin, admin_tasks.FromDisk):
                 self.model_path = origin.model_path
             return UpdateResult(True, "The weights are updated.", done.value)
+
+    def check_weights(self, options: CheckerOptions) -> CheckerResult:
+        done = self._ask(admin_tasks.CheckWeights(options.action))
+        if options.action == "checksum" and not done.error:
+            return CheckerResult(True, "Success.", hashlib.sha256(done.value.encode()).hexdigest())
+        return CheckerResult(not (done.error or done.value), done.error or done.value or "Success.")
+
+    def post_process_weights(self, options: PostProcessOptions) -> UpdateResult:
+        """Each update packs its own layers, so after the last one this only checks that no tensor is missing."""
+        is_last = options.post_process_quantization or not options.restore_weights_before_load
+        problem = is_last and self._ask(admin_tasks.CheckWeights("complete")).value
+        return UpdateResult(not problem, problem or "Success.")
 
     def rename(self, given: NewVersion) -> UpdateResult:
         if given.abort_all_requests:
@@ -195,6 +262,10 @@ class Admin:
             return AdminResult(0, "a name or a path holds a lone surrogate, which is not text; rename it")
         done: AdminResult = self._client.ask(lambda ticket: AdminCommand(ticket, task)).result()
         return done
+
+    def _remove_folder(self, path: str) -> None:
+        if remove := self._folders.pop(path, None):
+            remove()
 
     def _report(self, error_message: str) -> AdapterResult:
         return AdapterResult(not error_message, error_message, self.adapter_paths)

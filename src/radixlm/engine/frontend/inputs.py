@@ -124,5 +124,5 @@ class GenerateInput(CallOptions):
             query = LogprobQuery(None if start == -1 else start, num_top or 0, () if token_ids is None else token_ids)
             if self.return_entropy or own.wants_kept_tokens:  # each comes with the logprobs
                 query, wanted = replace(query if wanted else LogprobQuery(), wants_entropy=self.return_entropy), True
-            hidden = "all" if states is True else states or None
+            hidden: Any = "all" if states is True else states or None
             yield PromptOptions(own, query if wanted else None, hidden, routed_experts_start=experts_start)

@@ -5,19 +5,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import safetensors.torch
+from msgspec import structs
 
-from radixlm.admin_tasks import FromMemory, LoadAdapter, Reclaim, Release, Task, Update
+from radixlm.admin_tasks import FromMemory, Rename, Task, UnloadAdapter, Update, uses_trainers_group
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import list_own_ranks
 from radixlm.distributed import ProcessGroup
 from radixlm.distributed.rendezvous import listen
 from radixlm.engine.ranks import messages
-from radixlm.engine.ranks.messages import ExecutePlan, KeepAdapters, PrepareTask, RankMessage, SampleTokens
+from radixlm.engine.ranks.messages import BeginTask, ExecutePlan, KeepAdapters, PrepareTask, RankMessage, SampleTokens
 from radixlm.engine.supervisor import Supervisor
 from radixlm.errors import StartupError
 from radixlm.model_loader.reload import Tensors
 from radixlm.plan import Plan
 from radixlm.sampling import Masks
+from radixlm.worker.admin import TaskOutcome
 from radixlm.worker.media_features import MediaFeatures
 
 
@@ -52,14 +54,17 @@ class RankBroadcaster:
     def keep_adapters(self, numbers: list[int]) -> None:
         self._send(KeepAdapters(numbers))
 
-    @contextmanager
-    def run_together(self, task: Task, tensors: Tensors | None) -> Iterator[None]:
-        """Run an admin task on all ranks; the block is rank 0's part. Raises first if a rank cannot prepare it."""
-        if not isinstance(task, LoadAdapter | Update | Release | Reclaim):
-            yield
-            return
-        if tensors is not None:
-            task = Update(FromMemory([]), None, aborts=False)
+    def begin_task(self, task: Task) -> None:
+        """Call it as rank 0 starts to prepare a task."""
+        if uses_trainers_group(task):
+            self._send(BeginTask(task))
+
+    def run_together(self, task: Task, tensors: Tensors | None, run: Callable[[], TaskOutcome]) -> list[TaskOutcome]:
+        """Run an admin task on all ranks; `run` is rank 0's part. Raises first if a rank cannot prepare it."""
+        if isinstance(task, UnloadAdapter | Rename):
+            return [run()]
+        if tensors is not None and isinstance(task, Update):
+            task = structs.replace(task, origin=FromMemory([]))
         self._send(PrepareTask(task, None if tensors is None else list(tensors)))
         for stored in (tensors or {}).values():
             self._group.broadcast_bytes(safetensors.torch.save({"": stored.read().to("cpu", copy=True).contiguous()}))
@@ -67,7 +72,7 @@ class RankBroadcaster:
             if problem:
                 raise StartupError(f"on rank {rank}, {problem}")
         try:
-            yield
+            return self._group.all_gather_values(run(), TaskOutcome)
         except Exception as error:
             self._group.close(error)
             raise

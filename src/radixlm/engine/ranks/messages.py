@@ -23,10 +23,16 @@ class SampleTokens(Struct, tag=True, array_like=True):
     masked: list[int] | None  # the slots of the masks, whose bits only rank 0 needs
 
 
+class BeginTask(Struct, tag=True, array_like=True):
+    """Each rank starts to prepare this task on a thread, since a trainer's group needs all ranks at the same time."""
+
+    task: admin_tasks.Task
+
+
 class PrepareTask(Struct, tag=True, array_like=True):
     """Each rank prepares an admin task and answers with its error, if any. If no rank has one, all run the task."""
 
-    task: admin_tasks.LoadAdapter | admin_tasks.Update | admin_tasks.Release | admin_tasks.Reclaim
+    task: admin_tasks.Task
     names: list[str] | None  # of an update's tensors, if rank 0 sends them next
 
 
@@ -34,7 +40,7 @@ class KeepAdapters(Struct, tag=True, array_like=True):
     adapters: list[int]
 
 
-RankMessage = ExecutePlan | SampleTokens | PrepareTask | KeepAdapters
+RankMessage = ExecutePlan | SampleTokens | BeginTask | PrepareTask | KeepAdapters
 
 
 def _encode(value: Any) -> Any:

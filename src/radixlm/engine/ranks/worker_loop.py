@@ -2,20 +2,22 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import safetensors.torch
 import torch
+from msgspec import structs
 
 from radixlm import admin_tasks
 from radixlm.config import ServerArgs
 from radixlm.distributed import ProcessGroup
 from radixlm.engine.ranks import messages
-from radixlm.engine.ranks.messages import ExecutePlan, KeepAdapters, PrepareTask, SampleTokens
+from radixlm.engine.ranks.messages import BeginTask, ExecutePlan, KeepAdapters, PrepareTask, SampleTokens
 from radixlm.errors import EngineError, StartupError, first_line
 from radixlm.models.registry import open_model
 from radixlm.sampling import Masks
-from radixlm.worker.admin import WorkerAdmin
+from radixlm.worker.admin import PreparedTask, TaskOutcome, WorkerAdmin
 from radixlm.worker.host_shards import serve_shard
 from radixlm.worker.startup import build_worker
 
@@ -39,7 +41,7 @@ def run_rank(args: ServerArgs, rank: int, on_end: Callable[[str], None]) -> None
 def _serve(args: ServerArgs, group: ProcessGroup) -> None:
     checkpoint = open_model(args)
     setup = build_worker(args, checkpoint, group)
-    worker, admin = setup.worker, WorkerAdmin(args, checkpoint.config, setup)
+    worker, admin = setup.worker, WorkerAdmin(args, checkpoint.config, setup, group.rank)
     encoded = worker.media.encoded if worker.media else {}
     if worker.host_pools and args.exports_pages:
         serve_shard(args, worker.host_pools, group)
@@ -54,20 +56,29 @@ def _serve(args: ServerArgs, group: ProcessGroup) -> None:
             case SampleTokens(masked):
                 worker.sample(step, None if masked is None else Masks(masked, np.zeros((len(masked), 1), np.int32)))
                 del step
+            case BeginTask(task):
+                begun = admin.begin(task)
+            case PrepareTask(task, _) if admin_tasks.uses_trainers_group(task):
+                _run_task(group, admin, begun.result)
+                del begun
             case PrepareTask(task, names):
-                _run_task(group, admin, task, names)
+                _run_task(group, admin, partial(admin.prepare, _receive_tensors(group, task, names)))
             case KeepAdapters(adapters) if worker.runner.lora:
                 worker.runner.lora.keep(adapters)
 
 
-def _run_task(group: ProcessGroup, admin: WorkerAdmin, task: admin_tasks.Task, names: list[str] | None) -> None:
-    if names is not None:
-        tensors = [(name, safetensors.torch.load(group.broadcast_bytes())[""]) for name in names]
-        task = admin_tasks.Update(admin_tasks.FromMemory(tensors), None, aborts=False)
+def _receive_tensors(group: ProcessGroup, task: admin_tasks.Task, names: list[str] | None) -> admin_tasks.Task:
+    if names is None or not isinstance(task, admin_tasks.Update):
+        return task
+    tensors = [(name, safetensors.torch.load(group.broadcast_bytes())[""]) for name in names]
+    return structs.replace(task, origin=admin_tasks.FromMemory(tensors))
+
+
+def _run_task(group: ProcessGroup, admin: WorkerAdmin, prepare: Callable[[], PreparedTask]) -> None:
     try:
-        prepared = admin.prepare(task)
+        prepared = prepare()
     except (StartupError, torch.OutOfMemoryError) as error:
         group.all_gather_values(first_line(error), str | None)
     else:
         if not any(group.all_gather_values(None, str | None)):
-            prepared.run()
+            group.all_gather_values(admin.run(prepared), TaskOutcome)

@@ -42,6 +42,8 @@ class AdminLog:
                 if isinstance(origin, admin_tasks.FromDisk):
                     self._checkpoint, self._sources[0] = origin, (origin.model_path, _stamp(origin.model_path))
                 self._is_patched = not isinstance(origin, admin_tasks.FromDisk)
+            case admin_tasks.CheckWeights("reset_tensors"):
+                self._is_patched = True
             case admin_tasks.Rename(version):
                 self._version = version
             case admin_tasks.Join():

@@ -235,7 +235,7 @@ class Dispatcher:
             case Profile():
                 return replace(query, replica=rank)
             case AdminCommand(ticket, admin_tasks.Join() as task):
-                return AdminCommand(ticket, replace(task, rank_offset=task.rank_offset + rank))
+                return AdminCommand(ticket, replace(task, rank_offset=task.rank_offset + rank * self._args.num_ranks))
         return query
 
     def _refuse(self, task: admin_tasks.Task) -> str | None:
@@ -246,8 +246,9 @@ class Dispatcher:
             and isinstance(task.origin, admin_tasks.FromFile)
         ):
             return "tensors cannot be uploaded to a Ray cluster; update from a shared folder, or through a group"
-        if isinstance(task, admin_tasks.Join) and task.rank_offset + self._args.num_replicas > task.world_size:
-            return f"the replicas take {self._args.num_replicas} ranks from rank_offset on; raise world_size"
+        num_ranks = self._args.num_replicas * self._args.num_ranks
+        if isinstance(task, admin_tasks.Join) and task.rank_offset + num_ranks > task.world_size:
+            return f"the replicas take {num_ranks} ranks from rank_offset on; raise world_size"
         is_broadcast = isinstance(task, admin_tasks.Update) and isinstance(task.origin, admin_tasks.FromGroup)
         if (is_broadcast or isinstance(task, admin_tasks.Join)) and len(self.serving) < self._args.num_replicas:
             return "a replica is down; destroy the group, update the weights from disk, and let it come back"

@@ -30,6 +30,9 @@ def merge(answers: Mapping[int, Any], pools: Mapping[int, int]) -> types.Event:
             return next((each for each in every if not each.failure), first)
         case types.AdminResult():
             done = [each for each in every if not each.error] or [first]
+            if isinstance(done[0].value, str):  # of a weight check: every distinct finding counts
+                findings = dict.fromkeys(each.value for each in done if each.value)
+                return types.AdminResult(first.ticket, value="; ".join(findings))
             is_count = isinstance(done[0].value, int)
             return replace(first, error="", value=sum(each.value for each in done)) if is_count else done[0]
     raise TypeError(f"answers of type {type(first).__name__} cannot be merged")
@@ -44,6 +47,7 @@ def _merge_statuses(statuses: Mapping[int, types.Status], pools: Mapping[int, in
         **{name: sum(getattr(status, name) for status in every) for name in SUMMED},
         tokens_per_second=sum(status.tokens_per_second for status in busy or every),
         accept_lengths=tuple(map(fmean, zip(*lengths, strict=True))) or None,
+        problem=max(status.problem for status in every),
         shares=tuple(types.ReplicaStatus(rank, pools[rank], status) for rank, status in statuses.items()),
     )
 

@@ -3,8 +3,9 @@
 import asyncio
 import base64
 import tempfile
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -15,10 +16,14 @@ from msgspec import Meta, Struct
 from radixlm import admin_tasks
 from radixlm.config.adapters import AdapterName, AdapterPath
 from radixlm.engine.frontend.admin import (
+    AdapterOptions,
     AdapterResult,
     Admin,
+    CheckerOptions,
+    CheckerResult,
     MemoryTags,
     NewVersion,
+    PostProcessOptions,
     TensorOptions,
     UpdateOptions,
     UpdateResult,
@@ -44,7 +49,7 @@ class UnloadAdapterBody(Struct):
 
 
 class SerializedTensorsBody(Struct):
-    serialized_named_tensors: Annotated[list[str], Meta(min_length=1, max_length=1)]  # base64 of safetensors, by rank
+    serialized_named_tensors: Annotated[list[str], Meta(min_length=1)]  # base64 of safetensors; may repeat by rank
 
 
 def _add_route(paths: str, method: Callable[..., Any], *body_types: type[Struct], allows_get: bool = False) -> None:
@@ -65,6 +70,8 @@ _add_route("/update_weights_from_distributed", Admin.update, admin_tasks.FromGro
 _add_route("/init_weights_update_group", Admin.join_or_leave_group, admin_tasks.Join)
 _add_route("/destroy_weights_update_group", Admin.join_or_leave_group, admin_tasks.Leave)
 _add_route("/update_weight_version", Admin.rename, NewVersion)
+_add_route("/weights_checker", Admin.check_weights, CheckerOptions, allows_get=True)
+_add_route("/post_process_weights", Admin.post_process_weights, PostProcessOptions)
 _add_route("/release_memory_occupation", Admin.release, MemoryTags, allows_get=True)
 _add_route("/resume_memory_occupation", Admin.reclaim, MemoryTags, allows_get=True)
 
@@ -72,22 +79,15 @@ _add_route("/resume_memory_occupation", Admin.reclaim, MemoryTags, allows_get=Tr
 @routes.post("/update_weights_from_tensor")
 @takes(SerializedTensorsBody, TensorOptions)
 async def update_weights_from_tensor(request: Request) -> Response:
-    """The body is JSON, or else a safetensors file of any size, with the options in the query."""
-    limit = MAX_UPLOAD_RATIO * frontend_of(request).ready.memory_bytes["weight"] + MAX_BODY_BYTES
-    with (
-        reporting_full_disk(tempfile.gettempdir(), "make room, or start the server with another TMPDIR"),
-        tempfile.TemporaryDirectory(prefix="radixlm-") as folder,
-    ):
-        path = Path(folder, "update.safetensors")
-        if request.headers.get("content-type", "").startswith(BINARY_CONTENT_TYPE):
-            options = _read_query(request, TensorOptions)
-            with path.open("wb") as file:
-                async for chunk in stream_body(request, limit):
-                    await off_loop(file.write, chunk)
-        else:
-            serialized, options = await _read_arguments(request, SerializedTensorsBody, TensorOptions)
-            await off_loop(_decode, serialized.serialized_named_tensors[0], path)
+    async with _receive_tensors(request, TensorOptions) as (path, options):
         return _reply(await _run(request, Admin.update, admin_tasks.FromFile(str(path)), options))
+
+
+@routes.post("/load_lora_adapter_from_tensors")
+@takes(SerializedTensorsBody, AdapterOptions)
+async def load_lora_adapter_from_tensors(request: Request) -> Response:
+    async with _receive_tensors(request, AdapterOptions) as (path, options):
+        return _reply(await _run(request, Admin.load_adapter_file, path, options))
 
 
 @routes.api_route("/get_weights_by_name", methods=["GET", "POST"])
@@ -96,6 +96,26 @@ async def get_weights_by_name(request: Request) -> Response:
     kind = admin_tasks.ReadWeight
     task = _read_query(request, kind) if request.query_params else await read_fields(request, kind)
     return await off_loop(Json, await _run(request, Admin.read_weight, task))
+
+
+@asynccontextmanager
+async def _receive_tensors(request: Request, kind: type[Struct]) -> AsyncIterator[tuple[Path, Any]]:
+    """A temporary file and the options. The body is JSON, or else a file of any size, with the options in the query."""
+    limit = MAX_UPLOAD_RATIO * frontend_of(request).ready.memory_bytes["weight"] + MAX_BODY_BYTES
+    with (
+        reporting_full_disk(tempfile.gettempdir(), "make room, or start the server with another TMPDIR"),
+        tempfile.TemporaryDirectory(prefix="radixlm-") as folder,
+    ):
+        path = Path(folder, "update.safetensors")
+        if request.headers.get("content-type", "").startswith(BINARY_CONTENT_TYPE):
+            options = _read_query(request, kind)
+            with path.open("wb") as file:
+                async for chunk in stream_body(request, limit):
+                    await off_loop(file.write, chunk)
+        else:
+            serialized, options = await _read_arguments(request, SerializedTensorsBody, kind)
+            await off_loop(_decode, serialized.serialized_named_tensors, path)
+        yield path, options
 
 
 async def _run(request: Request, method: Callable[..., T], *arguments: Any) -> T:
@@ -108,19 +128,24 @@ async def _read_arguments(request: Request, *kinds: type[Struct]) -> list[Any]:
 
 
 def _read_query(request: Request, kind: type[T]) -> T:
+    fields: dict[str, Any] = dict(request.query_params)
     try:
-        return msgspec.convert(dict(request.query_params), kind, strict=False)
-    except msgspec.ValidationError as error:
+        if "config_dict" in fields:
+            fields["config_dict"] = msgspec.json.decode(fields["config_dict"])
+        return msgspec.convert(fields, kind, strict=False)
+    except (msgspec.DecodeError, RecursionError) as error:
         raise RequestError("query", str(error)[:200]) from None
 
 
-def _decode(text: str, path: Path) -> None:
+def _decode(copies: list[str], path: Path) -> None:
     try:
+        (text,) = set(copies)
         content = base64.b64decode(text, validate=True)
     except ValueError:
-        raise RequestError("serialized_named_tensors", "expected a safetensors file in base64") from None
+        problem = "expected one safetensors file in base64 for all ranks; make it with radixlm.utils.serialize_tensors"
+        raise RequestError("serialized_named_tensors", problem) from None
     path.write_bytes(content)
 
 
-def _reply(result: UpdateResult | AdapterResult | None) -> Response:
+def _reply(result: UpdateResult | AdapterResult | CheckerResult | None) -> Response:
     return Json(result, 200 if result is None or result.success else 400)
