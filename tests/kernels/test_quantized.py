@@ -29,6 +29,9 @@ FORMATS = {
     "fp8": ("fp8", None, "rounded"),
     "fp8-blocks": ("fp8", 128, ""),
     "fp4": ("fp4", 32, ""),
+    "nvfp4": ("nvfp4", 16, ""),
+    "int4-symmetric": ("int4", 32, "narrow"),
+    "fp8-narrow": ("fp8", 32, "narrow"),
 }
 
 
@@ -39,11 +42,16 @@ def make_matrix(name, num_outputs, num_inputs, device=DEVICE, order_seed=0):
     codes = torch.randint(256, (num_outputs, num_inputs * CODE_BITS[kind] // 8), dtype=torch.uint8, device=device)
     if kind == "fp8":
         codes = codes.masked_fill(codes & 127 == 127, 1)  # NaN
-    spread = {"int4": 8, "int8": 128, "fp8": 128, "fp4": 4}[kind] * num_inputs**0.5
+    spread = {"int4": 8, "int8": 128, "fp8": 128, "fp4": 4, "nvfp4": 4}[kind] * num_inputs**0.5
     scales = ((0.5 + torch.rand(shape, device=device)) / spread).half().float()
     zeros = torch.randint(2 ** CODE_BITS[kind], shape, dtype=torch.uint8, device=device) if "int" in kind else None
     order = torch.randperm(num_inputs, generator=torch.Generator().manual_seed(order_seed), dtype=torch.int32)
-    scales = scales.log2().round().exp2() if kind == "fp4" else scales
+    scales = scales.log2().round().exp2().bfloat16() if kind == "fp4" else scales
+    if kind == "nvfp4":
+        whole = (1 + torch.rand(num_outputs, 1, device=device)) / spread / 200
+        return Quantized(kind, codes, (scales / whole).to(torch.float8_e4m3fn), block_scales=whole)
+    if extra == "narrow":
+        return Quantized(kind, codes, scales.half())
     return Quantized(kind, codes, scales, zeros, order if extra == "ordered" else None, extra == "rounded")
 
 
@@ -131,6 +139,52 @@ def test_cpu_linear(name):
     assert torch.equal(kernels.linear(x[:1], matrix), kernels.linear(x, matrix)[:1])
 
 
+def check_vocabulary(kernels, name, dtype, tolerance, row_counts):
+    """A quantized embedding and output head. Its width leaves NVFP4's scales half a word."""
+    device, reference = kernels.device, Kernels(kernels.device, torch.float32)
+    weight, norm = make_matrix(name, 37, 96, device), Norm(1 + torch.rand(96, device=device), 1e-5)
+    ours, theirs = kernels.pack_vocabulary(weight), reference.pack_vocabulary(weight)
+    assert ours.nbytes < 64 * 96 * (CODE_BITS[weight.kind] + 1) / 8
+    for num_rows in row_counts:
+        ids, x = torch.randint(37, (num_rows,), device=device).int(), torch.randn(num_rows, 96, device=device).to(dtype)
+        assert_close(kernels.embed(ids, ours, 9.0), reference.embed(ids, theirs, 9.0), tolerance)
+        assert_close(kernels.embed(ids, ours, 9.0, x.clone()), x + reference.embed(ids, theirs, 9.0), tolerance)
+        logits = kernels.logits(x, ours, norm, 3.0)
+        assert logits.dtype == torch.float32
+        assert_close(logits, reference.logits(x.float(), theirs, norm, 3.0), tolerance)
+
+
+def check_mixed_formats(kernels, dtype, tolerance):
+    """A fused matrix holds each part as it is stored."""
+    device, reference = kernels.device, Kernels(kernels.device, torch.float32)
+    parts = [make_matrix("nvfp4", 32, 128, device), make_matrix("fp8-blocks", 32, 128, device)]
+    parts += [torch.randn(3, 128, device=device).bfloat16() / 8 for _ in "ab"]
+    x, norm = torch.randn(3, 128, device=device).to(dtype), Norm(1 + torch.rand(128, device=device), 1e-5)
+    for args in (parts, torch.randn(70, device=device).to(dtype)), (parts[:2], None, "silu"):
+        matrix = kernels.pack(*args)
+        assert matrix.nbytes < 32 * 128 * (5 + 8.5 + 16) / 8
+        assert_close(
+            kernels.linear(x, matrix, norm), reference.linear(x.float(), reference.pack(*args), norm), tolerance
+        )
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "fp8"])
+def test_triton_vocabulary(triton, name):
+    check_vocabulary(triton(torch.float16), name, torch.float16, TOLERANCE[torch.float16], (1, 260))
+
+
+def test_triton_mixed_formats(triton):
+    check_mixed_formats(triton(torch.float16), torch.float16, TOLERANCE[torch.float16])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
+def test_cpu_vocabulary_and_mixed_formats():
+    for name in "nvfp4", "fp8", "int8":
+        check_vocabulary(make_cpu(), name, torch.float32, 2e-4, (1, 20))
+    check_mixed_formats(make_cpu(), torch.float32, 2e-4)
+
+
 class Mixed:
     """Routed experts in one format and the shared MLP in another, the same each time. Each has an order of its own."""
 
@@ -165,7 +219,13 @@ def check_mixture(kernels, routed, shared, dtype, tolerance, width=128):
         assert (errors.norm(dim=1) / expected.norm(dim=1) > tolerance).sum() <= count // 20  # picks can tie
 
 
-MIXTURES = [("int4-ordered", "int4-ordered"), ("fp8-blocks", "fp8-blocks"), ("fp4", None), ("int8", "int4")]
+MIXTURES = [
+    ("int4-ordered", "int4-ordered"),
+    ("fp8-blocks", "fp8-blocks"),
+    ("fp4", None),
+    ("int8", "int4"),
+    ("nvfp4", "nvfp4"),
+]
 
 
 @pytest.mark.parametrize(("routed", "shared"), MIXTURES)
@@ -175,14 +235,14 @@ def test_triton_experts(triton, routed, shared):
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="only a long loop on a GPU overlaps its turns")
-@pytest.mark.parametrize("name", ["int4", "int8", "fp4", "fp8-blocks"])
+@pytest.mark.parametrize("name", ["int4", "int8", "fp4", "nvfp4", "fp8-blocks"])
 def test_wide_triton_experts(triton, name):
     check_mixture(triton(torch.bfloat16), name, name, torch.bfloat16, 2 * TOLERANCE[torch.bfloat16], 2048)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
-@pytest.mark.parametrize(("routed", "shared"), [MIXTURES[0], ("int4", None)])
+@pytest.mark.parametrize(("routed", "shared"), [MIXTURES[0], ("int4", None), MIXTURES[-1]])
 def test_cpu_experts(routed, shared):
     check_mixture(make_cpu(), routed, shared, torch.float32, 1e-3)
 
@@ -253,6 +313,8 @@ def compile_all(capability, shared_kib, dtype, row_counts, names):
             for num_rows in row_counts:
                 x = torch.empty(num_rows, 4096, dtype=dtype, device=device)
                 kernels.linear(x, up, norm)
+        head = kernels.pack_vocabulary(make_matrix(name, 151_936, 4096, device))
+        kernels.logits(kernels.embed(x.new_empty(len(x), dtype=torch.int32), head, 1.0), head, norm, None)
         down = kernels.pack([make_matrix(name, 32768, 1792, device)])
         scorer = RouterWeights(Routing(8, 2, True), kernels.pack([x.new_empty(32, 4096)]), None, None)
         kernels.ops(MoeOps).apply(x, norm, scorer, ExpertWeights(up, down, 1792, 4096), None, x)
@@ -261,12 +323,16 @@ def compile_all(capability, shared_kib, dtype, row_counts, names):
 
     ours = ("quant_matvec", "quant_matmul", "expand", "quantize_rows", "rescale", "reorder", "grouped_matmul")
     for key, kernel in launcher.collect(exercise).items():
-        if key.name in (*ours, "rotate_and_store", "decode") or (key.name == "extend" and len(names) > 3):
+        if key.name in (*ours, "quant_embed", "rotate_and_store", "decode") or (
+            key.name == "extend" and len(names) > 3
+        ):
             compile_safely(launcher, key, kernel)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["75 64 float16 1 fp8", "90 227 bfloat16 1,32,512 fp8,int4"])
+@pytest.mark.parametrize(
+    "case", ["75 64 float16 1 fp8", "90 227 bfloat16 1,32,512 fp8,int4", "90 227 bfloat16 32 nvfp4"]
+)
 def test_compiles(case, run_as_script):
     run_as_script(*case.split())
 

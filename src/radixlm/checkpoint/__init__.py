@@ -10,7 +10,7 @@ from typing import Any
 
 from radixlm import hub
 from radixlm.checkpoint.custom_config import CustomConfig, Fields
-from radixlm.checkpoint.quantization import Scheme, parse_scheme
+from radixlm.checkpoint.quantization import MODELOPT_CONFIG, Scheme, find_scheme
 from radixlm.checkpoint.remote_code import import_class
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError, one_line
@@ -38,7 +38,7 @@ class Checkpoint:
 
 def open_checkpoint(args: ServerArgs, custom_configs: Mapping[str, CustomConfig] | None = None) -> Checkpoint:
     """`custom_configs` are keyed by model type and, for configs that have none, by architecture."""
-    folder = hub.fetch(args.model_path, ["config.json", "generation_config.json"], args)
+    folder = hub.fetch(args.model_path, ["config.json", "generation_config.json", MODELOPT_CONFIG], args)
     if not (folder / "config.json").is_file():
         raise StartupError(f"{args.model_path!r} has no config.json; give a checkpoint in the Hugging Face format")
     config = _parse_config(read_json(folder / "config.json"), args, custom_configs or {})
@@ -56,7 +56,7 @@ def open_checkpoint(args: ServerArgs, custom_configs: Mapping[str, CustomConfig]
         _choose_context_length(text, args.context_length),
         sorted(i for i in stops if isinstance(i, int) and 0 <= i < getattr(text, "vocab_size", 0)),
         {key: generation[key] for key in SAMPLING_KEYS if isinstance(generation.get(key), int | float)},
-        parse_scheme(getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)),
+        find_scheme((config, text), read_json(path) if (path := folder / MODELOPT_CONFIG).is_file() else None),
     )
 
 

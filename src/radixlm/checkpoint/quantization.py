@@ -4,6 +4,7 @@ The tensors themselves show which modules are quantized and to how many bits, so
 A `Scheme` has only what is needed to decode the tensors.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,11 @@ SPELLINGS = {
     "gptq": ("gptq", "gptq_marlin"),
     "compressed-tensors": ("compressed-tensors", "w8a8_int8", "w8a8_fp8"),
     "mxfp4": ("mxfp4",),
+    "modelopt": ("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed"),
 }
 PACKINGS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+PACKINGS += ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
+MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,37 @@ class Scheme:
     lowers_zeros: bool = False  # GPTQ's first format stores each zero point minus one
 
 
+# By ModelOpt's quant_algo. The others scale or rotate the inputs, or have groups of other sizes.
+MODELOPT_SCHEMES = {
+    **dict.fromkeys(("fp8", "fp8_per_channel_per_token"), Scheme("modelopt", 8, is_float=True, rounds_inputs=True)),
+    "fp8_pb_wo": Scheme("modelopt", 8, is_float=True, blocks=((128, 128),)),
+    "mxfp8": Scheme("modelopt", 8, is_float=True, blocks=((1, 32),)),
+    "w8a16": Scheme("modelopt", 8),
+    **dict.fromkeys(
+        ("nvfp4", "w4a16_nvfp4", "mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"), Scheme("modelopt", 4, is_float=True)
+    ),
+}
+
+
+def find_scheme(configs: Sequence[Any], modelopt: Fields | None) -> Scheme | None:
+    """From a model's config and its text part, or else from the contents of ModelOpt's own file."""
+    if fields := next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), None):
+        return parse_scheme(fields)
+    for older in (getattr(config, "compression_config", None) for config in configs):
+        if isinstance(older, dict):  # from compressed-tensors before 0.7. It may describe sparsity alone
+            fields = older | (older.get("quantization_config") or {})
+            if fields.get("config_groups"):
+                return parse_scheme(fields | {"quant_method": "compressed-tensors"})
+    return parse_scheme(modelopt and modelopt | {"quant_method": "modelopt"})
+
+
 def parse_scheme(fields: Any) -> Scheme | None:
     if not fields:
         return None
     try:
         method = str(fields.get("quant_method")).lower().replace("_tensors", "-tensors")
+        if method in SPELLINGS["modelopt"] or (method == "none" and "quant_algo" in fields):
+            return _modelopt(fields.get("quantization") or fields)
         if method not in SPELLINGS:
             raise StartupError(
                 f"the quantization method {method!r} is not supported; use a checkpoint in 16 bits, or in one of "
@@ -87,6 +117,19 @@ def _gptq(fields: Fields) -> Scheme:
     return Scheme("gptq", int(fields["bits"]), lowers_zeros=stored != "gptq_v2")
 
 
+def _modelopt(fields: Fields) -> Scheme | None:
+    """None if only the KV cache is quantized."""
+    is_mixed = str(fields["quant_algo"]).upper() == "MIXED_PRECISION"
+    modules = [each for each in (fields["quantized_layers"].values() if is_mixed else [fields]) if each["quant_algo"]]
+    for module in modules:
+        _require("modelopt", module, quant_algo=tuple(MODELOPT_SCHEMES))
+    if not (schemes := {MODELOPT_SCHEMES[module["quant_algo"].lower()] for module in modules}):
+        return None
+    bits, blocks = min(each.bits for each in schemes), tuple(sorted(b for each in schemes for b in each.blocks))
+    rounds = any(each.rounds_inputs for each in schemes)
+    return Scheme("modelopt", bits, all(each.is_float for each in schemes), blocks, rounds)
+
+
 def _compressed(fields: Fields) -> Scheme:
     method = "compressed-tensors"
     _require(method, fields, format=(*PACKINGS, "mixed-precision"), transform_config=())
@@ -98,12 +141,15 @@ def _compressed(fields: Fields) -> Scheme:
     for group in groups:
         weights = group["weights"]
         _require(method, group, format=PACKINGS)
-        _require(method, weights, type=("int", "float"), strategy=("tensor", "channel", "group", "block"))
-        _require(f"{method}' {weights['type']}", weights, num_bits=(8,) if weights["type"] == "float" else (4, 8))
+        _require(method, weights, type=("int", "float"), num_bits=(4, 8))
+        _require(method, weights, strategy=("tensor", "channel", "group", "block", "tensor_group"))
+        if (weights["type"], weights["num_bits"]) == ("float", 4):
+            _require(f"{method}' FP4", weights, group_size=(16, 32), symmetric=(True,))
         if weights.get("block_structure"):
             blocks.append(_read_block(weights["block_structure"]))
         elif (weights.get("group_size") or 0) > 0:
             blocks.append((1, int(weights["group_size"])))
     floats = [group for group in groups if group["weights"]["type"] == "float"]
-    rounds = bool(floats) and all((group.get("input_activations") or {}).get("type") == "float" for group in floats)
+    inputs = [group.get("input_activations") or {} for group in floats if group["weights"]["num_bits"] == 8]
+    rounds = bool(inputs) and all(each.get("type") == "float" for each in inputs)
     return Scheme(method, min(g["weights"]["num_bits"] for g in groups), floats == groups, tuple(blocks), rounds)

@@ -84,6 +84,7 @@ class ServerArgs:
         choices=(
             *("int8", "int4", "fp8", "w8a8_fp8", "w8a8_int8", "compressed-tensors"),
             *("awq", "awq_marlin", "gptq", "gptq_marlin", "mxfp4"),
+            *("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed"),
         ),
     )
     torchao_config: str | None = option(

@@ -19,7 +19,7 @@ from radixlm.distributed.partition import Partition
 from radixlm.kernels import Kernels
 from radixlm.kernels.moe import ALIGNMENT, ExpertWeights
 from radixlm.kernels.operands import Activation, Matrix
-from radixlm.kernels.quantized import MIN_GROUP, Quantized, Weight, dequantize
+from radixlm.kernels.quantized import MIN_GROUP, NVFP4_GROUP, Quantized, Weight, dequantize
 from radixlm.layers.attention import Sinks
 from radixlm.layers.gated_delta_net import DeltaRule
 from radixlm.layers.linear import Linear
@@ -42,9 +42,9 @@ class ShardingKernels:
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         return self._kernels.pack(*self._cut(parts, bias), gate)
 
-    def pack_vocabulary(self, weight: Tensor) -> Matrix:
+    def pack_vocabulary(self, weight: Weight) -> Matrix:
         (rows,), _ = self._cut([weight], None)
-        return self._kernels.pack_vocabulary(cast(Tensor, rows))
+        return self._kernels.pack_vocabulary(rows)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
@@ -205,7 +205,7 @@ def take_columns(matrix: Weight, columns: range) -> Weight:
         return matrix
     if isinstance(matrix, Quantized):
         size = math.gcd(matrix.group_size, columns.start, columns.stop)
-        if matrix.order is None and size % MIN_GROUP == 0:
+        if matrix.order is None and size % (NVFP4_GROUP if matrix.kind == "nvfp4" else MIN_GROUP) == 0:
             cuttable = matrix if matrix.scales.shape[1] == 1 else matrix.regroup(size)
             return cuttable.take_columns(columns.start, columns.stop)
         _warn_of_widening()

@@ -34,6 +34,20 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class MixedMatrix(Matrix):
+    """A fused matrix whose parts are stored in different formats. Each piece is multiplied by itself.
+
+    The pieces have the weights and biases. With `gate` there are two, of which the first has it as its activation.
+    """
+
+    pieces: tuple[Matrix, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
+
+
+@dataclass(frozen=True)
 class Norm:
     """x / sqrt(mean(x^2) + eps) * weight + bias, over the last dimension."""
 

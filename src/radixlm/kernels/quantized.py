@@ -5,32 +5,39 @@ columns.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Literal, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-Kind = Literal["int4", "int8", "fp4", "fp8"]  # integers without a sign, E2M1 and E4M3
-CODE_BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
+Kind = Literal["int4", "int8", "fp4", "nvfp4", "fp8"]  # integers without a sign, E2M1 twice, and E4M3
+CODE_BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp4": 4, "nvfp4": 4, "fp8": 8}
 FP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 FP8_MAX = 448.0
 SLICE_WEIGHTS = 1 << 23  # quantized at once, which bounds the memory that it takes
-MIN_GROUP = 32  # a group is a multiple of so many columns, or a whole row
+MIN_GROUP = 32  # a group is a multiple of so many columns, or a whole row. Only NVFP4's are smaller
+NVFP4_GROUP = 16
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A weight is (its code's value - its group's zero) * its group's scale. A row's groups are of equal size."""
+    """A weight is (its code's value - its group's zero) * its group's scale * its block's scale.
+
+    A row's groups are of equal size, and so are its blocks. Scales keep the checkpoint's dtype. MXFP4 ("fp4") has
+    powers of two in bfloat16 for groups of 32. NVFP4 has E4M3 for groups of 16, and one float32 for the whole row.
+    """
 
     kind: Kind
     codes: Tensor  # uint8 [output, byte]; of two codes in a byte, the low one comes first
     scales: Tensor  # floats [output, group]
-    zeros: Tensor | None = None  # uint8 [output, group]; integers have them, and floats do not
+    zeros: Tensor | None = None  # uint8 [output, group]; without them, an integer's zero is the middle of its range
     order: Tensor | None = None  # int32 [column]: the input that each column multiplies, if not its own
     rounds_inputs: bool = False  # whether the scheme lets a backend round the inputs to FP8 too
+    block_scales: Tensor | None = None  # floats [output, block]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -40,31 +47,40 @@ class Quantized:
     def group_size(self) -> int:
         return self.shape[1] // self.scales.shape[1]
 
+    @property
+    def scale_bytes(self) -> Tensor:
+        """The scales of the two FP4 kinds as their checkpoints store them: uint8 [output, group]."""
+        return (self.scales.view(torch.int16) >> 7).byte() if self.kind == "fp4" else self.scales.view(torch.uint8)
+
     def __len__(self) -> int:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | list[int] | Tensor) -> Self:
-        zeros = None if self.zeros is None else self.zeros[rows]
-        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+        return self._map_tables(self.codes[rows], lambda table: table[rows])
 
     def can_cut(self, num_columns: int) -> bool:
         """Whether `take_columns` may begin and end at multiples of this."""
-        return self.order is None and num_columns % (self.group_size if self.scales.shape[1] > 1 else 2) == 0
+        coarsest = self.scales if self.block_scales is None or self.block_scales.shape[1] == 1 else self.block_scales
+        return self.order is None and num_columns % (self._span(coarsest) if coarsest.shape[1] > 1 else 2) == 0
 
     def take_columns(self, first: int, end: int) -> Self:
         assert self.can_cut(math.gcd(first, end))
-        per_byte, groups = 8 // CODE_BITS[self.kind], slice(first // self.group_size, -(-end // self.group_size))
+        per_byte = 8 // CODE_BITS[self.kind]
         codes = self.codes[:, first // per_byte : end // per_byte]
-        zeros = None if self.zeros is None else self.zeros[:, groups]
-        return replace(self, codes=codes, scales=self.scales[:, groups], zeros=zeros)
+        return self._map_tables(
+            codes, lambda table: table[:, first // self._span(table) : -(-end // self._span(table))]
+        )
 
     def pad(self, num_rows: int, num_columns: int) -> Self:
         """Pad to that shape. New rows are zero. New columns are not, so their inputs must be."""
         rows, columns = num_rows - len(self), num_columns - self.shape[1]
-        groups = columns // self.group_size if self.scales.shape[1] > 1 else 0
-        codes = functional.pad(self.codes, (0, columns * CODE_BITS[self.kind] // 8, 0, rows))
-        zeros = None if self.zeros is None else functional.pad(self.zeros, (0, groups, 0, rows))
-        return replace(self, codes=codes, scales=functional.pad(self.scales, (0, groups, 0, rows)), zeros=zeros)
+
+        def pad_table(table: Tensor) -> Tensor:
+            return functional.pad(table, (0, columns // self._span(table) if table.shape[1] > 1 else 0, 0, rows))
+
+        return self._map_tables(
+            functional.pad(self.codes, (0, columns * CODE_BITS[self.kind] // 8, 0, rows)), pad_table
+        )
 
     def regroup(self, size: int) -> Self:
         """The same weights in groups of `size`, which divides the present one."""
@@ -77,17 +93,36 @@ class Quantized:
         """uint8 [output, column]"""
         return self.codes if CODE_BITS[self.kind] == 8 else split_nibbles(self.codes)
 
+    def has_finite_scales(self) -> bool:
+        return all(table.float().isfinite().all() for table in (self.scales, self.block_scales) if table is not None)
+
+    def fill_zeros(self) -> Self:
+        """The same weights, with the zeros that an integer kind may leave out."""
+        if self.zeros is not None or not self.kind.startswith("int"):
+            return self
+        return replace(self, zeros=torch.full_like(self.scales, 1 << CODE_BITS[self.kind] - 1, dtype=torch.uint8))
+
     def dequantize(self) -> Tensor:
         """float32 [output, input]"""
-        codes = self.unpack()
-        if self.zeros is not None:
-            values = codes.float().view(*self.scales.shape, -1) - self.zeros[..., None]
+        codes, zeros, scales = self.unpack(), self.fill_zeros().zeros, self.scales.float()
+        if self.block_scales is not None:
+            scales = (scales.reshape(*self.block_scales.shape, -1) * self.block_scales[..., None]).flatten(1)
+        if zeros is not None:
+            values = codes.float().reshape(*scales.shape, -1) - zeros[..., None]
         elif self.kind == "fp8":
             values = codes.view(torch.float8_e4m3fn).float()
         else:
             values = torch.tensor(FP4_VALUES, device=codes.device)[codes.int()]
-        weights = (values.reshape(*self.scales.shape, -1) * self.scales[..., None].float()).flatten(1)
+        weights = (values.reshape(*scales.shape, -1) * scales[..., None]).flatten(1)
         return weights if self.order is None else weights[:, self.order.argsort()]
+
+    def _span(self, table: Tensor) -> int:
+        """The columns that one entry of a table, such as `scales`, is for."""
+        return self.shape[1] // table.shape[1]
+
+    def _map_tables(self, codes: Tensor, change: Callable[[Tensor], Tensor]) -> Self:
+        zeros, blocks = (None if table is None else change(table) for table in (self.zeros, self.block_scales))
+        return replace(self, codes=codes, scales=change(self.scales), zeros=zeros, block_scales=blocks)
 
 
 Weight = Tensor | Quantized
@@ -105,21 +140,25 @@ def join_nibbles(codes: Tensor) -> Tensor:
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
+def describe_format(part: Weight) -> object:
+    """A value that is equal for matrices that can be stacked as they are: floats, or one kind and order of columns."""
+    return (part.kind, None if part.order is None else part.order.tolist()) if isinstance(part, Quantized) else None
+
+
 def are_alike(parts: Sequence[Weight]) -> bool:
-    """Whether they can be stacked as they are: all floats, or all of one kind and with their columns in one order."""
-
-    def describe(part: Weight) -> object:
-        return (part.kind, None if part.order is None else part.order.tolist()) if isinstance(part, Quantized) else None
-
-    first = describe(parts[0])
-    return all(describe(part) == first for part in parts[1:])
+    first = describe_format(parts[0])
+    return all(describe_format(part) == first for part in parts[1:])
 
 
 def share_groups(parts: Sequence[Weight]) -> list[Quantized]:
-    """Give quantized parts one group size, so that they can be stacked. Returns an empty list for floats."""
-    quantized = [part for part in parts if isinstance(part, Quantized)]
+    """Give parts that are alike one group size, one type of scales, and zeros if any has them. Floats are left out."""
+    if not (quantized := [part for part in parts if isinstance(part, Quantized)]):
+        return []
     size = math.gcd(*(part.group_size for part in quantized))
-    return [part.regroup(size) for part in quantized]
+    dtype = reduce(torch.promote_types, {part.scales.dtype for part in quantized})
+    if any(part.zeros is not None for part in quantized):
+        quantized = [part.fill_zeros() for part in quantized]
+    return [replace(part, scales=part.scales.to(dtype)).regroup(size) for part in quantized]
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ and rounds once at its end.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import groupby
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -16,8 +18,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from radixlm.kernels import noise
-from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
-from radixlm.kernels.quantized import QuantConfig, Weight, dequantize
+from radixlm.kernels.operands import (
+    Activation,
+    Frequencies,
+    Heads,
+    Ints,
+    KVView,
+    Layout,
+    Matrix,
+    MixedMatrix,
+    Norm,
+    Rows,
+    Tables,
+)
+from radixlm.kernels.quantized import QuantConfig, Quantized, Weight, dequantize, describe_format
 from radixlm.plan import NOT_FINITE
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -83,15 +97,26 @@ class Kernels:
         """Tell the backend that `num_users` workers, including this one, run on the same device."""
 
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
-        """Stack checkpoint matrices, each [outputs, inputs], into one. Their formats must agree: see `are_alike`."""
+        """Stack checkpoint matrices, each [outputs, inputs], into one. Each keeps its format, in a tuned backend."""
+        runs = [list(run) for _, run in groupby(parts, describe_format)]
+        if len(runs) == 1 or not self.backend:
+            return self.pack_alike(parts, bias, gate)
+        biases = [None] * len(runs) if bias is None else bias.split([sum(map(len, run)) for run in runs])
+        first, *rest = (self.pack_alike(run, own, None) for run, own in zip(runs, biases, strict=True))
+        return MixedMatrix(torch.empty(0), None, gate, (replace(first, activation=gate), *rest))
+
+    def pack_alike(self, parts: Sequence[Weight], bias: Tensor | None, gate: Activation | None) -> Matrix:
+        """`pack` for parts of one format."""
         sizes = [len(part) for part in parts]
         weight = torch.empty(sum(sizes), parts[0].shape[1], dtype=self.dtype, device=self.device)
         for target, part in zip(weight.split(sizes), parts, strict=True):
             target.copy_(dequantize(part))
         return Matrix(weight, None if bias is None else bias.to(self.device, self.dtype), gate)
 
-    def pack_vocabulary(self, weight: Tensor) -> Matrix:
-        """`pack` for the embedding and the output head."""
+    def pack_vocabulary(self, weight: Weight) -> Matrix:
+        """`pack` for the embedding and the output head. Their columns stay in order, and their inputs unrounded."""
+        if isinstance(weight, Quantized):
+            weight = replace(weight, rounds_inputs=False) if weight.order is None else weight.dequantize()
         return self.pack([weight])
 
     def view_floats(self, matrix: Matrix) -> Tensor | None:
@@ -128,6 +153,10 @@ class Kernels:
     def select(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         return torch.index_select(x, 0, rows, out=out)
 
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """Side by side."""
+        return torch.cat(list(parts), dim=1)
+
     def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
         """RoPE's cosines, then its sines: float32 [row, rotary dimension]."""
         table = frequencies.table
@@ -153,6 +182,15 @@ class Kernels:
         elif matrix.activation:
             y = ACTIVATIONS[matrix.activation](y)
         return y if add_to is None else add_to.add_(y)
+
+    def mixed_linear(self, x: Tensor, matrix: MixedMatrix, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+        """A tuned backend's `linear` for a `MixedMatrix`."""
+        assert add_to is None and not matrix.activation, "no fused layer has these"
+        ys = [self.linear(x, piece, norm) for piece in matrix.pieces]
+        if not matrix.gate:
+            return self.concatenate(ys)
+        self.multiply(ys[0], ys[1], 0)
+        return ys[0]
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
         """matrix(norm(x)) in float32, soft-capped to (-cap, cap)."""

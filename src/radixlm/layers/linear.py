@@ -40,4 +40,4 @@ class VocabEmbedding(Linear):
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         (part,) = parts
-        self.matrix = kernels.pack_vocabulary(read_part(source, part, "weight", (*self.num_outputs, self.num_inputs)))
+        self.matrix = kernels.pack_vocabulary(read_matrix(source, part, self.num_outputs[0], self.num_inputs))

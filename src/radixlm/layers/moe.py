@@ -1,7 +1,9 @@
 """The mixture-of-experts layer: its router, its fused experts, and readers for the ways that checkpoints store them."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -22,8 +24,9 @@ from radixlm.layers.weights import (
     read_matrix,
     read_part,
     read_stack,
-    warn_of_widening,
 )
+
+logger = logging.getLogger(__name__)
 
 
 class Expert(NamedTuple):
@@ -164,8 +167,8 @@ class FusedExperts(Weighted):
     ) -> ExpertWeights:
         inner, height = (count + -count % ALIGNMENT for count in (size, self.hidden))
         halves, orders = _take_orders([e.gate for e in experts], [e.up for e in experts if e.up is not None])
-        ups = prepare_parts(kernels, [_pad_matrix(half, inner, self.hidden) for half in halves])
-        downs = prepare_parts(kernels, [_pad_matrix(expert.down, height, inner) for expert in experts])
+        ups = prepare_parts(kernels, _make_alike([_pad_matrix(half, inner, self.hidden) for half in halves]))
+        downs = prepare_parts(kernels, _make_alike([_pad_matrix(e.down, height, inner) for e in experts]))
         up_bias = down_bias = None
         if biases := [expert.biases for expert in experts if expert.biases]:
             up_bias = torch.cat([_pad(three[side]) for side in (0, 1) for three in biases])
@@ -179,6 +182,19 @@ class FusedExperts(Weighted):
         )
         kernels.ops(MoeOps).prepare(bank)
         return bank
+
+
+def _make_alike(matrices: list[Weight]) -> list[Weight]:
+    """One grouped product reads all of a layer's experts, so they need one format."""
+    if are_alike(matrices):
+        return matrices
+    _warn_of_widening()
+    return [dequantize(matrix) for matrix in matrices]
+
+
+@cache
+def _warn_of_widening() -> None:
+    logger.warning("The experts of some layers are not all quantized alike, and so are held as floats")
 
 
 def _sort_inner(expert: Expert) -> Expert:
@@ -197,7 +213,7 @@ def _take_orders(gates: list[Weight], ups: list[Weight]) -> tuple[list[Weight], 
     if all(order is None for order in orders):
         return halves, None
     if not all(map(are_alike, zip(gates, ups, strict=False))):
-        warn_of_widening()
+        _warn_of_widening()
         return [dequantize(half) for half in halves], None
     plain = torch.arange(gates[0].shape[1], dtype=torch.int32)
     stacked = torch.stack([plain if order is None else order for order in orders[: len(gates)]])

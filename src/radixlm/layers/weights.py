@@ -1,18 +1,15 @@
 """The interface between layers and checkpoints: `Weighted` layers read their tensors from a `WeightSource`."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cache
 from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 from torch import Tensor
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.quantized import Quantized, Weight, are_alike, dequantize
+from radixlm.kernels.quantized import Quantized, Weight, dequantize
 
-logger = logging.getLogger(__name__)
 W = TypeVar("W", Tensor, Quantized)
 Path = tuple[str | int, ...]
 
@@ -87,18 +84,10 @@ def read_stack(source: WeightSource, name: str, shape: tuple[int, int, int], tra
 
 
 def prepare_parts(kernels: Kernels, parts: Sequence[Weight]) -> Sequence[Weight]:
-    """Bring matrices into one format, so that `kernels.pack` can fuse them. Applies --quantization."""
+    """Apply --quantization to matrices on their way to `kernels.pack`."""
     if kernels.quant_config:
         return [kernels.quant_config.apply(dequantize(part), kernels.device) for part in parts]
-    if are_alike(parts):
-        return parts
-    warn_of_widening()
-    return [dequantize(part) for part in parts]
-
-
-@cache
-def warn_of_widening() -> None:
-    logger.warning("Some matrices that are computed as one are not quantized alike, and so are held as floats")
+    return parts
 
 
 def read_quantized(source: WeightSource, name: str, shape: tuple[int, ...], transposed: bool) -> Quantized | None:

@@ -5,6 +5,9 @@ GPTQ                 qweight [K / per word, N], qzeros [group, N / per word], sc
 compressed-tensors   weight_packed [N, K / per word], weight_scale, weight_zero_point [N / per word, group]
 FP8 and int8         weight [N, K], and weight_scale or weight_scale_inv, which both multiply
 MXFP4                NAME_blocks [N, K / 32, 16], and NAME_scales [N, K / 32], which are exponents
+FP4 of others        weight (ModelOpt) or weight_packed (compressed-tensors) [N, K / 2], and weight_scale: [N, K / 32]
+                     exponents for MXFP4, or [N, K / 16] E4M3 for NVFP4. ModelOpt's weight_scale_2 multiplies those,
+                     and compressed-tensors' weight_global_scale divides them
 """
 
 import math
@@ -16,12 +19,13 @@ from torch import Tensor
 
 from radixlm.checkpoint.quantization import Scheme
 from radixlm.errors import StartupError
-from radixlm.kernels.quantized import MIN_GROUP, Kind, Quantized, join_nibbles, split_nibbles
+from radixlm.kernels.quantized import MIN_GROUP, NVFP4_GROUP, Kind, Quantized, join_nibbles, split_nibbles
 from radixlm.model_loader.weight_files import FLOATS, WeightFiles
 from radixlm.model_loader.weight_names import find_spelling
 
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's outputs, in order
 BYTES = (torch.float8_e4m3fn, torch.int8)
+EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)  # of scales that are powers of two
 SCALE_TYPES = tuple(FLOATS.values())
 
 
@@ -48,17 +52,22 @@ class QuantizedWeights:
             return self._read_words(name, *shape)
         if self._has(f"{name}_blocks"):
             return self._read_blocks(name, shape)
+        codes = f"{name}_packed" if self._has(f"{name}_packed") else name
+        dtype = self._find_dtype(codes)
+        if dtype == torch.uint8 and not (transposed and len(shape) == 2):
+            return self._read_fp4(name, codes, shape, transposed)
         if transposed and self._scheme.blocks and self._has(f"{name}_scale_inv"):
             return self._read_transposed_fp8(name, shape)
+        if transposed and dtype == torch.float8_e4m3fn and self._has(f"{name}_weight_scale"):
+            return self._read_bytes(name, shape, transposed)
         if transposed:  # the other layouts keep the floats' shape, so their groups would run along the outputs
             return None
-        if self._has(f"{name}_packed"):
+        if codes != name:
             return self._read_packed(name, shape)
-        stored = self.files.tensors.get(self._resolve(name))
-        return self._read_bytes(name, shape) if stored and stored.dtype in BYTES else None
+        return self._read_bytes(name, shape) if dtype in BYTES else None
 
     def read_all(self) -> Iterator[tuple[str, tuple[int, ...], Quantized]]:
-        """Every quantized matrix but those in MXFP4, with the name and the shape that it would have as floats."""
+        """Every quantized matrix but gpt-oss's experts, with the name and the shape that it would have as floats."""
         for stored, (dtype, shape, _) in self.files.tensors.items():
             name = stored.removesuffix("_packed").replace(".qweight", ".weight")
             if stored.endswith(".qweight"):
@@ -66,9 +75,11 @@ class QuantizedWeights:
                 if self._has(indices := _beside(name, "g_idx")):  # right even if its bits are not the scheme's
                     num_inputs = self._peek(indices)[0]
                 shape = (self._peek(_beside(name, "scales"))[-1], num_inputs)
+            elif dtype == torch.uint8 and stored.endswith((".weight", "_packed")):
+                shape = (*shape[:-1], 2 * shape[-1])
             elif stored.endswith("_packed"):
                 shape = tuple(self._take(f"{name}_shape", (torch.int64, torch.int32), (len(shape),)).tolist())
-            elif dtype not in BYTES or len(shape) < 2 or stored.endswith("zero_point"):
+            elif dtype not in BYTES or len(shape) < 2 or stored.endswith(("zero_point", "_scale")):
                 continue
             if (matrix := self.read_quantized(name, shape)) is not None:
                 yield name, shape, matrix
@@ -100,7 +111,7 @@ class QuantizedWeights:
         if self._has(f"{name}_shape"):
             self._take(f"{name}_shape", (torch.int64, torch.int32), (len(shape),))
         scales, size = self._read_scales(f"{name}_scale", shape)
-        zeros = torch.full_like(scales, 1 << bits - 1, dtype=torch.uint8)
+        zeros = None
         if self._has(zero_points := f"{name}_zero_point"):
             packed = (*rows[:-1], -(-rows[-1] * bits // 32), scales.shape[1])
             by_group = _split(self._take(zero_points, (torch.int32,), packed).mT, bits)
@@ -108,12 +119,12 @@ class QuantizedWeights:
         matrix = Quantized(_integers(bits), words.flatten(0, -2).contiguous().view(torch.uint8), scales, zeros)
         return self._group_columns(name, matrix, f"{name}_g_idx", size)
 
-    def _read_bytes(self, name: str, shape: tuple[int, ...]) -> Quantized:
-        values = self._take(name, BYTES, shape).flatten(0, -2)
-        scale_name = f"{name}_scale_inv" if self._has(f"{name}_scale_inv") else f"{name}_scale"
+    def _read_bytes(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized:
+        values = self._take_rows(name, BYTES, shape, transposed)
+        scale_name = f"{name}_scale_inv" if self._has(f"{name}_scale_inv") else self._name_scale(name)
         scales, size = self._read_scales(scale_name, shape)
         if values.dtype == torch.int8:
-            zeros = torch.full_like(scales, 128, dtype=torch.uint8)
+            zeros = None
             if self._has(zero_points := f"{name}_zero_point"):
                 zeros = self._read_scales(zero_points, shape, (torch.int8,))[0].view(torch.uint8) ^ 128
             matrix = Quantized("int8", values.view(torch.uint8) ^ 128, scales, zeros)
@@ -135,21 +146,40 @@ class QuantizedWeights:
     def _read_blocks(self, name: str, shape: tuple[int, ...]) -> Quantized:
         groups = (*shape[:-1], -(-shape[-1] // 32))
         codes = self._take(f"{name}_blocks", (torch.uint8,), (*groups, 16)).flatten(-2).flatten(0, -2)
-        exponents = self._take(f"{name}_scales", (torch.uint8,), groups).flatten(0, -2)
-        return Quantized("fp4", codes, (exponents.to(torch.int16) << 7).view(torch.bfloat16))
+        return Quantized("fp4", codes, self._take_rows(f"{name}_scales", EXPONENTS, groups))
+
+    def _read_fp4(self, name: str, codes_name: str, shape: tuple[int, ...], transposed: bool) -> Quantized:
+        (*stack, num_outputs, num_inputs), scale_name = shape, self._name_scale(name)
+        is_mx = self._find_dtype(scale_name) in EXPONENTS
+        size, dtypes = (MIN_GROUP, EXPONENTS) if is_mx else (NVFP4_GROUP, (torch.float8_e4m3fn,))
+        if num_inputs % size:
+            raise StartupError(
+                f"{name} has {num_inputs} inputs, which groups of {size} do not divide; leave it in 16 bits"
+            )
+        codes = self._take_rows(codes_name, (torch.uint8,), (*shape[:-1], num_inputs // 2), transposed)
+        scales = self._take_rows(scale_name, dtypes, (*shape[:-1], num_inputs // size), transposed)
+        if is_mx:
+            return Quantized("fp4", codes, scales)
+        divides = codes_name != name
+        whole = self._take(f"{name}_global_scale" if divides else f"{scale_name}_2", SCALE_TYPES, (), (1,), (*stack,))
+        factors = (1 / whole.float() if divides else whole.float()).view(-1, 1).expand(math.prod(stack), num_outputs)
+        return Quantized("nvfp4", codes, scales, block_scales=factors.reshape(-1, 1).contiguous())
 
     def _read_scales(
-        self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = SCALE_TYPES
+        self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = SCALE_TYPES + EXPONENTS
     ) -> tuple[Tensor, int]:
         """Expand per-tensor, per-row or per-block scales to [row, group]. Also returns the group size."""
         *stack, num_outputs, num_inputs = shape
         whole, row = (num_outputs, num_inputs), (1, num_inputs)
-        sizes = {(*stack,): whole, (*stack, 1): whole, (*stack, num_outputs): row}
+        sizes = {(): whole, (*stack,): whole, (*stack, 1): whole, (*stack, num_outputs): row}
         for block in (*self._scheme.blocks, whole, row):
-            sizes[*stack, -(-num_outputs // block[0]), -(-num_inputs // block[1])] = block
+            down, across = -(-num_outputs // block[0]), -(-num_inputs // block[1])
+            sizes[*stack, down, across] = block
+            if self._scheme.method == "modelopt" and block[0] > 1:
+                sizes[*stack, down, 1, across, 1] = block
         scales = self._take(name, dtypes, *sizes)
         rows, columns = sizes[tuple(scales.shape)]
-        grid = scales.reshape(math.prod(stack), -(-num_outputs // rows), -1)
+        grid = (scales if scales.ndim else scales.expand(stack)).reshape(math.prod(stack), -(-num_outputs // rows), -1)
         return grid.repeat_interleave(rows, dim=1)[:, :num_outputs].flatten(0, 1), columns
 
     def _group_columns(self, name: str, matrix: Quantized, index_name: str, size: int) -> Quantized:
@@ -180,12 +210,20 @@ class QuantizedWeights:
     def _has(self, name: str) -> bool:
         return self._resolve(name) in self.files
 
+    def _find_dtype(self, name: str) -> torch.dtype | str | None:
+        return self.files.tensors[self._resolve(name)].dtype if self._has(name) else None
+
+    def _name_scale(self, name: str) -> str:
+        """ModelOpt names the scale of stacked experts as if they were a module."""
+        return f"{name}_weight_scale" if self._has(f"{name}_weight_scale") else f"{name}_scale"
+
     def _peek(self, name: str) -> tuple[int, ...]:
         if not self._has(name):
             raise StartupError(f"the checkpoint lacks the tensor {name}; check that config.json belongs to it")
         return self.files.tensors[self._resolve(name)].shape
 
     def _take(self, name: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
+        """A tensor of one of these dtypes and shapes. Scales that are stored as exponents come back as bfloat16."""
         shape, stored = self._peek(name), self.files.tensors[self._resolve(name)]
         if shape not in shapes or stored.dtype not in dtypes:
             raise StartupError(
@@ -193,7 +231,17 @@ class QuantizedWeights:
                 f"{' or '.join(str(list(each)) for each in shapes)} here; check that config.json belongs to it"
             )
         self.files.unread.discard(self._resolve(name))
+        if stored.dtype in EXPONENTS and torch.float8_e8m0fnu in dtypes:
+            return (stored.read().view(torch.uint8).to(torch.int16) << 7).view(torch.bfloat16)
         return stored.read()
+
+    def _take_rows(
+        self, name: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...], transposed: bool = False
+    ) -> Tensor:
+        """A matrix, or a stack joined by rows. If `transposed`, it is stored with its last two dimensions swapped."""
+        if transposed:
+            return self._take(name, dtypes, (*shape[:-2], shape[-1], shape[-2])).mT.contiguous().flatten(0, -2)
+        return self._take(name, dtypes, shape).flatten(0, -2)
 
 
 def _beside(name: str, member: str) -> str:

@@ -49,7 +49,7 @@ class ReadLog:
 
 def describe(matrix: Quantized) -> str:
     """A string that is equal for two quantized matrices if they are packed alike."""
-    parts = (matrix.codes, matrix.scales, matrix.zeros, matrix.order)
+    parts = (matrix.codes, matrix.scales, matrix.zeros, matrix.order, matrix.block_scales)
     return repr((matrix.kind, matrix.rounds_inputs, *(None if t is None else (t.dtype, t.shape) for t in parts)))
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from radixlm.checkpoint.quantization import Scheme
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
-from radixlm.kernels.operands import Matrix
+from radixlm.kernels.operands import Matrix, MixedMatrix
 from radixlm.kernels.quantized import Quantized
 from radixlm.layers import Decoder
 from radixlm.layers.weights import FrozenModule
@@ -98,7 +98,7 @@ class WeightUpdater:
                 if isinstance(dtype, str):
                     read = partial(source.read_quantized, name, shape, transposed)
                 found = read()
-                if isinstance(found, Quantized) and not found.scales.isfinite().all():
+                if isinstance(found, Quantized) and not found.has_finite_scales():
                     raise StartupError(f"{name} has scales that are NaN or infinite; quantize it again")
                 kind = describe(found) if isinstance(found, Quantized) else getattr(found, "dtype", "not quantized")
                 tensors[name] = StoredTensor(kind, shape, read)
@@ -153,7 +153,7 @@ class WeightUpdater:
                 target.copy_(target.where(values.isnan(), values) if is_partial else values)
         self._held.pop(layer, None)
         vars(self._model).pop("_scaled_norm", None)  # `Decoder` derives it again
-        if layer is self._model.embedding and self._model.head is None:
+        if layer is self._model.embedding and self._model.head is None and not patch.loaded.reads.is_quantized:
             (given,) = patch.tensors.values()
             self._embedding_sums = sum_rows(given.read())
 
@@ -254,7 +254,9 @@ def _copy(stored: StoredTensor) -> StoredTensor:
 
 
 def _walk(value: object) -> Iterator[Tensor | Matrix]:
-    if isinstance(value, Tensor | Matrix):
+    if isinstance(value, MixedMatrix):
+        yield from value.pieces
+    elif isinstance(value, Tensor | Matrix):
         yield value
     elif isinstance(value, list | tuple) or (is_dataclass(value) and not isinstance(value, FrozenModule)):
         for item in value if isinstance(value, list | tuple) else vars(value).values():

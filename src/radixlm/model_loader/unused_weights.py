@@ -28,7 +28,7 @@ BUFFERS = (
 ACTIVATION_SCALES = tuple(
     f"*.{of}_{what}"
     for of in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
-    for what in ("scale", "zero_point")
+    for what in ("scale", "global_scale", "zero_point")
 )
 CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 

@@ -19,7 +19,7 @@ from radixlm.errors import StartupError, one_line
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
-DTYPES |= {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn}
+DTYPES |= {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 # For each format: its index of shards, and the pattern of the files that transformers writes.
 FORMATS = {
     "safetensors": ("model.safetensors.index.json", "model*.safetensors"),
@@ -89,7 +89,8 @@ def open_weights(args: ServerArgs, subfolder: str = "", *, is_trusted: bool = Tr
         # Other files may add tensors to the main file. It is read last, so a variant such as model_ema never wins.
         if shards := sorted(fetch(pattern).glob(pattern), key=lambda path: (path.name == whole, path)):
             return WeightFiles(shards, is_trusted=is_trusted, may_overlap=shards[-1].name == whole)
-    if shards := sorted(folder.glob("*.pt" if args.load_format == "pt" else "*.safetensors")):
+    pattern = "*.pt" if args.load_format == "pt" else "*.safetensors"  # under any name, as AutoGPTQ saves them
+    if shards := sorted(fetch(pattern).glob(pattern)):
         return WeightFiles(shards, is_trusted=is_trusted, may_overlap=False)
     wanted = " or ".join(Path(FORMATS[kind][1]).suffix for kind in kinds)
     raise StartupError(f"{folder} has no {wanted} weights; add them, or choose another --load-format")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from radixlm.errors import StartupError
 from radixlm.hardware import GIB, measure_host_memory
-from radixlm.kernels.operands import Matrix
+from radixlm.kernels.operands import Matrix, MixedMatrix
 from radixlm.kernels.transfer import Fence, SideStream
 from radixlm.layers import Decoder
 from radixlm.layers.weights import Weighted, find_weighted
@@ -138,7 +138,9 @@ class WeightOffloader:
 
 
 def _find_matrices(value: object) -> Iterator[Matrix]:
-    if isinstance(value, Matrix):
+    if isinstance(value, MixedMatrix):
+        yield from value.pieces
+    elif isinstance(value, Matrix):
         yield value
     elif isinstance(value, list | tuple) or (is_dataclass(value) and not isinstance(value, type)):
         for item in value if isinstance(value, list | tuple) else vars(value).values():

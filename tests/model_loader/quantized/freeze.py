@@ -1,6 +1,7 @@
 """Writes examples.safetensors: one small matrix in each layout, packed and then widened by that layout's makers.
 
-    pip install --no-deps --target /tmp/makers compressed-tensors loguru autoawq gptqmodel
+    pip install --no-deps --target /tmp/makers compressed-tensors loguru autoawq gptqmodel nvidia-modelopt
+    pip install --target /tmp/makers omegaconf 'pulp<4' nvidia-ml-py
     PYTHONPATH=/tmp/makers python tests/model_loader/quantized/freeze.py
 
 The file's metadata has each example's `quantization_config`, and the versions of the packages.
@@ -20,6 +21,7 @@ import transformers
 from safetensors.torch import save_file
 
 OUTPUTS, INPUTS, GROUP = 32, 96, 32
+MAKERS = ("autoawq", "gptqmodel", "compressed-tensors", "transformers", "nvidia-modelopt")
 
 
 def extract(package, path, name, **scope):
@@ -85,6 +87,59 @@ def compressed(packing, inputs=None, **weights):
     return config.model_dump(mode="json"), state, compressor.decompress(state, scheme)["weight"]
 
 
+def compressed_floats(preset, packing):
+    """NVFP4, MXFP4 and MXFP8, with the library's own scales. It widens to bfloat16, so NVFP4 is redone in float32."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig, dequantize, preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme, weight = preset_name_to_scheme(preset, ["Linear"]), torch.randn(OUTPUTS, INPUTS)
+    whole = {"global_scale": generate_gparam(*weight.aminmax())} if preset == "NVFP4" else {}
+    extremes = weight.unflatten(1, (-1, scheme.weights.group_size)).aminmax(dim=2)
+    state = {"weight": weight, "weight_scale": calculate_qparams(*extremes, scheme.weights, **whole)[0]}
+    compressor = BaseCompressor.get_value_from_registry(packing)
+    state = compressor.compress(state | {f"weight_{name}": x for name, x in whole.items()}, scheme)
+    widened = compressor.decompress(state, scheme)["weight"]
+    if whole:
+        from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+        values = unpack_fp4_from_uint8(state["weight_packed"], OUTPUTS, INPUTS).float()
+        rounded, widened = widened, dequantize(values, state["weight_scale"].float(), args=scheme.weights, **whole)
+        assert torch.equal(widened.bfloat16(), rounded)
+    config = QuantizationConfig(config_groups={"group_0": scheme}, format=packing, ignore=["lm_head"])
+    return config.model_dump(mode="json"), state, widened.float()
+
+
+def modelopt(algorithm):
+    """Its functions for export, and the classes that read their results back."""
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.export.quant_utils import to_quantized_weight
+    from modelopt.torch.quantization import qtensor
+
+    weight = torch.randn(OUTPUTS, INPUTS)
+    if algorithm == "NVFP4":
+        scale, whole = qtensor.NVFP4QTensor.get_weights_scaling_factor(weight, 16)
+        state = {"weight_scale": scale, "weight_scale_2": whole}
+        kind, options = qtensor.NVFP4QTensor, {"double_scale": whole, "block_sizes": {-1: 16}}
+        codes = to_quantized_weight(weight, scale, "nvfp4", whole, 16)
+    elif algorithm == "MXFP8":
+        state, kind, options = (
+            {"weight_scale": qtensor.MXFP8QTensor.get_weights_scaling_factor(weight)},
+            qtensor.MXFP8QTensor,
+            {},
+        )
+        codes = to_quantized_weight(weight, state["weight_scale"], "mxfp8")
+    else:
+        state, kind, options = {"weight_scale": weight.abs().max() / 448}, qtensor.FP8QTensor, {}
+        codes = to_quantized_weight(weight, state["weight_scale"], "fp8")
+    widened = kind(weight.shape, torch.float32, codes).dequantize(scale=state["weight_scale"], **options)
+    return (
+        convert_hf_quant_config_format({"quantization": {"quant_algo": algorithm}}),
+        state | {"weight": codes},
+        widened,
+    )
+
+
 def fp8(block):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -126,11 +181,17 @@ def main():
         "fp8-blocks": fp8([8, GROUP]),
         "fp8-whole": fp8(None),
         "mxfp4": mxfp4(),
+        "nvfp4": compressed_floats("NVFP4", "nvfp4-pack-quantized"),
+        "mxfp4-packed": compressed_floats("MXFP4", "mxfp4-pack-quantized"),
+        "fp8-exponents": compressed_floats("MXFP8", "mxfp8-quantized"),
+        "nvfp4-modelopt": modelopt("NVFP4"),
+        "fp8-modelopt": modelopt("FP8"),
+        "mxfp8-modelopt": modelopt("MXFP8"),
     }
     tensors, metadata = {}, {name: json.dumps(example[0]) for name, example in examples.items()}
     for name, (_, stored, weight) in examples.items():
         tensors |= {f"{name}.{member}": x.contiguous() for member, x in (stored | {"expected": weight}).items()}
-    makers = {name: version(name) for name in ("autoawq", "gptqmodel", "compressed-tensors", "transformers")}
+    makers = {name: version(name) for name in MAKERS}
     save_file(tensors, Path(__file__).with_name("examples.safetensors"), metadata | {"makers": json.dumps(makers)})
 
 

@@ -8,7 +8,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from radixlm.checkpoint import open_checkpoint
 from radixlm.checkpoint.quantization import parse_scheme
+from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels.quantized import QuantConfig
 from radixlm.layers.weights import View, read_matrix
@@ -31,6 +33,9 @@ def test_weights_are_exactly_their_makers(name):
     expected = files.read(f"{name}.expected", (32, 96))
     matrix = read_matrix(source, name, 32, 96)
     assert matrix.codes.nbytes * 8 == expected.numel() * parse_scheme(CONFIGS[name]).bits
+    if name == "nvfp4":  # its makers divide by the matrix's scale, and we multiply by the reciprocal
+        torch.testing.assert_close(matrix.dequantize(), expected, atol=0, rtol=3e-7)
+        expected = matrix.dequantize()
     assert torch.equal(matrix.dequantize(), expected) and torch.equal(source.read(f"{name}.weight", (32, 96)), expected)
     assert not any(tensor.startswith(f"{name}.") for tensor in files.unread)
     assert matrix.rounds_inputs == (name.startswith("fp8") and name != "fp8-ragged")
@@ -48,7 +53,34 @@ def test_matrices_are_found_without_a_config(name, tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     ((found, shape, matrix),) = open_example(name, tmp_path / "model.safetensors")[1].read_all()
     assert (found, shape) == (f"{name}.weight", (32, 96))
-    assert torch.equal(matrix.dequantize(), tensors[f"{name}.expected"])
+    assert torch.equal(matrix.dequantize(), read_matrix(open_example(name)[1], name, 32, 96).dequantize())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.float8_e8m0fnu])
+def test_ue8m0_scales_are_read_in_each_dtype(tmp_path, dtype):
+    codes, scales = torch.randn(32, 96).to(torch.float8_e4m3fn), torch.randint(-9, 3, (4, 3)).exp2()
+    stored = scales if dtype == torch.float32 else scales.to(torch.float8_e8m0fnu).view(dtype)
+    save_file({"m.weight": codes, "m.weight_scale_inv": stored}, tmp_path / "x.safetensors")
+    scheme = parse_scheme(CONFIGS["fp8-blocks"] | {"scale_fmt": "ue8m0"})
+    source = QuantizedWeights(WeightFiles([tmp_path / "x.safetensors"]), {}, scheme, torch.device("cpu"))
+    assert torch.equal(source.read("m.weight", (32, 96)), codes.float() * scales.kron(torch.ones(8, 32)))
+
+
+def test_a_scheme_is_found_wherever_it_is_written(tmp_path, tiny_llama):
+    def find(modelopt=None, **fields):
+        config = json.loads((tiny_llama / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | fields))
+        if modelopt:
+            (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": modelopt}))
+        return open_checkpoint(ServerArgs(model_path=str(tmp_path))).scheme
+
+    assert find(compression_config=CONFIGS["w4a16"]) == find(quantization_config=CONFIGS["w4a16"]) is not None
+    assert find(compression_config={"sparsity_config": {"format": "dense"}}) is None
+    assert find({"quant_algo": "NVFP4", "group_size": 16}) == parse_scheme(CONFIGS["nvfp4-modelopt"])
+    assert find({"quant_algo": None, "kv_cache_quant_algo": "FP8"}) is None
+    layers = {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "W4A16_NVFP4"}}
+    mixed = find({"quant_algo": "MIXED_PRECISION", "quantized_layers": layers})
+    assert (mixed.bits, mixed.rounds_inputs) == (4, True)
 
 
 def group(**weights):
@@ -66,11 +98,13 @@ def group(**weights):
         ("gptq", {"rotation": "hadamard"}, "rotation"),
         ("fp8-blocks", {"fmt": "e5m2"}, "^fp8 with fmt = 'e5m2'"),
         ("fp8-blocks", {"weight_block_size": [0, 128]}, "malformed"),
-        ("w4a16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("w4a16", {"format": "marlin-24"}, "marlin-24"),
+        ("nvfp4-modelopt", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ("nvfp4-modelopt", {"quant_algo": "MIXED_PRECISION"}, "malformed"),
         ("w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ("w4a16", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         ("w4a16", group(num_bits=2), "num_bits = 2"),
-        ("w4a16", group(type="float"), "float with num_bits = 4"),
+        ("w4a16", group(type="float", group_size=64), "FP4 with group_size = 64"),
         ("w4a16", {"config_groups": 5}, "malformed"),
     ],
 )
@@ -87,6 +121,8 @@ def test_other_schemes_are_refused_by_name(name, changes, named):
         ("gptq", "g_idx", lambda x: x + 1, "groups that have no scales"),
         ("gptq", "g_idx", lambda x: x.roll(16).cummin(0).values, "groups of 16"),
         ("fp8-channel", "weight_scale", lambda x: x[:5], "weight_scale is"),
+        ("nvfp4", "weight_global_scale", None, "lacks the tensor nvfp4.weight_global_scale"),
+        ("nvfp4-modelopt", "weight_scale", lambda x: x[:, :3], r"weight_scale is torch.float8_e4m3fn \[32, 3\]"),
     ],
 )
 def test_damaged_tensors_are_named(tmp_path, name, member, change, named):

@@ -4,7 +4,7 @@ The kernel `foo_bar` takes the tuple `FooBarArgs`. The host fills a pointer fiel
 a null pointer. The kernel sees a `Pointer` to the element type that the field is annotated with.
 """
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 LANES = 16  # floats in a vector
 LINE = 64  # bytes in a cache line
@@ -14,49 +14,17 @@ BLOCK = 64  # positions that attention takes at once, counted from position 0
 TILES_PER_TASK = 6  # tiles of rows that are multiplied by a panel while it is in the cache
 LAUNCH_WORDS = 32  # a launch in a graph: the kernel's address, its number of tasks, then its arguments
 
-Element = Literal[
-    "float32",
-    "bfloat16",
-    "float16",
-    "int8",
-    "int4",
-    "affine8",
-    "affine4",
-    "fp8",
-    "fp4",
-    "e4m3",
-    "e5m2",
-    "int32",
-    "int64",
-]
+Element = str  # what a pointer points to: a key of `BITS`, or for a packed matrix one of `formats.FORMATS`
 BITS: dict[Element, int] = {
     "float32": 32,
     "bfloat16": 16,
     "float16": 16,
-    "int8": 8,
-    "int4": 4,
-    "affine8": 8,  # these four hold what a quantized checkpoint does; see `packing`
-    "affine4": 4,
-    "fp8": 8,
-    "fp4": 4,
-    "e4m3": 8,  # these two are plain floats, for the cache
+    "e4m3": 8,
     "e5m2": 8,
+    "e8m0": 8,  # a power of two, as its biased exponent
     "int32": 32,
     "int64": 64,
 }
-QUANTIZED = ("int8", "int4", "affine8", "affine4", "fp4")  # multiplied as integers
-AFFINE = ("affine8", "affine4")  # with zeros
-SCALE_TYPES: dict[Element, Element] = {
-    "int8": "bfloat16",
-    "int4": "bfloat16",
-    "affine8": "float32",
-    "affine4": "float32",
-    "fp8": "float32",
-    "fp4": "bfloat16",
-}
-FP4_LEVELS = (0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24, 0)  # twice each value, plus FP4_OFFSET
-FP4_OFFSET = 12
-INT4_OFFSET = 8  # added to a 4-bit weight, so that it is stored without a sign
 GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "relu2": 4}
 
 Floats = Annotated[Any, "float32"]
@@ -76,24 +44,13 @@ class KernelVariant(NamedTuple):
         return f"radixlm_{self.arguments.__name__.lower()}_{self.stored}"
 
 
-def count_group_bytes(element: Element) -> int:
-    """The size of one group of one panel; see `packing`."""
-    return PANEL * GROUP * BITS[element] // 8 + count_header_bytes(element)
+class Panels(NamedTuple):
+    """A packed matrix; see `formats`."""
 
-
-def count_header_bytes(element: Element) -> int:
-    """The scales and zeros before a group's weights."""
-    return PANEL * (BITS[SCALE_TYPES[element]] // 8 + (element in AFFINE)) if element in SCALE_TYPES else 0
-
-
-def count_planes(element: Element) -> int:
-    """The number of separate memory streams that a matrix is split into; see `packing`."""
-    return 4 if BITS[element] == 16 else 1
-
-
-def count_staged_words(element: Element) -> int:
-    """The 32-bit words of one group of one row of activations, staged for such weights; see `jit.tiles`."""
-    return GROUP // 2 + 2 if element in QUANTIZED else GROUP
+    start: Stored
+    plane_bytes: int
+    panel_bytes: int  # in each plane
+    block_groups: int  # the groups in a block
 
 
 class LocateArgs(NamedTuple):
@@ -113,8 +70,9 @@ class LocateArgs(NamedTuple):
 class SelectArgs(NamedTuple):
     out: Floats
     x: Floats
-    rows: Ints
+    rows: Ints  # null for all, in order
     width: int
+    stride: int  # of `out`
 
 
 class ReorderArgs(NamedTuple):
@@ -161,8 +119,7 @@ class MultiplyArgs(NamedTuple):
 class EmbedArgs(NamedTuple):
     out: Floats
     token_ids: Ints
-    panels: Stored
-    plane_bytes: int
+    panels: Panels
     width: int
     scale: float
     adds: int
@@ -180,8 +137,7 @@ class StageArgs(NamedTuple):
 class MatmulArgs(NamedTuple):
     out: Floats
     staged: Floats
-    panels: Stored
-    plane_bytes: int
+    panels: Panels
     bias: Floats
     num_rows: int
     tile_rows: int

@@ -14,16 +14,28 @@ from torch import Tensor
 from radixlm.kernels.cpu import arguments, attention_schedule, packing
 from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, TILES_PER_TASK, Element, KernelVariant
 from radixlm.kernels.cpu.cores import count_cores
+from radixlm.kernels.cpu.formats import FLOAT_ELEMENTS, FORMATS
 from radixlm.kernels.cpu.graph import ActivationArena, CpuGraph
 from radixlm.kernels.cpu.kernel_cache import load_kernels
+from radixlm.kernels.cpu.packing import ELEMENTS
 from radixlm.kernels.cpu.target import TARGET
 from radixlm.kernels.cpu.thread_pool import CpuThreadPool
-from radixlm.kernels.operands import Activation, Frequencies, Heads, Ints, KVView, Layout, Matrix, Norm, Rows, Tables
-from radixlm.kernels.quantized import Quantized, Weight
+from radixlm.kernels.operands import (
+    Activation,
+    Frequencies,
+    Heads,
+    Ints,
+    KVView,
+    Layout,
+    Matrix,
+    MixedMatrix,
+    Norm,
+    Rows,
+    Tables,
+)
+from radixlm.kernels.quantized import Weight, share_groups
 from radixlm.kernels.reference import Kernels, alibi_slopes, count_stored_heads, list_lookahead
 
-ELEMENTS = {dtype: element for element, dtype in packing.FLOAT_TYPES.items()}
-ELEMENTS |= {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 MATRIX_KERNELS = (arguments.MatmulArgs, arguments.StageArgs, arguments.EmbedArgs)
 CACHE_KERNELS = (arguments.AttendArgs, arguments.RotateArgs)
 PLAIN_KERNELS = (
@@ -59,7 +71,7 @@ class CpuKernels(Kernels):
         """Loads or compiles the kernels, and raises if that fails."""
         super().__init__(torch.device("cpu"), dtype)
         self.cache_dtype = cache_dtype or dtype
-        self.bytes_per_weight = arguments.count_group_bytes(quantization or "bfloat16") / (PANEL * GROUP)
+        self.bytes_per_weight = FORMATS[quantization].group_bytes / (PANEL * GROUP) if quantization else 2
         self._quantization = quantization
         load_kernels(_list_variants(ELEMENTS[dtype], ELEMENTS[self.cache_dtype], quantization))
         self.thread_pool = CpuThreadPool(num_threads or count_cores())
@@ -89,17 +101,22 @@ class CpuKernels(Kernels):
     def share_device(self, num_users: int) -> None:
         self.thread_pool = CpuThreadPool(max(self.thread_pool.num_threads // num_users, 1))
 
-    def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
-        if not isinstance(first := parts[0], Quantized):
+    def pack_alike(self, parts: Sequence[Weight], bias: Tensor | None, gate: Activation | None) -> Matrix:
+        if not (quantized := share_groups(parts)):
             return self._pack(cast(list[Tensor], parts), bias, gate, self._quantization)
-        element = packing.KINDS[first.kind]
+        element = packing.choose_element(quantized[0])
         needed = [KernelVariant(arguments.MatmulArgs, element), KernelVariant(arguments.StageArgs, element)]
-        load_kernels(needed if first.order is None else [*needed, KernelVariant(arguments.ReorderArgs)])
-        return packing.pack(parts, bias, gate, element, self._slabs)
+        load_kernels(needed if quantized[0].order is None else [*needed, KernelVariant(arguments.ReorderArgs)])
+        return packing.pack(quantized, bias, gate, element, self._slabs)
 
-    def pack_vocabulary(self, weight: Tensor) -> Matrix:
-        """These matrices lose far more accuracy at 4 bits than the others do, so they keep at least 8."""
-        return self._pack([weight], None, None, self._quantization and "int8")
+    def pack_vocabulary(self, weight: Weight) -> Matrix:
+        """These matrices lose far more accuracy at 4 bits than the others do, so --quantization leaves them 8."""
+        if isinstance(weight, Tensor):
+            return self._pack([weight], None, None, self._quantization and "int8")
+        matrix = super().pack_vocabulary(weight)
+        assert isinstance(matrix, packing.PackedMatrix)
+        load_kernels([KernelVariant(arguments.EmbedArgs, matrix.element)])
+        return matrix
 
     def view_floats(self, matrix: Matrix) -> Tensor | None:
         assert isinstance(matrix, packing.PackedMatrix)
@@ -107,12 +124,18 @@ class CpuKernels(Kernels):
         return matrix.weight.view(dtype) if dtype else None
 
     def read_rows(self, matrix: Matrix, rows: Sequence[int]) -> Tensor | None:
-        assert isinstance(matrix, packing.PackedMatrix)
-        return None if matrix.element in packing.KINDS.values() else self.embed(matrix.locate(rows), matrix, 1.0)
+        if not isinstance(matrix, packing.PackedMatrix) or matrix.element not in (
+            *FLOAT_ELEMENTS,
+            self._quantization,
+            "int8",
+        ):
+            return None
+        return self.embed(matrix.locate(rows), matrix, 1.0)
 
     def read_bias(self, matrix: Matrix, rows: Sequence[int]) -> Tensor | None:
-        assert isinstance(matrix, packing.PackedMatrix)
-        return None if matrix.bias is None else matrix.bias[matrix.locate(rows)]
+        if not isinstance(matrix, packing.PackedMatrix) or matrix.bias is None:
+            return None
+        return matrix.bias[matrix.locate(rows)]
 
     def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
         """In memory a head's positions follow each other, each with its key and its value side by side."""
@@ -131,13 +154,20 @@ class CpuKernels(Kernels):
     def embed(self, token_ids: Tensor, matrix: Matrix, scale: float, add_to: Tensor | None = None) -> Tensor:
         assert isinstance(matrix, packing.PackedMatrix)
         out = self.empty(len(token_ids), matrix.num_inputs) if add_to is None else add_to
-        embed = arguments.EmbedArgs(out, token_ids, *_matrix_args(matrix), matrix.num_inputs, scale, out is add_to)
+        embed = arguments.EmbedArgs(out, token_ids, matrix.panels, matrix.num_inputs, scale, out is add_to)
         self.launch(Launch(embed, len(out), matrix.element, LANES))
         return out
 
     def select(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         out = self.empty(len(rows), x.shape[1]) if out is None else out
-        self.launch(Launch(arguments.SelectArgs(out, x, rows, x.shape[1]), len(out)))
+        self.launch(Launch(arguments.SelectArgs(out, x, rows, x.shape[1], x.shape[1]), len(out)))
+        return out
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self.empty(len(parts[0]), sum(widths))
+        for target, part in zip(out.split(widths, dim=1), parts, strict=True):
+            self.launch(Launch(arguments.SelectArgs(target, part, None, part.shape[1], out.shape[1]), len(out)))
         return out
 
     def rotations(self, rows: Rows, frequencies: Frequencies) -> Tensor:
@@ -156,6 +186,8 @@ class CpuKernels(Kernels):
         self.launch(Launch(arguments.MultiplyArgs(x, factors[:, first_column:], x.shape[1], factors.shape[1]), len(x)))
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, MixedMatrix):
+            return self.mixed_linear(x, matrix, norm, add_to)
         return self._multiply(x, matrix, norm, add_to, None)
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
@@ -228,15 +260,15 @@ class CpuKernels(Kernels):
             x, norm = self.normalize(x, norm), None
         if matrix.order is not None:
             x = self.reorder(x, matrix.order)
-        num_rows, (_, num_panels, num_groups, _) = len(x), matrix.weight.shape
+        num_rows, num_panels, num_groups = len(x), matrix.weight.shape[1], matrix.num_groups
         num_tiles = max(-(-num_rows // TARGET.tile_rows), 1)
         tile_rows = -(-num_rows // num_tiles)
-        staged = self.empty(num_tiles * tile_rows * num_groups * arguments.count_staged_words(matrix.element))
+        staged = self.empty(num_tiles * tile_rows * num_groups * matrix.form.staged_words)
         out = self.empty(num_rows, matrix.num_outputs) if add_to is None else add_to
         stage = arguments.StageArgs(staged, x, *_norm_args(norm), matrix.num_inputs, tile_rows)
         shape = (num_rows, tile_rows, num_groups, num_panels, matrix.num_outputs)
         finish = (GATES[matrix.gate], cap or 0.0, out is add_to, GATES[matrix.activation])
-        matmul = arguments.MatmulArgs._make((out, staged, *_matrix_args(matrix), matrix.bias, *shape, *finish))
+        matmul = arguments.MatmulArgs._make((out, staged, matrix.panels, matrix.bias, *shape, *finish))
         num_tasks = num_panels * -(-num_tiles // TILES_PER_TASK) if num_rows else 0
         self.launch(
             Launch(stage, num_rows, matrix.element), Launch(matmul, num_tasks, matrix.element, tile_rows * PANEL)
@@ -277,10 +309,6 @@ def _normalize(x: Tensor, norm: Norm, out: Tensor, adds: bool, scale: Tensor | N
     shape = (width, num_groups, x.stride(0))
     normalize = arguments.NormalizeArgs(out, x, norm.weight, norm.bias, norm.eps, *shape, norm.centered, adds, scale)
     return Launch(normalize, len(x) * num_groups, scratch_floats=width if norm.centered else 0)
-
-
-def _matrix_args(matrix: packing.PackedMatrix) -> tuple[Tensor, int]:
-    return matrix.weight, matrix.weight.stride(0)
 
 
 def _norm_args(norm: Norm | None) -> tuple[Tensor | None, float]:

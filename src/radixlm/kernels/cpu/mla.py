@@ -5,10 +5,10 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
-from radixlm.kernels.cpu.arguments import GROUP, PANEL, Floats, KernelVariant, PagedKV, Stored
-from radixlm.kernels.cpu.backend import ELEMENTS, CpuKernels, Launch
+from radixlm.kernels.cpu.arguments import GROUP, PANEL, Floats, KernelVariant, PagedKV, Panels
+from radixlm.kernels.cpu.backend import CpuKernels, Launch
 from radixlm.kernels.cpu.kernel_cache import load_kernels
-from radixlm.kernels.cpu.packing import PackedMatrix
+from radixlm.kernels.cpu.packing import ELEMENTS, PackedMatrix
 from radixlm.kernels.cpu.target import TARGET
 from radixlm.kernels.mla import LatentHeads, MlaOps, split_heads
 from radixlm.kernels.operands import Heads, Ints, KVView, Layout, Matrix, Norm, Rows
@@ -42,8 +42,7 @@ class StoreLatentArgs(NamedTuple):
 class PerHeadMatmulArgs(NamedTuple):
     out: HeadView
     x: HeadView
-    panels: Stored  # each head has whole panels
-    plane_bytes: int
+    panels: Panels  # each head has whole panels
     num_rows: int
     num_inputs: int
     num_outputs: int
@@ -111,6 +110,6 @@ def _by_head(x: Tensor, dim: int) -> HeadView:
 def _multiply(out: HeadView, x: HeadView, matrix: Matrix, num_heads: int, num_outputs: int) -> Launch:
     assert isinstance(matrix, PackedMatrix)
     num_rows = len(x.start)
-    matmul = PerHeadMatmulArgs(out, x, matrix.weight, matrix.weight.stride(0), num_rows, matrix.num_inputs, num_outputs)
+    matmul = PerHeadMatmulArgs(out, x, matrix.panels, num_rows, matrix.num_inputs, num_outputs)
     scratch_floats = TARGET.tile_rows * (PANEL + matrix.num_inputs + GROUP)
     return Launch(matmul, num_heads * -(-num_rows // TARGET.tile_rows), matrix.element, scratch_floats)

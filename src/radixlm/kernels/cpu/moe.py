@@ -11,7 +11,17 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels.cpu import arguments
-from radixlm.kernels.cpu.arguments import GATES, LANES, PANEL, TILES_PER_TASK, Floats, Ints, KernelVariant, Stored
+from radixlm.kernels.cpu.arguments import (
+    GATES,
+    LANES,
+    PANEL,
+    TILES_PER_TASK,
+    Floats,
+    Ints,
+    KernelVariant,
+    Panels,
+    Stored,
+)
 from radixlm.kernels.cpu.backend import CpuKernels, Launch
 from radixlm.kernels.cpu.kernel_cache import load_kernels
 from radixlm.kernels.cpu.packing import PackedMatrix
@@ -64,8 +74,7 @@ class StagePairsArgs(NamedTuple):
 class GroupedMatmulArgs(NamedTuple):
     out: Floats  # [place, width]
     staged: Floats
-    panels: Stored
-    plane_bytes: int
+    panels: Panels
     bias: Floats
     items: Ints
     tile_rows: int
@@ -146,12 +155,12 @@ class CpuMoeOps(MoeOps):
             x, pairs_per_row = kernels.reorder(x, experts.orders, picks, r.num_picks), 1
         for matrix, width in (experts.up, experts.inner), (experts.down, experts.height):
             assert isinstance(matrix, PackedMatrix)
-            num_groups, num_panels = matrix.weight.shape[2], width // (LANES if matrix.gate else PANEL)
-            staged = kernels.empty(num_places * num_groups * arguments.count_staged_words(matrix.element))
+            num_groups, num_panels = matrix.num_groups, width // (LANES if matrix.gate else PANEL)
+            staged = kernels.empty(num_places * num_groups * matrix.form.staged_words)
             y = kernels.empty(num_places, width)
             stage = StagePairsArgs(staged, x, before, places, pairs_per_row, x.shape[1], tile_rows)
             matmul = GroupedMatmulArgs(
-                y, staged, matrix.weight, matrix.weight.stride(0), matrix.bias, items, tile_rows, num_groups,
+                y, staged, matrix.panels, matrix.bias, items, tile_rows, num_groups,
                 num_panels, width, GATES[matrix.gate], GATES[matrix.activation], *(experts.clamped or (0, 0)),
             )  # fmt: skip
             kernels.launch(

@@ -1,19 +1,4 @@
-"""Packs a checkpoint's matrices into the layout that the microkernels read, and quantizes them if asked to.
-
-A matrix is [panel][group]: 32 outputs by 32 inputs each, with zeros where it ends early. A gated matrix has 16
-outputs of each of its halves in a panel, so that the gate is applied as soon as the sums are done. A group is
-
-    floats   [input][output]
-    int8     [output] bfloat16 scales, then [pair of inputs][output][2] bytes
-    int4     [output] bfloat16 scales, then [4 pairs of inputs][output][2] 16-bit words, a nibble for each pair
-    affine8  [output] float32 scales, [output] int8 zeros, then as int8
-    affine4  the same, then as int4
-    fp8      [output] float32 scales, times 256, then [input][output] bytes
-    fp4      as int4, but a nibble is an index of `FP4_LEVELS`, and the scales are halved
-
-A core reads several streams of memory faster than it reads one. So 16-bit floats are split over four planes,
-each a whole [panel][group]: plane p has the inputs p, p + 4, p + 8 and so on. The other elements have one plane.
-"""
+"""Packs a checkpoint's matrices into the layouts of `formats`, and quantizes them if asked to."""
 
 import contextlib
 import mmap
@@ -24,30 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radixlm.kernels.cpu.arguments import (
-    BITS,
-    FP4_LEVELS,
-    FP4_OFFSET,
-    GROUP,
-    INT4_OFFSET,
-    LANES,
-    PANEL,
-    SCALE_TYPES,
-    Element,
-    count_group_bytes,
-    count_header_bytes,
-    count_planes,
-)
+from radixlm.kernels.cpu.arguments import GROUP, LANES, PANEL, Element, Panels
+from radixlm.kernels.cpu.formats import FORMATS, INT4_OFFSET, PanelFormat
 from radixlm.kernels.operands import Activation, Matrix
-from radixlm.kernels.quantized import FP4_VALUES, Kind, Weight, share_groups, split_nibbles
+from radixlm.kernels.quantized import CODE_BITS, FP4_VALUES, Quantized, Weight, split_nibbles
 
 FLOAT_TYPES: dict[Element, torch.dtype] = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
 }
-KINDS: dict[Kind, Element] = {"int8": "affine8", "int4": "affine4", "fp8": "fp8", "fp4": "fp4"}
-FP4_INDICES = torch.tensor([FP4_LEVELS.index(int(2 * value) + FP4_OFFSET) for value in FP4_VALUES], dtype=torch.uint8)
+ELEMENTS = {dtype: element for element, dtype in FLOAT_TYPES.items()}
+ELEMENTS |= {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 SLICE_WEIGHTS = 1 << 18  # packed at once, so that the temporaries stay in the cache
 SLAB_BYTES = 1 << 28
 # The levels that a group's largest weight may be mapped to. Past -8 it is clipped, which buys the rest finer steps.
@@ -56,11 +29,25 @@ INT4_EXTREMES = (-7.0, -7.5, -8.0, -8.5, -9.0)
 
 @dataclass(frozen=True)
 class PackedMatrix(Matrix):
-    """`weight` is bytes: [plane, panel, group, byte]. `bias` is float32, in the order of the panels."""
+    """`weight` is bytes: [plane, panel, block, byte]. `bias` is float32, in the order of the panels."""
 
     element: Element
     num_inputs: int
     num_outputs: int  # after the gate
+
+    @property
+    def form(self) -> PanelFormat:
+        return FORMATS[self.element]
+
+    @property
+    def num_groups(self) -> int:
+        return -(-self.num_inputs // GROUP)
+
+    @property
+    def panels(self) -> Panels:
+        _, num_panels, num_blocks, block_bytes = self.weight.shape
+        panel_bytes = num_blocks * block_bytes
+        return Panels(self.weight, num_panels * panel_bytes, panel_bytes, self.num_groups // num_blocks)
 
     def locate(self, rows: Sequence[int]) -> Tensor:
         """Map rows of the unpacked matrix to their indices in the order of the panels."""
@@ -87,14 +74,29 @@ class WeightAllocator:
         return taken
 
 
+def choose_element(matrix: Quantized) -> Element:
+    """The format that holds `matrix` exactly."""
+    if matrix.kind in ("fp4", "nvfp4"):
+        return matrix.kind
+    name = matrix.kind if matrix.zeros is None else f"affine{CODE_BITS[matrix.kind]}"
+    return f"{name}_{ELEMENTS[matrix.scales.dtype]}"
+
+
 def pack(
     parts: Sequence[Weight], bias: Tensor | None, gate: Activation | None, element: Element, slabs: WeightAllocator
 ) -> PackedMatrix:
-    num_rows, num_inputs = sum(map(len, parts)), parts[0].shape[1]
+    """The parts are all floats, or else come from `share_groups`."""
+    form, num_rows, num_inputs = FORMATS[element], sum(map(len, parts)), parts[0].shape[1]
+    quantized = [part for part in parts if isinstance(part, Quantized)]
+    floats = [part for part in parts if isinstance(part, Tensor)]
+    headers = [_list_headers(part, form) for part in quantized]
+    block_headers, group_headers = ([each[level] for each in headers] for level in (0, 1))
     num_outputs, per_panel = (num_rows // 2, LANES) if gate else (num_rows, PANEL)
     num_panels, num_groups = -(-num_outputs // per_panel), -(-num_inputs // GROUP)
-    weight = slabs.take(num_panels * num_groups * count_group_bytes(element))
-    weight = weight.view(count_planes(element), num_panels, num_groups, -1)
+    num_blocks = block_headers[0][0].shape[1] if form.block_scale else num_groups
+    block_bytes = form.block_header_bytes + num_groups // num_blocks * form.group_bytes
+    weight = slabs.take(form.num_planes * num_panels * num_blocks * block_bytes)
+    weight = weight.view(form.num_planes, num_panels, num_blocks, block_bytes)
 
     def arrange(matrices: Sequence[Tensor], panels: range) -> Tensor:
         """[panel, output, input]"""
@@ -107,18 +109,25 @@ def pack(
         """[panel, group, input, output]"""
         return torch.unflatten(functional.pad(rows, (0, -num_inputs % GROUP)), 2, (-1, GROUP)).permute(0, 2, 3, 1)
 
-    quantized, floats = share_groups(parts), [part for part in parts if isinstance(part, Tensor)]
-    codes, scales = [part.codes for part in quantized], [part.scales for part in quantized]
-    zeros = [part.zeros for part in quantized if part.zeros is not None]
+    def gather(headers: Sequence[Sequence[Tensor]], panels: range, count: int) -> Tensor:
+        """Each part's tables of [output, entry], as the bytes of `count` headers in each panel."""
+        tables = (arrange(each, panels).mT.reshape(-1).view(torch.uint8) for each in zip(*headers, strict=True))
+        return torch.cat([table.view(len(panels), count, -1) for table in tables], dim=2)
+
     step = max(SLICE_WEIGHTS * (4 if quantized else 1) // (PANEL * num_inputs), 1)
     for first in range(0, num_panels, step):
         panels, planes = range(first, min(first + step, num_panels)), weight[:, first : first + step]
         if floats:
             _encode(group(arrange(floats, panels)), element, planes)
             continue
-        ours, rows = torch.arange(num_groups) * GROUP // quantized[0].group_size, arrange(codes, panels)
-        headers = [arrange(each, panels).mT[:, ours] for each in (scales, zeros) if each]
-        _transcode(group(split_nibbles(rows) if BITS[element] == 4 else rows), element, planes[0], *headers)
+        rows = arrange([part.codes for part in quantized], panels)
+        groups = torch.empty(len(panels), num_groups, form.group_bytes, dtype=torch.uint8)
+        _transcode(group(split_nibbles(rows) if form.bits == 4 else rows), form, groups)
+        if form.group_scale:
+            groups[..., : form.group_header_bytes] = gather(group_headers, panels, num_groups)
+        if form.block_scale:
+            planes[0, ..., : form.block_header_bytes] = gather(block_headers, panels, num_blocks)
+        planes[0, ..., form.block_header_bytes :] = groups.view(len(panels), num_blocks, -1)
     if bias is not None:
         bias = arrange([bias.float()[:, None]], range(num_panels)).flatten()
     return PackedMatrix(
@@ -157,35 +166,38 @@ def _encode(groups: Tensor, element: Element, planes: Tensor) -> None:
         return
     (out,) = planes
     integers, scales = quantize(groups.to(torch.float32, memory_format=torch.contiguous_format), element)
-    _write_scales(scales.squeeze(2), element, out)
-    _write_integers(integers.add_(INT4_OFFSET) if element == "int4" else integers, element, out)
+    out[..., : FORMATS[element].group_header_bytes].view(torch.bfloat16).copy_(scales.squeeze(2))
+    _write_integers(integers.add_(INT4_OFFSET) if element == "int4" else integers, FORMATS[element], out)
 
 
-def _transcode(codes: Tensor, element: Element, out: Tensor, scales: Tensor, zeros: Tensor | None = None) -> None:
-    """The same for a `Quantized`'s codes. Its scales and zeros are [panel, group, output]."""
-    _write_scales(scales.float() * {"fp8": 256, "fp4": 0.5}.get(element, 1), element, out)
-    if element == "fp8":
-        out[..., count_header_bytes(element) :] = codes.flatten(2)
-    elif zeros is None:
-        _write_integers(FP4_INDICES[codes.int()], element, out)
+def _list_headers(matrix: Quantized, form: PanelFormat) -> tuple[list[Tensor], list[Tensor]]:
+    """The tables of [output, entry] that go into the blocks' headers, and those that go into the groups'."""
+    if not form.group_scale:
+        zeros = [] if matrix.zeros is None else [matrix.zeros ^ 128 if form.bits == 8 else matrix.zeros]
+        return [matrix.scales, *zeros], []
+    scales = matrix.scale_bytes
+    scales = functional.pad(scales, (0, 1)) if scales.shape[1] % form.num_scales else scales
+    return [] if matrix.block_scales is None else [matrix.block_scales], [scales]
+
+
+def _transcode(codes: Tensor, form: PanelFormat, out: Tensor) -> None:
+    """Write a `Quantized`'s codes, [panel, group, input, output], to the groups `out`."""
+    if not form.is_integer:
+        out.copy_(codes.flatten(2))
+    elif form.levels and form.zero:
+        indices = [form.levels.index(int(value / form.unit) + form.zero) for value in FP4_VALUES]
+        _write_integers(torch.tensor(indices, dtype=torch.uint8)[codes.int()], form, out)
     else:
-        sign = 128 if element == "affine8" else 0
-        out[..., 4 * PANEL : 5 * PANEL] = zeros ^ sign
-        _write_integers((codes ^ sign).view(torch.int8), element, out)
+        _write_integers((codes ^ 128 if form.bits == 8 else codes).view(torch.int8), form, out)
 
 
-def _write_scales(scales: Tensor, element: Element, out: Tensor) -> None:
-    dtype = FLOAT_TYPES[SCALE_TYPES[element]]
-    out[..., : PANEL * dtype.itemsize].view(dtype).copy_(scales)
-
-
-def _write_integers(integers: Tensor, element: Element, out: Tensor) -> None:
-    if BITS[element] == 8:
+def _write_integers(integers: Tensor, form: PanelFormat, out: Tensor) -> None:
+    if form.bits == 8:
         words = integers.to(torch.int8).unflatten(2, (-1, 2))
     else:
         nibbles = integers.to(torch.int16).unflatten(2, (-1, 4, 2)).unbind(3)
         words = nibbles[0] | nibbles[1] << 4 | nibbles[2] << 8 | nibbles[3] << 12
-    pairs = out[..., count_header_bytes(element) :].view(words.dtype).unflatten(2, (-1, PANEL, 2))
+    pairs = out[..., form.group_header_bytes :].view(words.dtype).unflatten(2, (-1, PANEL, 2))
     pairs[..., 0], pairs[..., 1] = words.unbind(3)
 
 

@@ -28,6 +28,7 @@ from radixlm.kernels.operands import (
     KVView,
     Layout,
     Matrix,
+    MixedMatrix,
     Norm,
     Rows,
     Tables,
@@ -51,10 +52,10 @@ class CudaKernels(Kernels):
         self.counters = torch.zeros(1 << 14, dtype=torch.int32, device=device)
         self.quantized = QuantizedLinear(self)
 
-    def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
+    def pack_alike(self, parts: Sequence[Weight], bias: Tensor | None, gate: Activation | None) -> Matrix:
         if (quantized := share_groups(parts)) and parts[0].shape[1] % MIN_GROUP == 0:
             return self.quantized.pack(quantized, bias, gate)
-        return super().pack(parts, bias, gate)
+        return super().pack_alike(parts, bias, gate)
 
     def prepare(self, warm_up: Callable[[], None]) -> None:
         self.launch.prepare(warm_up)
@@ -92,6 +93,8 @@ class CudaKernels(Kernels):
         return out
 
     def embed(self, token_ids: Tensor, matrix: Matrix, scale: float, add_to: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, QuantizedMatrix):
+            return self.quantized.embed(token_ids, matrix, scale, add_to)
         width = matrix.weight.shape[1]
         out = matrix.weight.new_empty(len(token_ids), width) if add_to is None else add_to
         # It never starts early, so later kernels may read anything written before it without waiting: see `common.py`.
@@ -114,6 +117,8 @@ class CudaKernels(Kernels):
         )  # fmt: skip
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, MixedMatrix):
+            return self.mixed_linear(x, matrix, norm, add_to)
         if isinstance(matrix, QuantizedMatrix):
             return self.quantized.linear(x, matrix, norm, add_to)
         if tile := self.tile_matmul(x.shape[0], matrix):
@@ -133,6 +138,8 @@ class CudaKernels(Kernels):
         return y if add_to is None else add_to.add_(y)
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
+        if isinstance(matrix, QuantizedMatrix):
+            return soft_cap(self.quantized.logits(_aligned(x), matrix, norm), cap)
         if tile := self.tile_matmul(x.shape[0], matrix):
             return soft_cap(self._fused_linear(_aligned(x), matrix, norm, None, tile, torch.float32), cap)
         if x.is_cuda and x.dtype != torch.float32:

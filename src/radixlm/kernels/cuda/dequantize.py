@@ -3,7 +3,8 @@
     8-bit codes   int32 [output, word], in the order of the columns
     4-bit codes   int32 [output, run of 32 columns, 4]: nibble p + 4 h of word w is the run's column 8 p + 2 w + h
     scales        [output, group]: float32 for FP8, and the exponent's byte for FP4. For integers, a float32 whose
-                  lowest byte is the zero point.
+                  lowest byte is the zero point. Small groups that need no zero point keep 16-bit scales as they are.
+                  A row of NVFP4 has its E4M3 bytes, padded to whole words, and then the row's own scale as a float32.
 
 With this 4-bit order, one mask extracts two adjacent columns, and a word holds exactly one thread's share of a tensor
 core operand. NATIVE means that the GPU has FP8 conversions, as from sm_89. Inline PTX is used only with OVERLAP (Hopper
@@ -23,6 +24,12 @@ SCALE_BFLOAT16 = tl.constexpr(_SCALE_PAIR.format("0x43004300", "bf16x2"))
 SCALE_FLOAT16 = tl.constexpr(_SCALE_PAIR.format("0x64006400", "f16x2"))
 
 
+@triton.constexpr_function
+def count_scale_words(num_inputs):
+    """The 32-bit words of a row of NVFP4's scales."""
+    return (num_inputs + 63) // 64 + 1
+
+
 @triton.jit
 def load_words(weight, rows, first, WIDTH: tl.constexpr, COUNT: tl.constexpr, STREAMS: tl.constexpr):
     """[row, run, 4]: COUNT words from `first` on, of rows that have WIDTH. With STREAMS, it may pass their end."""
@@ -39,7 +46,9 @@ def load_words(weight, rows, first, WIDTH: tl.constexpr, COUNT: tl.constexpr, ST
 def split_scales(stored, KIND: tl.constexpr):
     """Decode stored scales into float32 scales and int32 zero points."""
     if KIND == "fp8":
-        return stored, 0
+        return stored.to(tl.float32), 0
+    elif stored.dtype.primitive_bitwidth == 16:
+        return stored.to(tl.float32), tl.full(stored.shape, 8 if KIND == "int4" else 128, tl.int32)
     elif KIND == "fp4":
         return (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True), 0
     else:
@@ -123,11 +132,22 @@ def load_weights(
     weight, scales, rows, first, INPUTS: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, NATIVE: tl.constexpr,
     BLOCK_K: tl.constexpr, DTYPE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """[row, BLOCK_K] of DTYPE. BLOCK_K divides INPUTS and `first`."""
+    """[row, BLOCK_K] of DTYPE, still without `scale_rows`. BLOCK_K divides INPUTS and `first`.
+
+    NVFP4 has a GROUP of 32 here, and the two scales of each are loaded together.
+    """
     N: tl.constexpr = rows.shape[0]
     SPAN: tl.constexpr = min(GROUP & -GROUP, BLOCK_K)  # columns that surely share a scale
     groups = (first + tl.arange(0, BLOCK_K // SPAN) * SPAN) // GROUP
-    scale, zero = split_scales(tl.load(scales + rows[:, None, None] * (INPUTS // GROUP) + groups[None, :, None]), KIND)
+    if KIND == "nvfp4":
+        pairs = scales.to(tl.pointer_type(tl.uint16)) + rows[:, None, None] * (2 * count_scale_words(INPUTS))
+        pair, zero = tl.load(pairs + groups[None, :, None]), 0
+        scale = from_fp8(pair.to(tl.uint8), "e4m3", tl.float32, False)
+        later = from_fp8((pair >> 8).to(tl.uint8), "e4m3", tl.float32, False)
+    else:
+        stored = tl.load(scales + rows[:, None, None] * (INPUTS // GROUP) + groups[None, :, None])
+        scale, zero = split_scales(stored, KIND)
+        later = scale  # of the second half of a run
     if KIND == "fp8" or KIND == "int8":
         at = weight.to(tl.pointer_type(tl.uint8)) + rows[:, None] * INPUTS + first + tl.arange(0, BLOCK_K)[None, :]
         codes = tl.reshape(tl.load(at), (N, BLOCK_K // SPAN, SPAN))
@@ -141,10 +161,20 @@ def load_weights(
         values = _in_order(
             _dequantize_pair(w, zero, scale, KIND, DTYPE, OVERLAP),
             _dequantize_pair(w >> 4, zero, scale, KIND, DTYPE, OVERLAP),
-            _dequantize_pair(w >> 8, zero, scale, KIND, DTYPE, OVERLAP),
-            _dequantize_pair(w >> 12, zero, scale, KIND, DTYPE, OVERLAP),
+            _dequantize_pair(w >> 8, zero, later, KIND, DTYPE, OVERLAP),
+            _dequantize_pair(w >> 12, zero, later, KIND, DTYPE, OVERLAP),
         )
     return tl.reshape(values.to(DTYPE), (N, BLOCK_K))
+
+
+@triton.jit
+def scale_rows(y, scales, rows, INPUTS: tl.constexpr, KIND: tl.constexpr):
+    """Apply NVFP4's second scale to y, [row, ...]. Without it the weights are exact in 16 bits, so it comes last."""
+    if KIND == "nvfp4":
+        at = scales.to(tl.pointer_type(tl.float32)) + (rows + 1) * count_scale_words(INPUTS) - 1
+        return y.to(tl.float32) * tl.load(at)[:, None]
+    else:
+        return y
 
 
 @triton.jit

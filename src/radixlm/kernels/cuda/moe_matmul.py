@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from radixlm.kernels.cuda.common import activate, finish_product, gated, release_next, wait_for_inputs
-from radixlm.kernels.cuda.dequantize import load_weights
+from radixlm.kernels.cuda.dequantize import load_weights, scale_rows
 
 NEVER = tl.constexpr(float("-inf"))
 
@@ -140,7 +140,7 @@ def grouped_matmul(
             v = tl.load(x_at + first, is_member[:, None], other=0.0)
             w = load_weights(weight, scales, long_rows, first, INPUTS, KIND, GROUP, NATIVE, BLOCK_K, v.dtype, OVERLAP)
             sums = finish_product(tl.dot(w, tl.trans(v), sums, input_precision="ieee"), OVERLAP)
-        y = tl.trans(sums)
+        y = tl.trans(scale_rows(sums, scales, long_rows, INPUTS, KIND))
 
     if input_weights is not None:
         y *= tl.load(input_weights + pair)[:, None]

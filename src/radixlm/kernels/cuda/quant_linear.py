@@ -14,18 +14,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from radixlm.kernels.cuda import quant_matmul
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Aligned, Gpu
 from radixlm.kernels.cuda.tiling import MatmulTile, choose_carveout
 from radixlm.kernels.operands import Activation, Matrix, Norm, size_class
-from radixlm.kernels.quantized import CODE_BITS, Kind, Quantized
+from radixlm.kernels.quantized import CODE_BITS, MIN_GROUP, Kind, Quantized
 
 if TYPE_CHECKING:
     from radixlm.kernels.cuda.backend import CudaKernels
 
 MAX_ROUNDED_INPUTS = 1 << 16  # a row that is rounded to FP8 is held in one program's registers
+MIN_WIDE_GROUP = 128  # from this size on, 32 bits for each group cost under 3% more memory than 16 do
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class QuantizedMatrix(Matrix):
     scales: Tensor
     kind: Kind
     num_inputs: int
+    group_size: int  # as the kernels count it
     rounds_inputs: bool
 
 
@@ -53,23 +56,47 @@ class QuantizedLinear:
         return QuantizedMatrix(
             weight.view(torch.int32),
             None if bias is None else bias.to(device, self.kernels.dtype),
-            gate, scales, first.kind, first.shape[1],
+            gate, scales, first.kind, first.shape[1], MIN_GROUP if first.kind == "nvfp4" else first.group_size,
             rounds_inputs=can_round and self.kernels.dtype.itemsize == 2 and all(p.rounds_inputs for p in parts),
             order=None if first.order is None else first.order.to(device),
         )  # fmt: skip
 
     def describe(self, matrix: QuantizedMatrix) -> dict[str, Any]:
         """The compile-time constants of a kernel that reads `matrix`."""
-        return {"KIND": matrix.kind, "GROUP": matrix.num_inputs // matrix.scales.shape[1], "NATIVE": self.converts_fp8}
+        return {"KIND": matrix.kind, "GROUP": matrix.group_size, "NATIVE": self.converts_fp8}
 
     def tile(self, num_rows: int, matrix: QuantizedMatrix) -> MatmulTile | None:
         shape = (len(matrix.weight), matrix.num_inputs)
         itemsize = 1 if matrix.rounds_inputs else self.kernels.dtype.itemsize
         return tile_quantized(self.kernels.gpu, size_class(num_rows), *shape, matrix.kind, itemsize)
 
+    def embed(self, token_ids: Tensor, matrix: QuantizedMatrix, scale: float, add_to: Tensor | None) -> Tensor:
+        num_rows, width = len(token_ids), matrix.num_inputs
+        out = matrix.weight.new_empty(num_rows, width, dtype=self.kernels.dtype) if add_to is None else add_to
+        block_k = min(width & -width, 256)
+        self.kernels.launch(
+            quant_matmul.quant_embed, (ceil_div(num_rows, 16), width // block_k),
+            token_ids, matrix.weight, matrix.scales, out, num_rows, float(scale),
+            INPUTS=width, **self.describe(matrix), ADD=add_to is not None, BLOCK_N=16, BLOCK_K=block_k, overlap=False,
+        )  # fmt: skip
+        return out
+
     def linear(self, x: Tensor, matrix: QuantizedMatrix, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+        return self._multiply(x, matrix, norm, add_to, self.tile(x.shape[0], matrix), x.dtype)
+
+    def logits(self, x: Tensor, matrix: QuantizedMatrix, norm: Norm | None) -> Tensor:
+        """In float32. A head is too large to dequantize into scratch memory, so many rows get the tile of fewer."""
+        if (tile := self.tile(x.shape[0], matrix)) is None:
+            tile = self.tile(256, matrix) or self.tile(32, matrix)
+            assert tile
+            tile = tile._replace(num_splits=1)
+        return self._multiply(x, matrix, norm, None, tile, torch.float32)
+
+    def _multiply(
+        self, x: Tensor, matrix: QuantizedMatrix, norm: Norm | None, add_to: Tensor | None, tile: MatmulTile | None,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
         kernels, num_rows, height = self.kernels, x.shape[0], len(matrix.weight)
-        tile = self.tile(num_rows, matrix)
         is_vector = tile is not None and tile.block_m == 1
         rounds = matrix.rounds_inputs and not is_vector
         if norm and (norm.centered or matrix.order is not None or not (is_vector or rounds)):
@@ -81,7 +108,7 @@ class QuantizedLinear:
 
         gain = (norm.weight, float(norm.eps)) if norm else (None, 0.0)
         num_outputs = height // 2 if matrix.gate else height
-        out = x.new_empty(num_rows, num_outputs) if add_to is None else add_to
+        out = x.new_empty(num_rows, num_outputs, dtype=dtype) if add_to is None else add_to
         launch = partial(
             kernels.launch, GATE=matrix.gate, ADD=add_to is not None, ACTIVATION=matrix.activation,
             carveout=choose_carveout(num_rows),
@@ -146,7 +173,7 @@ class QuantizedLinear:
 @cache
 def tile_quantized(gpu: Gpu, num_rows: int, height: int, width: int, kind: Kind, itemsize: int) -> MatmulTile | None:
     """For a `size_class` of rows whose inputs have `itemsize` bytes. None leaves it to cuBLAS."""
-    if num_rows == 1 and kind != "fp4":
+    if num_rows == 1 and kind not in ("fp4", "nvfp4"):
         return _tile_matvec(height, width, kind)
     if num_rows == 256 and itemsize == 1 and gpu.capability == 90 and height >= 16384 and width % 128 == 0:
         return MatmulTile(256, 128, 128, 8, 4, 0)  # such a tall matrix is gated, and our kernel fuses the gate
@@ -188,7 +215,15 @@ def _shuffle(codes: Tensor) -> Tensor:
 
 
 def _encode_scales(part: Quantized, device: torch.device) -> Tensor:
-    scales = part.scales.to(device, torch.float32).contiguous()
-    if part.zeros is not None:
-        return scales.view(torch.int32) + 128 & -256 | part.zeros.to(device)
-    return scales if part.kind == "fp8" else (scales.view(torch.int32) >> 23).to(torch.uint8)
+    if part.kind == "fp4":
+        return part.scale_bytes.to(device)
+    if part.kind == "nvfp4":
+        assert part.block_scales is not None
+        octets = functional.pad(part.scale_bytes, (0, -part.scales.shape[1] % 4))
+        return torch.cat([octets, part.block_scales.flatten().contiguous().view(torch.uint8).view(-1, 4)], dim=1).to(
+            device
+        )
+    if part.zeros is None and part.scales.itemsize == 2 and part.group_size < min(MIN_WIDE_GROUP, part.shape[1]):
+        return part.scales.to(device)
+    scales, zeros = part.scales.to(device, torch.float32).contiguous(), part.fill_zeros().zeros
+    return scales if zeros is None else scales.view(torch.int32) + 128 & -256 | zeros.to(device)

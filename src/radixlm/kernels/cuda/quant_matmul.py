@@ -10,6 +10,7 @@ from radixlm.kernels.cuda.dequantize import (
     as_tiny_floats,
     load_weights,
     load_words,
+    scale_rows,
     split_scales,
     to_fp8,
 )
@@ -22,7 +23,7 @@ def _prefetch_rows(
     INPUTS: tl.constexpr, KIND: tl.constexpr, GATE: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Prefetch `count` columns from `first` on, of a block's rows."""
-    PER_BYTE: tl.constexpr = 2 if KIND == "int4" or KIND == "fp4" else 1
+    PER_BYTE: tl.constexpr = 1 if KIND == "int8" or KIND == "fp8" else 2
     lane = tl.arange(0, 256)
     at = (_weight_rows(block, lane, num_outputs, GATE, BLOCK_N) * INPUTS + first) // PER_BYTE
     prefetch(weight.to(tl.pointer_type(tl.uint8)) + at, (lane < BLOCK_N) & wanted, count // PER_BYTE, OVERLAP)
@@ -137,6 +138,7 @@ def quant_matmul(
             y += tl.load(partials + split * SIZE, cache_modifier=".cg")
     if x_scales is not None:
         y *= tl.load(scales + rows)[:, None] * tl.load(x_scales + real)[None, :]
+    y = scale_rows(y, scales, rows, INPUTS, KIND)
     _finish(tl.trans(y), bias, out, block, m, num_rows, num_outputs, GATE, ADD, BLOCK_N, ACTIVATION)
 
 
@@ -149,8 +151,26 @@ def expand(
     first = tl.program_id(0) % (INPUTS // BLOCK_K) * BLOCK_K
     rows = _weight_rows(tl.program_id(0) // (INPUTS // BLOCK_K), tl.arange(0, BLOCK_N), height, None, BLOCK_N)
     w = load_weights(weight, scales, rows, first, INPUTS, KIND, GROUP, NATIVE, BLOCK_K, out.dtype.element_ty, OVERLAP)
+    w = scale_rows(w, scales, rows, INPUTS, KIND)
     wait_for_inputs(OVERLAP)
     tl.store(out + rows[:, None] * INPUTS + first + tl.arange(0, BLOCK_K)[None, :], w)
+
+
+@triton.jit
+def quant_embed(
+    token_ids, weight, scales, out, num_rows, scale, INPUTS: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
+    NATIVE: tl.constexpr, ADD: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`rowwise.embed` for a quantized table."""
+    release_next(OVERLAP)
+    m, first = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1) * BLOCK_K
+    rows = tl.load(token_ids + m, m < num_rows, other=0).to(tl.int64)
+    w = load_weights(weight, scales, rows, first, INPUTS, KIND, GROUP, NATIVE, BLOCK_K, tl.float32, OVERLAP)
+    y = scale_rows(w, scales, rows, INPUTS, KIND) * scale
+    target, inside = out + m[:, None] * INPUTS + first + tl.arange(0, BLOCK_K)[None, :], (m < num_rows)[:, None]
+    if ADD:
+        y += tl.load(target, inside).to(tl.float32)
+    tl.store(target, y, inside)
 
 
 @triton.jit

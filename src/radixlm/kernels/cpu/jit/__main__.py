@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import cast
 
 import msgspec
 
-from radixlm.kernels.cpu.arguments import Element, KernelVariant
+from radixlm.kernels.cpu.arguments import KernelVariant
 
 
 def main(names: list[str]) -> None:
@@ -18,7 +17,7 @@ def main(names: list[str]) -> None:
 
         tuples = {arguments.__name__: arguments for arguments in KERNELS}
         pairs = (name.split(":") for name in names)
-        variants = [KernelVariant(tuples[kernel], cast(Element, stored)) for kernel, stored in pairs]
+        variants = [KernelVariant(tuples[kernel], stored) for kernel, stored in pairs]
         out.write(msgspec.msgpack.encode([compile_kernel(variant) for variant in variants]))
 
 

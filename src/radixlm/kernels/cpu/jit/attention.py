@@ -161,7 +161,7 @@ def _score(a: AttendArgs, s: AttentionScratch, first: int, end: int, num_positio
         for query in range(first, end, TILE_ROWS):
             sums, count = s.scores + _index(s, query, position), min(end - query, TILE_ROWS)
             fill(sums, 0.0, count * PANEL)
-            accumulate(sums, s.queries + query * GROUP, count, s.num_queries, s.panel, 0, s.num_parts, 0, 0)
+            accumulate(sums, s.queries + query * GROUP, count, s.num_queries, s.panel, 0, 1, s.num_parts, 0, 0)
 
 
 @jit
@@ -211,4 +211,4 @@ def _gather(a: AttendArgs, s: AttentionScratch, first: int, end: int, num_positi
                 store(s.panel + (position * PANEL + j), load(values + j, a.dim - i - j), LANES)
         for query in range(first, end, TILE_ROWS):
             sums, count = s.outputs + _index(s, query, i), min(end - query, TILE_ROWS)
-            accumulate(sums, s.scores + query * GROUP, count, s.num_queries, s.panel, 0, num_groups, 0, 0)
+            accumulate(sums, s.scores + query * GROUP, count, s.num_queries, s.panel, 0, 1, num_groups, 0, 0)

@@ -7,7 +7,6 @@ from radixlm.kernels.cpu.jit.language import (
     Pointer,
     Vector,
     exp,
-    fill,
     fma,
     inverse_rms,
     is_given,
@@ -18,16 +17,7 @@ from radixlm.kernels.cpu.jit.language import (
     soft_cap,
     store,
 )
-from radixlm.kernels.cpu.jit.microkernel import (
-    accumulate,
-    group_bytes,
-    group_lines,
-    load_weights,
-    skip_groups,
-    stage_group,
-    staged_words,
-    streaming_lead,
-)
+from radixlm.kernels.cpu.jit.microkernel import load_weights, multiply_tile, skip_bytes, stage_group, staged_words
 
 GELU_TANH, GELU, RELU2 = GATES["gelu_tanh"], GATES["gelu"], GATES["relu2"]
 GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # 2 sqrt(2 / pi), and that times 0.044715
@@ -47,12 +37,10 @@ def activate(x: Vector, kind: int) -> Vector:
 
 
 def embed(a: EmbedArgs, row: int, scratch: Pointer) -> None:
-    token = a.token_ids[row]
-    num_groups = (a.width + GROUP - 1) // GROUP
-    panel = skip_groups(a.panels, token // PANEL * num_groups)
+    token, panels = a.token_ids[row], a.panels
+    panel = skip_bytes(panels.start, token // PANEL * panels.panel_bytes)
     for i in range(a.width):
-        group = skip_groups(panel, i // GROUP)
-        store(scratch, load_weights(group, a.plane_bytes, i % GROUP, token % PANEL // LANES), LANES)
+        store(scratch, load_weights(panel, panels.plane_bytes, panels.block_groups, i, token % PANEL // LANES), LANES)
         a.out[row * a.width + i] = scratch[token % LANES] * a.scale + (a.out[row * a.width + i] if a.adds else 0)
 
 
@@ -72,19 +60,13 @@ def stage(a: StageArgs, row: int, scratch: Pointer) -> None:
 def matmul(a: MatmulArgs, task: int, sums: Pointer) -> None:
     """One panel times a few tiles of rows. The bias, the gate, the cap and the residual are applied on the way out."""
     index = task % a.num_panels
-    panel = skip_groups(a.panels, index * a.num_groups)
     first_row = task // a.num_panels * TILES_PER_TASK * a.tile_rows
     num_tiles = min((a.num_rows - first_row + a.tile_rows - 1) // a.tile_rows, TILES_PER_TASK)
-    # The thread's next panel follows in memory. Each tile fetches a share of it, which keeps the bus evenly busy.
-    share = a.num_groups * group_bytes(panel) // num_tiles
-    lead = streaming_lead(panel) if a.num_rows == 1 else num_tiles * share
-    pace = -(-group_bytes(panel) // (num_tiles * group_lines(panel)))
     for tile in range(num_tiles):
         row = first_row + tile * a.tile_rows
         num_rows = min(a.num_rows - row, a.tile_rows)
-        x = a.staged + row * a.num_groups * staged_words(panel)
-        fill(sums, 0.0, num_rows * PANEL)
-        accumulate(sums, x, num_rows, a.tile_rows, panel, a.plane_bytes, a.num_groups, lead + tile * share, pace)
+        x = a.staged + row * a.num_groups * staged_words(a.panels.start)
+        multiply_tile(sums, x, num_rows, a.tile_rows, a.panels, index, a.num_groups, tile, num_tiles, a.num_rows == 1)
 
         for i in range(num_rows):
             low, high = load(sums + i * PANEL, LANES), load(sums + i * PANEL + LANES, LANES)

@@ -10,22 +10,13 @@ from radixlm.kernels.cpu.jit.language import (
     Pointer,
     PointerType,
     TypedPointer,
-    fill,
     inverse_rms,
     jit,
     load,
     primitive,
     store,
 )
-from radixlm.kernels.cpu.jit.microkernel import (
-    accumulate,
-    group_bytes,
-    group_lines,
-    skip_groups,
-    stage_group,
-    staged_words,
-    streaming_lead,
-)
+from radixlm.kernels.cpu.jit.microkernel import multiply_tile, stage_group, staged_words
 from radixlm.kernels.cpu.jit.rowwise import find_place
 from radixlm.kernels.cpu.mla import HeadView, PerHeadMatmulArgs, StoreLatentArgs
 from radixlm.kernels.cpu.target import TARGET
@@ -52,17 +43,15 @@ def per_head_matmul(a: PerHeadMatmulArgs, task: int, sums: Pointer) -> None:
     num_tiles, num_groups = (a.num_rows + TILE_ROWS - 1) // TILE_ROWS, (a.num_inputs + GROUP - 1) // GROUP
     head, first_row, num_panels = task // num_tiles, task % num_tiles * TILE_ROWS, (a.num_outputs + PANEL - 1) // PANEL
     num_rows, staged = min(a.num_rows - first_row, TILE_ROWS), sums + TILE_ROWS * PANEL
+    typed = _like(a.panels.start, staged)
     for row in range(num_rows):
         x = _find(a.x, first_row + row, head)
         for i in range(0, a.num_inputs, GROUP):
             low, high = load(x + i, a.num_inputs - i), load(x + (i + LANES), a.num_inputs - i - LANES)
-            stage_group(_like(a.panels, staged), (i // GROUP * num_rows + row) * staged_words(a.panels), low, high)
+            stage_group(typed, (i // GROUP * num_rows + row) * staged_words(typed), low, high)
 
-    lead, pace = streaming_lead(a.panels), -(-group_bytes(a.panels) // group_lines(a.panels))
     for index in range(num_panels):
-        panel = skip_groups(a.panels, (head * num_panels + index) * num_groups)
-        fill(sums, 0.0, num_rows * PANEL)
-        accumulate(sums, staged, num_rows, num_rows, panel, a.plane_bytes, num_groups, lead, pace)
+        multiply_tile(sums, staged, num_rows, num_rows, a.panels, head * num_panels + index, num_groups, 0, 1, True)
         for row in range(num_rows):
             out = _find(a.out, first_row + row, head) + index * PANEL
             for i in range(0, PANEL, LANES):

@@ -5,17 +5,9 @@ from __future__ import annotations
 import math
 
 from radixlm.kernels.cpu.arguments import GROUP, LANES, PANEL, TILES_PER_TASK
-from radixlm.kernels.cpu.jit.language import Pointer, fill, fma, is_given, jit, load, maximum, sigmoid, splat, store
+from radixlm.kernels.cpu.jit.language import Pointer, fma, is_given, jit, load, maximum, sigmoid, splat, store
 from radixlm.kernels.cpu.jit.matmul import activate
-from radixlm.kernels.cpu.jit.microkernel import (
-    accumulate,
-    group_bytes,
-    group_lines,
-    skip_groups,
-    stage_group,
-    staged_words,
-    streaming_lead,
-)
+from radixlm.kernels.cpu.jit.microkernel import multiply_tile, stage_group, staged_words
 from radixlm.kernels.cpu.moe import CombineArgs, GroupedMatmulArgs, RouteArgs, SortByExpertArgs, StagePairsArgs
 
 
@@ -114,19 +106,14 @@ def grouped_matmul(a: GroupedMatmulArgs, task: int, sums: Pointer) -> None:
     """One panel of an item's expert, times its tiles."""
     item, within = a.items + task // a.num_panels * 3, task % a.num_panels
     index, first, count = item[0] * a.num_panels + within, item[1], item[2]
-    panel = skip_groups(a.panels, index * a.num_groups)
     if not count:
         return
     num_tiles = -(-count // a.tile_rows)
-    share = a.num_groups * group_bytes(panel) // num_tiles  # of the next panel, to prefetch: see `matmul`
-    lead = streaming_lead(panel) if count == 1 else num_tiles * share
-    pace = -(-group_bytes(panel) // (num_tiles * group_lines(panel)))
     for tile in range(num_tiles):
         done = tile * a.tile_rows
-        x = a.staged + (first + done) * a.num_groups * staged_words(panel)
-        num_rows, ahead = min(count - done, a.tile_rows), lead + tile * share
-        fill(sums, 0.0, num_rows * PANEL)
-        accumulate(sums, x, num_rows, a.tile_rows, panel, a.plane_bytes, a.num_groups, ahead, pace)
+        x = a.staged + (first + done) * a.num_groups * staged_words(a.panels.start)
+        num_rows = min(count - done, a.tile_rows)
+        multiply_tile(sums, x, num_rows, a.tile_rows, a.panels, index, a.num_groups, tile, num_tiles, count == 1)
         for i in range(num_rows):
             low, high = load(sums + i * PANEL, LANES), load(sums + i * PANEL + LANES, LANES)
             if is_given(a.bias):

@@ -30,7 +30,7 @@ def locate(a: LocateArgs, task: int, scratch: Pointer) -> None:
 
 
 def select(a: SelectArgs, row: int, scratch: Pointer) -> None:
-    x, out = a.x + a.rows[row] * a.width, a.out + row * a.width
+    x, out = a.x + (a.rows[row] if is_given(a.rows) else row) * a.width, a.out + row * a.stride
     for i in range(0, a.width, LANES):
         store(out + i, load(x + i, a.width - i), a.width - i)
 
