@@ -20,7 +20,7 @@ import torch
 from drafting import EXPERTS, HYBRID, LATENT, make_random_head
 from ranks import other_ranks
 from safetensors.torch import load_file, save_file
-from tiny import GEMMA4_E, GEMMA4_EXPERTS, LLAMA4, make_checkpoint
+from tiny import GEMMA4_E, GEMMA4_EXPERTS, LLAMA4, enlarge_keys, make_checkpoint
 
 from radixlm import Engine
 from radixlm.errors import StartupError
@@ -44,7 +44,7 @@ ABSENT = [
     *map(set, combinations(DRAFTERS, 2)),
 ]
 NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization", "mamba", "short_conv"}
-CHANGE_THE_ANSWER = {"quantization", "lora", "grammars", "thinking_budget", "logit_processors"}
+CHANGE_THE_ANSWER = {"quantization", "lora", "grammars", "thinking_budget", "logit_processors", "fp8_cache"}
 PAIRS = [pair for pair in combinations(MODEL + DRAFTERS + RANKS + OTHERS, 2) if set(pair) not in ABSENT]
 MANY_AT_ONCE = [
     ("shared_kv", "routed_experts", "NGRAM", "lora", "quantization", "host_tier"),
@@ -60,6 +60,8 @@ OUTSIDE_THE_PAIRS = [
     ("offload", "EAGLE3", "tp"),
     ("offload", "NEXTN", "pp"),
     ("recurrent", "no_reuse", "disaggregation"),
+    ("fp8_cache", "pp", "STANDALONE", "host_tier", "disaggregation", "lora", "memory_release"),
+    ("fp8_cache", "latent", "NEXTN", "host_tier"),
 ]
 
 DEPTH = {"num_hidden_layers": 4}
@@ -107,6 +109,8 @@ def choose_family(features):
         return "deepseek_v2" if "EAGLE" in features else "deepseek_v3", DEEPSEEK
     if "experts" in features:
         return "mixtral", MIXTRAL | ({"sliding_window": 20} if "windows" in features else {})
+    if "fp8_cache" in features:  # with a layer that keeps an unquantized cache
+        return "qwen2", DEPTH
     return ("qwen2", WINDOWS | {"use_sliding_window": True}) if "windows" in features else ("llama", DEPTH)
 
 
@@ -119,6 +123,8 @@ class Model:
             self.mark = seeing.Oracle(self.path, family, **shape).case.image
         else:
             make_checkpoint(self.path, family, **shape)
+        if (family, shape) == ("qwen2", DEPTH):
+            enlarge_keys(self.path)
         self.write_adapter(folder / "lora")
         self.drafters, self.answers = {}, {}
 
@@ -163,6 +169,7 @@ class Model:
     def list_settings(self, features):
         """Those that change the answer."""
         settings = {"model_path": self.path, **SIZES} | ({"quantization": "int8"} if "quantization" in features else {})
+        settings |= {"kv_cache_dtype": "fp8_e4m3"} if "fp8_cache" in features else {}
         settings |= {"reasoning_parser": "qwen3"} if "thinking_budget" in features else {}
         settings |= {"enable_return_routed_experts": "routed_experts" in features}
         settings |= {"logit_processors": ["fresh=transformers:NoRepeatNGramLogitsProcessor"]}
@@ -197,7 +204,7 @@ class Model:
         key = features & {*CHANGE_THE_ANSWER, "routed_experts"}
         if key not in self.answers:
             reference = {"device": "cpu", "dtype": "float32", "attention_backend": "torch_native"}
-            plain = {"dtype": self.choose_dtype(key)} if "quantization" in key else reference
+            plain = {"dtype": self.choose_dtype(key)} if key & {"quantization", "fp8_cache"} else reference
             plain |= {"max_running_requests": 1, "disable_radix_cache": True, "chunked_prefill_size": 112}
             with Engine(**self.list_settings(key) | plain) as engine:
                 self.answers[key] = [reply for call in self.list_calls(key) for reply in engine.generate(**call)]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -84,6 +85,14 @@ def make_checkpoint(folder, family="llama", *, dtype=torch.float32, max_shard_si
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=SPECIALS[1], chat_template=CHATML)
     wrapped.save_pretrained(folder)
     return Path(folder)
+
+
+def enlarge_keys(folder):
+    """Give the keys of a Qwen2's first layer a large bias in RoPE's slowest dimensions, as Qwen2.5's have."""
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    tensors["model.layers.0.self_attn.k_proj.bias"].view(-1, 8)[:, -1] += 400
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def add_first_token(folder):

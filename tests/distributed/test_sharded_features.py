@@ -82,6 +82,7 @@ def test_speculation(algorithm, target, layout, tmp_path):
         ("shared-floats", {"tp_size": 2, "ep_size": 2}),
         ("latent", {"tp_size": 2}),
         ("gpt-oss", {"tp_size": 2}),
+        ("modelopt", {"tp_size": 2}),
         (None, {"tp_size": 2, "torchao_config": "fp8wo", "kv_cache_dtype": "fp8_e4m3"}),
         (None, {"tp_size": 2, "quantization": "int4"}),
     ],

@@ -78,10 +78,11 @@ def check(kernels, heads, page_size, spans, shared=(), padding=0, num_spare_page
     queries = torch.cat([plain, rotate(rotary, angles[:, None])], dim=2)
     latents = latents * (latents.square().mean(dim=1, keepdim=True) + norm.eps).rsqrt() * norm.weight
     new, expected = torch.cat([latents, rotate(keys, angles)], dim=1), []
+    new = new.to(pool.dtype).float() if pool.itemsize == 1 else new
     for slot, (first, (start, length)) in enumerate(zip(first_rows, spans, strict=True)):
         cached = torch.cat([flat[places[slot, :start]].float(), new[first : first + length]])
         expected.append(by_the_paper(heads, weight, queries[first : first + length], cached))
-    expected, num_cached = torch.cat(expected), int(flat[:, 0].isfinite().sum()) + len(positions)
+    expected, num_cached = torch.cat(expected), int(flat[:, 0].float().isfinite().sum()) + len(positions)
 
     upper_bounds = starts + np.int32(3) * (starts > 0)
     layout = Layout(slots, upper_bounds, lengths, first_rows, list(shared), None, len(both) if padding else None)
@@ -94,7 +95,7 @@ def check(kernels, heads, page_size, spans, shared=(), padding=0, num_spare_page
 
     errors = (actual[: len(expected)].float() - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < (tolerance or TOLERANCE[kernels.dtype])
-    assert actual.isfinite().all() and flat[:, 0].isfinite().sum() == num_cached
+    assert actual.isfinite().all() and flat[:, 0].float().isfinite().sum() == num_cached
     return actual, work
 
 
@@ -160,6 +161,26 @@ def test_triton_with_a_shared_prefix_and_padding(make_triton, name):
     assert "shared" in work or heads.count > 16
 
 
+@pytest.mark.parametrize("backend", ["reference", "triton", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_an_fp8_cache(make_triton, backend, monkeypatch):
+    from radixlm.kernels.cpu import CpuKernels
+
+    heads, spans, e4m3 = TINY, MIXED[:4], torch.float8_e4m3fn
+    if backend == "triton":
+        kernels, heads, spans = make_triton(torch.float16), LITE if HAS_GPU else TINY, MIXED if HAS_GPU else MIXED[1:4]
+        monkeypatch.setattr("radixlm.kernels.cuda.mla.MIN_EXPANDED_SPAN", 256 if HAS_GPU else 20)
+        kernels.gpu = kernels.gpu if HAS_GPU else replace(kernels.gpu, capability=80)  # the interpreter rounds wrongly
+    else:
+        kernels = (
+            CpuKernels(torch.float32, None, 2, e4m3)
+            if backend == "cpu"
+            else Kernels(torch.device("cpu"), torch.float32)
+        )
+    kernels.cache_dtype = e4m3
+    assert kernels.ops(MlaOps).allocate_pool(1, 1, 16, heads).nbytes == 16 * heads.cached_dim
+    check(kernels, heads, 16, spans)
+
+
 def test_triton_with_many_heads(make_triton):
     check(make_triton(torch.float16), replace(TINY, count=70), 16, [(70, 1)])
 
@@ -199,7 +220,7 @@ def test_expanded_contexts_are_bounded(make_triton):
     assert work["members"][:, 0].tolist() == [256, 769]
 
 
-def compile_all(capability, dtype, *all_heads):
+def compile_all(capability, dtype, *all_heads, cache_dtype=None):
     """Yields each kernel's specialisation and what it compiled to. The tensors have no memory."""
     from radixlm.kernels.cuda import CudaKernels
     from radixlm.kernels.cuda.launcher import Gpu, Launcher
@@ -207,6 +228,7 @@ def compile_all(capability, dtype, *all_heads):
     device = torch.device("meta")
     launcher = Launcher(Gpu(capability, 100, SHARED_KIB[capability] << 10), device)
     ops = CudaKernels(device, dtype, launcher).ops(MlaOps)
+    ops.kernels.cache_dtype = cache_dtype or dtype
 
     def empty(*shape, dtype=torch.int32):
         return torch.empty(shape, dtype=dtype, device=device)
@@ -242,3 +264,4 @@ TARGETS = [
 if __name__ == "__main__":
     for target in TARGETS:
         assert set(compile_all(*target)) >= {"extend", "decode", "attend"}
+    assert "decode" in set(compile_all(90, torch.bfloat16, LITE, cache_dtype=torch.float8_e4m3fn))

@@ -12,7 +12,7 @@ from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.moe import Routing
-from radixlm.kernels.operands import Heads, KVView, Layout, Norm, Rows
+from radixlm.kernels.operands import CacheScales, Heads, KVView, Layout, Norm, Rows
 from radixlm.kernels.quantized import CODE_BITS, Quantized
 from radixlm.layers.moe import FusedExperts, MoE, Router
 from radixlm.plan import SharedPrefix
@@ -20,6 +20,7 @@ from radixlm.plan import SharedPrefix
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
+SCALES = CacheScales(2.0**-7, 4.0)
 # A kind, the columns in a group (None for all), and what else.
 FORMATS = {
     "int4": ("int4", 128, ""),
@@ -31,7 +32,6 @@ FORMATS = {
     "fp4": ("fp4", 32, ""),
     "nvfp4": ("nvfp4", 16, ""),
     "int4-symmetric": ("int4", 32, "narrow"),
-    "fp8-narrow": ("fp8", 32, "narrow"),
 }
 
 
@@ -168,9 +168,11 @@ def check_mixed_formats(kernels, dtype, tolerance):
         )
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "fp8"])
-def test_triton_vocabulary(triton, name):
-    check_vocabulary(triton(torch.float16), name, torch.float16, TOLERANCE[torch.float16], (1, 260))
+@pytest.mark.parametrize(
+    ("name", "dtype", "num_rows"), [("fp8", torch.float16, 1), ("nvfp4", torch.float32, 33)], ids=str
+)
+def test_triton_vocabulary(triton, name, dtype, num_rows):
+    check_vocabulary(triton(dtype), name, dtype, TOLERANCE[dtype], (1, 33, 300) if HAS_GPU else (num_rows,))
 
 
 def test_triton_mixed_formats(triton):
@@ -180,7 +182,7 @@ def test_triton_mixed_formats(triton):
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
 def test_cpu_vocabulary_and_mixed_formats():
-    for name in "nvfp4", "fp8", "int8":
+    for name in "nvfp4", "int4":
         check_vocabulary(make_cpu(), name, torch.float32, 2e-4, (1, 20))
     check_mixed_formats(make_cpu(), torch.float32, 2e-4)
 
@@ -247,7 +249,7 @@ def test_cpu_experts(routed, shared):
     check_mixture(make_cpu(), routed, shared, torch.float32, 1e-3)
 
 
-def attend(kernels, qkv, heads, lengths, start):
+def attend(kernels, qkv, heads, lengths, start, scales=None):
     """Spans that begin at `start`, and share the pages before it. Returns the result and the pool."""
     device, count = kernels.device, len(lengths)
     pool = kernels.allocate_pool(1, 32 + 32 * count, 16, heads)[0]
@@ -261,7 +263,8 @@ def attend(kernels, qkv, heads, lengths, start):
         work = kernels.schedule(Layout(slots, slots * 0 + start, lengths, firsts, shared, None), heads)
         positions = torch.cat([start + torch.arange(n, dtype=torch.int32) for n in lengths.tolist()]).to(device)
         rows = Rows(torch.from_numpy(slots.repeat(lengths)).to(device), positions, positions, positions)
-        view = KVView(pool, pages.to(device), {name: torch.from_numpy(a).to(device) for name, a in work.items()})
+        work = {name: torch.from_numpy(a).to(device) for name, a in work.items()}
+        view = KVView(pool, pages.to(device), work, scales)
         kernels.rotate_and_store(qkv, heads, None, qkv.new_empty(len(qkv), 0, dtype=torch.float32), rows, view)
         return kernels.attend(qkv, heads, rows, view)
 
@@ -269,7 +272,7 @@ def attend(kernels, qkv, heads, lengths, start):
     return torch.cat([first, step(qkv[start:].clone(), lengths, start, [SharedPrefix(start, [0, 1])])]), pool
 
 
-def check_cache(kernels, dtype, tolerance):
+def check_cache(kernels, dtype, tolerance, scales):
     heads, reference = Heads(4, 2, 128 if HAS_GPU else 32, 0.1), Kernels(kernels.device, torch.float32)
     reference.cache_dtype, start = kernels.cache_dtype, 256 if HAS_GPU else 64
     qkv = torch.randn(start + 7, 8, heads.dim, device=kernels.device)
@@ -277,7 +280,7 @@ def check_cache(kernels, dtype, tolerance):
     qkv[0, 7, -1] = -60000
     qkv = qkv.flatten(1).to(dtype)
     (actual, ours), (expected, theirs) = (
-        attend(k, x, heads, [1, 1, 5], start) for k, x in ((kernels, qkv), (reference, qkv.float()))
+        attend(k, x, heads, [1, 1, 5], start, scales) for k, x in ((kernels, qkv), (reference, qkv.float()))
     )
     assert ours.itemsize == 1 and torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
     assert_close(actual, expected, tolerance)
@@ -288,13 +291,14 @@ def test_triton_fp8_cache(triton, cache_dtype):
     dtype = torch.bfloat16 if HAS_GPU else torch.float16
     kernels = triton(dtype)
     kernels.cache_dtype = cache_dtype
-    check_cache(kernels, dtype, TOLERANCE[dtype])
+    check_cache(kernels, dtype, TOLERANCE[dtype], SCALES if cache_dtype == torch.float8_e4m3fn else None)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
 def test_cpu_fp8_cache():
-    check_cache(make_cpu(torch.float8_e4m3fn), torch.float32, 1e-4)
+    for scales in None, SCALES:
+        check_cache(make_cpu(torch.float8_e4m3fn), torch.float32, 1e-4, scales)
 
 
 def compile_all(capability, shared_kib, dtype, row_counts, names):
@@ -319,7 +323,9 @@ def compile_all(capability, shared_kib, dtype, row_counts, names):
         scorer = RouterWeights(Routing(8, 2, True), kernels.pack([x.new_empty(32, 4096)]), None, None)
         kernels.ops(MoeOps).apply(x, norm, scorer, ExpertWeights(up, down, 1792, 4096), None, x)
         kernels.cache_dtype = torch.float8_e5m2 if capability == 80 else torch.float8_e4m3fn
-        attend(kernels, x.new_empty(71, 1024), Heads(4, 2, 128, 0.1), [1, 1, 5], 64)
+        attend(
+            kernels, x.new_empty(71, 1024), Heads(4, 2, 128, 0.1), [1, 1, 5], 64, SCALES if capability == 90 else None
+        )
 
     ours = ("quant_matvec", "quant_matmul", "expand", "quantize_rows", "rescale", "reorder", "grouped_matmul")
     for key, kernel in launcher.collect(exercise).items():

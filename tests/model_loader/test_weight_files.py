@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-from contextlib import nullcontext
 from fractions import Fraction
 from pathlib import Path
 
@@ -135,13 +134,6 @@ def test_harmless_tensors_are_left_out_in_silence(tiny_llama, folder, weights, c
     save_shards(weights | extra, folder)
     assert answer(folder) == answer(tiny_llama)
     assert not caplog.text
-
-
-@pytest.mark.parametrize(("scale", "cache", "fits"), [(0.5, "e4m3", True), (2.0, "e4m3", False), (2.0, "e5m2", True)])
-def test_a_cache_too_narrow_for_the_stored_scales_stops_the_start(folder, weights, scale, cache, fits):
-    save_shards(weights | {"model.layers.1.self_attn.k_scale": torch.tensor(scale)}, folder)
-    with nullcontext() if fits else pytest.raises(StartupError, match=r"reach 896, .* at 448"):
-        answer(folder, kv_cache_dtype=f"fp8_{cache}")
 
 
 def test_layers_that_are_cut_off_get_a_warning(tiny_llama, caplog):

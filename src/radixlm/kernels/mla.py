@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels.operands import Heads, Ints, KVView, Layout, Matrix, Norm, Rows
-from radixlm.kernels.reference import Ops, rms_normalize
+from radixlm.kernels.reference import Ops, rms_normalize, to_cache
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class MlaOps(Ops):
     def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: LatentHeads) -> Tensor:
         """[layer, page, position in page, latent then rotary key]. It is not initialised."""
         shape = (num_layers, num_pages, page_size, heads.cached_dim)
-        return torch.empty(shape, dtype=self.kernels.dtype, device=self.kernels.device)
+        return torch.empty(shape, dtype=self.kernels.cache_dtype, device=self.kernels.device)
 
     def schedule(self, layout: Layout, heads: LatentHeads) -> dict[str, Ints]:
         work: dict[str, Ints] = self.kernels.schedule(layout, heads.absorbed())
@@ -71,7 +71,9 @@ class MlaOps(Ops):
         latent, key = latents[:, -heads.cached_dim :].float().split([heads.rank, heads.rotary_dim], dim=1)
         cached = torch.cat([rms_normalize(latent, norm), _rotate(key, rotations)], dim=1)
         page_size = kv.pool.shape[1]
-        kv.pool[kv.pages[rows.slots, rows.positions // page_size], rows.positions % page_size] = cached.to(kv.pool)
+        kv.pool[kv.pages[rows.slots, rows.positions // page_size], rows.positions % page_size] = to_cache(
+            cached, kv.pool
+        )
 
         to_keys, to_values = split_heads(up[0].weight, heads)
         q = queries[:, : heads.count * heads.query_dim].unflatten(1, (heads.count, -1))

@@ -101,6 +101,7 @@ class Heads:
     always_causal: bool = False  # it ignores `Layout.lookahead`, as Gemma 4's global layers do
     value_eps: float | None = None  # if given, values get an RMS norm without weights
     temperature: Temperature | None = None
+    exact_cache: bool = False  # its keys are too large for FP8, so --kv-cache-dtype does not apply to it
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,13 @@ class Rows:
     horizons: Tensor  # see `Frequencies`
 
 
+class CacheScales(NamedTuple):
+    """An FP8 cache holds keys and values divided by these. Queries and outputs are multiplied by them instead."""
+
+    key: float
+    value: float
+
+
 @dataclass(frozen=True)
 class KVView:
     """One layer's KV cache, with the page table and this step's attention metadata."""
@@ -151,3 +159,4 @@ class KVView:
     pool: Tensor  # [key or value, page, kv head, position in page, dim]
     pages: Tensor  # int32 [slot, page]
     work: dict[str, Tensor]  # from `Kernels.schedule`
+    scales: CacheScales | None = None

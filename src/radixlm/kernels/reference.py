@@ -130,10 +130,13 @@ class Kernels:
     def read_bias(self, matrix: Matrix, rows: Sequence[int]) -> Tensor | None:
         return matrix.bias[list(rows)] if type(matrix) is Matrix and matrix.bias is not None else None
 
+    def choose_cache_dtype(self, heads: Heads) -> torch.dtype:
+        return self.dtype if heads.exact_cache else self.cache_dtype
+
     def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
         """The KV cache of all layers. It is not initialised, so kernels must mask the positions not yet written."""
         shape = (num_layers, 2, num_pages, heads.num_kv, page_size, heads.dim)
-        return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+        return torch.empty(shape, dtype=self.choose_cache_dtype(heads), device=self.device)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
         """Divide a step's attention into work lists, which reach `attend` on the device."""
@@ -224,6 +227,8 @@ class Kernels:
                 _rotate(y, rotations, heads.interleaved)
             if x is q and (t := heads.temperature):
                 y *= 1 + t.gain * ((rows.positions + t.offset) // t.period).log1p()[:, None, None]
+            if kv.scales:
+                y = y * kv.scales.key if x is q else y / kv.scales.key
             x.copy_(y)
         if not num_kv:
             return
@@ -233,11 +238,8 @@ class Kernels:
             v = v.clamp(-heads.clip, heads.clip)
         page_size = kv.pool.shape[3]
         pages, within = kv.pages[rows.slots, rows.positions // page_size], rows.positions % page_size
-        if kv.pool.itemsize == 1:  # FP8 saturates
-            limit = torch.finfo(kv.pool.dtype).max
-            k, v = (x.clamp(-limit, limit).to(kv.pool.dtype) for x in (k, v))
-        kv.pool[0][pages, :, within] = k
-        kv.pool[1][pages, :, within] = v
+        kv.pool[0][pages, :, within] = to_cache(k, kv.pool)
+        kv.pool[1][pages, :, within] = to_cache(v.float() / kv.scales.value if kv.scales else v, kv.pool)
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
         """Attention of the queries in `qkv` over the cache: [row, query head * dim].
@@ -255,7 +257,7 @@ class Kernels:
                 out[block] = _attend(
                     queries[block], positions[row], last_seen[block], heads, kv.pool, kv.pages[slot], sinks
                 )
-        return out
+        return out.mul_(kv.scales.value) if kv.scales else out
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         """Rule out tokens in `rows`. Each has int32 `bits`, of which bit t % 32 of word t // 32 keeps token t."""
@@ -283,6 +285,12 @@ class Kernels:
         tables.tokens[slots, positions] = chosen
         tables.num_tokens[slots] = positions + 1
         return chosen.where(is_finite, NOT_FINITE)
+
+
+def to_cache(x: Tensor, pool: Tensor) -> Tensor:
+    """Round to the pool's dtype. FP8 saturates."""
+    limit = torch.finfo(pool.dtype).max
+    return (x.clamp(-limit, limit) if pool.itemsize == 1 else x).to(pool.dtype)
 
 
 def count_stored_heads(qkv: Tensor, heads: Heads) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.operands import Heads, Norm
+from radixlm.kernels.operands import CacheScales, Heads, Norm
 from radixlm.layers.batch import Batch
 from radixlm.layers.caches import KeysAndValues, Paged
 from radixlm.layers.linear import Linear
@@ -39,6 +39,7 @@ class Attention:
     rope: Literal["main", "local"] | None = "main"  # `Decoder.rope`, `Decoder.local_rope`, or no RoPE
     sinks: Sinks | None = None
     source: int | None = None  # an earlier layer whose cache it reads; `qkv` then has only the queries
+    cache_scales: CacheScales | None = None  # the checkpoint's, if the cache is FP8
 
     @classmethod
     def of(
@@ -63,6 +64,7 @@ class Attention:
     def attend(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None) -> Tensor:
         """Attention without the output projection."""
         kernels, kv = batch.kernels, batch.caches[layer if self.source is None else self.source]
+        kv = replace(kv, scales=self.cache_scales) if self.cache_scales else kv
         qkv, norms = self._project(x, kernels, norm)
         rotations = batch.rotations if self.rope == "main" else batch.local_rotations if self.rope else None
         kernels.rotate_and_store(qkv, self.heads, norms, rotations, batch.rows, kv)

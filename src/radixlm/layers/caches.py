@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
+import torch
 from torch import Tensor
 
 from radixlm.kernels import Kernels
@@ -20,6 +21,8 @@ class Paged(Protocol):
 
     def count_values(self) -> int:
         """For one position of one layer."""
+
+    def choose_dtype(self, kernels: Kernels) -> torch.dtype: ...
 
     def allocate(self, kernels: Kernels, num_layers: int, num_pages: int, page_size: int) -> Tensor:
         """A `KVView.pool` for each layer."""
@@ -39,6 +42,9 @@ class KeysAndValues:
 
     def count_values(self) -> int:
         return 2 * self.heads.num_kv * self.heads.dim
+
+    def choose_dtype(self, kernels: Kernels) -> torch.dtype:
+        return kernels.choose_cache_dtype(self.heads)
 
     def allocate(self, kernels: Kernels, num_layers: int, num_pages: int, page_size: int) -> Tensor:
         return kernels.allocate_pool(num_layers, num_pages, page_size, self.heads)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
+import torch
 from torch import Tensor
 
-from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.mla import LatentHeads, MlaOps
 from radixlm.kernels.operands import Ints, Layout, Matrix, Norm
@@ -31,6 +31,9 @@ class Latents:
     def count_values(self) -> int:
         return self.heads.cached_dim
 
+    def choose_dtype(self, kernels: Kernels) -> torch.dtype:
+        return kernels.cache_dtype
+
     def allocate(self, kernels: Kernels, num_layers: int, num_pages: int, page_size: int) -> Tensor:
         return kernels.ops(MlaOps).allocate_pool(num_layers, num_pages, page_size, self.heads)
 
@@ -47,8 +50,6 @@ class KVUpProjection(Weighted):
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         (part,) = parts
-        if kernels.cache_dtype != kernels.dtype:
-            raise StartupError("--kv-cache-dtype does not cover latent attention; leave it out")
         weight = read_part(source, part, "weight", (self.count_weights() // self.heads.rank, self.heads.rank))
         self.matrices = kernels.ops(MlaOps).pack(weight, self.heads)
 

@@ -47,6 +47,10 @@ class View:
 Part = str | View
 
 
+def as_view(part: Part) -> View:
+    return View(part) if isinstance(part, str) else part
+
+
 def unfuse(module: str, *sizes: int, num_groups: int = 1) -> tuple[View, ...]:
     """Split a fused module, such as QKV, into parts of these sizes. With `num_groups`, the parts are interleaved."""
     total, views = sum(sizes), []
@@ -68,7 +72,7 @@ def read_part(source: WeightSource, part: Part, member: str, shape: tuple[int, .
 
 def read_matrix(source: WeightSource, part: Part, num_outputs: int, num_inputs: int) -> Weight:
     """A module's weight, which stays quantized if it is."""
-    view = View(part) if isinstance(part, str) else part
+    view = as_view(part)
     shape = (view.num_rows or num_outputs, num_inputs)
     if (quantized := read_quantized(source, f"{view.module}.weight", shape, view.transposed)) is not None:
         return _select(quantized, view.rows)

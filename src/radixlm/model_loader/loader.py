@@ -16,7 +16,7 @@ from radixlm.kernels import Kernels
 from radixlm.layers.weights import Part, Path, Weighted, WeightSource, find_weighted
 from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.read_log import LoadedLayer, ReadLog
-from radixlm.model_loader.unused_weights import check_cache_scales, check_unread
+from radixlm.model_loader.unused_weights import check_unread
 from radixlm.model_loader.weight_files import WeightFiles, open_weights
 from radixlm.model_loader.weight_names import Names, PrefixedSource, WeightNames
 
@@ -63,7 +63,6 @@ def load_weights(
     files = open_weights(args)
     naming = WeightNames(names)
     source = open_source(files, naming, scheme, kernels.device)
-    check_cache_scales(files, kernels)
     layers = fill(model, names, kernels, source, on_loaded)
     check_unread(files, naming)
     return layers

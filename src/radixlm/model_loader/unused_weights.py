@@ -9,11 +9,8 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-import torch
-
 from radixlm.errors import StartupError
-from radixlm.kernels import Kernels
-from radixlm.model_loader.weight_files import FLOATS, StoredTensor, WeightFiles
+from radixlm.model_loader.weight_files import StoredTensor, WeightFiles
 from radixlm.model_loader.weight_names import WeightNames, leave_out
 
 logger = logging.getLogger(__name__)
@@ -24,13 +21,13 @@ BUFFERS = (
     *("*inv_freq", "*.cos_cached", "*.sin_cached", "*.position_ids", "*._extra_state"),
     *("*.masked_bias", "*.attn.bias", "*.attention.bias", "*.causal_mask"),
 )
-# Scales of activations and of the cache. Where those are rounded at all, it is by scales of their own.
+# Scales of activations, which get scales of their own if they are rounded at all, and of the cache: see `fp8_cache`.
 ACTIVATION_SCALES = tuple(
     f"*.{of}_{what}"
     for of in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
     for what in ("scale", "global_scale", "zero_point")
 )
-CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
+CACHE_OFFSETS = ("*.k_proj.k_bias", "*.v_proj.v_bias")  # ModelOpt subtracts these before it rounds, and adds them back
 
 
 def check_unread(files: WeightFiles, naming: WeightNames) -> None:
@@ -52,23 +49,8 @@ def check_unused(unused: Iterable[str], used: Collection[str], tensors: Mapping[
 
 
 def leave_out_harmless(unused: Iterable[str], tensors: Mapping[str, StoredTensor]) -> list[str]:
-    names = sorted(leave_out(unused, (*BUFFERS, *ACTIVATION_SCALES)))
+    names = sorted(leave_out(unused, (*BUFFERS, *ACTIVATION_SCALES, *CACHE_OFFSETS)))
     return [name for name in names if not _adds_nothing(name, tensors)]
-
-
-def check_cache_scales(files: WeightFiles, kernels: Kernels) -> None:
-    """Refuse an FP8 KV cache that would saturate. Ours is unscaled; a stored scale is the calibrated maximum / 448."""
-    if kernels.cache_dtype == kernels.dtype:
-        return
-    for name in sorted(name for name in files.unread if name.endswith(CACHE_SCALES)):
-        if files.tensors[name].dtype not in FLOATS.values():
-            continue
-        largest = float(files.tensors[name].read().max()) * torch.finfo(torch.float8_e4m3fn).max
-        if largest > (limit := torch.finfo(kernels.cache_dtype).max):
-            raise StartupError(
-                f"{name} says that keys or values reach {largest:.0f}, and this KV cache would cut them off at "
-                f"{limit:.0f}; leave out --kv-cache-dtype"
-            )
 
 
 def _adds_nothing(name: str, tensors: Mapping[str, StoredTensor]) -> bool:

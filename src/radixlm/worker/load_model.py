@@ -14,9 +14,11 @@ from radixlm.errors import MemoryShortage
 from radixlm.hardware import GIB, choose_device, measure_memory
 from radixlm.kernels import Kernels
 from radixlm.layers.weights import find_weighted
+from radixlm.model_loader.fp8_cache import fit_fp8_cache
 from radixlm.model_loader.loader import load_weights
 from radixlm.model_loader.reload import WeightUpdater
 from radixlm.model_runner.lora_slots import LoraSlots
+from radixlm.models.transformers_backend import TransformersDecoder
 from radixlm.speculative.speculation import Speculation
 from radixlm.worker.model_spec import ModelSpec, build_model
 from radixlm.worker.offload import WeightOffloader
@@ -65,6 +67,8 @@ class WeightLoader:
         began, spec, kernels, offload = time.monotonic(), self._spec, self._kernels, self.offloader
         on_loaded, stored = offload.take if offload else None, checkpoint.config.dtype
         layers = load_weights(self._whole, spec.names, kernels, self._args, checkpoint.scheme, on_loaded, stored)
+        if isinstance(spec.model, TransformersDecoder):
+            fit_fp8_cache(spec.model, None, self._args)
         if self._speculation:
             self._speculation.load(kernels)
         self.num_bytes = sum(part.count_bytes() for part in self.layers)

@@ -6,6 +6,7 @@ from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.distributed import ModelSharding
 from radixlm.layers import Decoder
+from radixlm.model_loader.fp8_cache import fit_fp8_cache
 from radixlm.model_loader.weight_names import Names
 from radixlm.model_runner.sizing import WorkerSizes
 from radixlm.models.pooling import PoolingModel, build_pooling
@@ -50,5 +51,7 @@ def build_model(args: ServerArgs, checkpoint: Checkpoint, sharding: ModelShardin
         model, names = family.build(checkpoint.config), family.find_names(checkpoint.config)
         tower = model.tower if isinstance(model, VisionDecoder) else None
     is_eager = args.cpu_offload_gb or (pooling.is_two_way if pooling else isinstance(model, TransformersDecoder))
+    if not isinstance(model, TransformersDecoder):  # whose layers are known only once it is loaded
+        fit_fp8_cache(model, names, args)
     names = sharding.shard(model, names) if sharding else names
     return ModelSpec(model, names, context_length, not is_eager, pooling, tower)

@@ -103,10 +103,14 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     experts = _lay_out_experts(spec, minimum) if args.enable_return_routed_experts else None
     if sharding:
         sharding.add_collectives(model, speculation.tapped_layers if speculation else ())
-    costs = [(group.count_values(), group.cache.window) for group in group_layers(model)]
+    costs = [
+        (each.count_values() * each.cache.choose_dtype(kernels).itemsize, each.cache.window)
+        for each in group_layers(model)
+    ]
     num_own_groups = len(costs)
     if speculation and speculation.num_draft_values:
-        costs.append((speculation.num_draft_values, None))  # no window, since a draft model may fall far behind
+        # No window, since a draft model may fall far behind.
+        costs.append((speculation.num_draft_values * kernels.cache_dtype.itemsize, None))
     runner = ModelRunner(
         model,
         kernels,
@@ -141,7 +145,6 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
         pool_bytes = min(allowed, pool_bytes if device.type == "cuda" else measure_memory(device)[0] - untouched)
     elif max_tokens is None:
         max_tokens = sizes.num_slots * sizes.context_length + sizes.page_size  # every slot at full length
-    costs = [(num_values * kernels.cache_dtype.itemsize, window) for num_values, window in costs]
     if experts:
         costs.insert(num_own_groups, (experts.num_values * torch.int16.itemsize, None))
     if args.max_loaded_models and not (args.mem_fraction_static or args.max_total_tokens):

@@ -13,6 +13,7 @@ from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.engine.core.startup import build_core
 from radixlm.errors import StartupError
+from radixlm.kernels.quantized import FP4_VALUES
 from radixlm.models.transformers_backend import matrices
 
 PROMPT = random_tokens(0, 24)
@@ -60,7 +61,35 @@ def mxfp4(name, weight):
     return stored, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
 
 
+def nvfp4(name, weight):
+    """As ModelOpt writes it. Stacked experts are Llama 4's, [expert, inputs, outputs]."""
+    rows = weight.mT if weight.ndim == 3 else weight
+    codes, whole = torch.randint(16, rows.shape, dtype=torch.uint8), rows.std() / 500
+    scales = (100 + 100 * torch.rand(*rows.shape[:-1], rows.shape[-1] // 16)).to(torch.float8_e4m3fn)
+    widened = torch.tensor(FP4_VALUES)[codes.int()] * (scales.float() * whole).repeat_interleave(16, -1)
+    codes = codes[..., ::2] | codes[..., 1::2] << 4
+    if weight.ndim == 3:
+        return {name: codes.mT, f"{name}_weight_scale": scales.mT, f"{name}_weight_scale_2": whole}, widened.mT
+    return {name: codes, f"{name}_scale": scales, f"{name}_scale_2": whole}, widened
+
+
+def modelopt_mixed(name, weight):
+    """As in NVIDIA's Qwen3.6: FP8 in attention and DeltaNet, and NVFP4 in the experts and the head."""
+    if "attn" not in name:
+        return nvfp4(name, weight)
+    scale = weight.abs().max() / 448
+    codes = (weight / scale).to(torch.float8_e4m3fn)
+    return {
+        name: codes,
+        f"{name}_scale": scale,
+        name.replace("weight", "input_scale"): scale + 1,
+    }, codes.float() * scale
+
+
+ALGORITHMS = {"attention": {"quant_algo": "FP8"}, "experts": {"quant_algo": "W4A16_NVFP4"}}
 CONFIGS = {
+    nvfp4: {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    modelopt_mixed: {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": ALGORITHMS},
     gptq: {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
     fp8: {"quant_method": "fp8", "weight_block_size": [16, 32]},
     transposed_fp8: {"quant_method": "fp8", "weight_block_size": [32, 32], "fmt": "float8_e4m3fn"},
@@ -70,6 +99,8 @@ QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
 LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_shared_experts": 2}
 LATENT |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4, "head_dim": 8}
+DELTA = QWEN | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 PROJECTIONS = r"_proj\w*\.weight"
 CASES = {  # a family and its config, a layout, and the tensors that are in it
     "fused": ("phi3", {"vocab_size": 264}, gptq, PROJECTIONS + "|lm_head"),
@@ -77,6 +108,8 @@ CASES = {  # a family and its config, a layout, and the tensors that are in it
     "shared-floats": ("qwen2_moe", QWEN, fp8, r"experts\.\d.*weight|[kv]_proj.weight"),
     "latent": ("deepseek_v3", LATENT, fp8, PROJECTIONS),
     "transposed": ("llama4_text", {"num_local_experts": 4}, transposed_fp8, r"\.experts\.\w+_proj$"),
+    "modelopt": ("qwen3_next", DELTA, modelopt_mixed, r"_proj(_qkvz)?\.weight|lm_head"),
+    "stacked-nvfp4": ("llama4_text", {"num_local_experts": 4}, nvfp4, r"\.experts\.\w+_proj$|embed_tokens"),
     "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}, mxfp4, r"experts\.\w+_proj$"),
 }
 
@@ -116,13 +149,13 @@ def test_checkpoints_match_transformers(tmp_path, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES if torch.cuda.is_available() else ["fused", "experts"])
+@pytest.mark.parametrize("case", CASES if torch.cuda.is_available() else ["fused", "experts", "modelopt"])
 def test_checkpoints_stay_small_on_the_tuned_kernels(tmp_path, case):
     expected = quantize_checkpoint(tmp_path, case)
     on_gpu = {"device": "cuda", "dtype": "float16", "max_running_requests": 2, "chunked_prefill_size": 32}
     found, memory = score(tmp_path, **(on_gpu if torch.cuda.is_available() else {"dtype": "float32"}))
     # Matrices as narrow as "latent" has get one scale a row, and so round their inputs to FP8: 0.024, against 0.001.
-    on_gpu_error = 0.05 if case == "latent" else 0.02
+    on_gpu_error = 0.05 if case in ("latent", "modelopt") else 0.02
     assert (found - expected).abs().median() < (on_gpu_error if torch.cuda.is_available() else 1e-3)
     assert memory["weight"] < 2.2 * (tmp_path / "model.safetensors").stat().st_size
 
@@ -176,13 +209,6 @@ def test_updates_are_quantized_too(tmp_path, tiny_llama):
         assert before != generate(engine) == generate(fresh)
 
 
-def test_an_fp8_cache_takes_a_byte_a_value(tiny_llama):
-    plain = {"attention_backend": "torch_native", "dtype": "bfloat16"}
-    exact, before = score(tiny_llama, **plain)
-    found, after = score(tiny_llama, **plain, kv_cache_dtype="fp8_e4m3", max_total_tokens=512)
-    assert 0 < (found - exact).abs().mean() < 0.2 and after["kvcache"] == before["kvcache"]
-
-
 @pytest.mark.parametrize(
     ("case", "settings", "named"),
     [
@@ -190,7 +216,6 @@ def test_an_fp8_cache_takes_a_byte_a_value(tiny_llama):
         (None, {"torchao_config": "int8wo"}, "--torchao-config needs the tuned"),
         (None, {"torchao_config": "int8wo", "quantization": "fp8"}, "not both"),
         ("fused", {"quantization": "fp8"}, "already quantized, by gptq"),
-        ("latent", {"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype does not cover latent"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(tmp_path, tiny_llama, case, settings, named):

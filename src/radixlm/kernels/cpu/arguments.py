@@ -180,6 +180,8 @@ class RotateArgs(NamedTuple):
     gain: float  # this and the next two are the `Temperature`
     period: int
     offset: int
+    key_scale: float  # this and the next are the `CacheScales`
+    value_scale: float
 
 
 class AttendArgs(NamedTuple):
@@ -202,6 +204,7 @@ class AttendArgs(NamedTuple):
     row_heads: int  # in a row of `qkv`
     value_offset: int  # from a key to its value; 0 if the value is the start of the key
     value_dim: int
+    value_scale: float
 
 
 class SampleArgs(NamedTuple):

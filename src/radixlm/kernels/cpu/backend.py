@@ -140,7 +140,7 @@ class CpuKernels(Kernels):
     def allocate_pool(self, num_layers: int, num_pages: int, page_size: int, heads: Heads) -> Tensor:
         """In memory a head's positions follow each other, each with its key and its value side by side."""
         shape = (num_layers, heads.num_kv, num_pages, page_size, 2, heads.dim)
-        return torch.empty(shape, dtype=self.cache_dtype).permute(0, 4, 2, 1, 3, 5)
+        return torch.empty(shape, dtype=self.choose_cache_dtype(heads)).permute(0, 4, 2, 1, 3, 5)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
         return attention_schedule.schedule(layout, heads, self.thread_pool.num_threads) | list_lookahead(layout, heads)
@@ -209,26 +209,27 @@ class CpuKernels(Kernels):
         query, key = (_norm_args(norm) for norm in norms or (None, None))
         turns = (rotations, 0 if rotations is None else rotations.shape[1] // 2, heads.interleaved, heads.clip or 0)
         shape = (heads.num_query, count_stored_heads(qkv, heads), heads.dim)
-        scaling = (heads.value_eps or 0, *(heads.temperature or (0, 1, 0)))
+        scaling = (heads.value_eps or 0, *(heads.temperature or (0, 1, 0)), *(kv.scales or (1, 1)))
         rotate = arguments.RotateArgs._make((qkv, *turns, *query, *key, _cache_args(rows, kv), *shape, *scaling))
-        self.launch(Launch(rotate, len(qkv), ELEMENTS[self.cache_dtype]))
+        self.launch(Launch(rotate, len(qkv), ELEMENTS[kv.pool.dtype]))
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
         out = self.empty(len(qkv), heads.num_query * heads.dim)
-        self.launch(self.attention_launch(out, qkv, heads, _cache_args(rows, kv), kv.work, heads.dim, heads.dim, sinks))
+        self.launch(self.attention_launch(out, qkv, heads, _cache_args(rows, kv), kv, heads.dim, heads.dim, sinks))
         return out
 
     def attention_launch(
-        self, out: Tensor, qkv: Tensor, heads: Heads, cache: arguments.PagedKV, work: dict[str, Tensor],
+        self, out: Tensor, qkv: Tensor, heads: Heads, cache: arguments.PagedKV, kv: KVView,
         value_offset: int, value_dim: int, sinks: Tensor | None = None,
     ) -> Launch:  # fmt: skip
+        work, value_scale = kv.work, kv.scales.value if kv.scales else 1
         lists = (work["tiles"], work["members"], num_tiles := len(work["tiles"]))
         scoring = (heads.scale, heads.window or attention_schedule.EVERY_POSITION, heads.chunked, heads.logit_cap or 0)
         extras = (work.get("lookahead"), sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
         shape = (heads.num_query, heads.num_kv, heads.dim, qkv.shape[1] // heads.dim, value_offset, value_dim)
-        attend = arguments.AttendArgs._make((out, qkv, *lists, *scoring, *extras, cache, *shape))
+        attend = arguments.AttendArgs._make((out, qkv, *lists, *scoring, *extras, cache, *shape, value_scale))
         scratch_floats = attention_schedule.count_scratch_floats(heads)
-        return Launch(attend, num_tiles * heads.num_kv, ELEMENTS[self.cache_dtype], scratch_floats)
+        return Launch(attend, num_tiles * heads.num_kv, ELEMENTS[kv.pool.dtype], scratch_floats)
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         """In NumPy, since PyTorch would wake its own threads for every row."""

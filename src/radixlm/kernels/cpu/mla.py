@@ -57,7 +57,7 @@ class CpuMlaOps(MlaOps):
         halves = (functional.pad(half, (0, 0, 0, -half.shape[1] % PANEL)) for half in (to_keys.mT, to_values))
         absorb, expand = (self.kernels.pack([half.flatten(0, 1)]) for half in halves)
         assert isinstance(absorb, PackedMatrix)
-        store = KernelVariant(StoreLatentArgs, ELEMENTS[self.kernels.dtype])
+        store = KernelVariant(StoreLatentArgs, ELEMENTS[self.kernels.cache_dtype])
         load_kernels([KernelVariant(PerHeadMatmulArgs, absorb.element), store])
         return absorb, expand
 
@@ -88,9 +88,9 @@ class CpuMlaOps(MlaOps):
             heads.count, heads.rank, heads.plain_dim, heads.rotary_dim,
         )  # fmt: skip
         kernels.launch(
-            Launch(store, num_rows, ELEMENTS[kernels.dtype]),
+            Launch(store, num_rows, ELEMENTS[kv.pool.dtype]),
             _multiply(absorbed, given, up[0], heads.count, heads.rank),
-            kernels.attention_launch(averages, qkv, grouped, cache, kv.work, 0, heads.rank),
+            kernels.attention_launch(averages, qkv, grouped, cache, kv, 0, heads.rank),
             _multiply(_by_head(out, heads.value_dim), _by_head(averages, width), up[1], heads.count, heads.value_dim),
         )
         return out

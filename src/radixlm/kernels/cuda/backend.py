@@ -166,7 +166,8 @@ class CudaKernels(Kernels):
         grid = (qkv.shape[0] * ceil_div(qkv.shape[1] // heads.dim, 16), 1)
         self.launch(
             rowwise.rotate_and_store, grid, qkv, *gains, rotations if num_pairs else None,
-            rows.slots, rows.positions, kv.pages, *self._split(kv.pool), eps, kv.pages.stride(0),
+            rows.slots, rows.positions, kv.pages, *self.view_pool(kv.pool).unbind(), eps, kv.pages.stride(0),
+            *(kv.scales or (None, None)),
             HEADS=heads.num_query, KV_HEADS=count_stored_heads(qkv, heads), DIM=heads.dim, PAGE=kv.pool.shape[3],
             PAIRS=num_pairs, INTERLEAVED=heads.interleaved, CLIP=heads.clip, VALUE_EPS=heads.value_eps,
             GAIN=gain, PERIOD=period, OFFSET=offset,
@@ -174,7 +175,7 @@ class CudaKernels(Kernels):
         )  # fmt: skip
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
-        tiling, work, (keys, values) = self.tile_attention(heads), kv.work, self._split(kv.pool)
+        tiling, work, (keys, values) = self.tile_attention(heads), kv.work, self.view_pool(kv.pool).unbind()
         out = qkv.new_empty(qkv.shape[0], heads.num_query * heads.dim)
 
         def launch(kernel: Any, tile: AttentionTile, num_items: int, *args: Tensor | None) -> None:
@@ -212,7 +213,7 @@ class CudaKernels(Kernels):
             tile = tiling.decode if members is None and qkv.shape[0] > 1 else tiling.light_decode
             args = (rows.positions, items, parts, lse, self.counters, *extras, out)
             launch(attention.decode, tile, items.shape[0], *args)
-        return out
+        return out.mul_(kv.scales.value) if kv.scales else out
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         grid = (ceil_div(logits.shape[1], SCAN_BLOCK), len(rows))
@@ -231,9 +232,9 @@ class CudaKernels(Kernels):
         )  # fmt: skip
         return out
 
-    def _split(self, pool: Tensor) -> tuple[Tensor, ...]:
-        """Keys and values, in a type that Triton has for this GPU."""
-        return (pool.view(torch.uint8) if pool.dtype == torch.float8_e4m3fn and not self.gpu.has_fp8 else pool).unbind()
+    def view_pool(self, pool: Tensor) -> Tensor:
+        """The same bytes, in a type that Triton has for this GPU."""
+        return pool.view(torch.uint8) if pool.dtype == torch.float8_e4m3fn and not self.gpu.has_fp8 else pool
 
     def _normalize(
         self, x: Tensor, first_column: int, norm: Norm, out: Tensor, adds: bool, scale: Tensor | None = None

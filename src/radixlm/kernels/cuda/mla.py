@@ -105,6 +105,7 @@ class CudaMlaOps(MlaOps):
         kv: KVView,
     ) -> Tensor:
         num_rows, tiling, listed, weight = queries.shape[0], self.tile(heads), kv.work["absorbed"], up[0].weight
+        kv = replace(kv, pool=self.kernels.view_pool(kv.pool)) if kv.pool.itemsize == 1 else kv
         mixed = queries.new_empty(num_rows, heads.count, heads.rank)
         out = queries.new_empty(num_rows, heads.count * heads.value_dim)
         num_listed = listed.shape[0]

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from radixlm.kernels.cuda.attention import LOG2_E, LOWEST, _load, _store, _store_part
 from radixlm.kernels.cuda.common import prefetch, release_next, wait_for_inputs
+from radixlm.kernels.cuda.dequantize import from_cache, to_cache
 
 
 @triton.constexpr_function
@@ -25,8 +26,8 @@ def padded(dim):
 def _rotate(source, target, wanted, cos, sin, HALF: tl.constexpr):
     a = tl.load(source, wanted, other=0.0).to(tl.float32)
     b = tl.load(source + HALF, wanted, other=0.0).to(tl.float32)
-    tl.store(target, a * cos - b * sin, wanted)
-    tl.store(target + HALF, b * cos + a * sin, wanted)
+    tl.store(target, to_cache(a * cos - b * sin, target), wanted)
+    tl.store(target + HALF, to_cache(b * cos + a * sin, target), wanted)
 
 
 @triton.jit
@@ -79,7 +80,8 @@ def prepare(
         rotary = queries + row * QUERIES_ROW + head[:, None] * (PLAIN + ROTARY) + PLAIN + d
         _rotate(rotary, rotary, (head < HEADS)[:, None] & (d < HALF), cos, sin, HALF)
         _rotate(source + RANK + d, target + RANK + d, (d < HALF) & (slot >= 0), cos, sin, HALF)
-        tl.store(target + i, latent * tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * gains, (i < RANK) & (slot >= 0))
+        latent = latent * tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * gains
+        tl.store(target + i, to_cache(latent, pool), (i < RANK) & (slot >= 0))
 
 
 @triton.jit
@@ -121,14 +123,15 @@ def _locate(table, first, end, PAGE: tl.constexpr, BLOCK_N: tl.constexpr):
 @triton.jit
 def _fetch_ahead(pool, table, first, end, WIDTH: tl.constexpr, PAGE: tl.constexpr, COUNT: tl.constexpr, OVERLAP):
     """Prefetch COUNT positions into the L2 cache."""
-    if WIDTH % 8 == 0:
+    BYTES: tl.constexpr = WIDTH if pool.dtype.element_ty.primitive_bitwidth == 8 else 2 * WIDTH
+    if BYTES % 16 == 0:
         RUN: tl.constexpr = 16 if PAGE % 16 == 0 else 1  # 16 divides `first`
         lane = tl.arange(0, 256)
         n = first + lane * RUN
         wanted = (lane * RUN < COUNT) & (n < end)
         page = tl.load(table + n.to(tl.uint32) // PAGE, wanted, other=0)
         at = pool + (page.to(tl.int64) * PAGE + n.to(tl.uint32) % PAGE) * WIDTH
-        prefetch(at, wanted, 2 * RUN * WIDTH, OVERLAP)
+        prefetch(at, wanted, RUN * BYTES, OVERLAP)
 
 
 @triton.jit
@@ -154,13 +157,15 @@ def _average(
     )
     for first in range(begin, end, BLOCK_N):
         offsets = places.to(tl.int64) * (RANK + ROTARY)
-        if (RANK + ROTARY) % 8:  # Triton 3.6 overrates their alignment when pages hold an even number of positions
+        # Triton 3.6 overrates their alignment when pages hold an even number of positions.
+        if (RANK + ROTARY) % (16 if pool.dtype.element_ty.primitive_bitwidth == 8 else 8):
             offsets = tl.multiple_of(offsets, 1)
         n, at = first + tl.arange(0, BLOCK_N), pool + offsets
         places = _locate(table, first + BLOCK_N, end, PAGE, BLOCK_N)  # a block ahead, to save a pipeline stage
         if AHEAD:
             _fetch_ahead(pool, table, first + AHEAD, end, RANK + ROTARY, PAGE, BLOCK_N, OVERLAP)
         latent, key = _load(at, n < end, RANK, padded(RANK)), _load(at + RANK, n < end, ROTARY, padded(ROTARY))
+        latent, key = from_cache(latent, q.dtype), from_cache(key, q.dtype)
         if TRANSPOSED:
             scores = tl.dot(key, q_rotary, tl.dot(latent, q, input_precision="ieee"), input_precision="ieee")
         else:

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from radixlm.kernels.cuda.attention import LOWEST, _load, _store
 from radixlm.kernels.cuda.common import release_next, wait_for_inputs
+from radixlm.kernels.cuda.dequantize import from_cache
 from radixlm.kernels.cuda.mla_decode import padded, softmax_step
 
 
@@ -25,8 +26,10 @@ def gather(
     source = pool + (page.to(tl.int64) * PAGE + n % PAGE) * (RANK + ROTARY)
     place = tl.program_id(0).to(tl.int64) * RUN + tl.arange(0, RUN)
     wait_for_inputs(OVERLAP)
-    _store(latents + place * RANK, _load(source, inside, RANK, padded(RANK)), n >= 0, RANK)
-    _store(keys + place * ROTARY, _load(source + RANK, inside, ROTARY, padded(ROTARY)), n >= 0, ROTARY)
+    DTYPE: tl.constexpr = latents.dtype.element_ty
+    _store(latents + place * RANK, from_cache(_load(source, inside, RANK, padded(RANK)), DTYPE), n >= 0, RANK)
+    key = from_cache(_load(source + RANK, inside, ROTARY, padded(ROTARY)), DTYPE)
+    _store(keys + place * ROTARY, key, n >= 0, ROTARY)
 
 
 @triton.jit

@@ -106,6 +106,7 @@ def gate(x, out, WIDTH: tl.constexpr, GATE: tl.constexpr, BLOCK: tl.constexpr, O
 @triton.jit
 def rotate_and_store(
     qkv, query_gain, key_gain, rotations, slots, positions, pages, keys, values, eps, pages_stride,
+    key_scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, CLIP: tl.constexpr, VALUE_EPS: tl.constexpr,
     GAIN: tl.constexpr, PERIOD: tl.constexpr, OFFSET: tl.constexpr,
@@ -114,7 +115,7 @@ def rotate_and_store(
     """A program takes a few of one row's heads, be they queries, keys or values.
 
     Pair d of a head is its dimensions i and i + gap. The first PAIRS of them turn. KV_HEADS is 0 if there are only
-    queries. GAIN, PERIOD and OFFSET are the `Temperature`.
+    queries. GAIN, PERIOD and OFFSET are the `Temperature`, and the two scales the `CacheScales`, or None.
     """
     release_next(OVERLAP)
     HALF: tl.constexpr = DIM // 2
@@ -157,6 +158,10 @@ def rotate_and_store(
     if GAIN is not None:
         factor = tl.where(is_query, 1 + GAIN * tl.log(1 + ((position + OFFSET) // PERIOD).to(tl.float32)), 1.0)
         a, b = a * factor, b * factor
+    if key_scale is not None:
+        rescale = tl.where(is_query, key_scale, 1 / key_scale)
+        a, b = a * rescale, b * rescale
+        raw_a, raw_b = raw_a.to(tl.float32) / value_scale, raw_b.to(tl.float32) / value_scale
 
     tl.store(source, a, inside & is_query)
     tl.store(source + gap, b, inside & is_query)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from radixlm.kernels.operands import Heads
+from radixlm.kernels.operands import CacheScales, Heads
 from radixlm.layers import Batch
 from radixlm.layers.caches import KeysAndValues, Paged
 
@@ -56,6 +56,7 @@ class AttentionCall:
 
     heads: Heads  # as wide as the wider of keys and values; the other is padded with zeros
     sinks: Tensor | None  # float32
+    cache_scales: CacheScales | None = None
 
     @property
     def mixer(self) -> Self:
@@ -74,7 +75,7 @@ class PagedAttention:
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         (layer, call), batch = next(self._calls), self._batch
-        kernels, heads, kv = batch.kernels, call.heads, batch.caches[layer]
+        kernels, heads, kv = batch.kernels, call.heads, replace(batch.caches[layer], scales=call.cache_scales)
         parts = [part[0].transpose(0, 1) for part in (query, key, value)]
         parts = [x if x.shape[2] == heads.dim else functional.pad(x, (0, heads.dim - x.shape[2])) for x in parts]
         dtype = torch.float32 if kernels.backend == "cpu" else kernels.dtype  # of that backend's activations

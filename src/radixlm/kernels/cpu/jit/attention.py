@@ -101,7 +101,7 @@ def attend(a: AttendArgs, task: int, scratch: Pointer) -> None:
         out = a.out + (members[query // per_row] * a.num_query + head * per_row + query % per_row) * a.dim
         mass = total(load(totals + query * LANES, LANES))
         for i in range(0, a.dim, LANES):
-            store(out + i, load(outputs + _index(s, query, i), LANES) / mass, a.dim - i)
+            store(out + i, load(outputs + _index(s, query, i), LANES) / mass * a.value_scale, a.dim - i)
 
 
 @jit

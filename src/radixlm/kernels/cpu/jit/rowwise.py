@@ -97,14 +97,17 @@ def rotate(a: RotateArgs, row: int, scratch: Pointer) -> None:
         _turn(qkv + head * a.dim, angles, a.num_pairs, a.interleaved)
     if a.gain:
         _scale(qkv, a.num_query * a.dim, 1 + a.gain * math.log(1 + (position + a.offset) // a.period))
+    if a.key_scale != 1:
+        _scale(qkv, a.num_query * a.dim, a.key_scale)
 
     place = find_place(a.cache, a.cache.slots[row], position)
     for head in range(a.num_kv):
         for part in range(2):
             x = qkv + (a.num_query + part * a.num_kv + head) * a.dim
             out = a.cache.pool + ((head * a.cache.num_places + place) * 2 + part) * a.dim
+            inverse = 1 / (a.value_scale if part else a.key_scale)
             for i in range(0, a.dim, LANES):
-                store(out + i, load(x + i, a.dim - i), a.dim - i)
+                store(out + i, load(x + i, a.dim - i) * inverse, a.dim - i)
 
 
 @jit
