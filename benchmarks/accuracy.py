@@ -32,20 +32,27 @@ def cut_windows(model, path, count):
     return [tokens[index * stride :][:WINDOW] for index in range(count)]
 
 
-@torch.inference_mode()
 def score_with_transformers(model, windows, device, dtype):
-    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    return score_model(AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device), windows)
+
+
+@torch.inference_mode()
+def score_model(oracle, windows):
     rows = []
-    for tokens in torch.tensor(windows, device=device):
+    for tokens in torch.tensor(windows, device=oracle.device):
         logprobs = oracle(tokens[None]).logits[0, :-1].float().log_softmax(dim=1)
         rows.append(logprobs.gather(1, tokens[1:, None])[:, 0])
     return torch.stack(rows).cpu()
 
 
 def score_with_radixlm(model, windows, settings):
+    """The logprobs, and the bytes that the weights take."""
     with Engine(model_path=model, max_total_tokens=16 * WINDOW, max_running_requests=16, **settings) as engine:
         results = engine.generate(None, {"max_new_tokens": 1}, windows, return_logprob=True, logprob_start_len=0)
-    return torch.tensor([[entry[0] for entry in r["meta_info"]["input_token_logprobs"][1:]] for r in results])
+        num_bytes = engine._frontend.ready.memory_bytes["weight"]
+    return torch.tensor(
+        [[entry[0] for entry in r["meta_info"]["input_token_logprobs"][1:]] for r in results]
+    ), num_bytes
 
 
 def perplexity(logprobs):
@@ -78,7 +85,7 @@ def main():
         print_row("bfloat16 transformers", found, expected)
     settings = {"device": args.device} | ({"chunked_prefill_size": args.chunk} if args.chunk else {})
     for form in args.formats:
-        print_row(form, score_with_radixlm(args.model, windows, settings | FORMATS[form]), expected)
+        print_row(form, score_with_radixlm(args.model, windows, settings | FORMATS[form])[0], expected)
 
 
 if __name__ == "__main__":

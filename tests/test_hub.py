@@ -116,6 +116,12 @@ def test_a_refusal_comes_before_the_weights_are_downloaded(hub, tmp_path, change
     assert {path.suffix for path in tmp_path.glob(f"*/snapshots/{COMMIT}/*")} == {".json"}
 
 
+def test_a_lone_weight_file_may_have_any_name(hub, tmp_path):
+    hub.files["gptq_model-4bit-128g.safetensors"] = hub.files.pop("model.safetensors")
+    del hub.files["pytorch_model.bin"]
+    assert "lm_head.weight" in open_weights(ServerArgs(model_path="org/open", revision="v2", download_dir=tmp_path))
+
+
 def test_only_the_shards_of_an_index_are_downloaded(hub, tmp_path):
     hub.files["part.safetensors"] = hub.files["model.safetensors"]
     hub.files["model.safetensors.index.json"] = json.dumps({"weight_map": {"x": "part.safetensors"}}).encode()

@@ -182,7 +182,7 @@ def test_triton_mixed_formats(triton):
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
 def test_cpu_vocabulary_and_mixed_formats():
-    for name in "nvfp4", "int4":
+    for name in "nvfp4", "int4-symmetric":
         check_vocabulary(make_cpu(), name, torch.float32, 2e-4, (1, 20))
     check_mixed_formats(make_cpu(), torch.float32, 2e-4)
 

@@ -20,8 +20,10 @@ SPELLINGS = {
     "mxfp4": ("mxfp4",),
     "modelopt": ("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed"),
 }
-PACKINGS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-PACKINGS += ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
+PACKINGS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
 MODELOPT_CONFIG = "hf_quant_config.json"
 
 
