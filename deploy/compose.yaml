@@ -12,6 +12,7 @@ x-server: &server
     - --model-path=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     - --dp-size=${DP_SIZE:-1}
     - --enable-metrics
+    - --shutdown-timeout=120
     - --allowed-hosts # besides localhost and addresses: other names may be a web page's own (DNS rebinding)
     - cpu
     - gpu
@@ -24,7 +25,7 @@ x-server: &server
   init: true
   shm_size: 2gb
   restart: unless-stopped
-  stop_grace_period: 20s
+  stop_grace_period: 130s # --shutdown-timeout, and 10 s to exit
 
 services:
   cpu:

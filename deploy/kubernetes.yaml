@@ -23,7 +23,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 30
+      terminationGracePeriodSeconds: 135 # the preStop hook, --shutdown-timeout, and 10 s to exit
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
@@ -37,6 +37,7 @@ spec:
             - --model-path=HuggingFaceTB/SmolLM2-135M-Instruct
             - --dp-size=1 # one GPU each: keep the limit below in step
             - --enable-metrics
+            - --shutdown-timeout=120
             - --config=/secrets/keys.yaml
           env:
             - name: HF_TOKEN
@@ -53,7 +54,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 25
             failureThreshold: 900
-          # /ready is also 503 during a pause, which is no reason for a restart.
+          # /ready is also 503 during a pause or a shutdown, which is no reason for a restart.
           readinessProbe:
             httpGet: { path: /ready, port: http }
             periodSeconds: 5
@@ -66,7 +67,7 @@ spec:
           lifecycle:
             preStop:
               exec:
-                command: [sleep, "5"] # the Service stops sending requests before the port closes
+                command: [sleep, "5"] # the Service stops sending requests before the server refuses them
           securityContext:
             allowPrivilegeEscalation: false
             capabilities:

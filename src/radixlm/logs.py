@@ -1,18 +1,30 @@
 """Sets up what the engine prints."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 logger = logging.getLogger("radixlm")
 
 
-def configure_logging(level: str) -> None:
+class JsonFormatter(logging.Formatter):
+    """One object a line. It includes the record's `fields`, if it has any."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        entry = {"time": time, "level": record.levelname.lower(), "message": super().format(record)}
+        return json.dumps(entry | getattr(record, "fields", {}))
+
+
+def configure_logging(level: str, format: str = "text") -> None:
     """Log to standard error from `level` up, unless the program has handlers of its own."""
     logger.setLevel(level.upper())
     if not logger.hasHandlers():
         handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", "%Y-%m-%d %H:%M:%S"))
+        plain = logging.Formatter("[%(asctime)s] %(message)s", "%Y-%m-%d %H:%M:%S")
+        handler.setFormatter(JsonFormatter() if format == "json" else plain)
         logger.addHandler(handler)
 
 

@@ -50,7 +50,6 @@ def deploy(folder, num_prefills=1, key=KEY):
             part for server, port in zip(prefills, ports, strict=True) for part in ("--prefill", server.url, port)
         ]
         command += ["--host", "127.0.0.1", "--port", port := free_port(), "--log-level", "error"]
-        command += ["--cb-failure-threshold", 64]  # as in the docs: a lost prefill server must not bar the decode one
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         command = [sys.executable, "-m", "sglang_router.launch_router", *map(str, command)]
         env = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": FOLDER}
@@ -118,12 +117,13 @@ def test_a_prefill_server_is_killed_under_load_and_another_hangs(tiny_llama):
 
         pending = [clients.submit(ask, seed) for seed in range(200)]
         pending[60].result()
-        num_in_flight = victim.num_requests()
+        victim.worker.suspend()  # so that more requests fail together than the router's circuit breaker allows
+        time.sleep(2)
         victim.worker.kill()
         victim.process.kill()
         bodies, responses, seconds = zip(*(one.result() for one in pending), strict=True)
         statuses = Counter(response.status_code for response in responses)
-        print(f"{num_in_flight} were on the server at last sight; statuses {statuses}; slowest {max(seconds):.1f} s")
+        print(f"statuses {statuses}; slowest {max(seconds):.1f} s")
 
         expected = survivor.generate(input_ids=[b["input_ids"] for b in bodies], sampling_params=GREEDY, cache_salt="x")
         for response, reply in zip(responses, expected, strict=True):

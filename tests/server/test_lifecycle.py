@@ -102,16 +102,19 @@ def test_a_killed_worker_fails_its_streams_and_the_server(checkpoint):
 @pytest.mark.slow
 def test_a_signal_lets_short_requests_finish_and_fails_the_rest(checkpoint):
     with (
-        serve(checkpoint, *SMALL) as server,
+        serve(checkpoint, *SMALL, "--shutdown-timeout", 4) as server,
         server.stream("/v1/completions", prompt="Hi", **exactly(60_000)) as long,
         server.stream("/v1/completions", prompt="Hi", **exactly(20)) as short,
     ):
         server.worker.terminate()
         server.process.terminate()
+        wait_for(lambda: server.http.get("/ready").status_code == 503)
+        assert (server.health(), server.http.post("/generate", json={"text": "Hi"}).status_code) == (200, 503)
         assert list(short)[-1]["choices"][0]["finish_reason"] == "length"
         assert "shutting down" in list(long)[-1]["error"]["message"]
         assert server.process.wait() == 0
         assert is_gone(server.worker)
+        assert "POST '/v1/completions' 503" in server.log() and "or in 4 s" in server.log()
 
 
 def test_deltas_request_logs_and_a_full_queue(checkpoint):

@@ -65,6 +65,7 @@ def test_the_keys_are_required_and_never_shown(deployed):
 def scrape(server):
     families = text_string_to_metric_families(server.http.get("/metrics", headers={"Authorization": ""}).text)
     samples = [sample for family in families for sample in family.samples if sample.labels.get("le", "+Inf") == "+Inf"]
+    samples = [sample for sample in samples if sample.name != "sglang:http_responses_total"]
     assert {sample.labels["model_name"] for sample in samples} == {"tiny"}
     return {sample.name.removeprefix("sglang:"): sample.value for sample in samples}
 

@@ -271,7 +271,7 @@ def test_real_models_share_a_port(tiny_llama, tmp_path):
         assert http.post("/unload_model?model=embed").status_code == 200
         assert len(children()) == 1
         families = list(text_string_to_metric_families(http.get("/metrics").text))
-        values = {each.name: {x.labels["model_name"]: x.value for x in each.samples} for each in families}
+        values = {each.name: {x.labels.get("model_name"): x.value for x in each.samples} for each in families}
         assert len(values) == len(families)
         assert values["sglang:num_requests"] == {"chat": 3, "embed": 2, "broken": 0}
         assert values["sglang:num_replicas"] == {"chat": 1, "embed": 0, "broken": 0}

@@ -361,6 +361,7 @@ class ServerArgs:
     )
     file_storage_path: str | None = option(None, "The folder for files and batches. The default is ./radixlm_storage.")
     max_file_storage_gb: float = option(10.0, "Maximum disk space for files and batches, in GB.", low=0)
+    shutdown_timeout: float = option(10.0, "Seconds that requests in flight get to finish after SIGTERM.", low=0)
     watchdog_timeout: float = option(300.0, "Stop the engine if a step takes longer, in seconds.", low=0.1)
     health_check_timeout: float = option(
         20.0, "Answer /health with 503 if the scheduler takes longer to respond, in seconds.", low=0.1
@@ -370,8 +371,13 @@ class ServerArgs:
     log_level: str = option(
         "info", "The lowest level of message to log.", choices=("debug", "info", "warning", "error", "critical")
     )
+    log_format: str = option(
+        "text", "With json, each message is one object.", choices=("text", "json"), aliases=("log_requests_format",)
+    )
     log_requests: bool = option(False, "Log each request as it arrives and as it ends.")
     enable_metrics: bool = option(False, "Serve Prometheus metrics at /metrics.")
+    enable_trace: bool = option(False, "Export OpenTelemetry spans for each request.")
+    otlp_traces_endpoint: str = option("localhost:4317", "The collector that gets them, as host:port or a URL.")
     decode_log_interval: int = option(40, "Steps between throughput lines in the log.", low=1)
     ignored_flags: str = option(
         "{}", "A JSON object of SGLang's flags that have no effect here. Those that you give are added.", is_json=True

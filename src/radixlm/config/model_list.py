@@ -13,7 +13,7 @@ SERVER_SETTINGS = frozenset(
     {
         *("host", "port", "api_key", "admin_api_key", "network_is_trusted", "allowed_origins", "allowed_hosts"),
         *("ssl_certfile", "ssl_keyfile", "ssl_keyfile_password", "file_storage_path", "max_file_storage_gb"),
-        *("log_level", "enable_metrics", "max_loaded_models"),
+        *("log_level", "log_format", "enable_metrics", "enable_trace", "shutdown_timeout", "max_loaded_models"),
     }
 )
 DEFAULT_MAX_LOADED = 4

@@ -13,7 +13,6 @@ _FEATURES = {
     "speculative_accept_threshold_acc",
     "code in a request (the operator can register --logit-processors)": "enable_custom_logit_processor",
     "a custom weight loader": "custom_weight_loader",
-    "exporting traces": "enable_trace",
     "another tokenizer implementation": "tokenizer_mode",
     "sparse attention": "enable_double_sparsity",
 }

@@ -52,7 +52,7 @@ class Engine:
 
     def __init__(self, *, server_args: ServerArgs | None = None, **options: Any) -> None:
         args, notices = resolve((asdict(server_args) if server_args else {"log_level": "error"}) | options)
-        configure_logging(args.log_level)
+        configure_logging(args.log_level, args.log_format)
         for notice in notices:
             logger.warning(notice)
         self.server_args = args = pin_revisions(args)

@@ -5,7 +5,9 @@ from collections import defaultdict
 from http import HTTPStatus
 
 from fastapi import Depends, FastAPI, Request, Response
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixlm.config import ServerArgs
 from radixlm.errors import EngineError, RequestError
@@ -22,9 +24,11 @@ from radixlm.server import (
     status,
     tokenization,
 )
+from radixlm.server.access_log import ERROR, AccessLog, ResponseCounts
 from radixlm.server.admin import control, unloading, weights
 from radixlm.server.auth.middleware import ROUTER_PATHS, AccessControl
 from radixlm.server.error_replies import error_body_for
+from radixlm.server.failure_pacing import FailurePacing
 from radixlm.server.http_flow import hold_model
 from radixlm.server.openai import responses
 from radixlm.server.serialization import Json, describe
@@ -56,6 +60,7 @@ def create_app(args: ServerArgs, models: ServedModels | None = None) -> FastAPI:
     app.state.models = models or ServedModels(args)
     app.state.responses = responses.Responses()
     app.state.live_stats = defaultdict(live_page.LiveStats)  # by model
+    app.state.response_counts = ResponseCounts()
     app.state.routers = ROUTERS
     for routes in ROUTERS:
         app.include_router(routes, dependencies=[Depends(_hold_for_admin)] * (routes in ADMIN_ROUTERS))
@@ -65,6 +70,24 @@ def create_app(args: ServerArgs, models: ServedModels | None = None) -> FastAPI:
     return app
 
 
+def add_outer_middleware(app: FastAPI, args: ServerArgs) -> ASGIApp:
+    """These also see the 500 with which Starlette, outside its own middleware, answers an unexpected exception."""
+    outer = _with_trace_context(app) if args.enable_trace else app
+    if args.disaggregation_mode == "decode":
+        outer = FailurePacing(outer, args.disaggregation_timeout)
+    return AccessLog(outer, app.state.response_counts, logs_successes=args.log_requests)
+
+
+def _with_trace_context(app: ASGIApp) -> ASGIApp:
+    from radixlm.engine.frontend.tracing import continue_trace
+
+    async def traced(scope: Scope, receive: Receive, send: Send) -> None:
+        with continue_trace(Headers(scope=scope)):
+            await app(scope, receive, send)
+
+    return traced
+
+
 async def _hold_for_admin(request: Request) -> None:
     await hold_model(request, pins=request.scope["path"] not in ROUTER_PATHS)
 
@@ -72,6 +95,7 @@ async def _hold_for_admin(request: Request) -> None:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.detail == HTTPStatus(error.status_code).phrase:
         error = HTTPException(error.status_code, _explain_routing(request, error), error.headers)
+    request.scope[ERROR] = error
     return Json(error_body_for(request.url.path, error), describe(error)["code"], getattr(error, "headers", None))
 
 

@@ -26,6 +26,7 @@ from radixlm.engine.frontend.input_processor import RequestGroup
 from radixlm.engine.frontend.validation import Label, parse
 from radixlm.errors import EngineError, RequestError, UnknownModel
 from radixlm.pools import FEW_THREADS, PoolsBySize
+from radixlm.server.access_log import ERROR
 from radixlm.server.auth.peers import check_bootstrap_peers
 from radixlm.server.bodies import SMALL_BODY_BYTES, Body
 from radixlm.server.framing import SSE, Framing
@@ -144,6 +145,7 @@ async def handle_body(request: Request, body_type: type[Struct], handler: Handle
 async def receiving(request: Request) -> AsyncIterator[tuple[Body, CancelScope]]:
     """Gives the whole body, and the request's scope. Within the block, a disconnect closes the scope."""
     with closing(Body()) as body:
+        models_of(request).check_open()
         await body.receive(request)
         request.state.scope = scope = begin_scope()
         scope.on_close(body.close)
@@ -252,7 +254,7 @@ class ModelResponse(Response):
             watcher = asyncio.create_task(_close_on_disconnect(receive, job))
             try:
                 if group.requests[0].stream_interval:
-                    await self._stream(job, send)
+                    await self._stream(job, scope, send)
                 else:
                     await self._send_whole(await job.take_async(), send)
             finally:
@@ -269,7 +271,7 @@ class ModelResponse(Response):
             await _send_chunks(pieces, send)
             await send({"type": "http.response.body"})
 
-    async def _stream(self, job: Job, send: Send) -> None:
+    async def _stream(self, job: Job, scope: Scope, send: Send) -> None:
         outputs = await self._wait_for_refusal(job)
         headers = [(b"content-type", self._framing.content_type), *STREAM_HEADERS]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -289,7 +291,7 @@ class ModelResponse(Response):
                 outputs = []
             ending = self._writer.last_events()
         except (EngineError, RequestError) as error:
-            ending = self._writer.failure_events(error)
+            scope[ERROR], ending = error, self._writer.failure_events(error)
         finally:
             pinger.cancel()
         await asyncio.sleep(0)  # streams often end together: let the others send their last tokens first

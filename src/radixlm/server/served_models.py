@@ -22,6 +22,7 @@ from radixlm.text.infill import find_infill_format
 from radixlm.types import EngineInfo
 
 LIMITS = CallLimits(num_requests=8192, num_values=2**25)
+SHUTTING_DOWN = "the server is shutting down"
 DEFAULT_TAG = "latest"  # Ollama's clients add it to a name that has no tag
 
 
@@ -80,6 +81,11 @@ class ServedModels:
         self.all = list(map(ServedModel, models))
         # The model that gets every request, unless requests choose one by its name.
         self.only: ServedModel | None = self.all[0]
+        self.is_draining = False
+
+    def check_open(self) -> None:
+        if self.is_draining:
+            raise EngineError(SHUTTING_DOWN, 503)
 
     def find(self, name: str | None) -> ServedModel:
         return self.all[0]

@@ -7,6 +7,7 @@ import json
 import logging
 import socket
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
@@ -15,14 +16,14 @@ import uvicorn
 
 from radixlm.engine.frontend import Frontend, Transport
 from radixlm.errors import EngineError
-from radixlm.server.app import create_app
+from radixlm.server.app import add_outer_middleware, create_app
 from radixlm.server.batches import AsyncBatchStore, BatchRunner
 from radixlm.server.connections import BoundedProtocol
-from radixlm.server.served_models import LIMITS, ServedModels
+from radixlm.server.served_models import LIMITS, SHUTTING_DOWN, ServedModels
 
 logger = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 10  # for the requests in flight to finish after a signal
+CLOSE_SECONDS = 2  # for the errors of the requests that outlast --shutdown-timeout to be sent
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection idle, so that it is they who close it
 
 
@@ -36,15 +37,18 @@ class Service(uvicorn.Server):
         self._app.state.storage = AsyncBatchStore(args)
         self._loaded: Future[None] = Future()
         self._failure: Exception | None = None
+        for library in "uvicorn", "opentelemetry":  # their errors, in --log-format
+            logging.getLogger(library).handlers = logging.getLogger("radixlm").handlers[:]
         config = uvicorn.Config(
-            self._app,
+            add_outer_middleware(self._app, args),
             lifespan="off",
             http=BoundedProtocol,
             ws="none",
+            log_config=None,
             log_level="error",
             access_log=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=DRAIN_SECONDS + 2,
+            timeout_graceful_shutdown=CLOSE_SECONDS,
             **tls,
         )
         config.load()  # its imports must not race with those of the thread that starts the engine
@@ -65,8 +69,14 @@ class Service(uvicorn.Server):
         batches.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Requests that outlast the drain get an error, not a stream that just ends."""
-        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._models.stop, "the server is shutting down")
+        """The port stays open while it drains. Requests that outlast that get an error, not a stream that just ends."""
+        self._models.is_draining, seconds = True, self._args.shutdown_timeout
+        if (tasks := self.server_state.tasks) and self._failure is None:
+            logger.info("Shutting down once the requests in flight have ended, or in %g s", seconds)
+        deadline = time.monotonic() + seconds
+        while tasks and not self.force_exit and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        self._models.stop(SHUTTING_DOWN)
         await super().shutdown(sockets)
 
     async def _run_batches(self) -> None:

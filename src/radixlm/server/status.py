@@ -31,6 +31,7 @@ async def health(request: Request) -> Response:
 
 @routes.get("/ready")
 async def ready(request: Request) -> Response:
+    models_of(request).check_open()
     if (model := models_of(request).only) is None:
         return await health(request)
     if model.require_frontend().client.is_paused:
@@ -55,7 +56,8 @@ async def scrape(request: Request) -> Response:
 
     if not (parts := await asyncio.gather(*(refresh(model, model.metrics) for model in models.all if model.metrics))):
         raise HTTPException(404, "metrics are off; start the server with --enable-metrics")
-    return Response(generate_latest(MergedMetrics(parts)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    text = generate_latest(MergedMetrics(parts)) + generate_latest(request.app.state.response_counts)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @routes.get("/model_info")

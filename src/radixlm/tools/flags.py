@@ -105,7 +105,7 @@ def resolve_served(options: Namespace) -> ServerArgs | list[ServerArgs]:
 
 
 def _start_logging(args: ServerArgs, notices: list[str]) -> None:
-    configure_logging(args.log_level)
+    configure_logging(args.log_level, args.log_format)
     for notice in notices:
         logger.warning(notice)
 

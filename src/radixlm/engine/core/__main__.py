@@ -65,7 +65,7 @@ def _load(channel: Channel, pending: Future[Setup]) -> EngineCore:
     from radixlm.engine.core.startup import build_core
 
     setup = pending.result()
-    configure_logging(setup.args.log_level)
+    configure_logging(setup.args.log_level, setup.args.log_format)
     detokenizer = None if setup.tokenizer is None else Detokenizer(Tokenizer.from_str(setup.tokenizer))
     gc.freeze()
     gc.enable()

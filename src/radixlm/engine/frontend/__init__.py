@@ -59,7 +59,12 @@ class Frontend:
         """Starts the engine. Settings and the tokenizer are checked before the weights load."""
         self.args = args
         self.model_name = args.served_model_name or args.model_path
-        self.client = EngineClient(transport.send, log_requests=args.log_requests)
+        tracer = None
+        if args.enable_trace:
+            from radixlm.engine.frontend.tracing import RequestTracer
+
+            tracer = RequestTracer(args.otlp_traces_endpoint, self.model_name)
+        self.client = EngineClient(transport.send, tracer, log_requests=args.log_requests)
         self.admin = Admin(args, self.client)
         self.sessions = Sessions()
         self._transport = transport

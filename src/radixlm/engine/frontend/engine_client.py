@@ -28,7 +28,7 @@ IndexedOutput = tuple[int, Output]  # the index of a request within its job, and
 
 
 class Observer(Protocol):
-    """Sees every request and event, for metrics. It is called under the client's lock."""
+    """Sees every request and event, for metrics or traces. It is called under the client's lock."""
 
     def submitted(self, requests: Sequence[Request]) -> None: ...
 
@@ -132,12 +132,14 @@ class Job:
 class EngineClient:
     """Safe to call from any thread."""
 
-    def __init__(self, send: Callable[[list[Command]], None], *, log_requests: bool = False) -> None:
+    def __init__(
+        self, send: Callable[[list[Command]], None], tracer: Observer | None = None, *, log_requests: bool = False
+    ) -> None:
         self.stopped = threading.Event()
         self.stop_reason = ""
         self.is_paused = False
         self.observer: Observer | None = None
-        self._send = send
+        self._send, self._tracer = send, tracer
         self._log_requests = log_requests
         self._lock = threading.RLock()  # re-entrant, as the garbage collector may close a job at any point
         self._in_flight: dict[str, tuple[Job, int]] = {}
@@ -165,8 +167,8 @@ class EngineClient:
                 raise RequestError("rid", "another request that has not finished has the same id")
             self._in_flight |= routes
             self._jobs.setdefault(name, set()).add(job)
-            if self.observer:
-                self.observer.submitted(requests)
+            for observer in filter(None, (self.observer, self._tracer)):
+                observer.submitted(requests)
             self._send(list(requests))
         if self._log_requests:
             for request in requests:
@@ -208,8 +210,8 @@ class EngineClient:
     def dispatch(self, events: list[Event]) -> None:
         """Deliver one step's events."""
         with self._lock:
-            if self.observer:
-                self.observer.received(events)
+            for observer in filter(None, (self.observer, self._tracer)):
+                observer.received(events)
             jobs = []
             for event in events:
                 if not isinstance(event, Output):

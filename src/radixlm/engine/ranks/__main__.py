@@ -22,7 +22,8 @@ def main(descriptor: int, rank: int) -> NoReturn:
     if (setup := channel.receive()) is None:
         os._exit(0)
     threading.Thread(target=_exit_with_parent, args=(channel,), name="radixlm-reader", daemon=True).start()
-    configure_logging(setup.args.log_level if setup.args.log_level in ("debug", "critical") else "error")
+    level = setup.args.log_level
+    configure_logging(level if level in ("debug", "critical") else "error", setup.args.log_format)
 
     def leave(reason: str) -> NoReturn:
         time.sleep(LINGER)

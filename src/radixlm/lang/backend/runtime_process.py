@@ -14,7 +14,7 @@ from radixlm.server.launch import serve
 
 def main() -> None:
     args = ServerArgs(**json.loads(sys.stdin.readline()))
-    configure_logging(args.log_level)
+    configure_logging(args.log_level, args.log_format)
     threading.Thread(target=_follow_parent, daemon=True).start()
     try:
         serve(args)

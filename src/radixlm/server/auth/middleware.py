@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixlm.config import ServerArgs
 from radixlm.server import ollama
+from radixlm.server.access_log import ERROR
 from radixlm.server.auth.origins import OriginPolicy
 from radixlm.server.auth.peers import IS_TRUSTED, is_local, refuse_remote
 from radixlm.server.error_replies import error_body_for
@@ -68,12 +69,12 @@ class AccessControl:
         try:
             self._policy.check(headers, has_key=has_key, is_public=_is_public(path), acts_without_key=is_keyless)
         except HTTPException as error:
-            respond = _refusal(path, error)
+            respond = _refusal(scope, error)
         await respond(scope, receive, send)
 
     async def _authorize(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._find_error(scope)
-        await (self._app if error is None else _refusal(scope["path"], error))(scope, receive, send)
+        await (self._app if error is None else _refusal(scope, error))(scope, receive, send)
 
     def _find_error(self, scope: Scope) -> HTTPException | None:
         path, headers = scope["path"], Headers(scope=scope)
@@ -99,7 +100,8 @@ def _is_admin(path: str) -> bool:
     return not (path.startswith(USER_PREFIX) or path in USER_PATHS or _is_public(path))
 
 
-def _refusal(path: str, error: HTTPException) -> Response:
+def _refusal(scope: Scope, error: HTTPException) -> Response:
+    path, scope[ERROR] = scope["path"], error
     body = error_body_for(path, error)
     if error.status_code == 401 and not path.startswith((USER_PREFIX, ollama.routes.prefix)):
         body["error"] = "Unauthorized"  # as SGLang words it
