@@ -17,7 +17,7 @@ from tempfile import mkdtemp
 import pytest
 import seeing
 import torch
-from drafting import EXPERTS, HYBRID, LATENT, make_random_head
+from drafting import EXPERTS, HYBRID, LATENT, NEMOTRON, make_random_head
 from ranks import other_ranks
 from safetensors.torch import load_file, save_file
 from tiny import GEMMA4_E, GEMMA4_EXPERTS, LLAMA4, enlarge_keys, make_checkpoint
@@ -28,7 +28,7 @@ from radixlm.worker.host_pools import HostPools
 
 HAS_GPU = torch.cuda.is_available()
 MODEL = ("recurrent", "windows", "latent", "experts", "pictures", "shared_kv", "chunks", "mamba", "short_conv")
-DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
+DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN", "DFLASH")
 RANKS = ("tp", "pp", "dp_attention")
 OTHERS = ("lora", "quantization", "grammars", "host_tier", "disaggregation", "deterministic", "memory_release")
 OTHERS += ("disk_tier", "thinking_budget", "routed_experts", "logit_processors")
@@ -36,11 +36,12 @@ OTHERS += ("disk_tier", "thinking_budget", "routed_experts", "logit_processors")
 # There is nothing to run: no supported family has both, or the two are values of one flag.
 ABSENT = [
     *({"recurrent", "windows"}, {"recurrent", "latent"}, {"windows", "latent"}, {"windows", "NEXTN"}),
-    *({kind, other} for kind in ("shared_kv", "chunks") for other in ("recurrent", "latent", "NEXTN")),
+    *({kind, other} for kind in ("shared_kv", "chunks") for other in ("recurrent", "latent")),
+    *({"chunks", "NEXTN"}, {"short_conv", "NEXTN"}),
     *({"chunks", other} for other in ("windows", "pictures", "shared_kv")),
     {"routed_experts", "experts"},  # the first brings the second
     {"recurrent", "EAGLE"},  # for the families with recurrent layers, EAGLE means NEXTN
-    *({own, other} for own in ("mamba", "short_conv") for other in {*MODEL, "NEXTN"} - {"experts"}),
+    *({own, other} for own in ("mamba", "short_conv") for other in set(MODEL) - {"experts"}),
     *map(set, combinations(DRAFTERS, 2)),
 ]
 NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization", "mamba", "short_conv"}
@@ -59,6 +60,7 @@ OUTSIDE_THE_PAIRS = [
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "disk_tier", "disaggregation"),
     ("offload", "EAGLE3", "tp"),
     ("offload", "NEXTN", "pp"),
+    ("shared_kv", "NEXTN", "lora", "host_tier", "disaggregation", "memory_release"),  # Gemma 4's assistant
     ("recurrent", "no_reuse", "disaggregation"),
     ("fp8_cache", "pp", "STANDALONE", "host_tier", "disaggregation", "lora", "memory_release"),
     ("fp8_cache", "latent", "NEXTN", "host_tier"),
@@ -72,8 +74,6 @@ MIXTRAL = DEPTH | {"num_local_experts": 4, "num_experts_per_tok": 4 if HAS_GPU e
 DEEPSEEK = LATENT | DEPTH | {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
 DEEPSEEK |= {"kv_lora_rank": 512, "q_lora_rank": 32, "head_dim": 64, "qk_rope_head_dim": 64} if HAS_GPU else {}
 DEEPSEEK |= {"qk_nope_head_dim": 32, "v_head_dim": 32} if HAS_GPU else {}
-NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 16, "n_routed_experts": 4}
-NEMOTRON |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64}
 LFM2 = DEPTH | {"layer_types": ["conv", "full_attention"] * 2, "num_experts": 4, "moe_intermediate_size": 32}
 SIZES = {"max_total_tokens": 112, "context_length": 112, "page_size": 4, "max_running_requests": 4}
 SIZES |= {"chunked_prefill_size": 24, "mamba_track_interval": 4, "max_mamba_cache_size": 9}
@@ -143,13 +143,15 @@ class Model:
     def find_drafter(self, algorithm):
         if algorithm not in self.drafters:
             self.drafters[algorithm] = self.write_drafter(algorithm, self.folder / algorithm)
-        return self.drafters[algorithm] | {"disable_adaptive_speculation": True, "speculative_num_steps": 3}
+        return self.drafters[algorithm] | {"disable_adaptive_speculation": True, "speculative_num_draft_tokens": 4}
 
     def write_drafter(self, algorithm, folder):
         """An untrained one, for a text model of the same size. Only NEXTN must be of the model's own family."""
         vocabulary = {"vocab_size": seeing.CASES[self.family].config["text_config"]["vocab_size"]} if self.mark else {}
         if algorithm == "NGRAM":
             return {"speculative_algorithm": algorithm}
+        if algorithm == "NEXTN" and self.family == "gemma4_text":
+            return make_random_head("assistant", self.path).save(folder, self.path)
         if algorithm == "NEXTN":
             family = "qwen3_5_text" if self.mark else self.family
             twin = make_checkpoint(folder / "twin", family, **self.shape, **vocabulary)

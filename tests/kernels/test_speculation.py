@@ -55,6 +55,8 @@ def make_requests(turn, length):
         ("NGRAM", "shallow"),
         ("STANDALONE", "shallow"),
         ("NEXTN", "deepseek"),
+        pytest.param("DFLASH", "llama", marks=LONG),
+        pytest.param("assistant", "gemma4", marks=LONG),
         pytest.param("NEXTN", "qwen3.5", marks=LONG),
         pytest.param("EAGLE3", "deep", marks=LONG),
     ],

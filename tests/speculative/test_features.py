@@ -1,7 +1,11 @@
 """Speculation through `Engine`: with other features, what it reports, when it holds back, and what it refuses."""
 
+import json
+import shutil
+
 import pytest
-from drafting import make_pair, make_target
+import torch
+from drafting import add_tensors, make_pair, make_target
 from harness import Harness, random_tokens, request
 from seeing import Oracle, noise
 from tiny import make_checkpoint
@@ -172,6 +176,8 @@ def test_the_number_of_drafts_follows_chances_and_load():
     assert choose(0.5, 16, dense) == 0
     assert choose(0.7, 1, DraftCosts(0.08, draft_pass=0.7)) == 0
     assert choose(0.7, 1, DraftCosts(0.08, expert_share=0.6, expert_odds=1 / 16)) < choose(0.7, 1, dense)
+    assert choose(0.7, 1, DraftCosts(0.01, draft_pass=0.3)) < choose(0.7, 1, DraftCosts(0.01, 0.3, drafts_blocks=True))
+    assert choose_counts([[0.7, 0.5]], DraftCosts(0.08, draft_pass=0.7), 9, guessed={0}) == [2]
     assert choose_counts([[0.9, 0.8], [], [0.5, 0.2]], None, 3) == [2, 0, 1]
 
 
@@ -193,14 +199,49 @@ def test_what_cannot_work_is_refused(tmp_path):
         (llama, {"speculative_algorithm": "NGRAM", "model_impl": "transformers"}, "transformers' layers"),
         (llama, itself(hybrid), "recurrent layers"),
         (llama, itself(wide), "the model's tokenizer"),
-        (llama, eagle | {"speculative_algorithm": "EAGLE3"}, "not an EAGLE3 head"),
-        (llama, eagle3 | {"speculative_algorithm": "EAGLE"}, "is an EAGLE3 head"),
-        (llama, eagle3, "three of the model's"),
-        (wide, eagle, "was trained for"),
+        (llama, eagle | {"speculative_algorithm": "EAGLE3"}, "not a head for EAGLE3"),
+        (llama, eagle3 | {"speculative_algorithm": "EAGLE"}, "is a head for EAGLE3"),
         (hybrid, {"speculative_algorithm": "EAGLE"}, "no multi-token head"),
     ]:
         with pytest.raises(StartupError, match=message):
             Harness(folder, **SMALL, **settings)
+
+
+def test_another_model_s_head_is_refused_with_the_mismatch(tmp_path):
+    llama, eagle = make_pair(tmp_path / "eagle", "EAGLE", "llama")
+    _, eagle3 = make_pair(tmp_path / "eagle3", "EAGLE3", "deep")
+    _, dflash = make_pair(tmp_path / "dflash", "DFLASH", "llama")
+    _, assistant = make_pair(tmp_path / "assistant", "assistant", "gemma4")
+    twin, gemma = make_target(tmp_path / "twin", "llama"), make_target(tmp_path / "gemma", "gemma4", global_head_dim=16)
+    add_tensors(twin, {"model.embed_tokens.weight": torch.randn(258, 64)})
+    for index, (folder, settings, changes, message) in enumerate(
+        [
+            (twin, eagle, {}, "trained for another model: its copy of the embedding"),
+            (llama, eagle, {"vocab_size": 300}, "a vocabulary of 300, and the model has 258"),
+            (llama, eagle3, {"target_hidden_size": 128}, "a hidden size of 128, and the model has 64"),
+            (llama, eagle3, {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}, r"\[1, 2, 3\], .* a model with 2"),
+            (llama, eagle3, {"speculators_model_type": "peagle"}, "'peagle' heads are not supported"),
+            (llama, dflash, {"num_target_layers": 36}, "a model with 36 layers, and the model has 2"),
+            (llama, dflash, {"dflash_config": {"target_layer_ids": [0, 1]}}, "its mask_token_id must be"),
+            (llama, dflash, {"markov_rank": 256}, "markov_rank is not supported"),
+            (llama, dflash | {"speculative_algorithm": "EAGLE3"}, {}, "is a head for DFLASH"),
+            (llama, assistant, {}, "an assistant for Gemma 4"),
+            (gemma, assistant, {}, "1 KV heads of size 32 in full_attention layers, and the model has 1 .* 16"),
+        ]
+    ):
+        head = shutil.copytree(settings["speculative_draft_model_path"], tmp_path / str(index))
+        (head / "config.json").write_text(json.dumps(json.loads((head / "config.json").read_text()) | changes))
+        with pytest.raises(StartupError, match=message):
+            Harness(folder, **SMALL, **settings | {"speculative_draft_model_path": head})
+
+
+def test_dflash_takes_sglang_s_flags():
+    options = {"model": "m", "speculative-algorithm": "dflash", "speculative-draft-model": "d"}
+    options |= {"speculative-dflash-block-size": "8", "speculative-num-draft-tokens": "8", "speculative-num-steps": "1"}
+    assert resolve(options)[1] == []
+    assert "no effect with DFLASH" in resolve(options | {"speculative-num-steps": "3"})[1][0]
+    with pytest.raises(StartupError, match="differ"):
+        resolve(options | {"speculative-num-draft-tokens": "16"})
 
 
 @pytest.mark.parametrize("name", ["speculative_accept_threshold_single", "speculative_accept_threshold_acc"])

@@ -8,10 +8,13 @@ import pytest
 import torch
 from drafting import HEADS, add_tensors, make_lookalike, make_pair, make_random_head, make_target
 from harness import Harness, random_tokens, request
+from ranks import other_ranks
 from safetensors.torch import load_file
 from tiny import load_oracle
 
-from radixlm.types import Sampling
+from radixlm import Engine
+from radixlm.scheduler.draft_costs import DraftCosts
+from radixlm.types import LogprobQuery, Sampling
 from radixlm.worker.worker import Worker
 
 SMALL = {"dtype": "float32", "max_total_tokens": 1024, "context_length": 128, "max_running_requests": 4}
@@ -50,6 +53,13 @@ def run_with_gaps(engine):
         ("EAGLE", "llama", {}),
         ("EAGLE3", "deep", {}),
         ("EAGLE3", "deep", {"layer_ids": [0, 2, 6]}),
+        ("EAGLE3", "deep", {"layer_ids": [0, 2, 6], "speculators": {"norm_before_residual": True, "fc_norm": True}}),
+        ("EAGLE3", "llama", {"layer_ids": [1, 2], "speculators": {"norm_before_fc": True, "norm_output": True}}),
+        ("DFLASH", "llama", {}),
+        pytest.param("DFLASH", "qwen3.5", {"version": 1, "speculators": True}, marks=pytest.mark.slow),
+        ("assistant", "gemma4", {"clusters": True}),
+        pytest.param("assistant", "gemma4-e", {}, marks=pytest.mark.slow),
+        ("NEXTN", "nemotron", {}),
         ("NEXTN", "deepseek", {}),
         ("NEXTN", "glm", {}),
         pytest.param("NEXTN", "glm-flash", {}, marks=pytest.mark.slow),
@@ -63,6 +73,17 @@ def test_a_head_drafts_what_its_plain_version_does(tmp_path, proposals, algorith
     settings = head.save(tmp_path / "head", target) | {"chunked_prefill_size": 16, "enable_mixed_chunk": True}
     with Harness(target, **SMALL, **ALWAYS, **settings, page_size=1, mamba_track_interval=4) as engine:
         run_with_gaps(engine)
+    assert len(proposals) >= 4
+    assert [drafts for _, drafts in proposals] == [head.draft(tokens, len(drafts)) for tokens, drafts in proposals]
+
+
+@pytest.mark.slow
+def test_an_assistant_reads_a_cache_that_ranks_divide(tmp_path, proposals):
+    target = make_target(tmp_path / "target", "gemma4")
+    head = make_random_head("assistant", target)
+    settings = SMALL | ALWAYS | head.save(tmp_path / "head", target) | {"device": "cpu", "tp_size": 2}
+    with other_ranks(target, **settings) as own, Engine(model_path=target, **own) as engine:
+        engine.generate(["A prompt that is longer than the window", "Hi"], {"temperature": 0, "max_new_tokens": 6})
     assert len(proposals) >= 4
     assert [drafts for _, drafts in proposals] == [head.draft(tokens, len(drafts)) for tokens, drafts in proposals]
 
@@ -89,11 +110,12 @@ def test_a_draft_model_drafts_what_it_would_generate(tmp_path, proposals, vocab_
         assert oracle(torch.tensor([tokens + drafts])).logits[0, len(tokens) - 1 : -1].argmax(dim=1).tolist() == drafts
 
 
-@pytest.mark.parametrize(("algorithm", "name"), [("STANDALONE", "llama"), ("NEXTN", "deepseek")])
+@pytest.mark.parametrize(("algorithm", "name"), [("STANDALONE", "llama"), ("NEXTN", "deepseek"), ("EAGLE3", "deep")])
 def test_a_quantized_drafter_drafts_what_its_widened_weights_do(tmp_path, proposals, algorithm, name):
     target, settings = make_pair(tmp_path, algorithm, name)
     folder, runs = Path(settings.get("speculative_draft_model_path", target)), []
-    floats = {n: w for n, w in load_file(folder / "model.safetensors").items() if re.search("([oe]h?|up)_proj.w", n)}
+    stored = load_file(folder / "model.safetensors").items()
+    floats = {n: w for n, w in stored if re.search("(([oe]h?|up)_proj|fc|midlayer.*_proj).w", n)}
     codes = {n: (64 * w).to(torch.float8_e4m3fn) for n, w in floats.items()}
     scales = {f"{n}_scale": torch.tensor(1 / 64) for n in codes}
     for tensors in {n: w.float() / 64 for n, w in codes.items()}, codes | scales:
@@ -106,6 +128,36 @@ def test_a_quantized_drafter_drafts_what_its_widened_weights_do(tmp_path, propos
         runs.append(proposals[:])
         proposals.clear()
     assert runs[0] == runs[1] != []
+
+
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "DFLASH"])
+def test_a_drafter_and_ngrams_take_turns(tmp_path, proposals, monkeypatch, algorithm):
+    """A second request repeats the first one's reply, and goes on past its end."""
+    target, is_guess, forward = make_target(tmp_path / "target", "llama"), [], Worker.forward
+    head = make_random_head("DFLASH", target)
+    itself = {"speculative_algorithm": algorithm, "speculative_draft_model_path": target}
+    settings = head.save(tmp_path / "head", target) if algorithm == "DFLASH" else itself
+    costs = DraftCosts(row=0.01, draft_pass=0.01)  # so that even a random head gets to draft
+    monkeypatch.setattr("radixlm.speculative.speculation._estimate_costs", lambda *_: costs)
+    with Harness(target, device="cpu", **SMALL) as engine:
+        (expected,) = engine.run(request(0, random_tokens(0, 9), 70, logprobs=LogprobQuery()))
+
+    def record(self, plan):
+        is_guess.extend(bool(draft.guess) for draft in plan.drafts if draft.num_tokens)
+        return forward(self, plan)
+
+    with Harness(target, device="cpu", **SMALL, **settings) as engine:
+        monkeypatch.setattr(Worker, "forward", record)
+        engine.run(request(0, random_tokens(0, 9), 40))
+        (reply,) = engine.run(request(1, random_tokens(0, 9), 70, logprobs=LogprobQuery()))
+    assert (reply.token_ids, reply.logprobs) == (expected.token_ids, expected.logprobs)
+    turns = list(zip(is_guess, proposals, strict=True))
+    whole = [*random_tokens(0, 9), *expected.token_ids]
+    assert any(guess and len(drafts) > 5 and whole[len(seen) :][:5] == drafts[:5] for guess, (seen, drafts) in turns)
+    after_a_guess = [proposal for guess, proposal in turns[is_guess.index(True) :] if not guess]
+    assert after_a_guess
+    for seen, drafts in after_a_guess:  # the drafter has missed nothing
+        assert drafts == (head.draft(seen, len(drafts)) if algorithm == "DFLASH" else whole[len(seen) :][: len(drafts)])
 
 
 def train(head, num_steps=300):

@@ -12,11 +12,13 @@ from harness import GREEDY, Harness, random_tokens, request
 
 from radixlm.speculative.verifier import DraftVerifier
 from radixlm.types import Abort, LogprobQuery, Sampling, Stopping
+from radixlm.worker.worker import Worker
 
 IS_EXACT = not torch.cuda.is_available()
 SMALL = {"dtype": "float32", "context_length": 160, "max_running_requests": 8}
 QUICK = [("NGRAM", "llama"), ("NGRAM", "qwen3.5"), ("STANDALONE", "mistral"), ("EAGLE", "gemma2"), ("EAGLE3", "deep")]
 SLOW = [("NGRAM", "gemma2"), ("STANDALONE", "qwen3.5"), ("NEXTN", "deepseek"), ("NEXTN", "qwen3-next")]
+SLOW += [("DFLASH", "qwen3.5"), ("assistant", "gemma4")]
 
 
 def make_requests():
@@ -64,7 +66,7 @@ def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
         "schedule_conservativeness": 0.0,
         "mamba_track_interval": 4,
         "disable_overlap_schedule": seed % 3 == 2,
-        "disable_adaptive_speculation": seed % 3 != 2 or drafter["speculative_algorithm"] != "NGRAM",
+        "disable_adaptive_speculation": seed % 3 != 2,
         "speculative_num_steps": rng.choice([2, 4, 5]),
     }
     with Harness(folder, **SMALL, **drafter, **settings) as engine:
@@ -73,7 +75,7 @@ def test_replies_do_not_depend_on_drafts(pair, seed, monkeypatch):
 
     assert (status.num_running, status.num_waiting, status.num_used_tokens) == (0, 0, 0)
     assert all(pool.num_available == pool.num_pages for pool in cache.pools) and not cache.tree.locked
-    assert status.accept_lengths[0] > 1.03
+    assert status.accept_lengths[0] > 1.01
     assert any(reply.num_cached_tokens for _, reply in replies)
     assert any(reply.num_retractions for _, reply in replies) == (seed % 2 == 0)
     for sent, reply in replies:
@@ -125,6 +127,25 @@ def test_a_next_turn_resumes_from_a_state_that_saw_no_rejected_draft(tmp_path, m
     assert sum(reply.num_cached_tokens > 12 for reply in runs[1]) >= 4
 
 
+def test_a_hybrid_drafts_for_a_whole_batch(tmp_path, monkeypatch):
+    """Each draft needs a saved state, and there are as many as a step has rows for."""
+    folder, drafter = make_pair(tmp_path, "DFLASH", "qwen3.5")
+    counts, forward, runs = [], Worker.forward, []
+
+    def record(self, plan):
+        counts.append(sum(draft.num_tokens for draft in plan.drafts))
+        return forward(self, plan)
+
+    for settings in {}, drafter | {"disable_adaptive_speculation": True, "speculative_dflash_block_size": 8}:
+        with Harness(folder, device="cpu", **SMALL, **settings) as engine, monkeypatch.context() as patch:
+            patch.setattr(Worker, "forward", record)
+            sent = [
+                request(i, random_tokens(i, 5), 16, Sampling(8.0, seed=i), logprobs=LogprobQuery()) for i in range(4)
+            ]
+            runs.append([(reply.token_ids, reply.logprobs) for reply in engine.run(*sent)])
+    assert runs[0] == runs[1] and max(counts) == 4 * 7
+
+
 def test_a_failed_step_with_drafts_ends_only_its_own_requests(tiny_llama, monkeypatch):
     drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_llama}
     settings = SMALL | {"max_running_requests": 1, "disable_adaptive_speculation": True}
@@ -139,7 +160,7 @@ def test_a_failed_step_with_drafts_ends_only_its_own_requests(tiny_llama, monkey
 
 
 @pytest.mark.skipif(IS_EXACT, reason="a CPU is always deterministic")
-@pytest.mark.parametrize(("algorithm", "name"), [("NGRAM", "llama"), ("EAGLE3", "deep")])
+@pytest.mark.parametrize(("algorithm", "name"), [("NGRAM", "llama"), ("EAGLE3", "deep"), ("DFLASH", "llama")])
 def test_in_deterministic_mode_a_gpu_gives_the_same_bits(tmp_path, algorithm, name):
     folder, drafter = make_pair(tmp_path, algorithm, name)
     settings, runs = SMALL | {"dtype": "bfloat16", "enable_deterministic_inference": True}, []

@@ -248,7 +248,9 @@ class ServerArgs:
 
     # Speculative decoding
     speculative_algorithm: str | None = option(
-        None, "The method that proposes draft tokens.", choices=("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
+        None,
+        "The method that proposes draft tokens.",
+        choices=("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN", "DFLASH"),
     )
     speculative_draft_model_path: str | None = option(
         None, "The folder or Hugging Face id of the draft model or head.", aliases=("speculative_draft_model",)
@@ -260,11 +262,15 @@ class ServerArgs:
     speculative_num_draft_tokens: int | None = option(
         None, "Maximum tokens to verify for one request in one step: the draft tokens plus one.", low=2
     )
+    speculative_dflash_block_size: int | None = option(
+        None, "For DFLASH, another name for --speculative-num-draft-tokens. The default is the head's own.", low=2
+    )
     speculative_eagle_topk: int | None = option(
         None, "Branching of the draft tree. radixlm always drafts a single chain.", low=1
     )
     disable_adaptive_speculation: bool = option(
-        False, "Always draft the maximum number of tokens, even when that is slower."
+        False,
+        "Always draft the maximum number of tokens, even when that is slower, and only with the chosen algorithm.",
     )
 
     # LoRA
@@ -408,9 +414,12 @@ class ServerArgs:
         self._check_host_memory()
         algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path
         if draft and algorithm in (None, "NGRAM"):
-            raise StartupError("a draft model needs --speculative-algorithm STANDALONE, EAGLE, EAGLE3 or NEXTN")
-        if not draft and algorithm in ("STANDALONE", "EAGLE3"):
+            raise StartupError("a draft model needs --speculative-algorithm STANDALONE, EAGLE, EAGLE3, NEXTN or DFLASH")
+        if not draft and algorithm in ("STANDALONE", "EAGLE3", "DFLASH"):
             raise StartupError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path")
+        block_sizes = {self.speculative_dflash_block_size, self.speculative_num_draft_tokens} - {None}
+        if algorithm == "DFLASH" and len(block_sizes) > 1:
+            raise StartupError("--speculative-dflash-block-size and --speculative-num-draft-tokens differ; give one")
         if self.enable_lora and not (self.lora_paths or (self.max_lora_rank and self.lora_target_modules)):
             raise StartupError("--enable-lora needs --lora-paths, or both --max-lora-rank and --lora-target-modules")
         if sum(path.pinned for path in parse_paths(self.lora_paths).values()) >= self.max_loras_per_batch:

@@ -1,7 +1,7 @@
 """Resolves options into `ServerArgs`, with a notice for each one that has no effect, and checks the environment."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from radixlm.config.args import FIELD_NAMES, ServerArgs
@@ -44,8 +44,8 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
     if not args.speculative_algorithm:
         unused = (name for name in settings if name.startswith("speculative_"))
         notices += [f"{flag(name)} has no effect without --speculative-algorithm" for name in unused]
-    elif (args.speculative_eagle_topk or 1) > 1:
-        notices.append("--speculative-eagle-topk has no effect in radixlm, which drafts a chain and not a tree")
+    else:
+        notices += _list_speculation_notices(args)
     if args.enable_dp_attention and args.dp_size == 1:
         notices.append("--enable-dp-attention has no effect without --dp-size")
     elif args.enable_dp_attention and "load_balance_method" in settings:
@@ -59,3 +59,13 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
     if args.kv_events_config and not KVEventsConfig.parse(args.kv_events_config):
         notices.append('--kv-events-config publishes nothing, since it lacks "publisher": "zmq" or is switched off')
     return args, notices
+
+
+def _list_speculation_notices(args: ServerArgs) -> Iterator[str]:
+    is_dflash = args.speculative_algorithm == "DFLASH"
+    if (args.speculative_eagle_topk or 1) > 1:
+        yield "--speculative-eagle-topk has no effect in radixlm, which drafts a chain and not a tree"
+    if is_dflash and (args.speculative_num_steps or 1) > 1:
+        yield "--speculative-num-steps has no effect with DFLASH; use --speculative-dflash-block-size"
+    if args.speculative_dflash_block_size and not is_dflash:
+        yield "--speculative-dflash-block-size has no effect without --speculative-algorithm DFLASH"

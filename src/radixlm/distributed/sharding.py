@@ -128,6 +128,24 @@ class ModelSharding:
         self._everyone.all_reduce(x.zero_() if self._partitions["mixer"].place else x)
         return x
 
+    def shard_assistant(self, assistant: Decoder) -> None:
+        """A drafter that reads the model's KV cache divides its attention as the model does. The rest stays whole."""
+        blocks: Sequence[Any] = assistant.blocks
+        for block in blocks if self._partitions["mixer"].count > 1 else ():
+            block.mixer = shard_branch(block.mixer, self._partitions["mixer"])
+
+    def add_assistant_collectives(self, assistant: Decoder, sources: Sequence[int]) -> None:
+        """Each of its blocks runs in the stage that has the model's layer in `sources`."""
+        blocks: list[Any] = list(assistant.blocks)
+        for layer, (block, source) in enumerate(zip(blocks, sources, strict=True)):
+            if self._args.tp_size > 1:
+                block.mixer = add_all_reduce(block.mixer, self._within, self._heads, self.dp_rank is not None)
+            if len(self._stages) > 1:
+                stage = next(index for index, layers in enumerate(self._stages) if source in layers)
+                own = block if stage == self._stage else collectives.MissingBlock(Elsewhere(block.mixer.cache))
+                blocks[layer] = collectives.BroadcastBlock(own, stage, self._across)
+        assistant.blocks = blocks
+
     def _check(self, model: Decoder) -> None:
         args = self._args
         if isinstance(model, TransformersDecoder):

@@ -96,6 +96,10 @@ class Kernels:
     def share_device(self, num_users: int) -> None:
         """Tell the backend that `num_users` workers, including this one, run on the same device."""
 
+    def empty(self, *shape: int) -> Tensor:
+        """Uninitialised activations, for a `host_callback` to fill."""
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None, gate: Activation | None = None) -> Matrix:
         """Stack checkpoint matrices, each [outputs, inputs], into one. Each keeps its format, in a tuned backend."""
         runs = [list(run) for _, run in groupby(parts, describe_format)]

@@ -4,8 +4,9 @@ That split is what lets a CUDA graph or a CPU recording replay the second half.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -42,8 +43,12 @@ class ModelRunner:
         mrope_axes: list[int] | None = None,
         taps: tuple[Callable[[int, Tensor], None], ...] = (),
         reads_next_token: bool = False,
+        rotates_next: bool = False,
     ) -> None:
-        """`states` is the pool of its recurrent layers. A draft head's position `reads_next_token`."""
+        """`states` is the pool of its recurrent layers.
+
+        A draft head's position `reads_next_token`. With `rotates_next` too, RoPE uses that token's position.
+        """
         self.model, self.kernels, self.tables, self.lora, self.states = model, kernels, tables, lora, states
         self.model_fn: Callable[[Batch], Tensor] = model  # a draft head also keeps what lies between the layers
         self.groups = group_layers(model)
@@ -52,7 +57,7 @@ class ModelRunner:
         self.mrope = MultimodalRope(mrope_axes, rope, tables) if mrope_axes else None
         self._local_rope = model.local_rope.frequencies(0, kernels.device) if model.local_rope else None
         self._dp_rows = None if dp_rank is None else DataParallelRows(dp_rank, len(tables.tokens))
-        self._taps, self._reads_next_token = taps, reads_next_token
+        self._taps, self._reads_next_token, self._rotates_next = taps, reads_next_token, rotates_next
         # Where sequences restart, a token is rotated as if all the known ones were the prompt.
         self._located = replace(tables, num_prompt_tokens=tables.num_tokens) if rope.restarts else tables
         self._layer_pools: list[tuple[int, int, Tensor, Tensor]] = []  # (layer, group, pool, page table)
@@ -69,6 +74,13 @@ class ModelRunner:
             self._layer_pools += [(layer, index, own, pages) for layer, own in zip(group.layers, pool, strict=True)]
         for layer, own in zip(find_recurrent(self.model), () if self.states is None else self.states, strict=True):
             self._layer_pools.append((layer, STATES, own, self.tables.pages[0]))
+
+    def borrow_pools(self, owner: Self, sources: Sequence[int]) -> None:
+        """Let each layer read the cache of `owner`'s layer in `sources`, for the same requests as `owner` does."""
+        theirs = {layer: (pool, pages) for layer, _, pool, pages in owner._layer_pools}
+        own = [(layer, index) for index, group in enumerate(self.groups) for layer in group.layers]
+        self._layer_pools = [(layer, index, *theirs[sources[layer]]) for layer, index in own]
+        self._dp_rows = owner._dp_rows
 
     def admit(self, admission: Admission) -> None:
         if self.lora:
@@ -121,11 +133,13 @@ class ModelRunner:
         for (index, name), tensor in zip(inputs, split(joined, list(inputs.values())), strict=True):
             tensors[index][name] = tensor
         given, kernels, lora = tensors[ROWS], self.kernels, self.lora
-        shifted = rows = self._locate(given, "offsets")
+        rotated = rows = self._locate(given, "offsets")
         if self._reads_next_token:
-            rows = replace(rows, token_ids=self._locate(given, "next").token_ids)
-        if self.mrope:
-            shifted = self.mrope.shift(kernels, given["slots"], given["starts"], given["shifted"])
+            following = self._locate(given, "next")
+            rows, rotated = replace(rows, token_ids=following.token_ids), following if self._rotates_next else rows
+        shifted = (
+            self.mrope.shift(kernels, given["slots"], given["starts"], given["shifted"]) if self.mrope else rotated
+        )
         rotations = kernels.rotations(shifted, self.rope)
         if given_rotations:
             rotations.index_copy_(0, *given_rotations)
@@ -136,7 +150,7 @@ class ModelRunner:
             {layer: KVView(pool, pages, tensors[index]) for layer, index, pool, pages in self._layer_pools},
             given.get("outputs"),
             embeddings,
-            kernels.rotations(rows, self._local_rope) if self._local_rope else None,
+            kernels.rotations(rotated, self._local_rope) if self._local_rope else None,
             self._taps,
         )
         if self._dp_rows:

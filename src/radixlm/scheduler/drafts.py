@@ -41,12 +41,16 @@ class DraftEstimator:
         """For up to `limit` drafts, the chance that each is accepted with all before it."""
         raise NotImplementedError
 
+    def is_guessing(self, alloc: Allocation) -> bool:
+        """Whether the latest estimate was for an n-gram guess, which costs nothing to draft."""
+        return False
+
     def complete(self, seq: Sequence, alloc: Allocation, draft: Draft) -> Draft | None:
         """Add what the drafter needs, perhaps for fewer drafts. `seq.num_planned` does not count them yet."""
         return draft
 
     def rewind(self, alloc: Allocation, count: int) -> None:
-        """Its sequence has `count` fewer positions than were planned."""
+        """Its sequence has `count` fewer positions than were planned. Called once for each span with drafts."""
 
     def learn(self, outcomes: list[DraftOutcome], num_spans: int) -> None:
         """Update the estimates from how many of a step's drafts were accepted."""
@@ -88,7 +92,8 @@ class DraftPlanner:
         if not any(chances):
             return
         max_drafts = min(self._limits.max_drafts, self._limits.max_rows - len(batch))
-        for index, count in enumerate(choose_counts(chances, self._costs, max_drafts)):
+        guessed = {index for index, (_, alloc) in enumerate(batch) if self.estimator.is_guessing(alloc)}
+        for index, count in enumerate(choose_counts(chances, self._costs, max_drafts, guessed)):
             if not count:
                 continue
             seq, alloc = batch[index]

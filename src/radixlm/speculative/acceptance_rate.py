@@ -38,6 +38,7 @@ class HeadEstimator(DraftEstimator):
     """For a drafter that keeps up with the model in every step."""
 
     trial_share = 0.005  # of the time; keeping up costs something too
+    keeps_up = True
 
     def __init__(self, costs: DraftCosts) -> None:
         self._costs = costs
@@ -87,6 +88,7 @@ class DraftModelEstimator(HeadEstimator):
     """
 
     trial_share = 0.015
+    keeps_up = False
 
     def __init__(self, costs: DraftCosts, caches: list[KVCache], chunk_tokens: int, *, adapts: bool) -> None:
         super().__init__(costs)

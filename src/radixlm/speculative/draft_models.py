@@ -1,4 +1,4 @@
-"""The drafters that are models: a standalone draft model, and a head (EAGLE, NEXTN) that reads hidden states.
+"""What all drafters that are models share, and the standalone draft model.
 
 They decode as the model does, into the same token table and under the same noise, but keep their own sequence lengths.
 Their keys lie in one more cache group, so they are retracted, cached and evicted with the model's.
@@ -13,21 +13,21 @@ from torch import Tensor
 
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import upload
-from radixlm.layers import Batch, Decoder
+from radixlm.layers import Decoder
 from radixlm.model_runner.cpu_replay import accelerate
 from radixlm.model_runner.cuda_graphs import as_single_rows
 from radixlm.model_runner.dummy_batches import decode_layouts, size_classes
 from radixlm.model_runner.model_runner import ModelRunner
 from radixlm.model_runner.sizing import WorkerSizes
-from radixlm.plan import Draft, DraftLimits, PageWrite, Plan, Span
+from radixlm.plan import Draft, PageWrite, Plan, Span
 from radixlm.speculative.drafter import Drafter
-from radixlm.speculative.heads import DraftHead
 
 Execute = Callable[[Layout], Tensor]
 
 
 class ModelDrafter(Drafter):
     runner: ModelRunner
+    reads_next_token = False  # see `ModelRunner`
 
     def __init__(self, target: ModelRunner, body: Decoder, sizes: WorkerSizes, max_rows: int, dp_size: int) -> None:
         super().__init__(target)
@@ -69,7 +69,8 @@ class ModelDrafter(Drafter):
         """All its layers share the last page table."""
         pages = self.tables.pages[-1:].expand(len(self._body.blocks), -1, -1)
         tables = replace(self.tables, num_tokens=torch.ones_like(self.tables.num_tokens), pages=pages)
-        return ModelRunner(self._body, self.kernels, tables, self._sizes.context_length, reads_next_token=self.follows)
+        context_length = self._sizes.context_length
+        return ModelRunner(self._body, self.kernels, tables, context_length, reads_next_token=self.reads_next_token)
 
     def _list_examples(self, sizes: list[int]) -> list[Layout]:
         layouts = decode_layouts(sizes, self._sizes.context_length, self._sizes.num_slots)
@@ -82,9 +83,9 @@ class DraftChain:
     def __init__(self, spans: Sequence[Span], drafts: Sequence[Draft], device: torch.device) -> None:
         self.drafts = sorted(drafts, key=lambda draft: -draft.num_tokens)
         columns = [(*spans[draft.span][:2], draft.num_tokens) for draft in self.drafts]
-        self.slots, self.starts, counts = np.array(columns, np.int32).T.copy()
+        self.slots, self.starts, self.counts = np.array(columns, np.int32).T.copy()
         self.device_slots = upload(self.slots, device)
-        self.widths = [int((counts > depth).sum()) for depth in range(counts[0])]  # of each pass
+        self.widths = [int((self.counts > depth).sum()) for depth in range(self.counts[0])]  # at each depth
 
     def lay_out(self, depth: int, offset: int) -> Layout:
         """A row for each sequence of a pass, `offset` from its last token or draft."""
@@ -112,89 +113,6 @@ class StandaloneDrafter(ModelDrafter):
         outputs = ends[: chain.widths[0] if chain.widths else 0] - 1
         layout = Layout(chain.slots, starts, lengths, ends - lengths, [], outputs, offsets=starts - chain.starts)
         return as_single_rows(layout) if self._has_graphs and lengths.max() <= 2 else layout
-
-
-class HeadDrafter(ModelDrafter):
-    """Position p of a head reads the model's features at p, and the token at p + 1.
-
-    Features are not kept, so after every step the head stores the keys of that step's rows. It computes no more than
-    that unless it drafts.
-    """
-
-    follows = True
-
-    def __init__(
-        self, target: ModelRunner, head: DraftHead, sizes: WorkerSizes, limits: DraftLimits, dp_size: int
-    ) -> None:
-        max_spans, max_rows = max(limits.max_spans, 1), limits.max_rows
-        super().__init__(target, head.body, sizes, max_spans, dp_size)
-        self._head, self._target = head, target.model
-        kernels, width = self.kernels, head.body.embedding.num_inputs
-        dtype = torch.float32 if kernels.backend == "cpu" else kernels.dtype
-        num_rows = max([sizes.chunk_tokens + sizes.num_slots, *sizes.graph_sizes, max_rows])
-        self._indices = torch.arange(num_rows, dtype=torch.int32, device=kernels.device)
-        self._features = torch.zeros(num_rows, width, dtype=dtype, device=kernels.device)  # of the latest step
-        self._latest = self._features.new_zeros(sizes.num_slots, width)  # by slot: those that chose its last token
-        self._inputs = self._features.new_zeros(max([max_spans, *self._graph_sizes]), width)  # of the next pass
-        self._logits: Tensor | None = None  # over the model's vocabulary, if the head has a smaller one
-        if head.token_ids is not None:
-            shape = (max_spans, self._target.embedding.num_outputs[0])
-            self._logits = torch.full(shape, -torch.inf, dtype=torch.float32, device=kernels.device)
-
-        self._follower = self._create_runner()
-        self._execute_follower: Execute = self._follower
-        target.model_fn, self.runner.model_fn = self._run_model, self._run_head
-        self._follower.model_fn = self._store_keys
-
-    def propose(self, spans: Sequence[Span], drafts: Sequence[Draft]) -> None:
-        tables, chain = self.runner.tables, DraftChain(spans, drafts, self.kernels.device)
-        tables.num_tokens.copy_(self.tables.num_tokens)
-        features = self._latest.index_select(0, chain.device_slots)
-        for depth, width in enumerate(chain.widths):
-            self._inputs[:width] = features[:width]
-            features = self._execute(chain.lay_out(depth, -1))
-            logits = self._head.logits(self.kernels, features)
-            if self._logits is not None and self._head.token_ids is not None:
-                logits = self._logits[:width].index_copy_(1, self._head.token_ids, logits)
-            self.kernels.sample(logits, chain.device_slots[:width], tables)
-
-    def before_sampling(self) -> None:
-        self._follower.tables.num_tokens.copy_(self.tables.num_tokens)
-
-    def follow(self, layout: Layout, slots: Tensor, last_rows: Tensor) -> None:
-        self._latest.index_copy_(0, slots, self._features.index_select(0, last_rows))
-        self._execute_follower(layout)
-
-    def allocate_pools(self, num_pages: int) -> None:
-        super().allocate_pools(num_pages)
-        self._follower.use_pools(self.runner.pools)
-
-    def warm_up(self) -> None:
-        super().warm_up()
-        for layout in self._list_examples(size_classes(max(self._sizes.graph_sizes, default=0))):
-            self._follower(layout)
-
-    def capture_graphs(self) -> None:
-        super().capture_graphs()
-        self._execute_follower = accelerate(self._follower, self._list_examples(self._sizes.graph_sizes))
-
-    def drop_graphs(self) -> None:
-        super().drop_graphs()
-        self._execute_follower = self._follower
-
-    def _run_model(self, batch: Batch) -> Tensor:
-        hidden, features = self._head.tap(self._target, batch)
-        count = len(features)
-        batch.kernels.select(features, self._indices[:count], out=self._features[:count])
-        return hidden
-
-    def _run_head(self, batch: Batch) -> Tensor:
-        return self._head(batch, self._inputs[: len(batch.rows.slots)])
-
-    def _store_keys(self, batch: Batch) -> Tensor:
-        features = self._features[: len(batch.rows.slots)]
-        self._head.store_keys(batch, features)
-        return features
 
 
 def _cover(sizes: list[int], num_rows: int) -> list[int]:

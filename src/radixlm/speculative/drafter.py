@@ -1,4 +1,4 @@
-"""The worker's half of a speculative algorithm, and the simplest one, which copies the host's n-gram guesses."""
+"""The worker's half of a speculative algorithm, and the copying of the host's n-gram guesses."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -6,14 +6,14 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from radixlm.kernels.operands import Layout
+from radixlm.kernels.operands import Layout, Tables
 from radixlm.kernels.transfer import upload
 from radixlm.model_runner.model_runner import ModelRunner
 from radixlm.plan import Draft, PageWrite, Plan, Span
 
 
 class Drafter:
-    """None of its methods waits for the device."""
+    """NGRAM needs no more than this base class. None of its methods waits for the device."""
 
     follows = False  # whether it needs `follow`
     runner: ModelRunner | None = None  # if it is a model
@@ -23,7 +23,6 @@ class Drafter:
 
     def propose(self, spans: Sequence[Span], drafts: Sequence[Draft]) -> None:
         """Write each span's drafts into the token table, after its sequence's last token. They stay uncounted."""
-        raise NotImplementedError
 
     def before_sampling(self) -> None:
         """The tables still describe the step as the model computed it."""
@@ -48,17 +47,17 @@ class Drafter:
         pass
 
 
-class NgramDrafter(Drafter):
-    def propose(self, spans: Sequence[Span], drafts: Sequence[Draft]) -> None:
-        firsts = accumulate((len(draft.guess) for draft in drafts), initial=0)
-        entries = [
-            (spans[draft.span].slot, index, first - draft.guess_first)
-            for draft, first in zip(drafts, firsts, strict=False)
-            for index in range(draft.num_tokens)
-        ]
-        guesses = [token_id for draft in drafts for token_id in draft.guess]
-        given = upload(np.concatenate([np.array(entries).T.ravel(), guesses], dtype=np.int32), self.kernels.device)
-        slots, indices, shifts, tokens = given.split([len(entries)] * 3 + [len(guesses)])
-        positions = self.tables.num_tokens[slots] + indices
-        # A sequence that ended or jumped in the step before may be anywhere, and a bad index is fatal on a GPU.
-        self.tables.tokens[slots, positions] = tokens[(positions + shifts).clamp_(0, len(guesses) - 1)]
+def write_guesses(tables: Tables, spans: Sequence[Span], drafts: Sequence[Draft]) -> None:
+    """`Drafter.propose` for the drafts that the host has guessed from n-grams."""
+    firsts = accumulate((len(draft.guess) for draft in drafts), initial=0)
+    entries = [
+        (spans[draft.span].slot, index, first - draft.guess_first)
+        for draft, first in zip(drafts, firsts, strict=False)
+        for index in range(draft.num_tokens)
+    ]
+    guesses = [token_id for draft in drafts for token_id in draft.guess]
+    given = upload(np.concatenate([np.array(entries).T.ravel(), guesses], dtype=np.int32), tables.tokens.device)
+    slots, indices, shifts, tokens = given.split([len(entries)] * 3 + [len(guesses)])
+    positions = tables.num_tokens[slots] + indices
+    # A sequence that ended or jumped in the step before may be anywhere, and a bad index is fatal on a GPU.
+    tables.tokens[slots, positions] = tokens[(positions + shifts).clamp_(0, len(guesses) - 1)]

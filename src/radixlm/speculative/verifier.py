@@ -17,7 +17,7 @@ from radixlm.kernels.transfer import Fence, download, upload
 from radixlm.model_runner.cuda_graphs import as_single_rows
 from radixlm.plan import DraftLimits, Plan, SharedPrefix, StateMoves
 from radixlm.sampling import Masks, Readout, Sampler, SampleTargets
-from radixlm.speculative.drafter import Drafter
+from radixlm.speculative.drafter import Drafter, write_guesses
 
 
 class DraftRows(NamedTuple):
@@ -61,7 +61,10 @@ class DraftVerifier:
 
     def propose(self, plan: Plan, layout: Layout) -> tuple[DraftRows, Layout]:
         """Run the drafter. Returns the draft rows, and the layout in which the model is to compute them."""
-        self.drafter.propose(plan.spans, plan.drafts)
+        if guessed := [draft for draft in plan.drafts if draft.guess]:
+            write_guesses(self._tables, plan.spans, guessed)
+        if others := [draft for draft in plan.drafts if not draft.guess]:
+            self.drafter.propose(plan.spans, others)
         host_slots = layout.slots.repeat(layout.lengths)
         offsets = np.arange(len(host_slots), dtype=np.int32) - layout.first_rows.repeat(layout.lengths)
         slots, ahead = upload(np.array([host_slots, offsets]), self._device)

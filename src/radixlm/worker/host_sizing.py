@@ -68,7 +68,7 @@ def _view_groups(worker: Worker, groups: list[CacheGroup]) -> list[list[Tensor]]
     runner, draft_runner = worker.runner, worker.verifier.drafter.runner if worker.verifier else None
     views = [[view] for view in _view_pools(runner)]
     views += [[worker.routed_experts.pool]] if worker.routed_experts else []
-    views += [_view_pools(draft_runner)] if draft_runner else []
+    views += [_view_pools(draft_runner)] if draft_runner and draft_runner.pools else []
     if groups[-1].is_recurrent and runner.states is not None:
         views.append([runner.states[:, worker.sizes.num_slots : worker.sizes.num_states].movedim(1, 0)])
     return [[view for view in own if view.numel()] for own in views]  # a pipeline stage may lack a group's layers

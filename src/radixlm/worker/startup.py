@@ -75,7 +75,9 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     minimum: Callable[..., list[int]] = ranks.minimum if ranks else lambda *numbers: list(numbers)
     spec, device = build_model(args, checkpoint, sharding), choose_device(args)
     _check_determinism(args, spec, device)
-    speculation = Speculation(args, checkpoint, spec.pooling or spec.model) if args.speculative_algorithm else None
+    speculation = None
+    if args.speculative_algorithm:
+        speculation = Speculation(args, checkpoint, spec.pooling or spec.model, spec.names, sharding)
     model, dtype = spec.model, choose_dtype(args, checkpoint.config, device)
     kernels = choose_kernels(device, dtype, args, checkpoint.scheme, checkpoint.config.dtype)
     kernels = sharding.connect(kernels) if sharding else kernels
@@ -90,10 +92,11 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
         sizes = replace(sizes, graph_sizes=[])
     loader = WeightLoader(args, spec, speculation, kernels, sizes.num_slots)
     loader.check_room(free_at_start)
+    room_in_states = 0
     if state_bytes := -minimum(-count_state_bytes(model))[0]:  # the most
-        room = _estimate_pools(args, device, loader.num_bytes * num_sharers) // num_sharers
-        sizes = fit_states(args, sizes, state_bytes, *minimum(room))
-    sizes = speculation.resize(sizes, kernels) if speculation else sizes
+        (room,) = minimum(_estimate_pools(args, device, loader.num_bytes * num_sharers) // num_sharers)
+        sizes, room_in_states = fit_states(args, sizes, state_bytes, room), room // state_bytes
+    sizes = speculation.resize(sizes, kernels, room_in_states) if speculation else sizes
     num_states = sizes.num_states + (speculation.num_spare_states if speculation else 0)
     state_bytes *= num_states
     weights = loader.load(checkpoint)

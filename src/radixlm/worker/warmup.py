@@ -63,9 +63,11 @@ def _warm_up_drafts(worker: Worker, verifier: DraftVerifier) -> None:
         request = Request("", array("i", [0]) * length, sampling, Stopping(1), query)
         admissions = [Admission(slot, request, request.prompt) for slot in range(len(num_drafts))]
         spans = [Span(slot, length - 1, 1 + count, 1 + count) for slot, count in enumerate(num_drafts)]
-        drafts = [Draft(i, n, 0, True, length, [0] * n, range(length - 1)) for i, n in enumerate(num_drafts) if n]
-        _run_masked(worker, Plan(admissions, [], spans, [], drafts=drafts))
-        worker.runner.tables.tokens[: len(spans)].zero_()  # kernels that only compile leave garbage
+        drafts = [Draft(i, n, 0, True, length, catch_up=range(length - 1)) for i, n in enumerate(num_drafts) if n]
+        guesses = [draft._replace(guess=[0] * draft.num_tokens) for draft in drafts]
+        for some in (drafts,) if index else (drafts, guesses):
+            _run_masked(worker, Plan(admissions, [], spans, [], drafts=some))
+            worker.runner.tables.tokens[: len(spans)].zero_()  # kernels that only compile leave garbage
 
 
 def _list_draft_steps(limits: DraftLimits, context_length: int, max_catch_up: int) -> Iterator[tuple[list[int], int]]:

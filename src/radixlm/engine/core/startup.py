@@ -24,8 +24,9 @@ from radixlm.grammar.compiler import GrammarCompiler
 from radixlm.kv_cache import KVCache
 from radixlm.models.registry import open_model
 from radixlm.scheduler import Scheduler, SchedulerLimits
-from radixlm.scheduler.drafts import DraftEstimator, DraftPlanner
+from radixlm.scheduler.drafts import DraftPlanner
 from radixlm.speculative.acceptance_rate import DraftModelEstimator, HeadEstimator
+from radixlm.speculative.combined import CombinedEstimator
 from radixlm.speculative.ngram import NgramEstimator
 from radixlm.text.detokenizer import Detokenizer
 from radixlm.types import Command, EngineInfo
@@ -107,14 +108,17 @@ def _create_draft_planner(args: ServerArgs, setup: WorkerSetup, caches: list[KVC
     if (speculation := setup.speculation) is None:
         return None
     adapts, worker = not args.disable_adaptive_speculation, setup.worker
-    estimator: DraftEstimator
-    if speculation.algorithm == "NGRAM":
-        estimator = NgramEstimator(worker.runner.model.embedding.num_outputs[0], archives=caches[0].reuse)
-    elif speculation.algorithm == "STANDALONE":
-        estimator = DraftModelEstimator(speculation.costs, caches, worker.sizes.chunk_tokens, adapts=adapts)
-    else:
-        estimator = HeadEstimator(speculation.costs)
-    return DraftPlanner(estimator, speculation.limits, speculation.costs if adapts else None)
+    costs = speculation.costs
+    estimator: HeadEstimator | None = None
+    if speculation.algorithm == "STANDALONE":
+        estimator = DraftModelEstimator(costs, caches, worker.sizes.chunk_tokens, adapts=adapts)
+    elif speculation.algorithm != "NGRAM":
+        estimator = HeadEstimator(costs)
+    if estimator and not adapts:
+        return DraftPlanner(estimator, speculation.limits, None)
+    ngrams = NgramEstimator(worker.runner.model.embedding.num_outputs[0], archives=caches[0].reuse)
+    combined = CombinedEstimator(estimator, ngrams, costs, speculation.drafter_depth) if estimator else ngrams
+    return DraftPlanner(combined, speculation.limits, costs if adapts else None)
 
 
 def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup) -> EngineInfo:
