@@ -323,6 +323,9 @@ class Status(Struct, frozen=True, tag=True):
     # With speculative decoding, the mean accept length: since the start, and over recent steps.
     accept_lengths: tuple[float, float] | None = None
     shares: tuple[ReplicaStatus, ...] = ()  # each replica's own status, if this is their sum
+    num_host_tokens: int = 0  # that the host tier holds
+    num_host_pool_tokens: int = 0  # that it can hold
+    disk_bytes: tuple[int, int] | None = None  # the disk tier's use and limit; replicas share it
     problem: str = ""  # why it cannot compute, apart from a pause
 
 

@@ -179,7 +179,7 @@ def test_a_request_that_is_refused_or_only_looks_loads_nothing(monkeypatch):
         ]:
             assert (await http.post(path, json=body)).status_code == status, path
         assert [card["id"] for card in (await http.get("/v1/models")).json()["data"]] == ["a", "a:8b"]
-        assert (await http.get("/live")).status_code == 503
+        assert (await http.get("/live?model=a:8b")).json()["model"] == "a:8b"
 
     run(test)
     assert not machine.loads

@@ -9,7 +9,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Hashable
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from radixlm.kv_cache.radix_cache import Allocation, CacheHit, KVCache
 from radixlm.plan import Copies, PageWrite
@@ -65,6 +65,10 @@ class KVConnector:
 
     def poll(self) -> None:
         """Collect the transfers that have finished. Called before every step, and before the core sleeps."""
+
+    def read_usage(self) -> dict[str, Any]:
+        """Its fields of the engine's `Status`."""
+        return {}
 
     def evict_prefix(self, request: Request, namespace: Hashable, tokens: array[int]) -> None:
         """As `KVCache.evict_prefix`."""

@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -134,6 +135,9 @@ class DiskConnector(KVConnector):
                 break  # a slow disk must leave room in the host tier
             del self._unwritten[write]
             self._start_write(write)
+
+    def read_usage(self) -> dict[str, Any]:
+        return {"disk_bytes": (self._io.files.num_bytes, self._io.files.max_bytes)}
 
     def evict_prefix(self, request: Request, namespace: Hashable, tokens: array[int]) -> None:
         if write := self._writes.pop(request.rid, None):

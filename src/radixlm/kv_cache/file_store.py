@@ -41,11 +41,12 @@ class FileStore:
     """Any thread may read. Only one thread of a process may call `write`."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.root, self._max_bytes = folder / SUBFOLDER, max_bytes
+        self.root, self.max_bytes = folder / SUBFOLDER, max_bytes
         self._is_counted = False  # the first write counts the files again, in case a crash has left `usage` too low
+        self.num_bytes = 0  # in the folder, at the start or at this process's last write
         try:
-            with self._lock():
-                pass
+            with self._lock() as usage, suppress(ValueError):
+                self.num_bytes = int(os.pread(usage, 20, 0))
         except OSError as error:
             if not self.root.is_dir() or isinstance(error, PermissionError):
                 raise StartupError(
@@ -129,12 +130,12 @@ class FileStore:
         recorded = os.pread(usage, 20, 0)
         used = int(recorded) if self._is_counted and recorded.isdigit() else None
         spare = shutil.disk_usage(self.root).free - MIN_FREE_BYTES
-        if num_bytes > self._max_bytes:
+        if num_bytes > self.max_bytes:
             raise OSError(0, "one block of tokens exceeds --hicache-storage-size")
-        if used is None or used + num_bytes > self._max_bytes or num_bytes > spare:
+        if used is None or used + num_bytes > self.max_bytes or num_bytes > spare:
             files = self._scan()
             used, self._is_counted = sum(size for _, size, _ in files), True
-            limit = min(self._max_bytes, used + spare)
+            limit = min(self.max_bytes, used + spare)
             while files and used + num_bytes > (1 - EVICTED_SHARE) * limit:
                 _, size, path = files.pop()
                 with suppress(FileNotFoundError):
@@ -142,7 +143,8 @@ class FileStore:
                 used -= size
             if num_bytes > limit:
                 raise OSError(0, f"the disk has less than {MIN_FREE_BYTES / 10**9:g} GB free")
-        os.pwrite(usage, b"%020d" % (used + num_bytes), 0)
+        self.num_bytes = used + num_bytes
+        os.pwrite(usage, b"%020d" % self.num_bytes, 0)
 
     def _scan(self) -> list[tuple[int, int, str]]:
         """The time of last use, size and path of every file, newest first."""

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -75,6 +76,13 @@ class HostConnector(KVConnector):
         self._ticket += bool(self._copies)
         self._copies = []
         return copies
+
+    def read_usage(self) -> dict[str, Any]:
+        pools, page_size = [tier.largest_pool for tier in self.tiers], self.tiers[0].page_size
+        return {
+            "num_host_tokens": sum(pool.num_pages - pool.num_free for pool in pools) * page_size,
+            "num_host_pool_tokens": sum(pool.num_pages for pool in pools) * page_size,
+        }
 
     def evict_prefix(self, request: Request, namespace: Hashable, tokens: array[int]) -> None:
         for host in self.tiers:

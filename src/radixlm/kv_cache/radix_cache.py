@@ -53,6 +53,7 @@ class KVCache:
         self.page_size, self.dp_rank = page_size, dp_rank
         self.pools = [PagePool(group) for group in groups]
         self.paged_pools = [pool for pool in self.pools if not pool.group.is_recurrent]  # which grow with a sequence
+        self.largest_pool = max(self.paged_pools, key=lambda pool: pool.num_pages)  # by which usage is reported
         self.snapshot_pool = self.pools[-1] if groups[-1].is_recurrent else None
         self.reuse = reuse and all(group.num_pages for group in groups)
         self.has_window = any(group.window for group in groups)

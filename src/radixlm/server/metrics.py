@@ -132,6 +132,7 @@ class Metrics:
         if status is None:
             return [("num_replicas", 0, NUM_REPLICAS)]
         num_prompt, num_cached, num_retractions = map(sum, zip((0, 0, 0), *self._recent, strict=True))
+        disk_bytes, max_disk_bytes = status.disk_bytes or (0, 0)
         return [
             ("num_replicas", len(status.shares) or 1, NUM_REPLICAS),
             ("num_running_reqs", status.num_running, "Running requests."),
@@ -140,6 +141,10 @@ class Metrics:
             ("num_used_tokens", status.num_used_tokens, "Tokens of the KV pool that running requests hold."),
             ("max_total_num_tokens", self._num_pool_tokens, "Tokens that the KV pool can hold."),
             ("token_usage", status.num_used_tokens / self._num_pool_tokens, "The share of the KV pool in use."),
+            ("hicache_host_used_tokens", status.num_host_tokens, "Tokens in the host tier."),
+            ("hicache_host_total_tokens", status.num_host_pool_tokens, "Tokens that the host tier can hold."),
+            ("hicache_disk_used_bytes", disk_bytes, "Bytes in the disk tier."),
+            ("hicache_disk_total_bytes", max_disk_bytes, "Bytes that the disk tier may hold."),
             ("gen_throughput", status.tokens_per_second if status.num_running else 0, "Generated tokens per second."),
             ("cache_hit_rate", num_cached / max(num_prompt, 1), "The cached share of recent requests' prompts."),
             ("num_retracted_reqs", num_retractions, "Retractions of recent requests."),

@@ -44,7 +44,7 @@ class EngineStats:
     def status(self, ticket: int, num_compiling: int = 0) -> Status:
         self._scheduler.free_stopped()
         scheduler, page_size = self._scheduler, self._scheduler.caches[0].page_size
-        pools = [max(cache.paged_pools, key=lambda pool: pool.num_pages) for cache in scheduler.caches]
+        pools = [cache.largest_pool for cache in scheduler.caches]
         num_used = sum(pool.num_pages - pool.num_available for pool in pools) * page_size
         num_cached = sum(pool.num_evictable for pool in pools) * page_size
         return Status(
@@ -57,6 +57,7 @@ class EngineStats:
             num_waiting_tokens=scheduler.waiting.num_tokens,
             num_compiling=num_compiling,
             accept_lengths=self._accepts.read() if self._accepts else None,
+            **{name: value for each in scheduler.connectors for name, value in each.read_usage().items()},
         )
 
     def _count_accepted(self) -> int:

@@ -12,8 +12,6 @@ from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
 from radixlm.engine.frontend import Frontend
-from radixlm.errors import EngineError
-from radixlm.server.http_flow import hold_model
 from radixlm.server.metrics import Metrics
 from radixlm.server.serialization import Json
 from radixlm.server.served_models import models_of
@@ -44,15 +42,19 @@ async def page_file(request: Request) -> Response:
 
 @routes.get("/live")
 async def live(request: Request) -> Response:
-    """Of several models it shows the one that ?model= names, or else the last one used, without keeping it loaded."""
-    models = models_of(request)
-    if models.only or "model" in request.query_params:
-        model = await hold_model(request)
-    elif loaded := [model for model in models.all if model.frontend]:
-        model = max(loaded, key=lambda each: each.used_at)
-    else:
-        raise EngineError("no model is loaded; name one as ?model=NAME", 503)
-    return Json(await request.app.state.live_stats[model].read(model.require_frontend()))
+    """Of several models it shows the one that ?model= names, or else the last one used. It loads none."""
+    models, name = models_of(request), request.query_params.get("model")
+    model = models.find(name) if name else max(models.all, key=lambda each: (bool(each.frontend), each.used_at))
+    ready = model.facts and model.facts.ready  # a model that has never been loaded may be able to do anything
+    reading: dict[str, Any] = {
+        "model": model.name,
+        "models": [each.name for each in models.all],
+        "can_chat": not (model.args.skip_tokenizer_init or (ready.pooling if ready else model.args.is_embedding)),
+        "can_see": not ready or "image" in ready.markers,
+    }
+    if models.only or model.frontend:
+        reading |= await request.app.state.live_stats[model].read(model.require_frontend())
+    return Json(reading)
 
 
 def _serve_file(name: str) -> Response:
@@ -79,15 +81,14 @@ class LiveStats:
         found: TreeDescription = await asyncio.wrap_future(frontend.client.ask(DescribeTree))
         status = found.status
         return {
-            "model": frontend.model_name,
             "device": f"{ready.chosen['device']}, {frontend.args.quantization or ready.chosen['dtype']}",
-            "can_chat": ready.pooling is None and frontend.tokenizer is not None,
-            "can_see": "image" in ready.markers,
             "time": time.monotonic(),
             "num_running": status.num_running,
             "num_waiting": status.num_waiting + status.num_compiling,
             "num_generated": found.num_generated,
             "pool": {"used": status.num_used_tokens, "cached": status.num_cached_tokens, "size": ready.num_pool_tokens},
+            "host_tokens": (status.num_host_tokens, status.num_host_pool_tokens),
+            "disk_bytes": status.disk_bytes or (0, 0),
             "totals": metrics.read_totals(),
             "tree": {"branches": found.branches, "num_nodes": found.num_nodes},
         }

@@ -1,20 +1,47 @@
-// The conversation. It lives in this tab alone, and is sent whole with each turn.
+// The chat: its form, and the turns in its log.
 
 import { byId, count, html } from "./dom.js";
+import { loadHistory, saveHistory, toMessages } from "./history.js";
 import { stream } from "./server.js";
 import { TokenWriter } from "./tokens.js";
 
 const NUM_ALTERNATIVES = 5;
+const WELCOME = byId("welcome").textContent;
+const NO_PICTURES = "This model takes no pictures";
 
-let model;
-let messages = [];
+let served = {}; // the last reading of the model
+let history = loadHistory();
 let replying = null; // an AbortController
+let isServerAtFault = false; // for the error that is shown
 
 export function configureChat(reading) {
-  model = reading.model;
+  served = reading;
   byId("controls").disabled = !reading.can_chat;
   byId("attach").hidden = !reading.can_see;
-  if (!reading.can_chat) byId("welcome").textContent = "This server does not generate text, so there is no chat.";
+  byId("welcome").textContent = reading.can_chat ? WELCOME : "This model does not generate text, so there is no chat.";
+  showNotice();
+}
+
+// For when the server is back: an error that came from losing it no longer holds.
+export function clearServerError() {
+  if (isServerAtFault) showError("");
+}
+
+function showError(message, isServers = false) {
+  byId("error").textContent = message;
+  isServerAtFault = isServers;
+}
+
+function showNotice() {
+  byId("unseen").hidden = !served.can_chat || served.can_see || !history.some(({ urls }) => urls.length);
+}
+
+function showExchange({ text, urls, reasoning, content, note }) {
+  const question = html("div", { class: "turn user" }, ...urls.map((src) => html("img", { src, alt: "Your image" })), text);
+  const parts = [html("div", { class: "reasoning" }, reasoning), html("div", { class: "content" }, content), html("small", {}, note)];
+  const answer = html("div", { class: "turn assistant" }, ...parts);
+  following(() => byId("log").append(question, answer), true);
+  return [question, answer, ...parts];
 }
 
 async function send() {
@@ -22,61 +49,58 @@ async function send() {
   const thumbnails = [...byId("attached").children];
   const urls = thumbnails.map((button) => button.firstChild.src);
   if (!text && !urls.length) return;
-  const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  const asked = { role: "user", content: urls.length ? parts : text };
-  const question = html("div", { class: "turn user" }, ...urls.map((src) => html("img", { src, alt: "Your image" })), text);
-  const [reasoning, content, note] = [html("div", { class: "reasoning" }), html("div", { class: "content" }), html("small", {}, "…")];
-  const answer = html("div", { class: "turn assistant" }, reasoning, content, note);
+  if (urls.length && !served.can_see) return showError(`${NO_PICTURES}. Click each one to remove it.`);
+  const [question, answer, reasoning, content, note] = showExchange({ text, urls, reasoning: "", content: "", note: "…" });
 
-  const history = messages;
-  byId("message").value = byId("error").textContent = "";
+  const exchanges = history;
+  byId("message").value = "";
   byId("attached").replaceChildren();
-  following(() => byId("log").append(question, answer), true);
+  showError("");
   setReplying(new AbortController());
   try {
-    const body = request([...history, asked]);
-    content.classList.toggle("structured", "response_format" in body);
+    const body = writeBody(toMessages(exchanges, { text, urls }));
+    content.classList.toggle("structured", byId("schema").value.trim() !== "");
     note.textContent = await read(stream("v1/chat/completions", body, replying.signal), reasoning, content);
   } catch (error) {
-    note.textContent = "Stopped";
-    if (error.name !== "AbortError") {
-      byId("error").textContent = error.message;
-      if (!content.textContent) {
-        // Nothing came of it, so the turn goes back to where it can be changed.
-        question.remove();
-        answer.remove();
-        byId("message").value ||= text;
-        byId("attached").append(...thumbnails);
-        return;
-      }
+    const isStopped = error.name === "AbortError";
+    note.textContent = isStopped ? "Stopped" : `Cut off: ${error.message}`;
+    if (!content.textContent && !reasoning.textContent && exchanges === history) {
+      // Nothing came of it, so the turn goes back to where it can be changed.
+      if (!isStopped) showError(error.message, error.isServers);
+      question.remove();
+      answer.remove();
+      byId("message").value ||= text;
+      byId("attached").append(...thumbnails);
+      return;
     }
   } finally {
     setReplying(null);
   }
-  history.push(asked, { role: "assistant", content: content.textContent });
+  if (!content.textContent.trim()) note.append(" · no answer, so later turns leave this one out");
+  exchanges.push({ text, urls, reasoning: reasoning.textContent, content: content.textContent, note: note.textContent });
+  if (!saveHistory(history)) note.append(" · too large for the browser to keep after a reload");
 }
 
-function request(turns) {
+function writeBody(turns) {
   const [system, schema] = [byId("system").value.trim(), byId("schema").value.trim()];
   const number = (id) => (byId(id).value === "" ? undefined : Number(byId(id).value));
-  return {
-    model,
+  const body = JSON.stringify({
+    model: served.model,
     messages: system ? [{ role: "system", content: system }, ...turns] : turns,
     temperature: number("temperature"),
     max_tokens: number("max-tokens"),
     stream: true,
     stream_options: { include_usage: true },
     ...(byId("probabilities").checked && { logprobs: true, top_logprobs: NUM_ALTERNATIVES }),
-    ...(schema && { response_format: { type: "json_schema", json_schema: { name: "reply", schema: parseSchema(schema) } } }),
-  };
-}
-
-function parseSchema(text) {
+  });
+  if (!schema) return body;
   try {
-    return JSON.parse(text);
+    JSON.parse(schema);
   } catch (error) {
     throw new Error(`The schema is not JSON: ${error.message}`);
   }
+  // The schema goes as it was typed: JavaScript would round its large numbers, and reorder keys that are digits.
+  return `${body.slice(0, -1)},"response_format":{"type":"json_schema","json_schema":{"name":"reply","schema":${schema}}}}`;
 }
 
 // Returns the line that goes under the reply.
@@ -113,6 +137,7 @@ function setReplying(controller) {
 }
 
 function attach(files) {
+  if (files.length && !served.can_see) return showError(`${NO_PICTURES}, so the pasted one was left out.`);
   for (const file of files) {
     const [reader, image] = [new FileReader(), html("img", { alt: file.name })];
     const button = html("button", { type: "button", title: "Remove" }, image);
@@ -130,12 +155,14 @@ byId("ask").addEventListener("submit", (event) => {
   if (replying) replying.abort();
   else send();
 });
+// The second click of a double click would find Stop where Send was.
+byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 byId("message").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!replying) send();
 });
-byId("message").addEventListener("paste", (event) => byId("attach").hidden || attach(event.clipboardData.files));
+byId("message").addEventListener("paste", (event) => attach(event.clipboardData.files));
 byId("attach").addEventListener("click", () => byId("files").click());
 byId("files").addEventListener("change", ({ target }) => {
   attach(target.files);
@@ -147,7 +174,10 @@ byId("show-settings").addEventListener("click", ({ target }) => {
 });
 byId("clear").addEventListener("click", () => {
   replying?.abort();
-  messages = [];
-  byId("error").textContent = "";
+  saveHistory((history = []));
+  showError("");
+  showNotice();
   byId("log").replaceChildren(byId("welcome"));
 });
+
+history.forEach(showExchange);

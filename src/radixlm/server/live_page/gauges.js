@@ -7,7 +7,15 @@ const RECENT_SECONDS = 10; // that latency is averaged over
 const HIT_SECONDS = 60;
 
 let readings = [];
-const trends = {};
+let trends = {};
+
+export function clearGauges() {
+  [readings, trends] = [[], {}];
+  for (const gauge of document.querySelectorAll(".gauge")) {
+    show(gauge.id, NaN, "");
+    gauge.querySelector("svg").replaceChildren();
+  }
+}
 
 export function showGauges(now) {
   const last = readings.at(-1);

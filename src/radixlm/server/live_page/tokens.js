@@ -1,4 +1,5 @@
 // Writes a reply's text, shading each token by how unlikely it was. Pointing at one shows the alternatives.
+// So does the keyboard's focus: a reply is one stop for Tab, and the arrow keys move among its tokens.
 
 import { byId, html } from "./dom.js";
 
@@ -14,7 +15,7 @@ export class TokenWriter {
       const next = this.#pending.findIndex(({ token }) => token && text.startsWith(token));
       const taken = this.#pending.splice(0, next < 0 ? Infinity : next + 1);
       const entry = next < 0 ? taken.reduce((a, b) => (b.logprob < a.logprob ? b : a)) : taken.at(-1);
-      const span = html("span", { class: "token" }, next < 0 ? text : entry.token);
+      const span = html("span", { class: "token", tabindex: parent.firstElementChild ? -1 : 0, "aria-describedby": "alternatives" }, next < 0 ? text : entry.token);
       span.style.setProperty("--doubt", 1 - Math.exp(entry.logprob));
       entries.set(span, entry);
       parent.append(span);
@@ -32,7 +33,7 @@ function row({ token, logprob }, isChosen) {
   return line;
 }
 
-document.addEventListener("pointerover", ({ target }) => {
+function showAlternatives(target) {
   const [entry, tip] = [entries.get(target), byId("alternatives")];
   tip.hidden = !entry;
   if (!entry) return;
@@ -42,4 +43,11 @@ document.addEventListener("pointerover", ({ target }) => {
   const { left, top, bottom } = target.getBoundingClientRect();
   tip.style.left = `${Math.min(left, innerWidth - tip.offsetWidth - 8)}px`;
   tip.style.top = `${bottom + tip.offsetHeight + 12 < innerHeight ? bottom + 6 : top - tip.offsetHeight - 6}px`;
+}
+
+document.addEventListener("pointerover", ({ target }) => showAlternatives(target));
+document.addEventListener("focusin", ({ target }) => showAlternatives(target));
+document.addEventListener("keydown", ({ key, target }) => {
+  if (key === "Escape") showAlternatives(null);
+  if (entries.has(target)) ({ ArrowLeft: target.previousElementSibling, ArrowRight: target.nextElementSibling })[key]?.focus();
 });

@@ -13,6 +13,19 @@ export function showTree(tree) {
   if (isNew) draw();
 }
 
+// The tiers below the tree's own pool, where there are any.
+export function showTiers({ host_tokens: host = [0, 0], disk_bytes: disk = [0, 0] }) {
+  const gigabytes = (bytes) => (bytes / 1e9).toLocaleString("en", { maximumSignificantDigits: 3 });
+  showTier("host", host, `${host[0].toLocaleString("en")} of ${count(host[1], "token")}`);
+  showTier("disk", disk, `${gigabytes(disk[0])} of ${gigabytes(disk[1])} GB`);
+}
+
+function showTier(id, [used, size], text) {
+  byId(id).hidden = !size;
+  byId(id).querySelector("meter").value = size && used / size;
+  byId(id).querySelector("small").textContent = text;
+}
+
 new ResizeObserver(draw).observe(byId("frame"));
 
 function draw() {
