@@ -9,11 +9,13 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from itertools import combinations, count
 from pathlib import Path
 from tempfile import mkdtemp
 
+import hearing
+import peft
 import pytest
 import seeing
 import torch
@@ -321,3 +323,41 @@ def test_features_compose(features, find_model, monkeypatch, tmp_path):
         assert [each["meta_info"]["output_token_logprobs"] for each in expected] != [
             each["meta_info"]["output_token_logprobs"] for each in without
         ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", ["NGRAM", "lora", "quantization", "host_tier", "deterministic", "memory_release"])
+def test_speech_composes(feature, tmp_path, monkeypatch):
+    """A speech model takes other calls than the rest. An adapter is held against the weights that it is merged into."""
+    monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
+    model, files = hearing.make_whisper(tmp_path), [hearing.record(hearing.tones(seed, 6)) for seed in range(3)]
+    shared = {"model_path": tmp_path, "device": "cpu", "max_total_tokens": 64, "page_size": 2}
+    shared |= {"quantization": "int8"} if feature == "quantization" else {}
+    settings = {
+        "NGRAM": {"speculative_algorithm": "NGRAM", "disable_adaptive_speculation": True},
+        "lora": {"lora_paths": {"a": tmp_path / "a"}},
+        "host_tier": {"enable_hierarchical_cache": True, "hicache_ratio": 8},
+        "deterministic": {"enable_deterministic_inference": True},
+    }.get(feature, {})
+    if feature == "lora":
+        config = peft.LoraConfig(target_modules=r".*decoder.*(q_proj|out_proj|fc1)", init_lora_weights=False)
+        (model := peft.get_peft_model(model, config)).save_pretrained(tmp_path / "a")
+
+    def hear(engine, file, **fields):
+        segments = engine.transcribe(file, temperature=0.5, **fields)["segments"]
+        return [(each["start"], each["end"], each["tokens"]) for each in segments]
+
+    with Engine(**shared, **settings) as engine, ThreadPoolExecutor() as threads:
+        ask = partial(hear, engine, lora_path="a" if feature == "lora" else None)
+        found = list(threads.map(ask, files))
+        if feature == "memory_release":
+            engine.release_memory_occupation()
+            engine.resume_memory_occupation()
+        assert list(threads.map(ask, files)) == found and all(found)
+        if feature == "NGRAM":
+            assert engine.get_server_info()["internal_states"][0]["avg_spec_accept_length"] > 1.05
+        if feature == "lora":
+            assert hear(engine, files[0]) != found[0]
+            model.merge_and_unload().save_pretrained(tmp_path)
+    with Engine(**shared, max_running_requests=1, disable_radix_cache=True) as engine:
+        assert [hear(engine, file) for file in files] == found

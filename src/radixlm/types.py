@@ -16,6 +16,15 @@ from msgspec import Meta, Struct
 from radixlm.admin_tasks import DEFAULT_VERSION, Task
 
 
+class TranscriptRules(Struct, frozen=True):
+    """Which tokens a speech model may write next, as `sampling/timestamps.py` applies them."""
+
+    suppressed_first: tuple[int, ...]  # as the first token of the output
+    eos_token_id: int  # the tokens below it are text
+    first_timestamp_id: int | None  # the tokens from it on are times; None for a transcript without them
+    max_first_timestamp: int  # counted from that token
+
+
 class Sampling(Struct, frozen=True):
     """How to choose each token."""
 
@@ -30,6 +39,7 @@ class Sampling(Struct, frozen=True):
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias), ids distinct
     bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the output may not complete
     processors: tuple[tuple[str, bytes], ...] = ()  # registered logit processors: the name, and its arguments as JSON
+    transcript: TranscriptRules | None = None
 
 
 class Stopping(Struct, frozen=True):
@@ -74,7 +84,7 @@ class ReasoningLimit(Struct, frozen=True):
     ends: tuple[str, ...]  # the markers with which the model ends a block by itself
 
 
-MediaKind = Literal["image", "video"]
+MediaKind = Literal["image", "video", "audio"]
 MediaLayout = list[str | int]  # how a file appears in a prompt: as text, and runs of so many features
 
 
@@ -83,7 +93,7 @@ class Media(Struct, frozen=True):
 
     digest: bytes  # the SHA-256 of the file and its options
     kind: MediaKind
-    data: bytes
+    data: bytes  # for audio, one window's samples
     is_low_detail: bool = False  # OpenAI's `detail: "low"`
     is_alone: bool = False  # it is its prompt's only picture; set only for models that then preprocess it differently
     num_frames: int | None = None
@@ -381,6 +391,17 @@ class Pooling(Struct, frozen=True):
     pad_token_id: int | None = None  # a decoder's head reads the last token that is not this one
 
 
+class Speech(Struct, frozen=True):
+    """A model that transcribes. Each of its requests has one window of audio, placed as an empty run."""
+
+    window_samples: int
+    samples_per_timestamp: int
+    is_multilingual: bool
+    suppressed: tuple[int, ...]  # tokens that it must not write, such as those of sound effects
+    suppressed_first: tuple[int, ...]
+    max_first_timestamp: int
+
+
 class EngineInfo(Struct, frozen=True, tag=True):
     """The model's properties and the sizes that start-up chose. The core sends it once, when it is ready."""
 
@@ -400,6 +421,7 @@ class EngineInfo(Struct, frozen=True, tag=True):
     needs_token_ids: bool = False  # besides their embeddings, so that it cannot take `input_embeds`
     has_snapshots: bool = False  # it has recurrent layers, whose prefixes are reused only up to a snapshot
     num_routed_values: int = 0  # under --enable-return-routed-experts: the layers times the experts that each picks
+    speech: Speech | None = None
 
     @property
     def max_prompt_length(self) -> int:

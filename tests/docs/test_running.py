@@ -26,6 +26,7 @@ import torch
 import trustme
 from adapting import make_adapter
 from drafting import make_pair
+from hearing import SENTENCE
 from manual import PAGES, ROOT
 from safetensors.torch import load_file, save_file
 from seeing import as_file, as_uri, noise
@@ -47,6 +48,7 @@ AS_NAMED = (
     "HuggingFaceTB/SmolVLM-256M-Instruct",
     "sentence-transformers/all-MiniLM-L6-v2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "openai/whisper-base",
 )
 SMALL = ("--max-total-tokens", "4096", "--random-seed", "0", "--preferred-sampling-params", '{"max_new_tokens": 32}')
 # Added to a client's flags, which they override.
@@ -113,6 +115,7 @@ def files(tmp_path_factory):
     shutil.copy(target / "model.safetensors", folder / "update.safetensors")
     make_adapter(target, folder / "sql-adapter")
     make_adapter(target, folder / "org/poem-adapter", seed=1)
+    shutil.copy(SENTENCE, folder / "recording.ogg")
     authority = trustme.CA()
     leaf = authority.issue_cert("127.0.0.1")
     authority.cert_pem.write_to_path(folder / "ca.pem")

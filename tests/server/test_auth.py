@@ -41,6 +41,7 @@ OPEN_TO_ALL = PUBLIC | set(
     /v1/embeddings /v1/classify /v1/rerank /rerank /v2/rerank /v1/score /v1/messages /v1/messages/count_tokens
     /v1/responses /v1/responses/input_tokens /v1/responses/x /v1/responses/x/cancel
     /v1/files /v1/files/x /v1/files/x/content /v1/batches /v1/batches/x /v1/batches/x/cancel
+    /v1/audio/transcriptions /v1/audio/translations
     /api/chat /api/generate /api/embed /api/embeddings /api/tags /api/show /api/ps /api/version
     """.split()  # noqa: SIM905
 )

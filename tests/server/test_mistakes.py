@@ -46,7 +46,7 @@ def test_a_server_that_anyone_can_use_says_so(host, keys, warning, monkeypatch):
     """Nothing listens here."""
     warnings = []
     monkeypatch.setattr(service.logger, "warning", lambda text, *values: warnings.append(text % values))
-    frontend = SimpleNamespace(tokenizer=None, ready=SimpleNamespace(pooling=None))
+    frontend = SimpleNamespace(tokenizer=None, ready=SimpleNamespace(pooling=None, speech=None))
     unstarted = SimpleNamespace(_args=ServerArgs(model_path="m", **keys), config=SimpleNamespace(is_ssl=False))
     unstarted._models = ServedModels(unstarted._args)
     service.Service._announce(unstarted, frontend, host, 1)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from radixlm import admin_tasks
@@ -22,6 +23,7 @@ from radixlm.engine.frontend.outputs import GenerateOutputs, Result
 from radixlm.engine.frontend.pooling import EncodeInput, PairsInput, PoolingCall
 from radixlm.engine.frontend.scoring import ScoreInput, Scoring
 from radixlm.engine.frontend.sessions import OpenSessionInput
+from radixlm.engine.frontend.transcription import TranscriptionOptions, advance, decode_audio
 from radixlm.engine.frontend.validation import parse
 from radixlm.engine.replicas import open_transport
 from radixlm.errors import RequestError
@@ -135,6 +137,21 @@ class Engine:
         """`encode` for an event loop."""
         pooled = await asyncio.to_thread(self._pool, prompt, fields)
         return pooled.whole(await self._run_async(pooled.group))
+
+    def transcribe(self, audio: Location | bytes, *, timestamps: bool = True, **fields: Any) -> Result:
+        """Speech to text, from a file or its bytes. `fields` are `language`, `prompt`, `temperature` and `task`.
+
+        Returns `{text, language, duration, segments}`, as OpenAI's `verbose_json` has them.
+        """
+        transcription = self._frontend.prepare_transcription(parse(fields, TranscriptionOptions), timestamps)
+        try:
+            data = audio if isinstance(audio, bytes) else Path(audio).expanduser().read_bytes()
+        except (OSError, TypeError) as error:
+            raise RequestError("audio", f"expected a file's path or its bytes ({error})") from None
+        steps, output = transcription.steps(decode_audio(data)), None
+        while group := advance(steps, output):
+            ((_, output),) = self._run(group)
+        return transcription.describe()
 
     def rerank(self, prompt: Sequence[Sequence[str]]) -> list[Result]:
         """Score `[query, document]` pairs with a reranker. Each result, in order, has its score in `embedding`."""

@@ -16,6 +16,7 @@ class Embeddings(NamedTuple):
     rows: Tensor  # int64
     values: Tensor  # [row, hidden]
     between: Callable[[int, Tensor], None] | None = None  # gets each block's index and input, and may change that
+    cross_attend: Callable[[int, Tensor], Tensor] | None = None  # a block's attention to the encoder, for its queries
 
 
 @dataclass(frozen=True)

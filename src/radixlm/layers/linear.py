@@ -24,7 +24,8 @@ class Linear(Weighted):
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         sized = list(zip(parts, self.num_outputs, strict=True))
         weights = prepare_parts(kernels, [read_matrix(source, part, size, self.num_inputs) for part, size in sized])
-        bias = torch.cat([read_part(source, part, "bias", (size,)) for part, size in sized]) if self.bias else None
+        biases = [read_part(source, part, "bias", (size,)) for part, size in sized if self.bias]
+        bias = torch.cat([each.to(biases[0].device) for each in biases]) if biases else None
         self.matrix = replace(kernels.pack(weights, bias, self.gate), activation=self.activation)
 
     def count_weights(self) -> int:

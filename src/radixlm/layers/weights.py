@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
+import torch
 from torch import Tensor
 
 from radixlm.kernels import Kernels
@@ -39,6 +40,7 @@ class View:
     rows: Sequence[int] | None = None  # the outputs to take, in order
     num_rows: int | None = None  # that the module has, if not as many as are taken
     transposed: bool = False  # its weight is [inputs, outputs]
+    has_bias: bool = True  # False if it is fused with modules that have one, and it has none
 
     def format(self, *indices: int) -> Self:
         return replace(self, module=self.module.format(*indices))
@@ -65,6 +67,8 @@ def read_part(source: WeightSource, part: Part, member: str, shape: tuple[int, .
     """Read a module's "weight" or "bias". The first dimension of `shape` is the outputs."""
     if isinstance(part, str):
         return source.read(f"{part}.{member}", shape)
+    if member == "bias" and not part.has_bias:
+        return torch.zeros(shape)
     stored, name = (part.num_rows or shape[0], *shape[1:]), f"{part.module}.{member}"
     tensor = source.read(name, stored[::-1]).t() if part.transposed else source.read(name, stored)
     return _select(tensor, part.rows)

@@ -1,4 +1,4 @@
-"""Picture and video files: reading them, decoding them, and expanding their placeholders in a prompt. No PyTorch."""
+"""Pictures, video and audio: reading files, decoding them, and expanding a prompt's placeholders. No PyTorch."""
 
 
 class MediaError(ValueError):

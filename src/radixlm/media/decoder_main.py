@@ -22,7 +22,11 @@ def _decode(job: DecodeJob, data: bytes) -> tuple[DecodeReply, list[Image.Image]
         image = images.to_rgb(images.open_header(data))
         image.thumbnail((images.MAX_SIDE, images.MAX_SIDE))
         return DecodeReply(image.size, 1), [image]
-    from radixlm.media.video_frames import sample_frames  # PyAV is optional, and slow to import
+    if job.kind == "audio":
+        from radixlm.media.audio_samples import read_samples  # PyAV is optional, and slow to import
+
+        return DecodeReply(samples=bytes(read_samples(data))), []
+    from radixlm.media.video_frames import sample_frames
 
     frames, times, duration = sample_frames(data, convert(job.sampling, FrameSampling))
     return DecodeReply(frames[0].size, len(frames), tuple(times), duration), frames

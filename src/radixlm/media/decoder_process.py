@@ -33,11 +33,12 @@ STRIP_ROWS = 128
 DAMAGED = {
     "picture": "the picture is damaged",
     "video": "the video is damaged, or is not MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, Ogg or GIF",
+    "recording": "the recording is damaged, or is not WAV, MP3, M4A, AAC, Ogg, WebM, FLAC, AMR, 3GP, CAF, AIFF or MP4",
 }
 
 
 class DecodeJob(Struct, frozen=True):
-    kind: Literal["header", "picture", "video"]  # the first only finds a picture's size
+    kind: Literal["header", "picture", "video", "audio"]  # the first only finds a picture's size
     sampling: Any = None  # a video's `FrameSampling`
 
 
@@ -46,6 +47,7 @@ class DecodeReply(Struct, frozen=True):
     num_frames: int = 0
     times: tuple[float, ...] = ()  # of a video's frames, in seconds
     duration: float = 0.0
+    samples: bytes = b""  # of a recording
     error: str | None = None
 
 
@@ -56,7 +58,7 @@ class DecodeLimits(NamedTuple):
 
 def run(job: DecodeJob, data: bytes, limits: DecodeLimits) -> tuple[DecodeReply, list[Image.Image]]:
     """Blocks until the file is decoded, or the current `CancelScope` closes."""
-    scope, subject = CancelScope.current(), "video" if job.kind == "video" else "picture"
+    scope, subject = CancelScope.current(), {"video": "video", "audio": "recording"}.get(job.kind, "picture")
     scope.check()
     child = _take_child()
     try:

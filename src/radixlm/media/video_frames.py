@@ -1,25 +1,18 @@
 """Chooses a video's frames and decodes them with PyAV. It runs only in a decoder process."""
 
-import io
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from typing import Any
 
 import av
-from av.container import InputContainer
 from PIL import Image
 
 from radixlm.media import MediaError
+from radixlm.media.containers import open_container
 from radixlm.media.images import MAX_PIXELS, check_size
 from radixlm.media.video import FrameSampling, VideoClip
 
-# Other formats, such as playlists, name further files and URLs, which FFmpeg would open.
-OPTIONS = {
-    "format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,ogg,gif,png_pipe",
-    "protocol_whitelist": "none",
-    "max_pixels": str(MAX_PIXELS),
-}
+FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,ogg,gif,png_pipe"
 MAX_FRAME_PIXELS = 1920 * 1088  # no vision encoder uses more of a frame
 MAX_CLIP_PIXELS = 1 << 26
 MAX_DAYS = 30  # a longer duration comes from damaged timestamps, and could overflow the position ids
@@ -36,7 +29,7 @@ def _choose_indices(num_frames: int, duration: float, sampling: FrameSampling) -
 
 
 def sample_frames(data: bytes, sampling: FrameSampling) -> VideoClip:
-    with _open(data) as container:  # headers often lack the number of frames, or have it wrong
+    with open_container(data, FORMATS) as container:  # headers often lack the number of frames, or have it wrong
         stream = container.streams.video[0]
         check_size(stream.codec_context.width, stream.codec_context.height)
         stamps = [packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard]
@@ -67,11 +60,11 @@ def sample_frames(data: bytes, sampling: FrameSampling) -> VideoClip:
 
 def _pick(data: bytes, indices: list[int], stamps: list[int]) -> Iterator[av.VideoFrame]:
     """The frames at `indices`. It seeks if it is given every frame's timestamp. Past the end, it repeats the last."""
-    with _open(data) as container:
+    with open_container(data, FORMATS) as container:
         stream = container.streams.video[0]
         stream.codec_context.thread_type = "AUTO"
         stream.codec_context.thread_count = MAX_THREADS
-        stream.codec_context.options = {"max_pixels": OPTIONS["max_pixels"]}
+        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         frames = container.decode(stream)
         frame, at = next(frames), 0
         for index in indices:
@@ -82,10 +75,3 @@ def _pick(data: bytes, indices: list[int], stamps: list[int]) -> Iterator[av.Vid
                 frame = following
                 at = bisect_left(stamps, frame.pts) if stamps and frame.pts is not None else at + 1
             yield frame
-
-
-def _open(data: bytes) -> InputContainer:
-    # Tags need not be UTF-8. PyAV 19 allows that by itself, and no longer has the option.
-    leniency: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    container: InputContainer = av.open(io.BytesIO(data), "r", options=OPTIONS, **leniency)
-    return container

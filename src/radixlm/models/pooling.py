@@ -17,6 +17,7 @@ from radixlm.models import bert
 from radixlm.models.family import Family, find_two_way_option
 from radixlm.models.registry import find_family, list_families
 from radixlm.models.sentence_transformers import EmbeddingPipeline, Mode, apply_files, name_activation
+from radixlm.models.vision.tower import VisionDecoder
 from radixlm.types import Pooling
 
 # Any decoder may come without a head, or with transformers' classification head. Reward heads differ by publisher.
@@ -48,6 +49,8 @@ def build_pooling(args: ServerArgs, checkpoint: Checkpoint) -> PoolingModel | No
     if (family := _find_body(architecture, config, args)) is None:
         return None
     body = replace(family.build(config), head=None)
+    if isinstance(body, VisionDecoder) and body.tower.speech:
+        raise StartupError("a speech model gives no embeddings; remove --is-embedding")
     is_encoder = isinstance(body, BertEncoder)
     is_two_way = is_encoder or find_two_way_option(c) is not None
     if is_encoder and config.dtype != torch.bfloat16:

@@ -1,4 +1,4 @@
-"""Penalties, logit bias, `min_new_tokens` and `bad_words`, applied to logits in place.
+"""Penalties, logit bias, `min_new_tokens`, `bad_words` and a transcript's rules, applied to logits in place.
 
 What a sequence has generated is read from the device's token table, so all are exact while steps overlap.
 """
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from radixlm.kernels.operands import Tables
 from radixlm.kernels.transfer import upload
+from radixlm.sampling.timestamps import restrict
 from radixlm.types import Request
 
 LIMIT = 1e30  # logits stay finite, even after division by the smallest temperature
@@ -25,6 +26,7 @@ class Adjustment:
     def __init__(self, request: Request) -> None:
         sampling, stopping = request.sampling, request.stopping
         self.penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+        self.transcript = sampling.transcript
         self.penalizes = self.penalties != (1, 0, 0)
         self.biased_ids = np.array([token_id for token_id, _ in sampling.logit_bias], np.int64)
         self.biases = np.array([bias for _, bias in sampling.logit_bias], np.float32)
@@ -42,7 +44,7 @@ class Adjustment:
     def is_needed(request: Request) -> bool:
         s = request.sampling
         penalizes = s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
-        return bool(penalizes or s.logit_bias or s.bad_words or request.stopping.min_new_tokens)
+        return bool(penalizes or s.logit_bias or s.bad_words or s.transcript or request.stopping.min_new_tokens)
 
 
 def adjust(logits: Tensor, slots: Tensor, lengths: Tensor, adjustments: Sequence[Adjustment], tables: Tables) -> None:
@@ -83,3 +85,7 @@ def adjust(logits: Tensor, slots: Tensor, lengths: Tensor, adjustments: Sequence
         num_differing = torch.zeros_like(ids).index_add_(0, words, differs.long())
         ceilings = torch.where(num_differing > 0, LIMIT, -2 * LIMIT).to(logits.dtype)
         logits.view(-1).scatter_reduce_(0, rows * logits.shape[1] + ids, ceilings, "amin")  # words may end alike
+    for rules in {a.transcript for a in adjustments if a.transcript}:  # a model has two: with timestamps and without
+        rows = upload(np.array([row for row, a in enumerate(adjustments) if a.transcript == rules]), device)
+        restrict(restricted := logits[rows], slots[rows], lengths[rows], rules, tables, -2 * LIMIT)
+        logits[rows] = restricted

@@ -30,7 +30,7 @@ from radixlm.server.auth.middleware import ROUTER_PATHS, AccessControl
 from radixlm.server.error_replies import error_body_for
 from radixlm.server.failure_pacing import FailurePacing
 from radixlm.server.http_flow import hold_model
-from radixlm.server.openai import responses
+from radixlm.server.openai import responses, transcriptions
 from radixlm.server.serialization import Json, describe
 from radixlm.server.served_models import ServedModels
 
@@ -43,6 +43,7 @@ ROUTERS = (
     responses.routes,
     anthropic.routes,
     ollama.routes,
+    transcriptions.routes,
     status.routes,
     tokenization.routes,
     parsing.routes,

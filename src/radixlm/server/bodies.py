@@ -53,8 +53,8 @@ class Body:
         self._total, self._memory = _Share(_total_budget), _Share(_memory_budget)
         self._lock = threading.RLock()
 
-    async def receive(self, request: Request) -> None:
-        async with aclosing(stream_body(request, MAX_BODY_BYTES)) as chunks:
+    async def receive(self, request: Request, limit: int | None = None) -> None:
+        async with aclosing(stream_body(request, limit or MAX_BODY_BYTES)) as chunks:
             async for chunk in chunks:
                 self.size += len(chunk)
                 self._total.resize(self.size)

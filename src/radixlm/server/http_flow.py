@@ -142,14 +142,14 @@ async def handle_body(request: Request, body_type: type[Struct], handler: Handle
 
 
 @asynccontextmanager
-async def receiving(request: Request) -> AsyncIterator[tuple[Body, CancelScope]]:
+async def receiving(request: Request, limit: int | None = None) -> AsyncIterator[tuple[Body, CancelScope]]:
     """Gives the whole body, and the request's scope. Within the block, a disconnect closes the scope."""
     with closing(Body()) as body:
         models_of(request).check_open()
-        await body.receive(request)
+        await body.receive(request, limit)
         request.state.scope = scope = begin_scope()
         scope.on_close(body.close)
-        watcher = asyncio.create_task(_close_on_disconnect(request.receive, scope))
+        watcher = asyncio.create_task(close_on_disconnect(request.receive, scope))
         try:
             yield body, scope
         finally:
@@ -251,7 +251,7 @@ class ModelResponse(Response):
         group = self._writer.group
         check_bootstrap_peers(scope, group.requests)
         with closing(self._frontend.client.submit(group.id, group.requests, MAX_UNREAD)) as job:
-            watcher = asyncio.create_task(_close_on_disconnect(receive, job))
+            watcher = asyncio.create_task(close_on_disconnect(receive, job))
             try:
                 if group.requests[0].stream_interval:
                     await self._stream(job, scope, send)
@@ -358,7 +358,7 @@ def _is_large(outputs: list[IndexedOutput]) -> bool:
     return count > MAX_RENDERED_ON_LOOP
 
 
-async def _close_on_disconnect(receive: Receive, work: Job | CancelScope) -> None:
+async def close_on_disconnect(receive: Receive, work: Job | CancelScope) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     work.close()

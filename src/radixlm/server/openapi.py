@@ -17,6 +17,7 @@ from radixlm.server.chat import FunctionTool
 from radixlm.server.generation import SAMPLING_NAMES
 from radixlm.server.http_flow import BODY_TYPES
 from radixlm.server.openai.chat_completions import ChatCompletionBody
+from radixlm.server.openai.transcriptions import TranscriptionBody, transcribe
 from radixlm.server.pooling import Passage
 from radixlm.server.serialization import Json
 from radixlm.version import __version__
@@ -33,11 +34,8 @@ BULK_TYPES = {
     "input": str | list[str | Count | list[Count] | Passage],
 }
 QUERIES: dict[Any, type[Struct]] = {batches.list_files: batches.FileListQuery, batches.list_batches: batches.ListQuery}
-UPLOAD = {
-    "type": "object",
-    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}},
-    "required": ["file", "purpose"],
-}
+FILE_PART = {"type": "object", "properties": {"file": {"type": "string", "format": "binary"}}, "required": ["file"]}
+PURPOSE_PART = {"type": "object", "properties": {"purpose": {"enum": ["batch"]}}, "required": ["purpose"]}
 
 
 class ErrorBody(Struct):
@@ -55,10 +53,14 @@ async def openapi(request: Request) -> Response:
 
 def describe_routes(routers: Iterable[APIRouter]) -> dict[str, Any]:
     bodies = {endpoint: _as_sent(*kinds) for endpoint, kinds in BODY_TYPES.items()}
-    kinds = [ErrorBody, *bodies.values(), *QUERIES.values()]
+    kinds = [ErrorBody, TranscriptionBody, *bodies.values(), *QUERIES.values()]
     found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     references = dict(zip(kinds, found, strict=True))
     failure = {"description": "An error", "content": {"application/json": {"schema": references[ErrorBody]}}}
+    forms: dict[Any, Any] = {
+        batches.upload_file: {"allOf": [FILE_PART, PURPOSE_PART]},
+        transcribe: {"allOf": [FILE_PART, references[TranscriptionBody]]},
+    }
 
     def operation(route: APIRoute) -> dict[str, Any]:
         parameters = [
@@ -73,8 +75,8 @@ def describe_routes(routers: Iterable[APIRouter]) -> dict[str, Any]:
             "parameters": parameters,
             "responses": {"200": {"description": "Success"}, "default": failure},
         }
-        if route.endpoint is batches.upload_file:
-            described["requestBody"] = {"required": True, "content": {"multipart/form-data": {"schema": UPLOAD}}}
+        if form := forms.get(route.endpoint):
+            described["requestBody"] = {"required": True, "content": {"multipart/form-data": {"schema": form}}}
         elif body := bodies.get(route.endpoint):
             described["requestBody"] = {"required": True, "content": {"application/json": {"schema": references[body]}}}
         return described

@@ -106,16 +106,20 @@ class Service(uvicorn.Server):
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         scheme = "https" if self.config.is_ssl else "http"
         url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-        route, body = _example_request(frontend) if frontend else ("v1/models", None)
+        route, data = _example_request(frontend) if frontend else ("v1/models", "")
         names = ", ".join(model.name for model in self._models.all)
         key = ' -H "Authorization: Bearer $API_KEY"' if self._args.api_key else ""
         # Launch scripts written for SGLang wait for the first sentence.
         logger.info("The server is fired up and ready to roll! Serving %s at %s", names, url)
-        logger.info("Try: curl %s/%s%s%s", url, route, key, f" -d '{json.dumps(body)}'" if body else "")
+        logger.info("Try: curl %s/%s%s%s", url, route, key, data)
 
 
-def _example_request(frontend: Frontend) -> tuple[str, dict[str, Any] | None]:
+def _example_request(frontend: Frontend) -> tuple[str, str]:
+    """A route, and curl's arguments for it."""
+    if frontend.ready.speech:
+        return "v1/audio/transcriptions", " -F file=@recording.ogg"
     prompt = {"text": "The capital of France is"} if frontend.tokenizer else {"input_ids": [1, 2, 3]}
     if frontend.ready.pooling:
-        return "encode", prompt
-    return "generate", {**prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 16}}
+        return "encode", f" -d '{json.dumps(prompt)}'"
+    body = {**prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 16}}
+    return "generate", f" -d '{json.dumps(body)}'"

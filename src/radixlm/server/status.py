@@ -74,7 +74,7 @@ async def model_info(request: Request) -> Response:
             "architectures": frontend.ready.architectures,
             "is_generation": frontend.ready.pooling is None,
             "has_image_understanding": "image" in frontend.ready.markers,
-            "has_audio_understanding": False,
+            "has_audio_understanding": frontend.ready.speech is not None,
             "preferred_sampling_params": preferred_params(args) or None,
             "weight_version": frontend.admin.weight_version,
         }

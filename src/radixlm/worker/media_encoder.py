@@ -11,7 +11,6 @@ from contextlib import suppress
 
 import torch
 from cachetools import LRUCache
-from PIL import Image
 
 from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs
@@ -41,6 +40,7 @@ class MediaEncoder:
         self._preparing = {
             "image": PoolsBySize("image", {size: min(count, num_threads) for size, count in PICTURE_THREADS.items()}),
             "video": PoolsBySize("video", {math.inf: num_threads}),
+            "audio": PoolsBySize("spectrogram", {math.inf: 1}),
         }
         self._encoding = ThreadPoolExecutor(1, "radixlm-encode")
         self._stream = torch.cuda.Stream(tower.device) if tower.device.type == "cuda" else None
@@ -91,9 +91,9 @@ class MediaEncoder:
         return encoded
 
     def _warm_up(self) -> int:
-        device, side = self.tower.device, self.tower.choose_sample_side(896 if self._stream else 64)
+        device = self.tower.device
         try:
-            prepared = self.tower.prepare(Media(b"", "image", images.serialize(Image.new("RGB", (side, side), "red"))))
+            prepared = self.tower.prepare(self.tower.make_sample(self._stream is not None))
             if self._stream is None:
                 return 0
             torch.cuda.synchronize(device)  # the weights came on another stream

@@ -1,7 +1,6 @@
 """Puts the encoder's features of pictures and video into the steps that compute their positions."""
 
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -17,8 +16,7 @@ from radixlm.kernels.transfer import upload
 from radixlm.layers import Embeddings
 from radixlm.model_runner.model_runner import ModelRunner
 from radixlm.model_runner.mrope import Coordinates, GivenRotations, lay_out
-from radixlm.models.vision.mllama import CrossSpan, MllamaTower
-from radixlm.models.vision.tower import EncodedMedia, VisionTower
+from radixlm.models.vision.tower import CrossSpan, EncodedMedia, VisionTower
 from radixlm.plan import Admission
 from radixlm.types import Request
 
@@ -112,7 +110,7 @@ class MediaFeatures:
             slot, start = int(layout.slots[index]), int(layout.starts[index])
             if (prompt := self._prompts.get(slot)) is None:  # in a graph, each of a sequence's drafts is a span
                 continue
-            if start < prompt.runs[-1].end or isinstance(self._tower, MllamaTower):
+            if start < prompt.runs[-1].end or self._tower.keeps_on_device:
                 end = start + int(layout.lengths[index])
                 spans.append(MediaSpan(prompt, start, end, int(layout.first_rows[index])))
             else:
@@ -128,13 +126,14 @@ class MediaFeatures:
         else:
             rows = torch.empty(0, dtype=torch.int64, device=device)
             first, stack = torch.empty(0, self._hidden_size, dtype=dtype, device=device), []
-        between: Callable[[int, Tensor], None] | None = partial(_add_stack, rows, stack) if stack else None
-        if isinstance(self._tower, MllamaTower):
-            between = self._tower.look(
-                CrossSpan([(run.start, self.encoded[run.digest].memory) for run in prompt.runs], *rest)
-                for prompt, *rest in spans
-            )
-        return Embeddings(rows, first, between)
+        embeddings = Embeddings(rows, first, partial(_add_stack, rows, stack) if stack else None)
+        if not self._tower.keeps_on_device:
+            return embeddings
+        crossing = (
+            CrossSpan([(run.start, self.encoded[run.digest].memory) for run in prompt.runs], *rest)
+            for prompt, *rest in spans
+        )
+        return self._tower.add_cross_attention(embeddings, crossing)
 
     def _lay_out(self, runs: list[FeatureRun]) -> tuple[Coordinates, int]:
         return lay_out(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.distributed import ModelSharding
+from radixlm.errors import StartupError
 from radixlm.layers import Decoder
 from radixlm.model_loader.fp8_cache import fit_fp8_cache
 from radixlm.model_loader.weight_names import Names
@@ -51,6 +52,9 @@ def build_model(args: ServerArgs, checkpoint: Checkpoint, sharding: ModelShardin
         model, names = family.build(checkpoint.config), family.find_names(checkpoint.config)
         tower = model.tower if isinstance(model, VisionDecoder) else None
     is_eager = args.cpu_offload_gb or (pooling.is_two_way if pooling else isinstance(model, TransformersDecoder))
+    if tower and tower.speech and args.disaggregation_mode != "null":
+        raise StartupError("a transcription is a series of requests, which a router cannot pair; use --dp-size instead")
+    is_eager = is_eager or bool(tower and tower.speech)  # every step has cross-attention
     if not isinstance(model, TransformersDecoder):  # whose layers are known only once it is loaded
         fit_fp8_cache(model, names, args)
     names = sharding.shard(model, names) if sharding else names

@@ -28,6 +28,7 @@ from radixlm.engine.frontend.pooling import Pair, PoolingCall, PoolingProcessor
 from radixlm.engine.frontend.reranking import YesNoCall
 from radixlm.engine.frontend.sampling_params import preferred_params
 from radixlm.engine.frontend.sessions import Sessions
+from radixlm.engine.frontend.transcription import Transcription, TranscriptionOptions
 from radixlm.engine.preload import importing
 from radixlm.errors import EngineError, RequestError
 from radixlm.logs import download_progress
@@ -86,6 +87,9 @@ class Frontend:
         if instruction is not None:
             raise RequestError("instruct", "a cross-encoder takes no instruction; put it into the query")
         return self.pooler.score_pairs(pairs, call)
+
+    def prepare_transcription(self, options: TranscriptionOptions, wants_timestamps: bool) -> Transcription:
+        return Transcription(self.ready, self.require_tokenizer(), self.input_processor, options, wants_timestamps)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

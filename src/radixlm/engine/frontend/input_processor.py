@@ -144,7 +144,17 @@ class InputProcessor:
             requests.append(Request(prompt=prompt, stopping=Stopping(0), hidden_states="last", **identity))
         return RequestGroup(call_id, requests, 1, is_batch)
 
+    def process_window(self, request: Request, call: CallOptions) -> RequestGroup:
+        """For a speech model: gives one of the requests of `transcription.py` its identity."""
+        check_token_ids("model", request.prompt, self._ready.vocab_size)
+        check_token_ids("model", request.logprobs.token_ids if request.logprobs else (), self._ready.vocab_size)
+        call_id, (identity,) = self._identify(call, 1, is_batch=False)
+        adapter = self._find_adapter(*per_prompt("lora_path", call.lora_path, 1))
+        return RequestGroup(call_id, [replace(request, adapter=adapter, **identity)], 1, is_batch=False)
+
     def require_generation(self) -> None:
+        if self._ready.speech:
+            raise RequestError("model", "this model transcribes speech; use /v1/audio/transcriptions")
         if pooling := self._ready.pooling:
             routes = "/classify, /v1/classify or /v1/rerank" if pooling.labels else "/encode or /v1/embeddings"
             raise RequestError("model", f"this model pools a prompt into a vector and cannot generate; use {routes}")

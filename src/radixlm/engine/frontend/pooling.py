@@ -114,6 +114,7 @@ class PoolingProcessor:
     @property
     def model(self) -> Pooling:
         if self._ready.pooling is None:
+            self._processor.require_generation()  # a speech model has an answer of its own
             problem = "this model generates text; serve an embedding or reward model, or add --is-embedding"
             raise RequestError("model", problem)
         return self._ready.pooling

@@ -19,13 +19,16 @@ Label = Annotated[str, Meta(max_length=256)]
 NumTop = Annotated[int, Meta(ge=0, le=128)]
 
 
-def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
-    """A null stands for the field's default. If `kind` has a `prepare` method, the fields pass through it first."""
+def parse(fields: Mapping[str, Any], kind: type[T], *, from_text: bool = False) -> T:
+    """A null stands for the field's default. If `kind` has a `prepare` method, the fields pass through it first.
+
+    `from_text` reads numbers and booleans from strings, as a form has them.
+    """
     given = {name: _plain(value) for name, value in fields.items() if value is not None}
     if prepare := getattr(kind, "prepare", None):
         given = prepare(given)
     try:
-        return msgspec.convert(given, kind)
+        return msgspec.convert(given, kind, strict=not from_text)
     except msgspec.ValidationError as error:
         if isinstance(error.__cause__, RequestError):
             raise error.__cause__ from None

@@ -4,7 +4,7 @@ Those layers run in plain PyTorch between Llama's blocks, and only for sequences
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -17,13 +17,20 @@ from torch.nn import functional
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.transfer import upload
-from radixlm.layers import Attention, Block, Decoder, View
+from radixlm.layers import Attention, Block, Decoder, Embeddings, View
 from radixlm.layers.weights import Part, WeightSource
 from radixlm.media import images
 from radixlm.model_loader.weight_names import Names
 from radixlm.models import llama
 from radixlm.models.family import Family, decoder, heads, mlp, rms
-from radixlm.models.vision.tower import EncodedMedia, ProcessedMedia, VisionTower, create_module, vision_family
+from radixlm.models.vision.tower import (
+    CrossSpan,
+    EncodedMedia,
+    ProcessedMedia,
+    VisionTower,
+    create_module,
+    vision_family,
+)
 from radixlm.types import Media
 
 NUM_EXTRA_TOKENS = 8  # that have an embedding and no logit; the picture's is one
@@ -33,15 +40,6 @@ CROSS = "cross_layers."
 class CrossKV(NamedTuple):
     pool: Tensor  # [cross layer, key or value, kv head, patch, dim]
     num_patches: int  # the rest are of tiles that pad the picture
-
-
-class CrossSpan(NamedTuple):
-    """The part of one sequence that a step computes, with the sequence's pictures."""
-
-    pictures: list[tuple[int, CrossKV]]  # by position
-    start: int
-    end: int
-    first_row: int
 
 
 class RowGroup(NamedTuple):
@@ -111,9 +109,9 @@ class MllamaTower(VisionTower):
     def scale_scratch(self, prepared: ProcessedMedia) -> float:
         return 1  # every picture is padded to the most tiles
 
-    def look(self, gazes: Iterable[CrossSpan]) -> Callable[[int, Tensor], None]:
-        """The function that runs one step's cross-attention layers before each block: `Embeddings.between`."""
-        stretches = sorted((each for gaze in gazes for each in _divide(gaze)), key=lambda each: not each.feeds_forward)
+    def add_cross_attention(self, embeddings: Embeddings, spans: Iterable[CrossSpan]) -> Embeddings:
+        """The cross-attention layers run before the blocks that follow them."""
+        stretches = sorted((each for span in spans for each in _divide(span)), key=lambda each: not each.feeds_forward)
         rows = upload(np.array([row for each in stretches for row in each.rows], np.int64), self.device)
         num_fed = sum(len(each.rows) for each in stretches if each.feeds_forward)
 
@@ -126,7 +124,7 @@ class MllamaTower(VisionTower):
                     fed += layer.cross_attn_mlp_gate.tanh() * layer.mlp(layer.post_attention_layernorm(fed))
                     x.index_copy_(0, rows, y.to(x.dtype))
 
-        return between
+        return embeddings._replace(between=between)
 
     def _attend(self, layer: Any, index: int, x: Tensor, stretches: list[RowGroup]) -> Any:
         attention, (num_heads, dim) = layer.cross_attn, self._kv_shape
@@ -146,20 +144,20 @@ class MllamaTower(VisionTower):
         return super()._read(source, name, shape)
 
 
-def _divide(gaze: CrossSpan) -> Iterator[RowGroup]:
+def _divide(span: CrossSpan) -> Iterator[RowGroup]:
     """A position sees the last picture up to it, and those that came directly before that one.
 
     In transformers, text before the first picture attends to every tile of all of them, and skips only the MLP.
     """
-    positions = [position for position, _ in gaze.pictures]
+    positions = [position for position, _ in span.files]
     seen: list[Tensor] = []
-    for index, (first, end) in enumerate(pairwise([0, *positions, gaze.end]), start=-1):
+    for index, (first, end) in enumerate(pairwise([0, *positions, span.end]), start=-1):
         if index >= 0:
-            pool, num_patches = gaze.pictures[index][1]
+            pool, num_patches = span.files[index][1]
             seen = [*(seen if index and positions[index - 1] == first - 1 else ()), pool[:, :, :, :num_patches]]
-        offset = gaze.first_row - gaze.start
-        if rows := range(max(first, gaze.start) + offset, min(end, gaze.end) + offset):
-            yield RowGroup(rows, seen or [memory.pool for _, memory in gaze.pictures], bool(seen))
+        offset = span.first_row - span.start
+        if rows := range(max(first, span.start) + offset, min(end, span.end) + offset):
+            yield RowGroup(rows, seen or [memory.pool for _, memory in span.files], bool(seen))
 
 
 def _list_cross_layers(c: Any) -> list[int]:

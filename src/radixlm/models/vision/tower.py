@@ -1,4 +1,4 @@
-"""The base class of vision towers (encoders), and `vision_family`. The towers' modules are transformers' own."""
+"""The base class of vision towers and audio encoders, and `vision_family`. Their modules are transformers' own."""
 
 import copy
 import threading
@@ -11,18 +11,19 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from radixlm.errors import StartupError, one_line
 from radixlm.kernels import Kernels
-from radixlm.layers import Decoder
+from radixlm.layers import Decoder, Embeddings
 from radixlm.layers.weights import FrozenModule, Part, WeightSource
-from radixlm.media import MediaError
+from radixlm.media import MediaError, images
 from radixlm.model_loader.weight_names import Names, WeightNames
 from radixlm.models.family import Family
 from radixlm.models.registry import list_families
 from radixlm.models.vision.processor_config import ProcessorConfig
-from radixlm.types import Media, MediaKind, MediaLayout, MediaPlaceholder
+from radixlm.types import Media, MediaKind, MediaLayout, MediaPlaceholder, Speech
 
 TILES_PER_CALL = {"cpu": 1, "cuda": 16}  # which bounds the scratch memory
 BUILDING = threading.Lock()  # transformers patches PyTorch meanwhile, and two threads would leave it patched
@@ -52,11 +53,20 @@ class EncodedMedia(NamedTuple):
     memory: Any = None  # on the device, for cross-attention
 
 
+class CrossSpan(NamedTuple):
+    """The part of one sequence that a step computes, with the sequence's files."""
+
+    files: list[tuple[int, Any]]  # each one's position and `EncodedMedia.memory`
+    start: int
+    end: int
+    first_row: int
+
+
 @dataclass(eq=False)
 class VisionTower(FrozenModule):
     """Preprocesses and encodes media, off the engine's main thread. `prepare` is thread-safe; `encode` is not."""
 
-    keeps_on_device: ClassVar[bool] = False  # whether `encode`'s result stays in GPU memory
+    keeps_on_device: ClassVar[bool] = False  # whether `encode`'s result stays in GPU memory, for cross-attention
     shapes_earlier_text: ClassVar[bool] = False  # if text before a picture depends on it, as in Mllama
 
     config: Any
@@ -65,6 +75,7 @@ class VisionTower(FrozenModule):
     module: Any = field(init=False, repr=False)
     two_way_tokens: int = field(init=False, default=0)  # the length of a picture's bidirectional run, if any
     axes: list[int] | None = field(init=False, default=None)  # M-RoPE: the axis of each frequency
+    speech: Speech | None = field(init=False, default=None)  # if it is a speech model's audio encoder
     device: torch.device = field(init=False)
     dtype: torch.dtype = field(init=False)
 
@@ -78,6 +89,15 @@ class VisionTower(FrozenModule):
     def count_kept_bytes(self, num_features: int) -> int:
         """The bytes that `encode`'s result takes in the encoder cache."""
         return int(num_features * self.config.get_text_config().hidden_size * self.dtype.itemsize)
+
+    def add_cross_attention(self, embeddings: Embeddings, spans: Iterable[CrossSpan]) -> Embeddings:
+        """For a tower that `keeps_on_device`: one step's `embeddings`, with the function that attends to the files."""
+        raise NotImplementedError
+
+    def make_sample(self, is_large: bool) -> Media:
+        """A file with which start-up tries the tower out."""
+        side = self.choose_sample_side(896 if is_large else 64)
+        return Media(b"", "image", images.serialize(Image.new("RGB", (side, side), "red")))
 
     def choose_sample_side(self, wanted: int) -> int:
         """The side of a square test picture that the tower accepts, even if its processor does not resize."""

@@ -16,11 +16,11 @@ from radixlm.server.batches.async_store import AsyncBatchStore
 from radixlm.server.batches.objects import BatchObject, FileObject
 from radixlm.server.batches.runner import ENDPOINTS
 from radixlm.server.batches.store import BatchStore
-from radixlm.server.batches.upload import UploadForm
 from radixlm.server.bodies import stream_body
 from radixlm.server.http_flow import read_fields, read_model_name, takes
 from radixlm.server.serialization import Json
 from radixlm.server.served_models import ServedModels, models_of
+from radixlm.server.upload import UploadForm
 
 T = TypeVar("T", FileObject, BatchObject)
 Q = TypeVar("Q")
@@ -61,20 +61,17 @@ class BatchBody(Struct):
 
 @routes.post("/files")
 async def upload_file(request: Request) -> Response:
-    storage, form = _storage(request), UploadForm(request.headers.get("content-type", ""))
+    storage, form = _storage(request), UploadForm(request.headers.get("content-type", ""), "purpose")
     if (num_declared_bytes := int(request.headers.get("content-length", 0))) <= MAX_UPLOAD_BYTES:
         await storage.use(lambda store: store.require_space(num_declared_bytes))
     name = await storage.use(BatchStore.begin_upload)
     try:
         async for chunk in stream_body(request, MAX_UPLOAD_BYTES):
             await storage.use(partial(_receive, form, name, chunk))
-        if not form.is_complete:
-            raise RequestError("body", "the multipart form ends before its closing boundary; send all of it")
-        if (filename := form.filename) is None:
-            raise RequestError("file", "send the content as a part named file, with a filename")
-        if bytes(form.fields.get("purpose", b"")) != b"batch":
+        filename, fields = form.check_complete(), dict(form.parts)
+        if bytes(fields.get("purpose", b"")) != b"batch":
             raise RequestError("purpose", 'must be "batch": nothing else here reads files')
-        if any(field.startswith("expires_after") for field in form.fields):
+        if any(field.startswith("expires_after") for field in fields):
             raise RequestError("expires_after", NO_EXPIRY)
         return Json(await storage.use(lambda store: store.finish_upload(name, filename)))
     except BaseException:

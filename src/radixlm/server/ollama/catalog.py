@@ -47,7 +47,7 @@ def describe_in_full(model: ServedModel) -> dict[str, Any]:
     facts = model.facts
     assert facts
     ready, listed = facts.ready, describe_listed(model)
-    generates = ready.pooling is None
+    generates = not (ready.pooling or ready.speech)
     capabilities = {
         "completion": generates,
         "tools": generates and bool(facts.template),  # a model whose template has no tools is taught a format

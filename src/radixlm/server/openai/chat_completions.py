@@ -148,7 +148,7 @@ class ChatCompletionWriter(ChoicesWriter):
         return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": self._chat.num_reasoning_tokens}}
 
     def _logprobs(self, index: int, output: Output) -> dict[str, Any] | None:
-        return self._query and {"content": describe_logprobs(output, self._query, self._token_texts)}
+        return {"content": describe_logprobs(output, self._query, self._token_texts)} if self._query else None
 
 
 def _call(name: str, arguments: str) -> dict[str, Any]:

@@ -8,18 +8,19 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from radixlm.errors import RequestError
 
-ADVICE = "expected multipart/form-data with the parts file and purpose"
 MAX_FORM_BYTES = 64 << 10  # of all but the file's content
 
 
 class UploadForm:
-    def __init__(self, content_type: str) -> None:
+    def __init__(self, content_type: str, other_part: str) -> None:
+        """`other_part` is named, beside the file, in the advice for a malformed body."""
+        self._advice = f"expected multipart/form-data with the parts file and {other_part}"
         kind, options = parse_options_header(content_type)
         if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
-            raise RequestError("body", ADVICE)
-        self.fields: dict[str, bytearray] = {}
-        self.filename: str | None = None
-        self.is_complete = False
+            raise RequestError("body", self._advice)
+        self.parts: list[tuple[str, bytearray]] = []  # all but the file, by name
+        self._filename: str | None = None
+        self._is_complete = False
         self._header = bytearray()  # the one being read, as its name followed by its value
         self._disposition = b""
         self._content = bytearray()  # of the file, since the last `feed`
@@ -38,17 +39,25 @@ class UploadForm:
                 },
             )
         except FormParserError as error:
-            raise RequestError("body", f"{ADVICE} ({error})") from None
+            raise RequestError("body", f"{self._advice} ({error})") from None
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns the part of the file's content that this chunk of the body holds."""
         try:
             self._parser.write(chunk)
         except FormParserError as error:
-            raise RequestError("body", f"{ADVICE} ({error})") from None
+            raise RequestError("body", f"{self._advice} ({error})") from None
         content = bytes(self._content)
         self._content.clear()
         return content
+
+    def check_complete(self) -> str:
+        """Call it after the last chunk. Returns the file's name."""
+        if not self._is_complete:
+            raise RequestError("body", "the multipart form ends before its closing boundary; send all of it")
+        if self._filename is None:
+            raise RequestError("file", "send the content as a part named file, with a filename")
+        return self._filename
 
     def _on_header(self, data: bytes, start: int, end: int) -> None:
         self._count(end - start)
@@ -63,12 +72,13 @@ class UploadForm:
         _, options = parse_options_header(self._disposition)
         self._disposition = b""
         if b"name" not in options:
-            raise RequestError("body", f"{ADVICE} (a part has no name)")
+            raise RequestError("body", f"{self._advice} (a part has no name)")
         name = options[b"name"].decode(errors="replace")
         if b"filename" not in options:
-            self._target = self.fields[name] = bytearray()
-        elif name == "file" and self.filename is None:
-            self._target, self.filename = self._content, options[b"filename"].decode(errors="replace")
+            self._target = bytearray()
+            self.parts.append((name, self._target))
+        elif name == "file" and self._filename is None:
+            self._target, self._filename = self._content, options[b"filename"].decode(errors="replace")
         else:
             raise RequestError("file", "send one file, as a part named file")
 
@@ -78,7 +88,7 @@ class UploadForm:
         self._target += data[start:end]
 
     def _on_end(self) -> None:
-        self.is_complete = True
+        self._is_complete = True
 
     def _count(self, num_bytes: int) -> None:
         self._num_form_bytes += num_bytes
