@@ -40,11 +40,20 @@ def learn_from_group(model, prompt, results, rewards):
     return (logprobs.detach() - sampled)[mask].abs()
 
 
+@torch.no_grad()
+def take_step(optimizer, masters, parameters):
+    for master, parameter in zip(masters, parameters, strict=True):
+        master.grad, parameter.grad = parameter.grad, None
+    optimizer.step()
+    for master, parameter in zip(masters, parameters, strict=True):
+        parameter.copy_(master.bfloat16())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--questions", type=int, default=2, help="in each step")
     parser.add_argument("--group-size", type=int, default=8)
     parser.add_argument("--trained-layers", type=int, default=4, help="the last so many; the others stay frozen")
@@ -55,7 +64,9 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).requires_grad_(False)
     model.to(options.device).model.layers[-options.trained_layers :].requires_grad_(True)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    optimizer = torch.optim.Adam(trained.values(), lr=options.learning_rate)
+    # The optimizer keeps float32 master weights. The trainer and the engine both compute with their bfloat16 rounding.
+    masters = [parameter.detach().clone() for parameter in trained.values()]
+    optimizer = torch.optim.Adam(masters, lr=options.learning_rate)
     params = {"n": options.group_size, "max_new_tokens": MAX_TOKENS}
 
     with Engine(model_path=options.model, device=options.device, max_total_tokens=4096, random_seed=0) as engine:
@@ -74,8 +85,7 @@ def main():
                 f"on average and {gap.max():.1e} at most; {results[0]['text']!r}"
             )
 
-            optimizer.step()
-            optimizer.zero_grad()
+            take_step(optimizer, masters, list(trained.values()))
             success, message = engine.update_weights_from_tensor(trained, weight_version=str(step + 1))
             if not success:
                 raise SystemExit(message)
