@@ -33,7 +33,7 @@ MODEL = ("recurrent", "windows", "latent", "experts", "pictures", "shared_kv", "
 DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN", "DFLASH")
 RANKS = ("tp", "pp", "dp_attention")
 OTHERS = ("lora", "quantization", "grammars", "host_tier", "disaggregation", "deterministic", "memory_release")
-OTHERS += ("disk_tier", "thinking_budget", "routed_experts", "logit_processors")
+OTHERS += ("disk_tier", "thinking_budget", "routed_experts")
 
 # There is nothing to run: no supported family has both, or the two are values of one flag.
 ABSENT = [
@@ -66,6 +66,7 @@ OUTSIDE_THE_PAIRS = [
     ("recurrent", "no_reuse", "disaggregation"),
     ("fp8_cache", "pp", "STANDALONE", "host_tier", "disaggregation", "lora", "memory_release"),
     ("fp8_cache", "latent", "NEXTN", "host_tier"),
+    ("logit_processors", "tp", "grammars"),
 ]
 
 DEPTH = {"num_hidden_layers": 4}

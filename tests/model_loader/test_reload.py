@@ -166,10 +166,11 @@ def test_a_flattened_bucket(engine, tiny_llama, new):
         engine.update_weights_from_tensor(bucket | {"flattened_tensor": torch.ones(5)}, "flattened_bucket")
 
 
-def test_a_refused_bucket_after_a_good_one_serves_nothing_until_it_is_sent_again(engine, tiny_llama, new):
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_refused_bucket_beside_a_good_one_serves_nothing_until_it_is_sent_again(engine, tiny_llama, new, order):
     engine.pause_generation()
-    assert engine.update_weights_from_tensor({KEY: new[KEY]})[0]
-    assert not engine.update_weights_from_tensor({UP: new[UP] * torch.nan, "typo": new[UP]})[0]
+    for bucket in [{KEY: new[KEY]}, {UP: new[UP] * torch.nan, "typo": new[UP]}][::order]:
+        assert engine.update_weights_from_tensor(bucket)[0] == (KEY in bucket)
     engine.continue_generation()
     with pytest.raises(EngineError, match=f"1 missing tensors, such as {UP}"):
         generate(engine, PROMPT)

@@ -48,10 +48,9 @@ class WorkerAdmin:
         count, first = len(self.stale_tensors), min(self.stale_tensors)
         return f"a weight update broke off or is unfinished; send the {count} missing tensors, such as {first}"
 
-    def mark_refused(self) -> None:
-        """The latest update has failed, and was one of several that belong together."""
-        if self._setup.weights:
-            self.stale_tensors |= self._setup.weights.find_known(self._given)
+    def list_given(self) -> set[str]:
+        """The model's tensors among those of the latest update, whether or not it succeeded."""
+        return self._setup.weights.find_known(self._given) if self._setup.weights else set()
 
     def begin(self, task: admin_tasks.Task) -> Future[PreparedTask]:
         """Prepare the task on a thread of its own."""
@@ -123,9 +122,8 @@ class WorkerAdmin:
             return lambda: "there is no snapshot; take one first"
         compared = zip(weights.layers, hashes, self._snapshot, strict=True)
         changed = [min(loaded.reads.tensors) for loaded, now, before in compared if now != before]
-        return lambda: (
-            f"{len(changed)} layers differ from the snapshot, such as that of {changed[0]}" if changed else ""
-        )
+        finding = f"{len(changed)} layers differ from the snapshot, such as that of {changed[0]}" if changed else ""
+        return lambda: finding
 
     def _find_weights(self) -> WeightUpdater:
         if self._args.cpu_offload_gb:

@@ -129,8 +129,8 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     verifier = speculation.create_verifier(runner, sizes) if speculation else None
     worker = Worker(spec, runner, sizes, verifier, processors)
     if experts:
-        max_rows = max(sizes.chunk_tokens + sizes.num_slots, verifier.limits.max_rows if verifier else 0)
-        max_rows = max([max_rows, *sizes.graph_sizes])
+        max_rows = 2 * sizes.chunk_tokens + sizes.num_slots  # a picture that no chunk may cut can exceed the budget
+        max_rows = max(max_rows, verifier.limits.max_rows if verifier else 0, *sizes.graph_sizes)
         worker.routed_experts = RoutedExperts(runner, experts, sizes.page_size, max_rows, sharding)
     run_warm_up = partial(warm_up, worker, spec.count_step_tokens(sizes))
     kernels.prepare(run_warm_up)

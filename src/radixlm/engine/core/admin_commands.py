@@ -69,7 +69,10 @@ class AdminCommands:
         self._task: Future[PreparedTask] | None = None  # of the first command
         self._num_updates, self._weight_digest = 0, setup.weight_digest
         self._staleness = ""  # on any rank; see `WorkerAdmin.describe_stale`
-        self._is_syncing = False  # tensors have been updated since the engine last could compute
+        # Of the updates from tensors since the engine was paused or released: whether one was applied, and the
+        # tensors of those that were refused.
+        self._has_applied = False
+        self._refused: set[str] = set()
 
     @property
     def can_compute(self) -> bool:
@@ -86,7 +89,7 @@ class AdminCommands:
 
     def resume(self) -> None:
         self.is_paused = False
-        self._is_syncing &= self._is_suspended
+        self._settle_buckets()
 
     def add(self, command: AdminCommand) -> None:
         self._commands.append(command)
@@ -111,15 +114,17 @@ class AdminCommands:
         return PreparedCommand(self._commands[0], self._task, is_exclusive and not self._task.exception(), aborts)
 
     def run(self, prepared: PreparedCommand) -> AdminResult:
-        """A trainer that sends buckets in a pause means them as one version, so one that fails leaves it unfinished."""
         command, self._task = self._commands.popleft(), None
         result, task = self._try(command, prepared), command.task
-        if isinstance(task, admin_tasks.Update) and not isinstance(task.origin, admin_tasks.FromDisk):
-            if result.error and self._is_syncing:
-                self._worker.mark_refused()
-            self._is_syncing |= not result.error
-        self._is_syncing &= self._is_suspended
-        self._staleness = self._worker.describe_stale() or self._staleness
+        if isinstance(task, admin_tasks.Update):
+            if result.error:
+                self._refused |= self._worker.list_given()
+            elif isinstance(task.origin, admin_tasks.FromDisk):
+                self._has_applied, self._refused = False, set()
+            else:
+                self._has_applied = True
+                self._refused -= self._worker.list_given() if self._refused else set()
+        self._settle_buckets()
         return result
 
     def drop_unused_adapters(self) -> None:
@@ -155,6 +160,14 @@ class AdminCommands:
             return None
         adapter = self._adapters.find_digest(namespace.adapter) if self._adapters else b""
         return repr(tuple(namespace._replace(adapter=adapter, num_updates=self._weight_digest.value)))
+
+    def _settle_buckets(self) -> None:
+        """The buckets of one pause are one version. With some applied and some refused, the weights are mixed."""
+        if self._has_applied:
+            self._worker.stale_tensors |= self._refused
+        if not self._is_suspended:
+            self._has_applied, self._refused = False, set()
+        self._staleness = self._worker.describe_stale() or self._staleness
 
     def _try(self, command: AdminCommand, prepared: PreparedCommand) -> AdminResult:
         try:
