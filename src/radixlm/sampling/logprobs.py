@@ -83,7 +83,8 @@ def _find_kept(logprobs: Tensor, filters: Tensor) -> Tensor:
     last = (ranked[:, :-1].exp().cumsum(dim=1) < top_p).sum(dim=1, keepdim=True).where(top_p < 1, width - 1)
     least = ranked.gather(1, last.minimum(top_k.long().where(top_k > 0, width) - 1))
     least = least.maximum(ranked[:, :1] + min_p.log())
-    return logprobs.ge(least) & logprobs.gt(RULED_OUT) & temperatures.gt(0)
+    kept: Tensor = (logprobs >= least) & (logprobs > RULED_OUT) & (temperatures > 0)
+    return kept
 
 
 def _pack_bits(mask: Tensor) -> Tensor:

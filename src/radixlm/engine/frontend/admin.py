@@ -60,9 +60,12 @@ class AdapterOptions(Struct, frozen=True):
     added_tokens_config: Annotated[dict[str, Any], Meta(max_length=0)] | None = None
 
 
-class CheckerOptions(Struct, frozen=True, forbid_unknown_fields=True):
+class CheckerOptions(Struct, frozen=True):
     action: Literal["checksum", "snapshot", "reset_tensors", "compare"] = "checksum"
-    allow_quant_error: bool = False  # an update quantizes as the start did, so there is no error to allow
+    # SGLang can check a part of the weights, or a drafter's. Here all of the model's are checked.
+    skip_tensor_list: Annotated[list[str], Meta(max_length=0)] | None = None
+    names: Annotated[list[str], Meta(max_length=0)] | None = None
+    selector: Literal["target", "all"] = "all"
 
 
 class CheckerResult(Struct, frozen=True, omit_defaults=True):
