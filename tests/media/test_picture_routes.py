@@ -86,6 +86,12 @@ def test_another_picture_or_shape_gets_its_own_answer(client, oracle):
         for route in SEEING:
             answer = client.ask(route, showing(as_uri(image)), GREEDY)
             assert (answer.text, answer.num_prompt_tokens) == (text, inputs["input_ids"].shape[1]), route
+        ask = {"model": "m", "options": GREEDY}
+        chat = client.server.ollama.chat(
+            messages=[{"role": "user", "content": "What?", "images": [as_file(image)]}], **ask
+        )
+        assert chat.message.content == text
+        assert client.server.ollama.generate(prompt="What?", images=[as_file(image)], **ask).response == text
     assert len(set(expected)) == 3
 
 

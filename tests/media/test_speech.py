@@ -10,7 +10,7 @@ import numpy as np
 import openai
 import pytest
 import torch
-from hearing import IDS, RATE, ZERO, expect_tokens, make_whisper, record, tones
+from hearing import IDS, RATE, SENTENCE, ZERO, expect_tokens, make_whisper, record, tones
 from transformers import WhisperTimeStampLogitsProcessor
 
 from radixlm import Engine, RequestError, StartupError
@@ -65,6 +65,13 @@ def test_windows_in_one_batch_get_the_tokens_of_transformers(engine, oracle, gre
     for clip, tokens, (_, theirs) in zip(CLIPS, found, cases, strict=True):
         assert tokens == expect_tokens(oracle, clip, return_timestamps=timestamps, **{"task": "transcribe"} | theirs)
     assert len({tuple(tokens[-8:]) for tokens in found}) == 3
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_trained_model_hears_a_sentence_in_16_bits(dtype):
+    with Engine(model_path="openai/whisper-base", dtype=dtype, max_total_tokens=4096) as engine:
+        assert "a single man in possession of a good fortune" in engine.transcribe(SENTENCE)["text"]
 
 
 def test_the_rules_for_timestamps_are_those_of_transformers(oracle):
@@ -134,6 +141,7 @@ def test_a_loop_or_a_guess_is_decoded_again_and_silence_is_dropped(engine):
         ("caf", "pcm_s16le", {}),
         ("mp3", "libmp3lame", {"rate": 22050}),
         ("adts", "aac", {}),
+        ("3gp", "aac", {}),
         ("flac", "flac", {"layout": "stereo"}),
         ("wav", "pcm_mulaw", {"rate": 8000}),
         ("wav", "pcm_f32le", {"rate": 96000}),
@@ -146,6 +154,12 @@ def test_a_file_gives_the_sound_that_was_recorded(container, codec, settings):
     assert np.corrcoef(spectra)[0, 1] > 0.98
 
 
+def test_amr_is_decoded():
+    """FFmpeg has no encoder for it, so these are 50 frames of 20 ms that hold only zeros."""
+    assert len(decode_audio(b"#!AMR\n" + (b"\x3c" + bytes(31)) * 50)) == 2 * RATE
+
+
+@pytest.mark.slow
 def test_joined_and_cut_off_files_give_what_they_hold():
     first, second = (record(CLIPS[0], "mp3", "libmp3lame", rate) for rate in (22050, 44100))
     assert len(decode_audio(first + second)) / 2 / RATE == pytest.approx(3, abs=0.3)
@@ -163,6 +177,7 @@ def call(engine, test):
     asyncio.run(test(client, http))
 
 
+@pytest.mark.slow
 def test_openais_client_gets_each_format(engine, greedy):
     file = record(tones(5, 9))
     expected = engine.transcribe(file)

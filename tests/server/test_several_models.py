@@ -259,6 +259,11 @@ def test_real_models_share_a_port(tiny_llama, tmp_path):
         batch = wait_for(lambda: (now := client.batches.retrieve(batch.id)).status == "completed" and now)
         assert (batch.model, batch.request_counts.completed, batch.request_counts.failed) == ("embed", 1, 1)
 
+        mixed = "\n".join(json.dumps({"custom_id": name, "body": {"model": name}}) for name in ("chat", "embed"))
+        file = client.files.create(file=mixed.encode(), purpose="batch")
+        with pytest.raises(openai.BadRequestError, match="a batch has one model"):
+            client.batches.create(input_file_id=file.id, endpoint="/v1/embeddings", completion_window="24h")
+
         chat_process.kill()
         wait_for(lambda: "Unloaded chat" in server.log())
         assert len(client.embeddings.create(model="embed", input="Hi").data[0].embedding) == 64

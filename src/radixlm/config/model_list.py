@@ -13,7 +13,8 @@ SERVER_SETTINGS = frozenset(
     {
         *("host", "port", "api_key", "admin_api_key", "network_is_trusted", "allowed_origins", "allowed_hosts"),
         *("ssl_certfile", "ssl_keyfile", "ssl_keyfile_password", "file_storage_path", "max_file_storage_gb"),
-        *("log_level", "log_format", "enable_metrics", "enable_trace", "shutdown_timeout", "max_loaded_models"),
+        *("log_level", "log_format", "log_requests", "enable_metrics", "enable_trace"),
+        *("shutdown_timeout", "max_loaded_models"),
     }
 )
 DEFAULT_MAX_LOADED = 4
@@ -48,4 +49,6 @@ def _resolve_one(name: str, own: dict[str, Any], shared: dict[str, Any]) -> tupl
     args, notices = resolve(defaults | shared | own)
     if args.nnodes > 1:
         raise StartupError("the ranks on other machines cannot be loaded on demand; serve it alone, or remove --nnodes")
+    if args.disaggregation_mode != "null":
+        raise StartupError("a router needs it loaded at all times; serve it alone, or remove --disaggregation-mode")
     return args, notices

@@ -38,7 +38,10 @@ def _serve_one_job() -> None:
         reply, frames = _decode(job, receive(sys.stdin.buffer))
     except MediaError as error:
         reply, frames = DecodeReply(error=str(error)), []
+    samples, reply.samples = reply.samples, b""
     send(sys.stdout.buffer, msgpack.encode(reply))
+    if job.kind == "audio":
+        send(sys.stdout.buffer, samples)
     for frame in frames:
         for top in range(0, frame.height, STRIP_ROWS):
             send(sys.stdout.buffer, frame.crop((0, top, frame.width, min(top + STRIP_ROWS, frame.height))).tobytes())

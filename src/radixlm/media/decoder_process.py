@@ -5,7 +5,7 @@ loop or the scheduler of the GIL. So the server's own processes never parse one.
 job at a time and is kept for the next, unless it passed a limit, its caller left, or it has grown.
 
 Each message is 8 bytes of length and then its payload. A job is a `DecodeJob` and the file. A reply is a `DecodeReply`
-and then each frame's RGB bytes, a strip of rows at a time.
+and then each frame's RGB bytes, a strip of rows at a time, or a recording's samples.
 """
 
 import os
@@ -42,12 +42,12 @@ class DecodeJob(Struct, frozen=True):
     sampling: Any = None  # a video's `FrameSampling`
 
 
-class DecodeReply(Struct, frozen=True):
+class DecodeReply(Struct):
     size: tuple[int, int] = (0, 0)
     num_frames: int = 0
     times: tuple[float, ...] = ()  # of a video's frames, in seconds
     duration: float = 0.0
-    samples: bytes = b""  # of a recording
+    samples: bytes = b""  # of a recording; they are sent apart, which saves a copy
     error: str | None = None
 
 
@@ -130,6 +130,8 @@ class _DecoderProcess:
             if time.monotonic() - began > MAX_SECONDS:
                 raise TimeoutError(f"{MAX_SECONDS} s")
         reply = msgpack.decode(receive(self.process.stdout), type=DecodeReply)
+        if job.kind == "audio":
+            reply.samples = receive(self.process.stdout)
         frames = [Image.new("RGB", reply.size) for _ in range(reply.num_frames)]
         for frame in frames:
             for top in range(0, frame.height, STRIP_ROWS):

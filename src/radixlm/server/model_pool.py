@@ -6,6 +6,7 @@ holds it: requests that come after it was chosen for unloading wait for its next
 """
 
 import asyncio
+import gc
 import logging
 import math
 import threading
@@ -30,6 +31,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5.0  # a failed load is the answer for this long, so that clients' retries do not each start a process
+COLLECT_SECONDS = 1.0  # after an unload, by when its last requests have let go of it
 MIN_USEFUL_TOKENS = 4096  # other models are unloaded if the KV cache holds less than this, and less than the context
 
 
@@ -201,7 +203,7 @@ class ModelPool(ServedModels):
 
     def _on_stopped(self, model: ServedModel, frontend: Frontend) -> None:
         state = self._states[model]
-        if model.frontend is not frontend or state.unloading:
+        if model.frontend is not frontend or state.unloading or self.is_draining:
             return
         logger.error("The model %r has stopped: %s", model.name, frontend.client.stop_reason)
         if model.is_pinned:  # to load it again would silently serve other weights or adapters
@@ -231,6 +233,8 @@ class ModelPool(ServedModels):
         await _on_thread(frontend.close)
         model.frontend = state.unloading = None
         logger.info("Unloaded %s", model.name)
+        # The tokenizer is in reference cycles, and the collector does not count its memory, which is not Python's.
+        asyncio.get_running_loop().call_later(COLLECT_SECONDS, gc.collect)
 
 
 def _idle_seconds(model: ServedModel) -> float:

@@ -238,9 +238,9 @@ class Transcription:
             if (text := self._decode(piece)).strip():
                 start = time_of(piece[0]) if piece[0] >= zero else 0
                 end = time_of(piece[-1]) if piece[-1] >= zero else length
-                times = (round((position + each) / SAMPLE_RATE, 3) for each in (start, end))
-                seek = position // SAMPLES_PER_FRAME
-                self.segments.append(TranscriptSegment(len(self.segments), seek, *times, text, piece, *attempt[1:]))
+                began, ended = (round((position + each) / SAMPLE_RATE, 3) for each in (start, end))
+                number, seek = len(self.segments), position // SAMPLES_PER_FRAME
+                self.segments.append(TranscriptSegment(number, seek, began, ended, text, piece, *attempt[1:]))
         return covered
 
     def _decode(self, tokens: list[int]) -> str:

@@ -46,10 +46,11 @@ async def live(request: Request) -> Response:
     models, name = models_of(request), request.query_params.get("model")
     model = models.find(name) if name else max(models.all, key=lambda each: (bool(each.frontend), each.used_at))
     ready = model.facts and model.facts.ready  # a model that has never been loaded may be able to do anything
+    has_other_use = (ready.pooling or ready.speech) if ready else model.args.is_embedding
     reading: dict[str, Any] = {
         "model": model.name,
         "models": [each.name for each in models.all],
-        "can_chat": not (model.args.skip_tokenizer_init or (ready.pooling if ready else model.args.is_embedding)),
+        "can_chat": not (model.args.skip_tokenizer_init or has_other_use),
         "can_see": not ready or "image" in ready.markers,
     }
     if models.only or model.frontend:
