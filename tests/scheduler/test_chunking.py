@@ -32,6 +32,15 @@ def test_a_short_or_mostly_cached_request_passes_long_prompts(features, num_cach
     assert all(sum(span.length for span in plan.spans) == 16 for plan in rig.plans[first:-2])
 
 
+@pytest.mark.parametrize("length", [55, 70])
+def test_a_short_request_passes_a_queue_of_prompts_that_take_about_one_step_each(length):
+    rig = Rig([CacheGroup(100)], 16, SchedulerLimits(8, 64))
+    for index in range(40):
+        rig.add([10 + index] * length)
+    rig.step()
+    assert count_steps(rig, rig.add([1] * 2)) <= 3
+
+
 def test_a_short_request_decodes_beside_a_long_prompt():
     rig = Rig([CacheGroup(200)], 16, SchedulerLimits(8, 64))
     early, _ = rig.add([1] * 10, 10), rig.add([2] * 2000)
@@ -57,13 +66,16 @@ def test_short_requests_pass_a_prompt_that_waits_for_pages_but_do_not_starve_it(
     assert rig.admitted.index(large) == 1 + PATIENCE
 
 
-def test_a_long_prompt_keeps_a_quarter_of_each_step():
+@pytest.mark.parametrize("lengths", [[60], [70, 20, 20]], ids=str)
+def test_a_long_prompt_keeps_a_quarter_of_each_step(lengths):
     rig = Rig([CacheGroup(200)], 16, SchedulerLimits(8, 64))
     long = rig.add([1] * 1000)
-    for index in range(1000 // 16):
+    for _ in range(1000 // 16):
         rig.step()
-        rig.add([10 + index] * 60)
+        for length in lengths:
+            rig.add([next(rig.ids) + 10] * length)
     assert long.finish and len(rig.admitted) > 40
+    assert all(span.length >= 16 for plan in rig.plans[:20] for span in plan.spans if span.slot == 0)
 
 
 @pytest.mark.parametrize(("priority", "length", "passes"), [(1, 1500, True), (0, 1500, False), (-1, 10, False)])

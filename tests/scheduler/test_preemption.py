@@ -2,7 +2,9 @@ import pytest
 from fake_device import Rig
 
 from radixlm.kv_cache import CacheGroup
+from radixlm.kv_cache.connector import KVConnector
 from radixlm.scheduler import SchedulerLimits
+from radixlm.types import Finish
 
 
 def run_steps(rig, count):
@@ -31,6 +33,52 @@ def test_nobody_is_preempted_for_a_request_that_fits():
     urgent = rig.add([9] * 10, priority=1)
     run_steps(rig, 2)
     assert urgent.finish and not too_large.admitted_at and not running.num_retractions
+
+
+def test_nobody_is_preempted_for_a_request_whose_pages_have_just_been_freed():
+    rig = Rig([CacheGroup(330)], limits=SchedulerLimits(8, 256, preemption_threshold=0))
+    peer, low = rig.add([1] * 100, 50, priority=1), rig.add([2] * 50, 50)
+    run_steps(rig, 3)
+    urgent = rig.add([9] * 150, priority=1)
+    rig.step()
+    rig.scheduler.finish(peer, Finish("abort"))
+    run_steps(rig, 2)
+    assert urgent.finish and not low.num_retractions
+
+
+def test_nobody_is_preempted_if_that_cannot_free_enough_pages():
+    rig = Rig([CacheGroup(1000)], limits=SchedulerLimits(8, 1024, preemption_threshold=0), audits=False)
+    _, low = rig.add([1] * 400, 200, priority=1), rig.add([2] * 10, 20)
+    run_steps(rig, 3)
+    urgent = rig.add([9] * 600, priority=1)
+    run_steps(rig, 20)
+    assert low.finish and not low.num_retractions and not urgent.admitted_at
+
+
+class StalledConnector(KVConnector):
+    def fetch(self, cache, request, namespace, tokens, limit):
+        return request.cache_salt == "on disk"
+
+
+@pytest.mark.parametrize(("call", "priority"), [("", 1), ("large", 0)])
+@pytest.mark.parametrize("fields", [{"adapter": 2}, {"cache_salt": "on disk"}], ids=str)
+def test_nobody_is_preempted_for_a_request_that_waits_for_more_than_a_slot(call, priority, fields):
+    rig = Rig([CacheGroup(900)], limits=SchedulerLimits(4, 64, preemption_threshold=0, num_lora_slots=1))
+    rig.scheduler.connectors = [StalledConnector()]
+    running = [rig.add([index] * 10, 50, adapter=1, call=call, index=index) for index in range(4)]
+    run_steps(rig, 3)
+    rig.add([9] * 10, priority=priority, **fields)
+    run_steps(rig, 5)
+    assert not any(seq.num_retractions for seq in running)
+
+
+def test_requests_that_share_a_prompt_preempt_one_each():
+    rig = Rig([CacheGroup(900)], limits=SchedulerLimits(4, 256, preemption_threshold=0))
+    running = [rig.add([index] * 10, 50) for index in range(4)]
+    run_steps(rig, 3)
+    urgent = [rig.add([9] * 100, 50, priority=1) for _ in range(2)]
+    run_steps(rig, 6)
+    assert all(seq.admitted_at for seq in urgent) and sum(seq.num_retractions for seq in running) == 2
 
 
 def test_a_full_pool_retracts_the_lowest_priority():

@@ -6,7 +6,7 @@ when it starts, and again after a retraction.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from radixlm.kv_cache import Allocation, CacheHit, KVCache
@@ -39,11 +39,17 @@ class AdmissionControl:
         self._loads: list[CacheLoad] = []
         self._limits: SchedulerLimits
 
-    def begin(self, running: Mapping[Sequence, Allocation], limits: SchedulerLimits) -> None:
+    def begin(
+        self, running: Mapping[Sequence, Allocation], limits: SchedulerLimits, leaving: Collection[Sequence] = ()
+    ) -> None:
+        """All the pages of those that are `leaving` count as free, though some may be shared."""
         self.open_ranks, self._limits = list(range(len(self._caches))), limits
         self._loads = [CacheLoad() for _ in self._caches]
         for seq, alloc in running.items():
-            self.reserve(seq, alloc.cache, alloc.num_pages)
+            if seq in leaving:
+                self._loads[alloc.cache.dp_rank].num_reserved_pages -= alloc.num_pages
+            else:
+                self.reserve(seq, alloc.cache, alloc.num_pages)
 
     def match(self, seq: Sequence) -> CacheHit | None:
         """Its hit in the best cache that has room for it, or else in the best.

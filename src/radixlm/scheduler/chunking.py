@@ -24,7 +24,7 @@ class ChunkPlanner:
         if not running:
             return {}, budget
         oldest = running[0]
-        chunks = {oldest: self.find_kept(oldest, budget)}
+        chunks = {oldest: self._find_kept(oldest, budget)}
         budget = max(budget - chunks[oldest], 0)
         for seq in sorted(running, key=lambda seq: (-seq.request.priority, seq.num_unplanned)):
             budget += chunks.get(seq, 0)
@@ -32,7 +32,17 @@ class ChunkPlanner:
                 chunks[seq], budget = length, max(budget - length, 0)
         return chunks, budget
 
-    def find_kept(self, seq: Sequence, budget: int) -> int:
+    def find_long(self, chunks: Chunks) -> Sequence | None:
+        """The longest chunk's sequence, of those that go on after it and have over half a step's tokens left."""
+        half = self._limits.chunk_tokens // 2
+        long = (seq for seq, length in chunks.items() if seq.num_unplanned > max(length, half))
+        return max(long, key=chunks.__getitem__, default=None)
+
+    def count_spare(self, seq: Sequence, chunks: Chunks) -> int:
+        """The part of its chunk that others may take. The oldest is listed first, and keeps its share of the step."""
+        return chunks[seq] - self._find_kept(seq, sum(chunks.values()) if seq is next(iter(chunks)) else chunks[seq])
+
+    def _find_kept(self, seq: Sequence, budget: int) -> int:
         """The part of a budget that a running sequence gives up to no other."""
         return self.cut(seq, seq.num_planned, -(-budget // KEPT_SHARE), must_advance=True)
 

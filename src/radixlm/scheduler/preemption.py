@@ -1,6 +1,6 @@
 """Chooses the running sequence to retract: when the KV pool runs out, or for a waiting request with a better claim."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 
 from radixlm.kv_cache import Allocation, KVCache
@@ -17,32 +17,29 @@ def choose_for_pages(caches: list[KVCache], running: Running, ends: list[tuple[A
         num_needed = sum(cache.count_pages(end) - alloc.num_pages for alloc, end in ends if alloc.cache is cache)
         if num_needed > cache.count_available():
             oldest, *others = (seq for seq, alloc in running.items() if alloc.cache is cache)
-            return _find_least_urgent(others) or oldest
+            return min(reversed(others), key=_get_priority, default=oldest)
     return None
 
 
-def choose_for_priority(waiting: Sequence, running: Running, threshold: int) -> Sequence | None:
-    """One whose priority is lower by more than the threshold."""
-    return _find_least_urgent(
-        [
-            seq
-            for seq, alloc in running.items()
-            if waiting.request.priority - seq.request.priority > threshold
-            and waiting.request.replica in (None, alloc.cache.dp_rank)
-            and (not seq.num_retractions or len(seq.tokens) >= seq.retracted_at + MIN_PROGRESS_TOKENS)
-        ]
+def list_for_priority(waiting: Sequence, running: Running, threshold: int) -> list[Sequence]:
+    """Those whose priority is lower by more than the threshold: the lowest first, and of those the newest."""
+    lower = (
+        seq
+        for seq in reversed(list(running))
+        if waiting.request.priority - seq.request.priority > threshold
+        and (not seq.num_retractions or len(seq.tokens) >= seq.retracted_at + MIN_PROGRESS_TOKENS)
     )
+    return sorted(lower, key=_get_priority)
 
 
-def choose_for_call(waiting: Sequence, running: Running, share: int) -> Sequence | None:
-    """The newest of another API call that has more than its share of running sequences."""
-    for call, num_running in Counter(seq.call for seq in running).most_common(1):
-        if num_running > share and call != waiting.call:
-            victim = [seq for seq in running if seq.call == call][-1]
-            return victim if victim.request.priority <= waiting.request.priority else None
-    return None
+def list_for_call(waiting: Sequence, running: Running, share: int) -> list[Sequence]:
+    """Those that other API calls run beyond their share: the largest call's first, and of those the newest."""
+    calls = defaultdict(list)
+    for seq in running:
+        if seq.call != waiting.call and seq.request.priority <= waiting.request.priority:
+            calls[seq.call].append(seq)
+    return [seq for own in sorted(calls.values(), key=len, reverse=True) for seq in reversed(own[share:])]
 
 
-def _find_least_urgent(sequences: list[Sequence]) -> Sequence | None:
-    """The newest of those with the lowest priority."""
-    return min(reversed(sequences), key=lambda seq: seq.request.priority, default=None)
+def _get_priority(seq: Sequence) -> int:
+    return seq.request.priority

@@ -30,7 +30,7 @@ from radixlm.scheduler.chunking import ChunkPlanner, Chunks
 from radixlm.scheduler.drafts import DraftOutcome, DraftPlanner
 from radixlm.scheduler.grammar_budget import DEADLINE_SECONDS, GrammarBudget
 from radixlm.scheduler.limits import SchedulerLimits
-from radixlm.scheduler.preemption import choose_for_call, choose_for_pages, choose_for_priority
+from radixlm.scheduler.preemption import choose_for_pages, list_for_call, list_for_priority
 from radixlm.scheduler.sequence import Batched, Restart, Sequence
 from radixlm.scheduler.snapshots import MAX_PEEKS, Snapshot, SnapshotPlanner
 from radixlm.scheduler.waiting_queue import MAX_PASSING, WaitingQueue
@@ -301,11 +301,26 @@ class Scheduler:
         if head is None or head.finish:
             return
         threshold = self.limits.preemption_threshold
-        if threshold is not None and (victim := choose_for_priority(head, self.running, threshold)):
+        lower = [] if threshold is None else list_for_priority(head, self.running, threshold)
+        surplus = [] if head.round else list_for_call(head, self.running, self._call_share)
+        if (lower or surplus) and (victim := self._choose_victim(head, lower + surplus)):
+            victim.round = victim.round if victim in lower else max(victim.round, 1)
             self._retract(victim)
-        elif not head.round and (victim := choose_for_call(head, self.running, self._call_share)):
-            victim.round = max(victim.round, 1)
-            self._retract(victim)
+
+    def _choose_victim(self, head: Sequence, candidates: list[Sequence]) -> Sequence | None:
+        """The first in the cache that `head` would use. None unless it waits only for room, and they hold enough."""
+        control = self._admission
+        control.begin(self.running, self.limits)
+        if self._free_slots and (hit := control.match(head)) and control.fits(head, hit):
+            return None
+        control.begin(self.running, self.limits, leaving=set(candidates))
+        if (hit := control.match(head)) is None or not control.fits(head, hit):
+            return None
+        if self._fetch(head, hit.cache) or self._awaits_prefix(head, hit, self._find_upcoming(())):
+            return None
+        victim = next((seq for seq in candidates if self.running[seq].cache is hit.cache), candidates[0])
+        adapters = {seq.request.adapter for seq in self.running if seq is not victim}
+        return victim if self.waiting.has_lora_slot(head.request.adapter, adapters) else None
 
     def _continue_running(self, skipped: set[Sequence]) -> tuple[list[Sequence], Chunks, int]:
         """Find pages for the running sequences' next spans. Also returns the budget that is left."""
@@ -331,22 +346,22 @@ class Scheduler:
     def _admit_waiting(self, chunks: Chunks, budget: int, skipped: set[Sequence]) -> list[Admission]:
         """Start waiting sequences in the queue's order, and let short ones pass a prompt that holds up the queue."""
         self._fetch_ahead()
-        num_planned = sum(chunks.values())
+        admissions = []
         if budget:
-            admissions = self._admit(self.waiting.offer_all(), chunks, budget, skipped)
+            num_planned = sum(chunks.values())
+            admissions += self._admit(self.waiting.offer_all(), chunks, budget, skipped)
             budget -= sum(chunks.values()) - num_planned
-            if (large := self._too_large) and budget > 0:
-                offers = self.waiting.offer_passing(large, large.num_uncached)
-                admissions += self._admit(offers, chunks, budget, skipped)
+        if budget > 0 and (large := self._too_large):
+            admissions += self._admit(self.waiting.offer_passing(large, large.num_uncached), chunks, budget, skipped)
+        if budget > 0 or not self._free_slots or (long := self._chunker.find_long(chunks)) is None:
             return admissions
 
-        # The running prompts use up the budget, so the longest chunk shrinks for those that pass it.
-        long = max(chunks, key=chunks.__getitem__)
-        kept = self._chunker.find_kept(long, chunks[long])
-        if chunks[long] in (kept, long.num_unplanned):
-            return []
-        offers = self.waiting.offer_passing(long, long.num_unplanned)
-        admissions = self._admit(offers, chunks, chunks[long] - kept, skipped, long)
+        # The budget is used up, so a long prompt's chunk shrinks for those that pass it.
+        num_planned = sum(chunks.values())
+        if (spare := self._chunker.count_spare(long, chunks)) > 0:
+            admissions += self._admit(
+                self.waiting.offer_passing(long, long.num_unplanned), chunks, spare, skipped, long
+            )
         num_left = chunks[long] - (sum(chunks.values()) - num_planned)
         chunks[long] = self._chunker.cut(long, long.num_planned, num_left, must_advance=True)
         return admissions
@@ -362,14 +377,10 @@ class Scheduler:
         """Start sequences while slots, pages and the budget last, adding their first chunks to `chunks`."""
         if (first := next(offers, None)) is None:
             return []
-        control, snapshots, admissions = self._admission, self._snapshots, []
+        control, admissions = self._admission, []
         control.begin(self.running, self.limits)
         is_busy, num_loading = bool(self.running), 0
-        upcoming = {
-            self._next_block(seq, snapshots.count_cached(seq) if snapshots else alloc.node.end * self._page_size): seq
-            for seq, alloc in self.running.items()
-            if seq.num_computed < seq.num_prompt_tokens and seq not in skipped
-        }
+        upcoming = self._find_upcoming(skipped)
         for seq in chain([first], offers):
             if not control.open_ranks or num_loading == self._max_loading:
                 break
@@ -387,9 +398,7 @@ class Scheduler:
                 control.reserve(seq, hit.cache, 0)
                 num_loading += 1
                 continue
-            # A prefix is computed once: it waits if a running sequence is about to compute its next tokens.
-            block = self._next_block(seq, hit.num_tokens)
-            if block is not None and block in upcoming and (not snapshots or snapshots.expect(seq, upcoming[block])):
+            if self._awaits_prefix(seq, hit, upcoming):
                 continue
             if not control.fits(seq, hit):
                 self._too_large = self._too_large or seq
@@ -399,11 +408,26 @@ class Scheduler:
 
             self.waiting.remove(seq, passed)
             admissions.append(self._start(seq, hit, length))
-            chunks[seq], upcoming[block] = length, seq
+            chunks[seq], upcoming[self._next_block(seq, hit.num_tokens)] = length, seq
             budget -= length
             if budget <= 0 or not self._free_slots:
                 break
         return admissions
+
+    def _find_upcoming(self, skipped: Collection[Sequence]) -> dict[Hashable, Sequence]:
+        """The running prompts, by the block that each computes next."""
+        snapshots = self._snapshots
+        return {
+            self._next_block(seq, snapshots.count_cached(seq) if snapshots else alloc.node.end * self._page_size): seq
+            for seq, alloc in self.running.items()
+            if seq.num_computed < seq.num_prompt_tokens and seq not in skipped
+        }
+
+    def _awaits_prefix(self, seq: Sequence, hit: CacheHit, upcoming: dict[Hashable, Sequence]) -> bool:
+        """A prefix is computed once: a sequence waits if a running one is about to compute its next tokens."""
+        if (block := self._next_block(seq, hit.num_tokens)) is None or block not in upcoming:
+            return False
+        return not self._snapshots or self._snapshots.expect(seq, upcoming[block])
 
     def _fetch(self, seq: Sequence, cache: KVCache) -> bool:
         """Whether it waits for a slow tier."""

@@ -109,6 +109,11 @@ class WaitingQueue:
         checked = (seq for seq in shortest if self._recount(seq).passes(long, num_tokens))
         return self._limit_adapters(self._add_overdue(checked))
 
+    def has_lora_slot(self, adapter: int, in_use: set[int]) -> bool:
+        if not adapter or adapter in in_use:
+            return True
+        return len((in_use | self.pinned_adapters | {adapter}) - {0}) <= self._num_lora_slots
+
     def _add_overdue(self, offers: Iterable[Sequence]) -> Iterator[Sequence]:
         for seq in offers:
             if self._num_overtakes >= PATIENCE and self:
@@ -117,11 +122,10 @@ class WaitingQueue:
                 yield seq
 
     def _limit_adapters(self, offers: Iterable[Sequence]) -> Iterator[Sequence]:
-        in_use = {seq.request.adapter for seq in self._running} - {0} if self._num_lora_slots else set()
+        in_use = {seq.request.adapter for seq in self._running} if self._num_lora_slots else set()
         for seq in offers:
             adapter = seq.request.adapter
-            has_slot = not adapter or adapter in in_use
-            if has_slot or len(in_use | self.pinned_adapters | {adapter}) <= self._num_lora_slots:
+            if self.has_lora_slot(adapter, in_use):
                 yield seq
                 if adapter and seq in self._running:
                     in_use.add(adapter)
