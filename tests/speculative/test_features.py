@@ -223,6 +223,7 @@ def test_another_model_s_head_is_refused_with_the_mismatch(tmp_path):
             (llama, eagle3, {"speculators_model_type": "peagle"}, "'peagle' heads are not supported"),
             (llama, dflash, {"num_target_layers": 36}, "a model with 36 layers, and the model has 2"),
             (llama, dflash, {"dflash_config": {"target_layer_ids": [0, 1]}}, "its mask_token_id must be"),
+            (llama, dflash, {"dflash_config": "none"}, "must be a JSON object"),
             (llama, dflash, {"markov_rank": 256}, "markov_rank is not supported"),
             (llama, dflash | {"speculative_algorithm": "EAGLE3"}, {}, "is a head for DFLASH"),
             (llama, assistant, {}, "an assistant for Gemma 4"),

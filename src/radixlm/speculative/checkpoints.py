@@ -95,6 +95,13 @@ def name_blocks() -> dict[str, tuple[Part, ...]]:
     return {path: tuple(str(part).removeprefix("model.") for part in parts) for path, parts in blocks.items()}
 
 
+def read_section(c: Any, name: str) -> dict[str, Any]:
+    """The part of a config that holds an algorithm's own options."""
+    if not isinstance(section := getattr(c, name, None) or {}, dict):
+        raise StartupError(f"its {name} must be a JSON object; fix its config.json")
+    return section
+
+
 def find_window(c: Any, layer: int) -> int | None:
     kinds = getattr(c, "layer_types", None)
     return getattr(c, "sliding_window", None) if kinds and kinds[layer] == "sliding_attention" else None

@@ -28,6 +28,7 @@ from radixlm.speculative.checkpoints import (
     build_body,
     find_window,
     name_blocks,
+    read_section,
     read_vocabulary,
 )
 from radixlm.speculative.compatibility import check_sizes, check_tapped_layers
@@ -177,62 +178,84 @@ class DFlashHead(DraftHead):
         return x
 
 
-def read_dflash(c: Any, model: Decoder, files: WeightFiles | None) -> DraftCheckpoint:
-    def option(name: str, default: Any = None) -> Any:
-        value = (getattr(c, "dflash_config", None) or {}).get(name, getattr(c, name, None))
+@dataclass(frozen=True)
+class DFlashOptions:
+    """Reads a config's fields from `dflash_config`, or else from its top."""
+
+    config: Any
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = read_section(self.config, "dflash_config").get(name, getattr(self.config, name, None))
         return default if value is None else value
 
-    def size(name: str, default: int = 0, low: int = 1, high: int = 1 << 20) -> int:
-        if type(value := option(name, default)) is not int or not low <= value <= high:
+    def integer(self, name: str, default: int | None = None, low: int = 1, high: int = 1 << 20) -> int:
+        if type(value := self.get(name, default)) is not int or not low <= value <= high:
             raise StartupError(f"its {name} must be a whole number from {low} to {high}; fix its config.json")
         return value
 
-    def convolution() -> BlockConvolution | None:
-        if not option("conv_kernel_size"):
-            return None
-        num_taps, (num_groups, rest) = size("conv_kernel_size"), divmod(hidden, size("conv_group_size"))
-        if rest:
-            raise StartupError("its conv_group_size must divide its hidden_size; fix its config.json")
-        return BlockConvolution(BaseTaps((2, num_taps, hidden)), Linear(hidden, (2 * num_taps * num_groups,)))
+    def number(self, name: str, default: float) -> float:
+        if not isinstance(value := self.get(name, default), int | float) or value < 0:
+            raise StartupError(f"its {name} must be a number that is not negative; fix its config.json")
+        return float(value)
 
-    def block(layer: int) -> DFlashBlock:
-        window, bias = find_window(c, layer), option("attention_bias", False)
-        mixer = Attention.of(hidden, heads(c, window), bias=bias, out_bias=bias, qk_norm_eps=c.rms_norm_eps)
-        context_kv = Linear(hidden, mixer.qkv.num_outputs[1:], mixer.qkv.bias)
-        kinds = option("layer_types")
-        by_default = kinds and kinds[layer] == "sliding_attention" and not option("sliding_window_non_causal")
-        is_causal = bool(option("is_causal", option("causal", by_default)))
-        ffn = mlp(c, c.hidden_act)
-        return DFlashBlock(mixer, ffn, rms(c), rms(c), context_kv, is_causal, convolution(), convolution())
 
-    hidden, model_hidden = c.hidden_size, option("target_hidden_size", c.hidden_size)
-    check_sizes(model, model_hidden, c.vocab_size, option("num_target_layers"))
-    if variant := next(filter(option, UNSUPPORTED_OPTIONS), None):
+def read_dflash(c: Any, model: Decoder, files: WeightFiles | None) -> DraftCheckpoint:
+    options = DFlashOptions(c)
+    model_hidden = options.get("target_hidden_size", c.hidden_size)
+    check_sizes(model, model_hidden, c.vocab_size, options.get("num_target_layers"))
+    if variant := next(filter(options.get, UNSUPPORTED_OPTIONS), None):
         raise StartupError(f"its config's {variant} is not supported; use a plain DFlash or DFlash2 head")
-    if given := option("aux_hidden_state_layer_ids"):
+    if given := options.get("aux_hidden_state_layer_ids"):
         layers = check_tapped_layers(model, given, "aux_hidden_state_layer_ids", are_outputs=False)
     else:
-        given = option("target_layer_ids") or _spread_layers(len(model.blocks), c.num_hidden_layers)
+        given = options.get("target_layer_ids") or _spread_layers(len(model.blocks), c.num_hidden_layers)
         layers = check_tapped_layers(model, given, "target_layer_ids", are_outputs=True)
-    fusion = LayerFusion(layers, Columns.split(len(layers), model_hidden, (hidden,), bias=False))
 
-    selector = None
-    if option("selector_rank"):
-        rank, top_k = size("selector_rank"), size("selector_top_k", high=c.vocab_size)
-        codebooks = Codebook(rank, (c.vocab_size,)), Codebook(rank, (c.vocab_size,))
-        selector = CandidateSelector(Linear(hidden, (rank,)), *codebooks, top_k)
-    blocks = [block(layer) for layer in range(c.num_hidden_layers)]
     embedding, output, token_ids = read_vocabulary(c, model, files)
-    sizes = size("mask_token_id", -1, 0, c.vocab_size - 1), size("block_size", 16, 2)
-    head = DFlashHead(fusion, rms(c), blocks, rms(c), embedding, output, selector, *sizes)
+    head = DFlashHead(
+        fusion=LayerFusion(layers, Columns.split(len(layers), model_hidden, (c.hidden_size,), bias=False)),
+        feature_norm=rms(c),
+        blocks=[_build_block(c, options, layer) for layer in range(c.num_hidden_layers)],
+        norm=rms(c),
+        embedding=embedding,
+        head=output,
+        selector=_build_selector(c, options) if options.get("selector_rank") else None,
+        mask_token_id=options.integer("mask_token_id", low=0, high=c.vocab_size - 1),
+        block_size=options.integer("block_size", 16, low=2),
+    )
     head.token_ids = token_ids
     head.body = replace(
-        build_body(c, model, blocks, head.norm, embedding, output),
-        embedding_scale=option("input_embedding_scale", 1.0),
-        logit_cap=option("final_logit_softcapping") or None,
-        logit_scale=option("output_multiplier", 1.0),
+        build_body(c, model, head.blocks, head.norm, embedding, output),
+        embedding_scale=options.number("input_embedding_scale", 1),
+        logit_cap=options.number("final_logit_softcapping", 0) or None,
+        logit_scale=options.number("output_multiplier", 1),
     )
     return DraftCheckpoint(head, WeightNames(_list_names(), prefixes={"": ("model.",)}, unread=BORROWED), files)
+
+
+def _build_block(c: Any, options: DFlashOptions, layer: int) -> DFlashBlock:
+    """Unless the config says otherwise, a layer is causal if it has a sliding window."""
+    geometry, bias = heads(c, find_window(c, layer)), options.get("attention_bias", False)
+    mixer = Attention.of(c.hidden_size, geometry, bias=bias, out_bias=bias, qk_norm_eps=c.rms_norm_eps)
+    context_kv, kinds = Linear(c.hidden_size, mixer.qkv.num_outputs[1:], bias), options.get("layer_types")
+    by_default = kinds and kinds[layer] == "sliding_attention" and not options.get("sliding_window_non_causal")
+    is_causal = bool(options.get("is_causal", options.get("causal", by_default)))
+    convolutions = (_build_convolution(c, options) if options.get("conv_kernel_size") else None for _ in range(2))
+    return DFlashBlock(mixer, mlp(c, c.hidden_act), rms(c), rms(c), context_kv, is_causal, *convolutions)
+
+
+def _build_convolution(c: Any, options: DFlashOptions) -> BlockConvolution:
+    num_taps, hidden = options.integer("conv_kernel_size"), c.hidden_size
+    num_groups, rest = divmod(hidden, options.integer("conv_group_size"))
+    if rest:
+        raise StartupError("its conv_group_size must divide its hidden_size; fix its config.json")
+    return BlockConvolution(BaseTaps((2, num_taps, hidden)), Linear(hidden, (2 * num_taps * num_groups,)))
+
+
+def _build_selector(c: Any, options: DFlashOptions) -> CandidateSelector:
+    rank, top_k = options.integer("selector_rank"), options.integer("selector_top_k", high=c.vocab_size)
+    codebooks = Codebook(rank, (c.vocab_size,)), Codebook(rank, (c.vocab_size,))
+    return CandidateSelector(Linear(c.hidden_size, (rank,)), *codebooks, top_k)
 
 
 def _spread_layers(num_model_layers: int, count: int) -> list[int]:

@@ -19,6 +19,7 @@ from radixlm.speculative.checkpoints import (
     build_body,
     find_window,
     name_blocks,
+    read_section,
     read_vocabulary,
 )
 from radixlm.speculative.compatibility import check_sizes, check_tapped_layers
@@ -87,7 +88,7 @@ def read_eagle3(c: Any, model: Decoder, files: WeightFiles | None) -> DraftCheck
         return files is not None and name in PrefixedSource(files, PREFIXES)
 
     def is_set(option: str) -> bool:
-        return bool((getattr(c, "eagle_config", None) or {}).get(option, getattr(c, option, False)))
+        return bool(read_section(c, "eagle_config").get(option, getattr(c, option, False)))
 
     def attention(layer: int) -> Attention:
         stem = f"layers.{layer}.self_attn."
@@ -134,7 +135,7 @@ def _choose_layers(c: Any, model: Decoder) -> list[int]:
     At the top of a config the ids are these blocks, as in vLLM. Inside `eagle_config` they are the blocks whose outputs
     are read, as in SGLang, and so one less.
     """
-    options, count = getattr(c, "eagle_config", None) or {}, len(model.blocks)
+    options, count = read_section(c, "eagle_config"), len(model.blocks)
     if not options.get("use_aux_hidden_state", True):
         raise StartupError("a head without auxiliary hidden states is not supported; use NGRAM or STANDALONE")
     if options.get(LAYER_IDS):
