@@ -11,6 +11,7 @@ parser.add_argument("--minutes", type=float, default=30)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
 parser.add_argument("--deterministic", action="store_true", help="serve in that mode: bfloat16, and no pictures")
+parser.add_argument("--kills", type=int, default=0, help="add a disk tier, and then kill -9 the server so many times")
 report = soak(Settings(**vars(parser.parse_args())), partial(print, flush=True))
 
 print()

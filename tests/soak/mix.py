@@ -33,8 +33,8 @@ class Ask:
         return Ask(self.path, self.body | {"sampling_params": params} if self.path == GENERATE else params)
 
 
-def make_round(rng, count, has_pictures):
-    openings = [_words(rng, rng.randrange(4, 30)) for _ in range(4)]  # which requests share
+def make_round(rng, count, has_pictures, num_words=(4, 30)):
+    openings = [_words(rng, rng.randrange(*num_words)) for _ in range(4)]  # which requests share
     asks = []
     while len(asks) < count:
         conduct = rng.choices(list(CONDUCTS), CONDUCTS.values())[0]
@@ -50,6 +50,11 @@ def make_round(rng, count, has_pictures):
             fields[rng.choice(list(fields))] = rng.choice(JUNK)
         asks.append(ask)
     return asks
+
+
+def make_witness(text):
+    """A request whose hit shows what the cache has kept."""
+    return Ask(GENERATE, {"text": text, "stream": False, "sampling_params": {"top_k": 1, "max_new_tokens": 8}})
 
 
 def _make_ask(rng, conduct, text, has_pictures):

@@ -13,6 +13,7 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -27,11 +28,12 @@ from tiny import make_checkpoint
 
 from soak import abuse
 from soak.client import send
-from soak.mix import FIXED, FLEETING, GENERATE, ROUTES, SWAPPED, Ask, make_round
+from soak.mix import FIXED, FLEETING, ROUTES, SWAPPED, make_round, make_witness
 
 NUM_CLIENTS = 24
 MIN_ROUNDS = 6
 NUM_ADAPTERS = 7
+DISK_GB = 0.03  # a few rounds fill it
 DECODER = "radixlm.media.decoder_main"
 MAX_GROWTH = 16 << 20  # bytes, of one process or of the GPU
 # Where rounding may decide a token, a reply must be one that the request gives alone once each logit has moved by this.
@@ -58,6 +60,7 @@ class Settings:
     seed: int = 0
     device: str = "cpu"
     deterministic: bool = False  # in bfloat16 and without pictures, as that mode needs on a GPU
+    kills: int = 0  # with any, the server has a disk tier, and is killed so many times after the rounds
     round_requests: int = 200
     pool_tokens: int = 1024
     patience: float = 120  # seconds, after which a request hangs
@@ -87,9 +90,16 @@ def soak(settings, log=print):
             --enable-lora --max-lora-rank 16 --lora-target-modules all --max-loras-per-batch 3
             --dtype {"bfloat16 --enable-deterministic-inference" if settings.deterministic else "float32"}
         """
+        disk = ["--hicache-storage-backend", "file", "--hicache-storage-dir", name, "--hicache-storage-size", DISK_GB]
+        start = partial(serve, model, *flags.split())
         # By default glibc keeps up to 64 MiB of a thread's freed pictures and bodies for reuse, which is no leak.
-        with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(1 << 20)), serve(model, *flags.split()) as server:
-            return asyncio.run(Soak(settings, server, adapters, log).run())
+        with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(1 << 20)), start(*disk * bool(settings.kills)) as server:
+            report = asyncio.run(Soak(settings, server, adapters, log).run())
+        if settings.kills:
+            from soak.kills import soak_with_kills  # which builds on this module
+
+            soak_with_kills(settings, start, disk, Path(name), adapters, report, log)
+        return report
 
 
 def find_growth(readings):
@@ -99,17 +109,21 @@ def find_growth(readings):
 
 
 class Soak:
-    def __init__(self, settings, server, adapters, log):
+    def __init__(self, settings, server, adapters, log, report=None):
         self.settings, self.server, self.adapters, self.log = settings, server, adapters, log
         self.is_exact = settings.device == "cpu" or settings.deterministic
-        self.report = Report(defaultdict(list), Counter(), defaultdict(list))
+        self.report = report or Report(defaultdict(list), Counter(), defaultdict(list))
         self.counts = self.report.counts
         self.rids = map(str, itertools.count())
 
+    def connect(self):
+        headers, timeout = {"Authorization": f"Bearer {KEY}"}, aiohttp.ClientTimeout(total=self.settings.patience)
+        self.session = aiohttp.ClientSession(self.server.url, headers=headers, timeout=timeout)
+        return self.session
+
     async def run(self):
-        began, headers = time.monotonic(), {"Authorization": f"Bearer {KEY}"}
-        timeout = aiohttp.ClientTimeout(total=self.settings.patience)
-        async with aiohttp.ClientSession(self.server.url, headers=headers, timeout=timeout) as self.session:
+        began = time.monotonic()
+        async with self.connect():
             stalled = asyncio.create_task(abuse.stall_past_the_deadline(self))
             try:
                 for number in itertools.count():
@@ -132,7 +146,7 @@ class Soak:
         rng = random.Random(f"{self.settings.seed}/{number}")
         for name in (SWAPPED, *FLEETING, *(() if number else FIXED)):
             await self.load(name, number)
-        witness = Ask(GENERATE, {"text": f"Round {number}. " * 8, "stream": False, "sampling_params": {"top_k": 1}})
+        witness = make_witness(f"Round {number}. " * 5)  # too short to be looked up on disk
         await self.send(witness)
         num_cached = await self.count_cached(witness)
 
@@ -212,7 +226,7 @@ class Soak:
         reply = await self.send(ask)
         return reply.counts["cached tokens"] if reply else 0
 
-    async def compare(self, ask, reply, features):
+    async def compare(self, ask, reply, features, label="compared"):
         """Under a new salt each time, so that the request alone gets no cached prefix, and no drafts from others."""
         ask, unmatched, rng = replace(ask, conduct="reads"), dict(reply.choices), random.Random(0)
         for attempt in range(1 if self.is_exact else 1 + NUM_NUDGES):
@@ -226,7 +240,7 @@ class Soak:
                     self.counts["near-ties"] += attempt > 0
                     self.report.largest_gap = max(self.report.largest_gap, 0 if attempt else gap)
             if not unmatched:
-                self.counts.update(["compared", *(f"compared: {feature}" for feature in features)])
+                self.counts.update([label, *(f"{label}: {feature}" for feature in features)])
                 return
         index, choice = unmatched.popitem()
         self.fail("equality", f"under load {choice}, alone {alone.choices[index]}", ask)
@@ -275,6 +289,9 @@ class Soak:
         for name in (*events, *(f"compared: {feature}" for feature in features)):
             if not self.counts[name]:
                 self.fail("coverage", f"never happened: {name}")
+        self.check_log()
+
+    def check_log(self):
         log = self.server.log()
         for traceback in re.findall(r"Traceback .*\n(?: .*\n)*.*", log):
             self.fail("log", traceback[-2000:])

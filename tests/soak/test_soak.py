@@ -18,7 +18,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_a_short_soak_passes():
-    assert not soak(Settings(device=DEVICE, round_requests=120)).failures
+    assert not soak(Settings(device=DEVICE, round_requests=120, kills=1)).failures
 
 
 @pytest.mark.slow
