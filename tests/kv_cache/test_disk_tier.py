@@ -2,12 +2,16 @@
 
 import errno
 import shutil
+import subprocess
+from contextlib import ExitStack
 
 import pytest
 import torch
 from families import list_cases
 from harness import random_tokens
+from ranks import free_address
 from safetensors.torch import load_file, save_file
+from serving import wait_for
 
 from radixlm import Engine
 from radixlm.config import ServerArgs
@@ -99,8 +103,45 @@ def test_a_full_disk_stops_nothing(tiny_llama, tmp_path, monkeypatch, caplog):
     assert caplog.text.count("No space left on device") == 1
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("valkey-server"), reason="it needs valkey-server")
+def test_valkey_holds_the_tier_and_its_faults_are_misses(tiny_llama, tmp_path):
+    valkey, address = pytest.importorskip("valkey"), free_address()
+    flags = f"--bind 127.0.0.1 --port {address.partition(':')[2]} --requirepass hush --logfile log"
+    tier = {"hicache_storage_backend": "valkey", "hicache_storage_url": (url := f"valkey://:hush@{address}")}
+    with subprocess.Popen(["valkey-server", *flags.split()], cwd=tmp_path) as server, ExitStack() as stack:
+        stack.callback(server.kill)
+        wait_for(lambda: (tmp_path / "log").exists() and "Ready to accept" in (tmp_path / "log").read_text())
+        for wrong, cause in (
+            (url, "maxmemory"),
+            (url.replace("hush", "hushed"), "cannot be used"),
+            ("hush", "not valid"),
+        ):
+            with pytest.raises(StartupError, match=cause) as caught:
+                start(tiny_llama, None, **tier | {"hicache_storage_url": wrong})
+            assert "hush" not in str(caught.value)
+        client = stack.enter_context(valkey.Valkey.from_url(url))
+        client.config_set("maxmemory", "50mb", "maxmemory-policy", "allkeys-lru")
+
+        cold = ask_anew(tiny_llama, None, **tier)
+        with start(tiny_llama, None, **tier) as engine:
+            assert cold[0] == 0 and ask(engine) == (140, cold[1].expected)
+            assert "hush" not in repr(engine.get_server_info())
+        for key in client.scan_iter():
+            client.setrange(key, 200, b"damage")
+        with start(tiny_llama, None, **tier) as engine:
+            assert ask(engine) == (0, cold[1].expected)
+            server.kill()
+            assert ask(engine, cache_salt="other") == (0, cold[1].expected)
+
+
 @pytest.mark.parametrize(
-    ("settings", "cause"), [({"disable_radix_cache": True}, "nothing to keep"), ({"hicache_storage_size": 0}, "least")]
+    ("settings", "cause"),
+    [
+        ({"disable_radix_cache": True}, "nothing to keep"),
+        ({"hicache_storage_size": 0}, "least"),
+        ({"hicache_storage_url": "valkey://x"}, "together"),
+    ],
 )
 def test_what_cannot_work_is_refused(settings, cause):
     with pytest.raises(StartupError, match=cause):

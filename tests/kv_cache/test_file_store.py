@@ -22,6 +22,10 @@ def find_file(store, key):
     return path
 
 
+def report_full_disk(*arguments):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
 def replace_with(make):
     return lambda path, other: (path.unlink(), make(path, other))
 
@@ -67,6 +71,11 @@ def test_a_folder_that_cannot_be_used_stops_the_start(tmp_path):
     for folder in tmp_path, tmp_path / "file":
         with pytest.raises(StartupError, match="--hicache-storage-dir"):
             FileStore(folder, 10**6)
+
+
+def test_a_full_disk_does_not_stop_the_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "mkdir", report_full_disk)
+    assert KEYS[0] not in FileStore(tmp_path, 10**6)
 
 
 def test_stores_that_share_a_folder_share_its_limit(tmp_path):
@@ -122,11 +131,8 @@ def test_it_leaves_room_on_a_disk_that_fills_up(tmp_path, monkeypatch):
 
 
 def test_a_write_that_fails_leaves_nothing(tmp_path, monkeypatch):
-    def fail(*paths):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     store = FileStore(tmp_path, 10**6)
-    monkeypatch.setattr(os, "replace", fail)
+    monkeypatch.setattr(os, "replace", report_full_disk)
     with pytest.raises(OSError, match="No space"):
         store.write(KEYS[0], [PAYLOAD], 0)
     assert not list(store.root.glob("*/*"))

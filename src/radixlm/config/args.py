@@ -189,13 +189,14 @@ class ServerArgs:
     hicache_size: float = option(0.0, "Size of the host cache in GB. It overrides --hicache-ratio.", low=0)
     hicache_storage_backend: str | None = option(
         None,
-        "Keep the prefix cache on disk too, as well as in host memory.",
-        choices=("file",),
+        "Keep the prefix cache on disk or in Valkey, as well as in host memory.",
+        choices=("file", "valkey"),
     )
     hicache_storage_dir: str | None = option(
         None, "The disk tier's folder. The default is SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR, or else ~/.cache."
     )
     hicache_storage_size: float = option(100.0, "Maximum size of the disk tier in GB.", low=1e-6)
+    hicache_storage_url: str | None = option(None, "The Valkey server's address, as a URL.", is_secret=True)
     kv_events_config: str | None = option(
         None, "A JSON object that says where to publish the prefix cache's events for a router.", is_json=True
     )
@@ -467,6 +468,8 @@ class ServerArgs:
         is_split = self.disaggregation_mode != "null"
         if self.tier_flag and self.disable_radix_cache:
             raise StartupError(f"{self.tier_flag} has nothing to keep with --disable-radix-cache; remove one")
+        if (self.hicache_storage_backend == "valkey") != bool(self.hicache_storage_url):
+            raise StartupError("give --hicache-storage-backend valkey and --hicache-storage-url together")
         if is_split and (self.num_replicas > 1 or self.use_ray):
             raise StartupError(
                 "with --disaggregation-mode the router chooses among servers; "

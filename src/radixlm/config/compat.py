@@ -53,8 +53,8 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
     if not args.has_host_tier:
         unused = (name for name in ("hicache_ratio", "hicache_size") if getattr(args, name))
         notices += [f"{flag(name)} has no effect without --enable-hierarchical-cache" for name in unused]
-    if not args.hicache_storage_backend:
-        unused = (name for name in settings if name.startswith("hicache_storage_"))
+    if args.hicache_storage_backend != "file":
+        unused = (name for name in settings if name in ("hicache_storage_dir", "hicache_storage_size"))
         notices += [f"{flag(name)} has no effect without --hicache-storage-backend file" for name in unused]
     if args.kv_events_config and not KVEventsConfig.parse(args.kv_events_config):
         notices.append('--kv-events-config publishes nothing, since it lacks "publisher": "zmq" or is switched off')

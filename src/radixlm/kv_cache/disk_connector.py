@@ -1,4 +1,4 @@
-"""The disk tier of the prefix cache (`--hicache-storage-backend file`): a connector between the host tier and files.
+"""The disk tier of the prefix cache (`--hicache-storage-backend`): a connector between the host tier and a store.
 
 A sequence's host pages are written when its prompt has been computed, and again when it stops running. A request that
 is about to start is looked up on disk, and what is found is read into the host tier, where it is an ordinary hit.
@@ -21,9 +21,9 @@ import numpy as np
 
 from radixlm.kv_cache.connector import KVConnector
 from radixlm.kv_cache.disk_io import DiskIO
-from radixlm.kv_cache.file_store import Bytes
 from radixlm.kv_cache.host_connector import HostConnector
 from radixlm.kv_cache.page_pool import HOLE
+from radixlm.kv_cache.page_store import Bytes
 from radixlm.kv_cache.radix_cache import Allocation, KVCache, PageMask
 from radixlm.kv_cache.segments import Segment, SegmentedPrefix, count_block_pages
 from radixlm.plan import PageWrite

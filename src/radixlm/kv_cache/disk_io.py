@@ -17,8 +17,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from radixlm.errors import first_line
-from radixlm.kv_cache.file_store import Bytes, FileStore
 from radixlm.kv_cache.page_pool import HOLE
+from radixlm.kv_cache.page_store import Bytes, PageStore
 from radixlm.kv_cache.radix_cache import Allocation, PageMask
 from radixlm.kv_cache.segments import Segment, SegmentedPrefix
 
@@ -44,8 +44,8 @@ class ShardIO(Protocol):
 class DiskIO:
     """The public methods are for the engine core's thread, and do not wait for the disk."""
 
-    def __init__(self, files: FileStore, shards: ShardIO, wake: Callable[[], None]) -> None:
-        self.files, self._shards, self._wake = files, shards, wake
+    def __init__(self, store: PageStore, shards: ShardIO, wake: Callable[[], None]) -> None:
+        self._store, self._shards, self._wake = store, shards, wake
         self._threads = {name: ThreadPoolExecutor(count, f"radixlm-disk-{name}") for name, count in NUM_THREADS.items()}
         self._jobs: set[Future[None]] = set()
         self._done: deque[Callable[[], None]] = deque()
@@ -70,7 +70,7 @@ class DiskIO:
         @cache
         def exists(segment: Segment) -> bool:
             with self._operation():
-                return prefix.compute_key(segment) in self.files
+                return prefix.compute_key(segment) in self._store
 
         return self._submit("find", partial(prefix.find_longest, start, exists), conclude)
 
@@ -89,7 +89,7 @@ class DiskIO:
             pages = _list_pages(targets, segment)
             sizes = [segment.end - segment.first, *self._shards.list_sizes(pages)]
             with self._operation():
-                payload = self.files.read(keys[segment], sum(sizes))
+                payload = self._store.read(keys[segment], sum(sizes))
             if payload is None:
                 return None
             marks, *pieces = np.split(payload, np.cumsum(sizes[:-1]))
@@ -115,11 +115,11 @@ class DiskIO:
             for segment in prefix.list_stored(pinned.pages != HOLE, ends):
                 key, used = prefix.compute_key(segment), now - 100 * segment.end  # a prefix is evicted from its end
                 with self._operation():
-                    if self.files.touch(key, used):
+                    if self._store.touch(key, used):
                         continue
                 pieces = list(self._shards.read(ticket, pinned.cache.dp_rank, _list_pages(pinned.pages, segment)))
                 with self._operation():
-                    self.files.write(key, [marks[segment.where], *pieces], used)
+                    self._store.write(key, [marks[segment.where], *pieces], used)
 
         self._submit("write", write_all, conclude)
 
@@ -127,7 +127,7 @@ class DiskIO:
         def delete_all() -> None:
             for segment in prefix.list_possible():
                 with self._operation():
-                    self.files.delete(prefix.compute_key(segment))
+                    self._store.delete(prefix.compute_key(segment))
 
         self._submit("write", delete_all, lambda _: None)
 
@@ -166,7 +166,7 @@ class DiskIO:
     def _warn(self, problem: str) -> None:
         if self._is_open and (now := time.monotonic()) > self._warned_at + WARNING_SECONDS:
             self._warned_at = now
-            logger.warning("The disk tier in %s is losing prefixes: %s", self.files.root, problem)
+            logger.warning("The disk tier in %s is losing prefixes: %s", self._store.location, problem)
 
 
 def _list_pages(pages: Any, segment: Segment) -> list[list[int]]:

@@ -1,12 +1,13 @@
-"""The disk tier's files: a store of bytes by key, bounded in size, which several processes may share.
+"""A `PageStore` in a folder, bounded in size, which several processes may share.
 
     FOLDER/radixlm-kv/usage              the bytes that the files take, or more after a crash. It is also the lock
-    FOLDER/radixlm-kv/3f/3f09...c2.kv    MAGIC, the key, the XXH3-128 of the payload, and the payload
+    FOLDER/radixlm-kv/3f/3f09...c2.kv    an entry, named by its key
 
 A file is written under a temporary name and then renamed. Nothing is synced: whatever a crash leaves behind fails its
 checksum. A file's modification time is the time of its last use, and the oldest files are evicted first.
 """
 
+import errno
 import fcntl
 import logging
 import os
@@ -19,17 +20,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
 from radixlm.errors import StartupError
+from radixlm.kv_cache.page_store import HEADER_BYTES, Bytes, find_payload, make_header
 
 logger = logging.getLogger(__name__)
 
-Bytes = NDArray[np.uint8]
-
-MAGIC = b"radixlm KV pages, version 1\n".ljust(32, b"\0")
-HEADER_BYTES = len(MAGIC) + 32 + 16
 SUBFOLDER = "radixlm-kv"
 FILE_NAME = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{16}\.tmp)")  # no other file is counted or deleted
 DISK_BLOCK_BYTES = 4096
@@ -38,17 +34,16 @@ EVICTED_SHARE = 0.1  # of the store at once, since finding the oldest files take
 
 
 class FileStore:
-    """Any thread may read. Only one thread of a process may call `write`."""
-
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.root, self.max_bytes = folder / SUBFOLDER, max_bytes
+        self.location = str(self.root)
         self._is_counted = False  # the first write counts the files again, in case a crash has left `usage` too low
         self.num_bytes = 0  # in the folder, at the start or at this process's last write
         try:
             with self._lock() as usage, suppress(ValueError):
                 self.num_bytes = int(os.pread(usage, 20, 0))
         except OSError as error:
-            if not self.root.is_dir() or isinstance(error, PermissionError):
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk stops nothing
                 raise StartupError(
                     f"the disk tier cannot use {self.root} ({error.strerror}); choose another --hicache-storage-dir"
                 ) from None
@@ -57,7 +52,6 @@ class FileStore:
         return os.path.isfile(self._find_path(key))
 
     def read(self, key: bytes, num_bytes: int) -> Bytes | None:
-        """The payload, if it is intact and has that size. A file that is not is deleted."""
         path, content = self._find_path(key), np.empty(HEADER_BYTES + num_bytes, np.uint8)
         try:
             with open(path, "rb", opener=_open_privately) as file:
@@ -68,14 +62,13 @@ class FileStore:
             return None
         except OSError:
             is_whole = False
-        if is_whole and content[:HEADER_BYTES].tobytes() == _make_header(key, [content[HEADER_BYTES:]]):
-            return content[HEADER_BYTES:]
+        if is_whole and (payload := find_payload(key, content)) is not None:
+            return payload
         logger.warning("%s is damaged or unreadable; its tokens will be computed again", path)
         self.delete(key)
         return None
 
     def write(self, key: bytes, pieces: Sequence[Bytes], used_ns: int) -> None:
-        """Store the pieces, joined. Raises `OSError` if they cannot be written, and leaves nothing behind."""
         path, size = self._find_path(key), HEADER_BYTES + sum(map(len, pieces))
         temporary = f"{path.removesuffix('kv')}{secrets.token_hex(8)}.tmp"
         try:
@@ -86,7 +79,7 @@ class FileStore:
                 with open(temporary, "xb", opener=_open_privately) as file:
                     file.truncate(size)  # so that another process's scan counts all of it
             with open(temporary, "r+b", opener=_open_privately) as file:
-                file.writelines([_make_header(key, pieces), *(piece.data for piece in pieces)])
+                file.writelines([make_header(key, pieces), *(piece.data for piece in pieces)])
             os.utime(temporary, ns=(used_ns, used_ns))
             os.replace(temporary, path)
         except OSError:
@@ -95,7 +88,6 @@ class FileStore:
             raise
 
     def touch(self, key: bytes, used_ns: int) -> bool:
-        """Record a use, and say whether the key is there."""
         try:
             os.utime(self._find_path(key), ns=(used_ns, used_ns), follow_symlinks=False)
         except OSError:
@@ -161,13 +153,6 @@ class FileStore:
 
 def _open_privately(path: str | Path, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
-
-
-def _make_header(key: bytes, pieces: Sequence[Bytes]) -> bytes:
-    checksum = xxhash.xxh3_128()
-    for piece in pieces:
-        checksum.update(piece.data)
-    return MAGIC + key + checksum.digest()
 
 
 def _round_up(num_bytes: int) -> int:

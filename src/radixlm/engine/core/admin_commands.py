@@ -159,6 +159,8 @@ class AdminCommands:
         if self._weight_digest is None or namespace.num_updates != self._num_updates or self._staleness:
             return None
         adapter = self._adapters.find_digest(namespace.adapter) if self._adapters else b""
+        if namespace.adapter and not adapter:
+            return None
         return repr(tuple(namespace._replace(adapter=adapter, num_updates=self._weight_digest.value)))
 
     def _settle_buckets(self) -> None:

@@ -21,6 +21,8 @@ from radixlm.kv_cache.disk_io import DiskIO
 from radixlm.kv_cache.events import EventsConnector
 from radixlm.kv_cache.file_store import FileStore
 from radixlm.kv_cache.host_connector import HostConnector
+from radixlm.kv_cache.page_store import PageStore
+from radixlm.kv_cache.valkey_store import ValkeyStore
 from radixlm.worker.host_shards import HostShards
 from radixlm.worker.host_sizing import GB
 from radixlm.worker.kv_identity import digest_settings
@@ -32,7 +34,7 @@ logger = logging.getLogger(__name__)
 class ConnectorBuilder:
     def __init__(self, args: ServerArgs) -> None:
         """Create it before the weights are loaded, so that a bad folder or port stops the start at once."""
-        self._args, self._files = args, _open_file_store(args)
+        self._args, self._store = args, _open_store(args)
         self._publishers: list[EventPublisher] = []
         events = KVEventsConfig.parse(args.kv_events_config)
         with self:
@@ -61,9 +63,9 @@ class ConnectorBuilder:
         connectors: list[KVConnector] = [host] if host else []
         if pools and host and args.exports_pages:
             shards = HostShards(args, pools, ranks)
-            if self._files:
+            if self._store:
                 describe = partial(_describe, digest_settings(args, checkpoint, setup), admin)
-                connectors.append(DiskConnector(host, DiskIO(self._files, shards, wake), describe))
+                connectors.append(DiskConnector(host, DiskIO(self._store, shards, wake), describe))
             if args.disaggregation_mode != "null":
                 identity, is_prefill = describe_server(args, checkpoint, setup), args.disaggregation_mode == "prefill"
                 local = LocalServer(args, identity, host, shards, admin.describe_namespace, wake)
@@ -74,7 +76,9 @@ class ConnectorBuilder:
         return connectors
 
 
-def _open_file_store(args: ServerArgs) -> FileStore | None:
+def _open_store(args: ServerArgs) -> PageStore | None:
+    if args.hicache_storage_url:
+        return ValkeyStore(args.hicache_storage_url)
     if not args.hicache_storage_backend:
         return None
     variables = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", "XDG_CACHE_HOME"

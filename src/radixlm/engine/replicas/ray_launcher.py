@@ -54,6 +54,7 @@ class RayLauncher:
         num_cpus = divide_cores(cores, int(ray.available_resources().get("CPU", 0)), args.num_replicas * args.nnodes)
         self._bundle = {"CPU": min(num_cpus, CPUS_PER_GPU * num_gpus or num_cpus), "GPU": num_gpus}
         own: dict[str, Any] = {"dp_size": args.attention_dp_size, "device": device, **dict.fromkeys(SECRETS)}
+        del own["hicache_storage_url"]  # the one secret that a replica needs
         self._args = replace(args, **own)
 
     def launch(self, rank: int) -> RayReplica:
