@@ -1,6 +1,7 @@
 """The disk tier against the fake device, with real files. Its jobs run on the test's thread, as late as it likes."""
 
 import random
+import shutil
 from collections import Counter, deque
 from concurrent.futures import Future
 
@@ -179,6 +180,14 @@ def test_a_damaged_file_costs_the_rest_of_its_prefix_and_is_written_again(tmp_pa
     second = sorted(list_files(tmp_path), key=lambda path: -path.stat().st_mtime_ns)[1]
     second.write_bytes(second.read_bytes()[:-1] + b"?")
     assert [DiskRig(tmp_path, [CacheGroup(100)]).count_hits([[1] * 41])[0] for _ in range(2)] == [8, 40]
+
+
+def test_a_prefix_that_only_memory_still_has_is_written_again(tmp_path):
+    rig = DiskRig(tmp_path, [CacheGroup(100)])
+    rig.count_hits([[1] * 41])
+    shutil.rmtree(tmp_path / "radixlm-kv")
+    assert rig.count_hits([[1] * 60]) == [41]
+    assert DiskRig(tmp_path, [CacheGroup(100)]).count_hits([[1] * 60]) == [59]
 
 
 def test_pictures_are_known_by_their_digests(tmp_path):

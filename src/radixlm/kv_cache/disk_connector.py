@@ -49,6 +49,7 @@ class DiskPrefix:
 
 @dataclass(eq=False)
 class DiskWrite(DiskPrefix):
+    num_written: int  # so many tokens should be on disk already, so their pages need not be pinned
     ends: set[int] = field(default_factory=set)  # the numbers of pages after which later requests may resume
 
 
@@ -56,6 +57,7 @@ class DiskWrite(DiskPrefix):
 class DiskRead(DiskPrefix):
     num_expected: int  # the hit that it should give, in tokens
     num_look_ups: int
+    num_cached: int = 0  # its hit in memory, when it was last offered
     is_busy: bool = False  # until the look-up has found nothing, or the read has ended
     keys: dict[Segment, bytes] = field(default_factory=dict)  # of the segments that were found
 
@@ -72,6 +74,7 @@ class DiskConnector(KVConnector):
         self._reading: set[bytes] = set()  # the keys of the reads under way
         self._unwritten: dict[DiskWrite, None] = {}  # oldest first; they pin no pages yet
         self._num_pinned = 0  # reads and writes under way
+        self._writing = np.zeros((len(host.tiers), len(host.tiers[0].pools)), np.int64)  # pages, by tier and group
         self._deferred: list[Callable[[], None]] = []  # these start jobs, once a plan has taken the earlier copies
         self._patience = LOOK_UP_SECONDS
 
@@ -86,27 +89,29 @@ class DiskConnector(KVConnector):
             capacity = max(pool.num_pages for pool in tier.paged_pools) * self._page_size
             prefix, num_look_ups = tokens[: min(limit, capacity)], read.num_look_ups if read else 0
             read = DiskRead(request, tier, namespace, context, prefix, len(prefix), num_look_ups)
-        on_host = tier.match(namespace, tokens, limit).num_tokens
-        num_cached = max(on_host, cache.match(namespace, tokens, limit).num_tokens)
-        if read.num_expected - num_cached < self._block_tokens or read.num_look_ups == MAX_LOOK_UPS:
+        on_host, self._reads[request.rid] = tier.match(namespace, tokens, limit).num_tokens, read
+        tier.free(tier.pin(namespace, tokens, tier.find_needed(on_host)))  # so that it is not evicted while it waits
+        read.num_cached = max(on_host, cache.match(namespace, tokens, limit).num_tokens)
+        if read.num_expected - read.num_cached < self._block_tokens or read.num_look_ups == MAX_LOOK_UPS:
             return False
 
-        self._reads[request.rid], read.is_busy = read, True
+        read.is_busy = True
         read.num_look_ups += 1
         divided, began = read.divide(), time.monotonic()
-        conclude = partial(self._end_look_up, read, divided, num_cached)
+        conclude = partial(self._end_look_up, read, divided)
         wait([self._io.look_up(divided, on_host // self._page_size, conclude)], max(self._patience, 0))
         self._patience -= time.monotonic() - began
         self._collect()
         return read.is_busy
 
     def store(self, request: Request, alloc: Allocation, tokens: array[int], num_computed: int) -> None:
-        self._reads.pop(request.rid, None)
+        read = self._reads.pop(request.rid, None)
         if num_computed < self._block_tokens or (context := self._describe(alloc.namespace)) is None:
             return
         tier, write = self._host.tiers[alloc.cache.dp_rank], self._writes.get(request.rid)
         if not (write and write.tier is tier and write.context == context):
-            write = self._writes[request.rid] = DiskWrite(request, tier, alloc.namespace, context, tokens)
+            write = DiskWrite(request, tier, alloc.namespace, context, tokens, read.num_cached if read else 0)
+            self._writes[request.rid] = write
         write.tokens, num_prompt_tokens = tokens[:num_computed], len(request.prompt)
         if tier.snapshot_pool:
             write.ends.update((np.flatnonzero(alloc.pages[-1] != HOLE) + 1).tolist())
@@ -131,7 +136,7 @@ class DiskConnector(KVConnector):
         self._collect()
         while self._unwritten and not self._found:
             write = next(iter(self._unwritten))
-            if self._num_pinned and any(2 * pool.num_available < pool.num_pages for pool in write.tier.pools):
+            if (2 * self._writing[write.tier.dp_rank] > [pool.num_pages for pool in write.tier.pools]).any():
                 break  # a slow disk must leave room in the host tier
             del self._unwritten[write]
             self._start_write(write)
@@ -160,12 +165,10 @@ class DiskConnector(KVConnector):
         else:
             job()
 
-    def _end_look_up(
-        self, read: DiskRead, divided: SegmentedPrefix, num_cached: int, found: tuple[int, list[Segment]] | None
-    ) -> None:
+    def _end_look_up(self, read: DiskRead, divided: SegmentedPrefix, found: tuple[int, list[Segment]] | None) -> None:
         num_pages, segments = found or (0, [])
-        read.num_expected = max(num_pages * self._page_size, num_cached)
-        read.is_busy = read.num_expected > num_cached
+        read.num_expected = max(num_pages * self._page_size, read.num_cached)
+        read.is_busy = read.num_expected > read.num_cached
         if read.is_busy:
             read.keys = {segment: divided.compute_key(segment) for segment in segments}
             self._found.append(read)
@@ -177,7 +180,8 @@ class DiskConnector(KVConnector):
             return True
         if not self._reading.isdisjoint(read.keys.values()):
             return False
-        wanted, on_disk = tier.find_needed(read.num_expected), np.zeros_like(tier.find_needed(read.num_expected))
+        wanted = tier.find_needed(read.num_expected)
+        on_disk = np.zeros_like(wanted)
         for segment in read.keys:
             on_disk[segment.where] = True
         pinned = tier.pin(read.namespace, read.tokens, wanted)
@@ -220,14 +224,22 @@ class DiskConnector(KVConnector):
             del self._unwritten[next(iter(self._unwritten))]
 
     def _start_write(self, write: DiskWrite) -> None:
-        tier, num_pages = write.tier, len(write.tokens) // self._page_size
-        ends, wanted = [end for end in write.ends if end <= num_pages], np.ones((len(tier.pools), num_pages), np.bool_)
-        if tier.snapshot_pool:
-            wanted[-1] = np.isin(np.arange(1, num_pages + 1), ends)
-        pinned = tier.pin(write.namespace, write.tokens, wanted)
+        tier, num_pages, divided = write.tier, len(write.tokens) // self._page_size, write.divide()
+        start = min(write.num_written, len(write.tokens)) // self._page_size
+        ends = [end for end in write.ends if start <= end <= num_pages]
+        wanted = divided.find_unwritten(start, ends)
+        pinned, write.num_written = tier.pin(write.namespace, write.tokens, wanted), len(write.tokens)
+        self._writing[tier.dp_rank] += (pinned.pages != HOLE).sum(axis=1)
         self._num_pinned += 1
-        ticket = self._host.last_ticket
-        self._start(partial(self._io.write, write.divide(), ends, pinned, ticket, lambda _: self._unpin(pinned)))
+        conclude = partial(self._end_write, write, pinned)
+        self._start(partial(self._io.write, divided, ends, pinned, wanted, self._host.last_ticket, conclude))
+
+    def _end_write(self, write: DiskWrite, pinned: Allocation, has_gap: bool | None) -> None:
+        self._writing[write.tier.dp_rank] -= (pinned.pages != HOLE).sum(axis=1)
+        self._unpin(pinned)
+        if has_gap:
+            write.num_written = 0
+            self._queue_write(write)
 
     def _unpin(self, pinned: Allocation) -> None:
         pinned.cache.free(pinned)

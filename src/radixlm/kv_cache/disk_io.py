@@ -104,22 +104,35 @@ class DiskIO:
         self._submit("read", read_all, conclude)
 
     def write(
-        self, prefix: SegmentedPrefix, ends: list[int], pinned: Allocation, ticket: int, conclude: Callable[[Any], None]
+        self,
+        prefix: SegmentedPrefix,
+        ends: list[int],
+        pinned: Allocation,
+        wanted: PageMask,
+        ticket: int,
+        conclude: Callable[[bool | None], None],
     ) -> None:
-        """Write the pinned pages that are not on disk yet, and mark the others as used."""
+        """Write the pinned pages that are not stored yet, and mark the whole prefix as used.
+
+        The result says whether a block is missing that was expected to be there, and so was not pinned.
+        """
         pools = zip(pinned.cache.pools, pinned.pages, strict=True)
         marks = np.array([pool.is_written[pages] for pool, pages in pools], np.uint8)
 
-        def write_all() -> None:
-            now = time.time_ns()
-            for segment in prefix.list_stored(pinned.pages != HOLE, ends):
+        def write_all() -> bool:
+            now, has_gap = time.time_ns(), False
+            for segment in prefix.list_stored(pinned.pages != HOLE, wanted, ends):
                 key, used = prefix.compute_key(segment), now - 100 * segment.end  # a prefix is evicted from its end
                 with self._operation():
                     if self._store.touch(key, used):
                         continue
+                if HOLE in pinned.pages[segment.where]:
+                    has_gap = True
+                    continue
                 pieces = list(self._shards.read(ticket, pinned.cache.dp_rank, _list_pages(pinned.pages, segment)))
                 with self._operation():
                     self._store.write(key, [marks[segment.where], *pieces], used)
+            return has_gap
 
         self._submit("write", write_all, conclude)
 

@@ -56,11 +56,25 @@ class SegmentedPrefix:
             self._chain.append(self._hash(len(self._chain) - 1, len(self._chain) * self._block_pages, None))
         return self._hash(block, segment.end, tuple(segment))
 
-    def list_stored(self, held: PageMask, ends: Iterable[int]) -> list[Segment]:
-        """The segments to store, in order: the held whole blocks, and what else it takes to resume at `ends`."""
-        step, paged = self._block_pages, [i for i, group in enumerate(self._groups) if not group.is_recurrent]
-        blocks = (Segment(i, end - step, end) for i in paged for end in range(step, held.shape[1] + 1, step))
-        segments = {segment for segment in blocks if held[segment.where].all()}
+    def find_unwritten(self, start: int, ends: list[int]) -> PageMask:
+        """The pages that a write may need, if the first `start` are stored already. No end lies before `start`."""
+        positions, rows = np.arange(self._num_pages), []
+        for group in self._groups:
+            first = group.find_first_needed(start * self._page_size, self._page_size) if group.window else start - 1
+            is_new = positions >= first - first % self._block_pages
+            rows.append(np.isin(positions + 1, ends) if group.is_recurrent else is_new)
+        return np.array(rows)
+
+    def list_stored(self, held: PageMask, wanted: PageMask, ends: Iterable[int]) -> list[Segment]:
+        """The segments that should be on disk, in order: whole blocks, and what else it takes to resume at `ends`.
+
+        They are those whose pages are held, and the earlier blocks of full attention, whose pages were not wanted.
+        """
+        step, segments = self._block_pages, set[Segment]()
+        for index, group in enumerate(self._groups):
+            usable = held[index] | (~wanted[index] if group.lookback is None else False)
+            blocks = np.flatnonzero(usable[: len(usable) // step * step].reshape(-1, step).all(axis=1)).tolist()
+            segments |= {Segment(index, i * step, (i + 1) * step) for i in blocks if not group.is_recurrent}
         for end in ends:
             found = self._find_all(0, end, lambda segment: segment in segments or bool(held[segment.where].all()))
             segments.update(found or ())
