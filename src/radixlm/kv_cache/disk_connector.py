@@ -142,7 +142,7 @@ class DiskConnector(KVConnector):
             self._start_write(write)
 
     def read_usage(self) -> dict[str, Any]:
-        return {"disk_bytes": (self._io.files.num_bytes, self._io.files.max_bytes)}
+        return {"disk_bytes": (self._io.store.num_bytes, self._io.store.max_bytes)}
 
     def evict_prefix(self, request: Request, namespace: Hashable, tokens: array[int]) -> None:
         if write := self._writes.pop(request.rid, None):

@@ -45,7 +45,7 @@ class DiskIO:
     """The public methods are for the engine core's thread, and do not wait for the disk."""
 
     def __init__(self, store: PageStore, shards: ShardIO, wake: Callable[[], None]) -> None:
-        self._store, self._shards, self._wake = store, shards, wake
+        self.store, self._shards, self._wake = store, shards, wake
         self._threads = {name: ThreadPoolExecutor(count, f"radixlm-disk-{name}") for name, count in NUM_THREADS.items()}
         self._jobs: set[Future[None]] = set()
         self._done: deque[Callable[[], None]] = deque()
@@ -70,7 +70,7 @@ class DiskIO:
         @cache
         def exists(segment: Segment) -> bool:
             with self._operation():
-                return prefix.compute_key(segment) in self._store
+                return prefix.compute_key(segment) in self.store
 
         return self._submit("find", partial(prefix.find_longest, start, exists), conclude)
 
@@ -89,7 +89,7 @@ class DiskIO:
             pages = _list_pages(targets, segment)
             sizes = [segment.end - segment.first, *self._shards.list_sizes(pages)]
             with self._operation():
-                payload = self._store.read(keys[segment], sum(sizes))
+                payload = self.store.read(keys[segment], sum(sizes))
             if payload is None:
                 return None
             marks, *pieces = np.split(payload, np.cumsum(sizes[:-1]))
@@ -124,14 +124,14 @@ class DiskIO:
             for segment in prefix.list_stored(pinned.pages != HOLE, wanted, ends):
                 key, used = prefix.compute_key(segment), now - 100 * segment.end  # a prefix is evicted from its end
                 with self._operation():
-                    if self._store.touch(key, used):
+                    if self.store.touch(key, used):
                         continue
                 if HOLE in pinned.pages[segment.where]:
                     has_gap = True
                     continue
                 pieces = list(self._shards.read(ticket, pinned.cache.dp_rank, _list_pages(pinned.pages, segment)))
                 with self._operation():
-                    self._store.write(key, [marks[segment.where], *pieces], used)
+                    self.store.write(key, [marks[segment.where], *pieces], used)
             return has_gap
 
         self._submit("write", write_all, conclude)
@@ -140,7 +140,7 @@ class DiskIO:
         def delete_all() -> None:
             for segment in prefix.list_possible():
                 with self._operation():
-                    self._store.delete(prefix.compute_key(segment))
+                    self.store.delete(prefix.compute_key(segment))
 
         self._submit("write", delete_all, lambda _: None)
 
@@ -179,7 +179,7 @@ class DiskIO:
     def _warn(self, problem: str) -> None:
         if self._is_open and (now := time.monotonic()) > self._warned_at + WARNING_SECONDS:
             self._warned_at = now
-            logger.warning("The disk tier in %s is losing prefixes: %s", self._store.location, problem)
+            logger.warning("The disk tier in %s is losing prefixes: %s", self.store.location, problem)
 
 
 def _list_pages(pages: Any, segment: Segment) -> list[list[int]]:

@@ -20,6 +20,8 @@ class PageStore(Protocol):
     """
 
     location: str  # for messages
+    num_bytes: int  # that it held a moment ago
+    max_bytes: int
 
     def __contains__(self, key: bytes) -> bool: ...
 

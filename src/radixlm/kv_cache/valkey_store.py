@@ -40,10 +40,10 @@ class ValkeyStore:
             raise StartupError(f"Valkey's address is not valid; {URL_ADVICE}") from None
         self.location = f"Valkey at {parts.netloc.rpartition('@')[2] or parts.path}"
         try:
-            memory = self._call("INFO", "memory")
+            memory = self._measure()
         except (OSError, TypeError) as error:  # the latter for an unknown option in the address
             raise StartupError(f"{self.location} cannot be used ({first_line(error)}); {URL_ADVICE}") from None
-        if not memory.get("maxmemory") or memory.get("maxmemory_policy") == "noeviction":
+        if not self.max_bytes or memory.get("maxmemory_policy") == "noeviction":
             raise StartupError(f"{self.location} never evicts; set its maxmemory, and maxmemory-policy allkeys-lru")
 
     def __contains__(self, key: bytes) -> bool:
@@ -61,12 +61,20 @@ class ValkeyStore:
     def write(self, key: bytes, pieces: Sequence[Bytes], used_ns: int) -> None:
         entry = b"".join([make_header(key, pieces), *(piece.data for piece in pieces)])
         self._call("SET", PREFIX + key, entry, "EX", EXPIRY_SECONDS)
+        if time.monotonic() > self._measured_at + 1:
+            self._measure()
 
     def touch(self, key: bytes, used_ns: int) -> bool:
         return bool(self._call("EXPIRE", PREFIX + key, EXPIRY_SECONDS))
 
     def delete(self, key: bytes) -> None:
         self._call("DEL", PREFIX + key)
+
+    def _measure(self) -> dict[str, Any]:
+        memory: dict[str, Any] = self._call("INFO", "memory")
+        self.num_bytes, self.max_bytes = int(memory.get("used_memory", 0)), int(memory.get("maxmemory", 0))
+        self._measured_at = time.monotonic()
+        return memory
 
     def _call(self, *command: object) -> Any:
         if time.monotonic() < self._retry_at:
