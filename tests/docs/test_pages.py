@@ -25,6 +25,7 @@ EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["option
 ROUTES = {re.sub(r"\{.*?\}", "{}", route.path) for routes in ROUTERS for route in routes.routes}
 OTHER_PROGRAMS = ("docker", "kubectl", "sky", "echo", "export", "python -m sglang_router.")
 OTHER_FLAGS = {"--cb-failure-threshold", "--cpus", "--cpuset-cpus", "--gpus", "--health-cmd", "--shm-size", "--strict"}
+OTHER_FLAGS |= {"--kills"}  # of the soak
 
 every_page = pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 

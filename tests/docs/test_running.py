@@ -53,7 +53,8 @@ AS_NAMED = (
 SMALL = ("--max-total-tokens", "4096", "--random-seed", "0", "--preferred-sampling-params", '{"max_new_tokens": 32}')
 # Added to a client's flags, which they override.
 BRIEF = {
-    "bench serving": "--num-prompts 2 --random-input-len 8 --random-output-len 4",
+    "bench serving": "--num-prompts 2 --random-input-len 8 --random-output-len 4 --agent-count 1 --agent-turns 2"
+    " --agent-system-prompt-len 8 --agent-tool-result-len 8",
     "eval": "--data-path test.jsonl --num-shots 1 --max-tokens 4",
     "profile": "--output-dir .",
 }
