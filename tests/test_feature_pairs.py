@@ -20,11 +20,13 @@ import pytest
 import seeing
 import torch
 from drafting import EXPERTS, HYBRID, LATENT, NEMOTRON, make_random_head
+from msgspec import msgpack
 from ranks import other_ranks
 from safetensors.torch import load_file, save_file
 from tiny import GEMMA4_E, GEMMA4_EXPERTS, LLAMA4, enlarge_keys, make_checkpoint
 
 from radixlm import Engine
+from radixlm.engine.core.event_publisher import EventPublisher
 from radixlm.errors import StartupError
 from radixlm.worker.host_pools import HostPools
 
@@ -59,6 +61,7 @@ MANY_AT_ONCE = [
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "host_tier", "disaggregation", "memory_release"),
 ]
 OUTSIDE_THE_PAIRS = [
+    ("recurrent", "dp_attention", "host_tier", "kv_events"),
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "disk_tier", "disaggregation"),
     ("offload", "EAGLE3", "tp"),
     ("offload", "NEXTN", "pp"),
@@ -233,6 +236,8 @@ def start(stack, model, features, folder, **settings):
         settings |= {"enable_hierarchical_cache": True, "hicache_ratio": 8}
     if "disk_tier" in features:
         settings |= {"hicache_storage_backend": "file", "hicache_storage_dir": folder}
+    if "kv_events" in features:
+        settings |= {"kv_events_config": {"publisher": "zmq", "endpoint": f"ipc://{folder}/kv"}}
     if "dp_attention" in features:
         settings |= {"enable_dp_attention": True, "dp_size": 2}
     if features.intersection(RANKS):
@@ -300,6 +305,8 @@ def test_features_compose(features, find_model, monkeypatch, tmp_path):
     loads, launch = [], HostPools.launch
     monkeypatch.setattr(HostPools, "launch", lambda *given: loads.extend(given[1].copies) or launch(*given))
     monkeypatch.setattr("radixlm.engine.core.startup._can_overlap", lambda device: True)
+    batches = []
+    monkeypatch.setattr(EventPublisher, "send", lambda _, batch: batches.append(msgpack.decode(batch)))
     if "disk_tier" in features:  # the replies that count are those after a restart
         monkeypatch.setattr("radixlm.kv_cache.segments.BLOCK_TOKENS", 16)
         serve(model, features, tmp_path)
@@ -317,6 +324,9 @@ def test_features_compose(features, find_model, monkeypatch, tmp_path):
         assert info["internal_states"][0]["avg_spec_accept_length"] > 1.05
     if "routed_experts" in features:
         assert all(any(base64.b64decode(reply["meta_info"]["routed_experts"])) for reply in replies)
+    if "kv_events" in features:
+        stored = {(rank, event[-1]) for _, events, rank in batches for event in events if event[0] == "BlockStored"}
+        assert stored == {(rank, medium) for rank in (0, 1) for medium in ("GPU", "CPU_PINNED")}
     if "thinking_budget" in features:
         assert all("</think>" in reply["text"] for reply in replies)
     for feature in features & CHANGE_THE_ANSWER:

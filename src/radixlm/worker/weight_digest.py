@@ -3,10 +3,11 @@
 Hashing what is loaded, rather than the checkpoint's files, covers quantization at load, sharding and weight updates.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -17,6 +18,7 @@ from radixlm.worker.offload import WeightOffloader
 
 SLICE_BYTES = 1 << 26  # copied from a GPU at once
 NUM_THREADS = 4
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class WeightDigest:
@@ -51,10 +53,15 @@ class WeightDigest:
                 digest.update(repr(value).encode())
             elif not value.is_meta:
                 digest.update(repr((value.dtype, value.shape)).encode())
-                for piece in self._offloaded.get(id(value)) or [value.detach().flatten().contiguous()]:
-                    for some in piece.view(torch.uint8).split(SLICE_BYTES):
-                        digest.update(some.cpu().numpy().data)
+                for piece in self._offloaded.get(id(value)) or _split(value):
+                    digest.update(np.ascontiguousarray(piece.cpu().numpy()).data)
         return digest.digest()
+
+
+def _split(tensor: Tensor) -> Sequence[Tensor]:
+    """Its rows in slices, as integers, since NumPy has neither bfloat16 nor FP8."""
+    rows = torch.atleast_1d(tensor.detach()).view(INTEGERS[tensor.itemsize])
+    return rows.split(max(SLICE_BYTES * len(rows) // rows.nbytes, 1)) if rows.numel() else ()
 
 
 def _walk(value: object, seen: set[int]) -> Iterator[object]:
