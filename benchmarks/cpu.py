@@ -1,6 +1,6 @@
 """Compare radixlm with llama.cpp on this machine's CPU.
 
-    pip install llama-cpp-python gguf
+    pip install llama-cpp-python
     python benchmarks/cpu.py [--models HuggingFaceTB/SmolLM2-135M-Instruct] [--formats int8] [--rounds 3]
 
 Each engine waits in a process of its own. A round times one workload on llama.cpp with flash attention, on radixlm,
@@ -31,6 +31,7 @@ import workloads
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 FORMATS = {"16-bit": "f16", "int8": "q8_0", "int4": "q4_0"}  # radixlm's, and llama.cpp's counterpart
+FORMATS |= {"GGUF": "q4_k_m"}  # both engines load the same file
 WORKLOADS = ["cpu-single", "cpu-batch", "cpu-prefill"]
 OURS, FLASH, PLAIN = "radixlm", "llama.cpp with flash attention", "llama.cpp without"
 MAX_OTHER_LOAD, NUM_ATTEMPTS = 0.05, 10
@@ -45,7 +46,8 @@ def serve(module, settings):
         unit, make = workloads.WORKLOADS[name]
         start, others = time.perf_counter(), count_other_seconds()
         figure = workloads.run(engine, unit, make(random.Random(seed)))
-        print(json.dumps([figure, (count_other_seconds() - others) / (time.perf_counter() - start)]), flush=True)
+        load = (count_other_seconds() - others) / (time.perf_counter() - start)
+        print(json.dumps([figure, load, psutil.Process().memory_info().rss]), flush=True)
     engine.shutdown()
 
 
@@ -57,7 +59,7 @@ def count_other_seconds():
 
 @contextmanager
 def start_engine(module, **settings):
-    """A function from a workload's name and a seed to tokens/s. The engine's log is shown only if it fails."""
+    """A function from a workload's name and a seed to tokens/s and resident bytes. The engine's log shows only if it fails."""
     command = [sys.executable, __file__, "--serve", module, json.dumps(settings)]
     with (
         tempfile.TemporaryFile("a+", errors="replace") as log,
@@ -73,9 +75,9 @@ def start_engine(module, **settings):
         def measure(name, seed):
             for _ in range(NUM_ATTEMPTS):
                 print(json.dumps([name, seed]), file=child.stdin, flush=True)
-                figure, load = receive()
+                figure, load, resident = receive()
                 if load <= MAX_OTHER_LOAD:
-                    return figure
+                    return figure, resident
                 print(f"  once more: other programs used {load:.0%} of a core", flush=True)
             sys.exit("this machine is too busy to measure; stop the other programs")
 
@@ -89,10 +91,10 @@ def start_engines(model, form, folder):
     if not Path(gguf).exists():
         converter = Path(__file__).with_name("to_gguf.py")
         subprocess.run([sys.executable, converter, model, gguf, "--type", FORMATS[form]], check=True)
-    quantization = None if form == "16-bit" else form
+    ours = {"model_path": gguf if form == "GGUF" else model, "quantization": form if form.startswith("int") else None}
     engines = {
         FLASH: start_engine("llamacpp", model_path=gguf, flash_attention=True),
-        OURS: start_engine("radixlm", model_path=model, device="cpu", quantization=quantization),
+        OURS: start_engine("radixlm", device="cpu", **ours),
         PLAIN: start_engine("llamacpp", model_path=gguf, flash_attention=False),
     }
     with ExitStack() as stack:
@@ -139,8 +141,10 @@ def main():
         for form, model in product(args.formats, args.models) if args.rounds else ():
             with start_engines(model, form, args.folder) as engines:
                 for seed, workload in product(range(args.rounds), args.workloads):
-                    figures = run_round(engines, workload, seed)
-                    print(model, form, workload, *(f"| {name} {x:.1f}" for name, x in figures.items()), flush=True)
+                    results = run_round(engines, workload, seed)
+                    cells = (f"| {name} {x:.1f} in {rss / 2**20:,.0f} MiB" for name, (x, rss) in results.items())
+                    print(model, form, workload, *cells, flush=True)
+                    figures = {name: x for name, (x, _) in results.items()}
                     row = {"model": model, "format": form, "workload": workload, "figures": figures}
                     print(json.dumps(row), file=file, flush=True)
     print_table(args.results)

@@ -1,10 +1,10 @@
 """Convert a Hugging Face Llama-architecture checkpoint to GGUF, so llama.cpp can run it as a peer.
 
-Usage: to_gguf.py MODEL_ID OUT.gguf [--type f16|q8_0|q4_0]
+Usage: to_gguf.py MODEL_ID OUT.gguf [--type f16|q8_0|q4_0|q4_k_m]
 
 MODEL_ID is a hub name or a local folder. Needs gguf and llama-cpp-python.
 Handles byte-level BPE tokenizers and unscaled RoPE (SmolLM2); anything else is refused rather
-than converted wrongly. Q8_0 and Q4_0 are made by llama.cpp's own quantizer, with its defaults.
+than converted wrongly. The quantized types are made by llama.cpp's own quantizer, with its defaults.
 """
 
 import argparse
@@ -161,7 +161,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", metavar="MODEL_ID")
     parser.add_argument("out", metavar="OUT.gguf", type=Path)
-    parser.add_argument("--type", choices=["f16", "q8_0", "q4_0"], default="f16")
+    parser.add_argument("--type", choices=["f16", "q8_0", "q4_0", "q4_k_m"], default="f16")
     args = parser.parse_args()
 
     folder = Path(args.model)

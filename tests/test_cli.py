@@ -74,7 +74,7 @@ def test_flags_without_effect_spoil_no_abbreviation():
         ("m --enable-lora", "--enable-lora needs --lora-paths"),
         ("m --speculative-algo EAGLE3", "needs --speculative-draft-model-path"),
         ("m --kv-cache-dtype fp4_e2m1", "--kv-cache-dtype"),
-        ("m --quantization gguf", "one of int8, int4"),
+        ("m --quantization hqq", "one of int8, int4"),
         ("m --port 70000", "--port must be at most 65535"),
         ("m --port http", "--port must be a whole number"),
         ("m --mem-fraction-static nan", "--mem-fraction-static"),

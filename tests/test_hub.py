@@ -16,6 +16,7 @@ import huggingface_hub.constants
 import psutil
 import pytest
 import torch
+from ggufs import convert
 from harness import Harness, request
 from safetensors.torch import load_file, save
 
@@ -36,7 +37,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, commits = urlsplit(self.path).path.removeprefix("/api/models"), self.server.commits
-        _, _, repository, action, revision, name = [*path.split("/"), "", "", "", ""][:6]
+        _, _, repository, action, revision, name = [*path.split("/", 5), "", "", "", ""][:6]
         if repository not in ("open", "gated"):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         commit = list(commits)[-1] if revision == "v2" else revision
@@ -120,6 +121,23 @@ def test_a_lone_weight_file_may_have_any_name(hub, tmp_path):
     hub.files["gptq_model-4bit-128g.safetensors"] = hub.files.pop("model.safetensors")
     del hub.files["pytorch_model.bin"]
     assert "lm_head.weight" in open_weights(ServerArgs(model_path="org/open", revision="v2", download_dir=tmp_path))
+
+
+def test_a_tag_downloads_only_its_gguf_files(hub, tiny_llama, tmp_path, capfd):
+    convert(tiny_llama, tmp_path / "m-Q4_K_M.gguf", split_max_tensors=12)
+    wanted = {f"Q4_K_M/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    hub.files.clear()
+    hub.files |= wanted | dict.fromkeys((".gitattributes", "m-UD-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-IQ4_K_M.gguf"), b"")
+    args = pin_revisions(ServerArgs(model_path="org/open:q4_k_m", revision="v2", download_dir=tmp_path))
+    assert json.loads(args.resolved_revisions) == {"org/open@v2": COMMIT}
+    assert open_weights(args).tensors.keys() == load_file(tiny_llama / "model.safetensors").keys()
+    assert len(wanted) == len(list(tmp_path.glob("*/snapshots/**/*.gguf"))) == 2
+    assert Tokenizer(args).eos_token_id == 257
+    assert "Fetching" not in capfd.readouterr().err
+    with pytest.raises(StartupError, match="no GGUF file whose name ends in 'Q8_0'"):
+        open_weights(replace(args, model_path="org/open:Q8_0"))
+    with pytest.raises(StartupError, match="as in org/open:Q4_K_M"):
+        Tokenizer(replace(args, model_path="org/open"))
 
 
 def test_only_the_shards_of_an_index_are_downloaded(hub, tmp_path):

@@ -6,28 +6,49 @@ commits in the settings that every process gets, including a replica that restar
 
 import json
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from fnmatch import fnmatchcase
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from radixlm.config import ServerArgs
 from radixlm.config.adapters import parse_paths
 from radixlm.errors import StartupError, one_line
 
 USE_MODELSCOPE = "SGLANG_USE_MODELSCOPE"
+QUIET_SECONDS = 2  # a download or a load shows its progress only after so long
 
 
 def fetch(name: str, patterns: Sequence[str], args: ServerArgs) -> Path:
     """The folder that holds `name`'s files matching `patterns`, downloaded with a progress bar if need be."""
     if os.path.isdir(folder := os.path.expanduser(name)):
         return Path(folder)
-    if _is_path(name):
+    if is_path(name):
         raise StartupError(f"{name!r} is not a folder; give a checkpoint folder or a Hugging Face id such as org/model")
     download = _from_modelscope if _uses_modelscope() else _from_hugging_face
-    cache = os.path.expanduser(args.download_dir) if args.download_dir else None
-    return Path(download(name, list(patterns), find_revision(name, args), cache))
+    root = os.path.expanduser(args.download_dir) if args.download_dir else None
+    return Path(download(name, list(patterns), find_revision(name, args), root))
+
+
+def list_matches(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    """The files that `fetch` has downloaded for these patterns, in which * also matches a slash."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    return [folder / name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def split_tag(name: str) -> tuple[str, str]:
+    """ORG/REPO:Q4_K_M names one of a repository's GGUF files. Other names have an empty tag."""
+    repository, _, tag = name.partition(":")
+    return (name, "") if is_path(name) or not tag else (repository.removeprefix("hf.co/"), tag)
+
+
+def report_no_config(name: str) -> StartupError:
+    tagged = "a GGUF file" if is_path(name) else f"for GGUF a type, as in {name}:Q4_K_M"
+    return StartupError(f"{name!r} has no config.json; give a checkpoint in the Hugging Face format, or {tagged}")
 
 
 def fetch_adapter(name: str, args: ServerArgs) -> Path:
@@ -49,10 +70,13 @@ def pin_revisions(args: ServerArgs) -> ServerArgs:
 
 def find_commit(name: str, revision: str | None, args: ServerArgs) -> str | None:
     """The commit that a revision stands for now, or in the cache if the hub is away. Only Hugging Face ids have one."""
-    if _is_path(name) or _uses_modelscope():
+    if is_path(name) or _uses_modelscope():
         return None
     configs = ["config.json", "adapter_config.json", "tokenizer_config.json"]  # it has one of these, whatever it is
-    return fetch(name, configs, replace(args, revision=revision, resolved_revisions="{}")).name
+    repository, tag = split_tag(name)
+    return fetch(
+        repository, [".gitattributes"] if tag else configs, replace(args, revision=revision, resolved_revisions="{}")
+    ).name
 
 
 def find_revision(name: str, args: ServerArgs) -> str | None:
@@ -62,10 +86,10 @@ def find_revision(name: str, args: ServerArgs) -> str | None:
 
 
 def _key(name: str, revision: str | None) -> str:
-    return f"{name}@{revision or 'main'}"
+    return f"{split_tag(name)[0]}@{revision or 'main'}"
 
 
-def _is_path(name: str) -> bool:
+def is_path(name: str) -> bool:
     """Unlike `Path`, `os.path` does not raise for a name that cannot exist."""
     return os.path.exists(name) or name.startswith(("/", ".", "~"))
 
@@ -74,10 +98,17 @@ def _uses_modelscope() -> bool:
     return os.environ.get(USE_MODELSCOPE, "").lower() in ("1", "true")
 
 
-def _from_hugging_face(name: str, patterns: list[str], revision: str | None, cache: str | None) -> str:
+def _from_hugging_face(name: str, patterns: list[str], revision: str | None, root: str | None) -> str:
     from huggingface_hub import errors, snapshot_download
 
-    download = partial(snapshot_download, name, revision=revision, cache_dir=cache, allow_patterns=patterns)
+    download = partial(
+        snapshot_download,
+        name,
+        revision=revision,
+        cache_dir=root,
+        allow_patterns=patterns,
+        tqdm_class=_define_progress_bar(),
+    )
     try:
         return download()
     except errors.GatedRepoError as error:
@@ -98,13 +129,29 @@ def _from_hugging_face(name: str, patterns: list[str], revision: str | None, cac
         raise _explain(name, "Hugging Face", "HF_TOKEN", error) from error
 
 
-def _from_modelscope(name: str, patterns: list[str], revision: str | None, cache: str | None) -> str:
+@cache
+def _define_progress_bar() -> Any:
+    """The client draws several bars for each call, even if it finds every file in the cache."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateProgressBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            self._shown_from = time.monotonic() + QUIET_SECONDS
+            super().__init__(*arguments, **options | {"delay": QUIET_SECONDS, "leave": False})
+
+        def display(self, *arguments: Any, **options: Any) -> Any:  # `delay` does not hold back an explicit refresh
+            return time.monotonic() >= self._shown_from and super().display(*arguments, **options)
+
+    return LateProgressBar
+
+
+def _from_modelscope(name: str, patterns: list[str], revision: str | None, root: str | None) -> str:
     try:
         from modelscope import snapshot_download
     except ImportError as error:
         raise StartupError(f"{USE_MODELSCOPE} needs ModelScope's client; pip install 'radixlm[modelscope]'") from error
     try:
-        return str(snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns))
+        return str(snapshot_download(name, revision=revision, cache_dir=root, allow_patterns=patterns))
     except Exception as error:
         raise _explain(name, "ModelScope", "MODELSCOPE_API_TOKEN", error) from error
 

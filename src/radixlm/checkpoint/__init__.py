@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from radixlm import hub
+from radixlm.checkpoint import gguf_config
 from radixlm.checkpoint.custom_config import CustomConfig, Fields
 from radixlm.checkpoint.quantization import MODELOPT_CONFIG, Scheme, find_scheme
 from radixlm.checkpoint.remote_code import import_class
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError, one_line
+from radixlm.gguf_file import open_gguf
 
 ALLOW_LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 SIZE_KEYS = (
@@ -38,11 +40,16 @@ class Checkpoint:
 
 def open_checkpoint(args: ServerArgs, custom_configs: Mapping[str, CustomConfig] | None = None) -> Checkpoint:
     """`custom_configs` are keyed by model type and, for configs that have none, by architecture."""
-    folder = hub.fetch(args.model_path, ["config.json", "generation_config.json", MODELOPT_CONFIG], args)
-    if not (folder / "config.json").is_file():
-        raise StartupError(f"{args.model_path!r} has no config.json; give a checkpoint in the Hugging Face format")
-    config = _parse_config(read_json(folder / "config.json"), args, custom_configs or {})
-    generation = read_json(path) if (path := folder / "generation_config.json").is_file() else {}
+    if file := open_gguf(args.model_path, args):
+        stored, generation, modelopt = gguf_config.read_config(file), gguf_config.read_generation_config(file), None
+    else:
+        folder = hub.fetch(args.model_path, ["config.json", "generation_config.json", MODELOPT_CONFIG], args)
+        if not (folder / "config.json").is_file():
+            raise hub.report_no_config(args.model_path)
+        stored = read_json(folder / "config.json")
+        generation = read_json(path) if (path := folder / "generation_config.json").is_file() else {}
+        modelopt = read_json(path) if (path := folder / MODELOPT_CONFIG).is_file() else None
+    config = _parse_config(stored, args, custom_configs or {})
     text = config.get_text_config()
     config.origin = text.origin = {name: getattr(args, name) for name in ORIGIN_KEYS}
     config.dtype = config.dtype or text.dtype
@@ -56,7 +63,7 @@ def open_checkpoint(args: ServerArgs, custom_configs: Mapping[str, CustomConfig]
         _choose_context_length(text, args.context_length),
         sorted(i for i in stops if isinstance(i, int) and 0 <= i < getattr(text, "vocab_size", 0)),
         {key: generation[key] for key in SAMPLING_KEYS if isinstance(generation.get(key), int | float)},
-        find_scheme((config, text), read_json(path) if (path := folder / MODELOPT_CONFIG).is_file() else None),
+        gguf_config.read_scheme(file) if file else find_scheme((config, text), modelopt),
     )
 
 

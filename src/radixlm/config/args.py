@@ -51,7 +51,7 @@ class ServerArgs:
     """Values may be given as they are typed on a command line; they are converted and checked here, once."""
 
     # Model
-    model_path: str = option(MISSING, "A checkpoint folder or a Hugging Face id.", aliases=("model",))
+    model_path: str = option(MISSING, "A checkpoint folder, a GGUF file, or a Hugging Face id (for GGUF, ORG/REPO:Q4_K_M).", aliases=("model",))
     tokenizer_path: str | None = option(None, "Load the tokenizer from here instead of from the model's checkpoint.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     trust_remote_code: bool = option(False, "Run the Python code that a checkpoint ships for its tokenizer or model.")
@@ -66,7 +66,7 @@ class ServerArgs:
     load_format: str = option(
         "auto",
         "The weight files to read: pt reads .bin files, and dummy uses random weights.",
-        choices=("auto", "safetensors", "pt", "dummy"),
+        choices=("auto", "safetensors", "pt", "gguf", "dummy"),
     )
     model_impl: str = option(
         "auto",
@@ -83,7 +83,7 @@ class ServerArgs:
         "Quantize the weights as they load: fp8, int8 or int4. A quantized checkpoint needs no flag.",
         choices=(
             *("int8", "int4", "fp8", "w8a8_fp8", "w8a8_int8", "compressed-tensors"),
-            *("awq", "awq_marlin", "gptq", "gptq_marlin", "mxfp4"),
+            *("awq", "awq_marlin", "gptq", "gptq_marlin", "mxfp4", "gguf"),
             *("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed"),
         ),
     )

@@ -3,10 +3,13 @@
 import ctypes
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
 
 from radixlm.config import ServerArgs
 
@@ -25,6 +28,22 @@ def importing() -> Iterator[None]:
             if gc.get_count()[0] > MANY_OBJECTS:
                 gc.collect()  # once now, instead of once for each generation while serving
             gc.enable()
+
+
+def import_config_validators() -> None:
+    """Import the validators of transformers' configs without its activations. Not for a process that is the user's.
+
+    They would bring in DTensor, SymPy and accelerate, which takes over a second, only to check an activation's name.
+    The families check that themselves, and transformers skips the check if the table is empty, as it is without PyTorch.
+    """
+    name = "transformers.activations"
+    if name in sys.modules:
+        return
+    import_module("transformers")
+    sys.modules[name] = SimpleNamespace(ACT2FN={})  # type: ignore[assignment]
+    with suppress(ImportError):  # another release may lack the module, or need more than the table
+        import_module("transformers.utils.type_validators")
+    del sys.modules[name]
 
 
 @contextmanager

@@ -23,7 +23,7 @@ def choose_quant_config(args: ServerArgs, scheme: Scheme | None) -> QuantConfig 
     """How to quantize weights at load. None for a quantized checkpoint, unless --load-format is dummy."""
     name = args.quantization or args.torchao_config
     if scheme:
-        if name and name not in SPELLINGS[scheme.method]:
+        if name and name not in SPELLINGS.get(scheme.method, (scheme.method,)):
             given = "--quantization" if args.quantization else "--torchao-config"
             raise StartupError(f"the checkpoint is already quantized, by {scheme.method}; leave out {given} {name}")
         alike = "int4" if scheme.bits == 4 else "int8" if not scheme.is_float else "fp8wo"

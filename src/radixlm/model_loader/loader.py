@@ -12,8 +12,9 @@ from tqdm import tqdm
 
 from radixlm.checkpoint.quantization import Scheme
 from radixlm.config import ServerArgs
+from radixlm.hub import QUIET_SECONDS
 from radixlm.kernels import Kernels
-from radixlm.layers.weights import Part, Path, Weighted, WeightSource, find_weighted
+from radixlm.layers.weights import Part, Path, QuantizedSource, Weighted, WeightSource, find_weighted
 from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.read_log import LoadedLayer, ReadLog
 from radixlm.model_loader.unused_weights import check_unread
@@ -69,11 +70,13 @@ def load_weights(
 
 
 def open_source(files: WeightFiles, naming: WeightNames, scheme: Scheme | None, device: torch.device) -> WeightSource:
+    if isinstance(files, QuantizedSource):  # a GGUF file
+        return files
     prefixes = naming.prefixes
     return QuantizedWeights(files, prefixes, scheme, device) if scheme else PrefixedSource(files, prefixes)
 
 
-def list_layers(model: object, names: Names) -> Iterator[tuple[Path, Weighted, list[Part]]]:
+def list_layers(model: object, names: Names) -> Iterator[tuple[Path, QuantizedSource, Weighted, list[Part]]]:
     """Each layer that owns weights, with its path in the model and its module names in the checkpoint."""
     for path, layer in find_weighted(model):
         indices = [part for part in path if isinstance(part, int)]
@@ -96,6 +99,7 @@ def fill(
     layers = [LoadedLayer(layer, parts, ReadLog(source)) for _, layer, parts in list_layers(model, names)]
     with ThreadPoolExecutor(1 if kernels.device.type == "cpu" else NUM_COPY_THREADS) as threads:
         quiet = not logger.isEnabledFor(logging.INFO)
-        for _ in tqdm(threads.map(load, layers), "Loading weights", len(layers), leave=False, disable=quiet):
+        loaded = threads.map(load, layers)
+        for _ in tqdm(loaded, "Loading weights", len(layers), leave=False, disable=quiet, delay=QUIET_SECONDS):
             pass
     return layers

@@ -21,8 +21,8 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Matrix, MixedMatrix
 from radixlm.kernels.quantized import Quantized
 from radixlm.layers import Decoder
-from radixlm.layers.weights import FrozenModule
-from radixlm.model_loader.quantized_weights import QuantizedWeights
+from radixlm.layers.weights import FrozenModule, read_quantized
+from radixlm.model_loader.loader import open_source
 from radixlm.model_loader.read_log import LoadedLayer, ReadLog, describe
 from radixlm.model_loader.tied_embeddings import find_matrix, find_other_head, sum_rows
 from radixlm.model_loader.unused_weights import BUFFERS, check_unread, check_unused, leave_out_harmless
@@ -89,14 +89,14 @@ class WeightUpdater:
         return {name: given[name] for name in leave_out_harmless(files.unread, given)} | tensors
 
     def _unpack(self, checkpoint: WeightFiles, scheme: Scheme, *, is_whole: bool) -> dict[str, StoredTensor]:
-        source, tensors = QuantizedWeights(checkpoint, self.naming.prefixes, scheme, self.kernels.device), {}
+        source, tensors = open_source(checkpoint, self.naming, scheme, self.kernels.device), {}
         for loaded in self.layers:
             for name, (shape, dtype, transposed) in loaded.reads.tensors.items():
                 if not (is_whole or name in source):
                     continue
                 read: Any = partial(source.read, name, shape)
                 if isinstance(dtype, str):
-                    read = partial(source.read_quantized, name, shape, transposed)
+                    read = partial(read_quantized, source, name, shape, transposed)
                 found = read()
                 if isinstance(found, Quantized) and not found.has_finite_scales():
                     raise StartupError(f"{name} has scales that are NaN or infinite; quantize it again")

@@ -16,6 +16,7 @@ from radixlm import hub
 from radixlm.checkpoint import read_json
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError, one_line
+from radixlm.gguf_file import open_gguf
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
@@ -72,6 +73,10 @@ class WeightFiles:
 
 def open_weights(args: ServerArgs, subfolder: str = "", *, is_trusted: bool = True) -> WeightFiles:
     """The weights of the model, or of a module in one of its folders. Only one format is downloaded."""
+    if file := open_gguf(args.model_path, args):
+        from radixlm.model_loader.gguf_weights import GgufWeights  # which imports this module
+
+        return GgufWeights(file)
     kinds = list(FORMATS) if args.load_format not in FORMATS else [args.load_format]
 
     def fetch(*patterns: str) -> Path:  # with config.json, since the hub warns if nothing matches
@@ -120,10 +125,14 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
     }
 
 
+def map_bytes(path: Path, start: int, end: int) -> Tensor:
+    """The mapping is freed with the tensor, so loaded weights are not in memory twice."""
+    return torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
+
+
 def _map(path: Path, data_offset: int, entry: dict[str, Any]) -> Tensor:
-    """Memory-map one tensor. The mapping is freed with the tensor, so loaded weights are not in memory twice."""
     dtype, (start, end) = DTYPES[entry["dtype"]], (data_offset + offset for offset in entry["data_offsets"])
-    octets = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
+    octets = map_bytes(path, start, end)
     return (octets.clone() if start % dtype.itemsize else octets).view(dtype).view(entry["shape"])
 
 

@@ -95,6 +95,10 @@ class _Dense(_Normalize, kw_only=True):
 
 def apply_files(config: Any, args: ServerArgs, pipeline: EmbeddingPipeline, *, is_classifier: bool) -> None:
     """Change `pipeline`, which holds the architecture's defaults, as the checkpoint's files say."""
+    if stored := getattr(config, "gguf_pooling", None):  # a GGUF file has these two settings, and no files
+        pipeline.modes = (stored["mode"],) if stored["mode"] else pipeline.modes
+        pipeline.head += [Dense(name, inputs, outputs, bias=False) for name, outputs, inputs in stored["dense"]]
+        return
     folder = fetch_files(config, "config.json", *FILES)
     if not (folder / "modules.json").is_file():
         return

@@ -12,9 +12,8 @@ from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.quantized import Quantized
 from radixlm.layers import Decoder, Linear, RMSNorm, Rope, VocabEmbedding
-from radixlm.layers.weights import Part, WeightSource
+from radixlm.layers.weights import Part, QuantizedSource, WeightSource
 from radixlm.model_loader.loader import DummyWeights, fill, open_source
-from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.unused_weights import check_unread
 from radixlm.model_loader.weight_files import WeightFiles
 from radixlm.model_loader.weight_names import Names, WeightNames
@@ -51,7 +50,7 @@ class Refitted:
         return torch.cat([rows, rows.mean(dim=0, keepdim=True).expand(wanted - len(rows), *shape[1:])])
 
     def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
-        if isinstance(self.source, QuantizedWeights) and self.stays_quantized and not self._resizes(shape):
+        if isinstance(self.source, QuantizedSource) and self.stays_quantized and not self._resizes(shape):
             return self.source.read_quantized(self._rename(name), shape, transposed)
         return None
 

@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
-from radixlm.hub import fetch
+from radixlm.gguf_file import open_gguf
+from radixlm.hub import fetch, report_no_config
 from radixlm.pools import FEW_THREADS, PoolsBySize
 from radixlm.text.chat_renderer import ChatRenderer
 from radixlm.text.detokenizer import TokenTexts
+from radixlm.text.gguf_tokenizer import load_gguf_tokenizer
 from radixlm.text.named_templates import NAMED, TemplateSource, read_template
 from radixlm.text.vocabularies import RECIPES, rebuild
 
@@ -48,17 +50,18 @@ class Tokenizer:
     def __init__(self, args: ServerArgs) -> None:
         template = read_template(args.chat_template) if args.chat_template else None
         name = args.tokenizer_path or args.model_path
-        folder = fetch(name, (*FILES, "*.py") if args.trust_remote_code else FILES, args)
+        source = open_gguf(name, args) or fetch(name, (*FILES, "*.py") if args.trust_remote_code else FILES, args)
         advice = "name another with --tokenizer-path, or send token ids with --skip-tokenizer-init"
         try:
-            loaded, fallback = _load(folder, trust_remote_code=args.trust_remote_code)
+            if isinstance(source, Path):
+                loaded, fallback = _load(source, trust_remote_code=args.trust_remote_code)
+            else:
+                loaded, fallback = load_gguf_tokenizer(source), None
         except StartupError:
             raise
         except Exception as error:  # each file format fails in its own way
-            if name == args.model_path and not any(folder.glob("*config.json")):
-                raise StartupError(
-                    f"{name!r} has no config.json; give a checkpoint in the Hugging Face format"
-                ) from None
+            if name == args.model_path and isinstance(source, Path) and not any(source.glob("*config.json")):
+                raise report_no_config(name) from None
             cause = " ".join(str(error).split())[:300]
             raise StartupError(f"the tokenizer of {name!r} could not be loaded; {advice} ({cause})") from error
         if not hasattr(loaded, "backend_tokenizer"):

@@ -5,7 +5,7 @@ What a class adds to its file is recorded in `RECIPES`, so its code never runs.
 
 import re
 from base64 import b64decode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,7 +95,7 @@ def _get_options(entry: Mapping[str, Any]) -> dict[str, Any]:
     return options | {"normalized": False}
 
 
-def _list_merges(pieces: list[str]) -> list[tuple[str, str]]:
+def list_merges(pieces: list[str]) -> list[tuple[str, str]]:
     """Both formats rank the results of merges, here from best to worst, and allow every way to reach each."""
     known = set(pieces)
     cuts = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
@@ -107,11 +107,17 @@ def _read_tiktoken(path: Path, words: str, is_composed: bool) -> Tokenizer:
 
     alphabet, lines = bytes_to_unicode(), (line.split() for line in path.read_bytes().splitlines() if line)
     ranks = {b64decode(token).decode("latin-1").translate(alphabet): int(rank) for token, rank in lines}
-    backend = Tokenizer(models.BPE(ranks, _list_merges(sorted(ranks, key=ranks.__getitem__)), ignore_merges=True))
+    backend = Tokenizer(models.BPE(ranks, list_merges(sorted(ranks, key=ranks.__getitem__)), ignore_merges=True))
+    return split_bytes(backend, [words], is_composed)
+
+
+def split_bytes(backend: Tokenizer, patterns: Sequence[str], is_composed: bool) -> Tokenizer:
+    """Set up a byte-level vocabulary to split a text by each of `patterns` in turn."""
     if is_composed:
         backend.normalizer = normalizers.NFC()
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(words), "isolated"), as_bytes])
+    splits = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     backend.decoder = decoders.ByteLevel()
     return backend
 
@@ -130,7 +136,7 @@ def _read_sentencepiece(path: Path, added: Mapping[int, AddedToken]) -> Tokenize
         raise ValueError(f"{path.name} is not a SentencePiece BPE model of the usual kind")
     vocab = {added[i].content if i in added else piece.piece: i for i, piece in enumerate(model.pieces)}
     pieces = sorted((piece for i, piece in enumerate(model.pieces) if i not in added), key=lambda piece: -piece.score)
-    merges = _list_merges([piece.piece for piece in pieces if piece.type == kinds.NORMAL])
+    merges = list_merges([piece.piece for piece in pieces if piece.type == kinds.NORMAL])
     whole = sorted((piece.piece for piece in pieces if piece.type == kinds.USER_DEFINED), key=len, reverse=True)
     fallback = {"unk_token": trainer.unk_piece, "fuse_unk": True, "byte_fallback": trainer.byte_fallback}
     backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=bool(whole), **fallback))

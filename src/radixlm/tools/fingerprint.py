@@ -12,6 +12,8 @@ from pathlib import Path
 from radixlm.config import ServerArgs
 from radixlm.config.adapters import parse_paths
 from radixlm.errors import StartupError
+from radixlm.gguf_file import list_splits
+from radixlm.hub import split_tag
 
 # Settings that change only speed, memory or rounding. Every other counts, including any that is added later.
 NEUTRAL_SETTINGS = (
@@ -21,7 +23,7 @@ NEUTRAL_SETTINGS = (
     *("mem_fraction_static", "enable_mixed_chunk", "enable_metrics", "download_dir", "host", "port"),
     *("network_is_trusted", "allowed_origins", "allowed_hosts", "file_storage_path", "gpu_id_step", "ignored_flags"),
 )
-MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
+MODEL_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 MODEL_PATTERNS = ("*", "[0-9]_*/*", "additional_chat_templates/*")  # the second are sentence-transformers' modules
 TRAINER_FILES = ("optimizer", "scheduler", "trainer_state", "training_args")  # beginnings of names
 
@@ -36,7 +38,7 @@ def fingerprint(args: ServerArgs, ignored: Iterable[str] = ()) -> str:
     }
     commits = json.loads(args.resolved_revisions)
     adapters = [path.lora_path for path in parse_paths(args.lora_paths).values()]
-    names = [name for name in (args.model_path, args.tokenizer_path, *adapters) if name]
+    names = [split_tag(name)[0] for name in (args.model_path, args.tokenizer_path, *adapters) if name]
     pinned = sorted({commit for key, commit in commits.items() if key.partition("@")[0] in names})
     settings |= {"model_path": args.model_path.rstrip("/"), "resolved_revisions": pinned or args.revision}
     skipped = {Path(name).expanduser().resolve() for name in ignored}
@@ -49,8 +51,10 @@ def fingerprint(args: ServerArgs, ignored: Iterable[str] = ()) -> str:
 
 
 def _list_files(name: str) -> list[Path]:
-    """Empty if `name` is not a folder."""
-    if not os.path.isdir(folder := os.path.expanduser(name)):
+    """Empty for a hub id."""
+    if os.path.isfile(folder := os.path.expanduser(name)):
+        return list_splits(Path(folder))
+    if not os.path.isdir(folder):
         return []
     paths = (path for pattern in MODEL_PATTERNS for path in Path(folder).glob(pattern) if path.is_file())
     return sorted(path for path in paths if path.suffix in MODEL_SUFFIXES and not path.name.startswith(TRAINER_FILES))

@@ -69,7 +69,7 @@ def build_worker(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup |
 
 def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None) -> WorkerSetup:
     processors = LogitProcessors(parse_processors(args.logit_processors)) if args.logit_processors else None
-    if not Path(args.model_path).is_dir():
+    if not Path(args.model_path).exists():
         check_before_download(args, checkpoint, ModelSharding(ranks) if ranks else None)
     sharding = ModelSharding(ranks) if ranks else None
     minimum: Callable[..., list[int]] = ranks.minimum if ranks else lambda *numbers: list(numbers)

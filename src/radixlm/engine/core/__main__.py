@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 from radixlm.config.ranks import SHUT_DOWN
 from radixlm.engine.channel import BEATS, Channel, Failed, Setup, ToCore
 from radixlm.engine.frontend.media_inputs import restore_files
-from radixlm.engine.preload import opening_gpu
+from radixlm.engine.preload import import_config_validators, opening_gpu
 from radixlm.engine.supervisor import Supervisor
 from radixlm.errors import EngineError, MemoryShortage, StartupError
 from radixlm.logs import configure_logging, download_progress, logger
@@ -67,9 +67,10 @@ def _load(channel: Channel, pending: Future[Setup]) -> EngineCore:
     setup = pending.result()
     configure_logging(setup.args.log_level, setup.args.log_format)
     detokenizer = None if setup.tokenizer is None else Detokenizer(Tokenizer.from_str(setup.tokenizer))
-    gc.freeze()
-    gc.enable()
     with download_progress(), opening_gpu(setup.args):
+        import_config_validators()
+        gc.freeze()
+        gc.enable()
         core = build_core(setup.args, detokenizer, Supervisor(partial(_leave, channel)))
     gc.collect()
     gc.freeze()

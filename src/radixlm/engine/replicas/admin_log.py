@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from radixlm import admin_tasks
 from radixlm.config import ServerArgs
 from radixlm.config.adapters import parse_paths
+from radixlm.gguf_file import list_splits
 
-MODEL_FILES = (".safetensors", ".bin", ".pt", "config.json", ".index.json", "modules.json", ".py")  # endings
+MODEL_FILES = (".safetensors", ".gguf", ".bin", ".pt", "config.json", ".index.json", "modules.json", ".py")  # endings
 Stamp = frozenset[tuple[str, int, int]]
 
 
@@ -93,7 +94,10 @@ def _stamp(path: str) -> Stamp:
     """The names, sizes and times of a folder's weights and configs. Empty for a hub id, which is pinned instead."""
     folder = Path(os.path.expanduser(path))
     try:
-        files = {file.name: file.stat() for file in folder.iterdir() if file.name.endswith(MODEL_FILES)}
+        paths = (
+            list_splits(folder) if folder.is_file() else (p for p in folder.iterdir() if p.name.endswith(MODEL_FILES))
+        )
+        files = {file.name: file.stat() for file in paths}
     except (OSError, ValueError):
         return frozenset()
     return frozenset((name, found.st_size, found.st_mtime_ns) for name, found in files.items())
