@@ -21,9 +21,57 @@ from radixlm.text.tokenizer import Tokenizer
 
 CHUNK = 512
 PIECES = [
-    *(" ", "  ", "     ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u200b", "\ufeff", "\u3000", "'s", "'LL", "n't", "I'M"),
-    *("the", "Hello", "camelCase", "UPPER", "x_1", "0", "12", "1234567", "3.14", "²", "½", "٣", "...", "?!", "-->", "//"),
-    *("naïve", "e\u0301", "ß", "İ", "ﬁ", "Привет", "你好", "こんにちは", "한국어", "नमस्ते", "مرحبا", "ไทย", "🦙", "👩‍👩‍👧"),
+    *(
+        " ",
+        "  ",
+        "     ",
+        "\n",
+        "\n\n",
+        "\r\n",
+        "\t",
+        "\u00a0",
+        "\u200b",
+        "\ufeff",
+        "\u3000",
+        "'s",
+        "'LL",
+        "n't",
+        "I'M",
+    ),
+    *(
+        "the",
+        "Hello",
+        "camelCase",
+        "UPPER",
+        "x_1",
+        "0",
+        "12",
+        "1234567",
+        "3.14",
+        "²",
+        "½",
+        "٣",
+        "...",
+        "?!",
+        "-->",
+        "//",
+    ),
+    *(
+        "naïve",
+        "e\u0301",
+        "ß",
+        "İ",
+        "ﬁ",
+        "Привет",
+        "你好",
+        "こんにちは",
+        "한국어",
+        "नमस्ते",
+        "مرحبا",
+        "ไทย",
+        "🦙",
+        "👩‍👩‍👧",
+    ),
     *("<", "|>", "<b>", "{", "\\n", "$", "`"),
 ]
 
@@ -52,7 +100,9 @@ def compare_ids(args, tokenizer):
 
 def compare_perplexity(args, tokenizer):
     options = ("-m", args.model, "-f", args.text, "-c", CHUNK, "--chunks", args.chunks, "--no-escape")
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", "".join(run(args.tools, "llama-perplexity", *options)))[1])
+    theirs = float(
+        re.search(r"Final estimate: PPL = ([\d.]+)", "".join(run(args.tools, "llama-perplexity", *options)))[1]
+    )
     tokens, bos = next(tokenizer.encode([args.text.read_bytes().decode()])), next(tokenizer.encode([""]))[:1]
     chunks = [bos + tokens[index * CHUNK + len(bos) : (index + 1) * CHUNK] for index in range(args.chunks)]
     with Engine(model_path=args.model, max_total_tokens=16 * CHUNK, max_running_requests=16) as engine:

@@ -71,18 +71,18 @@ def make_blocks(kind, shape, seed=0):
     return blocks.reshape(*shape[:-1], -1)
 
 
-def write_gguf(path, metadata, tensors=(), types=None, widened=False, **options):
+def write_gguf(path, metadata, tensors=(), types=None, widened=False, seed=0, **options):
     """`types` maps patterns of names to types, whose matrices get random blocks. `widened` writes those as floats."""
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
         if key != "general.architecture" and value is not None and value != []:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for seed, (name, tensor) in enumerate(dict(tensors).items()):
+    for index, (name, tensor) in enumerate(dict(tensors).items()):
         kind = next((kind for pattern, kind in (types or {}).items() if re.search(pattern, name)), None)
         if kind is None or tensor.ndim == 1 or not name.endswith("weight") or re.search("conv1d|gate_inp", name):
             writer.add_tensor(name, tensor.contiguous().numpy())
             continue
-        blocks, kind = make_blocks(kind, tensor.shape, seed), gguf.GGMLQuantizationType[kind]
+        blocks, kind = make_blocks(kind, tensor.shape, seed + index), gguf.GGMLQuantizationType[kind]
         writer.add_tensor(
             name, gguf.dequantize(blocks, kind) if widened else blocks, raw_dtype=None if widened else kind
         )

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from ggufs import make_blocks
 from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
@@ -15,6 +16,7 @@ from radixlm.kernels.moe import Routing
 from radixlm.kernels.operands import CacheScales, Heads, KVView, Layout, Norm, Rows
 from radixlm.kernels.quantized import CODE_BITS, Quantized
 from radixlm.layers.moe import FusedExperts, MoE, Router
+from radixlm.model_loader.gguf_blocks import decode
 from radixlm.plan import SharedPrefix
 
 HAS_GPU = torch.cuda.is_available()
@@ -33,10 +35,15 @@ FORMATS = {
     "nvfp4": ("nvfp4", 16, ""),
     "int4-symmetric": ("int4", 32, "narrow"),
 }
+GGUF_TYPES = ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ4_NL", "Q5_0", "Q5_1"]
 
 
 def make_matrix(name, num_outputs, num_inputs, device=DEVICE, order_seed=0):
     """Of every code there is. Its outputs are about as large as its inputs."""
+    if name in GGUF_TYPES:
+        count = min(num_outputs, 256)  # so that a large matrix costs little
+        matrix = decode(name, torch.from_numpy(make_blocks(name, (count, num_inputs), int(torch.randint(999, ())))))
+        return matrix.to(device)[torch.arange(num_outputs, device=device) % count]
     kind, size, extra = FORMATS[name]
     shape = (num_outputs, num_inputs // (size or num_inputs))
     codes = torch.randint(256, (num_outputs, num_inputs * CODE_BITS[kind] // 8), dtype=torch.uint8, device=device)
@@ -137,6 +144,37 @@ def test_cpu_linear(name):
     check_linear(kernels, name, (70, 384), (1, 5, 30), torch.float32, 2e-4)
     matrix, x = kernels.pack([make_matrix(name, 40, 128)]), torch.randn(20, 128)
     assert torch.equal(kernels.linear(x[:1], matrix), kernels.linear(x, matrix)[:1])
+
+
+def check_gguf(kernels, name, dtype, tolerance, row_counts, bits):
+    """A gated layer and an embedding, whole and as a shard that cuts a block in two."""
+    device, reference = kernels.device, Kernels(kernels.device, torch.float32)
+    whole = make_matrix(name, 32, 512, device)
+    for matrix, most in (whole, bits), (whole.take_columns(128, 512), bits + 0.13):
+        table, gated = kernels.pack_vocabulary(matrix), ([matrix[:16], matrix[16:]], None, "silu")
+        assert table.nbytes <= 32 * matrix.shape[1] * most / 8
+        ids = torch.arange(32, dtype=torch.int32, device=device)
+        assert_close(kernels.embed(ids, table, 1.0), whole.dequantize()[:, -matrix.shape[1] :], tolerance)
+        for num_rows in row_counts:
+            x = torch.randn(num_rows, matrix.shape[1], device=device).to(dtype)
+            expected = reference.linear(x.float(), reference.pack(*gated))
+            assert_close(kernels.linear(x, kernels.pack(*gated)), expected, 2 * tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
+@pytest.mark.parametrize(("name", "bits"), list(zip(GGUF_TYPES, (4.63, 5.63, 6.57, 4.32, 4.5, 5.5, 6.5), strict=True)))
+def test_cpu_gguf_types(name, bits):
+    check_gguf(make_cpu(), name, torch.float32, 2e-4, (1, 2, 3, 4, 5, 30), bits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "bits"), list(zip(GGUF_TYPES, (4.63, 8.63, 10, 9, 8.5, 8.5, 9.5), strict=True)))
+def test_triton_gguf_types(triton, name, bits):
+    dtype = torch.bfloat16 if HAS_GPU else torch.float16
+    check_gguf(triton(dtype), name, dtype, TOLERANCE[dtype], (1, 5, 60, 300) if HAS_GPU else (1, 5), bits)
+    if name == "Q4_K":
+        check_mixture(triton(dtype), name, name, dtype, 2 * TOLERANCE[dtype], 256)
 
 
 def check_vocabulary(kernels, name, dtype, tolerance, row_counts):
@@ -337,7 +375,13 @@ def compile_all(capability, shared_kib, dtype, row_counts, names):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", ["75 64 float16 1 fp8", "90 227 bfloat16 1,32,512 fp8,int4", "90 227 bfloat16 32 nvfp4"]
+    "case",
+    [
+        "75 64 float16 1 fp8",
+        "90 227 bfloat16 1,32,512 fp8,int4",
+        "90 227 bfloat16 32 nvfp4",
+        "90 227 bfloat16 1 Q6_K,Q4_K",
+    ],
 )
 def test_compiles(case, run_as_script):
     run_as_script(*case.split())

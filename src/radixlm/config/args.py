@@ -51,7 +51,11 @@ class ServerArgs:
     """Values may be given as they are typed on a command line; they are converted and checked here, once."""
 
     # Model
-    model_path: str = option(MISSING, "A checkpoint folder, a GGUF file, or a Hugging Face id (for GGUF, ORG/REPO:Q4_K_M).", aliases=("model",))
+    model_path: str = option(
+        MISSING,
+        "A checkpoint folder, a GGUF file, or a Hugging Face id (for GGUF, ORG/REPO:Q4_K_M).",
+        aliases=("model",),
+    )
     tokenizer_path: str | None = option(None, "Load the tokenizer from here instead of from the model's checkpoint.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     trust_remote_code: bool = option(False, "Run the Python code that a checkpoint ships for its tokenizer or model.")

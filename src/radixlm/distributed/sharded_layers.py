@@ -205,7 +205,8 @@ def take_columns(matrix: Weight, columns: range) -> Weight:
         return matrix
     if isinstance(matrix, Quantized):
         size = math.gcd(matrix.group_size, columns.start, columns.stop)
-        if matrix.order is None and size % (NVFP4_GROUP if matrix.kind == "nvfp4" else MIN_GROUP) == 0:
+        unit = NVFP4_GROUP if matrix.kind == "nvfp4" else MIN_GROUP
+        if matrix.order is None and math.gcd(columns.start, columns.stop) % unit == 0:
             cuttable = matrix if matrix.scales.shape[1] == 1 else matrix.regroup(size)
             return cuttable.take_columns(columns.start, columns.stop)
         _warn_of_widening()

@@ -8,19 +8,31 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-Kind = Literal["int4", "int8", "fp4", "nvfp4", "fp8"]  # integers without a sign, E2M1 twice, and E4M3
+# Integers without a sign, E2M1 twice, E4M3, and those of GGUF's types that are none of these.
+Kind = Literal["int4", "int8", "fp4", "nvfp4", "fp8", "q5_0", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
 CODE_BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp4": 4, "nvfp4": 4, "fp8": 8}
+CODE_BITS |= {"q4_k": 4, "iq4_nl": 4, "iq4_xs": 4, "q5_0": 8, "q5_k": 8, "q6_k": 8}  # codes of 5 or 6 bits take a byte
 FP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# By code, for the kinds that are neither E4M3 nor have zeros.
+VALUES: dict[Kind, Sequence[float]] = {
+    "fp4": FP4_VALUES,
+    "nvfp4": FP4_VALUES,
+    "iq4_nl": IQ4_VALUES,
+    "iq4_xs": IQ4_VALUES,
+}
+VALUES |= {"q5_0": range(-16, 16), "q4_k": range(16), "q5_k": range(32), "q6_k": range(-32, 32)}
 FP8_MAX = 448.0
 SLICE_WEIGHTS = 1 << 23  # quantized at once, which bounds the memory that it takes
-MIN_GROUP = 32  # a group is a multiple of so many columns, or a whole row. Only NVFP4's are smaller
+MIN_GROUP = 32  # a group is a multiple of so many columns, or a whole row. Only NVFP4's and Q6_K's are smaller
 NVFP4_GROUP = 16
+TABLES = ("scales", "zeros", "block_scales", "mins", "block_mins")  # the fields with entries for runs of columns
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,8 @@ class Quantized:
 
     A row's groups are of equal size, and so are its blocks. Scales keep the checkpoint's dtype. MXFP4 ("fp4") has
     powers of two in bfloat16 for groups of 32. NVFP4 has E4M3 for groups of 16, and one float32 for the whole row.
+    GGUF's K-quants and IQ4_XS have int8 for a group and float16 for a block. Q4_K and Q5_K then subtract the group's
+    minimum times its block's.
     """
 
     kind: Kind
@@ -38,6 +52,8 @@ class Quantized:
     order: Tensor | None = None  # int32 [column]: the input that each column multiplies, if not its own
     rounds_inputs: bool = False  # whether the scheme lets a backend round the inputs to FP8 too
     block_scales: Tensor | None = None  # floats [output, block]
+    mins: Tensor | None = None  # like `scales`
+    block_mins: Tensor | None = None  # like `block_scales`
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -48,8 +64,12 @@ class Quantized:
         return self.shape[1] // self.scales.shape[1]
 
     @property
+    def block_size(self) -> int:
+        return self.shape[1] if self.block_scales is None else self._span(self.block_scales)
+
+    @property
     def scale_bytes(self) -> Tensor:
-        """The scales of the two FP4 kinds as their checkpoints store them: uint8 [output, group]."""
+        """Scales of one byte, as checkpoints store them: uint8 [output, group]."""
         return (self.scales.view(torch.int16) >> 7).byte() if self.kind == "fp4" else self.scales.view(torch.uint8)
 
     def __len__(self) -> int:
@@ -60,16 +80,34 @@ class Quantized:
 
     def can_cut(self, num_columns: int) -> bool:
         """Whether `take_columns` may begin and end at multiples of this."""
-        coarsest = self.scales if self.block_scales is None or self.block_scales.shape[1] == 1 else self.block_scales
-        return self.order is None and num_columns % (self._span(coarsest) if coarsest.shape[1] > 1 else 2) == 0
+        return self.order is None and num_columns % (self.group_size if self.scales.shape[1] > 1 else 2) == 0
 
     def take_columns(self, first: int, end: int) -> Self:
         assert self.can_cut(math.gcd(first, end))
         per_byte = 8 // CODE_BITS[self.kind]
         codes = self.codes[:, first // per_byte : end // per_byte]
-        return self._map_tables(
+        whole = self if self.block_size == self.shape[1] else self.split_blocks(math.gcd(self.block_size, first, end))
+        return whole._map_tables(
             codes, lambda table: table[:, first // self._span(table) : -(-end // self._span(table))]
         )
+
+    def reorder_columns(self, runs: Tensor) -> Self | None:
+        """Divide the columns into equal runs, and take them in the order `runs`. None if that would divide a group."""
+        if (size := self.shape[1] // len(runs)) % MIN_GROUP or size % self.group_size:
+            return None
+
+        def reorder(table: Tensor) -> Tensor:
+            return table.unflatten(1, (len(runs), -1))[:, runs].flatten(1)
+
+        return self.split_blocks(math.gcd(self.block_size, size))._map_tables(reorder(self.codes), reorder)
+
+    def split_blocks(self, size: int) -> Self:
+        """The same weights in blocks of `size`, which divides the present one."""
+        if (count := self.block_size // size) == 1:
+            return self
+        tables = (self.block_scales, self.block_mins)
+        scales, mins = (None if table is None else table.repeat_interleave(count, dim=1) for table in tables)
+        return replace(self, block_scales=scales, block_mins=mins)
 
     def pad(self, num_rows: int, num_columns: int) -> Self:
         """Pad to that shape. New rows are zero. New columns are not, so their inputs must be."""
@@ -94,7 +132,8 @@ class Quantized:
         return self.codes if CODE_BITS[self.kind] == 8 else split_nibbles(self.codes)
 
     def has_finite_scales(self) -> bool:
-        return all(table.float().isfinite().all() for table in (self.scales, self.block_scales) if table is not None)
+        tables = (self.scales, self.block_scales, self.block_mins)
+        return all(table.float().isfinite().all() for table in tables if table is not None)
 
     def fill_zeros(self) -> Self:
         """The same weights, with the zeros that an integer kind may leave out."""
@@ -104,28 +143,45 @@ class Quantized:
 
     def dequantize(self) -> Tensor:
         """float32 [output, input]"""
-        codes, zeros, scales = self.unpack(), self.fill_zeros().zeros, self.scales.float()
-        if self.block_scales is not None:
-            scales = (scales.reshape(*self.block_scales.shape, -1) * self.block_scales[..., None]).flatten(1)
+        codes, zeros, scales = self.unpack(), self.fill_zeros().zeros, _multiply(self.scales, self.block_scales)
         if zeros is not None:
             values = codes.float().reshape(*scales.shape, -1) - zeros[..., None]
         elif self.kind == "fp8":
             values = codes.view(torch.float8_e4m3fn).float()
         else:
-            values = torch.tensor(FP4_VALUES, device=codes.device)[codes.int()]
-        weights = (values.reshape(*scales.shape, -1) * scales[..., None]).flatten(1)
+            values = torch.tensor(VALUES[self.kind], dtype=torch.float32, device=codes.device)[codes.int()]
+        groups = values.reshape(*scales.shape, -1) * scales[..., None]
+        weights = (groups if self.mins is None else groups - _multiply(self.mins, self.block_mins)[..., None]).flatten(
+            1
+        )
         return weights if self.order is None else weights[:, self.order.argsort()]
+
+    def to_int8(self) -> Self:
+        """The same weights with one level of scales, for a GGUF kind without minimums."""
+        codes = torch.tensor([128 + value for value in VALUES[self.kind]], dtype=torch.uint8, device=self.codes.device)
+        scales = self.scales if self.block_scales is None else _multiply(self.scales, self.block_scales)
+        return replace(self, kind="int8", codes=codes[self.unpack().int()], scales=scales, block_scales=None)
+
+    def to(self, device: torch.device) -> Self:
+        return self._map_tables(self.codes.to(device), lambda table: table.to(device))
 
     def _span(self, table: Tensor) -> int:
         """The columns that one entry of a table, such as `scales`, is for."""
         return self.shape[1] // table.shape[1]
 
     def _map_tables(self, codes: Tensor, change: Callable[[Tensor], Tensor]) -> Self:
-        zeros, blocks = (None if table is None else change(table) for table in (self.zeros, self.block_scales))
-        return replace(self, codes=codes, scales=change(self.scales), zeros=zeros, block_scales=blocks)
+        tables: dict[str, Any] = {name: change(table) for name in TABLES if (table := getattr(self, name)) is not None}
+        return replace(self, codes=codes, **tables)
 
 
 Weight = Tensor | Quantized
+
+
+def _multiply(by_group: Tensor, by_block: Tensor | None) -> Tensor:
+    """float32 [output, group]"""
+    if by_block is None:
+        return by_group.float()
+    return (by_group.float().reshape(*by_block.shape, -1) * by_block[..., None]).flatten(1)
 
 
 def dequantize(weight: Weight) -> Tensor:
@@ -151,14 +207,18 @@ def are_alike(parts: Sequence[Weight]) -> bool:
 
 
 def share_groups(parts: Sequence[Weight]) -> list[Quantized]:
-    """Give parts that are alike one group size, one type of scales, and zeros if any has them. Floats are left out."""
+    """Give parts that are alike one size of groups and blocks, one type of scales, and zeros if any has them.
+
+    Floats are left out.
+    """
     if not (quantized := [part for part in parts if isinstance(part, Quantized)]):
         return []
     size = math.gcd(*(part.group_size for part in quantized))
+    block_size = math.gcd(*(part.block_size for part in quantized))
     dtype = reduce(torch.promote_types, {part.scales.dtype for part in quantized})
     if any(part.zeros is not None for part in quantized):
         quantized = [part.fill_zeros() for part in quantized]
-    return [replace(part, scales=part.scales.to(dtype)).regroup(size) for part in quantized]
+    return [replace(part, scales=part.scales.to(dtype)).regroup(size).split_blocks(block_size) for part in quantized]
 
 
 @dataclass(frozen=True)

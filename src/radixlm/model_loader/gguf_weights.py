@@ -9,13 +9,13 @@ from torch import Tensor
 from radixlm.errors import StartupError
 from radixlm.gguf_file import GgufFile, GgufTensor
 from radixlm.kernels.quantized import Quantized
-from radixlm.model_loader.gguf_blocks import can_widen, decode, widen
+from radixlm.model_loader.gguf_blocks import DECODERS, can_widen, decode, widen
 from radixlm.model_loader.gguf_names import Recipe, list_recipes
 from radixlm.model_loader.weight_files import FLOATS, StoredTensor, WeightFiles, map_bytes
 
 
 class GgufWeights(WeightFiles):
-    """A `QuantizedSource`. In `tensors`, a quantized matrix reads as float32."""
+    """A `QuantizedSource`. In `tensors`, a quantized matrix reads as floats."""
 
     def __init__(self, file: GgufFile) -> None:
         super().__init__([])
@@ -24,8 +24,7 @@ class GgufWeights(WeightFiles):
             if tensor.type not in FLOATS and not can_widen(tensor.type):
                 raise file.refuse(f"has {name} in {tensor.type}, which is not supported", "use another type")
         for name, recipe in self._recipes.items():
-            types, shape = {source.type for source in recipe.sources}, recipe.shape
-            dtype = FLOATS.get(types.pop(), torch.float32) if len(types) == 1 and not recipe.convert else torch.float32
+            dtype, shape = _choose_dtype(recipe), recipe.shape
             shape = (*shape[:-2], shape[-1], shape[-2]) if recipe.is_transposed else shape
             self.tensors[name] = StoredTensor(dtype, shape, partial(_read_floats, recipe, dtype))
         self.unread = set(self.tensors)
@@ -52,6 +51,12 @@ class GgufWeights(WeightFiles):
         if [size for size in stored if size != 1] != [size for size in shape if size != 1]:
             raise StartupError(f"{name} in {self._file.path} is {list(stored)}, and the config needs {list(shape)}")
         self.unread.discard(name)
+
+
+def _choose_dtype(recipe: Recipe) -> torch.dtype:
+    """The types that no kernel holds have so few bits that float16 loses nothing beside them."""
+    name, *others = {source.type for source in recipe.sources}
+    return torch.float32 if others or recipe.convert or name in DECODERS else FLOATS.get(name, torch.float16)
 
 
 def _map(tensor: GgufTensor) -> Tensor:

@@ -22,6 +22,7 @@ BITS: dict[Element, int] = {
     "e4m3": 8,
     "e5m2": 8,
     "e8m0": 8,  # a power of two, as its biased exponent
+    "byte": 8,  # a signed integer
     "int32": 32,
     "int64": 64,
 }

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from radixlm.kernels.cpu.arguments import GROUP, LANES, PANEL, Element, Panels
-from radixlm.kernels.cpu.formats import FORMATS, INT4_OFFSET, PanelFormat
+from radixlm.kernels.cpu.formats import BIT_FIELDS, FORMATS, INT4_OFFSET, PanelFormat
 from radixlm.kernels.operands import Activation, Matrix
-from radixlm.kernels.quantized import CODE_BITS, FP4_VALUES, Quantized, Weight, split_nibbles
+from radixlm.kernels.quantized import CODE_BITS, VALUES, Kind, Quantized, Weight
 
 FLOAT_TYPES: dict[Element, torch.dtype] = {
     "float32": torch.float32,
@@ -76,7 +76,7 @@ class WeightAllocator:
 
 def choose_element(matrix: Quantized) -> Element:
     """The format that holds `matrix` exactly."""
-    if matrix.kind in ("fp4", "nvfp4"):
+    if matrix.kind in VALUES:
         return matrix.kind
     name = matrix.kind if matrix.zeros is None else f"affine{CODE_BITS[matrix.kind]}"
     return f"{name}_{ELEMENTS[matrix.scales.dtype]}"
@@ -122,7 +122,7 @@ def pack(
             continue
         rows = arrange([part.codes for part in quantized], panels)
         groups = torch.empty(len(panels), num_groups, form.group_bytes, dtype=torch.uint8)
-        _transcode(group(split_nibbles(rows) if form.bits == 4 else rows), form, groups)
+        _transcode(rows, quantized[0].kind, form, groups)
         if form.group_scale:
             groups[..., : form.group_header_bytes] = gather(group_headers, panels, num_groups)
         if form.block_scale:
@@ -167,7 +167,8 @@ def _encode(groups: Tensor, element: Element, planes: Tensor) -> None:
     (out,) = planes
     integers, scales = quantize(groups.to(torch.float32, memory_format=torch.contiguous_format), element)
     out[..., : FORMATS[element].group_header_bytes].view(torch.bfloat16).copy_(scales.squeeze(2))
-    _write_integers(integers.add_(INT4_OFFSET) if element == "int4" else integers, FORMATS[element], out)
+    integers = integers.add_(INT4_OFFSET) if element == "int4" else integers
+    _write_pairs(torch.stack(integers.to(torch.int8).unflatten(2, (-1, 2)).unbind(3), dim=4), FORMATS[element], out)
 
 
 def _list_headers(matrix: Quantized, form: PanelFormat) -> tuple[list[Tensor], list[Tensor]]:
@@ -177,28 +178,41 @@ def _list_headers(matrix: Quantized, form: PanelFormat) -> tuple[list[Tensor], l
         return [matrix.scales, *zeros], []
     scales = matrix.scale_bytes
     scales = functional.pad(scales, (0, 1)) if scales.shape[1] % form.num_scales else scales
-    return [] if matrix.block_scales is None else [matrix.block_scales], [scales]
+    by_block = [table for table in (matrix.block_scales, matrix.block_mins) if table is not None]
+    return by_block, [scales] if matrix.mins is None else [scales, matrix.mins]
 
 
-def _transcode(codes: Tensor, form: PanelFormat, out: Tensor) -> None:
-    """Write a `Quantized`'s codes, [panel, group, input, output], to the groups `out`."""
+def _transcode(rows: Tensor, kind: Kind, form: PanelFormat, out: Tensor) -> None:
+    """Write a `Quantized`'s codes, [panel, output, byte], to the groups `out`."""
+    rows = functional.pad(rows, (0, out.shape[1] * GROUP * CODE_BITS[kind] // 8 - rows.shape[2]))
     if not form.is_integer:
-        out.copy_(codes.flatten(2))
-    elif form.levels and form.zero:
-        indices = [form.levels.index(int(value / form.unit) + form.zero) for value in FP4_VALUES]
-        _write_integers(torch.tensor(indices, dtype=torch.uint8)[codes.int()], form, out)
+        out.copy_(rows.mT.reshape(out.shape))
+        return
+    if CODE_BITS[kind] == 4:  # a byte for each code, with the two of a pair moved as one
+        octets = rows.mT.contiguous().short()
+        pairs = (octets | octets << 4) & 0x0F0F
     else:
-        _write_integers((codes ^ 128 if form.bits == 8 else codes).view(torch.int8), form, out)
+        pairs = rows.view(torch.int16).mT.contiguous()
+    codes = pairs.view(torch.uint8).view(*out.shape[:2], GROUP // 2, PANEL, 2)
+    if form.levels and form.zero:
+        indices = [form.levels.index(int(value / form.unit) + form.zero) for value in VALUES[kind]]
+        codes = codes if indices == sorted(indices) else torch.tensor(indices, dtype=torch.uint8)[codes.int()]
+    _write_pairs((codes ^ 128 if form.bits == 8 else codes).view(torch.int8), form, out)
 
 
-def _write_integers(integers: Tensor, form: PanelFormat, out: Tensor) -> None:
+def _write_pairs(codes: Tensor, form: PanelFormat, out: Tensor) -> None:
+    """`codes` is int8 [panel, group, pair of inputs, output, 2]."""
+    target = out[..., form.group_header_bytes :]
     if form.bits == 8:
-        words = integers.to(torch.int8).unflatten(2, (-1, 2))
-    else:
-        nibbles = integers.to(torch.int16).unflatten(2, (-1, 4, 2)).unbind(3)
-        words = nibbles[0] | nibbles[1] << 4 | nibbles[2] << 8 | nibbles[3] << 12
-    pairs = out[..., form.group_header_bytes :].view(words.dtype).unflatten(2, (-1, PANEL, 2))
-    pairs[..., 0], pairs[..., 1] = words.unbind(3)
+        target.view(torch.int8).copy_(codes.flatten(2))
+        return
+    fields = BIT_FIELDS[form.bits]
+    turns = codes.flatten(3).short().unflatten(2, (-1, len(fields)))
+    words = target.view(torch.int16).unflatten(2, (turns.shape[2], -1, 2 * PANEL)).zero_()
+    for code, pieces in zip(turns.unbind(3), fields, strict=True):
+        for word, first, size in pieces:
+            piece, code = (code, code) if size == form.bits else (code & (1 << size) - 1, code >> size)
+            words[:, :, :, word].add_(piece, alpha=1 << first)
 
 
 def _take_rows(matrices: Sequence[Tensor], first: int, end: int) -> Tensor:

@@ -5,6 +5,7 @@
     scales        [output, group]: float32 for FP8, and the exponent's byte for FP4. For integers, a float32 whose
                   lowest byte is the zero point. Small groups that need no zero point keep 16-bit scales as they are.
                   A row of NVFP4 has its E4M3 bytes, padded to whole words, and then the row's own scale as a float32.
+                  A row of Q4_K or Q5_K has its blocks' float16 scales, their minimums, and those of each group as 2 bytes.
 
 With this 4-bit order, one mask extracts two adjacent columns, and a word holds exactly one thread's share of a tensor
 core operand. NATIVE means that the GPU has FP8 conversions, as from sm_89. Inline PTX is used only with OVERLAP (Hopper
@@ -134,21 +135,25 @@ def load_weights(
 ):  # fmt: skip
     """[row, BLOCK_K] of DTYPE, still without `scale_rows`. BLOCK_K divides INPUTS and `first`.
 
-    NVFP4 has a GROUP of 32 here, and the two scales of each are loaded together.
+    NVFP4 has a GROUP of 32 here, and the two scales of each are loaded together. A K-quant's GROUP is its block.
     """
     N: tl.constexpr = rows.shape[0]
-    SPAN: tl.constexpr = min(GROUP & -GROUP, BLOCK_K)  # columns that surely share a scale
+    HAS_MINS: tl.constexpr = KIND == "q4_k" or KIND == "q5_k"
+    SPAN: tl.constexpr = 32 if HAS_MINS else min(GROUP & -GROUP, BLOCK_K)  # columns that surely share a scale
     groups = (first + tl.arange(0, BLOCK_K // SPAN) * SPAN) // GROUP
     if KIND == "nvfp4":
         pairs = scales.to(tl.pointer_type(tl.uint16)) + rows[:, None, None] * (2 * count_scale_words(INPUTS))
         pair, zero = tl.load(pairs + groups[None, :, None]), 0
         scale = from_fp8(pair.to(tl.uint8), "e4m3", tl.float32, False)
         later = from_fp8((pair >> 8).to(tl.uint8), "e4m3", tl.float32, False)
+    elif HAS_MINS:  # the codes are first read as they are
+        scale, zero = tl.full((N, BLOCK_K // SPAN, 1), 1.0, tl.float32), tl.zeros((N, BLOCK_K // SPAN, 1), tl.int32)
+        later = scale
     else:
         stored = tl.load(scales + rows[:, None, None] * (INPUTS // GROUP) + groups[None, :, None])
         scale, zero = split_scales(stored, KIND)
         later = scale  # of the second half of a run
-    if KIND == "fp8" or KIND == "int8":
+    if KIND == "fp8" or KIND == "int8" or KIND == "q5_k":
         at = weight.to(tl.pointer_type(tl.uint8)) + rows[:, None] * INPUTS + first + tl.arange(0, BLOCK_K)[None, :]
         codes = tl.reshape(tl.load(at), (N, BLOCK_K // SPAN, SPAN))
         if KIND == "fp8":
@@ -156,14 +161,23 @@ def load_weights(
         else:
             values = (_above(codes.to(tl.int32)) - _above(zero)) * scale
     else:
+        CODES: tl.constexpr = "int4" if HAS_MINS else KIND
         w = load_words(weight, rows, first // 8, INPUTS // 8, BLOCK_K // 8, False)
         w = tl.reshape(w, (N, BLOCK_K // SPAN, SPAN // 8))
         values = _in_order(
-            _dequantize_pair(w, zero, scale, KIND, DTYPE, OVERLAP),
-            _dequantize_pair(w >> 4, zero, scale, KIND, DTYPE, OVERLAP),
-            _dequantize_pair(w >> 8, zero, later, KIND, DTYPE, OVERLAP),
-            _dequantize_pair(w >> 12, zero, later, KIND, DTYPE, OVERLAP),
+            _dequantize_pair(w, zero, scale, CODES, DTYPE, OVERLAP),
+            _dequantize_pair(w >> 4, zero, scale, CODES, DTYPE, OVERLAP),
+            _dequantize_pair(w >> 8, zero, later, CODES, DTYPE, OVERLAP),
+            _dequantize_pair(w >> 12, zero, later, CODES, DTYPE, OVERLAP),
         )
+    if HAS_MINS:
+        NUM_BLOCKS: tl.constexpr = INPUTS // GROUP
+        row = scales + rows[:, None, None] * (2 * NUM_BLOCKS + INPUTS // 32)
+        by_group = tl.load(row + 2 * NUM_BLOCKS + first // 32 + tl.arange(0, BLOCK_K // 32)[None, :, None])
+        both = by_group.to(tl.int16, bitcast=True)
+        step = tl.load(row + groups[None, :, None]).to(tl.float32) * (both & 255).to(tl.float32)
+        least = tl.load(row + NUM_BLOCKS + groups[None, :, None]).to(tl.float32) * (both >> 8).to(tl.float32)
+        values = values.to(tl.float32) * step - least
     return tl.reshape(values.to(DTYPE), (N, BLOCK_K))
 
 

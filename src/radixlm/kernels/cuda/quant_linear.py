@@ -26,6 +26,8 @@ from radixlm.kernels.quantized import CODE_BITS, MIN_GROUP, Kind, Quantized
 if TYPE_CHECKING:
     from radixlm.kernels.cuda.backend import CudaKernels
 
+HELD_AS_INT8 = ("q5_0", "q6_k", "iq4_nl", "iq4_xs")
+WITH_MINS = ("q4_k", "q5_k")
 MAX_ROUNDED_INPUTS = 1 << 16  # a row that is rounded to FP8 is held in one program's registers
 MIN_WIDE_GROUP = 128  # from this size on, 32 bits for each group cost under 3% more memory than 16 do
 
@@ -47,7 +49,10 @@ class QuantizedLinear:
 
     def pack(self, parts: Sequence[Quantized], bias: Tensor | None, gate: Activation | None) -> QuantizedMatrix:
         """The parts have one format and group size, and a width that is a multiple of 32."""
-        device, first, sizes = self.kernels.device, parts[0], [len(part) for part in parts]
+        device, sizes = self.kernels.device, [len(part) for part in parts]
+        parts = [part.to(device).to_int8() if part.kind in HELD_AS_INT8 else part for part in parts]
+        first = parts[0]
+        group_size = MIN_GROUP if first.kind == "nvfp4" else first.group_size
         weight = torch.empty(sum(sizes), first.codes.shape[1], dtype=torch.uint8, device=device)
         for target, part in zip(weight.split(sizes), parts, strict=True):
             target.copy_(part.codes if CODE_BITS[part.kind] == 8 else _shuffle(part.codes.to(device)))
@@ -56,7 +61,7 @@ class QuantizedLinear:
         return QuantizedMatrix(
             weight.view(torch.int32),
             None if bias is None else bias.to(device, self.kernels.dtype),
-            gate, scales, first.kind, first.shape[1], MIN_GROUP if first.kind == "nvfp4" else first.group_size,
+            gate, scales, first.kind, first.shape[1], first.block_size if first.kind in WITH_MINS else group_size,
             rounds_inputs=can_round and self.kernels.dtype.itemsize == 2 and all(p.rounds_inputs for p in parts),
             order=None if first.order is None else first.order.to(device),
         )  # fmt: skip
@@ -173,7 +178,7 @@ class QuantizedLinear:
 @cache
 def tile_quantized(gpu: Gpu, num_rows: int, height: int, width: int, kind: Kind, itemsize: int) -> MatmulTile | None:
     """For a `size_class` of rows whose inputs have `itemsize` bytes. None leaves it to cuBLAS."""
-    if num_rows == 1 and kind not in ("fp4", "nvfp4"):
+    if num_rows == 1 and kind not in ("fp4", "nvfp4", *WITH_MINS):
         return _tile_matvec(height, width, kind)
     if num_rows == 256 and itemsize == 1 and gpu.capability == 90 and height >= 16384 and width % 128 == 0:
         return MatmulTile(256, 128, 128, 8, 4, 0)  # such a tall matrix is gated, and our kernel fuses the gate
@@ -217,6 +222,10 @@ def _shuffle(codes: Tensor) -> Tensor:
 def _encode_scales(part: Quantized, device: torch.device) -> Tensor:
     if part.kind == "fp4":
         return part.scale_bytes.to(device)
+    if part.kind in WITH_MINS:
+        assert part.mins is not None and part.block_scales is not None and part.block_mins is not None
+        groups = torch.stack([part.scales, part.mins], dim=2).flatten(1).view(torch.float16)
+        return torch.cat([part.block_scales, part.block_mins, groups], dim=1).to(device)
     if part.kind == "nvfp4":
         assert part.block_scales is not None
         octets = functional.pad(part.scale_bytes, (0, -part.scales.shape[1] % 4))

@@ -23,7 +23,7 @@ def _prefetch_rows(
     INPUTS: tl.constexpr, KIND: tl.constexpr, GATE: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Prefetch `count` columns from `first` on, of a block's rows."""
-    PER_BYTE: tl.constexpr = 1 if KIND == "int8" or KIND == "fp8" else 2
+    PER_BYTE: tl.constexpr = 1 if KIND == "int8" or KIND == "fp8" or KIND == "q5_k" else 2
     lane = tl.arange(0, 256)
     at = (_weight_rows(block, lane, num_outputs, GATE, BLOCK_N) * INPUTS + first) // PER_BYTE
     prefetch(weight.to(tl.pointer_type(tl.uint8)) + at, (lane < BLOCK_N) & wanted, count // PER_BYTE, OVERLAP)

@@ -79,6 +79,8 @@ class IREmitter:
             stored = self.b.load(slot)
         if element in FP8_FORMS:
             return self.b.fmul(self.widen_fp8(stored, element), constant(FLOATS, 2.0 ** (15 - FP8_FORMS[element][1])))
+        if element == "byte":
+            return self.b.sitofp(stored, FLOATS)
         if shift := {"bfloat16": 16, "e8m0": 23}.get(element):
             return self.b.bitcast(self.b.shl(self.b.zext(stored, INTS), constant(INTS, shift)), FLOATS)
         return self.b.fpext(self.b.bitcast(stored, HALVES), FLOATS) if element == "float16" else stored

@@ -3,7 +3,8 @@
 Rows are staged as [group][row][word]. For float weights a row's group is its 32 floats, and every output is one
 chain of fused multiply-adds in the order of the inputs. For quantized weights it is 32 16-bit integers, their
 scale, and minus the sum of those that share a weights' scale. These are summed exactly, in integers, and then scaled
-into that chain. FP8 weights are scaled as they are widened, and then count as floats. `formats` has the layouts.
+into that chain. For weights with minimums, that sum is a float, which the minimums multiply. FP8 weights are scaled as
+they are widened, and then count as floats. `formats` has the layouts.
 """
 
 from __future__ import annotations
@@ -12,12 +13,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from itertools import pairwise, zip_longest
+from operator import add
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from radixlm.kernels.cpu.arguments import BITS, GROUP, LANES, LINE, PANEL, Element, Panels
-from radixlm.kernels.cpu.formats import FORMATS, FP4_LEVELS, PanelFormat
+from radixlm.kernels.cpu.formats import BIT_FIELDS, FORMATS, PanelFormat
 from radixlm.kernels.cpu.jit.emitter import (
     BYTES,
     F32,
@@ -111,7 +114,10 @@ def stage_group(e: IREmitter, staged: TypedPointer, word: ir.Value, low: ir.Valu
     for index, x in enumerate(integers):
         e.store(e.at(out, index * LANES, 2), b.trunc(x, SHORTS))
     e.store(e.at(out, SCALE_WORD, 4), b.fmul(largest, F32(form.unit / LARGEST_SHORT)))
-    if form.zero != 0:  # times the weights' zero, where all have the same
+    if form.has_mins:
+        total = b.sitofp(e.reduce(b.add(*integers), b.add), F32)
+        e.store(e.at(out, OFFSET_WORD, 4), b.fmul(total, b.fmul(largest, F32(-1 / LARGEST_SHORT))))
+    elif form.zero != 0:  # times the weights' zero, where all have the same
         for index, x in enumerate(integers if form.num_scales == 2 else [b.add(*integers)]):
             e.store(e.at(out, OFFSET_WORD + index, 4), b.mul(e.reduce(x, b.add), I32(-(form.zero or 1))))
 
@@ -126,7 +132,8 @@ def load_weights(
     block = _find_block(e, panel.address, form, block_groups, b.udiv(number, block_groups))
     at = _find_group(e, block, form, b.urem(number, block_groups))
     if form.is_integer:
-        pairs = _load_pairs(e, at.group, form, b.lshr(index, I64(1)), half)
+        pair, per_turn = b.lshr(index, I64(1)), I64(_count_turn_pairs(form))
+        pairs = _load_pairs(e, at.group, form, b.udiv(pair, per_turn), b.urem(pair, per_turn), half)
         even, odd = (e.shuffle(pairs, pairs, range(first, 2 * LANES, 2)) for first in (0, 1))
         levels = b.sext(b.select(b.trunc(index, ir.IntType(1)), odd, even), INTS)
         zeros = _load_zeros(e, at, form, half) if form.zero is None else constant(INTS, form.zero)
@@ -136,7 +143,8 @@ def load_weights(
     else:
         return e.load_floats(_find_floats(e, at.group, plane_bytes, form, index, half), panel.element)
     scales = _load_scales(e, at, form, b.udiv(index, I64(GROUP // form.num_scales)), half)
-    return b.fmul(b.fmul(values, constant(FLOATS, form.unit)), scales)
+    weights = b.fmul(b.fmul(values, constant(FLOATS, form.unit)), scales)
+    return b.fsub(weights, _load_mins(e, at, form, half)) if form.has_mins else weights
 
 
 @primitive(NOTHING, PointerType, PointerType, INT, INT, PointerType, INT, INT, INT, INT, INT)
@@ -298,10 +306,12 @@ class IntegerMicrokernel(Microkernel):
             exact = self._sum_part(x, at, part, halves)
             for half, column in zip(halves, zip(*exact, strict=True), strict=True):
                 scales = _load_scales(e, at, self.form, part, half)
+                mins = _load_mins(e, at, self.form, half) if self.form.has_mins else None
                 for row, total in enumerate(column):
                     place = self.find_sums(row, half)
                     scale = b.fmul(self.broadcast(x, row, I64(SCALE_WORD), F32), scales)
-                    e.store(place, e.fma(b.sitofp(b.load(total), FLOATS), scale, e.load(place, FLOATS)))
+                    y = e.fma(b.sitofp(b.load(total), FLOATS), scale, e.load(place, FLOATS))
+                    e.store(place, e.fma(self.broadcast(x, row, I64(OFFSET_WORD), F32), mins, y) if mins else y)
 
     def _sum_part(self, x: ir.Value, at: GroupAddress, part: ir.Value, halves: list[ir.Value]) -> list[list[ir.Value]]:
         """The sums of the inputs that share the group's scale number `part`: [row][half]."""
@@ -312,13 +322,14 @@ class IntegerMicrokernel(Microkernel):
             exact = [[e.variable(b.mul(start, zero)) for zero in zeros] for start in starts]
         else:
             exact = [[e.variable(start) for _ in halves] for start in starts]
-        num_pairs = 4 if form.bits == 4 else 2  # in a turn; those of 4 bits share their bytes
+        num_pairs = _count_turn_pairs(form)
         num_turns = GROUP // 2 // num_pairs // form.num_scales
         with e.loop(num_turns) as turn:
             self.prefetch(2 * num_pairs)
-            first = b.mul(b.add(b.mul(part, I64(num_turns)), turn), I64(num_pairs))
-            for pair in (b.add(first, I64(i)) for i in range(num_pairs)):
-                weights = [_load_pairs(e, at.group, form, pair, half) for half in halves]
+            number = b.add(b.mul(part, I64(num_turns)), turn)
+            for index in map(I64, range(num_pairs)):
+                pair = b.add(b.mul(number, I64(num_pairs)), index)
+                weights = [_load_pairs(e, at.group, form, number, index, half) for half in halves]
                 for row in self.rows:
                     values = b.bitcast(self.broadcast(x, row, pair, I32), PAIRS)
                     for total, weight in zip(exact[row], weights, strict=True):
@@ -347,32 +358,58 @@ def _find_floats(
 
 def _load_scales(e: IREmitter, at: GroupAddress, form: PanelFormat, part: ir.Value, half: ir.Value) -> ir.Value:
     """The group's scale number `part`, times its block's. A format has at least one of the two."""
-    group = e.at(at.group, part, form.group_header_bytes // form.num_scales)
+    group = e.at(at.group, part, form.group_header_bytes // (form.num_scales + form.has_mins))
     headers = (group, form.group_scale), (at.block, form.block_scale)
     factors = [e.load_floats(e.at(start, half, LANES * BITS[kind] // 8), kind) for start, kind in headers if kind]
     return reduce(e.b.fmul, factors)
+
+
+def _load_mins(e: IREmitter, at: GroupAddress, form: PanelFormat, half: ir.Value) -> ir.Value:
+    """In both headers they follow the scales, and are stored like them."""
+    return _load_scales(e, at._replace(block=e.at(at.block, form.block_header_bytes // 2)), form, I64(1), half)
 
 
 def _load_zeros(e: IREmitter, at: GroupAddress, form: PanelFormat, half: ir.Value) -> ir.Value:
     return e.b.sext(e.load(e.at(e.at(at.block, form.block_header_bytes - PANEL), half, LANES), BYTES), INTS)
 
 
-def _load_pairs(e: IREmitter, group: ir.Value, form: PanelFormat, pair: ir.Value, half: ir.Value) -> ir.Value:
-    b, integers = e.b, e.at(group, form.group_header_bytes)
+def _count_turn_pairs(form: PanelFormat) -> int:
+    """The pairs of inputs in one turn of the innermost loop, which are those that share words."""
+    return 2 if form.bits == 8 else len(BIT_FIELDS[form.bits])
+
+
+def _load_pairs(
+    e: IREmitter, group: ir.Value, form: PanelFormat, turn: ir.Value, index: ir.Value, half: ir.Value
+) -> ir.Value:
+    """The levels of a turn's pair `index`. If that is a constant, LLVM keeps only its own shifts and masks."""
+    b, turn_bytes = e.b, _count_turn_pairs(form) * 2 * PANEL * form.bits // 8
+    start = e.at(e.at(group, form.group_header_bytes), turn, turn_bytes)
     if form.bits == 8:
-        return b.sext(e.load(e.at(e.at(integers, pair, 2 * PANEL), half, 2 * LANES), BYTE_PAIRS), PAIRS)
-    nibbles = e.load(e.at(e.at(integers, b.lshr(pair, I64(2)), 4 * PANEL), half, 4 * LANES), PAIRS)
-    shift = e.splat(b.trunc(b.shl(b.and_(pair, I64(3)), I64(2)), I16))
-    codes = b.and_(b.lshr(nibbles, e.shuffle(shift, shift, range(2 * LANES))), constant(PAIRS, 15))
+        return b.sext(e.load(e.at(e.at(start, index, 2 * PANEL), half, 2 * LANES), BYTE_PAIRS), PAIRS)
+
+    def choose(values: Sequence[int]) -> ir.Value:
+        return b.extract_element(ir.VectorType(I16, len(values))(list(values)), index)
+
+    def spread(values: Sequence[int]) -> ir.Value:
+        vector = e.splat(choose(values))
+        return e.shuffle(vector, vector, range(2 * LANES))
+
+    codes, filled = constant(PAIRS, 0), [0] * _count_turn_pairs(form)
+    for pieces in zip_longest(*BIT_FIELDS[form.bits], fillvalue=(0, 0, 0)):
+        words, firsts, sizes = zip(*pieces, strict=True)
+        if isinstance(index, ir.Constant) and not sizes[index.constant]:  # which would only cost time to compile
+            break
+        stored = e.load(e.at(e.at(start, b.zext(choose(words), I64), 4 * PANEL), half, 4 * LANES), PAIRS)
+        piece = b.and_(b.lshr(stored, spread(firsts)), spread([(1 << size) - 1 for size in sizes]))
+        codes, filled = b.or_(codes, b.shl(piece, spread(filled))), list(map(add, filled, sizes))
     return _look_up_levels(e, codes, form.levels) if form.levels else codes
 
 
 def _look_up_levels(e: IREmitter, codes: ir.Value, table: tuple[int, ...]) -> ir.Value:
     """On x86 byte by byte, which leaves each code's upper byte zero because the first level is."""
-    if TARGET.name == "neon":  # the levels are a line with four bends
-        assert table == FP4_LEVELS
-        levels = e.b.mul(codes, constant(PAIRS, 4))
-        for bend, change in (1, -2), (3, -1), (11, 1), (13, 2):
+    if TARGET.name == "neon":  # as a line with bends
+        levels, slopes = constant(PAIRS, 0), [0, *(high - low for low, high in pairwise(table) if high > low)]
+        for bend, change in enumerate(after - before for before, after in pairwise(slopes)):
             past = e.call(f"llvm.usub.sat.v{PAIRS.count}i16", PAIRS, codes, constant(PAIRS, bend))
             levels = e.b.add(levels, e.b.mul(past, constant(PAIRS, change)))
         return levels

@@ -1,0 +1,83 @@
+"""Quantized tensors keep the values that the gguf package gives them, alone and with the engine's other features."""
+
+import gguf
+import pytest
+import torch
+from adapting import generate, make_adapter
+from drafting import EXPERTS, HYBRID
+from ggufs import FACTORS, convert, make_blocks
+from harness import random_tokens
+from tiny import make_checkpoint
+
+from radixlm import Engine
+from radixlm.model_loader.gguf_blocks import widen
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.05}
+SETTINGS = {"device": "cpu", "max_total_tokens": 256, "max_running_requests": 2}
+Q4_K_M = {"attn_v|ffn_down|^output": "Q6_K", "": "Q4_K"}
+PROMPT = random_tokens(0, 40)
+
+
+@pytest.mark.parametrize("name", [*FACTORS, "MXFP4"])
+def test_a_type_is_decoded_to_the_bit(name):
+    blocks = make_blocks(name, (3, 768))
+    expected = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]))
+    assert torch.equal(widen(name, torch.from_numpy(blocks)), expected)
+
+
+def list_logprobs(result):
+    return [value for value, *_ in result["meta_info"]["output_token_logprobs"]]
+
+
+def answer_in_floats(folder, types, settings=None, **fields):
+    path = convert(folder, folder / "floats.gguf", types=types, widened=True)
+    with Engine(model_path=path, attention_backend="torch_native", **SETTINGS, **settings or {}) as engine:
+        return generate(engine, PROMPT, 6, **fields)
+
+
+def assert_same(result, expected):
+    assert result["output_ids"] == expected["output_ids"]
+    assert list_logprobs(result) == pytest.approx(list_logprobs(expected), abs=5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "fields", "types"),
+    [
+        ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}, {"_exps": "MXFP4", "": "Q4_K"}),
+        (
+            "qwen3_5_moe_text",
+            HYBRID | EXPERTS | {"linear_value_head_dim": 64, "moe_intermediate_size": 256},
+            {"down_shexp": "Q5_0", "attn_gate": "Q2_K", "attn_qkv": "Q6_K", "": "Q4_K"},
+        ),
+    ],
+)
+def test_experts_and_hybrids_stay_quantized(tmp_path, family, fields, types):
+    path = convert(make_checkpoint(tmp_path, family, **WIDE, **fields), types=types)
+    with Engine(model_path=path, **SETTINGS) as engine:
+        assert_same(generate(engine, PROMPT, 6), answer_in_floats(tmp_path, types))
+        assert engine.frontend.ready.memory_bytes["weight"] < 1.4 * path.stat().st_size
+
+
+@pytest.mark.slow
+def test_the_prefix_cache_an_adapter_a_draft_model_and_two_ranks(tmp_path):
+    path = convert(make_checkpoint(tmp_path, **WIDE), types=Q4_K_M)
+    make_adapter(tmp_path, tmp_path / "lora")
+    lora = {"lora_paths": [f"a={tmp_path / 'lora'}"]}
+    draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": path}
+    draft |= {"disable_adaptive_speculation": True}
+    plain, adapted = answer_in_floats(tmp_path, Q4_K_M), answer_in_floats(tmp_path, Q4_K_M, lora, lora_path="a")
+    assert plain["output_ids"] != adapted["output_ids"]
+    with Engine(model_path=path, tp_size=2, **SETTINGS, **lora, **draft) as engine:
+        assert_same(generate(engine, PROMPT, 6, lora_path="a"), adapted)
+        for _ in range(2):
+            assert_same(result := generate(engine, PROMPT, 6, logprob_start_len=-1), plain)
+    assert result["meta_info"]["cached_tokens"] and result["meta_info"]["spec_verify_ct"] < 5
+
+
+def test_weights_are_updated_from_another_file(tmp_path):
+    make_checkpoint(tmp_path, **WIDE, num_hidden_layers=1)
+    first, second = (convert(tmp_path, tmp_path / f"{seed}.gguf", types=Q4_K_M, seed=seed) for seed in (100, 0))
+    with Engine(model_path=first, attention_backend="torch_native", **SETTINGS) as engine:
+        assert engine.update_weights_from_disk(second)[0]
+        assert_same(generate(engine, PROMPT, 6), answer_in_floats(tmp_path, Q4_K_M))
