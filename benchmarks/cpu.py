@@ -59,7 +59,7 @@ def count_other_seconds():
 
 @contextmanager
 def start_engine(module, **settings):
-    """A function from a workload's name and a seed to tokens/s and resident bytes. The engine's log shows only if it fails."""
+    """A function from a workload's name and a seed to tokens/s and resident bytes. Its log shows if it fails."""
     command = [sys.executable, __file__, "--serve", module, json.dumps(settings)]
     with (
         tempfile.TemporaryFile("a+", errors="replace") as log,

@@ -42,6 +42,8 @@ KEYS = {
     "num_kv_shared_layers": "attention.shared_kv_layers",
     "hidden_size_per_layer_input": "embedding_length_per_layer_input",
 }
+MULTI_TOKEN_HEAD = {"mtp.fc.weight": "eh_proj", "mtp.norm.weight": "shared_head_norm"}
+MULTI_TOKEN_HEAD |= {"mtp.pre_fc_norm_embedding.weight": "enorm", "mtp.pre_fc_norm_hidden.weight": "hnorm"}
 # For each type: the offsets of a block's float16 factors, and a size for them that gives weights of about 0.1.
 FACTORS = {
     "Q4_0": ((0,), 0.02),
@@ -132,6 +134,8 @@ def _describe_decoder(c, architecture, tensors):
 
         plain = rope["rope_theta"] ** -(torch.arange(0, c.head_dim, 2) / c.head_dim)
         tensors["rope_freqs.weight"] = plain / ROPE_INIT_FUNCTIONS["llama3"](c)[0]
+    if any(".nextn." in name for name in tensors):
+        own |= {"block_count": c.num_hidden_layers + 1, "nextn_predict_layers": 1}
     if architecture == "gpt-oss":
         own["expert_feed_forward_length"] = c.intermediate_size
     if hasattr(c, "linear_value_head_dim"):
@@ -163,11 +167,15 @@ def _describe_tokenizer(folder):
 
 def _convert_tensors(c, architecture, stored):
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(kind, c.num_hidden_layers)
+    names = gguf.get_tensor_name_map(kind, c.num_hidden_layers + 1)
     for name, tensor in _stack_experts(stored).items():
+        if own := MULTI_TOKEN_HEAD.get(name):
+            yield f"blk.{c.num_hidden_layers}.nextn.{own}.weight", tensor + own.endswith("norm")
+            continue
+        name = name.replace("mtp.layers.0.", f"model.layers.{c.num_hidden_layers}.")
         name = re.sub(r"^(ro)?berta?\.", "", name)
         name = name if architecture == "bert" or name.startswith(("model.", "lm_head")) else f"model.{name}"
-        if name.startswith(("mtp.", "pooler.")):
+        if name.startswith("pooler."):
             continue
         for part, values in _convert_tensor(c, architecture, name, tensor):
             yield part if part.startswith("blk.") else names.get_name(part, (".weight", ".bias")), values.float()

@@ -20,6 +20,7 @@ import pytest
 import seeing
 import torch
 from drafting import EXPERTS, HYBRID, LATENT, NEMOTRON, make_random_head
+from ggufs import convert
 from msgspec import msgpack
 from ranks import other_ranks
 from safetensors.torch import load_file, save_file
@@ -62,6 +63,7 @@ MANY_AT_ONCE = [
 ]
 OUTSIDE_THE_PAIRS = [
     ("recurrent", "dp_attention", "host_tier", "kv_events"),
+    ("gguf", "recurrent", "NEXTN", "disk_tier", "grammars"),
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "disk_tier", "disaggregation"),
     ("offload", "EAGLE3", "tp"),
     ("offload", "NEXTN", "pp"),
@@ -232,6 +234,9 @@ def start(stack, model, features, folder, **settings):
     settings |= {"cpu_offload_gb": int("offload" in features), "disable_radix_cache": "no_reuse" in features}
     for algorithm in features.intersection(DRAFTERS):
         settings |= model.find_drafter(algorithm)
+    if "gguf" in features:  # with the multi-token head, which has just been added to the checkpoint
+        path = folder / "model.gguf"
+        settings["model_path"] = path if path.exists() else convert(model.path, path)
     if "host_tier" in features:
         settings |= {"enable_hierarchical_cache": True, "hicache_ratio": 8}
     if "disk_tier" in features:

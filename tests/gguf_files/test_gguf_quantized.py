@@ -10,7 +10,9 @@ from harness import random_tokens
 from tiny import make_checkpoint
 
 from radixlm import Engine
+from radixlm.config import ServerArgs
 from radixlm.model_loader.gguf_blocks import widen
+from radixlm.model_loader.weight_files import open_weights
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.05}
 SETTINGS = {"device": "cpu", "max_total_tokens": 256, "max_running_requests": 2}
@@ -40,7 +42,6 @@ def assert_same(result, expected):
     assert list_logprobs(result) == pytest.approx(list_logprobs(expected), abs=5e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "fields", "types"),
     [
@@ -54,9 +55,13 @@ def assert_same(result, expected):
 )
 def test_experts_and_hybrids_stay_quantized(tmp_path, family, fields, types):
     path = convert(make_checkpoint(tmp_path, family, **WIDE, **fields), types=types)
-    with Engine(model_path=path, **SETTINGS) as engine:
+    with Engine(model_path=path, attention_backend="torch_native", **SETTINGS) as engine:
         assert_same(generate(engine, PROMPT, 6), answer_in_floats(tmp_path, types))
-        assert engine.frontend.ready.memory_bytes["weight"] < 1.4 * path.stat().st_size
+    weights = open_weights(ServerArgs(model_path=path))
+    for name, (_, shape, _) in weights.tensors.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj", "out_proj.weight", "embed_tokens.weight")):
+            is_transposed = family == "gpt_oss" and "experts" in name
+            assert weights.read_quantized(name, (shape[0], *shape[:0:-1]) if is_transposed else shape, is_transposed)
 
 
 @pytest.mark.slow

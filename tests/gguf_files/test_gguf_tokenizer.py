@@ -18,11 +18,11 @@ TEXTS = [
     *(
         "naïve café e\u0301",
         "Привет, мир",
-        "你好，世界",
+        "你好。世界",
         "🦙👩‍👩‍👧",
         "def f(x):\n    return x**2  # ok",
         "a\u00a0b\u200bc",
-    ),  # noqa: RUF001
+    ),
 ]
 CORPUS = [*TEXTS[:-3], "the quick brown fox jumps over the lazy dog"] * 3
 

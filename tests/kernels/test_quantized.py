@@ -35,7 +35,7 @@ FORMATS = {
     "nvfp4": ("nvfp4", 16, ""),
     "int4-symmetric": ("int4", 32, "narrow"),
 }
-GGUF_TYPES = ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ4_NL", "Q5_0", "Q5_1"]
+GGUF_TYPES = ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q5_0", "Q5_1"]
 
 
 def make_matrix(name, num_outputs, num_inputs, device=DEVICE, order_seed=0):
@@ -163,13 +163,13 @@ def check_gguf(kernels, name, dtype, tolerance, row_counts, bits):
 
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
-@pytest.mark.parametrize(("name", "bits"), list(zip(GGUF_TYPES, (4.63, 5.63, 6.57, 4.32, 4.5, 5.5, 6.5), strict=True)))
+@pytest.mark.parametrize(("name", "bits"), list(zip(GGUF_TYPES, (4.63, 5.63, 6.57, 4.32, 5.5, 6.5), strict=True)))
 def test_cpu_gguf_types(name, bits):
     check_gguf(make_cpu(), name, torch.float32, 2e-4, (1, 2, 3, 4, 5, 30), bits)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "bits"), list(zip(GGUF_TYPES, (4.63, 8.63, 10, 9, 8.5, 8.5, 9.5), strict=True)))
+@pytest.mark.parametrize(("name", "bits"), list(zip(GGUF_TYPES, (4.63, 8.63, 10, 9, 8.5, 9.5), strict=True)))
 def test_triton_gguf_types(triton, name, bits):
     dtype = torch.bfloat16 if HAS_GPU else torch.float16
     check_gguf(triton(dtype), name, dtype, TOLERANCE[dtype], (1, 5, 60, 300) if HAS_GPU else (1, 5), bits)

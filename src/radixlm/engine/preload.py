@@ -34,7 +34,7 @@ def import_config_validators() -> None:
     """Import the validators of transformers' configs without its activations. Not for a process that is the user's.
 
     They would bring in DTensor, SymPy and accelerate, which takes over a second, only to check an activation's name.
-    The families check that themselves, and transformers skips the check if the table is empty, as it is without PyTorch.
+    The families check that themselves. transformers skips the check if the table is empty, as it is without PyTorch.
     """
     name = "transformers.activations"
     if name in sys.modules:

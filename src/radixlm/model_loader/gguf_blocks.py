@@ -57,7 +57,7 @@ def _spread(octets: Tensor, run: int, bits: int) -> Tensor:
 
 def _pair_nibbles(octets: Tensor, run: int) -> Tensor:
     """The same as joining the nibbles of `_spread(octets, run, 4)` again, in half of the time."""
-    words = octets.contiguous().view(torch.int16).unflatten(-1, (-1, run // 2))
+    words = octets.clone(memory_format=torch.contiguous_format).view(torch.int16).unflatten(-1, (-1, run // 2))
     halves = (words & 15 | words >> 4 & 240, words >> 4 & 15 | words >> 8 & 240)
     return torch.stack([half.to(torch.uint8) for half in halves], dim=-2)
 

@@ -34,7 +34,7 @@ BIT_FIELDS: dict[int, list[list[tuple[int, int, int]]]] = {
 
 
 class PanelFormat(NamedTuple):
-    """A weight is (its code's level - zero) * unit * its group's scale * its block's scale - their minimums' product."""
+    """A weight is (its code's level - zero) * unit * its group's scale * its block's scale, less any minimum."""
 
     bits: int
     is_integer: bool = True  # whether its levels are multiplied as integers

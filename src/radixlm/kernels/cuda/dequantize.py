@@ -5,7 +5,7 @@
     scales        [output, group]: float32 for FP8, and the exponent's byte for FP4. For integers, a float32 whose
                   lowest byte is the zero point. Small groups that need no zero point keep 16-bit scales as they are.
                   A row of NVFP4 has its E4M3 bytes, padded to whole words, and then the row's own scale as a float32.
-                  A row of Q4_K or Q5_K has its blocks' float16 scales, their minimums, and those of each group as 2 bytes.
+                  A row of Q4_K or Q5_K has its blocks' float16 scales, their minimums, and then 2 bytes a group.
 
 With this 4-bit order, one mask extracts two adjacent columns, and a word holds exactly one thread's share of a tensor
 core operand. NATIVE means that the GPU has FP8 conversions, as from sm_89. Inline PTX is used only with OVERLAP (Hopper
