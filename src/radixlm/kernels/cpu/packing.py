@@ -185,19 +185,27 @@ def _list_headers(matrix: Quantized, form: PanelFormat) -> tuple[list[Tensor], l
 def _transcode(rows: Tensor, kind: Kind, form: PanelFormat, out: Tensor) -> None:
     """Write a `Quantized`'s codes, [panel, output, byte], to the groups `out`."""
     rows = functional.pad(rows, (0, out.shape[1] * GROUP * CODE_BITS[kind] // 8 - rows.shape[2]))
-    if not form.is_integer:
-        out.copy_(rows.mT.reshape(out.shape))
-        return
-    if CODE_BITS[kind] == 4:  # a byte for each code, with the two of a pair moved as one
-        octets = rows.mT.contiguous().short()
-        pairs = (octets | octets << 4) & 0x0F0F
-    else:
-        pairs = rows.view(torch.int16).mT.contiguous()
-    codes = pairs.view(torch.uint8).view(*out.shape[:2], GROUP // 2, PANEL, 2)
     if form.levels and form.zero:
         indices = [form.levels.index(int(value / form.unit) + form.zero) for value in VALUES[kind]]
-        codes = codes if indices == sorted(indices) else torch.tensor(indices, dtype=torch.uint8)[codes.int()]
-    _write_pairs((codes ^ 128 if form.bits == 8 else codes).view(torch.int8), form, out)
+        if indices != sorted(indices):
+            by_byte = torch.tensor([high << 4 | low for high in indices for low in indices], dtype=torch.uint8)
+            rows = by_byte.index_select(0, rows.flatten().int()).view(rows.shape)
+    if not form.is_integer:
+        out.copy_(_transpose(rows).view(out.shape))
+    elif form.bits == 4:  # a word's even nibbles move to its low half, so that only whole words are transposed
+        words = rows.view(torch.int32)
+        for shift, mask in (4, 0x00F000F0), (8, 0x0000FF00):
+            swapped = (words ^ words >> shift) & mask
+            words = words ^ swapped ^ swapped << shift
+        out[..., form.group_header_bytes :] = _transpose(words).view(torch.uint8).view(*out.shape[:2], -1)
+    else:
+        pairs = _transpose((rows ^ 128 if form.bits == 8 else rows).view(torch.int16))
+        _write_pairs(pairs.view(torch.int8).view(*out.shape[:2], GROUP // 2, PANEL, 2), form, out)
+
+
+def _transpose(matrices: Tensor) -> Tensor:
+    """NumPy copies in this order faster than PyTorch does."""
+    return torch.from_numpy(matrices.numpy().swapaxes(1, 2).copy())
 
 
 def _write_pairs(codes: Tensor, form: PanelFormat, out: Tensor) -> None:
