@@ -55,7 +55,7 @@ class EventPublisher:
             socket.bind(endpoint) if binds else socket.connect(endpoint)
         except self._zmq.ZMQError as error:
             self._context.destroy(linger=0)
-            cause = self._zmq.strerror(error.errno)
+            cause = self._zmq.strerror(error.errno or 0)
             raise StartupError(f"cannot use {endpoint} ({cause}); choose another in --kv-events-config") from None
         return socket
 
