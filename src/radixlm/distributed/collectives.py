@@ -16,7 +16,7 @@ from radixlm.kernels.mamba import MambaHeads
 from radixlm.kernels.operands import Matrix, Norm, Tables
 from radixlm.layers import Attention, Batch
 from radixlm.layers.blocks import Layer, Mixer
-from radixlm.layers.caches import Elsewhere, Paged, Recurrent
+from radixlm.layers.caches import Cache, Elsewhere
 from radixlm.layers.mamba import Mamba2
 
 
@@ -28,8 +28,8 @@ class AllReduced:
     communicator: Communicator
 
     @property
-    def cache(self) -> Paged | Recurrent | None:
-        cache: Paged | Recurrent | None = self.shard.cache
+    def cache(self) -> Cache | None:
+        cache: Cache | None = self.shard.cache
         return cache
 
     def __call__(self, x: Tensor, batch: Batch, *rest: Any) -> Tensor:

@@ -62,11 +62,13 @@ class MlaOps(Ops):
         rotations: Tensor,
         rows: Rows,
         kv: KVView,
+        selected: tuple[Rows, KVView] | None = None,
     ) -> Tensor:
         """Cache each row's normalised latent and rotated key, and attend causally: [row, head * value_dim].
 
         A row of `queries` begins with its queries, which may be overwritten. A row of `latents` ends with its latent
-        and rotary key. So the two can be one tensor.
+        and rotary key. So the two can be one tensor. With `selected`, from `SparseOps.view_latents`, a row attends
+        only to its selection.
         """
         latent, key = latents[:, -heads.cached_dim :].float().split([heads.rank, heads.rotary_dim], dim=1)
         cached = torch.cat([rms_normalize(latent, norm), _rotate(key, rotations)], dim=1)
@@ -79,6 +81,7 @@ class MlaOps(Ops):
         q = queries[:, : heads.count * heads.query_dim].unflatten(1, (heads.count, -1))
         plain = torch.einsum("rhd,hdl->rhl", q[..., : heads.plain_dim], to_keys)
         rotary = _rotate(q[..., heads.plain_dim :].float(), rotations[:, None]).to(q.dtype)
+        rows, kv = selected or (rows, kv)
         twice = replace(kv, pool=kv.pool[None, :, None].expand(2, -1, -1, -1, -1))  # as keys and as values
         averages = self.kernels.attend(torch.cat([plain, rotary], dim=2).flatten(1), heads.absorbed(), rows, twice)
         averages = averages.unflatten(1, (heads.count, -1))[..., : heads.rank]

@@ -134,6 +134,10 @@ class Layout:
     # For each span, the most positions between its sequence's last token and its start, for drafts. None means 0.
     offsets: Ints | None = None
 
+    def count_rows(self) -> int:
+        """With the padding."""
+        return self.num_padded_rows or int(self.lengths.sum())
+
 
 @dataclass(frozen=True)
 class Rows:

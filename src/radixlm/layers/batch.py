@@ -1,13 +1,15 @@
 """The inputs of one forward pass, as the layers see them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import KVView, Rows
+from radixlm.kernels.sparse_attention import Selection
+from radixlm.layers.caches import CacheKey
 
 
 class Embeddings(NamedTuple):
@@ -24,9 +26,10 @@ class Batch:
     kernels: Kernels
     rows: Rows
     rotations: Tensor  # of no width if the model has no RoPE
-    caches: Mapping[int, KVView]  # by layer
+    caches: Mapping[CacheKey, KVView]
     output_rows: Tensor | None  # whose final hidden states are wanted; None for all
     embeddings: Embeddings | None
     local_rotations: Tensor | None = None  # see `Decoder.local_rope`
     taps: tuple[Callable[[int, Tensor], None], ...] = ()  # each is called with every block's index and input
     layer_inputs: Tensor | None = None  # [row, block * width], from `Decoder.layer_inputs`
+    selections: list[Selection] = field(default_factory=list)  # the latest sparse layer's, for layers that reuse it

@@ -15,7 +15,7 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Activation, Norm
 from radixlm.layers.attention import Attention
 from radixlm.layers.batch import Batch
-from radixlm.layers.caches import Paged, Recurrent
+from radixlm.layers.caches import Cache
 from radixlm.layers.layer_inputs import LayerInputs
 from radixlm.layers.linear import Linear
 from radixlm.layers.norms import Normalization
@@ -26,7 +26,7 @@ class Mixer(Protocol):
     """The sublayer that mixes tokens: attention, or a recurrent layer."""
 
     @property
-    def cache(self) -> Paged | Recurrent | None:
+    def cache(self) -> Cache | None:
         """None if it has no cache of its own."""
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm, add_to: Tensor | None) -> Tensor: ...

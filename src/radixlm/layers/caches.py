@@ -54,14 +54,25 @@ class KeysAndValues:
 
 
 @dataclass(frozen=True)
+class CacheSet:
+    """Several caches of one layer, such as its keys and values and its index keys. Each is in its own cache group."""
+
+    members: tuple[Paged, ...]
+
+
+@dataclass(frozen=True)
 class Recurrent:
     """One state that sums up all positions. The layer's `KVView.pool` is float32 [state, `num_floats`]."""
 
     num_floats: int
 
 
+Cache = Paged | CacheSet | Recurrent
+CacheKey = int | tuple[int, int]  # a layer; or for a later member of its `CacheSet`, the layer and that member's index
+
+
 @dataclass(frozen=True)
 class Elsewhere:
     """The cache of a layer that another rank computes. Its group exists here too, so that all number them alike."""
 
-    cache: Paged | Recurrent | None
+    cache: Cache | None

@@ -2,25 +2,27 @@
 
 from dataclasses import dataclass
 
+from radixlm.kernels import Kernels
 from radixlm.layers import Decoder
-from radixlm.layers.caches import Elsewhere, Paged, Recurrent
+from radixlm.layers.caches import Cache, CacheKey, CacheSet, Elsewhere, Paged, Recurrent
 
 
 @dataclass(frozen=True)
 class LayerGroup:
     cache: Paged
-    layers: list[int]  # those on this rank
+    layers: list[CacheKey]  # those on this rank
 
-    def count_values(self) -> int:
-        """The values that the group caches for one token."""
-        return len(self.layers) * self.cache.count_values()
+    def count_bytes(self, kernels: Kernels) -> int:
+        """What the group caches for one token."""
+        return len(self.layers) * self.cache.count_values() * self.cache.choose_dtype(kernels).itemsize
 
 
 def group_layers(model: Decoder) -> list[LayerGroup]:
-    layers: dict[Paged, list[int]] = {}
+    layers: dict[Paged, list[CacheKey]] = {}
     for layer, block in enumerate(model.blocks):
-        own: Paged | Recurrent | Elsewhere | None = block.mixer.cache
+        own: Cache | Elsewhere | None = block.mixer.cache
         cache = own.cache if isinstance(own, Elsewhere) else own
         if cache and not isinstance(cache, Recurrent):
-            layers.setdefault(cache, []).extend([layer] if cache is own else [])
+            for index, member in enumerate(cache.members if isinstance(cache, CacheSet) else [cache]):
+                layers.setdefault(member, []).extend([(layer, index) if index else layer] if cache is own else [])
     return [LayerGroup(cache, members) for cache, members in layers.items()]

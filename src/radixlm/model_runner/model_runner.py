@@ -16,6 +16,7 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Ints, KVView, Layout, Rows, Tables
 from radixlm.kernels.transfer import join, split, upload
 from radixlm.layers import Batch, Decoder, Embeddings
+from radixlm.layers.caches import CacheKey
 from radixlm.model_runner.kv_pools import group_layers
 from radixlm.model_runner.lora_slots import LoraSlots
 from radixlm.model_runner.mrope import GivenRotations, MultimodalRope
@@ -60,7 +61,7 @@ class ModelRunner:
         self._taps, self._reads_next_token, self._rotates_next = taps, reads_next_token, rotates_next
         # Where sequences restart, a token is rotated as if all the known ones were the prompt.
         self._located = replace(tables, num_prompt_tokens=tables.num_tokens) if rope.restarts else tables
-        self._layer_pools: list[tuple[int, int, Tensor, Tensor]] = []  # (layer, group, pool, page table)
+        self._layer_pools: list[tuple[CacheKey, int, Tensor, Tensor]] = []  # (layer, group, pool, page table)
         self._is_recurrent = bool(find_recurrent(model))
 
     def allocate_pools(self, num_pages: list[int], page_size: int) -> None:
@@ -79,7 +80,8 @@ class ModelRunner:
         """Let each layer read the cache of `owner`'s layer in `sources`, for the same requests as `owner` does."""
         theirs = {layer: (pool, pages) for layer, _, pool, pages in owner._layer_pools}
         own = [(layer, index) for index, group in enumerate(self.groups) for layer in group.layers]
-        self._layer_pools = [(layer, index, *theirs[sources[layer]]) for layer, index in own]
+        source_of: dict[CacheKey, int] = dict(enumerate(sources))
+        self._layer_pools = [(layer, index, *theirs[source_of[layer]]) for layer, index in own]
         self._dp_rows = owner._dp_rows
 
     def admit(self, admission: Admission) -> None:

@@ -17,6 +17,7 @@ from radixlm.layers import Decoder
 from radixlm.model_runner.cpu_replay import accelerate
 from radixlm.model_runner.cuda_graphs import as_single_rows
 from radixlm.model_runner.dummy_batches import decode_layouts, size_classes
+from radixlm.model_runner.kv_pools import group_layers
 from radixlm.model_runner.model_runner import ModelRunner
 from radixlm.model_runner.sizing import WorkerSizes
 from radixlm.plan import Draft, PageWrite, Plan, Span
@@ -67,7 +68,7 @@ class ModelDrafter(Drafter):
 
     def _create_runner(self) -> ModelRunner:
         """All its layers share the last page table."""
-        pages = self.tables.pages[-1:].expand(len(self._body.blocks), -1, -1)
+        pages = self.tables.pages[-1:].expand(len(group_layers(self._body)), -1, -1)
         tables = replace(self.tables, num_tokens=torch.ones_like(self.tables.num_tokens), pages=pages)
         context_length = self._sizes.context_length
         return ModelRunner(self._body, self.kernels, tables, context_length, reads_next_token=self.reads_next_token)

@@ -53,9 +53,8 @@ class Speculation:
         self.tapped_layers = layers.tapped_layers if isinstance(layers, DraftHead) else ()
         if sharding and isinstance(layers, AssistantHead):
             sharding.shard_assistant(layers.body)
-        # For one position of its cache group. A rank drafts for all the data-parallel ones.
-        groups = group_layers(draft.body) if draft and not isinstance(layers, AssistantHead) else []
-        self.num_draft_values = sum(group.count_values() for group in groups) * args.attention_dp_size
+        # The drafter's layers, all of which share one cache group.
+        self.cache_groups = group_layers(draft.body) if draft and not isinstance(layers, AssistantHead) else []
         self.drafter_depth = self._choose_depth()  # the most drafts of the chosen algorithm for one span
         # `resize` settles these.
         self.num_spare_states = 0  # of the model's recurrent layers, after the snapshots

@@ -106,14 +106,12 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     experts = _lay_out_experts(spec, minimum) if args.enable_return_routed_experts else None
     if sharding:
         sharding.add_collectives(model, speculation.tapped_layers if speculation else ())
-    costs = [
-        (each.count_values() * each.cache.choose_dtype(kernels).itemsize, each.cache.window)
-        for each in group_layers(model)
-    ]
+    costs = [(each.count_bytes(kernels), each.cache.window) for each in group_layers(model)]
     num_own_groups = len(costs)
-    if speculation and speculation.num_draft_values:
-        # No window, since a draft model may fall far behind.
-        costs.append((speculation.num_draft_values * kernels.cache_dtype.itemsize, None))
+    if speculation and speculation.cache_groups:
+        # No window, since a draft model may fall far behind. A rank drafts for all the data-parallel ones.
+        draft_bytes = sum(each.count_bytes(kernels) for each in speculation.cache_groups)
+        costs.append((draft_bytes * args.attention_dp_size, None))
     runner = ModelRunner(
         model,
         kernels,

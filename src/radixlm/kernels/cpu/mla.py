@@ -74,6 +74,7 @@ class CpuMlaOps(MlaOps):
         rotations: Tensor,
         rows: Rows,
         kv: KVView,
+        selected: tuple[Rows, KVView] | None = None,
     ) -> Tensor:
         kernels, num_rows, width = self.kernels, len(queries), heads.cached_dim
         grouped = self._group(heads, num_rows)
@@ -81,8 +82,7 @@ class CpuMlaOps(MlaOps):
         averages = kernels.empty(num_rows, heads.count * width)
         out = kernels.empty(num_rows, heads.count * heads.value_dim)
         given, absorbed = _by_head(queries, heads.query_dim), _by_head(qkv, width)
-        # With no places from one key head to the next, all groups read the same ones.
-        cache = PagedKV(rows.slots, rows.positions, kv.pool, kv.pages, kv.pages.stride(0), kv.pool.shape[1], 0)
+        cache, seen = vector_cache_args(rows, kv), vector_cache_args(*(selected or (rows, kv)))
         store = StoreLatentArgs(
             absorbed, given, latents[:, -width:], latents.stride(0), rotations, norm.weight, norm.eps, cache,
             heads.count, heads.rank, heads.plain_dim, heads.rotary_dim,
@@ -90,7 +90,7 @@ class CpuMlaOps(MlaOps):
         kernels.launch(
             Launch(store, num_rows, ELEMENTS[kv.pool.dtype]),
             _multiply(absorbed, given, up[0], heads.count, heads.rank),
-            kernels.attention_launch(averages, qkv, grouped, cache, kv, 0, heads.rank),
+            kernels.attention_launch(averages, qkv, grouped, seen, kv, 0, heads.rank),
             _multiply(_by_head(out, heads.value_dim), _by_head(averages, width), up[1], heads.count, heads.value_dim),
         )
         return out
@@ -101,6 +101,11 @@ class CpuMlaOps(MlaOps):
         return heads.absorbed(
             next((n for n in counts if n * num_rows >= self.kernels.thread_pool.num_threads), counts[-1])
         )
+
+
+def vector_cache_args(rows: Rows, kv: KVView) -> PagedKV:
+    """For a pool with one vector a position. With no places from one key head to the next, all read the same ones."""
+    return PagedKV(rows.slots, rows.positions, kv.pool, kv.pages, kv.pages.stride(0), kv.pool.shape[1], 0)
 
 
 def _by_head(x: Tensor, dim: int) -> HeadView:

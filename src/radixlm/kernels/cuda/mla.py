@@ -103,6 +103,7 @@ class CudaMlaOps(MlaOps):
         rotations: Tensor,
         rows: Rows,
         kv: KVView,
+        selected: tuple[Rows, KVView] | None = None,
     ) -> Tensor:
         num_rows, tiling, listed, weight = queries.shape[0], self.tile(heads), kv.work["absorbed"], up[0].weight
         kv = replace(kv, pool=self.kernels.view_pool(kv.pool)) if kv.pool.itemsize == 1 else kv
@@ -122,7 +123,7 @@ class CudaMlaOps(MlaOps):
             ROTARY=heads.rotary_dim, QUERIES_ROW=queries.shape[1], LATENTS_ROW=latents.shape[1], PAGE=kv.pool.shape[1],
             **_constants(before),
         )  # fmt: skip
-        self._average(mixed, queries, heads, rows, kv)
+        self._average(mixed, queries, heads, *(selected or (rows, kv)))
         count = ceil_div(num_listed, after.block_m) * heads.count * ceil_div(heads.value_dim, after.block_n)
         launch(mla_decode.finish, (count, 1), mixed, weight, listed, out, num_listed, **_constants(after))
         if "runs" in kv.work:
@@ -131,10 +132,11 @@ class CudaMlaOps(MlaOps):
 
     def _average(self, mixed: Tensor, queries: Tensor, heads: LatentHeads, rows: Rows, kv: KVView) -> None:
         work, tiling, carveout = kv.work, self.tile(heads), choose_carveout(queries.shape[0])
+        pool = self.kernels.view_pool(kv.pool)
 
         def launch(kernel: Any, tile: AttentionTile, num_programs: int, *args: Tensor, **constants: Any) -> None:
             self.kernels.launch(
-                kernel, (num_programs, 1), mixed, queries, kv.pool, kv.pages, rows.slots, *args, kv.pages.stride(0),
+                kernel, (num_programs, 1), mixed, queries, pool, kv.pages, rows.slots, *args, kv.pages.stride(0),
                 HEADS=heads.count, RANK=heads.rank, PLAIN=heads.plain_dim, ROTARY=heads.rotary_dim,
                 QUERIES_ROW=queries.shape[1], PAGE=kv.pool.shape[1], SCALE=heads.scale,
                 TRANSPOSED=16 <= tile.block_m < tile.block_n, carveout=carveout, **_constants(tile), **constants,
