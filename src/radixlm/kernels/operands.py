@@ -133,6 +133,7 @@ class Layout:
     state_moves: StateMoves | None = None  # for recurrent layers
     # For each span, the most positions between its sequence's last token and its start, for drafts. None means 0.
     offsets: Ints | None = None
+    prompt_lengths: Ints | None = None  # how many of each span's rows are in its prompt; only for double sparsity
 
     def count_rows(self) -> int:
         """With the padding."""

@@ -80,6 +80,17 @@ class SparseOps(Ops):
         """Cache each row of `keys` at that row's position."""
         kv.pool[find_pages(kv, rows.slots, rows.positions, kv.pool.shape[1])] = keys.to(kv.pool.dtype)
 
+    def label(self, qkv: Tensor, heads: Heads, channels: Tensor, rows: Rows, kv: KVView, labels: KVView) -> Tensor:
+        """For double sparsity: store some `channels`, int32 [KV head, channel], of each row's cached key in `labels`.
+
+        Returns the same channels of its queries, summed for each KV head: [row, KV head * channel].
+        """
+        pages, within = find_pages(kv, rows.slots, rows.positions, kv.pool.shape[3])
+        queries = qkv[:, : heads.num_query * heads.dim].float().unflatten(1, (heads.num_kv, -1, heads.dim)).sum(dim=2)
+        heavy = channels.long().expand(len(qkv), -1, -1)
+        self.store(kv.pool[0][pages, :, within].float().gather(2, heavy).flatten(1), rows, labels)
+        return queries.gather(2, heavy).flatten(1).to(qkv.dtype)
+
     def select(
         self,
         queries: Tensor,

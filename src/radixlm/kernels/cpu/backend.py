@@ -210,12 +210,12 @@ class CpuKernels(Kernels):
         turns = (rotations, 0 if rotations is None else rotations.shape[1] // 2, heads.interleaved, heads.clip or 0)
         shape = (heads.num_query, count_stored_heads(qkv, heads), heads.dim)
         scaling = (heads.value_eps or 0, *(heads.temperature or (0, 1, 0)), *(kv.scales or (1, 1)))
-        rotate = arguments.RotateArgs._make((qkv, *turns, *query, *key, _cache_args(rows, kv), *shape, *scaling))
+        rotate = arguments.RotateArgs._make((qkv, *turns, *query, *key, cache_args(rows, kv), *shape, *scaling))
         self.launch(Launch(rotate, len(qkv), ELEMENTS[kv.pool.dtype]))
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
         out = self.empty(len(qkv), heads.num_query * heads.dim)
-        self.launch(self.attention_launch(out, qkv, heads, _cache_args(rows, kv), kv, heads.dim, heads.dim, sinks))
+        self.launch(self.attention_launch(out, qkv, heads, cache_args(rows, kv), kv, heads.dim, heads.dim, sinks))
         return out
 
     def attention_launch(
@@ -316,7 +316,7 @@ def _norm_args(norm: Norm | None) -> tuple[Tensor | None, float]:
     return (norm.weight, norm.eps) if norm else (None, 0)
 
 
-def _cache_args(rows: Rows, kv: KVView) -> arguments.PagedKV:
+def cache_args(rows: Rows, kv: KVView) -> arguments.PagedKV:
     _, num_pages, _, page_size, _ = kv.pool.shape
     sizes = (kv.pages.stride(0), page_size, num_pages * page_size)
     return arguments.PagedKV(rows.slots, rows.positions, kv.pool, kv.pages, *sizes)
