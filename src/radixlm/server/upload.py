@@ -3,12 +3,16 @@
 Starlette's parser would first copy the file to the system's temporary folder, which the storage limit does not cover.
 """
 
+import logging
+
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from radixlm.errors import RequestError
 
 MAX_FORM_BYTES = 64 << 10  # of all but the file's content
+
+logging.getLogger("python_multipart").addHandler(logging.NullHandler())  # or it also prints each error that it raises
 
 
 class UploadForm:
