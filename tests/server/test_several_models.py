@@ -158,6 +158,33 @@ def test_a_model_that_stops_is_loaded_again_unless_it_was_changed(monkeypatch):
     assert machine.loads == ["a", "a", "a", "b"]
 
 
+def test_unloading_waits_for_no_request_that_cannot_end(monkeypatch):
+    machine = Machine(monkeypatch, {"a": 1})
+    model, app = machine.pool.find("a"), create_app(machine.pool.all[0].args, machine.pool)
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+
+    async def post(path, **body):
+        return (await asyncio.create_task(http.post(f"{path}?model=a", json=body))).raise_for_status()
+
+    async def test():
+        scope, unloading = await machine.hold("a"), asyncio.create_task(post("/unload_model"))
+        await until(lambda: not machine.pool.is_serving(model))
+        await post("/abort_request", rid="long")
+        assert (await post("/api/generate", keep_alive=0)).json()["done_reason"] == "unload"
+        scope.close()
+        await unloading
+        assert machine.loads == ["a"]
+
+        scope, client = await machine.hold("a"), model.frontend.client
+        client.pause("in_place")
+        unloading = asyncio.create_task(post("/unload_model"))
+        await until(client.stopped.is_set)
+        scope.close()
+        await unloading
+
+    run(test)
+
+
 def test_a_request_that_is_refused_or_only_looks_loads_nothing(monkeypatch):
     machine = Machine(monkeypatch, {"a": 1, "a:8b": 1}, api_key="user", admin_api_key="admin", enable_metrics=True)
     app = create_app(machine.pool.all[0].args, machine.pool)

@@ -178,7 +178,8 @@ async def hold_model(
     if not (models.only or name) and (asked := request.query_params["model"]) != model.name:
         raise UnknownModel(f"?model= takes a name from /v1/models, without an adapter or a tag; not {asked[:100]!r}")
     model.is_pinned |= pins  # first, so that it is not chosen for unloading meanwhile
-    await models.hold(model, scope or begin_scope())
+    await models.hold(model, scope or begin_scope(), even_if_draining=request.scope["path"] == "/abort_request")
+    model.is_pinned |= pins  # again, in case /unload_model came while it waited
     request.state.model = model
     return model
 

@@ -70,9 +70,12 @@ class ModelPool(ServedModels):
                 return model
         raise UnknownModel(f"the model {name[:100]!r} is not served here; choose one of {self._list_names()}")
 
-    async def hold(self, model: ServedModel, scope: CancelScope) -> None:
+    def is_serving(self, model: ServedModel) -> bool:
+        return model.frontend is not None and not self._states[model].unloading
+
+    async def hold(self, model: ServedModel, scope: CancelScope, *, even_if_draining: bool = False) -> None:
         state = self._states[model]
-        if model.frontend and not state.unloading:
+        if self.is_serving(model) or (even_if_draining and state.num_holders):
             return self._add_holder(model, scope)
         if time.monotonic() < state.retry_at:
             model.is_pinned = False
@@ -86,6 +89,8 @@ class ModelPool(ServedModels):
     async def unload(self, model: ServedModel) -> None:
         """Returns once its requests have finished and its memory is free."""
         self._states[model].retry_at, model.is_pinned = 0.0, False
+        if model.frontend and model.frontend.client.is_paused:  # its requests would never finish
+            model.frontend.client.stop("the model was unloaded while generation was paused")
         await self._evict(model)
 
     def stop(self, reason: str) -> None:

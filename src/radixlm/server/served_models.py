@@ -90,14 +90,21 @@ class ServedModels:
     def find(self, name: str | None) -> ServedModel:
         return self.all[0]
 
+    def is_serving(self, model: ServedModel) -> bool:
+        """Whether it is loaded, and has not been chosen for unloading."""
+        return model.frontend is not None
+
     def list_adapters(self, model: ServedModel) -> dict[str, str]:
         """The path of each of its LoRA adapters, by the name that a request gives for it."""
         configured = {path.lora_name: path.lora_path for path in parse_paths(model.args.lora_paths).values()}
         paths = model.frontend.admin.adapter_paths if model.frontend else configured
         return paths if self.only else {f"{model.name}:{name}": path for name, path in paths.items()}
 
-    async def hold(self, model: ServedModel, scope: CancelScope) -> None:
-        """Loads the model if that is done on demand, and keeps it loaded until the scope closes."""
+    async def hold(self, model: ServedModel, scope: CancelScope, *, even_if_draining: bool = False) -> None:
+        """Loads the model if that is done on demand, and keeps it loaded until the scope closes.
+
+        If the model is finishing its requests in order to be unloaded, the caller normally waits for its next load.
+        """
 
     async def unload(self, model: ServedModel) -> None:
         raise RequestError("model", "a server with one model keeps it loaded; list it under `models` in a config file")

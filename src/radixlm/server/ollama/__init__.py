@@ -51,10 +51,10 @@ def _add_route(
         received_at, models = time.monotonic(), models_of(request)
         async with receiving(request) as (body, scope):
             choice = await off_loop(lambda: parse(decode_object(body.read() or b"{}"), ModelChoice), size=body.size)
-            seconds, model = choice.keep_alive_seconds, models.find(choice.model)
-            name, has_work = choice.model, choice.has_work
+            name, has_work, seconds = choice.model, choice.has_work, choice.keep_alive_seconds
+            model = models.find(name or request.query_params.get("model"))
             del choice  # the decoded body is not kept while the model loads
-            if has_work or seconds != 0 or model.frontend:
+            if has_work or seconds != 0 or models.is_serving(model):
                 await hold_model(request, name, scope)
                 model.keep_alive = seconds
             if not has_work:
