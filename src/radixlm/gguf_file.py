@@ -24,6 +24,7 @@ from radixlm.errors import StartupError, one_line
 MAGIC = b"GGUF"
 SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 COMPANIONS = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)  # files that are published beside a model
+CHECKPOINT_FILES = ("*.safetensors", "*.bin", "*.pt", "tokenizer*")  # many GGUF repositories have a config.json too
 STRING_LENGTH = struct.Struct("<Q")
 REQUIRED: Any = object()
 
@@ -85,7 +86,7 @@ def find_gguf(name: str, args: ServerArgs) -> Path | None:
         return _fetch_tagged(repository, tag, args)
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
-        is_checkpoint = any(path.glob("*config.json")) or any(path.glob("tokenizer*"))
+        is_checkpoint = any(any(path.glob(pattern)) for pattern in CHECKPOINT_FILES)
         return None if is_checkpoint else _choose(name, list(path.glob("*.gguf")))
     if os.path.isfile(path):  # whatever its name, since Ollama's have no suffix
         return path
@@ -130,8 +131,10 @@ def _read(path: Path) -> GgufFile:
     except OSError as error:
         raise StartupError(f"{path} cannot be read ({error.strerror}); check its permissions") from None
     if not start.startswith(MAGIC):
-        advice = "download it again" if path.suffix == ".gguf" else "for other formats, give the checkpoint's folder"
-        raise StartupError(f"{path} is not a GGUF file, since it starts with {start!r}; {advice}")
+        advice = "for other formats, give the checkpoint's folder"
+        if path.suffix.lower() == ".gguf":
+            advice = "download it again, since a web page or a Git LFS pointer may have been saved in its place"
+        raise StartupError(f"{path} ({found.st_size:,} bytes) is not a GGUF file; {advice}")
     if start[4:6] == b"\0\0":
         raise StartupError(f"{path} is big-endian; convert it with gguf-convert-endian")
     return _parse(path, found.st_size, found.st_mtime_ns)
@@ -173,10 +176,12 @@ def _parse(path: Path, size: int, modified: int) -> GgufFile:
         return partial(_split_strings, values.tobytes()) if gguf.GGUFValueType.STRING in field.types else values.tolist
 
     try:
-        reader = Reader(path)
+        with np.errstate(over="raise"):
+            reader = Reader(path)
+        _check_layout(reader)
     except (EOFError, struct.error):
         raise StartupError(f"{path} is cut off after {size:,} bytes; download it again") from None
-    except (OSError, ValueError, KeyError, IndexError, OverflowError) as error:
+    except (OSError, ValueError, KeyError, IndexError, ArithmeticError) as error:
         raise StartupError(
             f"{path} is damaged, or newer than the gguf package ({one_line(error)}); download it again, or upgrade gguf"
         ) from error
@@ -187,6 +192,15 @@ def _parse(path: Path, size: int, modified: int) -> GgufFile:
         for each in reader.tensors
     }
     return GgufFile(path, {key: decode(field) for key, field in reader.fields.items()}, tensors)
+
+
+def _check_layout(reader: Any) -> None:
+    """The format has no checksum. With a damaged offset, size or type, a tensor would be read from other bytes."""
+    end = reader.data_offset
+    for tensor in sorted(reader.tensors, key=lambda each: each.data_offset):
+        if tensor.data_offset != end or not (tensor.n_bytes and len(tensor.shape)):
+            raise ValueError(f"{tensor.name!r:.100} is empty, or does not follow the tensor before it")
+        end += tensor.n_bytes + -tensor.n_bytes % int(reader.alignment)
 
 
 def _measure_strings(data: memoryview, count: int) -> int:

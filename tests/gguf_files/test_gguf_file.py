@@ -7,6 +7,7 @@ import pytest
 import torch
 from ggufs import convert, translate, write_gguf
 
+from radixlm.checkpoint.gguf_config import read_generation_config
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.gguf_file import open_gguf
@@ -35,6 +36,13 @@ def test_stop_tokens_and_sampling_defaults_come_from_the_file(tiny_llama, tmp_pa
     assert checkpoint.sampling_defaults == {"temperature": 0.6, "top_k": 20}
 
 
+@pytest.mark.parametrize(("kind", "stops"), [(gguf.TokenType.CONTROL, [0, 1]), (gguf.TokenType.USER_DEFINED, [1])])
+def test_gemmas_html_tag_does_not_end_a_reply(tmp_path, kind, stops):
+    metadata = {"tokenizer.ggml.tokens": ["</s>", "<end_of_turn>"], "tokenizer.ggml.token_type": [int(kind)] * 2}
+    path = write_gguf(tmp_path / "m.gguf", {"general.architecture": "gemma3"} | metadata)
+    assert read_generation_config(open_gguf(str(path), ServerArgs(model_path=path)))["eos_token_id"][3:] == stops
+
+
 def test_any_split_file_or_their_folder_opens_the_whole_model(tiny_llama, tmp_path):
     convert(tiny_llama, tmp_path / "m.gguf", split_max_tensors=8)
     first, second, third = sorted(tmp_path.glob("*.gguf"))
@@ -54,6 +62,13 @@ def test_any_split_file_or_their_folder_opens_the_whole_model(tiny_llama, tmp_pa
         open_all(first.rename(tmp_path / "renamed.gguf"))
     with pytest.raises(StartupError, match="several GGUF models"):
         open_all(tmp_path)
+
+
+def test_a_config_beside_the_file_does_not_hide_it(tiny_llama, tmp_path):
+    """As in many GGUF repositories."""
+    convert(tiny_llama, tmp_path / "m.gguf")
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert open_all(tmp_path)[0].text_config.vocab_size == 258
 
 
 def test_a_file_that_is_cut_anywhere_is_refused(tiny_llama, tmp_path):
@@ -76,12 +91,21 @@ def test_a_damaged_header_gives_a_message(tiny_llama, tmp_path):
     assert num_refused > 20
 
 
+@pytest.mark.parametrize("offset", [1, 64, 2**64 - 32])
+def test_a_tensor_is_never_read_from_other_bytes(tiny_llama, tmp_path, offset):
+    reader = gguf.GGUFReader(path := convert(tiny_llama, tmp_path / "m.gguf"), "r+")
+    reader.tensors[1].field.parts[-1][0] = offset
+    reader.data.flush()
+    with pytest.raises(StartupError, match="is damaged"):
+        open_all(path)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (None, "does not exist"),
         (b"", "not a GGUF file"),
-        (b"version https://git-lfs", "starts with b'version '"),
+        (b"version https://git-lfs", r"\(23 bytes\).*Git LFS pointer"),
         (b"GGUF\0\0\0\3" + bytes(16), "big-endian"),
         (b"GGUF\x09\0\0\0" + bytes(16), "version 9"),
     ],
@@ -100,6 +124,9 @@ def test_what_is_not_a_model_is_named(tmp_path, content, cause):
         ({"general.type": "adapter"}, None, "type 'adapter'"),
         ({"llama.block_count": None}, None, "lacks llama.block_count"),
         ({"llama.attention.head_count": [4, 2]}, None, "unfit llama.attention.head_count"),
+        ({"llama.nextn_predict_layers": -(2**31)}, None, "unfit llama.nextn_predict_layers"),
+        ({"llama.rope.freq_base": 0.0}, None, "unfit llama.rope.freq_base"),
+        ({"llama.rope.scaling.factor": float("inf")}, None, "unfit llama.rope.scaling.factor"),
         ({"llama.rope.scaling.type": "longrope"}, None, "RoPE scaling 'longrope'"),
         ({"llama.attention.scale": 0.1}, None, "attention.scale to 0.1"),
         ({"tokenizer.ggml.pre": "new"}, None, "pre-tokenizer 'new'.*--tokenizer-path"),

@@ -80,6 +80,13 @@ def test_the_prefix_cache_an_adapter_a_draft_model_and_two_ranks(tmp_path):
     assert result["meta_info"]["cached_tokens"] and result["meta_info"]["spec_verify_ct"] < 5
 
 
+def test_a_draft_model_may_be_a_gguf_file(tiny_llama, tmp_path):
+    draft = {"speculative_algorithm": "STANDALONE", "disable_adaptive_speculation": True}
+    draft["speculative_draft_model_path"] = convert(tiny_llama, tmp_path / "draft.gguf")
+    with Engine(model_path=tiny_llama, attention_backend="torch_native", **SETTINGS, **draft) as engine:
+        assert generate(engine, PROMPT, 6, logprob_start_len=-1)["meta_info"]["spec_verify_ct"] < 5
+
+
 def test_weights_are_updated_from_another_file(tmp_path):
     make_checkpoint(tmp_path, **WIDE, num_hidden_layers=1)
     first, second = (convert(tmp_path, tmp_path / f"{seed}.gguf", types=Q4_K_M, seed=seed) for seed in (100, 0))

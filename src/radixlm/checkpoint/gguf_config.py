@@ -15,6 +15,9 @@ from radixlm.gguf_file import GgufFile
 
 Size = Annotated[int, Meta(ge=1, le=1 << 30)]
 Count = Annotated[int, Meta(ge=1, le=4096)]  # of layers or experts
+SizeOrZero = Annotated[int, Meta(ge=0, le=1 << 30)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+NotNegative = Annotated[float, Meta(ge=0, le=1e30)]  # 0 turns a setting off
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}
 POOLS_TO_RANK = 4
@@ -29,7 +32,7 @@ STOP_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>"),
     *("<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "<EOT>"),
 }
-NORMAL_TOKEN = 1
+NORMAL_TOKEN, CONTROL_TOKEN = 1, 3
 
 
 def read_config(file: GgufFile) -> Fields:
@@ -62,7 +65,8 @@ def read_generation_config(file: GgufFile) -> Fields:
     stops += [
         index
         for index, (token, kind) in enumerate(zip(tokens, kinds, strict=False))
-        if kind != NORMAL_TOKEN and token in STOP_TOKENS
+        if kind == CONTROL_TOKEN or (kind != NORMAL_TOKEN and token != "</s>")  # in Gemma that is an HTML tag
+        if token in STOP_TOKENS
     ]
     sampling = {ours: file.get(f"general.sampling.{theirs}", int | float, None) for theirs, ours in SAMPLING.items()}
     return sampling | {"eos_token_id": stops}
@@ -91,7 +95,11 @@ def _has(file: GgufFile, ending: str) -> bool:
 
 
 def count_layers(file: GgufFile) -> int:
-    return int(file.get(".block_count", Count) - file.get(".nextn_predict_layers", int, 0))
+    """Without those of a multi-token head, which come last."""
+    num_blocks: int = file.get(".block_count", Count)
+    if (num_extra := int(file.get(".nextn_predict_layers", SizeOrZero, 0))) >= num_blocks:
+        raise file.refuse(f"has {num_blocks} blocks, and gives {num_extra} to its multi-token head")
+    return num_blocks - num_extra
 
 
 def _read_by_layer(file: GgufFile, key: str, default: int) -> list[int]:
@@ -120,9 +128,9 @@ def _read_rope_divisors(file: GgufFile) -> list[float] | None:
 
 
 def _read_rope(file: GgufFile, *, truncates: bool = True) -> Fields:
-    rope = {"rope_type": "default", "rope_theta": file.get(".rope.freq_base", float, 10000.0)}
+    rope = {"rope_type": "default", "rope_theta": file.get(".rope.freq_base", Positive, 10000.0)}
     longest, kind = file.get(".context_length", Size), file.get(".rope.scaling.type", str, "linear")
-    factor = file.get(".rope.scaling.factor", float, None) or file.get(".rope.scale_linear", float, None) or 1.0
+    factor = file.get(".rope.scaling.factor", NotNegative, 0) or file.get(".rope.scale_linear", NotNegative, 0) or 1.0
     is_scaled, divisors = kind != "none" and factor != 1.0, _read_rope_divisors(file)
     if kind not in ("none", "linear", "yarn") or (is_scaled and divisors):
         raise file.refuse(f"has the RoPE scaling {kind!r:.40}, which is not supported", "use the model's safetensors")
@@ -154,7 +162,7 @@ def _decoder(file: GgufFile, model_type: str, stem: str) -> Fields:
         "intermediate_size": _read_by_layer(file, ".feed_forward_length", 1)[0],
         "num_key_value_heads": _read_by_layer(file, ".attention.head_count_kv", num_heads)[0],
         "head_dim": read_head_dim(file),
-        "rms_norm_eps": file.get(".attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": file.get(".attention.layer_norm_rms_epsilon", Positive),
         "rope_parameters": _read_rope(file),
         "attention_bias": _has(file, ".attn_output.bias"),
         "tie_word_embeddings": "output.weight" not in file.tensors,
@@ -211,18 +219,18 @@ def _qwen_hybrid(file: GgufFile) -> Fields:
 def _gemma_windows(file: GgufFile, period: int, layers_of_27b: int) -> Fields:
     """The 27B sizes scale their attention differently, and only their number of layers shows it."""
     share = file.get(".embedding_length", Size) // file.get(".attention.head_count", Size)
-    window = file.get(".attention.sliding_window", int, 4096 if file.architecture == "gemma2" else 0)
+    window = file.get(".attention.sliding_window", SizeOrZero, 4096 if file.architecture == "gemma2" else 0)
     return {
         "query_pre_attn_scalar": share if count_layers(file) == layers_of_27b else read_head_dim(file),
         "layer_types": _read_layer_types(file, period if window else 1),
         "sliding_window": window or 4096,
-        "attn_logit_softcapping": file.get(".attn_logit_softcapping", float, None) or None,
-        "final_logit_softcapping": file.get(".final_logit_softcapping", float, None) or None,
+        "attn_logit_softcapping": file.get(".attn_logit_softcapping", NotNegative, None) or None,
+        "final_logit_softcapping": file.get(".final_logit_softcapping", NotNegative, None) or None,
     }
 
 
 def _two_ropes(file: GgufFile, full: Fields) -> Fields:
-    local = {"rope_type": "default", "rope_theta": file.get(".rope.freq_base_swa", float, 10000.0)}
+    local = {"rope_type": "default", "rope_theta": file.get(".rope.freq_base_swa", Positive, 10000.0)}
     return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
 
 
@@ -246,7 +254,7 @@ def _gemma4(file: GgufFile) -> Fields:
         config |= {"top_k_experts": file.get(".expert_used_count", Count)}
         config |= {"moe_intermediate_size": file.get(".expert_feed_forward_length", Size)}
     return config | {
-        **_two_ropes(file, full | {"rope_theta": file.get(".rope.freq_base", float)}),
+        **_two_ropes(file, full | {"rope_theta": file.get(".rope.freq_base", Positive)}),
         "layer_types": kinds,
         "sliding_window": file.get(".attention.sliding_window", Size),
         "head_dim": file.get(".attention.key_length_swa", Size),
@@ -254,11 +262,11 @@ def _gemma4(file: GgufFile) -> Fields:
         "num_key_value_heads": by_kind.get("sliding_attention", num_heads[0]),
         "num_global_key_value_heads": by_kind.get("full_attention"),
         "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in file.tensors,
-        "num_kv_shared_layers": file.get(".attention.shared_kv_layers", int, 0),
+        "num_kv_shared_layers": file.get(".attention.shared_kv_layers", SizeOrZero, 0),
         "use_double_wide_mlp": widths[-1] != widths[0],
-        "hidden_size_per_layer_input": file.get(".embedding_length_per_layer_input", int, 0),
+        "hidden_size_per_layer_input": file.get(".embedding_length_per_layer_input", SizeOrZero, 0),
         "vocab_size_per_layer_input": _get_shape(file, "token_embd.weight")[0],
-        "final_logit_softcapping": file.get(".final_logit_softcapping", float, None) or None,
+        "final_logit_softcapping": file.get(".final_logit_softcapping", NotNegative, None) or None,
     }
 
 
@@ -278,7 +286,7 @@ def _bert(file: GgufFile) -> Fields:
         "model_type": "bert",
         "architectures": ["BertModel"],
         "intermediate_size": file.get(".feed_forward_length", Size),
-        "layer_norm_eps": file.get(".attention.layer_norm_epsilon", float),
+        "layer_norm_eps": file.get(".attention.layer_norm_epsilon", Positive),
         "type_vocab_size": file.get("tokenizer.ggml.token_type_count", Size),
     }
     if not _has(file, "cls.weight") and not _has(file, "cls.output.weight"):

@@ -8,6 +8,7 @@ from radixlm.checkpoint import Checkpoint, open_checkpoint, read_json
 from radixlm.checkpoint.custom_config import CustomConfig
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
+from radixlm.gguf_file import find_gguf
 from radixlm.layers import Decoder
 from radixlm.model_loader.tied_embeddings import use_stored_head
 from radixlm.model_loader.weight_files import WeightFiles, open_weights
@@ -72,6 +73,8 @@ def read_draft_checkpoint(
 
 def _open_config(args: ServerArgs) -> Checkpoint:
     """The `speculators` library nests the config of a head's blocks inside the head's. Here the two are merged."""
+    if find_gguf(args.model_path, args):
+        return open_model(args)
     path = hub.fetch(args.model_path, ["config.json"], args) / "config.json"
     stored = read_json(path) if path.is_file() else {}
     if (kind := stored.get("speculators_model_type")) is None:

@@ -12,7 +12,7 @@ from radixlm.cancellation import CancelScope
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.gguf_file import open_gguf
-from radixlm.hub import fetch, report_no_config
+from radixlm.hub import fetch, is_path, report_no_config
 from radixlm.pools import FEW_THREADS, PoolsBySize
 from radixlm.text.chat_renderer import ChatRenderer
 from radixlm.text.detokenizer import TokenTexts
@@ -52,6 +52,8 @@ class Tokenizer:
         name = args.tokenizer_path or args.model_path
         source = open_gguf(name, args) or fetch(name, (*FILES, "*.py") if args.trust_remote_code else FILES, args)
         advice = "name another with --tokenizer-path, or send token ids with --skip-tokenizer-init"
+        if isinstance(source, Path) and name.upper().endswith("-GGUF") and not is_path(name):
+            advice = f"for GGUF give a type, as in {name}:Q4_K_M"
         try:
             if isinstance(source, Path):
                 loaded, fallback = _load(source, trust_remote_code=args.trust_remote_code)

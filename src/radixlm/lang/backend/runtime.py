@@ -87,12 +87,15 @@ class Runtime:
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for the model."""
+        from radixlm.gguf_file import open_gguf
         from radixlm.hub import fetch
+        from radixlm.text.gguf_tokenizer import load_gguf_tokenizer
         from radixlm.text.tokenizer import FILES, load_auto
 
         args = self.server_args
-        folder = fetch(args.tokenizer_path or args.model_path, FILES, args)
-        return load_auto(folder, trust_remote_code=args.trust_remote_code)
+        if file := open_gguf(name := args.tokenizer_path or args.model_path, args):
+            return load_gguf_tokenizer(file)
+        return load_auto(fetch(name, FILES, args), trust_remote_code=args.trust_remote_code)
 
     def cache_prefix(self, prefix: str) -> None:
         self.endpoint.cache_prefix(prefix)
