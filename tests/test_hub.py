@@ -173,6 +173,7 @@ def test_a_pinned_commit_is_served_from_a_cache_without_file_lists(hub, tmp_path
         shutil.rmtree(trees)
     if outage == "503":
         monkeypatch.setattr(Hub, "do_GET", lambda handler: handler.reply(503, {}))
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
     else:
         monkeypatch.setattr(huggingface_hub.constants, outage, True)
     download = huggingface_hub.snapshot_download

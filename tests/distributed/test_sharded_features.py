@@ -74,6 +74,7 @@ def test_speculation(algorithm, target, layout, tmp_path):
     assert any(plan.drafts for plan in plans)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "layout"),
     [

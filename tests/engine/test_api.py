@@ -5,12 +5,14 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 from serving import wait_for
 
 from radixlm import Engine, EngineError, RequestError, ServerArgs, StartupError
+from radixlm.config.compat import resolve
 from radixlm.engine.core.core import EngineCore
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
@@ -42,10 +44,17 @@ def tokens(results):
     return [result["output_ids"] for result in results]
 
 
+def test_default_server_args_give_no_notice():
+    assert resolve(asdict(ServerArgs(model_path="MODEL")))[1] == []
+
+
 def test_server_args_take_what_the_command_line_takes(engine):
     expected = {"enable_memory_saver": True, "nccl_port": 1234, "gpu_id_step": 2}
     assert expected.items() <= engine.get_server_info().items()
-    for name, message in ("enable_trace", "not supported"), ("page_sise", "did you mean --page-size"):
+    for name, message in (
+        ("enable_custom_logit_processor", "logit-processors"),
+        ("page_sise", "did you mean --page-size"),
+    ):
         with pytest.raises(StartupError, match=message):
             ServerArgs(model_path="MODEL", **{name: True})
 

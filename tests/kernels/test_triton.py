@@ -18,7 +18,7 @@ REFERENCE = Kernels(DEVICE, torch.float32)
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
-@pytest.fixture(params=["float32", "float16", "bfloat16"])
+@pytest.fixture(params=[pytest.param("float32", marks=[pytest.mark.slow] * (not HAS_GPU)), "float16", "bfloat16"])
 def kernels(request, make_triton):
     torch.manual_seed(0)
     return make_triton(getattr(torch, request.param))

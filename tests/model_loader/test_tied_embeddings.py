@@ -13,7 +13,7 @@ from tiny import load_oracle, oracle_logprobs
 from radixlm import Engine
 from radixlm.config import ServerArgs
 from radixlm.models.registry import choose_family, open_model
-from radixlm.speculative.checkpoints import read_draft_checkpoint
+from radixlm.speculative.algorithms import read_draft_checkpoint
 
 SETTINGS = {"attention_backend": "torch_native", "max_total_tokens": 64, "dtype": "float32"}
 PROMPT = random_tokens(0, 12)
@@ -88,7 +88,11 @@ def test_a_quantized_head_is_used(tiny_llama, weights, tmp_path):
 def test_a_drafter_uses_its_stored_head(tiny_llama, differing):
     drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": differing}
     args = ServerArgs(model_path=tiny_llama, **drafter)
-    assert read_draft_checkpoint("STANDALONE", args, open_model(args), build(tiny_llama)).body.head is not None
+    checkpoint = open_model(args)
+    _, draft = read_draft_checkpoint(
+        args, checkpoint, build(tiny_llama), choose_family(args, checkpoint).find_names(checkpoint.config)
+    )
+    assert draft.body.head is not None
 
 
 @pytest.mark.slow

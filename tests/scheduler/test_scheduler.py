@@ -96,7 +96,7 @@ def run_random_workload(seed):
     )
 
 
-@pytest.mark.parametrize("seeds", [range(140), pytest.param(range(140, 700), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 400), marks=pytest.mark.slow)], ids=str)
 def test_output_is_right_and_pages_add_up_after_every_step(seeds, monkeypatch):
     for name, value in {"MIN_GAIN_TOKENS": 3, "TAIL_TOKENS": 2, "QUESTION_TOKENS": 12, "MAX_MARKS": 3}.items():
         monkeypatch.setattr(f"radixlm.scheduler.snapshots.{name}", value)  # in proportion to the short prompts

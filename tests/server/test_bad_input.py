@@ -12,7 +12,7 @@ from jsonschema import Draft202012Validator
 from pooled import write_model, write_tokenizer
 from routes import COUNTERS, MODES
 from serving import KEY, serve, wait_for
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from radixlm import Engine, RequestError
 from radixlm.server import batches, openapi
@@ -59,12 +59,15 @@ MESSAGE = {
 }
 OPENAI = {"max_tokens": 1, "stop": ["a"], "stop_token_ids": [1], "stream_options": {"include_usage": True}, **ENDS}
 SAMPLING = {"max_new_tokens": 1, "stop": ["a"], "stop_token_ids": [1], **ENDS}
+OLLAMA = {"stream": False, "options": {"num_predict": 1, "stop": ["a"], "temperature": 0}}
 POOLING = {
     "/v1/embeddings": {"input": [[1, 2]]},
     "/v1/classify": {"input": [{"text": "Hi"}]},
     "/encode": {"input_ids": [[1, 2]]},
     "/v1/rerank": {"query": "Hi", "documents": ["One", {"text": "Two"}]},
     "/rerank": {"query": "Hi", "documents": ["One", {"text": "Two"}]},
+    "/api/embed": {"input": ["Hi"]},
+    "/api/embeddings": {"prompt": "Hi"},
 }
 EXAMPLES = POOLING | {
     "/generate": {"input_ids": [[1, 2]], "sampling_params": SAMPLING, "return_logprob": True, "token_ids_logprob": [1]},
@@ -75,6 +78,9 @@ EXAMPLES = POOLING | {
     "/v1/responses/input_tokens": RESPONSE,
     "/v1/messages": MESSAGE | ENDS | {"max_tokens": 1},
     "/v1/messages/count_tokens": MESSAGE,
+    "/api/chat": OLLAMA | {"messages": HI, "tools": CHAT["tools"]},
+    "/api/generate": OLLAMA | {"prompt": "Hi", "system": "Hi"},
+    "/api/show": {},
     "/tokenize": CHAT,
     "/detokenize": {"tokens": [[1, 2]]},
     "/parse_function_call": {"text": '<tool_call>{"name": "f"}</tool_call>', "tools": CHAT["tools"]},
@@ -124,10 +130,18 @@ def ranker(ranking_folder):
         yield server
 
 
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    write_model(folder := tmp_path_factory.mktemp("embedder"), AutoModel, "bert")
+    write_tokenizer(folder)
+    with serve(folder, "--dtype", "float32") as server:
+        yield server
+
+
 @pytest.fixture
 def served(request, path):
     """The server that has `path`. It goes on as before, whatever it was sent."""
-    server = request.getfixturevalue("ranker" if path in POOLING else "server")
+    server = request.getfixturevalue("server" if path not in POOLING else "embedder" if "api" in path else "ranker")
 
     def ask():
         if path in POOLING:
@@ -171,7 +185,7 @@ def changed(body, place, value):
 def test_the_tables_leave_no_route_out(document):
     assert {READERS[path] for path in EXAMPLES | UNSENT} == set(READERS.values())
     streaming = {path for path in READERS if "stream" in list_fields(document, describe(document, path))}
-    assert streaming - {*COUNTERS, "/v1/tokenize"} <= MODES.keys()
+    assert streaming - {*COUNTERS, "/v1/tokenize", "/api/chat", "/api/generate"} <= MODES.keys()  # see test_ollama
     assert batches.runner.ENDPOINTS.keys() - POOLING.keys() == {path for path in MODES if "batch" in MODES[path]}
 
 

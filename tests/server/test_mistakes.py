@@ -15,7 +15,7 @@ from radixlm.text.tokenizer import Tokenizer
     [
         ("POST", "/chat/completions", {}, 404, "did you mean /v1/chat/completions?"),
         ("POST", "/v1/v1/messages", {}, 404, "did you mean /v1/messages?"),
-        ("POST", "/api/tags", {}, 404, "/openapi.json lists them"),
+        ("POST", "/predict/now", {}, 404, "/openapi.json lists them"),
         ("GET", "/v1/chat/completions", None, 405, "does not take GET"),
         ("POST", "/v1/chat/completions", {"prompt": "a"}, 400, "messages: is required"),
         ("POST", "/generate", {"text": "a", "sampling_params": {"max_tokens": 1}}, 400, "mean max_new_tokens?"),

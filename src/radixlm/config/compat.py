@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from typing import Any
 
 from radixlm.config.args import FIELD_NAMES, ServerArgs
@@ -41,20 +42,21 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
         if os.environ.get(name, "").lower() not in ("", "0", "false", "n", "no"):
             raise StartupError(f"unset {name}: {advice}")
     args = ServerArgs(**settings, **ignored)
+    changed = [field.name for field in fields(args) if getattr(args, field.name) != field.default]
     if not args.speculative_algorithm:
-        unused = (name for name in settings if name.startswith("speculative_"))
+        unused = (name for name in changed if name.startswith("speculative_"))
         notices += [f"{flag(name)} has no effect without --speculative-algorithm" for name in unused]
     else:
         notices += _list_speculation_notices(args)
     if args.enable_dp_attention and args.dp_size == 1:
         notices.append("--enable-dp-attention has no effect without --dp-size")
-    elif args.enable_dp_attention and "load_balance_method" in settings:
+    elif args.enable_dp_attention and "load_balance_method" in changed:
         notices.append("--load-balance-method has no effect with --enable-dp-attention")
     if not args.has_host_tier:
         unused = (name for name in ("hicache_ratio", "hicache_size") if getattr(args, name))
         notices += [f"{flag(name)} has no effect without --enable-hierarchical-cache" for name in unused]
     if args.hicache_storage_backend != "file":
-        unused = (name for name in settings if name in ("hicache_storage_dir", "hicache_storage_size"))
+        unused = (name for name in ("hicache_storage_dir", "hicache_storage_size") if name in changed)
         notices += [f"{flag(name)} has no effect without --hicache-storage-backend file" for name in unused]
     if args.kv_events_config and not KVEventsConfig.parse(args.kv_events_config):
         notices.append('--kv-events-config publishes nothing, since it lacks "publisher": "zmq" or is switched off')
