@@ -61,7 +61,7 @@ def build(args, shape, num_slots, context):
     names = sharding.shard(model, llama.NAMES)
     kernels = sharding.connect(choose_kernels(device, torch.bfloat16, args))
     load_weights(model, names, kernels, args)
-    sharding.add_collectives(model, ())
+    sharding.add_collectives()
     model.blocks = [replace(model.blocks[layer % 2]) for layer in range(shape["num_hidden_layers"])]
 
     tables = create_tables(num_slots, context, 1, PAGE_SIZE, device)

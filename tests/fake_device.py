@@ -53,7 +53,7 @@ class FakeDevice:
         self.memory, self.host, self.tables, self.slots, self.states, self.dp_ranks = {}, {}, {}, {}, {}, {}
         self.queue, self.copied, self.counts, self.num_computed = deque(), 0, Counter(), 0
 
-    def run(self, plan):
+    def apply(self, plan):
         self.launch(plan)
         while self.queue and (self.copied < plan.copies.awaited or self.rng.random() < self.eagerness):
             self.counts["waits"] += self.copied < plan.copies.awaited
@@ -64,6 +64,9 @@ class FakeDevice:
             self.tables.update({(group, slot, first + i): page for i, page in enumerate(pages)})
         for slot, first, tokens in plan.jumps:
             self.slots[slot][1][first:] = tokens
+
+    def run(self, plan):
+        """As the last pipeline stage does, after later plans have been applied."""
         for num_tokens, members in plan.shared_prefixes:
             self.counts["shared"] += 1
             for group in (g for g, pool in enumerate(self.cache.paged_pools) if not pool.group.window):
@@ -177,6 +180,7 @@ class Rig:
         self.device, self.ids = FakeDevice(self.scheduler, eagerness), itertools.count()
         self.audits = audits
         self.overlap, self.in_flight, self.admitted, self.plans = overlap, None, [], []
+        self.staged = deque([None] * (limits.num_stages - 1))
 
     def add(self, prompt, max_new_tokens=1, has_grammar=False, **fields):
         request = Request(str(next(self.ids)), array("i", prompt), stopping=Stopping(max_new_tokens), **fields)
@@ -184,13 +188,16 @@ class Rig:
 
     def step(self):
         plan = self.scheduler.plan()
-        launched = plan and (plan, self.device.run(plan))
         if plan:
+            self.device.apply(plan)
             self.plans.append(plan)
             self.admitted += [self.scheduler.sequences[admission.request.rid] for admission in plan.admissions]
             limits = self.scheduler.limits
             num_rows = sum(span.length for span in plan.spans)
             assert limits.whole_prompts or plan.drafts or num_rows <= limits.chunk_tokens + limits.num_slots
+        self.staged.appendleft(plan)
+        leaving = self.staged.pop()
+        launched = leaving and (leaving, self.device.run(leaving))
         if self.overlap:
             launched, self.in_flight = self.in_flight, launched
         if launched:
@@ -220,13 +227,13 @@ class Rig:
         for step in self.scheduler._in_flight:
             for alloc, _, page in itertools.chain(*step.snapshots.values()):
                 self.device.memory[alloc.cache.dp_rank, len(alloc.cache.paged_pools), page, 0] = None
-        self.in_flight = None
+        self.in_flight, self.staged = None, deque([None] * len(self.staged))
         for seq in self.scheduler.abandon():
             self.scheduler.finish(seq, Finish("abort"))
 
     def drain(self):
         for _ in range(5000):
-            if not self.scheduler.sequences and not self.in_flight:
+            if not (self.scheduler.sequences or self.in_flight or any(self.staged)):
                 return
             self.step()
         raise AssertionError("the scheduler does not finish")

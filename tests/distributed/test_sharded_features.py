@@ -68,10 +68,10 @@ def test_speculation(algorithm, target, layout, tmp_path):
         expected = engine.run(*requests)
     options = SETTINGS | drafter | layout | {"disable_adaptive_speculation": True}
     with other_ranks(folder, **options) as settings, Harness(folder, **settings) as engine:
-        plans, forward = [], engine.core.worker.forward
-        engine.core.worker.forward = lambda plan: plans.append(plan) or forward(plan)
+        plans, advance = [], engine.core.worker.advance
+        engine.core.worker.advance = lambda plan: plans.append(plan) or advance(plan)
         assert_alike(engine.run(*requests), expected)
-    assert any(plan.drafts for plan in plans)
+    assert any(plan and plan.drafts for plan in plans)
 
 
 @pytest.mark.slow

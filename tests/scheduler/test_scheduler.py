@@ -36,6 +36,7 @@ def run_random_workload(seed):
             rng.choice([0, 16]),
             preemption_threshold=rng.choice([None, 0, 1]),
             snapshot_interval=rng.choice([1, 3, 8]),
+            num_stages=(1, 2, 1, 4, 1)[seed % 5],
         ),
         rng.choice(list(POLICIES)),
         overlap=rng.random() < 0.7,
@@ -197,6 +198,24 @@ def test_decodes_share_a_step_with_chunks():
     rig.add([2] * 40)
     rig.drain()
     assert [[span.length for span in plan.spans] for plan in rig.plans[3:6]] == [[1, 15], [1, 15], [1, 10]]
+
+
+@pytest.mark.parametrize("num_stages", [2, 3])
+def test_every_pipeline_stage_has_a_step(num_stages):
+    rig = Rig([CacheGroup(400)], limits=SchedulerLimits(8, 12, num_stages=num_stages), overlap=False)
+    rig.add([9] * 60)
+    for _ in range(5):
+        rig.step()
+    assert [plan.spans[0].start for plan in rig.plans] == [0, 12, 24, 36, 48]
+    rig.drain()
+    for token in range(6):
+        rig.add([token], 30)
+    for _ in range(num_stages):
+        rig.step()
+    rig.plans.clear()
+    for _ in range(20):
+        rig.step()
+    assert [len(plan.spans) for plan in rig.plans] == [6 // num_stages] * 20
 
 
 def test_no_chunk_ends_inside_an_unbroken_run():

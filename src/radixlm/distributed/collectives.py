@@ -110,7 +110,7 @@ class MissingBlock:
 
 @dataclass(eq=False)
 class BroadcastBlock:
-    """A block whose output its pipeline stage broadcasts to the others."""
+    """A drafter's block that runs in one pipeline stage, which broadcasts its output to the others."""
 
     block: Layer
     stage: int

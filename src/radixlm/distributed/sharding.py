@@ -1,4 +1,7 @@
-"""Shards a model among the ranks. Start-up calls `shard`, `connect`, and after loading `add_collectives`."""
+"""Shards a model among the ranks.
+
+Start-up calls `shard` and `connect`, loads the weights, and then calls `add_collectives` and `connect_stages`.
+"""
 
 import logging
 import re
@@ -10,6 +13,7 @@ import torch
 
 from radixlm.distributed import collectives
 from radixlm.distributed.partition import Partition
+from radixlm.distributed.pipeline_stage import BoundaryBlock, PipelineStage, StageBuffer
 from radixlm.distributed.process_group import Communicator, ProcessGroup
 from radixlm.distributed.sharded_layers import ShardedVocabulary
 from radixlm.distributed.tensor_parallel import add_all_reduce, shard_branch
@@ -105,18 +109,29 @@ class ModelSharding:
             self._heads = form(range(group.rank - place, group.rank - place + count))
         return cast(Kernels, collectives.VocabParallelKernels(kernels, self._vocabularies, self._everyone))
 
-    def add_collectives(self, model: Decoder, tapped_layers: Collection[int]) -> None:
-        """Add the all-reduces and pipeline broadcasts. Every stage gets the inputs of the `tapped_layers`."""
+    def add_collectives(self) -> None:
+        """Add the all-reduces within a stage."""
         self._group.all_gather_values(None, None)  # so that no device waits for a rank that is still loading
         for block, name in self._branches:
             is_data_parallel = self.dp_rank is not None and name == "mixer"
             setattr(block, name, add_all_reduce(getattr(block, name), self._within, self._heads, is_data_parallel))
-        blocks = list(model.blocks)
-        for stage, layers in enumerate(self._stages if len(self._stages) > 1 else ()):
-            for layer in layers:
-                if layer == layers[-1] or layer + 1 in tapped_layers:
-                    blocks[layer] = collectives.BroadcastBlock(blocks[layer], stage, self._across)
+
+    def connect_stages(
+        self, model: Decoder, kernels: Kernels, tapped_layers: Collection[int], max_graph_rows: int
+    ) -> PipelineStage | None:
+        """Add the buffers between pipeline stages. Later stages also get the inputs of the `tapped_layers`."""
+        if len(self._stages) == 1:
+            return None
+        blocks, outputs = list(model.blocks), []
+        for stage, layers in enumerate(self._stages[:-1]):
+            sent = [layer for layer in layers if layer == layers[-1] or layer + 1 in tapped_layers]
+            outputs.append([StageBuffer(kernels, model.embedding.num_inputs, max_graph_rows) for _ in sent])
+            for layer, buffer in zip(sent, outputs[-1], strict=True) if stage <= self._stage else ():
+                blocks[layer] = BoundaryBlock(blocks[layer], buffer, is_own=stage == self._stage)
         model.blocks = blocks
+        tables = [model.embedding, *([model.layer_inputs.table] if model.layer_inputs else [])]
+        embeddings = {table: StageBuffer(kernels, table.num_inputs, max_graph_rows) for table in tables}
+        return PipelineStage(self._stage, embeddings, outputs, self._across)
 
     @property
     def divides_caches(self) -> bool:

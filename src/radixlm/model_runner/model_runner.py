@@ -105,6 +105,12 @@ class ModelRunner:
         inputs = self.prepare(layout)
         return self.compute(inputs, upload(join(list(inputs.values())), self.kernels.device), embeddings, rotations)
 
+    def find_token_ids(self, layout: Layout) -> Tensor:
+        """The token of each row, on the device."""
+        rows = self._list_rows(layout)
+        arrays = [rows[name] for name in ("slots", "starts", "offsets")]
+        return self.kernels.locate(self.tables, *split(upload(join(arrays), self.kernels.device), arrays)).token_ids
+
     def prepare(self, layout: Layout) -> Inputs:
         rows = self._list_rows(layout)
         inputs = {(ROWS, name): values for name, values in rows.items()}

@@ -17,3 +17,4 @@ class SchedulerLimits:
     whole_prompts: bool = False  # never split a prompt; one that exceeds the budget is its step's only chunk
     num_lora_slots: int = 0  # the most adapters in a batch; 0 without LoRA
     snapshot_interval: int = 32  # tokens of output between two snapshots of a recurrent state
+    num_stages: int = 1  # of the pipeline, each of which holds a step

@@ -9,6 +9,11 @@ committed pages enter the prefix cache, so nobody reads what the span writes. It
 
 Tokens that a grammar forces are appended at commit. The span in flight then no longer ends at the last known token, so
 what it samples is dropped too, and the next plan overwrites that on the device.
+
+With several pipeline stages, a plan is applied to the device's tables while earlier steps have stages left to run. So
+the decoding sequences are divided among the steps, and each waits for its span's commit. The chunks of a prompt follow
+each other without waiting. If a sequence stops with a span in the pipeline, nothing is planned until that has left, so
+its slot and pages get no new owner before then.
 """
 
 from __future__ import annotations
@@ -129,6 +134,8 @@ class Scheduler:
         """The next step, or None if nothing can be done before a commit or a new request."""
         self.free_stopped()
         self.is_stalled = False
+        if self.list_stopped_in_pipeline():
+            return None
         decoding, chunks, admissions = ([], {}, []) if copies_only else self._choose_batch()
         if not (decoding or chunks or self.has_copies):
             return None
@@ -212,12 +219,12 @@ class Scheduler:
         return advanced
 
     def find_constrained(self) -> dict[int, Sequence | None]:
-        """By slot, the sequences whose tokens in the latest plan need masks, once the earlier plans are committed.
+        """By slot, the sequences whose tokens need masks in the oldest plan that has not been committed.
 
         They have a grammar, or reasoning that may have to be closed within their span. None stands for one whose
         drafts a jump has made useless.
         """
-        step = self._in_flight[-1]
+        step = self._in_flight[0]
         found: dict[int, Sequence | None] = {}
         for seq, alloc in step.batch:
             is_masked = seq.matcher or (seq.reasoning and seq.reasoning.num_free <= step.num_drafts.get(seq, 0))
@@ -227,6 +234,12 @@ class Scheduler:
                 elif seq in step.num_drafts:
                     found[alloc.slot] = None
         return found
+
+    def list_stopped_in_pipeline(self) -> list[Sequence]:
+        """The sequences that have ended or been retracted, while a pipeline stage may still compute their spans."""
+        if self.limits.num_stages == 1:
+            return []
+        return [seq for step in self._in_flight for seq, alloc in step.batch if seq.alloc is not alloc]
 
     def postpone(self, seq: Sequence) -> None:
         """Retract a sequence whose grammar the step has no time left for."""
@@ -285,6 +298,8 @@ class Scheduler:
         """The sequences that compute one position, the chunk lengths of the others, and those that start."""
         if self.waiting and not self.waiting.is_closed:
             self._preempt()
+            if self.list_stopped_in_pipeline():
+                return [], {}, []
         self._too_large, num_prompts = None, 1
         if len(self.caches) > 1:
             num_prompts = len(self.waiting) * bool(self._free_slots)
@@ -293,7 +308,8 @@ class Scheduler:
         skipped = self._grammars.choose_skipped(self.running)
         decoding, chunks, budget = self._continue_running(skipped)
         admissions = self._admit_waiting(chunks, budget, skipped) if self.waiting and self._free_slots else []
-        return self._chunker.hold_back(decoding, chunks), chunks, admissions
+        share = -(-len(self.running) // self.limits.num_stages)
+        return self._chunker.hold_back(decoding, chunks)[:share], chunks, admissions
 
     def _preempt(self) -> None:
         """Make room for the request that lacks pages or a slot, if it has a better claim than a running one."""
@@ -324,6 +340,7 @@ class Scheduler:
 
     def _continue_running(self, skipped: set[Sequence]) -> tuple[list[Sequence], Chunks, int]:
         """Find pages for the running sequences' next spans. Also returns the budget that is left."""
+        is_pipelined = self.limits.num_stages > 1
         while True:
             decoding, behind = [], []
             for seq in self.running:
@@ -331,7 +348,7 @@ class Scheduler:
                     continue
                 if seq.num_planned < seq.num_prompt_tokens or seq.num_planned < len(seq.tokens) - 1:
                     behind.append(seq)
-                elif seq.num_planned < seq.end:
+                elif seq.num_planned < seq.end and not (is_pipelined and seq.num_computed < seq.num_planned):
                     decoding.append(seq)
             chunks, budget = self._chunker.divide(behind, len(decoding))
 
@@ -341,6 +358,8 @@ class Scheduler:
                 for alloc, end in growing:
                     alloc.cache.grow(alloc, end)
                 return decoding, chunks, budget
+            if is_pipelined and self._in_flight:  # their commits may free pages, and the victim may be among them
+                return [], {}, 0
             self._retract(victim)
 
     def _admit_waiting(self, chunks: Chunks, budget: int, skipped: set[Sequence]) -> list[Admission]:

@@ -44,7 +44,7 @@ class Sequence:
         self.round = 0  # 0 for the first few requests of its API call, 1 for the next few, and so on
         self.alloc: Allocation | None = None
         self.num_computed = 0  # positions whose step has been committed
-        self.num_planned = 0  # the same, with the step in flight
+        self.num_planned = 0  # the same, with the steps in flight
         self.num_held_steps = 0
         self.num_cached_tokens = 0
         self.num_uncached = 0  # tokens that it had to compute when it last started; an estimate while it waits

@@ -17,6 +17,7 @@ class Drafter:
 
     follows = False  # whether it needs `follow`
     runner: ModelRunner | None = None  # if it is a model
+    features: Tensor | None = None  # [row, feature]: what it reads of the model's latest forward pass, if anything
 
     def __init__(self, target: ModelRunner) -> None:
         self.tables, self.kernels = target.tables, target.kernels

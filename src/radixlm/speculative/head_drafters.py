@@ -47,7 +47,7 @@ class HeadDrafter(ModelDrafter):
             max([sizes.chunk_tokens + sizes.num_slots, *sizes.graph_sizes, limits.max_rows]),
         )
         self._indices = torch.arange(num_rows, dtype=torch.int32, device=kernels.device)
-        self._features = kernels.empty(num_rows, head.num_features).zero_()  # of the latest step
+        self.features = self._features = kernels.empty(num_rows, head.num_features).zero_()
         self._logits: Tensor | None = None  # over the model's vocabulary, if the head has a smaller one
         if head.token_ids is not None:
             shape = (max(limits.max_spans, 1), target.model.embedding.num_outputs[0])

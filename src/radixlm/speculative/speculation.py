@@ -77,8 +77,9 @@ class Speculation:
             max_rows = min(max_rows, sizes.graph_sizes[-1])
         max_drafts = max_rows
         if sizes.num_states:  # each draft needs a state to roll back to
-            affordable = max(int((room_in_states - sizes.num_states) * SPARE_STATE_SHARE), self.drafter_depth)
-            self.num_spare_states = max_drafts = min(affordable, max_rows - 1, sizes.num_slots * depth)
+            affordable = int((room_in_states - sizes.num_states) * SPARE_STATE_SHARE) // args.pp_size
+            max_drafts = min(max(affordable, self.drafter_depth), max_rows - 1, sizes.num_slots * depth)
+            self.num_spare_states = max_drafts * args.pp_size  # each pipeline stage holds a step
         self.limits = DraftLimits(depth, min(max_rows // 2, sizes.num_slots), max_rows, max_drafts)
         self.costs = _estimate_costs(self._model, self._draft, ROW_COSTS[kind] * _count_speed_up(kernels))
         return sizes
@@ -110,7 +111,8 @@ class Speculation:
             case _:
                 drafter = Drafter(target)
         drafter.allocate_pools(1)
-        return DraftVerifier(drafter, limits, target.states, sizes.num_states, has_graphs=bool(sizes.graph_sizes))
+        first_spares = [sizes.num_states + step * limits.max_drafts for step in range(self._args.pp_size)]
+        return DraftVerifier(drafter, limits, target.states, first_spares, has_graphs=bool(sizes.graph_sizes))
 
     def _choose_depth(self) -> int:
         args = self._args

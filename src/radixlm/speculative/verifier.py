@@ -6,6 +6,7 @@ finds out how many drafts were right, and sets the sequence's length. The host h
 
 from collections import Counter
 from dataclasses import replace
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class DraftRows(NamedTuple):
     positions: Tensor  # of the token that each row chooses
     drafts: Tensor  # the tokens there; of no meaning in a span's last row
     preview: tuple[Tensor, Fence] | None  # the drafts on their way to the host, if a grammar needs them
+    first_spare: int  # the first of the recurrent states that the step saves before its drafts
 
     def read(self, layout: Layout) -> dict[int, list[int]]:
         """The drafts by slot. The host waits for the drafter, with the model's pass queued behind it."""
@@ -48,12 +50,12 @@ class Verified(NamedTuple):
 
 class DraftVerifier:
     def __init__(
-        self, drafter: Drafter, limits: DraftLimits, states: Tensor, first_spare: int, *, has_graphs: bool
+        self, drafter: Drafter, limits: DraftLimits, states: Tensor, first_spares: list[int], *, has_graphs: bool
     ) -> None:
-        """Of the recurrent `states`, those from `first_spare` on are its own: one for each draft of a step."""
+        """A step saves one of the recurrent `states` for each draft. Steps take turns to start at `first_spares`."""
         self.drafter, self.limits, self._has_graphs = drafter, limits, has_graphs
         self._tables, self._device = drafter.tables, drafter.kernels.device
-        self._states, self._first_spare = states, first_spare
+        self._states, self._first_spares = states, cycle(first_spares)
         self._indices = torch.arange(limits.max_rows, dtype=torch.int32, device=self._device)
         # The sampling kernel also appends each token to a row of a table. These rows overlap, and nothing reads them.
         width = self._tables.tokens.shape[1]
@@ -71,7 +73,8 @@ class DraftVerifier:
         positions = self._tables.num_tokens[slots] + ahead
         drafts = self._tables.tokens[slots, positions]
         preview = (download(drafts), Fence(self._device)) if any(draft.has_grammar for draft in plan.drafts) else None
-        return DraftRows(host_slots.tolist(), slots, positions, drafts, preview), self._arrange(layout, plan)
+        rows = DraftRows(host_slots.tolist(), slots, positions, drafts, preview, next(self._first_spares))
+        return rows, self._arrange(layout, plan, rows.first_spare)
 
     def verify(
         self, sampler: Sampler, logits: Tensor, layout: Layout, rows: DraftRows, masks: Masks | None
@@ -97,7 +100,7 @@ class DraftVerifier:
         tables.tokens[slots, positions] = chosen[last_rows].clamp_(min=0)  # it may be NOT_FINITE
         tables.num_tokens[slots] = positions + 1
         if len(self._states):
-            self._roll_back(layout, last_rows)
+            self._roll_back(layout, last_rows, rows.first_spare)
         return chosen, readouts, Verified(slots, num_accepted, last_rows)
 
     def after_sampling(self, layout: Layout, verified: Verified | None) -> None:
@@ -112,9 +115,9 @@ class DraftVerifier:
             slots, last_rows = upload(ends, self._device)
         self.drafter.follow(as_single_rows(layout) if self._has_graphs and verified else layout, slots, last_rows)
 
-    def _arrange(self, layout: Layout, plan: Plan) -> Layout:
+    def _arrange(self, layout: Layout, plan: Plan, first_spare: int) -> Layout:
         if len(self._states):
-            layout = replace(layout, state_moves=self._keep_states(layout, plan.state_moves))
+            layout = replace(layout, state_moves=self._keep_states(layout, plan.state_moves, first_spare))
         if not self._has_graphs:
             singles = [(count, [i for i in spans if layout.lengths[i] == 1]) for count, spans in plan.shared_prefixes]
             return replace(layout, shared_prefixes=[SharedPrefix(*group) for group in singles if len(group[1]) > 1])
@@ -127,20 +130,20 @@ class DraftVerifier:
         ]
         return replace(as_single_rows(layout), shared_prefixes=shared)
 
-    def _keep_states(self, layout: Layout, moves: StateMoves | None) -> StateMoves:
+    def _keep_states(self, layout: Layout, moves: StateMoves | None, first_spare: int) -> StateMoves:
         """Have recurrent layers save their state before each draft."""
         restores, saves = moves or StateMoves({}, {})
-        saves, spare = dict(saves), self._first_spare
+        saves, spare = dict(saves), first_spare
         for (slot, _, length), start in zip(list_spans(layout), layout.starts.tolist(), strict=True):
             if length > 1:
                 saves[slot] = sorted([*saves.get(slot, ()), *((start + 1 + i, spare + i) for i in range(length - 1))])
                 spare += length - 1
         return StateMoves(restores, saves)
 
-    def _roll_back(self, layout: Layout, last_rows: Tensor) -> None:
+    def _roll_back(self, layout: Layout, last_rows: Tensor, first_spare: int) -> None:
         """Roll each sequence's recurrent state back to the one after its last accepted token."""
         spans, ends = (layout.lengths > 1).nonzero()[0], layout.first_rows + layout.lengths - 1
-        after_row = self._first_spare + np.arange(ends[-1] + 1) - np.arange(len(ends)).repeat(layout.lengths)
+        after_row = first_spare + np.arange(ends[-1] + 1) - np.arange(len(ends)).repeat(layout.lengths)
         after_row[ends] = layout.slots
         given = upload(np.concatenate([spans, layout.slots[spans], after_row], dtype=np.int64), self._device)
         wanted, slots, states = given.split([len(spans), len(spans), len(after_row)])

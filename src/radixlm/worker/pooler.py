@@ -20,7 +20,7 @@ from radixlm.layers.encoder import BertEncoder
 from radixlm.models.pooling import PoolingModel
 from radixlm.models.sentence_transformers import Mode
 from radixlm.plan import Admission
-from radixlm.worker.step import LaunchedStep
+from radixlm.worker.step import Finisher, LaunchedStep
 
 # The weight of each position in a prompt of `count` tokens.
 WEIGHTS: dict[Mode, Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]] = {
@@ -38,10 +38,8 @@ class Pooler:
         self._pooling, self._model, self._kernels = pooling, pooling.body, kernels
         self._totals = torch.zeros(len(pooling.modes), num_slots, pooling.body.norm.size, device=kernels.device)
 
-    def forward(
-        self, layout: Layout, admissions: list[Admission], prompt_lengths: Ints, compute: Callable[[Layout], Tensor]
-    ) -> LaunchedStep:
-        """`prompt_lengths` go by slot. `compute` runs the model."""
+    def begin(self, layout: Layout, admissions: list[Admission], prompt_lengths: Ints) -> tuple[Layout, Finisher]:
+        """The layout for the model, and the function that pools its output. `prompt_lengths` go by slot."""
         slots, starts, lengths, modes = layout.slots, layout.starts, layout.lengths, self._pooling.modes
         device = self._kernels.device
         if admissions:
@@ -55,15 +53,17 @@ class Pooler:
         is_read = weights.sum(axis=0) > 0
         is_read[layout.first_rows + lengths - 1] = True  # so that an overflow anywhere in a chunk shows in the totals
         rows = is_read.nonzero()[0].astype(np.int32)
-        hidden = compute(layout if is_read.all() else replace(layout, output_rows=rows))
-        self._add(hidden, upload(row_slots[rows].astype(np.int64), device), upload(weights[:, rows].copy(), device))
-
-        vectors = self._finish(upload(slots.astype(np.int64), device))
         finished = np.flatnonzero(starts + lengths >= prompt_lengths[slots]).tolist()
-        step, on_host = LaunchedStep(layout, slots[finished].tolist()), download(vectors)
-        step.hidden_states += [(int(slots[index]), on_host[index : index + 1]) for index in finished]
-        step.finite_checks.append((slots.tolist(), download(vectors.isfinite().all(dim=1))))
-        return step
+
+        def pool(hidden: Tensor) -> LaunchedStep:
+            self._add(hidden, upload(row_slots[rows].astype(np.int64), device), upload(weights[:, rows].copy(), device))
+            vectors = self._finish(upload(slots.astype(np.int64), device))
+            step, on_host = LaunchedStep(layout, slots[finished].tolist()), download(vectors)
+            step.hidden_states += [(int(slots[index]), on_host[index : index + 1]) for index in finished]
+            step.finite_checks.append((slots.tolist(), download(vectors.isfinite().all(dim=1))))
+            return step
+
+        return layout if is_read.all() else replace(layout, output_rows=rows), pool
 
     def _add(self, states: Tensor, slots: Tensor, weights: Tensor) -> None:
         if not isinstance(self._model, BertEncoder):

@@ -31,6 +31,7 @@ from radixlm.worker.host_sizing import create_host_pools
 from radixlm.worker.load_model import WeightLoader, check_before_download
 from radixlm.worker.media_encoder import MediaEncoder
 from radixlm.worker.model_spec import ModelSpec, build_model
+from radixlm.worker.pipeline import Pipeline
 from radixlm.worker.routed_experts import ExpertsLayout, RoutedExperts
 from radixlm.worker.warmup import warm_up, warm_up_two_way
 from radixlm.worker.weight_digest import WeightDigest
@@ -104,8 +105,11 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     # Compile, by warming up in pools of one page.
     began = time.monotonic()
     experts = _lay_out_experts(spec, minimum) if args.enable_return_routed_experts else None
+    stage = None
     if sharding:
-        sharding.add_collectives(model, speculation.tapped_layers if speculation else ())
+        sharding.add_collectives()
+        tapped_layers = speculation.tapped_layers if speculation else ()
+        stage = sharding.connect_stages(model, kernels, tapped_layers, max(sizes.graph_sizes, default=0))
     costs = [(each.count_bytes(kernels), each.cache.window) for each in group_layers(model)]
     num_own_groups = len(costs)
     if speculation and speculation.cache_groups:
@@ -126,6 +130,8 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     runner.allocate_pools([1] * num_own_groups, sizes.page_size)
     verifier = speculation.create_verifier(runner, sizes) if speculation else None
     worker = Worker(spec, runner, sizes, verifier, processors)
+    if stage:
+        worker.pipeline = Pipeline(stage, runner, verifier.drafter.features if verifier else None)
     if experts:
         max_rows = 2 * sizes.chunk_tokens + sizes.num_slots  # a picture that no chunk may cut can exceed the budget
         max_rows = max(max_rows, verifier.limits.max_rows if verifier else 0, *sizes.graph_sizes)

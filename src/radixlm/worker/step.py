@@ -1,12 +1,16 @@
-"""The outputs of a step while the device is still computing them."""
+"""A step on its way through the worker: before the model runs, after its forward pass, and after its sampling."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 from torch import Tensor
 
 from radixlm.kernels.operands import Layout
 from radixlm.kernels.transfer import Fence
+from radixlm.layers import Embeddings
+from radixlm.model_runner.mrope import GivenRotations
 from radixlm.plan import NOT_FINITE, Result
 from radixlm.sampling import Readout
 from radixlm.speculative.verifier import DraftRows, list_spans
@@ -27,6 +31,19 @@ class LaunchedStep:
     hidden_states: list[tuple[int, Tensor]] = field(default_factory=list)  # by slot, in order of position
     finite_checks: list[tuple[list[int], Tensor]] = field(default_factory=list)  # for slots that sample nothing
     routed_experts: ExpertsReadout | None = None
+
+
+Finisher = Callable[[Tensor], LaunchedStep]  # takes the final hidden states of a step's output rows
+
+
+class ForwardPass(NamedTuple):
+    """A step whose plan has been applied, and that the model has yet to compute."""
+
+    layout: Layout  # of the plan's spans
+    rows: Layout  # the same as the model computes them, with the rows whose hidden states are wanted
+    embeddings: Embeddings | None
+    rotations: GivenRotations | None
+    finish: Finisher
 
 
 @dataclass

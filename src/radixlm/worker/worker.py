@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -23,9 +24,10 @@ from radixlm.worker.embeddings import InputEmbeddings, download_hidden_states
 from radixlm.worker.host_pools import HostPools
 from radixlm.worker.media_features import MediaFeatures
 from radixlm.worker.model_spec import ModelSpec
+from radixlm.worker.pipeline import Pipeline
 from radixlm.worker.pooler import Pooler
 from radixlm.worker.routed_experts import RoutedExperts
-from radixlm.worker.step import LaunchedStep, PendingStep
+from radixlm.worker.step import Finisher, ForwardPass, LaunchedStep, PendingStep
 
 
 class Worker:
@@ -42,6 +44,7 @@ class Worker:
         self.media = MediaFeatures(spec.tower, runner) if spec.tower else None
         self.host_pools: HostPools | None = None  # start-up adds them once the device's pools have their size
         self.routed_experts: RoutedExperts | None = None  # start-up adds it, if it is enabled
+        self.pipeline: Pipeline | None = None  # start-up adds it, if there are several stages
         self._model, self._kernels, self._tables = runner.model, runner.kernels, runner.tables
         self._can_replay = spec.can_replay
         self._execute: Callable[[Layout], Tensor] = runner
@@ -59,26 +62,26 @@ class Worker:
         experts = [self.routed_experts.pool] if self.routed_experts else []
         return [*self.runner.pools, *experts, *(draft_runner.pools if draft_runner else ())]
 
+    @property
+    def has_staged_steps(self) -> bool:
+        """Whether some steps are between two pipeline stages, and need further calls of `advance`."""
+        return self.pipeline is not None and self.pipeline.is_busy
+
     def forward(self, plan: Plan) -> LaunchedStep:
-        if plan.copies and self.host_pools:
-            self.host_pools.launch(plan.copies)
-        if not plan.spans:
-            return LaunchedStep()
-        self._apply(plan)
-        columns = np.fromiter(chain.from_iterable(plan.spans), np.int32, 4 * len(plan.spans))
-        slots, starts, lengths, num_logits = columns.reshape(-1, 4).T.copy()
-        first_rows = lengths.cumsum(dtype=np.int32) - lengths
-        layout = Layout(slots, starts, lengths, first_rows, plan.shared_prefixes, None, state_moves=plan.state_moves)
-        if self._pooler:
-            return self._pooler.forward(layout, plan.admissions, self._num_given, self._compute)
-        if plan.drafts and self.verifier:
-            step = self._forward_drafts(self.verifier, plan, layout)
-        else:
-            step = self._forward_plain(plan, layout, num_logits)
-        if self.routed_experts:
-            self.routed_experts.store(layout)
-            step.routed_experts = self.routed_experts.read(layout)
-        return step
+        """Launch a whole forward pass. No other step may be in the pipeline."""
+        if self.pipeline is None:
+            forward_pass = self._begin(plan)
+            return forward_pass.finish(self._compute(forward_pass)) if forward_pass else LaunchedStep()
+        leaving = self.advance(plan)
+        while leaving is None:
+            leaving = self.advance(None)
+        return leaving[1]
+
+    def advance(self, plan: Plan | None) -> tuple[Plan, LaunchedStep] | None:
+        """Launch one pipeline stage of every step, with `plan` in the first. Returns the step that ends its last."""
+        if self.pipeline is None:
+            return plan and (plan, self.forward(plan))
+        return self.pipeline.advance(plan, self._begin(plan) if plan else None, self._compute)
 
     def sample(self, step: LaunchedStep, masks: Masks | None = None) -> PendingStep:
         verifier, layout, logits, step.logits = self.verifier, step.layout, step.logits, None
@@ -117,6 +120,31 @@ class Worker:
         """Wait for the device, and raise if it can no longer be used."""
         Fence(self._kernels.device).wait()
 
+    def _begin(self, plan: Plan) -> ForwardPass | None:
+        """Do all that comes before the model: the plan's copies, its changes to the tables, and its drafts."""
+        if plan.copies and self.host_pools:
+            self.host_pools.launch(plan.copies)
+        if not plan.spans:
+            return None
+        self._apply(plan)
+        columns = np.fromiter(chain.from_iterable(plan.spans), np.int32, 4 * len(plan.spans))
+        slots, starts, lengths, num_logits = columns.reshape(-1, 4).T.copy()
+        first_rows = lengths.cumsum(dtype=np.int32) - lengths
+        layout = Layout(slots, starts, lengths, first_rows, plan.shared_prefixes, None, state_moves=plan.state_moves)
+        if self._pooler:
+            rows, finish = self._pooler.begin(layout, plan.admissions, self._num_given)
+        elif plan.drafts and self.verifier:  # every row is sampled
+            drafts, rows = self.verifier.propose(plan, layout)
+            finish = partial(self._add_logits, LaunchedStep(layout, drafts.host_slots, drafts=drafts))
+        else:
+            rows, finish = self._begin_plain(plan, layout, num_logits)
+        if self.routed_experts:
+            finish = partial(_add_experts, self.routed_experts, layout, finish)
+        embeddings, rotations = self._embeddings.find(rows, self._kernels.device), None
+        if self.media:
+            rows, embeddings, rotations = self.media.add_features(rows, embeddings)
+        return ForwardPass(layout, rows, embeddings, rotations, finish)
+
     def _apply(self, plan: Plan) -> None:
         """Write the plan's admissions, pages and jumps into the per-slot tables."""
         if admissions := [self.media.admit(a) for a in plan.admissions] if self.media else plan.admissions:
@@ -137,22 +165,23 @@ class Worker:
         for slot, first, tokens in plan.jumps:
             self._num_given[slot] = first + len(tokens)
 
-    def _compute(self, layout: Layout) -> Tensor:
-        """The final hidden states of the layout's output rows."""
-        if self.routed_experts and layout.output_rows is not None:  # or the last layer would route only those rows
-            hidden = self._compute(replace(layout, output_rows=None))
-            return hidden.index_select(0, upload(layout.output_rows, hidden.device))
-        embeddings, rotations = self._embeddings.find(layout, self._kernels.device), None
-        if self.media:
-            layout, embeddings, rotations = self.media.add_features(layout, embeddings)
-        return self._execute(layout) if embeddings is None else self.runner(layout, embeddings, rotations)
+    def _compute(self, forward_pass: ForwardPass) -> Tensor:
+        """Run this rank's layers. Returns the final hidden states of the output rows."""
+        layout, rows, embeddings, rotations, _ = forward_pass
+        if self.routed_experts and rows.output_rows is not None:  # or the last layer would route only those rows
+            hidden = self._compute(forward_pass._replace(rows=replace(rows, output_rows=None)))
+            return hidden.index_select(0, upload(rows.output_rows, hidden.device))
+        hidden = self._execute(rows) if embeddings is None else self.runner(rows, embeddings, rotations)
+        if self.routed_experts:
+            self.routed_experts.store(layout)
+        return hidden
 
-    def _forward_plain(self, plan: Plan, layout: Layout, num_logits: Ints) -> LaunchedStep:
+    def _begin_plain(self, plan: Plan, layout: Layout, num_logits: Ints) -> tuple[Layout, Finisher]:
         slots, end_rows = layout.slots, layout.first_rows + layout.lengths
         samples = layout.starts + layout.lengths >= self._num_given[slots]
         num_scored = num_logits - samples
         scoring, step = num_scored.nonzero()[0], LaunchedStep(layout, slots[samples].tolist())
-        row = num_sampled = len(step.slots)
+        num_sampled = len(step.slots)
 
         # The hidden states come back in this order: those to sample from, those that score prompts, and the last of
         # each unfinished prompt. A NaN spreads to earlier rows of its chunk, which must then stay out of the cache.
@@ -160,22 +189,20 @@ class Worker:
             scored_rows = [end_rows[i] - num_logits[i] + np.arange(num_scored[i], dtype=np.int32) for i in scoring]
             output_rows = np.concatenate([end_rows[samples] - 1, *scored_rows, end_rows[~samples] - 1])
             layout = replace(layout, output_rows=output_rows)
-        hidden = self._compute(layout)
 
-        for index in scoring:
-            (slot, start, length, count), states = plan.spans[index], hidden[row : row + num_scored[index]]
-            step.prompt_readouts += [(slot, readout) for readout in self._score(slot, start + length - count, states)]
-            if slot in self._wants_states:
-                step.hidden_states.append((slot, download_hidden_states(states, self._model)))
-            row += len(states)
-        if num_sampled < len(slots):
-            step.finite_checks.append((slots[~samples].tolist(), download(hidden[row:].isfinite().all(dim=1))))
-        return self._add_logits(step, hidden[:num_sampled]) if num_sampled else step
+        def finish(hidden: Tensor) -> LaunchedStep:
+            row = num_sampled
+            for index in scoring:
+                (slot, start, length, count), states = plan.spans[index], hidden[row : row + num_scored[index]]
+                step.prompt_readouts += [(slot, each) for each in self._score(slot, start + length - count, states)]
+                if slot in self._wants_states:
+                    step.hidden_states.append((slot, download_hidden_states(states, self._model)))
+                row += len(states)
+            if num_sampled < len(slots):
+                step.finite_checks.append((slots[~samples].tolist(), download(hidden[row:].isfinite().all(dim=1))))
+            return self._add_logits(step, hidden[:num_sampled]) if num_sampled else step
 
-    def _forward_drafts(self, verifier: DraftVerifier, plan: Plan, layout: Layout) -> LaunchedStep:
-        """Every row is sampled."""
-        drafts, arranged = verifier.propose(plan, layout)
-        return self._add_logits(LaunchedStep(layout, drafts.host_slots, drafts=drafts), self._compute(arranged))
+        return layout, finish
 
     def _add_logits(self, step: LaunchedStep, hidden: Tensor) -> LaunchedStep:
         for slot in self._wants_states and self._wants_states.intersection(step.slots):  # they have no drafts
@@ -193,3 +220,9 @@ class Worker:
         step = count_slice_rows(self._model.embedding.num_outputs[0], hidden.device)
         for states, token_ids in zip(hidden.split(step), targets.split(step), strict=True):
             yield Readout(self._model.logits(self._kernels, states), token_ids, [query] * len(states))
+
+
+def _add_experts(experts: RoutedExperts, layout: Layout, finish: Finisher, hidden: Tensor) -> LaunchedStep:
+    step = finish(hidden)
+    step.routed_experts = experts.read(layout)
+    return step

@@ -4,6 +4,9 @@
     device   ... forward N-1, sample N-1 ................ | forward N ....................... sample N | forward N+1
 
 The device always has the next forward pass queued, and sampling still comes after the previous step's commit.
+
+With several pipeline stages, the step that is sampled is the one that leaves the last stage, and not the one that has
+just been planned.
 """
 
 import logging
@@ -75,6 +78,11 @@ class EngineCore:
                     self._recover(error)
                 self._deliver(emit)
 
+    @property
+    def _has_steps(self) -> bool:
+        """Whether some step has been planned and not yet committed."""
+        return self._in_flight is not None or self.worker.has_staged_steps
+
     def _poll(self) -> None:
         """Collect the work that background threads have finished."""
         if self.preprocessor:
@@ -86,10 +94,10 @@ class EngineCore:
 
     def _receive(self) -> None:
         can_plan = (self.scheduler.sequences and self.admin.can_compute) or self.scheduler.has_copies
-        if not (can_plan or self._in_flight or self.outputs.events):
+        if not (can_plan or self._has_steps or self.outputs.events):
             self._handle_all(self.inbox.get())  # idle
             self.stats.restart()
-        elif self.scheduler.is_stalled and not (self._in_flight or self.outputs.events):
+        elif self.scheduler.is_stalled and not (self._has_steps or self.outputs.events):
             with suppress(Empty):
                 self._handle_all(self.inbox.get(timeout=STALLED_SECONDS))
         for _ in range(self.inbox.qsize()):
@@ -140,14 +148,15 @@ class EngineCore:
         profiler.mark("plan")
         plan = self.scheduler.plan(copies_only=copies_only)
         profiler.begin_step(plan)
-        if plan and ranks:
+        if ranks and (plan or self.worker.has_staged_steps):
             ranks.send_plan(plan, self.worker.media)
-        launched = plan and self.worker.forward(plan)
+        leaving = self.worker.advance(plan)
         profiler.mark("commit")
         advanced = self._commit()
         try:
             profiler.mark("sample")
-            if plan and launched:
+            if leaving:
+                plan, launched = leaving
                 masks = compute_step_masks(self.scheduler, launched, self.ready.vocab_size)
                 if ranks:
                     ranks.send_masks(masks)
@@ -200,7 +209,7 @@ class EngineCore:
         scheduler.waiting.is_closed = True
         if aborts:
             self._cancel(None, "the weights were updated")
-        if self._in_flight or (self.admin.can_compute and (scheduler.running or scheduler.waiting.has_retracted)):
+        if self._has_steps or (self.admin.can_compute and (scheduler.running or scheduler.waiting.has_retracted)):
             return False
         scheduler.retract_all()
         self._flush()

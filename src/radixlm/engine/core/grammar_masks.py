@@ -20,7 +20,7 @@ from radixlm.worker.step import LaunchedStep
 
 
 def compute_step_masks(scheduler: Scheduler, step: LaunchedStep, vocab_size: int) -> Masks | None:
-    """The masks for the latest plan. Every earlier plan must have been committed."""
+    """The masks for the oldest plan that has not been committed."""
     if not (constrained := scheduler.find_constrained()):
         return None
     due = [(slot, seq, seq.matcher) for slot, seq in constrained.items() if seq and seq.matcher]

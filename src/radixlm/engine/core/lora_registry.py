@@ -50,6 +50,7 @@ class LoraRegistry:
 
     def drop_unused(self) -> None:
         if len(self._slots.adapters) > len(self._loaded):
-            self._slots.keep(self._loaded | {seq.request.adapter for seq in self._scheduler.sequences.values()})
+            users = [*self._scheduler.sequences.values(), *self._scheduler.list_stopped_in_pipeline()]
+            self._slots.keep(self._loaded | {seq.request.adapter for seq in users})
             if self._ranks:
                 self._ranks.keep_adapters(list(self._slots.adapters))

@@ -77,7 +77,8 @@ def _build(
         admin=admin,
         stats=EngineStats(scheduler, args.decode_log_interval),
         profiler=Profiler(setup.device),
-        overlaps=not args.disable_overlap_schedule and _can_overlap(setup.device),
+        # A pipeline has other steps to compute meanwhile, and would need one more batch to plan ahead.
+        overlaps=not args.disable_overlap_schedule and args.pp_size == 1 and _can_overlap(setup.device),
     )
 
 
@@ -100,6 +101,7 @@ def create_scheduler(args: ServerArgs, setup: WorkerSetup) -> Scheduler:
         whole_prompts=bool(setup.pooling and setup.pooling.is_two_way),
         num_lora_slots=args.max_loras_per_batch if args.uses_adapters else 0,
         snapshot_interval=args.mamba_track_interval,
+        num_stages=args.pp_size,
     )
     return Scheduler(caches, limits, args.schedule_policy, _create_draft_planner(args, setup, caches))
 

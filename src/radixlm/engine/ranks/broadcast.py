@@ -41,9 +41,9 @@ class RankBroadcaster:
         self._group.join(self._listener)
         return self._group
 
-    def send_plan(self, plan: Plan, media: MediaFeatures | None) -> None:
-        encoded = media.encoded if media else {}
-        new = {placed.media.digest for admission in plan.admissions for placed in admission.request.media} - self._sent
+    def send_plan(self, plan: Plan | None, media: MediaFeatures | None) -> None:
+        encoded, admissions = media.encoded if media else {}, plan.admissions if plan else []
+        new = {placed.media.digest for admission in admissions for placed in admission.request.media} - self._sent
         forgotten = self._sent - encoded.keys() if new else set()
         self._sent = self._sent - forgotten | new if new else self._sent
         self._send(ExecutePlan(plan, {key: messages.save_features(encoded[key]) for key in new}, list(forgotten)))

@@ -14,7 +14,7 @@ from radixlm.plan import Plan
 
 
 class ExecutePlan(Struct, tag=True, array_like=True):
-    plan: Plan
+    plan: Plan | None  # None only moves the steps in the pipeline on
     features: dict[bytes, bytes]  # by digest, as safetensors: of the admitted files that the ranks do not have yet
     forgotten: list[bytes]  # the digests of those that are no longer needed
 

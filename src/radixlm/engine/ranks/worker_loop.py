@@ -52,10 +52,12 @@ def _serve(args: ServerArgs, group: ProcessGroup) -> None:
                 for digest in forgotten:
                     del encoded[digest]
                 encoded.update({digest: messages.load_features(saved) for digest, saved in features.items()})
-                step = worker.forward(plan)
+                launched = worker.advance(plan)
             case SampleTokens(masked):
-                worker.sample(step, None if masked is None else Masks(masked, np.zeros((len(masked), 1), np.int32)))
-                del step
+                assert launched is not None
+                masks = None if masked is None else Masks(masked, np.zeros((len(masked), 1), np.int32))
+                worker.sample(launched[1], masks)
+                del launched
             case BeginTask(task):
                 begun = admin.begin(task)
             case PrepareTask(task, _) if admin_tasks.uses_trainers_group(task):
