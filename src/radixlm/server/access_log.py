@@ -17,6 +17,8 @@ from radixlm.server.serialization import describe, new_id
 logger = logging.getLogger(__name__)
 
 ERROR = "radixlm.error"  # the key of the ASGI scope under which a route leaves the error that it reports
+# And the one under which it finds the server's own `send`. No middleware reads a body, so a stream may skip them.
+DIRECT_SEND = "radixlm.send"
 PROBES = frozenset({"/health", "/health_generate", "/ping", "/ready"})  # whose 503 is an answer, and not a failure
 VALID_ID = re.compile(r"[!-~]{1,128}")
 # A message quotes what the client sent, or another library's error after a colon or in brackets. Its advice follows.
@@ -42,6 +44,7 @@ class AccessLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given, began, status = Headers(scope=scope).get("x-request-id", ""), time.monotonic(), 0
         request_id = given if VALID_ID.fullmatch(given) else new_id("req")
+        scope[DIRECT_SEND] = send
 
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal status

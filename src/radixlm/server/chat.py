@@ -5,7 +5,7 @@ splits the model's text into reasoning, content and tool calls. A whole reply is
 """
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
@@ -23,7 +23,7 @@ from radixlm.engine.frontend.validation import parse, renaming_errors
 from radixlm.errors import RequestError
 from radixlm.server.generation import GenerationBody
 from radixlm.text.messages import MAX_MESSAGES, ContentPart, Conversation, Message, left_out
-from radixlm.text.parsers import ReplyParser, ReplySpec, ReplyStart, Segment, Tool, joined, reply_grammar, texts_of
+from radixlm.text.parsers import ReplyParser, ReplySpec, ReplyStart, Segment, Tool, joined, reply_grammar
 from radixlm.types import LogprobQuery, MediaKind, Output
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
@@ -79,7 +79,7 @@ class ChatPipeline:
         )
         self._held_reasoning: dict[int, list[Segment]] = defaultdict(list)
         self._reasoning: dict[int, list[str]] = defaultdict(list)
-        self._num_tokens = Counter[int]()
+        self._num_tokens: dict[int, int] = defaultdict(int)
         self.num_reasoning_tokens = 0  # of the requests that have finished
 
     def make_requests(
@@ -121,8 +121,10 @@ class ChatPipeline:
     def _count_reasoning(self, index: int, output: Output, segments: list[Segment]) -> None:
         """The parser sees only text, so the reasoning is tokenised again when its request ends."""
         self._num_tokens[index] += len(output.token_ids)
-        self._reasoning[index] += texts_of(segments, "reasoning")
-        if output.finish and (text := "".join(self._reasoning.pop(index))):
+        for kind, text in segments:
+            if kind == "reasoning":
+                self._reasoning[index].append(text)
+        if output.finish and (text := "".join(self._reasoning.pop(index, ()))):
             (token_ids,) = self._tokenizer.encode([text], add_special_tokens=False)
             self.num_reasoning_tokens += min(len(token_ids), self._num_tokens[index])
 

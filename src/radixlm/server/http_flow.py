@@ -26,7 +26,7 @@ from radixlm.engine.frontend.input_processor import RequestGroup
 from radixlm.engine.frontend.validation import Label, parse
 from radixlm.errors import EngineError, RequestError, UnknownModel
 from radixlm.pools import FEW_THREADS, PoolsBySize
-from radixlm.server.access_log import ERROR
+from radixlm.server.access_log import DIRECT_SEND, ERROR
 from radixlm.server.auth.peers import check_bootstrap_peers
 from radixlm.server.bodies import SMALL_BODY_BYTES, Body
 from radixlm.server.framing import SSE, Framing
@@ -255,7 +255,8 @@ class ModelResponse(Response):
             watcher = asyncio.create_task(close_on_disconnect(receive, job))
             try:
                 if group.requests[0].stream_interval:
-                    await self._stream(job, scope, send)
+                    # In a task of its own, or every token would resume each middleware's coroutine on the way here.
+                    await asyncio.create_task(self._stream(job, scope, send))
                 else:
                     await self._send_whole(await job.take_async(), send)
             finally:
@@ -276,23 +277,25 @@ class ModelResponse(Response):
         outputs = await self._wait_for_refusal(job)
         headers = [(b"content-type", self._framing.content_type), *STREAM_HEADERS]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
+        send_body, writer = scope.get(DIRECT_SEND, send), self._writer
         if not outputs:
             await self._ping(send)
+        has_logprobs = any(request.logprobs for request in writer.group.requests)
         pinger = asyncio.create_task(self._keep_alive(send))
         try:
             while outputs := outputs or await job.take_async():
-                if _is_large(outputs):
+                if has_logprobs and _is_large(outputs):
                     self._sent_at = math.inf  # no ping may come between the chunks of an event
                     size = await _send_chunks(self._render_large(outputs), send)
                     self._sent_at = time.monotonic()
                 elif size := len(body := self._render(outputs)):
-                    await self._send_events(body, send)
-                if self._writer.is_cumulative and size > LARGE_EVENT_BYTES * len(outputs) and not outputs[-1][1].finish:
+                    await self._send_events(body, send_body)
+                if writer.is_cumulative and size > LARGE_EVENT_BYTES * len(outputs) and not outputs[-1][1].finish:
                     await asyncio.sleep(size / BYTES_PER_SECOND)
                 outputs = []
-            ending = self._writer.last_events()
+            ending = writer.last_events()
         except (EngineError, RequestError) as error:
-            scope[ERROR], ending = error, self._writer.failure_events(error)
+            scope[ERROR], ending = error, writer.failure_events(error)
         finally:
             pinger.cancel()
         await asyncio.sleep(0)  # streams often end together: let the others send their last tokens first

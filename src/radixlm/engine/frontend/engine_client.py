@@ -20,9 +20,11 @@ from typing import Any, Literal, Protocol
 from msgspec.structs import replace
 
 from radixlm.errors import EngineError, RequestError
-from radixlm.types import Abort, Command, Event, Finish, Output, Pause, Request, Resume
+from radixlm.types import Abort, Command, Event, Finish, Logprob, Output, Pause, Request, Resume
 
 logger = logging.getLogger(__name__)
+
+MAX_UNMERGED = 8  # outputs of one request that queue up as they are
 
 IndexedOutput = tuple[int, Output]  # the index of a request within its job, and what it produced
 
@@ -100,7 +102,7 @@ class Job:
         """For a slow consumer. Outputs of similar size are merged, so few are kept and each token is seldom copied."""
         outputs, query = self._later[index], self._requests[index].logprobs
         outputs.append(output)
-        while len(outputs) > 1 and len(outputs[-2].token_ids) < 2 * len(outputs[-1].token_ids):
+        while len(outputs) > MAX_UNMERGED and len(outputs[-2].token_ids) < 2 * len(outputs[-1].token_ids):
             outputs[-2:] = [_merged(outputs[-2:])]
         self._num_unread += len(output.token_ids) * (1 + query.num_top + len(query.token_ids) if query else 1)
         if self._num_unread > self._max_unread:
@@ -126,7 +128,9 @@ class Job:
             if self._error is not None and not ((firsts or later) and self._streaming):
                 raise self._error
             self._num_unread = 0
-        return firsts + [(index, _merged(outputs)) for index, outputs in later.items()]
+        for index, outputs in later.items():
+            firsts.append((index, outputs[0] if len(outputs) == 1 else _merged(outputs)))
+        return firsts
 
 
 class EngineClient:
@@ -286,11 +290,9 @@ def _resolve(futures: list[asyncio.Future[None]]) -> None:
 
 def _merged(outputs: list[Output]) -> Output:
     """Merges consecutive outputs of one request. None of them may be its first."""
-    if len(outputs) == 1:
-        return outputs[0]
-    return replace(
-        outputs[-1],
-        token_ids=list(itertools.chain.from_iterable(output.token_ids for output in outputs)),
-        text="".join(output.text for output in outputs),
-        logprobs=list(itertools.chain.from_iterable(output.logprobs or () for output in outputs)) or None,
-    )
+    token_ids, text, logprobs = list[int](), "", list[Logprob]()
+    for output in outputs:
+        token_ids += output.token_ids
+        text += output.text
+        logprobs += output.logprobs or ()
+    return replace(outputs[-1], token_ids=token_ids, text=text, logprobs=logprobs or None)

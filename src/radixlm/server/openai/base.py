@@ -33,6 +33,7 @@ class ChoicesWriter(ReplyWriter):
             "created": int(time.time()),
             "model": body.model_name,
         }
+        self._is_plain = not (self._options.continuous_usage_stats or self._report.has_ids)
         self._started: set[int] = set()
         self._num_prompt_tokens = self.group.num_prompt_tokens
         self._num_cached_tokens = 0
@@ -63,6 +64,9 @@ class ChoicesWriter(ReplyWriter):
 
     def events(self, index: int, output: Output) -> Iterable[Any]:
         is_first = index not in self._started
+        if self._is_plain and not (is_first or output.finish):  # nearly every token
+            self._num_new_tokens += len(output.token_ids)
+            return [{**self._head, "choices": [delta], "usage": None} for delta in self._deltas(index, output, False)]
         self._count(index, output)
         usage = self._usage() if self._options.continuous_usage_stats else None
         deltas = list(self._deltas(index, output, is_first))

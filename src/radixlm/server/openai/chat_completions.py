@@ -106,7 +106,9 @@ class ChatCompletionWriter(ChoicesWriter):
         return super().whole(outputs) | self._describe_prompt(*outputs[0])
 
     def events(self, index: int, output: Output) -> Iterable[Any]:
-        prompt = {} if self._started else self._describe_prompt(index, output)
+        if self._started:
+            return super().events(index, output)
+        prompt = self._describe_prompt(index, output)
         return [chunk | prompt if number == 0 else chunk for number, chunk in enumerate(super().events(index, output))]
 
     def _choice(self, index: int, output: Output) -> Choice:
@@ -121,11 +123,12 @@ class ChatCompletionWriter(ChoicesWriter):
     def _deltas(self, index: int, output: Output, is_first: bool) -> Iterator[Choice]:
         if is_first:
             yield choice(index, None, delta={"role": "assistant", "content": ""})
-        deltas = [self._delta(index, segment) for segment in self._chat.parse(index, output)]
-        if not deltas and ((self._query and output.logprobs) or self._report.has_ids):
-            deltas = [{"content": ""}]
-        for number, delta in enumerate(deltas):
-            yield choice(index, None, delta=delta, logprobs=None if number else self._logprobs(index, output))
+        segments, logprobs = self._chat.parse(index, output), self._query and self._logprobs(index, output)
+        if not segments and ((self._query and output.logprobs) or self._report.has_ids):
+            segments = [Segment("content", "")]
+        for segment in segments:
+            yield choice(index, None, delta=self._delta(index, segment), logprobs=logprobs)
+            logprobs = None
         if output.finish:
             yield self._last(index, output, delta={})
 
