@@ -1,5 +1,7 @@
 import ctypes
 import gc
+import subprocess
+import sys
 
 import pytest
 
@@ -40,6 +42,21 @@ def test_a_failed_start_keeps_no_context(monkeypatch, tmp_path, options, gpu, sk
         Engine(model_path=tmp_path, skip_tokenizer_init=skip_tokenizer_init, **options)
     assert driver.calls == ([] if gpu is None else [("retain", gpu), ("release", gpu)])
     assert gc.isenabled()
+
+
+@pytest.mark.slow
+def test_transformers_reads_its_models_once_and_still_finds_them():
+    script = """
+import sys
+sys.modules["torch"], opened = None, []
+sys.addaudithook(lambda event, given: event == "open" and opened.append(str(given[0])))
+from radixlm.engine.preload import import_transformers
+import_transformers()
+from transformers.models import LlamaConfig, bert
+assert sum(path.endswith("/modeling_albert.py") for path in opened) == 1
+assert (LlamaConfig.model_type, bert.BertConfig.model_type) == ("llama", "bert")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_collector_that_was_off_stays_off():

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import describe_silence
@@ -35,6 +35,11 @@ class CoreProcess:
         self._channel = Channel(ours, FromCore)
         self._reader: threading.Thread | None = None
         self._num_missed = 0  # beats since the last frame
+
+    def configure(self, args: ServerArgs) -> Self:
+        """Replace its settings, which the child gets only in `start`."""
+        self._args = args
+        return self
 
     def start(self, tokenizer: Tokenizer | None, router: Sink) -> EngineInfo:
         self._channel.send(Setup(self._args, None if tokenizer is None else tokenizer.to_str()))

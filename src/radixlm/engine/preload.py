@@ -9,11 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from radixlm.config import ServerArgs
 
 MANY_OBJECTS = 100_000
+SCAN_FUNCTION = "create_import_structure_from_path"  # private to transformers, so it may be missing
 
 
 @contextmanager
@@ -30,6 +33,22 @@ def importing() -> Iterator[None]:
             gc.enable()
 
 
+def import_transformers() -> None:
+    """Import transformers, and let it read the source of all its models once instead of twice.
+
+    It does that for each of two packages, to list their lazy names. It caches the result by path, but gives the second
+    time the path of a file in the folder.
+    """
+    utilities: Any = import_module("transformers.utils.import_utils")
+    if "transformers.models" in sys.modules or not (scan := getattr(utilities, SCAN_FUNCTION, None)):
+        return
+    setattr(utilities, SCAN_FUNCTION, lambda path: scan(Path(path).parent if os.path.isfile(path) else path))
+    try:
+        import_module("transformers.models")
+    finally:
+        setattr(utilities, SCAN_FUNCTION, scan)
+
+
 def import_config_validators() -> None:
     """Import the validators of transformers' configs without its activations. Not for a process that is the user's.
 
@@ -37,9 +56,9 @@ def import_config_validators() -> None:
     The families check that themselves. transformers skips the check if the table is empty, as it is without PyTorch.
     """
     name = "transformers.activations"
+    import_transformers()
     if name in sys.modules:
         return
-    import_module("transformers")
     sys.modules[name] = SimpleNamespace(ACT2FN={})  # type: ignore[assignment]
     with suppress(ImportError):  # another release may lack the module, or need more than the table
         import_module("transformers.utils.type_validators")

@@ -98,7 +98,7 @@ def fill(
 
     layers = [LoadedLayer(layer, parts, ReadLog(source)) for _, layer, parts in list_layers(model, names)]
     with ThreadPoolExecutor(1 if kernels.device.type == "cpu" else NUM_COPY_THREADS) as threads:
-        quiet = not logger.isEnabledFor(logging.INFO)
+        quiet = not logger.isEnabledFor(logging.INFO) or None  # None draws the bar on a terminal, and not in a log
         loaded = threads.map(load, layers)
         for _ in tqdm(loaded, "Loading weights", len(layers), leave=False, disable=quiet, delay=QUIET_SECONDS):
             pass

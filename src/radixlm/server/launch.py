@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import follow_torchrun
 from radixlm.engine.core_process import CoreProcess
-from radixlm.engine.replicas import open_transport
+from radixlm.engine.replicas import has_single_core, open_transport
 from radixlm.engine.supervisor import host_ranks
 from radixlm.errors import StartupError
 from radixlm.hub import pin_revisions
@@ -29,8 +29,10 @@ def serve(args: ServerArgs) -> None:
         return
     tls = check_tls(args)
     with _listen(args.host, args.port) as listener, ExitStack() as stack:
+        # A single core starts to import PyTorch before the hub is asked anything.
+        core = stack.enter_context(closing(CoreProcess(args))) if has_single_core(args) else None
         args = pin_revisions(args)
-        transport = stack.enter_context(closing(open_transport(args, CoreProcess)))
+        transport = core.configure(args) if core else stack.enter_context(closing(open_transport(args, CoreProcess)))
         allow_many_connections()
         if not args.trust_remote_code:
             hide_torch()

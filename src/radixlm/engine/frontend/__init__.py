@@ -29,7 +29,7 @@ from radixlm.engine.frontend.reranking import YesNoCall
 from radixlm.engine.frontend.sampling_params import preferred_params
 from radixlm.engine.frontend.sessions import Sessions
 from radixlm.engine.frontend.transcription import Transcription, TranscriptionOptions
-from radixlm.engine.preload import importing
+from radixlm.engine.preload import import_transformers, importing
 from radixlm.errors import EngineError, RequestError
 from radixlm.logs import download_progress
 from radixlm.text.tokenizer import Tokenizer
@@ -73,7 +73,7 @@ class Frontend:
         policy = MediaPolicy.of(args, is_local=limits.is_local)
         with download_progress():
             with importing():
-                self.tokenizer = None if args.skip_tokenizer_init else Tokenizer(args)
+                self.tokenizer = None if args.skip_tokenizer_init else _load_tokenizer(args)
             self.ready = transport.start(self.tokenizer.backend if self.tokenizer else None, self.client)
         media = MediaInputs(policy, self.ready.markers, self.tokenizer, self.client)
         self.input_processor = InputProcessor(args, self.ready, self.tokenizer, limits, media, self.admin.find_adapter)
@@ -201,3 +201,8 @@ class Frontend:
                 self.client.stop(f"the engine is stuck: a step took over {timeout:g} s (--watchdog-timeout)")
             except EngineError:
                 return
+
+
+def _load_tokenizer(args: ServerArgs) -> Tokenizer:
+    import_transformers()
+    return Tokenizer(args)

@@ -13,9 +13,13 @@ if TYPE_CHECKING:
     from radixlm.engine.frontend import Transport
 
 
+def has_single_core(args: ServerArgs) -> bool:
+    return args.num_replicas == 1 and not args.use_ray
+
+
 def open_transport(args: ServerArgs, single: Callable[[ServerArgs], Transport]) -> Transport:
     """`single(args)`, unless the settings ask for replicas or Ray. Only then is the rest of this package imported."""
-    if args.num_replicas == 1 and not args.use_ray:
+    if has_single_core(args):
         return single(args)
     from radixlm.engine.replicas.replica_set import ReplicaSet
 
