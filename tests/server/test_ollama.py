@@ -106,7 +106,7 @@ def test_old_messages_make_room_unless_truncation_is_off(thinker, client):
     [
         ({"options": {"mirostat": 2}}, "options.mirostat"),
         ({"options": {"typical_p": 0.5}}, "options.typical_p"),
-        ({"options": {"repeat_penalty": 1.1, "repeat_last_n": 64}}, "options.repeat_last_n"),
+        ({"options": {"repeat_penalty": 1.1, "repeat_last_n": 32}}, "options.repeat_last_n"),
         ({"options": {"repeat_penalty": 9}}, "options.repeat_penalty"),
         ({"options": {"temperature": "hot"}}, "options.temperature"),
         ({"options": {"num_ctx": 4}}, "options.num_ctx"),
@@ -125,9 +125,16 @@ def test_a_field_that_cannot_be_honoured_is_named(client, fields, named):
     assert (caught.value.status_code, caught.value.error.partition(":")[0]) == (400, named)
 
 
+def test_a_chats_fields_are_not_ignored_by_generate(thinker):
+    reply = thinker.http.post("/api/generate", json={"messages": [{"role": "user", "content": "Hi"}]})
+    assert (reply.status_code, reply.json()["error"]) == (400, "messages: is not supported; use /api/chat")
+
+
 def test_ollamas_words_for_off_are_understood(client):
     off = {"top_k": 0, "seed": -1, "num_predict": -1, "mirostat": 0, "tfs_z": 1, "repeat_last_n": 64, "stop": ["a"]}
-    reply = client.generate("m", "Hi", raw=True, format="", options=off | {"logit_bias": {"64": 100}})
+    reply = client.generate(
+        "m", "Hi", raw=True, format="", options=off | {"repeat_penalty": 1.1, "logit_bias": {"64": 100}}
+    )
     assert (reply.response, reply.done_reason) == ("", "stop")
     given = ["5m", "1h0.5s", "300ms", "-1", "-1m", "0", 2.5, 1e300]
     assert [ModelChoice(keep_alive=each).keep_alive_seconds for each in given] == [

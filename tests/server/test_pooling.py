@@ -178,4 +178,5 @@ def test_ollamas_client_gets_the_same_embeddings(embedder):
     assert reply.prompt_eval_count == sum(map(len, ids))
     assert server.ollama.embed("m", "a" * 500).prompt_eval_count == server.ollama.ps().models[0].context_length
     assert server.http.post("/api/embed", json={"input": "a" * 500, "truncate": False}).status_code == 400
+    assert server.http.post("/api/embeddings", json={"input": ["a", "b"]}).json()["error"].startswith("input: ")
     assert server.ollama.show("m").capabilities == ["embedding"]

@@ -18,6 +18,7 @@ RENAMED_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_pe
 PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # each with its neutral value
 UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 DURATION_PART = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(UNIT_SECONDS)})")  # "ms" is tried before "m"
+DEFAULT_PENALTY_WINDOW = 64  # Ollama's. Many clients spell it out, which asks for the same as leaving it out
 MAX_KEEP_ALIVE_SECONDS = 10**9  # a longer time means for ever
 
 
@@ -125,7 +126,8 @@ def _read_sampling(options: dict[str, Any]) -> dict[str, Any]:
     sampling = {name: value for name, value in sampling.items() if name in SAMPLING_NAMES}
     if window == 0:
         sampling |= PENALTIES
-    elif window > 0 and any(sampling.get(name, neutral) != neutral for name, neutral in PENALTIES.items()):
+    has_penalty = any(sampling.get(name, neutral) != neutral for name, neutral in PENALTIES.items())
+    if has_penalty and window > 0 and window != DEFAULT_PENALTY_WINDOW:
         raise RequestError("repeat_last_n", "penalties cover the whole reply; leave it out, or send -1")
 
     def is_at_most(name: str, limit: int) -> bool:
@@ -182,6 +184,7 @@ class OllamaChatBody(OllamaBody, kw_only=True):
 
 class OllamaGenerateBody(OllamaBody, kw_only=True):
     MESSAGES_FIELD: ClassVar[str] = "prompt"
+    UNSUPPORTED: ClassVar[Refusals] = OllamaBody.UNSUPPORTED | unsupported("use /api/chat", "messages tools")
 
     prompt: str = ""
     suffix: str = ""

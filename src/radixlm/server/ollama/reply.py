@@ -197,6 +197,11 @@ class OllamaEmbedWriter(ReplyWriter):
 class OllamaEmbeddingsWriter(OllamaEmbedWriter):
     """The older route, for one text. Its vector is as the model gives it."""
 
+    def __init__(self, frontend: Frontend, body: OllamaEmbedBody, arrival: Arrival) -> None:
+        if isinstance(body.input, list) and len(body.input) > 1:
+            raise RequestError("input", "this route embeds one text; use /api/embed for several")
+        super().__init__(frontend, body, arrival)
+
     def whole(self, outputs: list[IndexedOutput]) -> Object:
         return {"embedding": self._call.vectors(outputs)[0].tolist()}
 
