@@ -7,7 +7,18 @@ from itertools import product
 
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import GEMMA4, GEMMA4_E, GLM_FLASH, GLM_MOE, SHAPE, load_oracle, make_checkpoint, randomize_buffers
+from tiny import (
+    GEMMA4,
+    GEMMA4_E,
+    GLM_FLASH,
+    GLM_MOE,
+    NGRAMS,
+    QWEN4,
+    SHAPE,
+    load_oracle,
+    make_checkpoint,
+    randomize_buffers,
+)
 from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama import modeling_llama as llama
@@ -41,6 +52,7 @@ TARGETS = {
     "glm-flash": ("glm4_moe_lite", GLM_FLASH),
     "qwen3.5": ("qwen3_5_text", HYBRID),
     "qwen3-next": ("qwen3_next", HYBRID | EXPERTS),
+    "qwen4": ("qwen4_exp_text", HYBRID | EXPERTS | QWEN4 | NGRAMS),
     "nemotron": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*", "time_step_min": 1e-9}),
     "gemma4": ("gemma4_text", GEMMA4),
     "gemma4-e": ("gemma4_text", GEMMA4_E),
@@ -344,13 +356,51 @@ class NextN(Head):
         return {"speculative_algorithm": "NEXTN"}
 
 
+class Qwen4NextN(Head):
+    """Its features are the residual streams, which hooks take from transformers' model and put into it."""
+
+    def __init__(self, target):
+        super().__init__(target)
+        c = copy.deepcopy(target.config)
+        c.num_hidden_layers, c.layer_types, c.ple_layer_ids = 1, [c.layer_types[1]], []
+        self.body = AutoModelForCausalLM.from_config(c)
+        own_norm = self.body.model.hyper_connection_mixer.hc_norm
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = type(own_norm)(c.hidden_size), copy.deepcopy(own_norm)
+        self.fc_embedding, self.fc_hidden = (nn.Linear(c.hidden_size, c.hidden_size, bias=False) for _ in range(2))
+
+    def run(self, model, **inputs):
+        streams = []
+        with model.hyper_connection_mixer.register_forward_pre_hook(lambda _, given: streams.extend(given)):
+            logits = self.target.lm_head(model(**inputs, use_cache=False).last_hidden_state)
+        return streams[0], logits
+
+    def read(self, tokens):
+        return self.run(self.target.model, input_ids=tokens)
+
+    def forward(self, features, tokens):
+        token = self.fc_embedding(self.pre_fc_norm_embedding(self.target.get_input_embeddings()(tokens)))
+        streams = self.fc_hidden(self.pre_fc_norm_hidden(features).unflatten(2, (-1, token.shape[2])))
+        with self.body.model.layers[0].register_forward_pre_hook(lambda *_: (streams + token[:, :, None]).flatten(2)):
+            return self.run(self.body.model, inputs_embeds=token)
+
+    def save(self, folder, target_folder):
+        self.body.save_pretrained(folder)
+        saved = load_file(folder / "model.safetensors").items()
+        tensors = {name.removeprefix("model."): w for name, w in saved if "layers." in name or "mixer" in name}
+        tensors |= {name: weight for name, weight in self.named_parameters() if "fc_" in name}
+        add_tensors(target_folder, {f"mtp.{name}": weight for name, weight in tensors.items()})
+        return {"speculative_algorithm": "NEXTN"}
+
+
 HEADS = {"EAGLE": Eagle, "EAGLE3": Eagle3, "NEXTN": NextN, "DFLASH": DFlash, "assistant": Assistant}
 
 
 def make_random_head(algorithm, target_folder, **options):
     """Every weight counts, so that losing one shows."""
     torch.manual_seed(2)
-    head = HEADS[algorithm](load_oracle(target_folder), **options).eval()
+    target = load_oracle(target_folder)
+    kind = Qwen4NextN if algorithm == "NEXTN" and "qwen4" in target.config.model_type else HEADS[algorithm]
+    head = kind(target, **options).eval()
     with torch.no_grad():
         for parameter in head.parameters():
             parameter.add_((0.2 if parameter.ndim == 1 else 0.1) * torch.randn_like(parameter))

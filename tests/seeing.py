@@ -16,7 +16,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load, save_file
-from tiny import GEMMA4_E, GEMMA4_EXPERTS, MINISTRAL3, SHAPE, SPECIALS, randomize_buffers
+from tiny import GEMMA4_E, GEMMA4_EXPERTS, MINISTRAL3, NGRAMS, QWEN4, SHAPE, SPECIALS, randomize_buffers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -110,6 +110,7 @@ HYBRID = {
     "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
 }
 QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN4_TEXT = QWEN4 | NGRAMS | QWEN_EXPERTS | {"shared_expert_intermediate_size": 32}
 VIDEO_TOKEN = {"video_token_index": IDS["<video>"]}
 CASES = {
     "idefics3": _idefics("Idefics3"),
@@ -159,6 +160,7 @@ CASES = {
         images_like=("pixtral", "Pixtral"),
     ),
     "qwen3_5": _qwen("Qwen3VL", WIDTHS | {"num_position_embeddings": 16}, **HYBRID),
+    "qwen4_exp": _qwen("Qwen3VL", WIDTHS | {"num_position_embeddings": 16}, **HYBRID | QWEN4_TEXT),
     "gemma3": Case(
         "Gemma3",
         {

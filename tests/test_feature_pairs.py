@@ -24,7 +24,7 @@ from ggufs import convert
 from msgspec import msgpack
 from ranks import other_ranks
 from safetensors.torch import load_file, save_file
-from tiny import GEMMA4_E, GEMMA4_EXPERTS, LLAMA4, enlarge_keys, make_checkpoint
+from tiny import GEMMA4_E, GEMMA4_EXPERTS, LLAMA4, NGRAMS, QWEN4, enlarge_keys, make_checkpoint
 
 from radixlm import Engine
 from radixlm.engine.core.event_publisher import EventPublisher
@@ -72,6 +72,9 @@ OUTSIDE_THE_PAIRS = [
     ("fp8_cache", "pp", "STANDALONE", "host_tier", "disaggregation", "lora", "memory_release"),
     ("fp8_cache", "latent", "NEXTN", "host_tier"),
     ("logit_processors", "tp", "grammars"),
+    ("qwen4", "NEXTN", "lora", "quantization", "host_tier", "disaggregation", "memory_release"),
+    ("qwen4", "pictures", "EAGLE3", "pp", "disk_tier"),
+    ("qwen4", "NGRAM", "fp8_cache", "routed_experts", "offload"),
 ]
 
 DEPTH = {"num_hidden_layers": 4}
@@ -96,6 +99,9 @@ def choose_family(features):
     if "shared_kv" in features:  # with per-layer embeddings
         experts = GEMMA4_EXPERTS | {"top_k_experts": 6 if HAS_GPU else 2} if "experts" in features else {}
         return ("gemma4-e", {}) if "pictures" in features else ("gemma4_text", experts | GEMMA4_E)
+    if "qwen4" in features:
+        shape = RECURRENT | EXPERTS | QWEN4 | NGRAMS | {"ple_layer_ids": [3]}
+        return ("qwen4_exp", seeing.HYBRID | shape) if "pictures" in features else ("qwen4_exp_text", shape)
     if "chunks" in features:
         return "llama4_text", LLAMA4 | {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
     if "pictures" in features:

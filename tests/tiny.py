@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SPECIALS = ["<|im_start|>", "<|im_end|>"]
 CHATML = (
@@ -55,6 +56,10 @@ YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 32.0, "original_max_
 MINISTRAL3 = {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}}
 LLAMA4 = {"num_hidden_layers": 4, "no_rope_layer_interval": 2, "attention_chunk_size": 14, "floor_scale": 9}
 LLAMA4 |= {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48, "intermediate_size_mlp": 96}
+# A token attends to 2 blocks of 4 positions, and to the rest of its own.
+QWEN4 = {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 24, "indexer_budget": 8}
+QWEN4 |= {"indexer_compress_ratio": 4, "hc_lowrank": 32, "output_gate_type": "sigmoid"}
+NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 3}
 # The learned tensors that transformers holds as buffers, and a range for each.
 BUFFERS = {"layer_scalar": (0.5, 1.2), "std_scale": (0.5, 1.5), "std_bias": (-1, 1)}
 BUFFERS |= {"input_min": (-3, -2), "output_max": (1, 2), "e_score_correction_bias": (-0.2, 0.2)}
@@ -66,13 +71,19 @@ def randomize_buffers(model, ranges=BUFFERS):
             buffer.uniform_(*bounds)
 
 
+def skip_if_unknown(family):
+    if family not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+
+
 def make_checkpoint(folder, family="llama", *, dtype=torch.float32, max_shard_size="1GB", **overrides):
     """One token per byte, then the two specials. Norms and biases are random too, so that losing one shows."""
+    skip_if_unknown(family)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(SHAPE | overrides)))
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or "ple.conv1d" in name:  # which begins as zeros
                 parameter.add_(0.2 * torch.randn_like(parameter))
     randomize_buffers(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)

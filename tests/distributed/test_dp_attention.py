@@ -75,6 +75,7 @@ def compare(folder, ranks, **options):
         pytest.param("deepseek-v2-lite", {"tp_size": 4, "ep_size": 2, "attention_backend": "torch_native"}, marks=slow),
         pytest.param("deepseek-v3", {"pp_size": 2}, marks=slow),
         pytest.param("qwen3.5-text", {}, marks=slow),  # recurrent layers
+        pytest.param("qwen4-exp", {"tp_size": 4}, marks=slow),  # a recurrent state outside the mixer
         pytest.param("gemma2", {}, marks=slow),  # windows, and norms after the branches
         pytest.param("olmo2", {"tp_size": 4}, marks=slow),  # norms that span a group's heads
     ],

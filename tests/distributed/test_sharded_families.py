@@ -48,6 +48,7 @@ def test_two_ranks(case, tmp_path):
         ("llama-biased-tied", {"tp_size": 4}),  # more ranks than KV heads
         ("olmo2", {"tp_size": 3}),  # and shares that differ
         ("qwen3-next", {"tp_size": 3}),
+        pytest.param("qwen4-exp", {"tp_size": 3, "pp_size": 2}, marks=pytest.mark.slow),
         ("nemotron-3", {"tp_size": 3}),  # one group of Mamba heads on one rank, and the other on two
         ("gemma2", {"pp_size": 2}),  # each stage lacks one of the cache groups
         ("qwen3.5", {"pp_size": 3}),  # and two stages lack any

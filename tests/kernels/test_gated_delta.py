@@ -16,6 +16,7 @@ from radixlm.plan import StateMoves
 
 CPU, HAS_GPU = torch.device("cpu"), torch.cuda.is_available()
 ODD = DeltaHeads(num_keys=1, num_values=2, key_dim=48, value_dim=32, num_taps=4)
+SIGMOID = DeltaHeads(1, 3, 16, 16, 2, gate="sigmoid")
 PUBLISHED = [DeltaHeads(16, num_values, 128, 128, 4) for num_values in (16, 32, 48)]
 LONG = 300 if HAS_GPU else 6
 # Spans as (slot, start, length); restores; saves; the rows of the graph that the step runs in. States 3 to 6 are
@@ -74,7 +75,12 @@ def test_triton_matches_the_reference(make_triton, heads, dtype, tolerance):
     compare_with_reference(make_triton(dtype), heads, dtype, tolerance)
 
 
-@pytest.mark.parametrize("heads", [ODD, DeltaHeads(2, 6, 16, 48, 2), PUBLISHED[1]], ids=str)
+@pytest.mark.slow
+def test_triton_gates_with_a_sigmoid(make_triton):
+    compare_with_reference(make_triton(torch.float32), SIGMOID, torch.float32, 2e-4)
+
+
+@pytest.mark.parametrize("heads", [ODD, SIGMOID, DeltaHeads(2, 6, 16, 48, 2), PUBLISHED[1]], ids=str)
 def test_the_cpu_matches_the_reference(heads):
     from radixlm.kernels.cpu import CpuKernels
 
@@ -102,7 +108,8 @@ def compile_for(capability, dtype):
     work = dict.fromkeys(("spans", "stops", "owners"), x.int())
     states, weights = KVView(x.float(), None, work), make_weights(heads, device)
     wanted = launcher.collect(lambda: delta.gate(delta.mix(x, heads, weights, states), x))
-    assert len(wanted) == 4
+    wanted |= launcher.collect(lambda: delta.mix(x, replace(heads, gate="sigmoid"), weights, states))
+    assert len(wanted) == 5
     for key, kernel in wanted.items():
         compile_safely(launcher, key, kernel)
 

@@ -24,6 +24,8 @@ from radixlm.model_runner.slot_tables import create_tables
 from radixlm.models.registry import find_family
 from radixlm.plan import Admission, StateMoves
 
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter takes too long")
+
 
 def make_runner(folder, kernels):
     args = ServerArgs(model_path=str(folder))
@@ -112,7 +114,9 @@ def test_one_graph_serves_whichever_rows_are_its_own(case, tmp_path, make_triton
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["gemma4-e", "gemma4-experts", "llama4-scout"])
+@pytest.mark.parametrize(
+    "case", ["gemma4-e", "gemma4-experts", "llama4-scout", pytest.param("qwen4-exp", marks=NEEDS_GPU)]
+)
 def test_a_graph_gives_what_the_reference_kernels_do(case, tmp_path, make_triton, graphs_anywhere):
     list_cases()[case](tmp_path)
     tuned, results = make_triton(torch.float32), []

@@ -56,7 +56,7 @@ def test_pictures_match_transformers(tmp_path, family, device):
         inputs = oracle.process(opening + "why?", [wide])
         again = engine.generate(opening + "why?", GREEDY, image_data=wide, return_logprob=True)
         check(again, oracle, inputs)
-        num_recomputed = 18 + (40 if family == "qwen3_5" else 0)  # its states are kept only after the picture
+        num_recomputed = 18 + 40 * (family in ("qwen3_5", "qwen4_exp"))  # their states are kept only after the picture
         assert again["meta_info"]["cached_tokens"] >= inputs["input_ids"].shape[1] - num_recomputed > 0
         for ids in inputs["input_ids"][0].tolist(), oracle.tokenizer.encode(opening + "why?"):
             check(engine.generate(None, GREEDY, ids, image_data=wide, return_logprob=True), oracle, inputs)
@@ -109,7 +109,7 @@ def video_inputs(oracle, frames, seconds):
             pixels.reshape(steps, 2, 3, rows, 2, 4, columns, 2, 4).permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 96)
         )
         text = f"<|vision_start|>{'<|video_pad|>' * rows * columns * steps}<|vision_end|>"
-        if family.startswith("qwen3"):
+        if family.startswith(("qwen3", "qwen4")):
             step = f"<|vision_start|>{'<|video_pad|>' * rows * columns}<|vision_end|>"
             text = "".join(f"<{(2 * index + 0.5) * seconds:.1f} seconds>{step}" for index in range(steps))
         rest = {"video_grid_thw": torch.tensor([[steps, 2 * rows, 2 * columns]])}

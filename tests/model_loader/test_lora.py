@@ -191,6 +191,7 @@ FAMILIES = {
     "olmo2": "all-linear",
     "command-r-plus": "all-linear",
     "qwen3.5-text": "all-linear",
+    "qwen4-exp": r".*(index_qk_proj|ple\.(key|value)_proj|input_mix_weight_\w+|block_inject_weight)",
     "gemma4-experts": ["q_proj", "k_proj", "v_proj", "up_proj"],  # a global layer's values are its keys
     "gemma4-e": ["q_proj", "v_proj", "per_layer_input_gate", "per_layer_projection"],
     "qwen3-moe": ["q_proj", "o_proj"],

@@ -65,6 +65,7 @@ def run_with_gaps(engine):
         pytest.param("NEXTN", "glm-flash", {}, marks=pytest.mark.slow),
         ("NEXTN", "qwen3.5", {}),
         pytest.param("NEXTN", "qwen3-next", {}, marks=pytest.mark.slow),
+        pytest.param("NEXTN", "qwen4", {}, marks=pytest.mark.slow),
     ],
 )
 def test_a_head_drafts_what_its_plain_version_does(tmp_path, proposals, algorithm, name, options):

@@ -133,7 +133,8 @@ def _create_config(
     if not (custom or is_known or code):
         raise StartupError(
             f"neither radixlm nor transformers knows the model_type {model_type!r} of the architecture "
-            f"{architectures[0]!r}; docs/models.md lists those that are supported"
+            f"{architectures[0]!r}; docs/models.md lists those that are supported, of which some need a "
+            "newer transformers"
         )
     try:
         fields = custom.translate(fields) if custom else fields

@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 
 from radixlm.distributed import collectives
+from radixlm.distributed.dp_attention import DataParallelMixer
 from radixlm.distributed.partition import Partition
 from radixlm.distributed.pipeline_stage import BoundaryBlock, PipelineStage, StageBuffer
 from radixlm.distributed.process_group import Communicator, ProcessGroup
@@ -42,15 +43,16 @@ class ModelSharding:
         self.dp_rank = place // attention_tp_size if self._args.attention_dp_size > 1 else None
         # By the name of a block's field.
         self._partitions = {"mixer": Partition(place % attention_tp_size, attention_tp_size)}
-        self._partitions |= {"ffn": self._partition, "moe": self._partition}
+        self._partitions |= dict.fromkeys(("ffn", "moe", "ngram_embedding"), self._partition)
         self._branches: list[tuple[Any, str]] = []  # that are sharded: the block, and its field
         self._stages: list[range] = []  # their blocks
         self._vocabularies: list[ShardedVocabulary] = []
-        self._has_wide_norms = False
+        self._has_wide_norms = self._has_ngrams = False
         self._everyone: Communicator
         self._within: Communicator  # the stage
         self._across: Communicator  # the stages
         self._heads: Communicator  # the ranks that divide attention's heads, if its norms span them
+        self._replicas: Communicator  # a rank of each data-parallel attention group, if the model has n-grams
 
     def shard(self, model: Decoder, names: Names) -> Names:
         """Leave the model only this rank's shard. Returns the names to load it by."""
@@ -61,7 +63,7 @@ class ModelSharding:
         for layer, block in enumerate(blocks):
             divided = [name for name in self._partitions if args.tp_size > 1 and getattr(block, name, None)]
             if args.moe_dense_tp_size:
-                divided = [name for name in divided if name == "mixer" or isinstance(getattr(block, name), MoE)]
+                divided = [name for name in divided if name != "ffn" or isinstance(getattr(block, name), MoE)]
             for name in divided:
                 if self._partitions[name].count > 1:
                     setattr(block, name, shard_branch(getattr(block, name), self._partitions[name], args.ep_size))
@@ -70,7 +72,7 @@ class ModelSharding:
             else:
                 blocks[layer] = collectives.MissingBlock(Elsewhere(block.mixer.cache))
         self._has_wide_norms = any(isinstance(block.mixer, collectives.WideNorm) for block in model.blocks)
-        model.blocks = blocks
+        model.blocks, self._has_ngrams = blocks, model.has_ngrams
 
         everyone = Partition(self._group.rank, self._group.size)
         self._vocabularies = [ShardedVocabulary.of(table, everyone) for table in (model.embedding, model.head) if table]
@@ -107,6 +109,9 @@ class ModelSharding:
         if self.dp_rank is not None and self._has_wide_norms:
             place, count = self._partitions["mixer"]
             self._heads = form(range(group.rank - place, group.rank - place + count))
+        if self.dp_rank is not None and self._has_ngrams:
+            (place, count), first = self._partitions["mixer"], self._stage * tp_size
+            self._replicas = form(range(first + place, first + tp_size, count))
         return cast(Kernels, collectives.VocabParallelKernels(kernels, self._vocabularies, self._everyone))
 
     def add_collectives(self) -> None:
@@ -115,6 +120,8 @@ class ModelSharding:
         for block, name in self._branches:
             is_data_parallel = self.dp_rank is not None and name == "mixer"
             setattr(block, name, add_all_reduce(getattr(block, name), self._within, self._heads, is_data_parallel))
+            if name == "ngram_embedding" and self.dp_rank is not None:  # only a request's own group has its state
+                block.ngram_gate.conv = DataParallelMixer(block.ngram_gate.conv, self._replicas)
 
     def connect_stages(
         self, model: Decoder, kernels: Kernels, tapped_layers: Collection[int], max_graph_rows: int
@@ -125,7 +132,7 @@ class ModelSharding:
         blocks, outputs = list(model.blocks), []
         for stage, layers in enumerate(self._stages[:-1]):
             sent = [layer for layer in layers if layer == layers[-1] or layer + 1 in tapped_layers]
-            outputs.append([StageBuffer(kernels, model.embedding.num_inputs, max_graph_rows) for _ in sent])
+            outputs.append([StageBuffer(kernels, model.residual_width, max_graph_rows) for _ in sent])
             for layer, buffer in zip(sent, outputs[-1], strict=True) if stage <= self._stage else ():
                 blocks[layer] = BoundaryBlock(blocks[layer], buffer, is_own=stage == self._stage)
         model.blocks = blocks

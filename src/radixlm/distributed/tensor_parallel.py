@@ -27,6 +27,7 @@ from radixlm.layers.gated_delta_net import GatedAttention, GatedDeltaNet
 from radixlm.layers.mamba import Convolution, Mamba2, ShortConv
 from radixlm.layers.mla import LatentAttention
 from radixlm.layers.moe import MoE
+from radixlm.layers.ngram_embedding import NGramEmbedding
 
 
 def shard_branch(branch: object, partition: Partition, ep_size: int = 1) -> Any:
@@ -51,6 +52,9 @@ def shard_branch(branch: object, partition: Partition, ep_size: int = 1) -> Any:
             inner = partition.take_features(down.num_inputs)
             halves = [inner] * len(up.num_outputs)
             return type(branch)(ShardedLinear.of_outputs(up, *halves), ShardedLinear.of_inputs(down, inner))
+        case NGramEmbedding(table, projection):
+            own = partition.take(len(table.hashes.sizes), "n-gram heads")
+            return NGramEmbedding(table.take_heads(own), ShardedLinear.of_inputs(projection, spread(own, table.dim)))
         case MoE(router, experts):
             return MoE(router, ShardedExperts.of(experts, partition, ep_size))
     raise StartupError(f"this model's {type(branch).__name__} cannot be divided among ranks; remove --tp-size")

@@ -5,6 +5,7 @@ convolution, oldest first. Each backend chooses its own layout for a head's matr
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class DeltaHeads:
     key_dim: int
     value_dim: int
     num_taps: int  # the kernel size of the causal, depthwise convolution
+    gate: Literal["silu", "sigmoid"] = "silu"  # of the outputs
 
     @property
     def num_channels(self) -> int:
@@ -78,7 +80,8 @@ class GatedDeltaOps(Ops):
                     channels = functional.silu((window.view_as(weights.taps) * weights.taps).sum(dim=0))
                     out[row] = _advance(matrices, channels, decays[row], strengths[row].sigmoid(), heads)
                 states.pool[target], first = state, end
-        return (rms_normalize(out, weights.norm).flatten(1) * functional.silu(gates)).to(x.dtype)
+        gates = functional.silu(gates) if heads.gate == "silu" else gates.sigmoid()
+        return (rms_normalize(out, weights.norm).flatten(1) * gates).to(x.dtype)
 
     def gate(self, x: Tensor, gates: Tensor) -> None:
         """x *= sigmoid(gates)"""

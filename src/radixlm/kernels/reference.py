@@ -228,7 +228,7 @@ class Kernels:
             if heads.clip:
                 y = y.clamp(-heads.clip, heads.clip)
             if rotations is not None:
-                _rotate(y, rotations, heads.interleaved)
+                rotate_in_place(y, rotations, heads.interleaved)
             if x is q and (t := heads.temperature):
                 y *= 1 + t.gain * ((rows.positions + t.offset) // t.period).log1p()[:, None, None]
             if kv.scales:
@@ -331,7 +331,7 @@ def rms_normalize(x: Tensor, norm: Norm) -> Tensor:
     return y if norm.bias is None else y + norm.bias
 
 
-def _rotate(x: Tensor, rotations: Tensor, interleaved: bool) -> None:
+def rotate_in_place(x: Tensor, rotations: Tensor, interleaved: bool) -> None:
     """[row, head, dim], in place."""
     cos, sin = rotations[:, None].chunk(2, dim=2)
     turning = x[..., : rotations.shape[1]]

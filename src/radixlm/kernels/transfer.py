@@ -1,5 +1,8 @@
 """Asynchronous copies between host and device, and the events and streams that order them."""
 
+import math
+import mmap
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,6 +15,7 @@ from torch import Tensor
 from radixlm.kernels.operands import Ints
 
 MIN_PARALLEL_VALUES = 1 << 15  # from this size PyTorch wakes all its threads to copy, which is slower
+PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
 _PADDING = np.zeros(3, np.int32)
 
 
@@ -25,6 +29,17 @@ def stage(values: NDArray[Any], device: torch.device) -> Tensor:
     pinned = torch.empty(values.shape, dtype=tensor.dtype, pin_memory=True)
     pinned.numpy()[:] = values
     return pinned
+
+
+def allocate_mapped(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory that kernels on `device` can read in place. PyTorch's own would be rounded up to a power of two."""
+    memory = np.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE), np.uint8)
+    if device.type == "cuda":
+        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        with torch.cuda.device(device):
+            torch.cuda.check_error(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, PORTABLE_AND_MAPPED))
+        weakref.finalize(memory, runtime.cudaHostUnregister, memory.ctypes.data).atexit = False
+    return torch.from_numpy(memory).view(dtype).view(shape)
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.operands import CacheScales, Heads, Norm
+from radixlm.kernels.operands import CacheScales, Heads, KVView, Norm
 from radixlm.layers.batch import Batch
-from radixlm.layers.caches import KeysAndValues, Paged
+from radixlm.layers.caches import Cache, KeysAndValues
 from radixlm.layers.linear import Linear
 from radixlm.layers.norms import Normalization, RMSNorm
 from radixlm.layers.weights import Part, Weighted, WeightSource
@@ -55,7 +55,7 @@ class Attention:
         return replace(self, qkv=queries, key_norm=None, source=source)
 
     @property
-    def cache(self) -> Paged | None:
+    def cache(self) -> Cache | None:
         return KeysAndValues(self.heads) if self.source is None else None
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
@@ -63,12 +63,17 @@ class Attention:
 
     def attend(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None) -> Tensor:
         """Attention without the output projection."""
+        qkv, kv = self.store(x, batch, layer, norm)
+        return batch.kernels.attend(qkv, self.heads, batch.rows, kv, self.sinks.scores if self.sinks else None)
+
+    def store(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None) -> tuple[Tensor, KVView]:
+        """Cache the rows' keys and values. Returns their QKV, with the queries rotated, and the cache."""
         kernels, kv = batch.kernels, batch.caches[layer if self.source is None else self.source]
         kv = replace(kv, scales=self.cache_scales) if self.cache_scales else kv
         qkv, norms = self._project(x, kernels, norm)
         rotations = batch.rotations if self.rope == "main" else batch.local_rotations if self.rope else None
         kernels.rotate_and_store(qkv, self.heads, norms, rotations, batch.rows, kv)
-        return kernels.attend(qkv, self.heads, batch.rows, kv, self.sinks.scores if self.sinks else None)
+        return qkv, kv
 
     def _project(self, x: Tensor, kernels: Kernels, norm: Norm | None) -> tuple[Tensor, tuple[Norm, Norm] | None]:
         """The fused QKV projection, and the QK norms that `rotate_and_store` is to apply."""

@@ -32,4 +32,5 @@ class Batch:
     local_rotations: Tensor | None = None  # see `Decoder.local_rope`
     taps: tuple[Callable[[int, Tensor], None], ...] = ()  # each is called with every block's index and input
     layer_inputs: Tensor | None = None  # [row, block * width], from `Decoder.layer_inputs`
+    tokens: Tensor | None = None  # `Tables.tokens`, for layers that read the tokens before a row's own
     selections: list[Selection] = field(default_factory=list)  # the latest sparse layer's, for layers that reuse it

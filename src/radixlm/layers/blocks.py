@@ -16,6 +16,7 @@ from radixlm.kernels.operands import Activation, Norm
 from radixlm.layers.attention import Attention
 from radixlm.layers.batch import Batch
 from radixlm.layers.caches import Cache
+from radixlm.layers.hyper_connections import HyperConnection
 from radixlm.layers.layer_inputs import LayerInputs
 from radixlm.layers.linear import Linear
 from radixlm.layers.norms import Normalization
@@ -35,7 +36,7 @@ class Mixer(Protocol):
 class FeedForward(Protocol):
     """The sublayer that treats each token alone: an MLP, or a mixture of experts."""
 
-    def __call__(self, x: Tensor, batch: Batch, norm: Norm, add_to: Tensor | None) -> Tensor: ...
+    def __call__(self, x: Tensor, batch: Batch, norm: Norm | None, add_to: Tensor | None) -> Tensor: ...
 
 
 class Layer(Protocol):
@@ -158,10 +159,29 @@ class Decoder:
     positions: Linear | None = None  # learned, and added to the embeddings
     local_rope: Rope | None = None  # a second RoPE with fixed frequencies, for Gemma 3's windowed layers
     layer_inputs: LayerInputs | None = None
+    streams: HyperConnection | None = None  # if there are several residual streams: it merges them after the last block
+    has_ngrams: bool = False  # whether a block, on any rank, has n-gram embeddings
 
     def __call__(self, batch: Batch) -> Tensor:
         """The hidden states of the batch's output rows, before the final norm."""
+        x = self.run_blocks(batch)
+        return self.streams.read(x, batch.kernels)[0] if self.streams else x
+
+    @property
+    def residual_width(self) -> int:
+        """Of what one block passes to the next."""
+        return self.embedding.num_inputs * (self.streams.norm.num_streams if self.streams else 1)
+
+    @property
+    def needs_token_ids(self) -> bool:
+        """Whether anything but the embedding reads the tokens."""
+        return bool(self.layer_inputs) or self.has_ngrams
+
+    def run_blocks(self, batch: Batch) -> Tensor:
+        """The last block's output for the batch's output rows."""
         x, between = self.embed(batch), batch.embeddings.between if batch.embeddings else None
+        if self.streams:
+            x = self.streams.expand(x, batch.kernels)
         if self.layer_inputs:
             batch = replace(batch, layer_inputs=self.layer_inputs(x, batch))
         for layer, block in enumerate(self.blocks):
@@ -184,6 +204,10 @@ class Decoder:
         if self.positions:
             batch.kernels.embed(batch.rows.positions, self.positions.matrix, 1.0, add_to=x)
         return x
+
+    def normalize(self, kernels: Kernels, hidden: Tensor) -> Tensor:
+        """The final norm, if the model has one."""
+        return kernels.normalize(hidden, self.norm.norm) if self.norm.norm else hidden
 
     def logits(self, kernels: Kernels, hidden: Tensor) -> Tensor:
         norm = self.norm.norm if self.logit_scale == 1 else self._scaled_norm

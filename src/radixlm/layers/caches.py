@@ -1,5 +1,6 @@
 """What a mixer remembers of earlier positions. Layers that are `Paged` alike share a pool and a page table."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Heads, Ints, Layout
+from radixlm.layers.weights import Weighted
 
 
 class Paged(Protocol):
@@ -65,6 +67,19 @@ class Recurrent:
     """One state that sums up all positions. The layer's `KVView.pool` is float32 [state, `num_floats`]."""
 
     num_floats: int
+
+
+class ExtraState(Weighted):
+    """A recurrent layer in a block whose mixer is recurrent too. Its `KVView` is `Batch.caches[layer, INDEX]`.
+
+    It takes as many rows of the state pool as it needs, so its `KVView.pool` is float32 [part, state, float].
+    """
+
+    INDEX: ClassVar[int] = 1
+
+    @property
+    @abstractmethod
+    def num_state_floats(self) -> int: ...
 
 
 Cache = Paged | CacheSet | Recurrent

@@ -12,7 +12,7 @@ from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights, GatedDeltaOps
 from radixlm.kernels.operands import Norm
 from radixlm.layers.attention import Attention
 from radixlm.layers.batch import Batch
-from radixlm.layers.caches import Paged, Recurrent
+from radixlm.layers.caches import Cache, Recurrent
 from radixlm.layers.linear import Linear
 from radixlm.layers.weights import Part, Weighted, WeightSource
 
@@ -66,7 +66,7 @@ class GatedAttention:
     gate: Linear
 
     @property
-    def cache(self) -> Paged | None:
+    def cache(self) -> Cache | None:
         return self.attention.cache
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:

@@ -259,12 +259,13 @@ class MoE:
         """The router of `experts.bank`."""
         return self.router.scorer if self.experts.apart is None else self.router.halves[0]
 
-    def __call__(self, x: Tensor, batch: Batch, norm: Norm, add_to: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         slots = batch.rows.slots if batch.output_rows is None else None  # else `x` may hold only some of the rows
         apply, bank, apart = batch.kernels.ops(MoeOps).apply, self.experts.bank, self.experts.apart
         if apart is None:
             return apply(x, norm, self.scorer, bank, slots, add_to, self.picks)
-        x, shared = batch.kernels.normalize(x, norm), self.router.halves[1]  # once, as `add_to` may be `x`
+        x = batch.kernels.normalize(x, norm) if norm else x  # once, as `add_to` may be `x`
+        shared = self.router.halves[1]
         return apply(x, None, shared, apart, slots, apply(x, None, self.scorer, bank, slots, add_to, self.picks))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 
@@ -15,6 +16,17 @@ class Normalization(Weighted):
     size: int
     eps: float
     norm: Norm = field(init=False, repr=False)
+
+
+class IdentityNorm(Normalization):
+    """The final norm of a model that has none, or applies its own. Its `norm` is None."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size, 0.0)
+        self.norm = cast(Norm, None)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        pass
 
 
 @dataclass(eq=False)

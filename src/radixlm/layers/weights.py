@@ -119,6 +119,10 @@ class Weighted(ABC):
         """The number of values in its matrices, for estimating memory before loading."""
         return 0
 
+    def count_host_weights(self) -> int:
+        """The number of further values, which stay in host memory on any device."""
+        return 0
+
     def count_bytes(self) -> int:
         """The bytes that its matrices take once they are loaded."""
         return 0

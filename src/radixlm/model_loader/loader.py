@@ -76,7 +76,7 @@ def open_source(files: WeightFiles, naming: WeightNames, scheme: Scheme | None, 
     return QuantizedWeights(files, prefixes, scheme, device) if scheme else PrefixedSource(files, prefixes)
 
 
-def list_layers(model: object, names: Names) -> Iterator[tuple[Path, QuantizedSource, Weighted, list[Part]]]:
+def list_layers(model: object, names: Names) -> Iterator[tuple[Path, Weighted, list[Part]]]:
     """Each layer that owns weights, with its path in the model and its module names in the checkpoint."""
     for path, layer in find_weighted(model):
         indices = [part for part in path if isinstance(part, int)]

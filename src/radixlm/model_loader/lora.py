@@ -52,7 +52,7 @@ class LoraTargets:
         self.layers = {
             layer: [_as_view(part) for part in parts]
             for path, layer, parts in list_layers(model, names)
-            if path[0] == "blocks" and isinstance(layer, Linear)
+            if path[0] in ("blocks", "streams") and isinstance(layer, Linear)
         }
 
     def select(self, wanted: Collection[str]) -> set[Linear]:

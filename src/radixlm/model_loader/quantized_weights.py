@@ -11,6 +11,7 @@ FP4 of others        weight (ModelOpt) or weight_packed (compressed-tensors) [N,
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -214,8 +215,9 @@ class QuantizedWeights:
         return self.files.tensors[self._resolve(name)].dtype if self._has(name) else None
 
     def _name_scale(self, name: str) -> str:
-        """ModelOpt names the scale of stacked experts as if they were a module."""
-        return f"{name}_weight_scale" if self._has(f"{name}_weight_scale") else f"{name}_scale"
+        """ModelOpt names the scale of stacked experts as if they were a module. A table's shards may share one."""
+        spellings = f"{name}_weight_scale", f"{name}_scale", re.sub(r"\.shard_\d+\.", ".", name) + "_scale"
+        return next(filter(self._has, spellings), f"{name}_scale")
 
     def _peek(self, name: str) -> tuple[int, ...]:
         if not self._has(name):

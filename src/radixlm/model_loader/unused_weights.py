@@ -5,6 +5,7 @@ refused unless the tensor is known to be harmless. Other modules, such as blocks
 warning; transformers ignores them too.
 """
 
+import fnmatch
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -32,6 +33,13 @@ CACHE_OFFSETS = ("*.k_proj.k_bias", "*.v_proj.v_bias")  # ModelOpt subtracts the
 
 def check_unread(files: WeightFiles, naming: WeightNames) -> None:
     """Check the tensors of `files` that no layer has read. Call it after loading."""
+    for pattern, expected in naming.derived.items():
+        for name in fnmatch.filter(files.unread, pattern):
+            if isinstance((stored := files.tensors[name]).dtype, str) or stored.read().tolist() != list(expected):
+                raise StartupError(
+                    f"{name} differs from what the config gives, {list(expected)}; check that config.json belongs to "
+                    "this checkpoint, or correct it with --json-model-override-args"
+                )
     check_unused(naming.find_unexpected(files.unread), files.tensors.keys() - files.unread, files.tensors)
 
 

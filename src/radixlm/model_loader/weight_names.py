@@ -24,17 +24,19 @@ class WeightNames(dict[str, tuple[Part, ...]]):
         prefixes: Mapping[str, Sequence[str]] | None = None,  # from a prefix in `names` to others that it may have
         unread: Sequence[str] = (),  # shell patterns for the tensors that are left out on purpose
         elsewhere: Sequence[str] = (),  # shell patterns for the tensors that other ranks load
+        derived: Mapping[str, Sequence[int]] | None = None,  # by shell pattern: integer tensors that the config gives
     ) -> None:
         """If `names` is itself a `WeightNames`, the keyword arguments extend its settings."""
         super().__init__(names)
         self.prefixes: dict[str, Sequence[str]] = dict(getattr(names, "prefixes", {}))
         for prefix, others in (prefixes or {}).items():
             self.prefixes[prefix] = (*self.prefixes.get(prefix, ()), *others)
+        self.derived: dict[str, Sequence[int]] = {**getattr(names, "derived", {}), **(derived or {})}
         self.unread: Sequence[str] = (*getattr(names, "unread", ()), *unread)
         self.elsewhere: Sequence[str] = (*getattr(names, "elsewhere", ()), *elsewhere)
 
     def find_unexpected(self, tensors: Iterable[str]) -> list[str]:
-        return sorted(leave_out(tensors, (*ALWAYS_UNREAD, *self.unread, *self.elsewhere)))
+        return sorted(leave_out(tensors, (*ALWAYS_UNREAD, *self.unread, *self.elsewhere, *self.derived)))
 
 
 def leave_out(names: Iterable[str], patterns: Sequence[str]) -> list[str]:

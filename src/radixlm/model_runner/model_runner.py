@@ -20,7 +20,7 @@ from radixlm.layers.caches import CacheKey
 from radixlm.model_runner.kv_pools import group_layers
 from radixlm.model_runner.lora_slots import LoraSlots
 from radixlm.model_runner.mrope import GivenRotations, MultimodalRope
-from radixlm.model_runner.recurrent_states import find_recurrent, schedule_states
+from radixlm.model_runner.recurrent_states import find_recurrent, place_states, schedule_states
 from radixlm.plan import Admission
 
 Inputs = dict[tuple[int, str], Ints]  # by (layer group, name)
@@ -73,8 +73,9 @@ class ModelRunner:
         for index, (group, pool) in enumerate(zip(self.groups, pools, strict=True)):
             pages = self.tables.pages[index]
             self._layer_pools += [(layer, index, own, pages) for layer, own in zip(group.layers, pool, strict=True)]
-        for layer, own in zip(find_recurrent(self.model), () if self.states is None else self.states, strict=True):
-            self._layer_pools.append((layer, STATES, own, self.tables.pages[0]))
+        for layer, rows in place_states(self.model)[0].items():
+            assert self.states is not None
+            self._layer_pools.append((layer, STATES, self.states[rows], self.tables.pages[0]))
 
     def borrow_pools(self, owner: Self, sources: Sequence[int]) -> None:
         """Let each layer read the cache of `owner`'s layer in `sources`, for the same requests as `owner` does."""
@@ -160,6 +161,7 @@ class ModelRunner:
             embeddings,
             kernels.rotations(rotated, self._local_rope) if self._local_rope else None,
             self._taps,
+            tokens=self.tables.tokens,
         )
         if self._dp_rows:
             located = self._locate(own, "offsets") if len((own := tensors[OWN_ROWS])["rows"]) else None

@@ -7,13 +7,16 @@
 Padding spans have no stops, and padding rows have the owner -1. The lists take the host's positions to be exact.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from radixlm.kernels.operands import Ints, Layout
 from radixlm.layers import Decoder
-from radixlm.layers.caches import Recurrent
+from radixlm.layers.caches import CacheKey, ExtraState, Recurrent
+from radixlm.layers.weights import find_weighted
 from radixlm.plan import StateMoves
 
 
@@ -22,17 +25,31 @@ def find_recurrent(model: Decoder) -> dict[int, Recurrent]:
     return {layer: cache for layer, cache in enumerate(caches) if isinstance(cache, Recurrent)}
 
 
+def place_states(model: Decoder) -> tuple[dict[CacheKey, int | slice], int, int]:
+    """The rows of the pool that each recurrent layer takes, their number, and their floats. The mixers are alike."""
+    mixers = find_recurrent(model)
+    (num_floats,) = {cache.num_floats for cache in mixers.values()} or {0}
+    rows: dict[CacheKey, int | slice] = {layer: row for row, layer in enumerate(mixers)}
+    count = len(rows)
+    for layer in mixers:
+        for _, part in find_weighted(model.blocks[layer]):
+            if isinstance(part, ExtraState):
+                first, count = count, count + math.ceil(part.num_state_floats / num_floats)
+                rows[layer, part.INDEX] = slice(first, count)
+    return rows, count, num_floats
+
+
 def count_state_bytes(model: Decoder) -> int:
     """Of one sequence, over all layers."""
-    return torch.float32.itemsize * sum(cache.num_floats for cache in find_recurrent(model).values())
+    _, num_rows, num_floats = place_states(model)
+    return torch.float32.itemsize * num_rows * num_floats
 
 
 def allocate_states(model: Decoder, num_states: int, device: torch.device) -> Tensor:
-    """[recurrent layer, state, float]; the layers are alike. The host's memory is left untouched until it is needed."""
-    caches = find_recurrent(model).values()
-    (num_floats,) = {cache.num_floats for cache in caches} or {0}
+    """[row, state, float]; see `place_states`. The host's memory is left untouched until it is needed."""
+    _, num_rows, num_floats = place_states(model)
     create = torch.empty if device.type == "cpu" else torch.zeros
-    return create(len(caches), num_states, num_floats, dtype=torch.float32, device=device)
+    return create(num_rows, num_states, num_floats, dtype=torch.float32, device=device)
 
 
 def schedule_states(layout: Layout) -> dict[str, Ints]:

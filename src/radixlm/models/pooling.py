@@ -144,4 +144,5 @@ def _rename(names: Names) -> WeightNames:
         {f"body.{path}": parts for path, parts in own.items()} | {"head.{}": ()},
         prefixes={**own.prefixes, **{prefix: (*own.prefixes.get(prefix, ()), "") for prefix in BARE_PREFIXES}},
         unread=(*own.unread, *output_head),
+        derived=own.derived,
     )

@@ -18,7 +18,7 @@ from radixlm.models.moe_blocks import QWEN_NAMES, qwen_ffn
 ATTENTION, DELTA = "model.layers.{}.self_attn", "model.layers.{}.linear_attn"
 
 
-def _delta_heads(c: Any) -> DeltaHeads:
+def delta_heads(c: Any) -> DeltaHeads:
     counts = c.linear_num_key_heads, c.linear_num_value_heads
     dims = c.linear_key_head_dim, c.linear_value_head_dim
     if counts[1] % counts[0]:
@@ -30,7 +30,11 @@ def _delta_heads(c: Any) -> DeltaHeads:
 
 def _mixer(c: Any, layer: int) -> Mixer:
     if c.layer_types[layer] == "linear_attention":
-        return GatedDeltaNet.of(c.hidden_size, _delta_heads(c), c.rms_norm_eps)
+        return GatedDeltaNet.of(c.hidden_size, delta_heads(c), c.rms_norm_eps)
+    return gated_attention(c)
+
+
+def gated_attention(c: Any) -> GatedAttention:
     full = attention(c, heads(c))
     full.query_norm, full.key_norm = (RMSNorm(head_dim(c), c.rms_norm_eps, 1.0) for _ in "qk")
     return GatedAttention(full, Linear(c.hidden_size, (full.out.num_inputs,), c.attention_bias))
@@ -69,13 +73,13 @@ def _names(c: Any, delta_inputs: Sequence[Part]) -> WeightNames:
 
 def qwen3_5_names(c: Any) -> Names:
     text = c.get_text_config()
-    qkv = unfuse(f"{DELTA}.in_proj_qkv", *_delta_heads(text).input_sizes[:3])
+    qkv = unfuse(f"{DELTA}.in_proj_qkv", *delta_heads(text).input_sizes[:3])
     return _names(text, [*qkv, *(f"{DELTA}.in_proj_{part}" for part in "zba")])
 
 
 def qwen3_next_names(c: Any) -> Names:
     """Its inputs are fused by key head."""
-    sizes, count = _delta_heads(c).input_sizes, c.linear_num_key_heads
+    sizes, count = delta_heads(c).input_sizes, c.linear_num_key_heads
     qkvz = unfuse(f"{DELTA}.in_proj_qkvz", *sizes[:4], num_groups=count)
     return _names(c, [*qkvz, *unfuse(f"{DELTA}.in_proj_ba", *sizes[4:], num_groups=count)])
 

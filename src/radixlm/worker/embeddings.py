@@ -38,5 +38,5 @@ class InputEmbeddings:
 
 def download_hidden_states(hidden: Tensor, model: Decoder) -> Tensor:
     """The states after the final norm, on their way to the host."""
-    norm = model.norm.norm  # None if the model applies it itself
+    norm = model.norm.norm  # None for an `IdentityNorm`
     return download(rms_normalize(hidden.float(), norm) if norm else hidden.float())

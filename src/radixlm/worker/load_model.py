@@ -13,7 +13,7 @@ from radixlm.distributed import ModelSharding
 from radixlm.errors import MemoryShortage
 from radixlm.hardware import GIB, choose_device, measure_memory
 from radixlm.kernels import Kernels
-from radixlm.layers.weights import find_weighted
+from radixlm.layers.weights import Weighted, find_weighted
 from radixlm.model_loader.fp8_cache import fit_fp8_cache
 from radixlm.model_loader.loader import load_weights
 from radixlm.model_loader.reload import WeightUpdater
@@ -29,10 +29,17 @@ logger = logging.getLogger(__name__)
 def check_before_download(args: ServerArgs, checkpoint: Checkpoint, sharding: ModelSharding | None) -> None:
     """Refuse what the config alone rules out. Building the real model may already download the weights."""
     spec, device = build_model(replace(args, load_format="dummy"), checkpoint, sharding), choose_device(args)
-    spec.model.rope.frequencies(spec.context_length, torch.device("cpu"))
+    spec.model.rope.frequencies(spec.context_length, host := torch.device("cpu"))
     bits = checkpoint.scheme.bits if checkpoint.scheme else 4 if args.quantization or args.torchao_config else 16
-    least = sum(part.count_weights() for _, part in find_weighted(spec.model)) * bits / 8
+    layers = [part for _, part in find_weighted(spec.model)]
+    least = _count_weights(layers, device) * bits / 8
     _check_room(least - args.cpu_offload_gb * 10**9, measure_memory(device)[0], device)
+    if on_host := sum(part.count_host_weights() for part in layers):
+        _check_room(on_host * bits / 8, measure_memory(host)[0], host)
+
+
+def _count_weights(layers: list[Weighted], device: torch.device) -> int:
+    return sum(part.count_weights() + (device.type == "cpu") * part.count_host_weights() for part in layers)
 
 
 def _check_room(num_bytes: float, free_bytes: int, device: torch.device) -> None:
@@ -56,7 +63,7 @@ class WeightLoader:
         offloaded = args.cpu_offload_gb * 10**9
         self.offloader = WeightOffloader(model, offloaded, width, kernels.device) if offloaded else None
         # On the device. An estimate until they are loaded.
-        self.num_bytes = math.ceil(sum(part.count_weights() for part in self.layers) * width)
+        self.num_bytes = math.ceil(_count_weights(self.layers, kernels.device) * width)
         self.num_bytes -= self.offloader.saved_bytes if self.offloader else 0
 
     def check_room(self, free_bytes: int) -> None:

@@ -67,7 +67,7 @@ class Pooler:
 
     def _add(self, states: Tensor, slots: Tensor, weights: Tensor) -> None:
         if not isinstance(self._model, BertEncoder):
-            states = self._kernels.normalize(states, self._model.norm.norm)
+            states = self._model.normalize(self._kernels, states)
         for mode, totals, column in zip(self._pooling.modes, self._totals, weights[:, :, None], strict=True):
             if mode == "max":
                 totals.scatter_reduce_(0, slots[:, None].expand_as(states), states.float(), "amax")

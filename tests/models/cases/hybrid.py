@@ -1,9 +1,9 @@
-"""Qwen3-Next and Qwen3.5, with the tensors that their published checkpoints have besides the text model's."""
+"""Qwen3-Next, 3.5 and 4, with the tensors that their published checkpoints have besides the text model's."""
 
 import torch
 from families import generating
 from safetensors.torch import load_file, save_file
-from tiny import SHAPE, make_checkpoint
+from tiny import NGRAMS, QWEN4, SHAPE, make_checkpoint
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 HYBRID = {
@@ -22,6 +22,8 @@ EXPERTS = {
 }
 ROPE = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
 MROPE = {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}}
+LONG_NGRAMS = {"ngram_size": 4, "ple_embed_dim": 192, "seed": 7}
+OTHER_SIZES = {"hc_count": 3, "indexer_compress_ratio": 3, "indexer_budget": 9, "output_gate_type": None}
 TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64, "patch_size": 2}
 
 
@@ -36,7 +38,7 @@ def finish(folder):
 
 
 def text_only(family, **overrides):
-    return lambda folder: finish(make_checkpoint(folder, family, **HYBRID, **overrides))
+    return lambda folder: finish(make_checkpoint(folder, family, **HYBRID | overrides))
 
 
 def with_tower(family, **overrides):
@@ -65,4 +67,9 @@ CASES = {
     "qwen3.5-moe": with_tower("qwen3_5_moe", **EXPERTS),
     "qwen3.5": with_tower("qwen3_5", tie_word_embeddings=True),
     "qwen3.5-text": text_only("qwen3_5_text", attention_bias=True, linear_conv_kernel_dim=3, **MROPE),
+    # An EOS that the prompts have, since n-grams end there.
+    "qwen4-exp": text_only("qwen4_exp_text", **QWEN4 | EXPERTS | NGRAMS | MROPE, eos_token_id=[132, 257]),
+    # Two tables, each stored whole, and convolutions whose state is larger than the delta rule's.
+    "qwen4-moe": with_tower("qwen4_moe", **QWEN4 | EXPERTS | NGRAMS | {"ple_layer_ids": [1, 3]} | LONG_NGRAMS),
+    "qwen4": with_tower("qwen4", tie_word_embeddings=True, **QWEN4 | OTHER_SIZES),
 }

@@ -141,7 +141,7 @@ def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup) -> E
         markers=setup.encoder.tower.markers if setup.encoder else {},
         num_routed_values=setup.worker.routed_experts.num_values if setup.worker.routed_experts else 0,
         speech=setup.encoder.tower.speech if setup.encoder else None,
-        needs_token_ids=setup.worker.runner.model.layer_inputs is not None,
+        needs_token_ids=setup.worker.runner.model.needs_token_ids,
         has_snapshots=setup.groups[-1].is_recurrent,
         chosen={
             "device": setup.device.type,

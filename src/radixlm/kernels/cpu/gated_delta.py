@@ -42,6 +42,7 @@ class RecurArgs(NamedTuple):
     step_biases: Floats
     norm: Floats
     eps: float
+    is_silu: int  # else the output gate is a sigmoid
 
 
 class GateOutputsArgs(NamedTuple):
@@ -62,7 +63,8 @@ class CpuGatedDeltaOps(GatedDeltaOps):
         sizes = (x.shape[1], heads.num_state_floats, heads.num_channels)
         shape = (heads.num_keys, heads.num_values, heads.key_dim, heads.value_dim, heads.num_taps)
         layer = DeltaLayer(x, mixed, states.pool, spans, *sizes, *shape)
-        recur = RecurArgs(layer, out, states.work["stops"], weights.rates, weights.step_biases, norm.weight, norm.eps)
+        output = (norm.weight, norm.eps, heads.gate == "silu")
+        recur = RecurArgs(layer, out, states.work["stops"], weights.rates, weights.step_biases, *output)
         self.kernels.launch(
             Launch(ConvolveArgs(layer, weights.taps, states.work["owners"]), len(x)),
             Launch(recur, len(spans) * heads.num_values),

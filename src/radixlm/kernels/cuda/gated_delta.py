@@ -138,6 +138,24 @@ def finish(
 
 
 @triton.jit
+def finish_with_sigmoid(
+    x, read, gain, owners, out, eps,
+    VALUES: tl.constexpr, VALUE_DIM: tl.constexpr, CHANNELS: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_HEADS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`finish` for a layer whose output gate is a sigmoid."""
+    release_next(OVERLAP)
+    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_V)[None, :]
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    at, inside = (row * VALUES + head) * VALUE_DIM + d, (head < VALUES) & (d < VALUE_DIM)
+    gates, real = x + row * (CHANNELS + 2 * VALUES) + CHANNELS + at, inside & (tl.load(owners + row) >= 0)
+    wait_for_inputs(OVERLAP)
+    y = tl.load(read + at, real, other=0.0)
+    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / VALUE_DIM + eps) * tl.load(gain + d, d < VALUE_DIM, other=0.0)
+    tl.store(out + at, y * tl.sigmoid(tl.load(gates, real, other=0.0).to(tl.float32)), inside)
+
+
+@triton.jit
 def gate_outputs(x, gates, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
     release_next(OVERLAP)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -173,7 +191,8 @@ class CudaGatedDeltaOps(GatedDeltaOps):
             SHARE=next_power_of_2(ceil_div(heads.num_channels, num_panels)), num_warps=1, carveout=carveout,
         )  # fmt: skip
         launch(
-            finish, (num_rows, ceil_div(heads.num_values, BLOCK_HEADS)),
+            finish if heads.gate == "silu" else finish_with_sigmoid,
+            (num_rows, ceil_div(heads.num_values, BLOCK_HEADS)),
             x, read, weights.norm.weight, owners, out, float(weights.norm.eps),
             VALUES=heads.num_values, VALUE_DIM=heads.value_dim, CHANNELS=heads.num_channels,
             BLOCK_V=next_power_of_2(heads.value_dim), BLOCK_HEADS=BLOCK_HEADS, carveout=carveout,

@@ -39,6 +39,7 @@ PARAMETER_TYPES: dict[object, tuple[str, str]] = {
     torch.float16: ("*fp16", "Q"),
     torch.bfloat16: ("*bf16", "Q"),
     torch.int32: ("*i32", "Q"),
+    torch.int64: ("*i64", "Q"),
     torch.uint8: ("*u8", "Q"),
     torch.float8_e4m3fn: ("*fp8e4nv", "Q"),
     torch.float8_e5m2: ("*fp8e5", "Q"),

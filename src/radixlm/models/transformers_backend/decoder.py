@@ -11,7 +11,7 @@ from radixlm.config.args import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.layers import Batch, Decoder, NoRope, VocabEmbedding
-from radixlm.layers.norms import Normalization
+from radixlm.layers.norms import IdentityNorm
 from radixlm.layers.weights import Part, Weighted, WeightSource
 from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.weight_files import WeightFiles
@@ -19,14 +19,6 @@ from radixlm.models.transformers_backend.attention import AttentionHook, PagedAt
 from radixlm.models.transformers_backend.build import build_on_meta, explain_errors, find_class, load_model
 from radixlm.models.transformers_backend.matrices import PackedLinear, StoredWeights, pack_matrices, warm_up_experts
 from radixlm.models.transformers_backend.probe import probe_and_split
-
-
-class IdentityNorm(Normalization):
-    def __init__(self) -> None:
-        self.norm = cast(Any, None)
-
-    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
-        pass
 
 
 class TransformersDecoder(Decoder, Weighted):
@@ -48,7 +40,8 @@ class TransformersDecoder(Decoder, Weighted):
             self._class = find_class(config, args)
             self._model = build_on_meta(self._class, config)
         _check_context(text, context_length)
-        super().__init__(VocabEmbedding(text.hidden_size, (text.vocab_size,)), NoRope(), [], IdentityNorm(), None)
+        norm = IdentityNorm(text.hidden_size)
+        super().__init__(VocabEmbedding(text.hidden_size, (text.vocab_size,)), NoRope(), [], norm, None)
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         """The probe runs on the CPU, where a bad index in the model's code cannot poison the CUDA context."""

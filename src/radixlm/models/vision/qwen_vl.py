@@ -1,4 +1,4 @@
-"""Qwen2-VL, 2.5-VL, 3-VL and 3.5. Pictures keep their aspect ratio, and M-RoPE encodes time, row and column."""
+"""Qwen2-VL, 2.5-VL, 3-VL, 3.5 and 4. Pictures keep their aspect ratio, and M-RoPE encodes time, row and column."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from radixlm.errors import StartupError
 from radixlm.layers import Block, Decoder
 from radixlm.media import MediaError, images, video
-from radixlm.models import qwen, qwen3_next, qwen_moe
+from radixlm.models import qwen, qwen3_next, qwen4, qwen_moe
 from radixlm.models.family import Family, attention, decoder, head_dim, heads, mlp, rms
 from radixlm.models.vision.tower import (
     EncodedMedia,
@@ -35,7 +35,7 @@ VIDEO_FEATURES = 12288  # for all its frames
 class QwenTower(VisionTower):
     def __post_init__(self) -> None:
         c, vision = self.config, self.config.vision_config
-        self._is_third = c.model_type.startswith("qwen3")
+        self._is_third = c.model_type.startswith(("qwen3", "qwen4"))
         self._merge, self._depth = vision.spatial_merge_size, vision.temporal_patch_size
         self._feature_side: int = self._merge * vision.patch_size
         self._feature_pixels = self._feature_side**2
@@ -139,7 +139,8 @@ class QwenTower(VisionTower):
 def _assign_axes(c: Any, *, interleaved: bool) -> list[int]:
     parameters = c.rope_parameters
     count = int(head_dim(c) * (parameters.get("partial_rotary_factor") or 1)) // 2
-    default = [11, 11, 10] if "qwen3_5" in c.model_type else [24, 20, 20] if interleaved else [16, 24, 24]
+    is_hybrid = c.model_type.startswith(("qwen3_5", "qwen4"))
+    default = [11, 11, 10] if is_hybrid else [24, 20, 20] if interleaved else [16, 24, 24]
     sections = parameters.get("mrope_section") or default
     if len(sections) != 3 or sum(sections) != count or parameters.get("rope_type") in ("dynamic", "longrope"):
         raise StartupError(f"multimodal RoPE needs fixed frequencies and an mrope_section that adds up to {count}")
@@ -169,4 +170,7 @@ FAMILIES = {
     "Qwen3VLMoeForConditionalGeneration": _family("qwen3_vl_moe", qwen_moe.qwen3_moe, qwen_moe.NAMES, OPTIONAL),
     "Qwen3_5ForConditionalGeneration": _family("qwen3_5", qwen3_next.dense, HYBRID_NAMES, OPTIONAL),
     "Qwen3_5MoeForConditionalGeneration": _family("qwen3_5_moe", qwen3_next.sparse, HYBRID_NAMES, OPTIONAL),
+    "Qwen4ForConditionalGeneration": _family("qwen4", qwen4.qwen4, qwen4.qwen4_names, OPTIONAL),
+    "Qwen4MoeForConditionalGeneration": _family("qwen4_moe", qwen4.qwen4, qwen4.qwen4_names, OPTIONAL),
+    "Qwen4ExpForConditionalGeneration": _family("qwen4_exp", qwen4.qwen4, qwen4.qwen4_names, OPTIONAL),
 }

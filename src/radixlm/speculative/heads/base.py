@@ -63,6 +63,8 @@ class LayerFusion:
             if layer not in self.layers:
                 return
             index = self.layers.index(layer)
+            if model.streams and layer < len(model.blocks):
+                x = model.streams.average(x, kernels)
             if joint and features is not None:
                 kernels.host_callback(partial(_copy_columns, index), features, x)
             else:
@@ -97,7 +99,7 @@ class DraftHead(ABC):
     def tap(self, model: Decoder, batch: Batch) -> tuple[Tensor, Tensor]:
         """Run the model. Returns its hidden states for the batch's output rows, and the features of all rows."""
         hidden, all_rows = run_for_all_rows(model, batch)
-        return hidden, batch.kernels.normalize(all_rows, model.norm.norm)
+        return hidden, model.normalize(batch.kernels, all_rows)
 
     def store_keys(self, batch: Batch, features: Tensor) -> None:
         """Run only as much of the head as is needed to write its KV cache, if it has one."""

@@ -12,10 +12,11 @@ from radixlm.models.registry import find_family
 from radixlm.speculative.checkpoints import DraftCheckpoint
 from radixlm.speculative.heads.base import Columns
 from radixlm.speculative.heads.eagle import FusingHead
+from radixlm.speculative.heads.qwen4 import QWEN4_TYPES, TOKEN_MATRIX, read_qwen4_head
 
 QWEN_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-TYPES_WITH_HEADS = (*V3_TYPES, *QWEN_TYPES, "nemotron_h")
-WITH_HEADS = "DeepSeek V3, GLM-4.5 to 4.7, Qwen3-Next, Qwen3.5 and Nemotron-H"
+TYPES_WITH_HEADS = (*V3_TYPES, *QWEN_TYPES, *QWEN4_TYPES, "nemotron_h")
+WITH_HEADS = "DeepSeek V3, GLM-4.5 to 4.7, Qwen3-Next, Qwen3.5, Qwen4 and Nemotron-H"
 
 
 class HeadLayout(NamedTuple):
@@ -30,9 +31,11 @@ def read_nextn(config: Any, model: Decoder, files: WeightFiles | None) -> DraftC
     """`config` is the model's, since the head's blocks are of its family. Only the first of several heads is used."""
     config = deepcopy(config)
     c, family = config.get_text_config(), find_family(config)
+    if c.model_type in QWEN4_TYPES:
+        _check_stored(TOKEN_MATRIX, files)
+        return read_qwen4_head(c, model, files)
     num_blocks, renamed, modules = _describe_head(c, files)
-    if files is not None and f"{modules[0]}.weight" not in files:
-        raise StartupError(f"it has no multi-token head ({modules[0]}.weight); give another --speculative-algorithm")
+    _check_stored(modules[0], files)
 
     built = family.build(config)
     blocks, norm = [block for block in built.blocks[-num_blocks:] if isinstance(block, Block)], built.norm
@@ -43,6 +46,11 @@ def read_nextn(config: Any, model: Decoder, files: WeightFiles | None) -> DraftC
     own = zip(("fuse.{}", "token_norm", "feature_norm", "norm"), modules, strict=True)
     names = {**family.find_names(config), **{path: (module,) for path, module in own}}
     return DraftCheckpoint(head, WeightNames(names, unread=("*",)), files, renamed)
+
+
+def _check_stored(module: str, files: WeightFiles | None) -> None:
+    if files is not None and f"{module}.weight" not in files:
+        raise StartupError(f"it has no multi-token head ({module}.weight); give another --speculative-algorithm")
 
 
 def _describe_head(c: Any, files: WeightFiles | None) -> HeadLayout:

@@ -87,8 +87,8 @@ def advance(a: RecurArgs, matrix: Pointer, row: int, head: int) -> None:
         store(out + i, recall(panel, query, dim) * float32(1 / math.sqrt(dim)), LANES)
     factor = inverse_rms(out, layer.value_dim, a.eps)
     for i in range(0, layer.value_dim, LANES):
-        gate = load(gates + (column + i), LANES)
-        store(out + i, load(out + i, LANES) * factor * load(a.norm + i, LANES) * gate * sigmoid(gate), LANES)
+        gate, y = load(gates + (column + i), LANES), load(out + i, LANES) * factor * load(a.norm + i, LANES)
+        store(out + i, (y * gate if a.is_silu else y) * sigmoid(gate), LANES)
 
 
 @jit

@@ -94,7 +94,7 @@ def rotate(a: RotateArgs, row: int, scratch: Pointer) -> None:
     for i in range(0, width if a.clip else 0, LANES):
         store(qkv + i, 0 - maximum(0 - maximum(load(qkv + i, width - i), -a.clip), -a.clip), width - i)
     for head in range(a.num_query + a.num_kv):
-        _turn(qkv + head * a.dim, angles, a.num_pairs, a.interleaved)
+        turn(qkv + head * a.dim, angles, a.num_pairs, a.interleaved)
     if a.gain:
         _scale(qkv, a.num_query * a.dim, 1 + a.gain * math.log(1 + (position + a.offset) // a.period))
     if a.key_scale != 1:
@@ -117,7 +117,7 @@ def _scale(x: Pointer, count: int, factor: float) -> None:
 
 
 @jit
-def _turn(x: Pointer, angles: Pointer, num_pairs: int, interleaved: int) -> None:
+def turn(x: Pointer, angles: Pointer, num_pairs: int, interleaved: int) -> None:
     if interleaved:
         for i in range(num_pairs):
             even, odd = x[2 * i], x[2 * i + 1]
