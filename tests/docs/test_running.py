@@ -25,7 +25,7 @@ import pytest
 import torch
 import trustme
 from adapting import make_adapter
-from drafting import make_pair
+from drafting import make_pair, make_random_head
 from hearing import SENTENCE
 from manual import PAGES, ROOT
 from safetensors.torch import load_file, save_file
@@ -113,6 +113,7 @@ def files(tmp_path_factory):
     target, head = make_pair(folder / "pair", "EAGLE3", "deep")
     shutil.copytree(target, folder / "MODEL")
     shutil.copytree(head["speculative_draft_model_path"], folder / "HEAD")
+    make_random_head("DFLASH", target).save(folder / "DFLASH_HEAD", target)
     shutil.copy(target / "model.safetensors", folder / "update.safetensors")
     make_adapter(target, folder / "sql-adapter")
     make_adapter(target, folder / "org/poem-adapter", seed=1)
