@@ -54,9 +54,17 @@ def test_one_shard_of_the_table_can_be_updated(folder):
         assert_scores_match(engine, oracle)
 
 
-def test_hashes_that_differ_from_the_stored_ones_stop_the_start(folder):
-    with pytest.raises(StartupError, match="layer_multipliers differs from what the config gives"):
-        Engine(model_path=folder, json_model_override_args={"seed": 5}, **SETTINGS)
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ({"seed": 5}, "layer_multipliers differs from what the config gives"),
+        ({"eos_token_id": -1}, "an eos_token_id in the vocabulary"),
+        ({"split_ngram_parts": 0}, "split_ngram_parts must be positive"),
+    ],
+)
+def test_a_config_that_does_not_fit_the_table_stops_the_start(folder, override, cause):
+    with pytest.raises(StartupError, match=cause):
+        Engine(model_path=folder, json_model_override_args=override, **SETTINGS)
 
 
 def test_a_table_that_the_host_has_no_room_for_stops_the_start(folder, monkeypatch):

@@ -80,6 +80,8 @@ def _choose_hashes(c: Any) -> dict[int, NGramHashes]:
     primes = (n for n in candidates if all(n % divisor for divisor in range(2, math.isqrt(n) + 1)))
     lengths = tuple(length for length in range(2, c.ngram_size + 1) for _ in range(c.heads_per_ngram))
     separator = c.eos_token_id[0] if isinstance(c.eos_token_id, list) else c.eos_token_id
+    if not 0 <= separator < c.vocab_size:
+        raise StartupError("n-gram embeddings need an eos_token_id in the vocabulary; fix config.json or its overrides")
     bound = (2**63 - 1) // c.vocab_size // 2  # so that a multiplier times a token fits in 63 bits
     hashes = {}
     for index, number in enumerate(numbers):
