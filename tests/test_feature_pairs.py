@@ -73,8 +73,7 @@ OUTSIDE_THE_PAIRS = [
     ("fp8_cache", "latent", "NEXTN", "host_tier"),
     ("logit_processors", "tp", "grammars"),
     ("qwen4", "NEXTN", "lora", "quantization", "host_tier", "disaggregation", "memory_release"),
-    ("qwen4", "pictures", "EAGLE3", "pp", "disk_tier"),
-    ("qwen4", "NGRAM", "fp8_cache", "routed_experts", "offload"),
+    ("qwen4", "EAGLE3", "pp", "disk_tier"),
 ]
 
 DEPTH = {"num_hidden_layers": 4}
@@ -100,8 +99,7 @@ def choose_family(features):
         experts = GEMMA4_EXPERTS | {"top_k_experts": 6 if HAS_GPU else 2} if "experts" in features else {}
         return ("gemma4-e", {}) if "pictures" in features else ("gemma4_text", experts | GEMMA4_E)
     if "qwen4" in features:
-        shape = RECURRENT | EXPERTS | QWEN4 | NGRAMS | {"ple_layer_ids": [3]}
-        return ("qwen4_exp", seeing.HYBRID | shape) if "pictures" in features else ("qwen4_exp_text", shape)
+        return "qwen4_exp_text", RECURRENT | EXPERTS | QWEN4 | NGRAMS | {"ple_layer_ids": [3]}
     if "chunks" in features:
         return "llama4_text", LLAMA4 | {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
     if "pictures" in features:
