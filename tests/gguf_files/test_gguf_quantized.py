@@ -80,6 +80,14 @@ def test_the_prefix_cache_an_adapter_a_draft_model_and_two_ranks(tmp_path):
     assert result["meta_info"]["cached_tokens"] and result["meta_info"]["spec_verify_ct"] < 5
 
 
+def test_experts_whose_halves_differ_in_type_are_widened_to_16_bits(tmp_path):
+    make_checkpoint(tmp_path, "mixtral", num_local_experts=2, num_hidden_layers=1)
+    types, name = {"gate_exps": "Q4_0", "up_exps": "Q8_0"}, "model.layers.0.block_sparse_moe.experts.gate_up_proj"
+    paths = [convert(tmp_path, tmp_path / f"{wide}.gguf", types=types, widened=wide) for wide in (False, True)]
+    found, exact = (open_weights(ServerArgs(model_path=path)).tensors[name].read() for path in paths)
+    assert found.dtype == torch.float16 and torch.equal(found, exact.half())
+
+
 def test_a_draft_model_may_be_a_gguf_file(tiny_llama, tmp_path):
     draft = {"speculative_algorithm": "STANDALONE", "disable_adaptive_speculation": True}
     draft["speculative_draft_model_path"] = convert(tiny_llama, tmp_path / "draft.gguf")

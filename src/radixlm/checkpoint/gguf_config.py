@@ -17,7 +17,7 @@ Size = Annotated[int, Meta(ge=1, le=1 << 30)]
 Count = Annotated[int, Meta(ge=1, le=4096)]  # of layers or experts
 SizeOrZero = Annotated[int, Meta(ge=0, le=1 << 30)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
-NotNegative = Annotated[float, Meta(ge=0, le=1e30)]  # 0 turns a setting off
+Factor = Annotated[float, Meta(ge=0, le=4096)]  # a scaling or a soft cap, which 0 turns off
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}
 POOLS_TO_RANK = 4
@@ -51,7 +51,7 @@ def read_config(file: GgufFile) -> Fields:
         "hidden_size": file.get(".embedding_length", Size),
         "num_hidden_layers": count_layers(file),
         "num_attention_heads": file.get(".attention.head_count", Size),
-        "max_position_embeddings": file.get(".context_length", Size),
+        "max_position_embeddings": file.get(".context_length", Annotated[int, Meta(ge=1, le=1 << 24)]),
         "dtype": FLOAT_TYPES.get(_find_main_type(file), "bfloat16"),
         **{f"{role}_token_id": None for role in ("bos", "eos", "pad")},
         "gguf_pooling": _read_pooling(file),
@@ -130,7 +130,7 @@ def _read_rope_divisors(file: GgufFile) -> list[float] | None:
 def _read_rope(file: GgufFile, *, truncates: bool = True) -> Fields:
     rope = {"rope_type": "default", "rope_theta": file.get(".rope.freq_base", Positive, 10000.0)}
     longest, kind = file.get(".context_length", Size), file.get(".rope.scaling.type", str, "linear")
-    factor = file.get(".rope.scaling.factor", NotNegative, 0) or file.get(".rope.scale_linear", NotNegative, 0) or 1.0
+    factor = file.get(".rope.scaling.factor", Factor, 0) or file.get(".rope.scale_linear", Factor, 0) or 1.0
     is_scaled, divisors = kind != "none" and factor != 1.0, _read_rope_divisors(file)
     if kind not in ("none", "linear", "yarn") or (is_scaled and divisors):
         raise file.refuse(f"has the RoPE scaling {kind!r:.40}, which is not supported", "use the model's safetensors")
@@ -224,8 +224,8 @@ def _gemma_windows(file: GgufFile, period: int, layers_of_27b: int) -> Fields:
         "query_pre_attn_scalar": share if count_layers(file) == layers_of_27b else read_head_dim(file),
         "layer_types": _read_layer_types(file, period if window else 1),
         "sliding_window": window or 4096,
-        "attn_logit_softcapping": file.get(".attn_logit_softcapping", NotNegative, None) or None,
-        "final_logit_softcapping": file.get(".final_logit_softcapping", NotNegative, None) or None,
+        "attn_logit_softcapping": file.get(".attn_logit_softcapping", Factor, None) or None,
+        "final_logit_softcapping": file.get(".final_logit_softcapping", Factor, None) or None,
     }
 
 
@@ -266,7 +266,7 @@ def _gemma4(file: GgufFile) -> Fields:
         "use_double_wide_mlp": widths[-1] != widths[0],
         "hidden_size_per_layer_input": file.get(".embedding_length_per_layer_input", SizeOrZero, 0),
         "vocab_size_per_layer_input": _get_shape(file, "token_embd.weight")[0],
-        "final_logit_softcapping": file.get(".final_logit_softcapping", NotNegative, None) or None,
+        "final_logit_softcapping": file.get(".final_logit_softcapping", Factor, None) or None,
     }
 
 

@@ -54,9 +54,11 @@ class GgufWeights(WeightFiles):
 
 
 def _choose_dtype(recipe: Recipe) -> torch.dtype:
-    """The types that no kernel holds have so few bits that float16 loses nothing beside them."""
-    name, *others = {source.type for source in recipe.sources}
-    return torch.float32 if others or recipe.convert or name in DECODERS else FLOATS.get(name, torch.float16)
+    """What no kernel can hold is widened to float16, whose rounding is small beside that of any quantized type."""
+    name, *others = types = {source.type for source in recipe.sources}
+    if recipe.convert or (others and types & FLOATS.keys()) or (name in DECODERS and not others):
+        return torch.float32
+    return FLOATS.get(name, torch.float16)
 
 
 def _map(tensor: GgufTensor) -> Tensor:
