@@ -51,7 +51,8 @@ class CudaSparseOps(SparseOps):
         longest = ceil_div(kv.pages.shape[1] * page_size, index.block)
         step = max(MAX_SCORES // (longest * index.num_keys), 1)
         scores = queries.new_empty(min(step, count) * index.num_keys, longest, dtype=torch.float32)
-        block_n = 64 if queries.itemsize == 2 else 16  # without tensor cores, the operands are float32
+        has_tensor_cores = queries.itemsize == 2 and self.kernels.gpu.capability >= 80
+        block_n = 64 if has_tensor_cores else 16  # without them, the operands take float32's shared memory
         launch = partial(self.kernels.launch, KEYS=index.num_keys, BLOCK=index.block, MAX_BLOCKS=index.max_blocks)
         for first in range(0, count, step):
             num_tasks = min(step, count - first) * index.num_keys
