@@ -26,6 +26,7 @@ from transformers.models.llama import modeling_llama as llama
 LATENT = {"num_key_value_heads": 4, "head_dim": 8, "kv_lora_rank": 32, "q_lora_rank": 24, "qk_nope_head_dim": 16}
 LATENT |= {"qk_rope_head_dim": 8, "v_head_dim": 12, "first_k_dense_replace": 1, "n_routed_experts": 4, "n_group": 1}
 LATENT |= {"topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+INDEXER = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 9, "indexer_types": ["full", "shared"]}
 HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 HYBRID |= {
     "linear_num_key_heads": 2,
@@ -48,6 +49,7 @@ TARGETS = {
     "mistral": ("mistral", {"sliding_window": 12}),
     "gemma2": ("gemma2", {"sliding_window": 12, "tie_word_embeddings": False}),
     "deepseek": ("deepseek_v3", LATENT),
+    "glm-5": ("glm_moe_dsa", LATENT | INDEXER),
     "glm": ("glm4_moe", GLM_MOE | {"use_qk_norm": True}),
     "glm-flash": ("glm4_moe_lite", GLM_FLASH),
     "qwen3.5": ("qwen3_5_text", HYBRID),
@@ -336,6 +338,8 @@ class NextN(Head):
         else:
             self.prefix = "model.layers.0.", f"model.layers.{c.num_hidden_layers}."
             self.names = [self.prefix[1] + name for name in (*own, "shared_head.norm")]
+            if c.model_type == "glm_moe_dsa":
+                c.layer_types, c.indexer_types = c.layer_types[:1], ["full"]
         c.num_hidden_layers, c.first_k_dense_replace, c.mlp_layer_types = 1, 0, ["sparse"]
         self.body = AutoModelForCausalLM.from_config(c)
         self.norm = self.body.model.norm_f if c.model_type == "nemotron_h" else self.body.model.norm

@@ -19,7 +19,7 @@ import peft
 import pytest
 import seeing
 import torch
-from drafting import EXPERTS, HYBRID, LATENT, NEMOTRON, make_random_head
+from drafting import EXPERTS, HYBRID, INDEXER, LATENT, NEMOTRON, make_random_head
 from ggufs import convert
 from msgspec import msgpack
 from ranks import other_ranks
@@ -27,8 +27,10 @@ from safetensors.torch import load_file, save_file
 from tiny import GEMMA4_E, GEMMA4_EXPERTS, LLAMA4, NGRAMS, QWEN4, enlarge_keys, make_checkpoint
 
 from radixlm import Engine
+from radixlm.config import ServerArgs
 from radixlm.engine.core.event_publisher import EventPublisher
 from radixlm.errors import StartupError
+from radixlm.tools.channel_statistics import calibrate
 from radixlm.worker.host_pools import HostPools
 
 HAS_GPU = torch.cuda.is_available()
@@ -51,6 +53,7 @@ ABSENT = [
 ]
 NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization", "mamba", "short_conv"}
 CHANGE_THE_ANSWER = {"quantization", "lora", "grammars", "thinking_budget", "logit_processors", "fp8_cache"}
+CHANGE_THE_ANSWER |= {"double_sparsity"}
 PAIRS = [pair for pair in combinations(MODEL + DRAFTERS + RANKS + OTHERS, 2) if set(pair) not in ABSENT]
 MANY_AT_ONCE = [
     ("shared_kv", "routed_experts", "NGRAM", "lora", "quantization", "host_tier"),
@@ -74,6 +77,10 @@ OUTSIDE_THE_PAIRS = [
     ("logit_processors", "tp", "grammars"),
     ("qwen4", "NEXTN", "lora", "quantization", "host_tier", "disaggregation", "memory_release"),
     ("qwen4", "EAGLE3", "pp", "disk_tier"),
+    ("indexer", "NEXTN", "dp_attention", "host_tier", "disaggregation", "memory_release"),
+    ("indexer", "NGRAM", "pp", "quantization", "fp8_cache", "lora", "disk_tier"),
+    ("double_sparsity", "EAGLE3", "tp", "grammars", "host_tier", "disaggregation"),
+    ("double_sparsity", "recurrent", "pictures", "NEXTN", "dp_attention", "disk_tier"),
 ]
 
 DEPTH = {"num_hidden_layers": 4}
@@ -100,6 +107,8 @@ def choose_family(features):
         return ("gemma4-e", {}) if "pictures" in features else ("gemma4_text", experts | GEMMA4_E)
     if "qwen4" in features:
         return "qwen4_exp_text", RECURRENT | EXPERTS | QWEN4 | NGRAMS | {"ple_layer_ids": [3]}
+    if "indexer" in features:
+        return "glm_moe_dsa", DEEPSEEK | INDEXER | {"indexer_types": ["full", "shared"] * 2, "index_head_dim": 64}
     if "chunks" in features:
         return "llama4_text", LLAMA4 | {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
     if "pictures" in features:
@@ -174,6 +183,11 @@ class Model:
         layers = {"layer_ids": [0, 1, 2]} if algorithm == "EAGLE3" else {}
         return make_random_head(algorithm, twin, **layers).save(folder, self.path)
 
+    def find_channels(self):
+        if not (path := self.folder / "channels.json").exists():
+            path.write_text(json.dumps(calibrate(ServerArgs(model_path=self.path, **SIZES), list(range(64)))))
+        return {"enable_double_sparsity": True, "ds_channel_config_path": path}
+
     def choose_dtype(self, features):
         """Gemma never runs in float16, and bfloat16 is too coarse to test in unless a feature needs 16 bits."""
         if not HAS_GPU or not self.family.startswith("gemma"):
@@ -184,6 +198,9 @@ class Model:
         """Those that change the answer."""
         settings = {"model_path": self.path, **SIZES} | ({"quantization": "int8"} if "quantization" in features else {})
         settings |= {"kv_cache_dtype": "fp8_e4m3"} if "fp8_cache" in features else {}
+        if "double_sparsity" in features:
+            settings |= self.find_channels() | {"ds_heavy_channel_num": 4, "ds_heavy_token_num": 12}
+            settings |= {"ds_sparse_decode_threshold": 0}
         settings |= {"reasoning_parser": "qwen3"} if "thinking_budget" in features else {}
         settings |= {"enable_return_routed_experts": "routed_experts" in features}
         settings |= {"logit_processors": ["fresh=transformers:NoRepeatNGramLogitsProcessor"]}

@@ -29,6 +29,7 @@ COMMANDS = {
     "profile": ("Record a server's next steps as a Perfetto trace.", "profile"),
     "check-env": ("Say what is installed, which kernels will run, and what is wrong.", "check_env"),
     "warmup": ("Download a model and compile its kernels, so that later starts with these flags are quick.", "warmup"),
+    "calibrate": ("Make the channel config for --enable-double-sparsity from a text.", "calibrate"),
     "version": ("Print the version.", None),
 }
 

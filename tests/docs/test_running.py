@@ -118,6 +118,7 @@ def files(tmp_path_factory):
     make_adapter(target, folder / "sql-adapter")
     make_adapter(target, folder / "org/poem-adapter", seed=1)
     shutil.copy(SENTENCE, folder / "recording.ogg")
+    (folder / "book.txt").write_text("A long story. " * 20)
     authority = trustme.CA()
     leaf = authority.issue_cert("127.0.0.1")
     authority.cert_pem.write_to_path(folder / "ca.pem")
@@ -210,7 +211,7 @@ class Reader:
             assert model, "it would call the default port"
             arguments += [] if "://" in model else ["--port", "0", *SMALL]
             self.monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
-        elif name in ("batch", "warmup"):
+        elif name in ("batch", "calibrate", "warmup"):
             arguments += SMALL
         else:
             assert name in ("bench plot", "check-env", "version"), (

@@ -6,14 +6,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from drafting import INDEXER, LATENT
 from families import list_cases
 from harness import request
+from tiny import make_checkpoint
 
 from radixlm.checkpoint import open_checkpoint
 from radixlm.config import ServerArgs
 from radixlm.distributed.dp_attention import DataParallelMixer
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Layout
+from radixlm.layers.double_sparsity import DoubleSparsity
 from radixlm.model_loader.loader import load_weights
 from radixlm.model_runner.cuda_graphs import CudaGraphs
 from radixlm.model_runner.dummy_batches import decode_layouts
@@ -27,11 +30,13 @@ from radixlm.plan import Admission, StateMoves
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter takes too long")
 
 
-def make_runner(folder, kernels):
+def make_runner(folder, kernels, sparsity=None):
     args = ServerArgs(model_path=str(folder))
     config = open_checkpoint(args).config
     family = find_family(config)
     model = family.build(config)
+    for block in model.blocks if sparsity else ():
+        block.mixer.sparsity = sparsity
     tables = create_tables(4, 64, num_groups := len(group_layers(model)), 16, kernels.device)
     load_weights(model, family.find_names(config), kernels, args)
     runner = ModelRunner(model, kernels, tables, 64, states=allocate_states(model, 6, kernels.device))
@@ -115,7 +120,13 @@ def test_one_graph_serves_whichever_rows_are_its_own(case, tmp_path, make_triton
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", ["gemma4-e", "gemma4-experts", "llama4-scout", pytest.param("qwen4-exp", marks=NEEDS_GPU)]
+    "case",
+    [
+        "gemma4-e",
+        "gemma4-experts",
+        "llama4-scout",
+        *(pytest.param(name, marks=NEEDS_GPU) for name in ("qwen4-exp", "glm-5")),
+    ],
 )
 def test_a_graph_gives_what_the_reference_kernels_do(case, tmp_path, make_triton, graphs_anywhere):
     list_cases()[case](tmp_path)
@@ -127,4 +138,24 @@ def test_a_graph_gives_what_the_reference_kernels_do(case, tmp_path, make_triton
         execute = CudaGraphs(runner, decode_layouts([4], 1)) if kernels is tuned else runner
         runner(replace(lay_out((0, 0, 13)), output_rows=np.array([12], np.int32)))
         results.append(execute(lay_out((0, 13, 3))))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "deepseek_v32"])
+def test_a_graph_serves_sparse_attention(family, tmp_path, make_triton, graphs_anywhere):
+    """Llama has double sparsity, so its graph has rows of a prompt, of an output and of padding."""
+    shape = {} if family == "llama" else LATENT | INDEXER | {"index_topk": 2}
+    make_checkpoint(tmp_path, family, **shape, num_hidden_layers=1)
+    sparsity = DoubleSparsity(torch.tensor([[0, 5], [3, 1]]).int(), 2, 0) if family == "llama" else None
+    tuned, results = make_triton(torch.float32), []
+    for kernels in tuned, Kernels(tuned.device, torch.float32):
+        runner = make_runner(tmp_path, kernels, sparsity)
+        tables = runner.tables
+        tables.tokens[:], tables.num_tokens[:], tables.pages[:] = torch.arange(65), 20, torch.arange(16).view(4, 4)
+        execute = CudaGraphs(runner, decode_layouts([4], 1)) if kernels is tuned else runner
+        for slot in 1, 2:
+            runner.admit(Admission(slot, request(slot, [0] * 4), None))
+        runner(lay_out((1, 0, 3)))
+        results.append(execute(lay_out((1, 3, 2), (2, 0, 1))))
     torch.testing.assert_close(*results, atol=1e-3, rtol=0)

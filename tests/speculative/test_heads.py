@@ -63,6 +63,7 @@ def run_with_gaps(engine):
         ("NEXTN", "deepseek", {}),
         ("NEXTN", "glm", {}),
         pytest.param("NEXTN", "glm-flash", {}, marks=pytest.mark.slow),
+        pytest.param("NEXTN", "glm-5", {}, marks=pytest.mark.slow),
         ("NEXTN", "qwen3.5", {}),
         pytest.param("NEXTN", "qwen3-next", {}, marks=pytest.mark.slow),
         pytest.param("NEXTN", "qwen4", {}, marks=pytest.mark.slow),

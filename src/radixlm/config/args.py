@@ -293,6 +293,16 @@ class ServerArgs:
         None, "Modules that adapters may target, such as q_proj or all. The default is those in --lora-paths."
     )
 
+    # Double sparsity
+    enable_double_sparsity: bool = option(
+        False, "Let each output token attend to only some of a long context. This changes the answers."
+    )
+    ds_channel_config_path: str | None = option(None, "The model's channel config, as `radixlm calibrate` writes it.")
+    ds_heavy_channel_num: int = option(32, "The channels of each key that positions are scored by.", low=1)
+    ds_heavy_token_num: int = option(256, "The positions that a token attends to.", low=1)
+    ds_heavy_channel_type: str = option("qk", "Which of the config's rankings to use.", choices=("q", "k", "qk"))
+    ds_sparse_decode_threshold: int = option(4096, "Attention stays dense in a context shorter than this.", low=0)
+
     # Requests
     chat_template: str | None = option(None, "A name, or a Jinja or JSON file, in place of the model's chat template.")
     tool_call_parser: str | None = option(
@@ -416,6 +426,10 @@ class ServerArgs:
         for name in "chat_template", "tool_call_parser", "reasoning_parser":
             if getattr(self, name) and self.skip_tokenizer_init:
                 raise StartupError(f"{flag(name)} needs a tokenizer; remove it or --skip-tokenizer-init")
+        if self.enable_double_sparsity != bool(self.ds_channel_config_path):
+            raise StartupError(
+                "give --enable-double-sparsity and --ds-channel-config-path together; `radixlm calibrate` makes one"
+            )
         self._check_host_memory()
         algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path
         if draft and algorithm in (None, "NGRAM"):

@@ -14,7 +14,6 @@ _FEATURES = {
     "code in a request (the operator can register --logit-processors)": "enable_custom_logit_processor",
     "a custom weight loader": "custom_weight_loader",
     "another tokenizer implementation": "tokenizer_mode",
-    "sparse attention": "enable_double_sparsity",
 }
 UNSUPPORTED = {name: feature for feature, names in _FEATURES.items() for name in names.split()}
 

@@ -181,7 +181,11 @@ class ModelSharding:
 def _divide_layers(model: Decoder, num_stages: int) -> list[range]:
     """Each pipeline stage's blocks. Layers that share a KV cache, and all after the first of them, are in the last."""
     count, sources = len(model.blocks), (getattr(block.mixer, "source", None) for block in model.blocks)
-    stages = [Partition(stage, num_stages).take(count, "layers", "--pp-size") for stage in range(num_stages)]
+    # A layer that reuses a sparse selection is in the stage of the layer that makes it.
+    starts = [layer for layer, block in enumerate(model.blocks) if not getattr(block.mixer, "reuses_selection", False)]
+    what, bounds = "layers" if len(starts) == count else "layers with an indexer", [*starts, count]
+    shares = (Partition(stage, num_stages).take(len(starts), what, "--pp-size") for stage in range(num_stages))
+    stages = [range(bounds[share.start], bounds[share.stop]) for share in shares]
     if (first := min((source for source in sources if source is not None), default=count)) >= stages[-1].start:
         return stages
     earlier = (Partition(stage, num_stages - 1) for stage in range(num_stages - 1))

@@ -78,6 +78,7 @@ def _shard_attention(whole: Attention, partition: Partition) -> Attention:
         qkv=ShardedLinear.of_outputs(whole.qkv, *(q, kv, kv)[: len(whole.qkv.num_outputs)]),
         out=ShardedLinear.of_inputs(whole.out, q),
         sinks=ShardedSinks(heads.num_query, heads=share.queries) if whole.sinks else None,
+        sparsity=whole.sparsity.shard(share.kv) if whole.sparsity else None,
     )
     if isinstance(whole.query_norm, GroupNorm) and isinstance(whole.key_norm, GroupNorm):
         shard.query_norm, shard.key_norm = (

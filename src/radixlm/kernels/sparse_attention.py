@@ -86,10 +86,10 @@ class SparseOps(Ops):
         Returns the same channels of its queries, summed for each KV head: [row, KV head * channel].
         """
         pages, within = find_pages(kv, rows.slots, rows.positions, kv.pool.shape[3])
-        queries = qkv[:, : heads.num_query * heads.dim].float().unflatten(1, (heads.num_kv, -1, heads.dim)).sum(dim=2)
+        grouped = qkv[:, : heads.num_query * heads.dim].float().view(len(qkv), heads.num_kv, -1, heads.dim)
         heavy = channels.long().expand(len(qkv), -1, -1)
         self.store(kv.pool[0][pages, :, within].float().gather(2, heavy).flatten(1), rows, labels)
-        return queries.gather(2, heavy).flatten(1).to(qkv.dtype)
+        return grouped.sum(dim=2).gather(2, heavy).flatten(1).to(qkv.dtype)
 
     def select(
         self,

@@ -11,6 +11,7 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.operands import CacheScales, Heads, KVView, Norm
 from radixlm.layers.batch import Batch
 from radixlm.layers.caches import Cache, KeysAndValues
+from radixlm.layers.double_sparsity import DoubleSparsity
 from radixlm.layers.linear import Linear
 from radixlm.layers.norms import Normalization, RMSNorm
 from radixlm.layers.weights import Part, Weighted, WeightSource
@@ -40,6 +41,7 @@ class Attention:
     sinks: Sinks | None = None
     source: int | None = None  # an earlier layer whose cache it reads; `qkv` then has only the queries
     cache_scales: CacheScales | None = None  # the checkpoint's, if the cache is FP8
+    sparsity: DoubleSparsity | None = None  # with --enable-double-sparsity
 
     @classmethod
     def of(
@@ -56,6 +58,8 @@ class Attention:
 
     @property
     def cache(self) -> Cache | None:
+        if self.sparsity:
+            return self.sparsity.list_caches(self.heads)
         return KeysAndValues(self.heads) if self.source is None else None
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
@@ -64,6 +68,8 @@ class Attention:
     def attend(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None) -> Tensor:
         """Attention without the output projection."""
         qkv, kv = self.store(x, batch, layer, norm)
+        if self.sparsity:
+            return self.sparsity.attend(qkv, self.heads, batch, layer, kv)
         return batch.kernels.attend(qkv, self.heads, batch.rows, kv, self.sinks.scores if self.sinks else None)
 
     def store(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None) -> tuple[Tensor, KVView]:

@@ -10,10 +10,12 @@ from torch import Tensor
 from radixlm.kernels import Kernels
 from radixlm.kernels.mla import LatentHeads, MlaOps
 from radixlm.kernels.operands import Ints, Layout, Matrix, Norm
+from radixlm.kernels.sparse_attention import IndexHeads, SparseOps, lay_out_selections
 from radixlm.layers.batch import Batch
-from radixlm.layers.caches import Paged
+from radixlm.layers.caches import Cache, CacheSet
 from radixlm.layers.linear import Linear
 from radixlm.layers.norms import RMSNorm
+from radixlm.layers.sparse_attention import IndexKeys, LightningIndexer
 from radixlm.layers.weights import Part, Weighted, WeightSource, read_part
 
 
@@ -23,6 +25,7 @@ class Latents:
 
     page_dim: ClassVar[int] = 1
     heads: LatentHeads
+    index: IndexHeads | None = None  # if each row attends only to a selection
 
     @property
     def window(self) -> int | None:
@@ -38,6 +41,7 @@ class Latents:
         return kernels.ops(MlaOps).allocate_pool(num_layers, num_pages, page_size, self.heads)
 
     def schedule(self, kernels: Kernels, layout: Layout) -> dict[str, Ints]:
+        layout = lay_out_selections(layout.count_rows(), self.index) if self.index else layout
         return kernels.ops(MlaOps).schedule(layout, self.heads)
 
 
@@ -70,6 +74,8 @@ class LatentAttention:
     latent_norm: RMSNorm
     up: KVUpProjection
     out: Linear
+    index: IndexHeads | None = None  # for DeepSeek Sparse Attention (DSA)
+    indexer: LightningIndexer | None = None  # a sparse layer without one reuses the latest selection
 
     @classmethod
     def of(cls, hidden: int, heads: LatentHeads, query_rank: int | None, eps: float, *, bias: bool) -> Self:
@@ -88,15 +94,26 @@ class LatentAttention:
         )
 
     @property
-    def cache(self) -> Paged:
-        return Latents(self.heads)
+    def cache(self) -> Cache:
+        latents = Latents(self.heads, self.index)
+        return CacheSet((latents, IndexKeys(self.index.dim))) if self.index and self.indexer else latents
+
+    @property
+    def reuses_selection(self) -> bool:
+        return bool(self.index and not self.indexer)
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm, add_to: Tensor | None) -> Tensor:
         kernels = batch.kernels
         latents = kernels.linear(x, self.down.matrix, norm)
+        inputs = x, norm  # of the queries
         if self.query_down and self.query_norm:
-            x, norm = kernels.linear(x, self.query_down.matrix, norm), self.query_norm.norm
-        queries = kernels.linear(x, self.query.matrix, norm) if self.query else latents
-        ops, up, kv = kernels.ops(MlaOps), self.up.matrices, batch.caches[layer]
-        y = ops.attend(queries, latents, self.heads, self.latent_norm.norm, up, batch.rotations, batch.rows, kv)
+            inputs = kernels.linear(x, self.query_down.matrix, norm), self.query_norm.norm
+        queries = kernels.linear(inputs[0], self.query.matrix, inputs[1]) if self.query else latents
+        if self.index and self.indexer:
+            batch.selections[:] = [self.indexer(x, norm, *inputs, self.index, batch, batch.caches[layer, 1])]
+        rows, kv = batch.rows, batch.caches[layer]
+        selected = kernels.ops(SparseOps).view_latents(batch.selections[0], rows, kv) if self.index else None
+        y = kernels.ops(MlaOps).attend(
+            queries, latents, self.heads, self.latent_norm.norm, self.up.matrices, batch.rotations, rows, kv, selected
+        )
         return kernels.linear(y, self.out.matrix, add_to=add_to)

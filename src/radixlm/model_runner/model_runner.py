@@ -17,6 +17,7 @@ from radixlm.kernels.operands import Ints, KVView, Layout, Rows, Tables
 from radixlm.kernels.transfer import join, split, upload
 from radixlm.layers import Batch, Decoder, Embeddings
 from radixlm.layers.caches import CacheKey
+from radixlm.layers.double_sparsity import Labels
 from radixlm.model_runner.kv_pools import group_layers
 from radixlm.model_runner.lora_slots import LoraSlots
 from radixlm.model_runner.mrope import GivenRotations, MultimodalRope
@@ -63,6 +64,8 @@ class ModelRunner:
         self._located = replace(tables, num_prompt_tokens=tables.num_tokens) if rope.restarts else tables
         self._layer_pools: list[tuple[CacheKey, int, Tensor, Tensor]] = []  # (layer, group, pool, page table)
         self._is_recurrent = bool(find_recurrent(model))
+        self._has_labels = any(isinstance(group.cache, Labels) for group in self.groups)
+        self._num_prompt_tokens = np.zeros(len(tables.tokens), np.int32)  # by slot
 
     def allocate_pools(self, num_pages: list[int], page_size: int) -> None:
         counts = zip(self.groups, num_pages, strict=True)
@@ -86,6 +89,7 @@ class ModelRunner:
         self._dp_rows = owner._dp_rows
 
     def admit(self, admission: Admission) -> None:
+        self._num_prompt_tokens[admission.slot] = len(admission.request.prompt)
         if self.lora:
             self.lora.admit(admission.slot, admission.request.adapter)
         if self._dp_rows:
@@ -116,6 +120,9 @@ class ModelRunner:
         rows = self._list_rows(layout)
         inputs = {(ROWS, name): values for name, values in rows.items()}
         if own := self._dp_rows.restrict(layout) if self._dp_rows else layout:
+            if self._has_labels:  # exact, since only drafts make a start inexact, and they come after the prompt
+                left = self._num_prompt_tokens[own.slots] - own.starts
+                own = replace(own, prompt_lengths=left.clip(0, own.lengths))
             for index, group in enumerate(self.groups):
                 inputs |= {(index, name): work for name, work in group.cache.schedule(self.kernels, own).items()}
             if self._is_recurrent:

@@ -18,7 +18,7 @@ DEEPSEEK_NAMES: dict[str, tuple[Part, ...]] = {
     "blocks.{}.ffn.experts": ("model.layers.{}.mlp.experts", "model.layers.{}.mlp.shared_experts"),
 }
 # The model types with DeepSeek V3's routing. Their checkpoints may have its multi-token head too.
-V3_TYPES = ("deepseek_v3", "glm4_moe", "glm4_moe_lite")
+V3_TYPES = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa")
 
 
 def mixture(bank: FusedExperts, top_k: int, *, normalized: bool, bias: bool = False, **routing: Any) -> MoE:

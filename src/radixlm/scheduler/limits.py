@@ -15,6 +15,7 @@ class SchedulerLimits:
     preemption_threshold: int | None = None  # a request preempts those whose priority is lower by more than this
     share_prefixes: bool = True  # tell the worker which sequences read the same pages
     whole_prompts: bool = False  # never split a prompt; one that exceeds the budget is its step's only chunk
+    caches_outputs: bool = True  # False if an output token's KV differs from what it would be in a prompt
     num_lora_slots: int = 0  # the most adapters in a batch; 0 without LoRA
     snapshot_interval: int = 32  # tokens of output between two snapshots of a recurrent state
     num_stages: int = 1  # of the pipeline, each of which holds a step

@@ -111,6 +111,8 @@ class Scheduler:
         seq = self.sequences[request.rid] = Sequence(request, namespace, matcher, restart, reasoning)
         seq.arrival, seq.round = next(self._arrivals), request.index // self._call_share
         seq.prompt_logprobs += prompt_logprobs
+        if not self.limits.caches_outputs:
+            seq.max_cached = seq.num_prompt_tokens
         if matcher:
             self._grammars.constrained[seq] = None
         self.waiting.add(seq)
@@ -410,7 +412,7 @@ class Scheduler:
                 continue
             if self._look_up(seq, hit.cache) > hit.num_tokens and control.fits(seq, hit):
                 for connector in self.connectors:
-                    connector.load(hit.cache, seq.namespace, seq.tokens, seq.first_logit)
+                    connector.load(hit.cache, seq.namespace, seq.tokens, seq.max_hit)
                 hit = seq.match(hit.cache)
             # While others run, it keeps its place in the queue until its pages have arrived, so that no step waits.
             if num_loading or (is_busy and any(c.find_ticket(hit) > self._copied for c in self.connectors)):
@@ -450,7 +452,7 @@ class Scheduler:
 
     def _fetch(self, seq: Sequence, cache: KVCache) -> bool:
         """Whether it waits for a slow tier."""
-        waits = any(c.fetch(cache, seq.request, seq.namespace, seq.tokens, seq.first_logit) for c in self.connectors)
+        waits = any(c.fetch(cache, seq.request, seq.namespace, seq.tokens, seq.max_hit) for c in self.connectors)
         self.is_stalled |= waits
         return waits
 
@@ -462,7 +464,7 @@ class Scheduler:
                 self._fetch(seq, self.caches[(seq.request.replica or 0) % len(self.caches)])
 
     def _look_up(self, seq: Sequence, cache: KVCache) -> int:
-        return max((c.look_up(cache, seq.namespace, seq.tokens, seq.first_logit) for c in self.connectors), default=0)
+        return max((c.look_up(cache, seq.namespace, seq.tokens, seq.max_hit) for c in self.connectors), default=0)
 
     def _start(self, seq: Sequence, hit: CacheHit, length: int) -> Admission:
         alloc = seq.alloc = self.running[seq] = hit.cache.allocate(self._free_slots.pop(), seq.namespace, hit, seq.end)
@@ -481,7 +483,7 @@ class Scheduler:
 
     def _next_block(self, seq: Sequence, num_cached: int) -> Hashable:
         """Equal for two sequences that would compute the same cacheable tokens next; None if there are none."""
-        end = min(num_cached + max(MIN_AWAITED_TOKENS, self._page_size), seq.first_logit)
+        end = min(num_cached + max(MIN_AWAITED_TOKENS, self._page_size), seq.max_hit)
         end -= end % self._page_size
         if end <= num_cached or not self._reuse:
             return None
@@ -533,9 +535,10 @@ class Scheduler:
             self._snapshots.discard(chain.from_iterable(step.snapshots.values()))
 
     def _insert(self, seq: Sequence, alloc: Allocation) -> None:
-        alloc.cache.insert(alloc, seq.tokens, seq.num_computed)
+        num_tokens = min(seq.num_computed, seq.max_cached)
+        alloc.cache.insert(alloc, seq.tokens, num_tokens)
         for connector in self.connectors:
-            connector.store(seq.request, alloc, seq.tokens, seq.num_computed)
+            connector.store(seq.request, alloc, seq.tokens, num_tokens)
 
     def _retract(self, seq: Sequence) -> None:
         self._stop(seq)

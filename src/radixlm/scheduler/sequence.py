@@ -40,6 +40,7 @@ class Sequence:
         # The last token is chosen but never computed.
         self.end = self.num_prompt_tokens + max(request.stopping.max_new_tokens - 1, 0)
 
+        self.max_cached = 2**31  # only so many positions may come from the prefix cache, or enter it
         self.arrival = 0  # counts the scheduler's requests
         self.round = 0  # 0 for the first few requests of its API call, 1 for the next few, and so on
         self.alloc: Allocation | None = None
@@ -72,6 +73,11 @@ class Sequence:
         return len(self.tokens) - 1
 
     @property
+    def max_hit(self) -> int:
+        """The most tokens that it may take from a cache."""
+        return min(self.first_logit, self.max_cached)
+
+    @property
     def num_unplanned(self) -> int:
         return len(self.tokens) - self.num_planned
 
@@ -82,7 +88,7 @@ class Sequence:
         return not self.round and self.num_uncached * PASSING_RATIO <= num_tokens
 
     def match(self, cache: KVCache) -> CacheHit:
-        return cache.match(self.namespace, self.tokens, self.first_logit)
+        return cache.match(self.namespace, self.tokens, self.max_hit)
 
     def add_hidden_states(self, vectors: list[bytes]) -> None:
         self.hidden_states += vectors

@@ -75,6 +75,12 @@ def read_records(paths: Sequence[str | Path], columns: Sequence[str] = ()) -> li
     return records
 
 
+def read_text(name: str) -> str:
+    """A file of plain text, with Unix line endings."""
+    path = Path(name).expanduser()
+    return io.StringIO(_decode(path, _read_bytes(path)), newline=None).read()
+
+
 def _record(path: Path, place: str, value: Any) -> DataRecord:
     if not isinstance(value, dict):
         raise DataRecord(path, place, {}).fault(f"expected an object with named fields, not {value!r:.40}")
@@ -85,12 +91,16 @@ def _plain(name: str) -> str:
     return "_".join(name.lower().split())
 
 
-def _split(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def _read_bytes(path: Path) -> bytes:
     try:
         data = path.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
         raise StartupError(f"{path} cannot be read ({getattr(error, 'strerror', None) or error})") from None
+
+
+def _split(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    data = _read_bytes(path)
     if data.startswith(b"PAR1"):
         return _split_parquet(path, data)
     text = _decode(path, data)

@@ -43,8 +43,9 @@ def fingerprint(args: ServerArgs, ignored: Iterable[str] = ()) -> str:
     settings |= {"model_path": args.model_path.rstrip("/"), "resolved_revisions": pinned or args.revision}
     skipped = {Path(name).expanduser().resolve() for name in ignored}
     paths = [path for name in names for path in _list_files(name) if path.resolve() not in skipped]
-    if args.chat_template and os.path.isfile(template := os.path.expanduser(args.chat_template)):
-        paths.append(Path(template))
+    for given in args.chat_template, args.ds_channel_config_path:
+        if given and os.path.isfile(file := os.path.expanduser(given)):
+            paths.append(Path(file))
     with ThreadPoolExecutor() as threads:
         files = list(threads.map(_hash_file, paths))
     return hashlib.sha256(json.dumps([settings, files], sort_keys=True).encode()).hexdigest()

@@ -31,6 +31,7 @@ HEADINGS = {
     "max_running_requests": "scheduling",
     "speculative_algorithm": "speculative decoding",
     "enable_lora": "LoRA",
+    "enable_double_sparsity": "double sparsity",
     "chat_template": "requests",
     "mm_process_config": "pictures and video",
     "constrained_json_whitespace_pattern": "structured output",

@@ -30,6 +30,7 @@ def describe_pages(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup)
         "--model-impl transformers": str(args.model_impl == "transformers"),
         "--page-size": str(setup.worker.sizes.page_size),
         "--kv-cache-dtype": args.kv_cache_dtype,
+        "--enable-double-sparsity or its heavy channels": str(setup.channels_digest),
         "--mm-process-config": args.mm_process_config,
         "--tp-size, --pp-size or --dp-size": str((args.tp_size, args.pp_size, args.attention_dp_size)),
         "the cache's layout": str([[pool.device_pages.shape[1:] for pool in own] for own in pools]),

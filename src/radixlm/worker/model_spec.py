@@ -7,6 +7,7 @@ from radixlm.config import ServerArgs
 from radixlm.distributed import ModelSharding
 from radixlm.errors import StartupError
 from radixlm.layers import Decoder
+from radixlm.model_loader.channel_config import enable_double_sparsity
 from radixlm.model_loader.fp8_cache import fit_fp8_cache
 from radixlm.model_loader.weight_names import Names
 from radixlm.model_runner.sizing import WorkerSizes
@@ -24,6 +25,7 @@ class ModelSpec:
     can_replay: bool  # CUDA graphs or CPU recordings
     pooling: PoolingModel | None = None
     tower: VisionTower | None = None
+    channels_digest: str | None = None  # of double sparsity's heavy channels
 
     @property
     def is_two_way(self) -> bool:
@@ -57,5 +59,10 @@ def build_model(args: ServerArgs, checkpoint: Checkpoint, sharding: ModelShardin
     is_eager = is_eager or bool(tower and tower.speech)  # every step has cross-attention
     if not isinstance(model, TransformersDecoder):  # whose layers are known only once it is loaded
         fit_fp8_cache(model, names, args)
+    channels_digest = None
+    if args.enable_double_sparsity:
+        if pooling:
+            raise StartupError("this model generates nothing; remove --enable-double-sparsity")
+        channels_digest = enable_double_sparsity(model, checkpoint.text_config, args, context_length)
     names = sharding.shard(model, names) if sharding else names
-    return ModelSpec(model, names, context_length, not is_eager, pooling, tower)
+    return ModelSpec(model, names, context_length, not is_eager, pooling, tower, channels_digest)

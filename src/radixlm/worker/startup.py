@@ -54,6 +54,7 @@ class WorkerSetup:
     encoder: MediaEncoder | None  # only on rank 0
     weights: WeightUpdater | None  # if they can be updated
     weight_digest: WeightDigest | None  # for the disk tier
+    channels_digest: str | None  # see `ModelSpec`
 
 
 def build_worker(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None = None) -> WorkerSetup:
@@ -183,7 +184,10 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     parts = loader.layers, model, runner.rope
     digest = WeightDigest(parts, loader.offloader, ranks) if args.hicache_storage_backend else None
     memory_bytes = {"weight": loader.num_bytes, "kvcache": pool_bytes + state_bytes, "graph": graph_bytes}
-    return WorkerSetup(worker, device, dtype, groups, memory_bytes, spec.pooling, speculation, encoder, weights, digest)
+    return WorkerSetup(
+        worker, device, dtype, groups, memory_bytes, spec.pooling, speculation, encoder, weights, digest,
+        spec.channels_digest,
+    )  # fmt: skip
 
 
 def _check_determinism(args: ServerArgs, spec: ModelSpec, device: torch.device) -> None:

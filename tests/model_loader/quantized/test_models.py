@@ -99,6 +99,7 @@ QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
 LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_shared_experts": 2}
 LATENT |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4, "head_dim": 8}
+INDEXER = {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 8}
 DELTA = QWEN | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 PROJECTIONS = r"_proj\w*\.weight"
@@ -107,6 +108,7 @@ CASES = {  # a family and its config, a layout, and the tensors that are in it
     "experts": ("qwen2_moe", QWEN, gptq, PROJECTIONS),
     "shared-floats": ("qwen2_moe", QWEN, fp8, r"experts\.\d.*weight|[kv]_proj.weight"),
     "latent": ("deepseek_v3", LATENT, fp8, PROJECTIONS),
+    "indexer": ("glm_moe_dsa", LATENT | INDEXER, fp8, r"(?<!weights)_proj\w*\.weight|indexer\.w[qk]"),
     "transposed": ("llama4_text", {"num_local_experts": 4}, transposed_fp8, r"\.experts\.\w+_proj$"),
     "modelopt": ("qwen3_next", DELTA, modelopt_mixed, r"_proj(_qkvz)?\.weight|lm_head"),
     "stacked-nvfp4": ("llama4_text", {"num_local_experts": 4}, nvfp4, r"\.experts\.\w+_proj$|embed_tokens"),

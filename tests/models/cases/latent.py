@@ -61,13 +61,28 @@ def deepseek_v3(folder):
     return generating(folder)
 
 
+def selecting_everything(folder):
+    """A V3.2 whose k covers the context is V3."""
+    make_checkpoint(folder, "deepseek_v32", **SPARSE | {"index_topk": 200})
+    dense = make_checkpoint(folder / "dense", "deepseek_v3", **MIXTURE)
+    tensors = {name: x for name, x in load_file(folder / "model.safetensors").items() if "indexer" not in name}
+    save_file(tensors, dense / "model.safetensors", {"format": "pt"})
+    return generating(dense)
+
+
 LITE = MIXTURE | {"q_lora_rank": None, "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
 MINICPM3 = LATENT | {"v_head_dim": None, "rope_parameters": LONGROPE, "dim_model_base": 24, "scale_emb": 3}
+# The prompts are several times as long as the selection. With fewer heads, ReLU would leave scores tied at zero.
+SPARSE = MIXTURE | {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 9}
+GLM_5 = SPARSE | {"num_hidden_layers": 3, "first_k_dense_replace": 3, "indexer_types": ["full", "shared", "full"]}
 CASES = {
     "deepseek-v2": like_transformers("deepseek_v2", **MIXTURE, topk_method="group_limited_greedy", attention_bias=True),
     "deepseek-v2-lite": like_transformers("deepseek_v2", **LITE),
     "deepseek-v2-lite-biased": like_transformers("deepseek_v2", **DENSE | {"q_lora_rank": None}, attention_bias=True),
     "deepseek-v3": deepseek_v3,
     "deepseek-v3-one-mscale": with_one_mscale,
+    "deepseek-v3.2": like_transformers("deepseek_v32", **SPARSE, rope_parameters=LITE["rope_parameters"]),
+    "deepseek-v3.2-dense": selecting_everything,
+    "glm-5": like_transformers("glm_moe_dsa", **GLM_5),
     "minicpm3": like_transformers("minicpm3", **MINICPM3),
 }

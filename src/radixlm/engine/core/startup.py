@@ -99,6 +99,7 @@ def create_scheduler(args: ServerArgs, setup: WorkerSetup) -> Scheduler:
         preemption_threshold=args.priority_scheduling_preemption_threshold if preempts else None,
         share_prefixes=not args.disable_shared_prefix_attention,
         whole_prompts=bool(setup.pooling and setup.pooling.is_two_way),
+        caches_outputs=not args.enable_double_sparsity,
         num_lora_slots=args.max_loras_per_batch if args.uses_adapters else 0,
         snapshot_interval=args.mamba_track_interval,
         num_stages=args.pp_size,

@@ -16,7 +16,7 @@ from radixlm.speculative.heads.qwen4 import QWEN4_TYPES, TOKEN_MATRIX, read_qwen
 
 QWEN_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 TYPES_WITH_HEADS = (*V3_TYPES, *QWEN_TYPES, *QWEN4_TYPES, "nemotron_h")
-WITH_HEADS = "DeepSeek V3, GLM-4.5 to 4.7, Qwen3-Next, Qwen3.5, Qwen4 and Nemotron-H"
+WITH_HEADS = "DeepSeek V3 and V3.2, GLM-4.5 to 5.2, Qwen3-Next, Qwen3.5, Qwen4 and Nemotron-H"
 
 
 class HeadLayout(NamedTuple):
