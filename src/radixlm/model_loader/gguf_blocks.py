@@ -6,6 +6,7 @@ block's float16 scale and minimum. Where a run of n bytes holds several codes ea
 
 from collections.abc import Callable
 from dataclasses import fields, replace
+from typing import Any
 
 import gguf
 import torch
@@ -38,7 +39,8 @@ def decode(name: str, rows: Tensor) -> Quantized | None:
     blocks = rows.unflatten(1, (-1, _count_block_bytes(name)))
     parts = [DECODERS[name](part) for part in blocks.split(max(SLICE_BYTES // rows.shape[1], 1))]
     tables = (field.name for field in fields(Quantized) if isinstance(getattr(parts[0], field.name), Tensor))
-    return replace(parts[0], **{key: torch.cat([getattr(part, key).flatten(1) for part in parts]) for key in tables})
+    joined: dict[str, Any] = {key: torch.cat([getattr(part, key).flatten(1) for part in parts]) for key in tables}
+    return replace(parts[0], **joined)
 
 
 def _count_block_bytes(name: str) -> int:

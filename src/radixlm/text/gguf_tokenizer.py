@@ -131,7 +131,8 @@ def _sentencepiece_bpe(vocabulary: GgufVocabulary) -> Tokenizer:
 
 def _unigram(vocabulary: GgufVocabulary) -> Tokenizer:
     pieces = list(zip(vocabulary.tokens, vocabulary.get("scores", list[float]), strict=True))
-    backend, steps = Tokenizer(models.Unigram(pieces, vocabulary.get("unknown_token_id", int, 2))), []
+    backend = Tokenizer(models.Unigram(pieces, vocabulary.get("unknown_token_id", int, 2)))
+    steps: list[normalizers.Normalizer] = []
     if table := vocabulary.get("precompiled_charsmap", list[int], None):
         steps.append(normalizers.Precompiled(bytes(octet & 255 for octet in table)))
     if vocabulary.get("remove_extra_whitespaces", bool, False):
