@@ -67,6 +67,7 @@ def test_dummy_weights_need_only_a_config(folder):
         (lambda f: edit_config(f, num_hidden_layers=3), "lacks the tensor model.layers.2"),
         (lambda f: edit_config(f, intermediate_size=32), "shape"),
         (lambda f: edit_config(f, hidden_size="wide"), "config is invalid"),
+        (lambda f: edit_config(f, rope_parameters={"rope_theta": "1e4"}), "rope_theta must be a number"),
         (lambda f: edit_config(f, num_key_value_heads=0), "num_key_value_heads"),
         (lambda f: edit_config(f, architectures=["MambaForCausalLM"]), "docs/models.md lists"),
         (lambda f: edit_config(f, quantization_config={"quant_method": "hqq"}), "hqq"),

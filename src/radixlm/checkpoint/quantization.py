@@ -78,7 +78,7 @@ def parse_scheme(fields: Any) -> Scheme | None:
         return {"fp8": _fp8, "awq": _awq, "gptq": _gptq}.get(method, _compressed)(fields)
     except StartupError:  # which is a ValueError
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise StartupError(f"quantization_config is malformed ({error!r}); fix config.json") from error
 
 

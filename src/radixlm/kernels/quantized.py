@@ -97,7 +97,7 @@ class Quantized:
             return None
 
         def reorder(table: Tensor) -> Tensor:
-            return table.unflatten(1, (len(runs), -1))[:, runs].flatten(1)
+            return table.reshape(len(table), len(runs), -1)[:, runs].flatten(1)
 
         return self.split_blocks(math.gcd(self.block_size, size))._map_tables(reorder(self.codes), reorder)
 

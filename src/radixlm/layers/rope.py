@@ -42,6 +42,8 @@ class Rope:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         parameters, dim = self._parameters, self.dim
+        if not isinstance(base := parameters.get("rope_theta"), int | float):
+            raise StartupError(f"rope_theta must be a number, and is {base!r:.40}; fix config.json or its overrides")
         switch, scale = 0, 1.0
         if self.scaling in ("default", "dynamic"):
             bases = torch.tensor([parameters["rope_theta"]], dtype=torch.float64)
