@@ -67,10 +67,11 @@ def test_other_layouts(case, layout, tmp_path, caplog):
     assert "no layer for" not in caplog.text
 
 
+@pytest.mark.parametrize("flag", ["tp_size", pytest.param("pp_size", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["BertModel", "LlamaForCausalLM"])
-def test_models_that_pool(name, tmp_path):
+def test_models_that_pool(name, flag, tmp_path):
     oracle, prompts = pooled.CASES[name][0](tmp_path), [random_tokens(0, 41), [5]]
-    options = SETTINGS | {"is_embedding": name.endswith("CausalLM"), "skip_tokenizer_init": True, "tp_size": 2}
+    options = SETTINGS | {"is_embedding": name.endswith("CausalLM"), "skip_tokenizer_init": True, flag: 2}
     with other_ranks(tmp_path, **options) as settings, Engine(model_path=tmp_path, **settings) as engine:
         for prompt, result in zip(prompts, engine.encode(input_ids=prompts), strict=True):
             torch.testing.assert_close(torch.tensor(result["embedding"]), oracle(prompt), atol=1e-4, rtol=1e-4)

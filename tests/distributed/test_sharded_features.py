@@ -1,6 +1,7 @@
 """Other features on several ranks, and what ends or refuses a group."""
 
 import json
+import random
 import runpy
 import threading
 from contextlib import contextmanager
@@ -222,6 +223,24 @@ def test_refuses_what_the_model_does_not_allow(options, words, tiny_llama):
 def test_refuses_flags(options, words):
     with pytest.raises(StartupError, match=words):
         ServerArgs(model_path="any", **options)
+
+
+@pytest.mark.slow
+def test_steps_in_the_pipeline_survive_aborts_and_retractions(tmp_path):
+    """With drafts on recurrent layers, whose states each step in the pipeline must be able to roll back."""
+    folder, drafter = make_pair(tmp_path, "NGRAM", "qwen3.5")
+    sampling, query = Sampling(0, logit_bias=((3, 2.0),)), LogprobQuery()
+    requests = [request(i, PROMPT[: 3 + i] * 4, 20, sampling, logprobs=query) for i in range(6)]
+    with Harness(folder, **SETTINGS) as engine:
+        expected = engine.run(*requests)
+    options = SETTINGS | drafter | {"pp_size": 2, "max_total_tokens": 112, "schedule_conservativeness": 0}
+    options |= {"disable_adaptive_speculation": True}
+    with other_ranks(folder, **options) as settings, Harness(folder, **settings) as engine:
+        pairs = engine.run_among_victims(requests.copy, random.Random(0), num_victims=4, abort_chance=0.3)
+        assert engine.status().accept_lengths[0] > 1
+    kept = [(int(sent.rid), reply) for sent, reply in pairs if sent.rid.isdigit()]
+    assert_alike([reply for _, reply in kept], [expected[index] for index, _ in kept])
+    assert any(reply.num_retractions for _, reply in kept) and any(reply.finish.reason == "abort" for _, reply in pairs)
 
 
 @pytest.mark.slow
