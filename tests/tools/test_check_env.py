@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from radixlm.tools import check_env
+from radixlm.tools import check_env, kernel_check
+from radixlm.tools.kernel_cases import KernelCase
 
 
 def test_check_env_names_what_is_wrong(radixlm, capsys, monkeypatch):
@@ -26,3 +27,16 @@ def test_check_env_names_what_is_wrong(radixlm, capsys, monkeypatch):
     problems = re.findall("Problem: (.*)", capsys.readouterr().out)
     causes = "pip install 'numpy<1'", "PyTorch cannot use it", "set XDG_CACHE_HOME"
     assert all(cause in problem for cause, problem in zip(causes, problems, strict=True))
+
+
+def test_check_env_runs_the_kernels_on_request(radixlm, capsys, monkeypatch):
+    def differs(given):
+        yield given.floats(2, 8) + bool(given.kernels.backend)
+
+    cases = {"attention": kernel_check.CASES["attention"], "nothing": KernelCase(differs)}
+    monkeypatch.setattr(kernel_check, "CASES", cases)
+    with pytest.raises(SystemExit, match="1"):
+        radixlm("check-env --kernels")
+    printed = capsys.readouterr().out
+    assert "Kernels for attention: ok" in printed and "Kernels for nothing: FAILED" in printed
+    assert re.findall("Problem: the kernels for (.*) fail", printed) == ["nothing"]

@@ -1,4 +1,4 @@
-"""`radixlm check-env`: `Name: value` lines, then a line for each problem. It compiles nothing and changes nothing."""
+"""`radixlm check-env`: `Name: value` lines, then a line for each problem. Only `--kernels` compiles anything."""
 
 import ctypes
 import os
@@ -20,6 +20,7 @@ from radixlm.version import __version__
 Line = tuple[str, object]
 
 PROBLEM = "Problem"
+SAFE_KERNELS = "serve models that need them with --attention-backend torch_native"
 GIB = 1 << 30
 MIN_OPEN_FILES = 4096
 PACKAGES = (
@@ -30,13 +31,21 @@ PACKAGES = (
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.epilog = "The exit status is 1 if it finds a problem."
+    parser.add_argument(
+        "--kernels",
+        action="store_true",
+        help="Also compile and run each kernel on the default device, and compare it with plain PyTorch.",
+    )
 
 
 def run(options: Namespace) -> None:
-    lines = [line for part in (_system, _packages, _devices, _limits) for line in _attempt(part)]
-    problems = [line for line in lines if line[0] == PROBLEM]
-    for name, value in [line for line in lines if line not in problems] + (problems or [("Problems", "none")]):
-        print(f"{name}: {value}")
+    parts, problems = (_system, _packages, _devices, _limits, *[_kernels] * options.kernels), []
+    for name, value in (line for part in parts for line in _attempt(part)):
+        if name == PROBLEM:
+            problems.append(f"{name}: {value}")
+        else:
+            print(f"{name}: {value}", flush=True)
+    print("\n".join(problems) or "Problems: none")
     if problems:
         sys.exit(1)
 
@@ -125,6 +134,17 @@ def _cpu_kernels() -> Iterator[Line]:
     yield "CPU kernels", f"tuned, for {TARGET.name} ({TARGET.cpu})"
     yield "CPU threads", count_cores()
     yield from _check_cache("CPU", cache_folder(), "XDG_CACHE_HOME")
+
+
+def _kernels() -> Iterator[Line]:
+    from radixlm.tools.kernel_check import SIZES, check_kernels, load_default_kernels
+
+    kernels = load_default_kernels()
+    yield "Checking kernels", f"on {kernels.device} in {str(kernels.dtype).removeprefix('torch.')}"
+    for name, is_right, detail in check_kernels(kernels, SIZES[kernels.device.type]):
+        yield f"Kernels for {name}", f"{'ok' if is_right else 'FAILED'} ({detail})"
+        if not is_right:
+            yield PROBLEM, f"the kernels for {name} fail here; please report this output, and until then {SAFE_KERNELS}"
 
 
 def _check_cache(device: str, folder: Path, variable: str) -> Iterator[Line]:

@@ -59,7 +59,7 @@ class Pipeline:
         for sender, step in enumerate(self._steps):
             if step and step.forward_pass:
                 self._send_on(step, sender)
-        return leaving and (leaving.plan, self._leave(leaving))
+        return (leaving.plan, self._leave(leaving)) if leaving else None
 
     def _run_model(self, batch: Batch) -> Tensor:
         kernels = cast(Kernels, StageKernels(batch.kernels, self._stage.embeddings))
