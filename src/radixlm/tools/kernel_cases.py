@@ -6,21 +6,25 @@ the same inputs. It uses only the kernels' interface, so it knows nothing of a b
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from radixlm.kernels import Kernels
+from radixlm.kernels.block_keys import BlockKeyOps
 from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights, GatedDeltaOps
+from radixlm.kernels.hyper_connections import HyperConnectionOps
 from radixlm.kernels.lora import NO_LORA, LoraOps
 from radixlm.kernels.mamba import MambaHeads, MambaOps, ScanWeights
 from radixlm.kernels.mla import LatentHeads, MlaOps
 from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights, Routing
+from radixlm.kernels.ngram_embedding import GateNorms, HashedTable, NGramEmbeddingOps, NGramHashes
 from radixlm.kernels.operands import Frequencies, Heads, Ints, KVView, Layout, Norm, Rows
 from radixlm.kernels.quantized import QuantConfig, Quantized
 from radixlm.kernels.sparse_attention import IndexHeads, SparseOps
+from radixlm.kernels.transfer import allocate_mapped
 from radixlm.model_runner.recurrent_states import schedule_states
 from radixlm.model_runner.slot_tables import create_tables
 from radixlm.plan import SharedPrefix
@@ -179,8 +183,14 @@ def sparse_attention(given: CaseInputs) -> Iterator[Tensor]:
     yield selection.positions.flatten(1)
     view = replace(kv, work=given.work(ops.schedule(len(selection.counts), heads, index)))
     yield ops.attend(qkv, heads, selection, rows, view, given.activations(len(qkv), heads.num_query * heads.dim))
-    ops.store(queries, rows, labels)
-    yield labels.pool[pages[rows.slots, rows.positions // PAGE_SIZE], rows.positions % PAGE_SIZE]
+
+
+def block_keys(given: CaseInputs) -> Iterator[Tensor]:
+    ops, dim, pages = given.kernels.ops(SparseOps), 128, given.ints([[1, 0]])
+    view, (_, rows) = KVView(ops.allocate_pool(1, 2, PAGE_SIZE, dim + 64)[0], pages, {}), given.lay_out([(0, 0, 32)])
+    ops.store(given.activations(32, dim + 64), rows, view)
+    given.kernels.ops(BlockKeyOps).pool(4, given.norm(dim), rows, view)
+    yield view.pool.flatten(0, 1)
 
 
 def experts(given: CaseInputs, config: QuantConfig | None = None) -> Iterator[Tensor]:
@@ -198,10 +208,10 @@ def experts(given: CaseInputs, config: QuantConfig | None = None) -> Iterator[Te
         yield kernels.ops(MoeOps).apply(x, given.norm(hidden), router, bank, None, None)
 
 
-def gated_delta_rule(given: CaseInputs) -> Iterator[Tensor]:
+def gated_delta_rule(given: CaseInputs, gate: Literal["silu", "sigmoid"] = "silu") -> Iterator[Tensor]:
     ops, count = given.kernels.ops(GatedDeltaOps), given.sizes.num_heads // 2
     dim = min(given.sizes.hidden // 4, 128)
-    heads = DeltaHeads(count // 2, count, dim, dim, num_taps=4)
+    heads = DeltaHeads(count // 2, count, dim, dim, num_taps=4, gate=gate)
     taps, rates, biases = given.floats(heads.num_taps, heads.num_channels), given.floats(count), given.floats(count)
     weights = DeltaWeights(taps / 2, rates.abs() / 4, biases, given.norm(heads.value_dim))
     for x, states in given.list_recurrent_steps(heads.num_state_floats, sum(heads.input_sizes)):
@@ -218,6 +228,28 @@ def mamba(given: CaseInputs) -> Iterator[Tensor]:
     num_floats = heads.num_outputs * heads.state_dim + (num_taps - 1) * heads.num_channels
     for x, states in given.list_recurrent_steps(num_floats, sum(heads.input_sizes)):
         yield ops.scan(x, ops.convolve(x, taps, bias, states, is_gated=False), heads, weights, states)
+
+
+def hyper_connections(given: CaseInputs) -> Iterator[Tensor]:
+    ops, hidden, num_streams = given.kernels.ops(HyperConnectionOps), given.sizes.hidden, 4
+    x = given.activations(3, num_streams * hidden)
+    yield ops.collapse(x, given.activations(*x.shape), num_streams)
+    ops.inject(x, given.activations(3, hidden), given.activations(3, num_streams))
+    yield x
+
+
+def ngram_embeddings(given: CaseInputs) -> Iterator[Tensor]:
+    ops, hidden, num_streams = given.kernels.ops(NGramEmbeddingOps), given.sizes.hidden, 2
+    hashes, width = NGramHashes((2**50 + 1, 2**49 + 7, 2**48 + 3), (2, 3), (53, 59), separator=3), num_streams * hidden
+    values = allocate_mapped((sum(hashes.sizes), 64), torch.bfloat16, given.device)
+    table = HashedTable(values.copy_(torch.arange(values.numel()).sin().view_as(values)), None)
+    yield ops.look_up(given.ints([[7, 1, 3, 4, 5, 6]]), given.lay_out([(0, 0, 6)])[1], hashes, table)
+
+    norms = GateNorms._make(Norm(1 + given.floats(num_streams, hidden) / 4, 1e-5) for _ in GateNorms._fields)
+    yield ops.gate(given.activations(3, width), given.activations(3, width + hidden), norms)
+    taps, dilation = given.floats(3, width) / 2, 3
+    for x, states in given.list_recurrent_steps((len(taps) - 1) * dilation * width, width):
+        yield ops.convolve(x, taps, dilation, replace(states, pool=states.pool[None]), None)
 
 
 def lora(given: CaseInputs) -> Iterator[Tensor]:
@@ -264,7 +296,11 @@ CASES = {
     "int4 experts": KernelCase(lambda given: experts(given, INT4)),
     "latent attention": KernelCase(latent_attention),
     "sparse attention": KernelCase(sparse_attention),
+    "block keys": KernelCase(block_keys),
     "gated delta rule": KernelCase(gated_delta_rule),
+    "gated delta rule with a sigmoid": KernelCase(lambda given: gated_delta_rule(given, "sigmoid")),
     "Mamba-2": KernelCase(mamba),
+    "hyper-connections": KernelCase(hyper_connections),
+    "n-gram embeddings": KernelCase(ngram_embeddings),
     "LoRA": KernelCase(lora),
 }
