@@ -1,8 +1,7 @@
 """The all-reduces, all-gathers and broadcasts within a forward pass. They all go through `Kernels.host_callback`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -109,12 +108,11 @@ class MissingBlock:
 
 
 @dataclass(eq=False)
-class BroadcastBlock:
-    """A drafter's block that runs in one pipeline stage, which broadcasts its output to the others."""
+class CallbackBlock:
+    """A block whose output goes through `callback`, which passes it between pipeline stages in place."""
 
     block: Layer
-    stage: int
-    communicator: Communicator  # a rank of each stage
+    callback: Callable[[Tensor], None]
 
     @property
     def mixer(self) -> Mixer:
@@ -125,7 +123,7 @@ class BroadcastBlock:
 
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = self.block.feed_forward(x, batch)
-        batch.kernels.host_callback(partial(self.communicator.broadcast, sender=self.stage), x)
+        batch.kernels.host_callback(self.callback, x)
         return x
 
 

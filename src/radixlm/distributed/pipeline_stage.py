@@ -14,8 +14,6 @@ from torch import Tensor
 from radixlm.distributed.process_group import Communicator
 from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Matrix
-from radixlm.layers import Batch
-from radixlm.layers.blocks import Layer, Mixer
 from radixlm.layers.linear import Linear
 
 
@@ -46,27 +44,6 @@ class PipelineStage:
     embeddings: Mapping[Linear, StageBuffer]  # by the table that they come from
     outputs: list[list[StageBuffer]]  # of every stage but the last: what it sends to the later ones
     communicator: Communicator  # a rank of each stage
-
-
-@dataclass(eq=False)
-class BoundaryBlock:
-    """A block whose output later stages need. Its own stage writes that to the buffer, and they read it from there."""
-
-    block: Layer
-    buffer: StageBuffer
-    is_own: bool
-
-    @property
-    def mixer(self) -> Mixer:
-        return self.block.mixer
-
-    def mix(self, x: Tensor, batch: Batch, layer: int) -> Tensor:
-        return self.block.mix(x, batch, layer)
-
-    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self.block.feed_forward(x, batch)
-        batch.kernels.host_callback(self.buffer.write if self.is_own else self.buffer.read, x)
-        return x
 
 
 class StageKernels:

@@ -7,6 +7,7 @@ import logging
 import re
 import socket
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,7 @@ import torch
 from radixlm.distributed import collectives
 from radixlm.distributed.dp_attention import DataParallelMixer
 from radixlm.distributed.partition import Partition
-from radixlm.distributed.pipeline_stage import BoundaryBlock, PipelineStage, StageBuffer
+from radixlm.distributed.pipeline_stage import PipelineStage, StageBuffer
 from radixlm.distributed.process_group import Communicator, ProcessGroup
 from radixlm.distributed.sharded_layers import ShardedVocabulary
 from radixlm.distributed.tensor_parallel import add_all_reduce, shard_branch
@@ -134,7 +135,8 @@ class ModelSharding:
             sent = [layer for layer in layers if layer == layers[-1] or layer + 1 in tapped_layers]
             outputs.append([StageBuffer(kernels, model.residual_width, max_graph_rows) for _ in sent])
             for layer, buffer in zip(sent, outputs[-1], strict=True) if stage <= self._stage else ():
-                blocks[layer] = BoundaryBlock(blocks[layer], buffer, is_own=stage == self._stage)
+                callback = buffer.write if stage == self._stage else buffer.read
+                blocks[layer] = collectives.CallbackBlock(blocks[layer], callback)
         model.blocks = blocks
         tables = [model.embedding, *([model.layer_inputs.table] if model.layer_inputs else [])]
         embeddings = {table: StageBuffer(kernels, table.num_inputs, max_graph_rows) for table in tables}
@@ -165,7 +167,7 @@ class ModelSharding:
             if len(self._stages) > 1:
                 stage = next(index for index, layers in enumerate(self._stages) if source in layers)
                 own = block if stage == self._stage else collectives.MissingBlock(Elsewhere(block.mixer.cache))
-                blocks[layer] = collectives.BroadcastBlock(own, stage, self._across)
+                blocks[layer] = collectives.CallbackBlock(own, partial(self._across.broadcast, sender=stage))
         assistant.blocks = blocks
 
     def _check(self, model: Decoder) -> None:
