@@ -35,6 +35,8 @@ class Scheme:
     blocks: tuple[tuple[int, int], ...] = ()  # (rows, columns) of each block or group that shares a scale
     rounds_inputs: bool = False  # activations are quantized to FP8 too
     lowers_zeros: bool = False  # GPTQ's first format stores each zero point minus one
+    has_zeros: bool = False  # every integer matrix has zero points
+    has_act_order: bool = False  # every matrix with several groups has a g_idx
 
 
 # By ModelOpt's quant_algo. The others scale or rotate the inputs, or have groups of other sizes.
@@ -116,7 +118,8 @@ def _gptq(fields: Fields) -> Scheme:
     _require("gptq", fields, bits=(4, 8), checkpoint_format=formats, format=formats, pack_dtype=("int32",))
     _require("gptq", fields, is_marlin_format=(False,), rotation=(), adapter=())
     stored = str(fields.get("checkpoint_format") or fields.get("format")).lower()
-    return Scheme("gptq", int(fields["bits"]), lowers_zeros=stored != "gptq_v2")
+    has_act_order = bool(fields.get("desc_act")) and not fields.get("static_groups") and not fields.get("dynamic")
+    return Scheme("gptq", int(fields["bits"]), lowers_zeros=stored != "gptq_v2", has_act_order=has_act_order)
 
 
 def _modelopt(fields: Fields) -> Scheme | None:
@@ -154,4 +157,13 @@ def _compressed(fields: Fields) -> Scheme:
     floats = [group for group in groups if group["weights"]["type"] == "float"]
     inputs = [group.get("input_activations") or {} for group in floats if group["weights"]["num_bits"] == 8]
     rounds = bool(inputs) and all(each.get("type") == "float" for each in inputs)
-    return Scheme(method, min(g["weights"]["num_bits"] for g in groups), floats == groups, tuple(blocks), rounds)
+    formats = [group["weights"] for group in groups]
+    return Scheme(
+        method,
+        min(each["num_bits"] for each in formats),
+        floats == groups,
+        tuple(blocks),
+        rounds,
+        has_zeros=all(each.get("symmetric") is False for each in formats if each["type"] == "int"),
+        has_act_order=all(each.get("actorder") in (True, "group", "dynamic") for each in formats),
+    )

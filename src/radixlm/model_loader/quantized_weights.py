@@ -89,7 +89,7 @@ class QuantizedWeights:
         def take(member: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
             return self._take(_beside(name, member), dtypes, *shapes).to(self._device)
 
-        num_groups, is_awq = self._peek(_beside(name, "scales"))[0], self._scheme.method == "awq"
+        num_groups, is_awq = max([1, *self._peek(_beside(name, "scales"))[:1]]), self._scheme.method == "awq"
         scales = take("scales", SCALE_TYPES, (num_groups, num_outputs)).T
         if is_awq:
             words = take("qweight", (torch.int32,), (num_inputs, num_outputs // 8))
@@ -113,7 +113,7 @@ class QuantizedWeights:
             self._take(f"{name}_shape", (torch.int64, torch.int32), (len(shape),))
         scales, size = self._read_scales(f"{name}_scale", shape)
         zeros = None
-        if self._has(zero_points := f"{name}_zero_point"):
+        if self._has(zero_points := f"{name}_zero_point") or self._scheme.has_zeros:
             packed = (*rows[:-1], -(-rows[-1] * bits // 32), scales.shape[1])
             by_group = _split(self._take(zero_points, (torch.int32,), packed).mT, bits)
             zeros = by_group[..., : rows[-1]].mT.flatten(0, -2)
@@ -126,7 +126,7 @@ class QuantizedWeights:
         scales, size = self._read_scales(scale_name, shape)
         if values.dtype == torch.int8:
             zeros = None
-            if self._has(zero_points := f"{name}_zero_point"):
+            if self._has(zero_points := f"{name}_zero_point") or self._scheme.has_zeros:
                 zeros = self._read_scales(zero_points, shape, (torch.int8,))[0].view(torch.uint8) ^ 128
             matrix = Quantized("int8", values.view(torch.uint8) ^ 128, scales, zeros)
         else:
@@ -190,7 +190,7 @@ class QuantizedWeights:
         """
         num_inputs, num_groups = matrix.shape[1], matrix.scales.shape[1]
         groups = torch.arange(num_inputs) // size
-        if self._has(index_name):
+        if self._has(index_name) or (self._scheme.has_act_order and num_groups > 1):
             groups = self._take(index_name, (torch.int32, torch.int64), (num_inputs,)).long()
             if groups.min() < 0 or groups.max() >= num_groups:
                 raise StartupError(f"{index_name} names groups that have no scales; download the checkpoint again")

@@ -118,6 +118,10 @@ def test_other_schemes_are_refused_by_name(name, changes, named):
     [
         ("awq", "qzeros", None, "lacks the tensor awq.qzeros"),
         ("awq", "qweight", lambda x: x[:64], r"awq.qweight is torch.int32 \[64, 4\]"),
+        ("awq", "scales", lambda x: x[0, 0], r"awq.scales is torch.float16 \[\]"),
+        ("gptq-act-order", "g_idx", None, "lacks the tensor gptq-act-order.g_idx"),
+        ("w4a16-zeros", "weight_zero_point", None, "lacks the tensor w4a16-zeros.weight_zero_point"),
+        ("w8a8-zeros", "weight_zero_point", None, "lacks the tensor w8a8-zeros.weight_zero_point"),
         ("gptq", "g_idx", lambda x: x + 1, "groups that have no scales"),
         ("gptq", "g_idx", lambda x: x.roll(16).cummin(0).values, "groups of 16"),
         ("fp8-channel", "weight_scale", lambda x: x[:5], "weight_scale is"),
