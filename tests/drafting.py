@@ -155,6 +155,7 @@ class Eagle(Head):
     def save(self, folder, target_folder):
         self.config.save_pretrained(folder)
         tensors = {name.removeprefix("body."): tensor for name, tensor in self.state_dict().items()}
+        del tensors["embed_tokens.weight"]  # the body's own, which is random and unused
         if self.target.name_or_path == str(target_folder):  # and not just a model of the same size
             tensors["embed_tokens.weight"] = self.target.model.embed_tokens.weight
         add_tensors(folder, tensors)
