@@ -17,6 +17,7 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_key_
 SHAPE |= {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128, "mlp_only_layers": [0]}
 
 
+@pytest.mark.slow
 def test_two_ranks_on_one_device_match_transformers(tmp_path):
     oracle = load_oracle(make_checkpoint(tmp_path, "qwen3_moe", dtype=torch.float16, initializer_range=0.05, **SHAPE))
     options = {"tp_size": 2, "ep_size": 2, "device": "cuda:0" if HAS_GPU else "cpu", "dtype": "float16"}

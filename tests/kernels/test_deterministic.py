@@ -120,7 +120,9 @@ HEADS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith("cap")) for n in HEADS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith(("cap", "plain"))) for n in HEADS]
+)
 def test_attention(kernels, name, monkeypatch):
     """One sequence's last positions: in one chunk, in several, alone, among batch mates, and padded as in a graph."""
     from radixlm.kernels.cuda import deterministic

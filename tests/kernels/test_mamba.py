@@ -73,7 +73,10 @@ def compare_with_reference(kernels, name, dtype, tolerance):
 
 
 @pytest.mark.parametrize("name", LAYERS if HAS_GPU else SMALL)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 3e-3), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(torch.float32, 2e-5), pytest.param(torch.float16, 3e-3, marks=pytest.mark.slow), (torch.bfloat16, 1e-2)],
+)
 def test_triton_matches_the_reference(make_triton, name, dtype, tolerance):
     compare_with_reference(make_triton(dtype), name, dtype, tolerance)
 

@@ -181,10 +181,12 @@ def test_an_fp8_cache(make_triton, backend, monkeypatch):
     check(kernels, heads, 16, spans)
 
 
+@pytest.mark.slow
 def test_triton_with_many_heads(make_triton):
     check(make_triton(torch.float16), replace(TINY, count=70), 16, [(70, 1)])
 
 
+@pytest.mark.slow
 def test_triton_with_many_rows_and_parts(make_triton):
     _, work = check(make_triton(torch.float16), replace(TINY, count=1), 16, [(900, 1), *[(3, 1)] * 8, (0, 60)])
     assert work["merges"][0, 0] > 8

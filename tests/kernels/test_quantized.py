@@ -129,6 +129,7 @@ def test_triton_linear(triton, name, dtype):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), [("int4", torch.float32), ("fp8", torch.float16)], ids=["int4", "fp8"])
 def test_triton_long_rows_odd_heights_and_many_rows(triton, name, dtype):
     kernels = triton(dtype)

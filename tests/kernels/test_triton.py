@@ -205,14 +205,18 @@ if HAS_GPU:
     }
 
 
-@pytest.mark.parametrize("name", GEOMETRIES)
+def marked(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in ("mha-page-1", "window-cap"))) for name in names]
+
+
+@pytest.mark.parametrize("name", marked(GEOMETRIES))
 def test_attention(kernels, name):
     heads, page_size = GEOMETRIES[name]
     work = check_attention(kernels, heads, page_size, [(700, 1), (0, 1), (0, 140), (37, 1), (301, 70), (63, 2)])
     assert name == "short-window" or work["decode"][:, 0].max() > 1, "no context was cut into parts"
 
 
-@pytest.mark.parametrize("name", [name for name, (heads, _) in GEOMETRIES.items() if not heads.window])
+@pytest.mark.parametrize("name", marked(name for name, (heads, _) in GEOMETRIES.items() if not heads.window))
 def test_shared_prefix_attention(kernels, name):
     heads, page_size = GEOMETRIES[name]
     spans = [(1088 + own, 1) for own in (0, 5, 900, 70, 1)] + [(40, 1)] + [(192 + own, 1) for own in range(3)]
@@ -232,6 +236,7 @@ EXTRAS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXTRAS)
 def test_attention_extras(kernels, name):
     if kernels.dtype != torch.float16 and not HAS_GPU:

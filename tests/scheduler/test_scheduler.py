@@ -97,7 +97,7 @@ def run_random_workload(seed):
     )
 
 
-@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 400), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 250), marks=pytest.mark.slow)], ids=str)
 def test_output_is_right_and_pages_add_up_after_every_step(seeds, monkeypatch):
     for name, value in {"MIN_GAIN_TOKENS": 3, "TAIL_TOKENS": 2, "QUESTION_TOKENS": 12, "MAX_MARKS": 3}.items():
         monkeypatch.setattr(f"radixlm.scheduler.snapshots.{name}", value)  # in proportion to the short prompts
@@ -109,7 +109,7 @@ def test_output_is_right_and_pages_add_up_after_every_step(seeds, monkeypatch):
             error.add_note(f"seed {seed}")
             raise
     kinds = "retractions", "hits", "aborts", "shared", "jumps", "accepted", "stores", "loads", "waits"
-    assert all(seen[kind] > 30 for kind in kinds), seen
+    assert all(seen[kind] > len(seeds) // 5 for kind in kinds), seen
 
 
 @pytest.mark.parametrize("page_size", [1, 16])

@@ -41,6 +41,7 @@ def test_a_missing_model_is_named(tmp_path):
     assert "missing' is not a folder" in failure(tmp_path / "missing", "--port", 0)
 
 
+@pytest.mark.slow
 def test_the_workers_refusal_is_passed_on(checkpoint, tmp_path):
     assert "config.json" in failure(tmp_path, "--tokenizer-path", checkpoint, "--port", 0)
 
@@ -55,6 +56,7 @@ def test_it_is_unhealthy_while_loading_and_leaves_no_orphan(checkpoint):
         assert wait_for(lambda: is_gone(server.worker), seconds=20)
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_is_a_503_then_an_error_and_an_exit(checkpoint):
     flags = "--health-check-timeout", "1", "--watchdog-timeout", "5"
     with serve(checkpoint, *SMALL, *flags) as server, server.stream(**ENDLESS) as events:

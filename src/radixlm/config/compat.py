@@ -59,7 +59,7 @@ def resolve(options: Mapping[str, Any]) -> tuple[ServerArgs, list[str]]:
         unused = (name for name in ("hicache_storage_dir", "hicache_storage_size") if name in changed)
         notices += [f"{flag(name)} has no effect without --hicache-storage-backend file" for name in unused]
     if not args.enable_double_sparsity:
-        unused = (name for name in settings if name.startswith("ds_"))
+        unused = (name for name in changed if name.startswith("ds_"))
         notices += [f"{flag(name)} has no effect without --enable-double-sparsity" for name in unused]
     if args.kv_events_config and not KVEventsConfig.parse(args.kv_events_config):
         notices.append('--kv-events-config publishes nothing, since it lacks "publisher": "zmq" or is switched off')
