@@ -10,7 +10,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
-from itertools import combinations, count
+from itertools import combinations, count, product
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -35,6 +35,7 @@ from radixlm.worker.host_pools import HostPools
 
 HAS_GPU = torch.cuda.is_available()
 MODEL = ("recurrent", "windows", "latent", "experts", "pictures", "shared_kv", "chunks", "mamba", "short_conv")
+SPARSE = ("indexer", "double_sparsity")
 DRAFTERS = ("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN", "DFLASH")
 RANKS = ("tp", "pp", "dp_attention")
 OTHERS = ("lora", "quantization", "grammars", "host_tier", "disaggregation", "deterministic", "memory_release")
@@ -50,11 +51,14 @@ ABSENT = [
     {"recurrent", "EAGLE"},  # for the families with recurrent layers, EAGLE means NEXTN
     *({own, other} for own in ("mamba", "short_conv") for other in set(MODEL) - {"experts"}),
     *map(set, combinations(DRAFTERS, 2)),
+    {"indexer", "EAGLE"},  # EAGLE means NEXTN here too
+    {"double_sparsity", "NEXTN"},  # it needs a hybrid, as below
 ]
-NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization", "mamba", "short_conv"}
+NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization", "mamba", "short_conv", *SPARSE}
 CHANGE_THE_ANSWER = {"quantization", "lora", "grammars", "thinking_budget", "logit_processors", "fp8_cache"}
 CHANGE_THE_ANSWER |= {"double_sparsity"}
 PAIRS = [pair for pair in combinations(MODEL + DRAFTERS + RANKS + OTHERS, 2) if set(pair) not in ABSENT]
+PAIRS += [pair for pair in product(SPARSE, DRAFTERS + RANKS + OTHERS) if set(pair) not in ABSENT]
 MANY_AT_ONCE = [
     ("shared_kv", "routed_experts", "NGRAM", "lora", "quantization", "host_tier"),
     ("mamba", "experts", "NGRAM", "quantization", "lora", "host_tier"),
@@ -65,7 +69,7 @@ MANY_AT_ONCE = [
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "host_tier", "disaggregation", "memory_release"),
 ]
 OUTSIDE_THE_PAIRS = [
-    ("recurrent", "dp_attention", "host_tier", "kv_events"),
+    ("dp_attention", "host_tier", "kv_events"),
     ("gguf", "recurrent", "NEXTN", "disk_tier", "grammars"),
     ("recurrent", "pictures", "STANDALONE", "dp_attention", "pp", "disk_tier", "disaggregation"),
     ("offload", "EAGLE3", "tp"),
