@@ -47,6 +47,7 @@ USES = {
     "bench offline": (f"{{tiny}} {SMALL} {LOAD}", "Successful requests"),
     "bench one-batch": (f"{{tiny}} {SMALL} {SHAPE}", "decode (tok/s)"),
     "batch": (f"{{tiny}} {SMALL} -i in.jsonl -o out.jsonl", "1 answered"),
+    "calibrate": ("{tiny} --text sums.jsonl --output channels.json", "--ds-channel-config-path"),
     "warmup": (f"{{tiny}} {SMALL}", "are cached"),
 }
 
@@ -206,8 +207,10 @@ for module in pkgutil.walk_packages(radixlm.__path__, "radixlm."):
         module.name.endswith("__main__") or importlib.import_module(module.name)
     except ModuleNotFoundError as error:
         print(error.name)
+    except radixlm.StartupError as error:
+        print(error.__context__.name)
 """
-    assert set(base.run(f"python -c {shlex.quote(script)}").split()) - {"av", "ray"} == {"triton"}
+    assert set(base.run(f"python -c {shlex.quote(script)}").split()) - {"av", "opentelemetry", "ray"} == {"triton"}
 
 
 def test_nothing_was_written_to_the_environment(base, http):

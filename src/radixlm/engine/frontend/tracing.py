@@ -21,7 +21,7 @@ try:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 except ImportError:
-    raise StartupError("--enable-trace needs OpenTelemetry; install radixlm[tracing]") from None
+    raise StartupError("--enable-trace needs OpenTelemetry; pip install 'radixlm[tracing]'") from None
 
 PHASES = "queue", "prefill", "decode"
 
