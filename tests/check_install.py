@@ -208,7 +208,7 @@ for module in pkgutil.walk_packages(radixlm.__path__, "radixlm."):
     except ModuleNotFoundError as error:
         print(error.name)
     except radixlm.StartupError as error:
-        print(error.__context__.name)
+        print(error.__context__.name.partition(".")[0])
 """
     assert set(base.run(f"python -c {shlex.quote(script)}").split()) - {"av", "opentelemetry", "ray"} == {"triton"}
 
