@@ -128,6 +128,7 @@ def test_a_tag_downloads_only_its_gguf_files(hub, tiny_llama, tmp_path, capfd):
     wanted = {f"Q4_K_M/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
     hub.files.clear()
     hub.files |= wanted | dict.fromkeys((".gitattributes", "m-UD-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-IQ4_K_M.gguf"), b"")
+    hub.files |= dict.fromkeys(("mmproj-m-Q4_K_M.gguf", "m.MMPROJ-Q4_K_M.gguf", "MTP/mtp-m-Q4_K_M.gguf"), b"")
     args = pin_revisions(ServerArgs(model_path="org/open:q4_k_m", revision="v2", download_dir=tmp_path))
     assert json.loads(args.resolved_revisions) == {"org/open@v2": COMMIT}
     assert open_weights(args).tensors.keys() == load_file(tiny_llama / "model.safetensors").keys()
@@ -245,7 +246,7 @@ def test_what_cannot_be_downloaded_gets_its_cause(hub, tmp_path, name, revision,
 
 
 def test_modelscope(tiny_llama, tmp_path, monkeypatch):
-    def snapshot_download(model_id, *, revision, cache_dir, allow_patterns):
+    def snapshot_download(model_id, *, revision, cache_dir, allow_patterns, ignore_patterns):
         if (model_id, revision) != ("org/open", "v2"):
             raise RuntimeError("no such\nmodel")
         for path in tiny_llama.iterdir():

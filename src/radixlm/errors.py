@@ -40,6 +40,10 @@ class UnknownModel(RequestError):
         super().__init__("model", problem)
 
 
+class TemplateTimeout(RequestError):
+    """The chat template was interrupted, so no other form of the conversation is tried."""
+
+
 class EngineError(RuntimeError):
     """A valid request failed: the queue is full (503), or the engine met a fault or has stopped."""
 

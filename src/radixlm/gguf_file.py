@@ -9,6 +9,7 @@ import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 from glob import escape
 from pathlib import Path
@@ -23,7 +24,9 @@ from radixlm.errors import StartupError, one_line
 
 MAGIC = b"GGUF"
 SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
-COMPANIONS = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)  # files that are published beside a model
+# Files that are published beside a model, in either case. The names of the first kinds end in a type, like the model's.
+TYPED_COMPANIONS = ("*mmproj*", "mtp-*")
+COMPANIONS = (*TYPED_COMPANIONS, "*imatrix*")
 CHECKPOINT_FILES = ("*.safetensors", "*.bin", "*.pt", "tokenizer*")  # many GGUF repositories have a config.json too
 STRING_LENGTH = struct.Struct("<Q")
 REQUIRED: Any = object()
@@ -106,17 +109,23 @@ def _fetch_tagged(repository: str, tag: str, args: ServerArgs) -> Path:
     """`tag` is a file's name, or the end of it in either case."""
     stem = tag.removesuffix(".gguf")
     stem = split[1] if (split := SPLIT.fullmatch(tag)) else stem
-    ending = "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else escape(letter) for letter in stem)
+    ending = _ignore_case(escape(stem))
+    companions = [f"{folder}{_ignore_case(name)}" for name in TYPED_COMPANIONS for folder in ("", "*/")]
     for start in "", "*[!D][-._/]", "*[-._/]":  # NAME-UD-Q4_K_M may stand beside NAME-Q4_K_M, which then is meant
         patterns = [f"{start}{ending}.gguf", f"{start}{ending}-?????-of-?????.gguf"]
-        folder = hub.fetch(repository, [*patterns, ".gitattributes"], args)  # the hub warns if nothing matches
+        folder = hub.fetch(repository, [*patterns, ".gitattributes"], args, companions)  # the hub warns of no match
         if found := _choose(f"{repository}:{tag}", hub.list_matches(folder, patterns)):
             return found
     raise StartupError(f"{repository!r} has no GGUF file whose name ends in {tag!r}; look at its list of files")
 
 
+def _ignore_case(pattern: str) -> str:
+    return "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in pattern)
+
+
 def _choose(name: str, paths: list[Path]) -> Path | None:
-    models = sorted({list_splits(path)[0] for path in paths if not COMPANIONS.search(path.name)})
+    paths = [path for path in paths if not any(fnmatchcase(path.name.lower(), each) for each in COMPANIONS)]
+    models = sorted({list_splits(path)[0] for path in paths})
     if len(models) > 1:
         raise StartupError(f"{name!r} has several GGUF models; name one of {', '.join(path.name for path in models)}")
     return models[0] if models else None

@@ -23,15 +23,15 @@ USE_MODELSCOPE = "SGLANG_USE_MODELSCOPE"
 QUIET_SECONDS = 2  # a download or a load shows its progress only after so long
 
 
-def fetch(name: str, patterns: Sequence[str], args: ServerArgs) -> Path:
-    """The folder that holds `name`'s files matching `patterns`, downloaded with a progress bar if need be."""
+def fetch(name: str, patterns: Sequence[str], args: ServerArgs, ignored: Sequence[str] = ()) -> Path:
+    """The folder that holds `name`'s files matching `patterns`. They are downloaded if need be, unless `ignored`."""
     if os.path.isdir(folder := os.path.expanduser(name)):
         return Path(folder)
     if is_path(name):
         raise StartupError(f"{name!r} is not a folder; give a checkpoint folder or a Hugging Face id such as org/model")
     download = _from_modelscope if _uses_modelscope() else _from_hugging_face
     root = os.path.expanduser(args.download_dir) if args.download_dir else None
-    return Path(download(name, list(patterns), find_revision(name, args), root))
+    return Path(download(name, list(patterns), list(ignored), find_revision(name, args), root))
 
 
 def list_matches(folder: Path, patterns: Sequence[str]) -> list[Path]:
@@ -98,7 +98,9 @@ def _uses_modelscope() -> bool:
     return os.environ.get(USE_MODELSCOPE, "").lower() in ("1", "true")
 
 
-def _from_hugging_face(name: str, patterns: list[str], revision: str | None, root: str | None) -> str:
+def _from_hugging_face(
+    name: str, patterns: list[str], ignored: list[str], revision: str | None, root: str | None
+) -> str:
     from huggingface_hub import errors, snapshot_download
 
     download = partial(
@@ -107,6 +109,7 @@ def _from_hugging_face(name: str, patterns: list[str], revision: str | None, roo
         revision=revision,
         cache_dir=root,
         allow_patterns=patterns,
+        ignore_patterns=ignored,
         tqdm_class=_define_progress_bar(),
     )
     try:
@@ -145,13 +148,15 @@ def _define_progress_bar() -> Any:
     return LateProgressBar
 
 
-def _from_modelscope(name: str, patterns: list[str], revision: str | None, root: str | None) -> str:
+def _from_modelscope(name: str, patterns: list[str], ignored: list[str], revision: str | None, root: str | None) -> str:
     try:
         from modelscope import snapshot_download
     except ImportError as error:
         raise StartupError(f"{USE_MODELSCOPE} needs ModelScope's client; pip install 'radixlm[modelscope]'") from error
     try:
-        return str(snapshot_download(name, revision=revision, cache_dir=root, allow_patterns=patterns))
+        return str(
+            snapshot_download(name, revision=revision, cache_dir=root, allow_patterns=patterns, ignore_patterns=ignored)
+        )
     except Exception as error:
         raise _explain(name, "ModelScope", "MODELSCOPE_API_TOKEN", error) from error
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 from serving import wait_for
 from tiny import make_checkpoint
 
@@ -191,6 +193,22 @@ def test_a_transfer_that_outlasts_the_timeout_does_not_fail_the_prompts_behind_i
 def test_servers_that_differ_do_not_pair(tiny_llama):
     with start_pair(tiny_llama, {"page_size": 2}, page_size=4) as pair, pytest.raises(EngineError, match="--page-size"):
         pair.generate(input_ids=prompt(0))
+
+
+def test_servers_pair_only_while_their_weights_are_equal(tiny_llama, tmp_path):
+    """Settings that do not shape the pages may differ."""
+    shutil.copytree(tiny_llama, tmp_path, dirs_exist_ok=True)
+    weights = load_file(tiny_llama / "model.safetensors")
+    weights["model.layers.0.self_attn.v_proj.weight"][3, 5] += 1
+    save_file(weights, tmp_path / "model.safetensors")
+    own = {"model_path": str(tmp_path), "max_running_requests": 2, "context_length": 99, "speculative_algorithm": None}
+    with start_pair(tiny_llama, own, served_model_name="m", page_size=4, speculative_algorithm="NGRAM") as pair:
+        call = {"input_ids": prompt(0), "sampling_params": GREEDY}
+        with pytest.raises(EngineError, match="weights differ"):
+            pair.generate(**call)
+        for engine in pair.prefill, pair.decode:
+            assert engine.update_weights_from_disk(str(tmp_path))[0]
+        assert pair.generate(**call)[0]["meta_info"]["cached_tokens"] == 48
 
 
 def test_every_port_is_on_loopback_and_a_taken_one_stops_the_start(pair, tiny_llama):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from ggufs import convert, translate, write_gguf
 
+from radixlm import Engine
 from radixlm.checkpoint.gguf_config import read_generation_config
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
@@ -137,3 +138,12 @@ def test_what_would_change_the_answers_is_refused(tiny_llama, tmp_path, edits, a
     metadata, tensors = translate(tiny_llama)
     with pytest.raises(StartupError, match=cause):
         open_all(write_gguf(tmp_path / "m.gguf", metadata | edits, tensors | ({added: torch.ones(1)} if added else {})))
+
+
+def test_a_context_too_long_for_memory_is_refused_until_it_is_lowered(tiny_llama, tmp_path):
+    edits = {"llama.context_length": 1 << 24, "llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4096.0}
+    settings = {"model_path": convert(tiny_llama, tmp_path / "m.gguf", edits), "attention_backend": "torch_native"}
+    with pytest.raises(StartupError, match="lower --context-length"):
+        Engine(**settings)
+    with Engine(**settings, context_length=64) as engine:
+        assert engine.generate("Hi", {"max_new_tokens": 1})["output_ids"]

@@ -2,6 +2,8 @@
 
 import io
 import json
+import random
+import string
 
 import pytest
 import sentencepiece
@@ -10,6 +12,7 @@ from tokenizers import BertWordPieceTokenizer, Regex, Tokenizer, models, pre_tok
 from transformers.convert_slow_tokenizer import TikTokenConverter, import_protobuf
 
 from radixlm.config import ServerArgs
+from radixlm.errors import StartupError
 from radixlm.text import tokenizer as ours
 from radixlm.text.messages import Message
 
@@ -72,6 +75,25 @@ def test_sentencepiece(tmp_path, model, adds_space):
         remove_extra_whitespaces=model == "t5", precompiled_charsmap=list(spec.normalizer_spec.precompiled_charsmap),
     )  # fmt: skip
     assert list(found.encode(TEXTS)) == source.encode(TEXTS, add_bos=model == "llama")
+
+
+def test_a_damaged_normalization_table_is_refused_or_does_no_harm(tmp_path):
+    (rules := tmp_path / "rules.tsv").write_text("41\tE9\n65 301\tE9\nA0\t20\n4F60\t597D\n")
+    table = sentencepiece.SentencePieceNormalizer(rule_tsv=str(rules)).serialized_normalizer_spec()
+    table, rng = import_protobuf().NormalizerSpec.FromString(table).precompiled_charsmap, random.Random(0)
+    places = [*range(8), *range(len(table) - 12, len(table)), *rng.sample(range(len(table)), 40)]
+    damaged = [table[:at] + rng.randbytes(1) + table[at + 1 :] for at in places]
+    vocabulary = {"model": "t5", "tokens": ["a", "é", "<unk>"], "scores": [0.0] * 3}
+    assert next(load(tmp_path, **vocabulary, precompiled_charsmap=list(table)).encode(["A"])) == [1]
+    num_refused = 0
+    for index, each in enumerate([b"\1", bytes(4), table[:100], table[:-12], *damaged]):
+        (folder := tmp_path / str(index)).mkdir()
+        try:
+            list(load(folder, **vocabulary, precompiled_charsmap=list(each)).encode([*TEXTS, string.printable]))
+        except StartupError as error:
+            assert "precompiled_charsmap" in str(error)
+            num_refused += 1
+    assert num_refused > 10
 
 
 def test_word_pieces_and_pairs(tmp_path):

@@ -185,6 +185,20 @@ def test_unloading_waits_for_no_request_that_cannot_end(monkeypatch):
     run(test)
 
 
+def test_a_model_is_not_loaded_to_flush_its_cache_or_abort_its_requests(monkeypatch):
+    machine = Machine(monkeypatch, {"a": 1})
+    app = create_app(machine.pool.all[0].args, machine.pool)
+
+    async def test():
+        http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+        for path in "/abort_request", "/flush_cache":
+            assert (await http.post(f"{path}?model=a", json={"abort_all": True})).status_code == 200
+            assert (await http.post(f"{path}?model=b")).status_code == 404
+            assert machine.loads == []
+
+    run(test)
+
+
 def test_a_request_that_is_refused_or_only_looks_loads_nothing(monkeypatch):
     machine = Machine(monkeypatch, {"a": 1, "a:8b": 1}, api_key="user", admin_api_key="admin", enable_metrics=True)
     app = create_app(machine.pool.all[0].args, machine.pool)

@@ -156,6 +156,24 @@ def test_bad_files_fail_at_start_up(tiny_llama, tmp_path):
         Tokenizer(ServerArgs(model_path=tmp_path))
 
 
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ n and f(n - 1) + f(n - 1) }}{% endmacro %}{{ f(50) }}",
+    ],
+)
+def test_a_template_that_does_not_end_is_stopped(render, monkeypatch, loop):
+    monkeypatch.setattr("radixlm.text.chat_renderer.MAX_RENDER_SECONDS", 0.5, raising=False)
+    with pytest.raises(StartupError, match=r"did not finish.*--chat-template"):
+        render(loop, conversation("user"))
+    template = "{% if messages[0].content == 'loop' %}" + loop + "{% endif %}" + JOINING
+    with pytest.raises(RequestError, match="did not finish"):
+        render(template, [{"role": "user", "content": "loop"}])
+    assert render(template, conversation("user")) == "[user]0"
+
+
 @pytest.mark.parametrize("template", [None, "", [{"name": "default", "template": JOINING}]])
 def test_a_json_file_must_hold_one_template(tmp_path, template):
     (tmp_path / "GOOD.JSON").write_text(json.dumps({"chat_template": JOINING}), encoding="utf-8-sig")

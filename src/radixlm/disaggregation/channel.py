@@ -43,6 +43,7 @@ class RoomStatus(Struct):
 class PullPages(Struct, tag=True):
     room: int
     digest: bytes
+    weights: str  # their hash, which `digest` covers too; only to explain a mismatch
     indices: list[list[int]]  # by cache group, which of the prompt's pages
 
 

@@ -95,7 +95,8 @@ class DecodeConnector(KVConnector):
             pinned = tier.pin(transfer.namespace, prompt, missing)
         transfer.pinned, transfer.ticket = pinned, self._local.host.last_ticket
         indices = [np.flatnonzero(row).tolist() for row in missing]
-        transfer.connection.pull(transfer, PullPages(transfer.room, transfer.digest, indices))
+        weights = self._local.weights.value
+        transfer.connection.pull(transfer, PullPages(transfer.room, transfer.digest, weights, indices))
         return True
 
     def _conclude(self, transfer: PromptTransfer, reply: PullReply, status_code: int = 502) -> None:

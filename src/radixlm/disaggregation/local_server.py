@@ -17,6 +17,7 @@ from radixlm.types import Request
 from radixlm.worker.host_shards import HostShards
 from radixlm.worker.kv_identity import describe_pages
 from radixlm.worker.startup import WorkerSetup
+from radixlm.worker.weight_digest import WeightDigest
 
 SWEEP_SECONDS = 0.25
 
@@ -28,6 +29,7 @@ class LocalServer(NamedTuple):
     identity: Identity
     host: HostConnector
     shards: HostShards
+    weights: WeightDigest
     describe_namespace: Callable[[Hashable], str]
     wake: Callable[[], None]  # the engine core, from any thread
 
@@ -35,7 +37,7 @@ class LocalServer(NamedTuple):
         """A hash of all that determines a prompt's KV and logprobs, so that a room cannot deliver another's."""
         files = [(placed.media.digest, placed.runs) for placed in request.media]
         tokens = np.frombuffer(request.prompt, np.int32).clip(min=-1)  # each server has its own keys for files
-        shape = repr((self.describe_namespace(namespace), files, request.logprobs))
+        shape = repr((self.weights.value, self.describe_namespace(namespace), files, request.logprobs))
         return hashlib.sha256(shape.encode() + tokens.tobytes()).digest()
 
 
@@ -67,7 +69,6 @@ def describe_server(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup
     return {
         "--served-model-name": args.served_model_name or args.model_path,
         "--revision": str(find_revision(args.model_path, args)),
-        "--load-format dummy": str(args.load_format == "dummy"),
         "--disable-radix-cache": str(args.disable_radix_cache),
         "the draft model or head": str(draft if any(group.is_draft for group in setup.groups) else None),
         **describe_pages(args, checkpoint, setup),

@@ -29,6 +29,10 @@ from radixlm.types import Finish, Output, Request, Stopping
 logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.02  # a request that reaches the decode server during a poll is asked for in the next
 IN_USE = Finish("abort", message="the room is in use", status_code=400, field="bootstrap_room")
+OTHER_PROMPT = PullReply("the prefill server has another prompt in this room, or other weights")
+OTHER_WEIGHTS = PullReply(
+    "the prefill server's weights differ from this one's; give both the same checkpoint and updates, on like hardware"
+)
 
 
 @dataclass(eq=False)
@@ -143,7 +147,7 @@ class PrefillConnector(KVConnector):
             if reply:
                 del self._rooms[pull.room]
         if room is None or reply is None:
-            channel.send(PullReply("the prefill server has another prompt in this room, or other weights"))
+            channel.send(OTHER_PROMPT if pull.weights == self._local.weights.value else OTHER_WEIGHTS)
             return
         try:
             pinned, shards = room.pinned, self._local.shards

@@ -37,8 +37,14 @@ def choose_sizes(args: ServerArgs, context_length: int, device: torch.device, to
     else:
         # A new request waits for up to two steps, and a chunk of this size already keeps the cores busy.
         page_size, num_slots, chunk_tokens, largest_graph = 1, 64, 128, 0
+    page_size = args.page_size or page_size
     # The token table has a row as long as the context for each slot; keep it to a small share of the memory.
     num_slots = args.max_running_requests or max(min(num_slots, total_bytes // 64 // (4 * context_length)), 16)
+    if (table_bytes := 4 * num_slots * (context_length + context_length // page_size)) > total_bytes // 2:
+        raise StartupError(
+            f"the token tables for {num_slots} requests of {context_length} tokens would take "
+            f"{table_bytes / GIB:.1f} GiB; lower --context-length or --max-running-requests"
+        )
     if args.chunked_prefill_size is not None:
         chunk_tokens = args.chunked_prefill_size if args.chunked_prefill_size > 0 else args.max_prefill_tokens
 
@@ -47,7 +53,7 @@ def choose_sizes(args: ServerArgs, context_length: int, device: torch.device, to
         wanted = args.cuda_graph_bs or default_sizes(args.cuda_graph_max_bs or largest_graph)
         graph_sizes = sorted({min(size, num_slots) for size in wanted})
     chunk_tokens = min(chunk_tokens, args.max_prefill_tokens)
-    return WorkerSizes(context_length, args.page_size or page_size, num_slots, chunk_tokens, graph_sizes)
+    return WorkerSizes(context_length, page_size, num_slots, chunk_tokens, graph_sizes)
 
 
 def fit_states(args: ServerArgs, sizes: WorkerSizes, state_bytes: int, pool_bytes: int) -> WorkerSizes:

@@ -90,7 +90,8 @@ def _with_trace_context(app: ASGIApp) -> ASGIApp:
 
 
 async def _hold_for_admin(request: Request) -> None:
-    await hold_model(request, pins=request.scope["path"] not in ROUTER_PATHS)
+    if request.scope["path"] not in ROUTER_PATHS:  # which have nothing to do for a model that is not loaded
+        await hold_model(request, pins=True)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -169,16 +169,22 @@ def read_model_name(body: bytes) -> str | None:
     return parse(decode_object(body or b"{}"), _NamesModel).model
 
 
-async def hold_model(
-    request: Request, name: str | None = None, scope: CancelScope | None = None, *, pins: bool = False
-) -> ServedModel:
-    """The model of this name, or else of `?model=`. It stays loaded until the scope closes or the request ends."""
+def find_model(request: Request, name: str | None = None) -> ServedModel:
+    """The model of this name, or else of `?model=`, whether or not it is loaded."""
     models = models_of(request)
     model = models.only or models.find(name or request.query_params.get("model"))
     if not (models.only or name) and (asked := request.query_params["model"]) != model.name:
         raise UnknownModel(f"?model= takes a name from /v1/models, without an adapter or a tag; not {asked[:100]!r}")
+    return model
+
+
+async def hold_model(
+    request: Request, name: str | None = None, scope: CancelScope | None = None, *, pins: bool = False
+) -> ServedModel:
+    """Finds the model and loads it. It stays loaded until the scope closes or the request ends."""
+    model = find_model(request, name)
     model.is_pinned |= pins  # first, so that it is not chosen for unloading meanwhile
-    await models.hold(model, scope or begin_scope(), even_if_draining=request.scope["path"] == "/abort_request")
+    await models_of(request).hold(model, scope or begin_scope())
     model.is_pinned |= pins  # again, in case /unload_model came while it waited
     request.state.model = model
     return model

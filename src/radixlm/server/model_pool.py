@@ -73,9 +73,9 @@ class ModelPool(ServedModels):
     def is_serving(self, model: ServedModel) -> bool:
         return model.frontend is not None and not self._states[model].unloading
 
-    async def hold(self, model: ServedModel, scope: CancelScope, *, even_if_draining: bool = False) -> None:
+    async def hold(self, model: ServedModel, scope: CancelScope) -> None:
         state = self._states[model]
-        if self.is_serving(model) or (even_if_draining and state.num_holders):
+        if self.is_serving(model):
             return self._add_holder(model, scope)
         if time.monotonic() < state.retry_at:
             model.is_pinned = False

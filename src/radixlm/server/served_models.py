@@ -100,10 +100,10 @@ class ServedModels:
         paths = model.frontend.admin.adapter_paths if model.frontend else configured
         return paths if self.only else {f"{model.name}:{name}": path for name, path in paths.items()}
 
-    async def hold(self, model: ServedModel, scope: CancelScope, *, even_if_draining: bool = False) -> None:
+    async def hold(self, model: ServedModel, scope: CancelScope) -> None:
         """Loads the model if that is done on demand, and keeps it loaded until the scope closes.
 
-        If the model is finishing its requests in order to be unloaded, the caller normally waits for its next load.
+        If the model is finishing its requests in order to be unloaded, the caller waits for its next load.
         """
 
     async def unload(self, model: ServedModel) -> None:

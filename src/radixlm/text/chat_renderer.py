@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jinja2
 
-from radixlm.errors import RequestError, StartupError
+from radixlm.errors import RequestError, StartupError, TemplateTimeout
 from radixlm.text.media_parts import MediaParts, as_part
 from radixlm.text.messages import Message
 from radixlm.text.named_templates import TemplateSource
@@ -14,7 +15,11 @@ from radixlm.text.normalize_messages import MessageNormalizer, Tools
 from radixlm.text.parsers import choose_format
 from radixlm.text.repairs import join_replies, quote_markers, simplify_tool
 from radixlm.text.template_capabilities import TemplateCapabilities, TemplateMessage, turn
+from radixlm.text.time_limit import Overtime, TimeLimits
 from radixlm.types import MediaKind, MediaPlaceholder
+
+MAX_RENDER_SECONDS = 20.0
+_limits = TimeLimits()
 
 
 class ChatRenderer:
@@ -41,6 +46,8 @@ class ChatRenderer:
         self._normalizer = MessageNormalizer(self._capabilities, self.format.calls)
         try:
             self._apply([turn("user", "?")])  # compiles it before the first request
+        except TemplateTimeout as error:
+            raise StartupError(f"{error.problem} on one short message; give another with --chat-template") from None
         except RequestError as error:
             if override is not None and isinstance(error.__cause__, jinja2.TemplateSyntaxError):
                 raise StartupError(f"--chat-template is not valid Jinja: {error.__cause__.message}") from error
@@ -80,6 +87,8 @@ class ChatRenderer:
             }
             try:
                 return self._apply(turns, tools=shown, documents=documents, **ending, **variables)
+            except TemplateTimeout:
+                raise
             except RequestError as error:
                 errors.append(error)
         raise errors[0]
@@ -116,14 +125,12 @@ class ChatRenderer:
     def _fill(self, turns: list[TemplateMessage], /, *, add_generation_prompt: bool = True, **variables: Any) -> str:
         if not self.source:
             raise RequestError("messages", "the model has no chat template; start the server with --chat-template")
+        options = {"chat_template": self._override, "tokenize": False, "add_generation_prompt": add_generation_prompt}
+        render = partial(self._tokenizer.apply_chat_template, turns, **options, **variables)
         try:
-            prompt: str = self._tokenizer.apply_chat_template(
-                turns,
-                chat_template=self._override,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                **variables,
-            )
+            prompt: str = _limits.run(MAX_RENDER_SECONDS, render)
+        except Overtime:
+            raise TemplateTimeout("messages", f"the chat template did not finish in {MAX_RENDER_SECONDS:g} s") from None
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError("messages", f"the chat template failed: {str(error)[:500]}") from error
         return prompt

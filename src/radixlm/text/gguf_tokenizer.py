@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from radixlm.gguf_file import GgufFile
@@ -133,8 +134,10 @@ def _unigram(vocabulary: GgufVocabulary) -> Tokenizer:
     pieces = list(zip(vocabulary.tokens, vocabulary.get("scores", list[float]), strict=True))
     backend = Tokenizer(models.Unigram(pieces, vocabulary.get("unknown_token_id", int, 2)))
     steps: list[normalizers.Normalizer] = []
-    if table := vocabulary.get("precompiled_charsmap", list[int], None):
-        steps.append(normalizers.Precompiled(bytes(octet & 255 for octet in table)))
+    if table := bytes(octet & 255 for octet in vocabulary.get("precompiled_charsmap", list[int], [])):
+        if not _is_valid_charsmap(table):
+            raise vocabulary.file.refuse("has a damaged tokenizer.ggml.precompiled_charsmap", "download it again")
+        steps.append(normalizers.Precompiled(table))
     if vocabulary.get("remove_extra_whitespaces", bool, False):
         steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
     backend.normalizer = normalizers.Sequence(steps)
@@ -142,6 +145,23 @@ def _unigram(vocabulary: GgufVocabulary) -> Tokenizer:
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
     backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
     return backend
+
+
+def _is_valid_charsmap(table: bytes) -> bool:
+    """Whether every index in it is in bounds. The library does not check, and panics on a text that meets a bad one.
+
+    The table is the size of a double-array trie, its 32-bit units in blocks of 256, and then the replacements' text.
+    """
+    size = int.from_bytes(table[:4], "little")
+    if not size or size % 1024 or 4 + size > len(table):
+        return False
+    units, text = np.frombuffer(table, "<u4", size // 4, 4).astype(np.int64), table[4 + size :]
+    is_node, has_value = units >> 31 == 0, units & 256 != 0
+    children = np.arange(len(units)) ^ (units >> 10 << ((units & 512) >> 6))
+    if not is_node[0] or children[is_node].max() >= len(units) or text.decode(errors="ignore").encode() != text:
+        return False
+    character_starts = np.flatnonzero(np.frombuffer(text, np.uint8) & 0xC0 != 0x80)
+    return bool(np.isin(units[children[is_node & has_value]] & 0x7FFFFFFF, character_starts).all())
 
 
 def _word_piece(vocabulary: GgufVocabulary) -> Tokenizer:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from radixlm.errors import RequestError
+from radixlm.errors import RequestError, TemplateTimeout
 from radixlm.types import MediaKind
 
 TemplateMessage = dict[str, Any]  # a message as a template sees it
@@ -172,6 +172,8 @@ class TemplateCapabilities:
         """Renders a conversation. Returns "" if the template raises."""
         try:
             return self._apply(list(turns), **variables)
+        except TemplateTimeout:
+            raise
         except RequestError:
             return ""
 

@@ -53,7 +53,7 @@ class WorkerSetup:
     speculation: Speculation | None
     encoder: MediaEncoder | None  # only on rank 0
     weights: WeightUpdater | None  # if they can be updated
-    weight_digest: WeightDigest | None  # for the disk tier
+    weight_digest: WeightDigest | None  # if pages leave this server
     channels_digest: str | None  # see `ModelSpec`
 
 
@@ -182,7 +182,7 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     if args.has_host_tier:
         worker.host_pools = create_host_pools(args, spec, worker, groups, dp_rank or 0, minimum)
     parts = loader.layers, model, runner.rope
-    digest = WeightDigest(parts, loader.offloader, ranks) if args.hicache_storage_backend else None
+    digest = WeightDigest(parts, loader.offloader, ranks) if args.exports_pages else None
     memory_bytes = {"weight": loader.num_bytes, "kvcache": pool_bytes + state_bytes, "graph": graph_bytes}
     return WorkerSetup(
         worker, device, dtype, groups, memory_bytes, spec.pooling, speculation, encoder, weights, digest,

@@ -1,4 +1,4 @@
-"""A hash of the weights as they lie in memory on all ranks, for the disk tier's keys.
+"""A hash of the weights as they lie in memory on all ranks, for the disk tier's keys and for disaggregation.
 
 Hashing what is loaded, rather than the checkpoint's files, covers quantization at load, sharding and weight updates.
 """

@@ -61,14 +61,14 @@ class ConnectorBuilder:
         args, pools = self._args, setup.worker.host_pools
         host = HostConnector(caches, pools.groups) if pools else None
         connectors: list[KVConnector] = [host] if host else []
-        if pools and host and args.exports_pages:
+        if pools and host and (weights := setup.weight_digest):
             shards = HostShards(args, pools, ranks)
             if self._store:
                 describe = partial(_describe, digest_settings(args, checkpoint, setup), admin)
                 connectors.append(DiskConnector(host, DiskIO(self._store, shards, wake), describe))
             if args.disaggregation_mode != "null":
                 identity, is_prefill = describe_server(args, checkpoint, setup), args.disaggregation_mode == "prefill"
-                local = LocalServer(args, identity, host, shards, admin.describe_namespace, wake)
+                local = LocalServer(args, identity, host, shards, weights, admin.describe_namespace, wake)
                 connectors.append(PrefillConnector(local) if is_prefill else DecodeConnector(local))
         for cache, publisher in zip(caches, self._publishers, strict=False):  # last, so that they see all changes
             tiers = [cache, host.tiers[cache.dp_rank]] if host else [cache]

@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from radixlm.engine.frontend.admin import PauseOptions, StartProfile
 from radixlm.server.auth.peers import require_trust
-from radixlm.server.http_flow import frontend_of, read_fields, status_of, takes
+from radixlm.server.http_flow import find_model, frontend_of, read_fields, status_of, takes
 from radixlm.server.serialization import Json
+from radixlm.server.served_models import models_of
 from radixlm.types import Flush
 
 routes = APIRouter()
@@ -22,19 +23,22 @@ class AbortBody(Struct):
 
 @routes.api_route("/flush_cache", methods=["GET", "POST"])
 async def flush_cache(request: Request) -> Response:
-    flushed = await asyncio.wrap_future(frontend_of(request).client.ask(Flush))
-    if flushed.success:
-        return PlainTextResponse("Cache flushed.\n")
-    return PlainTextResponse("The cache cannot be flushed while requests are running or waiting.\n", 400)
+    models, model = models_of(request), find_model(request)
+    if models.only or models.is_serving(model):
+        flushed = await asyncio.wrap_future(model.require_frontend().client.ask(Flush))
+        if not flushed.success:
+            return PlainTextResponse("The cache cannot be flushed while requests are running or waiting.\n", 400)
+    return PlainTextResponse("Cache flushed.\n")
 
 
 @routes.post("/abort_request")
 @takes(AbortBody)
 async def abort_request(request: Request) -> Response:
-    body = await read_fields(request, AbortBody)
+    model, body = find_model(request), await read_fields(request, AbortBody)
     if body.abort_all:
         require_trust(request.scope, "abort_all")
-    frontend_of(request).client.abort(None if body.abort_all else body.rid)
+    if models_of(request).only or model.frontend:
+        model.require_frontend().client.abort(None if body.abort_all else body.rid)
     return Response()
 
 
