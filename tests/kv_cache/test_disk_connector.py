@@ -254,10 +254,10 @@ def test_a_draft_models_marks_are_kept(tmp_path):
     rig.device.compute = lambda *given, run=rig.device.compute: (mark(seq.alloc), run(*given))
 
     def mark(alloc):
-        alloc.cache.pools[1].is_written[alloc.pages[1, :20]] = True
+        alloc.cache.pools[1].flags[alloc.pages[1, :20]] = True
 
     rig.drain()
     rig = DiskRig(tmp_path, groups)
     rig.count_hits([[1] * 41])
     cache = rig.scheduler.caches[0]
-    assert cache.pools[1].is_written[seq.match(cache).pages[1]].tolist() == [True] * 20 + [False] * 21
+    assert cache.pools[1].flags[seq.match(cache).pages[1]].tolist() == [True] * 20 + [False] * 21

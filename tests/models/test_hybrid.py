@@ -58,7 +58,7 @@ def test_a_conversation_resumes_from_snapshots(checkpoint, uncached, page_size):
         assert run_and_compare(engine, uncached, ask(0, next_turn))[0].num_cached_tokens == 72 - 72 % page_size
 
         branches = [run_and_compare(engine, uncached, ask(0, prompt[:32] + random_tokens(i, 20)))[0] for i in (2, 3)]
-        assert [reply.num_cached_tokens for reply in branches] == [0, 32]
+        assert [reply.num_cached_tokens for reply in branches] == ([24, 24] if page_size == 1 else [16, 32])
         assert engine.ask(Flush(0)).success
         assert run_and_compare(engine, uncached, ask(0, prompt))[0].num_cached_tokens == 0
 

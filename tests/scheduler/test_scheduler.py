@@ -99,7 +99,8 @@ def run_random_workload(seed):
 
 @pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 250), marks=pytest.mark.slow)], ids=str)
 def test_output_is_right_and_pages_add_up_after_every_step(seeds, monkeypatch):
-    for name, value in {"MIN_GAIN_TOKENS": 3, "TAIL_TOKENS": 2, "QUESTION_TOKENS": 12, "MAX_MARKS": 3}.items():
+    scaled = {"MIN_GAIN_TOKENS": 3, "TAIL_TOKENS": 2, "MAX_MARKS": 3, "FALLBACK_TAILS": [6], "TOKENS_PER_FALLBACK": 8}
+    for name, value in scaled.items():
         monkeypatch.setattr(f"radixlm.scheduler.snapshots.{name}", value)  # in proportion to the short prompts
     seen = Counter()
     for seed in seeds:
@@ -145,11 +146,39 @@ def test_snapshots_are_where_later_requests_resume(page_size):
     next_turn, without_reasoning = [*samples[0].tokens, *[2] * 30], [1] * 100 + [3] * 30
     assert rig.count_hits([next_turn, without_reasoning]) == [192, 96]
     assert rig.count_hits([4] * 64 + [question] * 50 for question in (5, 6, 7)) == [0, 0, 64]
-    assert rig.count_hits([8] * 1500 + [question] * 36 for question in (5, 6, 7)) == [
-        0,
-        1024,
-        1500 - 1500 % page_size,
-    ]
+    assert rig.count_hits([8] * 1488 + [question] * 48 for question in (5, 6, 7)) == [0, 1408, 1488]
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize("num_shared", [520, 1000, 1400, 1700, 1950, 2020])
+def test_the_second_request_hits_a_prefix_that_nothing_marks(page_size, num_shared):
+    rig = Rig([CacheGroup(8192 // page_size)], page_size, SchedulerLimits(2, 2048), num_snapshots=24, audits=False)
+    hits = rig.count_hits([1] * num_shared + [own] * (2048 - num_shared) for own in (2, 3))
+    assert 0 <= num_shared - hits[1] <= min(2048 // 4, 3 * (2048 - num_shared))
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_only_turns_that_edit_their_past_keep_taking_fallback_snapshots(is_edited):
+    rig = Rig([CacheGroup(400)], num_snapshots=6, host_ratio=20, audits=False)
+    for turn in range(3, 7):
+        rig.plans.clear()
+        (hit,) = rig.count_hits([[1] * (50 * turn - 20) + [turn if is_edited else 1] * 20])
+        assert hit == (turn > 3) * (50 * (turn - 1) - (32 if is_edited else 8))
+        num_saved = sum(len(saves) for plan in rig.plans for saves in plan.state_moves.saves.values())
+        assert turn == 3 or num_saved == 1 + is_edited
+        rig.scheduler.free_stopped()
+        rig.scheduler.caches[0].flush()  # the next turn comes from the host tier
+
+
+@pytest.mark.parametrize("host_ratio", [None, 1])
+def test_fallback_snapshots_leave_most_of_the_pool_to_the_others(host_ratio):
+    rig = Rig([CacheGroup(9999)], limits=SchedulerLimits(2, 512), num_snapshots=30, host_ratio=host_ratio, audits=False)
+    prompts = [[token] * 400 for token in range(24)]
+    rig.count_hits(prompts)
+    if host_ratio:
+        rig.scheduler.free_stopped()
+        rig.scheduler.caches[0].flush()
+    assert rig.count_hits(prompts[-16:]) == [392] * 16
 
 
 def test_a_branch_point_is_hit_by_the_second_request_and_outlasts_a_loop_of_tool_calls():

@@ -209,7 +209,7 @@ class DiskConnector(KVConnector):
         for segment in keys:
             pool, pages, is_new = read.tier.pools[segment.group], pinned.pages[segment.where], missing[segment.where]
             if marks and (own := marks[segment]) is not None:
-                pool.is_written[pages[is_new]] = own[is_new]
+                pool.flags[pages[is_new]] = own[is_new]
             else:
                 pool.drop(pages[is_new])
                 pages[is_new] = HOLE

@@ -117,7 +117,7 @@ class DiskIO:
         The result says whether a block is missing that was expected to be there, and so was not pinned.
         """
         pools = zip(pinned.cache.pools, pinned.pages, strict=True)
-        marks = np.array([pool.is_written[pages] for pool, pages in pools], np.uint8)
+        marks = np.array([pool.flags[pages] for pool, pages in pools], np.uint8)
 
         def write_all() -> bool:
             now, has_gap = time.time_ns(), False

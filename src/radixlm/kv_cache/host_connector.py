@@ -102,7 +102,7 @@ class HostConnector(KVConnector):
             for group in np.flatnonzero(missing.any(axis=1)).tolist():
                 indices = np.flatnonzero(missing[group])
                 sources, targets = source.pages[group, indices], target.pages[group, indices]
-                cache.pools[group].is_written[targets] = source.cache.pools[group].is_written[sources]
+                cache.pools[group].flags[targets] = source.cache.pools[group].flags[sources]
                 host, device = (sources, targets) if is_load else (targets, sources)
                 self._touched[dp_rank][group][device] = self._ticket
                 if is_load:

@@ -20,8 +20,9 @@ class PagePool:
         self.num_evictable = 0
         self.num_readers = np.zeros(num_pages, np.int32)
         self.in_tree = np.zeros(num_pages, np.bool_)
-        # Only for a draft model, whose keys may lag behind the model's: whether it has written the page.
-        self.is_written = np.zeros(num_pages, np.bool_)
+        # A page's flag goes with its copies to other tiers. For a draft model, whose keys may lag behind the model's,
+        # it says that the page has been written. For a snapshot, it says that it is a fallback.
+        self.flags = np.zeros(num_pages, np.bool_)
         # A stack, so that memory which was touched once is used again before fresh memory is.
         self._free = np.arange(num_pages - 1, -1, -1, dtype=np.int32)
 
@@ -35,8 +36,8 @@ class PagePool:
         self.num_free -= count
         pages = self._free[self.num_free : self.num_free + count][::-1].copy()
         self.num_readers[pages] = 1
-        if self.group.is_draft:
-            self.is_written[pages] = False
+        if self.group.is_draft or self.group.is_recurrent:
+            self.flags[pages] = False
         return pages
 
     def hold(self, pages: Pages) -> None:

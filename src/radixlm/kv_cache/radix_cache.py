@@ -10,7 +10,6 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ from radixlm.kv_cache.radix_tree import RadixNode, RadixTree
 from radixlm.plan import PageWrite, SharedPrefix
 
 NO_SLOT = -1
+FALLBACK_SHARE = 3  # fallback snapshots give way to others beyond one part in so many of the pool
 PageMask = NDArray[np.bool_]  # [group, page]
 
 
@@ -108,12 +108,15 @@ class KVCache:
             self._writes.append(PageWrite(group, alloc.slot, alloc.num_pages, taken.tolist()))
         alloc.num_pages += count
 
-    def take_snapshot_page(self, alloc: Allocation, num_tokens: int) -> int | None:
+    def take_snapshot_page(self, alloc: Allocation, num_tokens: int, *, is_fallback: bool = False) -> int | None:
         """A page for a snapshot after `num_tokens`, if there is one. The caller puts it in `alloc`, or drops it."""
-        if not self.pools[-1].num_available:
+        group, pool = len(self.pools) - 1, self.pools[-1]
+        if not pool.num_available:
             return None
-        group = len(self.pools) - 1
+        if is_fallback and np.count_nonzero(pool.num_readers[pool.flags]) >= pool.num_pages // FALLBACK_SHARE:
+            return None
         page = int(self._take(group, 1)[0])
+        pool.flags[page] = is_fallback
         self._writes.append(PageWrite(group, alloc.slot, num_tokens // self.page_size - 1, [page]))
         return page
 
@@ -272,9 +275,14 @@ class KVCache:
             pages[unread] = HOLE
 
     def _evict_snapshots(self, count: int) -> None:
+        """Until `count` are free. While fallbacks fill their share of the pool, the oldest of those goes first."""
         pool = self.pools[-1]
-        unread = (page for page in self._snapshots if pool.in_tree[page] and not pool.num_readers[page])
-        for page in list(islice(unread, count - pool.num_free)):
+        while pool.num_free < count:
+            evictable = pool.in_tree & (pool.num_readers == 0)
+            num_fallbacks = np.count_nonzero(pool.flags & (pool.in_tree | (pool.num_readers > 0)))
+            if num_fallbacks >= pool.num_pages // FALLBACK_SHARE and (evictable & pool.flags).any():
+                evictable &= pool.flags
+            page = next(page for page in self._snapshots if evictable[page])
             below, index = self._snapshots.pop(page)
             node = next(node for node in below.path() if node.start <= index)  # it may have been split since
             node.pages[-1, index - node.start] = HOLE

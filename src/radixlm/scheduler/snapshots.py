@@ -3,6 +3,9 @@
 Snapshots are taken near a prompt's end, after its last picture, at the request's branch points, where it left a cached
 path, where waiting requests will leave it, and at intervals of the output, of which only the latest is kept.
 
+A later prompt may also leave this one at a place that nothing announces. Fallback snapshots bound what it then has to
+compute again. Most are never used, so they are few, and the cache keeps them to a share of its pool.
+
 The kernels write a snapshot as they pass its position, so it cuts no chunk and costs no step. It joins the sequence's
 allocation when that step is committed. A live state may be a token ahead of what is committed, and is never cached.
 """
@@ -20,7 +23,9 @@ from radixlm.scheduler.sequence import Batched, Sequence
 
 MIN_GAIN_TOKENS = 16  # a snapshot that would spare fewer is not taken
 TAIL_TOKENS = 8  # chat templates write a prompt's last few tokens differently in the next turn
-QUESTION_TOKENS = 512  # a long prompt is often a document and a question, and comes again with another question
+# Fallbacks, the most useful first: so many tokens before a prompt's end, then at these shares of its uncached part.
+FALLBACK_TAILS, FALLBACK_SHARES = (32, 128, 512), (0.5, 0.75, 0.25)
+TOKENS_PER_FALLBACK = 128  # a prompt gets one, and another for every so many uncached tokens
 MAX_MARKS = 8  # of one sequence at a time
 MAX_PEEKS = 64  # waiting requests that are compared with one that starts
 
@@ -31,6 +36,7 @@ class PromptSnapshots:
 
     cached: int  # of the deepest snapshot that is in the tree
     marks: set[int] = field(default_factory=set)  # of those that are wanted and not yet committed
+    fallbacks: set[int] = field(default_factory=set)  # the same, for fallbacks
 
 
 class Snapshot(NamedTuple):
@@ -61,10 +67,11 @@ class SnapshotPlanner:
         return any(mark <= num_common for mark in self._prompts[leader].marks)
 
     def admit(self, seq: Sequence, alloc: Allocation, waiting: Iterable[Sequence]) -> None:
-        start = seq.num_computed
+        start, from_fallback = seq.num_computed, False
         self._prompts[seq] = PromptSnapshots(start)
         if start:
-            self._restores[alloc.slot] = self._first_state + int(alloc.pages[-1, alloc.node.end - 1])
+            page = int(alloc.pages[-1, alloc.node.end - 1])
+            self._restores[alloc.slot], from_fallback = self._first_state + page, alloc.cache.pools[-1].flags[page]
         if seq.request.media:  # the next prompt may ask something else about the same files
             self._mark(seq, seq.request.media[-1].runs[-1][1])
         self._mark(seq, seq.num_prompt_tokens)
@@ -74,14 +81,14 @@ class SnapshotPlanner:
             else:  # a loop of tool calls resumes from deeper snapshots, and must not let this one age
                 alloc.cache.touch_snapshot(seq.namespace, seq.tokens, position)
         branch = alloc.cache.match(seq.namespace, seq.tokens, seq.first_logit, needs_snapshot=False).num_tokens
-        if branch - start >= self._interval:  # less may be just the end of a reply, after its snapshot
+        if from_fallback or branch - start >= self._interval:  # less may be just the end of a reply, after its snapshot
             self._mark(seq, branch)
-        if seq.num_prompt_tokens - start >= 2 * QUESTION_TOKENS:
-            self._mark(seq, seq.num_prompt_tokens - QUESTION_TOKENS)
         block = slice(start, start + MIN_GAIN_TOKENS)
         alike = (other for other in waiting if other.tokens[block] == seq.tokens[block])
         for position in sorted({_count_common(other, seq) for other in alike}):
             self._mark(seq, position)
+        if from_fallback or 2 * start < seq.num_prompt_tokens:  # else it is a turn of a chat that only appends
+            self._mark_fallbacks(seq)
 
     def release(self, seq: Sequence) -> None:
         del self._prompts[seq]
@@ -107,7 +114,8 @@ class SnapshotPlanner:
                 continue
             alloc.pages[-1, num_tokens // self._page_size - 1] = page
             if num_tokens <= seq.num_prompt_tokens:
-                self._prompts[seq].marks.remove(num_tokens)
+                self._prompts[seq].marks.discard(num_tokens)
+                self._prompts[seq].fallbacks.discard(num_tokens)
                 self._prompts[seq].cached = num_tokens
 
     def discard(self, snapshots: Iterable[Snapshot]) -> None:
@@ -127,11 +135,22 @@ class SnapshotPlanner:
             if position - nearest >= MIN_GAIN_TOKENS:
                 prompt.marks.add(position)
 
+    def _mark_fallbacks(self, seq: Sequence) -> None:
+        prompt, end = self._prompts[seq], seq.num_prompt_tokens
+        num_uncached = end - prompt.cached
+        tails = (end - num_tokens for num_tokens in FALLBACK_TAILS)
+        for position in (*tails, *(prompt.cached + int(num_uncached * share) for share in FALLBACK_SHARES)):
+            position -= position % self._page_size
+            gap = min(abs(position - other) for other in (prompt.cached, *prompt.marks, *prompt.fallbacks))
+            is_affordable = len(prompt.fallbacks) <= num_uncached // TOKENS_PER_FALLBACK
+            if prompt.cached < position < end and gap >= MIN_GAIN_TOKENS and is_affordable:
+                prompt.fallbacks.add(position)
+
     def _take_pages(self, seq: Sequence, alloc: Allocation, start: int, end: int) -> Iterator[Snapshot]:
-        cache, marks = alloc.cache, self._prompts[seq].marks
-        for position in sorted(mark for mark in marks if start < mark <= end):
-            if (page := cache.take_snapshot_page(alloc, position)) is None:
-                marks.remove(position)
+        cache, marks, fallbacks = alloc.cache, self._prompts[seq].marks, self._prompts[seq].fallbacks
+        for position in sorted(mark for mark in marks | fallbacks if start < mark <= end):
+            if (page := cache.take_snapshot_page(alloc, position, is_fallback=position not in marks)) is None:
+                marks.discard(position)
             else:
                 yield Snapshot(alloc, position, page)
         position = end - end % self._interval

@@ -99,7 +99,7 @@ class DraftModelEstimator(HeadEstimator):
 
     def admit(self, seq: Sequence, alloc: Allocation) -> None:
         super().admit(seq, alloc)
-        is_written = alloc.cache.pools[self._group].is_written[alloc.pages[self._group, : alloc.num_pages]]
+        is_written = alloc.cache.pools[self._group].flags[alloc.pages[self._group, : alloc.num_pages]]
         num_pages = int(np.append(is_written, False).argmin())
         self._progress[alloc.slot] = DraftProgress(num_pages * alloc.cache.page_size, num_pages)
 
@@ -122,7 +122,7 @@ class DraftModelEstimator(HeadEstimator):
         num_pages = min(owed.stop, seq.num_computed) // alloc.cache.page_size
         if num_pages > progress.num_marked:
             pages = alloc.pages[self._group, progress.num_marked : num_pages]
-            alloc.cache.pools[self._group].is_written[pages] = True
+            alloc.cache.pools[self._group].flags[pages] = True
             progress.num_marked = num_pages
         return draft._replace(num_tokens=count, catch_up=owed)
 
@@ -131,7 +131,7 @@ class DraftModelEstimator(HeadEstimator):
 
     def reset(self) -> None:
         for cache in self._caches:
-            cache.pools[self._group].is_written[:] = False
+            cache.pools[self._group].flags[:] = False
 
     def _price_start(self, seq: Sequence, alloc: Allocation) -> float:
         return self._costs.catch_up(seq.num_planned - 1 - self._progress[alloc.slot].num_read)
