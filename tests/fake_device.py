@@ -81,8 +81,10 @@ class FakeDevice:
         assert len({*written} - {self.snapshot(*restore) for restore in restores.items()}) == len(written)
         assert {*restores, *saves} <= {span.slot for span in plan.spans}
         result = Result({}, {}, {}, {}, {}, {}, self.copied)
-        for span in plan.spans:
-            self.compute(span, bool(plan.drafts), restores.get(span.slot), saves.get(span.slot, ()), result)
+        drafted = {draft.span for draft in plan.drafts if draft.num_tokens}
+        self.counts["mixed"] += bool(drafted) and any(span.length > 1 for span in plan.spans[max(drafted) + 1 :])
+        for index, span in enumerate(plan.spans):
+            self.compute(span, index in drafted, restores.get(span.slot), saves.get(span.slot, ()), result)
         return result
 
     def compute(self, span, has_drafts, restore, saves, result):
@@ -167,12 +169,13 @@ def audit_cache(cache, allocs, snapshots=()):
 class Rig:
     def __init__(
         self, groups, page_size=1, limits=SchedulerLimits(8, 64), policy="fcfs", *, overlap=True, reuse=True,  # noqa: B008
-        num_snapshots=None, dp_size=1, host_ratio=None, eagerness=0, num_drafts=0, audits=True,
+        num_snapshots=None, dp_size=1, host_ratio=None, eagerness=0, num_drafts=0, draft_costs=None, audits=True,
     ):  # fmt: skip
         """With `num_snapshots`, the model has recurrent layers. Audits after each step take most of the time."""
         groups = groups + ([] if num_snapshots is None else [CacheGroup(num_snapshots, is_recurrent=True)])
         caches = [KVCache(groups, page_size, reuse=reuse, dp_rank=rank) for rank in range(dp_size)]
-        drafts = DraftPlanner(FakeEstimator(), DraftLimits(num_drafts, 8, 32, 32), None) if num_drafts else None
+        draft_limits = DraftLimits(num_drafts, 8, 32, 32, limits.chunk_tokens + limits.num_slots)
+        drafts = DraftPlanner(FakeEstimator(), draft_limits, draft_costs) if num_drafts else None
         self.scheduler, self.host_tiers = Scheduler(caches, limits, policy, drafts), []
         if host_ratio:
             host = HostConnector(caches, [replace(g, num_pages=max(int(g.num_pages * host_ratio), 1)) for g in groups])
@@ -194,7 +197,12 @@ class Rig:
             self.admitted += [self.scheduler.sequences[admission.request.rid] for admission in plan.admissions]
             limits = self.scheduler.limits
             num_rows = sum(span.length for span in plan.spans)
-            assert limits.whole_prompts or plan.drafts or num_rows <= limits.chunk_tokens + limits.num_slots
+            only_decodes = all(span.num_logits == span.length for span in plan.spans)
+            assert (
+                limits.whole_prompts
+                or (plan.drafts and only_decodes)
+                or num_rows <= limits.chunk_tokens + limits.num_slots
+            )
         self.staged.appendleft(plan)
         leaving = self.staged.pop()
         launched = leaving and (leaving, self.device.run(leaving))

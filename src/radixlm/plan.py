@@ -72,8 +72,9 @@ class DraftLimits(NamedTuple):
 
     max_depth: int  # drafts of one span
     max_spans: int  # a step with more has no drafts
-    max_rows: int  # of a step with drafts
+    max_rows: int  # that a step with drafts samples
     max_drafts: int  # in a step
+    max_mixed_rows: int = 0  # of a step that has prefill chunks besides its drafts
 
 
 class Draft(NamedTuple):
@@ -115,7 +116,7 @@ class Plan(NamedTuple):
     shared_prefixes: list[SharedPrefix]
     jumps: Sequence[Jump] = ()
     state_moves: StateMoves | None = None
-    drafts: Sequence[Draft] = ()  # if there are any, every span begins at its sequence's last token
+    drafts: Sequence[Draft] = ()  # a span that has one begins at its sequence's last token
     copies: Copies | None = None
 
 
@@ -126,7 +127,7 @@ class Result(Struct, frozen=True):
     logprobs: dict[int, Logprob] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}
     hidden_states: dict[int, list[bytes]] = {}  # a vector for each position that had logits
-    accepted: dict[int, list[int]] = {}  # the accepted draft tokens, which come before the sampled one
+    accepted: dict[int, list[int]] = {}  # of each span with drafts: those that come before the sampled token
     accepted_logprobs: dict[int, list[Logprob]] = {}
     copied: int = 0  # the latest ticket whose copies had ended by then
     routed_experts: dict[int, tuple[int, list[bytes]]] = {}  # a position, and the picks from there on

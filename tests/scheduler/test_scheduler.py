@@ -10,6 +10,7 @@ from fake_device import FakeMatcher, Rig, next_token
 from radixlm.kv_cache import CacheGroup
 from radixlm.model_runner.sizing import count_window_tokens
 from radixlm.scheduler import SchedulerLimits
+from radixlm.scheduler.draft_costs import DraftCosts
 from radixlm.scheduler.policies import POLICIES
 from radixlm.types import Finish, LogprobQuery
 
@@ -109,7 +110,7 @@ def test_output_is_right_and_pages_add_up_after_every_step(seeds, monkeypatch):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    kinds = "retractions", "hits", "aborts", "shared", "jumps", "accepted", "stores", "loads", "waits"
+    kinds = "retractions", "hits", "aborts", "shared", "jumps", "accepted", "mixed", "stores", "loads", "waits"
     assert all(seen[kind] > len(seeds) // 5 for kind in kinds), seen
 
 
@@ -227,6 +228,19 @@ def test_decodes_share_a_step_with_chunks():
     rig.add([2] * 40)
     rig.drain()
     assert [[span.length for span in plan.spans] for plan in rig.plans[3:6]] == [[1, 15], [1, 15], [1, 10]]
+
+
+def test_drafts_share_a_step_with_a_chunk_until_nearly_every_step_has_one(monkeypatch):
+    monkeypatch.setattr("radixlm.scheduler.drafts.REPLY_STEPS", 16)
+    rig = Rig([CacheGroup(800)], limits=SchedulerLimits(4, 4), num_drafts=3, draft_costs=DraftCosts(0.08), audits=False)
+    rig.add([1], 400)
+    for _ in range(3):
+        rig.step()
+    rig.add([2] * 240)
+    rig.drain()
+    lengths = [plan.spans[0].length for plan in rig.plans if len(plan.spans) == 2]
+    assert lengths[:20] == [4] * 20 and lengths[-20:] == [1] * 20
+    assert rig.plans[3 + len(lengths)].spans[0].length == 4
 
 
 @pytest.mark.parametrize("num_stages", [2, 3])

@@ -28,7 +28,7 @@ def proposals(monkeypatch):
 
     def record(self, launched, masks=None):
         if launched.drafts:
-            layout, tables = launched.layout, self._tables
+            layout, tables = launched.drafts.layout, self._tables
             for slot, length in zip(layout.slots, layout.lengths, strict=True):
                 tokens, count = tables.tokens[slot].tolist(), int(tables.num_tokens[slot])
                 seen.extend([(tokens[:count], tokens[count : count + length - 1])] * int(length > 1))
@@ -40,11 +40,11 @@ def proposals(monkeypatch):
 
 
 def run_with_gaps(engine):
-    """Chunks, steps without drafts while a prompt is computed, and then a prefix from the cache."""
-    prompt = random_tokens(0, 21)
+    """Chunks, decoding beside another's prompt, and then a prefix from the cache."""
+    prompt = random_tokens(0, 25)
     first, _ = engine.run(request(0, prompt, 9), request(1, random_tokens(1, 40), 5))
     (again,) = engine.run(request(2, [*prompt, *first.token_ids, 7], 5))
-    assert again.num_cached_tokens >= 13
+    assert again.num_cached_tokens >= 17
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,20 @@ def test_a_hybrid_drafts_for_a_whole_batch(tmp_path, monkeypatch):
     assert runs[0] == runs[1] and max(counts) == 4 * 7
 
 
+@pytest.mark.skipif(not IS_EXACT, reason="only a CPU drafts beside a chunk")
+def test_drafts_beside_prefill_chunks_change_no_bit(pair, monkeypatch):
+    (folder, drafter, expected), plans, forward = pair, [], Worker.forward
+    monkeypatch.setattr(Worker, "forward", lambda self, plan: plans.append(plan) or forward(self, plan))
+    settings = {"chunked_prefill_size": 12, "enable_mixed_chunk": True, "disable_adaptive_speculation": True}
+    with Harness(folder, **SMALL, **drafter, **settings) as engine:
+        repeating = request("repeating", [70], 150, Sampling(0, logit_bias=((70, 50.0),)))  # for NGRAM to draft
+        repeated, *replies = engine.run(repeating, *make_requests())
+    ours, theirs = ([(r.token_ids, r.prompt_logprobs, r.logprobs) for r in run] for run in (replies, expected))
+    assert ours == theirs and repeated.token_ids == [70] * 150
+    beside = [span for plan in plans if plan.drafts for span in plan.spans[plan.drafts[-1].span + 1 :]]
+    assert {min(span.num_logits, 2) for span in beside if span.length > 1} == {0, 1, 2}  # unfinished, last, scored
+
+
 def test_a_failed_step_with_drafts_ends_only_its_own_requests(tiny_llama, monkeypatch):
     drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_llama}
     settings = SMALL | {"max_running_requests": 1, "disable_adaptive_speculation": True}

@@ -4,6 +4,9 @@ With a step in flight the host does not know how many of its drafts will be acce
 makes the next span's start, and the pages taken for it, upper bounds. Both are corrected at commit.
 
 Drafts take only pages that are to spare, so they never cause a retraction.
+
+A draft beside a prefill chunk costs what it does in any other step. But it pays only by sparing a later step, and a
+step with a chunk would run anyway. So its chance is discounted by the share of recent steps that had chunks.
 """
 
 from collections.abc import Iterator
@@ -11,12 +14,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from radixlm.kv_cache import Allocation
-from radixlm.plan import Draft, DraftLimits
+from radixlm.plan import Draft, DraftLimits, Span
 from radixlm.scheduler.draft_costs import DraftCosts, choose_counts
 from radixlm.scheduler.grammar_budget import SLOW_SECONDS
 from radixlm.scheduler.sequence import Batched, Sequence
 
 RECENT_STEPS = 64
+REPLY_STEPS = 256  # about as long as a reply
 
 
 class DraftOutcome(NamedTuple):
@@ -82,16 +86,24 @@ class DraftPlanner:
         """Without `costs`, it drafts as much as the limits allow."""
         self.estimator, self.stats = estimator, AcceptStats()
         self._limits, self._costs = limits, costs
+        self._chunk_share = 0.0  # of recent steps, those with a prefill chunk
 
-    def plan(self, batch: Batched, num_decoding: int, num_running: int) -> Iterator[Draft]:
-        """The caller gives each draft its pages before it takes the next."""
+    def plan(self, batch: Batched, spans: list[Span], num_decoding: int, num_running: int) -> Iterator[Draft]:
+        """The decoding spans come first. The caller gives each draft its pages before it takes the next."""
         self.estimator.begin_step()
-        if not num_decoding == len(batch) <= self._limits.max_spans:
+        limits, has_chunks = self._limits, num_decoding < len(batch)
+        self._chunk_share += (has_chunks - self._chunk_share) / REPLY_STEPS
+        max_drafts = min(limits.max_drafts, limits.max_rows - len(batch))
+        if has_chunks:
+            batch, num_rows = batch[:num_decoding], sum(span.length for span in spans)
+            max_drafts = min(max_drafts, limits.max_mixed_rows - num_rows)
+        if num_decoding > limits.max_spans or max_drafts <= 0:
             return
         chances = [self.estimator.estimate(seq, alloc, self._find_limit(seq)) for seq, alloc in batch]
         if not any(chances):
             return
-        max_drafts = min(self._limits.max_drafts, self._limits.max_rows - len(batch))
+        if has_chunks:
+            chances = [[chance * (1 - self._chunk_share) for chance in own] for own in chances]
         guessed = {index for index, (_, alloc) in enumerate(batch) if self.estimator.is_guessing(alloc)}
         for index, count in enumerate(choose_counts(chances, self._costs, max_drafts, guessed)):
             if not count:

@@ -186,13 +186,13 @@ class Scheduler:
                 self.postpone(seq)
                 continue
 
-            start = seq.num_computed
-            seq.num_computed = end = start + (1 + len(result.accepted[slot]) if plan.drafts else length)
+            start, accepted = seq.num_computed, result.accepted.get(slot)
+            seq.num_computed = end = start + (length if accepted is None else 1 + len(accepted))
             has_snapshots = slot in step.snapshots and start == planned_start
             if has_snapshots and self._snapshots:
                 self._snapshots.commit(seq, step.snapshots.pop(slot))
             # Not after a jump: a node for each would make the path, which every step walks, as long as the output.
-            is_chunk = start < seq.num_prompt_tokens or (length > 1 and end < len(seq.tokens) and not plan.drafts)
+            is_chunk = start < seq.num_prompt_tokens or (length > 1 and end < len(seq.tokens) and accepted is None)
             if is_chunk:
                 self._insert(seq, alloc)
                 seq.prompt_logprobs += scores
@@ -491,7 +491,7 @@ class Scheduler:
 
     def _add_drafts(self, planner: DraftPlanner, step: PlannedStep, spans: list[Span]) -> list[Draft]:
         drafts = []
-        for draft in planner.plan(step.batch, step.num_decoding, len(self.running)):
+        for draft in planner.plan(step.batch, spans, step.num_decoding, len(self.running)):
             drafts.append(draft)
             if num_drafts := draft.num_tokens:
                 seq, alloc = step.batch[draft.span]
@@ -515,7 +515,7 @@ class Scheduler:
                     self.finish(seq, finish)
                     ended.append(seq)
         if step.num_drafts:
-            planner.estimator.learn(outcomes, len(step.batch))
+            planner.estimator.learn(outcomes, step.num_decoding)
         planner.stats.add(step.num_decoding, total)
         return ended
 

@@ -80,7 +80,9 @@ class Speculation:
             affordable = int((room_in_states - sizes.num_states) * SPARE_STATE_SHARE) // args.pp_size
             max_drafts = min(max(affordable, self.drafter_depth), max_rows - 1, sizes.num_slots * depth)
             self.num_spare_states = max_drafts * args.pp_size  # each pipeline stage holds a step
-        self.limits = DraftLimits(depth, min(max_rows // 2, sizes.num_slots), max_rows, max_drafts)
+        # On a GPU, drafts beside a chunk would go through the prefill attention kernel, whose cost there is not known.
+        max_mixed_rows = sizes.chunk_tokens + sizes.num_slots if kernels.backend == "cpu" else 0
+        self.limits = DraftLimits(depth, min(max_rows // 2, sizes.num_slots), max_rows, max_drafts, max_mixed_rows)
         self.costs = _estimate_costs(self._model, self._draft, ROW_COSTS[kind] * _count_speed_up(kernels))
         return sizes
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm.kernels.operands import Layout, Tables
+from radixlm.kernels.operands import Ints, Layout, Tables
 from radixlm.kernels.transfer import Fence, download, upload
 from radixlm.model_runner.cuda_graphs import as_single_rows
 from radixlm.plan import DraftLimits, Plan, SharedPrefix, StateMoves
@@ -22,8 +22,9 @@ from radixlm.speculative.drafter import Drafter, write_guesses
 
 
 class DraftRows(NamedTuple):
-    """The rows of a step with drafts. The tensors are int32 [row], on the device."""
+    """The rows that a step with drafts samples. The tensors are int32 [row], on the device."""
 
+    layout: Layout  # of these rows: the decoding spans, and then the last row of each chunk that ends a prompt
     host_slots: list[int]
     slots: Tensor
     positions: Tensor  # of the token that each row chooses
@@ -31,21 +32,20 @@ class DraftRows(NamedTuple):
     preview: tuple[Tensor, Fence] | None  # the drafts on their way to the host, if a grammar needs them
     first_spare: int  # the first of the recurrent states that the step saves before its drafts
 
-    def read(self, layout: Layout) -> dict[int, list[int]]:
+    def read(self) -> dict[int, list[int]]:
         """The drafts by slot. The host waits for the drafter, with the model's pass queued behind it."""
         if self.preview is None:
             return {}
         self.preview[1].wait()
         drafts = self.preview[0].tolist()
-        return {slot: drafts[first : first + length - 1] for slot, first, length in list_spans(layout)}
+        return {slot: drafts[first : first + length - 1] for slot, first, length in list_spans(self.layout)}
 
 
 class Verified(NamedTuple):
-    """By span, on the device."""
+    """On the device."""
 
-    slots: Tensor
-    num_accepted: Tensor
-    last_rows: Tensor  # that chose the span's last token
+    num_accepted: Tensor  # by span that samples
+    last_rows: Tensor  # that chose a span's last token, as far as the last span with drafts
 
 
 class DraftVerifier:
@@ -61,26 +61,34 @@ class DraftVerifier:
         width = self._tables.tokens.shape[1]
         self._discard = self._tables.tokens.new_zeros(width + limits.max_rows).unfold(0, width, 1)
 
-    def propose(self, plan: Plan, layout: Layout) -> tuple[DraftRows, Layout]:
-        """Run the drafter. Returns the draft rows, and the layout in which the model is to compute them."""
+    def propose(self, plan: Plan, layout: Layout, num_sampled: Ints) -> tuple[DraftRows, Layout]:
+        """Run the drafter. Each span's last `num_sampled` rows are to be sampled.
+
+        Returns those rows, and the layout in which the model is to compute the step.
+        """
         if guessed := [draft for draft in plan.drafts if draft.guess]:
             write_guesses(self._tables, plan.spans, guessed)
         if others := [draft for draft in plan.drafts if not draft.guess]:
             self.drafter.propose(plan.spans, others)
-        host_slots = layout.slots.repeat(layout.lengths)
-        offsets = np.arange(len(host_slots), dtype=np.int32) - layout.first_rows.repeat(layout.lengths)
+        spans = num_sampled.nonzero()[0]
+        lengths, ends = num_sampled[spans], (layout.starts + layout.lengths)[spans]
+        sampled = Layout(
+            layout.slots[spans], ends - lengths, lengths, lengths.cumsum(dtype=np.int32) - lengths, [], None
+        )
+        host_slots = sampled.slots.repeat(lengths)
+        offsets = np.arange(len(host_slots), dtype=np.int32) - sampled.first_rows.repeat(lengths)
         slots, ahead = upload(np.array([host_slots, offsets]), self._device)
         positions = self._tables.num_tokens[slots] + ahead
         drafts = self._tables.tokens[slots, positions]
         preview = (download(drafts), Fence(self._device)) if any(draft.has_grammar for draft in plan.drafts) else None
-        rows = DraftRows(host_slots.tolist(), slots, positions, drafts, preview, next(self._first_spares))
-        return rows, self._arrange(layout, plan, rows.first_spare)
+        rows = DraftRows(sampled, host_slots.tolist(), slots, positions, drafts, preview, next(self._first_spares))
+        return rows, self._arrange(layout, plan, rows)
 
     def verify(
-        self, sampler: Sampler, logits: Tensor, layout: Layout, rows: DraftRows, masks: Masks | None
+        self, sampler: Sampler, logits: Tensor, rows: DraftRows, masks: Masks | None
     ) -> tuple[Tensor, list[tuple[list[int], Readout]], Verified]:
         """Sample every row, and append to each sequence what it has gained. Returns what `Sampler.sample` does too."""
-        tables = self._tables
+        tables, layout = self._tables, rows.layout
         by_row = Tables(
             self._discard, rows.positions.clone(), tables.num_prompt_tokens, tables.seeds[rows.slots],
             tables.sampling[rows.slots], tables.pages,
@@ -101,23 +109,26 @@ class DraftVerifier:
         tables.num_tokens[slots] = positions + 1
         if len(self._states):
             self._roll_back(layout, last_rows, rows.first_spare)
-        return chosen, readouts, Verified(slots, num_accepted, last_rows)
+        return (
+            chosen,
+            readouts,
+            Verified(num_accepted, last_rows[: np.flatnonzero(layout.lengths > 1).max(initial=-1) + 1]),
+        )
 
     def after_sampling(self, layout: Layout, verified: Verified | None) -> None:
         """Let a draft head store its keys for the step, whether or not that had drafts."""
         if not self.drafter.follows:
             return
         layout = replace(layout, shared_prefixes=[], state_moves=None)
+        ends = np.array([layout.slots, layout.first_rows + layout.lengths - 1], np.int64)
+        slots, last_rows = upload(ends, self._device)
         if verified:
-            slots, last_rows = verified.slots, verified.last_rows
-        else:
-            ends = np.array([layout.slots, layout.first_rows + layout.lengths - 1], np.int64)
-            slots, last_rows = upload(ends, self._device)
+            last_rows[: len(verified.last_rows)] = verified.last_rows
         self.drafter.follow(as_single_rows(layout) if self._has_graphs and verified else layout, slots, last_rows)
 
-    def _arrange(self, layout: Layout, plan: Plan, first_spare: int) -> Layout:
+    def _arrange(self, layout: Layout, plan: Plan, drafts: DraftRows) -> Layout:
         if len(self._states):
-            layout = replace(layout, state_moves=self._keep_states(layout, plan.state_moves, first_spare))
+            layout = replace(layout, state_moves=self._keep_states(drafts.layout, plan.state_moves, drafts.first_spare))
         if not self._has_graphs:
             singles = [(count, [i for i in spans if layout.lengths[i] == 1]) for count, spans in plan.shared_prefixes]
             return replace(layout, shared_prefixes=[SharedPrefix(*group) for group in singles if len(group[1]) > 1])

@@ -53,7 +53,7 @@ class PendingStep:
     launched: LaunchedStep  # without its logits
     token_ids: Tensor | None  # None in a step that samples nothing
     readouts: list[tuple[list[int], Readout]]
-    num_accepted: Tensor | None  # by span, in a step with drafts
+    num_accepted: Tensor | None  # by span that samples, in a step with drafts
     fence: Fence
     host_pools: HostPools | None
 
@@ -68,11 +68,14 @@ class PendingStep:
             for slot, logprob in zip(slots, readout.collect(), strict=True):
                 logprobs.setdefault(slot, []).append(logprob)
 
-        if self.num_accepted is None or step.layout is None:
+        if self.num_accepted is None or step.drafts is None:
             result.token_ids.update(zip(step.slots, chosen, strict=True))
         else:
-            for (slot, first, _), count in zip(list_spans(step.layout), self.num_accepted.tolist(), strict=True):
-                result.accepted[slot], result.token_ids[slot] = chosen[first : first + count], chosen[first + count]
+            spans = zip(list_spans(step.drafts.layout), self.num_accepted.tolist(), strict=True)
+            for (slot, first, length), count in spans:
+                result.token_ids[slot] = chosen[first + count]
+                if length > 1:
+                    result.accepted[slot] = chosen[first : first + count]
         for slot, own in logprobs.items():
             count = len(result.accepted.get(slot, ()))
             result.accepted_logprobs[slot], result.logprobs[slot] = own[:count], own[count]

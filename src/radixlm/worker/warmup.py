@@ -72,7 +72,7 @@ def _warm_up_drafts(worker: Worker, verifier: DraftVerifier) -> None:
 
 def _list_draft_steps(limits: DraftLimits, context_length: int, max_catch_up: int) -> Iterator[tuple[list[int], int]]:
     """Each span's drafts and the sequences' length, for each size class of spans, of rows and of catching up."""
-    max_depth, max_spans, max_rows, max_drafts = limits
+    max_depth, max_spans, max_rows, max_drafts, _ = limits
     if not (max_depth and max_spans):
         return
     for count in size_classes(max_spans):

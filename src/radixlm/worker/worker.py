@@ -89,8 +89,8 @@ class Worker:
         readouts: list[tuple[list[int], Readout]] = []
         if verifier and layout:
             verifier.drafter.before_sampling()
-        if verifier and step.drafts and layout and logits is not None:
-            token_ids, readouts, verified = verifier.verify(self._sampler, logits, layout, step.drafts, masks)
+        if verifier and step.drafts and logits is not None:
+            token_ids, readouts, verified = verifier.verify(self._sampler, logits, step.drafts, masks)
         elif logits is not None:
             token_ids, readouts = self._sampler.sample(logits, step.slots, masks)
         token_ids = None if token_ids is None else download(token_ids)
@@ -133,11 +133,8 @@ class Worker:
         layout = Layout(slots, starts, lengths, first_rows, plan.shared_prefixes, None, state_moves=plan.state_moves)
         if self._pooler:
             rows, finish = self._pooler.begin(layout, plan.admissions, self._num_given)
-        elif plan.drafts and self.verifier:  # every row is sampled
-            drafts, rows = self.verifier.propose(plan, layout)
-            finish = partial(self._add_logits, LaunchedStep(layout, drafts.host_slots, drafts=drafts))
         else:
-            rows, finish = self._begin_plain(plan, layout, num_logits)
+            rows, finish = self._begin_generating(plan, layout, num_logits)
         if self.routed_experts:
             finish = partial(_add_experts, self.routed_experts, layout, finish)
         embeddings, rotations = self._embeddings.find(rows, self._kernels.device), None
@@ -176,18 +173,26 @@ class Worker:
             self.routed_experts.store(layout)
         return hidden
 
-    def _begin_plain(self, plan: Plan, layout: Layout, num_logits: Ints) -> tuple[Layout, Finisher]:
+    def _begin_generating(self, plan: Plan, layout: Layout, num_logits: Ints) -> tuple[Layout, Finisher]:
         slots, end_rows = layout.slots, layout.first_rows + layout.lengths
         samples = layout.starts + layout.lengths >= self._num_given[slots]
-        num_scored = num_logits - samples
-        scoring, step = num_scored.nonzero()[0], LaunchedStep(layout, slots[samples].tolist())
+        counts = samples.astype(np.int32)  # of the rows that each span samples, which are its last
+        for draft in plan.drafts:
+            counts[draft.span] += draft.num_tokens
+        num_scored = num_logits - counts
+        scoring, step = num_scored.nonzero()[0], LaunchedStep(layout, slots.repeat(counts).tolist())
         num_sampled = len(step.slots)
+        if plan.drafts and self.verifier:
+            step.drafts, layout = self.verifier.propose(plan, layout, counts)
 
         # The hidden states come back in this order: those to sample from, those that score prompts, and the last of
         # each unfinished prompt. A NaN spreads to earlier rows of its chunk, which must then stay out of the cache.
         if len(scoring) or end_rows[-1] > num_sampled:
             scored_rows = [end_rows[i] - num_logits[i] + np.arange(num_scored[i], dtype=np.int32) for i in scoring]
-            output_rows = np.concatenate([end_rows[samples] - 1, *scored_rows, end_rows[~samples] - 1])
+            sampled_rows = np.arange(num_sampled, dtype=np.int32) + (end_rows - counts.cumsum(dtype=np.int32)).repeat(
+                counts
+            )
+            output_rows = np.concatenate([sampled_rows, *scored_rows, end_rows[~samples] - 1])
             layout = replace(layout, output_rows=output_rows)
 
         def finish(hidden: Tensor) -> LaunchedStep:
@@ -198,7 +203,7 @@ class Worker:
                 if slot in self._wants_states:
                     step.hidden_states.append((slot, download_hidden_states(states, self._model)))
                 row += len(states)
-            if num_sampled < len(slots):
+            if not samples.all():
                 step.finite_checks.append((slots[~samples].tolist(), download(hidden[row:].isfinite().all(dim=1))))
             return self._add_logits(step, hidden[:num_sampled]) if num_sampled else step
 

@@ -34,7 +34,7 @@ def compute_step_masks(scheduler: Scheduler, step: LaunchedStep, vocab_size: int
     anything = np.full(firsts.shape[1], -1, np.int32)
     rows = {slot: [anything] for slot in constrained}
     masks = {slot: first for (slot, *_), first in zip(due, firsts, strict=True)}
-    drafts = step.drafts.read(step.layout) if step.drafts and step.layout else {}
+    drafts = step.drafts.read() if step.drafts else {}
     deadline = time.monotonic() + DEADLINE_SECONDS
     for slot, seq in constrained.items():
         if not (seq and seq.alloc):
