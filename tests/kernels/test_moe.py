@@ -7,7 +7,7 @@ import torch
 from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.moe import MoeOps, RouterWeights, Routing
+from radixlm.kernels.moe import ClampedGate, HashedPicks, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Norm
 from radixlm.layers.gemma4 import Gemma4Router
 from radixlm.layers.moe import Expert, FusedExperts, Router, read_per_expert
@@ -17,11 +17,12 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 # Routing, hidden size, inner size, and the clamped gate, which comes with biases.
 MIXTURES = {
     "plain": (Routing(4, 2, True), 128, 64, None),
-    "odd": (Routing(5, 2, False, num_shared=1, gates_shared=True), 72, 40, (1.0, 1.7)),
+    "odd": (Routing(5, 2, False, num_shared=1, gates_shared=True), 72, 40, ClampedGate(1.0, 1.7, 1.0)),
     "groups": (Routing(6, 2, False, scale=2.0, num_groups=3, top_groups=1), 64, 32, None),
     "sigmoid": (Routing(12, 3, True, "sigmoid", 2.5, 4, 2, num_shared=2), 64, 32, None),
     "llama4": (Routing(4, 2, False, "sigmoid", num_shared=1, scales_inputs=True), 64, 32, None),
     "gemma4": (Routing(6, 2, True), 64, 32, None),
+    "hashed": (Routing(6, 2, True, "sqrtsoftplus", 1.5, num_shared=1), 64, 32, ClampedGate(0.5)),
     "ungated": (Routing(4, 2, True, num_shared=1), 64, 96, None),
 }
 if HAS_GPU:
@@ -64,9 +65,14 @@ def make_mixture(kernels, name):
     for layer in router, bank:
         layer.load(kernels, source, parts)
     norm = Norm(torch.ones(hidden, device=kernels.device), 0.0)
-    return lambda x, slots=None, add_to=None, picks=None: kernels.ops(MoeOps).apply(
-        x, norm, router.scorer, bank.bank, slots, add_to, picks
-    )
+    table = torch.tensor([[4, 1], [0, 5], [1, 2]], dtype=torch.int32, device=kernels.device)
+
+    def apply(x, slots=None, add_to=None, picks=None):
+        token_ids = torch.arange(len(x), dtype=torch.int32, device=x.device) % len(table)
+        hashed = HashedPicks(table, token_ids) if name == "hashed" else None
+        return kernels.ops(MoeOps).apply(x, norm, router.scorer, bank.bank, slots, add_to, picks, hashed=hashed)
+
+    return apply
 
 
 def make_rows(count, name, device):

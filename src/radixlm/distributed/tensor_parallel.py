@@ -24,6 +24,7 @@ from radixlm.distributed.sharded_layers import (
 from radixlm.errors import StartupError
 from radixlm.layers import MLP, Attention, GatedMLP, GroupNorm
 from radixlm.layers.gated_delta_net import GatedAttention, GatedDeltaNet
+from radixlm.layers.latent_moe import LatentMoE
 from radixlm.layers.mamba import Convolution, Mamba2, ShortConv
 from radixlm.layers.mla import LatentAttention
 from radixlm.layers.moe import MoE
@@ -55,8 +56,11 @@ def shard_branch(branch: object, partition: Partition, ep_size: int = 1) -> Any:
         case NGramEmbedding(table, projection):
             own = partition.take(len(table.hashes.sizes), "n-gram heads")
             return NGramEmbedding(table.take_heads(own), ShardedLinear.of_inputs(projection, spread(own, table.dim)))
-        case MoE(router, experts):
-            return MoE(router, ShardedExperts.of(experts, partition, ep_size))
+        case MoE():
+            shard = replace(branch, experts=ShardedExperts.of(branch.experts, partition, ep_size))
+            if isinstance(shard, LatentMoE):
+                shard.shared = shard_branch(shard.shared, partition)
+            return shard
     raise StartupError(f"this model's {type(branch).__name__} cannot be divided among ranks; remove --tp-size")
 
 

@@ -4,7 +4,7 @@ Shared experts are stored after the routed ones, and every row picks them.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from radixlm.kernels.operands import Matrix, Norm
 from radixlm.kernels.reference import ACTIVATIONS, Ops
 
 ALIGNMENT = 32  # each expert's matrices are padded with zeros to a multiple of so many outputs
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Routing:
     num_routed: int
     top_k: int
     normalized: bool  # the picked weights add up to 1, before `scale`
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     scale: float = 1.0
     # Picks come from the best groups only. A group is as good as its best expert; with sigmoid scores, its best two.
     num_groups: int = 1
@@ -49,14 +50,28 @@ class RouterWeights:
     expert_scales: Tensor | None = None  # float32: they multiply the weights, after those are normalized
 
 
+class HashedPicks(NamedTuple):
+    """Hash routing: a row's token decides its experts, and the router only weighs them. Both are int32."""
+
+    table: Tensor  # [token, `Routing.top_k`]: distinct experts
+    token_ids: Tensor
+
+
+class ClampedGate(NamedTuple):
+    """a * sigmoid(slope * a) * (b + offset), where a is at most `limit` and b is within it on both sides."""
+
+    limit: float
+    slope: float = 1.0
+    offset: float = 0.0
+
+
 @dataclass(frozen=True)
 class ExpertWeights:
     up: Matrix  # with a gate, the first halves of all experts, then their second halves; or else with an activation
     down: Matrix
     inner: int  # an expert's outputs in `up`, after the gate
     height: int  # and in `down`
-    # With (limit, slope), the gate is a * sigmoid(slope * a) * (b + 1), for a and b clamped to the limit.
-    clamped: tuple[float, float] | None = None
+    clamped: ClampedGate | None = None  # in place of `up.gate`
     orders: Tensor | None = None  # int32 [expert, column of `up`]: see `Matrix.order`
     held: range | None = None  # under expert parallelism, this rank's experts; picks of others add nothing
 
@@ -77,14 +92,19 @@ class MoeOps(Ops):
         slots: Tensor | None,
         add_to: Tensor | None,
         kept_picks: Tensor | None = None,
+        scored: Tensor | None = None,
+        hashed: HashedPicks | None = None,
     ) -> Tensor:
         """The mixture of norm(x), added in place to `add_to` if that is given. Rows of slot -1 may be skipped.
 
         `kept_picks` is a flat int32 buffer. It gets `count_columns` values for each row, which begin with its experts.
+        `scored` is the router's input, if that is not the experts'.
         """
         normed = self.kernels.normalize(x, norm) if norm else x
-        x, scored = normed, self.kernels.normalize(x, router.norm) if router.norm else normed
-        picks, weights = route(functional.linear(scored.float(), router.matrix.weight.float()), router)
+        if scored is None:
+            scored = self.kernels.normalize(x, router.norm) if router.norm else normed
+        x, logits = normed, functional.linear(scored.float(), router.matrix.weight.float())
+        picks, weights = route(logits, router, hashed)
         if kept_picks is not None:
             kept_picks[: picks.numel()] = picks.flatten()
         y = torch.zeros_like(x, dtype=torch.float32)
@@ -98,17 +118,20 @@ class MoeOps(Ops):
         return y.to(x.dtype) if add_to is None else add_to.add_(y)
 
 
-def route(logits: Tensor, router: RouterWeights) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, router: RouterWeights, hashed: HashedPicks | None = None) -> tuple[Tensor, Tensor]:
     """Each row's experts and their weights, both [row, pick]."""
     r = router.routing
     routed = logits[:, : r.num_routed] + (0 if router.logit_bias is None else router.logit_bias)
-    scores = routed.softmax(dim=1) if r.scoring == "softmax" else routed.sigmoid()
+    if r.scoring == "softmax":
+        scores = routed.softmax(dim=1)
+    else:
+        scores = routed.sigmoid() if r.scoring == "sigmoid" else functional.softplus(routed).sqrt()
     merits = (scores + (0 if router.choice_bias is None else router.choice_bias)).unflatten(1, (r.num_groups, -1))
     if r.top_groups < r.num_groups:
         group_merits = merits.topk(1 if r.scoring == "softmax" else 2).values.sum(dim=2)
         worst = group_merits.topk(r.num_groups - r.top_groups, largest=False).indices
         merits = merits.scatter(1, worst[:, :, None].expand(-1, -1, merits.shape[2]), -torch.inf)
-    picks = merits.flatten(1).topk(r.top_k).indices
+    picks = hashed.table[hashed.token_ids].long() if hashed else merits.flatten(1).topk(r.top_k).indices
     weights = scores.gather(1, picks)
     weights *= r.scale / (weights.sum(dim=1, keepdim=True) + 1e-20) if r.normalized else r.scale
     weights *= 1 if router.expert_scales is None else router.expert_scales[picks]
@@ -131,9 +154,9 @@ def _apply_one(x: Tensor, experts: ExpertWeights, expert: int) -> Tensor:
     assert experts.up.gate
     b = multiply(x, experts.up, len(experts.up.weight) // 2 + expert * experts.inner, experts.inner).float()
     if experts.clamped:
-        limit, slope = experts.clamped
+        limit, slope, offset = experts.clamped
         a = a.clamp(max=limit)
-        inner = a * (slope * a).sigmoid() * (b.clamp(-limit, limit) + 1)
+        inner = a * (slope * a).sigmoid() * (b.clamp(-limit, limit) + offset)
     else:
         inner = ACTIVATIONS[experts.up.gate](a) * b
     return multiply(inner.to(x.dtype), experts.down, expert * experts.height, width)

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
-from radixlm.kernels.moe import ALIGNMENT, ExpertWeights, MoeOps, RouterWeights, Routing
+from radixlm.kernels.moe import ALIGNMENT, ClampedGate, ExpertWeights, HashedPicks, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Activation, Norm
 from radixlm.kernels.quantized import Quantized, Weight, are_alike, dequantize
 from radixlm.layers.batch import Batch
@@ -119,6 +119,28 @@ class Router(Weighted):
 
 
 @dataclass(eq=False)
+class HashTable(Weighted):
+    """The experts of each token of the vocabulary, for hash routing. It is named by its tensor, not a module."""
+
+    vocab_size: int
+    routing: Routing
+    experts: Tensor = field(init=False, repr=False)
+
+    def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
+        self.experts = self.read(source, str(parts[0])).to(kernels.device, torch.int32, copy=True)
+
+    def read(self, source: WeightSource, name: str) -> Tensor:
+        """The kernels index memory by its values."""
+        table, count = source.read(name, (self.vocab_size, self.routing.top_k)), self.routing.num_routed
+        if table.min() < 0 or table.max() >= count or not table.sort().values.diff().all():
+            raise StartupError(
+                f"{name} must give each token distinct experts, from 0 to {count - 1}; "
+                "check that config.json belongs to this checkpoint"
+            )
+        return table
+
+
+@dataclass(eq=False)
 class FusedExperts(Weighted):
     """All of a layer's experts, packed for grouped matrix products.
 
@@ -132,7 +154,7 @@ class FusedExperts(Weighted):
     gate: Activation
     shared_inner: int = 0
     read: Reader = field(default_factory=read_per_expert)
-    clamped: tuple[float, float] | None = None
+    clamped: ClampedGate | None = None
     is_gated: bool = True  # else the experts are plain MLPs, and `gate` is their activation
     bank: ExpertWeights = field(init=False, repr=False)
     apart: ExpertWeights | None = field(init=False, repr=False, default=None)  # a shared MLP of another format
@@ -250,6 +272,7 @@ def _pad(x: Tensor) -> Tensor:
 class MoE:
     router: Router
     experts: FusedExperts
+    hash_table: HashTable | None = None
 
     def __post_init__(self) -> None:
         self.picks: Tensor | None = None  # see `kept_picks` of `MoeOps.apply`; not a field, since it holds no weights
@@ -260,13 +283,19 @@ class MoE:
         return self.router.scorer if self.experts.apart is None else self.router.halves[0]
 
     def __call__(self, x: Tensor, batch: Batch, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-        slots = batch.rows.slots if batch.output_rows is None else None  # else `x` may hold only some of the rows
+        slots, table = find_slots(batch), self.hash_table
+        hashed = HashedPicks(table.experts, batch.rows.token_ids) if table else None
         apply, bank, apart = batch.kernels.ops(MoeOps).apply, self.experts.bank, self.experts.apart
         if apart is None:
-            return apply(x, norm, self.scorer, bank, slots, add_to, self.picks)
+            return apply(x, norm, self.scorer, bank, slots, add_to, self.picks, hashed=hashed)
         x = batch.kernels.normalize(x, norm) if norm else x  # once, as `add_to` may be `x`
-        shared = self.router.halves[1]
-        return apply(x, None, shared, apart, slots, apply(x, None, self.scorer, bank, slots, add_to, self.picks))
+        routed = apply(x, None, self.scorer, bank, slots, add_to, self.picks, hashed=hashed)
+        return apply(x, None, self.router.halves[1], apart, slots, routed)
+
+
+def find_slots(batch: Batch) -> Tensor | None:
+    """Each row's slot, unless the feed-forward network may get only some of the rows."""
+    return batch.rows.slots if batch.output_rows is None else None
 
 
 def find_mixtures(blocks: Sequence[object]) -> list[MoE]:

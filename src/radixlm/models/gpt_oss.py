@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from radixlm.kernels.moe import ClampedGate
 from radixlm.layers import Block, Decoder
 from radixlm.layers.attention import Sinks
 from radixlm.layers.moe import Expert, FusedExperts
@@ -30,7 +31,7 @@ def read_experts(source: WeightSource, module: str, count: int, hidden: int, inn
 def gpt_oss(c: Any) -> Decoder:
     def block(layer: int) -> Block:
         mixer = attention(c, heads(c, layer_window(c, layer)))
-        clamped = (float(getattr(c, "swiglu_limit", 7)), float(getattr(c, "swiglu_alpha", 1.702)))
+        clamped = ClampedGate(float(getattr(c, "swiglu_limit", 7)), float(getattr(c, "swiglu_alpha", 1.702)), 1.0)
         bank = FusedExperts(c.hidden_size, c.intermediate_size, c.num_local_experts, "silu", 0, read_experts, clamped)
         ffn = mixture(bank, c.num_experts_per_tok, normalized=True, bias=True)
         return Block(replace(mixer, sinks=Sinks(c.num_attention_heads)), ffn, rms(c), rms(c))

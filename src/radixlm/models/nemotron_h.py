@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from radixlm.kernels.mamba import MambaHeads
-from radixlm.layers import MLP, Attention, Block, Decoder, NoRope, RMSNorm
+from radixlm.layers import MLP, Attention, Block, Decoder, Linear, NoRope, RMSNorm
 from radixlm.layers.blocks import Absent, FeedForward, Mixer
+from radixlm.layers.latent_moe import LatentMoE
 from radixlm.layers.mamba import Mamba2, name_mamba
 from radixlm.layers.moe import FusedExperts, read_per_expert
 from radixlm.layers.weights import Part
@@ -24,6 +25,10 @@ NAMES: dict[str, tuple[Part, ...]] = {
     "blocks.{}.ffn.down": (f"{MIXER}.down_proj",),
     "blocks.{}.ffn.router": (f"{MIXER}.gate",),
     "blocks.{}.ffn.experts": (f"{MIXER}.experts", *(f"{MIXER}.shared_experts.{name}" for name in MATRICES)),
+    "blocks.{}.ffn.to_latent": (f"{MIXER}.fc1_latent_proj",),
+    "blocks.{}.ffn.from_latent": (f"{MIXER}.fc2_latent_proj",),
+    "blocks.{}.ffn.shared.up": (f"{MIXER}.shared_experts.up_proj",),
+    "blocks.{}.ffn.shared.down": (f"{MIXER}.shared_experts.down_proj",),
     "norm": ("backbone.norm_f",),
     "head": ("lm_head",),
 }
@@ -44,11 +49,21 @@ def _ffn(c: Any, kind: str) -> FeedForward:
     activation = find_activation(c.mlp_hidden_act)
     if kind != "moe":
         return MLP.of(c.hidden_size, c.intermediate_size, activation, bias=c.mlp_bias) if kind == "mlp" else Absent()
-    require(c, mlp_bias=False, moe_latent_size=None)
-    sizes, shared = (c.hidden_size, c.moe_intermediate_size, c.n_routed_experts), c.moe_shared_expert_intermediate_size
-    bank = FusedExperts(*sizes, activation, shared, read_per_expert(MATRICES), is_gated=False)
+    require(c, mlp_bias=False)
+    hidden, latent, shared = c.hidden_size, c.moe_latent_size, c.moe_shared_expert_intermediate_size
+    sizes = (latent or hidden, c.moe_intermediate_size, c.n_routed_experts)
+    bank = FusedExperts(*sizes, activation, 0 if latent else shared, read_per_expert(MATRICES), is_gated=False)
     routing = {"scoring": "sigmoid", "scale": c.routed_scaling_factor, "num_groups": c.n_group}
-    return mixture(bank, c.num_experts_per_tok, normalized=c.norm_topk_prob, top_groups=c.topk_group, **routing)
+    moe = mixture(bank, c.num_experts_per_tok, normalized=c.norm_topk_prob, top_groups=c.topk_group, **routing)
+    if not latent:
+        return moe
+    return LatentMoE(
+        replace(moe.router, hidden=hidden),
+        bank,
+        to_latent=Linear(hidden, (latent,)),
+        from_latent=Linear(latent, (hidden,)),
+        shared=MLP.of(hidden, shared, activation),
+    )
 
 
 def nemotron_h(c: Any) -> Decoder:

@@ -37,6 +37,9 @@ CASES = {
     "nemotron-3": case(
         "nemotron_h", **NEMOTRON, **NEMOTRON_EXPERTS, hybrid_override_pattern="MEM*E", routed_scaling_factor=2.5
     ),
+    "nemotron-3-super": case(
+        "nemotron_h", **NEMOTRON, **NEMOTRON_EXPERTS, hybrid_override_pattern="ME*E", moe_latent_size=40
+    ),
     "granite-4": case(
         "granitemoehybrid",
         **GRANITE,

@@ -26,7 +26,7 @@ from radixlm.kernels.cpu.backend import CpuKernels, Launch
 from radixlm.kernels.cpu.kernel_cache import load_kernels
 from radixlm.kernels.cpu.packing import PackedMatrix
 from radixlm.kernels.cpu.target import TARGET
-from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights
+from radixlm.kernels.moe import ExpertWeights, HashedPicks, MoeOps, RouterWeights
 from radixlm.kernels.operands import Norm
 
 
@@ -38,12 +38,15 @@ class RouteArgs(NamedTuple):
     logit_bias: Floats
     choice_bias: Floats
     expert_scales: Floats
+    table: Ints  # this and the next are the `HashedPicks`, or null
+    token_ids: Ints
     num_routed: int
     top_k: int
     num_picks: int
     num_groups: int
     top_groups: int
-    is_sigmoid: int
+    is_softmax: int
+    is_sigmoid: int  # if it is neither, the scoring is sqrtsoftplus
     normalized: int
     gates_shared: int
     scale: float
@@ -85,6 +88,7 @@ class GroupedMatmulArgs(NamedTuple):
     activation: int
     limit: float
     slope: float
+    offset: float
 
 
 class CombineArgs(NamedTuple):
@@ -120,13 +124,17 @@ class CpuMoeOps(MoeOps):
         slots: Tensor | None,
         add_to: Tensor | None,
         kept_picks: Tensor | None = None,
+        scored: Tensor | None = None,
+        hashed: HashedPicks | None = None,
     ) -> Tensor:
         kernels, (num_rows, hidden), r = self.kernels, x.shape, router.routing
         out = kernels.empty(num_rows, hidden) if add_to is None else add_to
         if not num_rows:
             return out
         normed = kernels.normalize(x, norm) if norm else x
-        x, logits = normed, kernels.logits(x if router.norm else normed, router.matrix, router.norm, None)
+        if scored is None:
+            scored = x if router.norm else normed
+        x, logits = normed, kernels.logits(scored, router.matrix, router.norm, None)
 
         num_pairs, tile_rows = num_rows * r.num_picks, min(num_rows, TARGET.tile_rows)
         most_used = min(r.num_experts, num_pairs)
@@ -138,8 +146,8 @@ class CpuMoeOps(MoeOps):
         weights = kernels.empty(num_pairs)
         route = RouteArgs(
             picks, weights, logits, logits.shape[1], router.logit_bias, router.choice_bias, router.expert_scales,
-            r.num_routed, r.top_k, r.num_picks, r.num_groups, r.top_groups, r.scoring == "sigmoid", r.normalized,
-            r.gates_shared, r.scale,
+            *(hashed or (None, None)), r.num_routed, r.top_k, r.num_picks, r.num_groups, r.top_groups,
+            r.scoring == "softmax", r.scoring == "sigmoid", r.normalized, r.gates_shared, r.scale,
         )  # fmt: skip
         held = experts.held or range(r.num_experts)
         sort_by_expert = SortByExpertArgs(
@@ -161,7 +169,7 @@ class CpuMoeOps(MoeOps):
             stage = StagePairsArgs(staged, x, before, places, pairs_per_row, x.shape[1], tile_rows)
             matmul = GroupedMatmulArgs(
                 y, staged, matrix.panels, matrix.bias, items, tile_rows, num_groups,
-                num_panels, width, GATES[matrix.gate], GATES[matrix.activation], *(experts.clamped or (0, 0)),
+                num_panels, width, GATES[matrix.gate], GATES[matrix.activation], *(experts.clamped or (0, 0, 0)),
             )  # fmt: skip
             kernels.launch(
                 Launch(stage, num_pairs, matrix.element),

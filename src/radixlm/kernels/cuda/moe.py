@@ -12,7 +12,7 @@ from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
 from radixlm.kernels.cuda.quant_linear import QuantizedMatrix
 from radixlm.kernels.cuda.tiling import choose_carveout
-from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights, Routing
+from radixlm.kernels.moe import ExpertWeights, HashedPicks, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Matrix, Norm, size_class
 
 
@@ -44,6 +44,8 @@ class CudaMoeOps(MoeOps):
         slots: Tensor | None,
         add_to: Tensor | None,
         kept_picks: Tensor | None = None,
+        scored: Tensor | None = None,
+        hashed: HashedPicks | None = None,
     ) -> Tensor:
         (num_rows, hidden), r = x.shape, router.routing
         out = torch.empty_like(x) if add_to is None else add_to
@@ -51,8 +53,10 @@ class CudaMoeOps(MoeOps):
             return out
         launch = partial(self.kernels.launch, carveout=choose_carveout(num_rows))
         normed = self.kernels.normalize(x, norm) if norm else x
-        x, logits = normed, self.kernels.logits(x if router.norm else normed, router.matrix, router.norm, None)
-        picks, weights = self.route(logits, router, slots, kept_picks)
+        if scored is None:
+            scored = x if router.norm else normed
+        x, logits = normed, self.kernels.logits(scored, router.matrix, router.norm, None)
+        picks, weights = self.route(logits, router, slots, kept_picks, hashed)
         before, after = (weights, None) if r.scales_inputs else (None, weights)
         held = experts.held or range(r.num_experts)
         members, counts = picks.new_empty(len(held), num_rows), picks.new_empty(len(held))
@@ -72,7 +76,7 @@ class CudaMoeOps(MoeOps):
             most_used = min(len(held), num_pairs)
             num_tiles = most_used + (num_pairs - most_used) // tile.block_m
             num_blocks = ceil_div(width * (2 if matrix.gate else 1), tile.block_n)
-            limit, slope = experts.clamped or (None, None)
+            limit, slope, offset = experts.clamped or (None, None, None)
             scales, codes = (
                 (matrix.scales, quantized.describe(matrix)) if isinstance(matrix, QuantizedMatrix) else (None, {})
             )
@@ -81,7 +85,7 @@ class CudaMoeOps(MoeOps):
                 x, matrix.weight, matrix.bias, y, members, counts, num_rows, scales, before,
                 EXPERTS=len(held), INPUTS=x.shape[1], OUTPUTS=width, HEIGHT=height,
                 PAIRS_PER_ROW=pairs_per_row, GATE=matrix.gate, ACTIVATION=matrix.activation,
-                LIMIT=limit, SLOPE=slope, **codes,
+                LIMIT=limit, SLOPE=slope, OFFSET=offset, **codes,
                 BLOCK_E=next_power_of_2(len(held)), BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
                 BLOCK_K=tile.block_k, num_warps=tile.num_warps, num_stages=tile.num_stages,
             )  # fmt: skip
@@ -93,7 +97,12 @@ class CudaMoeOps(MoeOps):
         return out
 
     def route(
-        self, logits: Tensor, router: RouterWeights, slots: Tensor | None, kept_picks: Tensor | None = None
+        self,
+        logits: Tensor,
+        router: RouterWeights,
+        slots: Tensor | None,
+        kept_picks: Tensor | None = None,
+        hashed: HashedPicks | None = None,
     ) -> tuple[Tensor, Tensor]:
         r, num_rows = router.routing, len(logits)
         width = self.count_columns(r)
@@ -104,9 +113,10 @@ class CudaMoeOps(MoeOps):
         weights = logits.new_empty(num_rows, r.num_picks)
         self.kernels.launch(
             moe_matmul.route, (num_rows, 1), logits, router.logit_bias, router.choice_bias, router.expert_scales,
-            picks if slots is None else slots, picks, weights, int(slots is not None), float(r.scale),
+            *(hashed or (None, None)), picks if slots is None else slots, picks, weights,
+            int(slots is not None), float(r.scale),
             STRIDE=logits.shape[1], ROUTED=r.num_routed, TOP_K=r.top_k, PICKS=r.num_picks, GROUPS=r.num_groups,
-            TOP_GROUPS=r.top_groups, SIGMOID=r.scoring == "sigmoid", NORMALIZED=r.normalized,
+            TOP_GROUPS=r.top_groups, SCORING=r.scoring, NORMALIZED=r.normalized,
             GATES_SHARED=r.gates_shared, BLOCK_G=next_power_of_2(r.num_groups),
             BLOCK_E=next_power_of_2(r.num_routed // r.num_groups), BLOCK_P=picks.shape[1], num_warps=1,
             carveout=choose_carveout(num_rows),

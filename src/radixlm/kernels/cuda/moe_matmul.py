@@ -7,7 +7,7 @@ other rows, so the result is batch-invariant.
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.common import activate, finish_product, gated, release_next, wait_for_inputs
+from radixlm.kernels.cuda.common import activate, finish_product, gated, release_next, softplus, wait_for_inputs
 from radixlm.kernels.cuda.dequantize import load_weights, scale_rows
 
 NEVER = tl.constexpr(float("-inf"))
@@ -20,9 +20,9 @@ def _first_best(merits, index):
 
 @triton.jit
 def route(
-    logits, logit_bias, choice_bias, expert_scales, slots, picks, weights, has_padding, scale,
+    logits, logit_bias, choice_bias, expert_scales, table, token_ids, slots, picks, weights, has_padding, scale,
     STRIDE: tl.constexpr, ROUTED: tl.constexpr, TOP_K: tl.constexpr, PICKS: tl.constexpr, GROUPS: tl.constexpr,
-    TOP_GROUPS: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZED: tl.constexpr, GATES_SHARED: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, SCORING: tl.constexpr, NORMALIZED: tl.constexpr, GATES_SHARED: tl.constexpr,
     BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_P: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Route one row. `picks` is [row, BLOCK_P] expert ids, with -1 in unused columns and throughout padding rows."""
@@ -39,8 +39,10 @@ def route(
     if logit_bias is not None:
         x += tl.load(logit_bias + expert, exists, other=0.0)
     x = tl.where(exists, x, NEVER)
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = tl.sigmoid(x)
+    elif SCORING == "sqrtsoftplus":
+        scores = tl.sqrt(softplus(x))
     else:
         scores = tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
@@ -49,7 +51,7 @@ def route(
         merits += tl.load(choice_bias + expert, exists, other=0.0)
     if TOP_GROUPS < GROUPS:
         group_merits = tl.max(merits, 1)
-        if SIGMOID:
+        if SCORING != "softmax":
             group_merits += tl.max(tl.where(within == tl.argmax(merits, 1)[:, None], NEVER, merits), 1)
         is_open = group < 0
         for _ in range(TOP_GROUPS):
@@ -59,7 +61,10 @@ def route(
     turn = tl.arange(0, BLOCK_P)
     chosen, weight = ROUTED - TOP_K + turn, tl.zeros((BLOCK_P,), tl.float32)
     for current in range(TOP_K):
-        best = _first_best(merits, expert)
+        if table is None:
+            best = _first_best(merits, expert)
+        else:
+            best = tl.load(table + tl.load(token_ids + row) * TOP_K + current)
         chosen = tl.where(turn == current, best, chosen)
         weight = tl.where(turn == current, tl.sum(tl.where(expert == best, scores, 0.0)), weight)
         merits = tl.where(expert == best, NEVER, merits)
@@ -96,8 +101,8 @@ def grouped_matmul(
     x, weight, bias, out, members, counts, num_rows, scales, input_weights,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, HEIGHT: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
-    KIND: tl.constexpr = None, GROUP: tl.constexpr = None, NATIVE: tl.constexpr = None,
+    OFFSET: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr, KIND: tl.constexpr = None, GROUP: tl.constexpr = None, NATIVE: tl.constexpr = None,
 ):  # fmt: skip
     """A tile of one expert's pairs times a block of its matrix. The grid has room for the most tiles there can be.
 
@@ -154,7 +159,7 @@ def grouped_matmul(
             y = gated(a, b, GATE)
         else:
             a = tl.minimum(a, LIMIT)
-            y = a * tl.sigmoid(SLOPE * a) * (tl.minimum(tl.maximum(b, -LIMIT), LIMIT) + 1)
+            y = a * tl.sigmoid(SLOPE * a) * (tl.minimum(tl.maximum(b, -LIMIT), LIMIT) + OFFSET)
     column = block * WIDTH + tl.arange(0, WIDTH)[None, :]
     tl.store(out + pair[:, None] * OUTPUTS + column, y, is_member[:, None] & (column < OUTPUTS))
 

@@ -17,10 +17,15 @@ def route(a: RouteArgs, row: int, scores: Pointer) -> None:
         scores[i] = logits[i] + a.logit_bias[i] if is_given(a.logit_bias) else logits[i]
     highest, mass = scores[_find_best(scores, count)], 0.0
     for i in range(count):
-        scores[i] = 1 / (1 + math.exp(-scores[i])) if a.is_sigmoid else math.exp(scores[i] - highest)
+        if a.is_softmax:
+            scores[i] = math.exp(scores[i] - highest)
+        elif a.is_sigmoid:
+            scores[i] = 1 / (1 + math.exp(-scores[i]))
+        else:
+            scores[i] = math.sqrt(max(scores[i], 0.0) + math.log1p(math.exp(-abs(scores[i]))))
         mass += scores[i]
     for i in range(count):
-        scores[i] = scores[i] if a.is_sigmoid else scores[i] / mass
+        scores[i] = scores[i] / mass if a.is_softmax else scores[i]
         merits[i] = scores[i] + a.choice_bias[i] if is_given(a.choice_bias) else scores[i]
         if math.isnan(merits[i]):  # even with NaN, the picks must be distinct experts
             merits[i] = 0
@@ -29,7 +34,7 @@ def route(a: RouteArgs, row: int, scores: Pointer) -> None:
 
     picks, weights, mass = a.picks + row * a.num_picks, a.weights + row * a.num_picks, 1e-20
     for turn in range(a.top_k):
-        best = _find_best(merits, count)
+        best = a.table[a.token_ids[row] * a.top_k + turn] if is_given(a.table) else _find_best(merits, count)
         picks[turn], weights[turn], merits[best] = best, scores[best], -math.inf
         mass += scores[best]
     for turn in range(a.top_k):
@@ -57,7 +62,7 @@ def _close_groups(a: RouteArgs, merits: Pointer, group_merits: Pointer) -> None:
         first = second = -math.inf
         for i in range(group * size, (group + 1) * size):
             first, second = max(first, merits[i]), max(second, min(first, merits[i]))
-        group_merits[group] = first + second if a.is_sigmoid else first
+        group_merits[group] = first if a.is_softmax else first + second
     for _ in range(a.top_groups):
         group_merits[_find_best(group_merits, a.num_groups)] = -math.inf
     for i in range(a.num_routed):
@@ -129,7 +134,7 @@ def grouped_matmul(a: GroupedMatmulArgs, task: int, sums: Pointer) -> None:
                 store(out + within * PANEL + LANES, high, LANES)
             elif a.limit:
                 low, high = 0 - maximum(0 - low, -a.limit), maximum(0 - maximum(0 - high, -a.limit), -a.limit)
-                store(out + within * LANES, low * sigmoid(low * a.slope) * (high + 1), LANES)
+                store(out + within * LANES, low * sigmoid(low * a.slope) * (high + a.offset), LANES)
             else:
                 store(out + within * LANES, activate(low, a.gate) * high, LANES)
 
