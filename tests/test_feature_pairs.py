@@ -24,7 +24,7 @@ from ggufs import convert
 from msgspec import msgpack
 from ranks import other_ranks
 from safetensors.torch import load_file, save_file
-from tiny import GEMMA4_E, GEMMA4_EXPERTS, LLAMA4, NGRAMS, QWEN4, enlarge_keys, make_checkpoint
+from tiny import DEEPSEEK_V4, GEMMA4_E, GEMMA4_EXPERTS, LLAMA4, NGRAMS, QWEN4, enlarge_keys, make_checkpoint
 
 from radixlm import Engine
 from radixlm.config import ServerArgs
@@ -81,6 +81,8 @@ OUTSIDE_THE_PAIRS = [
     ("logit_processors", "tp", "grammars"),
     ("qwen4", "NEXTN", "lora", "quantization", "host_tier", "disaggregation", "memory_release"),
     ("qwen4", "EAGLE3", "pp", "disk_tier"),
+    ("compressed", "NGRAM", "lora", "quantization", "fp8_cache", "host_tier", "disaggregation", "memory_release"),
+    ("compressed", "EAGLE3", "pp", "dp_attention", "disk_tier", "routed_experts", "deterministic"),
     ("indexer", "NEXTN", "dp_attention", "host_tier", "disaggregation", "memory_release"),
     ("indexer", "NGRAM", "pp", "quantization", "fp8_cache", "lora", "disk_tier"),
     ("double_sparsity", "EAGLE3", "tp", "grammars", "host_tier", "disaggregation"),
@@ -111,6 +113,8 @@ def choose_family(features):
         return ("gemma4-e", {}) if "pictures" in features else ("gemma4_text", experts | GEMMA4_E)
     if "qwen4" in features:
         return "qwen4_exp_text", RECURRENT | EXPERTS | QWEN4 | NGRAMS | {"ple_layer_ids": [3]}
+    if "compressed" in features:
+        return "deepseek_v4", DEEPSEEK_V4 | {"num_experts_per_tok": 6 if HAS_GPU else 2}
     if "indexer" in features:
         return "glm_moe_dsa", DEEPSEEK | INDEXER | {"indexer_types": ["full", "shared"] * 2, "index_head_dim": 64}
     if "chunks" in features:
@@ -156,7 +160,7 @@ class Model:
     def write_adapter(self, folder):
         generator, tensors = torch.Generator().manual_seed(0), {}
         for name, weight in load_file(self.path / "model.safetensors").items():
-            if name.endswith(("o_proj.weight", ".in_proj.weight", "conv.out_proj.weight")):
+            if name.endswith(("o_proj.weight", "wo_b.weight", ".in_proj.weight", "conv.out_proj.weight")):
                 stem = "base_model.model." + name.removesuffix("weight")
                 tensors[stem + "lora_A.weight"] = 0.3 * torch.randn(8, weight.shape[1], generator=generator)
                 tensors[stem + "lora_B.weight"] = 0.1 * torch.randn(len(weight), 8, generator=generator)

@@ -60,6 +60,12 @@ LLAMA4 |= {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size"
 QWEN4 = {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 24, "indexer_budget": 8}
 QWEN4 |= {"indexer_compress_ratio": 4, "hc_lowrank": 32, "output_gate_type": "sigmoid"}
 NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 3}
+# A token sees 6 positions, and either 3 entries of 4 positions or all of 10. With fewer index heads, scores would tie.
+DEEPSEEK_V4 = {"num_hidden_layers": 4, "num_key_value_heads": 1, "head_dim": 32, "qk_rope_head_dim": 8}
+DEEPSEEK_V4 |= {"compress_ratios": [0, 4, 128, 4], "compress_rate_hca": 10, "sliding_window": 6, "q_lora_rank": 32}
+DEEPSEEK_V4 |= {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 3, "o_groups": 2, "o_lora_rank": 32}
+DEEPSEEK_V4 |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32, "swiglu_limit": 1.5}
+DEEPSEEK_V4 |= {"num_hash_layers": 1, "hc_sinkhorn_iters": 3, "hc_eps": 1e-2, "rms_norm_eps": 1e-2}
 # The learned tensors that transformers holds as buffers, and a range for each.
 BUFFERS = {"layer_scalar": (0.5, 1.2), "std_scale": (0.5, 1.5), "std_bias": (-1, 1)}
 BUFFERS |= {"input_min": (-3, -2), "output_max": (1, 2), "e_score_correction_bias": (-0.2, 0.2)}
@@ -69,6 +75,8 @@ def randomize_buffers(model, ranges=BUFFERS):
     for name, buffer in model.named_buffers():
         if bounds := ranges.get(name.rpartition(".")[2]):
             buffer.uniform_(*bounds)
+        elif name.endswith("tid2eid"):
+            buffer[:] = torch.rand(len(buffer), model.config.n_routed_experts).topk(buffer.shape[1]).indices
 
 
 def skip_if_unknown(family):
@@ -83,7 +91,7 @@ def make_checkpoint(folder, family="llama", *, dtype=torch.float32, max_shard_si
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(SHAPE | overrides)))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 1 or "ple.conv1d" in name:  # which begins as zeros
+            if parameter.ndim == 1 or name.endswith(("ple.conv1d.weight", "position_bias")):  # which begin as zeros
                 parameter.add_(0.2 * torch.randn_like(parameter))
     randomize_buffers(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)

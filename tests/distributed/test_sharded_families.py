@@ -55,6 +55,7 @@ def test_two_ranks(case, tmp_path):
         ("gemma4-e", {"pp_size": 2, "tp_size": 2}),  # the layers that share a cache must stay together
         ("deepseek-v3", {"pp_size": 2, "tp_size": 2, "ep_size": 2}),
         pytest.param("glm-5", {"pp_size": 2}, marks=pytest.mark.slow),  # a stage begins at a layer with an indexer
+        pytest.param("deepseek-v4", {"tp_size": 3}, marks=pytest.mark.slow),  # two ranks divide a group of heads
         ("deepseek-v2", {"tp_size": 2, "ep_size": 2, "moe_dense_tp_size": 1}),
         ("gpt-oss", {"tp_size": 4, "ep_size": 2}),
         ("qwen2-moe", {"tp_size": 3, "ep_size": 3}),

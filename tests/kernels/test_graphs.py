@@ -125,7 +125,7 @@ def test_one_graph_serves_whichever_rows_are_its_own(case, tmp_path, make_triton
         "gemma4-e",
         "gemma4-experts",
         "llama4-scout",
-        *(pytest.param(name, marks=NEEDS_GPU) for name in ("qwen4-exp", "glm-5")),
+        *(pytest.param(name, marks=NEEDS_GPU) for name in ("qwen4-exp", "glm-5", "deepseek-v4")),
     ],
 )
 def test_a_graph_gives_what_the_reference_kernels_do(case, tmp_path, make_triton, graphs_anywhere):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 from machine_code import compile_safely
+from operands import Operands, compare
 
-from radixlm.kernels import Kernels
 from radixlm.kernels.block_keys import BlockKeyOps
 from radixlm.kernels.hyper_connections import HyperConnectionOps
 from radixlm.kernels.ngram_embedding import GateNorms, HashedTable, NGramEmbeddingOps, NGramHashes
-from radixlm.kernels.operands import KVView, Layout, Norm, Rows
+from radixlm.kernels.operands import KVView, Layout
 from radixlm.kernels.transfer import allocate_mapped
 from radixlm.model_runner.cuda_graphs import as_single_rows
 from radixlm.model_runner.recurrent_states import schedule_states
@@ -25,27 +25,6 @@ STEPS = [
     ([(0, 1, 1), (1, 8, 2), (2, 2, 3)], {2: 3}, {}),
     ([(0, 7, 2), (1, 10, 1), (2, 5, 1)], {0: 4}, {}),
 ]
-
-
-class Operands:
-    """The same random tensors for every backend. One that can capture a graph also gets a row of padding."""
-
-    def __init__(self, kernels, rounding):
-        self.kernels, self.rounding, self.padding = kernels, rounding, int(kernels.can_capture)
-        torch.manual_seed(0)
-
-    def floats(self, *shape):
-        return torch.randn(shape).to(self.rounding).to(self.kernels.device, self.kernels.dtype)
-
-    def ints(self, values):
-        return torch.tensor(values, dtype=torch.int32, device=self.kernels.device)
-
-    def norm(self, *shape):
-        return Norm(1 + 0.3 * self.floats(*shape).float(), 0.01)
-
-    def rows(self, slots, positions):
-        positions = self.ints([*positions, *[0] * self.padding])
-        return Rows(self.ints([*slots, *[-1] * self.padding]), positions, positions, positions)
 
 
 def mix_streams(given):
@@ -99,12 +78,6 @@ def pool_keys(given):
 
 
 OPERATIONS = [mix_streams, look_up, gate, convolve, pool_keys]
-
-
-def compare(operation, kernels, tolerance):
-    expected = operation(Operands(Kernels(torch.device("cpu"), torch.float32), kernels.dtype))
-    for got, wanted in zip(operation(Operands(kernels, kernels.dtype)), expected, strict=True):
-        torch.testing.assert_close(got.cpu().float(), wanted, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

@@ -195,6 +195,7 @@ FAMILIES = {
     "gemma4-experts": ["q_proj", "k_proj", "v_proj", "up_proj"],  # a global layer's values are its keys
     "gemma4-e": ["q_proj", "v_proj", "per_layer_input_gate", "per_layer_projection"],
     "qwen3-moe": ["q_proj", "o_proj"],
+    "deepseek-v4": r".*(q_a_proj|q_b_proj|kv_proj|o_b_proj|compressor\.gate_proj|weights_proj)",
     "deepseek-v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
 }
 

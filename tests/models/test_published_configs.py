@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import ALL_LOGPROBS, Harness, random_tokens, request
-from tiny import oracle_logprobs
+from tiny import oracle_logprobs, randomize_buffers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from radixlm.models.registry import list_families
@@ -50,6 +50,8 @@ def cut(fields):
         text["num_hidden_layers"] = len(text["layer_types"])
     if pattern := text.get("hybrid_override_pattern"):
         text["hybrid_override_pattern"] = "".join(dict.fromkeys(pattern))
+    if ratios := text.get("compress_ratios"):
+        text |= {"compress_ratios": sorted(set(ratios)), "num_hidden_layers": len(set(ratios)), "num_hash_layers": 1}
     if kind == "qwen3_next":
         text["full_attention_interval"] = 2
     if kind.startswith("gemma4"):
@@ -73,6 +75,7 @@ def test_loads_with_every_tensor_used_and_runs(name, tmp_path, caplog):
     torch.manual_seed(0)
     with torch.device("cuda" if HAS_GPU else "cpu"):
         model = kind.from_config(config, dtype=torch.bfloat16, attn_implementation="eager").eval()
+    randomize_buffers(model, {})  # hash tables begin as zeros
     model.save_pretrained(tmp_path)
     if processor := PROCESSORS.get(config.model_type):
         (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))

@@ -102,8 +102,11 @@ def _read_block(sizes: Any) -> tuple[int, int]:
 
 def _fp8(fields: Fields) -> Scheme:
     _require("fp8", fields, fmt=("e4m3", "float8_e4m3fn"), activation_scheme=("dynamic", "static"))
+    _require("fp8", fields, expert_dtype=("fp8", "fp4"))
     blocks = (_read_block(sizes),) if (sizes := fields.get("weight_block_size")) else ()
-    return Scheme("fp8", 8, is_float=True, blocks=blocks, rounds_inputs=True)
+    return Scheme(
+        "fp8", 4 if fields.get("expert_dtype") == "fp4" else 8, is_float=True, blocks=blocks, rounds_inputs=True
+    )
 
 
 def _awq(fields: Fields) -> Scheme:

@@ -23,6 +23,7 @@ from radixlm.distributed.sharded_layers import (
 )
 from radixlm.errors import StartupError
 from radixlm.layers import MLP, Attention, GatedMLP, GroupNorm
+from radixlm.layers.compressed_attention import CompressedAttention
 from radixlm.layers.gated_delta_net import GatedAttention, GatedDeltaNet
 from radixlm.layers.latent_moe import LatentMoE
 from radixlm.layers.mamba import Convolution, Mamba2, ShortConv
@@ -41,6 +42,8 @@ def shard_branch(branch: object, partition: Partition, ep_size: int = 1) -> Any:
             return GatedAttention(_shard_attention(attention, partition), gate)
         case LatentAttention():
             return _shard_latent(branch, partition)
+        case CompressedAttention():
+            return _shard_compressed(branch, partition)
         case GatedDeltaNet():
             return _shard_delta(branch, partition)
         case Mamba2():
@@ -107,6 +110,22 @@ def _shard_latent(whole: LatentAttention, partition: Partition) -> LatentAttenti
         query=ShardedLinear.of_outputs(whole.query, queries) if whole.query else None,
         up=ShardedKVUpProjection(heads, rows=spread(own, width), num_rows=whole.heads.count * width),
         out=ShardedLinear.of_inputs(whole.out, spread(own, heads.value_dim)),
+    )
+
+
+def _shard_compressed(whole: CompressedAttention, partition: Partition) -> CompressedAttention:
+    """A rank takes whole groups of heads, or else some heads of one group."""
+    heads, group_outs = whole.heads, list(filter(None, whole.group_outs))
+    queries, groups, _ = partition.take_heads(heads.count, heads.num_groups)
+    own = replace(heads, count=len(queries), num_groups=len(groups))
+    columns = shift(range(own.group_width), queries.start * heads.dim % heads.group_width)
+    return replace(
+        whole,
+        heads=own,
+        query=ShardedLinear.of_outputs(whole.query, spread(queries, heads.dim)),
+        sinks=ShardedSinks(heads.count, heads=queries),
+        group_outs=[ShardedLinear.of_inputs(out, columns) if i in groups else None for i, out in enumerate(group_outs)],
+        out=ShardedLinear.of_inputs(whole.out, spread(groups, whole.out.num_inputs // heads.num_groups)),
     )
 
 

@@ -165,3 +165,4 @@ class KVView:
     pages: Tensor  # int32 [slot, page]
     work: dict[str, Tensor]  # from `Kernels.schedule`
     scales: CacheScales | None = None
+    page_size: int | None = None  # only for a pool whose pages hold a vector for each block of positions

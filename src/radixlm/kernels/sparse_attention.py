@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels.operands import Heads, Ints, KVView, Layout, Norm, Rows
-from radixlm.kernels.reference import Ops
+from radixlm.kernels.reference import Ops, to_cache
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,10 @@ class SparseOps(Ops):
         unused = replace(kv, pool=kv.pool[None, :, None].expand(2, -1, -1, -1, -1))
         self.kernels.rotate_and_store(x, heads, (norm, norm) if norm else None, rotations, rows, unused)
 
-    def store(self, keys: Tensor, rows: Rows, kv: KVView) -> None:
-        """Cache each row of `keys` at that row's position."""
-        kv.pool[find_pages(kv, rows.slots, rows.positions, kv.pool.shape[1])] = keys.to(kv.pool.dtype)
+    def store(self, keys: Tensor, rows: Rows, kv: KVView, block: int = 1) -> None:
+        """Cache each row of `keys` at that row's position, if that is the last of a `block`."""
+        is_last = rows.positions % block == block - 1
+        kv.pool[find_vectors(kv, rows.slots[is_last], rows.positions[is_last])] = to_cache(keys[is_last], kv.pool)
 
     def label(self, qkv: Tensor, heads: Heads, channels: Tensor, rows: Rows, kv: KVView, labels: KVView) -> Tensor:
         """For double sparsity: store some `channels`, int32 [KV head, channel], of each row's cached key in `labels`.
@@ -107,7 +108,7 @@ class SparseOps(Ops):
         for at, row in enumerate(wanted):
             seen = torch.arange(int(rows.positions[row]) + 1, device=queries.device).expand(index.num_keys, -1)
             if (num_blocks := seen.shape[1] // block) > index.max_blocks:
-                cached = kv.pool[find_pages(kv, rows.slots[row], seen[0, block - 1 :: block], kv.pool.shape[1])]
+                cached = kv.pool[find_vectors(kv, rows.slots[row], seen[0, block - 1 :: block])]
                 keys = cached[:, : index.num_keys * index.dim].float().view(num_blocks, index.num_keys, -1)
                 products = torch.einsum("kqd,bkd->kbq", queries[row].float().view(index.num_keys, -1, index.dim), keys)
                 products = products.relu() if index.has_relu else products
@@ -172,6 +173,13 @@ def as_rows(slots: Tensor, positions: Tensor) -> Rows:
 def find_pages(kv: KVView, slots: Tensor, positions: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
     """The page of each position, and its place in that page."""
     return kv.pages[slots, positions // page_size], positions % page_size
+
+
+def find_vectors(kv: KVView, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for a pool of [page, vector, width]. If it has fewer vectors than positions, neighbours share one."""
+    page_size = kv.page_size or kv.pool.shape[1]
+    pages, within = find_pages(kv, slots, positions, page_size)
+    return pages, within * kv.pool.shape[1] // page_size
 
 
 def _group(heads: Heads) -> Heads:

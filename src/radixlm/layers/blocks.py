@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, Self
 
+import torch
 from torch import Tensor
 
 from radixlm.kernels import Kernels
@@ -16,7 +17,7 @@ from radixlm.kernels.operands import Activation, Norm
 from radixlm.layers.attention import Attention
 from radixlm.layers.batch import Batch
 from radixlm.layers.caches import Cache
-from radixlm.layers.hyper_connections import HyperConnection
+from radixlm.layers.hyper_connections import ResidualStreams
 from radixlm.layers.layer_inputs import LayerInputs
 from radixlm.layers.linear import Linear
 from radixlm.layers.norms import Normalization
@@ -159,8 +160,9 @@ class Decoder:
     positions: Linear | None = None  # learned, and added to the embeddings
     local_rope: Rope | None = None  # a second RoPE with fixed frequencies, for Gemma 3's windowed layers
     layer_inputs: LayerInputs | None = None
-    streams: HyperConnection | None = None  # if there are several residual streams: it merges them after the last block
+    streams: ResidualStreams | None = None  # if there are several residual streams: it merges them after the last block
     has_ngrams: bool = False  # whether a block, on any rank, has n-gram embeddings
+    has_hash_routing: bool = False  # or picks its experts by the token
 
     def __call__(self, batch: Batch) -> Tensor:
         """The hidden states of the batch's output rows, before the final norm."""
@@ -170,12 +172,12 @@ class Decoder:
     @property
     def residual_width(self) -> int:
         """Of what one block passes to the next."""
-        return self.embedding.num_inputs * (self.streams.norm.num_streams if self.streams else 1)
+        return self.embedding.num_inputs * (self.streams.num_streams if self.streams else 1)
 
     @property
     def needs_token_ids(self) -> bool:
         """Whether anything but the embedding reads the tokens."""
-        return bool(self.layer_inputs) or self.has_ngrams
+        return bool(self.layer_inputs) or self.has_ngrams or self.has_hash_routing
 
     def run_blocks(self, batch: Batch) -> Tensor:
         """The last block's output for the batch's output rows."""
@@ -192,10 +194,18 @@ class Decoder:
             x = block.mix(x, batch, layer)
             if block is self.blocks[-1] and batch.output_rows is not None:
                 x = batch.kernels.select(x, batch.output_rows)  # nothing reads the other rows from here on
-                if batch.layer_inputs is not None:
-                    batch = replace(batch, layer_inputs=batch.kernels.select(batch.layer_inputs, batch.output_rows))
+                batch = self._select_inputs(batch, batch.output_rows)
             x = block.feed_forward(x, batch)
         return x
+
+    def _select_inputs(self, batch: Batch, rows: Tensor) -> Batch:
+        """Keep only some rows of what a feed-forward network reads besides its input."""
+        if batch.layer_inputs is not None:
+            batch = replace(batch, layer_inputs=batch.kernels.select(batch.layer_inputs, rows))
+        if self.has_hash_routing:  # a CPU's `select` copies the bits into floats
+            token_ids = batch.kernels.select(batch.rows.token_ids[:, None], rows).view(torch.int32)[:, 0]
+            batch = replace(batch, rows=replace(batch.rows, token_ids=token_ids))
+        return batch
 
     def embed(self, batch: Batch) -> Tensor:
         x = batch.kernels.embed(batch.rows.token_ids, self.embedding.matrix, self.embedding_scale)

@@ -21,8 +21,8 @@ class Paged(Protocol):
     def window(self) -> int | None:
         """The positions that a token sees, its own included; None for all."""
 
-    def count_values(self) -> int:
-        """For one position of one layer."""
+    def count_values(self, page_size: int) -> int:
+        """For one page of one layer."""
 
     def choose_dtype(self, kernels: Kernels) -> torch.dtype: ...
 
@@ -42,8 +42,8 @@ class KeysAndValues:
     def window(self) -> int | None:
         return None if self.heads.two_way else self.heads.window  # such a prompt is computed whole
 
-    def count_values(self) -> int:
-        return 2 * self.heads.num_kv * self.heads.dim
+    def count_values(self, page_size: int) -> int:
+        return page_size * 2 * self.heads.num_kv * self.heads.dim
 
     def choose_dtype(self, kernels: Kernels) -> torch.dtype:
         return kernels.choose_cache_dtype(self.heads)

@@ -4,6 +4,7 @@ The model has several residual streams, side by side. A sublayer reads a gated m
 each with a gate of its own.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -16,6 +17,25 @@ from radixlm.kernels.operands import Norm
 from radixlm.layers.linear import Linear
 from radixlm.layers.norms import Normalization
 from radixlm.layers.weights import Part, WeightSource, read_part
+
+
+class ResidualStreams(ABC):
+    """What the `Decoder` needs of a hyper-connection, to begin its streams and to merge them."""
+
+    @property
+    @abstractmethod
+    def num_streams(self) -> int: ...
+
+    @abstractmethod
+    def read(self, x: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        """The sublayer's input, and what it takes to write the sublayer's output to the streams."""
+
+    def expand(self, x: Tensor, kernels: Kernels) -> Tensor:
+        """Streams that all equal `x`."""
+        return kernels.concatenate([x] * self.num_streams)
+
+    def average(self, x: Tensor, kernels: Kernels) -> Tensor:
+        return kernels.ops(HyperConnectionOps).collapse(x, None, self.num_streams)
 
 
 @dataclass(eq=False)
@@ -32,7 +52,7 @@ class StreamNorm(Normalization):
 
 
 @dataclass(eq=False)
-class HyperConnection:
+class HyperConnection(ResidualStreams):
     """Everything that reads the normalised streams divides by their number, so the norm does that once."""
 
     norm: StreamNorm
@@ -46,12 +66,9 @@ class HyperConnection:
         down, up = Linear(width, (rank,), activation="silu"), Linear(rank, (width,))
         return cls(norm, down, up, Linear(width, (num_streams,)) if writes else None)
 
-    def expand(self, x: Tensor, kernels: Kernels) -> Tensor:
-        """Streams that all equal `x`."""
-        return kernels.concatenate([x] * self.norm.num_streams)
-
-    def average(self, x: Tensor, kernels: Kernels) -> Tensor:
-        return kernels.ops(HyperConnectionOps).collapse(x, None, self.norm.num_streams)
+    @property
+    def num_streams(self) -> int:
+        return self.norm.num_streams
 
     def read(self, x: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
         """The sublayer's input, and the normalised streams for `write`."""

@@ -31,8 +31,8 @@ class Latents:
     def window(self) -> int | None:
         return None
 
-    def count_values(self) -> int:
-        return self.heads.cached_dim
+    def count_values(self, page_size: int) -> int:
+        return page_size * self.heads.cached_dim
 
     def choose_dtype(self, kernels: Kernels) -> torch.dtype:
         return kernels.cache_dtype

@@ -26,8 +26,8 @@ class IndexKeys:
     def window(self) -> int | None:
         return None
 
-    def count_values(self) -> int:
-        return self.width
+    def count_values(self, page_size: int) -> int:
+        return page_size * self.width
 
     def choose_dtype(self, kernels: Kernels) -> torch.dtype:
         return kernels.dtype

@@ -18,7 +18,7 @@ from radixlm.layers.weights import Part, Path, QuantizedSource, Weighted, Weight
 from radixlm.model_loader.quantized_weights import QuantizedWeights
 from radixlm.model_loader.read_log import LoadedLayer, ReadLog
 from radixlm.model_loader.unused_weights import check_unread
-from radixlm.model_loader.weight_files import WeightFiles, open_weights
+from radixlm.model_loader.weight_files import HASH_TABLE, WeightFiles, open_weights
 from radixlm.model_loader.weight_names import Names, PrefixedSource, WeightNames
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,8 @@ class DummyWeights:
         return True
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name.endswith(HASH_TABLE):
+            return torch.arange(shape[1]).expand(shape)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0
         values = torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(mean, 0.02, generator=generator)

@@ -8,6 +8,7 @@ MXFP4                NAME_blocks [N, K / 32, 16], and NAME_scales [N, K / 32], w
 FP4 of others        weight (ModelOpt) or weight_packed (compressed-tensors) [N, K / 2], and weight_scale: [N, K / 32]
                      exponents for MXFP4, or [N, K / 16] E4M3 for NVFP4. ModelOpt's weight_scale_2 multiplies those,
                      and compressed-tensors' weight_global_scale divides them
+DeepSeek V4          FP8 with scale in place of weight_scale_inv. Its experts are MXFP4, with weight typed as int8
 """
 
 import math
@@ -38,6 +39,7 @@ class QuantizedWeights:
     ) -> None:
         """`prefixes` are those of a `WeightNames`. Codes that need repacking are repacked on `device`."""
         self.files, self._prefixes, self._scheme, self._device = files, prefixes, scheme, device
+        self._fp4_types = (torch.uint8, torch.int8) if scheme.method == "fp8" else (torch.uint8,)
 
     def __contains__(self, name: str) -> bool:
         return any(map(self._has, (name, _beside(name, "qweight"), f"{name}_packed", f"{name}_blocks")))
@@ -55,7 +57,7 @@ class QuantizedWeights:
             return self._read_blocks(name, shape)
         codes = f"{name}_packed" if self._has(f"{name}_packed") else name
         dtype = self._find_dtype(codes)
-        if dtype == torch.uint8 and not (transposed and len(shape) == 2):
+        if dtype in self._fp4_types and not (transposed and len(shape) == 2):
             return self._read_fp4(name, codes, shape, transposed)
         if transposed and self._scheme.blocks and self._has(f"{name}_scale_inv"):
             return self._read_transposed_fp8(name, shape)
@@ -76,7 +78,7 @@ class QuantizedWeights:
                 if self._has(indices := _beside(name, "g_idx")):  # right even if its bits are not the scheme's
                     num_inputs = self._peek(indices)[0]
                 shape = (self._peek(_beside(name, "scales"))[-1], num_inputs)
-            elif dtype == torch.uint8 and stored.endswith((".weight", "_packed")):
+            elif dtype in self._fp4_types and stored.endswith((".weight", "_packed")):
                 shape = (*shape[:-1], 2 * shape[-1])
             elif stored.endswith("_packed"):
                 shape = tuple(self._take(f"{name}_shape", (torch.int64, torch.int32), (len(shape),)).tolist())
@@ -157,10 +159,10 @@ class QuantizedWeights:
             raise StartupError(
                 f"{name} has {num_inputs} inputs, which groups of {size} do not divide; leave it in 16 bits"
             )
-        codes = self._take_rows(codes_name, (torch.uint8,), (*shape[:-1], num_inputs // 2), transposed)
+        codes = self._take_rows(codes_name, self._fp4_types, (*shape[:-1], num_inputs // 2), transposed)
         scales = self._take_rows(scale_name, dtypes, (*shape[:-1], num_inputs // size), transposed)
         if is_mx:
-            return Quantized("fp4", codes, scales)
+            return Quantized("fp4", codes.view(torch.uint8), scales)
         divides = codes_name != name
         whole = self._take(f"{name}_global_scale" if divides else f"{scale_name}_2", SCALE_TYPES, (), (1,), (*stack,))
         factors = (1 / whole.float() if divides else whole.float()).view(-1, 1).expand(math.prod(stack), num_outputs)
@@ -217,7 +219,7 @@ class QuantizedWeights:
     def _name_scale(self, name: str) -> str:
         """ModelOpt names the scale of stacked experts as if they were a module. A table's shards may share one."""
         spellings = f"{name}_weight_scale", f"{name}_scale", re.sub(r"\.shard_\d+\.", ".", name) + "_scale"
-        return next(filter(self._has, spellings), f"{name}_scale")
+        return next(filter(self._has, (*spellings, _beside(name, "scale"))), f"{name}_scale")
 
     def _peek(self, name: str) -> tuple[int, ...]:
         if not self._has(name):

@@ -21,12 +21,13 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.operands import Matrix, MixedMatrix
 from radixlm.kernels.quantized import Quantized
 from radixlm.layers import Decoder
+from radixlm.layers.moe import HashTable
 from radixlm.layers.weights import FrozenModule, read_quantized
 from radixlm.model_loader.loader import open_source
 from radixlm.model_loader.read_log import LoadedLayer, ReadLog, describe
 from radixlm.model_loader.tied_embeddings import find_matrix, find_other_head, sum_rows
 from radixlm.model_loader.unused_weights import BUFFERS, check_unread, check_unused, leave_out_harmless
-from radixlm.model_loader.weight_files import FLOATS, StoredTensor, WeightFiles
+from radixlm.model_loader.weight_files import FLOATS, INTEGERS, StoredTensor, WeightFiles
 from radixlm.model_loader.weight_names import Names, WeightNames, find_spelling, leave_out
 
 SLICE_VALUES = 1 << 24  # merged at once
@@ -209,6 +210,8 @@ class WeightUpdater:
         layer, reads = patch.loaded.layer, patch.loaded.reads
         for name, given in patch.tensors.items():
             self._check_tensor(name, given, reads)
+        if isinstance(layer, HashTable):
+            layer.read(patch, *patch.tensors)
         if isinstance(layer, FrozenModule):
             for name, held in zip(reads.tensors, layer.module.state_dict().values(), strict=True):
                 if name in patch.tensors and not torch.equal(patch.read(name, held.shape).to(held), held):
@@ -220,10 +223,13 @@ class WeightUpdater:
             if given.dtype != dtype:
                 raise StartupError(f"{name} is held quantized; send it and its scales, quantized alike")
             return
-        if given.shape != shape or given.dtype not in (*FLOATS.values(), torch.float64):
+        dtypes, kind = (INTEGERS, "integers") if dtype in INTEGERS else ((*FLOATS.values(), torch.float64), "floats")
+        if given.shape != shape or given.dtype not in dtypes:
             raise StartupError(
-                f"{name} is {given.dtype} {list(given.shape)}, but the model needs floats of shape {list(shape)}"
+                f"{name} is {given.dtype} {list(given.shape)}, but the model needs {kind} of shape {list(shape)}"
             )
+        if dtype in INTEGERS:
+            return
         limit = min(torch.finfo(dtype).max, torch.finfo(self.kernels.dtype).max)
         if not all(abs(float(extreme)) <= limit for extreme in given.read().aminmax()):
             raise StartupError(f"{name} has values that are NaN, infinite or too large; check the training run")

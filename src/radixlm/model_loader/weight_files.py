@@ -21,6 +21,8 @@ from radixlm.gguf_file import open_gguf
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 DTYPES |= {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
+INTEGERS = (torch.int64, torch.int32)
+HASH_TABLE = ".tid2eid"  # ends the name of the one tensor that layers read as integers
 # For each format: its index of shards, and the pattern of the files that transformers writes.
 FORMATS = {
     "safetensors": ("model.safetensors.index.json", "model*.safetensors"),
@@ -62,9 +64,12 @@ class WeightFiles:
             is_bare = name.removeprefix("model.") in self.tensors
             advice = "add --is-embedding if it is an embedder" if is_bare else "check that config.json belongs to it"
             raise StartupError(f"the checkpoint lacks the tensor {name}; {advice}")
-        if stored.shape != shape or stored.dtype not in FLOATS.values():
+        dtypes, kind = (
+            (INTEGERS, "integers") if name.endswith(HASH_TABLE) else (FLOATS.values(), "16-bit or 32-bit floats")
+        )
+        if stored.shape != shape or stored.dtype not in dtypes:
             raise StartupError(
-                f"{name} is {stored.dtype} {list(stored.shape)}, but the config needs 16-bit or 32-bit floats of "
+                f"{name} is {stored.dtype} {list(stored.shape)}, but the config needs {kind} of "
                 f"shape {list(shape)}; check that config.json belongs to this checkpoint"
             )
         self.unread.discard(name)

@@ -26,7 +26,10 @@ class WeightNames(dict[str, tuple[Part, ...]]):
         elsewhere: Sequence[str] = (),  # shell patterns for the tensors that other ranks load
         derived: Mapping[str, Sequence[int]] | None = None,  # by shell pattern: integer tensors that the config gives
     ) -> None:
-        """If `names` is itself a `WeightNames`, the keyword arguments extend its settings."""
+        """If `names` is itself a `WeightNames`, the keyword arguments extend its settings.
+
+        A prefix that begins with a dot stands anywhere in a name, and several of those may apply to one name.
+        """
         super().__init__(names)
         self.prefixes: dict[str, Sequence[str]] = dict(getattr(names, "prefixes", {}))
         for prefix, others in (prefixes or {}).items():
@@ -62,6 +65,8 @@ def find_spelling(name: str, known: WeightSource | Container[str], prefixes: Map
     for prefix, others in prefixes.items():
         if name.startswith(prefix):
             spellings += [other + name.removeprefix(prefix) for other in others]
+        elif prefix[:1] == "." and prefix in name:
+            spellings += [each.replace(prefix, other) for each in spellings for other in others]
     for ending, older in OLDER_ENDINGS.items():
         spellings += [each.removesuffix(ending) + older for each in spellings if each.endswith(ending)]
     return next((spelling for spelling in spellings if spelling in known), name)

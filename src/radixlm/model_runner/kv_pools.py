@@ -12,9 +12,10 @@ class LayerGroup:
     cache: Paged
     layers: list[CacheKey]  # those on this rank
 
-    def count_bytes(self, kernels: Kernels) -> int:
+    def count_bytes(self, kernels: Kernels, page_size: int) -> int:
         """What the group caches for one token."""
-        return len(self.layers) * self.cache.count_values() * self.cache.choose_dtype(kernels).itemsize
+        num_values = len(self.layers) * self.cache.count_values(page_size)
+        return -(-num_values * self.cache.choose_dtype(kernels).itemsize // page_size)
 
 
 def group_layers(model: Decoder) -> list[LayerGroup]:

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 # For a GPU with less than so many GiB: tokens in a chunk, and the largest graph.
 GPU_TIERS = ((20, 2048, 64), (35, 2048, 128), (60, 4096, 256), (160, 8192, 512), (float("inf"), 16384, 512))
 WINDOW_SHARE = 0.8  # a windowed group's pool holds this share of the tokens that an unwindowed one does
+MAX_WINDOW_RATIO = 9  # but they take at most so many times the others' memory, which sets the longest context
 STATES_PER_SLOT = 3  # a running sequence has a live state, a snapshot in its prompt and one in its output
 SPARE_SNAPSHOTS = 64  # beyond those, if there is memory, for the prefixes of requests that have ended
 
@@ -98,8 +99,10 @@ def divide_memory(
 ) -> list[int]:
     """The number of pages for each group, which is given as its bytes per token and its window."""
     windows = [min(window or sizes.context_length, sizes.context_length) for _, window in groups]
-    shares = [1.0 if window == max(windows) else WINDOW_SHARE for window in windows]
     costs = [bytes_per_token for bytes_per_token, _ in groups]
+    windowed = sum(each for each, window in zip(costs, windows, strict=True) if window < max(windows))
+    most_share = MAX_WINDOW_RATIO * (sum(costs) - windowed) / max(windowed, 1) or 1.0  # a stage may have only windows
+    shares = [1.0 if window == max(windows) else min(WINDOW_SHARE, most_share) for window in windows]
     floors = [count_window_tokens(window, sizes.chunk_tokens, sizes.page_size) for window in windows]
 
     def spread(num_tokens: int) -> list[int]:

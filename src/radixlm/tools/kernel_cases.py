@@ -14,10 +14,12 @@ from torch import Tensor
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.block_keys import BlockKeyOps
+from radixlm.kernels.compressed_attention import CompressedAttentionOps, CompressedHeads
 from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights, GatedDeltaOps
 from radixlm.kernels.hyper_connections import HyperConnectionOps
 from radixlm.kernels.lora import NO_LORA, LoraOps
 from radixlm.kernels.mamba import MambaHeads, MambaOps, ScanWeights
+from radixlm.kernels.mhc import MhcOps, MhcWeights
 from radixlm.kernels.mla import LatentHeads, MlaOps
 from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights, Routing
 from radixlm.kernels.ngram_embedding import GateNorms, HashedTable, NGramEmbeddingOps, NGramHashes
@@ -193,6 +195,25 @@ def block_keys(given: CaseInputs) -> Iterator[Tensor]:
     yield view.pool.flatten(0, 1)
 
 
+def compressed_attention(given: CaseInputs) -> Iterator[Tensor]:
+    ops, sparse = given.kernels.ops(CompressedAttentionOps), given.kernels.ops(SparseOps)
+    heads, pages = (
+        CompressedHeads(given.sizes.num_heads, 2, min(given.sizes.hidden, 512), 128, 4),
+        given.ints([range(10)]),
+    )
+    shapes = (PAGE_SIZE, heads.dim), (PAGE_SIZE, 4 * heads.dim + 64), (PAGE_SIZE // heads.ratio, heads.dim)
+    recent, inputs, entries = (KVView(sparse.allocate_pool(1, 10, *n)[0], pages, {}, None, PAGE_SIZE) for n in shapes)
+    _, rows = given.lay_out([(0, 0, 150)])
+    for view in recent, inputs:
+        sparse.store(given.activations(150, view.pool.shape[2]), rows, view)
+    pooled = ops.compress(given.floats(heads.ratio, 2 * heads.dim), given.norm(heads.dim), rows, inputs)
+    sparse.store(pooled, rows, entries, heads.ratio)
+    _, rows = given.lay_out([(0, 2, 2), (0, 149, 1)])
+    queries, rotations = given.activations(3, heads.count * heads.dim), given.rotations(rows, 64)
+    ops.rotate(queries, heads.dim, given.norm(heads.dim), rotations)
+    yield from ops.attend(queries, heads, given.floats(heads.count), rotations, rows, recent, entries, None)
+
+
 def experts(given: CaseInputs, config: QuantConfig | None = None) -> Iterator[Tensor]:
     """Each row has a large input for each of two experts, so that rounding cannot change its picks."""
     kernels, hidden, routing = given.kernels, given.sizes.hidden, Routing(8, 2, normalized=True, num_shared=1)
@@ -236,6 +257,14 @@ def hyper_connections(given: CaseInputs) -> Iterator[Tensor]:
     yield ops.collapse(x, given.activations(*x.shape), num_streams)
     ops.inject(x, given.activations(3, hidden), given.activations(3, num_streams))
     yield x
+
+
+def constrained_hyper_connections(given: CaseInputs) -> Iterator[Tensor]:
+    ops, hidden = given.kernels.ops(MhcOps), given.sizes.hidden
+    matrix, x = given.weight(24, 4 * hidden).float().to(given.device), given.activations(3, 4 * hidden)
+    y, mixes = ops.read(x, MhcWeights(matrix, given.floats(24), given.floats(24), 4, 1e-6, 1e-6, 20))
+    ops.write(x, given.activations(3, hidden), mixes)
+    yield from (y, mixes, x)
 
 
 def ngram_embeddings(given: CaseInputs) -> Iterator[Tensor]:
@@ -297,10 +326,12 @@ CASES = {
     "latent attention": KernelCase(latent_attention),
     "sparse attention": KernelCase(sparse_attention),
     "block keys": KernelCase(block_keys),
+    "compressed attention": KernelCase(compressed_attention),
     "gated delta rule": KernelCase(gated_delta_rule),
     "gated delta rule with a sigmoid": KernelCase(lambda given: gated_delta_rule(given, "sigmoid")),
     "Mamba-2": KernelCase(mamba),
     "hyper-connections": KernelCase(hyper_connections),
+    "constrained hyper-connections": KernelCase(constrained_hyper_connections),
     "n-gram embeddings": KernelCase(ngram_embeddings),
     "LoRA": KernelCase(lora),
 }

@@ -111,11 +111,11 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
         sharding.add_collectives()
         tapped_layers = speculation.tapped_layers if speculation else ()
         stage = sharding.connect_stages(model, kernels, tapped_layers, max(sizes.graph_sizes, default=0))
-    costs = [(each.count_bytes(kernels), each.cache.window) for each in group_layers(model)]
+    costs = [(each.count_bytes(kernels, sizes.page_size), each.cache.window) for each in group_layers(model)]
     num_own_groups = len(costs)
     if speculation and speculation.cache_groups:
         # No window, since a draft model may fall far behind. A rank drafts for all the data-parallel ones.
-        draft_bytes = sum(each.count_bytes(kernels) for each in speculation.cache_groups)
+        draft_bytes = sum(each.count_bytes(kernels, sizes.page_size) for each in speculation.cache_groups)
         costs.append((draft_bytes * args.attention_dp_size, None))
     runner = ModelRunner(
         model,

@@ -1,4 +1,4 @@
-"""The families with multi-head latent attention."""
+"""The families with multi-head latent attention, and DeepSeek V4."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import math
 import torch
 from families import generating, like_transformers
 from safetensors.torch import load_file, save_file
-from tiny import make_checkpoint
+from tiny import DEEPSEEK_V4, make_checkpoint
 
 LATENT = {
     "num_key_value_heads": 4,
@@ -83,6 +83,7 @@ CASES = {
     "deepseek-v3-one-mscale": with_one_mscale,
     "deepseek-v3.2": like_transformers("deepseek_v32", **SPARSE, rope_parameters=LITE["rope_parameters"]),
     "deepseek-v3.2-dense": selecting_everything,
+    "deepseek-v4": like_transformers("deepseek_v4", **DEEPSEEK_V4, rope_parameters=YARN),
     "glm-5": like_transformers("glm_moe_dsa", **GLM_5),
     "minicpm3": like_transformers("minicpm3", **MINICPM3),
 }

@@ -105,7 +105,8 @@ class CpuMlaOps(MlaOps):
 
 def vector_cache_args(rows: Rows, kv: KVView) -> PagedKV:
     """For a pool with one vector a position. With no places from one key head to the next, all read the same ones."""
-    return PagedKV(rows.slots, rows.positions, kv.pool, kv.pages, kv.pages.stride(0), kv.pool.shape[1], 0)
+    page_size = kv.page_size or kv.pool.shape[1]
+    return PagedKV(rows.slots, rows.positions, kv.pool, kv.pages, kv.pages.stride(0), page_size, 0)
 
 
 def _by_head(x: Tensor, dim: int) -> HeadView:

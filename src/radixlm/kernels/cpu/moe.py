@@ -144,11 +144,11 @@ class CpuMoeOps(MoeOps):
         picks, places, items, cursors = (kernels.empty(size, dtype=torch.int32) for size in sizes)
         picks = picks if kept_picks is None else kept_picks[:num_pairs].view(num_pairs)
         weights = kernels.empty(num_pairs)
-        route = RouteArgs(
+        route = RouteArgs._make((
             picks, weights, logits, logits.shape[1], router.logit_bias, router.choice_bias, router.expert_scales,
             *(hashed or (None, None)), r.num_routed, r.top_k, r.num_picks, r.num_groups, r.top_groups,
             r.scoring == "softmax", r.scoring == "sigmoid", r.normalized, r.gates_shared, r.scale,
-        )  # fmt: skip
+        ))  # fmt: skip
         held = experts.held or range(r.num_experts)
         sort_by_expert = SortByExpertArgs(
             places, items, cursors, picks, num_pairs, held.start, len(held), num_items, tile_rows

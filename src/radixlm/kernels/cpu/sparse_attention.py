@@ -17,8 +17,10 @@ from radixlm.kernels.sparse_attention import IndexHeads, Places, Selection, Spar
 class StoreIndexKeysArgs(NamedTuple):
     keys: Floats
     stride: int
-    cache: PagedKV  # its pool is [place, width]
+    cache: PagedKV  # its pool is [page, per_page, width]
+    per_page: int
     width: int
+    block: int
 
 
 class GatherLabelsArgs(NamedTuple):
@@ -40,7 +42,8 @@ class SelectTopArgs(NamedTuple):
     listed: Ints  # may be null
     queries: Floats
     weights: Floats  # may be null
-    cache: PagedKV  # its pool is [place, cached_width]
+    cache: PagedKV  # its pool is [page, per_page, cached_width]
+    per_page: int
     cached_width: int
     num_query: int  # this and the rest are the `IndexHeads`
     dim: int
@@ -84,8 +87,9 @@ class CpuSparseOps(SparseOps):
         typed = [KernelVariant(kernel, ELEMENTS[kernels.dtype]) for kernel in (SelectTopArgs, StoreIndexKeysArgs)]
         load_kernels([*typed, KernelVariant(ListPlacesArgs), KernelVariant(CopyRowsArgs)])
 
-    def store(self, keys: Tensor, rows: Rows, kv: KVView) -> None:
-        store = StoreIndexKeysArgs(keys, keys.stride(0), vector_cache_args(rows, kv), kv.pool.shape[2])
+    def store(self, keys: Tensor, rows: Rows, kv: KVView, block: int = 1) -> None:
+        _, per_page, width = kv.pool.shape
+        store = StoreIndexKeysArgs(keys, keys.stride(0), vector_cache_args(rows, kv), per_page, width, block)
         self.kernels.launch(Launch(store, len(keys), ELEMENTS[kv.pool.dtype]))
 
     def label(self, qkv: Tensor, heads: Heads, channels: Tensor, rows: Rows, kv: KVView, labels: KVView) -> Tensor:
@@ -105,14 +109,15 @@ class CpuSparseOps(SparseOps):
         kv: KVView,
         listed: Tensor | None = None,
     ) -> Selection:
-        count, (_, page_size, cached_width) = len(queries if listed is None else listed), kv.pool.shape
+        count, (_, per_page, cached_width) = len(queries if listed is None else listed), kv.pool.shape
+        cache = vector_cache_args(rows, kv)
         positions = self.kernels.empty(count, index.num_keys, index.width, dtype=torch.int32)
         counts = self.kernels.empty(count, dtype=torch.int32)
         select = SelectTopArgs(
-            positions, counts, listed, queries, weights, vector_cache_args(rows, kv), cached_width, index.num_query,
+            positions, counts, listed, queries, weights, cache, per_page, cached_width, index.num_query,
             index.dim, index.top_k, index.block, index.num_keys, index.has_relu, index.max_blocks, index.width,
         )  # fmt: skip
-        dim, num_scores = -(-index.dim // GROUP) * GROUP, kv.pages.shape[1] * page_size // index.block + PANEL
+        dim, num_scores = -(-index.dim // GROUP) * GROUP, kv.pages.shape[1] * cache.page_size // index.block + PANEL
         scratch_floats = dim * (LANES + PANEL + index.num_query) + index.num_query * PANEL + num_scores
         self.kernels.launch(Launch(select, count * index.num_keys, ELEMENTS[kv.pool.dtype], scratch_floats))
         return Selection(positions, counts, listed)

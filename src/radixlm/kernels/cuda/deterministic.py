@@ -38,7 +38,7 @@ from radixlm.kernels.reference import K, alibi_slopes
 FLAG = "--enable-deterministic-inference"
 PART = 256  # keys in each of attention's first parts; a power of two
 UNSUPPORTED_OPS = {"mla": "latent attention", "gated_delta": "recurrent layers", "mamba": "recurrent layers"}
-UNSUPPORTED_OPS |= {"sparse_attention": "sparse attention"}
+UNSUPPORTED_OPS |= {"sparse_attention": "sparse attention", "mhc": "hyper-connections"}
 
 
 class DeterministicLauncher(Launcher):

@@ -19,11 +19,12 @@ SCAN_BLOCK = 1024
 class CudaSparseOps(SparseOps):
     kernels: CudaKernels
 
-    def store(self, keys: Tensor, rows: Rows, kv: KVView) -> None:
-        _, page_size, width = kv.pool.shape
+    def store(self, keys: Tensor, rows: Rows, kv: KVView, block: int = 1) -> None:
+        (_, per_page, width), pool = kv.pool.shape, self.kernels.view_pool(kv.pool)
         self.kernels.launch(
-            sparse_select.store_index_keys, (len(keys), 1), keys, kv.pool, kv.pages, rows.slots, rows.positions,
-            kv.pages.stride(0), keys.stride(0), WIDTH=width, PAGE=page_size, num_warps=2,
+            sparse_select.store_index_keys, (len(keys), 1), keys, pool, kv.pages, rows.slots, rows.positions,
+            kv.pages.stride(0), keys.stride(0), WIDTH=width, BLOCK=block, PAGE=kv.page_size or per_page,
+            PER_PAGE=per_page, num_warps=2,
         )  # fmt: skip
 
     def label(self, qkv: Tensor, heads: Heads, channels: Tensor, rows: Rows, kv: KVView, labels: KVView) -> Tensor:
@@ -46,7 +47,8 @@ class CudaSparseOps(SparseOps):
         kv: KVView,
         listed: Tensor | None = None,
     ) -> Selection:
-        count, (_, page_size, cached_width) = len(queries if listed is None else listed), kv.pool.shape
+        count, (_, per_page, cached_width) = len(queries if listed is None else listed), kv.pool.shape
+        page_size = kv.page_size or per_page
         positions, counts = rows.slots.new_empty(count, index.num_keys, index.width), rows.slots.new_empty(count)
         longest = ceil_div(kv.pages.shape[1] * page_size, index.block)
         step = max(MAX_SCORES // (longest * index.num_keys), 1)
@@ -62,7 +64,8 @@ class CudaSparseOps(SparseOps):
             launch(
                 sparse_select.score_blocks, (num_tasks, num_splits), scores, queries, weights, kv.pool, kv.pages,
                 *located, num_splits, kv.pages.stride(0), longest, QUERIES=index.num_query, DIM=index.dim,
-                RELU=index.has_relu, CACHED=cached_width, PAGE=page_size, BLOCK_N=block_n, num_stages=1,
+                RELU=index.has_relu, CACHED=cached_width, PAGE=page_size, PER_PAGE=per_page, BLOCK_N=block_n,
+                num_stages=1,
             )  # fmt: skip
             launch(
                 sparse_select.select_top, (num_tasks, 1), positions, counts, scores, *located, longest,

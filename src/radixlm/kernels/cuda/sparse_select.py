@@ -8,7 +8,7 @@ import triton.language as tl
 
 from radixlm.kernels.cuda.attention import _load
 from radixlm.kernels.cuda.common import release_next, wait_for_inputs
-from radixlm.kernels.cuda.dequantize import from_cache
+from radixlm.kernels.cuda.dequantize import from_cache, to_cache
 from radixlm.kernels.cuda.mla_decode import padded
 
 
@@ -22,17 +22,26 @@ def find_row(listed, index, slots, positions):
 
 
 @triton.jit
+def find_vector(table, position, wanted, PAGE: tl.constexpr, PER_PAGE: tl.constexpr):
+    """Its number in a pool whose pages hold PER_PAGE vectors for PAGE positions."""
+    page = tl.load(table + position // PAGE, wanted, other=0).to(tl.int64)
+    return page * PER_PAGE + (position % PAGE if PER_PAGE == PAGE else position % PAGE * PER_PAGE // PAGE)
+
+
+@triton.jit
 def store_index_keys(
     keys, pool, pages, slots, positions, pages_stride, keys_stride,
-    WIDTH: tl.constexpr, PAGE: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, PER_PAGE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     row, slot, length = find_row(None, tl.program_id(0), slots, positions)
-    page = tl.load(pages + slot * pages_stride + (length - 1) // PAGE, slot >= 0, other=0).to(tl.int64)
-    i = tl.arange(0, padded(WIDTH))
+    place, i = (
+        find_vector(pages + slot * pages_stride, length - 1, slot >= 0, PAGE, PER_PAGE),
+        tl.arange(0, padded(WIDTH)),
+    )
     wait_for_inputs(OVERLAP)
     key = tl.load(keys + row * keys_stride + i, i < WIDTH)
-    tl.store(pool + (page * PAGE + (length - 1) % PAGE) * WIDTH + i, key, (i < WIDTH) & (slot >= 0))
+    tl.store(pool + place * WIDTH + i, to_cache(key, pool), (i < WIDTH) & (slot >= 0) & (length % BLOCK == 0))
 
 
 @triton.jit
@@ -59,7 +68,8 @@ def gather_labels(
 def score_blocks(
     scores, queries, weights, pool, pages, slots, positions, listed, first, num_splits, pages_stride, scores_stride,
     KEYS: tl.constexpr, QUERIES: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, RELU: tl.constexpr,
-    MAX_BLOCKS: tl.constexpr, CACHED: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    MAX_BLOCKS: tl.constexpr, CACHED: tl.constexpr, PAGE: tl.constexpr, PER_PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Scores for the selecting rows from `first` on. `num_splits` programs take turns at one index key of one row."""
     release_next(OVERLAP)
@@ -76,9 +86,7 @@ def score_blocks(
         weight = tl.load(weights + row * QUERIES + h, h < QUERIES, other=0.0).to(tl.float32)
     for start in range(split * BLOCK_N, num_blocks, num_splits * BLOCK_N):
         n = start + tl.arange(0, BLOCK_N)
-        last = (n + 1) * BLOCK - 1
-        place = tl.load(table + last // PAGE, n < num_blocks, other=0).to(tl.int64) * PAGE + last % PAGE
-        offsets = place * CACHED + key * DIM
+        offsets = find_vector(table, (n + 1) * BLOCK - 1, n < num_blocks, PAGE, PER_PAGE) * CACHED + key * DIM
         if CACHED % 8 or DIM % 8:  # see `mla_decode._average`
             offsets = tl.multiple_of(offsets, 1)
         k = _load(pool + offsets, n < num_blocks, DIM, padded(DIM))

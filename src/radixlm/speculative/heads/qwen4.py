@@ -73,7 +73,7 @@ def read_qwen4_head(c: Any, model: Decoder, files: WeightFiles | None) -> DraftC
     c.num_hidden_layers, c.layer_types, c.ple_layer_ids = 1, ["full_attention"], []
     built, hidden = qwen4(c), c.hidden_size
     (block,) = built.blocks
-    assert isinstance(block, Qwen4Block) and built.streams
+    assert isinstance(block, Qwen4Block) and isinstance(built.streams, HyperConnection)
     feature_norm = StreamNorm(hidden, c.rms_norm_eps, c.hc_count)
     token_matrix, feature_matrix = (Linear(hidden, (hidden,)) for _ in range(2))
     head = Qwen4Head(rms(c, 1.0), token_matrix, feature_norm, feature_matrix, (block,), built.streams)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from radixlm.kernels.cpu.arguments import GROUP, LANES, PANEL
+from radixlm.kernels.cpu.arguments import GROUP, LANES, PANEL, PagedKV
 from radixlm.kernels.cpu.jit.emitter import QUAD
 from radixlm.kernels.cpu.jit.language import (
     Pointer,
@@ -40,18 +40,19 @@ INFINITY_BITS, SIGN_BIT = 0x7F800000, 0x80000000
 
 
 def store_index_keys(a: StoreIndexKeysArgs, row: int, scratch: Pointer) -> None:
-    place = find_place(a.cache, a.cache.slots[row], a.cache.positions[row])
-    _copy(a.cache.pool + place * a.width, a.keys + row * a.stride, a.width)
+    if (a.cache.positions[row] + 1) % a.block == 0:
+        place = find_vector(a.cache, a.per_page, a.cache.slots[row], a.cache.positions[row])
+        copy_floats(a.cache.pool + place * a.width, a.keys + row * a.stride, a.width)
 
 
 def copy_rows(a: CopyRowsArgs, index: int, scratch: Pointer) -> None:
-    _copy(a.out + _find_row(a.out_rows, index) * a.width, a.x + _find_row(a.rows, index) * a.stride, a.width)
+    copy_floats(a.out + _find_row(a.out_rows, index) * a.width, a.x + _find_row(a.rows, index) * a.stride, a.width)
 
 
 def gather_labels(a: GatherLabelsArgs, row: int, key: Pointer) -> None:
     place, group = find_place(a.cache, a.cache.slots[row], a.cache.positions[row]), a.num_query // a.num_kv
     for head in range(a.num_kv):
-        _copy(key, a.cache.pool + (head * a.cache.num_places + place) * 2 * a.dim, a.dim)
+        copy_floats(key, a.cache.pool + (head * a.cache.num_places + place) * 2 * a.dim, a.dim)
         queries, first = a.qkv + (row * a.stride + head * group * a.dim), (row * a.num_kv + head) * a.num_channels
         for i in range(a.num_channels):
             channel, summed = a.channels[head * a.num_channels + i], 0.0
@@ -135,7 +136,14 @@ def _score(a: SelectTopArgs, row: int, key: int, num_blocks: int, scratch: Point
 
 @jit
 def _find_key(a: SelectTopArgs, slot: int, key: int, block: int) -> Pointer:
-    return a.cache.pool + (find_place(a.cache, slot, (block + 1) * a.block - 1) * a.cached_width + key * a.dim)
+    place = find_vector(a.cache, a.per_page, slot, (block + 1) * a.block - 1)
+    return a.cache.pool + (place * a.cached_width + key * a.dim)
+
+
+@jit
+def find_vector(cache: PagedKV, per_page: int, slot: int, position: int) -> int:
+    place = find_place(cache, slot, position)
+    return place if per_page == cache.page_size else place * per_page // cache.page_size
 
 
 @jit
@@ -173,6 +181,6 @@ def _find_row(listed: Pointer, index: int) -> int:
 
 
 @jit
-def _copy(out: Pointer, x: Pointer, width: int) -> None:
+def copy_floats(out: Pointer, x: Pointer, width: int) -> None:
     for i in range(0, width, LANES):
         store(out + i, load(x + i, width - i), width - i)
