@@ -1,5 +1,7 @@
 """The tuned kernels of DeepSeek V4's attention and hyper-connections against the PyTorch reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from machine_code import compile_safely
@@ -63,7 +65,7 @@ def attend(given, dim=24, rotary_dim=10, cache_dtype=None):
 
 def attend_in_fp8(given, **sizes):
     recent, rows = view(given, 24, dtype=torch.float8_e4m3fn), given.rows([0, 1], [3, 8])
-    given.kernels.ops(SparseOps).store(256 * given.floats(3, 24)[: len(rows.slots)].round(), rows, recent)
+    given.kernels.ops(SparseOps).store(200 * given.floats(3, 24)[: len(rows.slots)].round(), rows, recent)
     return [recent.pool.float(), *attend(given, cache_dtype=torch.float8_e4m3fn, **sizes)]
 
 
@@ -73,7 +75,10 @@ OPERATIONS = [mix_streams, rotate, compress, attend, attend_in_fp8]
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
 def test_triton_matches_the_reference(make_triton, operation, dtype, tolerance):
-    compare(operation, make_triton(dtype), tolerance)
+    kernels = make_triton(dtype)
+    if not torch.cuda.is_available():  # the interpreter rounds to FP8 wrongly, so it gets the conversions of older GPUs
+        kernels.gpu = replace(kernels.gpu, capability=80)
+    compare(operation, kernels, tolerance)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
