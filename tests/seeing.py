@@ -16,11 +16,13 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load, save_file
-from tiny import GEMMA4_E, GEMMA4_EXPERTS, MINISTRAL3, NGRAMS, QWEN4, SHAPE, SPECIALS, randomize_buffers
+from tiny import GEMMA4_E, GEMMA4_EXPERTS, KIMI, LLAMA4, MINISTRAL3, NGRAMS, QWEN4, SHAPE, SPECIALS, randomize_buffers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from radixlm.media.sources import MediaAccess, MediaReader
+from radixlm.models.vision.kimi import KimiProcessor
+from radixlm.models.vision.llama4 import Llama4Processor
 
 MARKERS = [
     *("<image>", "<video>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
@@ -30,6 +32,9 @@ MARKERS = [
     *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)),
     "<|image|>",  # the last, and so outside the vocabulary, as in Llama 3.2
 ]
+LLAMA4_MARKERS = [f"<|{name}|>" for name in ("image", "image_start", "patch", "image_end")]  # from 258 on
+LLAMA4_MARKERS += ["<|tile_x_separator|>", "<|tile_y_separator|>"]
+KIMI_MARKERS = [f"<|media_{name}|>" for name in ("pad", "begin", "content", "end")]
 IDS = {token: 258 + index for index, token in enumerate(MARKERS)}
 TEXT = SHAPE | {"vocab_size": IDS["<|image|>"], "max_position_embeddings": 2048}
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -58,6 +63,7 @@ class Case:
     processor: dict = field(default_factory=dict)
     images_like: tuple | None = None  # the model type and name of the image processor, if it is another's
     model_type: str | None = None  # if that is not the case's name
+    markers: list = field(default_factory=lambda: MARKERS)
 
 
 def _idefics(name):
@@ -182,6 +188,32 @@ CASES = {
     ),
     "gemma4": _gemma4({"standardize": True}, **GEMMA4_EXPERTS, use_bidirectional_attention="vision"),
     "gemma4-e": _gemma4({"use_clipped_linears": True}, **GEMMA4_E),
+    "llama4": Case(
+        "Llama4",
+        {
+            "text_config": TEXT | LLAMA4,
+            "vision_config": TOWER
+            | {"intermediate_size": 128}  # four patches
+            | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 40),
+            "image_token_index": 260,
+        },
+        SQUARE | {"max_patches": 6},
+        "<|image|>",
+        markers=LLAMA4_MARKERS,
+    ),
+    "kimi_k25": Case(
+        "Kimi_K25",
+        {
+            "text_config": TEXT | KIMI | {"model_type": "deepseek_v3"},
+            "vision_config": TOWER | {"pos_emb_height": 6, "pos_emb_width": 6},
+            "projection_hidden_size": 32,
+            "image_token_id": 258,
+            "tie_word_embeddings": False,
+        },
+        {"media_proc_cfg": {"in_patch_limit": 80, "patch_size": 4, "patch_limit_on_one_side": 512}},  # as published
+        "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>",
+        markers=KIMI_MARKERS,
+    ),
     "mllama": Case(
         "Mllama",
         {
@@ -267,14 +299,18 @@ class Oracle:
             "gemma4",
             "gemma4-e",
             "mistral3",
+            "kimi_k25",
         ):  # which keeps the names that transformers saves
             _restore_tower_names(folder / "model.safetensors")
         if family == "qwen3_vl_moe":
             _transpose_experts(folder / "model.safetensors", self.model)
         if family == "qwen2_5_vl":
             _flatten_config(folder / "config.json")
-        self.tokenizer = make_tokenizer(adds_bos=adds_bos)
+        self.tokenizer = make_tokenizer(self.case.markers, adds_bos)
         self.tokenizer.save_pretrained(folder)
+        if family in ("llama4", "kimi_k25"):
+            (folder / "preprocessor_config.json").write_text(json.dumps(self.case.images))
+            return
         kind, name = self.case.images_like or (config.model_type, self.case.name)
         module = import_module(f"transformers.models.{kind}.image_processing_pil_{kind}")
         self.images = getattr(module, f"{name}ImageProcessorPil")(**json.loads(json.dumps(self.case.images)))
@@ -286,12 +322,14 @@ class Oracle:
             return dict(self.tokenizer([text], return_tensors="pt", return_token_type_ids=False))
         if self.family == "mistral3":
             return self._process_like_pixtral(text, images)
+        if self.family in ("llama4", "kimi_k25"):
+            return self._process_with_our_pixels(text, images)
         return dict(self._create_processor()(text=[text], images=[list(images)], return_tensors="pt", **options))
 
     @torch.no_grad()
     def generate(self, inputs, count):
         """So many greedy tokens, and the logprob of each."""
-        self.model.model.rope_deltas = None  # Qwen keeps the last prompt's
+        getattr(self.model, "model", self.model).rope_deltas = None  # Qwen keeps the last prompt's
         greedy = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": count}
         out = self.model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
         return out.sequences[0, -count:].tolist(), torch.cat(out.logits).log_softmax(-1).max(-1).values.tolist()
@@ -302,6 +340,19 @@ class Oracle:
         for (height, width), after in zip(inputs["image_sizes"].tolist(), rest, strict=True):
             written += "[IMG_BREAK]".join(["[IMG]" * (width // 8)] * (height // 8)) + "[IMG_END]" + after
         return self.process(written) | dict(inputs)
+
+    def _process_with_our_pixels(self, text, images):
+        """Their image processors need torchvision. `test_pillow_processors.py` holds ours against them."""
+        if self.family == "llama4":
+            pixels, grids = zip(*(Llama4Processor(**SQUARE)(image, 6) for image in images), strict=True)
+            split = transformers.Llama4Processor._prompt_split_image
+            mark, layouts, rest = "<|image|>", [split(None, grid[::-1], 4) for grid in grids], {}
+        else:
+            pixels, grids = zip(*(KimiProcessor(patch_size=4)(image, 80) for image in images), strict=True)
+            mark, rest = "<|media_pad|>", {"image_grid_thw": torch.tensor([(1, *grid) for grid in grids])}
+            layouts = [mark * (len(each) // 4) for each in pixels]
+        written = "".join(map("".join, zip(text.split(mark), [*layouts, ""], strict=True)))
+        return self.process(written) | rest | {"pixel_values": torch.cat(pixels)}
 
     def _create_processor(self):
         """Those with a part for video cannot be made without torchvision or num2words, unless that part is let be."""

@@ -52,6 +52,7 @@ GEMMA4_E = GEMMA4 | {
 GLM_MOE = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "routed_scaling_factor": 1.8}
 GLM_FLASH = GLM_MOE | {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 24, "head_dim": 8}
 GLM_FLASH |= {"qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 32}
+KIMI = GLM_FLASH | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 32.0, "original_max_position_embeddings": 16}
 MINISTRAL3 = {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}}
 LLAMA4 = {"num_hidden_layers": 4, "no_rope_layer_interval": 2, "attention_chunk_size": 14, "floor_scale": 9}

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 from seeing import CASES, Oracle, make_tokenizer, noise
 from torch import nn
 
@@ -83,6 +83,17 @@ def test_retracted_requests_get_their_pictures_back(tmp_path, family):
     assert any(result["meta_info"]["num_retractions"] for result in results)
     for result, image in zip(results, images, strict=True):
         assert result["output_ids"] == oracle.generate(oracle.process(text, [image]), 60)[0]
+
+
+def test_the_published_kimi_takes_an_update_that_leaves_its_tower_alone(tmp_path):
+    """Its checkpoint fuses matrices that the tower holds apart."""
+    Oracle(tmp_path, "kimi_k25")
+    tensors = load((path := tmp_path / "model.safetensors").read_bytes())
+    save_file({name.removeprefix("model.").replace("encoder.patch", "patch"): x for name, x in tensors.items()}, path)
+    name = "vision_tower.encoder.blocks.1.wqkv.weight"
+    with start(tmp_path) as engine:
+        assert engine.update_weights_from_disk(str(tmp_path))[0]
+        assert "cannot be updated" in engine.update_weights_from_tensor({name: torch.ones(96, 32)})[1]
 
 
 def test_gemma_shows_crops_if_asked(tmp_path):

@@ -34,6 +34,7 @@ DEFAULTS = {
 PATHS = sorted(Path(FOLDER).glob("*/config.json")) if FOLDER else []
 CONFIGS = DEFAULTS | {path.parent.name: json.loads(path.read_bytes()) for path in PATHS}
 PROCESSORS = {"gemma4": {"max_soft_tokens": 280}, "qwen3_5": {"patch_size": 16}, "qwen3_5_moe": {"patch_size": 16}}
+PROCESSORS |= {"kimi_k25": {"patch_size": 14}}
 VOCABULARY = 4096
 PROMPT = random_tokens(0, 300 if HAS_GPU else 12)
 

@@ -133,6 +133,10 @@ class FrozenModule(Weighted):
 
     module: Any
 
+    def list_stored(self) -> Iterator[Tensor]:
+        """Its tensors as the checkpoint has them, in the order in which `load` reads them."""
+        yield from self.module.state_dict().values()
+
 
 def find_weighted(layer: object, path: Path = ()) -> Iterator[tuple[Path, Weighted]]:
     """Every weight-owning layer below `layer`, with the field names and list indices that lead to it."""

@@ -213,7 +213,7 @@ class WeightUpdater:
         if isinstance(layer, HashTable):
             layer.read(patch, *patch.tensors)
         if isinstance(layer, FrozenModule):
-            for name, held in zip(reads.tensors, layer.module.state_dict().values(), strict=True):
+            for name, held in zip(reads.tensors, layer.list_stored(), strict=True):
                 if name in patch.tensors and not torch.equal(patch.read(name, held.shape).to(held), held):
                     raise StartupError(f"{name} has changed, and a vision tower cannot be updated; freeze it")
 

@@ -7,6 +7,7 @@ from tiny import (
     GEMMA4,
     GLM_FLASH,
     GLM_MOE,
+    KIMI,
     LLAMA4,
     MINISTRAL3,
     SHAPE,
@@ -16,7 +17,6 @@ from tiny import (
 )
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-KIMI = GLM_FLASH | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
 MINIMAX = {"num_local_experts": 6, "num_experts_per_tok": 2, "rotary_dim": 8}
 
 

@@ -1,9 +1,10 @@
 """The image and video processors' settings: the checkpoint's own, overridden by --mm-process-config."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,6 +17,7 @@ from radixlm.media.video import FrameSampling
 from radixlm.types import Media
 
 FILES = ("preprocessor_config.json", "processor_config.json")
+P = TypeVar("P", bound=Struct)
 NumFrames = Annotated[int, Meta(ge=1, le=MAX_FRAMES)]
 
 
@@ -50,7 +52,25 @@ class ProcessorConfig:
             raise StartupError(f"the checkpoint has no {FILES[0]}; copy it from the model that this one was made from")
         module = import_module(f"transformers.models.{family}.image_processing_pil_{family}")
         kind = getattr(module, f"{name}ImageProcessorPil")
-        known = kind.valid_kwargs.__annotations__.keys()
+        settings = self._merge(kind.valid_kwargs.__annotations__.keys(), must_resize)
+        try:
+            return kind(**settings)
+        except Exception as error:  # transformers' validators raise many kinds
+            raise explain(error) from error
+
+    def create_own_processor(self, kind: type[P], **fixed: object) -> P:
+        """Create a `PillowProcessor`. The tower's config decides the `fixed` settings."""
+        settings = {
+            name: value for name, value in self._merge(kind.__struct_fields__, True).items() if value is not None
+        }
+        if wrong := next((name for name, value in fixed.items() if settings.get(name, value) != value), None):
+            raise explain(ValueError(f"the tower needs {wrong} = {fixed[wrong]}"))
+        try:
+            return msgspec.convert(settings | fixed, kind)
+        except msgspec.ValidationError as error:
+            raise explain(error) from None
+
+    def _merge(self, known: Collection[str], must_resize: bool) -> dict[str, Any]:
         if unknown := self.options.image.keys() - known:
             raise StartupError(
                 f"--mm-process-config: this model's processor has no option {min(unknown)!r}; "
@@ -61,10 +81,7 @@ class ProcessorConfig:
             raise StartupError("this model's pictures must be resized; remove do_resize from the processor's settings")
         if "size" in self.options.image:  # these are older names for the same, and would win
             stored = {key: value for key, value in stored.items() if key not in ("min_pixels", "max_pixels")}
-        try:
-            return kind(**{key: value for key, value in stored.items() if key in known} | self.options.image)
-        except Exception as error:  # transformers' validators raise many kinds
-            raise explain(error) from error
+        return {key: value for key, value in stored.items() if key in known} | self.options.image
 
     def select_frames(self, media: Media, *, default: int | None = None, multiple: int = 1) -> FrameSampling:
         """Choose a video's frames. `default` is the model's number of frames; without one, take two a second."""
