@@ -1,9 +1,10 @@
-"""Measure `radixlm serve` on a CPU: the time to its first reply, its memory, and the processor time it uses at idle.
+"""Measure `radixlm serve` on a CPU: the time to its first token, its memory, and the processor time it uses at idle.
 
     python benchmarks/footprint.py [MODEL] [FLAG ...]
 
-The server starts twice: with no compiled kernels, and then with those that the first start left. Download the model
-beforehand. Memory is the resident size of all the server's processes, after 16 requests of 128 tokens in and 32 out.
+The server starts once with an empty cache folder, and then five times with the kernels that the first start left.
+Download the model beforehand. Memory is the resident size of all the server's processes, after 16 requests of 128
+tokens in and 32 out.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import os
 import random
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,6 +27,7 @@ from workloads import uniform
 
 MB, GIB = 10**6, 1 << 30
 IDLE_SECONDS = 5
+NUM_WARM_STARTS = 5
 
 
 def ask(port, path, body=None):
@@ -36,10 +39,10 @@ def ask(port, path, body=None):
 
 @contextmanager
 def serve(model, flags, cache):
-    """A server that has given its first reply: its processes, its port, and the seconds that took."""
+    """A server that has given its first token: its processes, its port, and the seconds that took."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = ["--device", "cpu", "--port", str(port), "--log-level", "warning", *flags]
+    options = ["--device", "cpu", "--port", str(port), "--log-level", "error", *flags]
     env = os.environ | {"XDG_CACHE_HOME": cache, "HF_HOME": HF_HOME}
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, "-m", "radixlm", "serve", model, *options], env=env) as server:
@@ -47,7 +50,7 @@ def serve(model, flags, cache):
             while not has_replied(port):
                 if server.poll() is not None:
                     sys.exit("the server did not start")
-                time.sleep(0.05)
+                time.sleep(0.02)
             parent = psutil.Process(server.pid)
             yield [parent, *parent.children(recursive=True)], port, time.perf_counter() - start
         finally:
@@ -56,7 +59,7 @@ def serve(model, flags, cache):
 
 def has_replied(port):
     try:
-        return ask(port, "/generate", {"text": "The capital of France is", "sampling_params": {"max_new_tokens": 8}})
+        return ask(port, "/generate", {"text": "The capital of France is", "sampling_params": {"max_new_tokens": 1}})
     except (URLError, ConnectionError):
         return False
 
@@ -88,11 +91,16 @@ def main():
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as cache:
-        for name in ("no compiled kernels", "kernels cached"):
-            with serve(args.model, args.flags, cache) as (processes, port, seconds):
-                memory = ", ".join(f"{part} {size / MB:.0f}" for part, size in measure_memory(processes, port).items())
-                idling = measure_idling(processes)
-            print(f"{name}: first reply after {seconds:.1f} s; MB: {memory}; {idling:.1%} of a core at idle")
+        with serve(args.model, args.flags, cache) as (_, _, seconds):
+            print(f"no compiled kernels: first token after {seconds:.1f} s")
+        times = []
+        for _ in range(NUM_WARM_STARTS):
+            with serve(args.model, args.flags, cache) as (_, _, seconds):
+                times.append(seconds)
+        print(f"kernels cached: first token after {statistics.median(times):.2f} s, and at most {max(times):.2f} s")
+        with serve(args.model, args.flags, cache) as (processes, port, _):
+            memory = ", ".join(f"{part} {size / MB:.0f}" for part, size in measure_memory(processes, port).items())
+            print(f"MB: {memory}; {measure_idling(processes):.1%} of a core at idle")
 
 
 if __name__ == "__main__":

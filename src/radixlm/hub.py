@@ -34,6 +34,11 @@ def fetch(name: str, patterns: Sequence[str], args: ServerArgs, ignored: Sequenc
     return Path(download(name, list(patterns), list(ignored), find_revision(name, args), root))
 
 
+def find_cache_folder() -> Path:
+    """Where radixlm keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "radixlm")
+
+
 def list_matches(folder: Path, patterns: Sequence[str]) -> list[Path]:
     """The files that `fetch` has downloaded for these patterns, in which * also matches a slash."""
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))

@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import os
 import subprocess
 import sys
 
@@ -45,18 +46,29 @@ def test_a_failed_start_keeps_no_context(monkeypatch, tmp_path, options, gpu, sk
 
 
 @pytest.mark.slow
-def test_transformers_reads_its_models_once_and_still_finds_them():
+def test_transformers_reads_its_models_once_and_still_finds_them(tmp_path):
     script = """
 import sys
 sys.modules["torch"], opened = None, []
 sys.addaudithook(lambda event, given: event == "open" and opened.append(str(given[0])))
-from radixlm.engine.preload import import_transformers
+from radixlm.engine.transformers_index import import_transformers
 import_transformers()
+import transformers
 from transformers.models import LlamaConfig, bert
-assert sum(path.endswith("/modeling_albert.py") for path in opened) == 1
 assert (LlamaConfig.model_type, bert.BertConfig.model_type) == ("llama", "bert")
+print(sum(path.endswith("/modeling_albert.py") for path in opened), sorted(dir(transformers)))
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+
+    def run():
+        env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+        return subprocess.check_output([sys.executable, "-c", script], env=env, text=True).split(" ", 1)
+
+    num_reads, names = run()
+    assert num_reads == "1" and run() == ["0", names]
+    (path,) = tmp_path.glob("radixlm/*")
+    for damaged in path.read_bytes()[:-9], bytes(16) + path.read_bytes()[16:]:  # cut off, or from other files
+        path.write_bytes(damaged)
+        assert run() == ["1", names]
 
 
 def test_a_collector_that_was_off_stays_off():

@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
-from radixlm.types import Command, EngineInfo, Event
+from radixlm.types import Command, EngineInfo, Event, Media, Request
 
 LENGTH = struct.Struct("<Q")
 BEATS = 8  # empty frames from a core with several ranks, in each --rank-timeout
@@ -64,3 +65,27 @@ class Channel:
         except (OSError, struct.error):
             return None
         return self._decoder.decode(payload) if len(payload) == length else None
+
+
+def send_files_once(requests: list[Request]) -> list[Request]:
+    """Drops a file's bytes from all but the first request that has it. The requests must be submitted together."""
+    seen: set[bytes] = set()
+
+    def slim(media: Media) -> Media:
+        if media.digest in seen:
+            return replace(media, data=b"")
+        seen.add(media.digest)
+        return media
+
+    return [replace(r, media=tuple(replace(each, media=slim(each.media)) for each in r.media)) for r in requests]
+
+
+def restore_files(commands: list[Command]) -> list[Command]:
+    """Undoes `send_files_once`."""
+    files: dict[bytes, Media] = {}
+
+    def restored(request: Request) -> Request:
+        media = tuple(replace(each, media=files.setdefault(each.media.digest, each.media)) for each in request.media)
+        return replace(request, media=media)
+
+    return [restored(command) if isinstance(command, Request) and command.media else command for command in commands]

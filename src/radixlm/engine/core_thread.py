@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from radixlm.config import ServerArgs
+from radixlm.engine.channel import restore_files
 from radixlm.engine.frontend.engine_client import Sink
-from radixlm.engine.frontend.media_inputs import restore_files
 from radixlm.engine.preload import importing, opening_gpu
 from radixlm.engine.supervisor import Supervisor
 from radixlm.errors import EngineError

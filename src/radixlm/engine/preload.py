@@ -9,14 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 from radixlm.config import ServerArgs
+from radixlm.engine.transformers_index import import_transformers
 
 MANY_OBJECTS = 100_000
-SCAN_FUNCTION = "create_import_structure_from_path"  # private to transformers, so it may be missing
 
 
 @contextmanager
@@ -31,22 +29,6 @@ def importing() -> Iterator[None]:
             if gc.get_count()[0] > MANY_OBJECTS:
                 gc.collect()  # once now, instead of once for each generation while serving
             gc.enable()
-
-
-def import_transformers() -> None:
-    """Import transformers, and let it read the source of all its models once instead of twice.
-
-    It does that for each of two packages, to list their lazy names. It caches the result by path, but gives the second
-    time the path of a file in the folder.
-    """
-    utilities: Any = import_module("transformers.utils.import_utils")
-    if "transformers.models" in sys.modules or not (scan := getattr(utilities, SCAN_FUNCTION, None)):
-        return
-    setattr(utilities, SCAN_FUNCTION, lambda path: scan(Path(path).parent if os.path.isfile(path) else path))
-    try:
-        import_module("transformers.models")
-    finally:
-        setattr(utilities, SCAN_FUNCTION, scan)
 
 
 def import_config_validators() -> None:

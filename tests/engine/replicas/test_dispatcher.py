@@ -8,7 +8,7 @@ from harness import random_tokens, request
 
 from radixlm import admin_tasks
 from radixlm.config import ServerArgs
-from radixlm.engine.frontend.media_inputs import send_files_once
+from radixlm.engine.channel import send_files_once
 from radixlm.engine.replicas.admin_log import AdminLog
 from radixlm.engine.replicas.dispatcher import MAX_RETRIES, Dispatcher, Replica
 from radixlm.engine.replicas.load_balancer import ReplicaLoad

@@ -15,8 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from radixlm.config.ranks import SHUT_DOWN
-from radixlm.engine.channel import BEATS, Channel, Failed, Setup, ToCore
-from radixlm.engine.frontend.media_inputs import restore_files
+from radixlm.engine.channel import BEATS, Channel, Failed, Setup, ToCore, restore_files
 from radixlm.engine.preload import import_config_validators, opening_gpu
 from radixlm.engine.supervisor import Supervisor
 from radixlm.errors import EngineError, MemoryShortage, StartupError

@@ -29,7 +29,8 @@ from radixlm.engine.frontend.reranking import YesNoCall
 from radixlm.engine.frontend.sampling_params import preferred_params
 from radixlm.engine.frontend.sessions import Sessions
 from radixlm.engine.frontend.transcription import Transcription, TranscriptionOptions
-from radixlm.engine.preload import import_transformers, importing
+from radixlm.engine.preload import importing
+from radixlm.engine.transformers_index import import_transformers
 from radixlm.errors import EngineError, RequestError
 from radixlm.logs import download_progress
 from radixlm.text.tokenizer import Tokenizer

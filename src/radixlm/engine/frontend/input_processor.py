@@ -15,10 +15,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from radixlm.config import ServerArgs
+from radixlm.engine.channel import send_files_once
 from radixlm.engine.frontend.admin import refuse_adapter
 from radixlm.engine.frontend.bootstrap import read_bootstraps
 from radixlm.engine.frontend.inputs import CallOptions, PromptOptions
-from radixlm.engine.frontend.media_inputs import MediaInputs, send_files_once
+from radixlm.engine.frontend.media_inputs import MediaInputs
 from radixlm.engine.frontend.prompts import (
     PromptBatch,
     PromptProcessor,

@@ -26,7 +26,7 @@ from radixlm.errors import EngineError, RequestError, StartupError
 from radixlm.media import MediaError
 from radixlm.media.placeholders import ExpandedPrompt, MediaItem, MediaItems, PlaceholderExpander
 from radixlm.media.sources import MediaAccess, MediaReader
-from radixlm.types import Command, Media, MediaKind, MediaPlaceholder, MediaPreprocessed, PreprocessMedia, Request
+from radixlm.types import Media, MediaKind, MediaPlaceholder, MediaPreprocessed, PreprocessMedia
 
 if TYPE_CHECKING:
     from radixlm.text.tokenizer import Tokenizer
@@ -173,30 +173,6 @@ class MediaInputs:
 
 def refuse_kind(field: str, kind: str) -> RequestError:
     return RequestError(field, f"this model takes no {kind}s; send text, or serve one that does (docs/media.md)")
-
-
-def send_files_once(requests: list[Request]) -> list[Request]:
-    """Drops a file's bytes from all but the first request that has it. The requests must be submitted together."""
-    seen: set[bytes] = set()
-
-    def slim(media: Media) -> Media:
-        if media.digest in seen:
-            return replace(media, data=b"")
-        seen.add(media.digest)
-        return media
-
-    return [replace(r, media=tuple(replace(each, media=slim(each.media)) for each in r.media)) for r in requests]
-
-
-def restore_files(commands: list[Command]) -> list[Command]:
-    """Undoes `send_files_once`."""
-    files: dict[bytes, Media] = {}
-
-    def restored(request: Request) -> Request:
-        media = tuple(replace(each, media=files.setdefault(each.media.digest, each.media)) for each in request.media)
-        return replace(request, media=media)
-
-    return [restored(command) if isinstance(command, Request) and command.media else command for command in commands]
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from radixlm.engine.channel import Channel, Failed, Setup
+from radixlm.engine.preload import import_config_validators, importing
 from radixlm.logs import configure_logging
 
 LINGER = 1.0  # seconds in which the other ranks hear why this one ends
@@ -30,8 +31,10 @@ def main(descriptor: int, rank: int) -> NoReturn:
         channel.send(Failed(reason))
         os._exit(0)  # whatever the main thread is doing
 
-    from radixlm.engine.ranks.worker_loop import run_rank
+    with importing():
+        from radixlm.engine.ranks.worker_loop import run_rank
 
+        import_config_validators()
     with suppress(Exception):  # the group has the reason, and `leave` passes it on
         run_rank(setup.args, rank, lambda reason: threading.Thread(target=leave, args=(reason,)).start())
     time.sleep(2 * LINGER)

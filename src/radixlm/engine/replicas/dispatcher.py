@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from radixlm import admin_tasks
 from radixlm.config import ServerArgs
+from radixlm.engine.channel import restore_files, send_files_once
 from radixlm.engine.frontend.engine_client import Sink
-from radixlm.engine.frontend.media_inputs import restore_files, send_files_once
 from radixlm.engine.replicas.admin_log import AdminLog, can_repeat
 from radixlm.engine.replicas.load_balancer import LoadBalancer, ReplicaLoad
 from radixlm.engine.replicas.merge_replies import merge

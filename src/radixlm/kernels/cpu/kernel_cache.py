@@ -17,6 +17,7 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
+from radixlm.hub import find_cache_folder
 from radixlm.kernels.cpu.arguments import KernelVariant
 from radixlm.kernels.cpu.build import build
 from radixlm.kernels.cpu.cores import count_cores
@@ -57,8 +58,7 @@ def fetch_objects(variants: Iterable[KernelVariant]) -> dict[KernelVariant, byte
 
 
 def cache_folder() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(root, "radixlm", "cpu", f"{TARGET.name}-{_digest()}")
+    return find_cache_folder() / "cpu" / f"{TARGET.name}-{_digest()}"
 
 
 def _link(symbol: str, code: bytes) -> tuple[int, Any]:
