@@ -7,9 +7,9 @@ NEWEST ?= 3.15
 BIN := .venv/bin
 UV := .venv/uv/bin/uv
 # A process for each of two cores, with one thread each unless a test asks for more.
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve soak test test-slow test-all test-install test-agents test-oldest test-newest lint
+.PHONY: serve soak test test-slow test-all test-install test-ci test-agents test-oldest test-newest lint
 .PHONY: environment-oldest environment-newest
 
 serve: .venv/.runtime
@@ -26,6 +26,10 @@ test-all: .venv/.clients .venv/.cluster
 
 test-install: .venv/.dev
 	$(BIN)/pytest tests/check_install.py
+
+# The last two as one run, which keeps both cores busy and shares the fixtures.
+test-ci: .venv/.clients .venv/.cluster
+	$(PYTEST) -m "" -o python_files="test_*.py check_install.py" --durations 25
 
 test-agents: .venv/.dev .venv/.agents
 	$(BIN)/pytest tests/check_agents.py -rP

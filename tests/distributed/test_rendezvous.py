@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -12,9 +13,11 @@ import psutil
 import pytest
 import torch
 from ranks import free_address
+from serving import wait_for
 
 from radixlm.config import ServerArgs
 from radixlm.distributed import ProcessGroup
+from radixlm.distributed.heartbeat import abandon, free_abandoned
 from radixlm.distributed.rendezvous import listen, meet
 from radixlm.errors import StartupError
 from radixlm.hardware import choose_device
@@ -39,6 +42,21 @@ def test_a_rank_that_comes_and_cannot_be_connected_to_stops_the_start(monkeypatc
         threads.submit(meet, replace(args, node_rank=1), 1, None, lambda: None)
         with pytest.raises(StartupError, match="cannot reach each other"):
             ProcessGroup(args, 0, print).join(listen(args.dist_init_addr))
+
+
+def test_a_backend_that_was_left_waiting_is_freed_once_its_peer_has_gone():
+    with ThreadPoolExecutor() as threads:
+        meetings = meet_both(settings(), threads)
+        first, second = threads.map(lambda rank: meetings[rank].open_gloo("both", rank, 2), (0, 1))
+    abandon(second, waiting := second.broadcast(torch.zeros(1), 0))
+    alive = weakref.ref(second)
+    del second
+    free_abandoned()
+    assert alive() is not None
+    del first
+    wait_for(waiting.is_completed, 30)
+    free_abandoned()
+    assert alive() is None
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -29,10 +30,27 @@ def type_comparisons():
     InterpreterBuilder.binary_op = binary_op
 
 
+def skip_repeated_work():
+    """The interpreter patches the language anew for each call within a kernel, and computes checks that it discards."""
+    from triton import language
+    from triton.runtime import interpreter
+
+    builder, patch = interpreter.interpreter_builder, interpreter._patch_lang
+    assert not builder.options.debug  # or the checks for overflow would count
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    def patch_once(function):
+        modules = (each for each in function.__globals__.values() if each is language or each is language.core)
+        return patch(function) if any(language.core.is_builtin(each.load) for each in modules) else None
+
+    interpreter._patch_lang = patch_once
+
+
 @pytest.fixture(scope="session")
 def make_triton():
     pytest.importorskip("triton")
     type_comparisons()
+    skip_repeated_work()
     from radixlm.kernels.cuda import CudaKernels
     from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
 

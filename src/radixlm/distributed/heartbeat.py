@@ -7,7 +7,9 @@ empty until its sender knows why the group ends.
 import ctypes
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +21,8 @@ from radixlm.errors import EngineError, first_line
 PERIOD = 0.25  # seconds
 FRAME_BYTES = 1024
 STARTING_PATIENCE = 6  # times the timeout: a rank that imports or compiles can hold the interpreter for long
+
+_abandoned: deque[tuple[object, Any]] = deque()
 
 
 class Heartbeat:
@@ -78,7 +82,6 @@ class Heartbeat:
                         self.end(words)
                         return
         except TimeoutError as error:
-            abandon(pair)
             self.end(describe_silence(other, *error.args))
         except RuntimeError:
             self.end(describe_death(other))
@@ -89,6 +92,7 @@ class Heartbeat:
         while not wait_briefly(work):  # counted, not timed, so that this rank's own pauses are not held against others
             num_waits += 1
             if num_waits * PERIOD >= (patience := self._timeout * (STARTING_PATIENCE if self.is_starting else 1)):
+                abandon(pair, work)
                 raise TimeoutError(patience)
         return frame.rstrip(b"\0").decode(errors="replace")
 
@@ -104,6 +108,18 @@ def wait_briefly(work: Any) -> bool:
     return True
 
 
-def abandon(backend: object) -> None:
-    """Leak the backend. Gloo cannot cancel a collective, and its destructor would wait for one that will never end."""
+def abandon(backend: object, work: Any) -> None:
+    """Leak the backend. Gloo cannot cancel a collective, and its destructor would wait for one that may never end."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+    _abandoned.append((backend, work))
+
+
+def free_abandoned() -> None:
+    """Undo `abandon` where the collective has ended since. Each backend has a thread that polls its sockets."""
+    with suppress(IndexError):  # another thread took the rest
+        for _ in range(len(_abandoned)):
+            backend, work = _abandoned.popleft()
+            if work.is_completed():
+                ctypes.pythonapi.Py_DecRef(ctypes.py_object(backend))
+            else:
+                _abandoned.append((backend, work))

@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, Broad
 
 from radixlm.config import ServerArgs
 from radixlm.config.ranks import SHUT_DOWN
-from radixlm.distributed.heartbeat import Heartbeat, abandon, wait_briefly
+from radixlm.distributed.heartbeat import Heartbeat, abandon, free_abandoned, wait_briefly
 from radixlm.distributed.rendezvous import Rendezvous, meet
 from radixlm.errors import EngineError, StartupError, first_line
 
@@ -60,7 +60,7 @@ class Communicator:
             work = collective(*tensors, options)
             while work is not None and not (work.wait() if self.is_nccl else wait_briefly(work)):
                 if self._heartbeat.reason is not None:
-                    abandon(self.backend)
+                    abandon(self.backend, work)
                     self._heartbeat.check()
         except EngineError:
             raise
@@ -83,6 +83,7 @@ class ProcessGroup:
 
     def join(self, listener: socket.socket | None = None) -> None:
         """Wait for the other ranks. Rank 0 brings the socket that they connect to."""
+        free_abandoned()
         try:
             self._rendezvous = rendezvous = meet(self.args, self.rank, listener, self.heartbeat.check)
             for other, pair in self.open_pairs("heartbeat").items():
