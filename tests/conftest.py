@@ -14,7 +14,7 @@ if not torch.cuda.is_available():
 def pytest_collection_modifyitems(config, items):
     """Workers take whole files in this order: the long ones first, so that none is left alone with one at the end."""
     if hasattr(config, "workerinput"):
-        slow = {item.path for item in items if item.get_closest_marker("slow")}
+        slow = {item.path for item in items if item.get_closest_marker("slow") or item.path.stem == "check_install"}
         counts = Counter(item.path for item in items)
         items.sort(key=lambda item: (item.path not in slow, -counts[item.path], item.path))
 

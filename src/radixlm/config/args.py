@@ -3,18 +3,16 @@
 from __future__ import annotations  # errors name a setting's type from its annotation's text
 
 import json
-from dataclasses import MISSING, Field, dataclass, field, fields
-from os import PathLike, fspath
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, get_type_hints
 
-import msgspec
-
 from radixlm.config.access import check_access
-from radixlm.config.adapters import parse_paths, spell_paths
+from radixlm.config.combinations import check_combinations
 from radixlm.config.kv_events import KVEventsConfig
 from radixlm.config.logit_processors import parse_processors
 from radixlm.config.options import flag, sort_options
 from radixlm.config.ranks import check_ranks
+from radixlm.config.values import convert, option
 from radixlm.errors import StartupError
 
 # The last three are newer SGLang's names for the first three.
@@ -27,23 +25,6 @@ BALANCE_METHODS = (
     "total_requests",
     "total_tokens",
 )
-
-
-@dataclass(frozen=True)
-class Option:
-    """What a setting means and which values it takes. Ranges include both ends."""
-
-    help: str
-    aliases: tuple[str, ...] = ()
-    choices: tuple[str, ...] = ()
-    low: float | None = None
-    high: float = 2**31 - 1
-    is_json: bool = False  # holds the text of a JSON object; a mapping is accepted for it
-    is_secret: bool = False  # its value never appears in a message or in /server_info
-
-
-def option(default: Any, help: str, **rules: Any) -> Any:
-    return field(default=default, metadata={"option": Option(help, **rules)})
 
 
 @dataclass(frozen=True, kw_only=True, init=False)
@@ -410,39 +391,15 @@ class ServerArgs:
         if "model_path" not in settings:
             raise StartupError("name a model: a checkpoint folder or a Hugging Face id (--model-path)")
         for setting in fields(self):
-            object.__setattr__(self, setting.name, _checked(setting, settings.get(setting.name, setting.default)))
+            value = convert(setting, TYPES[setting.name], settings.get(setting.name, setting.default))
+            object.__setattr__(self, setting.name, value)
         if ignored:
             object.__setattr__(self, "ignored_flags", json.dumps(json.loads(self.ignored_flags) | ignored, default=str))
         check_ranks(self)
         check_access(self)
         KVEventsConfig.parse(self.kv_events_config)
         parse_processors(self.logit_processors)
-        if self.quantization and self.torchao_config:
-            raise StartupError("give --quantization or --torchao-config, not both")
-        if self.chunked_prefill_size == 0:
-            raise StartupError("--chunked-prefill-size must be positive, or -1")
-        if self.constrained_json_whitespace_pattern and self.constrained_json_disable_any_whitespace:
-            raise StartupError("give --constrained-json-whitespace-pattern or -disable-any-whitespace, not both")
-        for name in "chat_template", "tool_call_parser", "reasoning_parser":
-            if getattr(self, name) and self.skip_tokenizer_init:
-                raise StartupError(f"{flag(name)} needs a tokenizer; remove it or --skip-tokenizer-init")
-        if self.enable_double_sparsity != bool(self.ds_channel_config_path):
-            raise StartupError(
-                "give --enable-double-sparsity and --ds-channel-config-path together; `radixlm calibrate` makes one"
-            )
-        self._check_host_memory()
-        algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path
-        if draft and algorithm in (None, "NGRAM"):
-            raise StartupError("a draft model needs --speculative-algorithm STANDALONE, EAGLE, EAGLE3, NEXTN or DFLASH")
-        if not draft and algorithm in ("STANDALONE", "EAGLE3", "DFLASH"):
-            raise StartupError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path")
-        block_sizes = {self.speculative_dflash_block_size, self.speculative_num_draft_tokens} - {None}
-        if algorithm == "DFLASH" and len(block_sizes) > 1:
-            raise StartupError("--speculative-dflash-block-size and --speculative-num-draft-tokens differ; give one")
-        if self.enable_lora and not (self.lora_paths or (self.max_lora_rank and self.lora_target_modules)):
-            raise StartupError("--enable-lora needs --lora-paths, or both --max-lora-rank and --lora-target-modules")
-        if sum(path.pinned for path in parse_paths(self.lora_paths).values()) >= self.max_loras_per_batch:
-            raise StartupError("pinned adapters must leave one of --max-loras-per-batch free; raise it")
+        check_combinations(self)
 
     @property
     def num_ranks(self) -> int:
@@ -482,63 +439,9 @@ class ServerArgs:
         """Whether KV pages leave the process, for a disk or another server."""
         return bool(self.hicache_storage_backend) or self.disaggregation_mode != "null"
 
-    def _check_host_memory(self) -> None:
-        is_split = self.disaggregation_mode != "null"
-        if self.tier_flag and self.disable_radix_cache:
-            raise StartupError(f"{self.tier_flag} has nothing to keep with --disable-radix-cache; remove one")
-        if (self.hicache_storage_backend == "valkey") != bool(self.hicache_storage_url):
-            raise StartupError("give --hicache-storage-backend valkey and --hicache-storage-url together")
-        if is_split and (self.num_replicas > 1 or self.use_ray):
-            raise StartupError(
-                "with --disaggregation-mode the router chooses among servers; "
-                "remove --dp-size and --use-ray, and start a server for each replica"
-            )
-        if is_split and not self.disaggregation_host.strip("0.:"):
-            raise StartupError("--disaggregation-host must be the one address at which peers reach this server")
-
 
 TYPES: dict[str, Any] = get_type_hints(ServerArgs)
 FIELD_NAMES = {
     name: setting.name for setting in fields(ServerArgs) for name in (setting.name, *setting.metadata["option"].aliases)
 }
 SECRETS = tuple(setting.name for setting in fields(ServerArgs) if setting.metadata["option"].is_secret)
-
-
-def _checked(setting: Field[Any], value: Any) -> Any:
-    rules: Option = setting.metadata["option"]
-
-    def refusal(expected: str) -> StartupError:
-        return StartupError(f"{flag(setting.name)} must be {expected}" + f", not {value!r}" * (not rules.is_secret))
-
-    if isinstance(value, PathLike):
-        value = fspath(value)
-    elif setting.name == "lora_paths":
-        value = spell_paths(value)
-    elif rules.is_json and isinstance(value, dict):
-        value = json.dumps(value, default=str)
-    elif rules.choices and isinstance(value, str):
-        value = next((choice for choice in rules.choices if choice.lower() == value.lower()), value)
-    if isinstance(value, str) and "tuple" in str(setting.type):
-        value = (value,)
-    try:
-        value = msgspec.convert(value, TYPES[setting.name], strict=False)
-    except msgspec.ValidationError:
-        kinds = {"str": "text", "bool": "true or false", "int": "a whole number", "float": "a number"}
-        kinds["tuple[str, ...]"] = "a list of names"
-        raise refusal(kinds.get(str(setting.type).removesuffix(" | None"), "a list of whole numbers")) from None
-    if value is None:
-        return None
-    if value in ("", ()) or (isinstance(value, tuple) and "" in value):
-        raise StartupError(f"{flag(setting.name)} must not be empty; give it a value, or leave it out")
-    if rules.choices and value not in rules.choices:
-        raise refusal("one of " + ", ".join(rules.choices))
-    if rules.low is not None:
-        for number in value if isinstance(value, tuple) else (value,):
-            if not rules.low <= number <= rules.high:
-                raise refusal(f"at most {rules.high}" if number > rules.high else f"at least {rules.low}")
-    if rules.is_json:
-        try:
-            msgspec.json.decode(value, type=dict)
-        except msgspec.DecodeError:
-            raise refusal("a JSON object") from None
-    return value

@@ -9,10 +9,11 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from radixlm.config import ServerArgs, resolve
-from radixlm.config.args import TYPES, Option
+from radixlm.config.args import TYPES
 from radixlm.config.ignored_flags import IGNORED, LISTS, SWITCHES
 from radixlm.config.model_list import resolve_models
 from radixlm.config.options import UNSUPPORTED, flag
+from radixlm.config.values import Option
 from radixlm.config.yaml_file import read_options
 from radixlm.errors import StartupError
 from radixlm.logs import configure_logging
