@@ -68,7 +68,7 @@ def test_drafts_are_made_and_verified_in_graphs(
     length = 66 if algorithm == "NGRAM" else 4  # a block of keys, which a span's rows then read together
     for name in ("MIN_SHARED_TOKENS", "MIN_SAVED_TOKENS"):
         monkeypatch.setattr(f"radixlm.kernels.cuda.attention_schedule.{name}", 64)
-    with Harness(folder, device="cpu", dtype="float32", **SMALL) as engine:
+    with Harness(folder, device="cpu", dtype="float32", disable_auto_speculation=True, **SMALL) as engine:
         expected = engine.run(*make_requests("plain", length))
     state = {} if torch.cuda.is_available() else interpret(monkeypatch, make_triton(torch.float16))
     forward = Worker.forward

@@ -21,7 +21,7 @@ from radixlm.speculative.verifier import DraftVerifier
 from radixlm.types import Flush, Sampling
 from radixlm.worker.worker import Worker
 
-SMALL = {"dtype": "float32", "max_total_tokens": 2048, "max_running_requests": 8}
+SMALL = {"dtype": "float32", "max_total_tokens": 2048, "max_running_requests": 8, "disable_auto_speculation": True}
 ALWAYS = {"disable_adaptive_speculation": True, "speculative_num_steps": 5}
 SCHEMA = {
     "type": "object",

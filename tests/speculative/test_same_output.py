@@ -15,7 +15,7 @@ from radixlm.types import Abort, LogprobQuery, Sampling, Stopping
 from radixlm.worker.worker import Worker
 
 IS_EXACT = not torch.cuda.is_available()
-SMALL = {"dtype": "float32", "context_length": 160, "max_running_requests": 8}
+SMALL = {"dtype": "float32", "context_length": 160, "max_running_requests": 8, "disable_auto_speculation": True}
 QUICK = [("NGRAM", "llama"), ("NGRAM", "qwen3.5"), ("STANDALONE", "mistral"), ("EAGLE", "gemma2"), ("EAGLE3", "deep")]
 SLOW = [("NGRAM", "gemma2"), ("STANDALONE", "qwen3.5"), ("NEXTN", "deepseek"), ("NEXTN", "qwen3-next")]
 SLOW += [("DFLASH", "qwen3.5"), ("assistant", "gemma4")]

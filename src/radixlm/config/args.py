@@ -254,6 +254,9 @@ class ServerArgs:
     speculative_eagle_topk: int | None = option(
         None, "Branching of the draft tree. radixlm always drafts a single chain.", low=1
     )
+    disable_auto_speculation: bool = option(
+        False, "Do not draft with the checkpoint's own multi-token head unless --speculative-algorithm asks for it."
+    )
     disable_adaptive_speculation: bool = option(
         False,
         "Always draft the maximum number of tokens, even when that is slower, and only with the chosen algorithm.",

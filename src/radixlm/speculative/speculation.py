@@ -61,8 +61,8 @@ class Speculation:
         self.limits: DraftLimits
         self.costs: DraftCosts
 
-    def resize(self, sizes: WorkerSizes, kernels: Kernels, room_in_states: int) -> WorkerSizes:
-        """`room_in_states` is the memory for all pools, counted in states of the model's recurrent layers."""
+    def resize(self, sizes: WorkerSizes, kernels: Kernels, room: int, state_bytes: int) -> WorkerSizes:
+        """`room` is the bytes for all pools, and `state_bytes` those of one state of the model's recurrent layers."""
         args, kind = self._args, "cpu" if kernels.device.type == "cpu" else "cuda"
         is_given = args.speculative_num_steps or args.speculative_num_draft_tokens or args.speculative_dflash_block_size
         ngram_depth = 0 if is_given or args.disable_adaptive_speculation else DEPTHS["NGRAM"]
@@ -77,7 +77,7 @@ class Speculation:
             max_rows = min(max_rows, sizes.graph_sizes[-1])
         max_drafts = max_rows
         if sizes.num_states:  # each draft needs a state to roll back to
-            affordable = int((room_in_states - sizes.num_states) * SPARE_STATE_SHARE) // args.pp_size
+            affordable = int((room // state_bytes - sizes.num_states) * SPARE_STATE_SHARE) // args.pp_size
             max_drafts = min(max(affordable, self.drafter_depth), max_rows - 1, sizes.num_slots * depth)
             self.num_spare_states = max_drafts * args.pp_size  # each pipeline stage holds a step
         # On a GPU, drafts beside a chunk would go through the prefill attention kernel, whose cost there is not known.

@@ -40,7 +40,7 @@ def calibrate(args: ServerArgs, token_ids: list[int]) -> dict[str, Any]:
     """The contents of a channel config. A text longer than the context is read as several."""
     args = replace(args, disable_cuda_graph=True, disable_radix_cache=True, max_running_requests=1)
     checkpoint = open_model(args)
-    setup = build_worker(args, checkpoint)
+    setup = build_worker(replace(args, disable_auto_speculation=True), checkpoint)
     worker, recorders = setup.worker, {}
     if setup.pooling:
         raise StartupError("this model generates nothing, so double sparsity does not apply to it")

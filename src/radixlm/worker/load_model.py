@@ -66,6 +66,9 @@ class WeightLoader:
         self.num_bytes = math.ceil(_count_weights(self.layers, kernels.device) * width)
         self.num_bytes -= self.offloader.saved_bytes if self.offloader else 0
 
+    def add_loaded(self, layers: object) -> None:
+        self.layers += [part for _, part in find_weighted(layers)]
+
     def check_room(self, free_bytes: int) -> None:
         _check_room(self.num_bytes, free_bytes, self._kernels.device)
 

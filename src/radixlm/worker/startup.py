@@ -31,6 +31,7 @@ from radixlm.worker.host_sizing import create_host_pools
 from radixlm.worker.load_model import WeightLoader, check_before_download
 from radixlm.worker.media_encoder import MediaEncoder
 from radixlm.worker.model_spec import ModelSpec, build_model
+from radixlm.worker.own_head import load_own_head
 from radixlm.worker.pipeline import Pipeline
 from radixlm.worker.routed_experts import ExpertsLayout, RoutedExperts
 from radixlm.worker.warmup import warm_up, warm_up_two_way
@@ -94,11 +95,13 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
         sizes = replace(sizes, graph_sizes=[])
     loader = WeightLoader(args, spec, speculation, kernels, sizes.num_slots)
     loader.check_room(free_at_start)
-    room_in_states = 0
+    (room,) = minimum(_estimate_pools(args, device, loader.num_bytes * num_sharers) // num_sharers)
     if state_bytes := -minimum(-count_state_bytes(model))[0]:  # the most
-        (room,) = minimum(_estimate_pools(args, device, loader.num_bytes * num_sharers) // num_sharers)
-        sizes, room_in_states = fit_states(args, sizes, state_bytes, room), room // state_bytes
-    sizes = speculation.resize(sizes, kernels, room_in_states) if speculation else sizes
+        sizes = fit_states(args, sizes, state_bytes, room)
+    sizes = speculation.resize(sizes, kernels, room, state_bytes) if speculation else sizes
+    if own_head := load_own_head(args, checkpoint, spec, kernels, sizes, room, state_bytes):
+        speculation = own_head.speculation
+        loader.add_loaded(speculation.layers)
     num_states = sizes.num_states + (speculation.num_spare_states if speculation else 0)
     state_bytes *= num_states
     weights = loader.load(checkpoint)
@@ -147,6 +150,7 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     untouched = state_bytes if device.type == "cpu" else 0  # the system still counts these as free
     pool_bytes = _find_spare_memory(device, run_warm_up) // num_sharers
     pool_bytes -= untouched + (encoder.reserved_bytes if encoder else 0)
+    pool_bytes = own_head.enlarge_pools(pool_bytes) if own_head else pool_bytes
     max_tokens = args.max_total_tokens or spec.count_useful_tokens(sizes)
     if args.mem_fraction_static is not None:
         allowed = int(total_bytes * args.mem_fraction_static) - loader.num_bytes - state_bytes

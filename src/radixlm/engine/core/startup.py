@@ -153,5 +153,6 @@ def _describe(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup) -> E
             "chunked_prefill_size": sizes.chunk_tokens,
             "cuda_graph_max_bs": max(sizes.graph_sizes, default=0),
             **({"max_mamba_cache_size": sizes.num_states} if sizes.num_states else {}),
+            **({"speculative_algorithm": args.speculative_algorithm or "NEXTN"} if setup.speculation else {}),
         },
     )

@@ -38,7 +38,7 @@ class StaticModel:
 
     def __init__(self, args: ServerArgs) -> None:
         checkpoint = open_model(args)
-        self._args = replace(args, disable_radix_cache=True)
+        self._args = replace(args, disable_radix_cache=True, disable_auto_speculation=True)
         self._setup = build_worker(self._args, checkpoint)
         self._worker = self._setup.worker
         if self._setup.pooling:
