@@ -85,6 +85,7 @@ OUTSIDE_THE_PAIRS = [
     ("compressed", "EAGLE3", "pp", "dp_attention", "disk_tier", "routed_experts", "deterministic"),
     ("indexer", "NEXTN", "dp_attention", "host_tier", "disaggregation", "memory_release"),
     ("indexer", "NGRAM", "pp", "quantization", "fp8_cache", "lora", "disk_tier"),
+    ("indexer", "NGRAM", "dp_attention", "quantization", "lora", "disk_tier"),
     ("double_sparsity", "EAGLE3", "tp", "grammars", "host_tier", "disaggregation"),
     ("double_sparsity", "recurrent", "pictures", "NEXTN", "dp_attention", "disk_tier"),
 ]
@@ -100,6 +101,7 @@ DEEPSEEK |= {"qk_nope_head_dim": 32, "v_head_dim": 32} if HAS_GPU else {}
 LFM2 = DEPTH | {"layer_types": ["conv", "full_attention"] * 2, "num_experts": 4, "moe_intermediate_size": 32}
 SIZES = {"max_total_tokens": 112, "context_length": 112, "page_size": 4, "max_running_requests": 4}
 SIZES |= {"chunked_prefill_size": 24, "mamba_track_interval": 4, "max_mamba_cache_size": 9}
+SIZES |= {"disable_auto_speculation": True}  # a case with NEXTN leaves its head in the checkpoint
 TOLERANCES = {"float32": 1e-3 if HAS_GPU else 1e-4, "float16": 0.01, "bfloat16": 0.12}  # of a logprob
 DOCUMENTS = [f"{name} wrote this. " * 3 for name in ("Ann", "Bob", "Cem", "Dua")]
 ROOMS = count(step=100)
@@ -116,7 +118,11 @@ def choose_family(features):
     if "compressed" in features:
         return "deepseek_v4", DEEPSEEK_V4 | {"num_experts_per_tok": 6 if HAS_GPU else 2}
     if "indexer" in features:
-        return "glm_moe_dsa", DEEPSEEK | INDEXER | {"indexer_types": ["full", "shared"] * 2, "index_head_dim": 64}
+        shape = DEEPSEEK | INDEXER | {"indexer_types": ["full", "shared"] * 2, "index_head_dim": 64}
+        # A CPU's int8 has a scale for every 32 inputs of a shard, so half of an expert must be whole groups.
+        return "glm_moe_dsa", shape | (
+            {"moe_intermediate_size": 64} if {"quantization", "dp_attention"} <= features else {}
+        )
     if "chunks" in features:
         return "llama4_text", LLAMA4 | {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
     if "pictures" in features:
