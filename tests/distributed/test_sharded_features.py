@@ -65,7 +65,7 @@ def test_speculation(algorithm, target, layout, tmp_path):
     samplings = [Sampling(0), Sampling(8.0, seed=3)]  # the noise decides, so even a random drafter is often right
     samplings.append(Sampling(0, logit_bias=((3, 9.0),)))  # and this repeats itself, as NGRAM needs
     requests = [request(i, PROMPT[:5] * 4, 20, each, logprobs=LogprobQuery()) for i, each in enumerate(samplings)]
-    with Harness(folder, **SETTINGS) as engine:
+    with Harness(folder, **SETTINGS, disable_auto_speculation=True) as engine:
         expected = engine.run(*requests)
     options = SETTINGS | drafter | layout | {"disable_adaptive_speculation": True}
     with other_ranks(folder, **options) as settings, Harness(folder, **settings) as engine:
