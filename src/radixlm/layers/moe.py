@@ -102,7 +102,8 @@ class Router(Weighted):
 
     def load(self, kernels: Kernels, source: WeightSource, parts: Sequence[Part]) -> None:
         def read_vector(part: Part, member: str, wanted: bool) -> Tensor | None:
-            return read_part(source, part, member, (count,)).to(kernels.device, torch.float32) if wanted else None
+            stored = read_part(source, part, member, (count,)) if wanted else None
+            return None if stored is None else stored.to(kernels.device, torch.float32, copy=True)
 
         count = self.routing.num_routed
         sizes = (count, 1) if self.routing.gates_shared else (count,)
