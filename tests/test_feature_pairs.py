@@ -80,6 +80,7 @@ OUTSIDE_THE_PAIRS = [
     ("fp8_cache", "latent", "NEXTN", "host_tier"),
     ("logit_processors", "tp", "grammars"),
     ("qwen4", "NEXTN", "lora", "quantization", "host_tier", "disaggregation", "memory_release"),
+    ("mamba", "latent_moe", "NEXTN", "routed_experts", "lora", "tp"),
     ("qwen4", "EAGLE3", "pp", "disk_tier"),
     ("compressed", "NGRAM", "lora", "quantization", "fp8_cache", "host_tier", "disaggregation", "memory_release"),
     ("compressed", "EAGLE3", "pp", "dp_attention", "disk_tier", "routed_experts", "deterministic"),
@@ -134,6 +135,7 @@ def choose_family(features):
         return ("gemma3", WINDOWS) if "windows" in features else ("qwen3_vl", DEPTH)
     picks = {"num_experts_per_tok": MIXTRAL["num_experts_per_tok"]}
     if "mamba" in features:
+        picks |= {"moe_latent_size": 32} if "latent_moe" in features else {}
         return "nemotron_h", NEMOTRON | picks | {"hybrid_override_pattern": "ME*M" if "experts" in features else "M-*M"}
     if "short_conv" in features:
         return "lfm2_moe", LFM2 | picks | {"num_dense_layers": 1 if "experts" in features else 4}

@@ -10,6 +10,7 @@ from radixlm.kernels.cpu.backend import CpuKernels, Launch
 from radixlm.kernels.cpu.kernel_cache import load_kernels
 from radixlm.kernels.cpu.mla import vector_cache_args
 from radixlm.kernels.cpu.packing import ELEMENTS
+from radixlm.kernels.cpu.sparse_attention import StoreIndexKeysArgs
 from radixlm.kernels.operands import KVView, Norm, Rows
 from radixlm.kernels.sparse_attention import Selection
 
@@ -63,7 +64,8 @@ class CpuCompressedAttentionOps(CompressedAttentionOps):
 
     def __init__(self, kernels: CpuKernels) -> None:
         super().__init__(kernels)
-        typed = (CompressBlocksArgs, kernels.dtype), (AttendCompressedArgs, kernels.cache_dtype)
+        typed = [(CompressBlocksArgs, kernels.dtype), (AttendCompressedArgs, kernels.cache_dtype)]
+        typed += [(StoreIndexKeysArgs, kernels.cache_dtype)]
         load_kernels([KernelVariant(RotateEndsArgs), *(KernelVariant(each, ELEMENTS[dtype]) for each, dtype in typed)])
 
     def rotate(self, x: Tensor, dim: int, norm: Norm | None, rotations: Tensor) -> None:
