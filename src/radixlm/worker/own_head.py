@@ -55,8 +55,8 @@ def load_own_head(
         speculation.resize(sizes, kernels, room, state_bytes)
         num_weights = sum(part.count_weights() for _, part in find_weighted(speculation.layers))
         fixed_bytes = int(num_weights * kernels.bytes_per_weight) + speculation.num_spare_states * state_bytes
-        token_bytes = sum(group.count_bytes(kernels) for group in group_layers(spec.model))
-        key_ratio = sum(group.count_bytes(kernels) for group in speculation.cache_groups) / token_bytes
+        token_bytes = sum(group.count_bytes(kernels, sizes.page_size) for group in group_layers(spec.model))
+        key_ratio = sum(group.count_bytes(kernels, sizes.page_size) for group in speculation.cache_groups) / token_bytes
         max_tokens = args.max_total_tokens or sizes.num_slots * sizes.context_length
         num_bytes = fixed_bytes + key_ratio * min(room - sizes.num_states * state_bytes, max_tokens * token_bytes)
         if num_bytes > MAX_MEMORY_SHARE * room:
