@@ -54,7 +54,7 @@ ABSENT = [
     {"indexer", "EAGLE"},  # EAGLE means NEXTN here too
     {"double_sparsity", "NEXTN"},  # it needs a hybrid, as below
 ]
-NOT_DETERMINISTIC_ON_GPUS = {"recurrent", "latent", "pictures", "quantization", "mamba", "short_conv", *SPARSE}
+NOT_DETERMINISTIC_ON_GPUS = {"pictures", *SPARSE}
 CHANGE_THE_ANSWER = {"quantization", "lora", "grammars", "thinking_budget", "logit_processors", "fp8_cache"}
 CHANGE_THE_ANSWER |= {"double_sparsity"}
 PAIRS = [pair for pair in combinations(MODEL + DRAFTERS + RANKS + OTHERS, 2) if set(pair) not in ABSENT]
@@ -336,8 +336,7 @@ def test_features_compose(features, find_model, monkeypatch, tmp_path):
     features = frozenset(features)
     if HAS_GPU and features.intersection(RANKS):
         pytest.skip("it needs several GPUs")
-    # NEXTN's own family on a GPU would be DeepSeek's, whose latent attention is not deterministic there.
-    is_refused = HAS_GPU and "deterministic" in features and features & {*NOT_DETERMINISTIC_ON_GPUS, "NEXTN"}
+    is_refused = HAS_GPU and "deterministic" in features and features & NOT_DETERMINISTIC_ON_GPUS
     model = find_model(*choose_family(features))
     if is_refused:
         with pytest.raises(StartupError, match="--enable-deterministic-inference"):

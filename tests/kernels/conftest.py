@@ -72,6 +72,20 @@ def make_triton():
 
 
 @pytest.fixture
+def triton(make_triton):
+    """`make_triton` for FP8. The interpreter rounds to it wrongly, so it gets the conversions of older GPUs."""
+
+    def make(*args):
+        kernels = make_triton(*args)
+        if not HAS_GPU:
+            kernels.gpu = replace(kernels.gpu, capability=80)
+            kernels.quantized.converts_fp8 = False
+        return kernels
+
+    return make
+
+
+@pytest.fixture
 def run_as_script(request):
     """Runs the test's own file in a process where Triton compiles kernels instead of interpreting them."""
     pytest.importorskip("triton")

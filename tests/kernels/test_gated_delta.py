@@ -18,7 +18,7 @@ CPU, HAS_GPU = torch.device("cpu"), torch.cuda.is_available()
 ODD = DeltaHeads(num_keys=1, num_values=2, key_dim=48, value_dim=32, num_taps=4)
 SIGMOID = DeltaHeads(1, 3, 16, 16, 2, gate="sigmoid")
 PUBLISHED = [DeltaHeads(16, num_values, 128, 128, 4) for num_values in (16, 32, 48)]
-LONG = 300 if HAS_GPU else 6
+LONG = 60 if HAS_GPU else 6  # too few rows for chunks, which round more
 # Spans as (slot, start, length); restores; saves; the rows of the graph that the step runs in. States 3 to 6 are
 # snapshots. Every state that is written is read later, some by spans shorter than the convolution.
 STEPS = [
@@ -75,6 +75,37 @@ def test_triton_matches_the_reference(make_triton, heads, dtype, tolerance):
     compare_with_reference(make_triton(dtype), heads, dtype, tolerance)
 
 
+# Chunks are cut from the step's rows, so these spans and snapshots begin and end inside them, and at their edges.
+CHUNKED_STEPS = [
+    ([(0, 0, 5), (1, 0, 75), (2, 0, 33)], {}, {1: [(27, 3), (30, 4), (75, 5)]}),
+    ([(0, 27, 32), (1, 30, 1), (2, 75, 20 * LONG if HAS_GPU else 40)], {0: 3, 1: 4, 2: 5}, {2: [(80, 6)]}),
+    ([(0, 59, 1), (1, 80, 1), (2, 9000, 1)], {1: 6}, {}),
+]
+
+
+@pytest.mark.parametrize("heads", [ODD, *PUBLISHED] if HAS_GPU else [ODD], ids=str)
+@pytest.mark.parametrize("keys", ["random", pytest.param("alike", marks=pytest.mark.slow)])
+def test_triton_takes_long_spans_in_chunks(make_triton, heads, keys):
+    """Keys that are alike, and written at full strength, make the triangular system hardest to solve."""
+    kernels, reference = make_triton(torch.float16), Kernels(CPU, torch.float32)
+    weights, reference_weights = make_weights(heads, kernels.device), make_weights(heads, CPU)
+    reference_pool = torch.full((7, heads.num_state_floats), torch.nan)
+    pool = reference_pool.to(kernels.device, copy=True)
+    assert kernels.ops(GatedDeltaOps).tile_chunks(heads, 73, 3) or not 80 <= kernels.gpu.capability <= 90
+    for spans, restores, saves in CHUNKED_STEPS:
+        x = make_rows(heads, sum(length for *_, length in spans)).half()
+        x[10:20, -1] = 2000  # the last head's decays round to zero
+        if keys == "alike":
+            _, k, _, _, strengths, _ = x.split(heads.input_sizes, dim=1)
+            k[:], strengths[:] = k[0] + 0.02 * k, 8
+        if not restores:
+            x[:5] = torch.nan  # of a request that shares a chunk with another
+        got = mix(kernels, x, heads, weights, pool, spans, restores, saves)
+        expected = mix(reference, x.float(), heads, reference_weights, reference_pool, spans, restores, saves)
+        errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors[0 if restores else 5 :].max() < (4e-3 if keys == "random" else 1e-2)
+
+
 @pytest.mark.slow
 def test_triton_gates_with_a_sigmoid(make_triton):
     compare_with_reference(make_triton(torch.float32), SIGMOID, torch.float32, 2e-4)
@@ -103,13 +134,13 @@ def compile_for(capability, dtype):
     from radixlm.kernels.cuda.launcher import Gpu, Launcher
 
     device, heads = torch.device("meta"), PUBLISHED[1]
-    launcher = Launcher(Gpu(capability, 100, 64 << 10), device)
-    delta, x = CudaKernels(device, dtype, launcher).ops(GatedDeltaOps), make_rows(heads, 2).to(device, dtype)
-    work = dict.fromkeys(("spans", "stops", "owners"), x.int())
+    launcher = Launcher(Gpu(capability, 100, (64 if capability == 75 else 99) << 10), device)
+    delta, x = CudaKernels(device, dtype, launcher).ops(GatedDeltaOps), make_rows(heads, 200).to(device, dtype)
+    work = dict.fromkeys(("spans", "stops", "owners"), x[:2].int())
     states, weights = KVView(x.float(), None, work), make_weights(heads, device)
     wanted = launcher.collect(lambda: delta.gate(delta.mix(x, heads, weights, states), x))
-    wanted |= launcher.collect(lambda: delta.mix(x, replace(heads, gate="sigmoid"), weights, states))
-    assert len(wanted) == 5
+    wanted |= launcher.collect(lambda: delta.mix(x[:2], replace(heads, gate="sigmoid"), weights, states))
+    assert len(wanted) == (9 if dtype == torch.bfloat16 else 5)
     for key, kernel in wanted.items():
         compile_safely(launcher, key, kernel)
 

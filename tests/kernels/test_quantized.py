@@ -96,20 +96,6 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def triton(make_triton):
-    """The interpreter rounds to FP8 wrongly, so it gets the conversions of older GPUs."""
-
-    def make(dtype):
-        kernels = make_triton(dtype)
-        if not HAS_GPU:
-            kernels.gpu = replace(kernels.gpu, capability=80)
-            kernels.quantized.converts_fp8 = False
-        return kernels
-
-    return make
-
-
 @cache
 def make_cpu(cache_dtype=None):
     from radixlm.kernels.cpu import CpuKernels
@@ -331,6 +317,43 @@ def test_triton_fp8_cache(triton, cache_dtype):
     kernels = triton(dtype)
     kernels.cache_dtype = cache_dtype
     check_cache(kernels, dtype, TOLERANCE[dtype], SCALES if cache_dtype == torch.float8_e4m3fn else None)
+
+
+@pytest.mark.parametrize("page_size", [16, pytest.param(5, marks=pytest.mark.slow)])
+def test_triton_converts_an_fp8_cache_for_hoppers_prefill(triton, monkeypatch, page_size):
+    """The interpreter cannot run Hopper's kernel, so the portable one reads the converted pages in its place."""
+    from radixlm.kernels.cuda import attention_fp8
+
+    kernels, reference = triton(torch.float16), Kernels(DEVICE, torch.float32)
+    if not HAS_GPU:
+        kernels.gpu = replace(kernels.gpu, has_hopper_attention=True)
+        monkeypatch.setattr(attention_fp8, "MIN_QUERIES_PER_KEY", 8)
+        portable = triton(torch.float16)
+
+        def extend(qkv, heads, rows, kv, out):
+            assert kv.pool.dtype == qkv.dtype
+            out.copy_(portable.attend(qkv, heads, rows, KVView(kv.pool, kv.pages, {"tiles": kv.work["tiles"]})))
+
+        kernels._extend_on_hopper = extend
+    elif not kernels.gpu.has_hopper_attention:
+        pytest.skip("needs Hopper")
+    heads, kernels.cache_dtype = Heads(4, 2, 128 if HAS_GPU else 64, 0.1), torch.float8_e4m3fn
+    spans = [(37, 1), (20, 3), (0, 17), (50, 1), (2000, 700) if HAS_GPU else (30, 21)]
+    (starts, lengths), slots = np.array(spans, np.int32).T, np.arange(5, dtype=np.int32)[::-1].copy()
+    pages = torch.randperm(5 * (sum(spans[-1]) // page_size + 1), device=DEVICE).int().view(5, -1)
+    pool = kernels.allocate_pool(1, pages.numel(), page_size, heads)[0]
+    pool.copy_(torch.randn(pool.shape))
+    positions = torch.cat([torch.arange(start, start + n, dtype=torch.int32, device=DEVICE) for start, n in spans])
+    rows = Rows(torch.from_numpy(slots.repeat(lengths)).to(DEVICE), None, positions, None)
+    layout = Layout(slots, starts + 19, lengths, lengths.cumsum(dtype=np.int32) - lengths, [], None)  # a host ahead
+    qkv, results = torch.randn(len(positions), 8 * heads.dim, device=DEVICE).half(), []
+    for each in kernels, reference:
+        work = {name: torch.from_numpy(a).to(DEVICE) for name, a in each.schedule(layout, heads).items()}
+        assert ("runs" in work) == (each is kernels)
+        results.append(each.attend(qkv.to(each.dtype), heads, rows, KVView(pool, pages, work, SCALES)))
+    assert_close(*results, TOLERANCE[torch.float16])
+    for unfit in replace(layout, starts=starts + (1 << 20)), replace(layout, lengths=lengths.clip(max=3)):
+        assert "runs" not in kernels.schedule(unfit, heads)
 
 
 @pytest.mark.slow

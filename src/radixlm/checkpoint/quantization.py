@@ -33,7 +33,7 @@ class Scheme:
     bits: int  # of its smallest codes
     is_float: bool = False
     blocks: tuple[tuple[int, int], ...] = ()  # (rows, columns) of each block or group that shares a scale
-    rounds_inputs: bool = False  # activations are quantized to FP8 too
+    rounds_inputs: bool = False  # the activations of its 8-bit matrices are quantized too, to the same type
     lowers_zeros: bool = False  # GPTQ's first format stores each zero point minus one
     has_zeros: bool = False  # every integer matrix has zero points
     has_act_order: bool = False  # every matrix with several groups has a g_idx
@@ -158,15 +158,15 @@ def _compressed(fields: Fields) -> Scheme:
         elif (weights.get("group_size") or 0) > 0:
             blocks.append((1, int(weights["group_size"])))
     floats = [group for group in groups if group["weights"]["type"] == "float"]
-    inputs = [group.get("input_activations") or {} for group in floats if group["weights"]["num_bits"] == 8]
-    rounds = bool(inputs) and all(each.get("type") == "float" for each in inputs)
+    bytewide = [group for group in groups if group["weights"]["num_bits"] == 8]
+    rounds = {(group.get("input_activations") or {}).get("type") == group["weights"]["type"] for group in bytewide}
     formats = [group["weights"] for group in groups]
     return Scheme(
         method,
         min(each["num_bits"] for each in formats),
         floats == groups,
         tuple(blocks),
-        rounds,
+        rounds == {True},
         has_zeros=all(each.get("symmetric") is False for each in formats if each["type"] == "int"),
         has_act_order=all(each.get("actorder") in (True, "group", "dynamic") for each in formats),
     )

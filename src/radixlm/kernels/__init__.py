@@ -43,7 +43,7 @@ def choose_kernels(
         if own:
             return kernels
     elif device.type == "cuda" and is_tuned:
-        kernels = _load_cuda_kernels(device, dtype, args, bool(quant_config or scheme or cache_dtype != dtype))
+        kernels = _load_cuda_kernels(device, dtype, args)
     if kernels is None:
         if quant_config and not scheme:
             given = f"--quantization {args.quantization}" if args.quantization else "--torchao-config"
@@ -63,7 +63,7 @@ def choose_kernels(
     return kernels
 
 
-def _load_cuda_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs, is_quantized: bool) -> Kernels:
+def _load_cuda_kernels(device: torch.device, dtype: torch.dtype, args: ServerArgs) -> Kernels:
     if torch.version.hip:
         raise StartupError(f"the GPU kernels are for NVIDIA's cards; {SLOW_ALTERNATIVE}")
     try:
@@ -75,11 +75,6 @@ def _load_cuda_kernels(device: torch.device, dtype: torch.dtype, args: ServerArg
 
     if not args.enable_deterministic_inference:
         return CudaKernels(device, dtype)
-    if is_quantized:
-        raise StartupError(
-            "--enable-deterministic-inference on a GPU does not cover quantized weights or a quantized KV cache; "
-            "leave it out, or use --device cpu"
-        )
     from radixlm.kernels.cuda.deterministic import DeterministicKernels
 
     return DeterministicKernels(device, dtype)

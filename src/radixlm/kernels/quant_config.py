@@ -7,7 +7,7 @@ from radixlm.config import ServerArgs
 from radixlm.errors import StartupError
 from radixlm.kernels.quantized import QuantConfig
 
-# By --quantization or --torchao-config. Integer activations are never used, so int8dq is int8wo.
+# By --quantization or --torchao-config. Only a W8A8 checkpoint gets integer activations, so int8dq is int8wo.
 QUANT_CONFIGS = {
     **dict.fromkeys(("fp8", "w8a8_fp8", "fp8dq-per_row"), QuantConfig("fp8", rounds_inputs=True)),
     "fp8dq-per_tensor": QuantConfig("fp8", rounds_inputs=True, is_per_tensor=True),
@@ -26,9 +26,12 @@ def choose_quant_config(args: ServerArgs, scheme: Scheme | None) -> QuantConfig 
         if name and name not in SPELLINGS.get(scheme.method, (scheme.method,)):
             given = "--quantization" if args.quantization else "--torchao-config"
             raise StartupError(f"the checkpoint is already quantized, by {scheme.method}; leave out {given} {name}")
-        alike = "int4" if scheme.bits == 4 else "int8" if not scheme.is_float else "fp8wo"
-        alike = "fp8" if alike == "fp8wo" and scheme.rounds_inputs and not scheme.blocks else alike
-        return QUANT_CONFIGS[alike] if args.load_format == "dummy" else None
+        if args.load_format != "dummy":
+            return None
+        if scheme.bits == 4:
+            return QUANT_CONFIGS["int4"]
+        group_size = 128 if scheme.blocks else None
+        return QuantConfig("fp8" if scheme.is_float else "int8", group_size, scheme.rounds_inputs)
     if name and name not in QUANT_CONFIGS:
         raise StartupError(
             f"--quantization {name} needs a checkpoint in that format, and this one's config.json names none; "

@@ -32,6 +32,7 @@ FP8_MAX = 448.0
 SLICE_WEIGHTS = 1 << 23  # quantized at once, which bounds the memory that it takes
 MIN_GROUP = 32  # a group is a multiple of so many columns, or a whole row. Only NVFP4's and Q6_K's are smaller
 NVFP4_GROUP = 16
+BLOCK_ROWS, BLOCK_COLUMNS = 64, 128  # block-FP8's blocks have 128 rows, but shards and fused matrices may halve them
 TABLES = ("scales", "zeros", "block_scales", "mins", "block_mins")  # the fields with entries for runs of columns
 
 
@@ -50,10 +51,11 @@ class Quantized:
     scales: Tensor  # floats [output, group]
     zeros: Tensor | None = None  # uint8 [output, group]; without them, an integer's zero is the middle of its range
     order: Tensor | None = None  # int32 [column]: the input that each column multiplies, if not its own
-    rounds_inputs: bool = False  # whether the scheme lets a backend round the inputs to FP8 too
+    rounds_inputs: bool = False  # whether the scheme lets a backend round the inputs too, to FP8 or int8
     block_scales: Tensor | None = None  # floats [output, block]
     mins: Tensor | None = None  # like `scales`
     block_mins: Tensor | None = None  # like `block_scales`
+    has_blocks: bool = False  # block-FP8: each BLOCK_ROWS rows, counted from the first, have the same `scales`
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -76,7 +78,12 @@ class Quantized:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | list[int] | Tensor) -> Self:
-        return self._map_tables(self.codes[rows], lambda table: table[rows])
+        taken = self._map_tables(self.codes[rows], lambda table: table[rows])
+        if not self.has_blocks:
+            return taken
+        blocks = torch.arange(len(self), device=self.codes.device)[rows] // BLOCK_ROWS
+        firsts = blocks[::BLOCK_ROWS].repeat_interleave(BLOCK_ROWS)[: len(blocks)]
+        return replace(taken, has_blocks=torch.equal(blocks, firsts))
 
     def can_cut(self, num_columns: int) -> bool:
         """Whether `take_columns` may begin and end at multiples of this."""
@@ -227,12 +234,16 @@ class QuantConfig:
 
     kind: Literal["int4", "int8", "fp8"]
     group_size: int | None = None  # None for a whole row. Rows that it does not divide get smaller groups.
-    rounds_inputs: bool = False
+    rounds_inputs: bool = False  # int8 is then symmetric, and FP8 in groups is block-FP8
     is_per_tensor: bool = False  # one scale for the whole of an FP8 matrix
 
     @property
     def bytes_per_weight(self) -> float:
         return CODE_BITS[self.kind] / 8 + (4 / self.group_size if self.group_size else 0)
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.kind == "fp8" and self.rounds_inputs and self.group_size is not None
 
     def apply(self, weight: Tensor, device: torch.device) -> Weight:
         """Quantize a matrix. One whose width is not a multiple of MIN_GROUP is returned unchanged."""
@@ -241,16 +252,26 @@ class QuantConfig:
             return weight
         size = math.gcd(self.group_size or num_inputs, num_inputs)
         least = max(abs(float(extreme)) for extreme in weight.aminmax()) if self.is_per_tensor else 0
-        slices = (rows.to(device).float() for rows in weight.split(max(SLICE_WEIGHTS // num_inputs, 1)))
+        height = max(SLICE_WEIGHTS // num_inputs // BLOCK_ROWS, 1) * BLOCK_ROWS
+        slices = (rows.to(device).float() for rows in weight.split(height))
         rounded = [self._round(rows.unflatten(1, (-1, size)), max(least, 1e-20)) for rows in slices]
         codes, scales, *zeros = (torch.cat(each).flatten(1) for each in zip(*rounded, strict=True))
-        return Quantized(self.kind, codes, scales, zeros[0] if zeros else None, rounds_inputs=self.rounds_inputs)
+        matrix = Quantized(self.kind, codes, scales, zeros[0] if zeros else None, rounds_inputs=self.rounds_inputs)
+        return replace(matrix, has_blocks=self.has_blocks)
 
     def _round(self, groups: Tensor, least: float) -> tuple[Tensor, ...]:
         """Codes, scales and any zero points for [row, group, column]. `least` keeps the scales above zero."""
         if self.kind == "fp8":
             scales = groups.abs().amax(dim=2, keepdim=True).clamp_(min=least) / FP8_MAX
+            if self.has_blocks:
+                blocks = functional.pad(scales, (0, 0, 0, 0, 0, -len(scales) % BLOCK_ROWS)).unflatten(
+                    0, (-1, BLOCK_ROWS)
+                )
+                scales = blocks.amax(dim=1).repeat_interleave(BLOCK_ROWS, dim=0)[: len(scales)]
             return (groups / scales).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8), scales
+        if self.rounds_inputs:
+            scales = (groups.abs().amax(dim=2, keepdim=True) / 127).clamp_(min=least).bfloat16()
+            return (groups / scales).round_().clamp_(-127, 127).add_(128).to(torch.uint8), scales
         top = 2 ** CODE_BITS[self.kind] - 1
         low, high = groups.amin(dim=2, keepdim=True).clamp_(max=0), groups.amax(dim=2, keepdim=True).clamp_(min=0)
         scales = ((high - low) / top).clamp_(min=least).bfloat16()

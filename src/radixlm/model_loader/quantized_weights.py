@@ -21,7 +21,7 @@ from torch import Tensor
 
 from radixlm.checkpoint.quantization import Scheme
 from radixlm.errors import StartupError
-from radixlm.kernels.quantized import MIN_GROUP, NVFP4_GROUP, Kind, Quantized, join_nibbles, split_nibbles
+from radixlm.kernels.quantized import BLOCK_ROWS, MIN_GROUP, NVFP4_GROUP, Kind, Quantized, join_nibbles, split_nibbles
 from radixlm.model_loader.weight_files import FLOATS, WeightFiles
 from radixlm.model_loader.weight_names import find_spelling
 
@@ -113,7 +113,7 @@ class QuantizedWeights:
         bits = 32 * words.shape[-1] // num_inputs
         if self._has(f"{name}_shape"):
             self._take(f"{name}_shape", (torch.int64, torch.int32), (len(shape),))
-        scales, size = self._read_scales(f"{name}_scale", shape)
+        scales, (_, size) = self._read_scales(f"{name}_scale", shape)
         zeros = None
         if self._has(zero_points := f"{name}_zero_point") or self._scheme.has_zeros:
             packed = (*rows[:-1], -(-rows[-1] * bits // 32), scales.shape[1])
@@ -125,14 +125,15 @@ class QuantizedWeights:
     def _read_bytes(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized:
         values = self._take_rows(name, BYTES, shape, transposed)
         scale_name = f"{name}_scale_inv" if self._has(f"{name}_scale_inv") else self._name_scale(name)
-        scales, size = self._read_scales(scale_name, shape)
+        scales, (rows, size) = self._read_scales(scale_name, shape)
         if values.dtype == torch.int8:
             zeros = None
             if self._has(zero_points := f"{name}_zero_point") or self._scheme.has_zeros:
                 zeros = self._read_scales(zero_points, shape, (torch.int8,))[0].view(torch.uint8) ^ 128
             matrix = Quantized("int8", values.view(torch.uint8) ^ 128, scales, zeros)
         else:
-            matrix = Quantized("fp8", values.view(torch.uint8), scales, rounds_inputs=self._scheme.rounds_inputs)
+            matrix = Quantized("fp8", values.view(torch.uint8), scales, has_blocks=_has_blocks(rows, shape))
+        matrix = replace(matrix, rounds_inputs=self._scheme.rounds_inputs)
         return self._group_columns(name, matrix, f"{name}_g_idx", size)
 
     def _read_transposed_fp8(self, name: str, shape: tuple[int, ...]) -> Quantized:
@@ -144,7 +145,7 @@ class QuantizedWeights:
         )
         scales = grid.mT.repeat_interleave(rows, dim=-2)[..., :num_outputs, :].flatten(0, -2)
         matrix = Quantized("fp8", values.contiguous().flatten(0, -2), scales, rounds_inputs=self._scheme.rounds_inputs)
-        return self._group_columns(name, matrix, f"{name}_g_idx", columns)
+        return self._group_columns(name, replace(matrix, has_blocks=_has_blocks(rows, shape)), f"{name}_g_idx", columns)
 
     def _read_blocks(self, name: str, shape: tuple[int, ...]) -> Quantized:
         groups = (*shape[:-1], -(-shape[-1] // 32))
@@ -170,8 +171,8 @@ class QuantizedWeights:
 
     def _read_scales(
         self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = SCALE_TYPES + EXPONENTS
-    ) -> tuple[Tensor, int]:
-        """Expand per-tensor, per-row or per-block scales to [row, group]. Also returns the group size."""
+    ) -> tuple[Tensor, tuple[int, int]]:
+        """Expand per-tensor, per-row or per-block scales to [row, group]. Also returns the shape of a block."""
         *stack, num_outputs, num_inputs = shape
         whole, row = (num_outputs, num_inputs), (1, num_inputs)
         sizes = {(): whole, (*stack,): whole, (*stack, 1): whole, (*stack, num_outputs): row}
@@ -183,7 +184,7 @@ class QuantizedWeights:
         scales = self._take(name, dtypes, *sizes)
         rows, columns = sizes[tuple(scales.shape)]
         grid = (scales if scales.ndim else scales.expand(stack)).reshape(math.prod(stack), -(-num_outputs // rows), -1)
-        return grid.repeat_interleave(rows, dim=1)[:, :num_outputs].flatten(0, 1), columns
+        return grid.repeat_interleave(rows, dim=1)[:, :num_outputs].flatten(0, 1), (rows, columns)
 
     def _group_columns(self, name: str, matrix: Quantized, index_name: str, size: int) -> Quantized:
         """Make the quantization groups contiguous and equal in size.
@@ -250,6 +251,10 @@ class QuantizedWeights:
 
 def _beside(name: str, member: str) -> str:
     return f"{name.removesuffix('.weight')}.{member}"
+
+
+def _has_blocks(block_height: int, shape: tuple[int, ...]) -> bool:
+    return block_height % BLOCK_ROWS == 0 and shape[-2] % BLOCK_ROWS == 0
 
 
 def _integers(bits: int) -> Kind:

@@ -37,7 +37,6 @@ class Refitted:
     source: WeightSource
     renamed: tuple[str, str]
     vocabulary: tuple[int, int]
-    stays_quantized: bool
 
     def __contains__(self, name: str) -> bool:
         return self._rename(name) in self.source
@@ -50,7 +49,7 @@ class Refitted:
         return torch.cat([rows, rows.mean(dim=0, keepdim=True).expand(wanted - len(rows), *shape[1:])])
 
     def read_quantized(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Quantized | None:
-        if isinstance(self.source, QuantizedSource) and self.stays_quantized and not self._resizes(shape):
+        if isinstance(self.source, QuantizedSource) and not self._resizes(shape):
             return self.source.read_quantized(self._rename(name), shape, transposed)
         return None
 
@@ -76,13 +75,13 @@ class DraftCheckpoint:
     def body(self) -> Decoder:
         return self.layers.body if isinstance(self.layers, DraftHead) else self.layers
 
-    def load(self, kernels: Kernels, *, stays_quantized: bool) -> None:
+    def load(self, kernels: Kernels) -> None:
         naming, files, scheme = WeightNames(self.names), self.files, self.scheme
         if files is None:
             fill(self.layers, naming, kernels, DummyWeights(kernels.device))
         else:
             source = open_source(files, naming, scheme, kernels.device)
-            fill(self.layers, naming, kernels, Refitted(source, self.renamed, self.vocabulary, stays_quantized))
+            fill(self.layers, naming, kernels, Refitted(source, self.renamed, self.vocabulary))
             check_unread(files, naming)
         if isinstance(self.layers, DraftHead) and self.layers.token_ids is not None:
             self.layers.token_ids = self.layers.token_ids.to(kernels.device)

@@ -89,8 +89,7 @@ class Speculation:
     def load(self, kernels: Kernels) -> None:
         if self._draft:
             try:
-                needs_floats = self._args.enable_deterministic_inference and kernels.backend != "cpu"
-                self._draft.load(kernels, stays_quantized=not needs_floats)
+                self._draft.load(kernels)
             except StartupError as error:
                 raise StartupError(f"the drafter cannot be used: {error}") from error
         if self._sharding and isinstance(self.layers, AssistantHead):

@@ -5,6 +5,7 @@ the same inputs. It uses only the kernels' interface, so it knows nothing of a b
 """
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -102,7 +103,7 @@ class CaseInputs:
 
     def list_recurrent_steps(self, num_floats: int, width: int) -> Iterator[tuple[Tensor, KVView]]:
         pool = torch.zeros(2, num_floats, device=self.device)
-        for spans in [(0, 0, 9), (1, 0, 2)], [(0, 9, 1), (1, 2, 1)], [(1, 3, 1)]:
+        for spans in [(0, 0, 9), (1, 0, 2)], [(1, 2, 1), (0, 9, 70)], [(0, 79, 1), (1, 3, 1)], [(1, 4, 1)]:
             layout, rows = self.lay_out(spans)
             yield self.activations(len(rows.slots), width), KVView(pool, rows.slots, self.work(schedule_states(layout)))
 
@@ -149,8 +150,10 @@ def attention(
     kernels, num_heads, pages = given.kernels, given.sizes.num_heads, given.create_page_table()
     heads = Heads(num_heads, num_heads // 4, dim, dim**-0.5, window)
     norms = None if is_fp8 else (given.norm(dim), given.norm(dim))
+    if is_fp8:
+        kernels = copy(kernels)
+        kernels.cache_dtype = torch.float8_e4m3fn
     pool = kernels.allocate_pool(1, pages.numel(), PAGE_SIZE, heads)[0]
-    pool = torch.empty_like(pool, dtype=torch.float8_e4m3fn) if is_fp8 else pool
     for layout, rows in given.list_steps(shares=window is None):
         qkv = given.activations(len(rows.slots), (heads.num_query + 2 * heads.num_kv) * dim)
         view = KVView(pool, pages, given.work(kernels.schedule(layout, heads)))
@@ -309,6 +312,8 @@ class KernelCase(NamedTuple):
 
 
 INT4, INT8, FP8 = QuantConfig("int4", 128), QuantConfig("int8"), QuantConfig("fp8")
+W8A8_FP8, W8A8_INT8 = (replace(config, rounds_inputs=True) for config in (FP8, INT8))
+BLOCK_FP8 = replace(W8A8_FP8, group_size=128)
 CASES = {
     "embeddings and norms": KernelCase(embeddings_and_norms),
     "matrices": KernelCase(matrices),
@@ -319,10 +324,15 @@ CASES = {
     "int4 matrices in act-order": KernelCase(lambda given: matrices(given, INT4, is_ordered=True)),
     "int8 matrices": KernelCase(lambda given: matrices(given, INT8)),
     "FP8 matrices": KernelCase(lambda given: matrices(given, FP8)),
-    "FP8 matrices and activations": KernelCase(lambda given: matrices(given, replace(FP8, rounds_inputs=True)), 0.1),
+    "FP8 matrices and activations": KernelCase(lambda given: matrices(given, W8A8_FP8), 0.1),
+    "block-FP8 matrices": KernelCase(lambda given: matrices(given, BLOCK_FP8), 0.1),
+    "int8 matrices and activations": KernelCase(lambda given: matrices(given, W8A8_INT8), 0.04),
     "FP8 KV cache": KernelCase(lambda given: attention(given, is_fp8=True)),
     "experts": KernelCase(experts),
     "int4 experts": KernelCase(lambda given: experts(given, INT4)),
+    "FP8 experts": KernelCase(lambda given: experts(given, W8A8_FP8), 0.1),
+    "block-FP8 experts": KernelCase(lambda given: experts(given, BLOCK_FP8), 0.1),
+    "int8 experts": KernelCase(lambda given: experts(given, W8A8_INT8), 0.1),
     "latent attention": KernelCase(latent_attention),
     "sparse attention": KernelCase(sparse_attention),
     "block keys": KernelCase(block_keys),

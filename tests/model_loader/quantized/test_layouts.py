@@ -38,7 +38,7 @@ def test_weights_are_exactly_their_makers(name):
         expected = matrix.dequantize()
     assert torch.equal(matrix.dequantize(), expected) and torch.equal(source.read(f"{name}.weight", (32, 96)), expected)
     assert not any(tensor.startswith(f"{name}.") for tensor in files.unread)
-    assert matrix.rounds_inputs == (name.startswith("fp8") and name != "fp8-ragged")
+    assert matrix.rounds_inputs == (name.startswith(("fp8", "w8a8")) and name != "fp8-ragged")
 
     for rows in range(3, 20, 2), [30, 1, 7]:
         assert torch.equal(read_matrix(source, View(name, rows, 32), len(rows), 96).dequantize(), expected[list(rows)])
@@ -64,6 +64,20 @@ def test_ue8m0_scales_are_read_in_each_dtype(tmp_path, dtype):
     scheme = parse_scheme(CONFIGS["fp8-blocks"] | {"scale_fmt": "ue8m0"})
     source = QuantizedWeights(WeightFiles([tmp_path / "x.safetensors"]), {}, scheme, torch.device("cpu"))
     assert torch.equal(source.read("m.weight", (32, 96)), codes.float() * scales.kron(torch.ones(8, 32)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "has_blocks"),
+    [((192, 256), 128, True), ((2, 128, 256), 128, True), ((2, 96, 256), 128, False), ((128, 256), 32, False)],
+)
+def test_only_aligned_blocks_count_as_block_fp8(tmp_path, shape, block, has_blocks):
+    scales = torch.rand(*shape[:-2], -(-shape[-2] // block), 2)
+    save_file({"w": torch.randn(shape).to(torch.float8_e4m3fn), "w_scale_inv": scales}, tmp_path / "x.safetensors")
+    scheme = parse_scheme({"quant_method": "fp8", "weight_block_size": [block, 128]})
+    source = QuantizedWeights(WeightFiles([tmp_path / "x.safetensors"]), {}, scheme, torch.device("cpu"))
+    matrix = source.read_quantized("w", shape)
+    runs = matrix.scales.view(-1, 64, 2)
+    assert matrix.has_blocks == bool((runs == runs[:, :1]).all()) == has_blocks
 
 
 def test_a_scheme_is_found_wherever_it_is_written(tmp_path, tiny_llama):

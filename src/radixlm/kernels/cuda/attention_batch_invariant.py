@@ -14,6 +14,7 @@ import triton.language as tl
 
 from radixlm.kernels.cuda.attention import LOG2_E, LOWEST, _find_first, _load, _start, _start_at_sinks, _store
 from radixlm.kernels.cuda.common import is_last, prefetch, release_next, tanh, wait_for_inputs
+from radixlm.kernels.cuda.dequantize import from_cache
 
 
 def count_parts(num_keys: int, part: int) -> int:
@@ -66,10 +67,19 @@ def _store_whole(pointers, whole, wanted, DIM: tl.constexpr):
 
 
 @triton.jit
+def _load_cache(pointers, wanted, DIM: tl.constexpr, q, OVERLAP: tl.constexpr):
+    """Triton permutes the terms of an mma.sync, but not of a wgmma, if it sees that an operand was loaded as FP8."""
+    x = from_cache(_load(pointers, wanted, DIM, q.shape[1]), q.dtype)
+    if OVERLAP and pointers.dtype.element_ty.primitive_bitwidth == 8:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], q.dtype, False, 2)
+    return x
+
+
+@triton.jit
 def _scan(
     whole, part, q, positions, first_seen, slope, keys, values, table, begin, end, lowest, length, stored, wanted,
     MASKED: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
-    CAP: tl.constexpr, BLOCK_N: tl.constexpr, PART: tl.constexpr, GROUP: tl.constexpr,
+    CAP: tl.constexpr, BLOCK_N: tl.constexpr, PART: tl.constexpr, GROUP: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Add the blocks that begin in [begin, end). Only the keys in [lowest, length) may be read.
 
@@ -84,7 +94,7 @@ def _scan(
         inside = (n >= lowest) & (n < length) if MASKED else None
         at = (page.to(tl.int64) * (KV_HEADS * PAGE) + n.to(tl.uint32) % PAGE) * DIM
         page = tl.load(table + (n + BLOCK_N).to(tl.uint32) // PAGE, n + BLOCK_N < end, other=0)
-        scores = tl.dot(q, tl.trans(_load(keys + at, inside, DIM, q.shape[1])))
+        scores = tl.dot(q, tl.trans(_load_cache(keys + at, inside, DIM, q, OVERLAP)))
         if CAP is not None:
             scores = tanh(scores * (SCALE / CAP))
         if slope is not None:
@@ -98,7 +108,7 @@ def _scan(
         weights = tl.exp2(tl.fma(scores, tl.full((1, 1), FACTOR, tl.float32), -new_best[:, None]))
         decay = tl.exp2(best - new_best)
         total, best = tl.fma(total, decay, _sum_weights(weights)), new_best
-        v = _load(values + at, inside, DIM, q.shape[1])
+        v = _load_cache(values + at, inside, DIM, q, OVERLAP)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
 
         index, part_length = _find_part(first, PART)
@@ -148,15 +158,16 @@ def invariant_extend(
         open_begin = tl.minimum(tl.cdiv(_find_first(length - 1, WINDOW, CHUNKED), BLOCK_N) * BLOCK_N, open_end)
         whole, part = _scan(
             whole, part, q, start + token, first_seen, slope, keys, values, table, lowest // BLOCK_N * BLOCK_N,
-            open_begin, lowest, length, None, None, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP,
+            open_begin, lowest, length, None, None,
+            True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP, OVERLAP,
         )  # fmt: skip
     whole, part = _scan(
         whole, part, q, start + token, first_seen, slope, keys, values, table, open_begin, open_end,
-        lowest, length, None, None, False, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP,
+        lowest, length, None, None, False, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP, OVERLAP,
     )  # fmt: skip
     whole, part = _scan(
         whole, part, q, start + token, first_seen, slope, keys, values, table, open_end, length,
-        lowest, length, None, None, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP,
+        lowest, length, None, None, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP, OVERLAP,
     )  # fmt: skip
     _store_whole(out + (row * HEADS + head) * DIM, whole, token < num_tokens, DIM)
 
@@ -200,12 +211,13 @@ def invariant_decode(
     end = tl.minimum(_round_up_to_part(lowest + (turn + 1) * share, PART), length)
     table = pages + tl.load(slots + row).to(tl.int64) * pages_stride
     keys, values = keys + kv_head * PAGE * DIM, values + kv_head * PAGE * DIM
-    if DIM % 8 == 0:  # prefetch the first pages while the previous kernel computes the queries
+    ROW_BYTES: tl.constexpr = DIM * (keys.dtype.element_ty.primitive_bitwidth // 8)
+    if ROW_BYTES % 16 == 0:  # prefetch the first pages while the previous kernel computes the queries
         lane, ahead = tl.arange(0, 256), tl.maximum(begin, lowest)
         wanted = (lane < tl.minimum(tl.cdiv(PART, PAGE), 16)) & (ahead + lane * PAGE < end)
         at = tl.load(table + ahead // PAGE + lane, wanted, other=0).to(tl.int64) * (KV_HEADS * PAGE * DIM)
-        prefetch(keys + at, wanted, 2 * PAGE * DIM, OVERLAP)
-        prefetch(values + at, wanted, 2 * PAGE * DIM, OVERLAP)
+        prefetch(keys + at, wanted, PAGE * ROW_BYTES, OVERLAP)
+        prefetch(values + at, wanted, PAGE * ROW_BYTES, OVERLAP)
     wait_for_inputs(OVERLAP)
 
     g, first_head = tl.arange(0, BLOCK_M), kv_head * GROUP
@@ -218,7 +230,7 @@ def invariant_decode(
         whole, _ = _scan(
             _start_whole(q, sinks, first_head + g, g < GROUP), _start(q), q, position, first_seen, slope, keys,
             values, table, begin, end, lowest, length, None, None,
-            True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP,
+            True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP, OVERLAP,
         )  # fmt: skip
         _store_whole(out + g * DIM, whole, g < GROUP, DIM)
         return
@@ -226,7 +238,7 @@ def invariant_decode(
     stored = parts + counter.to(tl.int64) * max_parts * (GROUP * (BLOCK_D + 4))
     _scan(
         _start(q), _start(q), q, position, first_seen, slope, keys, values, table, begin, end, lowest, length,
-        stored + g * (BLOCK_D + 4), g < GROUP, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP,
+        stored + g * (BLOCK_D + 4), g < GROUP, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N, PART, GROUP, OVERLAP,
     )  # fmt: skip
     if is_last(counters + counter, num_programs):
         first, last = _find_part(lowest, PART)[0], _find_part(length - 1, PART)[0]

@@ -1,13 +1,14 @@
 """`Kernels` for CUDA: allocates each operation's result and launches the Triton kernel or cuBLAS call that fills it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from radixlm.kernels.cuda import attention, matmul, rowwise, sampling
+from radixlm.kernels.cuda import attention, attention_fp8, matmul, rowwise, sampling
 from radixlm.kernels.cuda.attention_schedule import MAX_SHARED_PARTS, schedule
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
@@ -43,6 +44,7 @@ SCAN_BLOCK = 2048
 class CudaKernels(Kernels):
     backend = "cuda"
     can_capture = True
+    is_batch_invariant = False  # whether every operation must sum in one order: see `deterministic.py`
 
     def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher | None = None) -> None:
         super().__init__(device, dtype)
@@ -61,7 +63,11 @@ class CudaKernels(Kernels):
         self.launch.prepare(warm_up)
 
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
-        return schedule(layout, heads, self.tile_attention(heads)) | list_lookahead(layout, heads)
+        tiling, lookahead = self.tile_attention(heads), list_lookahead(layout, heads)
+        work = schedule(layout, heads, tiling) | lookahead
+        if tiling.is_pipelined and self.choose_cache_dtype(heads).itemsize == 1 and not lookahead:
+            work |= attention_fp8.schedule_conversion(layout, heads)
+        return work
 
     def tile_attention(self, heads: Heads) -> AttentionTiling:
         return tile_attention(self.gpu, heads, self.dtype.itemsize)
@@ -190,17 +196,11 @@ class CudaKernels(Kernels):
 
         tiles, lookahead = work.get("tiles"), work.get("lookahead")
         extras = (sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
-        is_plain = sinks is None and lookahead is None and keys.itemsize > 1 and count_stored_heads(qkv, heads)
-        if tiles is not None and tiling.is_pipelined and is_plain and keys.shape[2] % 16 == 0:
-            from radixlm.kernels.cuda.attention_hopper import pipelined_extend
-
-            num_items = tiles.shape[0] * heads.num_kv
-            self.launch(
-                pipelined_extend, (min(num_items, self.gpu.num_multiprocessors), 1),
-                qkv, keys, values, kv.pages, rows.slots, rows.positions, tiles, out, num_items, kv.pages.stride(0),
-                HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
-                maxnreg=168,
-            )  # fmt: skip
+        is_plain = sinks is None and lookahead is None and count_stored_heads(qkv, heads)
+        if is_plain and "runs" in work:
+            self._extend_on_hopper(qkv, heads, *self._convert_cache(heads, rows, kv), out)
+        elif tiles is not None and tiling.is_pipelined and is_plain and keys.itemsize > 1 and keys.shape[2] % 16 == 0:
+            self._extend_on_hopper(qkv, heads, rows, kv, out)
         elif tiles is not None:
             launch(attention.extend, tiling.extend, tiles.shape[0], rows.positions, tiles, lookahead, *extras, out)
         if (items := work.get("decode")) is not None:
@@ -236,6 +236,29 @@ class CudaKernels(Kernels):
         """The same bytes, in a type that Triton has for this GPU."""
         return pool.view(torch.uint8) if pool.dtype == torch.float8_e4m3fn and not self.gpu.has_fp8 else pool
 
+    def _extend_on_hopper(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, out: Tensor) -> None:
+        from radixlm.kernels.cuda.attention_hopper import pipelined_extend
+
+        tiles = kv.work["tiles"]
+        num_items = tiles.shape[0] * heads.num_kv
+        self.launch(
+            pipelined_extend, (min(num_items, self.gpu.num_multiprocessors), 1),
+            qkv, *kv.pool.unbind(), kv.pages, rows.slots, rows.positions, tiles, out, num_items, kv.pages.stride(0),
+            HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=kv.pool.shape[3], SCALE=heads.scale,
+            maxnreg=168,
+        )  # fmt: skip
+
+    def _convert_cache(self, heads: Heads, rows: Rows, kv: KVView) -> tuple[Rows, KVView]:
+        """A 16-bit copy of the long spans' contexts. A slot is then a first page, and the table's rows overlap."""
+        runs = kv.work["runs"]
+        pool, pages = self.empty(2, len(runs), heads.num_kv, attention_fp8.RUN, heads.dim), runs.new_empty(len(runs), 1)
+        self.launch(
+            attention_fp8.convert_pages, (len(runs), heads.num_kv), *self.view_pool(kv.pool).unbind(), kv.pages,
+            rows.slots, rows.positions, runs, *pool.unbind(), pages, kv.pages.stride(0),
+            KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=kv.pool.shape[3], RUN=attention_fp8.RUN,
+        )  # fmt: skip
+        return replace(rows, slots=kv.work["places"]), replace(kv, pool=pool, pages=pages)
+
     def _normalize(
         self, x: Tensor, first_column: int, norm: Norm, out: Tensor, adds: bool, scale: Tensor | None = None
     ) -> None:
@@ -267,10 +290,10 @@ class CudaKernels(Kernels):
         if tile.block_m == 1:
             launch(*((norm.weight, float(norm.eps)) if norm else (None, 0.0)))
         elif tile.num_splits == 1:
-            launch(None, None, SPLITS=1)
+            launch(None, None, None, None, SPLITS=1)
         else:
             partials = x.new_empty(num_programs, tile.block_m, tile.block_n, dtype=torch.float32)
-            launch(partials, self.counters, SPLITS=tile.num_splits)
+            launch(partials, self.counters, None, None, SPLITS=tile.num_splits)
         return out
 
 

@@ -1,6 +1,7 @@
 """The layout of quantized matrices on a GPU, and the device functions that dequantize them in registers.
 
-    8-bit codes   int32 [output, word], in the order of the columns
+    8-bit codes   int32 [output, word], in the order of the columns. The KIND "sint8" is int8 with each code's top bit
+                  flipped, which is how the int8 tensor cores read it.
     4-bit codes   int32 [output, run of 32 columns, 4]: nibble p + 4 h of word w is the run's column 8 p + 2 w + h
     scales        [output, group]: float32 for FP8, and the exponent's byte for FP4. For integers, a float32 whose
                   lowest byte is the zero point. Small groups that need no zero point keep 16-bit scales as they are.
@@ -83,7 +84,9 @@ def as_tiny_floats(words, KIND: tl.constexpr, OVERLAP: tl.constexpr):
             upper = tl.inline_asm_elementwise("shr.u32 $0, $1, 16;", "=r,r", [words], tl.uint32, True, 1)
         both = tl.join(words.to(tl.uint32), upper)
         return _in_order(both & 0xF, both & 0xF0, both & 0xF00, both & 0xF000).to(tl.float32, bitcast=True), 2.0**49
-    elif KIND == "int8":
+    elif KIND == "int8" or KIND == "sint8":
+        if KIND == "sint8":
+            words ^= ~0x7F7F7F7F
         bits = _join_bytes(words & 255, words >> 8 & 255, words >> 16 & 255, words >> 24 & 255)
         return bits.to(tl.float32, bitcast=True), 2.0**49
     elif OVERLAP:
@@ -153,9 +156,11 @@ def load_weights(
         stored = tl.load(scales + rows[:, None, None] * (INPUTS // GROUP) + groups[None, :, None])
         scale, zero = split_scales(stored, KIND)
         later = scale  # of the second half of a run
-    if KIND == "fp8" or KIND == "int8" or KIND == "q5_k":
+    if KIND == "fp8" or KIND == "int8" or KIND == "sint8" or KIND == "q5_k":
         at = weight.to(tl.pointer_type(tl.uint8)) + rows[:, None] * INPUTS + first + tl.arange(0, BLOCK_K)[None, :]
         codes = tl.reshape(tl.load(at), (N, BLOCK_K // SPAN, SPAN))
+        if KIND == "sint8":
+            codes ^= 128
         if KIND == "fp8":
             values = from_fp8(codes, "e4m3", tl.float32, NATIVE) * scale
         else:

@@ -2,8 +2,9 @@
 
 Every matrix product uses `matmul.matmul` without split-K. There the tensor cores add 16 inputs at a time, first to
 last, whatever the tile. On Hopper, tiles of fewer than 64 rows use mma.sync and the others wgmma; a test checks that
-the two round alike. Attention is in `attention_batch_invariant.py`. Every other kernel gives each row its own program,
-and has one specialisation.
+the two round alike. A quantized matrix has one kernel and one `block_k` for any number of rows, and its inputs are
+either always quantized or never. Attention is in `attention_batch_invariant.py`. Every other kernel gives each row its
+own program, and has one specialisation: the `Ops` choose those when they see `is_batch_invariant`.
 """
 
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.driver import CudaFunction
 from radixlm.kernels.cuda.launcher import Gpu, Launcher, Specialization
+from radixlm.kernels.cuda.quant_linear import QuantizedLinear, QuantizedMatrix, tile_w8a8
 from radixlm.kernels.cuda.tiling import (
     AttentionTile,
     AttentionTiling,
@@ -29,7 +31,10 @@ from radixlm.kernels.cuda.tiling import (
     tile_attention,
     tile_streaming,
 )
+from radixlm.kernels.gated_delta import GatedDeltaOps
 from radixlm.kernels.lora import LoraOps
+from radixlm.kernels.mamba import MambaOps
+from radixlm.kernels.mla import MlaOps
 from radixlm.kernels.moe import MoeOps
 from radixlm.kernels.operands import Activation, Heads, Ints, KVView, Layout, Matrix, Rows, size_class
 from radixlm.kernels.quantized import Weight
@@ -37,8 +42,7 @@ from radixlm.kernels.reference import K, alibi_slopes
 
 FLAG = "--enable-deterministic-inference"
 PART = 256  # keys in each of attention's first parts; a power of two
-UNSUPPORTED_OPS = {"mla": "latent attention", "gated_delta": "recurrent layers", "mamba": "recurrent layers"}
-UNSUPPORTED_OPS |= {"sparse_attention": "sparse attention", "mhc": "hyper-connections"}
+UNSUPPORTED_OPS = {"sparse_attention": "sparse attention", "mhc": "hyper-connections"}
 
 
 class DeterministicLauncher(Launcher):
@@ -48,16 +52,29 @@ class DeterministicLauncher(Launcher):
         return super()._load(key, compiled, 100)  # there is no `matvec` to leave room for
 
 
+class DeterministicQuantizedLinear(QuantizedLinear):
+    def rounds(self, num_rows: int, matrix: QuantizedMatrix) -> bool:
+        return matrix.rounds_inputs
+
+    def tile(self, num_rows: int, matrix: QuantizedMatrix) -> MatmulTile:
+        gpu, shape = self.kernels.gpu, (size_class(num_rows), len(matrix.weight), matrix.num_inputs)
+        tile = tile_w8a8(gpu, *shape, matrix.has_groups) if matrix.rounds_inputs else tile_dequantized(gpu, *shape)
+        return tile._replace(num_splits=1)
+
+
 class DeterministicKernels(CudaKernels):
+    is_batch_invariant = True
+
     def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher | None = None) -> None:
         super().__init__(device, dtype, launcher or DeterministicLauncher(Gpu.of(device), device))
         if dtype.itemsize != 2:
             raise StartupError(f"{FLAG} on a GPU needs --dtype bfloat16 or float16")
         if not 80 <= self.gpu.capability <= 90:
             raise StartupError(f"{FLAG} needs an Ampere, Ada or Hopper GPU, not sm_{self.gpu.capability}; leave it out")
+        self.quantized = DeterministicQuantizedLinear(self)
 
     def ops(self, kind: type[K]) -> K:
-        if kind in (LoraOps, MoeOps):  # their kernels already sum in the same order for any batch
+        if kind in (GatedDeltaOps, LoraOps, MambaOps, MlaOps, MoeOps):
             return super().ops(kind)
         name = kind.__module__.rpartition(".")[2]
         raise StartupError(
@@ -83,7 +100,7 @@ class DeterministicKernels(CudaKernels):
         return tile_unsplit(self.gpu, size_class(num_rows), *matrix.weight.shape)
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
-        tiling, (keys, values), block_d = self.tile_attention(heads), kv.pool.unbind(), _pad_head(heads)
+        tiling, (keys, values), block_d = self.tile_attention(heads), self.view_pool(kv.pool).unbind(), _pad_head(heads)
         out = qkv.new_empty(qkv.shape[0], heads.num_query * heads.dim)
         slopes = alibi_slopes(heads, self.device) if heads.alibi else None
 
@@ -104,7 +121,7 @@ class DeterministicKernels(CudaKernels):
             max_parts = attention_batch_invariant.count_parts(kv.pages.shape[1] * keys.shape[2], PART)
             parts = qkv.new_empty(num_divided, max_parts, heads.num_query, block_d + 4, dtype=torch.float32)
             launch(attention_batch_invariant.invariant_decode, tiling.decode, items, parts, self.counters, max_parts)
-        return out
+        return out.mul_(kv.scales.value) if kv.scales else out
 
 
 def _pad_head(heads: Heads) -> int:
@@ -124,6 +141,15 @@ def tile_unsplit(gpu: Gpu, num_rows: int, height: int, width: int) -> MatmulTile
     num_stages = min(int(0.89 * gpu.shared_bytes) // (2 * (block_m + block_n) * block_k), 5)
     prefetch = 0 if num_rows > 256 else 1024 if height <= width else 256
     return MatmulTile(block_m, block_n, block_k, 8 if is_large else 4, num_stages, prefetch)
+
+
+@cache
+def tile_dequantized(gpu: Gpu, num_rows: int, height: int, width: int) -> MatmulTile:
+    """Not measured. The product is transposed, so with 64 outputs or more Hopper always uses wgmma."""
+    block_m = min(max(num_rows, 16), 128 if num_rows != 192 and gpu.shared_bytes > 128 << 10 else 64)
+    block_n = 128 if num_rows > 256 and height >= 1024 else 64
+    prefetch = 0 if num_rows > 256 else 1024
+    return MatmulTile(block_m, block_n, min(width & -width, 128), block_n // 16, 3, prefetch)
 
 
 @cache

@@ -3,7 +3,13 @@
 A head's state matrix is stored as [panel, key dim, PANEL], where a panel is PANEL of its columns. Panels are
 independent, so one warp keeps a panel in registers from a span's first row to its last. Between the kernels, a row is
 float32: the convolved channels, then each value head's decay, then each one's strength (beta).
+
+Where there are tensor cores, `gated_delta_chunks.py` advances the matrices of long spans. It reads `halves`, a copy of
+the convolved channels in float16.
 """
+
+import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,11 +17,19 @@ import triton.language as tl
 from torch import Tensor
 
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2, release_next, softplus, wait_for_inputs
+from radixlm.kernels.cuda.gated_delta_chunks import CHUNK, is_long, scan_chunks, solve_chunks
 from radixlm.kernels.cuda.tiling import choose_carveout
 from radixlm.kernels.gated_delta import L2_EPS, PANEL, DeltaHeads, DeltaWeights, GatedDeltaOps
 from radixlm.kernels.operands import KVView
 
 BLOCK_HEADS = 8
+MIN_CHUNKED_ROWS = 64  # of a step, besides each span's first. Fewer would not pay for two more launches
+
+
+class ChunkTile(NamedTuple):
+    block_v: int
+    num_warps: int
+    num_stages: int
 
 
 @triton.jit
@@ -28,7 +42,7 @@ def _load_input(x, past, row, first_row, has_past, channel, mask, WIDTH, CHANNEL
 
 @triton.jit
 def convolve(
-    x, taps, rates, step_biases, pool, spans, owners, mixed, eps,
+    x, taps, rates, step_biases, pool, spans, owners, mixed, halves, eps,
     KEYS: tl.constexpr, VALUES: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TAPS: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_VALUES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -56,7 +70,10 @@ def convolve(
     y *= tl.sigmoid(y)
     inverse = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + eps)
     out = mixed + row.to(tl.int64) * (CHANNELS + 2 * VALUES)
-    tl.store(out + channel, y * tl.where(head < 2 * KEYS, inverse, 1.0), inside)
+    y *= tl.where(head < 2 * KEYS, inverse, 1.0)
+    tl.store(out + channel, y, inside)
+    if halves is not None:
+        tl.store(halves + row.to(tl.int64) * CHANNELS + channel, y, inside)
 
     if tl.program_id(1) == 0:
         h = tl.arange(0, BLOCK_VALUES)
@@ -72,9 +89,13 @@ def convolve(
 def recur(
     x, mixed, pool, spans, stops, read, scale,
     KEYS: tl.constexpr, VALUES: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TAPS: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr, SHARE: tl.constexpr, PANEL: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_TAPS: tl.constexpr, SHARE: tl.constexpr, PANEL: tl.constexpr,
+    SKIPS_LONG: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one panel of one span. It also stores the convolution's last inputs for SHARE channels."""
+    """A program takes one panel of one span. It also stores the convolution's last inputs for SHARE channels.
+
+    With SKIPS_LONG, that is all it does for a long span.
+    """
     release_next(OVERLAP)
     OUTPUTS: tl.constexpr = VALUES * VALUE_DIM
     CHANNELS: tl.constexpr = 2 * KEYS * KEY_DIM + OUTPUTS
@@ -85,6 +106,9 @@ def recur(
     d, lane = tl.arange(0, BLOCK_K)[:, None], tl.arange(0, PANEL)[None, :]
     cells, inside = (panel * KEY_DIM + d) * PANEL + lane, d < KEY_DIM
     query_at, column = head // (VALUES // KEYS) * KEY_DIM + d, panel * PANEL + lane
+    if SKIPS_LONG:
+        is_short = not is_long(first_row, stops, end_stop)
+        inside &= is_short
     state = pool + source.to(tl.int64) * STATE
     matrix = tl.load(state + cells, inside & (source >= 0), other=0.0)  # an earlier step wrote it
     wait_for_inputs(OVERLAP)
@@ -92,7 +116,7 @@ def recur(
     start = first_row
     for stop in range(first_stop, end_stop):
         end, target = tl.load(stops + 2 * stop), pool + tl.load(stops + 2 * stop + 1).to(tl.int64) * STATE
-        for row in tl.range(start, end, num_stages=4):
+        for row in tl.range(start, tl.where(is_short, end, 0) if SKIPS_LONG else end, num_stages=4):
             at = mixed + tl.cast(row, tl.int64) * (CHANNELS + 2 * VALUES)
             query = tl.load(at + query_at, inside, other=0.0)
             key = tl.load(at + KEYS * KEY_DIM + query_at, inside, other=0.0)
@@ -166,11 +190,22 @@ def gate_outputs(x, gates, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl
 
 
 class CudaGatedDeltaOps(GatedDeltaOps):
+    def tile_chunks(self, heads: DeltaHeads, num_rows: int, num_spans: int) -> ChunkTile | None:
+        """Not measured. None leaves every span to `recur`, as in a graph, which has as many spans as rows."""
+        kernels = self.kernels
+        is_able = kernels.dtype.itemsize == 2 and 80 <= kernels.gpu.capability <= 90 and heads.key_dim <= 128
+        if not is_able or kernels.is_batch_invariant or num_rows - num_spans < MIN_CHUNKED_ROWS:
+            return None
+        block_v = math.gcd(heads.value_dim, 64)
+        return ChunkTile(block_v, block_v // 16, 3)
+
     def mix(self, x: Tensor, heads: DeltaHeads, weights: DeltaWeights, states: KVView) -> Tensor:
         launch, num_rows, num_panels = self.kernels.launch, x.shape[0], heads.num_outputs // PANEL
         spans, owners, carveout = states.work["spans"], states.work["owners"], choose_carveout(num_rows)
         mixed = x.new_empty(num_rows, heads.num_channels + 2 * heads.num_values, dtype=torch.float32)
         read, out = mixed.new_empty(num_rows, heads.num_outputs), x.new_empty(num_rows, heads.num_outputs)
+        tile = self.tile_chunks(heads, num_rows, spans.shape[0])
+        halves = x.new_empty(num_rows, heads.num_channels, dtype=torch.float16) if tile else None
         shape = {
             "KEYS": heads.num_keys,
             "VALUES": heads.num_values,
@@ -181,13 +216,24 @@ class CudaGatedDeltaOps(GatedDeltaOps):
         }
         launch(
             convolve, (num_rows, ceil_div(heads.num_channels, BLOCK_HEADS * heads.key_dim)),
-            x, weights.taps, weights.rates, weights.step_biases, states.pool, spans, owners, mixed, L2_EPS,
+            x, weights.taps, weights.rates, weights.step_biases, states.pool, spans, owners, mixed, halves, L2_EPS,
             **shape, BLOCK_HEADS=BLOCK_HEADS, BLOCK_VALUES=next_power_of_2(heads.num_values), carveout=carveout,
         )  # fmt: skip
+        if tile:
+            num_chunks, num_spans = ceil_div(num_rows, CHUNK.value), spans.shape[0]
+            most_long = min(num_spans, (num_rows - num_spans) // (CHUNK.value - 1))
+            logs = mixed.new_empty(num_chunks, heads.num_values, CHUNK.value)
+            solved = (halves, logs.new_empty(*logs.shape, 2 * CHUNK.value, dtype=torch.float16), logs)
+            launch(solve_chunks, (num_chunks, heads.num_values), mixed, *solved, num_rows, **shape, num_warps=2)
+            launch(
+                scan_chunks, (heads.num_outputs // tile.block_v, most_long),
+                *solved, states.pool, spans, states.work["stops"], read, num_spans, heads.key_dim**-0.5,
+                **shape, BLOCK_V=tile.block_v, PANEL=PANEL, num_warps=tile.num_warps, num_stages=tile.num_stages,
+            )  # fmt: skip
         launch(
             recur, (num_panels, spans.shape[0]),
             x, mixed, states.pool, spans, states.work["stops"], read, heads.key_dim**-0.5,
-            **shape, BLOCK_TAPS=next_power_of_2(heads.num_taps), PANEL=PANEL,
+            **shape, BLOCK_TAPS=next_power_of_2(heads.num_taps), PANEL=PANEL, SKIPS_LONG=tile is not None,
             SHARE=next_power_of_2(ceil_div(heads.num_channels, num_panels)), num_warps=1, carveout=carveout,
         )  # fmt: skip
         launch(

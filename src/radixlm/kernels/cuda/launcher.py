@@ -40,6 +40,7 @@ PARAMETER_TYPES: dict[object, tuple[str, str]] = {
     torch.bfloat16: ("*bf16", "Q"),
     torch.int32: ("*i32", "Q"),
     torch.int64: ("*i64", "Q"),
+    torch.int8: ("*i8", "Q"),
     torch.uint8: ("*u8", "Q"),
     torch.float8_e4m3fn: ("*fp8e4nv", "Q"),
     torch.float8_e5m2: ("*fp8e5", "Q"),

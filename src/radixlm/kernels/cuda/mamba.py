@@ -167,7 +167,8 @@ class CudaMambaOps(MambaOps):
 
     def scan(self, x: Tensor, convolved: Tensor, heads: MambaHeads, weights: ScanWeights, states: KVView) -> Tensor:
         num_rows, num_spans, work = x.shape[0], states.work["spans"].shape[0], states.work
-        chunk = 1 if num_rows == num_spans else CHUNK  # a graph has as many spans as rows, whatever their lengths
+        # A graph has as many spans as rows, whatever their lengths.
+        chunk = 1 if num_rows == num_spans or self.kernels.is_batch_invariant else CHUNK
         out, panel = x.new_empty(num_rows, heads.num_outputs), math.gcd(heads.dim, max(chunk, DIM_MULTIPLE))
         self.kernels.launch(
             selective_scan, (heads.num_outputs // panel, num_spans),

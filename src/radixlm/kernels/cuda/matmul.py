@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from radixlm.kernels.cuda.common import activate, gated, is_last, prefetch, release_next, wait_for_inputs
+from radixlm.kernels.cuda.w8a8 import multiply_blocks
 
 
 @triton.jit
@@ -82,13 +83,14 @@ def matvec(
 
 @triton.jit
 def matmul(
-    x, weight, bias, out, num_rows, num_outputs, num_inputs, num_prefetched, partials, counters,
+    x, weight, bias, out, num_rows, num_outputs, num_inputs, num_prefetched, partials, counters, scales, x_scales,
     GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Any number of rows. BLOCK_K * SPLITS divides `num_inputs`.
 
     SPLITS above 1 is split-K: that many programs share a tile, and the last to finish adds up their `partials`.
+    With `scales` and `x_scales`, both operands are block-FP8: see `w8a8.py`.
     """
     release_next(OVERLAP)
     # Programs that run together cover a band of rows, so that both operands stay in the L2 cache.
@@ -102,16 +104,26 @@ def matmul(
     if num_prefetched:
         lane = tl.arange(0, 256)
         rows = weight + _weight_rows(block, lane, num_outputs, GATE, BLOCK_N) * num_inputs + split * share
-        prefetch(rows, (lane < BLOCK_N) & (within % height == 0), 2 * tl.minimum(share, num_prefetched), OVERLAP)
+        num_bytes = (2 if scales is None else 1) * tl.minimum(share, num_prefetched)
+        prefetch(rows, (lane < BLOCK_N) & (within % height == 0), num_bytes, OVERLAP)
     k = split * share + tl.arange(0, BLOCK_K)
     w_rows = _weight_rows(block, tl.arange(0, BLOCK_N), num_outputs, GATE, BLOCK_N)
     w_at = weight + w_rows[None, :] * num_inputs + k[:, None]
     x_at = x + m.to(tl.int64)[:, None] * num_inputs + k[None, :]
     wait_for_inputs(OVERLAP)
 
-    y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for first in range(0, share, BLOCK_K):
-        y = tl.dot(tl.load(x_at + first, (m < num_rows)[:, None], other=0.0), tl.load(w_at + first), y)
+    if scales is None:
+        y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for first in range(0, share, BLOCK_K):
+            y = tl.dot(tl.load(x_at + first, (m < num_rows)[:, None], other=0.0), tl.load(w_at + first), y)
+    else:
+        n, num_groups, first_group = tl.arange(0, BLOCK_N), num_inputs // BLOCK_K, split * share // BLOCK_K
+        y = multiply_blocks(
+            x_at, m < num_rows, w_at, x_scales + tl.minimum(m, num_rows - 1) * num_groups + first_group,
+            scales + _weight_rows(block, 0, num_outputs, GATE, BLOCK_N) * num_groups + first_group,
+            scales + _weight_rows(block, BLOCK_N - 1, num_outputs, GATE, BLOCK_N) * num_groups + first_group,
+            n >= BLOCK_N // 2 if GATE is None else (n & 1) == 1, share // BLOCK_K,
+        )  # fmt: skip
     if SPLITS > 1:
         SIZE: tl.constexpr = BLOCK_M * BLOCK_N
         partials += tile * SPLITS * SIZE + tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]

@@ -6,6 +6,8 @@ The work lists are those of `attention_schedule.py`, and these:
     merges    number of parts of a row (0 if it has only one), row, first part's index
     runs      last row of a span, first of the RUN positions that one program gathers for it
     expanded  first row of a tile, its number of rows, where its span's context was gathered to
+
+In deterministic mode every row, of a prompt too, is one item of `decode`, and has nothing to merge.
 """
 
 from dataclasses import dataclass, replace
@@ -69,9 +71,14 @@ class CudaMlaOps(MlaOps):
     kernels: CudaKernels
 
     def tile(self, heads: LatentHeads) -> MlaTiling:
-        return tile_mla(self.kernels.gpu, heads, self.kernels.dtype.itemsize)
+        tiling = tile_mla(self.kernels.gpu, heads, self.kernels.dtype.itemsize)
+        if self.kernels.is_batch_invariant:  # the tiles for few rows serve any number
+            return replace(tiling, prepare=(tiling.prepare[0],) * 2, finish=(tiling.finish[0],) * 2)
+        return tiling
 
     def schedule(self, layout: Layout, heads: LatentHeads) -> dict[str, Ints]:
+        if self.kernels.is_batch_invariant:
+            return _list_whole_rows(layout)
         tiling, work = self.tile(heads), {}
         if heads.count >= tiling.attention.shared.block_m:  # one row's heads fill a tile
             layout = replace(layout, shared_prefixes=[])
@@ -146,14 +153,16 @@ class CudaMlaOps(MlaOps):
             launch(mla_decode.extend, tiling.attention.extend, tiles.shape[0], rows.positions, tiles)
         if (items := work.get("decode")) is None:
             return
-        members, merges, tile = work.get("members"), work["merges"], tiling.attention.decode
+        members, merges, tile = work.get("members"), work.get("merges"), tiling.attention.decode
         num_parts = items.shape[0] + (0 if members is None else members.shape[0] * MAX_SHARED_PARTS)
-        parts = mixed.new_empty(num_parts, heads.count, heads.rank, dtype=torch.float32)
-        lse = parts.new_empty(num_parts, heads.count)
+        parts = mixed.new_empty(1 if merges is None else num_parts, heads.count, heads.rank, dtype=torch.float32)
+        lse = parts.new_empty(parts.shape[:2])
         if (shared := work.get("shared")) is not None and members is not None:
             launch(mla_decode.shared, tiling.attention.shared, shared.shape[0], shared, members, parts, lse)
         num_programs = items.shape[0] * ceil_div(heads.count, tile.block_m)
         launch(mla_decode.decode, tile, num_programs, rows.positions, items, parts, lse, AHEAD=tiling.num_ahead)
+        if merges is None:
+            return
         block_p, block_d = (128, 64) if merges.shape[0] <= 8 else (8, 512)  # few rows have many parts each
         self.kernels.launch(
             mla_decode.merge, (merges.shape[0] * heads.count, ceil_div(heads.rank, block_d)), mixed, parts, lse,
@@ -177,6 +186,13 @@ class CudaMlaOps(MlaOps):
 
 def _constants(tile: AttentionTile) -> dict[str, Any]:
     return dict(zip(("BLOCK_M", "BLOCK_N", "num_warps", "num_stages"), vars(tile).values(), strict=True))
+
+
+def _list_whole_rows(layout: Layout) -> dict[str, Ints]:
+    span, offset = _enumerate_runs(layout.lengths)
+    rows, zeros = layout.first_rows[span] + offset, np.zeros_like(span)
+    items = _table([zeros + 1, zeros, rows, *[zeros] * 4], layout.starts[span] + offset, layout.num_padded_rows)
+    return {"absorbed": np.arange(len(items), dtype=np.int32) if layout.num_padded_rows else rows, "decode": items}
 
 
 def _cut_long_spans(layout: Layout, wanted: np.ndarray, tile: AttentionTile) -> dict[str, Ints]:

@@ -15,6 +15,8 @@ from radixlm.kernels.cuda.tiling import choose_carveout
 from radixlm.kernels.moe import ExpertWeights, HashedPicks, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Matrix, Norm, size_class
 
+MAX_DEQUANTIZED_LOAD = 8  # rows for each expert. Beyond it, dequantizing the weights takes longer than reading them
+
 
 class MoeTile(NamedTuple):
     block_m: int
@@ -27,10 +29,19 @@ class MoeTile(NamedTuple):
 class CudaMoeOps(MoeOps):
     kernels: CudaKernels
 
+    def rounds(self, num_rows: int, router: RouterWeights, matrix: QuantizedMatrix) -> bool:
+        """Whether to quantize the inputs too, for the 8-bit tensor cores."""
+        is_heavy = _estimate_load(num_rows, router.routing) > MAX_DEQUANTIZED_LOAD and self.kernels.gpu.capability <= 90
+        return matrix.rounds_inputs and (is_heavy or self.kernels.is_batch_invariant)
+
     def tile(self, num_rows: int, router: RouterWeights, matrix: Matrix) -> MoeTile:
-        load = size_class(num_rows) * router.routing.top_k / router.routing.num_routed
-        width = matrix.num_inputs if isinstance(matrix, QuantizedMatrix) else matrix.weight.shape[1]
-        return tile_moe(self.kernels.gpu, load, width, self.kernels.dtype.itemsize, isinstance(matrix, QuantizedMatrix))
+        gpu, load, itemsize = self.kernels.gpu, _estimate_load(num_rows, router.routing), self.kernels.dtype.itemsize
+        if not isinstance(matrix, QuantizedMatrix):
+            return tile_moe(gpu, load, matrix.weight.shape[1], itemsize, False)
+        if self.rounds(num_rows, router, matrix):
+            return tile_w8a8_moe(gpu, load, matrix.num_inputs, matrix.has_groups)
+        tile = tile_moe(gpu, load, matrix.num_inputs, itemsize, True)
+        return tile._replace(block_k=min(tile.block_k, 64)) if self.kernels.is_batch_invariant else tile
 
     def count_columns(self, routing: Routing) -> int:
         return next_power_of_2(routing.num_picks)
@@ -77,12 +88,15 @@ class CudaMoeOps(MoeOps):
             num_tiles = most_used + (num_pairs - most_used) // tile.block_m
             num_blocks = ceil_div(width * (2 if matrix.gate else 1), tile.block_n)
             limit, slope, offset = experts.clamped or (None, None, None)
-            scales, codes = (
-                (matrix.scales, quantized.describe(matrix)) if isinstance(matrix, QuantizedMatrix) else (None, {})
-            )
+            weight, scales, x_scales, codes = matrix.weight, None, None, {}
+            if isinstance(matrix, QuantizedMatrix):
+                scales, codes = matrix.scales, quantized.describe(matrix)
+                if self.rounds(num_rows, router, matrix):
+                    x, x_scales = quantized.round(x, matrix)
+                    weight = weight.view(x.dtype)
             launch(
                 moe_matmul.grouped_matmul, (num_tiles * num_blocks, 1),
-                x, matrix.weight, matrix.bias, y, members, counts, num_rows, scales, before,
+                x, weight, matrix.bias, y, members, counts, num_rows, scales, x_scales, before,
                 EXPERTS=len(held), INPUTS=x.shape[1], OUTPUTS=width, HEIGHT=height,
                 PAIRS_PER_ROW=pairs_per_row, GATE=matrix.gate, ACTIVATION=matrix.activation,
                 LIMIT=limit, SLOPE=slope, OFFSET=offset, **codes,
@@ -122,6 +136,20 @@ class CudaMoeOps(MoeOps):
             carveout=choose_carveout(num_rows),
         )  # fmt: skip
         return picks, weights
+
+
+def _estimate_load(num_rows: int, routing: Routing) -> float:
+    return size_class(num_rows) * routing.top_k / routing.num_routed
+
+
+@cache
+def tile_w8a8_moe(gpu: Gpu, load: float, num_inputs: int, has_groups: bool) -> MoeTile:
+    """Not measured. It has 64 rows at least, since Hopper's FP8 instruction takes no fewer.
+
+    Block-FP8 holds two sums for each output, so two programs fit a multiprocessor's registers only at 64 rows.
+    """
+    block_m, block_k = 64 if load <= 64 or has_groups else 128, min(num_inputs & -num_inputs, 128)
+    return MoeTile(block_m, 128, block_k, block_m // 16, 4 if gpu.capability == 90 and block_m == 64 else 3)
 
 
 @cache

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from radixlm.kernels.cuda.common import activate, finish_product, gated, release_next, softplus, wait_for_inputs
-from radixlm.kernels.cuda.dequantize import load_weights, scale_rows
+from radixlm.kernels.cuda.dequantize import load_weights, scale_rows, split_scales
+from radixlm.kernels.cuda.w8a8 import multiply_blocks
 
 NEVER = tl.constexpr(float("-inf"))
 
@@ -98,7 +99,7 @@ def sort_by_expert(
 
 @triton.jit
 def grouped_matmul(
-    x, weight, bias, out, members, counts, num_rows, scales, input_weights,
+    x, weight, bias, out, members, counts, num_rows, scales, x_scales, input_weights,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, HEIGHT: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
     OFFSET: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -106,7 +107,8 @@ def grouped_matmul(
 ):  # fmt: skip
     """A tile of one expert's pairs times a block of its matrix. The grid has room for the most tiles there can be.
 
-    With `scales`, the matrix is quantized, and the product is transposed as in `quant_matmul.py`.
+    With `scales`, the matrix is quantized, and with `x_scales` so is x: see `w8a8.py`. If only the matrix is, the
+    product is transposed as in `quant_matmul.py`.
     """
     release_next(OVERLAP)
     WIDTH: tl.constexpr = BLOCK_N if GATE is None else BLOCK_N // 2
@@ -139,6 +141,21 @@ def grouped_matmul(
                 v = tl.load(x_at + first, is_member[:, None] & (first + k < INPUTS)[None, :], other=0.0)
                 w = tl.load(w_at + first, (first + k < INPUTS)[:, None], other=0.0)
             y = tl.dot(v, w, y, input_precision="ieee")
+    elif x_scales is not None and GROUP < INPUTS:
+        NUM_GROUPS: tl.constexpr = INPUTS // GROUP
+        index = tl.arange(0, BLOCK_N)
+        y = multiply_blocks(
+            x_at, is_member, w_at, x_scales + pair // PAIRS_PER_ROW * NUM_GROUPS,
+            scales + tl.min(rows).to(tl.int64) * NUM_GROUPS, scales + tl.max(rows).to(tl.int64) * NUM_GROUPS,
+            index >= BLOCK_N // 2 if GATE is None else (index & 1) == 1, NUM_GROUPS,
+        )  # fmt: skip
+    elif x_scales is not None:
+        sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if x.dtype.element_ty.is_int() else tl.float32)
+        for first in range(0, INPUTS, BLOCK_K):
+            v = tl.load(x_at + first, is_member[:, None], other=0.0)
+            sums = tl.dot(v, tl.load(w_at + first), sums, out_dtype=sums.dtype)
+        of_outputs = split_scales(tl.load(scales + rows), KIND)[0]
+        y = sums.to(tl.float32) * tl.load(x_scales + pair // PAIRS_PER_ROW)[:, None] * of_outputs[None, :]
     else:
         sums, long_rows = tl.zeros((BLOCK_N, BLOCK_M), tl.float32), rows.to(tl.int64)
         for first in range(0, INPUTS, BLOCK_K):

@@ -1,8 +1,8 @@
 """Quantized linear layers on CUDA: packs the weights, and chooses among the kernels of `quant_matmul.py`.
 
 With few rows, where reading the weights is the limit, they are dequantized in registers. With more, the matrix is
-dequantized into scratch memory for cuBLAS. FP8 with one scale per row goes to the FP8 tensor cores, where the GPU has
-them.
+dequantized into scratch memory for cuBLAS. A scheme that quantizes the inputs too goes to the FP8 or int8 tensor cores
+(`w8a8.py`), where the GPU has them and the number of rows makes that pay.
 """
 
 from __future__ import annotations
@@ -16,19 +16,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radixlm.kernels.cuda import quant_matmul
+from radixlm.kernels.cuda import matmul, quant_matmul, w8a8
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Aligned, Gpu
 from radixlm.kernels.cuda.tiling import MatmulTile, choose_carveout
 from radixlm.kernels.operands import Activation, Matrix, Norm, size_class
-from radixlm.kernels.quantized import CODE_BITS, MIN_GROUP, Kind, Quantized
+from radixlm.kernels.quantized import BLOCK_COLUMNS, BLOCK_ROWS, CODE_BITS, MIN_GROUP, Kind, Quantized
 
 if TYPE_CHECKING:
     from radixlm.kernels.cuda.backend import CudaKernels
 
 HELD_AS_INT8 = ("q5_0", "q6_k", "iq4_nl", "iq4_xs")
 WITH_MINS = ("q4_k", "q5_k")
-MAX_ROUNDED_INPUTS = 1 << 16  # a row that is rounded to FP8 is held in one program's registers
+MAX_ROUNDED_INPUTS = 1 << 16  # a row that is rounded is held in one program's registers
+# The numbers of rows for which block-FP8 and int8 round their inputs. They are estimates, which `benchmarks/tune.py`
+# can check. With fewer, reading the weights is the limit. With more, cuBLAS in 16 bits may beat our block-FP8.
+MIN_W8A8_ROWS, MAX_BLOCK_FP8_ROWS = 33, 1024
 MIN_WIDE_GROUP = 128  # from this size on, 32 bits for each group cost under 3% more memory than 16 do
 
 
@@ -38,7 +41,11 @@ class QuantizedMatrix(Matrix):
     kind: Kind
     num_inputs: int
     group_size: int  # as the kernels count it
-    rounds_inputs: bool
+    rounds_inputs: bool  # whether it may, on this GPU. Its int8 codes are then signed
+
+    @property
+    def has_groups(self) -> bool:
+        return self.group_size < self.num_inputs
 
 
 class QuantizedLinear:
@@ -57,23 +64,46 @@ class QuantizedLinear:
         for target, part in zip(weight.split(sizes), parts, strict=True):
             target.copy_(part.codes if CODE_BITS[part.kind] == 8 else _shuffle(part.codes.to(device)))
         scales = torch.cat([_encode_scales(part, device) for part in parts])
-        can_round = self.multiplies_fp8 and scales.shape[1] == 1 and first.shape[1] <= MAX_ROUNDED_INPUTS
+        rounds_inputs = all(self._can_round(part, 2 if gate and len(parts) == 1 else 1) for part in parts)
+        if rounds_inputs and first.kind == "int8":
+            weight ^= 128
         return QuantizedMatrix(
             weight.view(torch.int32),
             None if bias is None else bias.to(device, self.kernels.dtype),
             gate, scales, first.kind, first.shape[1], first.block_size if first.kind in WITH_MINS else group_size,
-            rounds_inputs=can_round and self.kernels.dtype.itemsize == 2 and all(p.rounds_inputs for p in parts),
-            order=None if first.order is None else first.order.to(device),
+            rounds_inputs, order=None if first.order is None else first.order.to(device),
         )  # fmt: skip
+
+    def _can_round(self, matrix: Quantized, num_halves: int) -> bool:
+        if not matrix.rounds_inputs or self.kernels.dtype.itemsize != 2 or matrix.shape[1] > MAX_ROUNDED_INPUTS:
+            return False
+        is_by_row, is_ampere_to_hopper = matrix.scales.shape[1] == 1, 80 <= self.kernels.gpu.capability <= 90
+        if matrix.kind == "int8":
+            return is_by_row and matrix.zeros is None and is_ampere_to_hopper
+        has_whole_blocks = matrix.has_blocks and len(matrix) % (num_halves * BLOCK_ROWS) == 0
+        is_by_block = has_whole_blocks and matrix.group_size == BLOCK_COLUMNS
+        return self.multiplies_fp8 and (is_by_row or (is_by_block and is_ampere_to_hopper))
 
     def describe(self, matrix: QuantizedMatrix) -> dict[str, Any]:
         """The compile-time constants of a kernel that reads `matrix`."""
-        return {"KIND": matrix.kind, "GROUP": matrix.group_size, "NATIVE": self.converts_fp8}
+        kind = "sint8" if matrix.kind == "int8" and matrix.rounds_inputs else matrix.kind
+        return {"KIND": kind, "GROUP": matrix.group_size, "NATIVE": self.converts_fp8}
+
+    def rounds(self, num_rows: int, matrix: QuantizedMatrix) -> bool:
+        """Whether to quantize the inputs too, for the 8-bit tensor cores."""
+        if not matrix.rounds_inputs:
+            return False
+        if matrix.has_groups:
+            return MIN_W8A8_ROWS <= num_rows <= MAX_BLOCK_FP8_ROWS
+        return num_rows >= (2 if matrix.kind == "fp8" else MIN_W8A8_ROWS)
 
     def tile(self, num_rows: int, matrix: QuantizedMatrix) -> MatmulTile | None:
-        shape = (len(matrix.weight), matrix.num_inputs)
-        itemsize = 1 if matrix.rounds_inputs else self.kernels.dtype.itemsize
-        return tile_quantized(self.kernels.gpu, size_class(num_rows), *shape, matrix.kind, itemsize)
+        gpu, shape = self.kernels.gpu, (size_class(num_rows), len(matrix.weight), matrix.num_inputs)
+        if not self.rounds(num_rows, matrix):
+            return tile_quantized(gpu, *shape, matrix.kind, self.kernels.dtype.itemsize)
+        if matrix.kind == "fp8" and not matrix.has_groups:
+            return tile_quantized(gpu, *shape, matrix.kind, 1)
+        return tile_w8a8(gpu, *shape, matrix.has_groups)
 
     def embed(self, token_ids: Tensor, matrix: QuantizedMatrix, scale: float, add_to: Tensor | None) -> Tensor:
         num_rows, width = len(token_ids), matrix.num_inputs
@@ -103,7 +133,7 @@ class QuantizedLinear:
     ) -> Tensor:  # fmt: skip
         kernels, num_rows, height = self.kernels, x.shape[0], len(matrix.weight)
         is_vector = tile is not None and tile.block_m == 1
-        rounds = matrix.rounds_inputs and not is_vector
+        rounds = self.rounds(num_rows, matrix)
         if norm and (norm.centered or matrix.order is not None or not (is_vector or rounds)):
             x, norm = kernels.normalize(x, norm), None
         if matrix.order is not None:
@@ -120,7 +150,8 @@ class QuantizedLinear:
         )  # fmt: skip
         weight, x_scales = matrix.weight, None
         if rounds:
-            weight, (x, x_scales) = weight.view(torch.float8_e4m3fn), self._round(x, *gain)
+            x, x_scales = self.round(x, matrix, *gain)
+            weight = weight.view(x.dtype)
         if tile is None:  # bfloat16 has the range for sums that are not yet scaled
             sums = torch._scaled_mm(x, weight.T, self._one, self._one, out_dtype=torch.bfloat16, use_fast_accum=True)
             launch(
@@ -130,20 +161,29 @@ class QuantizedLinear:
             return out
 
         num_programs = ceil_div(num_rows, tile.block_m) * ceil_div(height, tile.block_n) * tile.num_splits
+        width = num_outputs if num_outputs % 16 else Aligned(num_outputs)
+        shared: tuple[Tensor | None, ...] = (None, None)
+        if tile.num_splits > 1:
+            shared = (out.new_empty(num_programs, tile.block_n * tile.block_m, dtype=torch.float32), kernels.counters)
+        launch = partial(
+            launch, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k, num_warps=tile.num_warps, num_stages=tile.num_stages
+        )
+        if rounds and matrix.has_groups:
+            launch(
+                matmul.matmul, (num_programs, 1), x, weight, matrix.bias, out, num_rows, width,
+                Aligned(matrix.num_inputs), tile.prefetch, *shared, matrix.scales, x_scales,
+                BLOCK_M=tile.block_m, SPLITS=tile.num_splits,
+            )  # fmt: skip
+            return out
         launch = partial(
             launch, quant_matmul.quant_matvec if is_vector else quant_matmul.quant_matmul, (num_programs, 1),
             x, weight, matrix.scales, matrix.bias, out, tile.prefetch,
-            INPUTS=matrix.num_inputs, **self.describe(matrix), BLOCK_N=tile.block_n, BLOCK_K=tile.block_k,
-            num_warps=tile.num_warps, num_stages=tile.num_stages,
+            INPUTS=matrix.num_inputs, **self.describe(matrix),
         )  # fmt: skip
         if is_vector:
             launch(*gain, OUTPUTS=num_outputs, maxnreg=128)
-            return out
-        shared: tuple[Tensor | None, ...] = (None, None)
-        if tile.num_splits > 1:
-            shared = (out.new_empty(num_programs, tile.block_n, tile.block_m, dtype=torch.float32), kernels.counters)
-        width = num_outputs if num_outputs % 16 else Aligned(num_outputs)
-        launch(width, num_rows, x_scales, *shared, BLOCK_M=tile.block_m, SPLITS=tile.num_splits)
+        else:
+            launch(width, num_rows, x_scales, *shared, BLOCK_M=tile.block_m, SPLITS=tile.num_splits)
         return out
 
     def reorder(self, x: Tensor, orders: Tensor, picks: Tensor | None = None, num_picks: int = 1) -> Tensor:
@@ -155,14 +195,18 @@ class QuantizedLinear:
         )  # fmt: skip
         return out
 
-    def _round(self, x: Tensor, gain: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-        codes, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty(x.shape[0], dtype=torch.float32)
+    def round(
+        self, x: Tensor, matrix: QuantizedMatrix, gain: Tensor | None = None, eps: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """The codes and scales of x as an input of `matrix`, after an RMS norm if there is a `gain`."""
+        num_groups = matrix.scales.shape[1]
+        codes, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty(len(x), num_groups, dtype=torch.float32)
         block = next_power_of_2(x.shape[1])
         self.kernels.launch(
-            quant_matmul.quantize_rows, (x.shape[0], 1), x, gain, codes, scales, eps,
-            WIDTH=x.shape[1], NATIVE=self.converts_fp8, BLOCK=block, num_warps=min(max(block // 512, 2), 16),
+            w8a8.quantize_rows, (x.shape[0], 1), x, gain, codes, scales, eps,
+            WIDTH=x.shape[1], **self.describe(matrix), BLOCK=block, num_warps=min(max(block // 512, 2), 16),
         )  # fmt: skip
-        return codes.view(torch.float8_e4m3fn), scales
+        return codes.view(torch.float8_e4m3fn if matrix.kind == "fp8" else torch.int8), scales
 
     def _expand(self, matrix: QuantizedMatrix) -> Matrix:
         height, width = len(matrix.weight), matrix.num_inputs
@@ -199,6 +243,22 @@ def tile_quantized(gpu: Gpu, num_rows: int, height: int, width: int, kind: Kind,
     stage_bytes = block_k * (block_m * itemsize + block_n * CODE_BITS[kind] // 8)
     num_stages = min(max(min(gpu.shared_bytes * 3 // 4, (120 if is_heavy else 100) << 10) // stage_bytes, 2), 4)
     return MatmulTile(block_m, block_n, block_k, 8 if block_n == 128 else 4, num_stages, 1024, splits)
+
+
+@cache
+def tile_w8a8(gpu: Gpu, num_rows: int, height: int, width: int, has_groups: bool) -> MatmulTile:
+    """For 8-bit inputs without cuBLAS. Not measured: it follows the measured tiles of per-row FP8."""
+    block_k, num_multiprocessors = min(width & -width, 128), gpu.num_multiprocessors
+    is_hopper, block_m = gpu.capability == 90, 64 if num_rows <= 64 or num_rows == 192 else 128
+    if is_hopper and not has_groups and num_rows // 256 * (height // 128) >= num_multiprocessors:
+        return MatmulTile(256, 128, block_k, 8, 4, 0)  # block-FP8 has no registers for it: an output has two sums
+    block_n = 128 if ceil_div(num_rows, block_m) * (height // 128) >= num_multiprocessors * 3 // 4 else 64
+    num_tiles, room = ceil_div(num_rows, block_m) * ceil_div(height, block_n), num_multiprocessors * (128 // block_n)
+    splits = next((n for n in (8, 4, 2) if n * num_tiles <= room and width % (2 * n * block_k) == 0), 1)
+    prefetch = 0 if num_rows > 256 else 1024
+    return MatmulTile(
+        block_m, block_n, block_k, 8 if block_m == block_n == 128 else 4, 4 if is_hopper else 3, prefetch, splits
+    )
 
 
 def _tile_matvec(height: int, width: int, kind: Kind) -> MatmulTile:

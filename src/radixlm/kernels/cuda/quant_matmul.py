@@ -4,16 +4,7 @@ import triton
 import triton.language as tl
 
 from radixlm.kernels.cuda.common import finish_product, is_last, prefetch, release_next, wait_for_inputs
-from radixlm.kernels.cuda.dequantize import (
-    BOOST,
-    FP8_MAX,
-    as_tiny_floats,
-    load_weights,
-    load_words,
-    scale_rows,
-    split_scales,
-    to_fp8,
-)
+from radixlm.kernels.cuda.dequantize import BOOST, as_tiny_floats, load_weights, load_words, scale_rows, split_scales
 from radixlm.kernels.cuda.matmul import _finish, _weight_rows
 
 
@@ -23,7 +14,7 @@ def _prefetch_rows(
     INPUTS: tl.constexpr, KIND: tl.constexpr, GATE: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Prefetch `count` columns from `first` on, of a block's rows."""
-    PER_BYTE: tl.constexpr = 1 if KIND == "int8" or KIND == "fp8" or KIND == "q5_k" else 2
+    PER_BYTE: tl.constexpr = 1 if KIND == "int8" or KIND == "sint8" or KIND == "fp8" or KIND == "q5_k" else 2
     lane = tl.arange(0, 256)
     at = (_weight_rows(block, lane, num_outputs, GATE, BLOCK_N) * INPUTS + first) // PER_BYTE
     prefetch(weight.to(tl.pointer_type(tl.uint8)) + at, (lane < BLOCK_N) & wanted, count // PER_BYTE, OVERLAP)
@@ -96,7 +87,7 @@ def quant_matmul(
     ADD: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
     SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Any number of rows, as in `matmul.matmul`. With `x_scales`, x is FP8 too, and the matrix has one group a row.
+    """Any number of rows, as in `matmul.matmul`. With `x_scales`, x has 8 bits too, and each has one scale a row.
 
     It computes weight @ x.T, because only a tensor core's first operand can come from registers.
     """
@@ -116,7 +107,7 @@ def quant_matmul(
     x_at = x + real.to(tl.int64)[None, :] * INPUTS + k[:, None]
     wait_for_inputs(OVERLAP)
 
-    y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    y = tl.zeros((BLOCK_N, BLOCK_M), tl.int32 if x.dtype.element_ty.is_int() else tl.float32)
     for first in range(0, SHARE, BLOCK_K):
         v = tl.load(x_at + first)
         if x_scales is None:
@@ -126,7 +117,8 @@ def quant_matmul(
             y = finish_product(tl.dot(w, v, y, input_precision="ieee"), OVERLAP)
         else:
             w = tl.load(weight + rows[:, None] * INPUTS + k[None, :] + first)
-            y = tl.dot(w, v, y, input_precision="ieee")
+            y = tl.dot(w, v, y, input_precision="ieee", out_dtype=y.dtype)
+    y = y.to(tl.float32)
     if SPLITS > 1:
         SIZE: tl.constexpr = BLOCK_M * BLOCK_N
         partials += tile * SPLITS * SIZE + tl.arange(0, BLOCK_N)[:, None] * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
@@ -137,7 +129,7 @@ def quant_matmul(
         for split in tl.static_range(1, SPLITS):
             y += tl.load(partials + split * SIZE, cache_modifier=".cg")
     if x_scales is not None:
-        y *= tl.load(scales + rows)[:, None] * tl.load(x_scales + real)[None, :]
+        y *= split_scales(tl.load(scales + rows), KIND)[0][:, None] * tl.load(x_scales + real)[None, :]
     y = scale_rows(y, scales, rows, INPUTS, KIND)
     _finish(tl.trans(y), bias, out, block, m, num_rows, num_outputs, GATE, ADD, BLOCK_N, ACTIVATION)
 
@@ -171,25 +163,6 @@ def quant_embed(
     if ADD:
         y += tl.load(target, inside).to(tl.float32)
     tl.store(target, y, inside)
-
-
-@triton.jit
-def quantize_rows(
-    x, gain, out, out_scales, eps, WIDTH: tl.constexpr, NATIVE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-):  # fmt: skip
-    """Quantize one row to FP8 with its own scale, after an RMS norm if there is a `gain`."""
-    release_next(OVERLAP)
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    if gain is not None:
-        g = tl.load(gain + column, column < WIDTH, other=0.0)
-    wait_for_inputs(OVERLAP)
-    y, factor = tl.load(x + row * WIDTH + column, column < WIDTH, other=0.0).to(tl.float32), 1.0
-    if gain is not None:
-        factor = tl.rsqrt(tl.sum(y * y) / WIDTH + eps)
-        y *= g
-    scale = tl.maximum(tl.max(tl.abs(y)), 1e-20) / FP8_MAX
-    tl.store(out + row * WIDTH + column, to_fp8(y * (1 / scale), "e4m3", NATIVE), column < WIDTH)
-    tl.store(out_scales + row, scale * factor)
 
 
 @triton.jit
