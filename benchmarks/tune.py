@@ -1,6 +1,11 @@
 """Time candidate tiles for the CUDA kernels, beside cuBLAS and cuDNN. The rules in `tiling.py` come from this.
 
     python benchmarks/tune.py [--parts matmul,attention,experts,quantized]
+    python benchmarks/tune.py --parts w8a8,delta,fp8-cache
+
+The second command is for kernels that replace another in large steps. It times the plain path, the current choice and
+other tiles, and gives each one's largest difference from the plain path in any row. Rounding the inputs to FP8 explains
+about 0.07, to int8 0.02, and the others 0.01.
 
 A figure is microseconds per call, in a CUDA graph that chains many calls over more data than the L2 cache holds.
 """
@@ -16,14 +21,18 @@ import numpy as np
 import torch
 
 from radixlm.kernels.cuda import CudaKernels
+from radixlm.kernels.cuda.gated_delta import ChunkTile, CudaGatedDeltaOps
 from radixlm.kernels.cuda.launcher import Gpu, Launcher
 from radixlm.kernels.cuda.moe import CudaMoeOps, MoeTile
 from radixlm.kernels.cuda.quant_linear import QuantizedLinear
 from radixlm.kernels.cuda.tiling import AttentionTile, MatmulTile
+from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights
 from radixlm.kernels.moe import ExpertWeights, RouterWeights, Routing
 from radixlm.kernels.operands import Heads, KVView, Layout, Matrix, Norm, Rows
 from radixlm.kernels.quant_config import QUANT_CONFIGS
+from radixlm.model_runner.recurrent_states import schedule_states
 from radixlm.plan import SharedPrefix
+from radixlm.tools.kernel_cases import BLOCK_FP8, W8A8_FP8, W8A8_INT8
 
 DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
 MODELS = [  # heads, hidden size, inner size, vocabulary
@@ -40,7 +49,7 @@ class Trial(CudaKernels):
 
     def __init__(self, *args):
         super().__init__(*args)
-        self.choices = {}  # by a matrix's shape, or by the heads
+        self.choices = {}  # by a matrix's shape, by the heads, or for `compare` by "path"
 
     def tile_matmul(self, num_rows, matrix):
         choice = self.choices.get(matrix.weight.shape, "current")
@@ -59,6 +68,32 @@ class TrialQuantized(QuantizedLinear):
     def tile(self, num_rows, matrix):
         choice = self.kernels.choices.get(matrix.weight.shape, "current")
         return super().tile(num_rows, matrix) if choice == "current" else choice
+
+
+class TrialPath:
+    """Of a layer whose inputs may be rounded. "plain" multiplies in 16 bits, and a tile in 8."""
+
+    def rounds(self, *args):
+        choice = self.kernels.choices["path"]
+        return super().rounds(*args) if choice == "current" else choice != "plain"
+
+    def tile(self, *args):
+        choice = self.kernels.choices["path"]
+        return super().tile(*args) if isinstance(choice, str) else choice
+
+
+class TrialW8A8(TrialPath, QuantizedLinear):
+    pass
+
+
+class TrialW8A8Experts(TrialPath, CudaMoeOps):
+    pass
+
+
+class TrialDelta(CudaGatedDeltaOps):
+    def tile_chunks(self, *args):
+        choice = self.kernels.choices["path"]
+        return super().tile_chunks(*args) if choice == "current" else None if choice == "plain" else choice
 
 
 def compile_wanted(index):
@@ -178,7 +213,8 @@ def make_cache(heads, spans, shared):
     pages = torch.arange(len(spans) * width, dtype=torch.int32, device=DEVICE).view(-1, width)
     for num_tokens, members in shared:
         pages[members, : num_tokens // 16] = pages[members[0], : num_tokens // 16].clone()
-    pools = KERNELS.allocate_pool(min(-(-4096 // pages.numel()), 28), pages.numel(), 16, heads).normal_()
+    pools = KERNELS.allocate_pool(min(-(-4096 // pages.numel()), 28), pages.numel(), 16, heads)
+    pools.copy_(torch.randn(pools.shape, dtype=DTYPE, device=DEVICE))
     slots = np.arange(len(spans), dtype=np.int32)
     padded = len(spans) if lengths.max() == 1 else None
     layout = Layout(slots, starts, lengths, lengths.cumsum(dtype=np.int32) - lengths, shared, None, padded)
@@ -341,7 +377,115 @@ def tune_quantized(name, row_counts, hidden=4096, inner=14336, num_layers=2):
         KERNELS.choices.clear()
 
 
+def compare(title, tiles, bind, count):
+    results, outputs = measure("path", ["plain", "current", *tiles], bind, count), {}
+    if not FITS:
+        return
+    for _, choice in results:
+        KERNELS.choices["path"] = choice
+        outputs[choice] = bind()(0)
+    plain, cells = outputs["plain"].float(), []
+    errors = {choice: ((y - plain).norm(dim=1) / plain.norm(dim=1)).max().item() for choice, y in outputs.items()}
+    for rank, (time, choice) in enumerate(results):
+        if rank < 3 or isinstance(choice, str) or not errors[choice] < 0.15:
+            name = choice if isinstance(choice, str) else tuple(choice)
+            cells.append(f"{name} {time:.1f} ({errors[choice]:.0e}{'' if errors[choice] < 0.15 else ' WRONG'})")
+    print(f"{title}: {'; '.join(cells)}", flush=True)
+
+
+def compare_w8a8(name, config, shape, gate, row_counts=(16, 32, 64, 128, 256, 512, 1024, 2048, 8192)):
+    """A product with its norm. Four copies of the matrix take turns, so that it does not stay in the L2 cache."""
+    KERNELS.quantized, norm = TrialW8A8(KERNELS), Norm(torch.ones(shape[1], device=DEVICE), 1e-5)
+    matrices = [KERNELS.pack([config.apply(random_matrix(*shape).weight, DEVICE)], None, gate) for _ in range(4)]
+    shapes = [(64, 64, 4, 4), (64, 128, 4, 4), (128, 64, 4, 4), (128, 128, 8, 4), (128, 128, 8, 6)]
+    shapes += [] if config.has_blocks else [(128, 128, 8, 3), (128, 256, 8, 4), (256, 128, 8, 4)]
+    for num_rows in row_counts if matrices[0].rounds_inputs else ():
+        x = torch.randn(num_rows, shape[1], dtype=DTYPE, device=DEVICE)
+        tiles = [
+            MatmulTile(m, n, 128, warps, stages, 1024 * (num_rows <= 256), splits)
+            for (m, n, warps, stages), splits in itertools.product(shapes, (1, 2, 4))
+            if m <= max(num_rows, 64) and (splits == 1 or -(-num_rows // m) * shape[0] // n * splits <= 528)
+        ]
+
+        def call(index, x=x):
+            return KERNELS.linear(x, matrices[index % 4], norm)
+
+        compare(f"{name} {shape}, {num_rows} rows", tiles, lambda call=call: call, 4)
+    if config.has_blocks and FITS:
+        time_cublas_blocks(row_counts[-1], *shape)
+
+
+def time_cublas_blocks(num_rows, height, width):
+    """The bare product, as a yardstick. cuBLAS has it on Hopper from CUDA 12.9."""
+    x, weight = (torch.randn(n, width, device=DEVICE).to(torch.float8_e4m3fn) for n in (num_rows, height))
+    scales = (
+        torch.rand(width // 128, num_rows, device=DEVICE).T,
+        torch.rand(height // 128, width // 128, device=DEVICE).T,
+    )
+    try:
+        result = f"{time_graph(lambda _: torch._scaled_mm(x, weight.T, *scales, out_dtype=DTYPE), 4):.1f}"
+    except (RuntimeError, ValueError) as error:
+        result = str(error).partition("\n")[0]
+    print(f"block-FP8 {height, width}, {num_rows} rows: cuBLAS {result}")
+
+
+def compare_w8a8_experts(name, config, routing, hidden, inner, row_counts=(32, 128, 256, 512, 1024, 2048, 8192)):
+    count, ops = routing.num_experts, TrialW8A8Experts(KERNELS)
+    matrices = [random_matrix(2 * count * inner, hidden, "silu"), random_matrix(count * hidden, inner)]
+    bank = ExpertWeights(
+        *(KERNELS.pack([config.apply(m.weight, DEVICE)], None, m.gate) for m in matrices), inner, hidden
+    )
+    router = RouterWeights(routing, random_matrix(count, hidden), None, None)
+    shapes = [(16, 128, 4, 4), (64, 64, 4, 4), (64, 128, 4, 3), (64, 128, 4, 4), (128, 128, 8, 3), (128, 128, 8, 4)]
+    shapes += [] if config.has_blocks else [(128, 256, 8, 4)]
+    for num_rows in row_counts if bank.up.rounds_inputs else ():
+        x = torch.randn(num_rows, hidden, dtype=DTYPE, device=DEVICE)
+
+        def call(_, x=x):
+            return ops.apply(x, None, router, bank, None, None)
+
+        tiles = [MoeTile(m, n, 128, warps, stages) for m, n, warps, stages in shapes]
+        compare(f"{name} experts, {num_rows} rows", tiles, lambda call=call: call, 4)
+
+
+def compare_delta(heads, lengths):
+    lengths, ones = np.array(lengths, np.int32), torch.ones(heads.num_values, device=DEVICE)
+    layout = Layout(np.arange(len(lengths)), 0 * lengths, lengths, lengths.cumsum() - lengths, [], None)
+    work = {name: torch.tensor(items, device=DEVICE) for name, items in schedule_states(layout).items()}
+    states = KVView(ones.new_zeros(len(lengths), heads.num_state_floats), None, work)
+    taps = torch.randn(heads.num_taps, heads.num_channels, device=DEVICE)
+    weights = DeltaWeights(taps, ones / 8, -ones, Norm(ones.new_ones(heads.value_dim), 1e-6))
+    x = torch.randn(lengths.sum(), sum(heads.input_sizes), dtype=DTYPE, device=DEVICE)
+    tiles = [ChunkTile(size, size // 16, stages) for size in (16, 32, 64, 128) for stages in (2, 3)]
+    title = f"delta rule, {heads.num_values} heads, {len(x)} rows of {len(lengths)} spans"
+    compare(title, tiles, lambda: lambda _: TrialDelta(KERNELS).mix(x, heads, weights, states), 4)
+
+
+def compare_fp8_cache(heads, spans):
+    KERNELS.choices.clear()
+    KERNELS.cache_dtype = torch.float8_e4m3fn
+    bind_views, rows = make_cache(heads, spans, [])
+    views, KERNELS.cache_dtype = bind_views(), DTYPE
+    paths = {"current": views, "plain": [replace(view, work={"tiles": view.work["tiles"]}) for view in views]}
+    qkv = torch.randn(len(rows.slots), (heads.num_query + 2 * heads.num_kv) * heads.dim, dtype=DTYPE, device=DEVICE)
+
+    def call(index):
+        return KERNELS.attend(qkv, heads, rows, paths[KERNELS.choices["path"]][index % len(views)])
+
+    compare(f"FP8 cache, {len(spans)} x {spans[0][1]} after {spans[0][0]}", [], lambda: call, 6)
+
+
 def tune(parts):
+    if "w8a8" in parts:
+        for name, config in ("block-FP8", BLOCK_FP8), ("int8", W8A8_INT8):
+            for shape, gate in ((6144, 4096), None), ((28672, 4096), "silu"), ((4096, 14336), None):
+                compare_w8a8(name, config, shape, gate)
+        for name, config in ("block-FP8", BLOCK_FP8), ("FP8", W8A8_FP8), ("int8", W8A8_INT8):
+            compare_w8a8_experts(name, config, Routing(256, 8, True), 2048, 512)  # Qwen3.5-35B-A3B
+    for lengths in ([65], [512], [8192], [1024] * 8, [40] * 64, [1024] + [1] * 200) if "delta" in parts else ():
+        compare_delta(DeltaHeads(16, 32, 128, 128, 4), lengths)
+    for spans in ([(0, 256)], [(0, 1024)] * 8, [(8192, 256)], [(32768, 8192)]) if "fp8-cache" in parts else ():
+        compare_fp8_cache(MODELS[1][0], spans)
     if "quantized" in parts:
         tune_quantized("int4", (1, 32, 64, 128, 192, 256))
         tune_quantized("fp8", (1, 32, 256, 8192))
