@@ -64,10 +64,9 @@ class WeightFiles:
             is_bare = name.removeprefix("model.") in self.tensors
             advice = "add --is-embedding if it is an embedder" if is_bare else "check that config.json belongs to it"
             raise StartupError(f"the checkpoint lacks the tensor {name}; {advice}")
-        dtypes, kind = (
-            (INTEGERS, "integers") if name.endswith(HASH_TABLE) else (FLOATS.values(), "16-bit or 32-bit floats")
-        )
-        if stored.shape != shape or stored.dtype not in dtypes:
+        is_table = name.endswith(HASH_TABLE)
+        if stored.shape != shape or stored.dtype not in (INTEGERS if is_table else FLOATS.values()):
+            kind = "integers" if is_table else "16-bit or 32-bit floats"
             raise StartupError(
                 f"{name} is {stored.dtype} {list(stored.shape)}, but the config needs {kind} of "
                 f"shape {list(shape)}; check that config.json belongs to this checkpoint"

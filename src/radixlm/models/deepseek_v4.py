@@ -90,10 +90,8 @@ def _attention(c: Any, kind: str, rotary_dim: int) -> CompressedAttention:
         mixer.compressor = compressor(c.head_dim, is_attended=True)
     if kind == SPARSE:
         index = IndexHeads(c.index_n_heads, c.index_head_dim, c.index_topk, ratio)
-        query, weights = (
-            Linear(c.q_lora_rank, (index.num_query * index.dim,)),
-            Linear(c.hidden_size, (index.num_query,)),
-        )
+        query = Linear(c.q_lora_rank, (index.num_query * index.dim,))
+        weights = Linear(c.hidden_size, (index.num_query,))
         mixer.indexer = CompressedIndexer(index, query, weights, compressor(index.dim, is_attended=False))
     return mixer
 

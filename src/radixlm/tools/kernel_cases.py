@@ -200,10 +200,8 @@ def block_keys(given: CaseInputs) -> Iterator[Tensor]:
 
 def compressed_attention(given: CaseInputs) -> Iterator[Tensor]:
     ops, sparse = given.kernels.ops(CompressedAttentionOps), given.kernels.ops(SparseOps)
-    heads, pages = (
-        CompressedHeads(given.sizes.num_heads, 2, min(given.sizes.hidden, 512), 128, 4),
-        given.ints([range(10)]),
-    )
+    heads = CompressedHeads(given.sizes.num_heads, 2, min(given.sizes.hidden, 512), 128, 4)
+    pages = given.ints([range(10)])
     shapes = (PAGE_SIZE, heads.dim), (PAGE_SIZE, 4 * heads.dim + 64), (PAGE_SIZE // heads.ratio, heads.dim)
     recent, inputs, entries = (KVView(sparse.allocate_pool(1, 10, *n)[0], pages, {}, None, PAGE_SIZE) for n in shapes)
     _, rows = given.lay_out([(0, 0, 150)])

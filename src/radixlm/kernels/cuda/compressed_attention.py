@@ -55,11 +55,8 @@ def compress_blocks(
     COUNT: tl.constexpr = WIDTH // DIM * RATIO
     STRIDE: tl.constexpr = 2 * WIDTH + ROTARY
     row, slot, end = find_row(None, tl.program_id(0), slots, positions)
-    table, d, y = (
-        pages + slot * pages_stride,
-        tl.arange(0, padded(DIM))[None, :],
-        tl.zeros((1, padded(DIM)), tl.float32),
-    )
+    table, d = pages + slot * pages_stride, tl.arange(0, padded(DIM))[None, :]
+    y = tl.zeros((1, padded(DIM)), tl.float32)
     wait_for_inputs(OVERLAP)
     if (slot >= 0) & (end % RATIO == 0):
         best, total = tl.full(y.shape, LOWEST, tl.float32), tl.zeros(y.shape, tl.float32)

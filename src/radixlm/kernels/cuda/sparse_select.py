@@ -35,10 +35,8 @@ def store_index_keys(
 ):  # fmt: skip
     release_next(OVERLAP)
     row, slot, length = find_row(None, tl.program_id(0), slots, positions)
-    place, i = (
-        find_vector(pages + slot * pages_stride, length - 1, slot >= 0, PAGE, PER_PAGE),
-        tl.arange(0, padded(WIDTH)),
-    )
+    place = find_vector(pages + slot * pages_stride, length - 1, slot >= 0, PAGE, PER_PAGE)
+    i = tl.arange(0, padded(WIDTH))
     wait_for_inputs(OVERLAP)
     key = tl.load(keys + row * keys_stride + i, i < WIDTH)
     tl.store(pool + place * WIDTH + i, to_cache(key, pool), (i < WIDTH) & (slot >= 0) & (length % BLOCK == 0))
