@@ -17,6 +17,7 @@ from radixlm import Engine
 
 FORMATS = {
     "16-bit": {},
+    "float32": {"dtype": "float32"},
     **{name: {"quantization": name} for name in ("int8", "int4", "fp8")},
     **{name: {"torchao_config": name} for name in ("fp8dq-per_tensor", "fp8wo", "int8wo", "int4wo-32", "int4wo-128")},
     **{f"cache-{name}": {"kv_cache_dtype": f"fp8_{name}"} for name in ("e4m3", "e5m2")},

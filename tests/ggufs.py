@@ -222,3 +222,10 @@ def _convert_delta(c, architecture, name, x, block):
         first = 2 * num_keys * c.linear_key_head_dim if re.search("qkv|conv1d", name) else 0
         x = tile(x.T).T if "out_proj" in name else torch.cat([x[:first], tile(x[first:])])
     return [(name.replace("dt_bias", "dt_proj.bias"), -x.exp() if name.endswith("A_log") else x)]
+
+
+def round_inputs(x):
+    """The nearest rows that 8 bits and a scale for each 32 columns hold, which no kernel rounds further."""
+    groups = x.split(32, dim=1)
+    scales = [group.abs().amax(dim=1, keepdim=True) / 127 for group in groups]
+    return torch.cat([(group / scale).round() * scale for group, scale in zip(groups, scales, strict=True)], dim=1)

@@ -18,6 +18,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializ
 SETTINGS = {"device": "cpu", "max_total_tokens": 256, "max_running_requests": 2}
 Q4_K_M = {"attn_v|ffn_down|^output": "Q6_K", "": "Q4_K"}
 PROMPT = random_tokens(0, 40)
+ROUNDED = 0.2  # the CPU kernels round inputs to 8 bits; doing so in PyTorch moves these logprobs by up to 0.11
 
 
 @pytest.mark.parametrize("name", [*FACTORS, "MXFP4"])
@@ -37,9 +38,9 @@ def answer_in_floats(folder, types, settings=None, **fields):
         return generate(engine, PROMPT, 6, **fields)
 
 
-def assert_same(result, expected):
+def assert_same(result, expected, tolerance=5e-3):
     assert result["output_ids"] == expected["output_ids"]
-    assert list_logprobs(result) == pytest.approx(list_logprobs(expected), abs=5e-3)
+    assert list_logprobs(result) == pytest.approx(list_logprobs(expected), abs=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -74,9 +75,9 @@ def test_the_prefix_cache_an_adapter_a_draft_model_and_two_ranks(tmp_path):
     plain, adapted = answer_in_floats(tmp_path, Q4_K_M), answer_in_floats(tmp_path, Q4_K_M, lora, lora_path="a")
     assert plain["output_ids"] != adapted["output_ids"]
     with Engine(model_path=path, tp_size=2, **SETTINGS, **lora, **draft) as engine:
-        assert_same(generate(engine, PROMPT, 6, lora_path="a"), adapted)
+        assert_same(generate(engine, PROMPT, 6, lora_path="a"), adapted, ROUNDED)
         for _ in range(2):
-            assert_same(result := generate(engine, PROMPT, 6, logprob_start_len=-1), plain)
+            assert_same(result := generate(engine, PROMPT, 6, logprob_start_len=-1), plain, ROUNDED)
     assert result["meta_info"]["cached_tokens"] and result["meta_info"]["spec_verify_ct"] < 5
 
 

@@ -98,3 +98,17 @@ def test_on_a_gpu_pytorch_is_kept_from_kernels_that_need_a_c_compiler(monkeypatc
     monkeypatch.setattr(torch.backends, "python_native", overrides)
     choose_kernels(torch.device("cuda"), torch.float16, ServerArgs(model_path="m", attention_backend="torch_native"))
     assert not overrides.triton.enabled
+
+
+@pytest.mark.parametrize(
+    ("stored", "settings", "expected"),
+    [
+        (torch.bfloat16, {}, torch.float16),
+        (torch.float32, {"quantization": "int8"}, torch.float16),
+        (torch.float32, {}, torch.float32),
+        (torch.bfloat16, {"dtype": "float32"}, torch.float32),
+    ],
+)
+def test_a_cpu_keeps_its_cache_in_16_bits_unless_the_weights_or_the_user_ask_for_32(stored, settings, expected):
+    args = ServerArgs(model_path="m", **settings)
+    assert choose_kernels(torch.device("cpu"), torch.float32, args, None, stored).cache_dtype == expected

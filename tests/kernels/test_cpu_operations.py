@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from ggufs import round_inputs
 from turns import TURNS, rotate_and_store
 
 from radixlm.kernels import Kernels
@@ -47,7 +48,9 @@ def test_linear(form, gate, outputs, inputs):
     parts = list(torch.randn(2, outputs, inputs) / inputs**0.5)
     kernels, matrix, reference = pack_with_reference(form, parts, torch.randn(2 * outputs), gate)
     norm, x = Norm(torch.randn(inputs), 1e-5), torch.randn(80, inputs)
-    tolerance = 1e-3 if isinstance(form, str) else 2e-5  # quantized weights meet activations of 16 bits
+    if form == "int4":
+        norm, x = Norm(norm.weight.sign() * 0.7, 1e-5), round_inputs(x)
+    tolerance = 1e-3 if form == "int8" else 2e-5  # int8 rounds its inputs to 16 bits
 
     whole = kernels.linear(x, matrix, norm)
     torch.testing.assert_close(whole, REFERENCE.linear(x, reference, norm), atol=tolerance, rtol=tolerance)
@@ -72,10 +75,11 @@ def test_quantized_weights_are_small_and_close(form, bits, error):
     assert not reference.weight[5, :GROUP].any()
 
 
-def test_a_matrix_larger_than_a_slice_of_packing():
-    parts = [torch.randn(size, 2100) / 50 for size in (170, 33, 90)]
-    kernels, matrix, reference = pack_with_reference(torch.bfloat16, parts)
-    x = torch.randn(3, 2100)
+@pytest.mark.parametrize("form", [torch.bfloat16, "int4"])
+def test_a_matrix_larger_than_a_slice_of_packing(form):
+    parts = [torch.randn(size, 2070) / 50 for size in (170, 33, 90)]
+    kernels, matrix, reference = pack_with_reference(form, parts)
+    x = round_inputs(torch.randn(3, 2070))
     torch.testing.assert_close(kernels.linear(x, matrix), REFERENCE.linear(x, reference), atol=2e-5, rtol=0)
 
 
@@ -114,9 +118,9 @@ def test_row_operations():
 class Cache:
     """Three slots over a pool that starts as NaN. Slots 1 and 2 share the pages of 144 positions."""
 
-    def __init__(self, kernels, heads, page_size, norms=None):
+    def __init__(self, kernels, heads, page_size, norms=None, length=240):
         self.kernels, self.heads, self.norms = kernels, heads, norms
-        width = 240 // page_size
+        width = length // page_size
         self.pool = kernels.allocate_pool(1, 3 * width, page_size, heads)[0].fill_(torch.nan)
         self.pages = torch.randperm(3 * width, generator=torch.Generator().manual_seed(1)).int().view(3, width)
         self.pages[2, : 144 // page_size] = self.pages[1, : 144 // page_size]
@@ -135,8 +139,8 @@ class Cache:
         return self.kernels.attend(qkv, self.heads, rows, kv, sinks)
 
 
-def random_qkv(heads):
-    qkv = torch.randn(3, 240, (heads.num_query + 2 * heads.num_kv) * heads.dim)
+def random_qkv(heads, length=240):
+    qkv = torch.randn(3, length, (heads.num_query + 2 * heads.num_kv) * heads.dim)
     qkv[2, :144] = qkv[1, :144]
     return qkv
 
@@ -194,6 +198,24 @@ def test_sharing_a_prefix_changes_no_bit(heads):
     spans = [(1, 210, 1), (0, 9, 1), (2, 149, 1)] * 8
     shared = [SharedPrefix(144, [index for index, span in enumerate(spans) if span[0]])]
     assert torch.equal(cache.step(qkv, spans, shared), cache.step(qkv, spans))
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 300}, {"window": 384, "chunked": True}])
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_threads_that_share_a_long_sequence_change_no_bit(options, has_sinks):
+    heads, sinks = Heads(3, 1, 40, 0.3, **options), torch.randn(3) if has_sinks else None
+    qkv, prompt = random_qkv(heads, 1100), [(1, 0, 1100)]
+    whole = Cache(CpuKernels(torch.float32, num_threads=1), heads, 2, length=1100).step(qkv, prompt, sinks=sinks)
+    expected = Cache(REFERENCE, heads, 2, length=1100).step(qkv, prompt, sinks=sinks)
+    torch.testing.assert_close(whole, expected, atol=3e-5, rtol=0)
+
+    for num_threads in 1, 2, 5:
+        cache = Cache(CpuKernels(torch.float32, num_threads=num_threads), heads, 2, length=1100)
+        cache.step(qkv, prompt)
+        for positions in [0], [255], [256], [1099], [511, 512, 1023, 700]:
+            spans = [(1, position, 1) for position in positions]
+            shared = [SharedPrefix(330, list(range(len(spans))))] if len(spans) > 1 else []
+            assert torch.equal(cache.step(qkv, spans, shared, sinks), whole[positions])
 
 
 @slow

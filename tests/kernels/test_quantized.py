@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from ggufs import make_blocks
+from ggufs import make_blocks, round_inputs
 from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
@@ -40,7 +40,7 @@ GGUF_TYPES = ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q5_0", "Q5_1"]
 
 def make_matrix(name, num_outputs, num_inputs, device=DEVICE, order_seed=0):
     """Of every code there is. Its outputs are about as large as its inputs."""
-    if name in GGUF_TYPES:
+    if name in (*GGUF_TYPES, "Q4_0"):
         count = min(num_outputs, 256)  # so that a large matrix costs little
         matrix = decode(name, torch.from_numpy(make_blocks(name, (count, num_inputs), int(torch.randint(999, ())))))
         return matrix.to(device)[torch.arange(num_outputs, device=device) % count]
@@ -143,16 +143,25 @@ def check_gguf(kernels, name, dtype, tolerance, row_counts, bits):
         ids = torch.arange(32, dtype=torch.int32, device=device)
         assert_close(kernels.embed(ids, table, 1.0), whole.dequantize()[:, -matrix.shape[1] :], tolerance)
         for num_rows in row_counts:
-            x = torch.randn(num_rows, matrix.shape[1], device=device).to(dtype)
+            x = round_inputs(torch.randn(num_rows, matrix.shape[1], device=device)).to(dtype)
             expected = reference.linear(x.float(), reference.pack(*gated))
             assert_close(kernels.linear(x, kernels.pack(*gated)), expected, 2 * tolerance)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_GPU, reason="the host's kernels")
-@pytest.mark.parametrize(("name", "bits"), list(zip(GGUF_TYPES, (4.63, 5.63, 6.57, 4.32, 5.5, 6.5), strict=True)))
+@pytest.mark.parametrize(
+    ("name", "bits"), [*zip(GGUF_TYPES, (4.63, 5.63, 6.57, 4.32, 5.5, 6.5), strict=True), ("Q4_0", 4.5)]
+)
 def test_cpu_gguf_types(name, bits):
-    check_gguf(make_cpu(), name, torch.float32, 2e-4, (1, 2, 3, 4, 5, 30), bits)
+    kernels = make_cpu()
+    check_gguf(kernels, name, torch.float32, 2e-4, (1, 2, 3, 4, 5, 30), bits)
+
+    matrix, x = make_matrix(name, 32, 256), torch.randn(9, 256)
+    assert_close(kernels.linear(x, kernels.pack([matrix])), x @ matrix.dequantize().T, 0.02)
+    matrix.codes[0::2], matrix.codes[1::2] = matrix.codes.max(), 0  # the largest sums, which must not overflow
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
+    assert_close(kernels.linear(x, kernels.pack([matrix])), x @ matrix.dequantize().T, 2e-4)
 
 
 @pytest.mark.slow
@@ -169,7 +178,7 @@ def check_vocabulary(kernels, name, dtype, tolerance, row_counts):
     device, reference = kernels.device, Kernels(kernels.device, torch.float32)
     weight, norm = make_matrix(name, 37, 96, device), Norm(1 + torch.rand(96, device=device), 1e-5)
     ours, theirs = kernels.pack_vocabulary(weight), reference.pack_vocabulary(weight)
-    assert ours.nbytes < 64 * 96 * (CODE_BITS[weight.kind] + 1) / 8
+    assert ours.nbytes < 64 * 128 * (CODE_BITS[weight.kind] + 1) / 8  # with a CPU's padding
     for num_rows in row_counts:
         ids, x = torch.randint(37, (num_rows,), device=device).int(), torch.randn(num_rows, 96, device=device).to(dtype)
         assert_close(kernels.embed(ids, ours, 9.0), reference.embed(ids, theirs, 9.0), tolerance)

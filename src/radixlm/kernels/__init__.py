@@ -39,6 +39,9 @@ def choose_kernels(
         overrides.triton.enabled = False
     if device.type == "cpu" and is_tuned:
         own = next((kind for kind in CPU_QUANTIZATIONS if kind == args.quantization), None)
+        is_narrow = scheme or quant_config or stored in (torch.bfloat16, torch.float16)
+        if is_narrow and args.dtype == args.kv_cache_dtype == "auto":  # it rounds less than the weights were rounded
+            cache_dtype = torch.float16
         kernels = _load_cpu_kernels(dtype, own, cache_dtype)
         if own:
             return kernels

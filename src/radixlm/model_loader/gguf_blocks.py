@@ -117,7 +117,7 @@ def _mxfp4(blocks: Tensor) -> Quantized:
 FIFTH_BITS = (_spread(torch.arange(256, dtype=torch.uint8), 1, 1) << 4).view(torch.int64)
 # Each takes [row, block, byte]. Its result's tables are flattened later.
 DECODERS: dict[str, Callable[[Tensor], Quantized]] = {
-    "Q4_0": lambda b: Quantized("int4", _pair_nibbles(b[..., 2:], 16), _half(b, 0)),
+    "Q4_0": lambda b: Quantized("int4", _pair_nibbles(b[..., 2:], 16), _half(b, 0), rounds_inputs=True),
     "Q4_1": lambda b: _with_minimum("q4_k", _pair_nibbles(b[..., 4:], 16), b),
     "Q5_0": lambda b: Quantized("q5_0", _five_bits(b[..., 2:]), _half(b, 0)),
     "Q5_1": lambda b: _with_minimum("q5_k", _five_bits(b[..., 4:]), b),

@@ -11,8 +11,9 @@ LINE = 64  # bytes in a cache line
 PANEL = 32  # outputs of a matrix that are stored and computed together
 GROUP = 32  # inputs that are staged together, and that share a scale when quantized
 BLOCK = 64  # positions that attention takes at once, counted from position 0
+SEGMENT = 4 * BLOCK  # positions whose attention is summed apart from the others', so that any thread can take them
 TILES_PER_TASK = 6  # tiles of rows that are multiplied by a panel while it is in the cache
-LAUNCH_WORDS = 32  # a launch in a graph: the kernel's address, its number of tasks, then its arguments
+LAUNCH_WORDS = 40  # a launch in a graph: the kernel's address, its number of tasks, then its arguments
 
 Element = str  # what a pointer points to: a key of `BITS`, or for a packed matrix one of `formats.FORMATS`
 BITS: dict[Element, int] = {
@@ -50,7 +51,6 @@ class Panels(NamedTuple):
 
     start: Stored
     plane_bytes: int
-    panel_bytes: int  # in each plane
     block_groups: int  # the groups in a block
 
 
@@ -206,6 +206,9 @@ class AttendArgs(NamedTuple):
     value_offset: int  # from a key to its value; 0 if the value is the start of the key
     value_dim: int
     value_scale: float
+    partials: Floats = None  # [kv head, tile, segment, softmax state], if each tile is one row that several tasks share
+    num_segments: int = 0
+    num_splits: int = 1  # the tasks for each tile and head; 0 for the launch that merges their partials
 
 
 class SampleArgs(NamedTuple):

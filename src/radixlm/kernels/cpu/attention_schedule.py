@@ -32,8 +32,19 @@ def schedule(layout: Layout, heads: Heads, num_threads: int) -> dict[str, Ints]:
 
 def count_scratch_floats(heads: Heads) -> int:
     """The size of the largest tile's `jit.attention.AttentionScratch`."""
-    dim, num_queries = -(-heads.dim // GROUP) * GROUP, _count_rows(heads) * heads.num_query // heads.num_kv
-    return 4 * BLOCK + LANES * dim + PANEL * max(dim, BLOCK) + num_queries * (2 * dim + BLOCK + LANES + 1)
+    dim, num_rows = -(-heads.dim // GROUP) * GROUP, _count_rows(heads)
+    by_row = heads.num_query // heads.num_kv * (dim + BLOCK) + 2 * count_state_floats(heads)
+    return 4 * BLOCK + LANES * (dim + 1) + PANEL * max(dim, BLOCK) + num_rows * by_row
+
+
+def count_state_floats(heads: Heads) -> int:
+    """The size of one row's softmax state for one KV head."""
+    return heads.num_query // heads.num_kv * (-(-heads.dim // GROUP) * GROUP + LANES + 1)
+
+
+def count_splits(num_tasks: int, num_threads: int) -> int:
+    """The parts to split each task's positions into, so that every thread has several."""
+    return -(-TASKS_PER_THREAD * num_threads // num_tasks) if num_threads > 1 and num_tasks else 1
 
 
 def _count_rows(heads: Heads) -> int:

@@ -4,7 +4,7 @@ Activations and arithmetic are float32. `dtype` is the type of the KV cache, and
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from radixlm.kernels.cpu import arguments, attention_schedule, packing
-from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, TILES_PER_TASK, Element, KernelVariant
+from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, SEGMENT, TILES_PER_TASK, Element, KernelVariant
 from radixlm.kernels.cpu.cores import count_cores
 from radixlm.kernels.cpu.formats import FLOAT_ELEMENTS, FORMATS
 from radixlm.kernels.cpu.graph import ActivationArena, CpuGraph
@@ -215,21 +215,28 @@ class CpuKernels(Kernels):
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
         out = self.empty(len(qkv), heads.num_query * heads.dim)
-        self.launch(self.attention_launch(out, qkv, heads, cache_args(rows, kv), kv, heads.dim, heads.dim, sinks))
+        self.launch(*self.attention_launches(out, qkv, heads, cache_args(rows, kv), kv, heads.dim, heads.dim, sinks))
         return out
 
-    def attention_launch(
+    def attention_launches(
         self, out: Tensor, qkv: Tensor, heads: Heads, cache: arguments.PagedKV, kv: KVView,
         value_offset: int, value_dim: int, sinks: Tensor | None = None,
-    ) -> Launch:  # fmt: skip
+    ) -> list[Launch]:  # fmt: skip
         work, value_scale = kv.work, kv.scales.value if kv.scales else 1
         lists = (work["tiles"], work["members"], num_tiles := len(work["tiles"]))
         scoring = (heads.scale, heads.window or attention_schedule.EVERY_POSITION, heads.chunked, heads.logit_cap or 0)
         extras = (work.get("lookahead"), sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
         shape = (heads.num_query, heads.num_kv, heads.dim, qkv.shape[1] // heads.dim, value_offset, value_dim)
-        attend = arguments.AttendArgs._make((out, qkv, *lists, *scoring, *extras, cache, *shape, value_scale))
-        scratch_floats = attention_schedule.count_scratch_floats(heads)
-        return Launch(attend, num_tiles * heads.num_kv, ELEMENTS[kv.pool.dtype], scratch_floats)
+        given: tuple[Any, ...] = (out, qkv, *lists, *scoring, *extras, cache, *shape, value_scale)
+        scratch_floats, num_tasks = attention_schedule.count_scratch_floats(heads), num_tiles * heads.num_kv
+        launch = partial(Launch, stored=ELEMENTS[kv.pool.dtype], scratch_floats=scratch_floats)
+        num_segments = -(-kv.pages.shape[1] * cache.page_size // SEGMENT)
+        num_splits = min(attention_schedule.count_splits(num_tasks, self.thread_pool.num_threads), num_segments)
+        if num_splits <= 1 or num_tiles != len(out):
+            return [launch(arguments.AttendArgs(*given), num_tasks)]
+        partials = self.empty(num_tasks * num_segments, attention_schedule.count_state_floats(heads))
+        split = arguments.AttendArgs._make((*given, partials, num_segments, num_splits))
+        return [launch(split, num_tasks * num_splits), launch(split._replace(num_splits=0), num_tasks)]
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         """In NumPy, since PyTorch would wake its own threads for every row."""
@@ -261,7 +268,7 @@ class CpuKernels(Kernels):
             x, norm = self.normalize(x, norm), None
         if matrix.order is not None:
             x = self.reorder(x, matrix.order)
-        num_rows, num_panels, num_groups = len(x), matrix.weight.shape[1], matrix.num_groups
+        num_rows, num_panels, num_groups = len(x), matrix.num_panels, matrix.num_groups
         num_tiles = max(-(-num_rows // TARGET.tile_rows), 1)
         tile_rows = -(-num_rows // num_tiles)
         staged = self.empty(num_tiles * tile_rows * num_groups * matrix.form.staged_words)

@@ -82,7 +82,8 @@ class CpuMlaOps(MlaOps):
         averages = kernels.empty(num_rows, heads.count * width)
         out = kernels.empty(num_rows, heads.count * heads.value_dim)
         given, absorbed = _by_head(queries, heads.query_dim), _by_head(qkv, width)
-        cache, seen = vector_cache_args(rows, kv), vector_cache_args(*(selected or (rows, kv)))
+        seen_rows, seen = selected or (rows, kv)
+        cache, seen_cache = vector_cache_args(rows, kv), vector_cache_args(seen_rows, seen)
         store = StoreLatentArgs(
             absorbed, given, latents[:, -width:], latents.stride(0), rotations, norm.weight, norm.eps, cache,
             heads.count, heads.rank, heads.plain_dim, heads.rotary_dim,
@@ -90,7 +91,7 @@ class CpuMlaOps(MlaOps):
         kernels.launch(
             Launch(store, num_rows, ELEMENTS[kv.pool.dtype]),
             _multiply(absorbed, given, up[0], heads.count, heads.rank),
-            kernels.attention_launch(averages, qkv, grouped, seen, kv, 0, heads.rank),
+            *kernels.attention_launches(averages, qkv, grouped, seen_cache, seen, 0, heads.rank),
             _multiply(_by_head(out, heads.value_dim), _by_head(averages, width), up[1], heads.count, heads.value_dim),
         )
         return out

@@ -29,11 +29,14 @@ INT4_EXTREMES = (-7.0, -7.5, -8.0, -8.5, -9.0)
 
 @dataclass(frozen=True)
 class PackedMatrix(Matrix):
-    """`weight` is bytes: [plane, panel, block, byte]. `bias` is float32, in the order of the panels."""
+    """`weight` is bytes. `bias` is float32, in the order of the panels."""
 
     element: Element
     num_inputs: int
     num_outputs: int  # after the gate
+    num_panels: int
+    plane_bytes: int
+    block_groups: int
 
     @property
     def form(self) -> PanelFormat:
@@ -45,9 +48,7 @@ class PackedMatrix(Matrix):
 
     @property
     def panels(self) -> Panels:
-        _, num_panels, num_blocks, block_bytes = self.weight.shape
-        panel_bytes = num_blocks * block_bytes
-        return Panels(self.weight, num_panels * panel_bytes, panel_bytes, self.num_groups // num_blocks)
+        return Panels(self.weight, self.plane_bytes, self.block_groups)
 
     def locate(self, rows: Sequence[int]) -> Tensor:
         """Map rows of the unpacked matrix to their indices in the order of the panels."""
@@ -79,7 +80,8 @@ def choose_element(matrix: Quantized) -> Element:
     if matrix.kind in VALUES:
         return matrix.kind
     name = matrix.kind if matrix.zeros is None else f"affine{CODE_BITS[matrix.kind]}"
-    return f"{name}_{ELEMENTS[matrix.scales.dtype]}"
+    element = f"{name}_{ELEMENTS[matrix.scales.dtype]}"
+    return "q4_0" if element == "int4_float16" and matrix.rounds_inputs else element
 
 
 def pack(
@@ -94,9 +96,11 @@ def pack(
     num_outputs, per_panel = (num_rows // 2, LANES) if gate else (num_rows, PANEL)
     num_panels, num_groups = -(-num_outputs // per_panel), -(-num_inputs // GROUP)
     num_blocks = block_headers[0][0].shape[1] if form.block_scale else num_groups
-    block_bytes = form.block_header_bytes + num_groups // num_blocks * form.group_bytes
-    weight = slabs.take(form.num_planes * num_panels * num_blocks * block_bytes)
-    weight = weight.view(form.num_planes, num_panels, num_blocks, block_bytes)
+    turn_groups = 1 if element in FLOAT_TYPES else form.num_planes  # that make up one entry in each plane
+    num_turns, num_header_bytes = -(-num_panels * num_groups // turn_groups), num_blocks * form.block_header_bytes
+    sizes = [num_turns * turn_groups * form.group_bytes, num_panels * num_header_bytes]
+    planes, block_area = (weight := slabs.take(sum(sizes))).split(sizes)
+    planes, block_area = planes.view(form.num_planes, num_turns, -1), block_area.view(num_panels, num_header_bytes)
 
     def arrange(matrices: Sequence[Tensor], panels: range) -> Tensor:
         """[panel, output, input]"""
@@ -114,25 +118,29 @@ def pack(
         tables = (arrange(each, panels).mT.reshape(-1).view(torch.uint8) for each in zip(*headers, strict=True))
         return torch.cat([table.view(len(panels), count, -1) for table in tables], dim=2)
 
-    step = max(SLICE_WEIGHTS * (4 if quantized else 1) // (PANEL * num_inputs), 1)
+    step = max(SLICE_WEIGHTS * (4 if quantized else 1) // (PANEL * num_inputs * turn_groups), 1) * turn_groups
     for first in range(0, num_panels, step):
-        panels, planes = range(first, min(first + step, num_panels)), weight[:, first : first + step]
-        if floats:
-            _encode(group(arrange(floats, panels)), element, planes)
+        panels = range(first, min(first + step, num_panels))
+        out = planes[:, first * num_groups // turn_groups : -(-panels.stop * num_groups // turn_groups)]
+        if element in FLOAT_TYPES:
+            dealt = group(arrange(floats, panels)).unflatten(2, (-1, form.num_planes)).movedim(3, 0)
+            out.view(FLOAT_TYPES[element]).view(dealt.shape).copy_(dealt)
             continue
-        rows = arrange([part.codes for part in quantized], panels)
-        groups = torch.empty(len(panels), num_groups, form.group_bytes, dtype=torch.uint8)
-        _transcode(rows, quantized[0].kind, form, groups)
-        if form.group_scale:
-            groups[..., : form.group_header_bytes] = gather(group_headers, panels, num_groups)
-        if form.block_scale:
-            planes[0, ..., : form.block_header_bytes] = gather(block_headers, panels, num_blocks)
-        planes[0, ..., form.block_header_bytes :] = groups.view(len(panels), num_blocks, -1)
+        padded = torch.zeros(out.shape[1], form.num_planes, form.group_bytes, dtype=torch.uint8)
+        groups = padded.flatten(0, 1)[: len(panels) * num_groups].view(len(panels), num_groups, -1)
+        if floats:
+            _encode(group(arrange(floats, panels)), element, groups)
+        else:
+            _transcode(arrange([part.codes for part in quantized], panels), quantized[0].kind, form, groups)
+            if form.group_scale:
+                groups[..., : form.group_header_bytes] = gather(group_headers, panels, num_groups)
+            if form.block_scale:
+                block_area[first : panels.stop] = gather(block_headers, panels, num_blocks).flatten(1)
+        out.copy_(padded.transpose(0, 1))
     if bias is not None:
         bias = arrange([bias.float()[:, None]], range(num_panels)).flatten()
-    return PackedMatrix(
-        weight, bias, gate, element, num_inputs, num_outputs, order=quantized[0].order if quantized else None
-    )
+    shape = (num_inputs, num_outputs, num_panels, planes[0].numel(), num_groups // num_blocks)
+    return PackedMatrix(weight, bias, gate, element, *shape, order=quantized[0].order if quantized else None)
 
 
 def quantize(groups: Tensor, element: Element) -> tuple[Tensor, Tensor]:
@@ -158,17 +166,13 @@ def quantize(groups: Tensor, element: Element) -> tuple[Tensor, Tensor]:
     return divide(scales, INT4_OFFSET), scales
 
 
-def _encode(groups: Tensor, element: Element, planes: Tensor) -> None:
-    """Write [panel, group, input, output] to `planes`, which is bytes."""
-    if element in FLOAT_TYPES:
-        dealt = groups.unflatten(2, (-1, len(planes))).movedim(3, 0)
-        planes.view(FLOAT_TYPES[element]).view(dealt.shape).copy_(dealt)
-        return
-    (out,) = planes
+def _encode(groups: Tensor, element: Element, out: Tensor) -> None:
+    """Quantize floats [panel, group, input, output] into the groups `out`."""
     integers, scales = quantize(groups.to(torch.float32, memory_format=torch.contiguous_format), element)
     out[..., : FORMATS[element].group_header_bytes].view(torch.bfloat16).copy_(scales.squeeze(2))
     integers = integers.add_(INT4_OFFSET) if element == "int4" else integers
-    _write_pairs(torch.stack(integers.to(torch.int8).unflatten(2, (-1, 2)).unbind(3), dim=4), FORMATS[element], out)
+    packs = integers.to(torch.int8).unflatten(2, (-1, FORMATS[element].pack_inputs))
+    _write_packs(torch.stack(packs.unbind(3), dim=4), FORMATS[element], out)
 
 
 def _list_headers(matrix: Quantized, form: PanelFormat) -> tuple[list[Tensor], list[Tensor]]:
@@ -192,15 +196,15 @@ def _transcode(rows: Tensor, kind: Kind, form: PanelFormat, out: Tensor) -> None
             rows = by_byte.index_select(0, rows.flatten().int()).view(rows.shape)
     if not form.is_integer:
         out.copy_(_transpose(rows).view(out.shape))
-    elif form.bits == 4:  # a word's even nibbles move to its low half, so that only whole words are transposed
-        words = rows.view(torch.int32)
-        for shift, mask in (4, 0x00F000F0), (8, 0x0000FF00):
+    elif form.bits == 4:  # the nibbles move to their places within a word, so that only whole words are transposed
+        words, swaps = rows.view(torch.int32), [(4, 0x00F000F0), (8, 0x0000FF00)]
+        for shift, mask in swaps if form.input_bits == 16 else reversed(swaps):
             swapped = (words ^ words >> shift) & mask
             words = words ^ swapped ^ swapped << shift
         out[..., form.group_header_bytes :] = _transpose(words).view(torch.uint8).view(*out.shape[:2], -1)
     else:
-        pairs = _transpose((rows ^ 128 if form.bits == 8 else rows).view(torch.int16))
-        _write_pairs(pairs.view(torch.int8).view(*out.shape[:2], GROUP // 2, PANEL, 2), form, out)
+        packs = _transpose((rows ^ 128).view(torch.int16) if form.bits == 8 else rows.view(torch.int32))
+        _write_packs(packs.view(torch.int8).view(*out.shape[:2], -1, PANEL, form.pack_inputs), form, out)
 
 
 def _transpose(matrices: Tensor) -> Tensor:
@@ -208,15 +212,15 @@ def _transpose(matrices: Tensor) -> Tensor:
     return torch.from_numpy(matrices.numpy().swapaxes(1, 2).copy())
 
 
-def _write_pairs(codes: Tensor, form: PanelFormat, out: Tensor) -> None:
-    """`codes` is int8 [panel, group, pair of inputs, output, 2]."""
+def _write_packs(codes: Tensor, form: PanelFormat, out: Tensor) -> None:
+    """`codes` is int8 [panel, group, pack, output, input]. The inputs of codes below 8 bits are bytes here."""
     target = out[..., form.group_header_bytes :]
     if form.bits == 8:
         target.view(torch.int8).copy_(codes.flatten(2))
         return
-    fields = BIT_FIELDS[form.bits]
-    turns = codes.flatten(3).short().unflatten(2, (-1, len(fields)))
-    words = target.view(torch.int16).unflatten(2, (turns.shape[2], -1, 2 * PANEL)).zero_()
+    fields = BIT_FIELDS[8, form.bits]
+    turns = codes.view(torch.uint8).flatten(3).unflatten(2, (-1, len(fields)))
+    words = target.unflatten(2, (turns.shape[2], -1, 4 * PANEL)).zero_()
     for code, pieces in zip(turns.unbind(3), fields, strict=True):
         for word, first, size in pieces:
             piece, code = (code, code) if size == form.bits else (code & (1 << size) - 1, code >> size)

@@ -82,7 +82,7 @@ class QuantizedLinear:
             return is_by_row and matrix.zeros is None and is_ampere_to_hopper
         has_whole_blocks = matrix.has_blocks and len(matrix) % (num_halves * BLOCK_ROWS) == 0
         is_by_block = has_whole_blocks and matrix.group_size == BLOCK_COLUMNS
-        return self.multiplies_fp8 and (is_by_row or (is_by_block and is_ampere_to_hopper))
+        return matrix.kind == "fp8" and self.multiplies_fp8 and (is_by_row or (is_by_block and is_ampere_to_hopper))
 
     def describe(self, matrix: QuantizedMatrix) -> dict[str, Any]:
         """The compile-time constants of a kernel that reads `matrix`."""

@@ -9,6 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from radixlm.kernels.cpu.arguments import BITS, LANES, Element
+from radixlm.kernels.cpu.target import TARGET
 
 QUAD = 4  # floats in 128 bits
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -120,6 +121,14 @@ class IREmitter:
                 name = f"llvm.masked.store.{_mangle(value.type)}.p0"
                 self.call(name, VOID, value, pointer, I32(1), self.lanes_below(count))
 
+    def pin(self, x: ir.Value) -> ir.Value:
+        """`x`, computed before any later load. Left to itself, LLVM reorders integer sums until they spill."""
+        if TARGET.name == "neon":
+            return x
+        parts = self.split_registers(x)
+        signature = ir.FunctionType(parts[0].type, [parts[0].type])
+        return self.join([self.b.asm(signature, "", "=v,0,~{memory}", [part], True) for part in parts])
+
     # Lanes
 
     def shuffle(self, x: ir.Value, y: ir.Value, indices: Iterable[int]) -> ir.Value:
@@ -129,6 +138,11 @@ class IREmitter:
     def split(self, x: ir.Value) -> list[ir.Value]:
         """A wide vector as vectors of 16 lanes."""
         return [self.shuffle(x, x, range(first, first + LANES)) for first in range(0, x.type.count, LANES)]
+
+    def split_registers(self, x: ir.Value) -> list[ir.Value]:
+        """A vector of 512 bits as x86's registers."""
+        count = x.type.count // (1 if TARGET.name == "avx512" else 2)
+        return [self.shuffle(x, x, range(first, first + count)) for first in range(0, x.type.count, count)]
 
     def splat(self, scalar: ir.Value) -> ir.Value:
         vector = self.b.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))

@@ -17,7 +17,8 @@ from radixlm.kernels.cpu.jit.language import (
     soft_cap,
     store,
 )
-from radixlm.kernels.cpu.jit.microkernel import load_weights, multiply_tile, skip_bytes, stage_group, staged_words
+from radixlm.kernels.cpu.jit.microkernel import multiply_tile, stage_group, staged_words
+from radixlm.kernels.cpu.jit.panels import load_weights
 
 GELU_TANH, GELU, RELU2 = GATES["gelu_tanh"], GATES["gelu"], GATES["relu2"]
 GELU_LINEAR, GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # 2 sqrt(2 / pi), and that times 0.044715
@@ -38,9 +39,9 @@ def activate(x: Vector, kind: int) -> Vector:
 
 def embed(a: EmbedArgs, row: int, scratch: Pointer) -> None:
     token, panels = a.token_ids[row], a.panels
-    panel = skip_bytes(panels.start, token // PANEL * panels.panel_bytes)
+    first, half = token // PANEL * (a.width + -a.width % GROUP), token % PANEL // LANES
     for i in range(a.width):
-        store(scratch, load_weights(panel, panels.plane_bytes, panels.block_groups, i, token % PANEL // LANES), LANES)
+        store(scratch, load_weights(panels.start, panels.plane_bytes, panels.block_groups, first + i, half), LANES)
         a.out[row * a.width + i] = scratch[token % LANES] * a.scale + (a.out[row * a.width + i] if a.adds else 0)
 
 
@@ -66,7 +67,7 @@ def matmul(a: MatmulArgs, task: int, sums: Pointer) -> None:
         row = first_row + tile * a.tile_rows
         num_rows = min(a.num_rows - row, a.tile_rows)
         x = a.staged + row * a.num_groups * staged_words(a.panels.start)
-        multiply_tile(sums, x, num_rows, a.tile_rows, a.panels, index, a.num_groups, tile, num_tiles, a.num_rows == 1)
+        multiply_tile(sums, x, num_rows, a.tile_rows, a.panels, index, a.num_groups, tile, num_tiles)
 
         for i in range(num_rows):
             low, high = load(sums + i * PANEL, LANES), load(sums + i * PANEL + LANES, LANES)

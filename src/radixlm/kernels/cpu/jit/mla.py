@@ -51,7 +51,7 @@ def per_head_matmul(a: PerHeadMatmulArgs, task: int, sums: Pointer) -> None:
             stage_group(typed, (i // GROUP * num_rows + row) * staged_words(typed), low, high)
 
     for index in range(num_panels):
-        multiply_tile(sums, staged, num_rows, num_rows, a.panels, head * num_panels + index, num_groups, 0, 1, True)
+        multiply_tile(sums, staged, num_rows, num_rows, a.panels, head * num_panels + index, num_groups, 0, 1)
         for row in range(num_rows):
             out = _find(a.out, first_row + row, head) + index * PANEL
             for i in range(0, PANEL, LANES):

@@ -118,7 +118,7 @@ def grouped_matmul(a: GroupedMatmulArgs, task: int, sums: Pointer) -> None:
         done = tile * a.tile_rows
         x = a.staged + (first + done) * a.num_groups * staged_words(a.panels.start)
         num_rows = min(count - done, a.tile_rows)
-        multiply_tile(sums, x, num_rows, a.tile_rows, a.panels, index, a.num_groups, tile, num_tiles, count == 1)
+        multiply_tile(sums, x, num_rows, a.tile_rows, a.panels, index, a.num_groups, tile, num_tiles)
         for i in range(num_rows):
             low, high = load(sums + i * PANEL, LANES), load(sums + i * PANEL + LANES, LANES)
             if is_given(a.bias):

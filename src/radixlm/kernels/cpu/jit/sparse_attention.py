@@ -123,7 +123,7 @@ def _score(a: SelectTopArgs, row: int, key: int, num_blocks: int, scratch: Point
         fill(sums, 0.0, a.num_query * PANEL)
         for query in range(0, a.num_query, TILE_ROWS):
             count = min(a.num_query - query, TILE_ROWS)
-            accumulate(sums + query * PANEL, queries + query * GROUP, count, a.num_query, panel, 0, 1, num_parts, 0, 0)
+            accumulate(sums + query * PANEL, queries + query * GROUP, count, a.num_query, panel, num_parts)
         for half in range(0, PANEL, LANES):
             score = splat(0)
             for query in range(a.num_query):
