@@ -39,16 +39,16 @@ def write_adapter(folder: Path, config: dict, rank: int) -> None:
 
 
 def measure(engine: Engine, unit: str, job: Job, names: list[str] | None) -> float:
-    prompts, sampling = job
+    [(prompts, sampling)] = job
     named = SimpleNamespace(flush_cache=engine.flush_cache, generate=partial(engine.generate, lora_path=names))
-    run(named, unit, (prompts, [params | {"max_new_tokens": 4} for params in sampling]))  # to warm up
+    run(named, unit, [(prompts, [params | {"max_new_tokens": 4} for params in sampling])])  # to warm up
     return run(named, unit, job)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("--workload", choices=sorted(WORKLOADS.keys() - {"json"}), default="batch32")
+    parser.add_argument("--workload", choices=sorted(WORKLOADS.keys() - {"json", "multi-turn"}), default="batch32")
     parser.add_argument("--adapters", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--load-format", default="auto")
@@ -56,8 +56,8 @@ def main() -> None:
     args = parser.parse_args()
 
     unit, make_job = WORKLOADS[args.workload]
-    prompts, _ = job = make_job(random.Random(0))
-    num_tokens = sum(len(prompt) + params["max_new_tokens"] + 512 for prompt, params in zip(*job, strict=True))
+    [(prompts, _)] = job = make_job(random.Random(0))
+    num_tokens = sum(len(prompt) + params["max_new_tokens"] + 512 for prompt, params in zip(*job[0], strict=True))
     settings = {"model_path": args.checkpoint, "load_format": args.load_format, "skip_tokenizer_init": True}
     settings |= {"max_running_requests": len(prompts), "max_total_tokens": num_tokens, **dict(args.set)}
     with Engine(**settings) as engine:

@@ -65,7 +65,7 @@ def has_replied(port):
 
 
 def measure_memory(processes, port):
-    prompts, sampling = uniform(random.Random(0), 16, 128, 32)
+    [(prompts, sampling)] = uniform(random.Random(0), 16, 128, 32)
     ask(port, "/generate", {"input_ids": prompts, "sampling_params": sampling})
     info = ask(port, "/server_info")
     usage = info["internal_states"][0]["memory_usage"]

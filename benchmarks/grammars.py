@@ -43,9 +43,9 @@ def measure(engine, prompts, sampling):
 
 
 def report(engine, count):
-    prompts, sampling = workloads.extraction(random.Random(0))
+    [(prompts, sampling)] = job = workloads.extraction(random.Random(0))
     prompts, sampling, seconds = [prompt[:8] for prompt in prompts[:count]], sampling[:count], []
-    workloads.warm_up(engine, (prompts, sampling))
+    workloads.warm_up(engine, job)
     jumping, _ = measure(engine, prompts, sampling)
     with contextlib.ExitStack() as stack:
         stack.enter_context(

@@ -23,7 +23,7 @@ def measure(model, num_stages):
     rng, speeds = random.Random(0), []
     with radixlm.Engine(model_path=model, device="cpu", pp_size=num_stages, max_total_tokens=8192) as engine:
         for count, num_in, num_out in [(2, 8, 4), *WORKLOADS]:
-            prompts, sampling = uniform(rng, count, num_in, num_out)
+            [(prompts, sampling)] = uniform(rng, count, num_in, num_out)
             began = time.perf_counter()
             engine.generate(input_ids=prompts, sampling_params=sampling)
             speeds.append(count * (num_in + num_out) / (time.perf_counter() - began))

@@ -3,19 +3,22 @@
 
     python workloads.py radixlm CHECKPOINT [--only single,mixed] [--set KEY=VALUE ...] [--out FILE]
 
-A figure is wall time around one `generate` call with a flushed prefix cache, after a warm-up.
+A figure is wall time around one `generate` call for each turn, from a flushed prefix cache, after a warm-up.
+`--only` takes shell patterns, so `batch-*` and `context-*` are sweeps.
 """
 
 import argparse
+import fnmatch
 import importlib
 import json
 import random
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-Job = tuple[list[list[int]], list[dict[str, Any]]]
+Job = list[tuple[list[list[int]], list[dict[str, Any]]]]  # for each turn, what it adds to the prompts, and the sampling
 GREEDY = {"temperature": 0.0}
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
 FIELDS = ["customer", "region", "channel", "product", "warranty", "payment", "delivery", "priority"]
@@ -39,23 +42,30 @@ def exactly(count: int, sampling: dict[str, Any]) -> dict[str, Any]:
 
 
 def uniform(rng: random.Random, requests: int, prompt: int, output: int) -> Job:
-    return [tokens(rng, prompt) for _ in range(requests)], [exactly(output, GREEDY)] * requests
+    return [([tokens(rng, prompt) for _ in range(requests)], [exactly(output, GREEDY)] * requests)]
 
 
 def mixed(rng: random.Random, sampling: dict[str, Any]) -> Job:
     prompts = [tokens(rng, rng.randint(100, 1024)) for _ in range(256)]
-    return prompts, [exactly(rng.randint(100, 1024), sampling) for _ in prompts]
+    return [(prompts, [exactly(rng.randint(100, 1024), sampling) for _ in prompts])]
 
 
 def shared_prefix(rng: random.Random) -> Job:
     documents = [tokens(rng, 4096) for _ in range(4)]
     prompts = [documents[i % 4] + tokens(rng, 64) for i in range(256)]
-    return prompts, [exactly(128, GREEDY)] * 256
+    return [(prompts, [exactly(128, GREEDY)] * 256)]
 
 
 def extraction(rng: random.Random) -> Job:
     sampling = {**GREEDY, "max_new_tokens": 1024, "json_schema": json.dumps(SCHEMA)}
-    return [tokens(rng, 256) for _ in range(64)], [sampling] * 64
+    return [([tokens(rng, 256) for _ in range(64)], [sampling] * 64)]
+
+
+def conversations(rng: random.Random) -> Job:
+    system = tokens(rng, 1024)
+    turns = [[system + tokens(rng, rng.randint(1000, 5000)) for _ in range(24)]]
+    turns += [[tokens(rng, rng.randint(200, 600)) for _ in range(24)] for _ in range(5)]
+    return [(added, [exactly(rng.randint(32, 96), SAMPLED) for _ in added]) for added in turns]
 
 
 # name: (what is counted, how the requests are made)
@@ -67,29 +77,39 @@ WORKLOADS: dict[str, tuple[str, Callable[[random.Random], Job]]] = {
     "sampled": ("output tokens", lambda rng: mixed(rng, SAMPLED)),
     "prefix": ("output tokens", shared_prefix),
     "json": ("requests", extraction),
+    "multi-turn": ("output tokens", conversations),
     "cpu-single": ("output tokens", lambda rng: uniform(rng, 1, 32, 256)),
     "cpu-batch": ("output tokens", lambda rng: uniform(rng, 16, 32, 128)),
     "cpu-prefill": ("prompt tokens", lambda rng: uniform(rng, 4, 512, 1)),
 }
+STANDARD = [name for name in WORKLOADS if not name.startswith("cpu")]
+for size in (2**power for power in range(10)):
+    WORKLOADS[f"batch-{size}"] = ("output tokens", partial(uniform, requests=size, prompt=256, output=256))
+for size in (1000, 4000, 16_000, 32_000, 100_000):
+    WORKLOADS[f"context-{size}"] = ("output tokens", partial(uniform, requests=1, prompt=size, output=256))
 
 
 def run(engine: Any, unit: str, job: Job) -> float:
-    prompts, sampling = job
     engine.flush_cache()
-    start = time.perf_counter()
-    results = engine.generate(input_ids=prompts, sampling_params=sampling)
-    seconds = time.perf_counter() - start
-    produced = [result["meta_info"]["completion_tokens"] for result in results]
-    if unit == "requests":
-        assert all(list(json.loads(result["text"])) == SCHEMA["required"] for result in results)
-    else:
-        assert produced == [params["max_new_tokens"] for params in sampling]
-    counts = {"output tokens": sum(produced), "prompt tokens": sum(map(len, prompts)), "requests": len(prompts)}
-    return counts[unit] / seconds
+    histories: list[list[int]] = [[] for _ in job[0][0]]
+    seconds = count = 0.0
+    for added, sampling in job:
+        prompts = [history + new for history, new in zip(histories, added, strict=True)]
+        start = time.perf_counter()
+        results = engine.generate(input_ids=prompts, sampling_params=sampling)
+        seconds += time.perf_counter() - start
+        produced = [result["meta_info"]["completion_tokens"] for result in results]
+        if unit == "requests":
+            assert all(list(json.loads(result["text"])) == SCHEMA["required"] for result in results)
+        else:
+            assert produced == [params["max_new_tokens"] for params in sampling]
+        count += {"output tokens": sum(produced), "prompt tokens": sum(map(len, prompts)), "requests": len(added)}[unit]
+        histories = [prompt + result["output_ids"] for prompt, result in zip(prompts, results, strict=True)]
+    return count / seconds
 
 
 def warm_up(engine: Any, job: Job) -> None:
-    prompts, sampling = job
+    prompts, sampling = job[0]
     engine.generate(input_ids=prompts[:8], sampling_params=[{**s, "max_new_tokens": 4} for s in sampling[:8]])
 
 
@@ -105,12 +125,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("engine", help="the module that has Engine: radixlm, sglang or llamacpp")
     parser.add_argument("checkpoint")
-    parser.add_argument("--only", default=",".join(n for n in WORKLOADS if not n.startswith("cpu")))
+    parser.add_argument("--only", default=",".join(STANDARD))
     parser.add_argument("--set", type=setting, action="append", default=[], help="an Engine argument")
     parser.add_argument("--repeat", type=int, default=1)
     parser.add_argument("--out", help="append the figures to this JSON Lines file")
     args = parser.parse_args()
 
+    patterns = filter(None, args.only.split(","))
+    names = [name for each in patterns for name in fnmatch.filter(WORKLOADS, each) or parser.error(f"no {each}")]
     settings = {"constrained_json_disable_any_whitespace": True}
     if args.engine == "sglang":
         settings |= {"attention_backend": "flashinfer", "log_level": "error"}
@@ -124,7 +146,7 @@ def main() -> None:
     if hasattr(engine, "get_server_info"):
         figures["pool tokens"] = engine.get_server_info()["max_total_num_tokens"]
     try:
-        for name in filter(None, args.only.split(",")):
+        for name in names:
             unit, make = WORKLOADS[name]
             warm_up(engine, make(random.Random(-1)))
             figures[name] = statistics.median(run(engine, unit, make(random.Random(i))) for i in range(args.repeat))
