@@ -1,5 +1,6 @@
 """Which device and precision to use, and how much memory there is."""
 
+import ctypes
 import logging
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,12 @@ def measure_memory(device: torch.device) -> tuple[int, int]:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)
     return measure_host_memory()
+
+
+def trim_heap() -> None:
+    """Give freed host memory back to the system. glibc keeps the temporaries of a load otherwise."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def measure_host_memory(root: Path = Path("/")) -> tuple[int, int]:

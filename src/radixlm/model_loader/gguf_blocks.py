@@ -6,6 +6,7 @@ block's float16 scale and minimum. Where a run of n bytes holds several codes ea
 
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import cache
 from typing import Any
 
 import gguf
@@ -17,6 +18,7 @@ from radixlm.kernels.quantized import Kind, Quantized
 SLICE_BYTES = 1 << 19  # decoded at once, so that the temporaries stay in the cache
 
 
+@cache
 def can_widen(name: str) -> bool:
     try:
         widen(name, torch.zeros(1, _count_block_bytes(name), dtype=torch.uint8))

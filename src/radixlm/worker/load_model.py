@@ -11,7 +11,7 @@ from radixlm.checkpoint import Checkpoint
 from radixlm.config import ServerArgs
 from radixlm.distributed import ModelSharding
 from radixlm.errors import MemoryShortage
-from radixlm.hardware import GIB, choose_device, measure_memory
+from radixlm.hardware import GIB, choose_device, measure_memory, trim_heap
 from radixlm.kernels import Kernels
 from radixlm.layers.weights import Weighted, find_weighted
 from radixlm.model_loader.fp8_cache import fit_fp8_cache
@@ -86,6 +86,7 @@ class WeightLoader:
         if offload:
             offload.connect()
             self.num_bytes -= offload.saved_bytes
+        trim_heap()
         seconds = time.monotonic() - began
         logger.info("Loaded %.2f GiB of weights onto %s in %.1f s", self.num_bytes / GIB, kernels.device, seconds)
         can_update = layers and not spec.pooling and not offload
