@@ -72,11 +72,10 @@ class DraftVerifier:
             self.drafter.propose(plan.spans, others)
         spans = num_sampled.nonzero()[0]
         lengths, ends = num_sampled[spans], (layout.starts + layout.lengths)[spans]
-        sampled = Layout(
-            layout.slots[spans], ends - lengths, lengths, lengths.cumsum(dtype=np.int32) - lengths, [], None
-        )
+        first_rows = lengths.cumsum(dtype=np.int32) - lengths
+        sampled = Layout(layout.slots[spans], ends - lengths, lengths, first_rows, [], None)
         host_slots = sampled.slots.repeat(lengths)
-        offsets = np.arange(len(host_slots), dtype=np.int32) - sampled.first_rows.repeat(lengths)
+        offsets = np.arange(len(host_slots), dtype=np.int32) - first_rows.repeat(lengths)
         slots, ahead = upload(np.array([host_slots, offsets]), self._device)
         positions = self._tables.num_tokens[slots] + ahead
         drafts = self._tables.tokens[slots, positions]
@@ -109,11 +108,8 @@ class DraftVerifier:
         tables.num_tokens[slots] = positions + 1
         if len(self._states):
             self._roll_back(layout, last_rows, rows.first_spare)
-        return (
-            chosen,
-            readouts,
-            Verified(num_accepted, last_rows[: np.flatnonzero(layout.lengths > 1).max(initial=-1) + 1]),
-        )
+        num_leading = np.flatnonzero(layout.lengths > 1).max(initial=-1) + 1
+        return chosen, readouts, Verified(num_accepted, last_rows[:num_leading])
 
     def after_sampling(self, layout: Layout, verified: Verified | None) -> None:
         """Let a draft head store its keys for the step, whether or not that had drafts."""

@@ -189,9 +189,8 @@ class Worker:
         # each unfinished prompt. A NaN spreads to earlier rows of its chunk, which must then stay out of the cache.
         if len(scoring) or end_rows[-1] > num_sampled:
             scored_rows = [end_rows[i] - num_logits[i] + np.arange(num_scored[i], dtype=np.int32) for i in scoring]
-            sampled_rows = np.arange(num_sampled, dtype=np.int32) + (end_rows - counts.cumsum(dtype=np.int32)).repeat(
-                counts
-            )
+            num_skipped = end_rows - counts.cumsum(dtype=np.int32)
+            sampled_rows = np.arange(num_sampled, dtype=np.int32) + num_skipped.repeat(counts)
             output_rows = np.concatenate([sampled_rows, *scored_rows, end_rows[~samples] - 1])
             layout = replace(layout, output_rows=output_rows)
 
