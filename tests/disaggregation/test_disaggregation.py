@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from drafting import make_pair
 from safetensors.torch import load_file, save_file
 from serving import wait_for
 from tiny import make_checkpoint
@@ -190,9 +191,29 @@ def test_a_transfer_that_outlasts_the_timeout_does_not_fail_the_prompts_behind_i
 
 
 @pytest.mark.slow
-def test_servers_that_differ_do_not_pair(tiny_llama):
-    with start_pair(tiny_llama, {"page_size": 2}, page_size=4) as pair, pytest.raises(EngineError, match="--page-size"):
+@pytest.mark.parametrize(
+    ("own", "flag"),
+    [
+        ({"page_size": 2}, "--page-size"),
+        ({"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["all"]}, "--enable-lora"),
+    ],
+)
+def test_servers_that_differ_do_not_pair(tiny_llama, own, flag):
+    with start_pair(tiny_llama, own, page_size=4) as pair, pytest.raises(EngineError, match=flag):
         pair.generate(input_ids=prompt(0))
+
+
+@pytest.mark.slow
+def test_an_assistant_may_be_on_the_decode_server_alone(tmp_path):
+    folder, assistant = make_pair(tmp_path, "assistant", "gemma4")
+    with start_pair(folder, dict.fromkeys(assistant), **assistant) as pair:
+        assert pair.generate(input_ids=prompt(0), sampling_params=GREEDY)[0]["meta_info"]["cached_tokens"] >= 48
+
+
+@pytest.mark.slow
+def test_context_lengths_may_differ_with_transformers_layers(tiny_llama):
+    with start_pair(tiny_llama, {"context_length": 99}, model_impl="transformers") as pair:
+        assert pair.generate(input_ids=prompt(0), sampling_params=GREEDY)[0]["meta_info"]["cached_tokens"] >= 48
 
 
 def test_servers_pair_only_while_their_weights_are_equal(tiny_llama, tmp_path):

@@ -71,5 +71,8 @@ def describe_server(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup
         "--revision": str(find_revision(args.model_path, args)),
         "--disable-radix-cache": str(args.disable_radix_cache),
         "the draft model or head": str(draft if any(group.is_draft for group in setup.groups) else None),
+        # These change how the weights lie in memory, and so their hash.
+        "--enable-lora or --lora-paths": str(args.uses_adapters),
+        "--ep-size or --moe-dense-tp-size": str((args.ep_size, args.moe_dense_tp_size)),
         **describe_pages(args, checkpoint, setup),
     }

@@ -18,6 +18,7 @@ from radixlm.errors import MemoryShortage, StartupError
 from radixlm.hardware import GIB, choose_device, choose_dtype, measure_memory
 from radixlm.kernels import choose_kernels
 from radixlm.kv_cache.groups import CacheGroup
+from radixlm.layers.weights import find_weighted
 from radixlm.model_loader.reload import WeightUpdater
 from radixlm.model_runner.kv_pools import group_layers
 from radixlm.model_runner.model_runner import ModelRunner
@@ -185,7 +186,8 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     )
     if args.has_host_tier:
         worker.host_pools = create_host_pools(args, spec, worker, groups, dp_rank or 0, minimum)
-    parts = loader.layers, model, runner.rope
+    drafter = speculation.layers if speculation and speculation.cache_groups else None  # else it shapes no page
+    parts = [part for _, part in find_weighted([model, drafter])], model, runner.rope
     digest = WeightDigest(parts, loader.offloader, ranks) if args.exports_pages else None
     memory_bytes = {"weight": loader.num_bytes, "kvcache": pool_bytes + state_bytes, "graph": graph_bytes}
     return WorkerSetup(

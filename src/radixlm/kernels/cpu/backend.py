@@ -1,6 +1,6 @@
 """`Kernels` for a CPU. Each operation adds launches to a `CpuGraph`, which runs at once or is kept for replay.
 
-Activations and arithmetic are float32. `dtype` is the type of the KV cache, and also of the weights if it has 16 bits.
+Activations and arithmetic are float32. `dtype` is the weights' type if it has 16 bits, and by default the cache's.
 """
 
 from collections.abc import Callable, Sequence

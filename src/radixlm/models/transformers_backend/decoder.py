@@ -28,7 +28,7 @@ class TransformersDecoder(Decoder, Weighted):
         if args.enable_deterministic_inference:
             raise StartupError("--enable-deterministic-inference does not work with transformers' layers; leave it out")
         config = deepcopy(config)
-        self._config, self._context_length = config, context_length
+        self._config, self._positions = config, range(context_length)  # a number would be in the weights' hash
         text = config.get_text_config()
         schemes = [vars(part).pop("quantization_config", None) for part in (config, text)]  # transformers gets floats
         if any(scheme and scheme.get("quant_method") == "mxfp4" for scheme in schemes):
@@ -49,7 +49,7 @@ class TransformersDecoder(Decoder, Weighted):
         with explain_errors(self._config):
             self._model = load_model(self._class, self._config, kernels.dtype, stored).requires_grad_(False)
             self._hook = AttentionHook(self._model)
-            split = probe_and_split(self._model, self._hook, self._context_length)
+            split = probe_and_split(self._model, self._hook, len(self._positions))
         self._body, self._head, self._calls, called = split
         # For floats on a GPU, PyTorch's grouped products are faster than one expert after another.
         pack_matrices(self._body, called, kernels, stored, experts=self._is_quantized or kernels.backend == "cpu")
@@ -70,7 +70,7 @@ class TransformersDecoder(Decoder, Weighted):
         """The hidden states of the batch's output rows, after the final norm."""
         # During warm-up, kernels are only collected for compiling and do not run, so these may hold garbage.
         tokens = batch.rows.token_ids.long().clamp_(0, self.embedding.num_outputs[0] - 1)
-        positions = batch.rows.positions.long().clamp_(0, self._context_length - 1)
+        positions = batch.rows.positions.long().clamp_(0, self._positions[-1])
         with self._hook.use(PagedAttention(self._calls, batch)), ExitStack() as hooks:
             if given := batch.embeddings:
                 hook = self._model.get_input_embeddings().register_forward_hook(
