@@ -336,7 +336,8 @@ def test_features_compose(features, find_model, monkeypatch, tmp_path):
     features = frozenset(features)
     if HAS_GPU and features.intersection(RANKS):
         pytest.skip("it needs several GPUs")
-    is_refused = HAS_GPU and "deterministic" in features and features & NOT_DETERMINISTIC_ON_GPUS
+    # The tiny DeepSeek, which is also NEXTN's own family, has widths that 16 does not divide.
+    is_refused = HAS_GPU and "deterministic" in features and features & {*NOT_DETERMINISTIC_ON_GPUS, "latent", "NEXTN"}
     model = find_model(*choose_family(features))
     if is_refused:
         with pytest.raises(StartupError, match="--enable-deterministic-inference"):
