@@ -127,3 +127,10 @@ def test_random_weights_run(tmp_path):
 def test_windows_leave_a_tenth_of_the_memory_to_the_whole_context(window_bytes, num_pages):
     sizes = WorkerSizes(context_length=10**6, page_size=1, num_slots=2, chunk_tokens=16, graph_sizes=[])
     assert divide_memory(9000, None, [(1, None), (window_bytes, 8)], sizes) == num_pages
+
+
+@pytest.mark.parametrize(("num_bytes", "windowed"), [(90_000, 800), (16_000, 500)])
+def test_windows_get_the_memory_that_a_limit_on_tokens_leaves_over(num_bytes, windowed):
+    """As in a model with only windows, beside the small cache of its draft head."""
+    sizes = WorkerSizes(context_length=10**6, page_size=1, num_slots=2, chunk_tokens=16, graph_sizes=[])
+    assert divide_memory(num_bytes, 1000, [(30, 8), (1, None)], sizes) == [windowed, 1000]

@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_right
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -105,15 +106,18 @@ def divide_memory(
     shares = [1.0 if window == max(windows) else min(WINDOW_SHARE, most_share) for window in windows]
     floors = [count_window_tokens(window, sizes.chunk_tokens, sizes.page_size) for window in windows]
 
-    def spread(num_tokens: int) -> list[int]:
-        counts = (min(max(int(num_tokens * s), floor), num_tokens) for s, floor in zip(shares, floors, strict=True))
-        return [count // sizes.page_size for count in counts]
+    def spread(num_tokens: int, least: int = 0) -> list[int]:
+        counts = (max(int(num_tokens * share), floor, least) for share, floor in zip(shares, floors, strict=True))
+        return [min(count, num_tokens) // sizes.page_size for count in counts]
 
-    def cost(num_tokens: int) -> int:
-        return sizes.page_size * sum(pages * each for pages, each in zip(spread(num_tokens), costs, strict=True))
+    def cost(num_tokens: int, least: int = 0) -> int:
+        return sizes.page_size * sum(pages * each for pages, each in zip(spread(num_tokens, least), costs, strict=True))
 
     most = min(max_tokens or 1 << 30, 1 << 30)
-    num_pages = spread(max(bisect_right(range(most + 1), num_bytes, key=cost) - 1, 0))
+    num_tokens = max(bisect_right(range(most + 1), num_bytes, key=cost) - 1, 0)
+    # Memory that `max_tokens` leaves over brings the windowed pools up to their usual share.
+    least = bisect_right(range(int(num_tokens * WINDOW_SHARE) + 1), num_bytes, key=partial(cost, num_tokens)) - 1
+    num_pages = spread(num_tokens, least)
     if min(num_pages) * sizes.page_size < 2:
         if max_tokens and cost(max_tokens) <= num_bytes:
             raise StartupError(f"--max-total-tokens {max_tokens} is too small for pages of {sizes.page_size}; raise it")
