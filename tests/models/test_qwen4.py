@@ -38,7 +38,7 @@ def test_an_fp8_table_stays_in_fp8(folder, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     oracle.get_submodule(TABLE).weight.data = torch.cat([codes[name].float() for name in sorted(codes)]) * scale
 
-    with Engine(model_path=tmp_path, skip_tokenizer_init=True, **SETTINGS) as engine:
+    with Engine(model_path=tmp_path, skip_tokenizer_init=True, dtype="float32", **SETTINGS) as engine:
         assert_scores_match(engine, oracle)
         model = engine._frontend._transport._core.worker.runner.model
         assert model.blocks[0].ngram_embedding.table.table.values.itemsize == 1

@@ -30,6 +30,7 @@ def describe_pages(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup)
         "--model-impl transformers": str(args.model_impl == "transformers"),
         "--page-size": str(setup.worker.sizes.page_size),
         "--kv-cache-dtype": args.kv_cache_dtype,
+        "the KV cache's type (see --dtype)": str(setup.worker.runner.kernels.cache_dtype),
         "--enable-double-sparsity or its heavy channels": str(setup.channels_digest),
         "--mm-process-config": args.mm_process_config,
         "--tp-size, --pp-size or --dp-size": str((args.tp_size, args.pp_size, args.attention_dp_size)),
@@ -43,7 +44,7 @@ def digest_settings(args: ServerArgs, checkpoint: Checkpoint, setup: WorkerSetup
     settings = (
         describe_pages(args, checkpoint, setup),
         [(group.window, group.is_draft, group.is_recurrent) for group in setup.groups],
-        (type(runner.kernels).__name__, runner.kernels.cache_dtype, args.ep_size, args.moe_dense_tp_size),
+        (type(runner.kernels).__name__, args.ep_size, args.moe_dense_tp_size),
         torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         [version(name) for name in ("torch", "transformers", "pillow")],
     )
