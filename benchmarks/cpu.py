@@ -29,7 +29,7 @@ from pathlib import Path
 import psutil
 import workloads
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct"]
 FORMATS = {"16-bit": "f16", "int8": "q8_0", "int4": "q4_0"}  # radixlm's, and llama.cpp's counterpart
 FORMATS |= {"GGUF": "q4_k_m"}  # both engines load the same file
 WORKLOADS = ["cpu-single", "cpu-batch", "cpu-prefill"]

@@ -89,7 +89,7 @@ def test_an_engines_new_replica_gets_the_weights_and_the_adapters(tiny_llama, tm
 def test_a_replica_on_a_cpu_gets_its_pool_back_although_the_others_have_taken_memory(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv(cgroups.SHARE_VARIABLE, "0.01")
-    folder, before = make_checkpoint(tmp_path, max_position_embeddings=1 << 24), set(psutil.Process().children())
+    folder, before = make_checkpoint(tmp_path, max_position_embeddings=1 << 22), set(psutil.Process().children())
     settings = {"device": "cpu", "attention_backend": "torch_native", "max_running_requests": 1}
     with Engine(model_path=folder, dp_size=2, **settings) as engine:
 
@@ -97,7 +97,7 @@ def test_a_replica_on_a_cpu_gets_its_pool_back_although_the_others_have_taken_me
             return [each["memory_usage"]["token_capacity"] for each in engine.get_server_info()["internal_states"]]
 
         pools = list_pools()
-        assert max(pools) < 1 << 24  # so they limit a request's length
+        assert max(pools) < 1 << 22  # so they limit a request's length
         monkeypatch.setenv(cgroups.SHARE_VARIABLE, "0.008")
         (set(psutil.Process().children()) - before).pop().kill()
         wait_for(lambda: len(list_pools()) == 1)
