@@ -23,6 +23,15 @@ def break_down(engine, name):
         began = time.perf_counter()
         workloads.run(engine, unit, job)
         seconds = time.perf_counter() - began
+    charged, calls = charge_kernels(profiler)
+    print(f"{name}: {seconds * 1e3:.0f} ms, of which {seconds * 1e3 - charged.total() / 1e6:.0f} before or after")
+    for kernel, nanoseconds in charged.most_common(11):
+        each = f"{calls[kernel]:7} x {nanoseconds / calls[kernel] / 1e3:7.1f} us" if calls[kernel] else ""
+        print(f"  {kernel:44} {nanoseconds / 1e6:8.1f} ms {each}")
+
+
+def charge_kernels(profiler):
+    """The nanoseconds and the launches of each kernel."""
     events = (e for e in profiler.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA)
     spans = sorted((e.start_ns(), e.start_ns() + e.duration_ns(), e.name()[:44]) for e in events)
     charged, calls, clock = Counter(), Counter(), spans[0][0]
@@ -31,10 +40,7 @@ def break_down(engine, name):
         charged[kernel] += max(end - max(start, clock), 0)
         calls[kernel] += 1
         clock = max(clock, end)
-    print(f"{name}: {seconds * 1e3:.0f} ms, of which {seconds * 1e3 - (clock - spans[0][0]) / 1e6:.0f} before or after")
-    for kernel, nanoseconds in charged.most_common(11):
-        each = f"{calls[kernel]:7} x {nanoseconds / calls[kernel] / 1e3:7.1f} us" if calls[kernel] else ""
-        print(f"  {kernel:44} {nanoseconds / 1e6:8.1f} ms {each}")
+    return charged, calls
 
 
 def main():

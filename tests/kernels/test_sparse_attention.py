@@ -124,7 +124,38 @@ def test_selects_and_attends(backend, case, make_triton, monkeypatch):
     check(kernels, SMALL, *CASES[case])
 
 
+def check_selections(kernels, index, slots, lengths, spread):
+    """Against the specification. The first channel of a key spreads the scores, which are exact in any order."""
+    torch.manual_seed(0)
+    device, num_pages = kernels.device, -(-max(lengths) // 16)
+    pool = torch.randint(-3, 4, (3 * num_pages, 16, index.dim), device=device).to(kernels.dtype)
+    pool[:, :, 0] *= (torch.randn(pool.shape[:2], device=device) * spread).round()
+    keys = KVView(pool, torch.randperm(len(pool), device=device).int().view(3, -1), {})
+    rows = Rows(torch.tensor(slots, device=device).int(), None, torch.tensor(lengths, device=device).int() - 1, None)
+    queries = torch.randint(-3, 4, (len(slots), index.num_query * index.dim), device=device).to(kernels.dtype)
+    actual = kernels.ops(SparseOps).select(queries, None, index, rows, keys)
+    expected = Kernels(device, torch.float32).ops(SparseOps).select(queries, None, index, rows, keys)
+    assert torch.equal(actual.counts, expected.counts)
+    is_listed = torch.arange(index.width, device=device) < actual.counts[:, None, None]
+    assert torch.equal(actual.positions * is_listed, expected.positions)
+
+
+@pytest.mark.parametrize(("block", "spread"), [(1, 0), (3, 200)])
+def test_triton_splits_a_long_context(block, spread, make_triton, monkeypatch):
+    """The interpreter's GPU has room for 4 programs a row, so each of the longer row's exceeds its registers."""
+    monkeypatch.setattr("radixlm.kernels.cuda.sparse_attention.CHUNK", 512)
+    index = IndexHeads(2, 8, 150, block)
+    check_selections(make_triton(torch.float16), index, [0, 2], [1201 * block - 1, 2500 * block], spread)
+
+
+def test_triton_scores_the_rows_of_prompts_together(make_triton, monkeypatch):
+    monkeypatch.setattr("radixlm.kernels.cuda.sparse_attention.MAX_FEW_ROWS", 4)
+    lengths = [*range(4, 11), 150, *range(125, 135)]
+    check_selections(make_triton(torch.float16), IndexHeads(3, 8, 6), [1] * 7 + [2] + [0] * 10, lengths, 5)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the interpreter's NumPy
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, -0.0, 1e-7])
 def test_any_scores_give_k_valid_positions(backend, value, make_triton):
     kernels, index = create(backend, make_triton), IndexHeads(1, 1, 5, has_relu=False)
@@ -143,13 +174,20 @@ def test_triton_at_real_sizes(case, make_triton):
     check(make_triton(torch.bfloat16), LARGE, *REAL_CASES[case])
 
 
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("lengths", [[300_000], range(70_000, 70_600)])
+def test_triton_selects_at_real_sizes(lengths, make_triton):
+    slots = [row // 250 for row in range(len(lengths))]
+    check_selections(make_triton(torch.bfloat16), IndexHeads(32, 128, 2048), slots, list(lengths), 100)
+
+
 @pytest.mark.slow
 def test_compiles_within_shared_memory(run_as_script):
     run_as_script()
 
 
 def compile_all(capability, shared_kib, dtype, cache_dtype):
-    """The tensors have no memory. With no work lists, attention launches none of its own kernels."""
+    """The tensors have no memory."""
     from radixlm.kernels.cuda import CudaKernels
     from radixlm.kernels.cuda.launcher import Gpu, Launcher
 
@@ -167,9 +205,12 @@ def compile_all(capability, shared_kib, dtype, cache_dtype):
             ops.label(x, LARGE, ints.new_empty(8, 32), rows, kv, keys)
             selection = ops.select(x, x if has_weights else None, index, rows, keys, listed)
             ops.attend(x, LARGE, selection, rows, kv, None if listed is None else x)
+        ops.view_latents(selection, rows, keys)
+        many = x.new_empty(1000, 1)
+        ops.select(many, many, REAL_CASES["deepseek"][0], rows, replace(keys, pages=ints.new_empty(9, 9000)))
 
     wanted = launcher.collect(exercise)
-    assert {"score_blocks", "select_top", "list_places", "fence"} <= {key.name for key in wanted}
+    assert {"score_blocks", "select_top", "attend_selected", "list_places", "fence"} <= {key.name for key in wanted}
     for key, kernel in wanted.items():
         compile_safely(launcher, key, kernel)
 

@@ -231,6 +231,8 @@ def decode(
     kv_head, item = tl.program_id(0) % KV_HEADS, items + 7 * (tl.program_id(0) // KV_HEADS)
     num_parts = tl.load(item)
     if num_parts == 0:
+        if tl.program_id(0) == 0:  # the whole list is padding
+            wait_for_inputs(OVERLAP)
         return
     part, row, lowest = tl.load(item + 1), tl.load(item + 2).to(tl.int64), tl.load(item + 3)
     first_part, num_shared_parts, counter = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)

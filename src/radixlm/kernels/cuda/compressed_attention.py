@@ -10,7 +10,7 @@ from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2, release_next, wait_for_inputs
 from radixlm.kernels.cuda.dequantize import from_cache
 from radixlm.kernels.cuda.mla_decode import padded, softmax_step
-from radixlm.kernels.cuda.sparse_select import find_row, find_vector
+from radixlm.kernels.cuda.sparse_index import find_row, find_vector
 from radixlm.kernels.operands import KVView, Norm, Rows
 from radixlm.kernels.sparse_attention import Selection
 

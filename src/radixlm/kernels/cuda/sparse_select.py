@@ -1,191 +1,184 @@
-"""The Triton kernels that score and select positions, and that list them for the dense attention kernels.
+"""The Triton kernel that selects the top k of each row's scores.
 
-Every grid depends only on the number of rows, and the lengths are read on the device, so they fit in a CUDA graph.
+A program holds CHUNK scores in its registers, and searches for a threshold that k of them reach. Each guess costs one
+count, and about six guesses find it. Scores past the first CHUNK are read again for each count, so a long context is
+split among programs: each selects its own top k, and the last to finish selects among those.
 """
 
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.attention import _load
-from radixlm.kernels.cuda.common import release_next, wait_for_inputs
-from radixlm.kernels.cuda.dequantize import from_cache, to_cache
-from radixlm.kernels.cuda.mla_decode import padded
+from radixlm.kernels.cuda.common import is_last, release_next, wait_for_inputs
+from radixlm.kernels.cuda.sparse_index import MAX_SCORE, RUN, find_row, place_score
+
+SAMPLE = tl.constexpr(512)  # scores, whose mean and variance give the first guess
+MAX_BLIND_GUESSES = tl.constexpr(8)  # later ones that gain nothing are followed by a check for ties
+MAX_INTERPOLATIONS = tl.constexpr(12)  # later guesses halve the interval
+BLOCK_N = tl.constexpr(4096)
 
 
 @triton.jit
-def find_row(listed, index, slots, positions):
-    """The row that is number `index` among the selecting ones, its slot and its length. Padding has a length of 1."""
-    row = index if listed is None else tl.load(listed + index)
-    slot = tl.load(slots + row, row >= 0, other=-1)
-    length = tl.load(positions + row, slot >= 0, other=0) + 1
-    return row.to(tl.int64), slot.to(tl.int64), length
+def _load_chunk(scores, start, count, CHUNK: tl.constexpr):
+    """[8, CHUNK / 8], in which four columns hold 32 consecutive scores. The padding is below every score."""
+    row, column = tl.arange(0, 8)[:, None], tl.arange(0, CHUNK // 8)[None, :]
+    first = start + column // 32 * RUN
+    x = tl.load(scores + first + row * 32 + column % 32, first < count, cache_modifier=".cg")
+    return tl.where(row * 4 < count - (start + column // 4 * 32 + column % 4), x, float("-inf"))
 
 
 @triton.jit
-def find_vector(table, position, wanted, PAGE: tl.constexpr, PER_PAGE: tl.constexpr):
-    """Its number in a pool whose pages hold PER_PAGE vectors for PAGE positions."""
-    page = tl.load(table + position // PAGE, wanted, other=0).to(tl.int64)
-    return page * PER_PAGE + (position % PAGE if PER_PAGE == PAGE else position % PAGE * PER_PAGE // PAGE)
+def _count_from(x, bound):
+    return tl.sum(tl.sum(tl.where(x >= bound, 1.0, 0.0), 0))
 
 
 @triton.jit
-def store_index_keys(
-    keys, pool, pages, slots, positions, pages_stride, keys_stride,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, PER_PAGE: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    release_next(OVERLAP)
-    row, slot, length = find_row(None, tl.program_id(0), slots, positions)
-    place = find_vector(pages + slot * pages_stride, length - 1, slot >= 0, PAGE, PER_PAGE)
-    i = tl.arange(0, padded(WIDTH))
-    wait_for_inputs(OVERLAP)
-    key = tl.load(keys + row * keys_stride + i, i < WIDTH)
-    tl.store(pool + place * WIDTH + i, to_cache(key, pool), (i < WIDTH) & (slot >= 0) & (length % BLOCK == 0))
+def _find_extremes(x, low, high):
+    """The least and the greatest score in [low, high)."""
+    least, top = tl.where(x >= low, x, float("inf")), tl.where(x < high, x, float("-inf"))
+    return tl.min(tl.min(least, 0)), tl.max(tl.max(top, 0))
 
 
 @triton.jit
-def gather_labels(
-    query_labels, key_labels, qkv, channels, keys, pages, slots, positions, pages_stride,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CHANNELS: tl.constexpr, STRIDE: tl.constexpr,
-    PAGE: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """One KV head of one row."""
-    release_next(OVERLAP)
-    row, slot, length = find_row(None, tl.program_id(0), slots, positions)
-    page = tl.load(pages + slot * pages_stride + (length - 1) // PAGE, slot >= 0, other=0).to(tl.int64)
-    head, i, g = tl.program_id(1), tl.arange(0, padded(CHANNELS)), tl.arange(0, padded(GROUP))[:, None]
-    channel = tl.load(channels + head * CHANNELS + i, i < CHANNELS, other=0)
-    wait_for_inputs(OVERLAP)
-    q = tl.load(qkv + row * STRIDE + (head * GROUP + g) * DIM + channel[None, :], g < GROUP, other=0.0)
-    key = tl.load(keys + ((page * KV_HEADS + head) * PAGE + (length - 1) % PAGE) * DIM + channel)
-    at = (row * KV_HEADS + head) * CHANNELS + i
-    tl.store(query_labels + at, tl.sum(q.to(tl.float32), 0), i < CHANNELS)
-    tl.store(key_labels + at, from_cache(key, q.dtype), i < CHANNELS)
+def _logit(part, whole):
+    return tl.log((part + 0.5) / (whole - part + 0.5))
 
 
 @triton.jit
-def score_blocks(
-    scores, queries, weights, pool, pages, slots, positions, listed, first, num_splits, pages_stride, scores_stride,
-    KEYS: tl.constexpr, QUERIES: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, RELU: tl.constexpr,
-    MAX_BLOCKS: tl.constexpr, CACHED: tl.constexpr, PAGE: tl.constexpr, PER_PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """Scores for the selecting rows from `first` on. `num_splits` programs take turns at one index key of one row."""
-    release_next(OVERLAP)
-    task, split = tl.program_id(0), tl.program_id(1)
-    row, slot, length = find_row(listed, first + task // KEYS, slots, positions)
-    num_blocks, key, table = length // BLOCK, task % KEYS, pages + slot * pages_stride
-    wait_for_inputs(OVERLAP)
-    if num_blocks <= MAX_BLOCKS:
-        return
+def _find_threshold(x, sample, scores, count, TOP_K: tl.constexpr):
+    """Bounds `low` and `high`, and how many scores reach each. Either TOP_K reach `low`, or those between them tie.
 
-    h = tl.arange(0, 1 if QUERIES == 1 else padded(QUERIES))
-    q = _load(queries + ((row * KEYS + key) * QUERIES + h) * DIM, h < QUERIES, DIM, padded(DIM))
-    if weights is not None:
-        weight = tl.load(weights + row * QUERIES + h, h < QUERIES, other=0.0).to(tl.float32)
-    for start in range(split * BLOCK_N, num_blocks, num_splits * BLOCK_N):
-        n = start + tl.arange(0, BLOCK_N)
-        offsets = find_vector(table, (n + 1) * BLOCK - 1, n < num_blocks, PAGE, PER_PAGE) * CACHED + key * DIM
-        if CACHED % 8 or DIM % 8:  # see `mla_decode._average`
-            offsets = tl.multiple_of(offsets, 1)
-        k = _load(pool + offsets, n < num_blocks, DIM, padded(DIM))
-        if QUERIES == 1:
-            products = tl.sum(k.to(tl.float32) * q.to(tl.float32), 1, keep_dims=True)
-        else:
-            products = tl.dot(k, tl.trans(q), input_precision="ieee")
-        if RELU:
-            products = tl.maximum(products, 0.0)
-        if weights is not None:
-            products *= weight[None, :]
-        tl.store(scores + task.to(tl.int64) * scores_stride + n, tl.sum(products, 1), n < num_blocks)
+    It is the secant method on the logit of the count, which is nearly linear for scores with a bell-shaped density.
+    """
+    low, top = tl.full((), -MAX_SCORE, tl.float32), tl.full((), MAX_SCORE, tl.float32)  # of the undecided scores
+    high, total = tl.full((), float("inf"), tl.float32), count.to(tl.float32)
+    num_low, num_high, goal = total, tl.zeros((), tl.float32), _logit(TOP_K, total)
+    last = tl.sum(sample) / SAMPLE
+    slope = 0.55 * tl.sqrt(tl.sum((sample - last) * (sample - last)) / SAMPLE)  # of the normal distribution
+    num_last, last_logit, num_guesses = total / 2, tl.zeros((), tl.float32), 0
+    while (num_low > TOP_K) & (low < top):
+        guess = last + slope * (last_logit - goal)
+        guess = tl.where(
+            (low < guess) & (guess < top), guess, low + (num_low - TOP_K) / (num_low - num_high) * (top - low)
+        )
+        guess = tl.where(num_guesses < MAX_INTERPOLATIONS, guess, (low + top) / 2)
+        guess = tl.where((low < guess) & (guess < top), guess, top)
+        reached = _count_from(x, guess)
+        for start in range(x.numel, count, x.numel // 2):
+            reached += _count_from(_load_chunk(scores, start, count, x.numel // 2), guess)
+
+        is_stalled, is_low = (reached == num_low) | (reached == num_high), reached >= TOP_K
+        low, num_low = tl.where(is_low, guess, low), tl.where(is_low, reached, num_low)
+        high, num_high = tl.where(is_low, high, guess), tl.where(is_low, num_high, reached)
+        top = tl.where(is_low, top, guess)
+        if is_stalled & (num_guesses >= MAX_BLIND_GUESSES):
+            least, top = _find_extremes(x, low, high)
+            for start in range(x.numel, count, x.numel // 2):
+                own_least, own_top = _find_extremes(_load_chunk(scores, start, count, x.numel // 2), low, high)
+                least, top = tl.minimum(least, own_least), tl.maximum(top, own_top)
+            low = least
+        logit = _logit(reached, total)
+        if (num_guesses > 0) & (tl.abs(reached - num_last) >= 16):  # a smaller difference is mostly noise
+            slope = (guess - last) / (last_logit - logit)
+        last, num_last, last_logit, num_guesses = guess, reached, logit, num_guesses + 1
+    return low, high, num_low.to(tl.int32), num_high.to(tl.int32)
 
 
 @triton.jit
-def _load_ranks(scores, n, count):
-    """The scores' bits, as integers below 2 ** 32 that are ordered as the scores are."""
-    bits = tl.load(scores + n, n < count, other=0.0).to(tl.int32, bitcast=True).to(tl.int64)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits) + 0x7FFFFFFF
+def _pack(flags):
+    """The flags of a chunk, as a word for each 32 scores."""
+    bit = tl.arange(0, 8)[:, None, None] * 4 + tl.arange(0, 4)[None, None, :]
+    bits = tl.where(tl.reshape(flags, (8, flags.shape[1] // 4, 4)), 1 << bit, 0)
+    return tl.sum(tl.sum(bits, 0), 1).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _count_bits(words):
+    words -= words >> 1 & 0x55555555
+    words = (words & 0x33333333) + (words >> 2 & 0x33333333)
+    return (((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)
+
+
+@triton.jit
+def _list_chunk(out, x, first, low, high, has_ties, num_ties, BLOCK: tl.constexpr):
+    """List the blocks that reach `high`, and up to `num_ties` more that reach `low`. Returns what is left of both."""
+    wins = _pack(x >= low)
+    if has_ties:
+        ties = wins ^ _pack(x >= high)
+        own_ties = _count_bits(ties)
+        room = num_ties - (tl.cumsum(own_ties, 0) - own_ties)
+        for i in range(32):
+            ties = tl.where(i < room, ties & (ties - 1), ties)
+        wins, num_ties = wins ^ ties, num_ties - tl.sum(own_ties)
+    own = _count_bits(wins)
+    at, word = tl.cumsum(own, 0) - own, first + 32 * tl.arange(0, x.numel // 32)
+    for i in range(tl.max(own)):
+        rest = wins & (wins - 1)
+        bit = ((wins ^ rest).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # the exponent
+        for within in tl.static_range(BLOCK):
+            tl.store(out + (at + i) * BLOCK + within, (word + bit) * BLOCK + within, wins != 0)
+        wins = rest
+    return out + tl.sum(own) * BLOCK, num_ties
+
+
+@triton.jit
+def _list_top(out, scores, first, count, TOP_K: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr):
+    """Store the positions of the TOP_K best of `count` blocks, ascending. The first score is that of block `first`."""
+    sample = tl.load(scores + place_score(tl.arange(0, SAMPLE).to(tl.int64) * count // SAMPLE), cache_modifier=".cg")
+    x = _load_chunk(scores, 0, count, CHUNK)
+    low, high, num_low, num_high = _find_threshold(x, sample, scores, count, TOP_K)
+    out, num_ties = _list_chunk(out, x, first, low, high, num_low > TOP_K, TOP_K - num_high, BLOCK)
+    for start in range(CHUNK, count, CHUNK // 2):
+        rest = _load_chunk(scores, start, count, CHUNK // 2)
+        out, num_ties = _list_chunk(out, rest, first + start, low, high, num_low > TOP_K, num_ties, BLOCK)
 
 
 @triton.jit
 def select_top(
-    out, counts, scores, slots, positions, listed, first, scores_stride,
-    KEYS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, MAX_BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    out, counts, scores, finalists, final_scores, counters, slots, positions, listed, first, num_splits, scores_stride,
+    finalists_stride, KEYS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, MAX_BLOCKS: tl.constexpr,
+    WIDTH: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Radix selection: four histograms find the k-th largest score, a byte each, and a last pass lists the winners."""
+    """Up to `num_splits` programs take one index key of one row. `finalists` is None if no context needs several."""
     release_next(OVERLAP)
-    task = tl.program_id(0).to(tl.int64)
+    task, part, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK_N)
     _, _, length = find_row(listed, first + task // KEYS, slots, positions)
-    num_blocks, lane, digits = length // BLOCK, tl.arange(0, BLOCK_N), tl.arange(0, 256)
+    num_blocks, num_parts = length // BLOCK, 1
+    is_sparse, count = num_blocks > MAX_BLOCKS, num_blocks
     out, scores = out + (first.to(tl.int64) * KEYS + task) * WIDTH, scores + task * scores_stride
+    if finalists is not None:
+        num_parts = tl.minimum(tl.minimum(num_splits, tl.cdiv(num_blocks, CHUNK)), num_blocks // (2 * TOP_K + RUN))
+        num_parts = tl.where(is_sparse, tl.maximum(num_parts, 1), 1)
+        if part >= num_parts:
+            return
     wait_for_inputs(OVERLAP)
 
-    if num_blocks > MAX_BLOCKS:
-        bound, num_ties = tl.zeros((), tl.int64), tl.full((), TOP_K, tl.int32)
-        for shift in tl.static_range(24, -8, -8):
-            histogram = tl.zeros((256,), tl.int32)
-            for start in range(0, num_blocks, BLOCK_N):
-                leading = _load_ranks(scores, start + lane, num_blocks) >> shift
-                is_left = (start + lane < num_blocks) & (leading >> 8 == bound)
-                histogram += tl.histogram((leading & 255).to(tl.int32), 256, is_left)
-            digit = tl.max(tl.where(tl.cumsum(histogram, 0, reverse=True) >= num_ties, digits, 0))
-            num_ties -= tl.sum(tl.where(digits > digit, histogram, 0))
-            bound = bound * 256 + digit
+    if finalists is not None:
+        finalists, final_scores = finalists + task * finalists_stride, final_scores + task * finalists_stride
+        if num_parts > 1:
+            share, own = num_blocks // num_parts, part * TOP_K
+            begin = part * share // RUN * RUN
+            end = tl.where(part == num_parts - 1, num_blocks, (part + 1) * share // RUN * RUN)
+            _list_top(finalists + own, scores + begin, begin, end - begin, TOP_K, 1, CHUNK)
+            tl.debug_barrier()  # threads read what others have stored
+            for start in range(0, TOP_K, BLOCK_N):
+                i = start + lane
+                block = tl.load(finalists + own + i, i < TOP_K, other=0, cache_modifier=".cg")
+                tl.store(final_scores + place_score(own + i), tl.load(scores + place_score(block)), i < TOP_K)
+            if not is_last(counters + task, num_parts):
+                return
+            scores, count = final_scores, num_parts * TOP_K
+    if is_sparse:
+        _list_top(out, scores, 0, count, TOP_K, BLOCK, CHUNK)
+    if finalists is not None and num_parts > 1:
+        tl.debug_barrier()
+        for start in range(0, TOP_K * BLOCK, BLOCK_N):
+            i = start + lane
+            finalist = tl.load(out + i, i < TOP_K * BLOCK, other=0, cache_modifier=".cg") // BLOCK
+            block = tl.load(finalists + finalist, cache_modifier=".cg")
+            tl.store(out + i, block * BLOCK + i % BLOCK, i < TOP_K * BLOCK)
 
-        num_listed = tl.zeros((), tl.int32)
-        for start in range(0, num_blocks, BLOCK_N):
-            n = start + lane
-            ranks = _load_ranks(scores, n, num_blocks)
-            is_tie = (n < num_blocks) & (ranks == bound)
-            wins = (n < num_blocks) & (ranks > bound) | is_tie & (tl.cumsum(is_tie.to(tl.int32), 0) <= num_ties)
-            at = num_listed + tl.cumsum(wins.to(tl.int32), 0) - 1
-            for i in tl.static_range(BLOCK):
-                tl.store(out + at * BLOCK + i, n * BLOCK + i, wins)
-            num_listed += tl.sum(wins.to(tl.int32))
-            num_ties -= tl.sum(is_tie.to(tl.int32))
-
-    count = tl.where(num_blocks > MAX_BLOCKS, TOP_K * BLOCK, 0)
-    first_unscored = tl.where(num_blocks > MAX_BLOCKS, num_blocks * BLOCK, 0)
+    num_scored = tl.where(is_sparse, TOP_K * BLOCK, 0)
+    first_unscored = tl.where(is_sparse, num_blocks * BLOCK, 0)
     for start in range(first_unscored, length, BLOCK_N):
-        tl.store(out + count + (start - first_unscored) + lane, start + lane, start + lane < length)
-    tl.store(counts + first + task // KEYS, count + length - first_unscored, task % KEYS == 0)
-
-
-@triton.jit
-def list_places(
-    table, own_slots, own_positions, selected, counts, listed, slots, positions, pages, pages_stride, page_step,
-    head_step, HEADS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """A program lists BLOCK_N places of one KV head of one row."""
-    release_next(OVERLAP)
-    task, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    at, head = task // HEADS, task % HEADS
-    _, slot, _ = find_row(listed, at, slots, positions)
-    wait_for_inputs(OVERLAP)
-    count = tl.load(counts + at)
-    position = tl.load(selected + (at * KEYS + head % KEYS) * WIDTH + i, i < count, other=0)
-    page = tl.load(pages + slot * pages_stride + position // PAGE, (i < count) & (slot >= 0), other=0)
-    tl.store(table + task * WIDTH + i, page * page_step + head * head_step + position % PAGE, i < WIDTH)
-    tl.store(own_slots + task, task, tl.program_id(1) == 0)
-    tl.store(own_positions + task, count - 1, tl.program_id(1) == 0)
-
-
-@triton.jit
-def copy_rows(
-    out, out_rows, x, rows, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr
-):
-    release_next(OVERLAP)
-    index, i = tl.program_id(0), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    target = (index if out_rows is None else tl.load(out_rows + index)).to(tl.int64)
-    source = (index if rows is None else tl.load(rows + index)).to(tl.int64)
-    wait_for_inputs(OVERLAP)
-    values = tl.load(x + source * STRIDE + i, (i < WIDTH) & (source >= 0), other=0.0)
-    tl.store(out + target * WIDTH + i, values, (i < WIDTH) & (target >= 0))
-
-
-@triton.jit
-def fence(unused, OVERLAP: tl.constexpr):
-    """Launched without overlap, so that later kernels may read what earlier ones wrote before they wait."""
-    release_next(OVERLAP)
-    wait_for_inputs(OVERLAP)
+        tl.store(out + num_scored + (start - first_unscored) + lane, start + lane, start + lane < length)
+    tl.store(counts + first + task // KEYS, num_scored + length - first_unscored, task % KEYS == 0)
