@@ -35,6 +35,16 @@ SAMPLES = [
         f"<¦tool▁calls▁begin¦><¦tool▁call▁begin¦>get_sky<¦tool▁sep¦>{JSON}<¦tool▁call▁end¦>"
         "<¦tool▁call▁begin¦>get<¦tool▁sep¦>{}<¦tool▁call▁end¦><¦tool▁calls▁end¦>",
     ),
+    *(
+        (
+            name,
+            f'<¦DSML¦{block}>\n<¦DSML¦invoke name="get_sky">\n'
+            f'<¦DSML¦parameter name="city" string="true">{CITY}</¦DSML¦parameter>\n'
+            '<¦DSML¦parameter name="days" string="false">7</¦DSML¦parameter>\n</¦DSML¦invoke>\n'
+            f'<¦DSML¦invoke name="get">\n\n</¦DSML¦invoke>\n</¦DSML¦{block}>',
+        )
+        for name, block in [("deepseekv32", "function_calls"), ("deepseekv4", "tool_calls")]
+    ),
     (
         "kimi_k2",
         f"<|tool_calls_section_begin|><|tool_call_begin|>functions.get_sky:0<|tool_call_argument_begin|>{JSON}"

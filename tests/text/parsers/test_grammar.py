@@ -36,7 +36,8 @@ class Model:
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         if kind != "text":
             shown = f"{dialect.calls.write([('f', '')] * 2)}{dialect.reasoning.opener}{dialect.reasoning.closer}"
-            markers = re.findall(r"\]<\]minimax\[>\[|<[^<>= ]+>|\[[A-Z_]+\]", shown + NEXT_MESSAGE)
+            pattern = r"\]<\]minimax\[>\[|.DSML.|<(?!/?.DSML)[^<>= ]+>|\[[A-Z_]+\]"
+            markers = re.findall(pattern, shown + NEXT_MESSAGE)
             (self.tokenizer.add_special_tokens if kind == "special" else self.tokenizer.add_tokens)(markers)
         added = {token.content: index for index, token in self.tokenizer.get_added_tokens_decoder().items()}
         self.grammars = GrammarBuilder(ServerArgs(model_path="m"), added, frozenset([EOS]))

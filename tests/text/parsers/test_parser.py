@@ -142,3 +142,10 @@ def test_text_outside_the_channels_streams_and_is_kept():
     assert ReplyParser(channels).feed("No header") == [("content", "No header")]
     assert summary(parse(channels, "Well, <|channel|>final<|message|>yes<|end|>!")) == ("", "Well, yes!", [])
     assert parse(channels, "<|channel|>commentary to=functions.analysis<|message|>{}") == [("content", "{}")]
+
+
+@pytest.mark.parametrize(("tool", "mark", "value"), [("get", "true", "7"), ("get", "false", 7), ("get_sky", "true", 7)])
+def test_dsml_says_what_is_a_string_unless_the_schema_does(tool, mark, value):
+    spec = outline("deepseekv4")
+    argument = f'<\uff5cDSML\uff5cparameter name="days" string="{mark}">7</\uff5cDSML\uff5cparameter>'
+    assert summary(parse(spec, spec.format.calls.write([(tool, argument)]))) == ("", "", [(tool, {"days": value})])

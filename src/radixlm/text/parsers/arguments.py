@@ -14,6 +14,7 @@ from radixlm.text.parsers.value_schema import ValueSchema
 from radixlm.text.parsers.values import QUOTES, dump, from_text, is_absent, pass_string, read_members, read_value
 
 MALFORMED_KEY = "INVALID_JSON"
+STRING_MARKS = ('string="false"', 'string="true"')
 MAX_NAMES = 256  # with more parameters than this, a tag with any name ends a value that is left open
 
 
@@ -106,6 +107,7 @@ class Tagged:
     after_value: str
     end: str  # what follows the last argument
     padding: str = ""  # a character on either side of a value that is not part of it
+    marks_strings: bool = False  # whether `string="true"` or `string="false"` follows a key
 
     def __call__(self, scanner: Scanner, writer: ArgumentWriter, followers: tuple[str, ...]) -> Reading[None]:
         if (yield from scanner.sees("{")):
@@ -114,11 +116,12 @@ class Tagged:
             key, marker = yield from scanner.read_until(self.after_key, self.before_value or ">", "\n")
             if not marker or not (key := key.strip().strip("\"'")):
                 raise Mismatch
+            is_string = self.marks_strings and (yield from scanner.accept_longest(STRING_MARKS)) == STRING_MARKS[1]
             if marker != "\n":
                 yield from scanner.accept(self.before_value)
                 yield from scanner.take(self.padding)
             schema, read = writer.expect(key), partial(self._pass_value, scanner, writer, key, followers)
-            if schema.types == {"string"}:
+            if schema.types == {"string"} or (is_string and "string" in schema.types):
                 yield from writer.stream(key, read)
             else:
                 parts: list[str] = []

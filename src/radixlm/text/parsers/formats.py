@@ -88,7 +88,7 @@ REASONING_FORMATS: Mapping[str, tuple[ReasoningFormat, ...]] = {
     "kimi": (ReasoningFormat("◁think▷", "◁think▷", "◁/think▷"),),
     "minimax-m3": (ReasoningFormat("<mm:think>", "<mm:think>", "</mm:think>"),),
     "granite": (replace(_THINK, sign="<response></response>", wrappers=("<response>", "</response>")),),
-    **dict.fromkeys(("qwen3", "deepseek-v3", "glm45", "glm47", "kimi_k2", "nemotron_3"), (_THINK,)),
+    **dict.fromkeys(("qwen3", "deepseek-v3", "deepseek-v4", "glm45", "glm47", "kimi_k2", "nemotron_3"), (_THINK,)),
     **dict.fromkeys(("deepseek-r1", "qwen3-thinking", "step3", "step3p5"), (_ALWAYS_THINK,)),
     **dict.fromkeys(("minimax", "minimax-append-think"), (_ALWAYS_THINK,)),
 }
@@ -97,6 +97,15 @@ REASONING_FORMATS: Mapping[str, tuple[ReasoningFormat, ...]] = {
 def _deepseek(word: str) -> str:
     """DeepSeek's and Step's tokens are framed by full-width bars."""
     return f"<\uff5c{word}\uff5c>"
+
+
+def _dsml(block: str) -> CallFormat:
+    """DeepSeek V3.2 and V4 differ only in the name of the tag around the calls."""
+    opening, closing = "<\uff5cDSML\uff5c", "</\uff5cDSML\uff5c"
+    invoke, end = f'\n{opening}invoke name="', f"{closing}invoke>"
+    read = Tagged(f'{opening}parameter name="', '"', ">", f"{closing}parameter>", end, marks_strings=True)
+    trigger = f"{opening}{block}>"
+    return CallFormat(trigger, trigger, invoke, '">\n', f"\n{end}", invoke, f"\n{closing}{block}>", read=read)
 
 
 _BEGIN, _SEP, _END = map(_deepseek, ("tool▁call▁begin", "tool▁sep", "tool▁call▁end"))
@@ -176,6 +185,8 @@ CALL_FORMATS: Mapping[str, tuple[CallFormat, ...]] = {
             is_numbered=True,
         ),
     ),
+    "deepseekv32": (_dsml("function_calls"),),
+    "deepseekv4": (replace(_dsml("tool_calls"), sign="\uff5cDSML\uff5c"),),
     "deepseekv3": (
         replace(
             _DEEPSEEK,

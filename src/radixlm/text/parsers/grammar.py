@@ -115,7 +115,14 @@ class _Writer:
 
     def _through(self, marker: str, text: str) -> str:
         """`text` and then a marker, whether that is a special token or spelled out: the parser cannot tell."""
-        return f"({text} {self._text(marker)} | {self._rule(f'{text} {json.dumps(marker)}', '[lazy]')})"
+        written = self._text(marker)
+        if inner := re.fullmatch(r'("[^"]+") (<\[.*)', written):  # the lexer would take its beginning for more text
+            name = f"TEXT_{len(self._rules)}"
+            self._rules.append(f"{name}: {text} {inner[1]}")
+            written = f"{name} {inner[2]}"
+        else:
+            written = f"{text} {written}"
+        return f"({written} | {self._rule(f'{text} {json.dumps(marker)}', '[lazy]')})"
 
     def _text(self, text: str) -> str:
         return self._expressions.literal(text) if text else ""
