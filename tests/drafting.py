@@ -8,6 +8,7 @@ from itertools import product
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import (
+    DEEPSEEK_V4,
     GEMMA4,
     GEMMA4_E,
     GLM_FLASH,
@@ -49,6 +50,7 @@ TARGETS = {
     "mistral": ("mistral", {"sliding_window": 12}),
     "gemma2": ("gemma2", {"sliding_window": 12, "tie_word_embeddings": False}),
     "deepseek": ("deepseek_v3", LATENT),
+    "deepseek-v4": ("deepseek_v4", DEEPSEEK_V4),
     "glm-5": ("glm_moe_dsa", LATENT | INDEXER),
     "glm": ("glm4_moe", GLM_MOE | {"use_qk_norm": True}),
     "glm-flash": ("glm4_moe_lite", GLM_FLASH),
@@ -397,6 +399,42 @@ class Qwen4NextN(Head):
         return {"speculative_algorithm": "NEXTN"}
 
 
+class DeepseekV4NextN(Head):
+    """The same, with streams of [batch, position, stream, hidden]."""
+
+    def __init__(self, target):
+        super().__init__(target)
+        c = copy.deepcopy(target.config)
+        c.num_hidden_layers, c.layer_types, c.mlp_layer_types = 1, ["sliding_attention"], ["moe"]
+        self.body, self.enorm, self.hnorm = AutoModelForCausalLM.from_config(c), _norm(c), _norm(c)
+        self.e_proj, self.h_proj = (nn.Linear(c.hidden_size, c.hidden_size, bias=False) for _ in range(2))
+
+    def run(self, model, tokens):
+        streams = []
+        with model.hc_head.register_forward_pre_hook(lambda _, given: streams.extend(given)):
+            logits = self.target.lm_head(model(tokens, use_cache=False).last_hidden_state)
+        return streams[0], logits
+
+    def read(self, tokens):
+        return self.run(self.target.model, tokens)
+
+    def forward(self, features, tokens):
+        token = self.e_proj(self.enorm(self.target.get_input_embeddings()(tokens)))
+        streams = self.h_proj(self.hnorm(features)) + token[:, :, None]
+        with self.body.model.layers[0].register_forward_pre_hook(lambda *_: streams):
+            return self.run(self.body.model, tokens)
+
+    def save(self, folder, target_folder):
+        self.body.save_pretrained(folder)
+        saved = load_file(folder / "model.safetensors").items()
+        tensors = {name.removeprefix("model.").removeprefix("layers.0."): weight for name, weight in saved}
+        tensors = {name.replace("hc_head.hc_", "hc_head_"): weight for name, weight in tensors.items()}
+        tensors |= {name: weight for name, weight in self.named_parameters() if not name.startswith("body.")}
+        add_tensors(target_folder, {f"mtp.0.{name}": weight for name, weight in tensors.items()})
+        return {"speculative_algorithm": "NEXTN"}
+
+
+NEXTN_WITH_STREAMS = {"qwen4_exp_text": Qwen4NextN, "deepseek_v4": DeepseekV4NextN}
 HEADS = {"EAGLE": Eagle, "EAGLE3": Eagle3, "NEXTN": NextN, "DFLASH": DFlash, "assistant": Assistant}
 
 
@@ -404,7 +442,7 @@ def make_random_head(algorithm, target_folder, **options):
     """Every weight counts, so that losing one shows."""
     torch.manual_seed(2)
     target = load_oracle(target_folder)
-    kind = Qwen4NextN if algorithm == "NEXTN" and "qwen4" in target.config.model_type else HEADS[algorithm]
+    kind = NEXTN_WITH_STREAMS.get(target.config.model_type, NextN) if algorithm == "NEXTN" else HEADS[algorithm]
     head = kind(target, **options).eval()
     with torch.no_grad():
         for parameter in head.parameters():

@@ -61,6 +61,7 @@ def run_with_gaps(engine):
         pytest.param("assistant", "gemma4-e", {}, marks=pytest.mark.slow),
         ("NEXTN", "nemotron", {}),
         ("NEXTN", "deepseek", {}),
+        pytest.param("NEXTN", "deepseek-v4", {}, marks=pytest.mark.slow),
         ("NEXTN", "glm", {}),
         pytest.param("NEXTN", "glm-flash", {}, marks=pytest.mark.slow),
         pytest.param("NEXTN", "glm-5", {}, marks=pytest.mark.slow),

@@ -10,13 +10,13 @@ from radixlm.model_loader.weight_names import WeightNames
 from radixlm.models.moe_blocks import V3_TYPES
 from radixlm.models.registry import find_family
 from radixlm.speculative.checkpoints import DraftCheckpoint
+from radixlm.speculative.heads import deepseek_v4, qwen4
 from radixlm.speculative.heads.base import Columns
 from radixlm.speculative.heads.eagle import FusingHead
-from radixlm.speculative.heads.qwen4 import QWEN4_TYPES, TOKEN_MATRIX, read_qwen4_head
 
 QWEN_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-TYPES_WITH_HEADS = (*V3_TYPES, *QWEN_TYPES, *QWEN4_TYPES, "nemotron_h")
-WITH_HEADS = "DeepSeek V3 and V3.2, GLM-4.5 to 5.2, Qwen3-Next, Qwen3.5, Qwen4 and Nemotron-H"
+TYPES_WITH_HEADS = (*V3_TYPES, *QWEN_TYPES, *qwen4.QWEN4_TYPES, "deepseek_v4", "nemotron_h")
+WITH_HEADS = "DeepSeek V3 to V4, GLM-4.5 to 5.2, Qwen3-Next, Qwen3.5, Qwen4 and Nemotron-H"
 
 
 class HeadLayout(NamedTuple):
@@ -31,9 +31,12 @@ def read_nextn(config: Any, model: Decoder, files: WeightFiles | None) -> DraftC
     """`config` is the model's, since the head's blocks are of its family. Only the first of several heads is used."""
     config = deepcopy(config)
     c, family = config.get_text_config(), find_family(config)
-    if c.model_type in QWEN4_TYPES:
-        _check_stored(TOKEN_MATRIX, files)
-        return read_qwen4_head(c, model, files)
+    if c.model_type in qwen4.QWEN4_TYPES:
+        _check_stored(qwen4.TOKEN_MATRIX, files)
+        return qwen4.read_qwen4_head(c, model, files)
+    if c.model_type == "deepseek_v4":
+        _check_stored(deepseek_v4.TOKEN_MATRIX, files)
+        return deepseek_v4.read_deepseek_v4_head(c, model, files)
     num_blocks, renamed, modules = _describe_head(c, files)
     _check_stored(modules[0], files)
 
