@@ -88,11 +88,10 @@ def assert_close(actual, expected, dtype, num_ties=0):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", MIXTURES)
 def test_triton_matches_the_reference(make_triton, name, dtype):
-    if not HAS_GPU and dtype == "float16" and name != "plain":
-        pytest.skip("the interpreter is slow")
     kernels = make_triton(getattr(torch, dtype))
     tuned, reference = make_mixture(kernels, name), make_mixture(Kernels(kernels.device, torch.float32), name)
-    for count in (1, 40, 300, 5000) if HAS_GPU else (1, 40 if name == "plain" else 9):
+    interpreted = (1, 40) if name == "plain" else (1,) if dtype == "float16" else (9,)  # the interpreter is slow
+    for count in (1, 2, 40, 300, 5000) if HAS_GPU else interpreted:
         x = make_rows(count, name, kernels.device)
         total = x.to(kernels.dtype) / 8
         assert tuned(x.to(kernels.dtype), add_to=total) is total

@@ -249,7 +249,7 @@ def check_mixture(kernels, routed, shared, dtype, tolerance, width=128):
         batch = SimpleNamespace(kernels=kernels, output_rows=())
         return mixture(x, batch, Norm(torch.ones(width, device=kernels.device), 0.0), x)
 
-    for count in (1, 40, 200, 2000) if HAS_GPU else (3,):
+    for count in (1, 40, 200, 2000) if HAS_GPU else (1, 3) if routed == "fp8-blocks" else (3,):
         x = torch.randn(count, width, device=kernels.device).sign() / 64
         errors = run(kernels, x.to(dtype, copy=True)) - (expected := run(Kernels(kernels.device, torch.float32), x))
         assert (errors.norm(dim=1) / expected.norm(dim=1) > tolerance).sum() <= count // 20  # picks can tie

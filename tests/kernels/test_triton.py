@@ -71,6 +71,15 @@ def test_normalize(kernels, adds, centered):
     assert_close(kernels.normalize(x, norm, base if adds else None), expected, kernels.dtype)
 
 
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_normalize_sum(kernels, is_scaled):
+    a, b, base = (size * normal(3, 600, dtype=kernels.dtype) for size in (0.1, 5, 1))
+    *norms, last = (replace(random_norm(600), eps=eps) for eps in (0.01, 9.0, 1.0))
+    scale = normal(1) if is_scaled else None
+    expected = REFERENCE.normalize_sum((a.float(), b.float()), norms, last, base.float().clone(), scale)
+    assert_close(kernels.normalize_sum((a, b), norms, last, base, scale), expected, kernels.dtype)
+
+
 def test_scale_after_a_norm_and_multiply(kernels):
     x, base, factors = (normal(3, width, dtype=kernels.dtype) for width in (40, 40, 200))
     norm, scale = random_norm(40), normal(1)

@@ -176,6 +176,13 @@ class Kernels:
         y = (y if add_to is None else y + add_to) * (1 if scale is None else scale)
         return y.to(x.dtype) if add_to is None else add_to.copy_(y)
 
+    def normalize_sum(
+        self, parts: tuple[Tensor, Tensor], norms: Sequence[Norm], norm: Norm, add_to: Tensor, scale: Tensor | None
+    ) -> Tensor:
+        """`normalize` for the sum of two parts, each after its own of `norms`. All three are plain RMS norms."""
+        total = self.normalize(parts[1], norms[1], add_to=self.normalize(parts[0], norms[0]))
+        return self.normalize(total, norm, add_to, scale)
+
     def multiply(self, x: Tensor, factors: Tensor, first_column: int) -> None:
         """Multiply `x` in place by as many columns of `factors` as it has, from `first_column` on."""
         x.mul_(factors[:, first_column : first_column + x.shape[1]])

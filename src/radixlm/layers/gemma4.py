@@ -51,12 +51,14 @@ class Gemma4Block(Block):
     layer_input: LayerInputGate | None = None
 
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
-        normalize, post = batch.kernels.normalize, self.ffn_post_norm
+        kernels, post, scale = batch.kernels, self.ffn_post_norm, None if self.layer_input else self.scale.value
         assert self.ffn and post
         y = self.ffn(x, batch, self.ffn_norm.norm, None)
         if self.moe:
             after_mlp, before, after = (layer.norm for layer in self.moe_norms)
-            y = normalize(self.moe(x, batch, before, None), after, add_to=normalize(y, after_mlp))
-        if self.layer_input:
-            y, post = self.layer_input(normalize(y, post.norm, add_to=x), batch), self.layer_input.post_norm
-        return normalize(y, post.norm, add_to=x, scale=self.scale.value)
+            x = kernels.normalize_sum((y, self.moe(x, batch, before, None)), (after_mlp, after), post.norm, x, scale)
+        else:
+            x = kernels.normalize(y, post.norm, x, scale)
+        if gate := self.layer_input:
+            x = kernels.normalize(gate(x, batch), gate.post_norm.norm, x, self.scale.value)
+        return x

@@ -118,6 +118,8 @@ def embeddings_and_norms(given: CaseInputs) -> Iterator[Tensor]:
     yield (x := kernels.embed(rows.token_ids, kernels.pack_vocabulary(given.weight(128, hidden)), 1.5))
     yield kernels.select(x, given.ints([2, 0]))
     yield kernels.normalize(x, given.norm(hidden), add_to=given.activations(3, hidden))
+    parts, norms = (x, given.activations(3, hidden)), (given.norm(hidden), given.norm(hidden))
+    yield kernels.normalize_sum(parts, norms, given.norm(hidden), given.activations(3, hidden), None)
     y = kernels.normalize(x, replace(given.norm(hidden), bias=given.floats(hidden), centered=True))
     kernels.multiply(y, given.activations(3, 2 * hidden), hidden)
     yield y

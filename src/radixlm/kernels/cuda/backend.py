@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from radixlm.kernels.cuda import attention, attention_fp8, matmul, rowwise, sampling
+from radixlm.kernels.cuda import attention, attention_fp8, matmul, matvec, rowwise, sampling
 from radixlm.kernels.cuda.attention_schedule import MAX_SHARED_PARTS, schedule
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
@@ -36,7 +36,7 @@ from radixlm.kernels.operands import (
     size_class,
 )
 from radixlm.kernels.quantized import MIN_GROUP, Weight, share_groups
-from radixlm.kernels.reference import ACTIVATIONS, Kernels, alibi_slopes, count_stored_heads, list_lookahead, soft_cap
+from radixlm.kernels.reference import ACTIVATIONS, Kernels, alibi_slopes, count_stored_heads, list_lookahead
 
 SCAN_BLOCK = 2048
 
@@ -115,6 +115,17 @@ class CudaKernels(Kernels):
         self._normalize(_aligned(x), 0, norm, out, add_to is not None, scale)
         return out
 
+    def normalize_sum(
+        self, parts: tuple[Tensor, Tensor], norms: Sequence[Norm], norm: Norm, add_to: Tensor, scale: Tensor | None
+    ) -> Tensor:
+        (num_rows, width), block = add_to.shape, next_power_of_2(add_to.shape[1])
+        self.launch(
+            rowwise.normalize_sum, (num_rows, 1), *parts, *(each.weight for each in (*norms, norm)), scale, add_to,
+            *(float(each.eps) for each in (*norms, norm)),
+            WIDTH=width, BLOCK=block, num_warps=min(max(block // 512, 2), 16), carveout=choose_carveout(num_rows),
+        )  # fmt: skip
+        return add_to
+
     def multiply(self, x: Tensor, factors: Tensor, first_column: int) -> None:
         num_rows, width = x.shape
         self.launch(
@@ -145,12 +156,12 @@ class CudaKernels(Kernels):
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
         if isinstance(matrix, QuantizedMatrix):
-            return soft_cap(self.quantized.logits(_aligned(x), matrix, norm), cap)
+            return self._cap(self.quantized.logits(_aligned(x), matrix, norm), cap)
         if tile := self.tile_matmul(x.shape[0], matrix):
-            return soft_cap(self._fused_linear(_aligned(x), matrix, norm, None, tile, torch.float32), cap)
+            return self._cap(self._fused_linear(_aligned(x), matrix, norm, None, tile, torch.float32), cap)
         if x.is_cuda and x.dtype != torch.float32:
             x = self.normalize(x, norm) if norm else x
-            return soft_cap(torch.mm(x, matrix.weight.T, out_dtype=torch.float32), cap)
+            return self._cap(torch.mm(x, matrix.weight.T, out_dtype=torch.float32), cap)
         return super().logits(x, matrix, norm, cap)
 
     def rotate_and_store(
@@ -259,6 +270,14 @@ class CudaKernels(Kernels):
         )  # fmt: skip
         return replace(rows, slots=kv.work["places"]), replace(kv, pool=pool, pages=pages)
 
+    def _cap(self, logits: Tensor, cap: float | None) -> Tensor:
+        if cap:
+            num_rows, width = logits.shape
+            self.launch(
+                rowwise.soft_cap, (num_rows, ceil_div(width, 2048)), logits, float(cap), WIDTH=width, BLOCK=2048
+            )
+        return logits
+
     def _normalize(
         self, x: Tensor, first_column: int, norm: Norm, out: Tensor, adds: bool, scale: Tensor | None = None
     ) -> None:
@@ -279,6 +298,15 @@ class CudaKernels(Kernels):
         num_outputs = height // 2 if matrix.gate else height
         out = x.new_empty(num_rows, num_outputs, dtype=dtype) if add_to is None else add_to
         num_programs = ceil_div(num_rows, tile.block_m) * ceil_div(height, tile.block_n) * tile.num_splits
+        if not tile.num_stages:
+            self.launch(
+                matvec.preloaded_matvec, (num_programs, 1), x, matrix.weight, matrix.bias, out, num_outputs,
+                Aligned(num_inputs), *((norm.weight, float(norm.eps)) if norm else (None, 0.0)),
+                GATE=matrix.gate, ADD=add_to is not None, ACTIVATION=matrix.activation, BLOCK_N=tile.block_n,
+                BLOCK_K=tile.block_k, NUM_BLOCKS=ceil_div(num_inputs, tile.block_k), num_warps=tile.num_warps,
+                carveout=choose_carveout(1),
+            )  # fmt: skip
+            return out
         launch = partial(
             self.launch, matmul.matvec if tile.block_m == 1 else matmul.matmul, (num_programs, 1),
             x, matrix.weight, matrix.bias, out, num_rows, num_outputs if num_outputs % 16 else Aligned(num_outputs),

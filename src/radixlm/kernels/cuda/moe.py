@@ -1,17 +1,17 @@
 """`MoeOps` for CUDA. Every grid depends only on the number of rows, so the launches fit in a CUDA graph."""
 
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from radixlm.kernels.cuda import moe_matmul
+from radixlm.kernels.cuda import matvec, moe_matmul
 from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
 from radixlm.kernels.cuda.quant_linear import QuantizedMatrix
-from radixlm.kernels.cuda.tiling import choose_carveout
+from radixlm.kernels.cuda.tiling import MAX_PRELOADED_WIDTH, MatmulTile, choose_carveout, tile_preloaded
 from radixlm.kernels.moe import ExpertWeights, HashedPicks, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Matrix, Norm, size_class
 
@@ -31,7 +31,8 @@ class CudaMoeOps(MoeOps):
 
     def rounds(self, num_rows: int, router: RouterWeights, matrix: QuantizedMatrix) -> bool:
         """Whether to quantize the inputs too, for the 8-bit tensor cores."""
-        is_heavy = _estimate_load(num_rows, router.routing) > MAX_DEQUANTIZED_LOAD and self.kernels.gpu.capability <= 90
+        capability, load = self.kernels.gpu.capability, _estimate_load(num_rows, router.routing)
+        is_heavy = (load > MAX_DEQUANTIZED_LOAD and capability <= 90) or (matrix.kind == "fp8" and capability == 90)
         return matrix.rounds_inputs and (is_heavy or self.kernels.is_batch_invariant)
 
     def tile(self, num_rows: int, router: RouterWeights, matrix: Matrix) -> MoeTile:
@@ -39,9 +40,23 @@ class CudaMoeOps(MoeOps):
         if not isinstance(matrix, QuantizedMatrix):
             return tile_moe(gpu, load, matrix.weight.shape[1], itemsize, False)
         if self.rounds(num_rows, router, matrix):
-            return tile_w8a8_moe(gpu, load, matrix.num_inputs, matrix.has_groups)
+            # Tiles of fewer than 64 rows use another instruction, which rounds differently.
+            least = 64 if self.kernels.is_batch_invariant else 0
+            return tile_w8a8_moe(gpu, max(load, least), matrix.num_inputs, matrix.has_groups)
         tile = tile_moe(gpu, load, matrix.num_inputs, itemsize, True)
         return tile._replace(block_k=min(tile.block_k, 64)) if self.kernels.is_batch_invariant else tile
+
+    def is_direct(self, num_rows: int, routing: Routing, experts: ExpertWeights) -> bool:
+        """Whether to use the kernels of `matvec.py`, which read the picks unsorted."""
+        matrices = experts.up, experts.down
+        is_plain = experts.clamped is None and experts.orders is None and all(each.bias is None for each in matrices)
+        can_read = self.kernels.dtype.itemsize == 2 and all(map(_can_preload, matrices))
+        is_tuned = self.kernels.gpu.capability == 90 and not self.kernels.is_batch_invariant
+        fits = max(routing.num_picks * experts.inner, experts.height) <= MAX_PRELOADED_WIDTH
+        return num_rows == 1 and is_plain and can_read and is_tuned and fits
+
+    def tile_direct(self, matrix: Matrix, width: int) -> MatmulTile:
+        return tile_preloaded(width, 1 if isinstance(matrix, QuantizedMatrix) else 2)
 
     def count_columns(self, routing: Routing) -> int:
         return next_power_of_2(routing.num_picks)
@@ -63,11 +78,17 @@ class CudaMoeOps(MoeOps):
         if not num_rows:
             return out
         launch = partial(self.kernels.launch, carveout=choose_carveout(num_rows))
-        normed = self.kernels.normalize(x, norm) if norm else x
-        if scored is None:
-            scored = x if router.norm else normed
-        x, logits = normed, self.kernels.logits(scored, router.matrix, router.norm, None)
+        is_direct, given = self.is_direct(num_rows, r, experts), x
+        if norm and (norm.centered or not is_direct):
+            x, norm = self.kernels.normalize(x, norm), None
+        if scored is None and router.norm is None:
+            logits = self.kernels.logits(x, router.matrix, norm, None)
+        else:
+            logits = self.kernels.logits(given if scored is None else scored, router.matrix, router.norm, None)
         picks, weights = self.route(logits, router, slots, kept_picks, hashed)
+        if is_direct:
+            self._mix_directly(x, norm, r, experts, picks, weights, out, add_to is not None)
+            return out
         before, after = (weights, None) if r.scales_inputs else (None, weights)
         held = experts.held or range(r.num_experts)
         members, counts = picks.new_empty(len(held), num_rows), picks.new_empty(len(held))
@@ -110,6 +131,34 @@ class CudaMoeOps(MoeOps):
         )  # fmt: skip
         return out
 
+    def _mix_directly(
+        self, x: Tensor, norm: Norm | None, r: Routing, experts: ExpertWeights, picks: Tensor, weights: Tensor,
+        out: Tensor, adds: bool,
+    ) -> None:  # fmt: skip
+        (num_rows, hidden), up, down, held = x.shape, experts.up, experts.down, experts.held or range(r.num_experts)
+        inner = x.new_empty(num_rows, r.num_picks * experts.inner)
+
+        def launch(kernel: Any, matrix: Matrix, x: Tensor, height: int, *args: Any, **constants: Any) -> None:
+            tile = self.tile_direct(matrix, x.shape[1])
+            scales, group = (matrix.scales, matrix.group_size) if isinstance(matrix, QuantizedMatrix) else (None, None)
+            self.kernels.launch(
+                kernel, (ceil_div(height, tile.block_n), num_rows), x, matrix.weight, scales, *args,
+                FIRST=held.start, EXPERTS=len(held), PICKS=r.num_picks, BLOCK_P=picks.shape[1], GROUP=group,
+                **constants, BLOCK_N=tile.block_n, BLOCK_K=tile.block_k, num_warps=tile.num_warps,
+                carveout=choose_carveout(1),
+            )  # fmt: skip
+
+        launch(
+            matvec.experts_up, up, x, inner.shape[1] * (2 if up.gate else 1), inner, picks, weights,
+            *((norm.weight, float(norm.eps)) if norm else (None, 0.0)),
+            ROUTED=r.num_routed, TOP_K=r.top_k, INPUTS=hidden, OUTPUTS=experts.inner, GATE=up.gate,
+            ACTIVATION=up.activation, SCALES_INPUTS=r.scales_inputs,
+        )  # fmt: skip
+        launch(
+            matvec.experts_down, down, inner, hidden, out, picks,
+            INPUTS=experts.inner, OUTPUTS=hidden, HEIGHT=experts.height, ADD=adds,
+        )  # fmt: skip
+
     def route(
         self,
         logits: Tensor,
@@ -138,17 +187,23 @@ class CudaMoeOps(MoeOps):
         return picks, weights
 
 
+def _can_preload(matrix: Matrix) -> bool:
+    return matrix.kind == "fp8" if isinstance(matrix, QuantizedMatrix) else matrix.weight.shape[1] % 16 == 0
+
+
 def _estimate_load(num_rows: int, routing: Routing) -> float:
     return size_class(num_rows) * routing.top_k / routing.num_routed
 
 
 @cache
 def tile_w8a8_moe(gpu: Gpu, load: float, num_inputs: int, has_groups: bool) -> MoeTile:
-    """Not measured. It has 64 rows at least, since Hopper's FP8 instruction takes no fewer.
+    """Measured for block-FP8 on an H200.
 
     Block-FP8 holds two sums for each output, so two programs fit a multiprocessor's registers only at 64 rows.
     """
     block_m, block_k = 64 if load <= 64 or has_groups else 128, min(num_inputs & -num_inputs, 128)
+    if load <= MAX_DEQUANTIZED_LOAD:
+        return MoeTile(16, 128, block_k, 4, 4)
     return MoeTile(block_m, 128, block_k, block_m // 16, 4 if gpu.capability == 90 and block_m == 64 else 3)
 
 

@@ -12,6 +12,7 @@ from radixlm.kernels.cuda.dequantize import load_weights, scale_rows, split_scal
 from radixlm.kernels.cuda.w8a8 import multiply_blocks
 
 NEVER = tl.constexpr(float("-inf"))
+LEAST = tl.constexpr(-(2**31))
 
 
 @triton.jit
@@ -31,15 +32,16 @@ def route(
     row, group, within = tl.program_id(0), tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_E)[None, :]
     expert = group[:, None] * (ROUTED // GROUPS) + within
     exists = (group[:, None] < GROUPS) & (within < ROUTED // GROUPS)
-    expert = tl.where(exists, expert, ROUTED)
     is_real = tl.load(slots + row * has_padding) * has_padding >= 0
+    offsets = 0.0 if logit_bias is None else tl.load(logit_bias + expert, exists, other=0.0)
+    bonuses = 0.0 if choice_bias is None else tl.load(choice_bias + expert, exists, other=0.0)
+    factors = 1.0 if expert_scales is None else tl.load(expert_scales + expert, exists, other=0.0)
     wait_for_inputs(OVERLAP)
 
+    share = tl.sigmoid(tl.load(logits + row * STRIDE + ROUTED)) if GATES_SHARED else 1.0
     x = tl.load(logits + row * STRIDE + expert, exists, other=0.0)
     x = tl.where(tl.abs(x) < float("inf"), x, 0.0)  # even with NaN, the picks must be distinct experts
-    if logit_bias is not None:
-        x += tl.load(logit_bias + expert, exists, other=0.0)
-    x = tl.where(exists, x, NEVER)
+    x = tl.where(exists, x + offsets, NEVER)
     if SCORING == "sigmoid":
         scores = tl.sigmoid(x)
     elif SCORING == "sqrtsoftplus":
@@ -47,9 +49,7 @@ def route(
     else:
         scores = tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
-    merits = tl.where(exists, scores, NEVER)
-    if choice_bias is not None:
-        merits += tl.load(choice_bias + expert, exists, other=0.0)
+    merits = tl.where(exists, scores + bonuses, NEVER)
     if TOP_GROUPS < GROUPS:
         group_merits = tl.max(merits, 1)
         if SCORING != "softmax":
@@ -59,23 +59,25 @@ def route(
             is_open |= group == _first_best(tl.where(is_open, NEVER, group_merits), group)
         merits = tl.where(is_open[:, None], merits, NEVER)
 
-    turn = tl.arange(0, BLOCK_P)
-    chosen, weight = ROUTED - TOP_K + turn, tl.zeros((BLOCK_P,), tl.float32)
+    # As integers in the same order, since a warp finds the largest integer in one instruction.
+    keys = merits.to(tl.int32, bitcast=True)
+    expert = tl.where(exists, expert, ROUTED)
+    keys, rank = tl.where(exists, keys ^ (keys >> 31 & ~LEAST), LEAST), tl.full(expert.shape, -1, tl.int32)
     for current in range(TOP_K):
         if table is None:
-            best = _first_best(merits, expert)
+            best = _first_best(keys, expert)
         else:
             best = tl.load(table + tl.load(token_ids + row) * TOP_K + current)
-        chosen = tl.where(turn == current, best, chosen)
-        weight = tl.where(turn == current, tl.sum(tl.where(expert == best, scores, 0.0)), weight)
-        merits = tl.where(expert == best, NEVER, merits)
+        keys, rank = tl.where(expert == best, LEAST, keys), tl.where(expert == best, current, rank)
     if NORMALIZED:
-        weight /= tl.sum(weight) + 1e-20
-    if expert_scales is not None:
-        weight *= tl.load(expert_scales + chosen, turn < TOP_K, other=0.0)
-    share = tl.sigmoid(tl.load(logits + row * STRIDE + ROUTED)) if GATES_SHARED else 1.0
-    tl.store(picks + row * BLOCK_P + turn, tl.where((turn < PICKS) & is_real, chosen, -1))
-    tl.store(weights + row * PICKS + turn, tl.where(turn < TOP_K, weight * scale, share), turn < PICKS)
+        scores /= tl.sum(tl.where(rank >= 0, scores, 0.0)) + 1e-20
+    tl.store(picks + row * BLOCK_P + rank, tl.where(is_real, expert, -1), rank >= 0)
+    tl.store(weights + row * PICKS + rank, scores * factors * scale, rank >= 0)
+    turn = TOP_K + tl.arange(0, BLOCK_P)
+    tl.store(
+        picks + row * BLOCK_P + turn, tl.where((turn < PICKS) & is_real, ROUTED - TOP_K + turn, -1), turn < BLOCK_P
+    )
+    tl.store(weights + row * PICKS + turn, share, turn < PICKS)
 
 
 @triton.jit

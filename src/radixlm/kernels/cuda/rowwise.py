@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.common import gated, release_next, wait_for_inputs
+from radixlm.kernels.cuda.common import gated, release_next, tanh, wait_for_inputs
 from radixlm.kernels.cuda.dequantize import to_cache
 
 
@@ -78,6 +78,23 @@ def normalize(
 
 
 @triton.jit
+def normalize_sum(
+    a, b, a_weight, b_weight, weight, scale, out, a_eps, b_eps, eps,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    release_next(OVERLAP)
+    column = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    a_gain, b_gain = tl.load(a_weight + column, inside, other=0.0), tl.load(b_weight + column, inside, other=0.0)
+    gain, factor = tl.load(weight + column, inside), 1.0 if scale is None else tl.load(scale)
+    wait_for_inputs(OVERLAP)
+    u, v = tl.load(a + at, inside, other=0.0).to(tl.float32), tl.load(b + at, inside, other=0.0).to(tl.float32)
+    residual = tl.load(out + at, inside).to(tl.float32)
+    y = u * a_gain * tl.rsqrt(tl.sum(u * u) / WIDTH + a_eps) + v * b_gain * tl.rsqrt(tl.sum(v * v) / WIDTH + b_eps)
+    tl.store(out + at, (residual + y * gain * tl.rsqrt(tl.sum(y * y) / WIDTH + eps)) * factor, inside)
+
+
+@triton.jit
 def multiply(
     x, factors, first_column, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
 ):  # fmt: skip
@@ -87,6 +104,15 @@ def multiply(
     y = tl.load(x + row * WIDTH + column, column < WIDTH).to(tl.float32)
     y *= tl.load(factors + row * STRIDE + first_column + column, column < WIDTH).to(tl.float32)
     tl.store(x + row * WIDTH + column, y, column < WIDTH)
+
+
+@triton.jit
+def soft_cap(x, cap, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    release_next(OVERLAP)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = x + tl.program_id(0).to(tl.int64) * WIDTH + column
+    wait_for_inputs(OVERLAP)
+    tl.store(at, cap * tanh(tl.load(at, column < WIDTH) / cap), column < WIDTH)
 
 
 @triton.jit

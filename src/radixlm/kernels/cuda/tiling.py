@@ -10,6 +10,7 @@ from radixlm.kernels.operands import Heads
 
 WIDE = 4096  # from this many inputs, reading a matrix takes longer than launching its kernel
 MAX_STREAMED_ROWS = 16
+MAX_PRELOADED_WIDTH = 32768  # of the rows that a program of `matvec.py` holds in its registers
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class MatmulTile(NamedTuple):
     block_n: int
     block_k: int
     num_warps: int
-    num_stages: int
+    num_stages: int  # 0 selects `preloaded_matvec`
     prefetch: int  # weights of each row to ask for before the input is ready
     num_splits: int = 1  # for split-K
 
@@ -89,6 +90,8 @@ def tile_matmul(gpu: Gpu, num_rows: int, height: int, width: int, is_gated: bool
     """For a 16-bit matrix, and a `size_class` of rows. None leaves it to cuBLAS."""
     if height % (32 if is_gated else 16) or width % 64:
         return None
+    if num_rows == 1 and gpu.capability == 90 and ((is_gated and width == WIDE) or 2048 < width < 3072):
+        return tile_preloaded(width, 2)
     if num_rows == 1:
         return _tile_matvec(height, width, is_gated)
     if gpu.capability != 90:  # without overlapped launches and this much shared memory, there is nothing to gain
@@ -127,6 +130,11 @@ def _tile_matvec(height: int, width: int, is_gated: bool) -> MatmulTile:
     else:
         shape = (8 if is_gated else 2, 512, 2) if height > width else (4, 2048, 8)
     return MatmulTile(1, *shape, 1, 1024 if is_gated and width >= WIDE else 256)
+
+
+def tile_preloaded(width: int, itemsize: int) -> MatmulTile:
+    num_warps = 4 if width * itemsize <= 12288 else 8
+    return MatmulTile(1, 4 if width * itemsize <= 8192 else 2, 512 * num_warps // itemsize, num_warps, 0, 0)
 
 
 def fill_one_wave(gpu: Gpu, num_rows: int, height: int) -> tuple[int, int, int]:
