@@ -37,7 +37,6 @@ def start(checkpoint, batch, context, chunk, settings):
     context += NUM_STEPS + 1
     settings = {
         "load_format": "dummy",
-        "context_length": context,
         "max_running_requests": batch,
         "max_total_tokens": batch * (context + 256),
         "chunked_prefill_size": chunk or 16,

@@ -18,7 +18,7 @@ MAX_SCORES = 1 << 26  # held at once. Each row has room for the longest context,
 CHUNK = 1 << 15  # see `sparse_select.py`
 SCORES_PER_WARP = 2048
 MAX_FEW_ROWS = 512  # a step with more is mostly prompts, whose rows share their contexts
-MAX_ATTENTION_SPLITS = 16
+MAX_ATTENTION_SPLITS = 32
 AHEAD = 128
 SCAN_BLOCK = 1024
 
@@ -111,14 +111,20 @@ class CudaSparseOps(SparseOps):
         parts = qkv.new_empty(
             count * num_splits if num_splits > 1 else 1, heads.num_query, heads.dim, dtype=torch.float32
         )
-        kernels.launch(
+        lse = parts.new_empty(parts.shape[:2])
+        launch = partial(kernels.launch, HEADS=heads.num_query, DIM=heads.dim, carveout=choose_carveout(len(qkv)))
+        launch(
             sparse_decode.attend_selected, (num_tasks, num_splits), out, qkv, *kernels.view_pool(kv.pool).unbind(),
-            kv.pages, *selection, rows.slots, rows.positions, parts, parts.new_empty(parts.shape[:2]), kernels.counters,
-            num_splits, kv.pages.stride(0), float(kv.scales.value) if kv.scales else None, HEADS=heads.num_query,
-            KV_HEADS=heads.num_kv, DIM=heads.dim, STRIDE=qkv.stride(0), PAGE=kv.pool.shape[3], SCALE=heads.scale,
-            CAP=heads.logit_cap, KEYS=num_keys, WIDTH=width, BLOCK_N=tile.block_n, num_warps=tile.num_warps,
-            num_stages=tile.num_stages, carveout=choose_carveout(len(qkv)),
+            kv.pages, *selection, rows.slots, rows.positions, parts, lse, num_splits, kv.pages.stride(0),
+            float(kv.scales.value) if kv.scales else None, KV_HEADS=heads.num_kv, STRIDE=qkv.stride(0),
+            PAGE=kv.pool.shape[3], SCALE=heads.scale, CAP=heads.logit_cap, KEYS=num_keys, WIDTH=width,
+            BLOCK_N=tile.block_n, num_warps=tile.num_warps, num_stages=tile.num_stages,
         )  # fmt: skip
+        if num_splits > 1:
+            launch(
+                sparse_decode.merge_selected, (count, heads.num_query), out, parts, lse, selection.listed, num_splits,
+                BLOCK_P=MAX_ATTENTION_SPLITS, num_warps=2,
+            )  # fmt: skip
         return out
 
     def locate(self, selection: Selection, rows: Rows, pages: Tensor, places: Places) -> tuple[Rows, Tensor]:
@@ -142,12 +148,18 @@ class CudaSparseOps(SparseOps):
         num_keys = min(next_power_of_2(index.num_keys), max(256 // dim, 1))
         if has_many_rows:
             num_rows = max(min(128 // (num_keys * next_power_of_2(index.num_query)), 16), 1)
-            return SparseTile(64, 4, 3 if gpu.capability == 90 else 2, 8 * gpu.num_multiprocessors, num_rows, num_keys)
-        return SparseTile(64, 4, 3 if gpu.capability == 90 else 2, 2 * gpu.num_multiprocessors, 1, num_keys)
+            return SparseTile(64, 4, 3 if dim <= 128 else 2, 8 * gpu.num_multiprocessors, num_rows, num_keys)
+        block_n = 128 if num_keys * dim <= 128 else 64
+        return SparseTile(block_n, 4, 3 if gpu.capability == 90 else 2, 2 * gpu.num_multiprocessors, 1, num_keys)
 
     def tile_attention(self, heads: Heads) -> SparseTile:
-        tile = self.kernels.tile_attention(heads).decode
-        return SparseTile(tile.block_n, tile.num_warps, tile.num_stages, 2 * self.kernels.gpu.num_multiprocessors)
+        tile, num_multiprocessors = (
+            self.kernels.tile_attention(heads).light_decode,
+            self.kernels.gpu.num_multiprocessors,
+        )
+        if heads.dim <= 128:
+            return SparseTile(tile.block_n, tile.num_warps, tile.num_stages, 4 * num_multiprocessors)
+        return SparseTile(tile.block_n, tile.num_warps, min(tile.num_stages, 3), 2 * num_multiprocessors)
 
 
 def _round_up(num_scores: int) -> Aligned:

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.attention import _load, _merge, _start, _store, _store_part
-from radixlm.kernels.cuda.common import is_last, release_next, tanh, wait_for_inputs
+from radixlm.kernels.cuda.attention import _load, _start, _store, _store_part
+from radixlm.kernels.cuda.common import release_next, tanh, wait_for_inputs
 from radixlm.kernels.cuda.dequantize import from_cache
 from radixlm.kernels.cuda.mla_decode import padded, softmax_step
 from radixlm.kernels.cuda.sparse_index import find_row
@@ -12,13 +12,13 @@ from radixlm.kernels.cuda.sparse_index import find_row
 
 @triton.jit
 def attend_selected(
-    out, qkv, keys, values, pages, selected, counts, listed, slots, positions, parts, lse, counters, num_splits,
+    out, qkv, keys, values, pages, selected, counts, listed, slots, positions, parts, lse, num_splits,
     pages_stride, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, STRIDE: tl.constexpr, PAGE: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Up to `num_splits` programs take one KV head of one row, and the last to finish merges their results."""
+    """`num_splits` programs take one KV head of one row. If there are several, `merge_selected` follows."""
     release_next(OVERLAP)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     task, part, g, within = tl.program_id(0), tl.program_id(1), tl.arange(0, padded(GROUP)), tl.arange(0, BLOCK_N)
@@ -30,14 +30,12 @@ def attend_selected(
     wait_for_inputs(OVERLAP)
 
     count = tl.where(slot >= 0, tl.load(counts + index), 0)
-    share = tl.maximum(tl.cdiv(count, num_splits * BLOCK_N), 1) * BLOCK_N
-    begin, end, num_parts = part * share, tl.minimum((part + 1) * share, count), tl.maximum(tl.cdiv(count, share), 1)
-    if (row < 0) | (part >= num_parts):
-        return
+    share = tl.cdiv(count, num_splits * BLOCK_N) * BLOCK_N
+    begin, end = part * share, tl.minimum((part + 1) * share, count)
     # Positions are read two blocks ahead and their pages one, which leaves the pipeline to the keys and values.
     position = tl.load(selected + begin + within, begin + within < end, other=0).to(tl.uint32)
     following = tl.load(selected + begin + BLOCK_N + within, begin + BLOCK_N + within < end, other=0).to(tl.uint32)
-    q = _load(qkv + row * STRIDE + (head * GROUP + g) * DIM, g < GROUP, DIM, padded(DIM))
+    q = _load(qkv + row * STRIDE + (head * GROUP + g) * DIM, (g < GROUP) & (row >= 0), DIM, padded(DIM))
     if keys.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
         q = q.to(tl.float16)  # which FP8 becomes in one instruction
     page, in_page = tl.load(table + position // PAGE, begin + within < end, other=0), position % PAGE
@@ -56,12 +54,31 @@ def attend_selected(
         acc = tl.dot(weights.to(v.dtype), v, acc * decay, input_precision="ieee")
     if value_scale is not None:
         acc *= value_scale
-    if num_parts == 1:
-        _store(out + g * DIM, acc * (1 / tl.maximum(total, 1e-30))[:, None], g < GROUP, DIM)
-        return
-    _store_part(parts, lse, (task * num_splits + part) * GROUP + g, acc, best, total, g < GROUP, DIM)
-    if is_last(counters + task, num_parts):
-        _merge(parts, lse, out, task * num_splits * GROUP, num_parts, GROUP, GROUP, DIM, padded(DIM))
+    if num_splits == 1:
+        _store(out + g * DIM, acc * (1 / tl.maximum(total, 1e-30))[:, None], (g < GROUP) & (row >= 0), DIM)
+    else:
+        _store_part(
+            parts, lse, (index * HEADS + head * GROUP + g) * num_splits + part, acc, best, total, g < GROUP, DIM
+        )
+
+
+@triton.jit
+def merge_selected(
+    out, parts, lse, listed, num_splits, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One query head of one row, which has at most BLOCK_P parts."""
+    release_next(OVERLAP)
+    index, head, p, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_P), tl.arange(0, padded(DIM))
+    row, at = (
+        (index if listed is None else tl.load(listed + index)).to(tl.int64),
+        (index * HEADS + head) * num_splits + p,
+    )
+    wait_for_inputs(OVERLAP)
+    mass = tl.load(lse + at, p < num_splits, other=float("-inf"))
+    part, weights = _load(parts + at * DIM, p < num_splits, DIM, padded(DIM)), tl.exp2(mass - tl.max(mass))
+    y = tl.sum(part * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + (row * HEADS + head) * DIM + d, y, (d < DIM) & (row >= 0))
 
 
 @triton.jit

@@ -12,8 +12,7 @@ from radixlm.kernels.cuda.common import is_last, release_next, wait_for_inputs
 from radixlm.kernels.cuda.sparse_index import MAX_SCORE, RUN, find_row, place_score
 
 SAMPLE = tl.constexpr(512)  # scores, whose mean and variance give the first guess
-MAX_BLIND_GUESSES = tl.constexpr(8)  # later ones that gain nothing are followed by a check for ties
-MAX_INTERPOLATIONS = tl.constexpr(12)  # later guesses halve the interval
+MAX_INTERPOLATIONS = tl.constexpr(12)  # later guesses halve the interval, and look for ties if they gain nothing
 BLOCK_N = tl.constexpr(4096)
 
 
@@ -28,7 +27,9 @@ def _load_chunk(scores, start, count, CHUNK: tl.constexpr):
 
 @triton.jit
 def _count_from(x, bound):
-    return tl.sum(tl.sum(tl.where(x >= bound, 1.0, 0.0), 0))
+    """A thread adds floats, which is cheapest, and a warp adds integers, which takes one instruction."""
+    by_word = tl.sum(tl.sum(tl.reshape(tl.where(x >= bound, 1.0, 0.0), (8, x.numel // 32, 4)), 0), 1)
+    return tl.sum(by_word.to(tl.int32))
 
 
 @triton.jit
@@ -39,8 +40,16 @@ def _find_extremes(x, low, high):
 
 
 @triton.jit
+def _log2(x):
+    """Plus a constant and to within 0.01, from the exponent and a parabola. `tl.log2` is too slow for each guess."""
+    bits = x.to(tl.int32, bitcast=True)
+    mantissa = (bits & 0x7FFFFF | 0x3F800000).to(tl.float32, bitcast=True)
+    return (bits >> 23) + (2 - mantissa * (1 / 3)) * mantissa
+
+
+@triton.jit
 def _logit(part, whole):
-    return tl.log((part + 0.5) / (whole - part + 0.5))
+    return _log2(part + 0.5) - _log2(whole - part + 0.5)
 
 
 @triton.jit
@@ -51,9 +60,9 @@ def _find_threshold(x, sample, scores, count, TOP_K: tl.constexpr):
     """
     low, top = tl.full((), -MAX_SCORE, tl.float32), tl.full((), MAX_SCORE, tl.float32)  # of the undecided scores
     high, total = tl.full((), float("inf"), tl.float32), count.to(tl.float32)
-    num_low, num_high, goal = total, tl.zeros((), tl.float32), _logit(TOP_K, total)
+    num_low, num_high, goal = total, tl.zeros((), tl.float32), _logit(tl.full((), TOP_K, tl.float32), total)
     last = tl.sum(sample) / SAMPLE
-    slope = 0.55 * tl.sqrt(tl.sum((sample - last) * (sample - last)) / SAMPLE)  # of the normal distribution
+    slope = tl.sqrt(tl.sum((sample - last) * (sample - last)) / SAMPLE) * 0.42 / (1 + 0.028 * tl.abs(goal))  # if normal
     num_last, last_logit, num_guesses = total / 2, tl.zeros((), tl.float32), 0
     while (num_low > TOP_K) & (low < top):
         guess = last + slope * (last_logit - goal)
@@ -62,23 +71,24 @@ def _find_threshold(x, sample, scores, count, TOP_K: tl.constexpr):
         )
         guess = tl.where(num_guesses < MAX_INTERPOLATIONS, guess, (low + top) / 2)
         guess = tl.where((low < guess) & (guess < top), guess, top)
-        reached = _count_from(x, guess)
+        counted = _count_from(x, guess)
         for start in range(x.numel, count, x.numel // 2):
-            reached += _count_from(_load_chunk(scores, start, count, x.numel // 2), guess)
+            counted += _count_from(_load_chunk(scores, start, count, x.numel // 2), guess)
 
+        reached = counted.to(tl.float32)
         is_stalled, is_low = (reached == num_low) | (reached == num_high), reached >= TOP_K
         low, num_low = tl.where(is_low, guess, low), tl.where(is_low, reached, num_low)
         high, num_high = tl.where(is_low, high, guess), tl.where(is_low, num_high, reached)
         top = tl.where(is_low, top, guess)
-        if is_stalled & (num_guesses >= MAX_BLIND_GUESSES):
+        if is_stalled & (num_guesses >= MAX_INTERPOLATIONS):
             least, top = _find_extremes(x, low, high)
             for start in range(x.numel, count, x.numel // 2):
                 own_least, own_top = _find_extremes(_load_chunk(scores, start, count, x.numel // 2), low, high)
                 least, top = tl.minimum(least, own_least), tl.maximum(top, own_top)
             low = least
         logit = _logit(reached, total)
-        if (num_guesses > 0) & (tl.abs(reached - num_last) >= 16):  # a smaller difference is mostly noise
-            slope = (guess - last) / (last_logit - logit)
+        is_telling = (num_guesses > 0) & (tl.abs(reached - num_last) >= 16)  # a smaller difference is mostly noise
+        slope = tl.where(is_telling, (guess - last) / tl.where(is_telling, last_logit - logit, 1.0), slope)
         last, num_last, last_logit, num_guesses = guess, reached, logit, num_guesses + 1
     return low, high, num_low.to(tl.int32), num_high.to(tl.int32)
 
