@@ -76,6 +76,7 @@ OPERATIONS = [mix_streams, rotate, compress, attend, attend_in_fp8]
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
 def test_triton_matches_the_reference(make_triton, operation, dtype, tolerance):
     kernels = make_triton(dtype)
+    kernels.gpu = replace(kernels.gpu, num_multiprocessors=24 if operation is attend else 8)  # splits a row, or not
     if not torch.cuda.is_available():  # the interpreter rounds to FP8 wrongly, so it gets the conversions of older GPUs
         kernels.gpu = replace(kernels.gpu, capability=80)
     compare(operation, kernels, tolerance)
@@ -97,7 +98,7 @@ def compile_for(capability, shared_kib, dtype):
     launcher = Launcher(Gpu(capability, 100, shared_kib << 10), device)
     given = Operands(CudaKernels(device, dtype, launcher), dtype)
     wanted = launcher.collect(lambda: [mix_streams(given, 4, 4096), *(each(given, **sizes) for each in OPERATIONS[1:])])
-    assert len({key.name for key in wanted}) == 9
+    assert len({key.name for key in wanted}) == 10
     for key, kernel in wanted.items():
         compile_safely(launcher, key, kernel)
 

@@ -210,7 +210,9 @@ def compile_all(capability, shared_kib, dtype, cache_dtype):
         ops.select(many, many, REAL_CASES["deepseek"][0], rows, replace(keys, pages=ints.new_empty(9, 9000)))
 
     wanted = launcher.collect(exercise)
-    assert {"score_blocks", "select_top", "attend_selected", "list_places", "fence"} <= {key.name for key in wanted}
+    assert {"score_blocks", "select_top", "attend_selected", "merge_selected", "list_places", "fence"} <= {
+        key.name for key in wanted
+    }
     for key, kernel in wanted.items():
         compile_safely(launcher, key, kernel)
 

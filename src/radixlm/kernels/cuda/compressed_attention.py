@@ -5,12 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from radixlm.kernels.compressed_attention import CompressedAttentionOps, CompressedHeads
-from radixlm.kernels.cuda.attention import LOG2_E, LOWEST, _load, _store
+from radixlm.kernels.cuda.attention import LOWEST, _load, _start_at_sinks, _store, _store_part
 from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2, release_next, wait_for_inputs
 from radixlm.kernels.cuda.dequantize import from_cache
 from radixlm.kernels.cuda.mla_decode import padded, softmax_step
+from radixlm.kernels.cuda.sparse_attention import AttentionParts
 from radixlm.kernels.cuda.sparse_index import find_row, find_vector
+from radixlm.kernels.cuda.tiling import choose_carveout
 from radixlm.kernels.operands import KVView, Norm, Rows
 from radixlm.kernels.sparse_attention import Selection
 
@@ -90,28 +92,29 @@ def _attend_to(q, pool, places, wanted, sums, best, total, DIM: tl.constexpr):
 @triton.jit
 def attend_compressed(
     out, queries, sinks, rotations, recent, recent_pages, entries, entry_pages, selected, counts, slots, positions,
-    pages_stride, num_rows,
+    parts, lse, num_splits, pages_stride, num_rows,
     HEADS: tl.constexpr, PER_GROUP: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, WINDOW: tl.constexpr,
     RATIO: tl.constexpr, SELECTED: tl.constexpr, PAGE: tl.constexpr, PER_PAGE: tl.constexpr, BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """BLOCK_H heads of one row. A padding row sees only the sink, and gives zeros."""
+    """`num_splits` programs take turns at BLOCK_H heads of one row. A padding row sees only the sink."""
     release_next(OVERLAP)
     TILES: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     row, slot, length = find_row(None, tl.program_id(0) // TILES, slots, positions)
     head, length = tl.program_id(0) % TILES * BLOCK_H + tl.arange(0, BLOCK_H), tl.where(slot >= 0, length, 0)
-    best, total = tl.load(sinks + head, head < HEADS, other=0.0) * LOG2_E, tl.full((BLOCK_H,), 1.0, tl.float32)
+    part, step = tl.program_id(1), num_splits * BLOCK_N
+    best, total = _start_at_sinks(sinks + head, (head < HEADS) & (part == 0))
     sums = tl.zeros((BLOCK_H, padded(DIM)), tl.float32)
     wait_for_inputs(OVERLAP)
 
     q = _load(queries + (row * HEADS + head) * DIM, head < HEADS, DIM, padded(DIM))
-    for start in range(tl.maximum(length - WINDOW, 0), length, BLOCK_N):
+    for start in range(tl.maximum(length - WINDOW, 0) + (num_splits - 1 - part) * BLOCK_N, length, step):
         n = start + tl.arange(0, BLOCK_N)
         places = find_vector(recent_pages + slot * pages_stride, n, n < length, PAGE, PAGE)
         sums, best, total = _attend_to(q, recent, places, n < length, sums, best, total, DIM)
     if entries is not None:
         count = (length if counts is None else tl.minimum(tl.load(counts + row), length)) // RATIO
-        for start in range(0, count, BLOCK_N):
+        for start in range(part * BLOCK_N, count, step):
             n = start + tl.arange(0, BLOCK_N)
             last = (n + 1) * RATIO - 1
             if selected is not None:
@@ -119,8 +122,12 @@ def attend_compressed(
             places = find_vector(entry_pages + slot * pages_stride, last, n < count, PAGE, PER_PAGE)
             sums, best, total = _attend_to(q, entries, places, n < count, sums, best, total, DIM)
 
-    y = _rotate(sums / total[:, None], None, 0.0, rotations + row * ROTARY, DIM, ROTARY, -1)
-    _store(out + ((head // PER_GROUP * num_rows + row) * PER_GROUP + head % PER_GROUP) * DIM, y, head < HEADS, DIM)
+    sums = _rotate(sums, None, 0.0, rotations + row * ROTARY, DIM, ROTARY, -1)
+    at = (head // PER_GROUP * num_rows + row) * PER_GROUP + head % PER_GROUP
+    if num_splits == 1:
+        _store(out + at * DIM, sums * (1 / tl.maximum(total, 1e-30))[:, None], head < HEADS, DIM)
+    else:
+        _store_part(parts, lse, at * num_splits + part, sums, best, total, head < HEADS, DIM)
 
 
 class CudaCompressedAttentionOps(CompressedAttentionOps):
@@ -131,7 +138,7 @@ class CudaCompressedAttentionOps(CompressedAttentionOps):
         block = min(next_power_of_2(num_heads), BLOCK_H)
         self.kernels.launch(
             rotate_ends, (len(x), ceil_div(num_heads, block)), x, rotations, *gains,
-            HEADS=num_heads, DIM=dim, ROTARY=rotations.shape[1], BLOCK_H=block,
+            HEADS=num_heads, DIM=dim, ROTARY=rotations.shape[1], BLOCK_H=block, carveout=choose_carveout(len(x)),
         )  # fmt: skip
 
     def compress(self, biases: Tensor, norm: Norm, rows: Rows, inputs: KVView) -> Tensor:
@@ -140,7 +147,7 @@ class CudaCompressedAttentionOps(CompressedAttentionOps):
         self.kernels.launch(
             compress_blocks, (len(out), 1), out, biases, norm.weight, float(norm.eps), inputs.pool, inputs.pages,
             rows.slots, rows.positions, inputs.pages.stride(0), RATIO=ratio, WIDTH=width, DIM=dim,
-            ROTARY=stride - 2 * width, PAGE=page_size, BLOCK_N=8, num_stages=1,
+            ROTARY=stride - 2 * width, PAGE=page_size, BLOCK_N=8, num_stages=1, carveout=choose_carveout(len(out)),
         )  # fmt: skip
         return out
 
@@ -159,13 +166,18 @@ class CudaCompressedAttentionOps(CompressedAttentionOps):
         out = kernels.empty(heads.num_groups, num_rows, heads.group_width)
         compressed = (kernels.view_pool(entries.pool), entries.pages) if entries else (None, None)
         has_tensor_cores = queries.itemsize == 2 and kernels.gpu.capability >= 80
+        num_tasks, carveout = num_rows * ceil_div(heads.count, BLOCK_H), choose_carveout(num_rows)
+        parts = AttentionParts.allocate(
+            out, num_rows, heads.count, heads.dim, kernels.gpu.num_multiprocessors // num_tasks
+        )
         kernels.launch(
-            attend_compressed, (num_rows * ceil_div(heads.count, BLOCK_H), 1), out, queries, sinks, rotations,
+            attend_compressed, (num_tasks, parts.num_splits), out, queries, sinks, rotations,
             kernels.view_pool(recent.pool), recent.pages, *compressed, *(selection or (None, None))[:2], rows.slots,
-            rows.positions, recent.pages.stride(0), num_rows, HEADS=heads.count,
+            rows.positions, *parts, recent.pages.stride(0), num_rows, HEADS=heads.count,
             PER_GROUP=heads.count // heads.num_groups, DIM=heads.dim, ROTARY=rotations.shape[1], WINDOW=heads.window,
             RATIO=heads.ratio, SELECTED=selection.positions.shape[2] if selection else 0, PAGE=recent.pool.shape[1],
             PER_PAGE=entries.pool.shape[1] if entries else 0, BLOCK_H=BLOCK_H, BLOCK_N=32 if has_tensor_cores else 16,
-            num_stages=2 if has_tensor_cores else 1,
+            num_stages=2 if has_tensor_cores else 1, carveout=carveout,
         )  # fmt: skip
+        parts.merge(kernels, out, None, carveout)
         return out

@@ -1,7 +1,7 @@
 """`SparseOps` for CUDA. The kernels are in `sparse_index.py`, `sparse_select.py` and `sparse_decode.py`."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -30,6 +30,28 @@ class SparseTile(NamedTuple):
     num_programs: int  # that fill the GPU
     num_rows: int = 1  # this and the next are for scoring: see `score_blocks`
     num_keys: int = 1
+
+
+class AttentionParts(NamedTuple):
+    """The partial results of attention that is split among programs. There are none if it is not."""
+
+    values: Tensor  # [row, head, split, dim]
+    lse: Tensor
+    num_splits: int
+
+    @classmethod
+    def allocate(cls, out: Tensor, num_rows: int, num_heads: int, dim: int, num_splits: int) -> Self:
+        num_splits = min(max(num_splits, 1), MAX_ATTENTION_SPLITS)
+        values = out.new_empty(num_rows if num_splits > 1 else 1, num_heads, num_splits, dim, dtype=torch.float32)
+        return cls(values, values.new_empty(values.shape[:3]), num_splits)
+
+    def merge(self, kernels: CudaKernels, out: Tensor, listed: Tensor | None, carveout: int) -> None:
+        num_rows, num_heads, _, dim = self.values.shape
+        if self.num_splits > 1:
+            kernels.launch(
+                sparse_decode.merge_selected, (num_rows, num_heads), out, *self, listed, HEADS=num_heads, DIM=dim,
+                BLOCK_P=MAX_ATTENTION_SPLITS, num_warps=min(max(next_power_of_2(dim) // 64, 2), 8), carveout=carveout,
+            )  # fmt: skip
 
 
 class CudaSparseOps(SparseOps):
@@ -106,25 +128,17 @@ class CudaSparseOps(SparseOps):
     ) -> Tensor:
         (count, num_keys, width), kernels, tile = selection.positions.shape, self.kernels, self.tile_attention(heads)
         out = qkv.new_empty(count, heads.num_query * heads.dim) if out is None else out
-        num_tasks = count * heads.num_kv
-        num_splits = min(max(tile.num_programs // num_tasks, 1), MAX_ATTENTION_SPLITS)
-        parts = qkv.new_empty(
-            count * num_splits if num_splits > 1 else 1, heads.num_query, heads.dim, dtype=torch.float32
-        )
-        lse = parts.new_empty(parts.shape[:2])
-        launch = partial(kernels.launch, HEADS=heads.num_query, DIM=heads.dim, carveout=choose_carveout(len(qkv)))
-        launch(
-            sparse_decode.attend_selected, (num_tasks, num_splits), out, qkv, *kernels.view_pool(kv.pool).unbind(),
-            kv.pages, *selection, rows.slots, rows.positions, parts, lse, num_splits, kv.pages.stride(0),
-            float(kv.scales.value) if kv.scales else None, KV_HEADS=heads.num_kv, STRIDE=qkv.stride(0),
-            PAGE=kv.pool.shape[3], SCALE=heads.scale, CAP=heads.logit_cap, KEYS=num_keys, WIDTH=width,
-            BLOCK_N=tile.block_n, num_warps=tile.num_warps, num_stages=tile.num_stages,
+        num_tasks, carveout = count * heads.num_kv, choose_carveout(len(qkv))
+        parts = AttentionParts.allocate(out, count, heads.num_query, heads.dim, tile.num_programs // num_tasks)
+        kernels.launch(
+            sparse_decode.attend_selected, (num_tasks, parts.num_splits), out, qkv,
+            *kernels.view_pool(kv.pool).unbind(), kv.pages, *selection, rows.slots, rows.positions, *parts,
+            kv.pages.stride(0), float(kv.scales.value) if kv.scales else None, HEADS=heads.num_query,
+            KV_HEADS=heads.num_kv, DIM=heads.dim, STRIDE=qkv.stride(0), PAGE=kv.pool.shape[3], SCALE=heads.scale,
+            CAP=heads.logit_cap, KEYS=num_keys, WIDTH=width, BLOCK_N=tile.block_n, num_warps=tile.num_warps,
+            num_stages=tile.num_stages, carveout=carveout,
         )  # fmt: skip
-        if num_splits > 1:
-            launch(
-                sparse_decode.merge_selected, (count, heads.num_query), out, parts, lse, selection.listed, num_splits,
-                BLOCK_P=MAX_ATTENTION_SPLITS, num_warps=2,
-            )  # fmt: skip
+        parts.merge(kernels, out, selection.listed, carveout)
         return out
 
     def locate(self, selection: Selection, rows: Rows, pages: Tensor, places: Places) -> tuple[Rows, Tensor]:

@@ -64,7 +64,7 @@ def attend_selected(
 
 @triton.jit
 def merge_selected(
-    out, parts, lse, listed, num_splits, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr,
+    out, parts, lse, num_splits, listed, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One query head of one row, which has at most BLOCK_P parts."""
