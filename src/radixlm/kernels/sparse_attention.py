@@ -2,7 +2,8 @@
 
 `select` scores the context with small index keys, which have a cache of their own, and keeps the top k. `attend` then
 lists where the selected positions are in the KV cache. That list is a page table with pages of one position, so
-attention over a selection is a decoding step of the dense kernels, in which every row is a sequence of its own.
+attention over a selection is a decoding step of the dense kernels, in which every row is a sequence of its own. On
+CUDA only latent attention works that way, and `attend` has a kernel that reads the selection itself.
 """
 
 from dataclasses import dataclass, replace

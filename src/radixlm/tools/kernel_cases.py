@@ -188,6 +188,8 @@ def sparse_attention(given: CaseInputs) -> Iterator[Tensor]:
         queries = ops.label(qkv, heads, channels, rows, kv, labels)
     selection = ops.select(queries, None, index, rows, labels, given.ints([0, 1, 3]))
     yield selection.positions.flatten(1)
+    first_key = selection._replace(positions=selection.positions[:, :1].contiguous())
+    yield ops.view_latents(first_key, rows, labels)[1].pages
     view = replace(kv, work=given.work(ops.schedule(len(selection.counts), heads, index)))
     yield ops.attend(qkv, heads, selection, rows, view, given.activations(len(qkv), heads.num_query * heads.dim))
 

@@ -1,5 +1,6 @@
 """`SparseOps` for CUDA. The kernels are in `sparse_index.py`, `sparse_select.py` and `sparse_decode.py`."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -12,7 +13,7 @@ from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Aligned
 from radixlm.kernels.cuda.tiling import choose_carveout
 from radixlm.kernels.operands import Heads, Ints, KVView, Rows
-from radixlm.kernels.sparse_attention import IndexHeads, Places, Selection, SparseOps, as_rows
+from radixlm.kernels.sparse_attention import IndexHeads, Selection, SparseOps, as_rows
 
 MAX_SCORES = 1 << 26  # held at once. Each row has room for the longest context, so a step's rows may take turns
 CHUNK = 1 << 15  # see `sparse_select.py`
@@ -141,19 +142,17 @@ class CudaSparseOps(SparseOps):
         parts.merge(kernels, out, selection.listed, carveout)
         return out
 
-    def locate(self, selection: Selection, rows: Rows, pages: Tensor, places: Places) -> tuple[Rows, Tensor]:
-        num_rows, num_keys, width = selection.positions.shape
-        table = pages.new_empty(num_rows * places.num_heads, width)
-        slots, positions = pages.new_empty(len(table)), pages.new_empty(len(table))
-        launch = partial(self.kernels.launch, carveout=choose_carveout(num_rows))
+    def view_latents(self, selection: Selection, rows: Rows, kv: KVView) -> tuple[Rows, KVView]:
+        (count, _, width), (_, page_size, dim) = selection.positions.shape, kv.pool.shape
+        table, slots, positions = kv.pages.new_empty(count, width), kv.pages.new_empty(count), kv.pages.new_empty(count)
+        launch = partial(self.kernels.launch, carveout=choose_carveout(len(rows.slots)))
         launch(
-            sparse_decode.list_places, (len(table), ceil_div(width, SCAN_BLOCK)), table, slots, positions, *selection,
-            rows.slots, rows.positions, pages, pages.stride(0), places.page_step, places.head_step,
-            HEADS=places.num_heads, KEYS=num_keys, WIDTH=width, PAGE=places.page_size, BLOCK_N=SCAN_BLOCK,
+            sparse_decode.list_places, (count, ceil_div(width, SCAN_BLOCK)), table, slots, positions, *selection,
+            rows.slots, rows.positions, kv.pages, kv.pages.stride(0), WIDTH=width, PAGE=page_size, BLOCK_N=SCAN_BLOCK,
         )  # fmt: skip
         # Attention reads its rows and page table before it waits for earlier kernels: see `common.py`.
         launch(sparse_decode.fence, (1, 1), table, num_warps=1, overlap=False)
-        return as_rows(slots, positions), table
+        return as_rows(slots, positions), replace(kv, pool=kv.pool.view(-1, 1, dim), pages=table)
 
     def tile_scores(self, index: IndexHeads, has_many_rows: bool) -> SparseTile:
         gpu, dim = self.kernels.gpu, next_power_of_2(index.dim)

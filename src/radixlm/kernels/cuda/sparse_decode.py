@@ -7,7 +7,7 @@ from radixlm.kernels.cuda.attention import _load, _start, _store, _store_part
 from radixlm.kernels.cuda.common import release_next, tanh, wait_for_inputs
 from radixlm.kernels.cuda.dequantize import from_cache
 from radixlm.kernels.cuda.mla_decode import padded, softmax_step
-from radixlm.kernels.cuda.sparse_index import find_row
+from radixlm.kernels.cuda.sparse_index import find_row, find_vector
 
 
 @triton.jit
@@ -83,22 +83,20 @@ def merge_selected(
 
 @triton.jit
 def list_places(
-    table, own_slots, own_positions, selected, counts, listed, slots, positions, pages, pages_stride, page_step,
-    head_step, HEADS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    table, own_slots, own_positions, selected, counts, listed, slots, positions, pages, pages_stride,
+    WIDTH: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program lists BLOCK_N places of one KV head of one row."""
+    """A program lists BLOCK_N of one row's selected latents."""
     release_next(OVERLAP)
-    task, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    at, head = task // HEADS, task % HEADS
-    _, slot, _ = find_row(listed, at, slots, positions)
+    index, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    _, slot, _ = find_row(listed, index, slots, positions)
     wait_for_inputs(OVERLAP)
-    count = tl.load(counts + at)
-    position = tl.load(selected + (at * KEYS + head % KEYS) * WIDTH + i, i < count, other=0)
-    page = tl.load(pages + slot * pages_stride + position // PAGE, (i < count) & (slot >= 0), other=0)
-    tl.store(table + task * WIDTH + i, page * page_step + head * head_step + position % PAGE, i < WIDTH)
-    tl.store(own_slots + task, task, tl.program_id(1) == 0)
-    tl.store(own_positions + task, count - 1, tl.program_id(1) == 0)
+    count = tl.load(counts + index)
+    position = tl.load(selected + index * WIDTH + i, i < count, other=0)
+    place = find_vector(pages + slot * pages_stride, position, (i < count) & (slot >= 0), PAGE, PAGE)
+    tl.store(table + index * WIDTH + i, place, i < WIDTH)
+    tl.store(own_slots + index, index, tl.program_id(1) == 0)
+    tl.store(own_positions + index, count - 1, tl.program_id(1) == 0)
 
 
 @triton.jit
