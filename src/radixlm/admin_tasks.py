@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Size = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Shape = Annotated[list[Size], Meta(max_length=8)]
 Tag = Literal["kv_cache", "weights", "cuda_graph"]
 DEFAULT_GROUP = "weight_update_group"
 DEFAULT_VERSION = "default"
@@ -47,12 +48,33 @@ class FromGroup(Struct, frozen=True, tag=True):
 
     names: list[str]
     dtypes: list[str]
-    shapes: list[Annotated[list[Size], Meta(max_length=8)]]
+    shapes: list[Shape]
     group_name: Name = DEFAULT_GROUP
     load_format: Literal["flattened_bucket"] | None = None  # if so, as one tensor of all their bytes
 
 
-Origin = FromDisk | FromFile | FromMemory | FromGroup
+class SharedTensor(Struct, frozen=True):
+    """A contiguous tensor in another process's GPU memory."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    handle: Annotated[str, Meta(pattern=r"^[0-9a-f]{128}\Z")]  # the CUDA IPC handle of its allocation, in hexadecimal
+    offset: Annotated[int, Meta(ge=0, le=2**53)]  # in bytes
+
+
+class GpuTensors(Struct, frozen=True):
+    gpu: Name  # its UUID
+    tensors: list[SharedTensor]
+
+
+class FromGpus(Struct, frozen=True, tag=True):
+    """The same whole tensors on each of the engine's GPUs. A rank reads those on its own."""
+
+    cuda_tensors: list[GpuTensors]
+
+
+Origin = FromDisk | FromFile | FromMemory | FromGroup | FromGpus
 
 
 class Update(Struct, frozen=True, tag=True):
@@ -103,6 +125,13 @@ Task = LoadAdapter | UnloadAdapter | Update | CheckWeights | Rename | Join | Lea
 
 def changes_weights(task: Task) -> bool:
     return isinstance(task, Update) or task == CheckWeights("reset_tensors")
+
+
+def list_announced(origin: Origin) -> list[str]:
+    """The names that are known before the tensors have been fetched."""
+    if isinstance(origin, FromGpus):
+        return [shared.name for entry in origin.cuda_tensors for shared in entry.tensors]
+    return origin.names if isinstance(origin, FromGroup) else []
 
 
 def uses_trainers_group(task: Task) -> bool:

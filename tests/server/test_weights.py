@@ -96,6 +96,11 @@ def test_updates(server, tiny_llama):
         for reply in upload(content), post("/update_weights_from_tensor", serialized_named_tensors=encoded):
             assert reply.status_code == 400 and "radixlm.utils.serialize_tensors" in reply.json()["message"]
     assert post("/update_weights_from_tensor", serialized_named_tensors=["é"]).status_code == 400
+    shared = {"name": NAME, "dtype": "float32", "shape": [32, 64], "handle": "ab" * 64, "offset": 0}
+    for change in {}, {"offset": -4}, {"handle": "ab"}:
+        refusal = post("/update_weights_from_tensor", cuda_tensors=[{"gpu": "none", "tensors": [shared | change]}])
+        assert refusal.status_code == 400 and "cuda_tensors" in refusal.text
+    assert "either" in post("/update_weights_from_tensor").text
     assert_matches(ask(server), PROMPT, oracle)
 
     encoded = [base64.b64encode(save({NAME: ones})).decode()]

@@ -95,15 +95,19 @@ class WorkerAdmin:
     def run(self, prepared: PreparedTask) -> TaskOutcome:
         return TaskOutcome(prepared.run(), self.describe_stale())
 
+    def end(self) -> None:
+        """Call it once a task has run or failed, before answering: the sender may then free its tensors."""
+        self._fetcher.unmap()
+
     def _prepare_update(self, task: admin_tasks.Update) -> PreparedTask:
         origin = task.origin
-        self._given = origin.names if isinstance(origin, admin_tasks.FromGroup) else ()
+        self._given = admin_tasks.list_announced(origin)
         tensors = self._fetcher.fetch(origin)
         if isinstance(origin, admin_tasks.FromDisk):
             return PreparedTask(partial(self._update, self._find_weights().check(tensors, is_checkpoint=True), None))
         self._given, weights = list(tensors), self._find_weights()
         patches = weights.check(weights.unpack_some(tensors), is_checkpoint=False, may_hold=task.may_hold)
-        is_everywhere = isinstance(origin, admin_tasks.FromGroup)
+        is_everywhere = isinstance(origin, admin_tasks.FromGroup | admin_tasks.FromGpus)
         return PreparedTask(partial(self._update, patches, self._given), None if is_everywhere else tensors)
 
     def _prepare_check(self, action: str) -> Callable[[], str | None]:

@@ -1,11 +1,11 @@
-"""Where an update's tensors come from: a checkpoint, a file, the caller's memory, or a trainer's broadcasts.
+"""Where an update's tensors come from: a checkpoint, a file, the caller's memory, a trainer's GPU or its broadcasts.
 
 All of this may wait for a long time, and runs on a thread of its own.
 """
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from radixlm.admin_tasks import NOT_SAFETENSORS, FromDisk, FromFile, FromGroup, FromMemory, Join, Origin
+from radixlm import cuda_ipc
+from radixlm.admin_tasks import NOT_SAFETENSORS, FromDisk, FromFile, FromGpus, FromGroup, FromMemory, Join, Origin
 from radixlm.config import ServerArgs
 from radixlm.errors import StartupError, first_line
 from radixlm.hardware import measure_memory
@@ -40,6 +41,7 @@ class WeightFetcher:
         self._settings = _list_settings(config.to_dict())
         self._stream: torch.cuda.Stream | None = None  # for broadcasts, so that no step waits for the trainer
         self._groups: dict[str, tuple[Any, torch.device]] = {}  # each with the device of its tensors
+        self._mappings = ExitStack()  # of a trainer's GPU memory
 
     def fetch(self, origin: Origin) -> Tensors:
         match origin:
@@ -54,6 +56,12 @@ class WeightFetcher:
                 return _as_table(named_tensors)
             case FromGroup():
                 return _as_table(list(zip(origin.names, self._receive(origin), strict=True)))
+            case FromGpus():
+                return _as_table(self._map(origin))
+
+    def unmap(self) -> None:
+        """Give up the trainer's memory. The tensors of the last `fetch` must not be read afterwards."""
+        self._mappings.close()
 
     def join(self, task: Join) -> None:
         """The store's keys are those of a trainer that makes its side as it would for SGLang."""
@@ -99,6 +107,26 @@ class WeightFetcher:
                 )
         files = open_weights(args, is_trusted=self._args.load_format == "pt")
         return self._weights.unpack(files, checkpoint.scheme) if checkpoint.scheme and self._weights else files.tensors
+
+    def _map(self, origin: FromGpus) -> list[tuple[str, Tensor]]:
+        entries, gpu = origin.cuda_tensors, cuda_ipc.name_gpu(self._device)
+        if len({frozenset(shared.name for shared in entry.tensors) for entry in entries}) > 1:
+            raise StartupError("the entries of cuda_tensors differ in their names; share the same tensors on every GPU")
+        if len(own := [entry for entry in entries if entry.gpu == gpu]) != 1:
+            raise StartupError(f"cuda_tensors has {len(own)} entries for {gpu}; give one for each of the engine's GPUs")
+        tensors, allocations = [], dict[str, Tensor]()
+        for shared in own[0].tensors:
+            dtype, handle, first = _find_dtype(shared.dtype), shared.handle, shared.offset
+            if handle not in allocations:
+                allocations[handle] = self._mappings.enter_context(cuda_ipc.map_allocation(handle, self._device))
+            end = first + math.prod(shared.shape) * dtype.itemsize
+            if not first < end <= len(allocations[handle]) or first % dtype.itemsize:
+                raise StartupError(
+                    f"{shared.name[:200]} is empty, misaligned or past the end of its allocation; "
+                    "describe it with radixlm.cuda_ipc.share_tensors"
+                )
+            tensors.append((shared.name, view_bytes(allocations[handle][first:end], dtype, shared.shape)))
+        return tensors
 
     def _receive(self, origin: FromGroup) -> list[Tensor]:
         """Receive every tensor, even those that the model will refuse, so that the trainer's broadcasts complete."""

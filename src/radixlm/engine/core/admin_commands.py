@@ -116,6 +116,7 @@ class AdminCommands:
     def run(self, prepared: PreparedCommand) -> AdminResult:
         command, self._task = self._commands.popleft(), None
         result, task = self._try(command, prepared), command.task
+        self._worker.end()
         if isinstance(task, admin_tasks.Update):
             if result.error:
                 self._refused |= self._worker.list_given()

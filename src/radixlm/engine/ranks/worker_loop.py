@@ -80,7 +80,10 @@ def _run_task(group: ProcessGroup, admin: WorkerAdmin, prepare: Callable[[], Pre
     try:
         prepared = prepare()
     except (StartupError, torch.OutOfMemoryError) as error:
+        admin.end()
         group.all_gather_values(first_line(error), str | None)
     else:
-        if not any(group.all_gather_values(None, str | None)):
-            group.all_gather_values(admin.run(prepared), TaskOutcome)
+        outcome = None if any(group.all_gather_values(None, str | None)) else admin.run(prepared)
+        admin.end()
+        if outcome:
+            group.all_gather_values(outcome, TaskOutcome)

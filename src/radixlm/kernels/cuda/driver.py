@@ -1,4 +1,4 @@
-"""Loads and launches compiled kernels through the CUDA driver.
+"""Calls the CUDA driver, to load and launch compiled kernels and to share memory between processes.
 
 Triton's own launcher builds a C extension for every kernel, so it needs a C compiler and Python's headers on the
 serving machine. Calling the driver directly needs neither, and costs the host less for each launch.
@@ -13,6 +13,7 @@ from functools import cache
 MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 SHARED_MEMORY_CARVEOUT = 9  # CUfunction_attribute, in percent
 PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
+LAZY_PEER_ACCESS = 1  # CUipcMem_flags
 LAUNCH_CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
 LAUNCH_ATTRIBUTE = struct.Struct("I4xi60x")  # CUlaunchAttribute: id, value
 NUM_HIDDEN_PARAMETERS = 4  # Triton appends pointers to scratch memory, which our kernels do not use
@@ -58,3 +59,32 @@ class CudaFunction:
         attributes = ctypes.addressof(self._attribute)
         LAUNCH_CONFIG.pack_into(self._config, 0, *grid, 1, *self._block, stream, attributes, overlap)
         _check(self._launch(self._config, self._handle, self._pointers, None))
+
+
+class IpcHandle(ctypes.Structure):
+    _fields_ = [("octets", ctypes.c_ubyte * 64)]
+
+
+def export_memory(address: int) -> tuple[bytes, int]:
+    """The IPC handle of the allocation that holds `address`, and the address's offset in it."""
+    (base, _), handle = _find_allocation(address), IpcHandle()
+    _check(_driver().cuIpcGetMemHandle(byref(handle), c_void_p(base)))
+    return bytes(handle), address - base
+
+
+def open_memory(handle: bytes) -> tuple[int, int]:
+    """Map another process's allocation. Returns its address and its size in bytes."""
+    address = ctypes.c_uint64()
+    _check(_driver().cuIpcOpenMemHandle_v2(byref(address), IpcHandle.from_buffer_copy(handle), LAZY_PEER_ACCESS))
+    base, num_bytes = _find_allocation(address.value)
+    return address.value, base + num_bytes - address.value
+
+
+def close_memory(address: int) -> None:
+    _check(_driver().cuIpcCloseMemHandle(c_void_p(address)))
+
+
+def _find_allocation(address: int) -> tuple[int, int]:
+    base, num_bytes = ctypes.c_uint64(), ctypes.c_size_t()
+    _check(_driver().cuMemGetAddressRange_v2(byref(base), byref(num_bytes), c_void_p(address)))
+    return base.value, num_bytes.value

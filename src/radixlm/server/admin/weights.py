@@ -52,6 +52,13 @@ class SerializedTensorsBody(Struct):
     serialized_named_tensors: Annotated[list[str], Meta(min_length=1)]  # base64 of safetensors; may repeat by rank
 
 
+class UpdateTensorsBody(Struct):
+    """It has one of the two."""
+
+    serialized_named_tensors: Annotated[list[str], Meta(min_length=1)] | None = None
+    cuda_tensors: Annotated[list[admin_tasks.GpuTensors], Meta(min_length=1)] | None = None
+
+
 def _add_route(paths: str, method: Callable[..., Any], *body_types: type[Struct], allows_get: bool = False) -> None:
     """A route that calls a method of `Admin`. Its body has the fields of all of that method's arguments."""
 
@@ -77,16 +84,22 @@ _add_route("/resume_memory_occupation", Admin.reclaim, MemoryTags, allows_get=Tr
 
 
 @routes.post("/update_weights_from_tensor")
-@takes(SerializedTensorsBody, TensorOptions)
+@takes(UpdateTensorsBody, TensorOptions)
 async def update_weights_from_tensor(request: Request) -> Response:
-    async with _receive_tensors(request, TensorOptions) as (path, options):
+    body, options = await _read_upload(request, UpdateTensorsBody, TensorOptions)
+    if body and (body.cuda_tensors is None) == (body.serialized_named_tensors is None):
+        raise RequestError("serialized_named_tensors", "give either this or cuda_tensors")
+    if body and body.cuda_tensors:
+        return _reply(await _run(request, Admin.update, admin_tasks.FromGpus(body.cuda_tensors), options))
+    async with _receive_file(request, body and body.serialized_named_tensors) as path:
         return _reply(await _run(request, Admin.update, admin_tasks.FromFile(str(path)), options))
 
 
 @routes.post("/load_lora_adapter_from_tensors")
 @takes(SerializedTensorsBody, AdapterOptions)
 async def load_lora_adapter_from_tensors(request: Request) -> Response:
-    async with _receive_tensors(request, AdapterOptions) as (path, options):
+    body, options = await _read_upload(request, SerializedTensorsBody, AdapterOptions)
+    async with _receive_file(request, body and body.serialized_named_tensors) as path:
         return _reply(await _run(request, Admin.load_adapter_file, path, options))
 
 
@@ -98,24 +111,29 @@ async def get_weights_by_name(request: Request) -> Response:
     return await off_loop(Json, await _run(request, Admin.read_weight, task))
 
 
+async def _read_upload(request: Request, body_type: type[Struct], options_type: type[Struct]) -> list[Any]:
+    """The body and the options. A body that is a file is left unread and gives None; its options are in the query."""
+    if request.headers.get("content-type", "").startswith(BINARY_CONTENT_TYPE):
+        return [None, _read_query(request, options_type)]
+    return await _read_arguments(request, body_type, options_type)
+
+
 @asynccontextmanager
-async def _receive_tensors(request: Request, kind: type[Struct]) -> AsyncIterator[tuple[Path, Any]]:
-    """A temporary file and the options. The body is JSON, or else a file of any size, with the options in the query."""
+async def _receive_file(request: Request, serialized: list[str] | None) -> AsyncIterator[Path]:
+    """A temporary file with the `serialized` tensors, or else with the request's body, which may have any size."""
     limit = MAX_UPLOAD_RATIO * frontend_of(request).ready.memory_bytes["weight"] + MAX_BODY_BYTES
     with (
         reporting_full_disk(tempfile.gettempdir(), "make room, or start the server with another TMPDIR"),
         tempfile.TemporaryDirectory(prefix="radixlm-") as folder,
     ):
         path = Path(folder, "update.safetensors")
-        if request.headers.get("content-type", "").startswith(BINARY_CONTENT_TYPE):
-            options = _read_query(request, kind)
+        if serialized is None:
             with path.open("wb") as file:
                 async for chunk in stream_body(request, limit):
                     await off_loop(file.write, chunk)
         else:
-            serialized, options = await _read_arguments(request, SerializedTensorsBody, kind)
-            await off_loop(_decode, serialized.serialized_named_tensors, path)
-        yield path, options
+            await off_loop(_decode, serialized, path)
+        yield path
 
 
 async def _run(request: Request, method: Callable[..., T], *arguments: Any) -> T:
