@@ -4,7 +4,8 @@ import math
 import mmap
 import weakref
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from radixlm.kernels.operands import Ints
 
 MIN_PARALLEL_VALUES = 1 << 15  # from this size PyTorch wakes all its threads to copy, which is slower
 PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
+NUM_TOUCHING_THREADS = 8
 _PADDING = np.zeros(3, np.int32)
 
 
@@ -33,8 +35,14 @@ def stage(values: NDArray[Any], device: torch.device) -> Tensor:
 
 def allocate_mapped(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host memory that kernels on `device` can read in place. PyTorch's own would be rounded up to a power of two."""
-    memory = np.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE), np.uint8)
-    if device.type == "cuda":
+    mapping = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    memory = np.frombuffer(mapping, np.uint8)
+    if device.type == "cuda":  # the driver pins huge pages that are already there six times as fast as untouched ones
+        with suppress(OSError):  # a kernel without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        with ThreadPoolExecutor(NUM_TOUCHING_THREADS) as threads:
+            for part in np.array_split(memory[:: mmap.PAGESIZE], NUM_TOUCHING_THREADS):
+                threads.submit(part.fill, 0)
         runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
         with torch.cuda.device(device):
             torch.cuda.check_error(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, PORTABLE_AND_MAPPED))
