@@ -19,7 +19,7 @@ from machine_code import compile_safely
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
 from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights, GatedDeltaOps
-from radixlm.kernels.mamba import MambaHeads, MambaOps, ScanWeights
+from radixlm.kernels.mamba import MambaHeads, MambaOps, MambaWeights
 from radixlm.kernels.mla import LatentHeads, MlaOps
 from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import CacheScales, Heads, KVView, Layout, Matrix, Norm, Rows
@@ -216,16 +216,17 @@ def test_recurrent_layers(kernels, kind):
     count, dim, floats = *((32, 128) if HAS_GPU else (1, 16)), partial(normal, dtype=torch.float32)
     heads = DeltaHeads(count, count, dim, dim, 4) if kind == "delta" else MambaHeads(count, 1, dim, dim)
     x, taps = normal(300 if HAS_GPU else 66, sum(heads.input_sizes)), floats(4, heads.num_channels)
-    pool, vectors = floats(3, count * dim * dim + 3 * heads.num_channels), [floats(count).abs() / 9 for _ in range(3)]
+    ops, vectors = kernels.ops(GatedDeltaOps if kind == "delta" else MambaOps), [floats(count).abs() / 9 for _ in "abc"]
+    size = ops.count_state_floats(heads) if kind == "delta" else ops.count_state_floats(heads, len(taps))
+    pool = torch.zeros(3, size, device=DEVICE)
 
     def compute(spans):
         layout, rows = lay_out(spans)
         states = KVView(pool, None, {name: on_device(items) for name, items in schedule_states(layout).items()})
         if kind == "delta":
             weights = DeltaWeights(taps, *vectors[:2], Norm(torch.ones(dim, device=DEVICE), 1e-6))
-            return kernels.ops(GatedDeltaOps).mix(x[rows.positions], heads, weights, states)
-        convolved = kernels.ops(MambaOps).convolve(x[rows.positions], taps, None, states, is_gated=False)
-        return kernels.ops(MambaOps).scan(x[rows.positions], convolved, heads, ScanWeights(*vectors), states)
+            return ops.mix(x[rows.positions], heads, weights, states)
+        return ops.mix(x[rows.positions], heads, MambaWeights(taps, None, *vectors), None, states)
 
     assert_chunks_agree(compute, len(x))
     assert torch.equal(pool[0], pool[2])

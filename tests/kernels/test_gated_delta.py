@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights, GatedDeltaOps
@@ -18,7 +17,7 @@ CPU, HAS_GPU = torch.device("cpu"), torch.cuda.is_available()
 ODD = DeltaHeads(num_keys=1, num_values=2, key_dim=48, value_dim=32, num_taps=4)
 SIGMOID = DeltaHeads(1, 3, 16, 16, 2, gate="sigmoid")
 PUBLISHED = [DeltaHeads(16, num_values, 128, 128, 4) for num_values in (16, 32, 48)]
-LONG = 60 if HAS_GPU else 6  # too few rows for chunks, which round more
+LONG = 30 if HAS_GPU else 6  # too few rows for chunks, which round more
 # Spans as (slot, start, length); restores; saves; the rows of the graph that the step runs in. States 3 to 6 are
 # snapshots. Every state that is written is read later, some by spans shorter than the convolution.
 STEPS = [
@@ -56,7 +55,7 @@ def mix(kernels, x, heads, weights, pool, spans, restores=None, saves=None, num_
 def compare_with_reference(kernels, heads, dtype, tolerance):
     weights, reference_weights = make_weights(heads, kernels.device), make_weights(heads, CPU)
     reference, reference_pool = Kernels(CPU, torch.float32), torch.full((7, heads.num_state_floats), torch.nan)
-    pool = reference_pool.to(kernels.device, copy=True)
+    pool = torch.full((7, kernels.ops(GatedDeltaOps).count_state_floats(heads)), torch.nan, device=kernels.device)
     for spans, restores, saves, padded in STEPS:
         x = make_rows(heads, sum(length for *_, length in spans)).to(dtype)
         got = mix(kernels, x, heads, weights, pool, spans, restores, saves, padded if kernels.can_capture else None)
@@ -73,37 +72,6 @@ def compare_with_reference(kernels, heads, dtype, tolerance):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-4), (torch.float16, 2e-3), (torch.bfloat16, 1e-2)])
 def test_triton_matches_the_reference(make_triton, heads, dtype, tolerance):
     compare_with_reference(make_triton(dtype), heads, dtype, tolerance)
-
-
-# Chunks are cut from the step's rows, so these spans and snapshots begin and end inside them, and at their edges.
-CHUNKED_STEPS = [
-    ([(0, 0, 5), (1, 0, 75), (2, 0, 33)], {}, {1: [(27, 3), (30, 4), (75, 5)]}),
-    ([(0, 27, 32), (1, 30, 1), (2, 75, 20 * LONG if HAS_GPU else 40)], {0: 3, 1: 4, 2: 5}, {2: [(80, 6)]}),
-    ([(0, 59, 1), (1, 80, 1), (2, 9000, 1)], {1: 6}, {}),
-]
-
-
-@pytest.mark.parametrize("heads", [ODD, *PUBLISHED] if HAS_GPU else [ODD], ids=str)
-@pytest.mark.parametrize("keys", ["random", pytest.param("alike", marks=pytest.mark.slow)])
-def test_triton_takes_long_spans_in_chunks(make_triton, heads, keys):
-    """Keys that are alike, and written at full strength, make the triangular system hardest to solve."""
-    kernels, reference = make_triton(torch.float16), Kernels(CPU, torch.float32)
-    weights, reference_weights = make_weights(heads, kernels.device), make_weights(heads, CPU)
-    reference_pool = torch.full((7, heads.num_state_floats), torch.nan)
-    pool = reference_pool.to(kernels.device, copy=True)
-    assert kernels.ops(GatedDeltaOps).tile_chunks(heads, 73, 3) or not 80 <= kernels.gpu.capability <= 90
-    for spans, restores, saves in CHUNKED_STEPS:
-        x = make_rows(heads, sum(length for *_, length in spans)).half()
-        x[10:20, -1] = 2000  # the last head's decays round to zero
-        if keys == "alike":
-            _, k, _, _, strengths, _ = x.split(heads.input_sizes, dim=1)
-            k[:], strengths[:] = k[0] + 0.02 * k, 8
-        if not restores:
-            x[:5] = torch.nan  # of a request that shares a chunk with another
-        got = mix(kernels, x, heads, weights, pool, spans, restores, saves)
-        expected = mix(reference, x.float(), heads, reference_weights, reference_pool, spans, restores, saves)
-        errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
-        assert errors[0 if restores else 5 :].max() < (4e-3 if keys == "random" else 1e-2)
 
 
 @pytest.mark.slow
@@ -127,29 +95,3 @@ def test_no_bit_on_the_cpu_depends_on_chunks_snapshots_batch_or_threads():
     first = mix(team, torch.cat([x[9:10], x[:2]]), ODD, weights, pool, [(2, 9, 1), (1, 0, 2)], {2: 3})
     second = mix(team, torch.cat([x[2:9], x[10:]]), ODD, weights, pool, [(1, 2, 7), (2, 10, 10)])
     assert torch.equal(torch.cat([first[1:], second[:7], first[:1], second[7:]]), whole)
-
-
-def compile_for(capability, dtype):
-    from radixlm.kernels.cuda import CudaKernels
-    from radixlm.kernels.cuda.launcher import Gpu, Launcher
-
-    device, heads = torch.device("meta"), PUBLISHED[1]
-    launcher = Launcher(Gpu(capability, 100, (64 if capability == 75 else 99) << 10), device)
-    delta, x = CudaKernels(device, dtype, launcher).ops(GatedDeltaOps), make_rows(heads, 200).to(device, dtype)
-    work = dict.fromkeys(("spans", "stops", "owners"), x[:2].int())
-    states, weights = KVView(x.float(), None, work), make_weights(heads, device)
-    wanted = launcher.collect(lambda: delta.gate(delta.mix(x, heads, weights, states), x))
-    wanted |= launcher.collect(lambda: delta.mix(x[:2], replace(heads, gate="sigmoid"), weights, states))
-    assert len(wanted) == (9 if dtype == torch.bfloat16 else 5)
-    for key, kernel in wanted.items():
-        compile_safely(launcher, key, kernel)
-
-
-@pytest.mark.slow
-def test_triton_compiles_for_every_gpu(run_as_script):
-    run_as_script()
-
-
-if __name__ == "__main__":
-    for target in ((75, torch.float16), (80, torch.bfloat16), (89, torch.float32), (90, torch.bfloat16)):
-        compile_for(*target)

@@ -39,7 +39,7 @@ def make_runner(folder, kernels, sparsity=None):
         block.mixer.sparsity = sparsity
     tables = create_tables(4, 64, num_groups := len(group_layers(model)), 16, kernels.device)
     load_weights(model, family.find_names(config), kernels, args)
-    runner = ModelRunner(model, kernels, tables, 64, states=allocate_states(model, 6, kernels.device))
+    runner = ModelRunner(model, kernels, tables, 64, states=allocate_states(model, kernels, 6))
     runner.allocate_pools([16] * num_groups, 16)
     return runner
 

@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from machine_code import compile_safely
 
 from radixlm.kernels import Kernels
-from radixlm.kernels.mamba import MambaHeads, MambaOps, ScanWeights
+from radixlm.kernels.mamba import MambaHeads, MambaOps, MambaWeights
 from radixlm.kernels.operands import KVView, Layout
 from radixlm.model_runner.cuda_graphs import as_single_rows
 from radixlm.model_runner.recurrent_states import schedule_states
@@ -38,7 +37,7 @@ class Layer:
         self.ops, self.heads = kernels.ops(MambaOps), heads if isinstance(heads, MambaHeads) else None
         num_channels = heads.num_channels if self.heads else heads
         self.width = sum(heads.input_sizes) if self.heads else 3 * num_channels
-        num_floats = (num_taps - 1) * num_channels + (heads.num_outputs * heads.state_dim if self.heads else 0)
+        num_floats = self.ops.count_state_floats(heads, num_taps) if self.heads else (num_taps - 1) * num_channels
         self.pool = torch.full((7, num_floats), torch.nan, device=kernels.device)
         torch.manual_seed(0)
         self.taps, self.bias = (0.4 * torch.randn(*n, num_channels).to(kernels.device) for n in ([num_taps], []))
@@ -47,8 +46,9 @@ class Layer:
 
     def compute(self, x, work):
         states = KVView(self.pool, None, work)
-        y = self.ops.convolve(x, self.taps, self.bias if self.heads else None, states, is_gated=not self.heads)
-        return self.ops.scan(x, y, self.heads, ScanWeights(*self.weights), states) if self.heads else y
+        if self.heads:
+            return self.ops.mix(x, self.heads, MambaWeights(self.taps, self.bias, *self.weights), None, states)
+        return self.ops.convolve(x, self.taps, None, states)
 
     def __call__(self, x, spans, restores=None, saves=None, num_padded_rows=None):
         slots, starts, lengths = np.array(spans, np.int32).T
@@ -98,33 +98,3 @@ def test_no_bit_on_the_cpu_depends_on_chunks_snapshots_batch_or_threads(name):
     first = several(torch.cat([x[9:10], x[:2]]), [(2, 9, 1), (1, 0, 2)], {2: 3})
     second = several(torch.cat([x[2:9], x[10:]]), [(1, 2, 7), (2, 10, 10)])
     assert torch.equal(torch.cat([first[1:], second[:7], first[:1], second[7:]]), whole)
-
-
-def compile_for(capability, shared_kib, dtype):
-    from radixlm.kernels.cuda import CudaKernels
-    from radixlm.kernels.cuda.launcher import Gpu, Launcher
-
-    device = torch.device("meta")
-    launcher = Launcher(Gpu(capability, 100, shared_kib << 10), device)
-
-    def exercise():
-        for name in ("nemotron_3", "lfm2") if capability == 75 else PUBLISHED:
-            layer = Layer(CudaKernels(device, dtype, launcher), name)
-            x = torch.empty(2, layer.width, device=device, dtype=dtype)
-            for num_spans in (1, 2):
-                layer.compute(x, dict.fromkeys(("spans", "stops", "owners"), x[:num_spans].int()))
-
-    wanted = launcher.collect(exercise)
-    assert {key.name for key in wanted} == {"causal_conv", "selective_scan"}
-    for key, kernel in wanted.items():
-        compile_safely(launcher, key, kernel)
-
-
-@pytest.mark.slow
-def test_triton_compiles_for_every_gpu(run_as_script):
-    run_as_script()
-
-
-if __name__ == "__main__":
-    for target in ((90, 227, torch.bfloat16), (89, 99, torch.float16), (75, 64, torch.float16)):
-        compile_for(*target)

@@ -59,8 +59,9 @@ class WideNormMamba(Mamba2, WideNorm):
     group: int  # of which this rank has some heads
     whole: MambaHeads
 
-    def _normalize(self, kernels: Kernels, y: Tensor) -> Tensor:
-        kernels.host_callback(self._normalize_in_place, y)
+    def _mix(self, inputs: Tensor, batch: Batch, layer: int, norm: Norm | None) -> Tensor:
+        y = super()._mix(inputs, batch, layer, None)
+        batch.kernels.host_callback(self._normalize_in_place, y)
         return y
 
     def _normalize_in_place(self, y: Tensor) -> None:

@@ -59,6 +59,9 @@ class DeltaWeights:
 
 
 class GatedDeltaOps(Ops):
+    def count_state_floats(self, heads: DeltaHeads) -> int:
+        return heads.num_state_floats
+
     def mix(self, x: Tensor, heads: DeltaHeads, weights: DeltaWeights, states: KVView) -> Tensor:
         """Advance each span's state over its rows, and return what they read from it: [row, value head * dim].
 

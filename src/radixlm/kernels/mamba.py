@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radixlm.kernels.operands import KVView
+from radixlm.kernels.operands import KVView, Norm
 from radixlm.kernels.reference import Ops
 
 DIM_MULTIPLE = 16  # the tuned kernels need both of a head's dims to be multiples of it
@@ -43,16 +43,30 @@ class MambaHeads:
         return self.num_outputs, *(self.num_groups * self.state_dim,) * 2, self.num_outputs, self.count
 
 
-class ScanWeights(NamedTuple):
-    """All float32 [head]. At each token a head's matrix decays by exp(-exp(log_rate) * softplus(dt + step_bias))."""
+class MambaWeights(NamedTuple):
+    """All float32. At each token a head's matrix decays by exp(-exp(log_rate) * softplus(dt + step_bias))."""
 
+    taps: Tensor  # [tap, channel], oldest first
+    bias: Tensor | None  # [channel]; the rest are [head]
     log_rates: Tensor  # A_log
     step_biases: Tensor
     skips: Tensor  # D
 
 
 class MambaOps(Ops):
-    def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, states: KVView, *, is_gated: bool) -> Tensor:
+    def count_state_floats(self, heads: MambaHeads, num_taps: int) -> int:
+        return heads.num_outputs * heads.state_dim + (num_taps - 1) * heads.num_channels
+
+    def mix(self, x: Tensor, heads: MambaHeads, weights: MambaWeights, norm: Norm | None, states: KVView) -> Tensor:
+        """Mamba-2 between its projections: the convolution, the scan, the gate, and any norm of each group's outputs."""
+        y = self._scan(x, self._convolve(x, weights.taps, weights.bias, states, is_gated=False), heads, weights, states)
+        return self.kernels.normalize(y, norm) if norm else y
+
+    def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, states: KVView) -> Tensor:
+        """LFM2's gated convolution."""
+        return self._convolve(x, taps, bias, states, is_gated=True)
+
+    def _convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, states: KVView, *, is_gated: bool) -> Tensor:
         """A causal, depthwise convolution, by float32 `taps` [tap, channel] with the oldest first: [row, channel].
 
         The result is silu(conv(u)) for the first channels u of `x`. If `is_gated`, a row of `x` is (b, c, u), and the
@@ -68,7 +82,7 @@ class MambaOps(Ops):
             out[row] = (window.view_as(taps) * taps).sum(dim=0) + (0 if bias is None else bias)
         return (out * rest[0] if is_gated else functional.silu(out)).to(x.dtype)
 
-    def scan(self, x: Tensor, convolved: Tensor, heads: MambaHeads, weights: ScanWeights, states: KVView) -> Tensor:
+    def _scan(self, x: Tensor, convolved: Tensor, heads: MambaHeads, weights: MambaWeights, states: KVView) -> Tensor:
         """Advance each span's matrices over its rows. Returns what they read, times silu(z): [row, head * dim].
 
         `MambaHeads.input_sizes` describes a row of `x`. Its first three parts are taken from `convolved` instead.

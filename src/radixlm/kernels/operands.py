@@ -11,6 +11,7 @@ from radixlm.plan import SharedPrefix, StateMoves
 
 Ints = NDArray[np.int32]
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu2"]
+RECURRENT_CHUNK, MIN_LONG_SPAN = 64, 32  # in rows: see `model_runner/recurrent_states.py`
 
 
 def size_class(num_rows: int) -> int:

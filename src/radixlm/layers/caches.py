@@ -1,6 +1,7 @@
 """What a mixer remembers of earlier positions. Layers that are `Paged` alike share a pool and a page table."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -64,9 +65,9 @@ class CacheSet:
 
 @dataclass(frozen=True)
 class Recurrent:
-    """One state that sums up all positions. The layer's `KVView.pool` is float32 [state, `num_floats`]."""
+    """One state that sums up all positions. The layer's `KVView.pool` is float32 [state, float]."""
 
-    num_floats: int
+    count_floats: Callable[[Kernels], int]  # of a state, whose layout the backend chooses
 
 
 class ExtraState(Weighted):

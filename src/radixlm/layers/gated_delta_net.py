@@ -51,7 +51,7 @@ class GatedDeltaNet:
 
     @property
     def cache(self) -> Recurrent:
-        return Recurrent(self.rule.heads.num_state_floats)
+        return Recurrent(lambda kernels: kernels.ops(GatedDeltaOps).count_state_floats(self.rule.heads))
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels = batch.kernels

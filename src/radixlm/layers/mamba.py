@@ -10,7 +10,7 @@ from torch import Tensor
 
 from radixlm.errors import StartupError
 from radixlm.kernels import Kernels
-from radixlm.kernels.mamba import DIM_MULTIPLE, MambaHeads, MambaOps, ScanWeights
+from radixlm.kernels.mamba import DIM_MULTIPLE, MambaHeads, MambaOps, MambaWeights
 from radixlm.kernels.operands import Norm
 from radixlm.layers.batch import Batch
 from radixlm.layers.caches import Recurrent
@@ -44,13 +44,8 @@ class Convolution:
         return cls(ChannelWeights((num_channels, 1, num_taps)), ChannelWeights((num_channels,)) if bias else None)
 
     @property
-    def num_state_floats(self) -> int:
-        num_channels, _, num_taps = self.taps.shape
-        return (num_taps - 1) * len(self.taps.kept or range(num_channels))
-
-    def __call__(self, x: Tensor, batch: Batch, layer: int, *, is_gated: bool) -> Tensor:
-        bias = self.bias.values[0] if self.bias else None
-        return batch.kernels.ops(MambaOps).convolve(x, self.taps.values, bias, batch.caches[layer], is_gated=is_gated)
+    def weights(self) -> tuple[Tensor, Tensor | None]:
+        return self.taps.values, self.bias.values[0] if self.bias else None
 
 
 @dataclass(eq=False)
@@ -66,10 +61,12 @@ class ShortConv:
 
     @property
     def cache(self) -> Recurrent:
-        return Recurrent(self.conv.num_state_floats)
+        num_channels, _, num_taps = self.conv.taps.shape
+        return Recurrent(lambda _: (num_taps - 1) * len(self.conv.taps.kept or range(num_channels)))
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-        mixed = self.conv(batch.kernels.linear(x, self.inputs.matrix, norm), batch, layer, is_gated=True)
+        inputs = batch.kernels.linear(x, self.inputs.matrix, norm)
+        mixed = batch.kernels.ops(MambaOps).convolve(inputs, *self.conv.weights, batch.caches[layer])
         return batch.kernels.linear(mixed, self.outputs.matrix, add_to=add_to)
 
 
@@ -78,7 +75,7 @@ class Mamba2:
     heads: MambaHeads
     inputs: Linear
     conv: Convolution
-    log_rates: ChannelWeights  # see `ScanWeights` for these three
+    log_rates: ChannelWeights  # see `MambaWeights` for these three
     step_biases: ChannelWeights
     skips: ChannelWeights
     gain: ChannelWeights  # of the RMS norm over each group's outputs
@@ -98,18 +95,17 @@ class Mamba2:
 
     @property
     def cache(self) -> Recurrent:
-        return Recurrent(self.heads.num_outputs * self.heads.state_dim + self.conv.num_state_floats)
+        return Recurrent(lambda kernels: kernels.ops(MambaOps).count_state_floats(self.heads, self.conv.taps.shape[2]))
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-        kernels = batch.kernels
-        weights = ScanWeights(self.log_rates.values[0], self.step_biases.values[0], self.skips.values[0])
-        inputs = kernels.linear(x, self.inputs.matrix, norm)
-        convolved = self.conv(inputs, batch, layer, is_gated=False)
-        y = kernels.ops(MambaOps).scan(inputs, convolved, self.heads, weights, batch.caches[layer])
-        return kernels.linear(self._normalize(kernels, y), self.outputs.matrix, add_to=add_to)
+        inputs = batch.kernels.linear(x, self.inputs.matrix, norm)
+        mixed = self._mix(inputs, batch, layer, Norm(self.gain.values.view(self.heads.num_groups, -1), self.eps))
+        return batch.kernels.linear(mixed, self.outputs.matrix, add_to=add_to)
 
-    def _normalize(self, kernels: Kernels, y: Tensor) -> Tensor:
-        return kernels.normalize(y, Norm(self.gain.values.view(self.heads.num_groups, -1), self.eps))
+    def _mix(self, inputs: Tensor, batch: Batch, layer: int, norm: Norm | None) -> Tensor:
+        by_head = (self.log_rates.values[0], self.step_biases.values[0], self.skips.values[0])
+        weights = MambaWeights(*self.conv.weights, *by_head)
+        return batch.kernels.ops(MambaOps).mix(inputs, self.heads, weights, norm, batch.caches[layer])
 
 
 def name_mamba(module: str, heads: MambaHeads) -> dict[str, tuple[Part, ...]]:

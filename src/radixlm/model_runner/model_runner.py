@@ -76,7 +76,7 @@ class ModelRunner:
         for index, (group, pool) in enumerate(zip(self.groups, pools, strict=True)):
             pages = self.tables.pages[index]
             self._layer_pools += [(layer, index, own, pages) for layer, own in zip(group.layers, pool, strict=True)]
-        for layer, rows in place_states(self.model)[0].items():
+        for layer, rows in place_states(self.model, self.kernels)[0].items():
             assert self.states is not None
             self._layer_pools.append((layer, STATES, self.states[rows], self.tables.pages[0]))
 

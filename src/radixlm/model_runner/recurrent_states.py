@@ -4,6 +4,11 @@
     stops   end row, the state to write when the rows before that are done; a span's last is its slot's live state
     owners  by row, the index of its span
 
+A step that has spans of MIN_LONG_SPAN rows or more also cuts those into chunks, which begin anew at each stop:
+
+    chunks      first row, end row, the index of its span
+    long_spans  the index of the span, its first chunk; the longest comes first
+
 Padding spans have no stops, and padding rows have the owner -1. The lists take the host's positions to be exact.
 """
 
@@ -13,7 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm.kernels.operands import Ints, Layout
+from radixlm.kernels import Kernels
+from radixlm.kernels.operands import MIN_LONG_SPAN, RECURRENT_CHUNK, Ints, Layout
 from radixlm.layers import Decoder
 from radixlm.layers.caches import CacheKey, ExtraState, Recurrent
 from radixlm.layers.weights import find_weighted
@@ -25,10 +31,10 @@ def find_recurrent(model: Decoder) -> dict[int, Recurrent]:
     return {layer: cache for layer, cache in enumerate(caches) if isinstance(cache, Recurrent)}
 
 
-def place_states(model: Decoder) -> tuple[dict[CacheKey, int | slice], int, int]:
+def place_states(model: Decoder, kernels: Kernels) -> tuple[dict[CacheKey, int | slice], int, int]:
     """The rows of the pool that each recurrent layer takes, their number, and their floats. The mixers are alike."""
     mixers = find_recurrent(model)
-    (num_floats,) = {cache.num_floats for cache in mixers.values()} or {0}
+    (num_floats,) = {cache.count_floats(kernels) for cache in mixers.values()} or {0}
     rows: dict[CacheKey, int | slice] = {layer: row for row, layer in enumerate(mixers)}
     count = len(rows)
     for layer in mixers:
@@ -39,17 +45,17 @@ def place_states(model: Decoder) -> tuple[dict[CacheKey, int | slice], int, int]
     return rows, count, num_floats
 
 
-def count_state_bytes(model: Decoder) -> int:
+def count_state_bytes(model: Decoder, kernels: Kernels) -> int:
     """Of one sequence, over all layers."""
-    _, num_rows, num_floats = place_states(model)
+    _, num_rows, num_floats = place_states(model, kernels)
     return torch.float32.itemsize * num_rows * num_floats
 
 
-def allocate_states(model: Decoder, num_states: int, device: torch.device) -> Tensor:
+def allocate_states(model: Decoder, kernels: Kernels, num_states: int) -> Tensor:
     """[row, state, float]; see `place_states`. The host's memory is left untouched until it is needed."""
-    _, num_rows, num_floats = place_states(model)
-    create = torch.empty if device.type == "cpu" else torch.zeros
-    return create(num_rows, num_states, num_floats, dtype=torch.float32, device=device)
+    _, num_rows, num_floats = place_states(model, kernels)
+    create = torch.empty if kernels.device.type == "cpu" else torch.zeros
+    return create(num_rows, num_states, num_floats, dtype=torch.float32, device=kernels.device)
 
 
 def schedule_states(layout: Layout) -> dict[str, Ints]:
@@ -79,4 +85,18 @@ def schedule_states(layout: Layout) -> dict[str, Ints]:
     work["spans"][:count] = np.array([first_rows, sources, end_stops - num_stops, end_stops]).T
     work["stops"][: len(stops)] = stops
     work["owners"][:num_rows] = np.arange(count).repeat(end_rows - first_rows)
+    if layout.lengths.max(initial=0) >= MIN_LONG_SPAN:
+        work |= _cut_chunks(work, end_rows - first_rows)
     return work
+
+
+def _cut_chunks(work: dict[str, Ints], lengths: Ints) -> dict[str, Ints]:
+    chunks: list[tuple[int, int, int]] = []
+    long_spans = []
+    for span in np.argsort(-lengths)[: np.count_nonzero(lengths >= MIN_LONG_SPAN)].tolist():
+        begin, _, first_stop, end_stop = work["spans"][span].tolist()
+        long_spans.append((span, len(chunks)))
+        for end in work["stops"][first_stop:end_stop, 0].tolist():
+            chunks += [(row, min(row + RECURRENT_CHUNK, end), span) for row in range(begin, end, RECURRENT_CHUNK)]
+            begin = end
+    return {"chunks": np.array(chunks, np.int32), "long_spans": np.array(long_spans, np.int32)}

@@ -19,7 +19,7 @@ from radixlm.kernels.compressed_attention import CompressedAttentionOps, Compres
 from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights, GatedDeltaOps
 from radixlm.kernels.hyper_connections import HyperConnectionOps
 from radixlm.kernels.lora import NO_LORA, LoraOps
-from radixlm.kernels.mamba import MambaHeads, MambaOps, ScanWeights
+from radixlm.kernels.mamba import MambaHeads, MambaOps, MambaWeights
 from radixlm.kernels.mhc import MhcOps, MhcWeights
 from radixlm.kernels.mla import LatentHeads, MlaOps
 from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights, Routing
@@ -240,7 +240,7 @@ def gated_delta_rule(given: CaseInputs, gate: Literal["silu", "sigmoid"] = "silu
     heads = DeltaHeads(count // 2, count, dim, dim, num_taps=4, gate=gate)
     taps, rates, biases = given.floats(heads.num_taps, heads.num_channels), given.floats(count), given.floats(count)
     weights = DeltaWeights(taps / 2, rates.abs() / 4, biases, given.norm(heads.value_dim))
-    for x, states in given.list_recurrent_steps(heads.num_state_floats, sum(heads.input_sizes)):
+    for x, states in given.list_recurrent_steps(ops.count_state_floats(heads), sum(heads.input_sizes)):
         y = ops.mix(x, heads, weights, states)
         ops.gate(y, given.activations(*y.shape))
         yield y
@@ -250,10 +250,13 @@ def mamba(given: CaseInputs) -> Iterator[Tensor]:
     ops, num_taps = given.kernels.ops(MambaOps), 4
     heads = MambaHeads(given.sizes.num_heads, 2, *(min(given.sizes.hidden // 8, size) for size in (64, 128)))
     taps, bias = given.floats(num_taps, heads.num_channels) / 2, given.floats(heads.num_channels)
-    weights = ScanWeights._make(given.floats(heads.count) for _ in ScanWeights._fields)
-    num_floats = heads.num_outputs * heads.state_dim + (num_taps - 1) * heads.num_channels
-    for x, states in given.list_recurrent_steps(num_floats, sum(heads.input_sizes)):
-        yield ops.scan(x, ops.convolve(x, taps, bias, states, is_gated=False), heads, weights, states)
+    weights = MambaWeights(taps, bias, *(given.floats(heads.count) for _ in range(3)))
+    norm = Norm(given.norm(heads.num_outputs).weight.view(heads.num_groups, -1), 1e-5)
+    for x, states in given.list_recurrent_steps(ops.count_state_floats(heads, num_taps), sum(heads.input_sizes)):
+        yield ops.mix(x, heads, weights, norm, states)
+    taps = taps[:, : heads.num_outputs].contiguous()
+    for x, states in given.list_recurrent_steps(taps[1:].numel(), 3 * heads.num_outputs):
+        yield ops.convolve(x, taps, None, states)
 
 
 def hyper_connections(given: CaseInputs) -> Iterator[Tensor]:

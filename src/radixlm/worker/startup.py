@@ -97,7 +97,7 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
     loader = WeightLoader(args, spec, speculation, kernels, sizes.num_slots)
     loader.check_room(free_at_start)
     (room,) = minimum(_estimate_pools(args, device, loader.num_bytes * num_sharers) // num_sharers)
-    if state_bytes := -minimum(-count_state_bytes(model))[0]:  # the most
+    if state_bytes := -minimum(-count_state_bytes(model, kernels))[0]:  # the most
         sizes = fit_states(args, sizes, state_bytes, room)
     sizes = speculation.resize(sizes, kernels, room, state_bytes) if speculation else sizes
     if own_head := load_own_head(args, checkpoint, spec, kernels, sizes, room, state_bytes):
@@ -126,7 +126,7 @@ def _build(args: ServerArgs, checkpoint: Checkpoint, ranks: ProcessGroup | None)
         kernels,
         create_tables(sizes.num_slots, sizes.context_length, len(costs) + bool(experts), sizes.page_size, device),
         sizes.context_length,
-        states=allocate_states(model, num_states, device),
+        states=allocate_states(model, kernels, num_states),
         lora=loader.lora,
         dp_rank=dp_rank,
         mrope_axes=spec.tower.axes if spec.tower else None,

@@ -7,7 +7,7 @@ from torch import Tensor
 from radixlm.kernels.cpu.arguments import LANES, Floats, Ints, KernelVariant
 from radixlm.kernels.cpu.backend import Launch
 from radixlm.kernels.cpu.kernel_cache import load_kernels
-from radixlm.kernels.mamba import MambaHeads, MambaOps, ScanWeights
+from radixlm.kernels.mamba import MambaHeads, MambaOps, MambaWeights
 from radixlm.kernels.operands import KVView
 
 
@@ -50,17 +50,18 @@ class CpuMambaOps(MambaOps):
         super().__init__(kernels)
         load_kernels(map(KernelVariant, (CausalConvArgs, SelectiveScanArgs)))
 
-    def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, states: KVView, *, is_gated: bool) -> Tensor:
+    def _convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, states: KVView, *, is_gated: bool) -> Tensor:
         num_taps, num_channels = taps.shape
         out: Tensor = self.kernels.empty(len(x), num_channels)
         step = _describe(x, out, num_channels, states)
         self.kernels.launch(Launch(CausalConvArgs(step, taps, bias, states.work["owners"], num_taps, is_gated), len(x)))
         return out
 
-    def scan(self, x: Tensor, convolved: Tensor, heads: MambaHeads, weights: ScanWeights, states: KVView) -> Tensor:
+    def _scan(self, x: Tensor, convolved: Tensor, heads: MambaHeads, weights: MambaWeights, states: KVView) -> Tensor:
         out: Tensor = self.kernels.empty(len(x), heads.num_outputs)
         step = _describe(x, out, heads.num_channels, states)
-        scan = SelectiveScanArgs(step, convolved, *weights, heads.count, heads.num_groups, heads.dim, heads.state_dim)
+        sizes = (heads.count, heads.num_groups, heads.dim, heads.state_dim)
+        scan = SelectiveScanArgs(step, convolved, weights.log_rates, weights.step_biases, weights.skips, *sizes)
         self.kernels.launch(Launch(scan, len(step.spans) * heads.num_outputs // LANES))
         return out
 

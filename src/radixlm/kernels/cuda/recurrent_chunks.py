@@ -1,0 +1,172 @@
+"""Gated DeltaNet and Mamba-2 for long spans, CHUNK rows at a time on the tensor cores.
+
+Let S be a head's matrix before a chunk, g the products of its decays up to each row, and D[i, j] = g[i] / g[j]. Then
+
+    updates   U = T (V - g K S), where T = inverse(I + beta * strictly_lower(D * K K^T)) * beta^T
+    outputs   O = g Q S + P U,   where P = lower(D * Q K^T)
+    matrix    S = g[-1] S + K^T (D[-1] * U)
+
+That is the WY form of the DeltaNet papers. With U = dt * V it is the state space duality form of Mamba-2. T and P do not
+depend on S, so `solve_chunks` computes them for all chunks at once, and `scan_chunks` then takes a span's in order.
+
+The delta rule's operands are float16 whatever the model's dtype, for its three more bits: no entry of Q, K, T or P
+exceeds 1. Mamba's are unbounded, and have the model's dtype. Sums and the matrix are float32.
+"""
+
+import triton
+import triton.language as tl
+
+from radixlm.kernels import operands
+from radixlm.kernels.cuda.common import finish_product, release_next, softplus, wait_for_inputs
+from radixlm.kernels.cuda.recurrent_step import L2_EPS, MIN_LOG, find_history, find_record, load_rate
+
+CHUNK = tl.constexpr(operands.RECURRENT_CHUNK)
+LEVELS = tl.constexpr(operands.RECURRENT_CHUNK.bit_length() - 1)
+
+
+@triton.jit
+def convolve_chunks(
+    x, taps, bias, pool, spans, chunks, convolved,
+    G: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program takes ROWS rows of one query head, key head or tile. Each chunk is padded with zeros to CHUNK rows."""
+    release_next(OVERLAP)
+    NUM_PARTS: tl.constexpr = 2 * G.num_keys + G.num_tiles
+    part, block = tl.program_id(0) % NUM_PARTS, tl.program_id(0) // NUM_PARTS
+    chunk, turn, d = chunks + 3 * (block // (CHUNK // ROWS)), tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    row, end, span = tl.load(chunk) + block % (CHUNK // ROWS) * ROWS + turn, tl.load(chunk + 1), tl.load(chunk + 2)
+    first, source = tl.load(spans + 4 * span), tl.load(spans + 4 * span + 1)
+    kind, key_head = tl.minimum(part // G.num_keys, 2), part % G.num_keys  # 0, 1 and 2 are q, k and v
+    tile = tl.where(kind == 2, part - 2 * G.num_keys, key_head * (G.num_tiles // G.num_keys))
+    channel = tl.where(kind == 0, G.queries_at, G.keys_at) + key_head * G.key_dim
+    channel = tl.where(kind == 2, G.values_at + tile * G.tile, channel)
+    inside = d < tl.where(kind == 2, G.tile, G.key_dim)
+    history = find_history(find_record(pool, source, tile, G), x, G) + kind * G.key_dim
+    y = tl.zeros((ROWS, BLOCK), tl.float32)
+    if bias is not None:
+        y += tl.load(bias + channel + d, inside, other=0.0)
+    wait_for_inputs(OVERLAP)
+
+    for tap in tl.static_range(tl.constexpr(G.num_taps)):
+        given = row + (tap - G.num_taps + 1)
+        old = history + (row - first + tap) * G.history_width
+        at = tl.where(given >= first, x + given.to(tl.int64) * G.width + channel, old)
+        inputs = tl.load(at + d, inside & (row < end) & ((given >= first) | (source >= 0)), other=0.0)
+        y += inputs.to(tl.float32) * tl.load(taps + tap * G.num_channels + channel + d, inside, other=0.0)
+    y *= tl.sigmoid(y)
+    if G.is_delta:
+        if kind < 2:
+            y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + L2_EPS) * tl.where(kind == 0, G.key_dim**-0.5, 1.0)
+    else:
+        y = tl.where(row < end, y, 0.0)
+    tl.store(convolved + (block.to(tl.int64) * ROWS + turn) * G.num_channels + channel + d, y, inside)
+
+
+@triton.jit
+def decay_chunks(x, rates, step_biases, chunks, decays, G: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
+    """By chunk and head, `decays` gets four rows: g, D[-1], log g, and beta. For Mamba, dt D[-1] and dt."""
+    release_next(OVERLAP)
+    chunk, turn = tl.program_id(0), tl.arange(0, CHUNK)[:, None]
+    head, row = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[None, :], tl.load(chunks + 3 * chunk) + turn
+    steps, real = x + row.to(tl.int64) * G.width + (G.width - G.num_heads) + head, row < tl.load(chunks + 3 * chunk + 1)
+    wait_for_inputs(OVERLAP)
+    step = softplus(tl.load(steps, real, other=0.0).to(tl.float32) + tl.load(step_biases + head))
+    logs = tl.where(real, tl.maximum(-load_rate(rates, head, G) * step, MIN_LOG), 0.0)
+    log, at = tl.cumsum(logs, 0), decays + (chunk.to(tl.int64) * G.num_heads + head) * (4 * CHUNK) + turn
+    until = tl.exp(tl.cumsum(logs, 0, reverse=True) - logs)
+    tl.store(at, tl.exp(log))
+    tl.store(at + CHUNK, until if G.is_delta else until * step)
+    tl.store(at + 2 * CHUNK, log)
+    tl.store(at + 3 * CHUNK, tl.sigmoid(tl.load(steps - G.num_heads, real, other=0.0).to(tl.float32)) if G.is_delta else step)
+
+
+@triton.jit
+def _invert(lower):
+    """inverse(I + lower), by diagonal blocks of doubling size. A series in powers of `lower` would overflow."""
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    negated = (-lower).to(tl.float16)
+    inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
+    for level in tl.static_range(1, LEVELS):
+        corners, blocks = tl.where((i ^ j) >> level == 1, negated, 0.0), inverse.to(tl.float16)
+        inverse = tl.dot(blocks, tl.dot(corners, blocks).to(tl.float16), inverse)
+    return inverse
+
+
+@triton.jit
+def solve_chunks(convolved, decays, skips, squares, G: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
+    """A program takes HEADS heads of one chunk, which share their keys. By chunk and head, `squares` gets P and T.
+
+    Mamba has no T. Its P is multiplied by dt, and has the skip on its diagonal.
+    """
+    release_next(OVERLAP)
+    chunk, first_head = tl.program_id(0) // (G.num_heads // HEADS), tl.program_id(0) % (G.num_heads // HEADS) * HEADS
+    turn, d = tl.arange(0, CHUNK), tl.arange(0, G.block_k)[None, :]
+    i, j = turn[:, None], turn[None, :]
+    at = convolved + chunk.to(tl.int64) * (CHUNK * G.num_channels) + first_head // (G.num_heads // G.num_keys) * G.key_dim
+    wait_for_inputs(OVERLAP)
+
+    keys = tl.load(at + G.keys_at + i * G.num_channels + d, d < G.key_dim, other=0.0)
+    scores = tl.dot(tl.load(at + G.queries_at + i * G.num_channels + d, d < G.key_dim, other=0.0), tl.trans(keys))
+    if G.is_delta:
+        overlaps = tl.dot(keys, tl.trans(keys))
+    for head in range(first_head, first_head + HEADS):
+        index = chunk.to(tl.int64) * G.num_heads + head
+        logs, strengths = decays + (4 * index + 2) * CHUNK, decays + (4 * index + 3) * CHUNK
+        ratios = tl.where(i >= j, tl.exp(tl.load(logs + i) - tl.load(logs + j)), 0.0)
+        if G.is_delta:
+            square = squares + index * (2 * CHUNK * CHUNK) + i * CHUNK + j
+            tl.store(square, scores * ratios)
+            lower = tl.where(i > j, overlaps * ratios * tl.load(strengths + i), 0.0)
+            tl.store(square + CHUNK * CHUNK, _invert(lower) * tl.load(strengths + j))
+        else:
+            weighted = scores * ratios * tl.load(strengths + j) + tl.where(i == j, tl.load(skips + head), 0.0)
+            tl.store(squares + index * (CHUNK * CHUNK) + i * CHUNK + j, weighted)
+
+
+@triton.jit
+def scan_chunks(
+    convolved, squares, decays, pool, spans, stops, long_spans, out,
+    G: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program takes BLOCK_V columns of one head's matrix, for one long span.
+
+    Everything is transposed, so that a product that reads an earlier one's result finds it in registers.
+    """
+    release_next(OVERLAP)
+    PARTS: tl.constexpr = (G.value_dim + BLOCK_V - 1) // BLOCK_V
+    span, chunk = spans + 4 * tl.load(long_spans + 2 * tl.program_id(1)), tl.load(long_spans + 2 * tl.program_id(1) + 1)
+    first, first_stop, end_stop = tl.load(span), tl.load(span + 2), tl.load(span + 3)
+    head, v = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK_V + tl.arange(0, BLOCK_V)
+    turn, d = tl.arange(0, CHUNK), tl.arange(0, G.block_k)[None, :]
+    column, inside = head * G.value_dim + v, (v < G.value_dim) | (G.value_dim % BLOCK_V == 0)
+    cells = (column // G.tile * G.num_record_floats + G.matrix_at + column % G.tile)[:, None] + d * G.tile
+    key_at = turn[:, None] * G.num_channels + head // (G.num_heads // G.num_keys) * G.key_dim + d
+    value_at, square_at = turn[:, None] * G.num_channels + G.values_at + column[None, :], turn[:, None] * CHUNK + turn
+    live = find_record(pool, tl.load(stops + 2 * end_stop - 1), 0, G)
+    wait_for_inputs(OVERLAP)
+
+    matrix = tl.load(live + cells, inside[:, None] & (d < G.key_dim), other=0.0)
+    for stop in range(first_stop, end_stop):
+        begin, end = tl.load(stops + 2 * stop - 2, stop > first_stop, other=first), tl.load(stops + 2 * stop)
+        for part in tl.range(tl.cdiv(end - begin, CHUNK), num_stages=STAGES):
+            at, index = convolved + (chunk + part).to(tl.int64) * (CHUNK * G.num_channels), (chunk + part).to(tl.int64) * G.num_heads + head
+            keys = tl.load(at + G.keys_at + key_at, d < G.key_dim, other=0.0)
+            queries = tl.load(at + G.queries_at + key_at, d < G.key_dim, other=0.0)
+            values = tl.trans(tl.load(at + value_at, inside[None, :], other=0.0))
+            square = squares + index * ((1 + G.is_delta) * CHUNK * CHUNK) + square_at
+            scores, decay = tl.trans(tl.load(square)), decays + index * (4 * CHUNK)
+            since, until, whole = tl.load(decay + turn), tl.load(decay + CHUNK + turn), tl.load(decay + CHUNK - 1)
+
+            rounded, updates = matrix.to(keys.dtype), values
+            if G.is_delta:
+                solved = tl.trans(tl.load(square + CHUNK * CHUNK))
+                recalled = -since[None, :] * tl.dot(rounded, tl.trans(keys))
+                updates = tl.dot(recalled.to(keys.dtype), solved, tl.dot(values, solved))
+            y = tl.dot(updates.to(keys.dtype), scores, since[None, :] * tl.dot(rounded, tl.trans(queries)))
+            matrix = tl.dot((updates * until[None, :]).to(keys.dtype), keys, matrix * whole)
+            row = begin + part * CHUNK + turn[None, :]
+            tl.store(out + row.to(tl.int64) * G.num_outputs + column[:, None], y, inside[:, None] & (row < end))
+            matrix = finish_product(matrix, OVERLAP)
+        chunk += tl.cdiv(end - begin, CHUNK)
+        target = find_record(pool, tl.load(stops + 2 * stop + 1), 0, G)
+        tl.store(target + cells, matrix, inside[:, None] & (d < G.key_dim))

@@ -1,0 +1,110 @@
+"""The sizes that the kernels of Gated DeltaNet and Mamba-2 share, and the layout of a sequence's state on CUDA.
+
+Both layers keep a [key dim, value dim] matrix for each head, which decays and gains key x update at each token, and which
+a query reads. Mamba-2 calls the key B and the query C. Its update is dt * x; the delta rule's is beta times the value's
+difference from what the key recalls.
+
+A state is one record for each tile, which is some columns of the matrices of one key head. One program owns a record,
+so it can update that in place. Decoding writes the matrix only once in PENDING + 1 steps, as ReplaySSM does. Until
+then the true matrix is the stored one times its decay, plus key x update x decay for each pending token. A record is:
+
+    count    of the pending tokens
+    logs     [PENDING, panel]: of the decay from when the matrix was written up to each pending token
+    history  [taps - 1, 2 * key dim + tile]: the convolution's last inputs for q, k and v, in the model's dtype
+    matrix   [key dim, tile]
+    pending  [PENDING, key dim + tile]: keys and updates
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
+
+PENDING = 8
+LINE = 32  # floats in a cache line
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A constant of the kernels. Offsets are in floats within a record, and in elements within a row of inputs."""
+
+    is_delta: bool
+    num_keys: int
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    tile: int
+    num_taps: int
+    itemsize: int  # of the inputs
+    gate: str = "silu"
+
+    @cached_property
+    def num_outputs(self) -> int:
+        return self.num_heads * self.value_dim
+
+    @cached_property
+    def num_tiles(self) -> int:
+        return self.num_outputs // self.tile
+
+    @cached_property
+    def num_channels(self) -> int:
+        return 2 * self.num_keys * self.key_dim + self.num_outputs
+
+    @cached_property
+    def width(self) -> int:
+        """Of a row: the channels, the gates, the delta rule's strengths, and the time steps."""
+        return self.num_channels + self.num_outputs + (1 + self.is_delta) * self.num_heads
+
+    @property
+    def queries_at(self) -> int:
+        return 0 if self.is_delta else self.num_channels - self.num_keys * self.key_dim
+
+    @property
+    def keys_at(self) -> int:
+        return self.num_keys * self.key_dim if self.is_delta else self.num_outputs
+
+    @property
+    def values_at(self) -> int:
+        return self.num_channels - self.num_outputs if self.is_delta else 0
+
+    @property
+    def block_k(self) -> int:
+        return next_power_of_2(self.key_dim)
+
+    @property
+    def block_v(self) -> int:
+        return next_power_of_2(self.tile)
+
+    @property
+    def num_panels(self) -> int:
+        """A tile is cut into this many equal panels, each within one head."""
+        return self.tile // math.gcd(self.tile, self.value_dim)
+
+    @property
+    def history_at(self) -> int:
+        return _whole_lines(1 + PENDING * self.num_panels)
+
+    @property
+    def history_width(self) -> int:
+        return 2 * self.key_dim + self.tile
+
+    @property
+    def matrix_at(self) -> int:
+        return self.history_at + _whole_lines((self.num_taps - 1) * self.history_width * self.itemsize // 4)
+
+    @property
+    def pending_at(self) -> int:
+        return self.matrix_at + self.key_dim * self.tile
+
+    @property
+    def num_record_floats(self) -> int:
+        return self.pending_at + PENDING * (self.key_dim + self.tile)
+
+    @property
+    def num_state_floats(self) -> int:
+        return self.num_tiles * self.num_record_floats
+
+
+def _whole_lines(num_floats: int) -> int:
+    return ceil_div(num_floats, LINE) * LINE
