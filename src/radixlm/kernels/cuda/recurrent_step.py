@@ -191,5 +191,5 @@ def advance_tokens(
         _store_window(past + d, query_window, in_key, G)
         _store_window(past + G.key_dim + d, key_window, in_key, G)
         _store_window(past + 2 * G.key_dim + v, value_window, in_tile, G)
-        if not defers:
+        if not defers and (stop == end_stop - 1 or not is_long):
             tl.store(target + cells, matrix, in_matrix)
