@@ -1,7 +1,7 @@
 """Time candidate tiles for the CUDA kernels, beside cuBLAS and cuDNN. The rules in `tiling.py` come from this.
 
     python benchmarks/tune.py [--parts matmul,attention,experts,quantized]
-    python benchmarks/tune.py --parts w8a8,delta,fp8-cache
+    python benchmarks/tune.py --parts w8a8,recurrent,fp8-cache
 
 The second command is for kernels that replace another in large steps. It times the plain path, the current choice and
 other tiles, and gives each one's largest difference from the plain path in any row. Rounding the inputs to FP8 explains
@@ -21,12 +21,12 @@ import numpy as np
 import torch
 
 from radixlm.kernels.cuda import CudaKernels
-from radixlm.kernels.cuda.gated_delta import ChunkTile, CudaGatedDeltaOps
 from radixlm.kernels.cuda.launcher import Gpu, Launcher
 from radixlm.kernels.cuda.moe import CudaMoeOps, MoeTile
 from radixlm.kernels.cuda.quant_linear import QuantizedLinear
 from radixlm.kernels.cuda.tiling import AttentionTile, MatmulTile
-from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights
+from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights, GatedDeltaOps
+from radixlm.kernels.mamba import MambaHeads, MambaOps, MambaWeights
 from radixlm.kernels.moe import ExpertWeights, RouterWeights, Routing
 from radixlm.kernels.operands import Heads, KVView, Layout, Matrix, Norm, Rows
 from radixlm.kernels.quant_config import QUANT_CONFIGS
@@ -88,12 +88,6 @@ class TrialW8A8(TrialPath, QuantizedLinear):
 
 class TrialW8A8Experts(TrialPath, CudaMoeOps):
     pass
-
-
-class TrialDelta(CudaGatedDeltaOps):
-    def tile_chunks(self, *args):
-        choice = self.kernels.choices["path"]
-        return super().tile_chunks(*args) if choice == "current" else None if choice == "plain" else choice
 
 
 def compile_wanted(index):
@@ -448,17 +442,26 @@ def compare_w8a8_experts(name, config, routing, hidden, inner, row_counts=(32, 1
         compare(f"{name} experts, {num_rows} rows", tiles, lambda call=call: call, 4)
 
 
-def compare_delta(heads, lengths):
-    lengths, ones = np.array(lengths, np.int32), torch.ones(heads.num_values, device=DEVICE)
-    layout = Layout(np.arange(len(lengths)), 0 * lengths, lengths, lengths.cumsum() - lengths, [], None)
+def time_recurrent(heads, lengths):
+    """A layer between its projections. Nine steps of decoding include one that writes the state."""
+    lengths, ones = np.array(lengths, np.int32), torch.ones(heads.input_sizes[-1], device=DEVICE)
+    layout = Layout(np.arange(len(lengths)), 0 * lengths + 1, lengths, lengths.cumsum() - lengths, [], None)
     work = {name: torch.tensor(items, device=DEVICE) for name, items in schedule_states(layout).items()}
-    states = KVView(ones.new_zeros(len(lengths), heads.num_state_floats), None, work)
-    taps = torch.randn(heads.num_taps, heads.num_channels, device=DEVICE)
-    weights = DeltaWeights(taps, ones / 8, -ones, Norm(ones.new_ones(heads.value_dim), 1e-6))
+    taps, gains = torch.randn(4, heads.num_channels, device=DEVICE), ones.new_ones(heads.num_outputs)
+    if isinstance(heads, DeltaHeads):
+        ops, weights = KERNELS.ops(GatedDeltaOps), [DeltaWeights(taps, ones, -ones, Norm(gains[: heads.value_dim], 1e-6))]
+        size = ops.count_state_floats(heads)
+    else:
+        ops, norm = KERNELS.ops(MambaOps), Norm(gains.view(heads.num_groups, -1), 1e-5)
+        weights, size = [MambaWeights(taps, taps[0], ones, -ones, ones), norm], ops.count_state_floats(heads, len(taps))
+    pools = ones.new_zeros(2 if len(lengths) > 32 or lengths.max() > 1 else 32, len(lengths), size)
     x = torch.randn(lengths.sum(), sum(heads.input_sizes), dtype=DTYPE, device=DEVICE)
-    tiles = [ChunkTile(size, size // 16, stages) for size in (16, 32, 64, 128) for stages in (2, 3)]
-    title = f"delta rule, {heads.num_values} heads, {len(x)} rows of {len(lengths)} spans"
-    compare(title, tiles, lambda: lambda _: TrialDelta(KERNELS).mix(x, heads, weights, states), 4)
+
+    def call(index):
+        return ops.mix(x, heads, *weights, KVView(pools[index % len(pools)], None, work))
+
+    ((time, _),) = measure("path", ["current"], lambda: call, 9 * len(pools))
+    print(f"{heads}, {len(x)} rows of {len(lengths)} spans: {time:.1f}", flush=True)
 
 
 def compare_fp8_cache(heads, spans):
@@ -482,8 +485,10 @@ def tune(parts):
                 compare_w8a8(name, config, shape, gate)
         for name, config in ("block-FP8", BLOCK_FP8), ("FP8", W8A8_FP8), ("int8", W8A8_INT8):
             compare_w8a8_experts(name, config, Routing(256, 8, True), 2048, 512)  # Qwen3.5-35B-A3B
-    for lengths in ([65], [512], [8192], [1024] * 8, [40] * 64, [1024] + [1] * 200) if "delta" in parts else ():
-        compare_delta(DeltaHeads(16, 32, 128, 128, 4), lengths)
+    if "recurrent" in parts:  # Qwen3.5-35B-A3B, Qwen3.5-27B and Nemotron 3 Nano
+        for heads in DeltaHeads(16, 32, 128, 128, 4), DeltaHeads(16, 48, 128, 128, 4), MambaHeads(64, 8, 64, 128):
+            for lengths in [1], [1] * 32, [1] * 256, [4096] * 2, [1024] * 8, [1] * 200 + [1024]:
+                time_recurrent(heads, lengths)
     for spans in ([(0, 256)], [(0, 1024)] * 8, [(8192, 256)], [(32768, 8192)]) if "fp8-cache" in parts else ():
         compare_fp8_cache(MODELS[1][0], spans)
     if "quantized" in parts:
