@@ -126,4 +126,6 @@ def test_triton_compiles_for_every_gpu(run_as_script):
 if __name__ == "__main__":
     compile_for(90, 227, torch.bfloat16, PUBLISHED[:2] + PUBLISHED[-1:])
     compile_for(89, 99, torch.float16, PUBLISHED[:2] + PUBLISHED[-1:])
+    compile_for(100, 227, torch.bfloat16, PUBLISHED[:2])
+    compile_for(120, 99, torch.bfloat16, PUBLISHED[:2])
     compile_for(75, 64, torch.float16, PUBLISHED[:2])

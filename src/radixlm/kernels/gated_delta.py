@@ -86,6 +86,10 @@ class GatedDeltaOps(Ops):
         gates = functional.silu(gates) if heads.gate == "silu" else gates.sigmoid()
         return (rms_normalize(out, weights.norm).flatten(1) * gates).to(x.dtype)
 
+    def mix_pieces(self, pieces: list[Tensor], heads: DeltaHeads, weights: DeltaWeights, states: KVView) -> Tensor:
+        """`mix` for the result of `Kernels.linear_pieces`."""
+        return self.mix(pieces[0] if len(pieces) == 1 else self.kernels.concatenate(pieces), heads, weights, states)
+
     def gate(self, x: Tensor, gates: Tensor) -> None:
         """x *= sigmoid(gates)"""
         x.mul_(gates.float().sigmoid())

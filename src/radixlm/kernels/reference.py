@@ -197,10 +197,14 @@ class Kernels:
             y = ACTIVATIONS[matrix.activation](y)
         return y if add_to is None else add_to.add_(y)
 
+    def linear_pieces(self, x: Tensor, matrix: Matrix, norm: Norm | None) -> list[Tensor]:
+        """`linear`, for a caller that can take the outputs of a `MixedMatrix` without joining them."""
+        return [self.linear(x, piece, norm) for piece in (matrix.pieces if isinstance(matrix, MixedMatrix) else [matrix])]
+
     def mixed_linear(self, x: Tensor, matrix: MixedMatrix, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         """A tuned backend's `linear` for a `MixedMatrix`."""
         assert add_to is None and not matrix.activation, "no fused layer has these"
-        ys = [self.linear(x, piece, norm) for piece in matrix.pieces]
+        ys = self.linear_pieces(x, matrix, norm)
         if not matrix.gate:
             return self.concatenate(ys)
         self.multiply(ys[0], ys[1], 0)

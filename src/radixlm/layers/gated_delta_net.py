@@ -55,8 +55,8 @@ class GatedDeltaNet:
 
     def __call__(self, x: Tensor, batch: Batch, layer: int, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels = batch.kernels
-        inputs = kernels.linear(x, self.inputs.matrix, norm)
-        mixed = kernels.ops(GatedDeltaOps).mix(inputs, self.rule.heads, self.rule.weights, batch.caches[layer])
+        inputs = kernels.linear_pieces(x, self.inputs.matrix, norm)
+        mixed = kernels.ops(GatedDeltaOps).mix_pieces(inputs, self.rule.heads, self.rule.weights, batch.caches[layer])
         return kernels.linear(mixed, self.out.matrix, add_to=add_to)
 
 

@@ -26,6 +26,11 @@ class LoraKernels:
             return self._kernels.linear(x, matrix, norm, add_to)
         return self._ops.linear(x, matrix, stack, self._work, norm, add_to)
 
+    def linear_pieces(self, x: Tensor, matrix: Matrix, norm: Norm | None) -> list[Tensor]:
+        if id(matrix) in self._stacks:
+            return [self.linear(x, matrix, norm)]
+        return self._kernels.linear_pieces(x, matrix, norm)
+
     def select(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         if rows is self._output_rows:  # from here on the decoder computes only the output rows
             self._work = self._lists["outputs"]

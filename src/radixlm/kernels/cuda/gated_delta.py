@@ -24,11 +24,10 @@ def gate_outputs(x, gates, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl
     tl.store(x + at, y * tl.sigmoid(tl.load(gates + at, inside, other=0.0).to(tl.float32)), inside)
 
 
-@cache
-def _describe(heads: DeltaHeads, itemsize: int) -> Geometry:
+def _describe(heads: DeltaHeads, itemsize: int, has_own_scalars: bool = False) -> Geometry:
     """A tile is a whole head, so that one program can normalise its outputs."""
-    sizes = (heads.num_keys, heads.num_values, heads.key_dim, heads.value_dim, heads.value_dim, heads.num_taps)
-    return Geometry(True, *sizes, itemsize, heads.gate)
+    sizes = (heads.num_keys, heads.num_values, heads.key_dim, heads.value_dim, min(heads.value_dim, recurrent.T["tile"]), heads.num_taps)
+    return Geometry(True, *sizes, itemsize, heads.gate, has_own_scalars)
 
 
 class CudaGatedDeltaOps(GatedDeltaOps):
@@ -36,8 +35,17 @@ class CudaGatedDeltaOps(GatedDeltaOps):
         return _describe(heads, self.kernels.dtype.itemsize).num_state_floats
 
     def mix(self, x: Tensor, heads: DeltaHeads, weights: DeltaWeights, states: KVView) -> Tensor:
+        return self._mix(x, x, heads, weights, states)
+
+    def mix_pieces(self, pieces: list[Tensor], heads: DeltaHeads, weights: DeltaWeights, states: KVView) -> Tensor:
+        if len(pieces) == 2 and pieces[1].shape[1] == 2 * heads.num_values:  # as in Qwen's FP8 files
+            return self._mix(pieces[0], pieces[1], heads, weights, states)
+        return super().mix_pieces(pieces, heads, weights, states)
+
+    def _mix(self, x: Tensor, scalars: Tensor, heads: DeltaHeads, weights: DeltaWeights, states: KVView) -> Tensor:
         given = recurrent.RecurrentWeights(weights.taps, None, weights.rates, weights.step_biases, weights.norm.weight)
-        return recurrent.mix(self.kernels, x, _describe(heads, x.itemsize), given, weights.norm, states)
+        shape = _describe(heads, x.itemsize, scalars is not x)
+        return recurrent.mix(self.kernels, x, scalars, shape, given, weights.norm, states)
 
     def gate(self, x: Tensor, gates: Tensor) -> None:
         num_rows, width = x.shape

@@ -84,9 +84,8 @@ def causal_conv(
         tl.store(out + row.to(tl.int64) * CHANNELS + channel, y, (is_late | (inside & (owner < 0))) & (row < num_rows))
 
 
-@cache
 def _describe(heads: MambaHeads, num_taps: int, itemsize: int) -> Geometry:
-    tile = math.gcd(heads.num_outputs // heads.num_groups, 128 if heads.state_dim <= 128 else 64)
+    tile = math.gcd(heads.num_outputs // heads.num_groups, recurrent.T["tile"] if heads.state_dim <= 128 else 64)
     return Geometry(False, heads.num_groups, heads.count, heads.state_dim, heads.dim, tile, num_taps, itemsize)
 
 
@@ -108,4 +107,4 @@ class CudaMambaOps(MambaOps):
 
     def mix(self, x: Tensor, heads: MambaHeads, weights: MambaWeights, norm: Norm | None, states: KVView) -> Tensor:
         shape = _describe(heads, weights.taps.shape[0], x.itemsize)
-        return recurrent.mix(self.kernels, x, shape, recurrent.RecurrentWeights(*weights), norm, states)
+        return recurrent.mix(self.kernels, x, x, shape, recurrent.RecurrentWeights(*weights), norm, states)

@@ -16,7 +16,7 @@ from radixlm.kernels.cuda.recurrent_step import advance_tokens, open_gate
 from radixlm.kernels.cuda.tiling import choose_carveout
 from radixlm.kernels.operands import MIN_LONG_SPAN, RECURRENT_CHUNK, KVView, Norm
 
-T = dict(warps=4, regs=255, ahead=132, whole=1, defers=True, rows=32, cwarps=8, ccarve=25, heads=8, swarps=4, bv=64, stages=3, fin=2048)
+T = dict(warps=4, regs=255, ahead=96, early=True, carve=100, tile=128, defers=True, rows=8, cwarps=4, cregs=168, ccarve=25, heads=8, sregs=255, bv=64, stages=3, fin=2048)
 
 
 class RecurrentWeights(NamedTuple):
@@ -49,7 +49,7 @@ def gate_and_normalize(
 
 
 def mix(
-    kernels: CudaKernels, x: Tensor, shape: Geometry, weights: RecurrentWeights, norm: Norm | None, states: KVView
+    kernels: CudaKernels, x: Tensor, scalars: Tensor, shape: Geometry, weights: RecurrentWeights, norm: Norm | None, states: KVView
 ) -> Tensor:
     work, num_rows, eps = states.work, x.shape[0], float(norm.eps if norm else 0)
     num_spans, out, carveout = work["spans"].shape[0], x.new_empty(num_rows, shape.num_outputs), choose_carveout(num_rows)
@@ -57,14 +57,14 @@ def mix(
     convolved = _convolve_chunks(kernels, x, shape, weights, states) if can_chunk and "chunks" in work else None
     kernels.launch(
         advance_tokens, (shape.num_tiles, num_spans),
-        x, *weights, states.pool, work["spans"], work["stops"], work["owners"], out,
+        x, scalars, *weights, states.pool, work["spans"], work["stops"], work["owners"], out,
         num_spans, 0 if convolved is None else MIN_LONG_SPAN, ceil_div(T["ahead"], shape.num_tiles),
-        4 * [0, shape.num_record_floats, shape.pending_at][T["whole"]], eps,
-        G=shape, DEFERS=T["defers"] and not kernels.is_batch_invariant, THREADS=32 * T["warps"], num_warps=T["warps"], maxnreg=T["regs"], num_stages=1, carveout=carveout,
+        eps,
+        G=shape, DEFERS=T["defers"] and not kernels.is_batch_invariant, EARLY=T["early"], THREADS=32 * T["warps"], num_warps=T["warps"], maxnreg=T["regs"], num_stages=1, carveout=min(carveout, T["carve"]),
     )  # fmt: skip
     if convolved is not None:
-        _scan_chunks(kernels, x, convolved, shape, weights, states, out)
-    if convolved is not None or not shape.is_delta:
+        _scan_chunks(kernels, scalars, convolved, shape, weights, states, out)
+    if convolved is not None or not shape.is_delta or shape.tile < shape.value_dim:
         width = norm.weight.shape[-1] if norm else shape.tile
         block = next_power_of_2(width)
         num_groups = max(T["fin"] // block, 1)
@@ -82,9 +82,9 @@ def _convolve_chunks(
     chunks, dtype = states.work["chunks"], torch.float16 if shape.is_delta else x.dtype
     convolved = x.new_empty(chunks.shape[0] * RECURRENT_CHUNK, shape.num_channels, dtype=dtype)
     kernels.launch(
-        convolve_chunks, (convolved.shape[0] // T["rows"] * (2 * shape.num_keys + shape.num_tiles), 1),
+        convolve_chunks, (chunks.shape[0] * (2 * shape.num_keys + shape.num_tiles), 1),
         x, weights.taps, weights.bias, states.pool, states.work["spans"], chunks, convolved,
-        G=shape, ROWS=T["rows"], BLOCK=max(shape.block_k, shape.block_v), num_warps=T["cwarps"], carveout=T["ccarve"],
+        G=shape, ROWS=T["rows"], BLOCK=max(shape.block_k, shape.block_v), num_warps=T["cwarps"], maxnreg=T["cregs"], carveout=T["ccarve"],
     )  # fmt: skip
     return convolved
 
@@ -110,10 +110,11 @@ def _scan_chunks(
     kernels.launch(
         solve_chunks, (num_chunks * shape.num_heads // heads, 1),
         convolved, decays, weights.factors, squares,
-        G=shape, HEADS=heads, num_warps=T["swarps"], num_stages=1,
+        G=shape, HEADS=heads, maxnreg=T["sregs"], num_stages=1,
     )  # fmt: skip
+    stage_bytes = 2 * RECURRENT_CHUNK * (2 * shape.block_k + T["bv"] + (1 + shape.is_delta) * RECURRENT_CHUNK)
     kernels.launch(
         scan_chunks, (shape.num_heads * ceil_div(shape.value_dim, T["bv"]), work["long_spans"].shape[0]),
         convolved, squares, decays, states.pool, work["spans"], work["stops"], work["long_spans"], out,
-        G=shape, BLOCK_V=T["bv"], STAGES=T["stages"], num_warps=T["bv"] // 16,
+        G=shape, BLOCK_V=T["bv"], STAGES=max(min((kernels.gpu.shared_bytes - (16 << 10)) // stage_bytes, 3), 1), num_warps=T["bv"] // 16,
     )  # fmt: skip

@@ -18,7 +18,7 @@ import triton.language as tl
 
 from radixlm.kernels import operands
 from radixlm.kernels.cuda.common import finish_product, release_next, softplus, wait_for_inputs
-from radixlm.kernels.cuda.recurrent_step import L2_EPS, MIN_LOG, find_history, find_record, load_rate
+from radixlm.kernels.cuda.recurrent_step import L2_EPS, MIN_LOG, find_history, find_record, find_steps, load_filter, load_rate, sigmoid
 
 CHUNK = tl.constexpr(operands.RECURRENT_CHUNK)
 LEVELS = tl.constexpr(operands.RECURRENT_CHUNK.bit_length() - 1)
@@ -29,12 +29,16 @@ def convolve_chunks(
     x, taps, bias, pool, spans, chunks, convolved,
     G: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program takes ROWS rows of one query head, key head or tile. Each chunk is padded with zeros to CHUNK rows."""
+    """A program takes one query head, key head or tile of one chunk, which it pads with zeros to CHUNK rows.
+
+    A thread takes a strip of ROWS consecutive rows, so that it loads most inputs only once.
+    """
     release_next(OVERLAP)
     NUM_PARTS: tl.constexpr = 2 * G.num_keys + G.num_tiles
-    part, block = tl.program_id(0) % NUM_PARTS, tl.program_id(0) // NUM_PARTS
-    chunk, turn, d = chunks + 3 * (block // (CHUNK // ROWS)), tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    row, end, span = tl.load(chunk) + block % (CHUNK // ROWS) * ROWS + turn, tl.load(chunk + 1), tl.load(chunk + 2)
+    part, chunk = tl.program_id(0) % NUM_PARTS, tl.program_id(0) // NUM_PARTS
+    turn = tl.arange(0, CHUNK // ROWS)[:, None] * ROWS
+    d = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (CHUNK // ROWS, BLOCK))
+    row, end, span = tl.load(chunks + 3 * chunk) + turn, tl.load(chunks + 3 * chunk + 1), tl.load(chunks + 3 * chunk + 2)
     first, source = tl.load(spans + 4 * span), tl.load(spans + 4 * span + 1)
     kind, key_head = tl.minimum(part // G.num_keys, 2), part % G.num_keys  # 0, 1 and 2 are q, k and v
     tile = tl.where(kind == 2, part - 2 * G.num_keys, key_head * (G.num_tiles // G.num_keys))
@@ -42,33 +46,36 @@ def convolve_chunks(
     channel = tl.where(kind == 2, G.values_at + tile * G.tile, channel)
     inside = d < tl.where(kind == 2, G.tile, G.key_dim)
     history = find_history(find_record(pool, source, tile, G), x, G) + kind * G.key_dim
-    y = tl.zeros((ROWS, BLOCK), tl.float32)
-    if bias is not None:
-        y += tl.load(bias + channel + d, inside, other=0.0)
+    weights = load_filter(taps, bias, channel + d, inside, G)
     wait_for_inputs(OVERLAP)
 
-    for tap in tl.static_range(tl.constexpr(G.num_taps)):
-        given = row + (tap - G.num_taps + 1)
-        old = history + (row - first + tap) * G.history_width
-        at = tl.where(given >= first, x + given.to(tl.int64) * G.width + channel, old)
-        inputs = tl.load(at + d, inside & (row < end) & ((given >= first) | (source >= 0)), other=0.0)
-        y += inputs.to(tl.float32) * tl.load(taps + tap * G.num_channels + channel + d, inside, other=0.0)
-    y *= tl.sigmoid(y)
-    if G.is_delta:
-        if kind < 2:
-            y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + L2_EPS) * tl.where(kind == 0, G.key_dim**-0.5, 1.0)
-    else:
-        y = tl.where(row < end, y, 0.0)
-    tl.store(convolved + (block.to(tl.int64) * ROWS + turn) * G.num_channels + channel + d, y, inside)
+    inputs, at = (), x + row.to(tl.int64) * G.width + channel
+    for back in tl.static_range(1 - G.num_taps, 0):
+        is_fresh, old = row + back >= first, history + (row + back - first + G.num_taps - 1) * G.history_width
+        given = tl.where(is_fresh, at + back * G.width, old) + d
+        inputs += (tl.load(given, inside & (row < end) & (is_fresh | (source >= 0)), other=0.0),)
+    for index in tl.static_range(ROWS):
+        inputs += (tl.load(at + index * G.width + d, inside & (row + index < end), other=0.0),)
+    out = convolved + (chunk.to(tl.int64) * CHUNK + turn) * G.num_channels + channel + d
+    for index in tl.static_range(ROWS):
+        y = weights[0]
+        for tap in tl.static_range(tl.constexpr(G.num_taps)):
+            y += weights[tap + 1] * inputs[index + tap].to(tl.float32)
+        y *= sigmoid(y)
+        scale = 1.0
+        if G.is_delta:
+            inverse = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + L2_EPS)
+            scale = tl.where(kind == 2, 1.0, inverse * tl.where(kind == 0, G.key_dim**-0.5, 1.0))
+        tl.store(out + index * G.num_channels, y * tl.where(row + index < end, scale, 0.0), inside)
 
 
 @triton.jit
-def decay_chunks(x, rates, step_biases, chunks, decays, G: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
+def decay_chunks(scalars, rates, step_biases, chunks, decays, G: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
     """By chunk and head, `decays` gets four rows: g, D[-1], log g, and beta. For Mamba, dt D[-1] and dt."""
     release_next(OVERLAP)
     chunk, turn = tl.program_id(0), tl.arange(0, CHUNK)[:, None]
     head, row = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[None, :], tl.load(chunks + 3 * chunk) + turn
-    steps, real = x + row.to(tl.int64) * G.width + (G.width - G.num_heads) + head, row < tl.load(chunks + 3 * chunk + 1)
+    steps, real = find_steps(scalars, row, G) + head, row < tl.load(chunks + 3 * chunk + 1)
     wait_for_inputs(OVERLAP)
     step = softplus(tl.load(steps, real, other=0.0).to(tl.float32) + tl.load(step_biases + head))
     logs = tl.where(real, tl.maximum(-load_rate(rates, head, G) * step, MIN_LOG), 0.0)
@@ -77,7 +84,7 @@ def decay_chunks(x, rates, step_biases, chunks, decays, G: tl.constexpr, HEADS: 
     tl.store(at, tl.exp(log))
     tl.store(at + CHUNK, until if G.is_delta else until * step)
     tl.store(at + 2 * CHUNK, log)
-    tl.store(at + 3 * CHUNK, tl.sigmoid(tl.load(steps - G.num_heads, real, other=0.0).to(tl.float32)) if G.is_delta else step)
+    tl.store(at + 3 * CHUNK, sigmoid(tl.load(steps - G.num_heads, real, other=0.0).to(tl.float32)) if G.is_delta else step)
 
 
 @triton.jit
@@ -87,8 +94,9 @@ def _invert(lower):
     negated = (-lower).to(tl.float16)
     inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
     for level in tl.static_range(1, LEVELS):
-        corners, blocks = tl.where((i ^ j) >> level == 1, negated, 0.0), inverse.to(tl.float16)
-        inverse = tl.dot(blocks, tl.dot(corners, blocks).to(tl.float16), inverse)
+        blocks = inverse.to(tl.float16)
+        corners = tl.where((i ^ j) >> level == 1, tl.dot(blocks, negated), 0.0)
+        inverse = tl.dot(corners.to(tl.float16), blocks, inverse)
     return inverse
 
 

@@ -9,7 +9,7 @@ so it can update that in place. Decoding writes the matrix only once in PENDING 
 then the true matrix is the stored one times its decay, plus key x update x decay for each pending token. A record is:
 
     count    of the pending tokens
-    logs     [PENDING, panel]: of the decay from when the matrix was written up to each pending token
+    logs     [1 + PENDING, panel]: of the decay since the matrix was written: up to now, and up to each pending token
     history  [taps - 1, 2 * key dim + tile]: the convolution's last inputs for q, k and v, in the model's dtype
     matrix   [key dim, tile]
     pending  [PENDING, key dim + tile]: keys and updates
@@ -38,6 +38,7 @@ class Geometry:
     num_taps: int
     itemsize: int  # of the inputs
     gate: str = "silu"
+    has_own_scalars: bool = False  # whether the strengths and time steps are in a tensor of their own
 
     @cached_property
     def num_outputs(self) -> int:
@@ -54,7 +55,16 @@ class Geometry:
     @cached_property
     def width(self) -> int:
         """Of a row: the channels, the gates, the delta rule's strengths, and the time steps."""
-        return self.num_channels + self.num_outputs + (1 + self.is_delta) * self.num_heads
+        return self.num_channels + self.num_outputs + (0 if self.has_own_scalars else self.num_scalars)
+
+    @property
+    def num_scalars(self) -> int:
+        return (1 + self.is_delta) * self.num_heads
+
+    @property
+    def scalars_width(self) -> int:
+        """Of the rows that end with the scalars."""
+        return self.num_scalars if self.has_own_scalars else self.width
 
     @property
     def queries_at(self) -> int:
@@ -83,7 +93,7 @@ class Geometry:
 
     @property
     def history_at(self) -> int:
-        return _whole_lines(1 + PENDING * self.num_panels)
+        return _whole_lines(1 + (1 + PENDING) * self.num_panels)
 
     @property
     def history_width(self) -> int:
