@@ -34,13 +34,16 @@ class Layer:
             size = self.ops.count_state_floats(heads, len(taps))
         self.pool = torch.full((7, size), torch.nan, device=device)
 
-    def __call__(self, x, spans, restores=None, saves=None):
+    def __call__(self, x, spans, restores=None, saves=None, widths=None):
         """Spans are (slot, start, length). States 3 to 6 are snapshots."""
         slots, starts, lengths = torch.tensor(spans, dtype=torch.int32).numpy().T
         moves, device = StateMoves(restores or {}, saves or {}), self.kernels.device
         layout = Layout(slots, starts, lengths, lengths.cumsum() - lengths, [], None, state_moves=moves)
         work = {name: torch.tensor(array, device=device) for name, array in schedule_states(layout).items()}
-        return self.ops.mix(x.to(device, self.kernels.dtype), self.heads, *self.weights, KVView(self.pool, None, work))
+        x, rest = x.to(device, self.kernels.dtype), (self.heads, *self.weights, KVView(self.pool, None, work))
+        if widths:
+            return self.ops.mix_pieces([piece.contiguous() for piece in x.split(widths, dim=1)], *rest)
+        return self.ops.mix(x, *rest)
 
 
 def make_layers(kernels, heads):
@@ -104,6 +107,13 @@ def test_decoding_seldom_writes_a_state_whole_and_a_copy_of_it_goes_on_alike(mak
     assert num_whole_writes == 2
     for spans, *moves in ([(1, 13, 2), (0, 5, 1)], {}, {0: [(6, 3)]}), ([(2, 6, 1), (1, 15, 1)], {2: 3}, {}):
         assert list_errors(layers, make_rows(heads, spans), spans, *moves).max() < 1e-4
+
+
+def test_the_inputs_of_the_delta_rule_may_come_in_pieces(make_triton):
+    heads, spans = PUBLISHED[0] if HAS_GPU else SMALL[0], [(0, 0, 2), (1, 0, 33)]
+    layer, x = Layer(make_triton(torch.float16), heads), make_rows(heads, spans)
+    for last in 2 * heads.num_values, heads.num_values:  # only the first is read in place
+        torch.testing.assert_close(layer(x, spans, widths=[x.shape[1] - last, last]), layer(x, spans))
 
 
 def compile_for(capability, shared_kib, dtype, all_heads):
