@@ -1,7 +1,7 @@
 """Time candidate tiles for the CUDA kernels, beside cuBLAS and cuDNN. The rules in `tiling.py` come from this.
 
-    python benchmarks/tune.py [--parts matmul,attention,experts,quantized]
-    python benchmarks/tune.py --parts w8a8,recurrent,fp8-cache
+    python benchmarks/tune.py [--parts matmul,attention,experts,quantized,recurrent]
+    python benchmarks/tune.py --parts w8a8,fp8-cache
 
 The second command is for kernels that replace another in large steps. It times the plain path, the current choice and
 other tiles, and gives each one's largest difference from the plain path in any row. Rounding the inputs to FP8 explains
@@ -449,7 +449,10 @@ def time_recurrent(heads, lengths):
     work = {name: torch.tensor(items, device=DEVICE) for name, items in schedule_states(layout).items()}
     taps, gains = torch.randn(4, heads.num_channels, device=DEVICE), ones.new_ones(heads.num_outputs)
     if isinstance(heads, DeltaHeads):
-        ops, weights = KERNELS.ops(GatedDeltaOps), [DeltaWeights(taps, ones, -ones, Norm(gains[: heads.value_dim], 1e-6))]
+        ops, weights = (
+            KERNELS.ops(GatedDeltaOps),
+            [DeltaWeights(taps, ones, -ones, Norm(gains[: heads.value_dim], 1e-6))],
+        )
         size = ops.count_state_floats(heads)
     else:
         ops, norm = KERNELS.ops(MambaOps), Norm(gains.view(heads.num_groups, -1), 1e-5)

@@ -1,4 +1,4 @@
-"""What the Triton kernels of Gated DeltaNet and Mamba-2 share: chunks for long spans, and pending tokens in decoding."""
+"""The Triton kernels that Gated DeltaNet and Mamba-2 share: chunks for long spans, and pending tokens in decoding."""
 
 import pytest
 import torch
@@ -71,7 +71,10 @@ CHUNKED_STEPS = [
 
 @pytest.mark.parametrize(
     ("heads", "keys"),
-    [*((heads, "random") for heads in HEADS), pytest.param(PUBLISHED[0] if HAS_GPU else SMALL[0], "alike", marks=pytest.mark.slow)],
+    [
+        *((heads, "random") for heads in HEADS),
+        pytest.param(PUBLISHED[0] if HAS_GPU else SMALL[0], "alike", marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_long_spans_match_the_reference(make_triton, heads, keys):

@@ -58,7 +58,7 @@ class MambaOps(Ops):
         return heads.num_outputs * heads.state_dim + (num_taps - 1) * heads.num_channels
 
     def mix(self, x: Tensor, heads: MambaHeads, weights: MambaWeights, norm: Norm | None, states: KVView) -> Tensor:
-        """Mamba-2 between its projections: the convolution, the scan, the gate, and any norm of each group's outputs."""
+        """Mamba-2 between its projections: the convolution, the scan, the gate, and any norm of each group."""
         y = self._scan(x, self._convolve(x, weights.taps, weights.bias, states, is_gated=False), heads, weights, states)
         return self.kernels.normalize(y, norm) if norm else y
 

@@ -199,7 +199,9 @@ class Kernels:
 
     def linear_pieces(self, x: Tensor, matrix: Matrix, norm: Norm | None) -> list[Tensor]:
         """`linear`, for a caller that can take the outputs of a `MixedMatrix` without joining them."""
-        return [self.linear(x, piece, norm) for piece in (matrix.pieces if isinstance(matrix, MixedMatrix) else [matrix])]
+        return [
+            self.linear(x, piece, norm) for piece in (matrix.pieces if isinstance(matrix, MixedMatrix) else [matrix])
+        ]
 
     def mixed_linear(self, x: Tensor, matrix: MixedMatrix, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         """A tuned backend's `linear` for a `MixedMatrix`."""

@@ -1,7 +1,5 @@
 """`GatedDeltaOps` for CUDA. The delta rule's kernels, which Mamba-2 shares, are launched by `recurrent.py`."""
 
-from functools import cache
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,15 +22,9 @@ def gate_outputs(x, gates, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl
     tl.store(x + at, y * tl.sigmoid(tl.load(gates + at, inside, other=0.0).to(tl.float32)), inside)
 
 
-def _describe(heads: DeltaHeads, itemsize: int, has_own_scalars: bool = False) -> Geometry:
-    """A tile is a whole head, so that one program can normalise its outputs."""
-    sizes = (heads.num_keys, heads.num_values, heads.key_dim, heads.value_dim, min(heads.value_dim, recurrent.T["tile"]), heads.num_taps)
-    return Geometry(True, *sizes, itemsize, heads.gate, has_own_scalars)
-
-
 class CudaGatedDeltaOps(GatedDeltaOps):
     def count_state_floats(self, heads: DeltaHeads) -> int:
-        return _describe(heads, self.kernels.dtype.itemsize).num_state_floats
+        return self._describe(heads).num_state_floats
 
     def mix(self, x: Tensor, heads: DeltaHeads, weights: DeltaWeights, states: KVView) -> Tensor:
         return self._mix(x, x, heads, weights, states)
@@ -42,9 +34,14 @@ class CudaGatedDeltaOps(GatedDeltaOps):
             return self._mix(pieces[0], pieces[1], heads, weights, states)
         return super().mix_pieces(pieces, heads, weights, states)
 
+    def _describe(self, heads: DeltaHeads, *, has_own_scalars: bool = False) -> Geometry:
+        kernels, sizes = self.kernels, (heads.num_keys, heads.num_values, heads.key_dim, heads.value_dim)
+        tile, defers = recurrent.choose_tile(kernels, heads.value_dim), not kernels.is_batch_invariant
+        return Geometry(True, *sizes, tile, heads.num_taps, kernels.dtype.itemsize, defers, heads.gate, has_own_scalars)
+
     def _mix(self, x: Tensor, scalars: Tensor, heads: DeltaHeads, weights: DeltaWeights, states: KVView) -> Tensor:
         given = recurrent.RecurrentWeights(weights.taps, None, weights.rates, weights.step_biases, weights.norm.weight)
-        shape = _describe(heads, x.itemsize, scalars is not x)
+        shape = self._describe(heads, has_own_scalars=scalars is not x)
         return recurrent.mix(self.kernels, x, scalars, shape, given, weights.norm, states)
 
     def gate(self, x: Tensor, gates: Tensor) -> None:

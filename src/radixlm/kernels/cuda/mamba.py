@@ -1,7 +1,6 @@
 """`MambaOps` for CUDA: LFM2's convolution. Mamba-2's kernels, which the delta rule shares, are in `recurrent.py`."""
 
 import math
-from functools import cache
 
 import triton
 import triton.language as tl
@@ -84,11 +83,6 @@ def causal_conv(
         tl.store(out + row.to(tl.int64) * CHANNELS + channel, y, (is_late | (inside & (owner < 0))) & (row < num_rows))
 
 
-def _describe(heads: MambaHeads, num_taps: int, itemsize: int) -> Geometry:
-    tile = math.gcd(heads.num_outputs // heads.num_groups, recurrent.T["tile"] if heads.state_dim <= 128 else 64)
-    return Geometry(False, heads.num_groups, heads.count, heads.state_dim, heads.dim, tile, num_taps, itemsize)
-
-
 class CudaMambaOps(MambaOps):
     def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, states: KVView) -> Tensor:
         num_rows, (num_taps, num_channels), work = x.shape[0], taps.shape, states.work
@@ -103,8 +97,14 @@ class CudaMambaOps(MambaOps):
         return out
 
     def count_state_floats(self, heads: MambaHeads, num_taps: int) -> int:
-        return _describe(heads, num_taps, self.kernels.dtype.itemsize).num_state_floats
+        return self._describe(heads, num_taps).num_state_floats
 
     def mix(self, x: Tensor, heads: MambaHeads, weights: MambaWeights, norm: Norm | None, states: KVView) -> Tensor:
-        shape = _describe(heads, weights.taps.shape[0], x.itemsize)
+        shape = self._describe(heads, weights.taps.shape[0])
         return recurrent.mix(self.kernels, x, x, shape, recurrent.RecurrentWeights(*weights), norm, states)
+
+    def _describe(self, heads: MambaHeads, num_taps: int) -> Geometry:
+        kernels, sizes = self.kernels, (heads.num_groups, heads.count, heads.state_dim, heads.dim)
+        most = math.gcd(heads.num_outputs // heads.num_groups, 128 if heads.state_dim <= 128 else 64)
+        tile, defers = recurrent.choose_tile(kernels, most), not kernels.is_batch_invariant
+        return Geometry(False, *sizes, tile, num_taps, kernels.dtype.itemsize, defers)

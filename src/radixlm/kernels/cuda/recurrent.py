@@ -16,7 +16,8 @@ from radixlm.kernels.cuda.recurrent_step import advance_tokens, open_gate
 from radixlm.kernels.cuda.tiling import choose_carveout
 from radixlm.kernels.operands import MIN_LONG_SPAN, RECURRENT_CHUNK, KVView, Norm
 
-T = dict(warps=4, regs=255, ahead=96, early=True, carve=100, tile=128, defers=True, rows=8, cwarps=4, cregs=168, ccarve=25, heads=8, sregs=255, bv=64, stages=3, fin=2048)
+MAX_OVERLAPPED_ROWS = 8  # up to here, starting early gains more than a large L1 cache for the loads in flight
+PREFETCH_DISTANCE = 64  # in programs
 
 
 class RecurrentWeights(NamedTuple):
@@ -48,30 +49,45 @@ def gate_and_normalize(
     tl.store(out + row * G.num_outputs + column, y * gates * weight, real)
 
 
+def choose_tile(kernels: CudaKernels, num_columns: int) -> int:
+    """Deterministic mode takes prompts token by token, so it spreads a head over more programs."""
+    return 64 if kernels.is_batch_invariant and num_columns % 64 == 0 else num_columns
+
+
 def mix(
-    kernels: CudaKernels, x: Tensor, scalars: Tensor, shape: Geometry, weights: RecurrentWeights, norm: Norm | None, states: KVView
+    kernels: CudaKernels,
+    x: Tensor,
+    scalars: Tensor,
+    shape: Geometry,
+    weights: RecurrentWeights,
+    norm: Norm | None,
+    states: KVView,
 ) -> Tensor:
+    """The rows of `scalars`, which may be `x`, end with the strengths and time steps."""
     work, num_rows, eps = states.work, x.shape[0], float(norm.eps if norm else 0)
-    num_spans, out, carveout = work["spans"].shape[0], x.new_empty(num_rows, shape.num_outputs), choose_carveout(num_rows)
+    num_spans, out = work["spans"].shape[0], x.new_empty(num_rows, shape.num_outputs)
     can_chunk = shape.itemsize == 2 and kernels.gpu.capability >= 80 and not kernels.is_batch_invariant
     convolved = _convolve_chunks(kernels, x, shape, weights, states) if can_chunk and "chunks" in work else None
+    carveout = choose_carveout(num_rows) if num_rows <= MAX_OVERLAPPED_ROWS else 25
     kernels.launch(
         advance_tokens, (shape.num_tiles, num_spans),
         x, scalars, *weights, states.pool, work["spans"], work["stops"], work["owners"], out,
-        num_spans, 0 if convolved is None else MIN_LONG_SPAN, ceil_div(T["ahead"], shape.num_tiles),
-        eps,
-        G=shape, DEFERS=T["defers"] and not kernels.is_batch_invariant, EARLY=T["early"], THREADS=32 * T["warps"], num_warps=T["warps"], maxnreg=T["regs"], num_stages=1, carveout=min(carveout, T["carve"]),
+        num_spans, 0 if convolved is None else MIN_LONG_SPAN, ceil_div(PREFETCH_DISTANCE, shape.num_tiles),
+        max(2 * kernels.gpu.num_multiprocessors // shape.num_tiles, 1), eps,
+        G=shape, maxnreg=255 if shape.block_k * shape.block_v > 8192 else 168, num_stages=1, carveout=carveout,
     )  # fmt: skip
     if convolved is not None:
-        _scan_chunks(kernels, scalars, convolved, shape, weights, states, out)
-    if convolved is not None or not shape.is_delta or shape.tile < shape.value_dim:
+        _scan_chunks(
+            kernels, convolved, *_solve_chunks(kernels, scalars, convolved, shape, weights, states), shape, states, out
+        )
+    if convolved is not None or not shape.normalizes:
         width = norm.weight.shape[-1] if norm else shape.tile
         block = next_power_of_2(width)
-        num_groups = max(T["fin"] // block, 1)
+        num_groups = max(2048 // block, 1)
         kernels.launch(
             gate_and_normalize, (num_rows, ceil_div(shape.num_outputs, num_groups * width)),
-            x, norm and norm.weight, work["owners"], out, eps,
-            G=shape, WIDTH=width, GROUPS=num_groups, BLOCK=block, num_warps=4 if block <= 2048 else 8, carveout=carveout,
+            x, norm.weight if norm else None, work["owners"], out, eps, G=shape, WIDTH=width, GROUPS=num_groups,
+            BLOCK=block, num_warps=4 if block <= 2048 else 8, carveout=choose_carveout(num_rows),
         )  # fmt: skip
     return out
 
@@ -79,42 +95,55 @@ def mix(
 def _convolve_chunks(
     kernels: CudaKernels, x: Tensor, shape: Geometry, weights: RecurrentWeights, states: KVView
 ) -> Tensor:
-    chunks, dtype = states.work["chunks"], torch.float16 if shape.is_delta else x.dtype
-    convolved = x.new_empty(chunks.shape[0] * RECURRENT_CHUNK, shape.num_channels, dtype=dtype)
+    chunks, block = states.work["chunks"], max(shape.block_k, shape.block_v)
+    dtype = torch.float16 if shape.is_delta else x.dtype
+    convolved = x.new_empty(chunks.shape[0], RECURRENT_CHUNK, shape.num_channels, dtype=dtype)
     kernels.launch(
         convolve_chunks, (chunks.shape[0] * (2 * shape.num_keys + shape.num_tiles), 1),
         x, weights.taps, weights.bias, states.pool, states.work["spans"], chunks, convolved,
-        G=shape, ROWS=T["rows"], BLOCK=max(shape.block_k, shape.block_v), num_warps=T["cwarps"], maxnreg=T["cregs"], carveout=T["ccarve"],
+        G=shape, ROWS=4, BLOCK=block, num_warps=8, maxnreg=80 if block <= 128 else 255, carveout=25,
     )  # fmt: skip
     return convolved
 
 
+def _solve_chunks(
+    kernels: CudaKernels, scalars: Tensor, convolved: Tensor, shape: Geometry, weights: RecurrentWeights, states: KVView
+) -> tuple[Tensor, Tensor]:
+    num_chunks, heads = convolved.shape[0], math.gcd(shape.num_heads, 8)
+    squares = convolved.new_empty(num_chunks, shape.num_heads, 1 + shape.is_delta, RECURRENT_CHUNK, RECURRENT_CHUNK)
+    decays = convolved.new_empty(num_chunks, shape.num_heads, 4, RECURRENT_CHUNK, dtype=torch.float32)
+    kernels.launch(
+        decay_chunks, (num_chunks, shape.num_heads // heads),
+        scalars, weights.rates, weights.step_biases, states.work["chunks"], decays, G=shape, HEADS=heads,
+    )  # fmt: skip
+    # An inversion is a chain of products that wait for each other, so it needs many programs on a multiprocessor.
+    heads = 1 if shape.is_delta else math.gcd(shape.num_heads // shape.num_keys, 8)
+    kernels.launch(
+        solve_chunks, (num_chunks * shape.num_heads // heads, 1), convolved, decays, weights.factors, squares,
+        G=shape, HEADS=heads, maxnreg=128 if shape.is_delta else 255, num_stages=1,
+    )  # fmt: skip
+    return squares, decays
+
+
 def _scan_chunks(
     kernels: CudaKernels,
-    x: Tensor,
     convolved: Tensor,
+    squares: Tensor,
+    decays: Tensor,
     shape: Geometry,
-    weights: RecurrentWeights,
     states: KVView,
     out: Tensor,
 ) -> None:
-    work, num_chunks, sharing = states.work, states.work["chunks"].shape[0], shape.num_heads // shape.num_keys
-    squares = convolved.new_empty(num_chunks, shape.num_heads, 1 + shape.is_delta, RECURRENT_CHUNK, RECURRENT_CHUNK)
-    decays = x.new_empty(num_chunks, shape.num_heads, 4, RECURRENT_CHUNK, dtype=torch.float32)
-    heads = math.gcd(shape.num_heads, 8)
-    kernels.launch(
-        decay_chunks, (num_chunks, shape.num_heads // heads),
-        x, weights.rates, weights.step_biases, work["chunks"], decays, G=shape, HEADS=heads,
-    )  # fmt: skip
-    heads = sharing if sharing <= T["heads"] else math.gcd(sharing, T["heads"])
-    kernels.launch(
-        solve_chunks, (num_chunks * shape.num_heads // heads, 1),
-        convolved, decays, weights.factors, squares,
-        G=shape, HEADS=heads, maxnreg=T["sregs"], num_stages=1,
-    )  # fmt: skip
-    stage_bytes = 2 * RECURRENT_CHUNK * (2 * shape.block_k + T["bv"] + (1 + shape.is_delta) * RECURRENT_CHUNK)
-    kernels.launch(
-        scan_chunks, (shape.num_heads * ceil_div(shape.value_dim, T["bv"]), work["long_spans"].shape[0]),
-        convolved, squares, decays, states.pool, work["spans"], work["stops"], work["long_spans"], out,
-        G=shape, BLOCK_V=T["bv"], STAGES=max(min((kernels.gpu.shared_bytes - (16 << 10)) // stage_bytes, 3), 1), num_warps=T["bv"] // 16,
-    )  # fmt: skip
+    work, gpu, num_long = states.work, kernels.gpu, states.work["long_spans"].shape[0]
+    blocks = (64, 128) if gpu.capability == 90 and shape.value_dim == 128 else (64,)
+    counts = {block: shape.num_heads * ceil_div(shape.value_dim, block) for block in blocks}
+    # A multiprocessor holds one program, and one of 128 columns takes 1.5 times as long as one of 64.
+    best = min(blocks, key=lambda block: ceil_div(counts[block] * num_long, gpu.num_multiprocessors) * (64 + block))
+    for block in blocks:  # the other gets no programs, but so the warm-up compiles it
+        stage_bytes = 2 * RECURRENT_CHUNK * (2 * shape.block_k + block + (1 + shape.is_delta) * RECURRENT_CHUNK)
+        kernels.launch(
+            scan_chunks, (counts[block], num_long if block == best else 0),
+            convolved, squares, decays, states.pool, work["spans"], work["stops"], work["long_spans"], out,
+            G=shape, BLOCK_V=block, STAGES=max(min((gpu.shared_bytes - (16 << 10)) // stage_bytes, 3), 1),
+            num_warps=block // 16,
+        )  # fmt: skip

@@ -6,8 +6,8 @@ Let S be a head's matrix before a chunk, g the products of its decays up to each
     outputs   O = g Q S + P U,   where P = lower(D * Q K^T)
     matrix    S = g[-1] S + K^T (D[-1] * U)
 
-That is the WY form of the DeltaNet papers. With U = dt * V it is the state space duality form of Mamba-2. T and P do not
-depend on S, so `solve_chunks` computes them for all chunks at once, and `scan_chunks` then takes a span's in order.
+That is the WY form of the DeltaNet papers. With U = dt * V it is the state space duality form of Mamba-2. T and P do
+not depend on S, so `solve_chunks` computes them for all chunks at once, and `scan_chunks` then takes a span's in order.
 
 The delta rule's operands are float16 whatever the model's dtype, for its three more bits: no entry of Q, K, T or P
 exceeds 1. Mamba's are unbounded, and have the model's dtype. Sums and the matrix are float32.
@@ -18,7 +18,16 @@ import triton.language as tl
 
 from radixlm.kernels import operands
 from radixlm.kernels.cuda.common import finish_product, release_next, softplus, wait_for_inputs
-from radixlm.kernels.cuda.recurrent_step import L2_EPS, MIN_LOG, find_history, find_record, find_steps, load_filter, load_rate, sigmoid
+from radixlm.kernels.cuda.recurrent_step import (
+    L2_EPS,
+    MIN_LOG,
+    find_history,
+    find_record,
+    find_steps,
+    load_filter,
+    load_rate,
+    sigmoid,
+)
 
 CHUNK = tl.constexpr(operands.RECURRENT_CHUNK)
 LEVELS = tl.constexpr(operands.RECURRENT_CHUNK.bit_length() - 1)
@@ -38,7 +47,11 @@ def convolve_chunks(
     part, chunk = tl.program_id(0) % NUM_PARTS, tl.program_id(0) // NUM_PARTS
     turn = tl.arange(0, CHUNK // ROWS)[:, None] * ROWS
     d = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (CHUNK // ROWS, BLOCK))
-    row, end, span = tl.load(chunks + 3 * chunk) + turn, tl.load(chunks + 3 * chunk + 1), tl.load(chunks + 3 * chunk + 2)
+    row, end, span = (
+        tl.load(chunks + 3 * chunk) + turn,
+        tl.load(chunks + 3 * chunk + 1),
+        tl.load(chunks + 3 * chunk + 2),
+    )
     first, source = tl.load(spans + 4 * span), tl.load(spans + 4 * span + 1)
     kind, key_head = tl.minimum(part // G.num_keys, 2), part % G.num_keys  # 0, 1 and 2 are q, k and v
     tile = tl.where(kind == 2, part - 2 * G.num_keys, key_head * (G.num_tiles // G.num_keys))
@@ -70,7 +83,9 @@ def convolve_chunks(
 
 
 @triton.jit
-def decay_chunks(scalars, rates, step_biases, chunks, decays, G: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
+def decay_chunks(
+    scalars, rates, step_biases, chunks, decays, G: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr
+):
     """By chunk and head, `decays` gets four rows: g, D[-1], log g, and beta. For Mamba, dt D[-1] and dt."""
     release_next(OVERLAP)
     chunk, turn = tl.program_id(0), tl.arange(0, CHUNK)[:, None]
@@ -84,7 +99,9 @@ def decay_chunks(scalars, rates, step_biases, chunks, decays, G: tl.constexpr, H
     tl.store(at, tl.exp(log))
     tl.store(at + CHUNK, until if G.is_delta else until * step)
     tl.store(at + 2 * CHUNK, log)
-    tl.store(at + 3 * CHUNK, sigmoid(tl.load(steps - G.num_heads, real, other=0.0).to(tl.float32)) if G.is_delta else step)
+    tl.store(
+        at + 3 * CHUNK, sigmoid(tl.load(steps - G.num_heads, real, other=0.0).to(tl.float32)) if G.is_delta else step
+    )
 
 
 @triton.jit
@@ -110,7 +127,11 @@ def solve_chunks(convolved, decays, skips, squares, G: tl.constexpr, HEADS: tl.c
     chunk, first_head = tl.program_id(0) // (G.num_heads // HEADS), tl.program_id(0) % (G.num_heads // HEADS) * HEADS
     turn, d = tl.arange(0, CHUNK), tl.arange(0, G.block_k)[None, :]
     i, j = turn[:, None], turn[None, :]
-    at = convolved + chunk.to(tl.int64) * (CHUNK * G.num_channels) + first_head // (G.num_heads // G.num_keys) * G.key_dim
+    at = (
+        convolved
+        + chunk.to(tl.int64) * (CHUNK * G.num_channels)
+        + first_head // (G.num_heads // G.num_keys) * G.key_dim
+    )
     wait_for_inputs(OVERLAP)
 
     keys = tl.load(at + G.keys_at + i * G.num_channels + d, d < G.key_dim, other=0.0)
@@ -157,7 +178,10 @@ def scan_chunks(
     for stop in range(first_stop, end_stop):
         begin, end = tl.load(stops + 2 * stop - 2, stop > first_stop, other=first), tl.load(stops + 2 * stop)
         for part in tl.range(tl.cdiv(end - begin, CHUNK), num_stages=STAGES):
-            at, index = convolved + (chunk + part).to(tl.int64) * (CHUNK * G.num_channels), (chunk + part).to(tl.int64) * G.num_heads + head
+            at, index = (
+                convolved + (chunk + part).to(tl.int64) * (CHUNK * G.num_channels),
+                (chunk + part).to(tl.int64) * G.num_heads + head,
+            )
             keys = tl.load(at + G.keys_at + key_at, d < G.key_dim, other=0.0)
             queries = tl.load(at + G.queries_at + key_at, d < G.key_dim, other=0.0)
             values = tl.trans(tl.load(at + value_at, inside[None, :], other=0.0))

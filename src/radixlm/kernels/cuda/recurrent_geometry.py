@@ -1,8 +1,8 @@
 """The sizes that the kernels of Gated DeltaNet and Mamba-2 share, and the layout of a sequence's state on CUDA.
 
-Both layers keep a [key dim, value dim] matrix for each head, which decays and gains key x update at each token, and which
-a query reads. Mamba-2 calls the key B and the query C. Its update is dt * x; the delta rule's is beta times the value's
-difference from what the key recalls.
+Both layers keep a [key dim, value dim] matrix for each head. At each token it decays and gains key x update, and a
+query reads it. Mamba-2 calls the key B and the query C. Its update is dt * x; the delta rule's is beta times the
+value's difference from what the key recalls.
 
 A state is one record for each tile, which is some columns of the matrices of one key head. One program owns a record,
 so it can update that in place. Decoding writes the matrix only once in PENDING + 1 steps, as ReplaySSM does. Until
@@ -17,7 +17,6 @@ then the true matrix is the stored one times its decay, plus key x update x deca
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 
@@ -37,22 +36,23 @@ class Geometry:
     tile: int
     num_taps: int
     itemsize: int  # of the inputs
+    defers: bool  # whether tokens may be pending. Results then depend, by rounding, on when the matrix was written
     gate: str = "silu"
     has_own_scalars: bool = False  # whether the strengths and time steps are in a tensor of their own
 
-    @cached_property
+    @property
     def num_outputs(self) -> int:
         return self.num_heads * self.value_dim
 
-    @cached_property
+    @property
     def num_tiles(self) -> int:
         return self.num_outputs // self.tile
 
-    @cached_property
+    @property
     def num_channels(self) -> int:
         return 2 * self.num_keys * self.key_dim + self.num_outputs
 
-    @cached_property
+    @property
     def width(self) -> int:
         """Of a row: the channels, the gates, the delta rule's strengths, and the time steps."""
         return self.num_channels + self.num_outputs + (0 if self.has_own_scalars else self.num_scalars)
@@ -65,6 +65,11 @@ class Geometry:
     def scalars_width(self) -> int:
         """Of the rows that end with the scalars."""
         return self.num_scalars if self.has_own_scalars else self.width
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether a tile has all that the norm of its outputs needs."""
+        return self.is_delta and self.tile == self.value_dim
 
     @property
     def queries_at(self) -> int:
@@ -109,7 +114,7 @@ class Geometry:
 
     @property
     def num_record_floats(self) -> int:
-        return self.pending_at + PENDING * (self.key_dim + self.tile)
+        return self.pending_at + self.defers * PENDING * (self.key_dim + self.tile)
 
     @property
     def num_state_floats(self) -> int:

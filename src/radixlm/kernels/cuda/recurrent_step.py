@@ -1,4 +1,4 @@
-"""Gated DeltaNet and Mamba-2 token by token, from the convolution to the output in one kernel. This is what decoding runs.
+"""Gated DeltaNet and Mamba-2 token by token, from the convolution to the output in one kernel: decoding.
 
 `recurrent_geometry.py` describes the records, and `model_runner/recurrent_states.py` the work lists.
 """
@@ -12,6 +12,7 @@ from radixlm.kernels.cuda.common import prefetch, release_next, softplus, wait_f
 
 PENDING = tl.constexpr(recurrent_geometry.PENDING)
 MIN_LOG = tl.constexpr(-30.0)  # of one decay, in a sum that it would otherwise rob of its precision
+THREADS = tl.constexpr(128)  # of the default four warps
 L2_EPS = tl.constexpr(gated_delta.L2_EPS)
 
 
@@ -102,8 +103,8 @@ def _sum_parts(terms):
 
 @triton.jit
 def advance_tokens(
-    x, scalars, taps, bias, rates, step_biases, factors, pool, spans, stops, owners, out, num_spans, min_long, ahead, eps,
-    G: tl.constexpr, DEFERS: tl.constexpr, EARLY: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
+    x, scalars, taps, bias, rates, step_biases, factors, pool, spans, stops, owners, out,
+    num_spans, min_long, ahead, num_early, eps, G: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes one tile of one span, with the matrix in registers. Span i also clears row i if that is padding.
 
@@ -124,13 +125,14 @@ def advance_tokens(
 
     # An earlier step wrote the record. While this program computes, a later one's record is on its way to the L2 cache.
     record, exists = find_record(pool, source, tile, G), source >= 0
-    is_leader = tl.arange(0, THREADS) == 0
-    prefetch(find_record(pool, later, tile, G), is_leader & (later >= 0), 4 * G.num_record_floats, OVERLAP)
-    if not EARLY:
-        prefetch(record, is_leader & exists & (tl.program_id(1) < ahead), 4 * G.num_record_floats, OVERLAP)
+    prefetch(
+        find_record(pool, later, tile, G), (tl.arange(0, THREADS) == 0) & (later >= 0), 4 * G.num_record_floats, OVERLAP
+    )
+    is_early = tl.program_id(1) < num_early  # the others start too late to gain from loading before they wait
+    if not is_early:
         wait_for_inputs(OVERLAP)
-        coming = _load_row(x, scalars, first, end_stop > 0, key_channel, column, head, in_key, in_tile, G)
-    count = tl.minimum(tl.maximum(tl.load(record, exists, other=0.0).to(tl.int32), 0), PENDING)
+    coming = _load_row(x, scalars, first, (end_stop > 0) & ~is_early, key_channel, column, head, in_key, in_tile, G)
+    count = tl.minimum(tl.maximum(tl.load(record, exists, other=0.0).to(tl.int32), 0), PENDING * G.defers)
     last = tl.load(stops + 2 * end_stop - 2, end_stop > 0, other=-1)
     live = tl.load(stops + 2 * end_stop - 1, end_stop > 0, other=-2)
     history = find_history(record, x, G)
@@ -146,12 +148,14 @@ def advance_tokens(
     logs_at, pending_at = record + 1 + (0 if G.num_panels == 1 else v // PANEL), record + G.pending_at
     log, logs = tl.load(logs_at, exists, other=0.0), tl.load(record + 1 + (slot + 1) * G.num_panels, exists, other=0.0)
     for panel in tl.static_range(1, tl.constexpr(G.num_panels)):
-        logs = tl.where(v < panel * PANEL, logs, tl.load(record + 1 + (slot + 1) * G.num_panels + panel, exists, other=0.0))
-    keys = tl.load(pending_at + slot * (G.key_dim + G.tile) + d, in_key & exists, other=0.0)
-    updates = tl.load(pending_at + slot * (G.key_dim + G.tile) + G.key_dim + v, in_tile & exists, other=0.0)
+        logs = tl.where(
+            v < panel * PANEL, logs, tl.load(record + 1 + (slot + 1) * G.num_panels + panel, exists, other=0.0)
+        )
+    keys = tl.load(pending_at + slot * (G.key_dim + G.tile) + d, in_key & exists & G.defers, other=0.0)
+    updates = tl.load(pending_at + slot * (G.key_dim + G.tile) + G.key_dim + v, in_tile & exists & G.defers, other=0.0)
     matrix = tl.load(record + cells, in_matrix & exists, other=0.0, eviction_policy="evict_first")
 
-    defers = (last == first + 1) & (end_stop == first_stop + 1) & (live == source) & (count < PENDING) & DEFERS
+    defers = (last == first + 1) & (end_stop == first_stop + 1) & (live == source) & (count < PENDING) & G.defers
     is_long, is_pending = (min_long > 0) & (last - first >= min_long), slot < tl.where(defers, count, 0)
     keys, updates = tl.where(is_pending, keys, 0.0), tl.where(is_pending, updates * tl.exp(log - logs), 0.0)
     log = tl.where(count > 0, log, 0.0)
@@ -161,8 +165,10 @@ def advance_tokens(
         for index in range(count):
             at = pending_at + index * (G.key_dim + G.tile)
             weight = tl.exp(log - tl.load(logs_at + (index + 1) * G.num_panels))
-            matrix += tl.load(at + d, in_key, other=0.0)[:, None] * (weight * tl.load(at + G.key_dim + v, in_tile, other=0.0))
-    if EARLY:
+            matrix += tl.load(at + d, in_key, other=0.0)[:, None] * (
+                weight * tl.load(at + G.key_dim + v, in_tile, other=0.0)
+            )
+    if is_early:
         wait_for_inputs(OVERLAP)
         coming = _load_row(x, scalars, first, end_stop > 0, key_channel, column, head, in_key, in_tile, G)
 
@@ -184,21 +190,24 @@ def advance_tokens(
             coming = _load_row(x, scalars, row + 1, row + 1 < last, key_channel, column, head, in_key, in_tile, G)
             if not is_long:
                 # Everything is linear in the parts, so the warps exchange their sums only once.
-                wide_query, wide_key = query + 0.0 * keys, key + 0.0 * keys  # in the layout where a warp has a whole row
+                wide_query, wide_key = (
+                    query + 0.0 * keys,
+                    key + 0.0 * keys,
+                )  # in the layout where a warp has a whole row
                 decay, overlap = tl.exp(-rate * step), tl.sum(wide_query * wide_key, 1)[:, None]
                 tall_query, tall_key = query[:, None], key[:, None]
                 read = since * _sum_parts(matrix * tall_query)
-                if DEFERS:
+                if G.defers:
                     read += updates * tl.sum(keys * wide_query, 1)[:, None]
                 if G.is_delta:
                     recalled = since * _sum_parts(matrix * tall_key)
-                    if DEFERS:
+                    if G.defers:
                         recalled += updates * tl.sum(keys * wide_key, 1)[:, None]
                     query_scale = tl.rsqrt(tl.sum(wide_query * wide_query, 1) + L2_EPS)[:, None] * G.key_dim**-0.5
                     key_scale = tl.rsqrt(tl.sum(wide_key * wide_key, 1) + L2_EPS)[:, None]
                     changes = key_scale * strength * (value * (1 / PENDING) - decay * key_scale * recalled)
                     y, update = tl.split(tl.sum(tl.join((decay * read + overlap * changes) * query_scale, changes), 0))
-                    if G.tile == G.value_dim:
+                    if G.normalizes:
                         y *= tl.where(min_long == 0, tl.rsqrt(tl.sum(y * y) / G.tile + eps) * gains, 1.0)
                 else:
                     update = step * value
