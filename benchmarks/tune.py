@@ -14,7 +14,7 @@ import argparse
 import contextlib
 import itertools
 import multiprocessing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import numpy as np
@@ -38,6 +38,13 @@ DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
 MODELS = [  # heads, hidden size, inner size, vocabulary
     (Heads(16, 8, 128, 128**-0.5), 1024, 3072, 151936),  # Qwen3-0.6B
     (Heads(32, 8, 128, 128**-0.5), 4096, 14336, 128256),  # Llama-3.1-8B
+]
+OTHER_HEADS = [
+    Heads(32, 2, 128, 128**-0.5),  # Nemotron 3 Nano
+    Heads(16, 2, 256, 256**-0.5),  # Qwen3.5-35B-A3B
+    Heads(16, 8, 256, 256**-0.5, window=1024),  # Gemma 4 26B-A4B, with the next
+    Heads(16, 2, 512, 512**-0.5),
+    Heads(64, 8, 64, 64**-0.5),  # gpt-oss
 ]
 ROW_COUNTS = (1, 16, 32, 64, 128, 192, 256, 384, 8192)
 WANTED, FITS = {}, {}  # by specialisation: its kernel, and whether that compiled and fits the GPU
@@ -236,48 +243,53 @@ def bind_attention(heads, spans, shared):
 def tune_attention(heads):
     rng = np.random.default_rng(0)
     base = CudaKernels.tile_attention(KERNELS, heads)
+    portable, title = replace(base, hopper=None), f"{heads.num_query} heads over {heads.num_kv} of size {heads.dim}"
     wide = [
         AttentionTile(*t) for t in [(128, 64, 8, 3), (128, 128, 8, 2), (128, 128, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3)]
     ]
+    extends = [base, replace(base, max_split_tiles=0), *(replace(portable, extend=tile) for tile in wide)]
     narrow = [AttentionTile(16, *t) for t in itertools.product((32, 64, 128), (2, 4), (2, 3, 4))]
-    extends = [base, *(replace(base, extend=tile, is_pipelined=False) for tile in wide)]
-    decodes = [
-        replace(base, decode=tile, light_decode=tile, num_decode_items=n) for tile in narrow for n in (16, 33, 66, 132)
-    ]
-    shares = [replace(base, shared=tile, num_shared_items=n) for tile in wide for n in (16, 33)]
+    decodes = [base, *(replace(portable, decode=tile, light_decode=tile) for tile in narrow)]
+    for block_n, stages in itertools.product((64, 128), (3, 5, 7)) if base.hopper else ():
+        tile = replace(base.hopper.decode, block_n=block_n, num_stages=stages)
+        decodes.append(replace(base, hopper=base.hopper._replace(decode=tile, lone_decode=tile)))
+    waves = [n * base.num_shared_items for n in (1, 2, 4)]
+    decodes += [replace(each, num_decode_items=n, num_lone_items=n) for each in decodes for n in waves]
+    shares = [base, *(replace(base, shared=tile, num_shared_items=n) for tile in wide for n in waves[:2])]
+    system = [SharedPrefix(1024, list(range(24)))]
     groups = [SharedPrefix(4096, list(range(first, 256, 4))) for first in range(4)]
     for name, spans, shared, choices in [
         ("2 prompts of 4096", [(0, 4096)] * 2, [], extends),
         ("8 prompts of 1024", [(0, 1024)] * 8, [], extends),
         ("64 x 64 after 4096", [(4096, 64)] * 64, [], extends),
+        ("200 after 30000", [(30000, 200)], [], extends),
         ("1 at 400", [(400, 1)], [], decodes),
         ("1 at 30000", [(30000, 1)], [], decodes),
         ("8 at 1500", [(1500, 1)] * 8, [], decodes),
         ("32 at 1152", [(1152, 1)] * 32, [], decodes),
         ("64 mixed", [(n, 1) for n in rng.integers(800, 1800, 64)], [], decodes),
         ("200 mixed", [(n, 1) for n in rng.integers(300, 1300, 200)], [], decodes),
+        ("24 conversations", [(n, 1) for n in rng.integers(3000, 7500, 24)], system, decodes),
         ("256 sharing 4096", [(4224, 1)] * 256, groups, shares),
         ("256 sharing 4096", [(4224, 1)] * 256, groups, decodes),
     ]:
         results = measure(heads, choices, *bind_attention(heads, spans, shared))
-        print(f"{heads.num_query} heads, {name}: current {next(t for t, c in results if c == base):.1f}", end=" |")
+        print(f"{title}, {name}: current {next(t for t, c in results if c == base):.1f}", end=" |")
         for time, choice in results[:8]:
-            changes = {k: v for k, v in vars(choice).items() if v != getattr(base, k)}
-            print(
-                f" {time:.1f}",
-                *(tuple(vars(v).values()) if isinstance(v, AttentionTile) else v for v in changes.values()),
-                end=";",
-            )
+            changes = {k: v for k, v in asdict(choice).items() if v != asdict(base)[k]}
+            print(f" {time:.1f}", *(tuple(v.values()) if isinstance(v, dict) else v for v in changes.values()), end=";")
         print(flush=True)
+    if heads.dim > 128 or heads.window:
+        return
 
     q, k, v = (
-        torch.randn(2, 4096, count, 128, dtype=DTYPE, device=DEVICE).transpose(1, 2)
+        torch.randn(2, 4096, count, heads.dim, dtype=DTYPE, device=DEVICE).transpose(1, 2)
         for count in (heads.num_query, heads.num_kv, heads.num_kv)
     )
     attend = partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
         ((time, _),) = measure(heads, [None], lambda: lambda _: attend(), 6)
-    print(f"{heads.num_query} heads, 2 prompts of 4096: cuDNN {time:.1f}")
+    print(f"{title}, 2 prompts of 4096: cuDNN {time:.1f}")
 
 
 def tune_experts(routing, hidden, inner, recipe=None, row_counts=(1, 4, 32, 128, 256, 512, 1024, 2048, 8192)):
@@ -472,7 +484,10 @@ def compare_fp8_cache(heads, spans):
     KERNELS.cache_dtype = torch.float8_e4m3fn
     bind_views, rows = make_cache(heads, spans, [])
     views, KERNELS.cache_dtype = bind_views(), DTYPE
-    paths = {"current": views, "plain": [replace(view, work={"tiles": view.work["tiles"]}) for view in views]}
+    paths = {
+        "current": views,
+        "plain": [replace(view, work={n: view.work[n] for n in ("tiles", "merges")}) for view in views],
+    }
     qkv = torch.randn(len(rows.slots), (heads.num_query + 2 * heads.num_kv) * heads.dim, dtype=DTYPE, device=DEVICE)
 
     def call(index):
@@ -503,8 +518,8 @@ def tune(parts):
     for heads, *sizes in MODELS:
         if "matmul" in parts:
             tune_matmul(heads, *sizes)
-        if "attention" in parts:
-            tune_attention(heads)
+    for heads in [heads for heads, *_ in MODELS] + OTHER_HEADS if "attention" in parts else ():
+        tune_attention(heads)
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def compile_all(capability, dtype):
     wanted = launcher.collect(lambda: exercise(CudaKernels(device, dtype, launcher)))
     names = {key.name for key in wanted}
     assert {"extend", "shared", "decode", "choose"} <= names
-    assert ("pipelined_extend" in names) == (capability == 90)
+    assert ({"pipelined_extend", "pipelined_decode"} <= names) == (capability == 90)
     for key, kernel in wanted.items():
         compiled = compile_safely(launcher, key, kernel)
     for types in ((int, *key.types), (*key.types, int), ()):  # parameters other than the kernel's

@@ -188,8 +188,10 @@ def test_triton_with_many_heads(make_triton):
 
 @pytest.mark.slow
 def test_triton_with_many_rows_and_parts(make_triton):
+    from radixlm.kernels.cuda.tiling import tile_merge
+
     _, work = check(make_triton(torch.float16), replace(TINY, count=1), 16, [(900, 1), *[(3, 1)] * 8, (0, 60)])
-    assert work["merges"][0, 0] > 8
+    assert work["merges"][0, 0] > tile_merge(TINY.rank, is_lone=False).block_p
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

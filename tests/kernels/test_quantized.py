@@ -337,13 +337,7 @@ def test_triton_converts_an_fp8_cache_for_hoppers_prefill(triton, monkeypatch, p
     if not HAS_GPU:
         kernels.gpu = replace(kernels.gpu, has_hopper_attention=True)
         monkeypatch.setattr(attention_fp8, "MIN_QUERIES_PER_KEY", 8)
-        portable = triton(torch.float16)
-
-        def extend(qkv, heads, rows, kv, out):
-            assert kv.pool.dtype == qkv.dtype
-            out.copy_(portable.attend(qkv, heads, rows, KVView(kv.pool, kv.pages, {"tiles": kv.work["tiles"]})))
-
-        kernels._extend_on_hopper = extend
+        monkeypatch.setattr("radixlm.kernels.cuda.attention_launch.suits_hopper", lambda pool: False)
     elif not kernels.gpu.has_hopper_attention:
         pytest.skip("needs Hopper")
     heads, kernels.cache_dtype = Heads(4, 2, 128 if HAS_GPU else 64, 0.1), torch.float8_e4m3fn

@@ -208,7 +208,9 @@ if HAS_GPU:
         "gqa-7-page-64": (geometry(28, 4, 128), 64),
         "mqa-20-dim-96": (geometry(20, 1, 96), 16),
         "gemma2": (geometry(16, 8, 256, window=200, logit_cap=50.0), 16),
-        "dim-256": (geometry(8, 2, 256), 16),
+        "qwen3.5": (geometry(24, 4, 256), 16),
+        "nemotron": (geometry(32, 2, 128), 16),
+        "gemma4-sliding": (geometry(16, 8, 256, window=200, value_eps=1e-6), 16),
         "gemma4-global": (geometry(16, 2, 512, value_eps=1e-6), 16),
         "llama4-chunks": (geometry(40, 8, 128, window=160, chunked=True), 16),
     }
@@ -233,7 +235,44 @@ def test_shared_prefix_attention(kernels, name):
     assert "shared" in check_attention(kernels, heads, page_size, spans, shared, padding=3)
 
 
-DIM = 64  # which the pipelined kernel would take
+@pytest.mark.parametrize("name", ["gqa-3", *(["gqa-7-page-64", "qwen3.5", "gemma4-global"] if HAS_GPU else [])])
+def test_a_short_span_splits_its_long_context(kernels, name, monkeypatch):
+    monkeypatch.setattr("radixlm.kernels.cuda.attention_schedule.MIN_TILE_PART_TOKENS", 128)
+    heads, page_size = GEOMETRIES[name]
+    sinks = torch.linspace(7, 1, heads.num_query, device=DEVICE) if name == "gqa-3" else None
+    work = check_attention(kernels, heads, page_size, [(300, 1), (600, 50), (0, 3), (290, 2)], sinks=sinks)
+    assert len(work["tiles"][:, 6].unique()) > 1 and work["decode"][:, 0].max() > 1
+
+
+def test_work_lists_fit_their_buffers_and_are_balanced():
+    from radixlm.kernels.cuda.attention_schedule import count_parts, schedule
+    from radixlm.kernels.cuda.launcher import Gpu
+    from radixlm.kernels.cuda.tiling import tile_attention
+
+    rng, shapes = np.random.default_rng(0), {}
+    for _ in range(300):
+        heads = geometry(*[(32, 8, 128), (24, 4, 256), (16, 2, 512)][rng.integers(3)])
+        tiling = tile_attention(Gpu(90, 132, 227 << 10, True), heads, 2)
+        size, is_padded = int(rng.choice([1, 4, 24, 200])), rng.random() < 0.5
+        slots = np.arange(rng.integers(size // 2, size) + 1, dtype=np.int32)
+        starts = (rng.random(len(slots)) ** rng.integers(1, 9) * 10 ** rng.integers(2, 6)).astype(np.int32)
+        lengths = np.where(is_padded | (slots > 1), 1, rng.integers(1, 500, len(slots))).astype(np.int32)
+        first_rows = lengths.cumsum(dtype=np.int32) - lengths
+        work = schedule(
+            Layout(slots, starts, lengths, first_rows, [], None, size if is_padded else None), heads, tiling
+        )
+        counts, _, first_parts = work["merges"].T
+        used = [part for first, count in zip(first_parts, counts, strict=True) for part in range(first, first + count)]
+        assert len(set(used)) == len(used) and max(used, default=0) < count_parts(work, heads, tiling)
+        if is_padded:
+            shape = [items.shape for items in work.values()]
+            assert shapes.setdefault((heads, size), shape) == shape
+            num_parts, _, row = work["decode"][work["decode"][:, 0] > 0, :3].T
+            wave = tiling.num_lone_items if size == 1 else tiling.num_decode_items
+            assert ((starts[row] + 1) / num_parts).max() <= max(1.35 * (starts + 1).sum() / wave, 1024)
+
+
+DIM = 64  # which the pipelined kernels would take
 EXTRAS = {
     "sinks": (geometry(6, 2, DIM), True, ()),
     "sinks-window": (geometry(3, 1, DIM, window=128), True, ()),

@@ -163,9 +163,9 @@ def attention(
         yield kernels.attend(qkv, heads, rows, view)
 
 
-def latent_attention(given: CaseInputs) -> Iterator[Tensor]:
+def latent_attention(given: CaseInputs, num_ranks: int = 1) -> Iterator[Tensor]:
     ops, pages = given.kernels.ops(MlaOps), given.create_page_table()
-    heads = LatentHeads(given.sizes.num_heads, min(given.sizes.hidden, 512), 128, 64, 128, 0.07)
+    heads = LatentHeads(given.sizes.num_heads // num_ranks, min(given.sizes.hidden, 512), 128, 64, 128, 0.07)
     up = ops.pack(given.weight(heads.count * (heads.plain_dim + heads.value_dim), heads.rank), heads)
     pool, norm = ops.allocate_pool(1, pages.numel(), PAGE_SIZE, heads)[0], given.norm(heads.rank)
     for layout, rows in given.list_steps(shares=True):
@@ -339,6 +339,7 @@ CASES = {
     "block-FP8 experts": KernelCase(lambda given: experts(given, BLOCK_FP8), 0.1),
     "int8 experts": KernelCase(lambda given: experts(given, W8A8_INT8), 0.1),
     "latent attention": KernelCase(latent_attention),
+    "latent attention with few heads": KernelCase(lambda given: latent_attention(given, 2)),
     "sparse attention": KernelCase(sparse_attention),
     "block keys": KernelCase(block_keys),
     "compressed attention": KernelCase(compressed_attention),

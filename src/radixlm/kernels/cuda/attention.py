@@ -1,8 +1,11 @@
-"""Paged attention: three kernels around one inner loop.
+"""Paged attention: three kernels around one inner loop, and one that merges their partial results.
 
-`extend` handles spans of several tokens, as in prefill. `decode` handles single tokens. It splits a long context into
-parts (flash-decoding), and the last program to finish merges them. `shared` is cascade attention: it runs before
-`decode`, reads a prefix once for all rows that share it, and leaves more parts for that merge.
+`extend` handles spans of several tokens, as in prefill, and `decode` single tokens. Both may split a long context into
+parts (flash-decoding). `shared` is cascade attention: it reads a prefix once for all rows that share it, and leaves
+more parts. `merge` runs last.
+
+`decode` runs beside `shared`, whose results it does not need. So `shared` releases it only when their common inputs are
+complete, and `decode` waits for `shared` at its end, on behalf of `merge`.
 
 A program handles one KV head. The rows of its tile are (token, query head) pairs, so a page is read once for all query
 heads of that KV head. Scores are in base 2. `attention_schedule.py` builds the work lists.
@@ -14,7 +17,7 @@ ROW_HEADS heads, of which the queries come first.
 import triton
 import triton.language as tl
 
-from radixlm.kernels.cuda.common import is_last, prefetch, release_next, tanh, wait_for_inputs
+from radixlm.kernels.cuda.common import prefetch, release_next, tanh, wait_for_inputs
 from radixlm.kernels.cuda.dequantize import from_cache
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -112,15 +115,16 @@ def _store_part(parts, lse, index, acc, best, total, wanted, DIM: tl.constexpr):
 
 @triton.jit
 def extend(
-    qkv, keys, values, pages, slots, positions, tiles, lookahead, sinks, slopes, out, pages_stride,
+    qkv, keys, values, pages, pages_stride, slots, positions, tiles, parts, lse, lookahead, sinks, slopes, out,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     CHUNKED: tl.constexpr, ROW_HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, tile = tl.program_id(0) % KV_HEADS, tiles + 3 * (tl.program_id(0) // KV_HEADS)
+    kv_head, tile = tl.program_id(0) % KV_HEADS, tiles + 7 * (tl.program_id(0) // KV_HEADS)
     first_row, length, first_pair = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    begin, limit, first_part, num_parts = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5), tl.load(tile + 6)
     pair = first_pair + tl.arange(0, BLOCK_M)
     token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
     row, start = (first_row + token).to(tl.int64), tl.load(positions + first_row)
@@ -134,16 +138,17 @@ def extend(
         end += tl.load(lookahead + first_row + (end - start - 1))
         if WINDOW is None:
             open_limit += tl.load(lookahead + first_row + first_pair // GROUP)
+    end, open_limit = tl.minimum(end, limit), tl.minimum(open_limit, limit)
     first_seen = None if WINDOW is None else _find_first(position, WINDOW, CHUNKED)
     slope = None if slopes is None else tl.load(slopes + head)
     wait_for_inputs(OVERLAP)
 
     q = _load(qkv + (row * ROW_HEADS + head) * DIM, token < length, DIM, BLOCK_D)
     acc, best, total = _start(q)
-    if sinks is not None:
-        best, total = _start_at_sinks(sinks + head, token < length)
+    if sinks is not None:  # they belong to the first part
+        best, total = _start_at_sinks(sinks + head, (token < length) & (begin == 0))
     # Every row sees the keys in [open_begin, open_end). Those before and after need a mask.
-    open_begin = 0
+    open_begin = begin
     if WINDOW is not None:
         open_begin = tl.minimum(_find_first(end - 1, WINDOW, CHUNKED), earliest)
         acc, best, total = _accumulate(
@@ -159,17 +164,19 @@ def extend(
         acc, best, total, q, position, first_seen, last_seen, slope, keys, values, table, open_end, end,
         True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N,
     )  # fmt: skip
-    _store(out + (row * HEADS + head) * DIM, acc * (1 / tl.maximum(total, 1e-30))[:, None], token < length, DIM)
+    if num_parts == 1:
+        _store(out + (row * HEADS + head) * DIM, acc * (1 / tl.maximum(total, 1e-30))[:, None], token < length, DIM)
+    else:
+        _store_part(parts, lse, (first_part + token * num_parts) * HEADS + head, acc, best, total, token < length, DIM)
 
 
 @triton.jit
 def shared(
-    qkv, keys, values, pages, slots, items, members, parts, lse, pages_stride,
+    qkv, keys, values, pages, pages_stride, slots, positions, items, parts, lse, members,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     CHUNKED: tl.constexpr, ROW_HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    release_next(OVERLAP)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, item = tl.program_id(0) % KV_HEADS, items + 6 * (tl.program_id(0) // KV_HEADS)
     count = tl.load(item)
@@ -187,6 +194,7 @@ def shared(
     index = (tl.load(members + 2 * member + 1, member < count, other=0) + part) * HEADS + head
     table = pages + tl.load(slots + tl.load(members)).to(tl.int64) * pages_stride
     wait_for_inputs(OVERLAP)
+    release_next(OVERLAP)
 
     q = _load(qkv + (row * ROW_HEADS + head) * DIM, member < count, DIM, BLOCK_D)
     acc, best, total = _start(q)
@@ -198,30 +206,8 @@ def shared(
 
 
 @triton.jit
-def _merge(
-    parts, lse, out, first, count, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr
-):  # fmt: skip
-    """Combine `count` parts of GROUP heads; `first` indexes the first head of the first part."""
-    BLOCK_G: tl.constexpr = triton.next_power_of_2(GROUP)
-    BLOCK_P: tl.constexpr = max(4096 // (BLOCK_G * BLOCK_D), 1)
-    g, d = tl.arange(0, BLOCK_G)[None, :, None], tl.arange(0, BLOCK_D)[None, None, :]
-    acc = tl.zeros((1, BLOCK_G, BLOCK_D), tl.float32)
-    best, total = tl.full((1, BLOCK_G, 1), LOWEST, tl.float32), tl.zeros((1, BLOCK_G, 1), tl.float32)
-    for done in range(0, count, BLOCK_P):
-        p = done + tl.arange(0, BLOCK_P)[:, None, None]
-        index, inside = (first + p * HEADS + g).to(tl.int64), (p < count) & (g < GROUP)
-        mass = tl.load(lse + index, inside, other=float("-inf"), cache_modifier=".cg")
-        part = tl.load(parts + index * DIM + d, inside & (d < DIM), other=0.0, cache_modifier=".cg")
-        new_best = tl.maximum(best, tl.max(mass, 0, keep_dims=True))
-        weights, decay = tl.exp2(mass - new_best), tl.exp2(best - new_best)
-        acc = acc * decay + tl.sum(part * weights, 0, keep_dims=True)
-        total, best = total * decay + tl.sum(weights, 0, keep_dims=True), new_best
-    tl.store(out + g * DIM + d, acc / tl.maximum(total, 1e-30), (g < GROUP) & (d < DIM))
-
-
-@triton.jit
 def decode(
-    qkv, keys, values, pages, slots, positions, items, parts, lse, counters, sinks, slopes, out, pages_stride,
+    qkv, keys, values, pages, pages_stride, slots, positions, items, parts, lse, sinks, slopes, out, follows_shared,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     CHUNKED: tl.constexpr, ROW_HEADS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -235,7 +221,7 @@ def decode(
             wait_for_inputs(OVERLAP)
         return
     part, row, lowest = tl.load(item + 1), tl.load(item + 2).to(tl.int64), tl.load(item + 3)
-    first_part, num_shared_parts, counter = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
+    first_part, num_shared_parts = tl.load(item + 4), tl.load(item + 5)
     length = tl.load(positions + row) + 1
     if WINDOW is not None:
         lowest = _find_first(length - 1, WINDOW, CHUNKED)
@@ -251,7 +237,8 @@ def decode(
         at = tl.load(table + begin // PAGE + lane, wanted, other=0).to(tl.int64) * (KV_HEADS * PAGE * DIM)
         prefetch(keys + at, wanted, PAGE * ROW_BYTES, OVERLAP)
         prefetch(values + at, wanted, PAGE * ROW_BYTES, OVERLAP)
-    wait_for_inputs(OVERLAP)
+    if follows_shared == 0:
+        wait_for_inputs(OVERLAP)
 
     g, first_head = tl.arange(0, BLOCK_M), kv_head * GROUP
     q = _load(qkv + (row * ROW_HEADS + first_head + g) * DIM, g < GROUP, DIM, BLOCK_D)
@@ -263,15 +250,42 @@ def decode(
         acc, best, total, q, tl.full((BLOCK_M,), -1, tl.int32) + length, None, None, slope, keys, values, table,
         begin, end, True, KV_HEADS, DIM, PAGE, SCALE, CAP, BLOCK_N,
     )  # fmt: skip
-    out += (row * HEADS + first_head) * DIM
     if num_shared_parts + num_parts == 1:
-        _store(out + g * DIM, acc / total[:, None], g < GROUP, DIM)
-        return
+        _store(out + (row * HEADS + first_head + g) * DIM, acc / total[:, None], g < GROUP, DIM)
+    else:
+        index = (first_part + num_shared_parts + part) * HEADS + first_head + g
+        _store_part(parts, lse, index, acc, best, total, g < GROUP, DIM)
+    if follows_shared != 0 and tl.program_id(0) == 0:
+        wait_for_inputs(OVERLAP)
 
-    index = (first_part + num_shared_parts + part) * HEADS + first_head + g
-    _store_part(parts, lse, index, acc, best, total, g < GROUP, DIM)
-    if num_parts == 1:
-        tl.debug_barrier()  # threads read what others have stored
-    elif not is_last(counters + counter * KV_HEADS + kv_head, num_parts):
+
+@triton.jit
+def merge(
+    out, parts, lse, items, HEADS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program combines BLOCK_D dimensions of BLOCK_H heads of one row, BLOCK_P parts at a time."""
+    release_next(OVERLAP)
+    NUM_BLOCKS: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
+    item = items + 3 * tl.program_id(1)
+    count, row, first_part = tl.load(item), tl.load(item + 1).to(tl.int64), tl.load(item + 2).to(tl.int64)
+    if count == 0 and tl.program_id(0) + tl.program_id(1) > 0:
         return
-    _merge(parts, lse, out, first_part * HEADS + first_head, num_shared_parts + num_parts, HEADS, GROUP, DIM, BLOCK_D)
+    head = tl.program_id(0) // NUM_BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    d = tl.program_id(0) % NUM_BLOCKS * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    parts, lse = parts + first_part * (HEADS * DIM), lse + first_part * HEADS
+    wait_for_inputs(OVERLAP)
+
+    acc = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
+    best, total = tl.full((BLOCK_H,), LOWEST, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
+    for done in range(0, count, BLOCK_P):
+        p = done + tl.arange(0, BLOCK_P)[None, :]
+        index, inside = p * HEADS + head, (p < count) & (head < HEADS)
+        part = tl.load(parts + index[:, :, None] * DIM + d[:, None, :], inside[:, :, None] & (d < DIM)[:, None, :], 0.0)
+        mass = tl.load(lse + index, inside, other=float("-inf"))
+        new_best = tl.maximum(best, tl.max(mass, 1))
+        weights, decay = tl.exp2(mass - new_best[:, None]), tl.exp2(best - new_best)
+        acc = acc * decay[:, None] + tl.sum(part * weights[:, :, None], 1)
+        total, best = total * decay + tl.sum(weights, 1), new_best
+    y = acc * (1 / tl.maximum(total, 1e-30))[:, None]
+    tl.store(out + (row * HEADS + head) * DIM + d, y, (head < HEADS) & (d < DIM) & (count > 0))

@@ -136,7 +136,7 @@ def invariant_extend(
 ):  # fmt: skip
     release_next(OVERLAP)
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, tile = tl.program_id(0) % KV_HEADS, tiles + 3 * (tl.program_id(0) // KV_HEADS)
+    kv_head, tile = tl.program_id(0) % KV_HEADS, tiles + 7 * (tl.program_id(0) // KV_HEADS)
     first_row, num_tokens, first_pair = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     pair = first_pair + tl.arange(0, BLOCK_M)
     token, head = pair // GROUP, kv_head * GROUP + pair % GROUP

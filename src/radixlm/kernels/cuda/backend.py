@@ -1,20 +1,17 @@
 """`Kernels` for CUDA: allocates each operation's result and launches the Triton kernel or cuBLAS call that fills it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from radixlm.kernels.cuda import attention, attention_fp8, matmul, matvec, rowwise, sampling
-from radixlm.kernels.cuda.attention_schedule import MAX_SHARED_PARTS, schedule
+from radixlm.kernels.cuda import attention_fp8, attention_launch, matmul, matvec, rowwise, sampling
+from radixlm.kernels.cuda.attention_schedule import schedule
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
 from radixlm.kernels.cuda.quant_linear import QuantizedLinear, QuantizedMatrix
 from radixlm.kernels.cuda.tiling import (
-    AttentionTile,
     AttentionTiling,
     MatmulTile,
     choose_carveout,
@@ -36,7 +33,7 @@ from radixlm.kernels.operands import (
     size_class,
 )
 from radixlm.kernels.quantized import MIN_GROUP, Weight, share_groups
-from radixlm.kernels.reference import ACTIVATIONS, Kernels, alibi_slopes, count_stored_heads, list_lookahead
+from radixlm.kernels.reference import ACTIVATIONS, Kernels, count_stored_heads, list_lookahead
 
 SCAN_BLOCK = 2048
 
@@ -65,7 +62,7 @@ class CudaKernels(Kernels):
     def schedule(self, layout: Layout, heads: Heads) -> dict[str, Ints]:
         tiling, lookahead = self.tile_attention(heads), list_lookahead(layout, heads)
         work = schedule(layout, heads, tiling) | lookahead
-        if tiling.is_pipelined and self.choose_cache_dtype(heads).itemsize == 1 and not lookahead:
+        if tiling.hopper and self.choose_cache_dtype(heads).itemsize == 1 and not (lookahead or heads.window):
             work |= attention_fp8.schedule_conversion(layout, heads)
         return work
 
@@ -180,7 +177,9 @@ class CudaKernels(Kernels):
         num_pairs = 0 if rotations is None else rotations.shape[1] // 2
         gains, eps = ((norms[0].weight, norms[1].weight), float(norms[0].eps)) if norms else ((None, None), 0.0)
         gain, period, offset = heads.temperature or (None, None, None)
-        grid = (qkv.shape[0] * ceil_div(qkv.shape[1] // heads.dim, 16), 1)
+        block_half = next_power_of_2(heads.dim // 2)
+        block_heads = min(ceil_div(1024, block_half), 32)
+        grid = (qkv.shape[0] * ceil_div(qkv.shape[1] // heads.dim, block_heads), 1)
         self.launch(
             rowwise.rotate_and_store, grid, qkv, *gains, rotations if num_pairs else None,
             rows.slots, rows.positions, kv.pages, *self.view_pool(kv.pool).unbind(), eps, kv.pages.stride(0),
@@ -188,43 +187,11 @@ class CudaKernels(Kernels):
             HEADS=heads.num_query, KV_HEADS=count_stored_heads(qkv, heads), DIM=heads.dim, PAGE=kv.pool.shape[3],
             PAIRS=num_pairs, INTERLEAVED=heads.interleaved, CLIP=heads.clip, VALUE_EPS=heads.value_eps,
             GAIN=gain, PERIOD=period, OFFSET=offset,
-            BLOCK_HEADS=16, BLOCK_HALF=next_power_of_2(heads.dim // 2), carveout=choose_carveout(qkv.shape[0]),
+            BLOCK_HEADS=block_heads, BLOCK_HALF=block_half, carveout=choose_carveout(qkv.shape[0]),
         )  # fmt: skip
 
     def attend(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, sinks: Tensor | None = None) -> Tensor:
-        tiling, work, (keys, values) = self.tile_attention(heads), kv.work, self.view_pool(kv.pool).unbind()
-        out = qkv.new_empty(qkv.shape[0], heads.num_query * heads.dim)
-
-        def launch(kernel: Any, tile: AttentionTile, num_items: int, *args: Tensor | None) -> None:
-            self.launch(
-                kernel, (num_items * heads.num_kv, 1), qkv, keys, values, kv.pages, rows.slots, *args,
-                kv.pages.stride(0),
-                HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=keys.shape[2], SCALE=heads.scale,
-                CAP=heads.logit_cap, WINDOW=heads.window, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
-                BLOCK_D=max(next_power_of_2(heads.dim), 16), num_warps=tile.num_warps, num_stages=tile.num_stages,
-                CHUNKED=heads.chunked, ROW_HEADS=qkv.shape[1] // heads.dim, carveout=choose_carveout(qkv.shape[0]),
-            )  # fmt: skip
-
-        tiles, lookahead = work.get("tiles"), work.get("lookahead")
-        extras = (sinks, alibi_slopes(heads, self.device) if heads.alibi else None)
-        is_plain = sinks is None and lookahead is None and count_stored_heads(qkv, heads)
-        if is_plain and "runs" in work:
-            self._extend_on_hopper(qkv, heads, *self._convert_cache(heads, rows, kv), out)
-        elif tiles is not None and tiling.is_pipelined and is_plain and keys.itemsize > 1 and keys.shape[2] % 16 == 0:
-            self._extend_on_hopper(qkv, heads, rows, kv, out)
-        elif tiles is not None:
-            launch(attention.extend, tiling.extend, tiles.shape[0], rows.positions, tiles, lookahead, *extras, out)
-        if (items := work.get("decode")) is not None:
-            members = work.get("members")
-            num_parts = items.shape[0] + (0 if members is None else members.shape[0] * MAX_SHARED_PARTS)
-            parts = qkv.new_empty(num_parts, heads.num_query, heads.dim, dtype=torch.float32)
-            lse = parts.new_empty(num_parts, heads.num_query)
-            if members is not None:
-                launch(attention.shared, tiling.shared, work["shared"].shape[0], work["shared"], members, parts, lse)
-            tile = tiling.decode if members is None and qkv.shape[0] > 1 else tiling.light_decode
-            args = (rows.positions, items, parts, lse, self.counters, *extras, out)
-            launch(attention.decode, tile, items.shape[0], *args)
-        return out.mul_(kv.scales.value) if kv.scales else out
+        return attention_launch.attend(self, qkv, heads, rows, kv, sinks)
 
     def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
         grid = (ceil_div(logits.shape[1], SCAN_BLOCK), len(rows))
@@ -246,29 +213,6 @@ class CudaKernels(Kernels):
     def view_pool(self, pool: Tensor) -> Tensor:
         """The same bytes, in a type that Triton has for this GPU."""
         return pool.view(torch.uint8) if pool.dtype == torch.float8_e4m3fn and not self.gpu.has_fp8 else pool
-
-    def _extend_on_hopper(self, qkv: Tensor, heads: Heads, rows: Rows, kv: KVView, out: Tensor) -> None:
-        from radixlm.kernels.cuda.attention_hopper import pipelined_extend
-
-        tiles = kv.work["tiles"]
-        num_items = tiles.shape[0] * heads.num_kv
-        self.launch(
-            pipelined_extend, (min(num_items, self.gpu.num_multiprocessors), 1),
-            qkv, *kv.pool.unbind(), kv.pages, rows.slots, rows.positions, tiles, out, num_items, kv.pages.stride(0),
-            HEADS=heads.num_query, KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=kv.pool.shape[3], SCALE=heads.scale,
-            maxnreg=168,
-        )  # fmt: skip
-
-    def _convert_cache(self, heads: Heads, rows: Rows, kv: KVView) -> tuple[Rows, KVView]:
-        """A 16-bit copy of the long spans' contexts. A slot is then a first page, and the table's rows overlap."""
-        runs = kv.work["runs"]
-        pool, pages = self.empty(2, len(runs), heads.num_kv, attention_fp8.RUN, heads.dim), runs.new_empty(len(runs), 1)
-        self.launch(
-            attention_fp8.convert_pages, (len(runs), heads.num_kv), *self.view_pool(kv.pool).unbind(), kv.pages,
-            rows.slots, rows.positions, runs, *pool.unbind(), pages, kv.pages.stride(0),
-            KV_HEADS=heads.num_kv, DIM=heads.dim, PAGE=kv.pool.shape[3], RUN=attention_fp8.RUN,
-        )  # fmt: skip
-        return replace(rows, slots=kv.work["places"]), replace(kv, pool=pool, pages=pages)
 
     def _cap(self, logits: Tensor, cap: float | None) -> Tensor:
         if cap:

@@ -19,7 +19,7 @@ from radixlm.errors import StartupError
 from radixlm.kernels.cuda import attention_batch_invariant
 from radixlm.kernels.cuda.attention_schedule import schedule
 from radixlm.kernels.cuda.backend import CudaKernels
-from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
+from radixlm.kernels.cuda.common import next_power_of_2
 from radixlm.kernels.cuda.driver import CudaFunction
 from radixlm.kernels.cuda.launcher import Gpu, Launcher, Specialization
 from radixlm.kernels.cuda.quant_linear import QuantizedLinear, QuantizedMatrix, tile_w8a8
@@ -117,7 +117,7 @@ class DeterministicKernels(CudaKernels):
         if (tiles := kv.work.get("tiles")) is not None:
             launch(attention_batch_invariant.invariant_extend, tiling.extend, tiles)
         if (items := kv.work.get("decode")) is not None:
-            num_divided = min(qkv.shape[0], ceil_div(tiling.num_decode_items, 2))  # each has two shares or more
+            num_divided = min(qkv.shape[0], tiling.num_decode_items)  # each has two shares or more, in two waves
             max_parts = attention_batch_invariant.count_parts(kv.pages.shape[1] * keys.shape[2], PART)
             parts = qkv.new_empty(num_divided, max_parts, heads.num_query, block_d + 4, dtype=torch.float32)
             launch(attention_batch_invariant.invariant_decode, tiling.decode, items, parts, self.counters, max_parts)
@@ -165,4 +165,5 @@ def tile_batch_invariant(gpu: Gpu, heads: Heads) -> AttentionTiling:
         extend=replace(extend, block_n=block_n),
         decode=replace(decode, block_n=block_n),
         min_part_tokens=PART // 2,
+        max_split_tiles=0,
     )

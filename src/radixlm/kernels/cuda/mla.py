@@ -3,7 +3,6 @@
 The work lists are those of `attention_schedule.py`, and these:
 
     absorbed  a row that `mla_decode.py` handles
-    merges    number of parts of a row (0 if it has only one), row, first part's index
     runs      last row of a span, first of the RUN positions that one program gathers for it
     expanded  first row of a tile, its number of rows, where its span's context was gathered to
 
@@ -15,11 +14,10 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from radixlm.kernels.cuda import mla_decode, mla_prefill
-from radixlm.kernels.cuda.attention_schedule import MAX_SHARED_PARTS, _enumerate_runs, _table, schedule
+from radixlm.kernels.cuda import attention_launch, mla_decode, mla_prefill
+from radixlm.kernels.cuda.attention_schedule import _enumerate_runs, _table, count_parts, schedule
 from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div
 from radixlm.kernels.cuda.launcher import Gpu
@@ -38,6 +36,7 @@ MAX_FEW_ROWS = 64
 class MlaTiling:
     attention: AttentionTiling
     num_ahead: int  # how far ahead, if at all, `decode` brings positions into the L2 cache; at most 256
+    hopper_decode: AttentionTile | None
     expanded: AttentionTile
     prepare: tuple[AttentionTile, AttentionTile]  # for few rows and for many
     finish: tuple[AttentionTile, AttentionTile]
@@ -56,15 +55,21 @@ def tile_mla(gpu: Gpu, heads: LatentHeads, itemsize: int) -> MlaTiling:
         finish = small, AttentionTile(32, 32, 4, 1)
     if itemsize == 2 and gpu.capability == 90:
         wide, flat = AttentionTile(64, 64, 8, 2), AttentionTile(128, 64, 8, 3)
-        finish = small, AttentionTile(64, 64, 8, 1)
+        finish = AttentionTile(16, 32, 4, 1), AttentionTile(64, 64, 8, 1)
         narrow = AttentionTile(16, 32, 4, 3) if heads.count <= 16 else wide
     if max(heads.plain_dim, heads.value_dim) > 128:  # as in GLM-4.7-Flash: half as many keys fit in shared memory
         flat = replace(flat, block_n=max(flat.block_n // 2, 16))
-    num_programs = gpu.num_multiprocessors * (2 if narrow.block_m == 16 else 1)
+    fits_hopper = itemsize == 2 and heads.count <= 16 and (heads.rank, heads.rotary_dim) == (512, 64)
+    hopper_decode = AttentionTile(16, 64, 4, 2) if gpu.has_hopper_attention and fits_hopper else None
+    num_programs = gpu.num_multiprocessors * (2 if narrow.block_m == 16 and not hopper_decode else 1)
     num_items = max(num_programs // ceil_div(heads.count, narrow.block_m), 1)
-    attention = AttentionTiling(wide, wide, narrow, narrow, num_items, gpu.num_multiprocessors, 64, is_pipelined=False)
+    attention = AttentionTiling(
+        extend=wide, shared=wide, decode=narrow, light_decode=narrow, num_decode_items=num_items,
+        num_lone_items=num_items, num_shared_items=gpu.num_multiprocessors, min_part_tokens=64,
+        num_multiprocessors=gpu.num_multiprocessors,
+    )  # fmt: skip
     # With two stages, a block's copy begins only when the block before it is done.
-    return MlaTiling(attention, narrow.block_n if narrow.num_stages == 2 else 0, flat, prepare, finish)
+    return MlaTiling(attention, narrow.block_n if narrow.num_stages == 2 else 0, hopper_decode, flat, prepare, finish)
 
 
 class CudaMlaOps(MlaOps):
@@ -73,7 +78,7 @@ class CudaMlaOps(MlaOps):
     def tile(self, heads: LatentHeads) -> MlaTiling:
         tiling = tile_mla(self.kernels.gpu, heads, self.kernels.dtype.itemsize)
         if self.kernels.is_batch_invariant:  # the tiles for few rows serve any number
-            return replace(tiling, prepare=(tiling.prepare[0],) * 2, finish=(tiling.finish[0],) * 2)
+            return replace(tiling, prepare=(tiling.prepare[0],) * 2, finish=(tiling.finish[0],) * 2, hopper_decode=None)
         return tiling
 
     def schedule(self, layout: Layout, heads: LatentHeads) -> dict[str, Ints]:
@@ -92,13 +97,7 @@ class CudaMlaOps(MlaOps):
         span, offset = _enumerate_runs(layout.lengths)
         padded = layout.num_padded_rows
         work["absorbed"] = np.arange(padded, dtype=np.int32) if padded else layout.first_rows[span] + offset
-        work |= schedule(layout, heads.absorbed(), tiling.attention)
-        if "decode" in work:
-            num_parts, part, row, _, first_part, num_shared_parts, _ = work["decode"].T
-            counts, is_first = num_parts + num_shared_parts, (part == 0) & (num_parts > 0)
-            columns = [column[is_first] for column in (counts * (counts > 1), row, first_part)]
-            work["merges"] = _table(columns, columns[0], padded)
-        return work
+        return work | schedule(layout, heads.absorbed(), tiling.attention)
 
     def attend(
         self,
@@ -141,34 +140,37 @@ class CudaMlaOps(MlaOps):
         work, tiling, carveout = kv.work, self.tile(heads), choose_carveout(queries.shape[0])
         pool = self.kernels.view_pool(kv.pool)
 
-        def launch(kernel: Any, tile: AttentionTile, num_programs: int, *args: Tensor, **constants: Any) -> None:
+        def launch(kernel: Any, num_programs: int, *args: Tensor, **constants: Any) -> None:
             self.kernels.launch(
                 kernel, (num_programs, 1), mixed, queries, pool, kv.pages, rows.slots, *args, kv.pages.stride(0),
                 HEADS=heads.count, RANK=heads.rank, PLAIN=heads.plain_dim, ROTARY=heads.rotary_dim,
-                QUERIES_ROW=queries.shape[1], PAGE=kv.pool.shape[1], SCALE=heads.scale,
-                TRANSPOSED=16 <= tile.block_m < tile.block_n, carveout=carveout, **_constants(tile), **constants,
+                QUERIES_ROW=queries.shape[1], PAGE=kv.pool.shape[1], SCALE=heads.scale, carveout=carveout, **constants,
             )  # fmt: skip
 
+        def orient(tile: AttentionTile) -> dict[str, Any]:
+            return _constants(tile) | {"TRANSPOSED": 16 <= tile.block_m < tile.block_n}
+
         if (tiles := work.get("tiles")) is not None:
-            launch(mla_decode.extend, tiling.attention.extend, tiles.shape[0], rows.positions, tiles)
+            launch(mla_decode.extend, tiles.shape[0], rows.positions, tiles, **orient(tiling.attention.extend))
         if (items := work.get("decode")) is None:
             return
-        members, merges, tile = work.get("members"), work.get("merges"), tiling.attention.decode
-        num_parts = items.shape[0] + (0 if members is None else members.shape[0] * MAX_SHARED_PARTS)
-        parts = mixed.new_empty(1 if merges is None else num_parts, heads.count, heads.rank, dtype=torch.float32)
-        lse = parts.new_empty(parts.shape[:2])
-        if (shared := work.get("shared")) is not None and members is not None:
-            launch(mla_decode.shared, tiling.attention.shared, shared.shape[0], shared, members, parts, lse)
-        num_programs = items.shape[0] * ceil_div(heads.count, tile.block_m)
-        launch(mla_decode.decode, tile, num_programs, rows.positions, items, parts, lse, AHEAD=tiling.num_ahead)
-        if merges is None:
-            return
-        block_p, block_d = (128, 64) if merges.shape[0] <= 8 else (8, 512)  # few rows have many parts each
-        self.kernels.launch(
-            mla_decode.merge, (merges.shape[0] * heads.count, ceil_div(heads.rank, block_d)), mixed, parts, lse,
-            merges, HEADS=heads.count, RANK=heads.rank, BLOCK_P=block_p, BLOCK_D=block_d, num_stages=1,
-            carveout=carveout,
-        )  # fmt: skip
+        merges = work.get("merges")  # deterministic mode has none
+        num_parts = 1 if merges is None else count_parts(work, heads.absorbed(), tiling.attention)
+        parts, lse = attention_launch.allocate_parts(mixed, num_parts, heads.count, heads.rank)
+        if (shared := work.get("shared")) is not None:
+            args = (shared, work["members"], parts, lse)
+            launch(mla_decode.shared, shared.shape[0], *args, **orient(tiling.attention.shared))
+        args = (rows.positions, items, parts, lse)
+        if (tile := tiling.hopper_decode) and attention_launch.suits_hopper(pool):
+            from radixlm.kernels.cuda.attention_hopper_decode import pipelined_mla_decode
+
+            launch(pipelined_mla_decode, items.shape[0], *args, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n)
+        else:
+            tile = tiling.attention.decode
+            num_programs = items.shape[0] * ceil_div(heads.count, tile.block_m)
+            launch(mla_decode.decode, num_programs, *args, AHEAD=tiling.num_ahead, **orient(tile))
+        if merges is not None:
+            attention_launch.merge(self.kernels.launch, mixed, parts, lse, merges)
 
     def _expand(self, out: Tensor, queries: Tensor, heads: LatentHeads, up: Tensor, rows: Rows, kv: KVView) -> None:
         runs, tiles, launch = kv.work["runs"], kv.work["expanded"], self.kernels.launch

@@ -2,8 +2,7 @@
 
 `prepare` projects the queries into the latent space, and `finish` projects the results back. Between them, `extend`,
 `shared` and `decode` do the same as in `attention.py`, from the same work lists. They replace each query in `mixed`,
-which is [row, head, rank], by its average of the latents. Partial results are too large for one program to combine
-many, so `merge` is a separate kernel, with programs for each head.
+which is [row, head, rank], by its average of the latents. `attention.merge` combines their partial results.
 
 With TRANSPOSED, 16 heads are the short side of Hopper's matrix instructions, and their queries stay in shared memory.
 """
@@ -192,7 +191,7 @@ def extend(
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
-    tile = tiles + 3 * tl.program_id(0)
+    tile = tiles + 7 * tl.program_id(0)
     first_row, length, first_pair = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     pair, start = first_pair + tl.arange(0, BLOCK_M), tl.load(positions + first_row)
     token, head = pair // HEADS, pair % HEADS
@@ -241,6 +240,8 @@ def decode(
     item = items + 7 * (tl.program_id(0) // NUM_BLOCKS)
     num_parts = tl.load(item)
     if num_parts == 0:
+        if tl.program_id(0) == 0:  # the whole list is padding
+            wait_for_inputs(OVERLAP)
         return
     part, row, lowest = tl.load(item + 1), tl.load(item + 2).to(tl.int64), tl.load(item + 3)
     first_part, num_shared_parts = tl.load(item + 4), tl.load(item + 5)
@@ -258,29 +259,3 @@ def decode(
     else:
         index = (first_part + num_shared_parts + part) * HEADS + head
         _store_part(parts, lse, index, acc, best, total, head < HEADS, RANK)
-
-
-@triton.jit
-def merge(
-    mixed, parts, lse, items, HEADS: tl.constexpr, RANK: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
-    release_next(OVERLAP)
-    item, head = items + 3 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
-    d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
-    count, row, first_part = tl.load(item), tl.load(item + 1).to(tl.int64), tl.load(item + 2)
-    wait_for_inputs(OVERLAP)  # even if no row has anything to merge
-
-    acc, best, total = tl.zeros(d.shape, tl.float32), tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float32)
-    for done in range(0, count, BLOCK_P):
-        p = done + tl.arange(0, BLOCK_P)
-        index = ((first_part + p) * HEADS + head).to(tl.int64)
-        mass = tl.load(lse + index, p < count, other=float("-inf"))
-        part = tl.load(
-            parts + index[:, None] * RANK + d[None, :], (p < count)[:, None] & (d < RANK)[None, :], other=0.0
-        )
-        new_best = tl.maximum(best, tl.max(mass))
-        weights, decay = tl.exp2(mass - new_best), tl.exp2(best - new_best)
-        acc, best = acc * decay + tl.sum(part * weights[:, None], 0), new_best
-        total = total * decay + tl.sum(weights)
-    tl.store(mixed + (row * HEADS + head) * RANK + d, acc / tl.maximum(total, 1e-30), (d < RANK) & (count > 0))

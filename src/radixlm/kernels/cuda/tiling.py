@@ -21,6 +21,21 @@ class AttentionTile:
     num_stages: int
 
 
+class HopperTiles(NamedTuple):
+    """For the Gluon kernels, which take the same work lists as those that they replace."""
+
+    extend: AttentionTile
+    decode: AttentionTile
+    lone_decode: AttentionTile  # with small heads, two programs fit in the memory that `choose_carveout` leaves
+
+
+class MergeTile(NamedTuple):
+    block_p: int
+    block_h: int
+    block_d: int
+    num_warps: int
+
+
 @dataclass(frozen=True)
 class AttentionTiling:
     extend: AttentionTile
@@ -28,9 +43,12 @@ class AttentionTiling:
     decode: AttentionTile
     light_decode: AttentionTile  # takes less memory: for a lone row, and for the short contexts after a shared prefix
     num_decode_items: int  # how many items fill the GPU; each runs once for every key head
+    num_lone_items: int  # the same in a step of one row
     num_shared_items: int
     min_part_tokens: int
-    is_pipelined: bool  # whether `attention_hopper.py` can replace `attention.extend`
+    num_multiprocessors: int
+    max_split_tiles: int = 0  # the most items of `extend` that splitting their contexts may make
+    hopper: HopperTiles | None = None
 
 
 class MatmulTile(NamedTuple):
@@ -62,19 +80,38 @@ def tile_attention(gpu: Gpu, heads: Heads, itemsize: int) -> AttentionTiling:
     group = max(next_power_of_2(heads.num_query // heads.num_kv), 16)
     has_tensor_cores = itemsize == 2 and gpu.capability >= 80
     wide = AttentionTile(128, 64, 8, 3) if has_tensor_cores else AttentionTile(32, 32, 4, 2)
+    extend, num_items = fit(wide, 16), max(gpu.num_multiprocessors // heads.num_kv, 1)
+    two_per_multiprocessor = max(2 * gpu.num_multiprocessors // heads.num_kv, 1)
     return AttentionTiling(
-        extend=fit(wide, 16),
-        shared=fit(wide, 16),
-        decode=fit(AttentionTile(group, 64 if has_tensor_cores else 32, 4, 4), group),
+        extend=extend,
+        shared=extend,
+        decode=fit(AttentionTile(group, 64 if has_tensor_cores and heads.dim <= 128 else 32, 4, 4), group),
         light_decode=fit(AttentionTile(group, 32, 2 if group * row_bytes <= 4096 else 4, 4), group),
-        num_decode_items=max(2 * gpu.num_multiprocessors // heads.num_kv, 1),
-        num_shared_items=max(gpu.num_multiprocessors // heads.num_kv, 1),
+        num_decode_items=two_per_multiprocessor if heads.dim <= 256 else num_items,
+        num_lone_items=two_per_multiprocessor if heads.dim <= 128 else num_items,
+        num_shared_items=num_items,
         min_part_tokens=64,
-        is_pipelined=gpu.has_hopper_attention
-        and itemsize == 2
-        and heads.dim in (64, 128)
-        and not (heads.window or heads.logit_cap or heads.alibi),
+        num_multiprocessors=gpu.num_multiprocessors,
+        max_split_tiles=8 * num_items,
+        hopper=_tile_hopper(heads, extend.block_m) if gpu.has_hopper_attention and itemsize == 2 else None,
     )
+
+
+def _tile_hopper(heads: Heads, extend_rows: int) -> HopperTiles | None:
+    group = max(next_power_of_2(heads.num_query // heads.num_kv), 8)
+    if heads.dim not in (64, 128, 256, 512) or group * heads.dim > 8192 or heads.logit_cap or heads.alibi:
+        return None
+    extend = AttentionTile(extend_rows, min(16384 // heads.dim, 128), 4, 2)
+    if heads.window and heads.window <= extend.block_n == 128:  # most of two such blocks would be masked
+        extend = replace(extend, block_n=64, num_stages=4)
+    decode = AttentionTile(group, max(8192 // heads.dim, 64), 4, 5 if heads.dim <= 128 else 3)
+    return HopperTiles(extend, decode, replace(decode, num_stages=3))
+
+
+def tile_merge(dim: int, is_lone: bool) -> MergeTile:
+    """A lone row has many parts. Otherwise programs are large, because a list of many rows takes long to launch."""
+    block_d = min(next_power_of_2(dim), 32 if is_lone else 512)
+    return MergeTile(32, 1, block_d, 1) if is_lone else MergeTile(4, 1024 // block_d, block_d, 4)
 
 
 def choose_carveout(num_rows: int) -> int:
