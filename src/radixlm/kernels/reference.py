@@ -203,6 +203,10 @@ class Kernels:
             self.linear(x, piece, norm) for piece in (matrix.pieces if isinstance(matrix, MixedMatrix) else [matrix])
         ]
 
+    def mlp(self, x: Tensor, up: Matrix, down: Matrix, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+        """Two `linear`s. If `down` takes quantized inputs, a backend may quantize them as it computes them."""
+        return self.linear(self.linear(x, up, norm), down, add_to=add_to)
+
     def mixed_linear(self, x: Tensor, matrix: MixedMatrix, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         """A tuned backend's `linear` for a `MixedMatrix`."""
         assert add_to is None and not matrix.activation, "no fused layer has these"

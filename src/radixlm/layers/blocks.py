@@ -62,8 +62,7 @@ class GatedMLP:
         return cls(Linear(hidden, (inner, inner), bias, gate), Linear(inner, (hidden,), bias))
 
     def __call__(self, x: Tensor, batch: Batch, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-        kernels = batch.kernels
-        return kernels.linear(kernels.linear(x, self.gate_up.matrix, norm), self.down.matrix, add_to=add_to)
+        return batch.kernels.mlp(x, self.gate_up.matrix, self.down.matrix, norm, add_to)
 
 
 @dataclass(eq=False)
@@ -76,8 +75,7 @@ class MLP:
         return cls(Linear(hidden, (inner,), bias, activation=activation), Linear(inner, (hidden,), bias))
 
     def __call__(self, x: Tensor, batch: Batch, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-        kernels = batch.kernels
-        return kernels.linear(kernels.linear(x, self.up.matrix, norm), self.down.matrix, add_to=add_to)
+        return batch.kernels.mlp(x, self.up.matrix, self.down.matrix, norm, add_to)
 
 
 class Absent:

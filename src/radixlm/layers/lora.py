@@ -31,6 +31,8 @@ class LoraKernels:
             return [self.linear(x, matrix, norm)]
         return self._kernels.linear_pieces(x, matrix, norm)
 
+    mlp = Kernels.mlp  # through this class's `linear`
+
     def select(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         if rows is self._output_rows:  # from here on the decoder computes only the output rows
             self._work = self._lists["outputs"]

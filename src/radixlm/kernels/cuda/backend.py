@@ -10,6 +10,7 @@ from radixlm.kernels.cuda import attention_fp8, attention_launch, matmul, matvec
 from radixlm.kernels.cuda.attention_schedule import schedule
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Aligned, Gpu, Launcher
+from radixlm.kernels.cuda.linear_hopper import HopperLinear
 from radixlm.kernels.cuda.quant_linear import QuantizedLinear, QuantizedMatrix
 from radixlm.kernels.cuda.tiling import (
     AttentionTiling,
@@ -50,6 +51,7 @@ class CudaKernels(Kernels):
         # Arrival counters for `is_last`, one for each result that several programs share. Zero between kernels.
         self.counters = torch.zeros(1 << 14, dtype=torch.int32, device=device)
         self.quantized = QuantizedLinear(self)
+        self.hopper = HopperLinear(self)
 
     def pack_alike(self, parts: Sequence[Weight], bias: Tensor | None, gate: Activation | None) -> Matrix:
         if (quantized := share_groups(parts)) and parts[0].shape[1] % MIN_GROUP == 0:
@@ -133,6 +135,8 @@ class CudaKernels(Kernels):
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         if isinstance(matrix, MixedMatrix):
             return self.mixed_linear(x, matrix, norm, add_to)
+        if self.hopper.suits(x.shape[0], matrix):
+            return self.hopper.linear(x, matrix, norm, add_to)
         if isinstance(matrix, QuantizedMatrix):
             return self.quantized.linear(x, matrix, norm, add_to)
         if tile := self.tile_matmul(x.shape[0], matrix):
@@ -150,6 +154,10 @@ class CudaKernels(Kernels):
         elif matrix.activation:
             y = ACTIVATIONS[matrix.activation](y)
         return y if add_to is None else add_to.add_(y)
+
+    def mlp(self, x: Tensor, up: Matrix, down: Matrix, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+        fuses = self.hopper.can_fuse(x.shape[0], up, down)
+        return (self.hopper.mlp if fuses else super().mlp)(x, up, down, norm, add_to)
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
         if isinstance(matrix, QuantizedMatrix):

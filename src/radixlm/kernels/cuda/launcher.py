@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from radixlm.errors import StartupError
-from radixlm.kernels.cuda.driver import NUM_HIDDEN_PARAMETERS, CudaFunction
+from radixlm.kernels.cuda.driver import BOX_BYTES, NUM_HIDDEN_PARAMETERS, CudaFunction, encode_tensor_map
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,32 @@ class Aligned(int):
     """An integer argument that the compiler may take to be a multiple of 16, as it does every tensor's address."""
 
 
+class Box(NamedTuple):
+    """The type of a `TensorMap`: what one copy moves, which is `height` rows of BOX_BYTES."""
+
+    dtype: torch.dtype
+    height: int
+
+    def describe(self) -> str:
+        element, size = PARAMETER_TYPES[self.dtype][0][1:], self.dtype.itemsize
+        layout = f"NVMMASharedLayout(swizzle_byte_width={BOX_BYTES}, element_bitwidth={8 * size}, rank=2)"
+        return f"tensordesc<{element}[{self.height}, {BOX_BYTES // size}],{layout}>"
+
+
+class TensorMap:
+    """An argument that a Gluon kernel gets as a tensor descriptor, for Hopper's TMA. The matrix is contiguous."""
+
+    def __init__(self, matrix: Tensor, box_height: int) -> None:
+        self.matrix, self.dtype = matrix, Box(matrix.dtype, box_height)
+
+    def encode(self) -> tuple[bytes, int, int, int, int]:
+        """Triton passes the shape and the strides after the descriptor."""
+        (height, width), box = self.matrix.shape, self.dtype
+        encoded = encode_tensor_map(self.matrix.data_ptr(), height, width, box.dtype.itemsize, box.height)
+        return encoded, height, width, width, 1
+
+
+TENSOR_MAP_FORMATS = ("128s", "i4x", "i4x", "Q", "Q")
 # By a tensor's dtype or a scalar's type: Triton's name for it, and how the driver gets it.
 PARAMETER_TYPES: dict[object, tuple[str, str]] = {
     torch.float32: ("*fp32", "Q"),
@@ -97,7 +123,7 @@ class Launcher:
             threading.Thread(target=find_key, name="radixlm-triton", daemon=True).start()
 
     def __call__(self, kernel: Any, grid: tuple[int, int], *args: Any, overlap: bool = True, **constants: Any) -> None:
-        types = tuple([arg.dtype if isinstance(arg, Tensor) else type(arg) for arg in args])
+        types = tuple([arg.dtype if isinstance(arg, (Tensor, TensorMap)) else type(arg) for arg in args])
         key = Specialization(kernel.__name__, types, tuple(constants.items()))
         if self._wanted is not None:
             self._wanted[key] = kernel
@@ -109,7 +135,14 @@ class Launcher:
             if self._is_prepared:
                 logger.warning("Compiling %s, which start-up should have done", key)
             function = self._load(key, self.compile(key, kernel))
-        values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args if arg is not None]
+        values: list[float | bytes] = []
+        for arg in args:
+            if isinstance(arg, Tensor):
+                values.append(arg.data_ptr())
+            elif isinstance(arg, TensorMap):
+                values += arg.encode()
+            elif arg is not None:
+                values.append(arg)
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         function.launch(grid, stream, values, overlap and self._can_overlap)
 
@@ -138,10 +171,10 @@ class Launcher:
         signature = dict.fromkeys(kernel.arg_names, "constexpr")
         hints = {}
         for index, (name, kind) in enumerate(zip(kernel.arg_names, key.types, strict=False)):
-            signature[name] = PARAMETER_TYPES[kind][0]
+            signature[name] = kind.describe() if isinstance(kind, Box) else PARAMETER_TYPES[kind][0]
             if kind is type(None):
                 constants[name] = None
-            elif kind not in (int, float):
+            elif kind is Aligned or isinstance(kind, torch.dtype):
                 hints[(index,)] = [["tt.divisibility", 16]]
         target = GPUTarget("cuda", self.gpu.capability, 32)
         source = _choose_source(kernel)(kernel, signature, constants, hints)
@@ -150,18 +183,23 @@ class Launcher:
         return compiled
 
     def _load(self, key: Specialization, compiled: Any, carveout: int | None = None) -> CudaFunction:
-        formats = [PARAMETER_TYPES[kind][1] for kind in key.types if kind is not type(None)]
+        formats = _list_formats(key)
         facts, carveout = compiled.metadata, carveout or dict(key.constants).get("carveout", 100)
         function = CudaFunction(compiled.kernel, facts.name, 32 * facts.num_warps, facts.shared, carveout, formats)
         self._functions[key] = function
         return function
 
 
+def _list_formats(key: Specialization) -> list[str]:
+    formats = (TENSOR_MAP_FORMATS if isinstance(kind, Box) else PARAMETER_TYPES[kind][1:] for kind in key.types)
+    return [each for group in formats for each in group if each]
+
+
 def check_launchable(key: Specialization, compiled: Any) -> None:
     """Check that a kernel takes what `driver.py` passes: our arguments, then null pointers."""
     header = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
-    found = [int(bits) for bits in re.findall(r"\.param\s+\.[a-z]+(\d+)", header)]
-    given = [64 if isinstance(kind, torch.dtype) else 32 for kind in key.types if kind is not type(None)]
+    found = [int(bits) for bits in re.findall(r"\.param\s+(?:\.align \d+ )?\.[a-z]+(\d+)", header)]
+    given = [{"Q": 64, "128s": 8}.get(each, 32) for each in _list_formats(key)]  # a descriptor is an array of bytes
     fits = found[: len(given)] == given and len(found) <= len(given) + NUM_HIDDEN_PARAMETERS
     needs = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid")
     if not fits or any(getattr(compiled.metadata, name, None) for name in needs):

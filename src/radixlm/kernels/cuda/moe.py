@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from radixlm.kernels.cuda import matvec, moe_matmul
+from radixlm.kernels.cuda import matvec, moe_hopper, moe_matmul
 from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
@@ -101,7 +101,10 @@ class CudaMoeOps(MoeOps):
         num_pairs, pairs_per_row, quantized = num_rows * r.num_picks, r.num_picks, self.kernels.quantized
         if experts.orders is not None:
             x, pairs_per_row = quantized.reorder(x, experts.orders, picks, r.num_picks), 1
-        for matrix, width, height in (experts.up, experts.inner, experts.inner), (experts.down, hidden, experts.height):
+        products = [(experts.up, experts.inner, experts.inner), (experts.down, hidden, experts.height)]
+        if moe_hopper.suits(self.kernels, _estimate_load(num_rows, r), r, experts):
+            x, products = moe_hopper.multiply_experts(self.kernels, x, experts, members, counts, r.num_picks), []
+        for matrix, width, height in products:
             # `combine` reads every pair.
             allocate = x.new_zeros if experts.held and matrix is experts.down else x.new_empty
             tile, y = self.tile(num_rows, router, matrix), allocate(num_pairs, width)

@@ -195,18 +195,27 @@ class QuantizedLinear:
         )  # fmt: skip
         return out
 
+    def allocate_inputs(self, num_rows: int, matrix: QuantizedMatrix) -> tuple[Tensor, Tensor]:
+        """Room for the codes of `matrix`'s inputs, in whole tiles of rows, and for their scales."""
+        dtype = torch.float8_e4m3fn if matrix.kind == "fp8" else torch.int8
+        codes = matrix.weight.new_empty(num_rows + -num_rows % 128, matrix.num_inputs, dtype=dtype)
+        return codes, codes.new_empty(num_rows, matrix.scales.shape[1], dtype=torch.float32)
+
     def round(
-        self, x: Tensor, matrix: QuantizedMatrix, gain: Tensor | None = None, eps: float = 0.0
+        self, x: Tensor, matrix: QuantizedMatrix, gain: Tensor | None = None, eps: float = 0.0, for_tma: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The codes and scales of x as an input of `matrix`, after an RMS norm if there is a `gain`."""
-        num_groups = matrix.scales.shape[1]
-        codes, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty(len(x), num_groups, dtype=torch.float32)
-        block = next_power_of_2(x.shape[1])
+        """The codes and scales of x as an input of `matrix`, after an RMS norm if there is a `gain`.
+
+        With `for_tma`, the codes keep their spare rows, and the scales are stored as [group, row].
+        """
+        (num_rows, width), (codes, scales) = x.shape, self.allocate_inputs(x.shape[0], matrix)
+        block = min(next_power_of_2(width), 2048) if matrix.has_groups and gain is None else next_power_of_2(width)
         self.kernels.launch(
-            w8a8.quantize_rows, (x.shape[0], 1), x, gain, codes, scales, eps,
-            WIDTH=x.shape[1], **self.describe(matrix), BLOCK=block, num_warps=min(max(block // 512, 2), 16),
+            w8a8.quantize_rows, (num_rows, ceil_div(width, block)), x, gain, codes.view(torch.uint8), scales, eps,
+            WIDTH=width, **self.describe(matrix), BLOCK=block, BY_GROUP=for_tma,
+            num_warps=min(max(block // 512, 2), 16),
         )  # fmt: skip
-        return codes.view(torch.float8_e4m3fn if matrix.kind == "fp8" else torch.int8), scales
+        return codes if for_tma else codes[:num_rows], scales
 
     def _expand(self, matrix: QuantizedMatrix) -> Matrix:
         height, width = len(matrix.weight), matrix.num_inputs

@@ -18,13 +18,16 @@ INPUT_GROUP = tl.constexpr(BLOCK_COLUMNS)
 @triton.jit
 def quantize_rows(
     x, gain, out, out_scales, eps, WIDTH: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, NATIVE: tl.constexpr,
-    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK: tl.constexpr, BY_GROUP: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Quantize one row for a matrix of this KIND and GROUP, after an RMS norm if there is a `gain`."""
+    """Quantize one row for a matrix of this KIND and GROUP, after an RMS norm if there is a `gain`.
+
+    Without a norm, several programs may share a row's groups. The scales are [row, group], or BY_GROUP [group, row].
+    """
     release_next(OVERLAP)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     if GROUP < WIDTH:
-        group = tl.arange(0, BLOCK // INPUT_GROUP)[:, None]
+        group = tl.program_id(1) * (BLOCK // INPUT_GROUP) + tl.arange(0, BLOCK // INPUT_GROUP)[:, None]
         column = group * INPUT_GROUP + tl.arange(0, INPUT_GROUP)[None, :]
     if gain is not None:
         g = tl.load(gain + column, column < WIDTH, other=0.0)
@@ -41,7 +44,8 @@ def quantize_rows(
         codes = (y * (1 / scale) + 12582912.0).to(tl.int32, bitcast=True).to(tl.uint8)
     tl.store(out + row * WIDTH + column, codes, column < WIDTH)
     if GROUP < WIDTH:
-        tl.store(out_scales + row * (WIDTH // INPUT_GROUP) + group, scale * factor, group < WIDTH // INPUT_GROUP)
+        at = group * tl.num_programs(0) + row if BY_GROUP else row * (WIDTH // INPUT_GROUP) + group
+        tl.store(out_scales + at, scale * factor, group < WIDTH // INPUT_GROUP)
     else:
         tl.store(out_scales + row, scale * factor)
 

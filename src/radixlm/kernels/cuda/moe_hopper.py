@@ -1,0 +1,74 @@
+"""The experts' two products on Hopper, for steps that give each expert many rows. See `matmul_hopper.py`."""
+
+from functools import partial
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radixlm.kernels.cuda.backend import CudaKernels
+from radixlm.kernels.cuda.common import next_power_of_2, release_next, wait_for_inputs
+from radixlm.kernels.cuda.linear_hopper import Activations, ExpertTiles, HopperTile
+from radixlm.kernels.cuda.quant_linear import QuantizedMatrix
+from radixlm.kernels.moe import ExpertWeights, Routing
+from radixlm.kernels.operands import Matrix
+
+TILE = HopperTile(128, 256)
+MIN_LOAD = 16  # rows for each expert
+
+
+@triton.jit
+def list_tiles(
+    members, counts, pairs, experts, num_rows,
+    EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Fill one tile's entries of `ExpertTiles`, from the lists of `moe_matmul.sort_by_expert`."""
+    release_next(OVERLAP)
+    tile, index, m = tl.program_id(0), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_M)
+    wait_for_inputs(OVERLAP)
+    sizes = tl.load(counts + index, index < EXPERTS, other=0)
+    num_tiles = tl.cdiv(sizes, BLOCK_M)
+    is_before = tl.cumsum(num_tiles) <= tile
+    expert = tl.sum(is_before.to(tl.int32))
+    place = (tile - tl.sum(tl.where(is_before, num_tiles, 0))) * BLOCK_M + m
+    is_member = place < tl.sum(tl.where(index == expert, sizes, 0))
+    tl.store(pairs + tile * BLOCK_M + m, tl.load(members + expert * num_rows + place, is_member, other=-1))
+    tl.store(experts + 1 + tile, expert)
+    tl.store(experts, tl.sum(num_tiles), tile == 0)
+
+
+def suits(kernels: CudaKernels, load: float, routing: Routing, experts: ExpertWeights) -> bool:
+    """Whether to use `multiply_experts`, if each expert gets `load` rows on average."""
+    is_plain = experts.clamped is None and experts.orders is None and not routing.scales_inputs
+    can_multiply = all(each.bias is None and kernels.hopper.can_multiply(each) for each in (experts.up, experts.down))
+    return load >= MIN_LOAD and is_plain and can_multiply
+
+
+def multiply_experts(
+    kernels: CudaKernels, x: Tensor, weights: ExpertWeights, members: Tensor, counts: Tensor, num_picks: int
+) -> Tensor:
+    """A row of outputs for each pair. Those of experts that another rank holds are zero."""
+    (num_rows, hidden), up, down = x.shape, weights.up, weights.down
+    num_pairs, most_used = num_rows * num_picks, min(len(counts), num_rows * num_picks)
+    num_tiles = most_used + (num_pairs - most_used) // TILE.block_m
+    pairs, experts = members.new_empty(num_tiles, TILE.block_m), members.new_empty(1 + num_tiles)
+    kernels.launch(
+        list_tiles, (num_tiles, 1), members, counts, pairs, experts, num_rows,
+        EXPERTS=len(counts), BLOCK_E=next_power_of_2(len(counts)), BLOCK_M=TILE.block_m, num_warps=1,
+    )  # fmt: skip
+
+    def prepare(y: Tensor, matrix: Matrix) -> Activations:
+        return Activations(*kernels.quantized.round(y, matrix)) if isinstance(matrix, QuantizedMatrix) else Activations(y)
+
+    if isinstance(down, QuantizedMatrix) and down.has_groups:
+        codes, scales = kernels.quantized.allocate_inputs(num_pairs, down)
+        inner = Activations(codes[:num_pairs], scales)
+    else:
+        inner = Activations(x.new_empty(num_pairs, weights.inner))
+    multiply = partial(kernels.hopper.multiply, TILE)
+    multiply(prepare(x, up), up, inner, experts=ExpertTiles(pairs, experts, weights.inner, num_picks))
+    if inner.scales is None:
+        inner = prepare(inner.values, down)
+    out = x.new_zeros(num_pairs, hidden) if weights.held else x.new_empty(num_pairs, hidden)
+    multiply(inner, down, Activations(out), experts=ExpertTiles(pairs, experts, weights.height, 1))
+    return out
