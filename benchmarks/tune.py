@@ -22,6 +22,7 @@ import torch
 
 from radixlm.kernels.cuda import CudaKernels
 from radixlm.kernels.cuda.launcher import Gpu, Launcher
+from radixlm.kernels.cuda.linear_hopper import STEP_TIMES, HopperLinear, HopperTile
 from radixlm.kernels.cuda.moe import CudaMoeOps, MoeTile
 from radixlm.kernels.cuda.quant_linear import QuantizedLinear
 from radixlm.kernels.cuda.tiling import AttentionTile, MatmulTile
@@ -57,6 +58,7 @@ class Trial(CudaKernels):
     def __init__(self, *args):
         super().__init__(*args)
         self.choices = {}  # by a matrix's shape, by the heads, or for `compare` by "path"
+        self.hopper = TrialHopper(self)
 
     def tile_matmul(self, num_rows, matrix):
         choice = self.choices.get(matrix.weight.shape, "current")
@@ -64,6 +66,18 @@ class Trial(CudaKernels):
 
     def tile_attention(self, heads):
         return self.choices.get(heads) or super().tile_attention(heads)
+
+
+class TrialHopper(HopperLinear):
+    """Stands aside for the other kernels' tiles."""
+
+    def can_multiply(self, matrix):
+        choice = self.kernels.choices.get("path") or self.kernels.choices.get(matrix.weight.shape) or "current"
+        return (choice == "current" or isinstance(choice, HopperTile)) and super().can_multiply(matrix)
+
+    def tile(self, *args):
+        choice = self.kernels.choices.get("path")
+        return (0, choice) if isinstance(choice, HopperTile) else super().tile(*args)
 
 
 class TrialExperts(CudaMoeOps):
@@ -412,6 +426,7 @@ def compare_w8a8(name, config, shape, gate, row_counts=(16, 32, 64, 128, 256, 51
             for (m, n, warps, stages), splits in itertools.product(shapes, (1, 2, 4))
             if m <= max(num_rows, 64) and (splits == 1 or -(-num_rows // m) * shape[0] // n * splits <= 528)
         ]
+        tiles += list(STEP_TIMES) if HopperLinear(KERNELS).suits(num_rows, matrices[0]) else []
 
         def call(index, x=x):
             return KERNELS.linear(x, matrices[index % 4], norm)

@@ -18,6 +18,9 @@ DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 DTYPE = torch.bfloat16 if HAS_GPU else torch.float16
 # Inputs that are not rounded, or are rounded with other scales, differ by 0.03 in FP8.
 TOLERANCE = 1.5e-2 if HAS_GPU else 3e-3
+# For inner values that the reference leaves exact. It cannot round them as a GPU does: where the sums differ in their
+# last bits, so may a group's largest value and its scale, and then all of the group rounds afresh.
+ROUNDING_TOLERANCE = 4.5e-2
 REFERENCE = Kernels(DEVICE, torch.float32)
 CONFIGS = {"block-fp8": BLOCK_FP8, "fp8": W8A8_FP8, "int8": W8A8_INT8}
 
@@ -73,6 +76,7 @@ def test_linear(kernels, name, shape):
         x, base = draw(num_rows, width, 1).to(DTYPE), torch.randn(num_rows, height, device=DEVICE).to(DTYPE)
         x[1:2, :128] = 0
         is_rounded = num_rows > 32 and (name == "int8" or num_rows <= 1024)
+        is_rounded |= name == "block-fp8" and kernels.gpu.has_hopper_attention and num_rows > 1
         seen, normed = (round_inputs(y, config) if is_rounded else y for y in (x.float(), x.float() * norm.weight))
         normed = normed * (x.float().square().mean(dim=1, keepdim=True) + norm.eps).rsqrt()
         expected = REFERENCE.linear(normed, REFERENCE.pack(parts, None, "silu"))
@@ -95,9 +99,23 @@ def test_experts(kernels, name):
         seen, expected = round_inputs(x, config), 0
         for expert, down in enumerate(downs):
             y = REFERENCE.linear(seen, REFERENCE.pack(ups[expert::count], None, "silu")).to(DTYPE)
-            expected += weights[:, expert, None] * (round_inputs(y, config) @ down.dequantize().T)
-        # A GPU's sums differ in their last bits, and so some of the inner values round the other way.
-        assert_close(kernels.ops(MoeOps).apply(x, None, router, bank, None, None), expected, 2 * TOLERANCE)
+            inner = y.float() if HAS_GPU else round_inputs(y, config)
+            expected += weights[:, expert, None] * (inner @ down.dequantize().T)
+        actual = kernels.ops(MoeOps).apply(x, None, router, bank, None, None)
+        assert_close(actual, expected, ROUNDING_TOLERANCE if HAS_GPU else 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize("gate", ["silu", None])
+def test_mlp(kernels, gate):
+    """On Hopper the first product quantizes its outputs for the second. The last tile of them is partly empty."""
+    hidden, inner = (2048, 16512) if HAS_GPU else (128, 128)
+    ups = [make_matrix(BLOCK_FP8, inner, hidden) for _ in range(2 if gate else 1)]
+    down, activation = make_matrix(BLOCK_FP8, hidden, inner), None if gate else "relu2"
+    up, plain = (replace(each.pack(ups, None, gate), activation=activation) for each in (kernels, REFERENCE))
+    for num_rows in (40, 700) if HAS_GPU else (40,):
+        x, base = draw(num_rows, hidden, 1).to(DTYPE), torch.randn(num_rows, hidden, device=DEVICE).to(DTYPE) / 8
+        expected = REFERENCE.mlp(round_inputs(x, BLOCK_FP8), plain, REFERENCE.pack([down]), None, base.float())
+        assert_close(kernels.mlp(x, up, pack(kernels, [down]), None, base), expected, ROUNDING_TOLERANCE)
 
 
 def test_only_whole_blocks_and_symmetric_integers_are_rounded(kernels):
@@ -121,7 +139,7 @@ def check_compiled(capability, shared_kib, *names):
     from radixlm.kernels.cuda.launcher import Gpu, Launcher
 
     device = torch.device("meta")
-    launcher = Launcher(Gpu(int(capability), 132, int(shared_kib) << 10), device)
+    launcher = Launcher(Gpu(int(capability), 132, int(shared_kib) << 10, capability == "90"), device)
     kernels = CudaKernels(device, torch.bfloat16, launcher)
 
     def exercise(config):

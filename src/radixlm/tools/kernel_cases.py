@@ -140,6 +140,8 @@ def matrices(given: CaseInputs, config: QuantConfig | None = None, *, is_ordered
         x = given.activations(num_rows, hidden)
         yield kernels.linear(x, gated, norm)
         yield kernels.linear(x, plain, add_to=given.activations(num_rows, hidden))
+        if config and config.has_blocks:
+            yield kernels.mlp(x, gated, plain, norm, given.activations(num_rows, hidden))
     if not is_ordered:
         head = kernels.pack_vocabulary(parts[0])
         yield kernels.logits(kernels.embed(given.ints([3]), head, 1.0), head, norm, 30.0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -42,7 +42,14 @@ class ExpertTiles(NamedTuple):
     pairs_per_row: int  # of the inputs
 
 
-# Microseconds on an H200 for a tile's step of 128 bytes in block-FP8. The other times in `_plan` were fitted with them.
+class ItemPlan(NamedTuple):
+    time: float  # estimated, in microseconds
+    num_whole: int  # see `matmul_hopper_tiles.py`
+    num_splits: int
+    num_items: int
+
+
+# Microseconds on an H200 for a tile's step of 128 bytes in block-FP8. The other times in `plan_items` were fitted with them.
 STEP_TIMES = {
     HopperTile(64, 64): 0.19,
     HopperTile(64, 128): 0.27,
@@ -111,7 +118,7 @@ class HopperLinear:
         if experts:
             num_programs, work = room, (None, None, 0, 1, experts.pairs, experts.experts, experts.height)
         else:
-            _, num_whole, num_splits, num_items = _plan(room, tile, num_rows, len(weight), num_steps)
+            _, num_whole, num_splits, num_items = plan_items(room, tile, num_rows, len(weight), num_steps)
             partials = weight.new_empty(max(num_items - num_whole, 1), *tile, dtype=torch.float32)
             num_programs, work = min(num_items, room), (partials, kernels.counters, num_whole, num_splits, None, None, 0)
             inputs = TensorMap(x.values, min(tile.block_m, max(size_class(num_rows), MIN_BOX)))
@@ -146,12 +153,12 @@ def _count_bytes(matrix: Matrix) -> int:
 @cache
 def _choose_tile(room: int, num_rows: int, height: int, num_steps: int, min_block_n: int) -> tuple[float, HopperTile]:
     tiles = [tile for tile in STEP_TIMES if tile.block_n >= min_block_n and tile.block_m <= max(num_rows, 64)]
-    return min((_plan(room, tile, num_rows, height, num_steps)[0], tile) for tile in tiles)
+    return min((plan_items(room, tile, num_rows, height, num_steps).time, tile) for tile in tiles)
 
 
-@cache
-def _plan(room: int, tile: HopperTile, num_rows: int, height: int, num_steps: int) -> tuple[float, int, int, int]:
-    """The estimated microseconds on `room` multiprocessors, `num_whole`, `num_splits`, and the number of items."""
+@lru_cache(maxsize=4096)
+def plan_items(room: int, tile: HopperTile, num_rows: int, height: int, num_steps: int) -> ItemPlan:
+    """The fastest way to split the tiles that are left after whole waves on `room` multiprocessors."""
     num_row_tiles = ceil_div(num_rows, tile.block_m)
     num_waves, num_left = divmod(num_row_tiles * ceil_div(height, tile.block_n), room)
 
@@ -164,4 +171,5 @@ def _plan(room: int, tile: HopperTile, num_rows: int, height: int, num_steps: in
     choices = range(1, max(min(room // max(num_left, 1), MAX_SPLITS, num_steps // 4), 1) + 1)
     time, num_splits = min((time_wave(num_left * n, n), n) for n in choices) if num_left else (0.0, 1)
     num_whole = num_waves * room + num_left * (num_splits == 1)
-    return num_waves * time_wave(room, 1) + time, num_whole, num_splits, num_waves * room + num_left * num_splits
+    time += num_waves * time_wave(room, 1)
+    return ItemPlan(time, num_whole, num_splits, num_waves * room + num_left * num_splits)
