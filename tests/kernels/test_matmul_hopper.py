@@ -10,7 +10,7 @@ from radixlm.kernels import Kernels
 from radixlm.kernels.moe import ExpertWeights, MoeOps, RouterWeights, Routing
 
 pytest.importorskip("triton")
-from radixlm.kernels.cuda import linear_hopper, moe_hopper
+from radixlm.kernels.cuda import linear_hopper, moe_matmul
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 
@@ -30,7 +30,7 @@ def test_each_experts_pairs_fill_its_own_tiles(make_triton):
     members = torch.arange(50, dtype=torch.int32, device=kernels.device).view(5, 10)
     pairs, experts = members.new_zeros(7, 4), members.new_zeros(8)
     kernels.launch(
-        moe_hopper.list_tiles, (7, 1), members, members.new_tensor(sizes), pairs, experts, 10,
+        moe_matmul.list_tiles, (7, 1), members, members.new_tensor(sizes), pairs, experts, 10,
         EXPERTS=5, BLOCK_E=8, BLOCK_M=4,
     )  # fmt: skip
     assert experts[:6].tolist() == [5, 0, 2, 2, 2, 3]

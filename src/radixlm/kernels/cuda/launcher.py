@@ -82,7 +82,7 @@ class Gpu:
     capability: int  # 90 for sm_90
     num_multiprocessors: int
     shared_bytes: int  # the most that one block may use
-    has_hopper_attention: bool = False  # whether to use `attention_hopper.py`, which cannot be interpreted
+    has_hopper_attention: bool = False  # whether to use the Gluon kernels, which cannot be interpreted
 
     @property
     def has_fp8(self) -> bool:

@@ -18,9 +18,8 @@ if TYPE_CHECKING:
     from radixlm.kernels.cuda.backend import CudaKernels
 
 MAX_SPLITS = 8
-RING_BYTES = 200 << 10
-RAW = None
-MIN_BOX = 32
+RING_BYTES = 200 << 10  # of shared memory, for the stages
+ROW_FP8_ROWS = range(17, 129)  # where it beats the other kernels for FP8 with a scale for each row
 
 
 class HopperTile(NamedTuple):
@@ -49,7 +48,7 @@ class ItemPlan(NamedTuple):
     num_items: int
 
 
-# Microseconds on an H200 for a tile's step of 128 bytes in block-FP8. The other times in `plan_items` were fitted with them.
+# Microseconds for a tile's step in block-FP8. These and the constants in `plan_items` were fitted to times on an H200.
 STEP_TIMES = {
     HopperTile(64, 64): 0.19,
     HopperTile(64, 128): 0.27,
@@ -71,10 +70,12 @@ class HopperLinear:
         return has_format and matrix.order is None and len(weight) % 32 == 0 and _count_bytes(matrix) % BOX_BYTES == 0
 
     def suits(self, num_rows: int, matrix: Matrix) -> bool:
-        """Whether this kernel is the fastest for a dense layer."""
+        """Whether this kernel is the fastest for a dense layer. In 16 bits, cuBLAS is as fast."""
         if not isinstance(matrix, QuantizedMatrix) or not self.can_multiply(matrix):
             return False
-        return num_rows > 1 if matrix.has_groups else matrix.kind == "int8" and num_rows >= MIN_W8A8_ROWS
+        if matrix.kind == "int8":
+            return num_rows >= MIN_W8A8_ROWS
+        return num_rows > 1 if matrix.has_groups else num_rows in ROW_FP8_ROWS
 
     def tile(self, num_rows: int, matrix: Matrix, min_block_n: int = 0) -> tuple[float, HopperTile]:
         """The best tile for the `size_class` of `num_rows`, after its estimated time."""
@@ -83,7 +84,7 @@ class HopperLinear:
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         _, tile = self.tile(len(x), matrix)
-        return self._finish(tile, len(x), self._prepare(x, matrix, norm), matrix, add_to)
+        return self._project(tile, len(x), self._prepare(x, matrix, norm), matrix, add_to)
 
     def can_fuse(self, num_rows: int, up: Matrix, down: Matrix) -> bool:
         """Whether `up` should quantize its outputs for `down`. That takes tiles that hold whole groups of them."""
@@ -99,7 +100,7 @@ class HopperLinear:
         inner = self.kernels.quantized.allocate_inputs(len(x), down)
         out = Activations(inner[0][: len(x)], inner[1])
         self.multiply(self.tile(len(x), up, 256)[1], self._prepare(x, up, norm), up, out)
-        return self._finish(self.tile(len(x), down)[1], len(x), Activations(*inner), down, add_to)
+        return self._project(self.tile(len(x), down)[1], len(x), Activations(*inner), down, add_to)
 
     def multiply(
         self, tile: HopperTile, x: Activations, matrix: Matrix, out: Activations, adds: bool = False,
@@ -112,7 +113,8 @@ class HopperLinear:
         room, num_steps = kernels.gpu.num_multiprocessors, _count_bytes(matrix) // BOX_BYTES
         scales: tuple[Tensor | None, ...] = (None,) * 4
         if isinstance(matrix, QuantizedMatrix):
-            scales = (x.scales, matrix.scales, None, None) if matrix.has_groups else (None, None, x.scales, matrix.scales)
+            both = (x.scales, matrix.scales)
+            scales = (*both, None, None) if matrix.has_groups else (None, None, *both)
         inputs: Tensor | TensorMap = x.values
         work: tuple[Tensor | int | None, ...]
         if experts:
@@ -120,11 +122,12 @@ class HopperLinear:
         else:
             _, num_whole, num_splits, num_items = plan_items(room, tile, num_rows, len(weight), num_steps)
             partials = weight.new_empty(max(num_items - num_whole, 1), *tile, dtype=torch.float32)
-            num_programs, work = min(num_items, room), (partials, kernels.counters, num_whole, num_splits, None, None, 0)
-            inputs = TensorMap(x.values, min(tile.block_m, max(size_class(num_rows), MIN_BOX)))
+            num_programs = min(num_items, room)
+            work = (partials, kernels.counters, num_whole, num_splits, None, None, 0)
+            inputs = TensorMap(x.values, tile.block_m)
         kernels.launch(
             pipelined_matmul, (num_programs, 1), inputs, TensorMap(weight, tile.block_n // 2), *scales, matrix.bias,
-            *out, RAW and RAW(weight, tile), num_rows, Aligned(num_outputs), num_steps, *work,
+            *out, num_rows, Aligned(num_outputs), num_steps, *work,
             GATE=matrix.gate, ACTIVATION=matrix.activation, ADD=adds,
             PAIRS_PER_ROW=experts.pairs_per_row if experts else 1, BLOCK_M=tile.block_m,
             STAGES=RING_BYTES // (sum(tile) * BOX_BYTES), maxnreg=168 if tile.block_m > 64 else 160,
@@ -138,7 +141,9 @@ class HopperLinear:
         gain = (norm.weight, float(norm.eps)) if norm else (None, 0.0)
         return Activations(*self.kernels.quantized.round(x, matrix, *gain, for_tma=True))
 
-    def _finish(self, tile: HopperTile, num_rows: int, x: Activations, matrix: Matrix, add_to: Tensor | None) -> Tensor:
+    def _project(
+        self, tile: HopperTile, num_rows: int, x: Activations, matrix: Matrix, add_to: Tensor | None
+    ) -> Tensor:
         num_outputs = len(matrix.weight) // (2 if matrix.gate else 1)
         out = self.kernels.empty(num_rows, num_outputs) if add_to is None else add_to
         self.multiply(tile, x, matrix, Activations(out), add_to is not None)

@@ -22,7 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from radixlm.kernels.cuda.attention_hopper import async_load
-from radixlm.kernels.cuda.common import prefetch, release_next, wait_for_inputs
+from radixlm.kernels.cuda.common import release_next, wait_for_inputs
 from radixlm.kernels.cuda.matmul_hopper_epilogue import ROWS, add_splits, finish, scale_by_row
 from radixlm.kernels.cuda.matmul_hopper_tiles import (
     count_items,
@@ -44,7 +44,7 @@ def _advance(stage, phase, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def _load_weights(ring, work, weight, scales, raw, GATE: gl.constexpr):
+def _load_weights(ring, work, weight, scales, GATE: gl.constexpr):
     """One warp. For a dense layer it does not wait for the previous kernel, and so fills the ring early."""
     x_tiles, w_tiles, _, w_factors, ready, free = ring
     BLOCK_M: gl.constexpr = x_tiles.shape[1]
@@ -52,13 +52,9 @@ def _load_weights(ring, work, weight, scales, raw, GATE: gl.constexpr):
     num_steps, pairs = work[2], work[5]
     wait_for_inputs(pairs is not None)
     stage, phase, gap = 0, 1, HALF if GATE is None else weight.shape[0] // 2
-    num_items = count_items(work, GATE, BLOCK_M, 2 * HALF)
-    for item in range(gl.program_id(0), num_items, gl.num_programs(0)):
+    for item in range(gl.program_id(0), count_items(work, GATE, BLOCK_M, 2 * HALF), gl.num_programs(0)):
         first_row, top, first, end = locate(item, work, GATE, BLOCK_M, 2 * HALF)
         top += find_expert_start(work, first_row)
-        if raw is not None:
-            later = locate(gl.minimum(item + gl.num_programs(0), num_items - 1), work, GATE, BLOCK_M, 2 * HALF)
-            next_top = later[1] + find_expert_start(work, later[0])
         if scales is not None:
             quarter = gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
             row = gl.minimum(top + quarter // 2 * gap + quarter % 2 * (HALF // 2), weight.shape[0] - 1)
@@ -72,14 +68,6 @@ def _load_weights(ring, work, weight, scales, raw, GATE: gl.constexpr):
             mbarrier.expect(full, 2 * HALF * 128)
             tma_load(weight, [top, column], full, w_tiles.index(stage).slice(0, HALF))
             tma_load(weight, [top + gap, column], full, w_tiles.index(stage).slice(HALF, HALF))
-            if raw is not None:
-                wraps = step + 4 >= end
-                ahead, line = gl.where(wraps, step + 4 - end, step + 4), gl.where(wraps, next_top, top)
-                n = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-                gl.inline_asm_elementwise(
-                    "{ .reg .pred p; setp.lt.s32 p, $4, 2; @p cp.async.bulk.prefetch.tensor.2d.L2.global [$1, {$2, $3}]; mov.b32 $0, 0; }",
-                    "=r,l,r,r,r", [raw.to(gl.int64), ahead * w_tiles.shape[2], line + n * gap, n], gl.int32, False, 1,
-                )
             stage, phase = _advance(stage, phase, x_tiles.shape[0])
 
 
@@ -106,9 +94,8 @@ def _load_inputs(ring, work, x, x_scales, GATE: gl.constexpr, PAIRS_PER_ROW: gl.
             full = ready.index(stage)
             mbarrier.wait(free.index(stage), phase)
             if pairs is None:
-                HEIGHT: gl.constexpr = x.block_shape[0]  # a few rows leave the rest of their tile as it was
-                mbarrier.expect(full, HEIGHT * 128)
-                tma_load(x, [first_row, step * BLOCK_K], full, x_tiles.index(stage).slice(0, HEIGHT))
+                mbarrier.expect(full, BLOCK_M * 128)
+                tma_load(x, [first_row, step * BLOCK_K], full, x_tiles.index(stage))
             else:  # the registers cannot keep a thread's 16 addresses from step to step
                 x_at = x + (sources * num_steps + step).to(gl.int64) * BLOCK_K
                 column = gl.arange(0, BLOCK_K, gl.SliceLayout(0, GATHER))[None, :]
@@ -192,7 +179,7 @@ def _multiply_wide_blocks(ring, stage, phase, num_steps, CONSUMER: gl.constexpr,
         _pass_turn(TURN)
         factors = _load_factors(ring, stage, CONSUMER, gl.SliceLayout(1, PART))
         a, b = _add_scaled(a, b, warpgroup_mma_wait(0, deps=(product,)), factors[0], factors[1])
-        # This wait has already been satisfied. Its branch stops the assembler from overlapping the products, and spilling.
+        # This wait is already satisfied. Its branch stops the assembler from overlapping the products, which spills.
         mbarrier.wait(ready.index(stage), phase)
         _take_turn(TURN)
         product = _start_product(ring, stage, CONSUMER, 128, 128)
@@ -333,12 +320,12 @@ def _allocate(weight, BLOCK_M: gl.constexpr, STAGES: gl.constexpr, ARRIVALS: gl.
 
 @gluon.jit
 def pipelined_matmul(
-    x, weight, x_block_scales, block_scales, x_row_scales, row_scales, bias, out, out_scales, raw,
+    x, weight, x_block_scales, block_scales, x_row_scales, row_scales, bias, out, out_scales,
     num_rows, num_outputs, num_steps, partials, counters, num_whole, num_splits, pairs, experts, expert_height,
     GATE: gl.constexpr, ACTIVATION: gl.constexpr, ADD: gl.constexpr, PAIRS_PER_ROW: gl.constexpr,
     BLOCK_M: gl.constexpr, STAGES: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
-    """8-bit operands have scales by block or by row. `matmul_hopper_tiles.py` explains the arguments from `num_rows`."""
+    """8-bit operands have scales by block or by row. `matmul_hopper_tiles.py` explains the arguments in `work`."""
     release_next(OVERLAP)
     BLOCKS: gl.constexpr = block_scales is not None
     GATHERS: gl.constexpr = pairs is not None
@@ -352,7 +339,7 @@ def pipelined_matmul(
             [
                 (_consume, (ring, work, by_row, splits, results, 0, BLOCKS, GATE, ACTIVATION, ADD, PAIRS_PER_ROW)),
                 (_load_inputs, (ring, work, x, x_block_scales, GATE, PAIRS_PER_ROW)),
-                (_load_weights, (ring, work, weight, block_scales, raw, GATE)),
+                (_load_weights, (ring, work, weight, block_scales, GATE)),
             ],
             [1, 1],
             [56, 56],
@@ -363,7 +350,7 @@ def pipelined_matmul(
                 (_consume, (ring, work, by_row, splits, results, 0, BLOCKS, GATE, ACTIVATION, ADD, PAIRS_PER_ROW)),
                 (_consume, (ring, work, by_row, splits, results, 1, BLOCKS, GATE, ACTIVATION, ADD, PAIRS_PER_ROW)),
                 (_load_inputs, (ring, work, x, x_block_scales, GATE, PAIRS_PER_ROW)),
-                (_load_weights, (ring, work, weight, block_scales, raw, GATE)),
+                (_load_weights, (ring, work, weight, block_scales, GATE)),
             ],
             [4, 2, 1] if GATHERS else [4, 1, 1],
             [224, 56, 56] if GATHERS else [232, 32, 32],

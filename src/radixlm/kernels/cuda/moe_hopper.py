@@ -2,39 +2,18 @@
 
 from functools import partial
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from radixlm.kernels.cuda import moe_matmul
 from radixlm.kernels.cuda.backend import CudaKernels
-from radixlm.kernels.cuda.common import next_power_of_2, release_next, wait_for_inputs
+from radixlm.kernels.cuda.common import next_power_of_2
 from radixlm.kernels.cuda.linear_hopper import Activations, ExpertTiles, HopperTile
 from radixlm.kernels.cuda.quant_linear import QuantizedMatrix
 from radixlm.kernels.moe import ExpertWeights, Routing
 from radixlm.kernels.operands import Matrix
 
-TILE = HopperTile(128, 256)
-MIN_LOAD = 16  # rows for each expert
-
-
-@triton.jit
-def list_tiles(
-    members, counts, pairs, experts, num_rows,
-    EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """Fill one tile's entries of `ExpertTiles`, from the lists of `moe_matmul.sort_by_expert`."""
-    release_next(OVERLAP)
-    tile, index, m = tl.program_id(0), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_M)
-    wait_for_inputs(OVERLAP)
-    sizes = tl.load(counts + index, index < EXPERTS, other=0)
-    num_tiles = tl.cdiv(sizes, BLOCK_M)
-    is_before = tl.cumsum(num_tiles) <= tile
-    expert = tl.sum(is_before.to(tl.int32))
-    place = (tile - tl.sum(tl.where(is_before, num_tiles, 0))) * BLOCK_M + m
-    is_member = place < tl.sum(tl.where(index == expert, sizes, 0))
-    tl.store(pairs + tile * BLOCK_M + m, tl.load(members + expert * num_rows + place, is_member, other=-1))
-    tl.store(experts + 1 + tile, expert)
-    tl.store(experts, tl.sum(num_tiles), tile == 0)
+TILE = HopperTile(128, 256)  # its height is the kernel's EXPERT_ROWS
+MIN_LOAD = 16  # rows for each expert. With fewer, reading the weights is the limit, and small tiles are as fast
 
 
 def suits(kernels: CudaKernels, load: float, routing: Routing, experts: ExpertWeights) -> bool:
@@ -53,12 +32,14 @@ def multiply_experts(
     num_tiles = most_used + (num_pairs - most_used) // TILE.block_m
     pairs, experts = members.new_empty(num_tiles, TILE.block_m), members.new_empty(1 + num_tiles)
     kernels.launch(
-        list_tiles, (num_tiles, 1), members, counts, pairs, experts, num_rows,
+        moe_matmul.list_tiles, (num_tiles, 1), members, counts, pairs, experts, num_rows,
         EXPERTS=len(counts), BLOCK_E=next_power_of_2(len(counts)), BLOCK_M=TILE.block_m, num_warps=1,
     )  # fmt: skip
 
     def prepare(y: Tensor, matrix: Matrix) -> Activations:
-        return Activations(*kernels.quantized.round(y, matrix)) if isinstance(matrix, QuantizedMatrix) else Activations(y)
+        if isinstance(matrix, QuantizedMatrix):
+            return Activations(*kernels.quantized.round(y, matrix))
+        return Activations(y)
 
     if isinstance(down, QuantizedMatrix) and down.has_groups:
         codes, scales = kernels.quantized.allocate_inputs(num_pairs, down)

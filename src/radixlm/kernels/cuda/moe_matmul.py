@@ -199,3 +199,23 @@ def combine(
         part = tl.load(parts + pair * WIDTH + column, column < WIDTH).to(tl.float32)
         y += part if weights is None else tl.load(weights + pair) * part
     tl.store(out + row * WIDTH + column, y, column < WIDTH)
+
+
+@triton.jit
+def list_tiles(
+    members, counts, pairs, experts, num_rows,
+    EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Fill one tile's entries of `linear_hopper.ExpertTiles`, from the lists of `sort_by_expert`."""
+    release_next(OVERLAP)
+    tile, index, m = tl.program_id(0), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_M)
+    wait_for_inputs(OVERLAP)
+    sizes = tl.load(counts + index, index < EXPERTS, other=0)
+    num_tiles = tl.cdiv(sizes, BLOCK_M)
+    is_before = tl.cumsum(num_tiles) <= tile
+    expert = tl.sum(is_before.to(tl.int32))
+    place = (tile - tl.sum(tl.where(is_before, num_tiles, 0))) * BLOCK_M + m
+    is_member = place < tl.sum(tl.where(index == expert, sizes, 0))
+    tl.store(pairs + tile * BLOCK_M + m, tl.load(members + expert * num_rows + place, is_member, other=-1))
+    tl.store(experts + 1 + tile, expert)
+    tl.store(experts, tl.sum(num_tiles), tile == 0)

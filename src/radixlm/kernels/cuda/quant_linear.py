@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 HELD_AS_INT8 = ("q5_0", "q6_k", "iq4_nl", "iq4_xs")
 WITH_MINS = ("q4_k", "q5_k")
 MAX_ROUNDED_INPUTS = 1 << 16  # a row that is rounded is held in one program's registers
-# The numbers of rows for which block-FP8 and int8 round their inputs. They are estimates, which `benchmarks/tune.py`
-# can check. With fewer, reading the weights is the limit. With more, cuBLAS in 16 bits may beat our block-FP8.
+# The numbers of rows for which block-FP8 and int8 round their inputs in `linear_hopper.py`'s absence. They are
+# estimates. With fewer, reading the weights is the limit. With more, cuBLAS in 16 bits may beat block-FP8 in Triton.
 MIN_W8A8_ROWS, MAX_BLOCK_FP8_ROWS = 33, 1024
 MIN_WIDE_GROUP = 128  # from this size on, 32 bits for each group cost under 3% more memory than 16 do
 
