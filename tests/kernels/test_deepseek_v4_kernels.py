@@ -76,10 +76,17 @@ OPERATIONS = [mix_streams, rotate, compress, attend, attend_in_fp8]
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
 def test_triton_matches_the_reference(make_triton, operation, dtype, tolerance):
     kernels = make_triton(dtype)
-    kernels.gpu = replace(kernels.gpu, num_multiprocessors=24 if operation is attend else 8)  # splits a row, or not
+    kernels.gpu = replace(kernels.gpu, num_multiprocessors=12 if operation is attend else 4)  # splits a row, or not
     if not torch.cuda.is_available():  # the interpreter rounds to FP8 wrongly, so it gets the conversions of older GPUs
         kernels.gpu = replace(kernels.gpu, capability=80)
     compare(operation, kernels, tolerance)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("cache_dtype", [None, torch.float8_e4m3fn])
+def test_triton_attends_in_the_tiles_of_a_prompt(make_triton, cache_dtype, monkeypatch):
+    monkeypatch.setattr("radixlm.kernels.cuda.compressed_attention.MAX_FEW_ROWS", 0)
+    compare(lambda given: attend(given, 512, 64, cache_dtype), make_triton(torch.bfloat16), 2e-2)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

@@ -142,10 +142,10 @@ def check_selections(kernels, index, slots, lengths, spread):
 
 @pytest.mark.parametrize(("block", "spread"), [(1, 0), (3, 200)])
 def test_triton_splits_a_long_context(block, spread, make_triton, monkeypatch):
-    """The interpreter's GPU has room for 4 programs a row, so each of the longer row's exceeds its registers."""
-    monkeypatch.setattr("radixlm.kernels.cuda.sparse_attention.CHUNK", 512)
+    """The interpreter's GPU has room for 2 programs a row, so those of the longest row exceed their registers."""
+    monkeypatch.setattr("radixlm.kernels.cuda.sparse_attention.CHUNK", 1024)
     index = IndexHeads(2, 8, 150, block)
-    check_selections(make_triton(torch.float16), index, [0, 2], [1201 * block - 1, 2500 * block], spread)
+    check_selections(make_triton(torch.float16), index, [0, 2, 1], [1201 * block - 1, 2500 * block, 9], spread)
 
 
 def test_triton_scores_the_rows_of_prompts_together(make_triton, monkeypatch):

@@ -12,11 +12,12 @@ from radixlm.kernels.cuda.dequantize import from_cache
 from radixlm.kernels.cuda.mla_decode import padded, softmax_step
 from radixlm.kernels.cuda.sparse_attention import AttentionParts
 from radixlm.kernels.cuda.sparse_index import find_row, find_vector
-from radixlm.kernels.cuda.tiling import choose_carveout
+from radixlm.kernels.cuda.tiling import AttentionTile, choose_carveout
 from radixlm.kernels.operands import KVView, Norm, Rows
 from radixlm.kernels.sparse_attention import Selection
 
 BLOCK_H = 16  # heads of a program
+MAX_FEW_ROWS = 64
 
 
 @triton.jit
@@ -165,19 +166,26 @@ class CudaCompressedAttentionOps(CompressedAttentionOps):
         kernels, num_rows = self.kernels, len(queries)
         out = kernels.empty(heads.num_groups, num_rows, heads.group_width)
         compressed = (kernels.view_pool(entries.pool), entries.pages) if entries else (None, None)
-        has_tensor_cores = queries.itemsize == 2 and kernels.gpu.capability >= 80
-        num_tasks, carveout = num_rows * ceil_div(heads.count, BLOCK_H), choose_carveout(num_rows)
-        parts = AttentionParts.allocate(
-            out, num_rows, heads.count, heads.dim, kernels.gpu.num_multiprocessors // num_tasks
-        )
+        tile, carveout = self.tile(heads, num_rows), choose_carveout(num_rows)
+        num_tasks = num_rows * ceil_div(heads.count, tile.block_m)
+        num_splits = 2 * kernels.gpu.num_multiprocessors // num_tasks if num_rows <= MAX_FEW_ROWS else 1
+        parts = AttentionParts.allocate(out, num_rows, heads.count, heads.dim, num_splits)
         kernels.launch(
             attend_compressed, (num_tasks, parts.num_splits), out, queries, sinks, rotations,
             kernels.view_pool(recent.pool), recent.pages, *compressed, *(selection or (None, None))[:2], rows.slots,
             rows.positions, *parts, recent.pages.stride(0), num_rows, HEADS=heads.count,
             PER_GROUP=heads.count // heads.num_groups, DIM=heads.dim, ROTARY=rotations.shape[1], WINDOW=heads.window,
             RATIO=heads.ratio, SELECTED=selection.positions.shape[2] if selection else 0, PAGE=recent.pool.shape[1],
-            PER_PAGE=entries.pool.shape[1] if entries else 0, BLOCK_H=BLOCK_H, BLOCK_N=32 if has_tensor_cores else 16,
-            num_stages=2 if has_tensor_cores else 1, carveout=carveout,
+            PER_PAGE=entries.pool.shape[1] if entries else 0, BLOCK_H=tile.block_m, BLOCK_N=tile.block_n,
+            num_warps=tile.num_warps, num_stages=tile.num_stages, carveout=carveout,
         )  # fmt: skip
         parts.merge(kernels, out, None, carveout)
         return out
+
+    def tile(self, heads: CompressedHeads, num_rows: int) -> AttentionTile:
+        capability = self.kernels.gpu.capability
+        if self.kernels.dtype.itemsize != 2 or capability < 80:
+            return AttentionTile(BLOCK_H, 16, 4, 1)
+        if capability == 90 and num_rows > MAX_FEW_ROWS and heads.count > BLOCK_H and heads.dim <= 512:
+            return AttentionTile(64, 64, 8, 2)
+        return AttentionTile(BLOCK_H, 32, 4, 2)

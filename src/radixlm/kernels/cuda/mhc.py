@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2, release_next, wait_for_inputs
 from radixlm.kernels.cuda.mla_decode import padded
 from radixlm.kernels.cuda.tiling import choose_carveout
@@ -17,7 +18,8 @@ BLOCK_M = 16
 @triton.jit
 def project_streams(
     x, matrix, parts, num_rows,
-    WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`parts` is [row, split, OUTPUTS + 1]: the products, and then the sum of the inputs' squares."""
     release_next(OVERLAP)
@@ -30,7 +32,7 @@ def project_streams(
         k = split * BLOCK + first + tl.arange(0, 64)
         v = tl.load(x + row * WIDTH + k[None, :], (row < num_rows) & (k[None, :] < WIDTH), other=0.0).to(tl.float32)
         w = tl.load(matrix + n * WIDTH + k[:, None], (n < OUTPUTS) & (k[:, None] < WIDTH), other=0.0)
-        products = tl.dot(v, w, products, input_precision="ieee")
+        products = tl.dot(v, w, products, input_precision=PRECISION)
         squares += tl.sum(v * v, 1, keep_dims=True)
     at = parts + (row * SPLITS + split) * (OUTPUTS + 1) + n
     tl.store(at, tl.where(n == OUTPUTS, squares, products), (row < num_rows) & (n <= OUTPUTS))
@@ -104,14 +106,18 @@ def write_streams(
 
 
 class CudaMhcOps(MhcOps):
+    kernels: CudaKernels
+
     def read(self, x: Tensor, weights: MhcWeights) -> tuple[Tensor, Tensor]:
         (num_outputs, width), count, num_rows = weights.matrix.shape, weights.num_streams, len(x)
         parts = x.new_empty(num_rows, ceil_div(width, BLOCK), num_outputs + 1, dtype=torch.float32)
         out, mixes = x.new_empty(num_rows, width // count), parts.new_empty(num_rows, num_outputs - count)
+        has_tf32 = self.kernels.gpu.capability >= 80  # three of its products are as exact as one of float32
         shared = {"OUTPUTS": num_outputs, "BLOCK": BLOCK, "carveout": choose_carveout(num_rows)}
         self.kernels.launch(
             project_streams, (ceil_div(num_rows, BLOCK_M), parts.shape[1]), x, weights.matrix, parts, num_rows,
-            WIDTH=width, BLOCK_M=BLOCK_M, num_stages=2, **shared,
+            WIDTH=width, BLOCK_M=BLOCK_M, num_stages=3 if has_tf32 else 2,
+            PRECISION="tf32x3" if has_tf32 else "ieee", **shared,
         )  # fmt: skip
         self.kernels.launch(
             read_streams, (num_rows, ceil_div(out.shape[1], BLOCK) + (num_outputs > count)), x, parts, weights.scales,

@@ -17,7 +17,7 @@ from radixlm.kernels.sparse_attention import IndexHeads, Selection, SparseOps, a
 
 MAX_SCORES = 1 << 26  # held at once. Each row has room for the longest context, so a step's rows may take turns
 CHUNK = 1 << 15  # see `sparse_select.py`
-SCORES_PER_WARP = 2048
+SCORES_PER_WARP = 4096
 MAX_FEW_ROWS = 512  # a step with more is mostly prompts, whose rows share their contexts
 MAX_ATTENTION_SPLITS = 32
 AHEAD = 128
@@ -170,6 +170,8 @@ class CudaSparseOps(SparseOps):
             self.kernels.tile_attention(heads).light_decode,
             self.kernels.gpu.num_multiprocessors,
         )
+        if heads.dim == 128 and self.kernels.gpu.capability == 90 and self.kernels.dtype.itemsize == 2:
+            return SparseTile(128, 4, 3, num_multiprocessors)
         if heads.dim <= 128:
             return SparseTile(tile.block_n, tile.num_warps, tile.num_stages, 4 * num_multiprocessors)
         return SparseTile(tile.block_n, tile.num_warps, min(tile.num_stages, 3), 2 * num_multiprocessors)

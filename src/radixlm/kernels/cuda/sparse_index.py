@@ -19,7 +19,7 @@ def find_row(listed, index, slots, positions):
     """The row that is number `index` among the selecting ones, its slot and its length. Padding has a length of 1."""
     row = index if listed is None else tl.load(listed + index)
     slot = tl.load(slots + row, row >= 0, other=-1)
-    length = tl.load(positions + row, slot >= 0, other=0) + 1
+    length = tl.where(slot >= 0, tl.load(positions + row, row >= 0, other=0), 0) + 1
     return row.to(tl.int64), slot.to(tl.int64), length
 
 

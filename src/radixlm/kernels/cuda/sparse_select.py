@@ -12,7 +12,8 @@ from radixlm.kernels.cuda.common import is_last, release_next, wait_for_inputs
 from radixlm.kernels.cuda.sparse_index import MAX_SCORE, RUN, find_row, place_score
 
 SAMPLE = tl.constexpr(512)  # scores, whose mean and variance give the first guess
-MAX_INTERPOLATIONS = tl.constexpr(12)  # later guesses halve the interval, and look for ties if they gain nothing
+NARROW = tl.constexpr(256)  # so few undecided scores are spread about evenly
+MAX_GUESSES = tl.constexpr(12)  # later ones halve the interval, and look for ties if they gain nothing
 BLOCK_N = tl.constexpr(4096)
 
 
@@ -49,48 +50,57 @@ def _log2(x):
 
 @triton.jit
 def _logit(part, whole):
-    return _log2(part + 0.5) - _log2(whole - part + 0.5)
+    return _log2(part.to(tl.float32) + 0.5) - _log2((whole - part).to(tl.float32) + 0.5)
+
+
+@triton.jit
+def _try(guess, x, scores, count, low, high, num_low, num_high, TOP_K: tl.constexpr):
+    """Move one of the bounds to `guess`. Also returns the number of scores that reach it."""
+    reached = _count_from(x, guess)
+    for start in range(x.numel, count, x.numel // 4):
+        reached += _count_from(_load_chunk(scores, start, count, x.numel // 4), guess)
+    is_low = reached >= TOP_K
+    low, num_low = tl.where(is_low, guess, low), tl.where(is_low, reached, num_low)
+    return low, tl.where(is_low, high, guess), num_low, tl.where(is_low, num_high, reached), reached
 
 
 @triton.jit
 def _find_threshold(x, sample, scores, count, TOP_K: tl.constexpr):
-    """Bounds `low` and `high`, and how many scores reach each. Either TOP_K reach `low`, or those between them tie.
+    """Bounds `low` and `high`, and how many scores reach each. Either TOP_K reach `low`, or those between them tie."""
+    low, high = tl.full((), -MAX_SCORE, tl.float32), tl.full((), 2 * MAX_SCORE, tl.float32)
+    num_low, num_high, num_guesses = count, 0, 0
 
-    It is the secant method on the logit of the count, which is nearly linear for scores with a bell-shaped density.
-    """
-    low, top = tl.full((), -MAX_SCORE, tl.float32), tl.full((), MAX_SCORE, tl.float32)  # of the undecided scores
-    high, total = tl.full((), float("inf"), tl.float32), count.to(tl.float32)
-    num_low, num_high, goal = total, tl.zeros((), tl.float32), _logit(tl.full((), TOP_K, tl.float32), total)
-    last = tl.sum(sample) / SAMPLE
+    # The secant method on the logit of the count, which is nearly linear for scores with a bell-shaped density.
+    goal, last = _logit(tl.full((), TOP_K, tl.int32), count), tl.sum(sample) / SAMPLE
     slope = tl.sqrt(tl.sum((sample - last) * (sample - last)) / SAMPLE) * 0.42 / (1 + 0.028 * tl.abs(goal))  # if normal
-    num_last, last_logit, num_guesses = total / 2, tl.zeros((), tl.float32), 0
-    while (num_low > TOP_K) & (low < top):
-        guess = last + slope * (last_logit - goal)
-        guess = tl.where(
-            (low < guess) & (guess < top), guess, low + (num_low - TOP_K) / (num_low - num_high) * (top - low)
-        )
-        guess = tl.where(num_guesses < MAX_INTERPOLATIONS, guess, (low + top) / 2)
-        guess = tl.where((low < guess) & (guess < top), guess, top)
-        counted = _count_from(x, guess)
-        for start in range(x.numel, count, x.numel // 2):
-            counted += _count_from(_load_chunk(scores, start, count, x.numel // 2), guess)
-
-        reached = counted.to(tl.float32)
-        is_stalled, is_low = (reached == num_low) | (reached == num_high), reached >= TOP_K
-        low, num_low = tl.where(is_low, guess, low), tl.where(is_low, reached, num_low)
-        high, num_high = tl.where(is_low, high, guess), tl.where(is_low, num_high, reached)
-        top = tl.where(is_low, top, guess)
-        if is_stalled & (num_guesses >= MAX_INTERPOLATIONS):
-            least, top = _find_extremes(x, low, high)
-            for start in range(x.numel, count, x.numel // 2):
-                own_least, own_top = _find_extremes(_load_chunk(scores, start, count, x.numel // 2), low, high)
-                least, top = tl.minimum(least, own_least), tl.maximum(top, own_top)
-            low = least
-        logit = _logit(reached, total)
+    guess, num_last, last_logit = last - slope * goal, count // 2, tl.zeros((), tl.float32)
+    while (
+        (num_low > TOP_K) & (num_low - num_high > NARROW) & (low < guess) & (guess < high) & (num_guesses < MAX_GUESSES)
+    ):
+        low, high, num_low, num_high, reached = _try(guess, x, scores, count, low, high, num_low, num_high, TOP_K)
+        logit = _logit(reached, count)
         is_telling = (num_guesses > 0) & (tl.abs(reached - num_last) >= 16)  # a smaller difference is mostly noise
         slope = tl.where(is_telling, (guess - last) / tl.where(is_telling, last_logit - logit, 1.0), slope)
+        slope *= tl.where(reached == num_last, 2.0, 1.0)
         last, num_last, last_logit, num_guesses = guess, reached, logit, num_guesses + 1
-    return low, high, num_low.to(tl.int32), num_high.to(tl.int32)
+        guess += slope * (logit - goal)
+
+    # Linear interpolation between the bounds, and in the end bisection.
+    top, is_stalled = high, (num_low == count) | (num_high == 0)  # no undecided score is above `top`
+    while (num_low > TOP_K) & (low < top):
+        if is_stalled:
+            least, top = _find_extremes(x, low, high)
+            for start in range(x.numel, count, x.numel // 4):
+                own_least, own_top = _find_extremes(_load_chunk(scores, start, count, x.numel // 4), low, high)
+                least, top = tl.minimum(least, own_least), tl.maximum(top, own_top)
+            low = least
+        is_late, num_undecided = num_guesses >= MAX_GUESSES, num_low - num_high
+        guess = low + tl.where(is_late, 0.5, (num_low - TOP_K) / num_undecided) * (top - low)
+        guess = tl.where((low < guess) & (guess < top), guess, top)
+        low, high, num_low, num_high, _ = _try(guess, x, scores, count, low, high, num_low, num_high, TOP_K)
+        is_stalled = is_late & (num_low - num_high == num_undecided)
+        top, num_guesses = tl.minimum(top, high), num_guesses + 1
+    return low, high, num_low, num_high
 
 
 @triton.jit
@@ -137,8 +147,8 @@ def _list_top(out, scores, first, count, TOP_K: tl.constexpr, BLOCK: tl.constexp
     x = _load_chunk(scores, 0, count, CHUNK)
     low, high, num_low, num_high = _find_threshold(x, sample, scores, count, TOP_K)
     out, num_ties = _list_chunk(out, x, first, low, high, num_low > TOP_K, TOP_K - num_high, BLOCK)
-    for start in range(CHUNK, count, CHUNK // 2):
-        rest = _load_chunk(scores, start, count, CHUNK // 2)
+    for start in range(CHUNK, count, CHUNK // 4):
+        rest = _load_chunk(scores, start, count, CHUNK // 4)
         out, num_ties = _list_chunk(out, rest, first + start, low, high, num_low > TOP_K, num_ties, BLOCK)
 
 
