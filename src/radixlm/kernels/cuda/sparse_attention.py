@@ -17,7 +17,7 @@ from radixlm.kernels.sparse_attention import IndexHeads, Selection, SparseOps, a
 
 MAX_SCORES = 1 << 26  # held at once. Each row has room for the longest context, so a step's rows may take turns
 CHUNK = 1 << 15  # see `sparse_select.py`
-SCORES_PER_WARP = 4096
+SCORES_PER_WARP = 2048
 MAX_FEW_ROWS = 512  # a step with more is mostly prompts, whose rows share their contexts
 MAX_ATTENTION_SPLITS = 32
 AHEAD = 128
@@ -100,8 +100,8 @@ class CudaSparseOps(SparseOps):
         # The programs of one launch that fit the GPU at once may each keep a top k.
         most_parts = min(ceil_div(longest, chunk), max(kernels.gpu.num_multiprocessors // len(scores), 1))
         width = _round_up(most_parts * index.top_k)
-        shape = (len(scores), width if most_parts > 1 else 0)
-        finalists = (counts.new_empty(shape), scores.new_empty(shape)) if longest > chunk else (None, None)
+        size = len(scores) * width if most_parts > 1 else 0
+        finalists = (counts.new_empty(size * index.block), scores.new_empty(size)) if longest > chunk else (None, None)
         launch = partial(
             kernels.launch, KEYS=index.num_keys, BLOCK=index.block, MAX_BLOCKS=index.max_blocks,
             carveout=choose_carveout(len(queries)),

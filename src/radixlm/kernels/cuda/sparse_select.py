@@ -14,7 +14,7 @@ from radixlm.kernels.cuda.sparse_index import MAX_SCORE, RUN, find_row, place_sc
 SAMPLE = tl.constexpr(512)  # scores, whose mean and variance give the first guess
 NARROW = tl.constexpr(256)  # so few undecided scores are spread about evenly
 MAX_GUESSES = tl.constexpr(12)  # later ones halve the interval, and look for ties if they gain nothing
-BLOCK_N = tl.constexpr(4096)
+BLOCK_N = tl.constexpr(2048)
 
 
 @triton.jit
@@ -57,8 +57,8 @@ def _logit(part, whole):
 def _try(guess, x, scores, count, low, high, num_low, num_high, TOP_K: tl.constexpr):
     """Move one of the bounds to `guess`. Also returns the number of scores that reach it."""
     reached = _count_from(x, guess)
-    for start in range(x.numel, count, x.numel // 4):
-        reached += _count_from(_load_chunk(scores, start, count, x.numel // 4), guess)
+    for start in range(x.numel, count, x.numel // 2):
+        reached += _count_from(_load_chunk(scores, start, count, x.numel // 2), guess)
     is_low = reached >= TOP_K
     low, num_low = tl.where(is_low, guess, low), tl.where(is_low, reached, num_low)
     return low, tl.where(is_low, high, guess), num_low, tl.where(is_low, num_high, reached), reached
@@ -90,8 +90,8 @@ def _find_threshold(x, sample, scores, count, TOP_K: tl.constexpr):
     while (num_low > TOP_K) & (low < top):
         if is_stalled:
             least, top = _find_extremes(x, low, high)
-            for start in range(x.numel, count, x.numel // 4):
-                own_least, own_top = _find_extremes(_load_chunk(scores, start, count, x.numel // 4), low, high)
+            for start in range(x.numel, count, x.numel // 2):
+                own_least, own_top = _find_extremes(_load_chunk(scores, start, count, x.numel // 2), low, high)
                 least, top = tl.minimum(least, own_least), tl.maximum(top, own_top)
             low = least
         is_late, num_undecided = num_guesses >= MAX_GUESSES, num_low - num_high
@@ -147,8 +147,8 @@ def _list_top(out, scores, first, count, TOP_K: tl.constexpr, BLOCK: tl.constexp
     x = _load_chunk(scores, 0, count, CHUNK)
     low, high, num_low, num_high = _find_threshold(x, sample, scores, count, TOP_K)
     out, num_ties = _list_chunk(out, x, first, low, high, num_low > TOP_K, TOP_K - num_high, BLOCK)
-    for start in range(CHUNK, count, CHUNK // 4):
-        rest = _load_chunk(scores, start, count, CHUNK // 4)
+    for start in range(CHUNK, count, CHUNK // 2):
+        rest = _load_chunk(scores, start, count, CHUNK // 2)
         out, num_ties = _list_chunk(out, rest, first + start, low, high, num_low > TOP_K, num_ties, BLOCK)
 
 
@@ -172,30 +172,33 @@ def select_top(
             return
     wait_for_inputs(OVERLAP)
 
+    # One loop serves both rounds, since fetching the code takes a good part of this kernel's time.
+    target, begin, num_rounds, is_final = out, 0, is_sparse.to(tl.int32), part == 0
     if finalists is not None:
-        finalists, final_scores = finalists + task * finalists_stride, final_scores + task * finalists_stride
+        finalists, final_scores = finalists + task * finalists_stride * BLOCK, final_scores + task * finalists_stride
         if num_parts > 1:
-            share, own = num_blocks // num_parts, part * TOP_K
-            begin = part * share // RUN * RUN
-            end = tl.where(part == num_parts - 1, num_blocks, (part + 1) * share // RUN * RUN)
-            _list_top(finalists + own, scores + begin, begin, end - begin, TOP_K, 1, CHUNK)
+            share = num_blocks // num_parts
+            begin, target, num_rounds = part * share // RUN * RUN, finalists + part * TOP_K * BLOCK, 2
+            count = tl.where(part == num_parts - 1, num_blocks, (part + 1) * share // RUN * RUN) - begin
+    while num_rounds > 0:
+        _list_top(target, scores + begin, begin, count, TOP_K, BLOCK, CHUNK)
+        num_rounds -= 1
+        if finalists is not None and num_rounds > 0:
             tl.debug_barrier()  # threads read what others have stored
             for start in range(0, TOP_K, BLOCK_N):
                 i = start + lane
-                block = tl.load(finalists + own + i, i < TOP_K, other=0, cache_modifier=".cg")
-                tl.store(final_scores + place_score(own + i), tl.load(scores + place_score(block)), i < TOP_K)
-            if not is_last(counters + task, num_parts):
-                return
-            scores, count = final_scores, num_parts * TOP_K
-    if is_sparse:
-        _list_top(out, scores, 0, count, TOP_K, BLOCK, CHUNK)
+                block = tl.load(target + i * BLOCK, i < TOP_K, other=0, cache_modifier=".cg") // BLOCK
+                tl.store(final_scores + place_score(part * TOP_K + i), tl.load(scores + place_score(block)), i < TOP_K)
+            is_final = is_last(counters + task, num_parts)
+            target, scores, begin, count, num_rounds = out, final_scores, 0, num_parts * TOP_K, is_final.to(tl.int32)
     if finalists is not None and num_parts > 1:
+        if not is_final:
+            return
         tl.debug_barrier()
         for start in range(0, TOP_K * BLOCK, BLOCK_N):
             i = start + lane
-            finalist = tl.load(out + i, i < TOP_K * BLOCK, other=0, cache_modifier=".cg") // BLOCK
-            block = tl.load(finalists + finalist, cache_modifier=".cg")
-            tl.store(out + i, block * BLOCK + i % BLOCK, i < TOP_K * BLOCK)
+            finalist = tl.load(out + i, i < TOP_K * BLOCK, other=0, cache_modifier=".cg")
+            tl.store(out + i, tl.load(finalists + finalist, cache_modifier=".cg"), i < TOP_K * BLOCK)
 
     num_scored = tl.where(is_sparse, TOP_K * BLOCK, 0)
     first_unscored = tl.where(is_sparse, num_blocks * BLOCK, 0)
