@@ -6,8 +6,8 @@
 
 A step that has spans of MIN_LONG_SPAN rows or more also cuts those into chunks, which begin anew at each stop:
 
-    chunks      first row, end row, the index of its span
-    long_spans  the index of the span, its first chunk; the longest comes first
+    chunks      first row, end row, the index of its span, the state to write after it (-1: none). It may have no rows
+    long_spans  first chunk, end chunk, the live state; the longest span comes first
 
 Padding spans have no stops, and padding rows have the owner -1. The lists take the host's positions to be exact.
 """
@@ -91,12 +91,13 @@ def schedule_states(layout: Layout) -> dict[str, Ints]:
 
 
 def _cut_chunks(work: dict[str, Ints], lengths: Ints) -> dict[str, Ints]:
-    chunks: list[tuple[int, int, int]] = []
+    chunks: list[tuple[int, int, int, int]] = []
     long_spans = []
     for span in np.argsort(-lengths)[: np.count_nonzero(lengths >= MIN_LONG_SPAN)].tolist():
-        begin, _, first_stop, end_stop = work["spans"][span].tolist()
-        long_spans.append((span, len(chunks)))
-        for end in work["stops"][first_stop:end_stop, 0].tolist():
-            chunks += [(row, min(row + RECURRENT_CHUNK, end), span) for row in range(begin, end, RECURRENT_CHUNK)]
+        (begin, _, first_stop, end_stop), first_chunk = work["spans"][span].tolist(), len(chunks)
+        for end, target in work["stops"][first_stop:end_stop].tolist():
+            *whole, last = range(begin, end, RECURRENT_CHUNK) or [begin]
+            chunks += [*((row, row + RECURRENT_CHUNK, span, -1) for row in whole), (last, end, span, target)]
             begin = end
+        long_spans.append((first_chunk, len(chunks), target))
     return {"chunks": np.array(chunks, np.int32), "long_spans": np.array(long_spans, np.int32)}

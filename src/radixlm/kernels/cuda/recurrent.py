@@ -77,9 +77,8 @@ def mix(
         G=shape, maxnreg=255 if shape.block_k * shape.block_v > 8192 else 168, num_stages=1, carveout=carveout,
     )  # fmt: skip
     if convolved is not None:
-        _scan_chunks(
-            kernels, convolved, *_solve_chunks(kernels, scalars, convolved, shape, weights, states), shape, states, out
-        )
+        squares, decays = _solve_chunks(kernels, scalars, convolved, shape, weights, states)
+        _scan_chunks(kernels, convolved, squares, decays, shape, states, out)
     if convolved is not None or not shape.normalizes:
         width = norm.weight.shape[-1] if norm else shape.tile
         block = next_power_of_2(width)
@@ -143,7 +142,7 @@ def _scan_chunks(
         stage_bytes = 2 * RECURRENT_CHUNK * (2 * shape.block_k + block + (1 + shape.is_delta) * RECURRENT_CHUNK)
         kernels.launch(
             scan_chunks, (counts[block], num_long if block == best else 0),
-            convolved, squares, decays, states.pool, work["spans"], work["stops"], work["long_spans"], out,
+            convolved, squares, decays, states.pool, work["chunks"], work["long_spans"], out,
             G=shape, BLOCK_V=block, STAGES=max(min((gpu.shared_bytes - (16 << 10)) // stage_bytes, 3), 1),
             num_warps=block // 16,
         )  # fmt: skip

@@ -47,11 +47,8 @@ def convolve_chunks(
     part, chunk = tl.program_id(0) % NUM_PARTS, tl.program_id(0) // NUM_PARTS
     turn = tl.arange(0, CHUNK // ROWS)[:, None] * ROWS
     d = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (CHUNK // ROWS, BLOCK))
-    row, end, span = (
-        tl.load(chunks + 3 * chunk) + turn,
-        tl.load(chunks + 3 * chunk + 1),
-        tl.load(chunks + 3 * chunk + 2),
-    )
+    listed = chunks + 4 * chunk
+    row, end, span = tl.load(listed) + turn, tl.load(listed + 1), tl.load(listed + 2)
     first, source = tl.load(spans + 4 * span), tl.load(spans + 4 * span + 1)
     kind, key_head = tl.minimum(part // G.num_keys, 2), part % G.num_keys  # 0, 1 and 2 are q, k and v
     tile = tl.where(kind == 2, part - 2 * G.num_keys, key_head * (G.num_tiles // G.num_keys))
@@ -89,8 +86,8 @@ def decay_chunks(
     """By chunk and head, `decays` gets four rows: g, D[-1], log g, and beta. For Mamba, dt D[-1] and dt."""
     release_next(OVERLAP)
     chunk, turn = tl.program_id(0), tl.arange(0, CHUNK)[:, None]
-    head, row = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[None, :], tl.load(chunks + 3 * chunk) + turn
-    steps, real = find_steps(scalars, row, G) + head, row < tl.load(chunks + 3 * chunk + 1)
+    head, row = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[None, :], tl.load(chunks + 4 * chunk) + turn
+    steps, real = find_steps(scalars, row, G) + head, row < tl.load(chunks + 4 * chunk + 1)
     wait_for_inputs(OVERLAP)
     step = softplus(tl.load(steps, real, other=0.0).to(tl.float32) + tl.load(step_biases + head))
     logs = tl.where(real, tl.maximum(-load_rate(rates, head, G) * step, MIN_LOG), 0.0)
@@ -99,9 +96,8 @@ def decay_chunks(
     tl.store(at, tl.exp(log))
     tl.store(at + CHUNK, until if G.is_delta else until * step)
     tl.store(at + 2 * CHUNK, log)
-    tl.store(
-        at + 3 * CHUNK, sigmoid(tl.load(steps - G.num_heads, real, other=0.0).to(tl.float32)) if G.is_delta else step
-    )
+    strengths = sigmoid(tl.load(steps - G.num_heads, real, other=0.0).to(tl.float32)) if G.is_delta else step
+    tl.store(at + 3 * CHUNK, strengths)
 
 
 @triton.jit
@@ -154,7 +150,7 @@ def solve_chunks(convolved, decays, skips, squares, G: tl.constexpr, HEADS: tl.c
 
 @triton.jit
 def scan_chunks(
-    convolved, squares, decays, pool, spans, stops, long_spans, out,
+    convolved, squares, decays, pool, chunks, long_spans, out,
     G: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes BLOCK_V columns of one head's matrix, for one long span.
@@ -163,42 +159,38 @@ def scan_chunks(
     """
     release_next(OVERLAP)
     PARTS: tl.constexpr = (G.value_dim + BLOCK_V - 1) // BLOCK_V
-    span, chunk = spans + 4 * tl.load(long_spans + 2 * tl.program_id(1)), tl.load(long_spans + 2 * tl.program_id(1) + 1)
-    first, first_stop, end_stop = tl.load(span), tl.load(span + 2), tl.load(span + 3)
+    entry = long_spans + 3 * tl.program_id(1)
+    first_chunk, end_chunk = tl.load(entry), tl.load(entry + 1)
     head, v = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK_V + tl.arange(0, BLOCK_V)
     turn, d = tl.arange(0, CHUNK), tl.arange(0, G.block_k)[None, :]
     column, inside = head * G.value_dim + v, (v < G.value_dim) | (G.value_dim % BLOCK_V == 0)
     cells = (column // G.tile * G.num_record_floats + G.matrix_at + column % G.tile)[:, None] + d * G.tile
     key_at = turn[:, None] * G.num_channels + head // (G.num_heads // G.num_keys) * G.key_dim + d
     value_at, square_at = turn[:, None] * G.num_channels + G.values_at + column[None, :], turn[:, None] * CHUNK + turn
-    live = find_record(pool, tl.load(stops + 2 * end_stop - 1), 0, G)
+    live = find_record(pool, tl.load(entry + 2), 0, G)
     wait_for_inputs(OVERLAP)
 
     matrix = tl.load(live + cells, inside[:, None] & (d < G.key_dim), other=0.0)
-    for stop in range(first_stop, end_stop):
-        begin, end = tl.load(stops + 2 * stop - 2, stop > first_stop, other=first), tl.load(stops + 2 * stop)
-        for part in tl.range(tl.cdiv(end - begin, CHUNK), num_stages=STAGES):
-            at, index = (
-                convolved + (chunk + part).to(tl.int64) * (CHUNK * G.num_channels),
-                (chunk + part).to(tl.int64) * G.num_heads + head,
-            )
-            keys = tl.load(at + G.keys_at + key_at, d < G.key_dim, other=0.0)
-            queries = tl.load(at + G.queries_at + key_at, d < G.key_dim, other=0.0)
-            values = tl.trans(tl.load(at + value_at, inside[None, :], other=0.0))
-            square = squares + index * ((1 + G.is_delta) * CHUNK * CHUNK) + square_at
-            scores, decay = tl.trans(tl.load(square)), decays + index * (4 * CHUNK)
-            since, until, whole = tl.load(decay + turn), tl.load(decay + CHUNK + turn), tl.load(decay + CHUNK - 1)
+    for chunk in tl.range(first_chunk, end_chunk, num_stages=STAGES):
+        at, listed = convolved + tl.cast(chunk, tl.int64) * (CHUNK * G.num_channels), chunks + 4 * chunk
+        begin, end, target = tl.load(listed), tl.load(listed + 1), tl.load(listed + 3)
+        index = tl.cast(chunk, tl.int64) * G.num_heads + head
+        keys = tl.load(at + G.keys_at + key_at, d < G.key_dim, other=0.0)
+        queries = tl.load(at + G.queries_at + key_at, d < G.key_dim, other=0.0)
+        values = tl.trans(tl.load(at + value_at, inside[None, :], other=0.0))
+        square = squares + index * ((1 + G.is_delta) * CHUNK * CHUNK) + square_at
+        scores, decay = tl.trans(tl.load(square)), decays + index * (4 * CHUNK)
+        since, until, whole = tl.load(decay + turn), tl.load(decay + CHUNK + turn), tl.load(decay + CHUNK - 1)
 
-            rounded, updates = matrix.to(keys.dtype), values
-            if G.is_delta:
-                solved = tl.trans(tl.load(square + CHUNK * CHUNK))
-                recalled = -since[None, :] * tl.dot(rounded, tl.trans(keys))
-                updates = tl.dot(recalled.to(keys.dtype), solved, tl.dot(values, solved))
-            y = tl.dot(updates.to(keys.dtype), scores, since[None, :] * tl.dot(rounded, tl.trans(queries)))
-            matrix = tl.dot((updates * until[None, :]).to(keys.dtype), keys, matrix * whole)
-            row = begin + part * CHUNK + turn[None, :]
-            tl.store(out + row.to(tl.int64) * G.num_outputs + column[:, None], y, inside[:, None] & (row < end))
-            matrix = finish_product(matrix, OVERLAP)
-        chunk += tl.cdiv(end - begin, CHUNK)
-        target = find_record(pool, tl.load(stops + 2 * stop + 1), 0, G)
-        tl.store(target + cells, matrix, inside[:, None] & (d < G.key_dim))
+        rounded, updates = matrix.to(keys.dtype), values
+        if G.is_delta:
+            solved = tl.trans(tl.load(square + CHUNK * CHUNK))
+            recalled = -since[None, :] * tl.dot(rounded, tl.trans(keys))
+            updates = tl.dot(recalled.to(keys.dtype), solved, tl.dot(values, solved))
+        y = tl.dot(updates.to(keys.dtype), scores, since[None, :] * tl.dot(rounded, tl.trans(queries)))
+        matrix = tl.dot((updates * until[None, :]).to(keys.dtype), keys, matrix * whole)
+        row = begin + turn[None, :]
+        tl.store(out + row.to(tl.int64) * G.num_outputs + column[:, None], y, inside[:, None] & (row < end))
+        matrix = finish_product(matrix, OVERLAP)
+        if target >= 0:
+            tl.store(find_record(pool, target, 0, G) + cells, matrix, inside[:, None] & (d < G.key_dim))

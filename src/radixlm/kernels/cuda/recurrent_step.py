@@ -108,9 +108,9 @@ def advance_tokens(
 ):  # fmt: skip
     """A program takes one tile of one span, with the matrix in registers. Span i also clears row i if that is padding.
 
-    `factors` are the delta rule's gains, or Mamba's skips. The delta rule's outputs are normalised and gated here,
-    unless the step has long spans, which are those of `min_long` rows or more if that is not 0. A long span's stops
-    get their history and the matrix from before the span, with nothing pending. `scan_chunks` goes on from there.
+    `factors` are the delta rule's gains, or Mamba's skips. Spans of `min_long` rows or more, if that is not 0, are left
+    to `scan_chunks`: their stops only get their history, and their live state the matrix from before the span, with
+    nothing pending. In a step without those, the outputs are also normalised and gated if `G.normalizes`.
     """
     release_next(OVERLAP)
     tile, span = tl.program_id(0), spans + 4 * tl.program_id(1)
@@ -125,9 +125,8 @@ def advance_tokens(
 
     # An earlier step wrote the record. While this program computes, a later one's record is on its way to the L2 cache.
     record, exists = find_record(pool, source, tile, G), source >= 0
-    prefetch(
-        find_record(pool, later, tile, G), (tl.arange(0, THREADS) == 0) & (later >= 0), 4 * G.num_record_floats, OVERLAP
-    )
+    is_wanted = (tl.arange(0, THREADS) == 0) & (later >= 0)
+    prefetch(find_record(pool, later, tile, G), is_wanted, 4 * G.num_record_floats, OVERLAP)
     is_early = tl.program_id(1) < num_early  # the others start too late to gain from loading before they wait
     if not is_early:
         wait_for_inputs(OVERLAP)
@@ -148,9 +147,8 @@ def advance_tokens(
     logs_at, pending_at = record + 1 + (0 if G.num_panels == 1 else v // PANEL), record + G.pending_at
     log, logs = tl.load(logs_at, exists, other=0.0), tl.load(record + 1 + (slot + 1) * G.num_panels, exists, other=0.0)
     for panel in tl.static_range(1, tl.constexpr(G.num_panels)):
-        logs = tl.where(
-            v < panel * PANEL, logs, tl.load(record + 1 + (slot + 1) * G.num_panels + panel, exists, other=0.0)
-        )
+        own = tl.load(record + 1 + (slot + 1) * G.num_panels + panel, exists, other=0.0)
+        logs = tl.where(v < panel * PANEL, logs, own)
     keys = tl.load(pending_at + slot * (G.key_dim + G.tile) + d, in_key & exists & G.defers, other=0.0)
     updates = tl.load(pending_at + slot * (G.key_dim + G.tile) + G.key_dim + v, in_tile & exists & G.defers, other=0.0)
     matrix = tl.load(record + cells, in_matrix & exists, other=0.0, eviction_policy="evict_first")
@@ -165,9 +163,8 @@ def advance_tokens(
         for index in range(count):
             at = pending_at + index * (G.key_dim + G.tile)
             weight = tl.exp(log - tl.load(logs_at + (index + 1) * G.num_panels))
-            matrix += tl.load(at + d, in_key, other=0.0)[:, None] * (
-                weight * tl.load(at + G.key_dim + v, in_tile, other=0.0)
-            )
+            added = weight * tl.load(at + G.key_dim + v, in_tile, other=0.0)
+            matrix += tl.load(at + d, in_key, other=0.0)[:, None] * added
     if is_early:
         wait_for_inputs(OVERLAP)
         coming = _load_row(x, scalars, first, end_stop > 0, key_channel, column, head, in_key, in_tile, G)
@@ -190,10 +187,8 @@ def advance_tokens(
             coming = _load_row(x, scalars, row + 1, row + 1 < last, key_channel, column, head, in_key, in_tile, G)
             if not is_long:
                 # Everything is linear in the parts, so the warps exchange their sums only once.
-                wide_query, wide_key = (
-                    query + 0.0 * keys,
-                    key + 0.0 * keys,
-                )  # in the layout where a warp has a whole row
+                # Adding zeros gives these the layout of `keys`, in which a warp sums a whole vector by itself.
+                wide_query, wide_key = query + 0.0 * keys, key + 0.0 * keys
                 decay, overlap = tl.exp(-rate * step), tl.sum(wide_query * wide_key, 1)[:, None]
                 tall_query, tall_key = query[:, None], key[:, None]
                 read = since * _sum_parts(matrix * tall_query)
