@@ -119,6 +119,16 @@ def test_the_inputs_of_the_delta_rule_may_come_in_pieces(make_triton):
         torch.testing.assert_close(layer(x, spans, widths=[x.shape[1] - last, last]), layer(x, spans))
 
 
+def test_a_changed_layout_changes_the_key_of_tritons_cache(monkeypatch):
+    pytest.importorskip("triton")
+    from radixlm.kernels.cuda import recurrent_geometry
+
+    shape = recurrent_geometry.Geometry(True, 1, 2, 48, 32, 32, 4, 2, True)
+    before = str(shape)
+    monkeypatch.setattr(recurrent_geometry, "LINE", 64)
+    assert str(shape) != before
+
+
 def compile_for(capability, shared_kib, dtype, all_heads):
     from radixlm.kernels.cuda import CudaKernels
     from radixlm.kernels.cuda.launcher import Gpu, Launcher

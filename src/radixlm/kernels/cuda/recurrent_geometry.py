@@ -40,6 +40,10 @@ class Geometry:
     gate: str = "silu"
     has_own_scalars: bool = False  # whether the strengths and time steps are in a tensor of their own
 
+    def __repr__(self) -> str:
+        """With the properties: Triton keys its cache on disk by this text, and does not see their code."""
+        return f"Geometry({', '.join(f'{name}={getattr(self, name)}' for name in dir(self) if name[0] != '_')})"
+
     @property
     def num_outputs(self) -> int:
         return self.num_heads * self.value_dim
