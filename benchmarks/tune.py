@@ -155,7 +155,8 @@ def matmul_tiles(num_rows, height, width):
     if num_rows == 1:
         shapes = itertools.product((2, 4, 8, 16), (256, 512, 1024, 2048), (2, 4, 8))
         tiles = [MatmulTile(1, n, k, warps, 1, 0) for n, k, warps in shapes if 512 <= n * k / warps <= 2048]
-        return tiles
+        preloaded = [MatmulTile(1, n, 256 * warps, warps, 0, 0) for n, warps in ((2, 1), (2, 4), (4, 4), (8, 4))]
+        return tiles + (preloaded if height < 4096 else [])
     tiles = []
     for m, n, k, stages, splits in itertools.product(*[(16, 32, 64, 128, 256)] * 2, (64, 128, 256), (3, 5), (1, 4)):
         num_programs = -(-num_rows // m) * height // n * splits
@@ -306,7 +307,7 @@ def tune_attention(heads):
     print(f"{title}, 2 prompts of 4096: cuDNN {time:.1f}")
 
 
-def tune_experts(routing, hidden, inner, recipe=None, row_counts=(1, 4, 32, 128, 256, 512, 1024, 2048, 8192)):
+def tune_experts(routing, hidden, inner, recipe=None, row_counts=(4, 32, 128, 256, 512, 1024, 2048, 8192)):
     """The time is the whole mixture's, with the other matrix at its best tile so far."""
     count, ops, norm = routing.num_experts, TrialExperts(KERNELS), Norm(torch.ones(hidden, device=DEVICE), 1e-6)
     scorer = RouterWeights(routing, random_matrix(count, hidden), None, None)

@@ -90,7 +90,7 @@ def assert_close(actual, expected, dtype, num_ties=0):
 def test_triton_matches_the_reference(make_triton, name, dtype):
     kernels = make_triton(getattr(torch, dtype))
     tuned, reference = make_mixture(kernels, name), make_mixture(Kernels(kernels.device, torch.float32), name)
-    interpreted = (1, 40) if name == "plain" else (1,) if dtype == "float16" else (9,)  # the interpreter is slow
+    interpreted = (1, 40) if name == "plain" else (2,) if dtype == "float16" else (9,)  # the interpreter is slow
     for count in (1, 2, 40, 300, 5000) if HAS_GPU else interpreted:
         x = make_rows(count, name, kernels.device)
         total = x.to(kernels.dtype) / 8

@@ -88,7 +88,9 @@ def test_scale_after_a_norm_and_multiply(kernels):
     assert_close(base, expected, kernels.dtype)
 
 
-SHAPES = [(96, 1280), (70, 60)] + ([(4096, 1024), (1024, 3072), (14336, 4096), (4096, 14336)] if HAS_GPU else [])
+SHAPES = [(96, 1280), (70, 60)] + (
+    [(4096, 1024), (1024, 3072), (14336, 4096), (4096, 14336), (128, 2816)] if HAS_GPU else []
+)
 ROW_COUNTS = [1, 2, 13, 32, 50, 128, 150, 200, 350, 512, 3000] if HAS_GPU else [1, 5, 40, 130]
 
 

@@ -254,7 +254,7 @@ class CudaKernels(Kernels):
             self.launch(
                 matvec.preloaded_matvec, (num_programs, 1), x, matrix.weight, matrix.bias, out, num_outputs,
                 Aligned(num_inputs), *((norm.weight, float(norm.eps)) if norm else (None, 0.0)),
-                GATE=matrix.gate, ADD=add_to is not None, ACTIVATION=matrix.activation, BLOCK_N=tile.block_n,
+                ADD=add_to is not None, ACTIVATION=matrix.activation, BLOCK_N=tile.block_n,
                 BLOCK_K=tile.block_k, NUM_BLOCKS=ceil_div(num_inputs, tile.block_k), num_warps=tile.num_warps,
                 carveout=choose_carveout(1),
             )  # fmt: skip

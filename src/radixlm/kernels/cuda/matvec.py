@@ -1,4 +1,4 @@
-"""Products with one row, for dense matrices and for experts.
+"""Products with one row, for small dense matrices and for experts.
 
 A program loads all of its weights into registers before it waits for its input. The GPU's registers hold about 20 MB,
 so the memory stays busy while the kernels before it finish. Weights are read as 32-bit words, or the compiler would
@@ -72,18 +72,19 @@ def _multiply_row(x, gain, eps, num_inputs, blocks, scales, BLOCK_K: tl.constexp
 @triton.jit
 def preloaded_matvec(
     x, weight, bias, out, num_outputs, num_inputs, gain, eps,
-    GATE: tl.constexpr, ADD: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    NUM_BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
+    ADD: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, NUM_BLOCKS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """`matmul.matvec` for a small matrix without a gate."""
     release_next(OVERLAP)
     block, blocks, num_words = tl.program_id(0), (), num_inputs // 16 * 8
-    rows = _weight_rows(block, tl.arange(0, BLOCK_N), num_outputs, GATE, BLOCK_N)
+    rows = _weight_rows(block, tl.arange(0, BLOCK_N), num_outputs, None, BLOCK_N)
     weight = weight.to(tl.pointer_type(tl.int32)) + rows[:, None] * num_words
     for index in tl.static_range(NUM_BLOCKS):
         word = index * BLOCK_K // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
         blocks += (_load_words(weight + word, (word < num_words) | (index < NUM_BLOCKS - 1)),)
     y = _multiply_row(x, gain, eps, num_inputs, blocks, None, BLOCK_K, OVERLAP)
-    _finish(y, bias, out, block, tl.arange(0, 1), 1, num_outputs, GATE, ADD, BLOCK_N, ACTIVATION)
+    _finish(y, bias, out, block, tl.arange(0, 1), 1, num_outputs, None, ADD, BLOCK_N, ACTIVATION)
 
 
 @triton.jit

@@ -11,11 +11,13 @@ from radixlm.kernels.cuda.backend import CudaKernels
 from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
 from radixlm.kernels.cuda.quant_linear import QuantizedMatrix
-from radixlm.kernels.cuda.tiling import MAX_PRELOADED_WIDTH, MatmulTile, choose_carveout, tile_preloaded
+from radixlm.kernels.cuda.tiling import MatmulTile, choose_carveout
 from radixlm.kernels.moe import ExpertWeights, HashedPicks, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Matrix, Norm, size_class
 
 MAX_DEQUANTIZED_LOAD = 8  # rows for each expert. Beyond it, dequantizing the weights takes longer than reading them
+MAX_DIRECT_ROWS = 2  # with more, reading an expert once for each of its rows costs more than the sort saves
+MAX_PRELOADED_WIDTH = 32768  # of the rows of weights that a program of `matvec.py` holds in its registers
 
 
 class MoeTile(NamedTuple):
@@ -53,10 +55,14 @@ class CudaMoeOps(MoeOps):
         can_read = self.kernels.dtype.itemsize == 2 and all(map(_can_preload, matrices))
         is_tuned = self.kernels.gpu.capability == 90 and not self.kernels.is_batch_invariant
         fits = max(routing.num_picks * experts.inner, experts.height) <= MAX_PRELOADED_WIDTH
-        return num_rows == 1 and is_plain and can_read and is_tuned and fits
+        return num_rows <= MAX_DIRECT_ROWS and is_plain and can_read and is_tuned and fits
 
     def tile_direct(self, matrix: Matrix, width: int) -> MatmulTile:
-        return tile_preloaded(width, 1 if isinstance(matrix, QuantizedMatrix) else 2)
+        """Measured on an H200. Each thread holds up to about 100 registers of weights."""
+        itemsize = 1 if isinstance(matrix, QuantizedMatrix) else 2
+        is_up, row_bytes = bool(matrix.gate or matrix.activation), width * itemsize
+        block_n, num_warps = (8, 4) if is_up and row_bytes <= 6144 else (4, 4) if row_bytes <= 10240 else (2, 8)
+        return MatmulTile(1, block_n, 512 * num_warps // itemsize, num_warps, 0, 0)
 
     def count_columns(self, routing: Routing) -> int:
         return next_power_of_2(routing.num_picks)
@@ -206,7 +212,7 @@ def tile_w8a8_moe(gpu: Gpu, load: float, num_inputs: int, has_groups: bool) -> M
     """
     block_m, block_k = 64 if load <= 64 or has_groups else 128, min(num_inputs & -num_inputs, 128)
     if load <= MAX_DEQUANTIZED_LOAD:
-        return MoeTile(16, 128, block_k, 4, 4)
+        return MoeTile(16, 128, block_k, 4, 3)
     return MoeTile(block_m, 128, block_k, block_m // 16, 4 if gpu.capability == 90 and block_m == 64 else 3)
 
 
@@ -217,7 +223,7 @@ def tile_moe(gpu: Gpu, load: float, num_inputs: int, itemsize: int, is_quantized
         return MoeTile(16 if load <= 8 else 32, 64, 32, 4, 2)
     if load <= 8:
         tile = MoeTile(16, 64, 128, 4, 4)
-    elif load <= 16:
+    elif load <= 16 and (is_quantized or num_inputs % 128 == 0):
         tile = MoeTile(32, 128, 128, 4, 3)
     elif load <= (64 if is_quantized else 32):
         tile = MoeTile(64, 128, 64, 4, 4)

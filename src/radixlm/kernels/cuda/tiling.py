@@ -1,4 +1,4 @@
-"""Chooses tile sizes by fixed rules, measured on an H100 with `benchmarks/tune.py` and shrunk for smaller GPUs."""
+"""Chooses tile sizes by fixed rules, measured on Hopper with `benchmarks/tune.py` and shrunk for smaller GPUs."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,7 +10,7 @@ from radixlm.kernels.operands import Heads
 
 WIDE = 4096  # from this many inputs, reading a matrix takes longer than launching its kernel
 MAX_STREAMED_ROWS = 16
-MAX_PRELOADED_WIDTH = 32768  # of the rows that a program of `matvec.py` holds in its registers
+MAX_ROUTER_HEIGHT = 512  # a matrix with so few outputs leaves most multiprocessors idle
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,9 @@ def tile_matmul(gpu: Gpu, num_rows: int, height: int, width: int, is_gated: bool
     """For a 16-bit matrix, and a `size_class` of rows. None leaves it to cuBLAS."""
     if height % (32 if is_gated else 16) or width % 64:
         return None
-    if num_rows == 1 and gpu.capability == 90 and ((is_gated and width == WIDE) or 2048 < width < 3072):
-        return tile_preloaded(width, 2)
+    if num_rows == 1 and gpu.capability == 90 and not is_gated and height < WIDE and 1024 <= width <= WIDE:
+        block_n, num_warps = (2, 4) if height <= MAX_ROUTER_HEIGHT else (2, 1) if height < width else (4, 4)
+        return MatmulTile(1, block_n, 256 * num_warps, num_warps, 0, 0)  # the whole matrix about fits the registers
     if num_rows == 1:
         return _tile_matvec(height, width, is_gated)
     if gpu.capability != 90:  # without overlapped launches and this much shared memory, there is nothing to gain
@@ -136,13 +137,18 @@ def tile_matmul(gpu: Gpu, num_rows: int, height: int, width: int, is_gated: bool
 
     if tile := tile_streaming(gpu, num_rows, height, width):
         return tile
+    if num_rows <= 64 and height <= MAX_ROUTER_HEIGHT and width >= 2048 and width % 128 == 0:
+        return MatmulTile(16, 16, 128, 2, 4, 4096, max(n for n in range(1, 12) if width // 128 % n == 0))
+    is_middling = 2048 <= min(height, width) < WIDE and width <= WIDE and height <= 32 * gpu.num_multiprocessors
+    if num_rows <= 32 and is_middling and width % 128 == 0:
+        return MatmulTile(64, 32, 128, 4, 6, 256)  # as in `tile_streaming`
     if num_rows == 32 and width < min(height, WIDE) and height <= 8192 and width % 128 == 0:
         return MatmulTile(16, 64, 128, 4, 5, 256)  # so short that more programs beat fewer reads
     block_m, block_n, num_programs = fill_one_wave(gpu, num_rows, height)
     # Where arithmetic is the limit, cuBLAS is the faster. Ours pays there only by saving a pass for the gate.
     if num_rows > 256 and not (is_gated and width < WIDE and num_rows >= 2048):
         return None
-    is_heavy = width >= WIDE or num_programs > gpu.num_multiprocessors
+    is_heavy = width >= WIDE or num_programs > gpu.num_multiprocessors or block_n == 256
     if num_rows > 128 and is_heavy and not (is_gated and num_rows % block_m == 0):
         return None
     block_k = min(64 if block_m * block_n >= 128 * 128 else 128 if block_m + block_n > 64 else 256, width & -width)
@@ -167,11 +173,6 @@ def _tile_matvec(height: int, width: int, is_gated: bool) -> MatmulTile:
     else:
         shape = (8 if is_gated else 2, 512, 2) if height > width else (4, 2048, 8)
     return MatmulTile(1, *shape, 1, 1024 if is_gated and width >= WIDE else 256)
-
-
-def tile_preloaded(width: int, itemsize: int) -> MatmulTile:
-    num_warps = 4 if width * itemsize <= 12288 else 8
-    return MatmulTile(1, 4 if width * itemsize <= 8192 else 2, 512 * num_warps // itemsize, num_warps, 0, 0)
 
 
 def fill_one_wave(gpu: Gpu, num_rows: int, height: int) -> tuple[int, int, int]:
