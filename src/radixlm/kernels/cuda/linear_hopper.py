@@ -138,8 +138,8 @@ class HopperLinear:
             x, norm = self.kernels.normalize(x, norm), None
         if not isinstance(matrix, QuantizedMatrix):
             return Activations(x)
-        gain = (norm.weight, float(norm.eps)) if norm else (None, 0.0)
-        return Activations(*self.kernels.quantized.round(x, matrix, *gain, for_tma=True))
+        gain, eps = (norm.weight, float(norm.eps)) if norm else (None, 0.0)
+        return Activations(*self.kernels.quantized.round(x, matrix, gain, eps, for_tma=True))
 
     def _project(
         self, tile: HopperTile, num_rows: int, x: Activations, matrix: Matrix, add_to: Tensor | None
