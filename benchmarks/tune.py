@@ -26,6 +26,8 @@ from radixlm.kernels.cuda.linear_hopper import STEP_TIMES, HopperLinear, HopperT
 from radixlm.kernels.cuda.moe import CudaMoeOps, MoeTile
 from radixlm.kernels.cuda.quant_linear import QuantizedLinear
 from radixlm.kernels.cuda.tiling import AttentionTile, MatmulTile
+from radixlm.kernels.cuda.w4a16_layout import StripMatrix
+from radixlm.kernels.cuda.w4a16_linear import StripLinear, StripTile, VectorTile
 from radixlm.kernels.gated_delta import DeltaHeads, DeltaWeights, GatedDeltaOps
 from radixlm.kernels.mamba import MambaHeads, MambaOps, MambaWeights
 from radixlm.kernels.moe import ExpertWeights, RouterWeights, Routing
@@ -89,6 +91,21 @@ class TrialQuantized(QuantizedLinear):
     def tile(self, num_rows, matrix):
         choice = self.kernels.choices.get(matrix.weight.shape, "current")
         return super().tile(num_rows, matrix) if choice == "current" else choice
+
+
+class TrialStrips(StripLinear):
+    def choose(self, matrix, kind, current):
+        choice = self.kernels.choices.get(matrix.weight.shape)
+        return choice if isinstance(choice, kind) else current
+
+    def tile(self, num_rows, matrix):
+        return self.choose(matrix, StripTile, super().tile(num_rows, matrix))
+
+    def tile_experts(self, load, matrix):
+        return self.choose(matrix, StripTile, super().tile_experts(load, matrix))
+
+    def tile_vector(self, num_strips, num_picks, matrix):
+        return self.choose(matrix, VectorTile, super().tile_vector(num_strips, num_picks, matrix))
 
 
 class TrialPath:
@@ -332,12 +349,22 @@ def tune_experts(routing, hidden, inner, recipe=None, row_counts=(4, 32, 128, 25
         if recipe:  # the product is transposed
             shapes = itertools.product((16, 32, 64, 128), [(64, 4), (128, 4), (128, 8)], [(64, 4), (128, 3)])
             tiles = [MoeTile(m, n, k, w, s) for m, (n, w), (k, s) in shapes if min(load, 64) <= m <= max(4 * load, 16)]
+        if isinstance(bank.up, StripMatrix):
+            tiles = strip_tiles(num_rows, 2 * load, False)
         for name, matrix in ("up", bank.up), ("down", bank.down):
             results = measure(matrix.weight.shape, [None, *tiles], bind, 4)
             KERNELS.choices[matrix.weight.shape] = results[0][1]
             best = "; ".join(f"{time:.1f} {tuple(tile)}" for time, tile in results if tile)[:150]
             print(f"experts {name}, {num_rows} rows: current {next(t for t, c in results if not c):.1f} | {best}")
         KERNELS.choices.clear()
+
+
+def strip_tiles(num_rows, load, can_split):
+    if num_rows == 1:
+        return [VectorTile(*sizes) for sizes in itertools.product((1, 2), (2, 4, 8, 16))]
+    heights = [m for m in (8, 16, 32, 64, 128) if min(load / 2, 128) <= m <= max(load, 16)]
+    sizes = itertools.product(heights, (64, 128), [(64, 5), (128, 4)], (1, 2, 4, 8) if can_split else (1,))
+    return [StripTile(m, n, *depth, splits, m > 16) for m, n, depth, splits in sizes]
 
 
 def quantized_tiles(name, num_rows):
@@ -389,6 +416,8 @@ def tune_quantized(name, row_counts, hidden=4096, inner=14336, num_layers=2):
 
         for matrix, shape in zip(layers[0], shapes, strict=True):
             tiles = ["current", *quantized_tiles(name, num_rows)]
+            if isinstance(matrix, StripMatrix):
+                tiles[1:] = strip_tiles(num_rows, num_rows, not matrix.gate)
             results = measure(matrix.weight.shape, tiles, lambda call=call: call, 1 if num_rows > 512 else 6)
             KERNELS.choices[matrix.weight.shape] = results[0][1]
             listed = "; ".join(
@@ -545,6 +574,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     LAUNCHER = Launcher(Gpu.of(DEVICE), DEVICE)
     KERNELS = Trial(DEVICE, DTYPE, LAUNCHER)
+    KERNELS.strips = TrialStrips(KERNELS)
     with torch.cuda.stream(torch.cuda.Stream()):
         with contextlib.redirect_stdout(None):
             tune(args.parts)

@@ -117,7 +117,7 @@ def test_quantized_products(kernels, name):
     matrix = kernels.pack([weight], gate="silu")
     found = assert_rows_agree(kernels, partial(kernels.linear, matrix=matrix, norm=norm), x)
     expected = REFERENCE.linear(x.float(), REFERENCE.pack([weight], gate="silu"), norm)
-    assert_close(found, expected, 0.1 if matrix.rounds_inputs else TOLERANCE)
+    assert_close(found, expected, 0.1 if weight.rounds_inputs else TOLERANCE)
 
 
 @pytest.mark.slow

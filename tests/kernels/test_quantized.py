@@ -8,58 +8,20 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from ggufs import make_blocks, round_inputs
+from ggufs import round_inputs
 from machine_code import compile_safely
+from quantized_matrices import DEVICE, FORMATS, GGUF_TYPES, make_matrix
 
 from radixlm.kernels import Kernels
 from radixlm.kernels.moe import Routing
 from radixlm.kernels.operands import CacheScales, Heads, KVView, Layout, Norm, Rows
-from radixlm.kernels.quantized import CODE_BITS, Quantized
+from radixlm.kernels.quantized import CODE_BITS
 from radixlm.layers.moe import FusedExperts, MoE, Router
-from radixlm.model_loader.gguf_blocks import decode
 from radixlm.plan import SharedPrefix
 
 HAS_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
 SCALES = CacheScales(2.0**-7, 4.0)
-# A kind, the columns in a group (None for all), and what else.
-FORMATS = {
-    "int4": ("int4", 128, ""),
-    "int4-ordered": ("int4", 32, "ordered"),
-    "int8": ("int8", None, ""),
-    "int8-groups": ("int8", 64, ""),
-    "fp8": ("fp8", None, "rounded"),
-    "fp8-blocks": ("fp8", 128, ""),
-    "fp4": ("fp4", 32, ""),
-    "nvfp4": ("nvfp4", 16, ""),
-    "int4-symmetric": ("int4", 32, "narrow"),
-}
-GGUF_TYPES = ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q5_0", "Q5_1"]
-
-
-def make_matrix(name, num_outputs, num_inputs, device=DEVICE, order_seed=0):
-    """Of every code there is. Its outputs are about as large as its inputs."""
-    if name in (*GGUF_TYPES, "Q4_0"):
-        count = min(num_outputs, 256)  # so that a large matrix costs little
-        matrix = decode(name, torch.from_numpy(make_blocks(name, (count, num_inputs), int(torch.randint(999, ())))))
-        return matrix.to(device)[torch.arange(num_outputs, device=device) % count]
-    kind, size, extra = FORMATS[name]
-    shape = (num_outputs, num_inputs // (size or num_inputs))
-    codes = torch.randint(256, (num_outputs, num_inputs * CODE_BITS[kind] // 8), dtype=torch.uint8, device=device)
-    if kind == "fp8":
-        codes = codes.masked_fill(codes & 127 == 127, 1)  # NaN
-    spread = {"int4": 8, "int8": 128, "fp8": 128, "fp4": 4, "nvfp4": 4}[kind] * num_inputs**0.5
-    scales = ((0.5 + torch.rand(shape, device=device)) / spread).half().float()
-    zeros = torch.randint(2 ** CODE_BITS[kind], shape, dtype=torch.uint8, device=device) if "int" in kind else None
-    order = torch.randperm(num_inputs, generator=torch.Generator().manual_seed(order_seed), dtype=torch.int32)
-    scales = scales.log2().round().exp2().bfloat16() if kind == "fp4" else scales
-    if kind == "nvfp4":
-        whole = (1 + torch.rand(num_outputs, 1, device=device)) / spread / 200
-        return Quantized(kind, codes, (scales / whole).to(torch.float8_e4m3fn), block_scales=whole)
-    if extra == "narrow":
-        return Quantized(kind, codes, scales.half())
-    return Quantized(kind, codes, scales, zeros, order if extra == "ordered" else None, extra == "rounded")
 
 
 def assert_close(actual, expected, tolerance):
@@ -136,11 +98,12 @@ def test_cpu_linear(name):
 def check_gguf(kernels, name, dtype, tolerance, row_counts, bits):
     """A gated layer and an embedding, whole and as a shard that cuts a block in two."""
     device, reference = kernels.device, Kernels(kernels.device, torch.float32)
-    whole = make_matrix(name, 32, 512, device)
+    count = 128 if HAS_GPU else 16  # among hundreds of rows of 16 outputs, the gate shuts one, and rounding then shows
+    whole = make_matrix(name, 2 * count, 512, device)
     for matrix, most in (whole, bits), (whole.take_columns(128, 512), bits + 0.13):
-        table, gated = kernels.pack_vocabulary(matrix), ([matrix[:16], matrix[16:]], None, "silu")
-        assert table.nbytes <= 32 * matrix.shape[1] * most / 8
-        ids = torch.arange(32, dtype=torch.int32, device=device)
+        table, gated = kernels.pack_vocabulary(matrix), ([matrix[:count], matrix[count:]], None, "silu")
+        assert table.nbytes <= 2 * count * matrix.shape[1] * most / 8
+        ids = torch.arange(2 * count, dtype=torch.int32, device=device)
         assert_close(kernels.embed(ids, table, 1.0), whole.dequantize()[:, -matrix.shape[1] :], tolerance)
         for num_rows in row_counts:
             x = round_inputs(torch.randn(num_rows, matrix.shape[1], device=device)).to(dtype)

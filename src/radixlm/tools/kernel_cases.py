@@ -147,6 +147,15 @@ def matrices(given: CaseInputs, config: QuantConfig | None = None, *, is_ordered
         yield kernels.logits(kernels.embed(given.ints([3]), head, 1.0), head, norm, 30.0)
 
 
+def fp4_matrices(given: CaseInputs) -> Iterator[Tensor]:
+    """MXFP4. On a GPU, the last step is long enough for the matrix to be dequantized as a whole."""
+    hidden, counts = given.sizes.hidden, given.sizes.row_counts
+    codes, scales = (given.draw(128, hidden // 2) * 64 + 128).byte(), given.draw(128, hidden // 32).round().exp2() / 64
+    matrix = given.kernels.pack([Quantized("fp4", codes, scales.bfloat16())])
+    for num_rows in counts[0], counts[1], 3 * counts[-1]:
+        yield given.kernels.linear(given.activations(num_rows, hidden), matrix)
+
+
 def attention(
     given: CaseInputs, dim: int = 128, window: int | None = None, *, is_fp8: bool = False
 ) -> Iterator[Tensor]:
@@ -329,6 +338,7 @@ CASES = {
     "sampling": KernelCase(sampling),
     "int4 matrices": KernelCase(lambda given: matrices(given, INT4)),
     "int4 matrices in act-order": KernelCase(lambda given: matrices(given, INT4, is_ordered=True)),
+    "MXFP4 matrices": KernelCase(fp4_matrices),
     "int8 matrices": KernelCase(lambda given: matrices(given, INT8)),
     "FP8 matrices": KernelCase(lambda given: matrices(given, FP8)),
     "FP8 matrices and activations": KernelCase(lambda given: matrices(given, W8A8_FP8), 0.1),

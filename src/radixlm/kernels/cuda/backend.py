@@ -19,6 +19,8 @@ from radixlm.kernels.cuda.tiling import (
     tile_attention,
     tile_matmul,
 )
+from radixlm.kernels.cuda.w4a16_layout import StripMatrix, can_pack, pack_strips
+from radixlm.kernels.cuda.w4a16_linear import StripLinear
 from radixlm.kernels.operands import (
     Activation,
     Frequencies,
@@ -33,7 +35,7 @@ from radixlm.kernels.operands import (
     Tables,
     size_class,
 )
-from radixlm.kernels.quantized import MIN_GROUP, Weight, share_groups
+from radixlm.kernels.quantized import MIN_GROUP, Quantized, Weight, share_groups
 from radixlm.kernels.reference import ACTIVATIONS, Kernels, count_stored_heads, list_lookahead
 
 SCAN_BLOCK = 2048
@@ -52,11 +54,19 @@ class CudaKernels(Kernels):
         self.counters = torch.zeros(1 << 14, dtype=torch.int32, device=device)
         self.quantized = QuantizedLinear(self)
         self.hopper = HopperLinear(self)
+        self.strips = StripLinear(self)
 
     def pack_alike(self, parts: Sequence[Weight], bias: Tensor | None, gate: Activation | None) -> Matrix:
         if (quantized := share_groups(parts)) and parts[0].shape[1] % MIN_GROUP == 0:
+            if self.gpu.has_hopper_attention and can_pack(quantized, self.dtype):
+                return pack_strips(quantized, bias, gate, self.device, self.dtype)
             return self.quantized.pack(quantized, bias, gate)
         return super().pack_alike(parts, bias, gate)
+
+    def pack_vocabulary(self, weight: Weight) -> Matrix:
+        if isinstance(weight, Quantized) and weight.order is None and can_pack([weight], self.dtype):
+            return self.quantized.pack([weight], None, None)  # not in strips: an embedding is read by row
+        return super().pack_vocabulary(weight)
 
     def prepare(self, warm_up: Callable[[], None]) -> None:
         self.launch.prepare(warm_up)
@@ -137,6 +147,8 @@ class CudaKernels(Kernels):
             return self.mixed_linear(x, matrix, norm, add_to)
         if self.hopper.suits(x.shape[0], matrix):
             return self.hopper.linear(x, matrix, norm, add_to)
+        if isinstance(matrix, StripMatrix):
+            return self.strips.linear(x, matrix, norm, add_to)
         if isinstance(matrix, QuantizedMatrix):
             return self.quantized.linear(x, matrix, norm, add_to)
         if tile := self.tile_matmul(x.shape[0], matrix):

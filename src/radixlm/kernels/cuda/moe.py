@@ -12,6 +12,8 @@ from radixlm.kernels.cuda.common import ceil_div, next_power_of_2
 from radixlm.kernels.cuda.launcher import Gpu
 from radixlm.kernels.cuda.quant_linear import QuantizedMatrix
 from radixlm.kernels.cuda.tiling import MatmulTile, choose_carveout
+from radixlm.kernels.cuda.w4a16_layout import StripMatrix
+from radixlm.kernels.cuda.w4a16_linear import ExpertRows
 from radixlm.kernels.moe import ExpertWeights, HashedPicks, MoeOps, RouterWeights, Routing
 from radixlm.kernels.operands import Matrix, Norm, size_class
 
@@ -97,12 +99,15 @@ class CudaMoeOps(MoeOps):
             return out
         before, after = (weights, None) if r.scales_inputs else (None, weights)
         held = experts.held or range(r.num_experts)
-        members, counts = picks.new_empty(len(held), num_rows), picks.new_empty(len(held))
-        block = 256 if num_rows <= 256 else 2048
-        launch(
-            moe_matmul.sort_by_expert, (len(held), 1), picks, members, counts, num_rows, FIRST=held.start,
-            PICKS=r.num_picks, BLOCK_P=picks.shape[1], BLOCK=block, num_warps=4 if block == 256 else 16,
-        )  # fmt: skip
+        if num_rows == 1 and before is None and self.kernels.strips.takes_picks(experts):
+            members, counts = picks, None
+        else:
+            members, counts = picks.new_empty(len(held), num_rows), picks.new_empty(len(held))
+            block = 256 if num_rows <= 256 else 2048
+            launch(
+                moe_matmul.sort_by_expert, (len(held), 1), picks, members, counts, num_rows, FIRST=held.start,
+                PICKS=r.num_picks, BLOCK_P=picks.shape[1], BLOCK=block, num_warps=4 if block == 256 else 16,
+            )  # fmt: skip
 
         num_pairs, pairs_per_row, quantized = num_rows * r.num_picks, r.num_picks, self.kernels.quantized
         if experts.orders is not None:
@@ -113,8 +118,13 @@ class CudaMoeOps(MoeOps):
         for matrix, width, height in products:
             # `combine` reads every pair.
             allocate = x.new_zeros if experts.held and matrix is experts.down else x.new_empty
-            tile, y = self.tile(num_rows, router, matrix), allocate(num_pairs, width)
-            most_used = min(len(held), num_pairs)
+            y = allocate(num_pairs, width)
+            if isinstance(matrix, StripMatrix):
+                rows = ExpertRows(members, counts, pairs_per_row, before, experts.clamped)
+                self.kernels.strips.multiply_experts(x, matrix, y, rows, len(held), _estimate_load(num_rows, r))
+                x, pairs_per_row, before = y, 1, None
+                continue
+            tile, most_used = self.tile(num_rows, router, matrix), min(len(held), num_pairs)
             num_tiles = most_used + (num_pairs - most_used) // tile.block_m
             num_blocks = ceil_div(width * (2 if matrix.gate else 1), tile.block_n)
             limit, slope, offset = experts.clamped or (None, None, None)
@@ -197,6 +207,8 @@ class CudaMoeOps(MoeOps):
 
 
 def _can_preload(matrix: Matrix) -> bool:
+    if isinstance(matrix, StripMatrix):
+        return False
     return matrix.kind == "fp8" if isinstance(matrix, QuantizedMatrix) else matrix.weight.shape[1] % 16 == 0
 
 

@@ -7,6 +7,7 @@ dequantized into scratch memory for cuBLAS. A scheme that quantizes the inputs t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -100,6 +101,9 @@ class QuantizedLinear:
     def tile(self, num_rows: int, matrix: QuantizedMatrix) -> MatmulTile | None:
         gpu, shape = self.kernels.gpu, (size_class(num_rows), len(matrix.weight), matrix.num_inputs)
         if not self.rounds(num_rows, matrix):
+            if num_rows == 1 and matrix.kind == "fp8" and matrix.has_groups and matrix.weight.nbytes > 48 << 20:
+                num_warps = 2 if len(matrix.weight) > matrix.num_inputs else 4  # measured on an H200
+                return MatmulTile(1, math.gcd(len(matrix.weight), 4), 512 * num_warps, num_warps, 1, 0)
             return tile_quantized(gpu, *shape, matrix.kind, self.kernels.dtype.itemsize)
         if matrix.kind == "fp8" and not matrix.has_groups:
             return tile_quantized(gpu, *shape, matrix.kind, 1)
