@@ -151,7 +151,8 @@ def check_compiled(capability, shared_kib, *names):
 
     for name in names:
         wanted = launcher.collect(lambda name=name: exercise(CONFIGS[name]))
-        products = [key for key in wanted if key.name.endswith("matmul") and key.types[0].itemsize == 1]
+        inputs = {key: getattr(key.types[0], "dtype", key.types[0]) for key in wanted}  # a tensor map has a dtype
+        products = [key for key in wanted if key.name.endswith("matmul") and inputs[key].itemsize == 1]
         assert len(products) == 3 - (name == "fp8")  # whose large dense products are cuBLAS's
         for key in products:
             ptx = compile_safely(launcher, key, wanted[key]).asm["ptx"]
