@@ -75,6 +75,17 @@ def test_kernels_compile_for_other_instruction_sets(name, tmp_path):
     run_child("cross", **{OVERRIDE: name, "XDG_CACHE_HOME": str(tmp_path)})
 
 
+def compile_int4():
+    (code,) = kernel_cache.fetch_objects([KernelVariant(arguments.MatmulArgs, "int4")]).values()
+    assert TARGET.has_vnni and code[:4] == b"\x7fELF"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or TARGET.name == "neon", reason="needs Linux on x86-64")
+def test_products_of_bytes_compile_for_vnni(tmp_path):
+    run_child("int4", **{OVERRIDE: "vnni", "XDG_CACHE_HOME": str(tmp_path)})
+
+
 def compute():
     """The bytes of some matrix products at every height of tile, and of some attention."""
     torch.manual_seed(0)
@@ -121,4 +132,4 @@ def test_other_targets_tiles_give_the_same_bits(name, num_accumulators, tmp_path
 
 
 if __name__ == "__main__":
-    {"cross": cross_compile, "imitate": imitate}[sys.argv[1]](*sys.argv[2:])
+    {"cross": cross_compile, "int4": compile_int4, "imitate": imitate}[sys.argv[1]](*sys.argv[2:])

@@ -12,7 +12,7 @@ PANEL = 32  # outputs of a matrix that are stored and computed together
 GROUP = 32  # inputs that are staged together, and that share a scale when quantized
 BLOCK = 64  # positions that attention takes at once, counted from position 0
 SEGMENT = 4 * BLOCK  # positions whose attention is summed apart from the others', so that any thread can take them
-TILES_PER_TASK = 6  # tiles of rows that are multiplied by a panel while it is in the cache
+TILES_PER_TASK = 6  # the most tiles of rows that are multiplied by a panel while it is in the cache
 LAUNCH_WORDS = 40  # a launch in a graph: the kernel's address, its number of tasks, then its arguments
 
 Element = str  # what a pointer points to: a key of `BITS`, or for a packed matrix one of `formats.FORMATS`
@@ -142,9 +142,11 @@ class MatmulArgs(NamedTuple):
     bias: Floats
     num_rows: int
     tile_rows: int
+    task_tiles: int  # the tiles in a task
     num_groups: int
     num_panels: int
     width: int  # of `out`
+    stride: int
     gate: int
     cap: float
     adds: int
@@ -231,5 +233,7 @@ class WorkArgs(NamedTuple):
 
 
 # GENERATION is odd while a graph runs, and INSIDE counts the worker threads that may be reading it.
-GENERATION, INSIDE, GRAPH, NUM_LAUNCHES, COUNTERS, SCRATCH, SCRATCH_FLOATS = 0, 16, 32, 33, 34, 35, 36
-CONTROL_WORDS = 48
+GENERATION, INSIDE, NUM_ENDED = 0, 16, 32  # the last counts the graph's launches that have ended
+GRAPH, NUM_LAUNCHES, COUNTERS, SCRATCH, SCRATCH_FLOATS = range(48, 53)
+CONTROL_WORDS = 64
+COUNTER_GAP = 16  # words between two threads' counters of tasks, so that they share no cache line

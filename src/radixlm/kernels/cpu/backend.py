@@ -186,9 +186,15 @@ class CpuKernels(Kernels):
         self.launch(Launch(arguments.MultiplyArgs(x, factors[:, first_column:], x.shape[1], factors.shape[1]), len(x)))
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-        if isinstance(matrix, MixedMatrix):
+        if not isinstance(matrix, MixedMatrix):
+            return self._multiply(x, matrix, norm, add_to, None, adds=add_to is not None)
+        if matrix.gate or matrix.activation or add_to is not None:
             return self.mixed_linear(x, matrix, norm, add_to)
-        return self._multiply(x, matrix, norm, add_to, None)
+        widths = [cast(packing.PackedMatrix, piece).num_outputs for piece in matrix.pieces]
+        out = self.empty(len(x), sum(widths))
+        for piece, columns in zip(matrix.pieces, out.split(widths, dim=1), strict=True):
+            self._multiply(x, piece, norm, columns, None)
+        return out
 
     def logits(self, x: Tensor, matrix: Matrix, norm: Norm | None, cap: float | None) -> Tensor:
         return self._multiply(x, matrix, norm, None, cap)
@@ -261,7 +267,7 @@ class CpuKernels(Kernels):
         return packing.pack(parts, bias, gate, element, self._slabs)
 
     def _multiply(
-        self, x: Tensor, matrix: Matrix, norm: Norm | None, add_to: Tensor | None, cap: float | None
+        self, x: Tensor, matrix: Matrix, norm: Norm | None, out: Tensor | None, cap: float | None, adds: bool = False
     ) -> Tensor:
         assert isinstance(matrix, packing.PackedMatrix)
         if norm and (norm.centered or matrix.order is not None):
@@ -272,12 +278,14 @@ class CpuKernels(Kernels):
         num_tiles = max(-(-num_rows // TARGET.tile_rows), 1)
         tile_rows = -(-num_rows // num_tiles)
         staged = self.empty(num_tiles * tile_rows * num_groups * matrix.form.staged_words)
-        out = self.empty(num_rows, matrix.num_outputs) if add_to is None else add_to
+        out = self.empty(num_rows, matrix.num_outputs) if out is None else out
         stage = arguments.StageArgs(staged, x, *_norm_args(norm), matrix.num_inputs, tile_rows)
-        shape = (num_rows, tile_rows, num_groups, num_panels, matrix.num_outputs)
-        finish = (GATES[matrix.gate], cap or 0.0, out is add_to, GATES[matrix.activation])
+        fair_share = num_tiles * num_panels // (attention_schedule.TASKS_PER_THREAD * self.thread_pool.num_threads)
+        task_tiles = min(max(fair_share, 1), TILES_PER_TASK)
+        shape = (num_rows, tile_rows, task_tiles, num_groups, num_panels, matrix.num_outputs, out.stride(0))
+        finish = (GATES[matrix.gate], cap or 0.0, adds, GATES[matrix.activation])
         matmul = arguments.MatmulArgs._make((out, staged, matrix.panels, matrix.bias, *shape, *finish))
-        num_tasks = num_panels * -(-num_tiles // TILES_PER_TASK) if num_rows else 0
+        num_tasks = num_panels * -(-num_tiles // task_tiles) if num_rows else 0
         self.launch(
             Launch(stage, num_rows, matrix.element), Launch(matmul, num_tasks, matrix.element, tile_rows * PANEL)
         )

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from llvmlite import binding as llvm
 
 OVERRIDE = "RADIXLM_CPU_TARGET"
-X86_FLAGS = {"avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "avx2": ("avx2", "fma", "f16c", "bmi2")}
+AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
+X86_FLAGS = {"vnni": (*AVX512, "avx512vnni"), "avx512": AVX512, "avx2": ("avx2", "fma", "f16c", "bmi2")}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class CpuTarget:
     runs_here: bool = False  # an x86-64 host can compile for any target
 
     @property
+    def has_vnni(self) -> bool:
+        """Whether one instruction adds four products of bytes to a 32-bit sum."""
+        return self.name == "avx512" and "+avx512vnni" in self.features.split(",")
+
+    @property
     def tile_rows(self) -> int:
         return min(self.num_accumulators, 12)
 
@@ -33,6 +39,7 @@ def detect() -> CpuTarget:
     triple, machine = llvm.get_process_triple(), platform.machine().lower()
     is_arm = machine in ("aarch64", "arm64")
     baselines = {
+        "vnni": CpuTarget("avx512", triple, "x86-64-v4", "+avx512vnni", 24),
         "avx512": CpuTarget("avx512", triple, "x86-64-v4", "", 24),
         "avx2": CpuTarget("avx2", triple, "x86-64-v3", "", 6),
         "neon": CpuTarget("neon", triple if is_arm else "aarch64-unknown-linux-gnu", "generic", "+neon", 5),

@@ -12,9 +12,11 @@ import torch
 
 from radixlm.kernels.cpu.arguments import (
     CONTROL_WORDS,
+    COUNTER_GAP,
     GRAPH,
     LANES,
     LAUNCH_WORDS,
+    NUM_ENDED,
     SCRATCH_FLOATS,
     KernelVariant,
     WorkArgs,
@@ -70,7 +72,8 @@ class CpuThreadPool:
             self._run_launches(address, end - first)
 
     def _run_launches(self, address: int, num_launches: int) -> None:
-        counters = (ctypes.c_int64 * ((self.num_threads + 1) * num_launches))()
+        counters = (ctypes.c_int64 * ((self.num_threads + 1) * (num_launches + COUNTER_GAP)))()
+        self._control[NUM_ENDED] = 0
         self._control[GRAPH : SCRATCH_FLOATS + 1] = (
             address,
             num_launches,

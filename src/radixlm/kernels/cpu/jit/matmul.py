@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, TILES_PER_TASK, EmbedArgs, MatmulArgs, StageArgs
+from radixlm.kernels.cpu.arguments import GATES, GROUP, LANES, PANEL, EmbedArgs, MatmulArgs, StageArgs
 from radixlm.kernels.cpu.jit.language import (
     Pointer,
     Vector,
@@ -61,8 +61,8 @@ def stage(a: StageArgs, row: int, scratch: Pointer) -> None:
 def matmul(a: MatmulArgs, task: int, sums: Pointer) -> None:
     """One panel times a few tiles of rows. The bias, the gate, the cap and the residual are applied on the way out."""
     index = task % a.num_panels
-    first_row = task // a.num_panels * TILES_PER_TASK * a.tile_rows
-    num_tiles = min((a.num_rows - first_row + a.tile_rows - 1) // a.tile_rows, TILES_PER_TASK)
+    first_row = task // a.num_panels * a.task_tiles * a.tile_rows
+    num_tiles = min((a.num_rows - first_row + a.tile_rows - 1) // a.tile_rows, a.task_tiles)
     for tile in range(num_tiles):
         row = first_row + tile * a.tile_rows
         num_rows = min(a.num_rows - row, a.tile_rows)
@@ -79,7 +79,7 @@ def matmul(a: MatmulArgs, task: int, sums: Pointer) -> None:
             num_vectors = 1 if a.gate else 2
             for half in range(num_vectors):
                 y, column = high if half else low, (index * num_vectors + half) * LANES
-                out, count = a.out + ((row + i) * a.width + column), a.width - column
+                out, count = a.out + ((row + i) * a.stride + column), a.width - column
                 if a.activation:
                     y = activate(y, a.activation)
                 if a.cap:

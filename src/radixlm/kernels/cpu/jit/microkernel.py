@@ -9,7 +9,7 @@ row is staged as:
     packs      its 32 inputs, rounded to integers of 16 or 8 bits
     scale      of those integers
     offsets    for each of the weights' scales, what its sums start from: minus the inputs' sum times the weights' zero.
-               With 8-bit inputs it is two 16-bit sums, of the packs' first and second halves. Absent if the zero is 0
+               With `_has_short_sums` it is two, of the packs' first and second halves. Absent if the zero is 0
     total      minus the inputs' sum as a float, for weights with minimums
 """
 
@@ -114,7 +114,7 @@ def stage_group(e: IREmitter, staged: TypedPointer, word: ir.Value, low: ir.Valu
     parts = integers if form.num_scales == 2 else [b.add(*integers)]
     for index, x in enumerate(parts if form.center != 0 else []):
         place, x = e.at(out, word + 1 + index, 4), b.mul(x, constant(INTS, -(form.center or 1)))
-        if form.input_bits == 16:
+        if not _has_short_sums(form):
             e.store(place, e.reduce(x, b.add))
             continue
         for half in range(2):
@@ -155,6 +155,11 @@ def _run_tile(
         e.b.call(_define_tile(e.b.module, start.element, count, operands), operands)
         e.b.branch(done)
     e.b.position_at_end(done)
+
+
+def _has_short_sums(form: PanelFormat) -> bool:
+    """Whether an output has two integer sums of 16 bits. They may wrap on the way, but their final values fit."""
+    return form.input_bits == 8 and not TARGET.has_vnni
 
 
 def _plan_streaming(form: PanelFormat) -> tuple[int, int]:
@@ -295,10 +300,7 @@ class FloatMicrokernel(Microkernel):
 
 
 class IntegerMicrokernel(Microkernel):
-    """A group's integer sums fill the registers, so each group's result is added to memory.
-
-    With 8-bit inputs, an output has two sums of 16 bits. They may wrap on the way, but their final values fit.
-    """
+    """A group's integer sums fill the registers, so each group's result is added to memory."""
 
     def emit_pass(self, first_half: ir.Value) -> None:
         e, b, form = self.e, self.e.b, self.form
@@ -312,7 +314,7 @@ class IntegerMicrokernel(Microkernel):
                     mins = e.fma(scales, constant(FLOATS, -form.center), mins)
                 for row, slot in enumerate(column):
                     place, total = self.find_sums(row, half), b.load(slot)
-                    total = _dot_shorts(e, total, constant(PAIRS, 1)) if form.input_bits == 8 else total
+                    total = _dot_shorts(e, total, constant(PAIRS, 1)) if _has_short_sums(form) else total
                     scale = b.fmul(self.broadcast(x, row, I64(GROUP // form.pack_inputs), F32), scales)
                     y = e.fma(b.sitofp(total, FLOATS), scale, e.load(place, FLOATS))
                     y = e.fma(self.broadcast(x, row, I64(form.staged_words - 1), F32), mins, y) if mins else y
@@ -321,7 +323,7 @@ class IntegerMicrokernel(Microkernel):
     def _sum_part(self, x: ir.Value, at: GroupAddress, part: ir.Value, halves: list[ir.Value]) -> list[list[ir.Value]]:
         """The sums of the inputs that share the group's scale number `part`: [row][half]."""
         e, b, form = self.e, self.e.b, self.form
-        word, (kind, dot) = GROUP // form.pack_inputs + 1, DOT_PRODUCTS[form.input_bits]
+        word, kind = GROUP // form.pack_inputs + 1, PAIRS if _has_short_sums(form) else INTS
         starts = [
             constant(INTS, 0) if form.center == 0 else self.broadcast(x, row, b.add(part, I64(word)), I32)
             for row in self.rows
@@ -341,8 +343,16 @@ class IntegerMicrokernel(Microkernel):
                 for row in self.rows:
                     values = b.bitcast(self.broadcast(x, row, pack, I32), PAIRS)
                     for total, weight in zip(exact[row], weights, strict=True):
-                        b.store(e.pin(b.add(b.load(total), dot(e, weight, values))), total)
+                        b.store(e.pin(_add_products(e, form, b.load(total), weight, values)), total)
         return exact
+
+
+def _add_products(e: IREmitter, form: PanelFormat, total: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    if form.input_bits == 16:
+        return e.b.add(total, _dot_shorts(e, weights, inputs))
+    if _has_short_sums(form):
+        return e.b.add(total, _dot_bytes(e, weights, inputs))
+    return e.call("llvm.x86.avx512.vpdpbusd.512", INTS, total, *(e.b.bitcast(x, INTS) for x in (weights, inputs)))
 
 
 def _dot_shorts(e: IREmitter, x: ir.Value, y: ir.Value) -> ir.Value:
@@ -369,6 +379,3 @@ def _call_x86(e: IREmitter, name: str, lane: ir.Type, x: ir.Value, y: ir.Value) 
     """An instruction that makes one lane of two, once for each register."""
     operands = zip(e.split_registers(x), e.split_registers(y), strict=True)
     return e.join([e.call(f"llvm.x86.{name}", ir.VectorType(lane, a.type.count // 2), a, b) for a, b in operands])
-
-
-DOT_PRODUCTS = {16: (INTS, _dot_shorts), 8: (PAIRS, _dot_bytes)}  # by the inputs' bits: the sums' type, and the product

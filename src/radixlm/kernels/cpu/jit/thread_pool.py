@@ -9,11 +9,13 @@ from __future__ import annotations
 from llvmlite import ir
 
 from radixlm.kernels.cpu.arguments import (
+    COUNTER_GAP,
     COUNTERS,
     GENERATION,
     GRAPH,
     INSIDE,
     LAUNCH_WORDS,
+    NUM_ENDED,
     NUM_LAUNCHES,
     SCRATCH,
     SCRATCH_FLOATS,
@@ -23,6 +25,7 @@ from radixlm.kernels.cpu.jit.emitter import I32, I64, POINTER, VOID, IREmitter
 from radixlm.kernels.cpu.jit.language import INT, NOTHING, Pointer, PointerType, TypedPointer, jit, primitive
 from radixlm.kernels.cpu.target import TARGET
 
+NUM_PATIENT_SPINS = 400  # about ten microseconds; stealing sooner would only contend for the owners' counters
 NUM_SPINS = 2000  # tens of microseconds, after which a waiting thread offers its core to others
 NUM_LINGERS = 8000  # a few milliseconds, which covers Python's work between two graphs; then a worker sleeps
 
@@ -51,25 +54,36 @@ def work(a: WorkArgs, thread: int, unused: Pointer) -> None:
 
 @jit
 def _run(a: WorkArgs, thread: int) -> None:
-    num_launches = a.control[NUM_LAUNCHES]
-    claimed = _point_to(a.control[COUNTERS])  # [owner, launch]
-    finished = claimed + a.num_threads * num_launches  # [launch]
+    graph, num_launches, num_ended = _point_to(a.control[GRAPH]), a.control[NUM_LAUNCHES], a.control + NUM_ENDED
     scratch = _point_to(a.control[SCRATCH] + 4 * thread * a.control[SCRATCH_FLOATS])
     for index in range(num_launches):
-        launch = _point_to(a.control[GRAPH]) + index * LAUNCH_WORDS
-        num_tasks = launch[1]
-        for turn in range(a.num_threads):
-            owner = (thread + turn) % a.num_threads
-            first, end = -(-num_tasks * owner // a.num_threads), -(-num_tasks * (owner + 1) // a.num_threads)
-            counter, num_done = claimed + (owner * num_launches + index), 0
-            while first + _read(counter) < end:
-                task = first + _add(counter, 1)
-                if task < end:
-                    _call(launch[0], launch + 2, task, scratch)
-                    num_done += 1
-            if (_add(finished + index, num_done) + num_done if num_done else _read(finished + index)) == num_tasks:
-                break
-        _wait_for(finished + index, num_tasks)
+        if graph[index * LAUNCH_WORDS + 1] == 0:  # no tasks
+            continue
+        _run_share(a, index, thread, scratch)
+        num_waits = 0
+        while _read(num_ended) <= index:
+            num_waits += 1
+            _relax(num_waits)
+            for turn in range(1, a.num_threads if num_waits == NUM_PATIENT_SPINS else 0):
+                if _read(num_ended) <= index:
+                    _run_share(a, index, (thread + turn) % a.num_threads, scratch)
+
+
+@jit
+def _run_share(a: WorkArgs, index: int, owner: int, scratch: Pointer) -> None:
+    """Run the unclaimed tasks of one thread's share. Whoever finishes the launch's last task announces its end."""
+    launch, stride = _point_to(a.control[GRAPH]) + index * LAUNCH_WORDS, a.control[NUM_LAUNCHES] + COUNTER_GAP
+    counters, num_tasks = _point_to(a.control[COUNTERS]) + index, launch[1]  # [owner, launch], with a last row for all
+    claimed, finished = counters + owner * stride, counters + a.num_threads * stride
+    first, end = -(-num_tasks * owner // a.num_threads), -(-num_tasks * (owner + 1) // a.num_threads)
+    num_done = 0
+    while first < end and first + _read(claimed) < end:
+        task = first + _add(claimed, 1)
+        if task < end:
+            _call(launch[0], launch + 2, task, scratch)
+            num_done += 1
+    if num_done and (num_done == num_tasks or _add(finished, num_done) + num_done == num_tasks):
+        _publish(a.control + NUM_ENDED, index + 1)
 
 
 @jit
@@ -99,6 +113,11 @@ def _read(e: IREmitter, word: TypedPointer) -> ir.Value:
 def _add(e: IREmitter, word: TypedPointer, amount: ir.Value) -> ir.Value:
     """Atomically; returns the value before."""
     return e.b.atomic_rmw("add", e.b.bitcast(word.address, I64.as_pointer()), amount, "seq_cst")
+
+
+@primitive(NOTHING, PointerType, INT)
+def _publish(e: IREmitter, word: TypedPointer, value: ir.Value) -> None:
+    e.b.store_atomic(value, e.b.bitcast(word.address, I64.as_pointer()), "release", 8)
 
 
 @primitive(PointerType("int64"), INT)
