@@ -10,6 +10,7 @@ from harness import random_tokens
 from tiny import GLM_MOE, load_oracle, make_checkpoint, oracle_logprobs
 
 from radixlm import Engine, EngineError, RequestError, StartupError
+from radixlm.engine.frontend.outputs import encode_routed_experts
 
 LAYERS, TOP_K = 3, GLM_MOE["num_experts_per_tok"]
 SAMPLED = {"temperature": 0.8, "sampling_seed": 1, "max_new_tokens": 24, "ignore_eos": True}
@@ -158,3 +159,9 @@ def test_bad_fields_are_refused(engine, fields, message):
 def test_bad_settings_stop_the_start(tiny_llama, settings, message):
     with pytest.raises(StartupError, match=message):
         Engine(model_path=tiny_llama, **settings)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 100, 101])
+def test_experts_are_encoded_as_base64_of_int32(count):
+    values = np.random.default_rng(count).integers(1 << 15, size=count, dtype=np.int16)
+    assert base64.b64decode(encode_routed_experts(values.tobytes())) == values.astype("<i4").tobytes()

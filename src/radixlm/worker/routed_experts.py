@@ -68,6 +68,7 @@ class RoutedExperts:
         self._sharding = sharding if sharding and sharding.divides_caches else None
         self._is_own = np.ones(len(self._pages), np.bool_)  # by slot: false for another attention group's requests
         self._unread: dict[int, int | None] = {}  # by slot that wants them: where its next read starts, if it is new
+        self._stored: tuple[Layout, Tensor, Tensor] | None = None  # the last step, with its positions and picks
 
         # A layer's picks are [row, stride] at its offset in one buffer. Layers without experts read its first zeros.
         ops, top_k = runner.kernels.ops(MoeOps), layout.top_k
@@ -98,8 +99,10 @@ class RoutedExperts:
         spans = _list_rows(layout.slots, layout.starts, layout.lengths)
         rows = self._is_own[spans[0]].nonzero()[0]
         given = upload(np.vstack([spans[:, rows], rows]), self._device)
-        places, _ = self._locate(given)
-        self.pool.flatten(0, 1)[places] = self._picks[self._offsets + given[3, :, None] * self._strides].short()
+        places, positions = self._locate(given)
+        picks = self._picks[self._offsets + given[3, :, None] * self._strides].short()
+        self.pool.flatten(0, 1)[places] = picks
+        self._stored = None if self._sharding or not self._unread else (layout, positions, picks)
 
     def read(self, layout: Layout) -> ExpertsReadout | None:
         """Start to download the picks of the requests that want them."""
@@ -113,6 +116,9 @@ class RoutedExperts:
                 num_cached = max(starts[index] - first, 0)
                 starts[index], counts[index] = starts[index] - num_cached, counts[index] + num_cached
                 self._unread[slot] = None
+        spans = list(zip(slots.tolist(), lengths.tolist(), counts.tolist(), strict=True))
+        if self._stored and self._stored[0] is layout and np.array_equal(counts, layout.lengths):  # just its own rows
+            return ExpertsReadout(spans, download(self._stored[1]), [download(self._stored[2])])
         rows = _list_rows(slots, starts, counts)
         places, positions = self._locate(upload(rows, self._device))
         slices, step = [], SLICE_VALUES // self.num_values
@@ -122,7 +128,6 @@ class RoutedExperts:
                 is_own = upload(self._is_own[rows[0, first : first + step], None], self._device)
                 values = self._sharding.merge_caches(values.int() * is_own).short()
             slices.append(download(values))
-        spans = list(zip(slots.tolist(), lengths.tolist(), counts.tolist(), strict=True))
         return ExpertsReadout(spans, download(positions), slices)
 
     def _locate(self, rows: Tensor) -> tuple[Tensor, Tensor]:
