@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from machine_code import compile_safely
 from quantized_matrices import DEVICE, make_matrix
 
 from radixlm.kernels import Kernels
@@ -87,3 +88,39 @@ def test_split_inputs_add_the_bias_once(make_triton):
     results = run_all(kernels, [partial(kernels.linear, x, matrix, norm) for x in inputs])
     for x, found in zip(inputs, results, strict=True):
         assert_close(found, REFERENCE.linear(x.float(), REFERENCE.pack(*args), norm))
+
+
+def compile_all():
+    """Each kind and kernel, with rows so short that the loop runs once. The tensors have no memory."""
+    from radixlm.kernels.cuda import CudaKernels
+    from radixlm.kernels.cuda.launcher import Gpu, Launcher
+
+    device = torch.device("meta")
+    launcher = Launcher(Gpu(90, 132, 227 << 10, True), device)
+    kernels = CudaKernels(device, torch.bfloat16, launcher)
+
+    def exercise():
+        for name, shape, row_counts in ("int4", (28672, 4096), (1, 256)), ("nvfp4", (80, 320), (1, 8, 2100)):
+            matrix = kernels.pack([make_matrix(name, *shape, device)], gate="silu")
+            for num_rows in row_counts:
+                kernels.linear(kernels.empty(num_rows, shape[1]), matrix, Norm(torch.empty(shape[1], device=device), 0))
+        up, down = (
+            kernels.pack([make_matrix("fp4", 8 * n, 448, device)], gate=g) for n, g in ((896, "silu"), (448, None))
+        )
+        scorer = RouterWeights(Routing(8, 2, True), kernels.pack([kernels.empty(32, 448)]), None, None)
+        bank = ExpertWeights(up, down, 448, 448, ClampedGate(7.0))
+        kernels.ops(MoeOps).apply(kernels.empty(32, 448), None, scorer, bank, None, None)
+
+    wanted = {key: kernel for key, kernel in launcher.collect(exercise).items() if "strip" in key.name}
+    assert {key.name for key in wanted} == {"strip_matvec", "strip_matmul", "expand_strips"}
+    for key, kernel in wanted.items():
+        compile_safely(launcher, key, kernel)
+
+
+@pytest.mark.slow
+def test_compiles(run_as_script):
+    run_as_script()
+
+
+if __name__ == "__main__":
+    compile_all()
