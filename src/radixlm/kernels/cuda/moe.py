@@ -113,7 +113,7 @@ class CudaMoeOps(MoeOps):
         if experts.orders is not None:
             x, pairs_per_row = quantized.reorder(x, experts.orders, picks, r.num_picks), 1
         products = [(experts.up, experts.inner, experts.inner), (experts.down, hidden, experts.height)]
-        if moe_hopper.suits(self.kernels, _estimate_load(num_rows, r), r, experts):
+        if counts is not None and moe_hopper.suits(self.kernels, _estimate_load(num_rows, r), r, experts):
             x, products = moe_hopper.multiply_experts(self.kernels, x, experts, members, counts, r.num_picks), []
         for matrix, width, height in products:
             # `combine` reads every pair.

@@ -62,7 +62,8 @@ def pack_strips(
 
     def in_strips(rows: Tensor) -> Tensor:
         """[strip, half of the strip, g, ...]"""
-        return rows.unflatten(0, (2, -1, 8)).transpose(0, 1) if gate else rows.unflatten(0, (-1, 2, 8))
+        rest = rows.shape[1:]
+        return rows.reshape(2, -1, 8, *rest).transpose(0, 1) if gate else rows.reshape(-1, 2, 8, *rest)
 
     kind, order = parts[0].kind, parts[0].order
     codes, factors = stack([part.codes for part in parts]), None
@@ -90,8 +91,8 @@ def pack_strips(
 
 def _pack_codes(octets: Tensor, kind: Kind) -> Tensor:
     """From uint8 [strip, half, g, pair of columns], by a table of what each byte adds to its word."""
-    byte = torch.arange(256)
-    tables = [sum((byte >> i & 1) << (bits[i % 4] + i // 4 * 16) % 32 for i in range(8)) for bits in BITS[kind]]
+    places = (torch.tensor(BITS[kind]).repeat(1, 2) + torch.arange(8) // 4 * 16) % 32  # [pair, bit of the byte]
+    tables = ((torch.arange(256)[:, None] >> torch.arange(8) & 1) << places[:, None]).sum(dim=2)
     pairs = octets.unflatten(3, (-1, 4, 2, 4)).permute(5, 1, 0, 3, 2, 6, 4).flatten(0, 1)
     words = [table.int().to(octets.device)[pair.int()] for table, pair in zip(tables, pairs, strict=True)]
     return (words[0] | words[1] | words[2] | words[3]).flatten(2, 3).contiguous()
@@ -101,4 +102,4 @@ def _pack_bytes(octets: Tensor, num_words: int, shift: int) -> Tensor:
     """From int32 [strip, half, g, group]. A word has two groups: one at bit `shift`, and the next 8 bits further."""
     first, second = (octets[:, 0, :, i::2] | octets[:, 1, :, i::2] << 16 for i in range(2))
     words = first << shift | second << shift + 8 | second >> 24 - shift
-    return words.unflatten(2, (-1, num_words)).transpose(1, 2).contiguous()
+    return words.reshape(len(words), 8, -1, num_words).transpose(1, 2).contiguous()
