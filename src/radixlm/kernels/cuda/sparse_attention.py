@@ -17,7 +17,7 @@ from radixlm.kernels.sparse_attention import IndexHeads, Selection, SparseOps, a
 
 MAX_SCORES = 1 << 26  # held at once. Each row has room for the longest context, so a step's rows may take turns
 CHUNK = 1 << 15  # see `sparse_select.py`
-SCORES_PER_WARP = 2048
+SCORES_PER_WARP = 4096
 MAX_FEW_ROWS = 512  # a step with more is mostly prompts, whose rows share their contexts
 MAX_ATTENTION_SPLITS = 32
 AHEAD = 128

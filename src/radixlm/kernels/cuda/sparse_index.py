@@ -138,4 +138,7 @@ def score_blocks(
                 products *= weight[None, :]
             score = tl.sum(tl.reshape(products, (BLOCK_N, MEMBERS, HEADS)), 2)
             score = tl.where(score > -MAX_SCORE, tl.minimum(score, MAX_SCORE), -MAX_SCORE)  # NaN too
-            tl.store(scores[None, :] + place_score(n)[:, None], score, n[:, None] < own_counts[None, :])
+            tl.store(
+                scores[None, :] + place_score(n)[:, None], score, n[:, None] < own_counts[None, :],
+                eviction_policy="evict_last" if TILE_ROWS == 1 else "",  # or the keys push them out of the L2 cache
+            )  # fmt: skip
