@@ -101,7 +101,8 @@ class QuantizedLinear:
     def tile(self, num_rows: int, matrix: QuantizedMatrix) -> MatmulTile | None:
         gpu, shape = self.kernels.gpu, (size_class(num_rows), len(matrix.weight), matrix.num_inputs)
         if not self.rounds(num_rows, matrix):
-            if num_rows == 1 and matrix.kind == "fp8" and matrix.has_groups and matrix.weight.nbytes > 48 << 20:
+            is_large = matrix.weight.nbytes > 48 << 20 and len(matrix.weight) > 32 * gpu.num_multiprocessors
+            if num_rows == 1 and matrix.kind == "fp8" and matrix.has_groups and is_large:
                 num_warps = 2 if len(matrix.weight) > matrix.num_inputs else 4  # measured on an H200
                 return MatmulTile(1, math.gcd(len(matrix.weight), 4), 512 * num_warps, num_warps, 1, 0)
             return tile_quantized(gpu, *shape, matrix.kind, self.kernels.dtype.itemsize)
