@@ -15,6 +15,8 @@ from torch import Tensor
 from radixlm.admin_tasks import GpuTensors, SharedTensor
 from radixlm.errors import StartupError
 
+__all__ = ["share_tensors"]
+
 
 def share_tensors(named_tensors: Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]) -> dict[str, Any]:
     """An entry of `cuda_tensors` for /update_weights_from_tensor, from contiguous tensors on one GPU.

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import base64
 import time
 from array import array
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
 from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
+import pybase64
 from numpy.typing import NDArray
 
 from radixlm.engine.frontend.engine_client import IndexedOutput
@@ -159,24 +158,11 @@ class _Produced:
 
 def encode_int32(values: NDArray[Any]) -> str:
     """SGLang's encoding of an array: base64 of little-endian int32."""
-    return base64.b64encode(values.astype("<i4", copy=False).tobytes()).decode()
+    return pybase64.b64encode_as_string(np.ascontiguousarray(values, "<i4").data)
 
 
 def encode_routed_experts(packed: bytes) -> str:
-    """`encode_int32` of 16-bit values, by table, which is 1.5 times as fast. A position takes about 2 KB of text."""
-    values, (first, second, third) = np.frombuffer(packed, np.uint16), _tabulate_base64()
-    triples = values[: len(values) // 3 * 3].reshape(-1, 3)
-    words = np.empty((len(triples), 4), np.uint32)
-    words[:, 0], words[:, 1] = first.take(triples[:, 0]), second.take(triples[:, 1])
-    words.view(np.uint64)[:, 1] = third.take(triples[:, 2])
-    return words.tobytes().decode() + encode_int32(values[triples.size :])
-
-
-@cache
-def _tabulate_base64() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Three int32 below 2^15 make 16 characters: 4 depend only on the first, 4 on the second, and 8 on the third."""
-    words = np.frombuffer(encode_int32(np.arange(1 << 15).repeat(3)).encode(), np.uint32).reshape(-1, 4)
-    return words[:, 0].copy(), words[:, 1].copy(), words.view(np.uint64)[:, 1].copy()
+    return encode_int32(np.frombuffer(packed, np.int16))
 
 
 def _finish_reason(finish: Finish, request: Request) -> dict[str, Any]:

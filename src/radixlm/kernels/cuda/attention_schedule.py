@@ -149,7 +149,7 @@ def _split_evenly(lengths: Ints, num_items: int, min_part_tokens: int) -> Ints:
     if len(lengths) <= 1 or lengths.max() <= load:  # a lone row and a large batch need no search
         return (lengths + (load - 1)) // np.int32(load)
     counts: Ints = np.ceil(lengths / (load * STRETCHES)).astype(np.int32)
-    return counts[np.count_nonzero(counts[:-1].sum(axis=1) > num_items)]
+    return counts[int(np.count_nonzero(counts[:-1].sum(axis=1) > num_items)), :]
 
 
 def _choose_prefixes(layout: Layout, tiling: AttentionTiling) -> list[tuple[int, list[int]]]:

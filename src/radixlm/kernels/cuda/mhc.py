@@ -1,5 +1,7 @@
 """`MhcOps` in Triton. The projection is split along its inputs, and `read_streams` adds up the parts."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -113,17 +115,16 @@ class CudaMhcOps(MhcOps):
         parts = x.new_empty(num_rows, ceil_div(width, BLOCK), num_outputs + 1, dtype=torch.float32)
         out, mixes = x.new_empty(num_rows, width // count), parts.new_empty(num_rows, num_outputs - count)
         has_tf32 = self.kernels.gpu.capability >= 80  # three of its products are as exact as one of float32
-        shared = {"OUTPUTS": num_outputs, "BLOCK": BLOCK, "carveout": choose_carveout(num_rows)}
-        self.kernels.launch(
+        launch = partial(self.kernels.launch, OUTPUTS=num_outputs, BLOCK=BLOCK, carveout=choose_carveout(num_rows))
+        launch(
             project_streams, (ceil_div(num_rows, BLOCK_M), parts.shape[1]), x, weights.matrix, parts, num_rows,
             WIDTH=width, BLOCK_M=BLOCK_M, num_stages=3 if has_tf32 else 2,
-            PRECISION="tf32x3" if has_tf32 else "ieee", **shared,
+            PRECISION="tf32x3" if has_tf32 else "ieee",
         )  # fmt: skip
-        self.kernels.launch(
+        launch(
             read_streams, (num_rows, ceil_div(out.shape[1], BLOCK) + (num_outputs > count)), x, parts, weights.scales,
             weights.biases, out, mixes, float(weights.norm_eps), float(weights.eps), STREAMS=count,
             HIDDEN=out.shape[1], ITERATIONS=weights.num_iterations, BLOCK_S=next_power_of_2(count), num_warps=2,
-            **shared,
         )  # fmt: skip
         return out, mixes
 

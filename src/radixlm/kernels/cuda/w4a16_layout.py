@@ -95,7 +95,7 @@ def _pack_codes(octets: Tensor, kind: Kind) -> Tensor:
     tables = ((torch.arange(256)[:, None] >> torch.arange(8) & 1) << places[:, None]).sum(dim=2)
     pairs = octets.unflatten(3, (-1, 4, 2, 4)).permute(5, 1, 0, 3, 2, 6, 4).flatten(0, 1)
     words = [table.int().to(octets.device)[pair.int()] for table, pair in zip(tables, pairs, strict=True)]
-    return (words[0] | words[1] | words[2] | words[3]).flatten(2, 3).contiguous()
+    return torch.flatten(words[0] | words[1] | words[2] | words[3], 2, 3).contiguous()
 
 
 def _pack_bytes(octets: Tensor, num_words: int, shift: int) -> Tensor:
