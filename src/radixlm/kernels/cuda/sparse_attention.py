@@ -48,11 +48,11 @@ class AttentionParts(NamedTuple):
 
     def merge(self, kernels: CudaKernels, out: Tensor, listed: Tensor | None, carveout: int) -> None:
         num_rows, num_heads, _, dim = self.values.shape
-        if self.num_splits > 1:
-            kernels.launch(
-                sparse_decode.merge_selected, (num_rows, num_heads), out, *self, listed, HEADS=num_heads, DIM=dim,
-                BLOCK_P=MAX_ATTENTION_SPLITS, num_warps=min(max(next_power_of_2(dim) // 64, 2), 8), carveout=carveout,
-            )  # fmt: skip
+        grid = (num_rows if self.num_splits > 1 else 0, num_heads)  # the warm-up compiles it even with no programs
+        kernels.launch(
+            sparse_decode.merge_selected, grid, out, *self, listed, HEADS=num_heads, DIM=dim,
+            BLOCK_P=MAX_ATTENTION_SPLITS, num_warps=min(max(next_power_of_2(dim) // 64, 2), 8), carveout=carveout,
+        )  # fmt: skip
 
 
 class CudaSparseOps(SparseOps):

@@ -115,7 +115,8 @@ def strip_matvec(
     release_next(OVERLAP)
     first_strip, turn = gl.program_id(0) * STRIPS, gl.program_id(1)
     if picks is not None:
-        first_strip += gl.maximum(gl.load(picks + turn), 0) * (HEIGHT // (16 if GATE is None else 8))
+        expert = gl.load(picks + turn, cache_modifier=".cg")  # without a wait, the L1 cache may hold older picks
+        first_strip += gl.maximum(expert, 0) * (HEIGHT // (16 if GATE is None else 8))
     strips = (first_strip + _count(STRIPS, 0, LAYOUT)).to(gl.int64)
     codes, records = _load_weights(weight, scales, strips, 0, INPUTS, KIND, UNROLL)
     n = _count(8, 1, PAIRS) + 8 * _count(2, 2, PAIRS)
