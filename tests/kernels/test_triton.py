@@ -242,7 +242,8 @@ def test_a_short_span_splits_its_long_context(kernels, name, monkeypatch):
     monkeypatch.setattr("radixlm.kernels.cuda.attention_schedule.MIN_TILE_PART_TOKENS", 128)
     heads, page_size = GEOMETRIES[name]
     sinks = torch.linspace(7, 1, heads.num_query, device=DEVICE) if name == "gqa-3" else None
-    work = check_attention(kernels, heads, page_size, [(300, 1), (600, 50), (0, 3), (290, 2)], sinks=sinks)
+    length = kernels.tile_attention(heads).extend.block_m * 2 // 5  # many tiles would fill the GPU without a split
+    work = check_attention(kernels, heads, page_size, [(300, 1), (600, length), (0, 3), (290, 2)], sinks=sinks)
     assert len(work["tiles"][:, 6].unique()) > 1 and work["decode"][:, 0].max() > 1
 
 
